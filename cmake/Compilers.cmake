@@ -1,0 +1,59 @@
+# Languages, warnings and sanitizers for every target of the project. Sets CCOMM_HAVE_CUDA.
+
+if(PROJECT_IS_TOP_LEVEL)
+    if(NOT CMAKE_BUILD_TYPE)
+        set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "The kind of build" FORCE)
+    endif()
+    set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+endif()
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CUDA_STANDARD 17)
+find_package(Threads REQUIRED)
+
+set(CCOMM_HAVE_CUDA OFF)
+if(CCOMM_CUDA AND (CCOMM_BUILD_PROGRAMS OR CCOMM_BUILD_TESTS))
+    find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+                 PATH_SUFFIXES bin)
+    if(CMAKE_CUDA_COMPILER)
+        if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+            # This machine's GPUs, or Hopper where there is none to ask.
+            execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                            OUTPUT_VARIABLE capabilities RESULT_VARIABLE failed ERROR_QUIET)
+            string(REPLACE "." "" capabilities "${capabilities}")
+            string(REGEX MATCHALL "[0-9]+" architectures "${capabilities}")
+            if(failed OR NOT architectures)
+                set(architectures 90)
+            endif()
+            list(REMOVE_DUPLICATES architectures)
+            set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "GPUs to build for")
+        endif()
+        enable_language(CUDA)
+        find_package(CUDAToolkit REQUIRED)
+        set(CCOMM_HAVE_CUDA ON)
+    else()
+        message(STATUS "nvcc was not found, so tests and programs will run on CPU ranks alone")
+    endif()
+endif()
+
+add_compile_definitions($<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
+add_compile_options(
+    "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;-Wvla>"
+    "$<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes;-Wmissing-prototypes>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>")
+if(CCOMM_WERROR)
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>"
+                        "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Werror>")
+endif()
+if(CCOMM_SANITIZE)
+    set(sanitize -fsanitize=${CCOMM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${sanitize}>")
+    add_link_options(-fsanitize=${CCOMM_SANITIZE})
+endif()

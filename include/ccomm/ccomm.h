@@ -1,0 +1,23 @@
+/*
+ * The host API. Kernels, and the code of CPU ranks, include <ccomm/device.h>.
+ *
+ * Conventions of every function:
+ * - It may be called from any thread, and leaves that thread's current GPU alone.
+ * - On failure it returns a status, and ccomm_last_error() gives the cause and the remedy.
+ * - Outputs come last, and are written only on success.
+ * - Objects are opaque. Using one after it was closed is an error that is reported, not a crash.
+ *   Closing a null pointer does nothing.
+ * - A config starts with its size, so initialise it with its macro. Zero in any other field, or a
+ *   null config, asks for the default, which a CCOMM_ environment variable may set.
+ */
+#ifndef CCOMM_CCOMM_H
+#define CCOMM_CCOMM_H
+
+#include <ccomm/channel.h>
+#include <ccomm/comm.h>
+#include <ccomm/context.h>
+#include <ccomm/memory.h>
+#include <ccomm/setup.h>
+#include <ccomm/status.h>
+
+#endif

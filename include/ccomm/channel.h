@@ -1,0 +1,115 @@
+/* The host's objects behind channels, packet buffers and block barriers. */
+#ifndef CCOMM_CHANNEL_H
+#define CCOMM_CHANNEL_H
+
+#include <ccomm/comm.h>
+#include <ccomm/memory.h>
+
+CCOMM_BEGIN_DECLS
+
+/** Channels of one kind to one peer, opened and closed together. */
+typedef struct ccomm_channel_set ccomm_channel_set_t;
+
+/** Room for packets in both directions between two ranks, with its flow control. */
+typedef struct ccomm_packet_buffer ccomm_packet_buffer_t;
+
+typedef struct ccomm_block_barrier ccomm_block_barrier_t;
+
+#define CCOMM_MAX_SET_CHANNELS 4096
+#define CCOMM_MAX_RING_DEPTH 65536
+#define CCOMM_MAX_PACKET_BYTES ((size_t)1 << 28)
+
+/** Both ends must ask for the same `kind` and `count`. The rest is each end's own choice. */
+typedef struct ccomm_channel_config {
+    size_t struct_size;
+    ccomm_channel_kind_t kind;
+    int count;      /**< 1 by default. For a packet buffer, the most slices that share a round. */
+    int ring_depth; /**< How many requests a port holds: a power of two, from 2. */
+    /**
+     * Where the peer's signals land. In host memory, a proxy can signal without a GPU call, and
+     * each of the waiter's polls crosses PCIe.
+     */
+    ccomm_memory_kind_t signal_memory;
+    /** Where a packet buffer's packets lie. Between a GPU and a CPU it is always host memory. */
+    ccomm_memory_kind_t packet_memory;
+    int own_queue; /**< Nonzero gives each port a stream or queue pair that no other port shares. */
+} ccomm_channel_config_t;
+
+#define CCOMM_CHANNEL_CONFIG_INIT \
+    {sizeof(ccomm_channel_config_t), CCOMM_CHANNEL_AUTO, 0, 0, CCOMM_MEMORY_DEVICE, CCOMM_MEMORY_DEVICE, 0}
+
+typedef struct ccomm_channel_info {
+    size_t struct_size;
+    ccomm_channel_kind_t kind; /**< Never CCOMM_CHANNEL_AUTO. */
+    ccomm_link_t link;         /**< CCOMM_LINK_AUTO for a memory channel, which needs none. */
+    int peer;
+    int count;             /**< Channels in the set. */
+    int number;            /**< How errors name this channel. */
+    ccomm_status_t status; /**< Why its waits fail, or CCOMM_OK. */
+    uint64_t posted;       /**< Port requests that the proxy has taken. */
+    uint64_t completed;    /**< Of those, how many are known to have finished. */
+    uint64_t awaited;      /**< What the latest slow wait needed. */
+    uint64_t seen;         /**< What that wait last saw. */
+} ccomm_channel_info_t;
+
+#define CCOMM_CHANNEL_INFO_INIT \
+    {sizeof(ccomm_channel_info_t), CCOMM_CHANNEL_AUTO, CCOMM_LINK_AUTO, 0, 0, 0, CCOMM_OK, 0, 0, 0, 0}
+
+CCOMM_API ccomm_status_t ccomm_channel_set_handle_versioned(ccomm_channel_set_t *set, int index,
+                                                            int layout_version,
+                                                            ccomm_channel_t *channel);
+
+/** Gives a kernel's handle to one channel. ccomm_channel_at() reaches the later ones from it. */
+static inline ccomm_status_t ccomm_channel_set_handle(ccomm_channel_set_t *set, int index,
+                                                      ccomm_channel_t *channel)
+{
+    return ccomm_channel_set_handle_versioned(set, index, CCOMM_LAYOUT_VERSION, channel);
+}
+
+/** Describes one channel. It makes no GPU call, so it works while a kernel is stuck. */
+CCOMM_API ccomm_status_t ccomm_channel_set_info(ccomm_channel_set_t *set, int index,
+                                                ccomm_channel_info_t *info);
+
+/**
+ * Closes this end. This rank's kernels must have finished with it, and only flushed port operations
+ * are sure to arrive. The peer can still take the signals that it was sent; a wait for another one
+ * fails with CCOMM_ERR_PEER_LOST.
+ */
+CCOMM_API ccomm_status_t ccomm_channel_set_close(ccomm_channel_set_t *set);
+
+CCOMM_API ccomm_status_t ccomm_packet_buffer_handle_versioned(ccomm_packet_buffer_t *buffer,
+                                                              int layout_version,
+                                                              ccomm_packets_t *packets);
+
+static inline ccomm_status_t ccomm_packet_buffer_handle(ccomm_packet_buffer_t *buffer,
+                                                        ccomm_packets_t *packets)
+{
+    return ccomm_packet_buffer_handle_versioned(buffer, CCOMM_LAYOUT_VERSION, packets);
+}
+
+/** Closes this end, on the terms of ccomm_channel_set_close(). */
+CCOMM_API ccomm_status_t ccomm_packet_buffer_close(ccomm_packet_buffer_t *buffer);
+
+/**
+ * Creates a barrier for `count` blocks, or other teams, of this rank. No other rank takes part: the
+ * communicator lends its deadline, its abort and its error.
+ */
+CCOMM_API ccomm_status_t ccomm_block_barrier_create(ccomm_comm_t *comm, int count,
+                                                    ccomm_block_barrier_t **barrier);
+
+CCOMM_API ccomm_status_t ccomm_block_barrier_handle_versioned(ccomm_block_barrier_t *barrier,
+                                                              int layout_version,
+                                                              ccomm_blocks_t *blocks);
+
+static inline ccomm_status_t ccomm_block_barrier_handle(ccomm_block_barrier_t *barrier,
+                                                        ccomm_blocks_t *blocks)
+{
+    return ccomm_block_barrier_handle_versioned(barrier, CCOMM_LAYOUT_VERSION, blocks);
+}
+
+/** Kernels must have finished with it. */
+CCOMM_API ccomm_status_t ccomm_block_barrier_close(ccomm_block_barrier_t *barrier);
+
+CCOMM_END_DECLS
+
+#endif

@@ -1,0 +1,77 @@
+/* A context owns one device, the memory on it, and the proxy thread. Communicators borrow it. */
+#ifndef CCOMM_CONTEXT_H
+#define CCOMM_CONTEXT_H
+
+#include <ccomm/types.h>
+
+CCOMM_BEGIN_DECLS
+
+typedef struct ccomm_context ccomm_context_t;
+
+typedef enum ccomm_device_kind {
+    CCOMM_DEVICE_AUTO = 0, /**< A GPU if there is one, otherwise the CPU. */
+    CCOMM_DEVICE_CPU = 1,
+    CCOMM_DEVICE_CUDA = 2,
+} ccomm_device_kind_t;
+
+typedef enum ccomm_log_level {
+    CCOMM_LOG_DEFAULT = 0, /**< CCOMM_LOG; without it, warnings to a callback and nothing else. */
+    CCOMM_LOG_OFF = 1,
+    CCOMM_LOG_ERROR = 2,
+    CCOMM_LOG_WARN = 3,
+    CCOMM_LOG_INFO = 4,
+    CCOMM_LOG_DEBUG = 5,
+} ccomm_log_level_t;
+
+/** Receives one line. Any thread may call it, the library's too, so it must not call ccomm. */
+typedef void (*ccomm_log_fn)(void *data, ccomm_log_level_t level, const char *message);
+
+typedef struct ccomm_context_config {
+    size_t struct_size;
+    ccomm_device_kind_t device_kind;
+    int device_index; /**< The GPU's ordinal, as cudaSetDevice() takes it. */
+    ccomm_log_fn log; /**< Null writes to standard error. */
+    void *log_data;
+    ccomm_log_level_t log_level;
+    int reserved;
+} ccomm_context_config_t;
+
+#define CCOMM_CONTEXT_CONFIG_INIT \
+    {sizeof(ccomm_context_config_t), CCOMM_DEVICE_AUTO, 0, NULL, NULL, CCOMM_LOG_DEFAULT, 0}
+
+typedef struct ccomm_context_info {
+    size_t struct_size;
+    ccomm_device_kind_t device_kind; /**< Never CCOMM_DEVICE_AUTO. */
+    int device_index;
+    char device_name[128];
+    size_t retired_bytes; /**< What ccomm_context_trim() would release. */
+} ccomm_context_info_t;
+
+#define CCOMM_CONTEXT_INFO_INIT {sizeof(ccomm_context_info_t), CCOMM_DEVICE_AUTO, 0, {0}, 0}
+
+/** Counts the devices of a kind. A machine without a GPU driver has 0 GPUs, which is no error. */
+CCOMM_API ccomm_status_t ccomm_device_count(ccomm_device_kind_t kind, int *count);
+
+/**
+ * Creates a context, and reads the CCOMM_ environment variables for it and its communicators. On a
+ * GPU it shares the primary context, which the CUDA runtime uses too.
+ */
+CCOMM_API ccomm_status_t ccomm_context_create(const ccomm_context_config_t *config,
+                                              ccomm_context_t **context);
+
+CCOMM_API ccomm_status_t ccomm_context_info(ccomm_context_t *context, ccomm_context_info_t *info);
+
+/**
+ * Releases retired memory now. Destroying a communicator and closing pinned memory only retire it,
+ * because a queued kernel may still read it, or the driver would block. Like cudaFree(), this waits
+ * for the GPU's queued kernels. Allocating memory and creating a communicator trim by themselves
+ * once more than CCOMM_RETIRED_LIMIT has gathered.
+ */
+CCOMM_API ccomm_status_t ccomm_context_trim(ccomm_context_t *context);
+
+/** Destroys the context's communicators, closes its memory, and trims. */
+CCOMM_API ccomm_status_t ccomm_context_destroy(ccomm_context_t *context);
+
+CCOMM_END_DECLS
+
+#endif

@@ -1,0 +1,79 @@
+/*
+ * Set-up: sharing memory and opening channels, pairwise and in batches.
+ *
+ * Requests only post. Each is matched with one in the peer's batch of the same tag: the n-th import
+ * with the n-th share, the n-th channel set with the n-th channel set, and packet buffers likewise.
+ * The order among peers never matters, ranks that a batch does not name take no part, and a rank
+ * may name itself. Outputs are written when the batch succeeds, so they must last until then.
+ */
+#ifndef CCOMM_SETUP_H
+#define CCOMM_SETUP_H
+
+#include <ccomm/channel.h>
+
+CCOMM_BEGIN_DECLS
+
+typedef struct ccomm_setup ccomm_setup_t;
+
+/**
+ * Begins an empty batch. Batches that run at the same time with the same peer need different tags,
+ * which are apart from those of ccomm_comm_send().
+ *
+ * If a request fails, so does the batch, with the same error. Checking ccomm_setup_finish() is
+ * therefore enough.
+ */
+CCOMM_API ccomm_status_t ccomm_setup_begin(ccomm_comm_t *comm, uint32_t tag, ccomm_setup_t **setup);
+
+/** Offers one of the context's own regions to the peer. */
+CCOMM_API ccomm_status_t ccomm_setup_share(ccomm_setup_t *setup, int peer, ccomm_memory_t *memory);
+
+/** Takes a region that the peer shares. ccomm_memory_info() tells whether it could be mapped. */
+CCOMM_API ccomm_status_t ccomm_setup_import(ccomm_setup_t *setup, int peer,
+                                            ccomm_memory_t **memory);
+
+/** Opens channels. Memory channels fail with CCOMM_ERR_UNSUPPORTED if the peer cannot be mapped. */
+CCOMM_API ccomm_status_t ccomm_setup_channels(ccomm_setup_t *setup, int peer,
+                                              const ccomm_channel_config_t *config,
+                                              ccomm_channel_set_t **set);
+
+/** ccomm_setup_channels() for `count` memory channels with default options. */
+CCOMM_API ccomm_status_t ccomm_setup_memory_channels(ccomm_setup_t *setup, int peer, int count,
+                                                     ccomm_channel_set_t **set);
+
+/** ccomm_setup_channels() for `count` port channels with default options. */
+CCOMM_API ccomm_status_t ccomm_setup_port_channels(ccomm_setup_t *setup, int peer, int count,
+                                                   ccomm_channel_set_t **set);
+
+/**
+ * Opens a packet buffer that carries `bytes` of payload a round in each direction, divided evenly
+ * among `config->count` slices. It takes four times that in memory, and eight times over a port.
+ */
+CCOMM_API ccomm_status_t ccomm_setup_packet_buffer(ccomm_setup_t *setup, int peer, size_t bytes,
+                                                   const ccomm_channel_config_t *config,
+                                                   ccomm_packet_buffer_t **buffer);
+
+/**
+ * Runs the batch, blocks until it ends, and closes it whatever the result. Meanwhile it advances
+ * the communicator's other started batches. Success means that the peers' ends are ready too.
+ *
+ * A failed batch opens nothing. After a disagreement, which both ends report, a corrected batch can
+ * follow. A peer that misses the deadline is failed for good, because a retry could match its
+ * abandoned offer.
+ */
+CCOMM_API ccomm_status_t ccomm_setup_finish(ccomm_setup_t *setup);
+
+/** Starts the batch without waiting for peers. Follow it with test, finish or cancel. */
+CCOMM_API ccomm_status_t ccomm_setup_start(ccomm_setup_t *setup);
+
+/**
+ * Starts the batch if need be, and advances every started one. CCOMM_PENDING means call again; any
+ * other result is that of ccomm_setup_finish(), and the batch is closed.
+ */
+CCOMM_API ccomm_status_t ccomm_setup_test(ccomm_setup_t *setup);
+
+/** Closes an unfinished batch. If it had started, the peers it still awaited are failed for good. */
+CCOMM_API ccomm_status_t ccomm_setup_cancel(ccomm_setup_t *setup);
+
+CCOMM_END_DECLS
+
+#endif

@@ -1,0 +1,116 @@
+/* What host code and kernels share: the status and the small structs that kernels take by value. */
+#ifndef CCOMM_TYPES_H
+#define CCOMM_TYPES_H
+
+#ifdef __CUDACC_RTC__
+/* NVRTC has no libc. */
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef unsigned int uint32_t;
+typedef int int32_t;
+typedef unsigned long uint64_t;
+typedef long int64_t;
+typedef unsigned long uintptr_t;
+#else
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#endif
+
+#ifdef __cplusplus
+#define CCOMM_BEGIN_DECLS extern "C" {
+#define CCOMM_END_DECLS }
+#define CCOMM_STATIC_ASSERT(condition) static_assert(condition, #condition)
+#else
+#define CCOMM_BEGIN_DECLS
+#define CCOMM_END_DECLS
+#define CCOMM_STATIC_ASSERT(condition) _Static_assert(condition, #condition)
+#endif
+
+#define CCOMM_API __attribute__((visibility("default")))
+
+/**
+ * The version of every layout that inline code reads. The getters of handles pass it to the
+ * library, which refuses a program whose headers it cannot serve.
+ */
+#define CCOMM_LAYOUT_VERSION 1
+
+/** A timeout that never expires. Abort and the loss of the peer still end the wait. */
+#define CCOMM_NEVER (~(uint64_t)0)
+
+typedef enum ccomm_status {
+    CCOMM_OK = 0,
+    CCOMM_PENDING = 1,         /**< Not an error: a poll or test found the work unfinished. */
+    CCOMM_ERR_INVALID = 2,     /**< A null, closed, foreign or malformed argument or setting. */
+    CCOMM_ERR_RANGE = 3,       /**< A transfer or an index reaches past the end. */
+    CCOMM_ERR_TIMEOUT = 4,     /**< The deadline passed. */
+    CCOMM_ERR_ABORTED = 5,     /**< This rank aborted or destroyed the communicator. */
+    CCOMM_ERR_PEER_LOST = 6,   /**< The peer died, aborted, or closed its end. */
+    CCOMM_ERR_MISMATCH = 7,    /**< Two ranks, or headers and library, disagree. */
+    CCOMM_ERR_UNSUPPORTED = 8, /**< This machine or this pair of ranks cannot do it. */
+    CCOMM_ERR_LIMIT = 9,       /**< A documented limit was exceeded. */
+    CCOMM_ERR_NO_MEMORY = 10,  /**< Host or GPU memory ran out. */
+    CCOMM_ERR_SYSTEM = 11,     /**< A system call failed. */
+    CCOMM_ERR_DEVICE = 12,     /**< The GPU driver failed. */
+    CCOMM_ERR_LINK = 13,       /**< A port's transfer failed on its way. */
+} ccomm_status_t;
+
+typedef enum ccomm_channel_kind {
+    CCOMM_CHANNEL_AUTO = 0,   /**< At set-up: memory if the peer can be mapped, otherwise port. */
+    CCOMM_CHANNEL_MEMORY = 1, /**< The kernel's threads load and store the peer's memory. */
+    CCOMM_CHANNEL_PORT = 2,   /**< The kernel posts requests, which a proxy thread carries out. */
+} ccomm_channel_kind_t;
+
+/**
+ * A position in a region of memory. Get one from ccomm_memory_ref() or ccomm_local(), and move it
+ * with ccomm_ref_at(). It is valid until the region is closed.
+ */
+typedef struct ccomm_ref {
+    void *address;   /**< Where this rank's kernels reach it, or null if it is not mapped. */
+    uint64_t bytes;  /**< What remains of the region from here. */
+    uint64_t offset; /**< From the region's start. */
+    uint32_t key;    /**< Names the region to the proxy; 0 if it is not registered. */
+    uint32_t owner;  /**< Names the context, or the peer, whose memory this is. */
+} ccomm_ref_t;
+
+/**
+ * One end of a channel, from ccomm_channel_set_handle(). Kernels may read `peer`, `kind` and
+ * `count`; the rest belongs to the library. Copies are interchangeable, because all that changes
+ * lies behind the pointers. So a captured graph can replay it.
+ */
+typedef struct ccomm_channel {
+    struct ccomm_channel_state *state;
+    uint64_t *inbox;  /* Counts the peer's signals. */
+    uint64_t *outbox; /* The peer's inbox, or a port's request ring. */
+    uint32_t local_owner;
+    uint32_t remote_owner;
+    int32_t peer;   /**< The rank at the other end. */
+    uint32_t count; /**< How many channels ccomm_channel_at() reaches from this one. */
+    uint32_t kind;  /**< A ccomm_channel_kind_t. */
+    uint32_t ring_depth;
+} ccomm_channel_t;
+
+/** One end of a packet buffer, from ccomm_packet_buffer_handle(). */
+typedef struct ccomm_packets {
+    ccomm_channel_t channel; /* One for each slice. Its signals return credit. */
+    uint64_t *inbound;
+    uint64_t *outbound; /* The peer's inbound packets, or a port's staging area. */
+    uint32_t local_key;
+    uint32_t remote_key;
+    uint32_t slice_bytes; /**< The payload that one slice can carry in one round. */
+    uint32_t reserved;
+} ccomm_packets_t;
+
+/** A barrier among blocks of one rank, from ccomm_block_barrier_handle(). */
+typedef struct ccomm_blocks {
+    struct ccomm_channel_state *state;
+    uint32_t count; /**< How many teams meet at it. */
+    uint32_t reserved;
+} ccomm_blocks_t;
+
+CCOMM_STATIC_ASSERT(sizeof(ccomm_ref_t) == 32);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_channel_t) == 48);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_packets_t) == 80);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_blocks_t) == 16);
+
+#endif

@@ -1,0 +1,31 @@
+# ccomm_layer(NAME SOURCE...) declares one folder's objects as the target ccomm_NAME.
+function(ccomm_layer name)
+    add_library(ccomm_${name} OBJECT ${ARGN})
+    target_include_directories(ccomm_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include
+                                                    ${PROJECT_SOURCE_DIR}/src)
+    target_link_libraries(ccomm_${name} PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+    set_target_properties(ccomm_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON
+                                                   C_VISIBILITY_PRESET hidden)
+    set_property(GLOBAL APPEND PROPERTY ccomm_objects $<TARGET_OBJECTS:ccomm_${name}>)
+endfunction()
+
+# Each uses only those before it.
+add_subdirectory(base)
+add_subdirectory(device)
+add_subdirectory(links)
+add_subdirectory(core)
+add_subdirectory(channels)
+
+get_property(objects GLOBAL PROPERTY ccomm_objects)
+add_library(ccomm SHARED ${objects})
+add_library(ccomm_static STATIC ${objects})
+foreach(library ccomm ccomm_static)
+    target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+    target_link_libraries(${library} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+    set_target_properties(${library} PROPERTIES OUTPUT_NAME ccomm LINKER_LANGUAGE C)
+    add_library(ccomm::${library} ALIAS ${library})
+endforeach()
+set_target_properties(ccomm PROPERTIES VERSION ${PROJECT_VERSION}
+                                       SOVERSION ${PROJECT_VERSION_MAJOR})
+# Its threads may outlive a dlclose().
+target_link_options(ccomm PRIVATE LINKER:-z,nodelete)

@@ -1,0 +1,12 @@
+#ifndef CC_BASE_RANDOM_H
+#define CC_BASE_RANDOM_H
+
+#include <ccomm/types.h>
+
+/* Fills `data` from the kernel's generator, which is fit for secrets. */
+ccomm_status_t cc_random(void *data, size_t bytes);
+
+/* Differs between any two processes, across hosts, PID namespaces and fork(). */
+uint64_t cc_process_id(void);
+
+#endif

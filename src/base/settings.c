@@ -1,0 +1,105 @@
+#include "base/settings.h"
+
+#include <ccomm/channel.h>
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/parse.h"
+#include "base/status.h"
+
+typedef enum setting_type {
+    CHOICE,
+    DURATION,
+    INTEGER,
+    POWER_OF_TWO,
+    SIZE,
+    TEXT,
+    TIMEOUT,
+} setting_type_t;
+
+typedef struct setting {
+    const char *name;
+    const char *fallback;
+    size_t offset;
+    setting_type_t type;
+    int64_t minimum;
+    int64_t maximum;
+    const char *const *choices;
+} setting_t;
+
+const char *const cc_link_names[] = {"auto", "dma", "tcp", "verbs", NULL};
+static const char *const log_names[] = {"default", "off", "error", "warn", "info", "debug", NULL};
+
+#define FIELD(member) .offset = offsetof(cc_settings_t, member)
+
+static const setting_t table[] = {
+    {"CCOMM_ADDRESS", "", FIELD(address), TEXT},
+    {"CCOMM_COUNTER_START", "0", FIELD(counter_start), INTEGER, INT64_MIN, INT64_MAX},
+    {"CCOMM_LINK", "auto", FIELD(link), CHOICE, .choices = cc_link_names},
+    {"CCOMM_LOG", "default", FIELD(log), CHOICE, .choices = log_names},
+    {"CCOMM_PROXY_CPU", "-1", FIELD(proxy_cpu), INTEGER, -1, 1023},
+    {"CCOMM_PROXY_SPIN", "10ms", FIELD(proxy_spin), DURATION},
+    {"CCOMM_RANKS_PER_NODE", "0", FIELD(ranks_per_node), INTEGER, 0, CCOMM_MAX_RANKS},
+    {"CCOMM_RETIRED_LIMIT", "64MiB", FIELD(retired_limit), SIZE},
+    {"CCOMM_RING_DEPTH", "512", FIELD(ring_depth), POWER_OF_TWO, 2, CCOMM_MAX_RING_DEPTH},
+    {"CCOMM_SETUP_TIMEOUT", "2min", FIELD(setup_timeout), TIMEOUT},
+    {"CCOMM_SOCKET_INTERFACE", "", FIELD(socket_interface), TEXT},
+    {"CCOMM_TIMEOUT", "1min", FIELD(timeout), TIMEOUT},
+    {"CCOMM_TOKEN", "", FIELD(token), TEXT},
+};
+
+static ccomm_status_t parse_power_of_two(const setting_t *setting, const char *text, int64_t *value)
+{
+    uint64_t count;
+    if (cc_parse_size(setting->name, text, &count) != CCOMM_OK || (count & (count - 1)) ||
+        count < (uint64_t)setting->minimum || count > (uint64_t)setting->maximum)
+        return cc_fail(CCOMM_ERR_INVALID, "%s is \"%s\": give a power of two from %d to %d",
+                       setting->name, text, (int)setting->minimum, (int)setting->maximum);
+    *value = (int64_t)count;
+    return CCOMM_OK;
+}
+
+/* Elsewhere 0 often means "no limit", so taking it as "at once" would surprise. */
+static ccomm_status_t parse_timeout(const char *name, const char *text, uint64_t *value)
+{
+    ccomm_status_t status = cc_parse_duration(name, text, value);
+    if (status == CCOMM_OK && *value == 0)
+        return cc_fail(CCOMM_ERR_INVALID, "%s is \"%s\": give a duration above 0, or never", name,
+                       text);
+    return status;
+}
+
+static ccomm_status_t parse_setting(const setting_t *setting, const char *text, void *field)
+{
+    switch (setting->type) {
+    case CHOICE:
+        return cc_parse_choice(setting->name, text, setting->choices, field);
+    case DURATION:
+        return cc_parse_duration(setting->name, text, field);
+    case INTEGER:
+        return cc_parse_integer(setting->name, text, setting->minimum, setting->maximum, field);
+    case POWER_OF_TWO:
+        return parse_power_of_two(setting, text, field);
+    case SIZE:
+        return cc_parse_size(setting->name, text, field);
+    case TIMEOUT:
+        return parse_timeout(setting->name, text, field);
+    case TEXT:
+        break;
+    }
+    return cc_parse_text(setting->name, text, field, CC_SETTING_TEXT_BYTES);
+}
+
+ccomm_status_t cc_settings_read(cc_settings_t *settings)
+{
+    for (size_t i = 0; i < sizeof table / sizeof *table; i++) {
+        const char *text = getenv(table[i].name);
+        if (!text || text[strspn(text, " \t\r\n")] == '\0')
+            text = table[i].fallback;
+        ccomm_status_t status = parse_setting(&table[i], text, (char *)settings + table[i].offset);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    return CCOMM_OK;
+}

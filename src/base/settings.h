@@ -1,0 +1,33 @@
+/* The CCOMM_ environment variables. docs/settings.md explains each. */
+#ifndef CC_BASE_SETTINGS_H
+#define CC_BASE_SETTINGS_H
+
+#include <ccomm/types.h>
+
+enum {
+    CC_SETTING_TEXT_BYTES = 272
+};
+
+typedef struct cc_settings {
+    uint64_t timeout;
+    uint64_t setup_timeout;
+    uint64_t proxy_spin;
+    uint64_t retired_limit;
+    int64_t counter_start;
+    int64_t proxy_cpu; /* -1 leaves the thread unpinned. */
+    int64_t ranks_per_node;
+    int64_t ring_depth;
+    int link; /* A ccomm_link_t. */
+    int log;  /* A ccomm_log_level_t. */
+    char address[CC_SETTING_TEXT_BYTES];
+    char socket_interface[CC_SETTING_TEXT_BYTES];
+    char token[CC_SETTING_TEXT_BYTES];
+} cc_settings_t;
+
+/* A variable that is unset or blank takes its default. */
+ccomm_status_t cc_settings_read(cc_settings_t *settings);
+
+/* Indexed by ccomm_link_t, and ended by a null pointer. */
+extern const char *const cc_link_names[];
+
+#endif

@@ -1,0 +1,65 @@
+#include "base/sized.h"
+
+#include <string.h>
+
+#include "base/status.h"
+
+enum {
+    /* Far above any real struct, so that an uninitialised size is caught. */
+    LARGEST_STRUCT = 4096
+};
+
+static ccomm_status_t stated_size(const char *type, const void *given, size_t *bytes)
+{
+    memcpy(bytes, given, sizeof *bytes);
+    if (*bytes <= sizeof(size_t) || *bytes > LARGEST_STRUCT || *bytes % sizeof(size_t) != 0)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "the %s has struct_size %zu: initialise it with its _INIT macro", type,
+                       *bytes);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_sized_read(const char *type, const void *given, void *full, size_t full_bytes)
+{
+    memset(full, 0, full_bytes);
+    if (!given)
+        return CCOMM_OK;
+
+    size_t bytes;
+    ccomm_status_t status = stated_size(type, given, &bytes);
+    if (status != CCOMM_OK)
+        return status;
+    for (size_t i = full_bytes; i < bytes; i++)
+        if (((const unsigned char *)given)[i] != 0)
+            return cc_fail(CCOMM_ERR_MISMATCH,
+                           "the %s sets a field that libccomm %s does not know: load the library "
+                           "that the program was built with, or a later one",
+                           type, ccomm_version());
+    memcpy(full, given, bytes < full_bytes ? bytes : full_bytes);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_sized_write(const char *type, const void *full, size_t full_bytes, void *given)
+{
+    if (!given)
+        return cc_fail(CCOMM_ERR_INVALID, "the pointer to the %s is null", type);
+
+    size_t bytes;
+    ccomm_status_t status = stated_size(type, given, &bytes);
+    if (status != CCOMM_OK)
+        return status;
+    memset(given, 0, bytes);
+    memcpy(given, full, bytes < full_bytes ? bytes : full_bytes);
+    memcpy(given, &bytes, sizeof bytes);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_check_layout_version(int layout_version)
+{
+    if (layout_version != CCOMM_LAYOUT_VERSION)
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "the program's headers have layout version %d, and libccomm %s has %d: "
+                       "rebuild the program and its kernels against this library",
+                       layout_version, ccomm_version(), CCOMM_LAYOUT_VERSION);
+    return CCOMM_OK;
+}

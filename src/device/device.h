@@ -1,0 +1,116 @@
+/*
+ * One rank's device, a GPU or the CPU: its memory, and the streams that copy it. Every function may
+ * be called from any thread, leaves that thread's current GPU context and capture mode as it found
+ * them, and disturbs no graph capture. None waits for the application's kernels unless it says so.
+ */
+#ifndef CC_DEVICE_DEVICE_H
+#define CC_DEVICE_DEVICE_H
+
+#include <ccomm/memory.h>
+
+#include "base/log.h"
+#include "base/wire.h"
+
+typedef struct cc_device cc_device_t;
+typedef struct cc_stream cc_stream_t;
+
+typedef struct cc_device_info {
+    ccomm_device_kind_t kind;
+    int index;
+    unsigned char uuid[16]; /* The same in every process; zeros for the CPU. */
+    char name[128];
+    char pci_address[32]; /* As sysfs spells it; empty for the CPU. */
+} cc_device_info_t;
+
+/* A range of memory as one device sees it. */
+typedef struct cc_buffer {
+    cc_device_t *device;
+    char *address; /* For the device's kernels and streams. */
+    char *host;    /* For the CPU, or null for GPU memory. */
+    size_t bytes;
+} cc_buffer_t;
+
+/* How far away the rank is that will import a buffer. */
+typedef enum cc_distance {
+    CC_SAME_PROCESS,
+    CC_SAME_HOST,
+} cc_distance_t;
+
+ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logger_t *logger,
+                              cc_device_t **device);
+
+/* Trims first. Its buffers and streams must be gone. Safe after the driver has shut down at exit. */
+void cc_device_close(cc_device_t *device);
+
+const cc_device_info_t *cc_device_info(const cc_device_t *device);
+
+/* Zeroed, aligned to a page, and shareable. Imports keep it alive. */
+ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
+                               cc_buffer_t **buffer);
+
+/* Any of the kinds that ccomm_memory_register() lists. A GPU device pins plain host memory. */
+ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t bytes,
+                                  cc_buffer_t **buffer);
+
+/*
+ * Describes an allocated or registered buffer, which must stay open until the import is done.
+ * CCOMM_ERR_UNSUPPORTED says why it cannot be mapped from that distance, and harms nothing.
+ */
+ccomm_status_t cc_buffer_export(cc_buffer_t *buffer, cc_distance_t distance, cc_writer_t *writer);
+
+/*
+ * Maps an exported buffer. However often and by whichever devices it is imported, a process maps
+ * the same memory once. CCOMM_ERR_UNSUPPORTED says why this device cannot, and harms nothing.
+ */
+ccomm_status_t cc_buffer_import(cc_device_t *device, cc_reader_t *reader, cc_buffer_t **buffer);
+
+/*
+ * Ends a buffer that no kernel uses any more. What the driver could block on is retired instead,
+ * but for the pinning of the user's own host memory, which must end before they free it.
+ */
+void cc_buffer_release(cc_buffer_t *buffer);
+
+/* Ends a buffer that queued kernels may still use: on a GPU it stays mapped until the next trim. */
+void cc_buffer_retire(cc_buffer_t *buffer);
+
+/* Counts what waits for a trim, in bytes of mappings. */
+size_t cc_device_retired_bytes(cc_device_t *device);
+
+/* If anything is retired, waits for the GPU's queued kernels and then releases it. */
+void cc_device_trim(cc_device_t *device);
+
+/* Blocking copies that are ordered with nothing else, and give up at the deadline. */
+ccomm_status_t cc_buffer_write(cc_buffer_t *buffer, size_t offset, const void *data, size_t bytes,
+                               uint64_t deadline);
+ccomm_status_t cc_buffer_read(cc_buffer_t *buffer, size_t offset, void *data, size_t bytes,
+                              uint64_t deadline);
+
+/*
+ * Makes the device current on one of the library's own threads, for the rest of its life, in
+ * relaxed capture mode. The four calls that queue on or test a stream need it, which makes each a
+ * bare driver call. Elsewhere, enclose them in cc_device_enter() and cc_device_leave().
+ */
+ccomm_status_t cc_device_bind_thread(cc_device_t *device);
+ccomm_status_t cc_device_enter(cc_device_t *device, int *saved);
+void cc_device_leave(cc_device_t *device, int saved);
+
+/* Streams exist on GPUs alone. They synchronise with no other stream. */
+ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream);
+
+/* Does not wait: queued work still runs. */
+void cc_stream_destroy(cc_stream_t *stream);
+
+/* Addresses are those of cc_buffer_t.address. */
+ccomm_status_t cc_stream_copy(cc_stream_t *stream, void *to, const void *from, size_t bytes);
+
+/* Returns CCOMM_ERR_UNSUPPORTED, having queued nothing, if the driver refuses the pitches. */
+ccomm_status_t cc_stream_copy_rows(cc_stream_t *stream, void *to, size_t to_pitch, const void *from,
+                                   size_t from_pitch, size_t row_bytes, size_t rows);
+
+/* Stores an aligned word once all earlier work of the stream is visible to the whole system. */
+ccomm_status_t cc_stream_store(cc_stream_t *stream, void *word, uint64_t value);
+
+/* CCOMM_PENDING while work is queued. */
+ccomm_status_t cc_stream_test(cc_stream_t *stream);
+
+#endif

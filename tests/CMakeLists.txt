@@ -1,0 +1,38 @@
+find_path(CMOCKA_INCLUDE_DIR cmocka.h)
+find_library(CMOCKA_LIBRARY cmocka)
+if(NOT CMOCKA_INCLUDE_DIR OR NOT CMOCKA_LIBRARY)
+    message(FATAL_ERROR "The tests need CMocka: apt-get install libcmocka-dev")
+endif()
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+
+# ccomm_test_program(NAME SOURCE...) builds a CMocka program that can include the library's
+# internal headers. The caller links the library, or the layers under test.
+function(ccomm_test_program name)
+    add_executable(${name} ${ARGN})
+    target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include
+                               ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
+    target_include_directories(${name} SYSTEM PRIVATE ${CMOCKA_INCLUDE_DIR})
+    target_link_libraries(${name} PRIVATE ${CMOCKA_LIBRARY} Threads::Threads)
+endfunction()
+
+# ccomm_test(NAME [GPU] COMMAND ARG...) adds a test that stays on loopback. A program that cannot
+# run here says why and exits with 77. `ctest -L gpu` runs the tests marked GPU.
+function(ccomm_test name)
+    cmake_parse_arguments(PARSE_ARGV 1 test "GPU" "" "COMMAND")
+    add_test(NAME ${name} COMMAND ${test_COMMAND})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77
+                                            ENVIRONMENT CCOMM_SOCKET_INTERFACE=lo)
+    if(test_GPU)
+        set_tests_properties(${name} PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+    endif()
+endfunction()
+
+add_subdirectory(support)
+add_subdirectory(base)
+add_subdirectory(device)
+add_subdirectory(bootstrap)
+add_subdirectory(core)
+add_subdirectory(channels)
+if(CCOMM_BUILD_PROGRAMS)
+    add_subdirectory(programs)
+endif()
