@@ -39,7 +39,8 @@ typedef enum cc_distance {
 ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logger_t *logger,
                               cc_device_t **device);
 
-/* Trims first. Its buffers and streams must be gone. Safe after the driver has shut down at exit. */
+/* Trims first. Its buffers and streams must be gone. Safe after the driver has shut down at exit.
+ */
 void cc_device_close(cc_device_t *device);
 
 const cc_device_info_t *cc_device_info(const cc_device_t *device);

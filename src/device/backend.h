@@ -1,0 +1,101 @@
+/* What a back end implements. Arguments are checked before they reach it. */
+#ifndef CC_DEVICE_BACKEND_H
+#define CC_DEVICE_BACKEND_H
+
+#include <pthread.h>
+
+#include "device/block.h"
+#include "device/device.h"
+
+/* The whole of a cc_buffer_t: one device's hold on part of a block. */
+typedef struct cc_view {
+    cc_buffer_t buffer;
+    cc_block_t *block;
+    size_t offset;
+    bool imported;
+    bool pinned; /* The back end has something to undo in detach(). */
+    cc_list_t retired_node;
+} cc_view_t;
+
+typedef struct cc_stream_ops {
+    ccomm_status_t (*create)(cc_device_t *device, cc_stream_t **stream);
+    void (*destroy)(cc_stream_t *stream);
+    ccomm_status_t (*copy)(cc_stream_t *stream, void *to, const void *from, size_t bytes);
+    ccomm_status_t (*copy_rows)(cc_stream_t *stream, void *to, size_t to_pitch, const void *from,
+                                size_t from_pitch, size_t row_bytes, size_t rows);
+    ccomm_status_t (*store)(cc_stream_t *stream, void *word, uint64_t value);
+    ccomm_status_t (*test)(cc_stream_t *stream);
+} cc_stream_ops_t;
+
+/* What only a GPU does. Those that take a device or a view run with that device entered. */
+typedef struct cc_gpu_ops {
+    ccomm_status_t (*alloc)(cc_device_t *device, size_t bytes, cc_block_t **block);
+
+    /* Maps what cc_block_type_t.share() wrote in another process. */
+    ccomm_status_t (*import)(cc_device_t *device, cc_block_id_t id, size_t bytes,
+                             cc_reader_t *reader, cc_block_t **block);
+
+    ccomm_status_t (*zero)(cc_device_t *device, char *address, size_t bytes);
+    ccomm_status_t (*write)(cc_device_t *device, char *address, const void *data, size_t bytes,
+                            uint64_t deadline);
+    ccomm_status_t (*read)(cc_device_t *device, const char *address, void *data, size_t bytes,
+                           uint64_t deadline);
+
+    /* Waits for the kernels and copies that are queued on the GPU. */
+    ccomm_status_t (*drain)(cc_device_t *device);
+} cc_gpu_ops_t;
+
+typedef struct cc_backend {
+    ccomm_device_kind_t kind;
+    ccomm_status_t (*count)(int *count);
+
+    /* Allocates a struct that starts with a cc_device_t, and fills in its info. */
+    ccomm_status_t (*open)(int index, cc_device_t **device);
+    void (*close)(cc_device_t *device);
+
+    ccomm_status_t (*bind_thread)(cc_device_t *device);
+    ccomm_status_t (*enter)(cc_device_t *device, int *saved);
+    void (*leave)(cc_device_t *device, int saved);
+
+    /* Makes a borrowed block that contains the range. The device is entered. */
+    ccomm_status_t (*borrow)(cc_device_t *device, char *address, size_t bytes, cc_block_t **block);
+
+    /* Lets the entered device reach the view, and corrects its address if the block's will not do.
+     */
+    ccomm_status_t (*attach)(cc_view_t *view);
+
+    /* Can wait for a GPU's kernels. The device is not entered, as its driver may be gone. */
+    void (*detach)(cc_view_t *view);
+
+    const cc_gpu_ops_t *gpu;        /* Null for the CPU. */
+    const cc_stream_ops_t *streams; /* Null for the CPU. */
+} cc_backend_t;
+
+struct cc_device {
+    const cc_backend_t *backend;
+    cc_device_info_t info;
+    cc_logger_t logger;
+    pthread_mutex_t retired_lock;
+    cc_list_t retired;
+    size_t retired_bytes;
+};
+
+struct cc_stream {
+    const cc_stream_ops_t *ops;
+    cc_device_t *device;
+};
+
+extern const cc_backend_t cc_host_backend;
+extern const cc_backend_t cc_cuda_backend;
+
+static inline cc_view_t *cc_view_of(cc_buffer_t *buffer)
+{
+    return CC_CONTAINER(buffer, cc_view_t, buffer);
+}
+
+static inline size_t cc_round_up(size_t value, size_t unit)
+{
+    return (value + unit - 1) / unit * unit;
+}
+
+#endif

@@ -1,0 +1,267 @@
+/* Makes buffers out of blocks, shares them, and copies in and out of them. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/random.h"
+#include "device/backend.h"
+#include "device/host/host_memory.h"
+
+/* More than any address space, and far enough from overflow to round up safely. */
+#define MAX_BYTES (SIZE_MAX / 4)
+
+/* What an export starts with. A section follows, which is empty within one process. */
+typedef struct offer {
+    cc_block_id_t id;
+    uint64_t block_bytes;
+    uint64_t offset;
+    uint64_t bytes;
+    uint32_t memory_of; /* A ccomm_device_kind_t: the CPU for host memory. */
+} offer_t;
+
+/* Held from a failed search to the new block, so that racing importers map once. */
+static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Takes over the reference to `block`, also when it fails. */
+static ccomm_status_t view_create(cc_device_t *device, cc_block_t *block, size_t offset,
+                                  size_t bytes, cc_buffer_t **buffer)
+{
+    cc_view_t *view = malloc(sizeof *view);
+    if (!view) {
+        cc_block_drop(block);
+        return cc_fail_no_memory("a buffer");
+    }
+    char *start = block->base + offset;
+    *view = (cc_view_t){
+        .buffer = {device, start, block->type->on_gpu ? NULL : start, bytes},
+        .block = block,
+        .offset = offset,
+    };
+    ccomm_status_t status = device->backend->attach(view);
+    if (status != CCOMM_OK) {
+        cc_block_drop(block);
+        free(view);
+        return status;
+    }
+    *buffer = &view->buffer;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t alloc_on_host(cc_device_t *device, size_t bytes, cc_buffer_t **buffer)
+{
+    cc_block_t *block;
+    ccomm_status_t status = cc_host_memory_alloc(bytes, &block);
+    return status == CCOMM_OK ? view_create(device, block, 0, bytes, buffer) : status;
+}
+
+static ccomm_status_t alloc_on_gpu(cc_device_t *device, size_t bytes, cc_buffer_t **buffer)
+{
+    cc_block_t *block;
+    ccomm_status_t status = device->backend->gpu->alloc(device, bytes, &block);
+    if (status != CCOMM_OK)
+        return status;
+    cc_buffer_t *fresh;
+    status = view_create(device, block, 0, bytes, &fresh);
+    if (status != CCOMM_OK)
+        return status;
+    status = device->backend->gpu->zero(device, fresh->address, bytes);
+    if (status != CCOMM_OK) {
+        cc_buffer_retire(fresh);
+        return status;
+    }
+    *buffer = fresh;
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
+                               cc_buffer_t **buffer)
+{
+    if (kind != CCOMM_MEMORY_DEVICE && kind != CCOMM_MEMORY_HOST)
+        return cc_fail(CCOMM_ERR_INVALID, "memory kind %d is not a ccomm_memory_kind_t", (int)kind);
+    if (bytes == 0)
+        return cc_fail(CCOMM_ERR_INVALID, "cannot allocate 0 bytes; ask for at least 1");
+    if (bytes > MAX_BYTES)
+        return cc_fail(CCOMM_ERR_NO_MEMORY, "cannot allocate %zu bytes; was it negative?", bytes);
+
+    int saved;
+    ccomm_status_t status = cc_device_enter(device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    if (kind == CCOMM_MEMORY_DEVICE && device->backend->gpu)
+        status = alloc_on_gpu(device, bytes, buffer);
+    else
+        status = alloc_on_host(device, bytes, buffer);
+    cc_device_leave(device, saved);
+    return status;
+}
+
+ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t bytes,
+                                  cc_buffer_t **buffer)
+{
+    if (!address)
+        return cc_fail(CCOMM_ERR_INVALID, "cannot register a null address");
+    if (bytes == 0)
+        return cc_fail(CCOMM_ERR_INVALID, "cannot register 0 bytes; give at least 1");
+    if (bytes > MAX_BYTES || (uintptr_t)address > UINTPTR_MAX - MAX_BYTES - bytes)
+        return cc_fail(CCOMM_ERR_RANGE, "%zu bytes at %p pass the end of the address space", bytes,
+                       address);
+
+    int saved;
+    ccomm_status_t status = cc_device_enter(device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    cc_block_t *block;
+    status = device->backend->borrow(device, address, bytes, &block);
+    if (status == CCOMM_OK)
+        status = view_create(device, block, (size_t)((char *)address - block->base), bytes, buffer);
+    cc_device_leave(device, saved);
+    return status;
+}
+
+static void write_offer(cc_writer_t *writer, const cc_view_t *view)
+{
+    const cc_block_t *block = view->block;
+    cc_write_u64(writer, block->id.process);
+    cc_write_u64(writer, block->id.serial);
+    cc_write_u64(writer, block->bytes);
+    cc_write_u64(writer, view->offset);
+    cc_write_u64(writer, view->buffer.bytes);
+    cc_write_u32(writer, block->type->on_gpu ? view->buffer.device->info.kind : CCOMM_DEVICE_CPU);
+}
+
+static offer_t read_offer(cc_reader_t *reader)
+{
+    offer_t offer = {0};
+    offer.id.process = cc_read_u64(reader);
+    offer.id.serial = cc_read_u64(reader);
+    offer.block_bytes = cc_read_u64(reader);
+    offer.offset = cc_read_u64(reader);
+    offer.bytes = cc_read_u64(reader);
+    offer.memory_of = cc_read_u32(reader);
+    return offer;
+}
+
+ccomm_status_t cc_buffer_export(cc_buffer_t *buffer, cc_distance_t distance, cc_writer_t *writer)
+{
+    cc_view_t *view = cc_view_of(buffer);
+    if (view->imported)
+        return cc_fail(CCOMM_ERR_INVALID, "imported memory cannot be shared; its owner must do it");
+
+    cc_writer_t section = {0};
+    if (distance != CC_SAME_PROCESS) {
+        ccomm_status_t status = view->block->type->share(view->block, &section);
+        if (status != CCOMM_OK) {
+            cc_writer_free(&section);
+            return status;
+        }
+    }
+    write_offer(writer, view);
+    cc_write_section(writer, &section);
+    if (writer->failed)
+        return cc_fail(CCOMM_ERR_NO_MEMORY, "out of memory or descriptors while describing a "
+                                            "region (raise `ulimit -n`)");
+    return CCOMM_OK;
+}
+
+static ccomm_status_t find_or_map(cc_device_t *device, const offer_t *offer, cc_reader_t *section,
+                                  cc_block_t **block)
+{
+    *block = cc_block_find(offer->id);
+    if (*block)
+        return CCOMM_OK;
+    if (offer->id.process == cc_process_id() || section->bytes + section->fd_count == 0)
+        return cc_fail(CCOMM_ERR_INVALID, "the region is not open in this process; its owner must "
+                                          "keep it open until the import is done");
+    if (offer->memory_of == CCOMM_DEVICE_CPU)
+        return cc_host_memory_import(offer->id, offer->block_bytes, section, block);
+    return device->backend->gpu->import(device, offer->id, offer->block_bytes, section, block);
+}
+
+static ccomm_status_t import_entered(cc_device_t *device, const offer_t *offer,
+                                     cc_reader_t *section, cc_buffer_t **buffer)
+{
+    cc_block_t *block;
+    pthread_mutex_lock(&import_lock);
+    ccomm_status_t status = find_or_map(device, offer, section, &block);
+    pthread_mutex_unlock(&import_lock);
+    if (status != CCOMM_OK)
+        return status;
+    if (block->bytes != offer->block_bytes ||
+        block->type->on_gpu != (offer->memory_of != CCOMM_DEVICE_CPU)) {
+        cc_block_drop(block);
+        return cc_fail_malformed_offer();
+    }
+    status = view_create(device, block, offer->offset, offer->bytes, buffer);
+    if (status == CCOMM_OK)
+        cc_view_of(*buffer)->imported = true;
+    return status;
+}
+
+ccomm_status_t cc_buffer_import(cc_device_t *device, cc_reader_t *reader, cc_buffer_t **buffer)
+{
+    offer_t offer = read_offer(reader);
+    cc_reader_t section = cc_read_section(reader);
+    if (reader->failed || offer.block_bytes > MAX_BYTES || offer.offset > offer.block_bytes ||
+        offer.bytes == 0 || offer.bytes > offer.block_bytes - offer.offset)
+        return cc_fail_malformed_offer();
+    if (offer.memory_of != CCOMM_DEVICE_CPU && offer.memory_of != device->info.kind)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED,
+                       "the peer's region is GPU memory, which this rank's %s cannot map; share "
+                       "CCOMM_MEMORY_HOST instead",
+                       device->info.name);
+
+    int saved;
+    ccomm_status_t status = cc_device_enter(device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    status = import_entered(device, &offer, &section, buffer);
+    cc_device_leave(device, saved);
+    return status;
+}
+
+static ccomm_status_t check_range(const cc_buffer_t *buffer, size_t offset, size_t bytes)
+{
+    if (offset > buffer->bytes || bytes > buffer->bytes - offset)
+        return cc_fail(CCOMM_ERR_RANGE, "%zu bytes at offset %zu pass the end of a region of %zu",
+                       bytes, offset, buffer->bytes);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_buffer_write(cc_buffer_t *buffer, size_t offset, const void *data, size_t bytes,
+                               uint64_t deadline)
+{
+    ccomm_status_t status = check_range(buffer, offset, bytes);
+    if (status != CCOMM_OK || bytes == 0)
+        return status;
+    if (buffer->host) {
+        memmove(buffer->host + offset, data, bytes);
+        return CCOMM_OK;
+    }
+    cc_device_t *device = buffer->device;
+    int saved;
+    status = cc_device_enter(device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    status = device->backend->gpu->write(device, buffer->address + offset, data, bytes, deadline);
+    cc_device_leave(device, saved);
+    return status;
+}
+
+ccomm_status_t cc_buffer_read(cc_buffer_t *buffer, size_t offset, void *data, size_t bytes,
+                              uint64_t deadline)
+{
+    ccomm_status_t status = check_range(buffer, offset, bytes);
+    if (status != CCOMM_OK || bytes == 0)
+        return status;
+    if (buffer->host) {
+        memmove(data, buffer->host + offset, bytes);
+        return CCOMM_OK;
+    }
+    cc_device_t *device = buffer->device;
+    int saved;
+    status = cc_device_enter(device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    status = device->backend->gpu->read(device, buffer->address + offset, data, bytes, deadline);
+    cc_device_leave(device, saved);
+    return status;
+}

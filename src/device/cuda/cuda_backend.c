@@ -1,0 +1,175 @@
+/* An NVIDIA GPU as a device, on its primary context. */
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "device/cuda/gpu_memory.h"
+
+static bool supports(CUdevice gpu, CUdevice_attribute attribute)
+{
+    int value;
+    return cc_cuda.cuDeviceGetAttribute(&value, attribute, gpu) == CUDA_SUCCESS && value;
+}
+
+static CUresult identify(CUdevice gpu, cc_device_info_t *info)
+{
+    CUuuid uuid;
+    CUresult result = cc_cuda.cuDeviceGetUuid_v2(&uuid, gpu);
+    if (result != CUDA_SUCCESS)
+        return result;
+    memcpy(info->uuid, &uuid, sizeof info->uuid);
+    result = cc_cuda.cuDeviceGetName(info->name, sizeof info->name - 1, gpu);
+    if (result != CUDA_SUCCESS)
+        return result;
+    result = cc_cuda.cuDeviceGetPCIBusId(info->pci_address, sizeof info->pci_address - 1, gpu);
+    for (char *letter = info->pci_address; *letter; letter++)
+        *letter = (char)tolower((unsigned char)*letter);
+    return result;
+}
+
+static ccomm_status_t describe_gpu(int index, cc_cuda_device_t *device, CUdevice *gpu)
+{
+    device->device.info.index = index;
+    CUresult result = cc_cuda.cuDeviceGet(gpu, index);
+    if (result == CUDA_SUCCESS)
+        result = identify(*gpu, &device->device.info);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "cannot identify GPU %d", index);
+    if (!supports(*gpu, CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING))
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "GPU %d lacks unified addressing; choose another",
+                       index);
+    device->shares_by_descriptor =
+        supports(*gpu, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
+        supports(*gpu, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+    device->rdma_capable =
+        supports(*gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+    return CCOMM_OK;
+}
+
+static ccomm_status_t enter(cc_device_t *device, int *saved)
+{
+    CUresult result = cc_cuda_push(&cc_cuda_device_of(device)->context, saved);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "cannot make GPU %d current", device->info.index);
+    return CCOMM_OK;
+}
+
+static void leave(cc_device_t *device, int saved)
+{
+    (void)device;
+    cc_cuda_pop(saved);
+}
+
+static ccomm_status_t bind_thread(cc_device_t *device)
+{
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    CUresult result = cc_cuda.cuCtxSetCurrent(cc_cuda_device_of(device)->context.handle);
+    if (result == CUDA_SUCCESS)
+        result = cc_cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "cannot make GPU %d current", device->info.index);
+    return CCOMM_OK;
+}
+
+static ccomm_status_t check_index(int index)
+{
+    int count;
+    ccomm_status_t status = cc_cuda_start(&count);
+    if (status != CCOMM_OK)
+        return status;
+    if (count == 0)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s; or choose the CPU as the device",
+                       ccomm_last_error());
+    if (index >= count)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "there is no GPU %d: this process sees %d (check CUDA_VISIBLE_DEVICES)",
+                       index, count);
+    return CCOMM_OK;
+}
+
+static ccomm_status_t start_on_gpu(int index, cc_cuda_device_t *device)
+{
+    CUdevice gpu;
+    ccomm_status_t status = describe_gpu(index, device, &gpu);
+    if (status == CCOMM_OK)
+        status = cc_cuda_context_retain(gpu, &device->context);
+    if (status != CCOMM_OK)
+        return status;
+    int saved;
+    status = enter(&device->device, &saved);
+    if (status == CCOMM_OK) {
+        status = cc_cuda_staging_open(&device->staging);
+        cc_cuda_pop(saved);
+    }
+    if (status != CCOMM_OK)
+        cc_cuda_context_release(&device->context);
+    return status;
+}
+
+static ccomm_status_t open_device(int index, cc_device_t **device)
+{
+    ccomm_status_t status = check_index(index);
+    if (status != CCOMM_OK)
+        return status;
+    cc_cuda_device_t *cuda = calloc(1, sizeof *cuda);
+    if (!cuda)
+        return cc_fail_no_memory("a device");
+    status = start_on_gpu(index, cuda);
+    if (status != CCOMM_OK) {
+        free(cuda);
+        return status;
+    }
+    *device = &cuda->device;
+    return CCOMM_OK;
+}
+
+static void close_device(cc_device_t *device)
+{
+    cc_cuda_device_t *cuda = cc_cuda_device_of(device);
+    int saved;
+    if (cc_cuda_push(&cuda->context, &saved) == CUDA_SUCCESS) {
+        cc_cuda_staging_close(&cuda->staging);
+        cc_cuda_pop(saved);
+    }
+    cc_cuda_context_release(&cuda->context);
+    free(cuda);
+}
+
+static ccomm_status_t attach(cc_view_t *view)
+{
+    if (view->block->type->on_gpu)
+        return cc_cuda_reach(view->buffer.device, view->block);
+    return cc_cuda_pin(view);
+}
+
+static ccomm_status_t drain(cc_device_t *device)
+{
+    CUresult result = cc_cuda.cuCtxSynchronize();
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "cannot wait for GPU %d", device->info.index);
+    return CCOMM_OK;
+}
+
+static const cc_gpu_ops_t gpu_ops = {
+    .alloc = cc_cuda_alloc,
+    .import = cc_cuda_import,
+    .zero = cc_cuda_zero,
+    .write = cc_cuda_write,
+    .read = cc_cuda_read,
+    .drain = drain,
+};
+
+const cc_backend_t cc_cuda_backend = {
+    .kind = CCOMM_DEVICE_CUDA,
+    .count = cc_cuda_start,
+    .open = open_device,
+    .close = close_device,
+    .bind_thread = bind_thread,
+    .enter = enter,
+    .leave = leave,
+    .borrow = cc_cuda_borrow,
+    .attach = attach,
+    .detach = cc_cuda_unpin,
+    .gpu = &gpu_ops,
+    .streams = &cc_cuda_stream_ops,
+};

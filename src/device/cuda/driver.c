@@ -1,0 +1,197 @@
+#include "device/cuda/driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#define OLDEST_VERSION 12040
+#define UPDATE_REMEDY "install NVIDIA driver 550 or later"
+
+cc_cuda_driver_t cc_cuda;
+
+static void *library;
+static char load_error[256];
+static const char *missing_symbol;
+
+static void resolve(const char *symbol, void *member)
+{
+    void *function = dlsym(library, symbol);
+    if (!function && !missing_symbol)
+        missing_symbol = symbol;
+    /* ISO C has no cast from an object pointer to a function pointer. */
+    memcpy(member, &function, sizeof function);
+}
+
+static void load(void)
+{
+    library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        snprintf(load_error, sizeof load_error, "%s", dlerror());
+        return;
+    }
+#define RESOLVE(symbol, ...) resolve(#symbol, (void *)&cc_cuda.symbol);
+    CC_CUDA_CALLS(RESOLVE)
+#undef RESOLVE
+}
+
+static ccomm_status_t check_age(void)
+{
+    int version;
+    if (cc_cuda.cuDriverGetVersion && cc_cuda.cuDriverGetVersion(&version) == CUDA_SUCCESS &&
+        version < OLDEST_VERSION)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED,
+                       "the driver supports CUDA %d.%d, and ccomm needs 12.4: " UPDATE_REMEDY,
+                       version / 1000, version % 1000 / 10);
+    if (missing_symbol)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "libcuda.so.1 lacks %s: " UPDATE_REMEDY,
+                       missing_symbol);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_cuda_start(int *gpu_count)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+    if (!library) {
+        cc_describe("no NVIDIA driver was found (%s): " UPDATE_REMEDY, load_error);
+        *gpu_count = 0;
+        return CCOMM_OK;
+    }
+
+    /* Asked every time, because the answer changes in a forked child and at exit. */
+    CUresult result = cc_cuda.cuInit ? cc_cuda.cuInit(0) : CUDA_ERROR_NOT_INITIALIZED;
+    int count = 0;
+    if (result != CUDA_ERROR_NO_DEVICE && result != CUDA_ERROR_STUB_LIBRARY) {
+        ccomm_status_t status = check_age();
+        if (status != CCOMM_OK)
+            return status;
+        if (result == CUDA_SUCCESS)
+            result = cc_cuda.cuDeviceGetCount(&count);
+        if (result != CUDA_SUCCESS)
+            return cc_cuda_fail(result, "cannot start the CUDA driver");
+    }
+    if (count == 0)
+        cc_describe("the CUDA driver sees no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES");
+    *gpu_count = count;
+    return CCOMM_OK;
+}
+
+static const char *usual_remedy(CUresult result)
+{
+    switch (result) {
+    case CUDA_ERROR_OUT_OF_MEMORY:
+        return " (free some memory, or call ccomm_context_trim())";
+    case CUDA_ERROR_NOT_INITIALIZED:
+        return " (a forked child cannot use CUDA if its parent did: fork first, or exec)";
+    case CUDA_ERROR_DEINITIALIZED:
+        return " (the process is exiting)";
+    case CUDA_ERROR_DEVICE_UNAVAILABLE:
+        return " (another process has it: check the compute mode in `nvidia-smi`)";
+    case CUDA_ERROR_OPERATING_SYSTEM:
+        return " (check `ulimit -n` and `ulimit -l`)";
+    case CUDA_ERROR_CONTEXT_IS_DESTROYED:
+        return " (destroy ccomm's contexts before cudaDeviceReset())";
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_LAUNCH_FAILED:
+        return " (an earlier kernel faulted: find it with compute-sanitizer)";
+    case CUDA_ERROR_SYSTEM_DRIVER_MISMATCH:
+        return " (libcuda and the kernel module differ in version: reboot, or reinstall them)";
+    default:
+        return "";
+    }
+}
+
+void cc_cuda_describe(CUresult result, const char *format, ...)
+{
+    char action[CC_MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(action, sizeof action, format, arguments);
+    va_end(arguments);
+
+    const char *name;
+    if (cc_cuda.cuGetErrorName(result, &name) == CUDA_SUCCESS)
+        cc_describe("%s: %s%s", action, name, usual_remedy(result));
+    else
+        cc_describe("%s: CUDA error %d%s", action, result, usual_remedy(result));
+}
+
+/* Creating or destroying a context counts as unsafe while any thread captures in global mode. */
+static CUresult relax_capture_mode(int *saved)
+{
+    *saved = CU_STREAM_CAPTURE_MODE_RELAXED;
+    return cc_cuda.cuThreadExchangeStreamCaptureMode(saved);
+}
+
+static void restore_capture_mode(int saved)
+{
+    cc_cuda.cuThreadExchangeStreamCaptureMode(&saved);
+}
+
+ccomm_status_t cc_cuda_context_retain(CUdevice gpu, cc_cuda_context_t *context)
+{
+    int saved;
+    bool relaxed = relax_capture_mode(&saved) == CUDA_SUCCESS;
+    CUresult result = cc_cuda.cuDevicePrimaryCtxRetain(&context->handle, gpu);
+    if (relaxed)
+        restore_capture_mode(saved);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "cannot use the context of GPU %d", gpu);
+    context->gpu = gpu;
+    return CCOMM_OK;
+}
+
+void cc_cuda_context_release(const cc_cuda_context_t *context)
+{
+    int saved;
+    bool relaxed = relax_capture_mode(&saved) == CUDA_SUCCESS;
+    cc_cuda.cuDevicePrimaryCtxRelease_v2(context->gpu);
+    if (relaxed)
+        restore_capture_mode(saved);
+}
+
+CUresult cc_cuda_push(const cc_cuda_context_t *context, int *saved)
+{
+    CUresult result = cc_cuda.cuCtxPushCurrent_v2(context->handle);
+    if (result != CUDA_SUCCESS)
+        return result;
+    result = relax_capture_mode(saved);
+    if (result != CUDA_SUCCESS) {
+        CUcontext popped;
+        cc_cuda.cuCtxPopCurrent_v2(&popped);
+    }
+    return result;
+}
+
+void cc_cuda_pop(int saved)
+{
+    CUcontext popped;
+    restore_capture_mode(saved);
+    cc_cuda.cuCtxPopCurrent_v2(&popped);
+}
+
+ccomm_status_t cc_cuda_inspect(const void *address, cc_cuda_pointer_t *pointer)
+{
+    *pointer = (cc_cuda_pointer_t){0};
+    CUpointer_attribute names[] = {
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    };
+    void *values[] = {
+        &pointer->memory_type, &pointer->managed,      &pointer->ipc_capable, &pointer->ordinal,
+        &pointer->buffer_id,   (void *)&pointer->pool, &pointer->range_start, &pointer->range_bytes,
+    };
+    CUresult result = cc_cuda.cuPointerGetAttributes(sizeof names / sizeof *names, names, values,
+                                                     (CUdeviceptr)address);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "cannot tell what kind of memory %p is", address);
+    return CCOMM_OK;
+}

@@ -1,0 +1,161 @@
+/*
+ * Blocking copies to and from GPU memory. They go through pinned memory, because a copy of
+ * pageable memory blocks inside the driver, where no deadline can end it.
+ */
+#include <string.h>
+
+#include "base/clock.h"
+#include "device/cuda/cuda_device.h"
+
+#define BOUNCE_BYTES ((size_t)1 << 20)
+#define SPIN_TIME (200 * CC_MICROSECOND)
+#define NAP_TIME (50 * CC_MICROSECOND)
+
+/* Each allowance covers one batch, which takes milliseconds unless the stream is stuck. */
+#define ZERO_BATCH_BYTES (64 * BOUNCE_BYTES)
+#define ZERO_TIMEOUT (60 * CC_SECOND)
+
+ccomm_status_t cc_cuda_staging_open(cc_cuda_staging_t *staging)
+{
+    CUresult result = cc_cuda.cuStreamCreate(&staging->stream, CU_STREAM_NON_BLOCKING);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "cannot create a stream");
+    result = cc_cuda.cuMemHostAlloc(&staging->bounce, BOUNCE_BYTES, 0);
+    if (result != CUDA_SUCCESS) {
+        cc_cuda.cuStreamDestroy_v2(staging->stream);
+        return cc_cuda_fail(result, "cannot allocate %zu bytes of pinned memory", BOUNCE_BYTES);
+    }
+    staging->busy = false;
+    pthread_mutex_init(&staging->lock, NULL);
+    cc_cond_init(&staging->freed);
+    return CCOMM_OK;
+}
+
+void cc_cuda_staging_close(cc_cuda_staging_t *staging)
+{
+    cc_cuda.cuMemFreeHost(staging->bounce);
+    cc_cuda.cuStreamDestroy_v2(staging->stream);
+    pthread_cond_destroy(&staging->freed);
+    pthread_mutex_destroy(&staging->lock);
+}
+
+static ccomm_status_t fail_stalled(void)
+{
+    return cc_fail(CCOMM_ERR_TIMEOUT,
+                   "a copy to or from the GPU is stuck behind a running kernel; set "
+                   "CUDA_MODULE_LOADING=EAGER, keep CUDA_DEVICE_MAX_CONNECTIONS above 1, and do "
+                   "not call cudaFree() while a kernel waits");
+}
+
+static ccomm_status_t wait_for_stream(cc_cuda_staging_t *staging, uint64_t deadline)
+{
+    uint64_t spin_until = cc_deadline_after(SPIN_TIME);
+    CUresult result;
+    while ((result = cc_cuda.cuStreamQuery(staging->stream)) == CUDA_ERROR_NOT_READY) {
+        uint64_t now = cc_now();
+        if (now >= deadline)
+            return fail_stalled();
+        if (now >= spin_until)
+            cc_sleep(NAP_TIME);
+    }
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "a copy to or from the GPU failed");
+    return CCOMM_OK;
+}
+
+static void give_back(cc_cuda_staging_t *staging)
+{
+    pthread_mutex_lock(&staging->lock);
+    staging->busy = false;
+    pthread_cond_broadcast(&staging->freed);
+    pthread_mutex_unlock(&staging->lock);
+}
+
+static ccomm_status_t take(cc_cuda_staging_t *staging, uint64_t deadline)
+{
+    pthread_mutex_lock(&staging->lock);
+    while (staging->busy && cc_cond_wait_until(&staging->freed, &staging->lock, deadline))
+        continue;
+    bool taken = !staging->busy;
+    staging->busy = true;
+    pthread_mutex_unlock(&staging->lock);
+    if (!taken)
+        return fail_stalled();
+
+    /* A copy that missed its deadline may still be using the bounce buffer. */
+    ccomm_status_t status = wait_for_stream(staging, deadline);
+    if (status != CCOMM_OK)
+        give_back(staging);
+    return status;
+}
+
+static ccomm_status_t queue_copy(cc_cuda_staging_t *staging, void *to, const void *from,
+                                 size_t bytes)
+{
+    CUresult result =
+        cc_cuda.cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, staging->stream);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "cannot copy %zu bytes from %p to %p", bytes, from, to);
+    return CCOMM_OK;
+}
+
+static size_t next_step(size_t done, size_t bytes)
+{
+    return bytes - done < BOUNCE_BYTES ? bytes - done : BOUNCE_BYTES;
+}
+
+/* By copies, because a memset is a kernel, which waits while the application fills every SM. */
+ccomm_status_t cc_cuda_zero(cc_device_t *device, char *address, size_t bytes)
+{
+    cc_cuda_staging_t *staging = &cc_cuda_device_of(device)->staging;
+    ccomm_status_t status = take(staging, cc_deadline_after(ZERO_TIMEOUT));
+    if (status != CCOMM_OK)
+        return status;
+    memset(staging->bounce, 0, next_step(0, bytes));
+    for (size_t done = 0; done < bytes && status == CCOMM_OK;) {
+        size_t step = next_step(done, bytes);
+        status = queue_copy(staging, address + done, staging->bounce, step);
+        done += step;
+        if (status == CCOMM_OK && (done == bytes || done % ZERO_BATCH_BYTES == 0))
+            status = wait_for_stream(staging, cc_deadline_after(ZERO_TIMEOUT));
+    }
+    give_back(staging);
+    return status;
+}
+
+ccomm_status_t cc_cuda_write(cc_device_t *device, char *address, const void *data, size_t bytes,
+                             uint64_t deadline)
+{
+    cc_cuda_staging_t *staging = &cc_cuda_device_of(device)->staging;
+    ccomm_status_t status = take(staging, deadline);
+    if (status != CCOMM_OK)
+        return status;
+    for (size_t done = 0; done < bytes && status == CCOMM_OK; done += BOUNCE_BYTES) {
+        size_t step = next_step(done, bytes);
+        memcpy(staging->bounce, (const char *)data + done, step);
+        status = queue_copy(staging, address + done, staging->bounce, step);
+        if (status == CCOMM_OK)
+            status = wait_for_stream(staging, deadline);
+    }
+    give_back(staging);
+    return status;
+}
+
+ccomm_status_t cc_cuda_read(cc_device_t *device, const char *address, void *data, size_t bytes,
+                            uint64_t deadline)
+{
+    cc_cuda_staging_t *staging = &cc_cuda_device_of(device)->staging;
+    ccomm_status_t status = take(staging, deadline);
+    if (status != CCOMM_OK)
+        return status;
+    for (size_t done = 0; done < bytes && status == CCOMM_OK; done += BOUNCE_BYTES) {
+        size_t step = next_step(done, bytes);
+        status = queue_copy(staging, staging->bounce, address + done, step);
+        if (status == CCOMM_OK)
+            status = wait_for_stream(staging, deadline);
+        if (status == CCOMM_OK)
+            memcpy((char *)data + done, staging->bounce, step);
+    }
+    give_back(staging);
+    return status;
+}

@@ -1,0 +1,208 @@
+/* Virtual memory: chunks side by side, which other processes map by one descriptor each. */
+#include <unistd.h>
+
+#include "device/cuda/gpu_memory.h"
+
+static CUdeviceptr base_of(const cc_cuda_block_t *block)
+{
+    return (CUdeviceptr)block->block.base;
+}
+
+static void unmap(cc_cuda_block_t *block)
+{
+    cc_cuda.cuMemUnmap(base_of(block), block->block.bytes);
+    cc_cuda.cuMemAddressFree(base_of(block), block->block.bytes);
+}
+
+static void unmap_and_release(cc_cuda_block_t *block)
+{
+    unmap(block);
+    cc_cuda.cuMemRelease(block->handle);
+}
+
+ccomm_status_t cc_cuda_vmm_grant(const cc_cuda_block_t *block, CUdevice gpu)
+{
+    CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, gpu},
+                              CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUresult result = cc_cuda.cuMemSetAccess(base_of(block), block->block.bytes, &access, 1);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_refuse(result,
+                              "cannot give GPU %d access to the memory, which takes peer "
+                              "access if it is another GPU's",
+                              gpu);
+    return CCOMM_OK;
+}
+
+static CUresult create_chunk(const cc_cuda_device_t *device, size_t bytes, cc_cuda_block_t *block)
+{
+    CUmemAllocationProp properties = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .location = {CU_MEM_LOCATION_TYPE_DEVICE, device->context.gpu},
+        .allocFlags.gpuDirectRDMACapable = device->rdma_capable,
+    };
+    size_t granularity;
+    CUresult result = cc_cuda.cuMemGetAllocationGranularity(&granularity, &properties,
+                                                            CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    if (result != CUDA_SUCCESS)
+        return result;
+    block->block.bytes = cc_round_up(bytes, granularity);
+    return cc_cuda.cuMemCreate(&block->handle, block->block.bytes, &properties, 0);
+}
+
+static CUresult map_own_chunk(cc_cuda_block_t *block)
+{
+    CUdeviceptr base;
+    CUresult result = cc_cuda.cuMemAddressReserve(&base, block->block.bytes, 0, 0, 0);
+    if (result != CUDA_SUCCESS)
+        return result;
+    result = cc_cuda.cuMemMap(base, block->block.bytes, 0, block->handle, 0);
+    if (result != CUDA_SUCCESS)
+        cc_cuda.cuMemAddressFree(base, block->block.bytes);
+    else
+        block->block.base = (char *)base;
+    return result;
+}
+
+ccomm_status_t cc_cuda_vmm_alloc(cc_cuda_device_t *device, size_t bytes, cc_cuda_block_t *block)
+{
+    CUdevice gpu = device->context.gpu;
+    CUresult result = create_chunk(device, bytes, block);
+    /* Some virtual machines advertise descriptors and then refuse them. */
+    if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NOT_PERMITTED)
+        return cc_cuda_refuse(result, "GPU %d cannot allocate memory with a descriptor", gpu);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "cannot allocate %zu bytes on GPU %d", bytes, gpu);
+    result = map_own_chunk(block);
+    if (result != CUDA_SUCCESS) {
+        cc_cuda.cuMemRelease(block->handle);
+        return cc_cuda_fail(result, "cannot map %zu bytes on GPU %d", bytes, gpu);
+    }
+    block->unmap = unmap_and_release;
+    return cc_cuda_vmm_grant(block, gpu);
+}
+
+/* The pointer attributes cannot say this: their range is the whole reservation. */
+static CUresult find_chunk(CUdeviceptr address, CUdeviceptr *start, CUdeviceptr *end)
+{
+    size_t bytes = 0;
+    CUresult result = cc_cuda.cuMemGetAddressRange_v2(start, &bytes, address);
+    if (result == CUDA_SUCCESS)
+        *end = *start + bytes;
+    return result;
+}
+
+ccomm_status_t cc_cuda_vmm_measure(char *address, size_t bytes, cc_cuda_block_t *block)
+{
+    CUdeviceptr first = (CUdeviceptr)address;
+    cc_cuda_pointer_t head;
+    ccomm_status_t status = cc_cuda_inspect(address, &head);
+    if (status != CCOMM_OK)
+        return status;
+
+    for (CUdeviceptr start, reached = first; reached - first < bytes;) {
+        cc_cuda_pointer_t chunk;
+        status = cc_cuda_inspect((char *)reached, &chunk);
+        if (status != CCOMM_OK)
+            return status;
+        if (chunk.memory_type != CU_MEMORYTYPE_DEVICE || chunk.ipc_capable ||
+            find_chunk(reached, &start, &reached) != CUDA_SUCCESS)
+            return cc_fail(CCOMM_ERR_RANGE,
+                           "%zu bytes at %p pass the end of their mapped chunks, after %llu", bytes,
+                           (void *)address, reached - first);
+        if (chunk.ordinal != head.ordinal)
+            return cc_fail(CCOMM_ERR_INVALID,
+                           "the range at %p includes memory of GPU %d; register each GPU's part "
+                           "with a context on that GPU",
+                           (void *)address, chunk.ordinal);
+        if (!block->block.base)
+            block->block.base = (char *)start;
+        block->block.bytes = reached - base_of(block);
+    }
+    return CCOMM_OK;
+}
+
+static ccomm_status_t write_descriptor(CUmemGenericAllocationHandle handle, cc_writer_t *writer)
+{
+    CUmemAllocationProp properties = {0};
+    CUresult result = cc_cuda.cuMemGetAllocationPropertiesFromHandle(&properties, handle);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_fail(result, "cannot inspect a chunk of virtual memory");
+    if (!(properties.requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR))
+        return cc_fail(CCOMM_ERR_UNSUPPORTED,
+                       "another process cannot map this virtual memory; create it with "
+                       "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, or use ccomm_memory_alloc()");
+    int fd;
+    result = cc_cuda.cuMemExportToShareableHandle(&fd, handle,
+                                                  CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_refuse(result, "cannot get a descriptor for a chunk of virtual memory");
+    cc_write_fd(writer, fd);
+    close(fd);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_cuda_vmm_share(const cc_cuda_block_t *block, cc_writer_t *writer)
+{
+    CUdeviceptr limit = base_of(block) + block->block.bytes;
+    for (CUdeviceptr start, end = base_of(block); end < limit;) {
+        CUmemGenericAllocationHandle handle;
+        CUresult result = find_chunk(end, &start, &end);
+        if (result == CUDA_SUCCESS)
+            result = cc_cuda.cuMemRetainAllocationHandle(&handle, (void *)start);
+        if (result != CUDA_SUCCESS)
+            return cc_cuda_fail(result, "the memory at %p must stay mapped while it is registered",
+                                (void *)block->block.base);
+        cc_write_u64(writer, end - start);
+        ccomm_status_t status = write_descriptor(handle, writer);
+        cc_cuda.cuMemRelease(handle);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    return CCOMM_OK;
+}
+
+static ccomm_status_t import_chunk(cc_reader_t *reader, cc_cuda_block_t *block, size_t *mapped)
+{
+    uint64_t bytes = cc_read_u64(reader);
+    int fd = cc_read_fd(reader);
+    if (reader->failed || bytes == 0 || bytes > block->block.bytes - *mapped)
+        return cc_fail_malformed_offer();
+
+    CUmemGenericAllocationHandle handle;
+    CUresult result = cc_cuda.cuMemImportFromShareableHandle(
+        &handle, (void *)(intptr_t)fd, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    if (result == CUDA_SUCCESS) {
+        result = cc_cuda.cuMemMap(base_of(block) + *mapped, bytes, 0, handle, 0);
+        cc_cuda.cuMemRelease(handle); /* The mapping keeps the memory alive. */
+    }
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_refuse(result,
+                              "GPU %d cannot map the peer's memory, whose GPU must be visible to "
+                              "this process",
+                              block->context.gpu);
+    *mapped += bytes;
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_cuda_vmm_import(cc_reader_t *reader, cc_cuda_block_t *block)
+{
+    CUdeviceptr base;
+    CUresult result = cc_cuda.cuMemAddressReserve(&base, block->block.bytes, 0, 0, 0);
+    if (result != CUDA_SUCCESS)
+        return cc_cuda_refuse(result, "cannot reserve %zu bytes of GPU addresses",
+                              block->block.bytes);
+    block->block.base = (char *)base;
+
+    for (size_t mapped = 0; mapped < block->block.bytes;) {
+        ccomm_status_t status = import_chunk(reader, block, &mapped);
+        if (status != CCOMM_OK) {
+            if (mapped > 0)
+                cc_cuda.cuMemUnmap(base, mapped);
+            cc_cuda.cuMemAddressFree(base, block->block.bytes);
+            return status;
+        }
+    }
+    block->unmap = unmap;
+    return cc_cuda_vmm_grant(block, block->context.gpu);
+}

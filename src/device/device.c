@@ -1,0 +1,120 @@
+/* Chooses a back end, and passes calls on devices and streams to it. */
+#include "device/backend.h"
+
+/* CCOMM_DEVICE_AUTO takes the first that has a device. */
+static const cc_backend_t *const backends[] = {&cc_cuda_backend, &cc_host_backend};
+
+static ccomm_status_t choose_backend(ccomm_device_kind_t kind, const cc_backend_t **chosen)
+{
+    for (size_t i = 0; i < sizeof backends / sizeof *backends; i++) {
+        int count = 0;
+        if (kind == CCOMM_DEVICE_AUTO) {
+            /* A broken driver is reported: running on the CPU instead would hide it. */
+            ccomm_status_t status = backends[i]->count(&count);
+            if (status != CCOMM_OK)
+                return cc_fail(status, "%s; or choose the CPU as the device", ccomm_last_error());
+        }
+        if (count > 0 || kind == backends[i]->kind) {
+            *chosen = backends[i];
+            return CCOMM_OK;
+        }
+    }
+    return cc_fail(CCOMM_ERR_INVALID, "device kind %d is not a ccomm_device_kind_t", (int)kind);
+}
+
+ccomm_status_t ccomm_device_count(ccomm_device_kind_t kind, int *count)
+{
+    if (!count)
+        return cc_fail_null("count");
+    const cc_backend_t *backend;
+    ccomm_status_t status = choose_backend(kind, &backend);
+    return status == CCOMM_OK ? backend->count(count) : status;
+}
+
+ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logger_t *logger,
+                              cc_device_t **device)
+{
+    if (index < 0)
+        return cc_fail(CCOMM_ERR_INVALID, "device index %d is negative; the first is 0", index);
+    const cc_backend_t *backend;
+    ccomm_status_t status = choose_backend(kind, &backend);
+    if (status != CCOMM_OK)
+        return status;
+    cc_device_t *opened;
+    status = backend->open(index, &opened);
+    if (status != CCOMM_OK)
+        return status;
+
+    opened->backend = backend;
+    opened->info.kind = backend->kind;
+    opened->logger = logger ? *logger : (cc_logger_t){0};
+    pthread_mutex_init(&opened->retired_lock, NULL);
+    cc_list_init(&opened->retired);
+    opened->retired_bytes = 0;
+    cc_log(logger, CCOMM_LOG_INFO, "using device %d: %s", opened->info.index, opened->info.name);
+    *device = opened;
+    return CCOMM_OK;
+}
+
+void cc_device_close(cc_device_t *device)
+{
+    if (!device)
+        return;
+    cc_device_trim(device);
+    pthread_mutex_destroy(&device->retired_lock);
+    device->backend->close(device);
+}
+
+const cc_device_info_t *cc_device_info(const cc_device_t *device)
+{
+    return &device->info;
+}
+
+ccomm_status_t cc_device_bind_thread(cc_device_t *device)
+{
+    return device->backend->bind_thread(device);
+}
+
+ccomm_status_t cc_device_enter(cc_device_t *device, int *saved)
+{
+    return device->backend->enter(device, saved);
+}
+
+void cc_device_leave(cc_device_t *device, int saved)
+{
+    device->backend->leave(device, saved);
+}
+
+ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream)
+{
+    if (!device->backend->streams)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "the CPU has no streams; use a GPU context");
+    return device->backend->streams->create(device, stream);
+}
+
+void cc_stream_destroy(cc_stream_t *stream)
+{
+    if (stream)
+        stream->ops->destroy(stream);
+}
+
+ccomm_status_t cc_stream_copy(cc_stream_t *stream, void *to, const void *from, size_t bytes)
+{
+    return stream->ops->copy(stream, to, from, bytes);
+}
+
+ccomm_status_t cc_stream_copy_rows(cc_stream_t *stream, void *to, size_t to_pitch, const void *from,
+                                   size_t from_pitch, size_t row_bytes, size_t rows)
+{
+    return stream->ops->copy_rows(stream, to, to_pitch, from, from_pitch, row_bytes, rows);
+}
+
+ccomm_status_t cc_stream_store(cc_stream_t *stream, void *word, uint64_t value)
+{
+    return stream->ops->store(stream, word, value);
+}
+
+ccomm_status_t cc_stream_test(cc_stream_t *stream)
+{
+    return stream->ops->test(stream);
+}
