@@ -35,8 +35,14 @@ typedef struct ccomm_channel_config {
     int own_queue; /**< Nonzero gives each port a stream or queue pair that no other port shares. */
 } ccomm_channel_config_t;
 
-#define CCOMM_CHANNEL_CONFIG_INIT \
-    {sizeof(ccomm_channel_config_t), CCOMM_CHANNEL_AUTO, 0, 0, CCOMM_MEMORY_DEVICE, CCOMM_MEMORY_DEVICE, 0}
+#define CCOMM_CHANNEL_CONFIG_INIT    \
+    {sizeof(ccomm_channel_config_t), \
+     CCOMM_CHANNEL_AUTO,             \
+     0,                              \
+     0,                              \
+     CCOMM_MEMORY_DEVICE,            \
+     CCOMM_MEMORY_DEVICE,            \
+     0}
 
 typedef struct ccomm_channel_info {
     size_t struct_size;
@@ -52,8 +58,18 @@ typedef struct ccomm_channel_info {
     uint64_t seen;         /**< What that wait last saw. */
 } ccomm_channel_info_t;
 
-#define CCOMM_CHANNEL_INFO_INIT \
-    {sizeof(ccomm_channel_info_t), CCOMM_CHANNEL_AUTO, CCOMM_LINK_AUTO, 0, 0, 0, CCOMM_OK, 0, 0, 0, 0}
+#define CCOMM_CHANNEL_INFO_INIT    \
+    {sizeof(ccomm_channel_info_t), \
+     CCOMM_CHANNEL_AUTO,           \
+     CCOMM_LINK_AUTO,              \
+     0,                            \
+     0,                            \
+     0,                            \
+     CCOMM_OK,                     \
+     0,                            \
+     0,                            \
+     0,                            \
+     0}
 
 CCOMM_API ccomm_status_t ccomm_channel_set_handle_versioned(ccomm_channel_set_t *set, int index,
                                                             int layout_version,

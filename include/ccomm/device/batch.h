@@ -1,0 +1,41 @@
+/*
+ * Many port requests from one thread, for the price of one reservation and one fence. Lanes of a
+ * warp that begin their batches together share that price too. Include <ccomm/device.h>.
+ */
+#ifndef CCOMM_DEVICE_BATCH_H
+#define CCOMM_DEVICE_BATCH_H
+
+#include <ccomm/device/impl/arch.h>
+
+/** Belongs to one thread. Its fields are the library's. */
+typedef struct ccomm_port_batch {
+    ccomm_channel_t channel;
+    uint64_t position;
+    uint32_t writable;
+    uint32_t reserved;
+    uint32_t unreserved;
+    ccomm_status_t status;
+} ccomm_port_batch_t;
+
+/**
+ * Reserves room for `count` requests; more or fewer are correct but slower. The batch covers what
+ * happens before this call, so write every source first.
+ *
+ * The port's later requests queue behind the reserved room. Until the batch ends, the thread must
+ * therefore make no other call on this channel and wait for nothing.
+ */
+CCOMM_INLINE ccomm_port_batch_t ccomm_port_batch_begin(ccomm_channel_t channel, uint32_t count);
+
+/* Each posts one request at once, as its namesake in channel.h does. After a failure none does. */
+CCOMM_INLINE void ccomm_port_batch_put(ccomm_port_batch_t *batch, ccomm_ref_t remote,
+                                       ccomm_ref_t local, uint64_t bytes);
+CCOMM_INLINE void ccomm_port_batch_get(ccomm_port_batch_t *batch, ccomm_ref_t local,
+                                       ccomm_ref_t remote, uint64_t bytes);
+CCOMM_INLINE void ccomm_port_batch_put_value(ccomm_port_batch_t *batch, ccomm_ref_t remote,
+                                             uint64_t value);
+CCOMM_INLINE void ccomm_port_batch_signal(ccomm_port_batch_t *batch);
+
+/** Gives back unused room, and returns the batch's first failure. Every batch must end. */
+CCOMM_INLINE ccomm_status_t ccomm_port_batch_end(ccomm_port_batch_t *batch);
+
+#endif

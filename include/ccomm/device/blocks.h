@@ -1,0 +1,14 @@
+/* A bounded barrier among the blocks of one rank. Include <ccomm/device.h>. */
+#ifndef CCOMM_DEVICE_BLOCKS_H
+#define CCOMM_DEVICE_BLOCKS_H
+
+#include <ccomm/device/team.h>
+
+/**
+ * Blocks until `blocks.count` teams have called it. What any of them did before then happens before
+ * what all do after, so one team's signal can cover the puts of all. The teams must be resident on
+ * the GPU together; if they are not, the call ends in CCOMM_ERR_TIMEOUT, which poisons the barrier.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_blocks_sync(ccomm_team_t team, ccomm_blocks_t blocks);
+
+#endif

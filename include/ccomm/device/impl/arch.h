@@ -1,0 +1,65 @@
+/*
+ * Chooses the one header that differs by target. Each defines the same primitives:
+ *
+ *   load_relaxed, store_relaxed, load_acquire, store_release   a word, at system scope
+ *   load_pair, store_pair       two aligned words, each atomic and relaxed
+ *   load_own, store_own         a word that only this team changes, from the nearest cache
+ *   load_shared, store_shared   a word that this rank's teams share
+ *   fence, publish_pair         together, a release of two words; one fence serves many pairs
+ *   take, arrive, claim         read-modify-writes among this rank's teams
+ *   clock, idle                 nanoseconds, and what a long wait does between polls
+ *   thread_index, thread_count, barrier, barrier_any
+ */
+#ifndef CCOMM_DEVICE_IMPL_ARCH_H
+#define CCOMM_DEVICE_IMPL_ARCH_H
+
+#include <ccomm/types.h>
+
+#if defined(__CUDACC_RTC__)
+#define CCOMM_IMPL_TARGETS __device__
+#elif defined(__CUDACC__)
+#define CCOMM_IMPL_TARGETS __host__ __device__
+#else
+#define CCOMM_IMPL_TARGETS
+#endif
+
+#ifdef __CUDACC__
+/** Declares a function that serves kernels and CPU ranks alike. Use it for your own too. */
+#define CCOMM_INLINE static CCOMM_IMPL_TARGETS __forceinline__
+#define CCOMM_IMPL_COLD static inline CCOMM_IMPL_TARGETS __noinline__
+#else
+#define CCOMM_INLINE static inline __attribute__((always_inline, unused))
+#define CCOMM_IMPL_COLD static __attribute__((noinline, cold, unused))
+#endif
+
+#define CCOMM_IMPL_LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define CCOMM_IMPL_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+enum ccomm_impl_team_kind {
+    CCOMM_IMPL_THREAD,
+    CCOMM_IMPL_WARP,
+    CCOMM_IMPL_WARPS,
+    CCOMM_IMPL_BLOCK,
+    CCOMM_IMPL_CPU_THREADS,
+};
+
+typedef struct ccomm_impl_pair {
+    uint64_t first;
+    uint64_t second;
+} ccomm_impl_pair_t;
+
+CCOMM_BEGIN_DECLS
+
+/* In the library, because strict C11 declares neither a monotonic clock nor a way to yield. */
+CCOMM_API uint64_t ccomm_impl_cpu_clock(void);
+CCOMM_API void ccomm_impl_cpu_idle(uint64_t waited_ns);
+
+CCOMM_END_DECLS
+
+#ifdef __CUDA_ARCH__
+#include <ccomm/device/impl/arch_cuda.h>
+#else
+#include <ccomm/device/impl/arch_host.h>
+#endif
+
+#endif

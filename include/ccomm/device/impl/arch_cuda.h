@@ -1,0 +1,178 @@
+/* The primitives of arch.h in PTX, for sm_70 and later. */
+#ifndef CCOMM_DEVICE_IMPL_ARCH_CUDA_H
+#define CCOMM_DEVICE_IMPL_ARCH_CUDA_H
+
+#if __CUDA_ARCH__ < 700
+#error "ccomm needs the memory model of sm_70 or later: compile with -arch=sm_70 or above"
+#endif
+
+#define CCOMM_IMPL_ON_CPU 0
+#define CCOMM_IMPL_WARP_SIZE 32u
+#define CCOMM_IMPL_UNROLL _Pragma("unroll")
+#define CCOMM_IMPL_NO_UNROLL _Pragma("unroll 1")
+
+/* A check crosses PCIe, so it comes only after about 60 microseconds of polling. */
+#define CCOMM_IMPL_POLLS_PER_CHECK 256u
+
+#define CCOMM_IMPL_DEFINE_LOAD(name, instruction)                                               \
+    CCOMM_INLINE uint64_t name(const uint64_t *word)                                            \
+    {                                                                                           \
+        uint64_t value;                                                                         \
+        asm volatile(instruction ".global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory"); \
+        return value;                                                                           \
+    }
+
+#define CCOMM_IMPL_DEFINE_STORE(name, instruction)                                              \
+    CCOMM_INLINE void name(uint64_t *word, uint64_t value)                                      \
+    {                                                                                           \
+        asm volatile(instruction ".global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory"); \
+    }
+
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_relaxed, "ld.relaxed.sys")
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_acquire, "ld.acquire.sys")
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_own, "ld.relaxed.cta")
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_shared, "ld.relaxed.gpu")
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_relaxed, "st.relaxed.sys")
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_release, "st.release.sys")
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_own, "st.relaxed.cta")
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_shared, "st.relaxed.gpu")
+
+CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_pair(const uint64_t *words)
+{
+    ccomm_impl_pair_t pair;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(pair.first), "=l"(pair.second)
+                 : "l"(words)
+                 : "memory");
+    return pair;
+}
+
+CCOMM_INLINE void ccomm_impl_store_pair(uint64_t *words, uint64_t first, uint64_t second)
+{
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
+                 :
+                 : "l"(words), "l"(first), "l"(second)
+                 : "memory");
+}
+
+CCOMM_INLINE void ccomm_impl_fence(void)
+{
+    asm volatile("fence.acq_rel.sys;" : : : "memory");
+}
+
+CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint64_t second)
+{
+    ccomm_impl_store_pair(words, first, second);
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_take(uint64_t *counter, uint64_t count)
+{
+    uint64_t before;
+    asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
+                 : "=l"(before)
+                 : "l"(counter), "l"(count)
+                 : "memory");
+    return before;
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_arrive(uint64_t *counter)
+{
+    uint64_t before;
+    asm volatile("atom.release.gpu.global.add.u64 %0, [%1], 1;"
+                 : "=l"(before)
+                 : "l"(counter)
+                 : "memory");
+    return before;
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_claim(uint64_t *word, uint64_t value)
+{
+    uint64_t before;
+    asm volatile("atom.relaxed.gpu.global.cas.b64 %0, [%1], 0, %2;"
+                 : "=l"(before)
+                 : "l"(word), "l"(value)
+                 : "memory");
+    return before;
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_clock(void)
+{
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+CCOMM_INLINE void ccomm_impl_idle(uint64_t waited_ns)
+{
+    (void)waited_ns;
+}
+
+/* Keeps the compiler from moving the caller's typed accesses across a copy by vectors. */
+CCOMM_INLINE void ccomm_impl_forget_types(void)
+{
+    asm volatile("" : : : "memory");
+}
+
+CCOMM_INLINE void ccomm_impl_copy_alone(void *to, const void *from, uint64_t bytes)
+{
+    memcpy(to, from, bytes);
+}
+
+/* The 32 bits that start `shift` bits into `low`. */
+CCOMM_INLINE uint32_t ccomm_impl_funnel(uint32_t low, uint32_t high, uint32_t shift)
+{
+    uint32_t bits;
+    asm("shf.r.wrap.b32 %0, %1, %2, %3;" : "=r"(bits) : "r"(low), "r"(high), "r"(shift));
+    return bits;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_thread_index(void)
+{
+    return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_thread_count(void)
+{
+    return blockDim.x * blockDim.y * blockDim.z;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_lane_mask(uint32_t size)
+{
+    return 0xffffffffu >> (CCOMM_IMPL_WARP_SIZE - size);
+}
+
+CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t name, uint64_t *meeting)
+{
+    (void)meeting;
+    if (kind == CCOMM_IMPL_WARP)
+        __syncwarp(ccomm_impl_lane_mask(size));
+    else if (kind == CCOMM_IMPL_WARPS)
+        asm volatile("barrier.sync %0, %1;" : : "r"(name), "r"(size) : "memory");
+    else
+        __syncthreads();
+}
+
+CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t name,
+                                         uint64_t *meeting, bool vote)
+{
+    (void)meeting;
+    if (kind == CCOMM_IMPL_WARP) {
+        /* A vote alone orders no memory. */
+        __syncwarp(ccomm_impl_lane_mask(size));
+        return __any_sync(ccomm_impl_lane_mask(size), vote) != 0;
+    }
+    if (kind != CCOMM_IMPL_WARPS)
+        return __syncthreads_or(vote) != 0;
+
+    uint32_t any;
+    asm volatile("{ .reg .pred vote, any;\n"
+                 "setp.ne.u32 vote, %3, 0;\n"
+                 "barrier.red.or.pred any, %1, %2, vote;\n"
+                 "selp.u32 %0, 1, 0, any; }"
+                 : "=r"(any)
+                 : "r"(name), "r"(size), "r"((uint32_t)vote)
+                 : "memory");
+    return any != 0;
+}
+
+#endif

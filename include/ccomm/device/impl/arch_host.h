@@ -1,0 +1,143 @@
+/*
+ * The primitives of arch.h for CPU ranks. Every ordering is an acquire or a release on the word
+ * itself, never a bare fence, because ThreadSanitizer understands nothing else.
+ */
+#ifndef CCOMM_DEVICE_IMPL_ARCH_HOST_H
+#define CCOMM_DEVICE_IMPL_ARCH_HOST_H
+
+#define CCOMM_IMPL_ON_CPU 1
+#define CCOMM_IMPL_WARP_SIZE 1u
+#define CCOMM_IMPL_UNROLL
+#define CCOMM_IMPL_NO_UNROLL
+
+/* Few, because a check is also where a waiter yields its core. */
+#define CCOMM_IMPL_POLLS_PER_CHECK 64u
+
+#define CCOMM_IMPL_DEFINE_LOAD(name, order)          \
+    CCOMM_INLINE uint64_t name(const uint64_t *word) \
+    {                                                \
+        return __atomic_load_n(word, order);         \
+    }
+
+#define CCOMM_IMPL_DEFINE_STORE(name, order)               \
+    CCOMM_INLINE void name(uint64_t *word, uint64_t value) \
+    {                                                      \
+        __atomic_store_n(word, value, order);              \
+    }
+
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_relaxed, __ATOMIC_RELAXED)
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_acquire, __ATOMIC_ACQUIRE)
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_own, __ATOMIC_RELAXED)
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_shared, __ATOMIC_ACQUIRE)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_relaxed, __ATOMIC_RELAXED)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_release, __ATOMIC_RELEASE)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_own, __ATOMIC_RELAXED)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_shared, __ATOMIC_RELEASE)
+
+CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_pair(const uint64_t *words)
+{
+    ccomm_impl_pair_t pair = {ccomm_impl_load_relaxed(words), ccomm_impl_load_relaxed(words + 1)};
+    return pair;
+}
+
+CCOMM_INLINE void ccomm_impl_store_pair(uint64_t *words, uint64_t first, uint64_t second)
+{
+    ccomm_impl_store_relaxed(words, first);
+    ccomm_impl_store_relaxed(words + 1, second);
+}
+
+/* Here the stores of ccomm_impl_publish_pair() release by themselves. */
+CCOMM_INLINE void ccomm_impl_fence(void)
+{
+}
+
+CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint64_t second)
+{
+    ccomm_impl_store_release(words, first);
+    ccomm_impl_store_release(words + 1, second);
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_take(uint64_t *counter, uint64_t count)
+{
+    return __atomic_fetch_add(counter, count, __ATOMIC_RELAXED);
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_arrive(uint64_t *counter)
+{
+    return __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE);
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_claim(uint64_t *word, uint64_t value)
+{
+    uint64_t before = 0;
+    __atomic_compare_exchange_n(word, &before, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return before;
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_clock(void)
+{
+    return ccomm_impl_cpu_clock();
+}
+
+CCOMM_INLINE void ccomm_impl_idle(uint64_t waited_ns)
+{
+    ccomm_impl_cpu_idle(waited_ns);
+}
+
+CCOMM_INLINE void ccomm_impl_forget_types(void)
+{
+    __asm__ volatile("" : : : "memory");
+}
+
+CCOMM_INLINE void ccomm_impl_copy_alone(void *to, const void *from, uint64_t bytes)
+{
+    __builtin_memcpy(to, from, bytes);
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_funnel(uint32_t low, uint32_t high, uint32_t shift)
+{
+    return (uint32_t)(((uint64_t)high << 32 | low) >> shift);
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_thread_index(void)
+{
+    return 0;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_thread_count(void)
+{
+    return 1;
+}
+
+/*
+ * meeting[0] counts arrivals in its low half and votes in its high half. meeting[1] holds the
+ * number of finished meetings, above the latest result.
+ */
+CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t name,
+                                         uint64_t *meeting, bool vote)
+{
+    (void)name;
+    if (kind != CCOMM_IMPL_CPU_THREADS)
+        return vote;
+
+    uint64_t before = ccomm_impl_load_relaxed(&meeting[1]);
+    uint64_t tally = __atomic_add_fetch(&meeting[0], (uint64_t)vote << 32 | 1, __ATOMIC_ACQ_REL);
+    if ((uint32_t)tally == size) {
+        bool any = tally >> 32 != 0;
+        ccomm_impl_store_relaxed(&meeting[0], 0);
+        ccomm_impl_store_release(&meeting[1], (before | 1) + 1 + any);
+        return any;
+    }
+    for (uint64_t since = ccomm_impl_clock();; ccomm_impl_idle(ccomm_impl_clock() - since)) {
+        uint64_t after = ccomm_impl_load_acquire(&meeting[1]);
+        if (after != before)
+            return (after & 1) != 0;
+    }
+}
+
+CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t name, uint64_t *meeting)
+{
+    ccomm_impl_barrier_any(kind, size, name, meeting, false);
+}
+
+#endif

@@ -1,0 +1,31 @@
+#ifndef CCOMM_DEVICE_IMPL_BLOCKS_H
+#define CCOMM_DEVICE_IMPL_BLOCKS_H
+
+#include <ccomm/device/blocks.h>
+#include <ccomm/device/impl/spin.h>
+#include <ccomm/device/impl/team.h>
+
+/* Arrivals only ever add up, so nothing is reset and each team waits one hop. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_blocks_sync_alone(ccomm_blocks_t blocks)
+{
+    ccomm_impl_state_t *state = blocks.state;
+    ccomm_status_t poison = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
+    if (poison != CCOMM_OK)
+        return poison;
+    uint64_t meeting = ccomm_impl_arrive(&state->head) / blocks.count + 1;
+    ccomm_status_t status = ccomm_impl_admit(state, CCOMM_OK, CCOMM_IMPL_AWAIT_BLOCKS, meeting);
+    if (status != CCOMM_OK)
+        return status;
+    return ccomm_impl_await_count(state, CCOMM_IMPL_AWAIT_BLOCKS, &state->head,
+                                  meeting * blocks.count, true);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_blocks_sync(ccomm_team_t team, ccomm_blocks_t blocks)
+{
+    if (CCOMM_IMPL_UNLIKELY(!blocks.state))
+        return CCOMM_ERR_INVALID;
+    ccomm_team_sync(team);
+    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_blocks_sync_alone(blocks) : CCOMM_OK);
+}
+
+#endif

@@ -1,0 +1,160 @@
+/* A team's copy between two mapped ranges of any size and alignment. */
+#ifndef CCOMM_DEVICE_IMPL_COPY_H
+#define CCOMM_DEVICE_IMPL_COPY_H
+
+#include <ccomm/device/impl/team.h>
+
+/* Loads that a thread keeps in flight: what it takes for 256 threads to fill an SM's path. */
+#define CCOMM_IMPL_COPY_DEPTH 8u
+#define CCOMM_IMPL_SKEWED_DEPTH 4u
+#define CCOMM_IMPL_VECTOR_BYTES 16u
+
+typedef struct __attribute__((aligned(16))) ccomm_impl_vector {
+    uint32_t words[4];
+} ccomm_impl_vector_t;
+
+/* Copies vectors 0, stride, 2 * stride and so on: `depth` at most, and those below `count`. */
+CCOMM_INLINE void ccomm_impl_copy_step(ccomm_impl_vector_t *to, const ccomm_impl_vector_t *from,
+                                       uint32_t stride, uint32_t count, uint32_t depth)
+{
+    ccomm_impl_vector_t held[CCOMM_IMPL_COPY_DEPTH] = {{{0}}};
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < depth; i++)
+        if (i * stride < count)
+            held[i] = from[(uint64_t)i * stride];
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < depth; i++)
+        if (i * stride < count)
+            to[(uint64_t)i * stride] = held[i];
+}
+
+CCOMM_INLINE void ccomm_impl_copy_vectors(uint32_t member, uint32_t members,
+                                          ccomm_impl_vector_t *to, const ccomm_impl_vector_t *from,
+                                          uint64_t count)
+{
+    if (member >= count)
+        return;
+    to += member;
+    from += member;
+    if (count <= members) {
+        *to = *from;
+        return;
+    }
+
+    const uint32_t span = CCOMM_IMPL_COPY_DEPTH * members;
+    int64_t left = (int64_t)(count - member);
+    CCOMM_IMPL_NO_UNROLL
+    for (; left > (int64_t)(span - members); left -= span) {
+        ccomm_impl_vector_t held[CCOMM_IMPL_COPY_DEPTH];
+        CCOMM_IMPL_UNROLL
+        for (uint32_t i = 0; i < CCOMM_IMPL_COPY_DEPTH; i++)
+            held[i] = from[(uint64_t)i * members];
+        CCOMM_IMPL_UNROLL
+        for (uint32_t i = 0; i < CCOMM_IMPL_COPY_DEPTH; i++)
+            to[(uint64_t)i * members] = held[i];
+        to += span;
+        from += span;
+    }
+    /* Predicates cost issue slots, so the shallower step is faster where it is enough. */
+    if (left > (int64_t)4 * members)
+        ccomm_impl_copy_step(to, from, members, (uint32_t)left, CCOMM_IMPL_COPY_DEPTH - 1);
+    else if (left > 0)
+        ccomm_impl_copy_step(to, from, members, (uint32_t)left, 4);
+}
+
+/* The 16 bytes that start `skew` bytes into `low`. */
+CCOMM_INLINE ccomm_impl_vector_t ccomm_impl_realign(ccomm_impl_vector_t low,
+                                                    ccomm_impl_vector_t high, uint32_t skew)
+{
+    uint32_t words[8] = {low.words[0],  low.words[1],  low.words[2],  low.words[3],
+                         high.words[0], high.words[1], high.words[2], high.words[3]};
+    /* Selects, because an index that is not constant would put the array in local memory. */
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < 6; i++)
+        words[i] = skew & 8 ? words[i + 2] : words[i];
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < 5; i++)
+        words[i] = skew & 4 ? words[i + 1] : words[i];
+
+    ccomm_impl_vector_t result;
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < 4; i++)
+        result.words[i] = ccomm_impl_funnel(words[i], words[i + 1], (skew & 3) * 8);
+    return result;
+}
+
+/* Reads the aligned vectors around each source vector: `count` + 1 of them in all. */
+CCOMM_INLINE void ccomm_impl_copy_skewed(uint32_t member, uint32_t members, ccomm_impl_vector_t *to,
+                                         const ccomm_impl_vector_t *from, uint32_t skew,
+                                         uint64_t count)
+{
+    const uint32_t span = CCOMM_IMPL_SKEWED_DEPTH * members;
+    uint64_t at = member;
+    CCOMM_IMPL_NO_UNROLL
+    for (; at + span - members < count; at += span) {
+        ccomm_impl_vector_t held[CCOMM_IMPL_SKEWED_DEPTH];
+        CCOMM_IMPL_UNROLL
+        for (uint32_t i = 0; i < CCOMM_IMPL_SKEWED_DEPTH; i++)
+            held[i] = ccomm_impl_realign(from[at + i * members], from[at + i * members + 1], skew);
+        CCOMM_IMPL_UNROLL
+        for (uint32_t i = 0; i < CCOMM_IMPL_SKEWED_DEPTH; i++)
+            to[at + i * members] = held[i];
+    }
+    CCOMM_IMPL_NO_UNROLL
+    for (; at < count; at += members)
+        to[at] = ccomm_impl_realign(from[at], from[at + 1], skew);
+}
+
+/* One member's part of a copy. It touches no byte outside the two ranges. */
+CCOMM_INLINE void ccomm_impl_copy_interleaved(uint32_t member, uint32_t members, char *to,
+                                              const char *from, uint64_t bytes)
+{
+    const uint32_t odd = CCOMM_IMPL_VECTOR_BYTES - 1;
+    if (CCOMM_IMPL_UNLIKELY((uint32_t)((uintptr_t)to | (uintptr_t)from | bytes) & odd)) {
+        uint32_t skew = (uint32_t)((uintptr_t)from - (uintptr_t)to) & odd;
+        /* A skewed body reads up to a vector beyond itself, so the edges take a vector more. */
+        uint32_t margin = skew ? CCOMM_IMPL_VECTOR_BYTES : 0;
+        uint32_t head = ((uint32_t)(0 - (uintptr_t)to) & odd) + margin;
+        uint64_t body = bytes > head + margin ? (bytes - head - margin) & ~(uint64_t)odd : 0;
+        CCOMM_IMPL_NO_UNROLL
+        for (uint32_t i = member; i < (uint32_t)(bytes - body); i += members) {
+            uint64_t at = i < head ? i : i + body;
+            to[at] = from[at];
+        }
+        if (body == 0)
+            return;
+        to += head;
+        from += head;
+        bytes = body;
+        if (skew) {
+            ccomm_impl_copy_skewed(member, members, (ccomm_impl_vector_t *)(void *)to,
+                                   (const ccomm_impl_vector_t *)(const void *)(from - skew), skew,
+                                   bytes / CCOMM_IMPL_VECTOR_BYTES);
+            return;
+        }
+    }
+    ccomm_impl_copy_vectors(member, members, (ccomm_impl_vector_t *)(void *)to,
+                            (const ccomm_impl_vector_t *)(const void *)from,
+                            bytes / CCOMM_IMPL_VECTOR_BYTES);
+}
+
+/* Copies the team's slice, and does not synchronise. */
+CCOMM_INLINE void ccomm_impl_copy(ccomm_team_t team, void *to, const void *from, uint64_t bytes)
+{
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    if (CCOMM_IMPL_ON_CPU) {
+        /* A CPU thread is fastest on a range of its own. */
+        ccomm_range_t part =
+            ccomm_slice_range(ccomm_team_slice(team, team.rank, team.size), range.bytes);
+        uint64_t at = range.offset + part.offset;
+        if (part.bytes != 0)
+            ccomm_impl_copy_alone((char *)to + at, (const char *)from + at, part.bytes);
+        return;
+    }
+    ccomm_impl_forget_types();
+    ccomm_impl_copy_interleaved(team.rank, team.size, (char *)to + range.offset,
+                                (const char *)from + range.offset, range.bytes);
+    ccomm_impl_forget_types();
+}
+
+#endif

@@ -1,0 +1,129 @@
+/* What inline code and the library share in memory. Any change needs a new CCOMM_LAYOUT_VERSION. */
+#ifndef CCOMM_DEVICE_IMPL_LAYOUT_H
+#define CCOMM_DEVICE_IMPL_LAYOUT_H
+
+#include <ccomm/types.h>
+
+/* What a call was doing when it failed. The host turns it into a sentence. */
+enum ccomm_impl_cause {
+    CCOMM_IMPL_AWAIT_SIGNAL = 1,
+    CCOMM_IMPL_AWAIT_POLLED = 2,
+    CCOMM_IMPL_AWAIT_VALUE = 3,
+    CCOMM_IMPL_AWAIT_PACKET = 4,
+    CCOMM_IMPL_AWAIT_CREDIT = 5,
+    CCOMM_IMPL_AWAIT_BLOCKS = 6,
+    CCOMM_IMPL_AWAIT_ROOM = 7,
+    CCOMM_IMPL_AWAIT_FLUSH = 8,
+    CCOMM_IMPL_REMOTE_RANGE = 32,
+    CCOMM_IMPL_LOCAL_RANGE = 33,
+    CCOMM_IMPL_WRONG_PEER = 34,
+    CCOMM_IMPL_NOT_LOCAL = 35,
+    CCOMM_IMPL_UNREGISTERED = 36,
+    CCOMM_IMPL_UNMAPPED = 37,
+    CCOMM_IMPL_NULL_POINTER = 38,
+    CCOMM_IMPL_MISALIGNED = 39,
+    CCOMM_IMPL_WRONG_KIND = 40,
+    CCOMM_IMPL_CHANNEL_INDEX = 41,
+    CCOMM_IMPL_SLICE_INDEX = 42,
+    CCOMM_IMPL_PACKET_BYTES = 43,
+    CCOMM_IMPL_PACKET_INDEX = 44,
+    CCOMM_IMPL_COMPARISON = 45,
+};
+
+/* A communicator's first failure in a kernel. In pinned memory, and valid once `status` is set. */
+typedef struct ccomm_impl_fault {
+    uint64_t status;
+    uint64_t cause;
+    uint64_t identity; /* The channel state's. */
+    uint64_t expected;
+    uint64_t seen;
+    uint64_t timeout_ns;
+    uint64_t unused[2];
+} ccomm_impl_fault_t;
+
+/* A channel's words in pinned memory, which the host reads and writes with no GPU call. */
+typedef struct ccomm_impl_monitor {
+    /* Written by the host. The two stops hold a status. */
+    uint64_t stop;      /* Ends waits for the peer. */
+    uint64_t port_stop; /* Ends waits for the proxy, which can finish its work without the peer. */
+    uint64_t timeout_ns;
+    uint64_t tail;      /* The first request that the proxy has not taken. */
+    uint64_t completed; /* The first request that is not known to have finished. */
+    uint64_t unused_by_host[3];
+
+    /* Written by kernels, on slow paths alone. */
+    uint64_t poison;
+    uint64_t awaited;
+    uint64_t seen;
+    uint64_t unused_by_kernels[5];
+} ccomm_impl_monitor_t;
+
+/* A channel's words in the device's own memory. Counters wrap, so compare them by difference. */
+typedef struct ccomm_channel_state {
+    uint64_t poison; /* The first failure's status. */
+    uint64_t signals_sent;
+    uint64_t signals_taken;
+    uint64_t polls;
+    uint64_t rounds_sent;
+    uint64_t rounds_taken;
+    uint64_t known_credit; /* Some value that a packet slice's inbox has had. */
+    uint64_t identity;     /* Opaque to kernels. */
+    uint64_t head;         /* The ring's next free position, or a barrier's arrivals. */
+    uint64_t known_tail;   /* Some value that the monitor's tail has had. */
+    ccomm_impl_monitor_t *monitor;
+    ccomm_impl_fault_t *fault;
+    uint64_t *election; /* Chooses who writes `fault`. Atomics cannot rely on pinned memory. */
+    uint64_t value_waits;
+    uint64_t unused[2];
+} ccomm_impl_state_t;
+
+/* From one channel's inbox to the next in its set: a cache line each, so that none is shared. */
+#define CCOMM_IMPL_INBOX_WORDS 16u
+
+/*
+ * A port request is four words. The top bit of each is the ring's lap, so each proves its own
+ * arrival and the host never clears a slot.
+ *
+ *   command   bits 0-3 operation, 4 signal afterwards, 5 the value's top bit, 8-55 bytes
+ *   remote    offset in the remote region
+ *   local     offset in the local region, or the value's other 63 bits
+ *   keys      bits 0-30 the remote region's key, 32-62 the local region's
+ */
+typedef struct ccomm_impl_request {
+    uint64_t command;
+    uint64_t remote;
+    uint64_t local;
+    uint64_t keys;
+} ccomm_impl_request_t;
+
+enum ccomm_impl_operation {
+    CCOMM_IMPL_NOTHING = 0,
+    CCOMM_IMPL_PUT = 1,
+    CCOMM_IMPL_GET = 2,
+    CCOMM_IMPL_VALUE = 3,
+    CCOMM_IMPL_PACKETS = 4,
+    CCOMM_IMPL_FLUSH = 5,
+};
+
+#define CCOMM_IMPL_REQUEST_WORDS 4u
+#define CCOMM_IMPL_OPERATION_MASK 15u
+#define CCOMM_IMPL_THEN_SIGNAL 16u
+#define CCOMM_IMPL_VALUE_TOP_BIT 32u
+#define CCOMM_IMPL_BYTES_SHIFT 8
+#define CCOMM_IMPL_LAP_BIT ((uint64_t)1 << 63)
+
+/* The first lap sets the bit, so zeroed memory is an empty ring. */
+#define CCOMM_IMPL_LAP(position, depth) (((position) & (depth)) ? 0 : CCOMM_IMPL_LAP_BIT)
+
+/* Slices of a transfer, and of a packet buffer, start at multiples of this. */
+#define CCOMM_IMPL_SLICE_ALIGNMENT 128u
+
+/* A round's flag is one more than these bits of its number, so zero is never a flag. */
+#define CCOMM_IMPL_ROUND_MASK 0x7fffffffu
+
+CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_fault_t) == 64);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_monitor_t) == 128);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_state_t) == 128);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_request_t) == 32);
+
+#endif

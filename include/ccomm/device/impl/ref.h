@@ -1,0 +1,101 @@
+/* Moving refs, and checking them against a channel. */
+#ifndef CCOMM_DEVICE_IMPL_REF_H
+#define CCOMM_DEVICE_IMPL_REF_H
+
+#include <ccomm/device/impl/fault.h>
+#include <ccomm/device/ref.h>
+#include <ccomm/device/team.h>
+
+CCOMM_INLINE ccomm_ref_t ccomm_local(const void *address)
+{
+    ccomm_ref_t ref = {(void *)address, ~(uint64_t)0, 0, 0, 0};
+    return ref;
+}
+
+CCOMM_INLINE ccomm_ref_t ccomm_ref_at(ccomm_ref_t ref, uint64_t offset)
+{
+    uint64_t step = offset < ref.bytes ? offset : ref.bytes;
+    if (ref.address)
+        ref.address = (char *)ref.address + step;
+    ref.bytes -= step;
+    ref.offset += step;
+    return ref;
+}
+
+/* Each of these gives the cause that forbids the use of a ref, or 0. */
+
+CCOMM_INLINE uint32_t ccomm_impl_remote_flaw(ccomm_channel_t channel, uint32_t kind,
+                                             ccomm_ref_t remote, uint64_t bytes)
+{
+    if (remote.owner != channel.remote_owner)
+        return CCOMM_IMPL_WRONG_PEER;
+    if (kind == CCOMM_CHANNEL_MEMORY && !remote.address)
+        return CCOMM_IMPL_UNMAPPED;
+    return bytes > remote.bytes ? CCOMM_IMPL_REMOTE_RANGE : 0;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_local_flaw(ccomm_channel_t channel, uint32_t kind,
+                                            ccomm_ref_t local, uint64_t bytes)
+{
+    if (kind == CCOMM_CHANNEL_PORT && local.owner == 0)
+        return CCOMM_IMPL_UNREGISTERED;
+    if (local.owner != channel.local_owner && local.owner != 0)
+        return CCOMM_IMPL_NOT_LOCAL;
+    if (kind == CCOMM_CHANNEL_MEMORY && !local.address && bytes != 0)
+        return CCOMM_IMPL_NULL_POINTER;
+    return bytes > local.bytes ? CCOMM_IMPL_LOCAL_RANGE : 0;
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_impl_state_t *state, uint32_t flaw,
+                                              uint64_t wanted, uint64_t available)
+{
+    bool range = flaw == CCOMM_IMPL_REMOTE_RANGE || flaw == CCOMM_IMPL_LOCAL_RANGE;
+    ccomm_status_t status = range ? CCOMM_ERR_RANGE : CCOMM_ERR_INVALID;
+    ccomm_impl_fail(state, status, flaw, wanted, available);
+    return status;
+}
+
+/* These checks depend on the arguments alone, so members reach one verdict without meeting. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_check_copy(ccomm_team_t team, ccomm_channel_t channel,
+                                                  uint32_t kind, ccomm_ref_t remote,
+                                                  ccomm_ref_t local, uint64_t bytes)
+{
+    /* One branch for the common case, where the diagnosis below would take one for each flaw. */
+    bool mapped = (remote.address != 0) & ((local.address != 0) | (bytes == 0));
+    bool ours = (local.owner == channel.local_owner) |
+                ((kind == CCOMM_CHANNEL_MEMORY) & (local.owner == 0));
+    if (CCOMM_IMPL_LIKELY((channel.kind == kind) & (team.slice < team.slices) & ours &
+                          (remote.owner == channel.remote_owner) & (bytes <= remote.bytes) &
+                          (bytes <= local.bytes) & (mapped | (kind == CCOMM_CHANNEL_PORT))))
+        return CCOMM_OK;
+
+    uint32_t flaw = ccomm_impl_remote_flaw(channel, kind, remote, bytes);
+    uint64_t available = flaw ? remote.bytes : local.bytes;
+    if (!flaw)
+        flaw = ccomm_impl_local_flaw(channel, kind, local, bytes);
+    if (channel.kind != kind)
+        flaw = CCOMM_IMPL_WRONG_KIND;
+    if (!flaw) {
+        flaw = CCOMM_IMPL_SLICE_INDEX;
+        bytes = team.slice;
+        available = team.slices;
+    }
+    return ccomm_impl_refuse(channel.state, flaw, bytes, available);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_check_word(ccomm_channel_t channel, uint32_t kind,
+                                                  ccomm_ref_t remote)
+{
+    uint32_t flaw = ccomm_impl_remote_flaw(channel, kind, remote, sizeof(uint64_t));
+    /* Without an address, the proxy finds out whether the region itself is misaligned. */
+    uint64_t position = remote.address ? (uintptr_t)remote.address : 0;
+    if (!flaw && position % sizeof(uint64_t) != 0)
+        flaw = CCOMM_IMPL_MISALIGNED;
+    if (channel.kind != kind)
+        flaw = CCOMM_IMPL_WRONG_KIND;
+    if (CCOMM_IMPL_LIKELY(!flaw))
+        return CCOMM_OK;
+    return ccomm_impl_refuse(channel.state, flaw, sizeof(uint64_t), remote.bytes);
+}
+
+#endif

@@ -1,0 +1,85 @@
+/* The producers' side of a port's request ring. */
+#ifndef CCOMM_DEVICE_IMPL_RING_H
+#define CCOMM_DEVICE_IMPL_RING_H
+
+#include <ccomm/device/impl/spin.h>
+
+CCOMM_INLINE ccomm_impl_request_t ccomm_impl_bare_request(uint32_t command)
+{
+    ccomm_impl_request_t request = {command, 0, 0, 0};
+    return request;
+}
+
+CCOMM_INLINE ccomm_impl_request_t ccomm_impl_copy_request(uint32_t command, ccomm_ref_t remote,
+                                                          ccomm_ref_t local, uint64_t bytes)
+{
+    ccomm_impl_request_t request = {command | bytes << CCOMM_IMPL_BYTES_SHIFT, remote.offset,
+                                    local.offset, remote.key | (uint64_t)local.key << 32};
+    return request;
+}
+
+CCOMM_INLINE ccomm_impl_request_t ccomm_impl_value_request(ccomm_ref_t remote, uint64_t value)
+{
+    uint32_t top_bit = value & CCOMM_IMPL_LAP_BIT ? CCOMM_IMPL_VALUE_TOP_BIT : 0;
+    ccomm_impl_request_t request = {CCOMM_IMPL_VALUE | top_bit, remote.offset,
+                                    value & ~CCOMM_IMPL_LAP_BIT, remote.key};
+    return request;
+}
+
+CCOMM_INLINE void ccomm_impl_fill_slot(ccomm_channel_t channel, uint64_t position,
+                                       ccomm_impl_request_t request)
+{
+    uint32_t index = (uint32_t)position & (channel.ring_depth - 1);
+    uint64_t *slot = channel.outbox + (uint64_t)index * CCOMM_IMPL_REQUEST_WORDS;
+    uint64_t lap = CCOMM_IMPL_LAP((uint32_t)position, channel.ring_depth);
+    ccomm_impl_publish_pair(slot, request.command | lap, request.remote | lap);
+    ccomm_impl_publish_pair(slot + 2, request.local | lap, request.keys | lap);
+}
+
+/* How many slots from `position` on are known to be free; 0 or less if none is. */
+CCOMM_INLINE int64_t ccomm_impl_room(ccomm_channel_t channel, uint64_t position, uint64_t tail)
+{
+    return (int64_t)(tail + channel.ring_depth - position);
+}
+
+/*
+ * Waits until the proxy has taken the slot's previous request. Lanes of a warp may need each
+ * other's requests to get there, which the independent scheduling of sm_70 and later allows.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_impl_await_room(ccomm_channel_t channel, uint64_t position,
+                                                  uint64_t *tail)
+{
+    ccomm_impl_state_t *state = channel.state;
+    const uint64_t *published = &state->monitor->tail;
+    uint64_t needed = position + 1 - channel.ring_depth;
+    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    CCOMM_IMPL_NO_UNROLL
+    while (!ccomm_impl_reached(*tail = ccomm_impl_load_acquire(published), needed))
+        if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_ROOM, needed, *tail))
+            return spin.status;
+    ccomm_impl_store_shared(&state->known_tail, *tail);
+    return CCOMM_OK;
+}
+
+/*
+ * Posts one request, and gives its position. The two loads, the reservation and the fence all start
+ * before any result is used. A poisoned channel thus leaves a gap, which the proxy never passes.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_request_t request,
+                                            bool release, uint64_t *position)
+{
+    ccomm_impl_state_t *state = channel.state;
+    *position = ccomm_impl_take(&state->head, 1);
+    ccomm_status_t status = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
+    uint64_t tail = ccomm_impl_load_shared(&state->known_tail);
+    if (release)
+        ccomm_impl_fence();
+
+    if (status == CCOMM_OK && CCOMM_IMPL_UNLIKELY(ccomm_impl_room(channel, *position, tail) <= 0))
+        status = ccomm_impl_await_room(channel, *position, &tail);
+    if (CCOMM_IMPL_LIKELY(status == CCOMM_OK))
+        ccomm_impl_fill_slot(channel, *position, request);
+    return status;
+}
+
+#endif

@@ -1,0 +1,107 @@
+/* The bounded spin behind every wait. */
+#ifndef CCOMM_DEVICE_IMPL_SPIN_H
+#define CCOMM_DEVICE_IMPL_SPIN_H
+
+#include <ccomm/device/impl/fault.h>
+
+/* Waits that never stall would never see an abort, so one in this many looks anyway. */
+#define CCOMM_IMPL_WAITS_PER_CHECK 1024u
+
+typedef struct ccomm_impl_spin {
+    uint64_t since;
+    uint32_t polls;
+    ccomm_status_t status;
+} ccomm_impl_spin_t;
+
+CCOMM_INLINE bool ccomm_impl_reached(uint64_t count, uint64_t target)
+{
+    return (int64_t)(count - target) >= 0;
+}
+
+/* Says why a stalled wait must end, or CCOMM_OK. It also shows the host what is awaited. */
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check(ccomm_impl_state_t *state, uint32_t cause,
+                                                uint64_t waited_ns, uint64_t expected,
+                                                uint64_t seen)
+{
+    uint64_t poison = ccomm_impl_load_shared(&state->poison);
+    if (poison)
+        return (ccomm_status_t)poison;
+
+    ccomm_impl_monitor_t *monitor = state->monitor;
+    ccomm_impl_store_relaxed(&monitor->awaited, expected);
+    ccomm_impl_store_relaxed(&monitor->seen, seen);
+
+    bool on_proxy = cause == CCOMM_IMPL_AWAIT_ROOM || cause == CCOMM_IMPL_AWAIT_FLUSH;
+    uint64_t timeout_ns = ccomm_impl_load_relaxed(&monitor->timeout_ns);
+    /* Acquire: the poll that follows must see what the peer sent before it left. */
+    uint64_t stop = ccomm_impl_load_acquire(on_proxy ? &monitor->port_stop : &monitor->stop);
+    if (stop)
+        return (ccomm_status_t)stop;
+    if (cause != CCOMM_IMPL_AWAIT_POLLED && waited_ns >= timeout_ns)
+        return CCOMM_ERR_TIMEOUT;
+    ccomm_impl_idle(waited_ns);
+    return CCOMM_OK;
+}
+
+CCOMM_INLINE ccomm_impl_spin_t ccomm_impl_spin_start(void)
+{
+    ccomm_impl_spin_t spin = {0, 0, CCOMM_OK};
+    return spin;
+}
+
+/*
+ * Follows each poll that found nothing. Once there is a reason to stop it allows one more poll, so
+ * that success wins. It then poisons the channel and returns false, with the reason in the status.
+ */
+CCOMM_INLINE bool ccomm_impl_spin_again(ccomm_impl_spin_t *spin, ccomm_impl_state_t *state,
+                                        uint32_t cause, uint64_t expected, uint64_t seen)
+{
+    if (CCOMM_IMPL_LIKELY(++spin->polls < CCOMM_IMPL_POLLS_PER_CHECK))
+        return true;
+    if (spin->status != CCOMM_OK) {
+        ccomm_impl_fail(state, spin->status, cause, expected, seen);
+        return false;
+    }
+    uint64_t now = ccomm_impl_clock();
+    if (spin->since == 0)
+        spin->since = now;
+    spin->status = ccomm_impl_check(state, cause, now - spin->since, expected, seen);
+    if (spin->status == CCOMM_OK)
+        spin->polls = 0;
+    return true;
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_await_count(ccomm_impl_state_t *state, uint32_t cause,
+                                                   const uint64_t *counter, uint64_t target,
+                                                   bool acquire)
+{
+    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    CCOMM_IMPL_NO_UNROLL
+    for (;;) {
+        uint64_t seen =
+            acquire ? ccomm_impl_load_acquire(counter) : ccomm_impl_load_relaxed(counter);
+        if (ccomm_impl_reached(seen, target))
+            return CCOMM_OK;
+        if (!ccomm_impl_spin_again(&spin, state, cause, target, seen))
+            return spin.status;
+    }
+}
+
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check_abort(ccomm_impl_state_t *state, uint32_t cause,
+                                                      uint64_t count)
+{
+    if (ccomm_impl_load_relaxed(&state->monitor->stop) != CCOMM_ERR_ABORTED)
+        return CCOMM_OK;
+    return ccomm_impl_fail(state, CCOMM_ERR_ABORTED, cause, count, count - 1);
+}
+
+/* What stands in the way of the wait numbered `count`, before it starts. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_admit(ccomm_impl_state_t *state, ccomm_status_t poison,
+                                             uint32_t cause, uint64_t count)
+{
+    if (CCOMM_IMPL_UNLIKELY(count % CCOMM_IMPL_WAITS_PER_CHECK == 0) && poison == CCOMM_OK)
+        return ccomm_impl_check_abort(state, cause, count);
+    return poison;
+}
+
+#endif

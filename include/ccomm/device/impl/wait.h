@@ -1,0 +1,157 @@
+/* Taking signals, which is the same on both kinds of channel. One member waits for the team. */
+#ifndef CCOMM_DEVICE_IMPL_WAIT_H
+#define CCOMM_DEVICE_IMPL_WAIT_H
+
+#include <ccomm/device/channel.h>
+#include <ccomm/device/impl/spin.h>
+#include <ccomm/device/impl/team.h>
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_wait_alone(ccomm_channel_t channel, bool acquire)
+{
+    ccomm_impl_state_t *state = channel.state;
+    ccomm_status_t poison = ccomm_impl_poison(state);
+    uint64_t expected = ccomm_impl_load_own(&state->signals_taken) + 1;
+    ccomm_status_t status = ccomm_impl_admit(state, poison, CCOMM_IMPL_AWAIT_SIGNAL, expected);
+    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
+        return status;
+
+    /* Counted now, while there is time. If the wait fails, no later one will read the count. */
+    ccomm_impl_store_own(&state->signals_taken, expected);
+    return ccomm_impl_await_count(state, CCOMM_IMPL_AWAIT_SIGNAL, channel.inbox, expected, acquire);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_wait(ccomm_team_t team, ccomm_channel_t channel,
+                                            bool acquire)
+{
+    if (!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
+        return CCOMM_ERR_INVALID;
+    return ccomm_team_agree(team,
+                            team.rank == 0 ? ccomm_impl_wait_alone(channel, acquire) : CCOMM_OK);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_wait(ccomm_team_t team, ccomm_channel_t channel)
+{
+    return ccomm_impl_wait(team, channel, true);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_wait_relaxed(ccomm_team_t team, ccomm_channel_t channel)
+{
+    return ccomm_impl_wait(team, channel, false);
+}
+
+/* The count of fruitless polls outlives the call, so that a loop of short ones sees a stop too. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_poll_alone(ccomm_channel_t channel, uint64_t waited_ns)
+{
+    ccomm_impl_state_t *state = channel.state;
+    ccomm_status_t poison = ccomm_impl_poison(state);
+    uint64_t expected = ccomm_impl_load_own(&state->signals_taken) + 1;
+    uint64_t polls = ccomm_impl_load_own(&state->polls) + 1;
+    uint64_t seen = ccomm_impl_load_acquire(channel.inbox);
+    if (poison != CCOMM_OK)
+        return poison;
+
+    if (!ccomm_impl_reached(seen, expected)) {
+        ccomm_impl_store_own(&state->polls, polls);
+        if (polls % CCOMM_IMPL_POLLS_PER_CHECK != 0)
+            return CCOMM_PENDING;
+        ccomm_status_t stop =
+            ccomm_impl_check(state, CCOMM_IMPL_AWAIT_POLLED, waited_ns, expected, seen);
+        if (stop == CCOMM_OK)
+            return CCOMM_PENDING;
+        seen = ccomm_impl_load_acquire(channel.inbox);
+        if (!ccomm_impl_reached(seen, expected))
+            return ccomm_impl_fail(state, stop, CCOMM_IMPL_AWAIT_POLLED, expected, seen);
+    }
+    ccomm_impl_store_own(&state->signals_taken, expected);
+    return ccomm_impl_admit(state, CCOMM_OK, CCOMM_IMPL_AWAIT_POLLED, expected);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_poll(ccomm_team_t team, ccomm_channel_t channel)
+{
+    /* Long enough that a CPU rank which polls in a loop yields, and too short for it to sleep. */
+    const uint64_t assumed_wait_ns = 100000;
+    if (!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
+        return CCOMM_ERR_INVALID;
+    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_poll_alone(channel, assumed_wait_ns)
+                                                 : CCOMM_OK);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_try_wait(ccomm_team_t team, ccomm_channel_t channel,
+                                           uint64_t timeout_ns)
+{
+    if (!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
+        return CCOMM_ERR_INVALID;
+    ccomm_status_t status = CCOMM_OK;
+    if (team.rank == 0) {
+        uint64_t since = ccomm_impl_clock();
+        uint64_t waited_ns = 0;
+        while ((status = ccomm_impl_poll_alone(channel, waited_ns)) == CCOMM_PENDING &&
+               waited_ns < timeout_ns)
+            waited_ns = ccomm_impl_clock() - since;
+    }
+    return ccomm_team_agree(team, status);
+}
+
+CCOMM_INLINE bool ccomm_impl_compare(uint64_t seen, ccomm_compare_t compare, uint64_t value)
+{
+    switch (compare) {
+    case CCOMM_CMP_EQ:
+        return seen == value;
+    case CCOMM_CMP_NE:
+        return seen != value;
+    case CCOMM_CMP_GE:
+        return seen >= value;
+    case CCOMM_CMP_GT:
+        return seen > value;
+    case CCOMM_CMP_LE:
+        return seen <= value;
+    case CCOMM_CMP_LT:
+        break;
+    }
+    return seen < value;
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_wait_until_alone(ccomm_impl_state_t *state,
+                                                        const uint64_t *word,
+                                                        ccomm_compare_t compare, uint64_t value)
+{
+    /* Teams may lose each other's counts here, which only delays the look for an abort. */
+    uint64_t waits = ccomm_impl_load_own(&state->value_waits) + 1;
+    ccomm_status_t status =
+        ccomm_impl_admit(state, ccomm_impl_poison(state), CCOMM_IMPL_AWAIT_VALUE, waits);
+    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
+        return status;
+    ccomm_impl_store_own(&state->value_waits, waits);
+
+    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    CCOMM_IMPL_NO_UNROLL
+    for (;;) {
+        uint64_t seen = ccomm_impl_load_acquire(word);
+        if (ccomm_impl_compare(seen, compare, value))
+            return CCOMM_OK;
+        if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_VALUE, value, seen))
+            return spin.status;
+    }
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_wait_until(ccomm_team_t team, ccomm_channel_t channel,
+                                             const uint64_t *word, ccomm_compare_t compare,
+                                             uint64_t value)
+{
+    if (!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
+        return CCOMM_ERR_INVALID;
+    uint32_t flaw = (uint32_t)compare > CCOMM_CMP_LT ? CCOMM_IMPL_COMPARISON : 0;
+    if ((uintptr_t)word % sizeof *word != 0)
+        flaw = CCOMM_IMPL_MISALIGNED;
+    if (!word)
+        flaw = CCOMM_IMPL_NULL_POINTER;
+    if (CCOMM_IMPL_UNLIKELY(flaw))
+        return ccomm_impl_fail(channel.state, CCOMM_ERR_INVALID, flaw, (uint32_t)compare, 0);
+
+    ccomm_status_t status = CCOMM_OK;
+    if (team.rank == 0)
+        status = ccomm_impl_wait_until_alone(channel.state, word, compare, value);
+    return ccomm_team_agree(team, status);
+}
+
+#endif

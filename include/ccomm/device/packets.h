@@ -1,0 +1,61 @@
+/*
+ * Packets: data that carries its own flag, for the lowest latency at half the bandwidth. Each
+ * 64-bit word holds 32 bits of any payload and the round's number. Include <ccomm/device.h>.
+ *
+ * The n-th send matches the peer's n-th receive, slice by slice. Both give the same length and the
+ * same number of slices; their teams may differ. A sender can be two rounds ahead before it blocks.
+ * A slice has one sending and one receiving team at a time. Packets order no other memory.
+ */
+#ifndef CCOMM_DEVICE_PACKETS_H
+#define CCOMM_DEVICE_PACKETS_H
+
+#include <ccomm/device/team.h>
+
+/** A member's view of its slice in one round. Its fields are the library's. */
+typedef struct ccomm_packet_round {
+    ccomm_packets_t packets;
+    uint64_t *words;
+    uint64_t number;
+    uint64_t credit;
+    uint32_t offset;
+    uint32_t count;
+    uint32_t flag;
+    ccomm_status_t status;
+} ccomm_packet_round_t;
+
+/**
+ * Sends one round of any length and alignment that fits the buffer. Any member may read any byte:
+ * if members wrote the data, call ccomm_team_sync() first. It ends with the team synchronised, and
+ * the data can be reused.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_packets_send(ccomm_team_t team, ccomm_packets_t packets,
+                                               const void *data, uint64_t bytes);
+
+/**
+ * Blocks for one round and unpacks it. It synchronises the team before it writes and after. If it
+ * fails, part of `data` may have been written.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_packets_receive(ccomm_team_t team, ccomm_packets_t packets,
+                                                  void *data, uint64_t bytes);
+
+/*
+ * The same rounds word by word, to send from registers or to reduce straight from the packets.
+ * `bytes` is the whole round's, as above. `index` counts 8-byte words from the start of the team's
+ * ccomm_slice_range(). Between them, the members must write every word of that range, the last one
+ * even if it is partial. They may read any word, any number of times. Failures wait for the end.
+ */
+CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_send(ccomm_team_t team,
+                                                           ccomm_packets_t packets, uint64_t bytes);
+CCOMM_INLINE void ccomm_packet_write(ccomm_packet_round_t *round, uint32_t index, uint64_t value);
+CCOMM_INLINE ccomm_status_t ccomm_packets_end_send(ccomm_team_t team, ccomm_packet_round_t *round);
+
+CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_receive(ccomm_team_t team,
+                                                              ccomm_packets_t packets,
+                                                              uint64_t bytes);
+
+/** Blocks until the word has arrived. Gives 0 once the round has failed. */
+CCOMM_INLINE uint64_t ccomm_packet_read(ccomm_packet_round_t *round, uint32_t index);
+CCOMM_INLINE ccomm_status_t ccomm_packets_end_receive(ccomm_team_t team,
+                                                      ccomm_packet_round_t *round);
+
+#endif

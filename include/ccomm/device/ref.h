@@ -1,0 +1,16 @@
+/* Refs name the data of each transfer. Include <ccomm/device.h>. */
+#ifndef CCOMM_DEVICE_REF_H
+#define CCOMM_DEVICE_REF_H
+
+#include <ccomm/device/impl/arch.h>
+
+/**
+ * A ref to any memory of this rank, shared memory too. It has no bound, and only memory channels
+ * take it: a port needs a registered region's ref.
+ */
+CCOMM_INLINE ccomm_ref_t ccomm_local(const void *address);
+
+/** Moves a ref forward. It stops at the region's end, where any transfer is out of range. */
+CCOMM_INLINE ccomm_ref_t ccomm_ref_at(ccomm_ref_t ref, uint64_t offset);
+
+#endif
