@@ -3,6 +3,7 @@
 #define CC_DEVICE_BACKEND_H
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "device/block.h"
 #include "device/device.h"
@@ -13,7 +14,8 @@ typedef struct cc_view {
     cc_block_t *block;
     size_t offset;
     bool imported;
-    bool pinned; /* The back end has something to undo in detach(). */
+    bool pinned;                /* The back end has something to undo in detach(). */
+    atomic_bool copy_abandoned; /* A copy that missed its deadline may still be queued. */
     cc_list_t retired_node;
 } cc_view_t;
 

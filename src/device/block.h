@@ -32,6 +32,7 @@ struct cc_block {
     cc_block_id_t id;
     char *base;
     size_t bytes;
+    bool ends_at_once; /* Destroying it never waits for a GPU's kernels. */
     size_t references;
     cc_list_t node;
 };

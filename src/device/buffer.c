@@ -242,6 +242,8 @@ ccomm_status_t cc_buffer_write(cc_buffer_t *buffer, size_t offset, const void *d
     if (status != CCOMM_OK)
         return status;
     status = device->backend->gpu->write(device, buffer->address + offset, data, bytes, deadline);
+    if (status == CCOMM_ERR_TIMEOUT)
+        cc_view_of(buffer)->copy_abandoned = true;
     cc_device_leave(device, saved);
     return status;
 }
@@ -262,6 +264,8 @@ ccomm_status_t cc_buffer_read(cc_buffer_t *buffer, size_t offset, void *data, si
     if (status != CCOMM_OK)
         return status;
     status = device->backend->gpu->read(device, buffer->address + offset, data, bytes, deadline);
+    if (status == CCOMM_ERR_TIMEOUT)
+        cc_view_of(buffer)->copy_abandoned = true;
     cc_device_leave(device, saved);
     return status;
 }

@@ -39,17 +39,22 @@ typedef enum cc_distance {
 ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logger_t *logger,
                               cc_device_t **device);
 
-/* Trims first. Its buffers and streams must be gone. Safe after the driver has shut down at exit.
+/*
+ * Trims, and waits for the GPU's queued kernels. Its buffers and streams must be gone. Safe after
+ * the driver has shut down at exit.
  */
 void cc_device_close(cc_device_t *device);
 
 const cc_device_info_t *cc_device_info(const cc_device_t *device);
 
-/* Zeroed, aligned to a page, and shareable. Imports keep it alive. */
+/* Zeroed, aligned to a page, and shareable. Imports keep it alive. GPU pages are usually 2 MiB. */
 ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
                                cc_buffer_t **buffer);
 
-/* Any of the kinds that ccomm_memory_register() lists. A GPU device pins plain host memory. */
+/*
+ * Any of the kinds that ccomm_memory_register() lists. A GPU device pins plain host memory. Ranges
+ * that overlap share a pin, so the memory of each must last until all of them have ended.
+ */
 ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t bytes,
                                   cc_buffer_t **buffer);
 
@@ -66,12 +71,15 @@ ccomm_status_t cc_buffer_export(cc_buffer_t *buffer, cc_distance_t distance, cc_
 ccomm_status_t cc_buffer_import(cc_device_t *device, cc_reader_t *reader, cc_buffer_t **buffer);
 
 /*
- * Ends a buffer that no kernel uses any more. What the driver could block on is retired instead,
- * but for the pinning of the user's own host memory, which must end before they free it.
+ * Ends a buffer that no kernel or stream uses any more. What the driver could block on is retired
+ * instead, but for the pinning of the user's own host memory, which must end before they free it.
  */
 void cc_buffer_release(cc_buffer_t *buffer);
 
-/* Ends a buffer that queued kernels may still use: on a GPU it stays mapped until the next trim. */
+/*
+ * Ends a buffer that queued kernels may still use: on a GPU it stays mapped until the next trim.
+ * The user's own host memory is the exception here too: ending its last buffer waits for them.
+ */
 void cc_buffer_retire(cc_buffer_t *buffer);
 
 /* Counts what waits for a trim, in bytes of mappings. */
@@ -95,7 +103,10 @@ ccomm_status_t cc_device_bind_thread(cc_device_t *device);
 ccomm_status_t cc_device_enter(cc_device_t *device, int *saved);
 void cc_device_leave(cc_device_t *device, int saved);
 
-/* Streams exist on GPUs alone. They synchronise with no other stream. */
+/*
+ * Streams exist on GPUs alone. They synchronise with no other stream. Each takes about 0.5 MiB of
+ * GPU memory, and creating one waits for running kernels whenever the driver must grow its pool.
+ */
 ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream);
 
 /* Does not wait: queued work still runs. */

@@ -44,7 +44,13 @@ void cc_buffer_retire(cc_buffer_t *buffer)
 
 void cc_buffer_release(cc_buffer_t *buffer)
 {
-    cc_buffer_retire(buffer);
+    if (!buffer)
+        return;
+    cc_view_t *view = cc_view_of(buffer);
+    if (view->block->ends_at_once && !view->copy_abandoned)
+        view_destroy(view);
+    else
+        cc_buffer_retire(buffer);
 }
 
 size_t cc_device_retired_bytes(cc_device_t *device)

@@ -142,9 +142,17 @@ static ccomm_status_t attach(cc_view_t *view)
     return cc_cuda_pin(view);
 }
 
+/*
+ * cuCtxSynchronize() invalidates a graph capture in any thread, whatever this thread's mode.
+ * Ending a pin waits for the same work and spares the capture, so synchronising is a last resort.
+ */
 static ccomm_status_t drain(cc_device_t *device)
 {
-    CUresult result = cc_cuda.cuCtxSynchronize();
+    uint64_t word = 0;
+    CUresult result =
+        cc_cuda.cuMemHostRegister_v2(&word, sizeof word, CU_MEMHOSTREGISTER_DEVICEMAP);
+    result =
+        result == CUDA_SUCCESS ? cc_cuda.cuMemHostUnregister(&word) : cc_cuda.cuCtxSynchronize();
     if (result != CUDA_SUCCESS)
         return cc_cuda_fail(result, "cannot wait for GPU %d", device->info.index);
     return CCOMM_OK;

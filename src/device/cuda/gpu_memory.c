@@ -81,6 +81,7 @@ static ccomm_status_t block_finish(cc_cuda_block_t *fresh, ccomm_status_t status
         destroy(&fresh->block);
         return status;
     }
+    fresh->block.ends_at_once = fresh->family == CC_CUDA_VIRTUAL;
     cc_block_publish(&fresh->block, id);
     *block = &fresh->block;
     return CCOMM_OK;
