@@ -105,7 +105,8 @@ void cc_device_leave(cc_device_t *device, int saved);
 
 /*
  * Streams exist on GPUs alone. They synchronise with no other stream. Each takes about 0.5 MiB of
- * GPU memory, and creating one waits for running kernels whenever the driver must grow its pool.
+ * GPU memory, and creating one waits for running kernels whenever the driver must grow its pool,
+ * which is about every 40 streams of a process.
  */
 ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream);
 

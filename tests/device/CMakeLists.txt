@@ -23,7 +23,9 @@ device_test_program(device_lifetime_test lifetime_test.c)
 ccomm_fake_cuda_test(device_lifetime_fake COMMAND device_lifetime_test fake)
 ccomm_test(device_lifetime_gpu GPU COMMAND device_lifetime_test)
 
-device_test_program(device_fake_driver_test fake_driver_test.c)
+device_test_program(device_fake_driver_test fake_driver_test.c failing_malloc.c)
+target_link_options(device_fake_driver_test PRIVATE
+                    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
 ccomm_fake_cuda_test(device_fake_driver COMMAND device_fake_driver_test)
 
 device_test_program(device_incomplete_driver_test incomplete_driver_test.c)

@@ -1,6 +1,7 @@
 /* What one real GPU cannot show: a second GPU, a failing driver, and what the library leaves. */
 #include "base/clock.h"
 #include "device/application.h"
+#include "device/failing_malloc.h"
 #include "device/fake_cuda/fake_cuda.h"
 #include "device/peer.h"
 
@@ -288,9 +289,8 @@ static void use_everything(const cc_writer_t *offer, const allocation_t *memory,
     cc_device_close(gpu);
 }
 
-static void any_driver_call_may_fail_without_a_leak(void **state)
+static void fail_each_in_turn(atomic_int *countdown, int at_least)
 {
-    (void)state;
     peer_t peer = peer_start(CCOMM_DEVICE_CUDA, 1);
     cc_writer_t offer = peer_alloc(&peer, 100, CCOMM_MEMORY_DEVICE, 1);
     allocation_t memory[] = {application_alloc(gpus[0], FROM_MALLOC, 100),
@@ -298,18 +298,30 @@ static void any_driver_call_may_fail_without_a_leak(void **state)
     int baseline = fake->live_objects;
     int failing = 0;
     do {
-        fake->fail_after = ++failing;
+        *countdown = ++failing;
         use_everything(&offer, memory, COUNT_OF(memory));
         assert_int_equal(fake->live_objects, baseline);
-    } while (fake->fail_after == 0);
-    assert_true(failing > 50);
+    } while (*countdown == 0);
+    *countdown = 0;
+    assert_true(failing > at_least);
 
-    fake->fail_after = 0;
-    fake->capture_breakers = 0; /* A trim that cannot pin falls back on synchronising. */
     for (size_t i = 0; i < COUNT_OF(memory); i++)
         application_free(&memory[i]);
     cc_writer_free(&offer);
     peer_stop(&peer);
+}
+
+static void any_driver_call_may_fail_without_a_leak(void **state)
+{
+    (void)state;
+    fail_each_in_turn(&fake->fail_after, 50);
+    fake->capture_breakers = 0; /* A trim that cannot pin falls back on synchronising. */
+}
+
+static void any_allocation_may_fail_without_a_leak(void **state)
+{
+    (void)state;
+    fail_each_in_turn(&allocation_fails_after, 20);
 }
 
 int main(int argc, char **argv)
@@ -335,6 +347,7 @@ int main(int argc, char **argv)
         TEST_ON_TWO_GPUS(a_stuck_copy_gives_up_and_keeps_its_target_mapped),
         TEST_ON_TWO_GPUS(the_fake_can_lose_peer_writes_and_refuse_pitches),
         TEST_ON_TWO_GPUS(any_driver_call_may_fail_without_a_leak),
+        TEST_ON_TWO_GPUS(any_allocation_may_fail_without_a_leak),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

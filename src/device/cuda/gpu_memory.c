@@ -236,19 +236,19 @@ static ccomm_status_t enable_peer_access(CUdevice gpu, const cc_cuda_context_t *
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_cuda_reach(cc_device_t *device, cc_block_t *generic)
+ccomm_status_t cc_cuda_reach(cc_device_t *device, cc_block_t *block)
 {
-    cc_cuda_block_t *block = cuda_block_of(generic);
+    cc_cuda_block_t *memory = cuda_block_of(block);
     CUdevice gpu = cc_cuda_device_of(device)->context.gpu;
-    if (gpu == block->context.gpu)
+    if (gpu == memory->context.gpu)
         return CCOMM_OK;
-    if (block->family == CC_CUDA_POOLED)
+    if (memory->family == CC_CUDA_POOLED)
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "another GPU cannot map memory from "
                                               "cudaMallocAsync(); use ccomm_memory_alloc()");
-    ccomm_status_t status = check_peer_access(gpu, &block->home);
+    ccomm_status_t status = check_peer_access(gpu, &memory->home);
     if (status != CCOMM_OK)
         return status;
-    if (block->family == CC_CUDA_VIRTUAL)
-        return cc_cuda_vmm_grant(block, gpu);
-    return enable_peer_access(gpu, &block->context);
+    if (memory->family == CC_CUDA_VIRTUAL)
+        return cc_cuda_vmm_grant(memory, gpu);
+    return enable_peer_access(gpu, &memory->context);
 }

@@ -53,8 +53,10 @@ CUresult begin_call(unsigned traits)
         return CUDA_ERROR_INVALID_CONTEXT;
     if ((traits & NEEDS_CONTEXT) && stack[top]->references == 0)
         return CUDA_ERROR_CONTEXT_IS_DESTROYED;
-    if (!(traits & CLEANUP) && controls.fail_after > 0 && --controls.fail_after == 0)
-        return CUDA_ERROR_OUT_OF_MEMORY;
+    if (!(traits & CLEANUP) && controls.fail_after > 0) {
+        if (--controls.fail_after == 0)
+            return CUDA_ERROR_OUT_OF_MEMORY;
+    }
     if ((traits & UNSAFE) && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
         controls.capture_breakers++;
     if (traits & BLOCKS)
@@ -105,7 +107,7 @@ bool can_reach(CUdevice gpu, int board)
 
 bool peer_access_enabled(CUdevice gpu, CUdevice peer)
 {
-    return contexts[gpu].peers >> peer & 1;
+    return gpu >= 0 && (contexts[gpu].peers >> peer & 1);
 }
 
 CUresult cuInit(unsigned flags)

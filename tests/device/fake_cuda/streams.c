@@ -4,8 +4,12 @@
 #include "device/fake_cuda/internal.h"
 
 struct CUstream_st {
+    cc_list_t node;
     CUdevice gpu;
 };
+
+/* Those that outlive the driver's shutdown are its own, and no leak. */
+static cc_list_t streams = {&streams, &streams};
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 {
@@ -15,12 +19,14 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags)
         return CUDA_ERROR_INVALID_VALUE;
     *stream = new_object(sizeof **stream);
     (*stream)->gpu = current_gpu();
+    cc_list_append(&streams, &(*stream)->node);
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamDestroy_v2(CUstream stream)
 {
     CALL(CLEANUP | NEEDS_CONTEXT);
+    cc_list_remove(&stream->node);
     free_object(stream);
     return CUDA_SUCCESS;
 }
