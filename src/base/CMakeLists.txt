@@ -1,1 +1,2 @@
-ccomm_layer(base clock.c log.c parse.c random.c settings.c sized.c status.c thread.c wire.c)
+ccomm_layer(base address.c clock.c interface.c log.c parse.c poller.c random.c settings.c siphash.c
+            sized.c socket.c status.c thread.c wire.c)

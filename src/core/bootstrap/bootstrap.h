@@ -7,6 +7,7 @@
 
 #include <ccomm/comm.h>
 
+#include "base/address.h"
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/wire.h"
@@ -70,6 +71,12 @@ const unsigned char *cc_bootstrap_token(const cc_bootstrap_t *bootstrap);
  * sockets and ranks_per_node does not part them. Only such ranks can pass descriptors.
  */
 int cc_bootstrap_node(const cc_bootstrap_t *bootstrap, int rank);
+
+/*
+ * The IP address, with port 0, at which a rank is reached; known once the ranks have met. A link
+ * listens at this rank's, and connects to a peer's.
+ */
+cc_address_t cc_bootstrap_address(const cc_bootstrap_t *bootstrap, int rank);
 
 /*
  * Queues a message without blocking, and takes over its contents whatever the result. It may hold

@@ -1,0 +1,193 @@
+#include "base/address.h"
+
+#include <arpa/inet.h>
+#include <inttypes.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/parse.h"
+#include "base/status.h"
+
+cc_address_t cc_address_local(uint64_t name)
+{
+    cc_address_t address = {0};
+    address.local.family = AF_UNIX;
+    snprintf(address.local.path + 1, sizeof address.local.path - 1, "ccomm-%016" PRIx64, name);
+    return address;
+}
+
+cc_address_t cc_address_loopback(void)
+{
+    cc_address_t address = {0};
+    address.v4.sin_family = AF_INET;
+    address.v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    return address;
+}
+
+socklen_t cc_address_length(const cc_address_t *address)
+{
+    if (address->any.sa_family == AF_UNIX)
+        return (socklen_t)(sizeof(sa_family_t) + 1 + strlen(address->local.path + 1));
+    return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
+}
+
+uint16_t cc_address_port(const cc_address_t *address)
+{
+    if (address->any.sa_family == AF_UNIX)
+        return 0;
+    return ntohs(address->any.sa_family == AF_INET ? address->v4.sin_port : address->v6.sin6_port);
+}
+
+cc_address_t cc_address_with_port(const cc_address_t *address, uint16_t port)
+{
+    cc_address_t result = *address;
+    if (address->any.sa_family == AF_INET)
+        result.v4.sin_port = htons(port);
+    else if (address->any.sa_family == AF_INET6)
+        result.v6.sin6_port = htons(port);
+    return result;
+}
+
+bool cc_address_is_loopback(const cc_address_t *address)
+{
+    if (address->any.sa_family == AF_INET)
+        return ntohl(address->v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    return address->any.sa_family == AF_INET6 && IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
+}
+
+bool cc_address_is_wildcard(const cc_address_t *address)
+{
+    if (address->any.sa_family == AF_INET)
+        return address->v4.sin_addr.s_addr == htonl(INADDR_ANY);
+    return address->any.sa_family == AF_INET6 && IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
+}
+
+cc_address_text_t cc_address_text(const cc_address_t *address)
+{
+    cc_address_text_t result;
+    char host[INET6_ADDRSTRLEN] = "?";
+    bool v6 = address->any.sa_family == AF_INET6;
+    if (v6)
+        inet_ntop(AF_INET6, &address->v6.sin6_addr, host, sizeof host);
+    else if (address->any.sa_family == AF_INET)
+        inet_ntop(AF_INET, &address->v4.sin_addr, host, sizeof host);
+
+    unsigned port = cc_address_port(address);
+    if (address->any.sa_family == AF_UNIX)
+        snprintf(result.text, sizeof result.text, "@%.25s", address->local.path + 1);
+    else if (port == 0)
+        snprintf(result.text, sizeof result.text, "%s", host);
+    else
+        snprintf(result.text, sizeof result.text, v6 ? "[%s]:%u" : "%s:%u", host, port);
+    return result;
+}
+
+/* Cuts `text` in two, and returns the host, or null. */
+static char *cut_host(char *text, char **port)
+{
+    char *colon = strrchr(text, ':');
+    if (!colon || colon == text)
+        return NULL;
+    *colon = '\0';
+    *port = colon + 1;
+    if (text[0] != '[')
+        return strpbrk(text, ":[]/ \t") ? NULL : text;
+    if (colon[-1] != ']')
+        return NULL;
+    colon[-1] = '\0';
+    return text[1] && !strpbrk(text + 1, "[]/ \t") ? text + 1 : NULL;
+}
+
+ccomm_status_t cc_address_split(const char *name, const char *text, char host[CC_HOST_BYTES],
+                                uint16_t *port)
+{
+    char copy[CC_HOST_BYTES + sizeof "[]:65535"];
+    ccomm_status_t status = cc_parse_text(name, text, copy, sizeof copy);
+    if (status != CCOMM_OK)
+        return status;
+
+    char *digits;
+    int64_t number;
+    const char *found = cut_host(copy, &digits);
+    if (!found || strlen(found) >= CC_HOST_BYTES ||
+        cc_parse_integer(name, digits, 1, UINT16_MAX, &number) != CCOMM_OK)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "%s is \"%s\": give host:port or [IPv6]:port, with a port from 1 to 65535",
+                       name, text);
+    memcpy(host, found, strlen(found) + 1);
+    *port = (uint16_t)number;
+    return CCOMM_OK;
+}
+
+bool cc_address_from_numbers(const char *host, cc_address_t *address)
+{
+    cc_address_t parsed = {0};
+    if (inet_pton(AF_INET, host, &parsed.v4.sin_addr) == 1)
+        parsed.v4.sin_family = AF_INET;
+    else if (inet_pton(AF_INET6, host, &parsed.v6.sin6_addr) == 1)
+        parsed.v6.sin6_family = AF_INET6;
+    else
+        return false;
+    *address = parsed;
+    return true;
+}
+
+ccomm_status_t cc_address_resolve(const char *host, cc_address_t *addresses, size_t capacity,
+                                  size_t *count)
+{
+    if (cc_address_from_numbers(host, addresses)) {
+        *count = 1;
+        return CCOMM_OK;
+    }
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM};
+    struct addrinfo *list;
+    int error = getaddrinfo(host, NULL, &hints, &list);
+    if (error)
+        return cc_fail(CCOMM_ERR_SYSTEM, "cannot look up the host \"%s\": %s (give an IP address)",
+                       host, gai_strerror(error));
+
+    size_t found = 0;
+    for (const struct addrinfo *entry = list; entry && found < capacity; entry = entry->ai_next) {
+        if (entry->ai_family != AF_INET && entry->ai_family != AF_INET6)
+            continue;
+        addresses[found] = (cc_address_t){0};
+        memcpy(&addresses[found++], entry->ai_addr, entry->ai_addrlen);
+    }
+    freeaddrinfo(list);
+    if (found == 0)
+        return cc_fail(CCOMM_ERR_SYSTEM, "the host \"%s\" has no IP address: give one", host);
+    *count = found;
+    return CCOMM_OK;
+}
+
+void cc_write_address(cc_writer_t *writer, const cc_address_t *address)
+{
+    unsigned char host[16] = {0};
+    bool v6 = address->any.sa_family == AF_INET6;
+    if (v6)
+        memcpy(host, &address->v6.sin6_addr, 16);
+    else
+        memcpy(host, &address->v4.sin_addr, 4);
+    cc_write_u32(writer, v6 ? 6 : 4);
+    cc_write_u32(writer, cc_address_port(address));
+    cc_write_bytes(writer, host, sizeof host);
+}
+
+cc_address_t cc_read_address(cc_reader_t *reader)
+{
+    cc_address_t address = {0};
+    unsigned char host[16];
+    uint32_t version = cc_read_u32(reader);
+    uint32_t port = cc_read_u32(reader);
+    cc_read_bytes(reader, host, sizeof host);
+    if (version == 6) {
+        address.v6.sin6_family = AF_INET6;
+        memcpy(&address.v6.sin6_addr, host, 16);
+    } else {
+        address.v4.sin_family = AF_INET;
+        memcpy(&address.v4.sin_addr, host, 4);
+    }
+    reader->failed |= (version != 4 && version != 6) || port > UINT16_MAX;
+    return cc_address_with_port(&address, (uint16_t)port);
+}

@@ -1,0 +1,177 @@
+#include "base/socket.h"
+
+#include <errno.h>
+#include <linux/sockios.h>
+#include <netinet/tcp.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "base/status.h"
+
+typedef union fd_control {
+    unsigned char bytes[CMSG_SPACE(CC_SOCKET_MAX_FDS * sizeof(int))];
+    size_t alignment;
+} fd_control_t;
+
+static void set_option(int fd, int level, int option, int value)
+{
+    setsockopt(fd, level, option, &value, sizeof value);
+}
+
+static ccomm_status_t open_socket(const cc_address_t *address, int *fd)
+{
+    int family = address->any.sa_family;
+    *fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (*fd < 0)
+        return cc_fail_errno("cannot create a socket for %s", cc_address_text(address).text);
+    if (family == AF_UNIX)
+        return CCOMM_OK;
+    /* Clients too: one that is given a listener's port before it listens must not block it. */
+    set_option(*fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    /* Accepted sockets inherit this. */
+    set_option(*fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    if (family == AF_INET6)
+        set_option(*fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_socket_listen(cc_address_t *address, int *fd)
+{
+    int listener;
+    ccomm_status_t status = open_socket(address, &listener);
+    if (status != CCOMM_OK)
+        return status;
+
+    /* Otherwise the kernel may choose a port that another socket has bound and will listen on. */
+    if (address->any.sa_family != AF_UNIX && cc_address_port(address) == 0)
+        set_option(listener, SOL_SOCKET, SO_REUSEADDR, 0);
+    socklen_t length = cc_address_length(address);
+    if (bind(listener, &address->any, length) != 0 || listen(listener, UINT16_MAX) != 0 ||
+        getsockname(listener, &address->any, &length) != 0) {
+        status = cc_fail_errno("cannot listen at %s", cc_address_text(address).text);
+        cc_socket_close(&listener);
+        return status;
+    }
+    *fd = listener;
+    return CCOMM_OK;
+}
+
+static bool is_shortage(int error)
+{
+    return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS;
+}
+
+ccomm_status_t cc_socket_connect(const cc_address_t *address, int *fd)
+{
+    int client;
+    ccomm_status_t status = open_socket(address, &client);
+    if (status != CCOMM_OK)
+        return status;
+    if (connect(client, &address->any, cc_address_length(address)) == 0 || errno == EINPROGRESS) {
+        *fd = client;
+        return CCOMM_OK;
+    }
+    cc_socket_close(&client);
+    if (errno == EAGAIN || errno == EINTR)
+        return CCOMM_PENDING;
+    cc_describe_errno("cannot connect to %s", cc_address_text(address).text);
+    return is_shortage(errno) ? CCOMM_ERR_SYSTEM : CCOMM_ERR_PEER_LOST;
+}
+
+ccomm_status_t cc_socket_accept(int listener, int *fd)
+{
+    int accepted;
+    do
+        accepted = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    while (accepted < 0 && (errno == EINTR || errno == ECONNABORTED));
+    if (accepted >= 0) {
+        *fd = accepted;
+        return CCOMM_OK;
+    }
+    return errno == EAGAIN ? CCOMM_PENDING : cc_fail_errno("cannot accept a connection");
+}
+
+ssize_t cc_socket_send(int fd, const struct iovec *parts, size_t part_count, const int *fds,
+                       size_t fd_count)
+{
+    fd_control_t control;
+    struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = part_count};
+    if (fd_count > 0) {
+        memset(&control, 0, sizeof control);
+        message.msg_control = control.bytes;
+        message.msg_controllen = CMSG_SPACE(fd_count * sizeof *fds);
+        struct cmsghdr *header = (struct cmsghdr *)(void *)control.bytes;
+        header->cmsg_level = SOL_SOCKET;
+        header->cmsg_type = SCM_RIGHTS;
+        header->cmsg_len = CMSG_LEN(fd_count * sizeof *fds);
+        memcpy(CMSG_DATA(header), fds, fd_count * sizeof *fds);
+    }
+    ssize_t sent;
+    do
+        sent = sendmsg(fd, &message, MSG_NOSIGNAL);
+    while (sent < 0 && errno == EINTR);
+    return sent;
+}
+
+ssize_t cc_socket_receive(int fd, void *data, size_t bytes)
+{
+    ssize_t received;
+    do
+        received = recv(fd, data, bytes, 0);
+    while (received < 0 && errno == EINTR);
+    return received;
+}
+
+ssize_t cc_socket_receive_fds(int fd, int *fds, size_t fd_count)
+{
+    unsigned char carrier;
+    fd_control_t control;
+    struct iovec part = {&carrier, 1};
+    struct msghdr message = {.msg_iov = &part,
+                             .msg_iovlen = 1,
+                             .msg_control = control.bytes,
+                             .msg_controllen = sizeof control.bytes};
+    ssize_t received;
+    do
+        received = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
+    while (received < 0 && errno == EINTR);
+    if (received <= 0)
+        return received;
+
+    int arrived[CC_SOCKET_MAX_FDS];
+    size_t count = 0;
+    const struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    if (header && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS) {
+        count = (header->cmsg_len - CMSG_LEN(0)) / sizeof *fds;
+        memcpy(arrived, CMSG_DATA(header), count * sizeof *fds);
+    }
+    if (count == fd_count) {
+        memcpy(fds, arrived, count * sizeof *fds);
+        return received;
+    }
+    for (size_t i = 0; i < count; i++)
+        close(arrived[i]);
+    errno = message.msg_flags & MSG_CTRUNC ? EMFILE : EPROTO;
+    return -1;
+}
+
+bool cc_socket_delivered(int fd)
+{
+    int family = AF_UNSPEC;
+    int unacknowledged = 0;
+    socklen_t length = sizeof family;
+    getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &length);
+    return family == AF_UNIX || (ioctl(fd, SIOCOUTQ, &unacknowledged) == 0 && unacknowledged == 0);
+}
+
+void cc_socket_close(int *fd)
+{
+    if (*fd < 0)
+        return;
+    int error = errno;
+    shutdown(*fd, SHUT_RDWR);
+    close(*fd);
+    *fd = -1;
+    errno = error;
+}

@@ -1,0 +1,50 @@
+/*
+ * Stream sockets that never block, close on exec, and raise no SIGPIPE. After a failure errno is
+ * that of the call that failed.
+ */
+#ifndef CC_BASE_SOCKET_H
+#define CC_BASE_SOCKET_H
+
+#include <sys/types.h>
+#include <sys/uio.h>
+
+#include "base/address.h"
+
+enum {
+    /* The kernel's SCM_MAX_FD. */
+    CC_SOCKET_MAX_FDS = 253
+};
+
+/* A port of 0 in `address` becomes the one that the kernel chose. "::" takes IPv4 too. */
+ccomm_status_t cc_socket_listen(cc_address_t *address, int *fd);
+
+/*
+ * Starts to connect. Until that ends, transfers give EAGAIN; they also report a late failure.
+ * Returns CCOMM_PENDING, and no socket, if a Unix listener's queue is full, and CCOMM_ERR_PEER_LOST
+ * if the address cannot be reached.
+ */
+ccomm_status_t cc_socket_connect(const cc_address_t *address, int *fd);
+
+/* Returns CCOMM_PENDING if nobody is waiting. */
+ccomm_status_t cc_socket_accept(int listener, int *fd);
+
+/* As sendmsg(). The descriptors, at most CC_SOCKET_MAX_FDS, travel with the first byte. */
+ssize_t cc_socket_send(int fd, const struct iovec *parts, size_t part_count, const int *fds,
+                       size_t fd_count);
+
+/* As recv(). Descriptors that came with the bytes are discarded. */
+ssize_t cc_socket_receive(int fd, void *data, size_t bytes);
+
+/*
+ * Receives one byte, and exactly `fd_count` descriptors with it. Fails with EMFILE if this process
+ * has no room for them, and with EPROTO if another number was sent.
+ */
+ssize_t cc_socket_receive_fds(int fd, int *fds, size_t fd_count);
+
+/* Whether all that was sent is in the peer's kernel, where closing this end cannot lose it. */
+bool cc_socket_delivered(int fd);
+
+/* Ends the socket even if a forked child holds a copy. Sets `*fd` to -1, and ignores -1. */
+void cc_socket_close(int *fd);
+
+#endif

@@ -1,0 +1,155 @@
+#include "core/bootstrap/id.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/random.h"
+#include "base/thread.h"
+#include "core/bootstrap/root.h"
+
+#define ID_MAGIC UINT64_C(0x0064696d6d6f6363)
+
+/* A root that serves an id. It ends by itself, and is listed so that it can be discarded. */
+typedef struct server {
+    cc_list_t node;
+    ccomm_id_t id;
+    cc_root_t *root;
+} server_t;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t server_ended = PTHREAD_COND_INITIALIZER;
+static cc_list_t servers = {&servers, &servers};
+
+ccomm_status_t cc_id_encode(const cc_place_t *place, ccomm_id_t *id)
+{
+    cc_writer_t writer = {0};
+    cc_write_u64(&writer, ID_MAGIC);
+    cc_write_u64(&writer, cc_process_id());
+    cc_write_bytes(&writer, place->key, sizeof place->key);
+    cc_write_address(&writer, &place->address);
+    cc_write_u64(&writer, cc_siphash(place->key, writer.data, writer.bytes));
+    bool failed = writer.failed;
+    if (!failed) {
+        *id = (ccomm_id_t){0};
+        memcpy(id->bytes, writer.data, writer.bytes);
+    }
+    cc_writer_free(&writer);
+    return failed ? cc_fail_no_memory("an id") : CCOMM_OK;
+}
+
+static ccomm_status_t parse(const ccomm_id_t *id, cc_place_t *place, uint64_t *creator)
+{
+    cc_reader_t reader = {.data = id->bytes, .bytes = sizeof id->bytes};
+    *place = (cc_place_t){.port_count = 1, .one_off = true};
+    uint64_t magic = cc_read_u64(&reader);
+    *creator = cc_read_u64(&reader);
+    cc_read_bytes(&reader, place->key, sizeof place->key);
+    place->address = cc_read_address(&reader);
+    uint64_t checksum = cc_siphash(place->key, id->bytes, sizeof id->bytes - reader.bytes);
+    if (cc_read_u64(&reader) != checksum || reader.failed || magic != ID_MAGIC)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "the id is damaged or did not come from ccomm_id_create(): copy all of its "
+                       "%zu bytes to every rank",
+                       sizeof id->bytes);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_id_parse(const ccomm_id_t *id, cc_place_t *place)
+{
+    uint64_t creator;
+    return parse(id, place, &creator);
+}
+
+static void *serve(void *argument)
+{
+    server_t *server = argument;
+    cc_root_run(server->root);
+    pthread_mutex_lock(&lock);
+    cc_list_remove(&server->node);
+    cc_root_destroy(server->root);
+    free(server);
+    pthread_cond_broadcast(&server_ended);
+    pthread_mutex_unlock(&lock);
+    return NULL;
+}
+
+/* Takes over the root on success. */
+static ccomm_status_t start_server(cc_root_t *root, const ccomm_id_t *id)
+{
+    server_t *server = malloc(sizeof *server);
+    if (!server)
+        return cc_fail_no_memory("an id");
+    *server = (server_t){.id = *id, .root = root};
+
+    pthread_t thread;
+    pthread_mutex_lock(&lock);
+    ccomm_status_t status = cc_thread_start("ccomm-root", serve, server, &thread);
+    if (status == CCOMM_OK) {
+        pthread_detach(thread);
+        cc_list_append(&servers, &server->node);
+    } else {
+        free(server);
+    }
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+ccomm_status_t ccomm_id_create(ccomm_id_t *id)
+{
+    if (!id)
+        return cc_fail_null("id");
+    cc_settings_t settings;
+    cc_place_t place;
+    int listener;
+    cc_root_t *root;
+    ccomm_status_t status = cc_settings_read(&settings);
+    if (status == CCOMM_OK)
+        status = cc_place_open(settings.socket_interface, &place, &listener);
+    if (status == CCOMM_OK)
+        status = cc_root_create(listener, place.key, 0, &root);
+    if (status != CCOMM_OK)
+        return status;
+
+    ccomm_id_t created;
+    status = cc_id_encode(&place, &created);
+    if (status == CCOMM_OK)
+        status = start_server(root, &created);
+    if (status != CCOMM_OK) {
+        cc_root_destroy(root);
+        return status;
+    }
+    *id = created;
+    return CCOMM_OK;
+}
+
+static server_t *find_server(const ccomm_id_t *id)
+{
+    CC_LIST_EACH (node, &servers) {
+        server_t *server = CC_CONTAINER(node, server_t, node);
+        if (memcmp(server->id.bytes, id->bytes, sizeof id->bytes) == 0)
+            return server;
+    }
+    return NULL;
+}
+
+ccomm_status_t ccomm_id_discard(const ccomm_id_t *id)
+{
+    if (!id)
+        return cc_fail_null("id");
+    cc_place_t place;
+    uint64_t creator;
+    ccomm_status_t status = parse(id, &place, &creator);
+    if (status != CCOMM_OK)
+        return status;
+    if (creator != cc_process_id())
+        return cc_fail(CCOMM_ERR_INVALID, "another process created this id: discard it there");
+
+    pthread_mutex_lock(&lock);
+    server_t *server = find_server(id);
+    if (server)
+        cc_root_cancel(server->root, "the id was discarded before the ranks had met");
+    while (find_server(id))
+        pthread_cond_wait(&server_ended, &lock);
+    pthread_mutex_unlock(&lock);
+    return CCOMM_OK;
+}

@@ -1,0 +1,35 @@
+/* A listener, and the strangers that have connected but not yet shown that they know the key. */
+#ifndef CC_CORE_BOOTSTRAP_LOBBY_H
+#define CC_CORE_BOOTSTRAP_LOBBY_H
+
+#include "core/bootstrap/stream.h"
+
+/* Takes over the stream. */
+typedef void (*cc_admit_fn)(void *data, cc_stream_t *stream, const cc_hello_t *hello);
+
+typedef struct cc_lobby {
+    int listener; /* Or -1. */
+    size_t slot;
+    uint64_t paused_until;
+    cc_list_t strangers; /* Oldest first. */
+    size_t stranger_count;
+    const unsigned char *key;
+    cc_admit_fn admit;
+    void *data;
+} cc_lobby_t;
+
+/* The caller then sets `listener`, which the lobby owns. */
+void cc_lobby_init(cc_lobby_t *lobby, const unsigned char *key, cc_admit_fn admit, void *data);
+
+void cc_lobby_watch(cc_lobby_t *lobby, cc_poller_t *poller);
+
+/*
+ * Accepts, reads hellos, and admits or drops. With a null poller it tries every socket. An error
+ * means that a connection had to be left waiting or was lost; the lobby goes on working.
+ */
+ccomm_status_t cc_lobby_serve(cc_lobby_t *lobby, const cc_poller_t *poller);
+
+/* May be called again. */
+void cc_lobby_close(cc_lobby_t *lobby);
+
+#endif

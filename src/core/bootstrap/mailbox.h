@@ -1,0 +1,63 @@
+/* What callers share with the control thread: queues for each peer, under one lock. */
+#ifndef CC_CORE_BOOTSTRAP_MAILBOX_H
+#define CC_CORE_BOOTSTRAP_MAILBOX_H
+
+#include <pthread.h>
+
+#include "core/bootstrap/group.h"
+#include "core/bootstrap/stream.h"
+
+typedef enum cc_peer_state {
+    CC_PEER_PRESENT,
+    CC_PEER_DEPARTED, /* Its messages can still be taken. */
+    CC_PEER_DROPPED,
+} cc_peer_state_t;
+
+/* Made when a rank is first named or heard from, and kept until the bootstrap closes. */
+typedef struct cc_peer {
+    int rank;
+
+    /* Under the lock. */
+    cc_list_t inbox;
+    cc_list_t outbox;
+    cc_list_t request; /* In `requests`, while the control thread has something to look at. */
+    bool wanted;
+    cc_peer_state_t state;
+    char reason[CC_MESSAGE_BYTES]; /* Never changes once the state has left CC_PEER_PRESENT. */
+
+    /* The control thread's. See switchboard.c. */
+    cc_list_t active;
+    cc_stream_t *sender;
+    cc_stream_t *spare;
+    bool said_goodbye;
+    bool finished; /* Nothing more will be delivered from it. */
+} cc_peer_t;
+
+typedef struct cc_mailbox {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    const cc_poller_t *poller; /* The control thread's. */
+    int size;
+    uint64_t events;
+    cc_peer_t **peers;
+    cc_list_t requests;
+    bool met;
+    cc_failure_t meeting_failure;
+    bool stopped;
+    cc_departure_t how;
+    bool closing;
+} cc_mailbox_t;
+
+ccomm_status_t cc_mailbox_init(cc_mailbox_t *mailbox, int size, const cc_poller_t *poller);
+void cc_mailbox_destroy(cc_mailbox_t *mailbox);
+
+/* These four need the lock. The first gives null if memory ran out. */
+cc_peer_t *cc_mailbox_peer(cc_mailbox_t *mailbox, int rank);
+void cc_mailbox_announce(cc_mailbox_t *mailbox);
+void cc_mailbox_request(cc_mailbox_t *mailbox, cc_peer_t *peer);
+
+/* Returns false if the peer had already left CC_PEER_PRESENT. */
+bool cc_mailbox_part(cc_mailbox_t *mailbox, cc_peer_t *peer, cc_peer_state_t state,
+                     const char *reason);
+
+#endif

@@ -1,0 +1,125 @@
+#include "core/bootstrap/place.h"
+
+#include <endian.h>
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/interface.h"
+#include "base/random.h"
+#include "base/socket.h"
+#include "base/status.h"
+
+void cc_place_mix(cc_place_t *place, const char *text)
+{
+    uint64_t halves[2];
+    for (size_t i = 0; i < 2; i++) {
+        halves[i] = htole64(cc_siphash(place->key, text, strlen(text)));
+        place->key[0] ^= 1;
+    }
+    memcpy(place->key, halves, sizeof halves);
+}
+
+cc_place_text_t cc_place_text(const cc_place_t *place)
+{
+    cc_place_text_t result;
+    if (!place->host[0])
+        snprintf(result.text, sizeof result.text, "%s", cc_address_text(&place->address).text);
+    else if (place->port_count > 1)
+        snprintf(result.text, sizeof result.text, "%s, ports %u to %u", place->host,
+                 place->first_port, (uint16_t)(place->first_port + place->port_count - 1));
+    else
+        snprintf(result.text, sizeof result.text, strchr(place->host, ':') ? "[%s]:%u" : "%s:%u",
+                 place->host, place->first_port);
+    return result;
+}
+
+ccomm_status_t cc_place_resolve(const cc_place_t *place,
+                                cc_address_t addresses[CC_MAX_HOST_ADDRESSES], size_t *count)
+{
+    if (!place->host[0]) {
+        addresses[0] = place->address;
+        *count = 1;
+        return CCOMM_OK;
+    }
+    ccomm_status_t status =
+        cc_address_resolve(place->host, addresses, CC_MAX_HOST_ADDRESSES, count);
+    for (size_t i = 0; status == CCOMM_OK && i < *count; i++)
+        addresses[i] = cc_address_with_port(&addresses[i], place->first_port);
+    return status;
+}
+
+/* A host often resolves its own name to loopback, or to another address than its peers do. */
+static bool varies_by_host(const cc_place_t *place)
+{
+    cc_address_t numeric;
+    return place->host[0] && strcasecmp(place->host, "localhost") != 0 &&
+           !cc_address_from_numbers(place->host, &numeric);
+}
+
+static bool confined_to_loopback(const char *interface)
+{
+    cc_address_t chosen;
+    return interface[0] && cc_interface_choose(interface, NULL, &chosen) == CCOMM_OK &&
+           cc_address_is_loopback(&chosen);
+}
+
+/* Tries the next address only where this host lacks one, such as IPv6. */
+static ccomm_status_t listen_at_port(const cc_address_t *addresses, size_t count, uint16_t port,
+                                     int *listener)
+{
+    for (size_t i = 0;; i++) {
+        cc_address_t address = cc_address_with_port(&addresses[i], port);
+        ccomm_status_t status = cc_socket_listen(&address, listener);
+        if (status == CCOMM_OK || i + 1 == count ||
+            (errno != EAFNOSUPPORT && errno != EADDRNOTAVAIL))
+            return status;
+    }
+}
+
+ccomm_status_t cc_place_listen(const cc_place_t *place, const char *interface,
+                               const cc_address_t *addresses, size_t count, int *listener)
+{
+    cc_address_t wildcards[2] = {{.v6.sin6_family = AF_INET6}, {.v6.sin6_family = AF_INET}};
+    if (varies_by_host(place) && !confined_to_loopback(interface)) {
+        addresses = wildcards;
+        count = 2;
+    }
+    for (int i = 0; i < place->port_count; i++) {
+        ccomm_status_t status =
+            listen_at_port(addresses, count, (uint16_t)(place->first_port + i), listener);
+        if (status != CCOMM_OK && errno == EADDRNOTAVAIL)
+            return cc_fail(status, "rank 0 %s: give an address of rank 0's host",
+                           ccomm_last_error());
+        if (status == CCOMM_OK || errno != EADDRINUSE)
+            return status;
+    }
+    return cc_fail(CCOMM_ERR_SYSTEM,
+                   "rank 0 cannot listen at %s, because another program or a second rank 0 does: "
+                   "end it, or give every rank another address or CCOMM_ADDRESS",
+                   cc_place_text(place).text);
+}
+
+ccomm_status_t cc_place_open(const char *interface, cc_place_t *place, int *listener)
+{
+    *place = (cc_place_t){.port_count = 1, .one_off = true};
+    ccomm_status_t status = cc_random(place->key, sizeof place->key);
+    if (status == CCOMM_OK)
+        status = cc_interface_choose(interface, NULL, &place->address);
+    if (status == CCOMM_OK)
+        status = cc_socket_listen(&place->address, listener);
+    return status;
+}
+
+ccomm_status_t cc_place_choose_interface(const cc_place_t *place, const char *interface,
+                                         const cc_address_t *root, cc_address_t *address)
+{
+    if (root->any.sa_family == AF_UNIX && !interface[0]) {
+        *address = cc_address_loopback();
+        return CCOMM_OK;
+    }
+    bool route_misleads =
+        cc_address_is_wildcard(root) || (cc_address_is_loopback(root) && varies_by_host(place));
+    return cc_interface_choose(interface, route_misleads ? NULL : root, address);
+}

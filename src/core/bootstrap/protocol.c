@@ -1,0 +1,171 @@
+#include "core/bootstrap/protocol.h"
+
+#include <endian.h>
+#include <string.h>
+
+#define HELLO_MAGIC UINT64_C(0x00696e6d6d6f6363)
+
+_Static_assert((int)CC_TOKEN_BYTES == (int)CC_KEY_BYTES, "the token is the key between peers");
+
+static bool read_exactly(const cc_reader_t *body)
+{
+    return !body->failed && body->bytes == 0;
+}
+
+static int read_at_most(cc_reader_t *body, uint32_t maximum)
+{
+    uint32_t value = cc_read_u32(body);
+    body->failed |= value > maximum;
+    return body->failed ? 0 : (int)value;
+}
+
+void cc_header_encode(const cc_header_t *header, unsigned char bytes[CC_HEADER_BYTES])
+{
+    uint32_t words[] = {htole32((uint32_t)header->type | (uint32_t)header->space << 16),
+                        htole32(header->tag), htole32(header->bytes), htole32(header->fd_count)};
+    memcpy(bytes, words, sizeof words);
+}
+
+bool cc_header_parse(const unsigned char bytes[CC_HEADER_BYTES], cc_header_t *header)
+{
+    cc_reader_t reader = {.data = bytes, .bytes = CC_HEADER_BYTES};
+    uint32_t kind = cc_read_u32(&reader);
+    uint32_t type = kind & 0xffff;
+    uint32_t space = kind >> 16;
+    if (type < CC_FRAME_HELLO || type > CC_FRAME_GOODBYE || space >= CC_SPACE_COUNT)
+        return false;
+    header->type = (cc_frame_type_t)type;
+    header->space = (cc_space_t)space;
+    header->tag = cc_read_u32(&reader);
+    header->bytes = (uint32_t)read_at_most(&reader, CCOMM_MAX_MESSAGE_BYTES);
+    header->fd_count =
+        (uint32_t)read_at_most(&reader, type == CC_FRAME_MESSAGE ? CC_MAX_FRAME_FDS : 0);
+    return !reader.failed;
+}
+
+uint64_t cc_proof(const unsigned char key[CC_KEY_BYTES], cc_frame_type_t type, uint64_t nonce)
+{
+    uint64_t words[] = {htole64(type), htole64(nonce)};
+    return cc_siphash(key, words, sizeof words);
+}
+
+void cc_hello_write(cc_writer_t *body, const unsigned char key[CC_KEY_BYTES],
+                    const cc_hello_t *hello)
+{
+    cc_write_u64(body, HELLO_MAGIC);
+    cc_write_u32(body, hello->version);
+    cc_write_u32(body, (uint32_t)hello->rank);
+    cc_write_u32(body, (uint32_t)hello->size);
+    cc_write_u32(body, hello->attempt);
+    cc_write_u64(body, hello->nonce);
+    cc_write_u64(body, cc_siphash(key, body->data, body->bytes));
+}
+
+bool cc_hello_parse(cc_reader_t body, const unsigned char key[CC_KEY_BYTES], cc_hello_t *hello)
+{
+    if (body.bytes != CC_HELLO_BYTES)
+        return false;
+    uint64_t proof = cc_siphash(key, body.data, CC_HELLO_BYTES - sizeof proof);
+    uint64_t magic = cc_read_u64(&body);
+    hello->version = cc_read_u32(&body);
+    hello->rank = read_at_most(&body, CCOMM_MAX_RANKS);
+    hello->size = read_at_most(&body, CCOMM_MAX_RANKS);
+    hello->attempt = cc_read_u32(&body);
+    hello->nonce = cc_read_u64(&body);
+    return cc_read_u64(&body) == proof && !body.failed && magic == HELLO_MAGIC &&
+           hello->rank < hello->size;
+}
+
+void cc_member_write(cc_writer_t *body, const cc_member_t *member)
+{
+    cc_write_address(body, &member->address);
+    cc_write_u64(body, member->local_name);
+    cc_write_bytes(body, member->card, sizeof member->card);
+}
+
+static void read_member(cc_reader_t *body, cc_member_t *member)
+{
+    member->address = cc_read_address(body);
+    member->node = 0;
+    member->local_name = cc_read_u64(body);
+    cc_read_bytes(body, member->card, sizeof member->card);
+}
+
+void cc_join_write(cc_writer_t *body, const cc_join_t *join)
+{
+    cc_write_u64(body, join->proof);
+    cc_write_u64(body, join->process);
+    cc_write_u64(body, join->timeout);
+    cc_write_u64(body, join->time_left);
+    cc_write_u32(body, (uint32_t)join->ranks_per_node);
+    cc_member_write(body, &join->member);
+}
+
+bool cc_join_parse(cc_reader_t body, cc_join_t *join)
+{
+    join->proof = cc_read_u64(&body);
+    join->process = cc_read_u64(&body);
+    join->timeout = cc_read_u64(&body);
+    join->time_left = cc_read_u64(&body);
+    join->ranks_per_node = read_at_most(&body, INT32_MAX);
+    read_member(&body, &join->member);
+    return read_exactly(&body);
+}
+
+bool cc_roster_parse(cc_reader_t body, int size, unsigned char token[CC_TOKEN_BYTES],
+                     cc_member_t *members)
+{
+    cc_read_bytes(&body, token, CC_TOKEN_BYTES);
+    for (int rank = 0; rank < size; rank++)
+        read_member(&body, &members[rank]);
+    return read_exactly(&body);
+}
+
+bool cc_nodes_parse(cc_reader_t body, int size, cc_member_t *members)
+{
+    int node_count = 0;
+    for (int rank = 0; rank < size; rank++) {
+        members[rank].node = read_at_most(&body, (uint32_t)node_count);
+        node_count += members[rank].node == node_count;
+    }
+    return read_exactly(&body);
+}
+
+void cc_failure_write(cc_writer_t *body, const cc_failure_t *failure)
+{
+    cc_write_u32(body, failure->status);
+    cc_write_text(body, failure->message);
+}
+
+void cc_failure_read(cc_reader_t *body, cc_failure_t *failure)
+{
+    failure->status = (ccomm_status_t)read_at_most(body, CCOMM_ERR_LINK);
+    body->failed |= failure->status == CCOMM_OK || failure->status == CCOMM_PENDING;
+    cc_read_text(body, failure->message, sizeof failure->message);
+}
+
+void cc_refusal_write(cc_writer_t *body, const cc_refusal_t *refusal)
+{
+    cc_write_u32(body, refusal->next_attempt);
+    cc_failure_write(body, &refusal->failure);
+}
+
+bool cc_refusal_parse(cc_reader_t body, cc_refusal_t *refusal)
+{
+    refusal->next_attempt = cc_read_u32(&body);
+    cc_failure_read(&body, &refusal->failure);
+    return read_exactly(&body);
+}
+
+void cc_goodbye_write(cc_writer_t *body, cc_departure_t how, const char *reason)
+{
+    cc_write_u32(body, how);
+    cc_write_text(body, reason);
+}
+
+bool cc_goodbye_parse(cc_reader_t body, cc_departure_t *how, char reason[CC_MESSAGE_BYTES])
+{
+    *how = (cc_departure_t)read_at_most(&body, CC_PEER_ABORTED);
+    cc_read_text(&body, reason, CC_MESSAGE_BYTES);
+    return read_exactly(&body);
+}

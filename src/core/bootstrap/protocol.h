@@ -1,0 +1,106 @@
+/*
+ * What travels on the bootstrap's sockets. Parsers are pure functions that trust no byte.
+ *
+ *   to meet   rank: HELLO    root: WELCOME    rank: JOIN    root: ROSTER    rank: LOCATED
+ *             root: NODES, or at any time REFUSAL
+ *   to a peer HELLO, and then both ways MESSAGE... GOODBYE
+ *
+ * The header, HELLO and REFUSAL never change, so that two versions can report their difference.
+ */
+#ifndef CC_CORE_BOOTSTRAP_PROTOCOL_H
+#define CC_CORE_BOOTSTRAP_PROTOCOL_H
+
+#include "base/siphash.h"
+#include "core/bootstrap/bootstrap.h"
+
+enum {
+    CC_PROTOCOL_VERSION = 1,
+    CC_HEADER_BYTES = 16,
+    CC_HELLO_BYTES = 40,
+    CC_MEMBER_BYTES = CC_ADDRESS_WIRE_BYTES + 8 + CC_CARD_BYTES,
+    /* Enough for any frame but ROSTER, NODES and MESSAGE. */
+    CC_SMALL_FRAME_BYTES = 1024,
+    /* Far above any `ulimit -n` in use. It bounds what a header makes the receiver allocate. */
+    CC_MAX_FRAME_FDS = 1 << 20,
+};
+
+typedef enum cc_frame_type {
+    CC_FRAME_HELLO = 1,
+    CC_FRAME_REFUSAL = 2,
+    CC_FRAME_WELCOME,
+    CC_FRAME_JOIN,
+    CC_FRAME_ROSTER,
+    CC_FRAME_LOCATED,
+    CC_FRAME_NODES,
+    CC_FRAME_MESSAGE,
+    CC_FRAME_GOODBYE,
+} cc_frame_type_t;
+
+typedef struct cc_header {
+    cc_frame_type_t type;
+    cc_space_t space;
+    uint32_t tag;
+    uint32_t bytes;
+    uint32_t fd_count;
+} cc_header_t;
+
+typedef struct cc_hello {
+    uint32_t version;
+    int rank;
+    int size;
+    uint32_t attempt; /* See turn.h. */
+    uint64_t nonce;   /* To the root a random number; to a peer that peer's rank. */
+} cc_hello_t;
+
+/* What all ranks learn about one. */
+typedef struct cc_member {
+    cc_address_t address;
+    int node; /* Travels in NODES. */
+    uint64_t local_name;
+    unsigned char card[CC_CARD_BYTES];
+} cc_member_t;
+
+typedef struct cc_join {
+    uint64_t proof;
+    uint64_t process;
+    uint64_t timeout; /* All of it, for error texts. */
+    uint64_t time_left;
+    int ranks_per_node;
+    cc_member_t member;
+} cc_join_t;
+
+typedef struct cc_refusal {
+    uint32_t next_attempt;
+    cc_failure_t failure;
+} cc_refusal_t;
+
+void cc_header_encode(const cc_header_t *header, unsigned char bytes[CC_HEADER_BYTES]);
+bool cc_header_parse(const unsigned char bytes[CC_HEADER_BYTES], cc_header_t *header);
+
+/* Answers a nonce in a frame of this type. An answer fits no other type. */
+uint64_t cc_proof(const unsigned char key[CC_KEY_BYTES], cc_frame_type_t type, uint64_t nonce);
+
+/* The parser also refuses a hello that was written with another key. */
+void cc_hello_write(cc_writer_t *body, const unsigned char key[CC_KEY_BYTES],
+                    const cc_hello_t *hello);
+bool cc_hello_parse(cc_reader_t body, const unsigned char key[CC_KEY_BYTES], cc_hello_t *hello);
+
+void cc_join_write(cc_writer_t *body, const cc_join_t *join);
+bool cc_join_parse(cc_reader_t body, cc_join_t *join);
+
+/* A roster is the token, and then each member. */
+void cc_member_write(cc_writer_t *body, const cc_member_t *member);
+bool cc_roster_parse(cc_reader_t body, int size, unsigned char token[CC_TOKEN_BYTES],
+                     cc_member_t *members);
+bool cc_nodes_parse(cc_reader_t body, int size, cc_member_t *members);
+
+void cc_failure_write(cc_writer_t *body, const cc_failure_t *failure);
+void cc_failure_read(cc_reader_t *body, cc_failure_t *failure);
+
+void cc_refusal_write(cc_writer_t *body, const cc_refusal_t *refusal);
+bool cc_refusal_parse(cc_reader_t body, cc_refusal_t *refusal);
+
+void cc_goodbye_write(cc_writer_t *body, cc_departure_t how, const char *reason);
+bool cc_goodbye_parse(cc_reader_t body, cc_departure_t *how, char reason[CC_MESSAGE_BYTES]);
+
+#endif

@@ -1,0 +1,487 @@
+#include "core/bootstrap/root.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/random.h"
+#include "base/socket.h"
+#include "core/bootstrap/lobby.h"
+#include "core/bootstrap/locality.h"
+
+/* How long a disagreement waits for ranks on their way, so that they hear of it too. */
+#define GRACE CC_SECOND
+
+/* How long the outcome may take to leave. */
+#define LINGER CC_SECOND
+
+enum {
+    MOST_RANKS_NAMED = 16
+};
+
+typedef enum guest_stage {
+    WELCOMED,
+    JOINED,
+    LOCATED,
+} guest_stage_t;
+
+typedef struct guest {
+    cc_list_t node;
+    cc_stream_t *stream; /* Null once it has left. */
+    guest_stage_t stage;
+    uint64_t challenge;
+    cc_hello_t hello;
+    cc_join_t join;
+    int lowest_neighbour;
+    bool seated;
+} guest_t;
+
+struct cc_root {
+    unsigned char key[CC_KEY_BYTES];
+    uint32_t attempt;
+    cc_poller_t poller;
+    cc_lobby_t lobby;
+    _Atomic(const char *) cancelled;
+
+    cc_list_t guests;
+    const guest_t *first; /* The others must agree with it. */
+    guest_t **seats;      /* By rank. */
+    int joined;
+    int located;
+    int arrivals; /* Those that disagree count too. */
+    int largest_size;
+    uint64_t deadline;
+    uint64_t timeout;
+
+    cc_writer_t roster;
+    cc_writer_t outcome;
+    cc_refusal_t refusal;
+    uint64_t refuse_at;
+};
+
+/* Keeps the first failure, with this thread's error text. Ranks hear of it after `delay`. */
+static void fail_after(cc_root_t *root, uint64_t delay, ccomm_status_t status)
+{
+    if (status == CCOMM_OK)
+        return;
+    cc_failure_keep(&root->refusal.failure, status);
+    uint64_t time = cc_deadline_after(delay);
+    if (time < root->refuse_at)
+        root->refuse_at = time;
+}
+
+static void fail_locally(cc_root_t *root, ccomm_status_t status)
+{
+    if (status != CCOMM_OK)
+        fail_after(
+            root, 0,
+            cc_fail(status, "the process that serves the meeting failed: %s", ccomm_last_error()));
+}
+
+static bool has_failed(const cc_root_t *root)
+{
+    return root->refusal.failure.status != CCOMM_OK;
+}
+
+static bool all_located(const cc_root_t *root)
+{
+    return root->first && root->located == root->first->hello.size;
+}
+
+static void count_arrival(cc_root_t *root, const cc_hello_t *hello)
+{
+    root->arrivals++;
+    if (hello->size > root->largest_size)
+        root->largest_size = hello->size;
+}
+
+static void refuse_straggler(const cc_root_t *root, cc_stream_t *stream, int rank)
+{
+    cc_refusal_t refusal = {.next_attempt = root->attempt};
+    cc_failure_keep(&refusal.failure,
+                    cc_fail(CCOMM_ERR_MISMATCH,
+                            "rank %d is late: the others gave up on its group and are forming a "
+                            "new one. Create the communicator again to join them",
+                            rank));
+    cc_writer_t body = {0};
+    cc_refusal_write(&body, &refusal);
+    if (cc_stream_queue(stream, CC_FRAME_REFUSAL, &body) == CCOMM_OK)
+        cc_stream_flush(stream);
+}
+
+/* The rank that is ahead is not answered, so it goes on dialling until the next root listens. */
+static void yield_to_newer_group(cc_root_t *root, const cc_hello_t *hello)
+{
+    if (hello->attempt > root->refusal.next_attempt)
+        root->refusal.next_attempt = hello->attempt;
+    fail_after(root, 0,
+               cc_fail(CCOMM_ERR_MISMATCH,
+                       "rank 0 is late: rank %d gave up on its group and is forming a new one. "
+                       "Create the communicator again to join it",
+                       hello->rank));
+}
+
+static ccomm_status_t welcome(cc_root_t *root, guest_t *guest)
+{
+    ccomm_status_t status = cc_random(&guest->challenge, sizeof guest->challenge);
+    if (status != CCOMM_OK)
+        return status;
+    cc_writer_t body = {0};
+    cc_write_u64(&body, cc_proof(root->key, CC_FRAME_WELCOME, guest->hello.nonce));
+    cc_write_u64(&body, guest->challenge);
+    return cc_stream_queue(guest->stream, CC_FRAME_WELCOME, &body);
+}
+
+static void add_guest(cc_root_t *root, cc_stream_t *stream, const cc_hello_t *hello)
+{
+    guest_t *guest = calloc(1, sizeof *guest);
+    if (!guest) {
+        cc_stream_close(&stream);
+        fail_locally(root, cc_fail_no_memory("a rank that joins"));
+        return;
+    }
+    guest->stream = stream;
+    guest->hello = *hello;
+    cc_list_append(&root->guests, &guest->node);
+    if (hello->version == CC_PROTOCOL_VERSION) {
+        fail_locally(root, welcome(root, guest));
+        return;
+    }
+    count_arrival(root, hello);
+    fail_after(root, GRACE,
+               cc_fail(CCOMM_ERR_MISMATCH,
+                       "rank %d speaks protocol version %u, and the meeting's libccomm %s speaks "
+                       "%d: load the same library in every rank",
+                       hello->rank, hello->version, ccomm_version(), CC_PROTOCOL_VERSION));
+}
+
+static void admit(void *data, cc_stream_t *stream, const cc_hello_t *hello)
+{
+    cc_root_t *root = data;
+    if (hello->attempt == root->attempt) {
+        add_guest(root, stream, hello);
+        return;
+    }
+    if (hello->attempt < root->attempt)
+        refuse_straggler(root, stream, hello->rank);
+    else
+        yield_to_newer_group(root, hello);
+    cc_stream_close(&stream);
+}
+
+static ccomm_status_t check_agreement(const cc_root_t *root, const guest_t *guest)
+{
+    const guest_t *first = root->first;
+    int rank = guest->hello.rank;
+    if (guest->hello.size != first->hello.size)
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "rank %d gave size %d, and rank %d gave size %d: give every rank the same",
+                       rank, guest->hello.size, first->hello.rank, first->hello.size);
+    if (root->seats[rank])
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "rank %d joined twice, from %s and %s: give each rank its own number, and "
+                       "each job its own address or CCOMM_TOKEN",
+                       rank, cc_address_text(&root->seats[rank]->join.member.address).text,
+                       cc_address_text(&guest->join.member.address).text);
+    if (guest->join.ranks_per_node != first->join.ranks_per_node)
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "rank %d gave ranks_per_node %d, and rank %d gave %d: give every rank the "
+                       "same, or the same CCOMM_RANKS_PER_NODE",
+                       rank, guest->join.ranks_per_node, first->hello.rank,
+                       first->join.ranks_per_node);
+    return CCOMM_OK;
+}
+
+static ccomm_status_t send_roster(cc_root_t *root)
+{
+    int size = root->first->hello.size;
+    unsigned char token[CC_TOKEN_BYTES];
+    ccomm_status_t status = cc_random(token, sizeof token);
+    if (status != CCOMM_OK)
+        return status;
+    cc_write_bytes(&root->roster, token, sizeof token);
+    for (int rank = 0; rank < size; rank++)
+        cc_member_write(&root->roster, &root->seats[rank]->join.member);
+    for (int rank = 0; rank < size && status == CCOMM_OK; rank++)
+        status = cc_stream_lend(root->seats[rank]->stream, CC_FRAME_ROSTER, &root->roster);
+    return status;
+}
+
+static void seat(cc_root_t *root, guest_t *guest)
+{
+    count_arrival(root, &guest->hello);
+    uint64_t deadline = cc_deadline_after(guest->join.time_left);
+    if (deadline < root->deadline) {
+        root->deadline = deadline;
+        root->timeout = guest->join.timeout;
+    }
+    if (!root->first) {
+        root->seats = calloc((size_t)guest->hello.size, sizeof(guest_t *));
+        if (!root->seats) {
+            fail_locally(root, cc_fail_no_memory("the list of ranks"));
+            return;
+        }
+        root->first = guest;
+    }
+    fail_after(root, GRACE, check_agreement(root, guest));
+    if (has_failed(root))
+        return;
+    root->seats[guest->hello.rank] = guest;
+    guest->seated = true;
+    if (++root->joined == guest->hello.size)
+        fail_locally(root, send_roster(root));
+}
+
+static bool handle_frame(cc_root_t *root, guest_t *guest, const cc_frame_t *frame)
+{
+    cc_reader_t body = cc_reader_of(&frame->body);
+    if (frame->header.type == CC_FRAME_JOIN && guest->stage == WELCOMED) {
+        if (!cc_join_parse(body, &guest->join) ||
+            guest->join.proof != cc_proof(root->key, CC_FRAME_JOIN, guest->challenge))
+            return false;
+        guest->stage = JOINED;
+        seat(root, guest);
+        return true;
+    }
+    uint32_t lowest = cc_read_u32(&body);
+    if (frame->header.type != CC_FRAME_LOCATED || guest->stage != JOINED || !guest->seated ||
+        root->joined < guest->hello.size || body.failed || lowest > (uint32_t)guest->hello.rank)
+        return false;
+    guest->stage = LOCATED;
+    guest->lowest_neighbour = (int)lowest;
+    root->located++;
+    return true;
+}
+
+static void lose_guest(cc_root_t *root, guest_t *guest)
+{
+    cc_stream_close(&guest->stream);
+    if (guest->seated) {
+        fail_after(root, 0,
+                   cc_fail(CCOMM_ERR_PEER_LOST,
+                           "rank %d died or gave up while the ranks were meeting: see its error",
+                           guest->hello.rank));
+    } else if (guest != root->first) {
+        cc_list_remove(&guest->node);
+        free(guest);
+    }
+}
+
+static void serve_guest(cc_root_t *root, guest_t *guest)
+{
+    ccomm_status_t status = CCOMM_PENDING;
+    bool ready = cc_poller_ready(&root->poller, guest->stream->slot);
+    cc_stream_flush(guest->stream);
+    for (cc_frame_t *frame;
+         ready && (status = cc_stream_receive(guest->stream, &frame)) == CCOMM_OK;) {
+        ready = handle_frame(root, guest, frame);
+        cc_frame_free(frame);
+    }
+    if (status == CCOMM_ERR_NO_MEMORY)
+        fail_locally(root, status);
+    else if (status != CCOMM_PENDING)
+        lose_guest(root, guest);
+}
+
+static ccomm_status_t name_absent_ranks(const cc_root_t *root)
+{
+    int size = root->first->hello.size;
+    bool all_joined = root->joined == size;
+    char names[MOST_RANKS_NAMED * 8 + 32] = "";
+    int absent = 0;
+    for (int rank = 0; rank < size; rank++) {
+        const guest_t *guest = root->seats[rank];
+        size_t used = strlen(names);
+        if ((!guest || (all_joined && guest->stage != LOCATED)) && absent++ < MOST_RANKS_NAMED)
+            snprintf(names + used, sizeof names - used, "%s%d", used ? ", " : "", rank);
+    }
+    if (absent > MOST_RANKS_NAMED)
+        snprintf(names + strlen(names), sizeof names - strlen(names), " and %d more",
+                 absent - MOST_RANKS_NAMED);
+    return cc_fail(CCOMM_ERR_TIMEOUT,
+                   "rank%s %s of %d did not %s within %s: check that every rank runs and has the "
+                   "same id, address and CCOMM_TOKEN, or raise CCOMM_SETUP_TIMEOUT",
+                   absent > 1 ? "s" : "", names, size, all_joined ? "finish joining" : "join",
+                   cc_duration_text(root->timeout).text);
+}
+
+static void watch_guests(cc_root_t *root)
+{
+    CC_LIST_EACH (node, &root->guests) {
+        guest_t *guest = CC_CONTAINER(node, guest_t, node);
+        if (guest->stream)
+            cc_stream_watch(guest->stream, &root->poller);
+    }
+}
+
+static void serve_round(cc_root_t *root)
+{
+    cc_poller_begin(&root->poller);
+    cc_lobby_watch(&root->lobby, &root->poller);
+    watch_guests(root);
+    cc_poller_until(&root->poller, root->deadline);
+    cc_poller_until(&root->poller, root->refuse_at);
+    cc_poller_wait(&root->poller);
+
+    /* While strangers hold descriptors, a shortage may pass when they are dropped. */
+    ccomm_status_t status = cc_lobby_serve(&root->lobby, &root->poller);
+    if (status == CCOMM_ERR_NO_MEMORY || root->lobby.stranger_count == 0)
+        fail_locally(root, status);
+    CC_LIST_EACH (node, &root->guests) {
+        guest_t *guest = CC_CONTAINER(node, guest_t, node);
+        if (guest->stream)
+            serve_guest(root, guest);
+    }
+
+    const char *cancelled = atomic_load(&root->cancelled);
+    if (cancelled)
+        fail_after(root, 0, cc_fail(CCOMM_ERR_PEER_LOST, "%s", cancelled));
+    if (root->first && !all_located(root) && cc_now() >= root->deadline)
+        fail_after(root, 0, name_absent_ranks(root));
+}
+
+static bool is_decided(const cc_root_t *root)
+{
+    if (!has_failed(root))
+        return all_located(root);
+    return root->arrivals >= root->largest_size || cc_now() >= root->refuse_at;
+}
+
+static ccomm_status_t write_nodes(cc_root_t *root)
+{
+    int size = root->first->hello.size;
+    int *nodes = malloc((size_t)size * sizeof *nodes);
+    if (!nodes)
+        return cc_fail_no_memory("the list of nodes");
+    for (int rank = 0; rank < size; rank++)
+        nodes[rank] = root->seats[rank]->lowest_neighbour;
+    ccomm_status_t status = cc_number_nodes(nodes, size, root->first->join.ranks_per_node);
+    for (int rank = 0; rank < size; rank++)
+        cc_write_u32(&root->outcome, (uint32_t)nodes[rank]);
+    free(nodes);
+    return root->outcome.failed ? cc_fail_no_memory("the list of nodes") : status;
+}
+
+static bool flush_guests(cc_root_t *root)
+{
+    bool flushed = true;
+    CC_LIST_EACH (node, &root->guests) {
+        guest_t *guest = CC_CONTAINER(node, guest_t, node);
+        if (!guest->stream)
+            continue;
+        cc_stream_flush(guest->stream);
+        flushed &= cc_list_empty(&guest->stream->output);
+    }
+    return flushed;
+}
+
+static void await_room(cc_root_t *root, uint64_t deadline)
+{
+    cc_poller_begin(&root->poller);
+    CC_LIST_EACH (node, &root->guests) {
+        const cc_stream_t *stream = CC_CONTAINER(node, guest_t, node)->stream;
+        if (stream && !cc_list_empty(&stream->output))
+            cc_poller_watch(&root->poller, stream->fd, POLLOUT);
+    }
+    cc_poller_until(&root->poller, deadline);
+    cc_poller_wait(&root->poller);
+}
+
+static void tell_guests(cc_root_t *root, bool in_this_process)
+{
+    cc_frame_type_t type = has_failed(root) ? CC_FRAME_REFUSAL : CC_FRAME_NODES;
+    uint64_t process = cc_process_id();
+    CC_LIST_EACH (node, &root->guests) {
+        guest_t *guest = CC_CONTAINER(node, guest_t, node);
+        if (guest->stream && (guest->seated || has_failed(root)) &&
+            (guest->join.process == process) == in_this_process &&
+            cc_stream_lend(guest->stream, type, &root->outcome) != CCOMM_OK)
+            cc_stream_close(&guest->stream);
+    }
+    uint64_t deadline = cc_deadline_after(LINGER);
+    while (!flush_guests(root) && cc_now() < deadline)
+        await_room(root, deadline);
+}
+
+void cc_root_run(cc_root_t *root)
+{
+    while (!is_decided(root))
+        serve_round(root);
+    /* First, so that a rank that hears the outcome and starts again cannot reach this root. */
+    cc_lobby_close(&root->lobby);
+
+    if (!has_failed(root))
+        fail_locally(root, write_nodes(root));
+    if (has_failed(root)) {
+        cc_writer_free(&root->outcome);
+        if (root->refusal.next_attempt == 0)
+            root->refusal.next_attempt = root->attempt + 1;
+        cc_refusal_write(&root->outcome, &root->refusal);
+    }
+    /* A rank in this process may exit as soon as it hears, and take this thread with it. */
+    tell_guests(root, false);
+    tell_guests(root, true);
+    CC_LIST_EACH (node, &root->guests)
+        cc_stream_close(&CC_CONTAINER(node, guest_t, node)->stream);
+}
+
+ccomm_status_t cc_root_create(int listener, const unsigned char key[CC_KEY_BYTES], uint32_t attempt,
+                              cc_root_t **root)
+{
+    cc_root_t *created = calloc(1, sizeof *created);
+    ccomm_status_t status =
+        created ? cc_poller_init(&created->poller) : cc_fail_no_memory("a meeting");
+    if (status != CCOMM_OK) {
+        cc_socket_close(&listener);
+        free(created);
+        return status;
+    }
+    memcpy(created->key, key, CC_KEY_BYTES);
+    created->attempt = attempt;
+    created->deadline = created->refuse_at = CCOMM_NEVER;
+    cc_list_init(&created->guests);
+    cc_lobby_init(&created->lobby, created->key, admit, created);
+    created->lobby.listener = listener;
+    *root = created;
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_stream_t **stream)
+{
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
+        return cc_fail_errno("cannot create a socket pair");
+    cc_stream_t *guest_stream;
+    ccomm_status_t status = cc_stream_create(ends[0], &guest_stream);
+    if (status == CCOMM_OK) {
+        add_guest(root, guest_stream, hello);
+        status = cc_failure_raise(&root->refusal.failure);
+    }
+    if (status == CCOMM_OK)
+        return cc_stream_create(ends[1], stream);
+    cc_socket_close(&ends[1]);
+    return status;
+}
+
+void cc_root_cancel(cc_root_t *root, const char *reason)
+{
+    atomic_store(&root->cancelled, reason);
+    cc_poller_wake(&root->poller);
+}
+
+void cc_root_destroy(cc_root_t *root)
+{
+    cc_lobby_close(&root->lobby);
+    for (cc_list_t *node; (node = cc_list_take(&root->guests));) {
+        guest_t *guest = CC_CONTAINER(node, guest_t, node);
+        cc_stream_close(&guest->stream);
+        free(guest);
+    }
+    cc_writer_free(&root->roster);
+    cc_writer_free(&root->outcome);
+    cc_poller_destroy(&root->poller);
+    free(root->seats);
+    free(root);
+}

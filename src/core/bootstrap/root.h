@@ -1,0 +1,27 @@
+/* The server of one meeting: it collects the ranks, and gives all the roster or the same error. */
+#ifndef CC_CORE_BOOTSTRAP_ROOT_H
+#define CC_CORE_BOOTSTRAP_ROOT_H
+
+#include "core/bootstrap/stream.h"
+
+typedef struct cc_root cc_root_t;
+
+/* Takes over `listener` whatever the result. */
+ccomm_status_t cc_root_create(int listener, const unsigned char key[CC_KEY_BYTES], uint32_t attempt,
+                              cc_root_t **root);
+
+/*
+ * Connects the rank that owns the root, before the root runs, so that this rank hears the outcome
+ * however early it comes. The stream is then as if it had sent `hello`.
+ */
+ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_stream_t **stream);
+
+/* Returns when the meeting has ended and the ranks have been told. */
+void cc_root_run(cc_root_t *root);
+
+/* Makes cc_root_run() end soon, from another thread. `reason` outlives the root. */
+void cc_root_cancel(cc_root_t *root, const char *reason);
+
+void cc_root_destroy(cc_root_t *root);
+
+#endif

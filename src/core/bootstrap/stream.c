@@ -1,0 +1,260 @@
+/*
+ * A frame is a header, one carrier byte for each batch of descriptors, and a body. The kernel ties
+ * descriptors to a byte, so the receiver knows exactly which read brings them.
+ */
+#include "core/bootstrap/stream.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/socket.h"
+
+cc_frame_t *cc_frame_create(cc_frame_type_t type, cc_writer_t *body)
+{
+    cc_frame_t *frame = body->failed ? NULL : calloc(1, sizeof *frame);
+    if (!frame) {
+        cc_writer_free(body);
+        return NULL;
+    }
+    cc_list_init(&frame->node);
+    frame->header = (cc_header_t){
+        .type = type, .bytes = (uint32_t)body->bytes, .fd_count = (uint32_t)body->fd_count};
+    frame->body = *body;
+    *body = (cc_writer_t){0};
+    return frame;
+}
+
+void cc_frame_free(cc_frame_t *frame)
+{
+    if (frame && !frame->borrowed)
+        cc_writer_free(&frame->body);
+    free(frame);
+}
+
+void cc_frames_free(cc_list_t *frames)
+{
+    for (cc_list_t *node; (node = cc_list_take(frames));)
+        cc_frame_free(CC_CONTAINER(node, cc_frame_t, node));
+}
+
+ccomm_status_t cc_stream_create(int fd, cc_stream_t **stream)
+{
+    cc_stream_t *created = calloc(1, sizeof *created);
+    if (!created) {
+        cc_socket_close(&fd);
+        return cc_fail_no_memory("a bootstrap connection");
+    }
+    cc_list_init(&created->node);
+    cc_list_init(&created->output);
+    created->fd = fd;
+    created->body_limit = CC_SMALL_FRAME_BYTES;
+    created->opened_at = created->sent_at = cc_now();
+    *stream = created;
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_stream_dial(const cc_address_t *address, const unsigned char key[CC_KEY_BYTES],
+                              const cc_hello_t *hello, cc_stream_t **stream)
+{
+    int fd;
+    ccomm_status_t status = cc_socket_connect(address, &fd);
+    if (status == CCOMM_OK)
+        status = cc_stream_create(fd, stream);
+    if (status != CCOMM_OK)
+        return status;
+
+    cc_writer_t body = {0};
+    cc_hello_write(&body, key, hello);
+    status = cc_stream_queue(*stream, CC_FRAME_HELLO, &body);
+    if (status != CCOMM_OK)
+        cc_stream_close(stream);
+    return status;
+}
+
+void cc_stream_close(cc_stream_t **stream)
+{
+    if (!*stream)
+        return;
+    cc_socket_close(&(*stream)->fd);
+    cc_frames_free(&(*stream)->output);
+    cc_frame_free((*stream)->input);
+    free(*stream);
+    *stream = NULL;
+}
+
+ccomm_status_t cc_stream_queue(cc_stream_t *stream, cc_frame_type_t type, cc_writer_t *body)
+{
+    cc_frame_t *frame = cc_frame_create(type, body);
+    if (!frame)
+        return cc_fail_no_memory("a bootstrap message");
+    cc_list_append(&stream->output, &frame->node);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_stream_lend(cc_stream_t *stream, cc_frame_type_t type, const cc_writer_t *body)
+{
+    cc_frame_t *frame = cc_frame_create(type, &(cc_writer_t){.failed = body->failed});
+    if (!frame)
+        return cc_fail_no_memory("a bootstrap message");
+    frame->header.bytes = (uint32_t)body->bytes;
+    frame->body = *body;
+    frame->borrowed = true;
+    cc_list_append(&stream->output, &frame->node);
+    return CCOMM_OK;
+}
+
+static size_t batch_length(size_t fds_left)
+{
+    return fds_left < CC_SOCKET_MAX_FDS ? fds_left : CC_SOCKET_MAX_FDS;
+}
+
+static size_t body_offset(const cc_frame_t *frame)
+{
+    return CC_HEADER_BYTES + (frame->body.fd_count + CC_SOCKET_MAX_FDS - 1) / CC_SOCKET_MAX_FDS;
+}
+
+static ssize_t send_from(int fd, const cc_frame_t *frame, size_t offset)
+{
+    const cc_writer_t *body = &frame->body;
+    if (offset < CC_HEADER_BYTES) {
+        unsigned char header[CC_HEADER_BYTES];
+        cc_header_encode(&frame->header, header);
+        struct iovec parts[] = {{header + offset, sizeof header - offset},
+                                {body->data, body->bytes}};
+        return cc_socket_send(fd, parts, body->fd_count > 0 ? 1 : 2, NULL, 0);
+    }
+    if (offset < body_offset(frame)) {
+        unsigned char carrier = 0;
+        size_t first = (offset - CC_HEADER_BYTES) * CC_SOCKET_MAX_FDS;
+        return cc_socket_send(fd, &(struct iovec){&carrier, 1}, 1, body->fds + first,
+                              batch_length(body->fd_count - first));
+    }
+    offset -= body_offset(frame);
+    return cc_socket_send(fd, &(struct iovec){body->data + offset, body->bytes - offset}, 1, NULL,
+                          0);
+}
+
+static void note_send_error(cc_stream_t *stream, int error)
+{
+    stream->congested = error == ETOOMANYREFS || error == ENOBUFS || error == ENOMEM;
+    if (stream->congested || error == EAGAIN)
+        return;
+    stream->send_error = error;
+    /* Whatever the cause, the peer must not wait for the rest of a frame. */
+    shutdown(stream->fd, SHUT_WR);
+}
+
+void cc_stream_flush(cc_stream_t *stream)
+{
+    stream->congested = false;
+    while (!stream->send_error && !cc_list_empty(&stream->output)) {
+        cc_frame_t *frame = CC_CONTAINER(stream->output.next, cc_frame_t, node);
+        ssize_t count = send_from(stream->fd, frame, stream->sent);
+        if (count < 0) {
+            note_send_error(stream, errno);
+            break;
+        }
+        stream->sent_at = cc_now();
+        stream->sent += (size_t)count;
+        if (stream->sent == body_offset(frame) + frame->body.bytes) {
+            cc_frame_free(CC_CONTAINER(cc_list_take(&stream->output), cc_frame_t, node));
+            stream->sent = 0;
+        }
+    }
+    if (stream->send_error)
+        cc_frames_free(&stream->output);
+}
+
+/* Explains a read that gave no bytes. */
+static ccomm_status_t nothing_read(const cc_stream_t *stream, ssize_t result)
+{
+    if (result < 0 && errno == EAGAIN)
+        return CCOMM_PENDING;
+    if (result < 0 && (errno == EMFILE || errno == EPROTO || errno == ENOMEM))
+        return cc_fail_errno("cannot receive a message with its descriptors");
+    if (stream->send_error)
+        errno = stream->send_error;
+    else if (result == 0)
+        return cc_fail(CCOMM_ERR_PEER_LOST, "the connection was closed");
+    cc_describe_errno("the connection failed");
+    return CCOMM_ERR_PEER_LOST;
+}
+
+static ccomm_status_t fill(cc_stream_t *stream, unsigned char *data, size_t wanted, size_t *have)
+{
+    while (*have < wanted) {
+        ssize_t count = cc_socket_receive(stream->fd, data + *have, wanted - *have);
+        if (count <= 0)
+            return nothing_read(stream, count);
+        *have += (size_t)count;
+    }
+    return CCOMM_OK;
+}
+
+static ccomm_status_t receive_header(cc_stream_t *stream)
+{
+    ccomm_status_t status = fill(stream, stream->header, CC_HEADER_BYTES, &stream->header_bytes);
+    if (status != CCOMM_OK)
+        return status;
+    cc_header_t header;
+    if (!cc_header_parse(stream->header, &header) || header.bytes > stream->body_limit ||
+        (header.fd_count > 0 && !stream->takes_fds))
+        return cc_fail(CCOMM_ERR_MISMATCH, "the other end does not speak ccomm's protocol");
+
+    cc_writer_t body = {.capacity = header.bytes};
+    if (header.bytes > 0)
+        body.data = malloc(header.bytes);
+    if (header.fd_count > 0)
+        body.fds = malloc(header.fd_count * sizeof *body.fds);
+    body.failed = (header.bytes > 0 && !body.data) || (header.fd_count > 0 && !body.fds);
+    stream->input = cc_frame_create(header.type, &body);
+    if (!stream->input)
+        return cc_fail_no_memory("a message from another rank");
+    stream->input->header = header;
+    stream->header_bytes = 0;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t receive_fds(cc_stream_t *stream, cc_frame_t *frame)
+{
+    cc_writer_t *body = &frame->body;
+    while (body->fd_count < frame->header.fd_count) {
+        size_t batch = batch_length(frame->header.fd_count - body->fd_count);
+        ssize_t count = cc_socket_receive_fds(stream->fd, body->fds + body->fd_count, batch);
+        if (count <= 0)
+            return nothing_read(stream, count);
+        body->fd_count += batch;
+    }
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_stream_receive(cc_stream_t *stream, cc_frame_t **frame)
+{
+    ccomm_status_t status = stream->input ? CCOMM_OK : receive_header(stream);
+    if (status != CCOMM_OK)
+        return status;
+    cc_frame_t *input = stream->input;
+    status = receive_fds(stream, input);
+    if (status == CCOMM_OK)
+        status = fill(stream, input->body.data, input->header.bytes, &input->body.bytes);
+    if (status != CCOMM_OK)
+        return status;
+    stream->input = NULL;
+    *frame = input;
+    return CCOMM_OK;
+}
+
+void cc_stream_watch(cc_stream_t *stream, cc_poller_t *poller)
+{
+    bool sending = !cc_list_empty(&stream->output) && !stream->congested;
+    stream->slot = cc_poller_watch(poller, stream->fd, sending ? POLLIN | POLLOUT : POLLIN);
+    if (stream->congested)
+        cc_poller_until(poller, cc_deadline_after(CC_MILLISECOND));
+}
+
+bool cc_stream_delivered(const cc_stream_t *stream)
+{
+    return stream->send_error ||
+           (cc_list_empty(&stream->output) && cc_socket_delivered(stream->fd));
+}

@@ -1,0 +1,364 @@
+/*
+ * A rank sends all its frames to a peer on the first stream that it has with it, its `sender`. If
+ * both dial at once, each also gets a `spare`, on which it only receives. Nothing is negotiated,
+ * and order is kept. A goodbye is the last frame on the sender; the spare stays open until the
+ * sender has delivered, so a peer that sees every stream end has missed nothing.
+ */
+#include "core/bootstrap/switchboard.h"
+
+#include <stdio.h>
+
+#include "base/clock.h"
+
+/* Closing waits this long for a peer that takes nothing, and this long in all. */
+#define IDLE_LINGER (500 * CC_MILLISECOND)
+#define TOTAL_LINGER (5 * CC_SECOND)
+
+/* For what poll() cannot wait for: room in a listener's queue, and acknowledgements. */
+#define RETRY_PAUSE CC_MILLISECOND
+
+enum {
+    /* So that one busy peer cannot hide another's death. */
+    FRAMES_PER_ROUND = 256
+};
+
+static bool on_this_node(const cc_group_t *group, int rank)
+{
+    return group->members[rank].node == group->members[group->rank].node;
+}
+
+static void activate(cc_switchboard_t *board, cc_peer_t *peer)
+{
+    if (cc_list_empty(&peer->active))
+        cc_list_append(&board->active, &peer->active);
+}
+
+static void attach(cc_switchboard_t *board, cc_peer_t *peer, cc_stream_t *stream)
+{
+    stream->body_limit = CCOMM_MAX_MESSAGE_BYTES;
+    stream->takes_fds = on_this_node(board->group, peer->rank);
+    *(peer->sender ? &peer->spare : &peer->sender) = stream;
+    activate(board, peer);
+}
+
+static void hang_up(cc_peer_t *peer)
+{
+    cc_stream_close(&peer->sender);
+    cc_stream_close(&peer->spare);
+    peer->said_goodbye = false;
+    peer->finished = true;
+}
+
+static void admit(void *data, cc_stream_t *stream, const cc_hello_t *hello)
+{
+    cc_switchboard_t *board = data;
+    const cc_group_t *group = board->group;
+    cc_peer_t *peer = NULL;
+    if (hello->size == group->size && hello->rank != group->rank &&
+        hello->nonce == (uint64_t)group->rank) {
+        pthread_mutex_lock(&board->mailbox->lock);
+        peer = cc_mailbox_peer(board->mailbox, hello->rank);
+        pthread_mutex_unlock(&board->mailbox->lock);
+    }
+    if (peer && !peer->spare)
+        attach(board, peer, stream);
+    else
+        cc_stream_close(&stream);
+}
+
+static void serve_lobbies(cc_switchboard_t *board, const cc_poller_t *poller)
+{
+    for (int i = 0; i < CC_LISTENER_COUNT; i++) {
+        if (cc_lobby_serve(&board->lobbies[i], poller) == CCOMM_OK || board->warned)
+            continue;
+        board->warned = true;
+        cc_log(board->group->logger, CCOMM_LOG_WARN, "rank %d: %s", board->group->rank,
+               ccomm_last_error());
+    }
+}
+
+static void report_parting(cc_switchboard_t *board, cc_peer_t *peer, cc_departure_t how,
+                           const char *reason)
+{
+    pthread_mutex_lock(&board->mailbox->lock);
+    bool is_news =
+        cc_mailbox_part(board->mailbox, peer, CC_PEER_DEPARTED, reason) && !board->mailbox->stopped;
+    cc_frames_free(&peer->outbox);
+    pthread_mutex_unlock(&board->mailbox->lock);
+    if (!is_news)
+        return;
+    cc_log(board->group->logger, CCOMM_LOG_DEBUG, "rank %d: %s", board->group->rank, peer->reason);
+    if (board->callbacks.on_departure)
+        board->callbacks.on_departure(board->callbacks.data, peer->rank, how, peer->reason);
+}
+
+static void depart(cc_switchboard_t *board, cc_peer_t *peer, cc_departure_t how, const char *reason)
+{
+    hang_up(peer);
+    report_parting(board, peer, how, reason);
+}
+
+static void say_goodbye(cc_peer_t *peer, cc_departure_t how, const char *reason)
+{
+    cc_writer_t body = {0};
+    cc_goodbye_write(&body, how, reason);
+    peer->said_goodbye = true;
+    if (cc_stream_queue(peer->sender, CC_FRAME_GOODBYE, &body) != CCOMM_OK)
+        hang_up(peer);
+}
+
+/* For a fault on this side, which this thread's error text describes. The peer is told of it. */
+static void give_up(cc_switchboard_t *board, cc_peer_t *peer)
+{
+    char reason[CC_MESSAGE_BYTES];
+    snprintf(reason, sizeof reason, "rank %d lost its connection with rank %d: %s",
+             board->group->rank, peer->rank, ccomm_last_error());
+    if (peer->sender && !peer->said_goodbye)
+        say_goodbye(peer, CC_PEER_ABORTED, reason);
+    if (peer->sender)
+        cc_stream_flush(peer->sender);
+    depart(board, peer, CC_PEER_ABORTED, reason);
+}
+
+/*
+ * After a stream has ended or a dial has failed. The peer's messages may yet be on a stream that it
+ * opened and that is still in a lobby; if so, the end of that stream is its departure.
+ */
+static void suspect(cc_switchboard_t *board, cc_peer_t *peer)
+{
+    char reason[CC_MESSAGE_BYTES];
+    snprintf(reason, sizeof reason,
+             "rank %d at %s has died, has destroyed its communicator or cannot be reached (%s)",
+             peer->rank, cc_address_text(&board->group->members[peer->rank].address).text,
+             ccomm_last_error());
+    serve_lobbies(board, NULL);
+    if (!peer->sender) {
+        depart(board, peer, CC_PEER_DIED, reason);
+        return;
+    }
+    /* Frames may have been lost with the other stream, so none may follow them on this one. */
+    if (!peer->said_goodbye)
+        say_goodbye(peer, CC_PEER_ABORTED, reason);
+}
+
+static void deliver(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *frame)
+{
+    cc_mailbox_t *mailbox = board->mailbox;
+    bool is_notice = frame->header.space == CC_SPACE_NOTICE;
+    pthread_mutex_lock(&mailbox->lock);
+    bool wanted = peer->state == CC_PEER_PRESENT && !mailbox->stopped;
+    if (wanted && !is_notice) {
+        cc_list_append(&peer->inbox, &frame->node);
+        cc_mailbox_announce(mailbox);
+        frame = NULL;
+    }
+    pthread_mutex_unlock(&mailbox->lock);
+    if (frame && wanted && board->callbacks.on_notice)
+        board->callbacks.on_notice(board->callbacks.data, peer->rank, frame->header.tag,
+                                   cc_reader_of(&frame->body));
+    cc_frame_free(frame);
+}
+
+static void handle_frame(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *frame)
+{
+    if (frame->header.type == CC_FRAME_MESSAGE) {
+        deliver(board, peer, frame);
+        return;
+    }
+    cc_departure_t how;
+    char reason[CC_MESSAGE_BYTES];
+    if (frame->header.type == CC_FRAME_GOODBYE &&
+        cc_goodbye_parse(cc_reader_of(&frame->body), &how, reason)) {
+        depart(board, peer, how, reason);
+    } else {
+        cc_describe("it sent a malformed message");
+        give_up(board, peer);
+    }
+    cc_frame_free(frame);
+}
+
+static void lose_stream(cc_switchboard_t *board, cc_peer_t *peer, cc_stream_t **stream)
+{
+    cc_stream_close(stream);
+    if (!peer->sender) {
+        peer->sender = peer->spare;
+        peer->spare = NULL;
+    }
+    suspect(board, peer);
+}
+
+static void receive_frames(cc_switchboard_t *board, cc_peer_t *peer, cc_stream_t **stream)
+{
+    if (!*stream || !cc_poller_ready(board->poller, (*stream)->slot))
+        return;
+    for (int i = 0; i < FRAMES_PER_ROUND && *stream; i++) {
+        cc_frame_t *frame;
+        ccomm_status_t status = cc_stream_receive(*stream, &frame);
+        if (status == CCOMM_OK) {
+            handle_frame(board, peer, frame);
+            continue;
+        }
+        if (status == CCOMM_ERR_PEER_LOST)
+            lose_stream(board, peer, stream);
+        else if (status != CCOMM_PENDING)
+            give_up(board, peer);
+        return;
+    }
+}
+
+static void dial(cc_switchboard_t *board, cc_peer_t *peer)
+{
+    const cc_group_t *group = board->group;
+    const cc_member_t *member = &group->members[peer->rank];
+    cc_address_t address =
+        on_this_node(group, peer->rank) ? cc_address_local(member->local_name) : member->address;
+    cc_hello_t hello = {CC_PROTOCOL_VERSION, group->rank, group->size, 0, (uint64_t)peer->rank};
+    cc_stream_t *stream;
+    ccomm_status_t status = cc_stream_dial(&address, group->token, &hello, &stream);
+    if (status == CCOMM_OK)
+        attach(board, peer, stream);
+    else if (status == CCOMM_ERR_PEER_LOST)
+        suspect(board, peer);
+    else if (status != CCOMM_PENDING)
+        give_up(board, peer);
+}
+
+static cc_peer_state_t take_outbox(cc_switchboard_t *board, cc_peer_t *peer, cc_list_t *frames)
+{
+    pthread_mutex_lock(&board->mailbox->lock);
+    for (cc_list_t *node; (node = cc_list_take(&peer->outbox));)
+        cc_list_append(frames, node);
+    cc_peer_state_t state = peer->state;
+    pthread_mutex_unlock(&board->mailbox->lock);
+    return state;
+}
+
+static void fill_sender(cc_switchboard_t *board, cc_peer_t *peer)
+{
+    cc_peer_state_t state = take_outbox(board, peer, &peer->sender->output);
+    if (state == CC_PEER_PRESENT && !board->stopped)
+        return;
+
+    int rank = board->group->rank;
+    if (state != CC_PEER_PRESENT)
+        cc_describe("rank %d gave up on rank %d: %s", rank, peer->rank, peer->reason);
+    else if (board->how == CC_PEER_CLOSED)
+        cc_describe("rank %d has destroyed its communicator", rank);
+    else
+        cc_describe("rank %d has aborted", rank);
+    say_goodbye(peer, state == CC_PEER_PRESENT ? board->how : CC_PEER_ABORTED, ccomm_last_error());
+}
+
+static void serve_self(cc_switchboard_t *board, cc_peer_t *self)
+{
+    cc_list_t notices;
+    cc_list_init(&notices);
+    take_outbox(board, self, &notices);
+    for (cc_list_t *node; (node = cc_list_take(&notices));)
+        deliver(board, self, CC_CONTAINER(node, cc_frame_t, node));
+    self->finished = true;
+}
+
+static void serve_peer(cc_switchboard_t *board, cc_peer_t *peer)
+{
+    if (peer->rank == board->group->rank)
+        serve_self(board, peer);
+    if (!peer->sender && !peer->finished)
+        dial(board, peer);
+    receive_frames(board, peer, &peer->spare);
+    receive_frames(board, peer, &peer->sender);
+    if (peer->sender && !peer->said_goodbye)
+        fill_sender(board, peer);
+    if (peer->sender)
+        cc_stream_flush(peer->sender);
+    else if (peer->finished)
+        cc_list_remove(&peer->active);
+}
+
+static void read_mailbox(cc_switchboard_t *board)
+{
+    cc_mailbox_t *mailbox = board->mailbox;
+    pthread_mutex_lock(&mailbox->lock);
+    for (cc_list_t *node; (node = cc_list_take(&mailbox->requests));)
+        activate(board, CC_CONTAINER(node, cc_peer_t, request));
+    board->stopped = mailbox->stopped;
+    board->how = mailbox->how;
+    if (mailbox->closing && !board->closing_since)
+        board->closing_since = cc_now();
+    pthread_mutex_unlock(&mailbox->lock);
+}
+
+static bool worth_lingering_for(const cc_switchboard_t *board, const cc_peer_t *peer, uint64_t now)
+{
+    uint64_t progress_at = board->closing_since;
+    if (peer->sender) {
+        if (peer->said_goodbye && cc_stream_delivered(peer->sender))
+            return false;
+        if (peer->sender->sent_at > progress_at)
+            progress_at = peer->sender->sent_at;
+    }
+    return now < progress_at + IDLE_LINGER && now < board->closing_since + TOTAL_LINGER;
+}
+
+static bool may_close(const cc_switchboard_t *board)
+{
+    if (!board->closing_since)
+        return false;
+    uint64_t now = cc_now();
+    CC_LIST_EACH (node, &board->active)
+        if (worth_lingering_for(board, CC_CONTAINER(node, cc_peer_t, active), now))
+            return false;
+    return true;
+}
+
+static void await_work(cc_switchboard_t *board)
+{
+    cc_poller_t *poller = board->poller;
+    cc_poller_begin(poller);
+    for (int i = 0; i < CC_LISTENER_COUNT; i++)
+        cc_lobby_watch(&board->lobbies[i], poller);
+    CC_LIST_EACH (node, &board->active) {
+        cc_peer_t *peer = CC_CONTAINER(node, cc_peer_t, active);
+        if (peer->sender)
+            cc_stream_watch(peer->sender, poller);
+        if (peer->spare)
+            cc_stream_watch(peer->spare, poller);
+        if (!peer->sender || board->closing_since)
+            cc_poller_until(poller, cc_deadline_after(RETRY_PAUSE));
+        /* It was admitted too late in the round to be served. */
+        if (peer->sender && board->stopped && !peer->said_goodbye)
+            cc_poller_until(poller, 0);
+    }
+    cc_poller_wait(poller);
+}
+
+void cc_switchboard_init(cc_switchboard_t *board, const cc_group_t *group, cc_mailbox_t *mailbox,
+                         cc_poller_t *poller, const cc_bootstrap_callbacks_t *callbacks,
+                         int listeners[CC_LISTENER_COUNT])
+{
+    *board = (cc_switchboard_t){
+        .group = group, .mailbox = mailbox, .poller = poller, .callbacks = *callbacks};
+    cc_list_init(&board->active);
+    for (int i = 0; i < CC_LISTENER_COUNT; i++) {
+        cc_lobby_init(&board->lobbies[i], group->token, admit, board);
+        board->lobbies[i].listener = listeners[i];
+        listeners[i] = -1;
+    }
+}
+
+void cc_switchboard_run(cc_switchboard_t *board)
+{
+    for (;;) {
+        read_mailbox(board);
+        serve_lobbies(board, board->closing_since ? NULL : board->poller);
+        CC_LIST_EACH (node, &board->active)
+            serve_peer(board, CC_CONTAINER(node, cc_peer_t, active));
+        if (may_close(board))
+            break;
+        await_work(board);
+    }
+    for (int i = 0; i < CC_LISTENER_COUNT; i++)
+        cc_lobby_close(&board->lobbies[i]);
+    for (cc_list_t *node; (node = cc_list_take(&board->active));)
+        hang_up(CC_CONTAINER(node, cc_peer_t, active));
+}
