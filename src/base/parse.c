@@ -45,6 +45,11 @@ static bool spells_any(const char *text, const char *spellings)
     return false;
 }
 
+static uint64_t greatest_common_divisor(uint64_t a, uint64_t b)
+{
+    return b == 0 ? a : greatest_common_divisor(b, a % b);
+}
+
 /* A decimal number and a unit that make a whole count. strtod() would heed the locale. */
 static bool parse_scaled(const char *text, const unit_t *units, uint64_t *value)
 {
@@ -68,10 +73,16 @@ static bool parse_scaled(const char *text, const unit_t *units, uint64_t *value)
     }
     while (units->spellings && !spells_any(text, units->spellings))
         units++;
-    if (!any_digit || !units->spellings || __builtin_mul_overflow(digits, units->scale, &digits) ||
-        digits % divisor != 0)
+    if (!any_digit || !units->spellings)
         return false;
-    *value = digits / divisor;
+
+    /* Cancels first, or a long fraction would overflow although its value fits. */
+    uint64_t common = greatest_common_divisor(units->scale, divisor);
+    divisor /= common;
+    if (digits % divisor != 0 ||
+        __builtin_mul_overflow(digits / divisor, units->scale / common, &digits))
+        return false;
+    *value = digits;
     return true;
 }
 
