@@ -1,0 +1,5 @@
+foreach(topic parse status wire)
+    ccomm_test_program(base_${topic}_test ${topic}_test.c)
+    target_link_libraries(base_${topic}_test PRIVATE ccomm_base)
+    ccomm_test(base.${topic} COMMAND base_${topic}_test)
+endforeach()

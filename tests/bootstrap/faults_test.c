@@ -1,0 +1,131 @@
+/* Fails each allocation and system call of a group's life in turn, through the linker's --wrap. */
+#include <errno.h>
+#include <ifaddrs.h>
+#include <stdio.h>
+
+#include "bootstrap/ranks.h"
+
+/* The call that brings this from 1 to 0 fails. */
+static atomic_int countdown;
+
+static bool fails_now(int error)
+{
+    if (atomic_load(&countdown) <= 0 || atomic_fetch_sub(&countdown, 1) != 1)
+        return false;
+    errno = error;
+    return true;
+}
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and lists. */
+#define WRAP(type, name, error, result, parameters, arguments)        \
+    type __real_##name parameters;                                    \
+    type __wrap_##name parameters;                                    \
+    type __wrap_##name parameters                                     \
+    {                                                                 \
+        return fails_now(error) ? (result) : __real_##name arguments; \
+    }
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+/* clang-format off */
+WRAP(void *, malloc, ENOMEM, NULL, (size_t bytes), (bytes))
+WRAP(void *, calloc, ENOMEM, NULL, (size_t count, size_t bytes), (count, bytes))
+WRAP(void *, realloc, ENOMEM, NULL, (void *old, size_t bytes), (old, bytes))
+WRAP(int, socket, EMFILE, -1, (int family, int type, int kind), (family, type, kind))
+WRAP(int, socketpair, EMFILE, -1, (int family, int type, int kind, int *ends),
+     (family, type, kind, ends))
+WRAP(int, bind, ENOMEM, -1, (int fd, const void *to, socklen_t length), (fd, to, length))
+WRAP(int, listen, ENOMEM, -1, (int fd, int backlog), (fd, backlog))
+WRAP(int, connect, ENOBUFS, -1, (int fd, const void *to, socklen_t length), (fd, to, length))
+WRAP(int, accept4, EMFILE, -1, (int fd, void *from, socklen_t *length, int flags),
+     (fd, from, length, flags))
+WRAP(int, eventfd, EMFILE, -1, (unsigned count, int flags), (count, flags))
+WRAP(int, getifaddrs, ENOMEM, -1, (struct ifaddrs **list), (list))
+WRAP(ssize_t, getrandom, ENOSYS, -1, (void *data, size_t bytes, unsigned flags),
+     (data, bytes, flags))
+WRAP(ssize_t, sendmsg, ENOBUFS, -1, (int fd, const struct msghdr *message, int flags),
+     (fd, message, flags))
+WRAP(ssize_t, recv, EINTR, -1, (int fd, void *data, size_t bytes, int flags),
+     (fd, data, bytes, flags))
+WRAP(int, pthread_create, EAGAIN, EAGAIN,
+     (pthread_t *thread, const pthread_attr_t *options, void *(*run)(void *), void *argument),
+     (thread, options, run, argument))
+/* clang-format on */
+
+/* Stops at the first error of either rank, since the other may rightly wait for its deadline. */
+static ccomm_status_t await_both(rank_t *ranks)
+{
+    for (;;) {
+        ccomm_status_t first = cc_bootstrap_test(ranks[0].bootstrap);
+        if (first != CCOMM_OK && first != CCOMM_PENDING)
+            return first;
+        ccomm_status_t second = cc_bootstrap_test(ranks[1].bootstrap);
+        if (second != CCOMM_PENDING && (second != CCOMM_OK || first == CCOMM_OK))
+            return second;
+        cc_sleep(100 * CC_MICROSECOND);
+    }
+}
+
+static ccomm_status_t meet_and_talk(rank_t *ranks)
+{
+    ccomm_status_t status = rank_start(&ranks[0]);
+    if (status == CCOMM_OK)
+        status = rank_start(&ranks[1]);
+    if (status == CCOMM_OK)
+        status = await_both(ranks);
+    for (int from = 0; from < 2 && status == CCOMM_OK; from++) {
+        char byte = 0;
+        status = cc_bootstrap_send(ranks[from].bootstrap, 1 - from, 0, "x", 1);
+        if (status == CCOMM_OK)
+            status = cc_bootstrap_receive(ranks[1 - from].bootstrap, from, 0, &byte, 1);
+        assert_true(status != CCOMM_OK || byte == 'x');
+    }
+    return status;
+}
+
+/* Returns whether the fault was reached. */
+static bool live_with_fault(int call, bool by_id)
+{
+    ports_t ports;
+    ccomm_id_t id = {{0}};
+    assert_true(ports_reserve(&ports, "127.0.0.1", 0, 1));
+    rank_t *ranks = ranks_create(2, by_id ? NULL : ports.address);
+    for (int i = 0; i < 2; i++) {
+        ranks[i].config.id = by_id ? &id : NULL;
+        ranks[i].config.ranks_per_node = by_id;
+        ranks[i].config.setup_timeout_ns = CC_SECOND;
+        /* A port that comes up again must not look like another attempt of the same job. */
+        snprintf(ranks[i].settings.token, CC_SETTING_TEXT_BYTES, "%d", call);
+    }
+
+    atomic_store(&countdown, call);
+    ccomm_status_t created = by_id ? ccomm_id_create(&id) : CCOMM_OK;
+    ccomm_status_t status = created == CCOMM_OK ? meet_and_talk(ranks) : created;
+    ranks_close(ranks, 2);
+    if (by_id && created == CCOMM_OK)
+        assert_ok(ccomm_id_discard(&id));
+    bool reached = atomic_exchange(&countdown, 0) <= 0;
+    if (!reached)
+        assert_ok(status);
+    ports_release(&ports);
+    return reached;
+}
+
+static void every_fault_ends_in_a_status_and_leaks_nothing(void **state)
+{
+    (void)state;
+    int descriptors = count_descriptors();
+    for (int by_id = 0; by_id < 2; by_id++) {
+        int call = 1;
+        for (; live_with_fault(call, by_id); call++)
+            assert_falls_to(count_descriptors, descriptors);
+        assert_true(call > 50);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        bootstrap_test(every_fault_ends_in_a_status_and_leaks_nothing),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

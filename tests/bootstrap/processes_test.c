@@ -1,0 +1,216 @@
+/* Ranks in other processes, which exit, die and freeze. Each test forks before it has threads. */
+#include <signal.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "bootstrap/ranks.h"
+
+static ports_t ports;
+
+static rank_t *create_ranks(int size, int ranks_per_node)
+{
+    assert_true(ports_reserve(&ports, "127.0.0.1", 0, 1));
+    rank_t *ranks = ranks_create(size, ports.address);
+    for (int i = 0; i < size; i++)
+        ranks[i].config.ranks_per_node = ranks_per_node;
+    return ranks;
+}
+
+static void destroy_ranks(rank_t *ranks, int size)
+{
+    ranks_close(ranks, size);
+    ports_release(&ports);
+}
+
+static ccomm_status_t form_groups_in_turn(rank_t *rank)
+{
+    ccomm_status_t status = CCOMM_OK;
+    for (int round = 0; round < 10 && status == CCOMM_OK; round++) {
+        status = rank_meet(rank);
+        if (status == CCOMM_OK)
+            status = gather_ranks(rank);
+        rank_close(rank);
+    }
+    return status;
+}
+
+static void new_processes_join_later_groups_at_one_address(void **state)
+{
+    (void)state;
+    rank_t *ranks = create_ranks(6, 2);
+    for (int generation = 0; generation < 2; generation++) {
+        pid_t children[6];
+        for (int i = 1; i < 6; i++)
+            children[i] = rank_fork(&ranks[i], form_groups_in_turn);
+        assert_ok(form_groups_in_turn(&ranks[0]));
+        for (int i = 1; i < 6; i++)
+            assert_child_succeeds(children[i]);
+    }
+    destroy_ranks(ranks, 6);
+}
+
+static int id_pipe[2];
+
+static ccomm_status_t create_id_meet_and_exit(rank_t *rank)
+{
+    ccomm_id_t id;
+    ccomm_status_t status = ccomm_id_create(&id);
+    if (status == CCOMM_OK && write(id_pipe[1], &id, sizeof id) != sizeof id)
+        status = cc_fail_errno("cannot pass the id on");
+    rank->config.id = &id;
+    if (status == CCOMM_OK)
+        status = rank_meet(rank);
+    rank->config.id = NULL;
+    return status;
+}
+
+static void an_ids_creator_may_exit_as_soon_as_it_has_met(void **state)
+{
+    (void)state;
+    assert_int_equal(pipe(id_pipe), 0);
+    for (int round = 0; round < 10; round++) {
+        ccomm_id_t id;
+        rank_t *ranks = ranks_create(4, NULL);
+        pid_t child = rank_fork(&ranks[0], create_id_meet_and_exit);
+        assert_int_equal(read(id_pipe[0], &id, sizeof id), sizeof id);
+        assert_fails(ccomm_id_discard(&id), CCOMM_ERR_INVALID, "another process");
+        for (int i = 1; i < 4; i++)
+            ranks[i].config.id = &id;
+        ranks_meet(ranks + 1, 3);
+        assert_child_succeeds(child);
+        ranks_close(ranks, 4);
+    }
+    close(id_pipe[0]);
+    close(id_pipe[1]);
+}
+
+static ccomm_status_t gather_and_idle(rank_t *rank)
+{
+    ccomm_status_t status = rank_meet(rank);
+    if (status == CCOMM_OK)
+        status = gather_ranks(rank);
+    if (status == CCOMM_OK)
+        cc_sleep(PATIENT);
+    return status;
+}
+
+static ccomm_status_t enter_barrier_and_leave(rank_t *rank)
+{
+    ccomm_status_t status = cc_bootstrap_barrier(rank->bootstrap);
+    rank_close(rank);
+    return status;
+}
+
+static void a_killed_rank_ends_everyones_barrier(void **state)
+{
+    (void)state;
+    for (int ranks_per_node = 0; ranks_per_node < 2; ranks_per_node++) {
+        rank_t *ranks = create_ranks(8, ranks_per_node);
+        pid_t child = rank_fork(&ranks[7], gather_and_idle);
+        ranks_meet(ranks, 7);
+        ranks_run(ranks, 7, gather_ranks);
+        for (int i = 0; i < 7; i++)
+            rank_spawn(&ranks[i], enter_barrier_and_leave);
+        cc_sleep(20 * CC_MILLISECOND);
+
+        uint64_t start = cc_now();
+        kill_child(child);
+        for (int i = 0; i < 7; i++)
+            assert_fails(rank_join(&ranks[i]), CCOMM_ERR_PEER_LOST, "rank 7 at 127.0.0.1:");
+        uint64_t elapsed = cc_now() - start;
+        print_message("7 ranks knew of a death after %s\n", cc_duration_text(elapsed).text);
+        assert_true(elapsed < PROMPTLY);
+        destroy_ranks(ranks, 8);
+    }
+}
+
+static void freeze(pid_t child)
+{
+    assert_int_equal(kill(child, SIGSTOP), 0);
+    assert_int_equal(waitpid(child, NULL, WUNTRACED), child);
+}
+
+/* Gives two ranks. Rank 1 is frozen, and rank 0 is stuck in the middle of a message to it. */
+static rank_t *send_to_a_frozen_peer(int ranks_per_node, pid_t *child)
+{
+    static unsigned char data[32 << 20];
+    rank_t *ranks = create_ranks(2, ranks_per_node);
+    *child = rank_fork(&ranks[1], gather_and_idle);
+    assert_ok(rank_meet(&ranks[0]));
+    assert_ok(gather_ranks(&ranks[0]));
+    freeze(*child);
+    assert_ok(cc_bootstrap_send(ranks[0].bootstrap, 1, 0, data, sizeof data));
+    return ranks;
+}
+
+static void a_peer_killed_mid_write_raises_no_signal(void **state)
+{
+    (void)state;
+    for (int ranks_per_node = 0; ranks_per_node < 2; ranks_per_node++) {
+        pid_t child;
+        rank_t *ranks = send_to_a_frozen_peer(ranks_per_node, &child);
+        kill_child(child);
+        rank_await_departure(&ranks[0], 1, CC_PEER_DIED, "rank 1");
+        destroy_ranks(ranks, 2);
+    }
+}
+
+static void closing_does_not_wait_for_a_frozen_peer(void **state)
+{
+    (void)state;
+    for (int ranks_per_node = 0; ranks_per_node < 2; ranks_per_node++) {
+        pid_t child;
+        rank_t *ranks = send_to_a_frozen_peer(ranks_per_node, &child);
+        uint64_t start = cc_now();
+        destroy_ranks(ranks, 2);
+        assert_true(cc_now() - start < PROMPTLY);
+        kill_child(child);
+    }
+}
+
+static rank_t *rank_to_close;
+
+static void close_at_exit(void)
+{
+    rank_close(rank_to_close);
+}
+
+static ccomm_status_t meet_and_exit(rank_t *rank)
+{
+    ccomm_status_t status = rank_meet(rank);
+    if (status == CCOMM_OK)
+        status = cc_bootstrap_send(rank->bootstrap, 0, 0, "x", 1);
+    rank_to_close = rank;
+    if (rank->config.rank == 1)
+        atexit(close_at_exit);
+    exit(status != CCOMM_OK);
+}
+
+static void a_process_may_exit_without_closing_or_close_as_it_exits(void **state)
+{
+    (void)state;
+    char byte;
+    rank_t *ranks = create_ranks(3, 0);
+    pid_t tidy = rank_fork(&ranks[1], meet_and_exit);
+    pid_t careless = rank_fork(&ranks[2], meet_and_exit);
+    assert_ok(rank_meet(&ranks[0]));
+    assert_child_succeeds(tidy);
+    assert_child_succeeds(careless);
+    assert_ok(cc_bootstrap_receive(ranks[0].bootstrap, 1, 0, &byte, 1));
+    assert_fails(cc_bootstrap_receive(ranks[0].bootstrap, 2, 1, &byte, 1), CCOMM_ERR_PEER_LOST,
+                 "rank 2");
+    destroy_ranks(ranks, 3);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        bootstrap_test(new_processes_join_later_groups_at_one_address),
+        bootstrap_test(an_ids_creator_may_exit_as_soon_as_it_has_met),
+        bootstrap_test(a_killed_rank_ends_everyones_barrier),
+        bootstrap_test(a_peer_killed_mid_write_raises_no_signal),
+        bootstrap_test(closing_does_not_wait_for_a_frozen_peer),
+        bootstrap_test(a_process_may_exit_without_closing_or_close_as_it_exits),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
