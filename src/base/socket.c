@@ -101,7 +101,7 @@ ssize_t cc_socket_send(int fd, const struct iovec *parts, size_t part_count, con
         memset(&control, 0, sizeof control);
         message.msg_control = control.bytes;
         message.msg_controllen = CMSG_SPACE(fd_count * sizeof *fds);
-        struct cmsghdr *header = (struct cmsghdr *)(void *)control.bytes;
+        struct cmsghdr *header = message.msg_control;
         header->cmsg_level = SOL_SOCKET;
         header->cmsg_type = SCM_RIGHTS;
         header->cmsg_len = CMSG_LEN(fd_count * sizeof *fds);
@@ -174,4 +174,12 @@ void cc_socket_close(int *fd)
     close(*fd);
     *fd = -1;
     errno = error;
+}
+
+void cc_socket_reset(int *fd)
+{
+    struct linger at_once = {.l_onoff = 1, .l_linger = 0};
+    setsockopt(*fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+    close(*fd);
+    *fd = -1;
 }

@@ -47,4 +47,10 @@ bool cc_socket_delivered(int fd);
 /* Ends the socket even if a forked child holds a copy. Sets `*fd` to -1, and ignores -1. */
 void cc_socket_close(int *fd);
 
+/*
+ * Closes a socket whose peer has finished with it, discarding what is unsent. This leaves no port
+ * in TIME_WAIT, where a job that rebuilds its groups quickly would use up all of them.
+ */
+void cc_socket_reset(int *fd);
+
 #endif

@@ -1,5 +1,6 @@
 /* Ranks in other processes, which exit, die and freeze. Each test forks before it has threads. */
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -168,6 +169,42 @@ static void closing_does_not_wait_for_a_frozen_peer(void **state)
     }
 }
 
+static ccomm_status_t receive_without_room_for_descriptors(rank_t *rank)
+{
+    char byte;
+    ccomm_status_t status = rank_meet(rank);
+    if (status == CCOMM_OK)
+        status = gather_ranks(rank);
+    if (status == CCOMM_OK && setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, 64}) != 0)
+        status = cc_fail_errno("cannot lower the limit");
+    if (status == CCOMM_OK)
+        status = cc_bootstrap_send(rank->bootstrap, 0, 0, "x", 1);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_bootstrap_receive(rank->bootstrap, 0, 0, &byte, 1);
+    return status == CCOMM_ERR_PEER_LOST && strstr(ccomm_last_error(), "ulimit -n")
+               ? CCOMM_OK
+               : CCOMM_ERR_MISMATCH;
+}
+
+static void a_receiver_out_of_descriptors_names_the_limit_at_both_ends(void **state)
+{
+    (void)state;
+    char byte;
+    rank_t *ranks = create_ranks(2, 0);
+    pid_t child = rank_fork(&ranks[1], receive_without_room_for_descriptors);
+    assert_ok(rank_meet(&ranks[0]));
+    assert_ok(gather_ranks(&ranks[0]));
+    assert_ok(cc_bootstrap_receive(ranks[0].bootstrap, 1, 0, &byte, 1));
+    cc_writer_t message = {0};
+    for (int i = 0; i < 100; i++)
+        cc_write_fd(&message, STDERR_FILENO);
+    assert_ok(cc_bootstrap_post(ranks[0].bootstrap, 1, CC_SPACE_SETUP, 0, &message));
+    rank_await_departure(&ranks[0], 1, CC_PEER_ABORTED, "ulimit -n");
+    assert_child_succeeds(child);
+    destroy_ranks(ranks, 2);
+}
+
 static rank_t *rank_to_close;
 
 static void close_at_exit(void)
@@ -210,6 +247,7 @@ int main(void)
         bootstrap_test(a_killed_rank_ends_everyones_barrier),
         bootstrap_test(a_peer_killed_mid_write_raises_no_signal),
         bootstrap_test(closing_does_not_wait_for_a_frozen_peer),
+        bootstrap_test(a_receiver_out_of_descriptors_names_the_limit_at_both_ends),
         bootstrap_test(a_process_may_exit_without_closing_or_close_as_it_exits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

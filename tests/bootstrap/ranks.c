@@ -59,6 +59,9 @@ bool ports_reserve(ports_t *ports, const char *host, uint16_t first, int count)
     assert_true(cc_address_from_numbers(host, &address));
     for (int tries = first ? 1 : 100; tries > 0; tries--) {
         *ports = (ports_t){.first = first};
+        /* Among the ports that the kernel hands out, a busy machine has no free run. */
+        if (first == 0 && count > 1)
+            ports->first = (uint16_t)(10000 + cc_now() % 9973);
         bool reserved = true;
         while (reserved && ports->count < count)
             reserved = reserve_next(ports, &address);

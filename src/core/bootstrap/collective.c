@@ -253,8 +253,9 @@ static ccomm_status_t exchange(collective_t *collective)
     if (status == CCOMM_OK && rank != 0)
         status = await_neighbours(collective, collective->neighbour_count);
     /* The largest subtree first, since it has the furthest to go. */
-    for (int i = collective->child_count - 1; i >= 0 && status == CCOMM_OK; i--)
-        status = send_span(collective, collective->neighbours[i].rank, subtree(collective, 0));
+    for (int step = reach(rank) / 2; step > 0 && status == CCOMM_OK; step /= 2)
+        if (rank + step < collective->group->size)
+            status = send_span(collective, rank + step, subtree(collective, 0));
     return status;
 }
 

@@ -281,6 +281,7 @@ static ccomm_status_t hear_root(cc_meeting_t *meeting, const cc_frame_t *frame)
     if (meeting->stage == CC_MEETING_LOCATED && frame->header.type == CC_FRAME_NODES &&
         cc_nodes_parse(body, group->size, group->members)) {
         meeting->next_attempt = 0;
+        cc_stream_reset(&meeting->stream);
         return CCOMM_OK;
     }
     ccomm_status_t status = heed_refusal(meeting, frame);

@@ -83,6 +83,13 @@ void cc_stream_close(cc_stream_t **stream)
     *stream = NULL;
 }
 
+void cc_stream_reset(cc_stream_t **stream)
+{
+    if (*stream)
+        cc_socket_reset(&(*stream)->fd);
+    cc_stream_close(stream);
+}
+
 ccomm_status_t cc_stream_queue(cc_stream_t *stream, cc_frame_type_t type, cc_writer_t *body)
 {
     cc_frame_t *frame = cc_frame_create(type, body);

@@ -47,6 +47,9 @@ ccomm_status_t cc_stream_dial(const cc_address_t *address, const unsigned char k
 /* Sets `*stream` to null, and ignores null. */
 void cc_stream_close(cc_stream_t **stream);
 
+/* The same, after the other end's last word: see cc_socket_reset(). */
+void cc_stream_reset(cc_stream_t **stream);
+
 /* Takes over `body` whatever the result. */
 ccomm_status_t cc_stream_queue(cc_stream_t *stream, cc_frame_type_t type, cc_writer_t *body);
 

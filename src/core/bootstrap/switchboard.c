@@ -169,6 +169,8 @@ static void handle_frame(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *f
     char reason[CC_MESSAGE_BYTES];
     if (frame->header.type == CC_FRAME_GOODBYE &&
         cc_goodbye_parse(cc_reader_of(&frame->body), &how, reason)) {
+        cc_stream_reset(&peer->sender);
+        cc_stream_reset(&peer->spare);
         depart(board, peer, how, reason);
     } else {
         cc_describe("it sent a malformed message");
