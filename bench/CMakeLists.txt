@@ -1,0 +1,29 @@
+# ccomm_bench_program(TARGET WITH_CUDA) builds the program. The tests build a faulty copy with it.
+function(ccomm_bench_program target with_cuda)
+    set(root ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+    file(GLOB with_kernels CONFIGURE_DEPENDS ${root}/benchmarks/*.c)
+    list(APPEND with_kernels ${root}/harness/data.c)
+    set(host_only harness/case.c harness/cpu.c harness/fixture.c harness/host.c harness/trial.c
+                  program/fail.c program/main.c program/options.c program/output.c
+                  program/progress.c program/rank.c program/table.c)
+    list(TRANSFORM host_only PREPEND ${root}/)
+
+    add_executable(${target} ${with_kernels} ${host_only})
+    target_compile_definitions(${target} PRIVATE BENCH_HAS_CUDA=$<BOOL:${with_cuda}>)
+    # Static, so that the flags can use the parser of the library's settings.
+    target_include_directories(${target} PRIVATE ${root} ${PROJECT_SOURCE_DIR}/src)
+    target_link_libraries(${target} PRIVATE ccomm_static Threads::Threads)
+    if(NOT with_cuda)
+        return()
+    endif()
+
+    foreach(source ${with_kernels})
+        cmake_path(GET source STEM name)
+        file(CONFIGURE OUTPUT ${name}.cu CONTENT "#include \"${source}\"\n")
+        target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
+    endforeach()
+    target_sources(${target} PRIVATE ${root}/harness/gpu.c)
+    target_link_libraries(${target} PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+endfunction()
+
+ccomm_bench_program(ccomm-bench ${CCOMM_HAVE_CUDA})

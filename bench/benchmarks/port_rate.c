@@ -1,0 +1,89 @@
+/* Many puts through one port, against a bare host thread that queues one copy for each. */
+#include "kernel/port_stream.h"
+
+BENCH_STREAM(rate_batched, bench_post_run, bench_flush_port)
+BENCH_STREAM(rate_unbatched, bench_post_each, bench_flush_port)
+
+/* The floor's host thread knows the pieces, so the kernel only starts it and holds the clock. */
+CCOMM_INLINE void delegate(const bench_job_t *job, uint32_t rounds)
+{
+    bench_store_release(job->mailbox->asked, rounds);
+    bench_await(job->mailbox->done, rounds);
+}
+
+BENCH_STREAM(rate_floor, bench_do_nothing, delegate)
+
+#ifndef __CUDACC__
+#include <stdio.h>
+
+#include "harness/case.h"
+
+enum {
+    PRODUCERS = 32,
+    MERGING_PIECES = 4096,
+    SCATTERED_PIECES = 512,
+    USUAL_TOTAL_BYTES = 4 << 20,
+    MAX_PIECE_BYTES = 16 << 20,
+};
+
+static void copy_each_by_dma(const bench_service_t *service)
+{
+    const bench_job_t *job = service->job;
+    bench_device_t *device = service->device;
+    bench_await(service->mailbox->asked, job->rounds);
+    for (uint32_t round = 0; round < job->rounds; round++)
+        for (uint32_t i = 0; i < job->layout.count && job->layout.bytes != 0; i++) {
+            uint64_t offset = bench_piece_offset(job->layout, i);
+            device->ops->copy(device, (char *)job->remote.address + offset,
+                              (char *)job->local.address + offset, job->layout.bytes);
+        }
+    device->ops->drain(device);
+    bench_store_release(service->mailbox->done, job->rounds);
+}
+
+static void measure(bench_rank_t *rank, const char *pattern, bench_layout_t layout,
+                    const bench_kernel_t *kernel, uint32_t producers)
+{
+    static bench_serve_fn *const serve[BENCH_LINKS] = {[CCOMM_LINK_DMA] = copy_each_by_dma};
+    char variant[32];
+    snprintf(variant, sizeof variant, "%s %ux1", pattern, producers);
+    bench_contender_t library = {.kernel = kernel, .blocks = producers, .threads = 1};
+    bench_contender_t floor = {.kernel = &rate_floor, .blocks = 1, .threads = 1, .serve = serve};
+    bench_case_t spec = {.variant = variant,
+                         .traffic = BENCH_RATE,
+                         .layout = layout,
+                         .channel_kind = CCOMM_CHANNEL_PORT,
+                         .ring_depth = BENCH_RING_DEPTH,
+                         .library = bench_only(library),
+                         .floor = bench_only(floor)};
+    bench_measure(rank, &spec);
+}
+
+/* Every producer gets the same number. */
+static uint32_t count_pieces(uint64_t bytes, uint32_t most)
+{
+    uint32_t count = most;
+    while (count > PRODUCERS && count * bytes > USUAL_TOTAL_BYTES)
+        count /= 2;
+    return count;
+}
+
+BENCH_DEFINE(bench_port_rate)
+{
+    if (bytes > MAX_PIECE_BYTES) {
+        bench_print_skip(rank, "sizes over 16M are for port-put");
+        return;
+    }
+    uint64_t padded = bench_round_up(bytes + 1, sizeof(bench_vector_t));
+    bench_layout_t adjacent = bench_adjacent(bytes, count_pieces(bytes, MERGING_PIECES));
+    bench_layout_t strided = {bytes, bench_round_up(2 * bytes, 256), adjacent.count, false};
+    bench_layout_t scattered = {bytes, padded + BENCH_SCATTER_BYTES,
+                                count_pieces(bytes, SCATTERED_PIECES), true};
+    for (uint32_t producers = 1; producers <= PRODUCERS; producers *= PRODUCERS) {
+        measure(rank, "scattered", scattered, &rate_unbatched, producers);
+        measure(rank, "adjacent", adjacent, &rate_batched, producers);
+        measure(rank, "strided", strided, &rate_batched, producers);
+    }
+    measure(rank, "interleaved", adjacent, &rate_unbatched, PRODUCERS);
+}
+#endif

@@ -1,0 +1,52 @@
+/* One large put, sliced among blocks, against a bare copy by the same grid. */
+#include "kernel/bare_copy.h"
+#include "kernel/stream.h"
+
+CCOMM_INLINE void put_slice(const bench_job_t *job, uint32_t round)
+{
+    (void)round;
+    ccomm_team_t team = ccomm_team_slice(ccomm_team_block(), bench_block(job), job->blocks);
+    ccomm_mem_put(team, job->channel, job->remote, job->local, job->layout.bytes);
+}
+
+CCOMM_INLINE void copy_share(const bench_job_t *job, uint32_t round)
+{
+    (void)round;
+    bench_copy(bench_grid_thread(job), bench_grid_threads(job), job->remote.address,
+               job->local.address, job->layout.bytes, BENCH_MAX_DEPTH);
+}
+
+/* The release by which each block reports its end already waits for its stores. */
+BENCH_STREAM(bandwidth_library, put_slice, bench_do_nothing)
+BENCH_STREAM(bandwidth_floor, copy_share, bench_do_nothing)
+
+#ifndef __CUDACC__
+#include <stdio.h>
+
+#include "harness/case.h"
+
+enum {
+    MAX_BLOCKS = 32,
+    THREADS = 256,
+};
+
+BENCH_DEFINE(bench_put_bandwidth)
+{
+    for (uint32_t blocks = 1; blocks <= MAX_BLOCKS; blocks *= 2) {
+        if (!rank->on_gpu && blocks > (uint32_t)rank->cores)
+            return;
+        char variant[32];
+        snprintf(variant, sizeof variant, "%u block%s", blocks, blocks == 1 ? "" : "s");
+        bench_case_t spec = {.variant = variant,
+                             .traffic = BENCH_BANDWIDTH,
+                             .layout = bench_adjacent(bytes, 1),
+                             .channel_kind = CCOMM_CHANNEL_MEMORY};
+        bench_contender_t grid = {
+            .kernel = &bandwidth_library, .blocks = blocks, .threads = THREADS};
+        spec.library = bench_only(grid);
+        grid.kernel = &bandwidth_floor;
+        spec.floor = bench_only(grid);
+        bench_measure(rank, &spec);
+    }
+}
+#endif

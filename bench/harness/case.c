@@ -1,0 +1,222 @@
+/*
+ * From a case to its row: check, choose the best contenders, then time the library and the floor in
+ * turn. Every count follows from times that the ranks agree on, since a round trip takes under a
+ * microsecond between threads but milliseconds between processes that take turns on a GPU.
+ */
+#include "harness/case.h"
+
+#include <stdlib.h>
+
+#include "harness/host.h"
+#include "harness/trial.h"
+#include "program/fail.h"
+#include "program/progress.h"
+
+#define LATENCY_SAMPLE (50 * BENCH_MICROSECOND)
+#define STREAM_SAMPLE (2 * BENCH_MILLISECOND)
+#define TRIAL_TIME (500 * BENCH_MICROSECOND)
+#define CHECKING_TIME (5 * BENCH_MILLISECOND)
+#define TUNING_TIME (60 * BENCH_MILLISECOND)
+#define MEASURING_TIME (150 * BENCH_MILLISECOND)
+
+enum {
+    WARP_THREADS = 32,
+    MAX_THREADS = 1024,
+    CHECKER_THREADS = 256,
+    MAX_ROUNDS = 4096,
+    MIN_TRIALS = 3,
+    MAX_TRIALS = 2 * BENCH_MAX_PLACES,
+    MAX_TUNING_TRIALS = 8,
+};
+
+typedef struct timing {
+    bench_plan_t plan;
+    double round_ns[MAX_TRIALS * BENCH_MAX_SAMPLES];
+    uint32_t count;
+} timing_t;
+
+void bench_add_block_sizes(const bench_rank_t *rank, bench_contenders_t *contenders,
+                           const bench_kernel_t *kernel, uint64_t bytes, uint32_t thread_bytes,
+                           int count)
+{
+    uint32_t threads = rank->on_gpu ? WARP_THREADS : 1;
+    while (rank->on_gpu && threads < MAX_THREADS && (uint64_t)threads * thread_bytes < bytes)
+        threads *= 2;
+    do {
+        if (contenders->count == BENCH_MAX_CONTENDERS)
+            bench_fail("%s has too many contenders; raise BENCH_MAX_CONTENDERS", kernel->name);
+        contenders->each[contenders->count++] =
+            (bench_contender_t){.kernel = kernel, .blocks = 1, .threads = threads};
+        threads /= 2;
+    } while (--count > 0 && threads >= WARP_THREADS);
+}
+
+static int compare_times(const void *left, const void *right)
+{
+    double difference = *(const double *)left - *(const double *)right;
+    return (difference > 0) - (difference < 0);
+}
+
+/* By nearest rank. Sorts the times. */
+static double percentile(double *times, uint32_t count, uint32_t percent)
+{
+    qsort(times, count, sizeof *times, compare_times);
+    return times[(count * percent + 99) / 100 - 1];
+}
+
+static uint32_t how_many_fit(uint64_t whole, uint64_t part, uint32_t most)
+{
+    uint64_t count = whole / (part + 1);
+    return count < 1 ? 1 : count > most ? most : (uint32_t)count;
+}
+
+static bool has_time(const bench_rank_t *rank, uint64_t since, uint64_t allowed)
+{
+    return bench_tally(rank, bench_now() - since).most < allowed;
+}
+
+/* Runs a trial, fits the plan to it, and returns the slowest rank's time for a round. */
+static uint64_t calibrate(bench_fixture_t *fixture, bench_plan_t *plan, uint32_t turn)
+{
+    double times[BENCH_MAX_SAMPLES];
+    bench_run_trial(fixture, *plan, turn, times);
+    uint64_t round_ns =
+        bench_tally(fixture->rank, (uint64_t)percentile(times, plan->samples, 50)).most;
+    if (fixture->spec->traffic == BENCH_LATENCY) {
+        plan->rounds = how_many_fit(LATENCY_SAMPLE, round_ns, MAX_ROUNDS);
+        plan->samples = how_many_fit(TRIAL_TIME, round_ns * plan->rounds, BENCH_MAX_SAMPLES);
+    } else {
+        plan->rounds = how_many_fit(STREAM_SAMPLE, round_ns, MAX_ROUNDS);
+    }
+    return round_ns;
+}
+
+static void check_every_round(bench_fixture_t *fixture)
+{
+    bench_contender_t checker = {
+        .kernel = fixture->spec->checker, .blocks = 1, .threads = CHECKER_THREADS};
+    bench_plan_t plan = {&checker, 1, 1};
+    uint64_t since = bench_now();
+    uint32_t turn = 0;
+    do
+        calibrate(fixture, &plan, turn++);
+    while (has_time(fixture->rank, since, CHECKING_TIME));
+}
+
+static bench_plan_t choose_fastest(bench_fixture_t *fixture, const bench_contenders_t *contenders)
+{
+    bench_plan_t plans[BENCH_MAX_CONTENDERS] = {{NULL, 0, 0}};
+    uint64_t totals[BENCH_MAX_CONTENDERS] = {0};
+    for (int i = 0; i < contenders->count; i++)
+        plans[i] = (bench_plan_t){&contenders->each[i], 1, 1};
+
+    uint64_t since = bench_now();
+    uint32_t turns = contenders->count > 1 ? MAX_TUNING_TRIALS : 2;
+    uint32_t turn = 0;
+    do {
+        /* The first turn is one cold round, so it counts only if there is no time for more. */
+        for (int i = 0; i < contenders->count; i++)
+            totals[i] = (turn > 1 ? totals[i] : 0) + calibrate(fixture, &plans[i], turn);
+    } while (++turn < turns && has_time(fixture->rank, since, TUNING_TIME));
+
+    int best = 0;
+    for (int i = 1; i < contenders->count; i++)
+        if (totals[i] < totals[best])
+            best = i;
+    return plans[best];
+}
+
+static void time_in_turn(bench_fixture_t *fixture, timing_t *timings, int count)
+{
+    uint64_t since = bench_now();
+    for (uint32_t turn = 0; turn < MAX_TRIALS; turn++) {
+        if (turn >= MIN_TRIALS && !has_time(fixture->rank, since, MEASURING_TIME))
+            return;
+        for (timing_t *timing = timings; timing < timings + count; timing++) {
+            bench_run_trial(fixture, timing->plan, turn, timing->round_ns + timing->count);
+            timing->count += timing->plan.samples;
+        }
+    }
+}
+
+/* Of one message, or of one piece. */
+static double microseconds(const bench_case_t *spec, timing_t *timing, uint32_t percent)
+{
+    double per_round = spec->traffic == BENCH_LATENCY ? 2 : spec->layout.count;
+    return percentile(timing->round_ns, timing->count, percent) / per_round / BENCH_MICROSECOND;
+}
+
+static void add_rates(const bench_case_t *spec, bench_row_t *row)
+{
+    if (spec->traffic == BENCH_LATENCY)
+        return;
+    bool in_bytes = spec->traffic == BENCH_BANDWIDTH;
+    double per_microsecond = in_bytes ? (double)spec->layout.bytes / 1e3 : 1;
+    row->unit = in_bytes ? "GB/s" : "M requests/s";
+    row->value = per_microsecond / row->median_us;
+    row->floor_value = per_microsecond / row->floor_us;
+}
+
+static bench_row_t summarise(const bench_fixture_t *fixture, timing_t *library, timing_t *floor)
+{
+    const bench_case_t *spec = fixture->spec;
+    const bench_contender_t *chosen = library->plan.contender;
+    bool on_gpu = fixture->rank->on_gpu;
+    bench_row_t row = bench_row(spec->variant);
+    row.link = fixture->link == CCOMM_LINK_AUTO ? "memory" : bench_link_names[fixture->link];
+    row.bytes = chosen->moves_no_data ? 0 : spec->layout.bytes;
+    row.median_us = microseconds(spec, library, 50);
+    row.p99_us = microseconds(spec, library, 99);
+    row.blocks = chosen->blocks;
+    row.threads = on_gpu ? chosen->threads : 1;
+    row.samples = library->count;
+    if (floor) {
+        row.floor_us = microseconds(spec, floor, 50);
+        row.floor_kernel = floor->plan.contender->kernel->name;
+        row.floor_threads = on_gpu ? floor->plan.contender->threads : 1;
+    }
+    add_rates(spec, &row);
+    return row;
+}
+
+static bool has_floor(const bench_fixture_t *fixture)
+{
+    const bench_contenders_t *floor = &fixture->spec->floor;
+    bench_serve_fn *const *serve = floor->each[0].serve;
+    /* Pairs can have different links. */
+    return bench_tally(fixture->rank, floor->count != 0 && (!serve || serve[fixture->link])).least;
+}
+
+static void measure(bench_fixture_t *fixture)
+{
+    bench_rank_t *rank = fixture->rank;
+    const bench_case_t *spec = fixture->spec;
+    uint64_t wrong_before = rank->wrong;
+    if (spec->checker)
+        check_every_round(fixture);
+
+    timing_t *timings = bench_allocate(2, sizeof *timings);
+    timing_t *floor = has_floor(fixture) ? &timings[1] : NULL;
+    timings[0].plan = choose_fastest(fixture, &spec->library);
+    if (floor)
+        floor->plan = choose_fastest(fixture, &spec->floor);
+    time_in_turn(fixture, timings, floor ? 2 : 1);
+
+    bench_row_t row = summarise(fixture, &timings[0], floor);
+    row.wrong = rank->wrong - wrong_before;
+    bench_print_row(rank, &row);
+    free(timings);
+}
+
+void bench_measure(bench_rank_t *rank, const bench_case_t *spec)
+{
+    if (rank->number == 0)
+        bench_progress_show(rank->benchmark->name, spec->variant);
+    bench_fixture_t fixture;
+    if (!bench_fixture_open(rank, spec, &fixture)) {
+        bench_print_skip(rank, "the ranks cannot map each other's memory; ports need no mapping");
+        return;
+    }
+    measure(&fixture);
+    bench_fixture_close(&fixture);
+}

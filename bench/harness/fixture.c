@@ -1,0 +1,147 @@
+#include "harness/fixture.h"
+
+#include "kernel/pattern.h"
+#include "program/fail.h"
+
+enum {
+    SETUP_TAG = 1,
+    LINE_BYTES = BENCH_LINE_WORDS * BENCH_WORD_BYTES,
+    /* A page and a line apart, so that places differ in both. A channel's flag takes a line. */
+    PLACE_LINES = 33,
+    PLACE_BYTES = PLACE_LINES * LINE_BYTES,
+    ALL_PLACES_BYTES = 16 << 20,
+};
+
+static uint32_t count_places(const bench_case_t *spec)
+{
+    /* A port's time is spent on the host, and idle ports would only distract the proxy. */
+    if (spec->traffic != BENCH_LATENCY || spec->channel_kind != CCOMM_CHANNEL_MEMORY)
+        return 1;
+    uint64_t places = ALL_PLACES_BYTES / bench_span(spec->layout);
+    return places < 1 ? 1 : places > BENCH_MAX_PLACES ? BENCH_MAX_PLACES : (uint32_t)places;
+}
+
+static ccomm_memory_t *allocate(const bench_rank_t *rank, uint64_t bytes, ccomm_memory_kind_t kind)
+{
+    ccomm_memory_t *memory = NULL;
+    bench_must(ccomm_memory_alloc(rank->context, bytes, kind, &memory));
+    return memory;
+}
+
+static ccomm_memory_info_t describe(ccomm_memory_t *memory)
+{
+    ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
+    bench_must(ccomm_memory_info(memory, &info));
+    return info;
+}
+
+static ccomm_setup_t *begin_setup(const bench_rank_t *rank)
+{
+    ccomm_setup_t *setup = NULL;
+    bench_must(ccomm_setup_begin(rank->comm, SETUP_TAG, &setup));
+    return setup;
+}
+
+static void request_region(const bench_fixture_t *fixture, ccomm_setup_t *setup, uint64_t bytes,
+                           ccomm_memory_kind_t kind, bench_region_t *region)
+{
+    region->stride = bench_round_up(bytes, PLACE_BYTES);
+    region->mine = allocate(fixture->rank, region->stride * fixture->places, kind);
+    bench_must(ccomm_setup_share(setup, fixture->rank->peer, region->mine));
+    bench_must(ccomm_setup_import(setup, fixture->rank->peer, &region->theirs));
+}
+
+static void open_memory(bench_fixture_t *fixture)
+{
+    const bench_case_t *spec = fixture->spec;
+    uint64_t span = bench_span(spec->layout);
+    uint64_t wire_bytes = LINE_BYTES + (spec->uses_packets ? 2 * span : 0);
+    ccomm_setup_t *setup = begin_setup(fixture->rank);
+    request_region(fixture, setup, span, spec->data_memory, &fixture->data);
+    request_region(fixture, setup, wire_bytes, spec->signal_memory, &fixture->wire);
+    bench_must(ccomm_setup_finish(setup));
+    fixture->report = allocate(fixture->rank, sizeof(bench_report_t), CCOMM_MEMORY_DEVICE);
+    fixture->mailbox = allocate(fixture->rank, sizeof(bench_mailbox_t), CCOMM_MEMORY_HOST);
+}
+
+static void open_channels(bench_fixture_t *fixture)
+{
+    const bench_case_t *spec = fixture->spec;
+    int peer = fixture->rank->peer;
+    ccomm_channel_config_t config = CCOMM_CHANNEL_CONFIG_INIT;
+    config.kind = spec->channel_kind;
+    config.ring_depth = spec->ring_depth;
+    config.signal_memory = spec->signal_memory;
+
+    ccomm_setup_t *setup = begin_setup(fixture->rank);
+    for (uint32_t i = 0; spec->uses_packets && i < fixture->places; i++)
+        bench_must(ccomm_setup_packet_buffer(setup, peer, spec->layout.bytes, &config,
+                                             &fixture->packets[i]));
+    config.count = (int)(fixture->places - 1) * PLACE_LINES + 1;
+    bench_must(ccomm_setup_channels(setup, peer, &config, &fixture->channels));
+    bench_must(ccomm_setup_finish(setup));
+
+    ccomm_channel_info_t info = CCOMM_CHANNEL_INFO_INIT;
+    bench_must(ccomm_channel_set_info(fixture->channels, 0, &info));
+    fixture->link = info.link;
+}
+
+bool bench_fixture_open(bench_rank_t *rank, const bench_case_t *spec, bench_fixture_t *fixture)
+{
+    *fixture = (bench_fixture_t){.rank = rank, .spec = spec, .places = count_places(spec)};
+    open_memory(fixture);
+    bool all_mapped = bench_tally(rank, describe(fixture->data.theirs).address != NULL).least;
+    if (!all_mapped && spec->channel_kind == CCOMM_CHANNEL_MEMORY) {
+        bench_fixture_close(fixture);
+        return false;
+    }
+    open_channels(fixture);
+    return true;
+}
+
+void bench_fixture_close(bench_fixture_t *fixture)
+{
+    for (uint32_t i = 0; i < fixture->places; i++)
+        bench_must(ccomm_packet_buffer_close(fixture->packets[i]));
+    bench_must(ccomm_channel_set_close(fixture->channels));
+    ccomm_memory_t *regions[] = {fixture->mailbox,   fixture->report,      fixture->wire.theirs,
+                                 fixture->wire.mine, fixture->data.theirs, fixture->data.mine};
+    for (size_t i = 0; i < sizeof regions / sizeof regions[0]; i++)
+        bench_must(ccomm_memory_close(regions[i]));
+    bench_must(ccomm_context_trim(fixture->rank->context));
+}
+
+static ccomm_ref_t ref_at(ccomm_memory_t *memory, uint64_t offset)
+{
+    ccomm_ref_t ref = {0};
+    bench_must(ccomm_memory_ref(memory, &ref));
+    return ccomm_ref_at(ref, offset);
+}
+
+bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t place)
+{
+    const bench_region_t *data = &fixture->data;
+    const bench_region_t *wire = &fixture->wire;
+    bench_job_t job = {.local = ref_at(data->mine, place * data->stride),
+                       .remote = ref_at(data->theirs, place * data->stride),
+                       .layout = fixture->spec->layout,
+                       .wire_in = ref_at(wire->mine, place * wire->stride).address,
+                       .wire_out = ref_at(wire->theirs, place * wire->stride).address,
+                       .mailbox = describe(fixture->mailbox).address,
+                       .report = describe(fixture->report).address};
+    bench_must(ccomm_channel_set_handle(fixture->channels, (int)place * PLACE_LINES, &job.channel));
+    if (fixture->spec->uses_packets)
+        bench_must(ccomm_packet_buffer_handle(fixture->packets[place], &job.packets));
+    return job;
+}
+
+bench_service_t bench_fixture_service(const bench_fixture_t *fixture, uint32_t place,
+                                      const bench_job_t *job)
+{
+    char *wire = describe(fixture->wire.theirs).host_address;
+    void *host_wire_out = wire ? wire + place * fixture->wire.stride : NULL;
+    return (bench_service_t){.device = fixture->rank->device,
+                             .job = job,
+                             .mailbox = describe(fixture->mailbox).host_address,
+                             .host_wire_out = host_wire_out};
+}

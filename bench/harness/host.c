@@ -1,0 +1,72 @@
+#include "harness/host.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "program/fail.h"
+
+enum {
+    /* With cores to spare, a yield within the first 100 microseconds would only slow a floor. */
+    PATIENT_PAUSES = 1024,
+    WAIT_LIMIT_SECONDS = 60,
+};
+
+static atomic_bool scarce;
+
+uint64_t bench_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * BENCH_SECOND + (uint64_t)now.tv_nsec;
+}
+
+void bench_sleep(uint64_t nanoseconds)
+{
+    struct timespec left = {(time_t)(nanoseconds / BENCH_SECOND),
+                            (long)(nanoseconds % BENCH_SECOND)};
+    while (nanosleep(&left, &left) != 0 && errno == EINTR)
+        continue;
+}
+
+pthread_t bench_start_thread(void *(*run)(void *), void *argument)
+{
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, run, argument);
+    if (error != 0)
+        bench_fail("cannot start a thread: %s; use fewer --ranks", strerror(error));
+    return thread;
+}
+
+int bench_count_cores(void)
+{
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return (int)sysconf(_SC_NPROCESSORS_ONLN);
+    return CPU_COUNT(&allowed);
+}
+
+void bench_share_cores(int ranks)
+{
+    atomic_store(&scarce, bench_count_cores() <= 2 * ranks);
+}
+
+bool bench_cores_are_scarce(void)
+{
+    return atomic_load_explicit(&scarce, memory_order_relaxed);
+}
+
+void bench_cpu_pause(uint32_t pauses)
+{
+    static _Thread_local uint64_t deadline;
+    if (pauses >= PATIENT_PAUSES || bench_cores_are_scarce())
+        sched_yield();
+    if (pauses == PATIENT_PAUSES)
+        deadline = bench_now() + WAIT_LIMIT_SECONDS * BENCH_SECOND;
+    else if (pauses > PATIENT_PAUSES && bench_now() > deadline)
+        bench_fail("a floor waited %d s in vain; a rank is stopped, or the machine is overloaded",
+                   WAIT_LIMIT_SECONDS);
+}

@@ -1,0 +1,22 @@
+#include "program/table.h"
+
+#define LATENCY_SIZES "8,1K,4K,16K,64K,256K"
+
+#define BENCHMARKS(X)                                                                          \
+    X("signal", bench_signal, NULL, "a memory channel's signal, one way", false)               \
+    X("put", bench_put, LATENCY_SIZES, "a block's put and signal, one way", false)             \
+    X("get", bench_get, LATENCY_SIZES, "a signal and a block's get, one way", false)           \
+    X("put-bandwidth", bench_put_bandwidth, "64M", "one put, shared by 1 to 32 blocks", false) \
+    X("packet", bench_packet, LATENCY_SIZES, "packets, sent and unpacked, one way", false)     \
+    X("ring", bench_ring, NULL, "requests from threads to the proxy", false)                   \
+    X("port-signal", bench_port_signal, NULL, "a port channel's signal, one way", false)       \
+    X("port-put", bench_port_put, "1K,64K,1M", "a port's put and signal, one way", false)      \
+    X("port-rate", bench_port_rate, "1K", "many puts through one port", false)                 \
+    X("cost", bench_cost, NULL, "registers, GPU memory and an idle proxy's CPU time", true)
+
+#define DECLARE(name, run, ...) bench_run_fn run;
+#define LIST(...) {__VA_ARGS__},
+
+BENCHMARKS(DECLARE)
+
+const bench_benchmark_t bench_table[] = {BENCHMARKS(LIST){.name = NULL}};
