@@ -1,0 +1,35 @@
+ccomm_bench_program(faulty-bench OFF)
+target_compile_options(faulty-bench PRIVATE
+                       "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/faulty_transfers.h")
+
+# program_tests(SCRIPT TARGET DEVICE TEST...) runs functions of a script on one program.
+function(program_tests script target device)
+    if(device STREQUAL gpu)
+        set(mark GPU)
+    endif()
+    foreach(test ${ARGN})
+        ccomm_test(${target}.${device}.${test} ${mark} COMMAND
+                   bash ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${test} $<TARGET_FILE:${target}>
+                   ${device})
+    endforeach()
+endfunction()
+
+set(on_each_device measures_odd_sizes_as_threads measures_as_processes takes_zero_bytes
+                   pairs_any_number_of_ranks reports_costs)
+program_tests(bench.sh ccomm-bench cpu ${on_each_device}
+              lists_and_explains_itself names_each_mistake accepts_ordinary_spellings
+              prints_a_table_by_default skips_memory_channels_between_nodes joins_mpirun
+              joins_torchrun ends_when_a_launched_rank_dies ends_when_its_own_rank_dies)
+program_tests(bench.sh faulty-bench cpu
+              notices_a_missing_byte notices_a_byte_too_many notices_one_stale_round)
+if(CCOMM_HAVE_CUDA)
+    program_tests(bench.sh ccomm-bench gpu ${on_each_device})
+endif()
+
+foreach(kind memory port)
+    program_tests(example.sh ${kind}-ping-pong cpu delivers_its_data)
+    if(CCOMM_HAVE_CUDA)
+        program_tests(example.sh ${kind}-ping-pong-gpu cpu runs_without_a_gpu)
+        program_tests(example.sh ${kind}-ping-pong-gpu gpu delivers_its_data)
+    endif()
+endforeach()

@@ -1,0 +1,214 @@
+#!/bin/bash
+# ccomm-bench as its users see it.
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "$0")/checks.sh"
+
+usual=(signal put get put-bandwidth packet ring port-signal port-put port-rate)
+number='[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?'
+positive='[0.]*[1-9][-+0-9.e]*'
+member="\"[a-z0-9_]+\": (\"[^\"]*\"|$number|null)"
+
+bench() {
+    "$program" --device "$device" "$@"
+}
+
+expect_good_rows() {
+    expect_every_line "^\\{$member(, $member)*\\}\$"
+    local wanted
+    for wanted in '"benchmark": "[a-z-]+"' "\"device\": \"$device\"" '"link": "(memory|dma)"' \
+        "\"ranks\": $1," '"bytes": [0-9]+,' "\"median_us\": $positive," "\"p99_us\": $positive," \
+        "\"floor_us\": $positive," "\"ratio\": $positive," '"wrong": 0,'; do
+        expect_every_line "$wanted"
+    done
+}
+
+expect_all_usual() {
+    local name
+    for name in "${usual[@]}"; do expect_text "$out" "\"benchmark\": \"$name\""; done
+}
+
+lists_and_explains_itself() {
+    local name
+    expect_exit 0 bench --list
+    for name in "${usual[@]}" cost; do expect_count 1 "^$name\$"; done
+    expect_exit 0 bench --help
+    expect_text "$out" '--sizes'
+}
+
+expect_refusal() {
+    expect_exit 2 bench "${@:2}"
+    expect_text "$err" "$1"
+    [[ ! -s $out ]] || fail "a refused command printed results"
+}
+
+names_each_mistake() {
+    expect_refusal 'sgnal.*signal' sgnal
+    expect_refusal 'frobnicate' --frobnicate
+    expect_refusal 'sizes' --sizes
+    expect_refusal '--device.*tpu' --device tpu
+    expect_refusal '--link.*pigeon' --link pigeon
+    expect_refusal '--ranks' --ranks 0
+    expect_refusal '--ranks.*two' --ranks two
+    expect_refusal '--sizes.*-1' --sizes -1
+    expect_refusal '--sizes.*12q' --sizes 1,12q
+    expect_refusal '--sizes' --sizes 1,,2
+    expect_refusal '--sizes.*limit' --sizes 17G
+    expect_refusal '--sizes.*at most' --sizes "$(seq -s, 65)"
+    expect_exit 1 env CCOMM_TIMEOUT=soon "$program" signal
+    expect_text "$err" 'CCOMM_TIMEOUT.*soon'
+    expect_exit 1 env CUDA_VISIBLE_DEVICES= "$program" signal --device gpu
+    expect_text "$err" 'no usable GPU.*--device cpu'
+}
+
+accepts_ordinary_spellings() {
+    expect_exit 0 bench ' Port-Put' --device=' CPU ' --link DMA --sizes ' 2k, 2 KiB ' --json
+    expect_good_rows 2
+    expect_count 2 '"bytes": 2048,'
+}
+
+prints_a_table_by_default() {
+    local name
+    expect_exit 0 bench --sizes 4K
+    expect_text "$out" '2 ranks \(threads\)'
+    expect_text "$out" '^benchmark .* median us +p99 us +floor us +ratio +wrong$'
+    for name in "${usual[@]}"; do expect_text "$out" "^$name .* $number +$number +0( |\$)"; done
+    [[ ! -s $err ]] || fail "progress belongs on a terminal alone"
+}
+
+measures_odd_sizes_as_threads() {
+    expect_exit 0 bench --json --sizes 1,4099
+    expect_good_rows 2
+    expect_all_usual
+    expect_count 1 '"benchmark": "packet".*"bytes": 4099,'
+}
+
+measures_as_processes() {
+    expect_exit 0 bench --json --procs --sizes 19
+    expect_good_rows 2
+    expect_all_usual
+    expect_every_line '"started_as": "processes"'
+}
+
+takes_zero_bytes() {
+    expect_exit 0 bench put get packet port-put --json --sizes 0
+    expect_good_rows 2
+    expect_text "$err" 'skipped in packet'
+}
+
+pairs_any_number_of_ranks() {
+    local ranks
+    expect_exit 0 bench put --json --sizes 19 --ranks 1
+    expect_good_rows 2
+    expect_text "$err" 'needs a peer'
+    for ranks in 4 3; do
+        expect_exit 0 bench put packet port-put --json --sizes 19 --ranks $ranks
+        expect_good_rows $ranks
+    done
+    expect_text "$err" 'the last one rests'
+}
+
+skips_memory_channels_between_nodes() {
+    expect_exit 0 env CCOMM_RANKS_PER_NODE=1 "$program" --device "$device" signal --json
+    expect_text "$err" 'skipped in signal.*cannot map'
+    [[ ! -s $out ]] || fail "a skipped benchmark printed results"
+}
+
+reports_costs() {
+    expect_exit 0 bench cost --json
+    expect_count 1 "\"unit\": \"% of a core\", \"value\": $number,"
+    [[ $device == gpu ]] || return 0
+    expect_count 4 "\"unit\": \"registers\", \"value\": $positive,"
+    expect_count 1 "\"unit\": \"MiB of GPU memory\", \"value\": $positive,"
+}
+
+joins_mpirun() {
+    command -v mpirun >/dev/null || skip "mpirun is not installed"
+    [[ $(mpirun --version) == *Open*MPI* ]] || skip "mpirun is not Open MPI's"
+    expect_exit 0 mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 \
+        "$program" --device "$device" put --sizes 19 --json
+    expect_good_rows 2
+    expect_count 1 '"started_as": "Open MPI"'
+}
+
+# start_like_torchrun ARGUMENT... sets $rank0 and $rank1 to the two processes.
+start_like_torchrun() {
+    local variables=(WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=127.0.0.1
+        "MASTER_PORT=$((20000 + RANDOM % 10000))" "TORCHELASTIC_RUN_ID=test-$$")
+    env "${variables[@]}" RANK=0 LOCAL_RANK=0 "$program" --device cpu "$@" >"$out" 2>"$err" &
+    rank0=$!
+    env "${variables[@]}" RANK=1 LOCAL_RANK=1 "$program" --device cpu "$@" >"$work/rank1" &
+    rank1=$!
+}
+
+joins_torchrun() {
+    start_like_torchrun put --sizes 19 --json
+    wait "$rank0" || fail "rank 0 failed"
+    wait "$rank1" || fail "rank 1 failed"
+    expect_good_rows 2
+    expect_count 1 '"started_as": "torchrun"'
+    [[ ! -s $work/rank1 ]] || fail "rank 1 printed results"
+    expect_exit 2 env RANK=0 LOCAL_RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=20000 \
+        "$program" --ranks 4
+    expect_text "$err" 'torchrun started 2'
+}
+
+# kill_after_first_row VICTIM SURVIVOR
+kill_after_first_row() {
+    local status=0 since
+    until [[ -s $out ]]; do
+        kill -0 "$2" || fail "it ended before its first row"
+        sleep 0.05
+    done
+    kill -KILL "$($1)"
+    since=$SECONDS
+    wait "$2" || status=$?
+    [[ $status == 1 ]] || fail "it ended with $status, not 1"
+    ((SECONDS - since < 10)) || fail "it took $((SECONDS - since)) s to end"
+}
+
+launched_rank() {
+    echo "$rank1"
+}
+
+ends_when_a_launched_rank_dies() {
+    start_like_torchrun put --sizes "$(seq -s, 64)" --json
+    kill_after_first_row launched_rank "$rank0"
+    expect_text "$err" 'rank 1'
+}
+
+own_rank() {
+    cut -d' ' -f1 "/proc/$parent/task/$parent/children"
+}
+
+ends_when_its_own_rank_dies() {
+    [[ -e /proc/$$/task/$$/children ]] || skip "this kernel does not list a process's children"
+    "$program" --device cpu put --sizes "$(seq -s, 64)" --json --procs >"$out" 2>"$err" &
+    parent=$!
+    kill_after_first_row own_rank "$parent"
+    expect_text "$err" 'rank'
+}
+
+# The rest run the program that has faulty_transfers.h.
+
+expect_noticed() {
+    expect_exit 1 env "FAULT=$1" "$program" --json --sizes 19 "${@:2}"
+    expect_every_line '"wrong": [1-9]'
+    expect_text "$err" 'bytes were wrong'
+}
+
+notices_a_missing_byte() {
+    expect_exit 0 bench put --json --sizes 19
+    expect_noticed short
+    expect_all_usual
+    expect_noticed short put --procs
+}
+
+notices_a_byte_too_many() {
+    expect_noticed long put get put-bandwidth packet port-put
+}
+
+notices_one_stale_round() {
+    expect_noticed stale signal put get packet port-signal port-put
+}
+
+"$test_name"

@@ -1,0 +1,53 @@
+# shellcheck shell=bash
+# What the tests of programs share. Each script is run as: SCRIPT TEST PROGRAM [DEVICE]
+set -euo pipefail
+
+test_name=$1
+program=$2
+device=${3:-cpu}
+
+work=$(mktemp -d)
+out=$work/out
+err=$work/err
+touch "$out" "$err"
+
+clean_up() {
+    local job
+    for job in $(jobs -pr); do kill -KILL "$job" || true; done
+    rm -rf "$work"
+}
+trap clean_up EXIT
+
+fail() {
+    printf '%s\n--- standard output\n%s\n--- standard error\n%s\n' "$*" "$(<"$out")" "$(<"$err")"
+    exit 1
+}
+
+skip() {
+    echo "skipped: $*"
+    exit 77
+}
+
+# expect_exit STATUS COMMAND... keeps the command's output in $out and $err.
+expect_exit() {
+    local wanted=$1 status=0
+    shift
+    "$@" >"$out" 2>"$err" || status=$?
+    if [[ $device == gpu ]] && grep -q 'no usable GPU' "$err"; then skip "$(<"$err")"; fi
+    [[ $status == "$wanted" ]] || fail "$* ended with $status, not $wanted"
+}
+
+expect_text() {
+    grep -Eq -- "$2" "$1" || fail "nothing matches: $2"
+}
+
+expect_count() {
+    local count
+    count=$(grep -Ec -- "$2" "$out") || true
+    [[ $count == "$1" ]] || fail "$count lines, not $1, match: $2"
+}
+
+expect_every_line() {
+    [[ -s $out ]] || fail "there is no output"
+    if grep -Evq -- "$1" "$out"; then fail "not every line matches: $1"; fi
+}

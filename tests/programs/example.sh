@@ -1,0 +1,17 @@
+#!/bin/bash
+# An example checks its own data.
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "$0")/checks.sh"
+
+delivers_its_data() {
+    expect_exit 0 "$program"
+    expect_count 2 '^rank [01], on the [CG]PU: all data arrived$'
+    if [[ $device == gpu ]] && ! grep -q GPU "$out"; then skip "there is no GPU"; fi
+}
+
+runs_without_a_gpu() {
+    expect_exit 0 env CUDA_VISIBLE_DEVICES= "$program"
+    expect_count 2 'on the CPU: all data arrived$'
+}
+
+"$test_name"

@@ -1,0 +1,49 @@
+/*
+ * Included before each file of a second ccomm-bench, it breaks the library's transfers in the way
+ * that the variable FAULT names. The benchmarks must notice.
+ */
+#ifndef TESTS_PROGRAMS_FAULTY_TRANSFERS_H
+#define TESTS_PROGRAMS_FAULTY_TRANSFERS_H
+
+#include <stdlib.h>
+#include <string.h>
+
+#include <ccomm/device.h>
+
+static inline uint64_t faulty_length(uint64_t bytes, unsigned *calls)
+{
+    const char *fault = getenv("FAULT");
+    if (!fault)
+        return bytes;
+    if (strcmp(fault, "short") == 0)
+        return bytes - 1;
+    if (strcmp(fault, "long") == 0)
+        return bytes + 1;
+    /* One round in the middle of each launch, which later rounds would cover up. */
+    return strcmp(fault, "stale") == 0 && ++*calls == 2 ? 0 : bytes;
+}
+
+static inline uint64_t faulty_outbound(uint64_t bytes)
+{
+    static _Thread_local unsigned calls;
+    return faulty_length(bytes, &calls);
+}
+
+static inline uint64_t faulty_inbound(uint64_t bytes)
+{
+    static _Thread_local unsigned calls;
+    return faulty_length(bytes, &calls);
+}
+
+#define ccomm_mem_put(t, c, to, from, n) ccomm_mem_put(t, c, to, from, faulty_outbound(n))
+#define ccomm_mem_get(t, c, to, from, n) ccomm_mem_get(t, c, to, from, faulty_inbound(n))
+#define ccomm_mem_put_signal(t, c, to, from, n) \
+    ccomm_mem_put_signal(t, c, to, from, faulty_outbound(n))
+#define ccomm_port_put(t, c, to, from, n) ccomm_port_put(t, c, to, from, faulty_outbound(n))
+#define ccomm_port_put_signal(t, c, to, from, n) \
+    ccomm_port_put_signal(t, c, to, from, faulty_outbound(n))
+#define ccomm_port_batch_put(b, to, from, n) ccomm_port_batch_put(b, to, from, faulty_outbound(n))
+#define ccomm_packets_send(t, p, from, n) ccomm_packets_send(t, p, from, faulty_outbound(n))
+#define ccomm_packets_receive(t, p, to, n) ccomm_packets_receive(t, p, to, faulty_inbound(n))
+
+#endif
