@@ -14,8 +14,8 @@ typedef struct cc_list {
     ((type *)(void *)((char *)(pointer) - offsetof(type, member)))
 
 /* The body may remove or free `node`, and no other. */
-#define CC_LIST_EACH(node, head) \
-    for (cc_list_t *(node) = (head)->next, *node##_next = (node)->next; (node) != (head); \
+#define CC_LIST_EACH(node, head)                                                           \
+    for (cc_list_t * (node) = (head)->next, *node##_next = (node)->next; (node) != (head); \
          (node) = node##_next, node##_next = (node)->next)
 
 static inline void cc_list_init(cc_list_t *head)

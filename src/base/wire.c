@@ -87,7 +87,8 @@ void cc_writer_free(cc_writer_t *writer)
 
 cc_reader_t cc_reader_of(const cc_writer_t *writer)
 {
-    return (cc_reader_t){writer->data, writer->bytes, writer->fds, writer->fd_count, writer->failed};
+    return (cc_reader_t){writer->data, writer->bytes, writer->fds, writer->fd_count,
+                         writer->failed};
 }
 
 /* Splits off the front of the reader. If there is too little, both have failed. */

@@ -1,0 +1,2 @@
+ccomm_layer(channels block_barrier.c channel_set.c cpu_wait.c decode.c packet_buffer.c port.c
+            proxy.c set.c)

@@ -1,0 +1,1 @@
+ccomm_layer(links link.c dma/dma.c dma/merge.c)

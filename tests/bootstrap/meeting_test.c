@@ -5,7 +5,7 @@
 #include "base/socket.h"
 #include "bootstrap/ranks.h"
 #include "core/bootstrap/id.h"
-#include "core/bootstrap/stream.h"
+#include "core/bootstrap/line.h"
 
 static ports_t reserve_port(void)
 {
@@ -282,14 +282,14 @@ static int connect_to(const cc_address_t *address)
     return fd;
 }
 
-static cc_stream_t *say_hello(const cc_place_t *place, uint32_t version)
+static cc_line_t *say_hello(const cc_place_t *place, uint32_t version)
 {
-    cc_stream_t *stream = NULL;
+    cc_line_t *line = NULL;
     cc_hello_t hello = {.version = version, .rank = 1, .size = 2};
-    assert_ok(cc_stream_dial(&place->address, place->key, &hello, &stream));
-    while (!cc_list_empty(&stream->output))
-        cc_stream_flush(stream);
-    return stream;
+    assert_ok(cc_line_dial(&place->address, place->key, &hello, &line));
+    while (!cc_list_empty(&line->output))
+        cc_line_flush(line);
+    return line;
 }
 
 static void another_protocol_version_is_named(void **state)
@@ -299,13 +299,13 @@ static void another_protocol_version_is_named(void **state)
     cc_place_t place;
     assert_ok(ccomm_id_create(&id));
     assert_ok(cc_id_parse(&id, &place));
-    cc_stream_t *stranger = say_hello(&place, CC_PROTOCOL_VERSION + 1);
+    cc_line_t *stranger = say_hello(&place, CC_PROTOCOL_VERSION + 1);
     rank_t rank;
     rank_init(&rank, 0, 2);
     rank.config.id = &id;
     assert_fails(rank_meet(&rank), CCOMM_ERR_MISMATCH, "rank 1 speaks protocol version 2");
     rank_close(&rank);
-    cc_stream_close(&stranger);
+    cc_line_close(&stranger);
 }
 
 static void strangers_at_the_root_delay_nothing(void **state)
@@ -325,9 +325,9 @@ static void strangers_at_the_root_delay_nothing(void **state)
         clients[i] = connect_to(&place.address);
         assert_int_equal(cc_socket_send(clients[i], &openings[i], 1, NULL, 0), openings[i].iov_len);
     }
-    cc_stream_t *never_joins = say_hello(&place, CC_PROTOCOL_VERSION);
+    cc_line_t *never_joins = say_hello(&place, CC_PROTOCOL_VERSION);
     place.key[3] ^= 1;
-    cc_stream_t *wrong_job = say_hello(&place, CC_PROTOCOL_VERSION);
+    cc_line_t *wrong_job = say_hello(&place, CC_PROTOCOL_VERSION);
 
     uint64_t start = cc_now();
     rank_t *ranks = ranks_create(2, NULL);
@@ -339,8 +339,8 @@ static void strangers_at_the_root_delay_nothing(void **state)
         close(clients[i]);
     }
     assert_true(cc_now() - start < PROMPTLY);
-    cc_stream_close(&never_joins);
-    cc_stream_close(&wrong_job);
+    cc_line_close(&never_joins);
+    cc_line_close(&wrong_job);
     ranks_close(ranks, 2);
 }
 

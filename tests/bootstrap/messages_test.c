@@ -243,22 +243,22 @@ static void strangers_at_a_peer_are_ignored(void **state)
     const unsigned char wrong_token[CC_TOKEN_BYTES] = {0};
     cc_hello_t hello = {.version = CC_PROTOCOL_VERSION, .rank = 1, .size = 2};
     int silent = -1;
-    cc_stream_t *impostor = NULL;
+    cc_line_t *impostor = NULL;
     assert_ok(cc_socket_connect(&address, &silent));
-    assert_ok(cc_stream_dial(&address, wrong_token, &hello, &impostor));
+    assert_ok(cc_line_dial(&address, wrong_token, &hello, &impostor));
     cc_writer_t message = {0};
     cc_write_u32(&message, 666);
-    assert_ok(cc_stream_queue(impostor, CC_FRAME_MESSAGE, &message));
+    assert_ok(cc_line_queue(impostor, CC_FRAME_MESSAGE, &message));
 
     ccomm_status_t status = CCOMM_PENDING;
     for (cc_frame_t *frame; status == CCOMM_PENDING; cc_sleep(CC_MILLISECOND)) {
-        cc_stream_flush(impostor);
-        status = cc_stream_receive(impostor, &frame);
+        cc_line_flush(impostor);
+        status = cc_line_receive(impostor, &frame);
     }
     assert_int_equal(status, CCOMM_ERR_PEER_LOST);
     assert_ok(send_int(&ranks[1], 0, 0, 1));
     assert_ok(expect_int(&ranks[0], 1, 0, 1));
-    cc_stream_close(&impostor);
+    cc_line_close(&impostor);
     cc_socket_close(&silent);
     ranks_close(ranks, 2);
 }

@@ -21,7 +21,7 @@ void cc_lobby_init(cc_lobby_t *lobby, const unsigned char *key, cc_admit_fn admi
     cc_list_init(&lobby->strangers);
 }
 
-static uint64_t expiry(const cc_lobby_t *lobby, const cc_stream_t *stranger)
+static uint64_t expiry(const cc_lobby_t *lobby, const cc_line_t *stranger)
 {
     bool crowded = lobby->stranger_count > CROWD || lobby->paused_until;
     return stranger->opened_at + (crowded ? CROWDED_STRANGER_TIMEOUT : STRANGER_TIMEOUT);
@@ -37,8 +37,8 @@ void cc_lobby_watch(cc_lobby_t *lobby, cc_poller_t *poller)
     else
         lobby->slot = cc_poller_watch(poller, lobby->listener, POLLIN);
     CC_LIST_EACH (node, &lobby->strangers) {
-        cc_stream_t *stranger = CC_CONTAINER(node, cc_stream_t, node);
-        cc_stream_watch(stranger, poller);
+        cc_line_t *stranger = CC_CONTAINER(node, cc_line_t, node);
+        cc_line_watch(stranger, poller);
         cc_poller_until(poller, expiry(lobby, stranger));
     }
 }
@@ -48,12 +48,12 @@ static ccomm_status_t accept_strangers(cc_lobby_t *lobby, size_t most)
     lobby->paused_until = 0;
     for (size_t i = 0; i < most; i++) {
         int fd;
-        cc_stream_t *stranger;
+        cc_line_t *stranger;
         ccomm_status_t status = cc_socket_accept(lobby->listener, &fd);
         if (status == CCOMM_PENDING)
             break;
         if (status == CCOMM_OK)
-            status = cc_stream_create(fd, &stranger);
+            status = cc_line_create(fd, &stranger);
         if (status != CCOMM_OK) {
             lobby->paused_until = cc_deadline_after(PAUSE_AFTER_FAILURE);
             return status;
@@ -64,10 +64,10 @@ static ccomm_status_t accept_strangers(cc_lobby_t *lobby, size_t most)
     return CCOMM_OK;
 }
 
-static ccomm_status_t hear(cc_lobby_t *lobby, cc_stream_t *stranger, bool ready)
+static ccomm_status_t hear(cc_lobby_t *lobby, cc_line_t *stranger, bool ready)
 {
     cc_frame_t *frame = NULL;
-    ccomm_status_t status = ready ? cc_stream_receive(stranger, &frame) : CCOMM_PENDING;
+    ccomm_status_t status = ready ? cc_line_receive(stranger, &frame) : CCOMM_PENDING;
     if (status == CCOMM_PENDING && cc_now() < expiry(lobby, stranger))
         return CCOMM_OK;
 
@@ -79,7 +79,7 @@ static ccomm_status_t hear(cc_lobby_t *lobby, cc_stream_t *stranger, bool ready)
         stranger->slot = 0;
         lobby->admit(lobby->data, stranger, &hello);
     } else {
-        cc_stream_close(&stranger);
+        cc_line_close(&stranger);
     }
     cc_frame_free(frame);
     return status == CCOMM_ERR_NO_MEMORY ? status : CCOMM_OK;
@@ -96,7 +96,7 @@ ccomm_status_t cc_lobby_serve(cc_lobby_t *lobby, const cc_poller_t *poller)
         cc_failure_keep(&failure, accept_strangers(lobby, ACCEPTS_PER_ROUND));
 
     CC_LIST_EACH (node, &lobby->strangers) {
-        cc_stream_t *stranger = CC_CONTAINER(node, cc_stream_t, node);
+        cc_line_t *stranger = CC_CONTAINER(node, cc_line_t, node);
         bool ready = !poller || cc_poller_ready(poller, stranger->slot);
         cc_failure_keep(&failure, hear(lobby, stranger, ready));
     }
@@ -107,8 +107,8 @@ void cc_lobby_close(cc_lobby_t *lobby)
 {
     cc_socket_close(&lobby->listener);
     for (cc_list_t *node; (node = cc_list_take(&lobby->strangers));) {
-        cc_stream_t *stranger = CC_CONTAINER(node, cc_stream_t, node);
-        cc_stream_close(&stranger);
+        cc_line_t *stranger = CC_CONTAINER(node, cc_line_t, node);
+        cc_line_close(&stranger);
     }
     lobby->stranger_count = 0;
 }

@@ -2,10 +2,10 @@
 #ifndef CC_CORE_BOOTSTRAP_LOBBY_H
 #define CC_CORE_BOOTSTRAP_LOBBY_H
 
-#include "core/bootstrap/stream.h"
+#include "core/bootstrap/line.h"
 
-/* Takes over the stream. */
-typedef void (*cc_admit_fn)(void *data, cc_stream_t *stream, const cc_hello_t *hello);
+/* Takes over the line. */
+typedef void (*cc_admit_fn)(void *data, cc_line_t *line, const cc_hello_t *hello);
 
 typedef struct cc_lobby {
     int listener; /* Or -1. */

@@ -11,7 +11,7 @@ typedef struct host {
     int latest_node;
 } host_t;
 
-/* Some kernels keep one set of names for stream and datagram sockets. */
+/* Some kernels keep one set of names for line and datagram sockets. */
 static cc_address_t beacon_address(uint64_t local_name)
 {
     return cc_address_local(~local_name);

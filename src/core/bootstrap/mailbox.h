@@ -5,7 +5,7 @@
 #include <pthread.h>
 
 #include "core/bootstrap/group.h"
-#include "core/bootstrap/stream.h"
+#include "core/bootstrap/line.h"
 
 typedef enum cc_peer_state {
     CC_PEER_PRESENT,
@@ -27,8 +27,8 @@ typedef struct cc_peer {
 
     /* The control thread's. See switchboard.c. */
     cc_list_t active;
-    cc_stream_t *sender;
-    cc_stream_t *spare;
+    cc_line_t *sender;
+    cc_line_t *spare;
     bool said_goodbye;
     bool finished; /* Nothing more will be delivered from it. */
 } cc_peer_t;

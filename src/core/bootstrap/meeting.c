@@ -133,7 +133,7 @@ static ccomm_status_t redial(cc_meeting_t *meeting)
         if (meeting->dials[i])
             continue;
         cc_address_t address = dial_address(meeting, i);
-        status = cc_stream_dial(&address, meeting->place.key, &meeting->hello, &meeting->dials[i]);
+        status = cc_line_dial(&address, meeting->place.key, &meeting->hello, &meeting->dials[i]);
         if (status == CCOMM_PENDING)
             status = CCOMM_OK;
         /* With several addresses, this host may lack the family of one. */
@@ -163,15 +163,15 @@ static ccomm_status_t open_listeners(cc_meeting_t *meeting, const cc_address_t *
 static void close_dials(cc_meeting_t *meeting)
 {
     for (size_t i = 0; i < CC_MAX_DIALS; i++)
-        cc_stream_close(&meeting->dials[i]);
+        cc_line_close(&meeting->dials[i]);
 }
 
 static ccomm_status_t join(cc_meeting_t *meeting, size_t dial, uint64_t challenge)
 {
     cc_group_t *group = meeting->group;
     meeting->stage = CC_MEETING_JOINED;
-    meeting->stream = meeting->dials[dial];
-    meeting->stream->body_limit += (size_t)group->size * CC_MEMBER_BYTES;
+    meeting->line = meeting->dials[dial];
+    meeting->line->body_limit += (size_t)group->size * CC_MEMBER_BYTES;
     meeting->dials[dial] = NULL;
     close_dials(meeting);
 
@@ -198,7 +198,7 @@ static ccomm_status_t join(cc_meeting_t *meeting, size_t dial, uint64_t challeng
         request.time_left = CCOMM_NEVER;
     cc_writer_t body = {0};
     cc_join_write(&body, &request);
-    return cc_stream_queue(meeting->stream, CC_FRAME_JOIN, &body);
+    return cc_line_queue(meeting->line, CC_FRAME_JOIN, &body);
 }
 
 /* Returns CCOMM_OK if the frame is no refusal. */
@@ -224,7 +224,7 @@ static ccomm_status_t hear_answer(cc_meeting_t *meeting, size_t dial, const cc_f
     ccomm_status_t status = heed_refusal(meeting, frame);
     if (status != CCOMM_OK)
         return status;
-    cc_stream_close(&meeting->dials[dial]);
+    cc_line_close(&meeting->dials[dial]);
     cc_describe("another program or job answered");
     return note_obstacle(meeting);
 }
@@ -232,15 +232,15 @@ static ccomm_status_t hear_answer(cc_meeting_t *meeting, size_t dial, const cc_f
 static ccomm_status_t serve_dial(cc_meeting_t *meeting, size_t dial)
 {
     cc_frame_t *frame;
-    cc_stream_flush(meeting->dials[dial]);
-    ccomm_status_t status = cc_stream_receive(meeting->dials[dial], &frame);
+    cc_line_flush(meeting->dials[dial]);
+    ccomm_status_t status = cc_line_receive(meeting->dials[dial], &frame);
     if (status == CCOMM_OK) {
         status = hear_answer(meeting, dial, frame);
         cc_frame_free(frame);
     } else if (status == CCOMM_PENDING) {
         status = CCOMM_OK;
     } else if (status != CCOMM_ERR_NO_MEMORY) {
-        cc_stream_close(&meeting->dials[dial]);
+        cc_line_close(&meeting->dials[dial]);
         status = note_obstacle(meeting);
     }
     return status;
@@ -267,7 +267,7 @@ static ccomm_status_t locate(cc_meeting_t *meeting)
     meeting->stage = CC_MEETING_LOCATED;
     cc_writer_t body = {0};
     cc_write_u32(&body, (uint32_t)lowest);
-    status = cc_stream_queue(meeting->stream, CC_FRAME_LOCATED, &body);
+    status = cc_line_queue(meeting->line, CC_FRAME_LOCATED, &body);
     return status == CCOMM_OK ? CCOMM_PENDING : status;
 }
 
@@ -281,7 +281,7 @@ static ccomm_status_t hear_root(cc_meeting_t *meeting, const cc_frame_t *frame)
     if (meeting->stage == CC_MEETING_LOCATED && frame->header.type == CC_FRAME_NODES &&
         cc_nodes_parse(body, group->size, group->members)) {
         meeting->next_attempt = 0;
-        cc_stream_reset(&meeting->stream);
+        cc_line_reset(&meeting->line);
         return CCOMM_OK;
     }
     ccomm_status_t status = heed_refusal(meeting, frame);
@@ -300,8 +300,8 @@ static const char *root_name(const cc_meeting_t *meeting)
 static ccomm_status_t follow_root(cc_meeting_t *meeting)
 {
     cc_frame_t *frame;
-    cc_stream_flush(meeting->stream);
-    ccomm_status_t status = cc_stream_receive(meeting->stream, &frame);
+    cc_line_flush(meeting->line);
+    ccomm_status_t status = cc_line_receive(meeting->line, &frame);
     if (status == CCOMM_ERR_PEER_LOST)
         return cc_fail(status, "%s died while the ranks were meeting at %s (%s)",
                        root_name(meeting), cc_place_text(&meeting->place).text, ccomm_last_error());
@@ -340,7 +340,7 @@ ccomm_status_t cc_meeting_step(cc_meeting_t *meeting)
     if (status == CCOMM_OK && meeting->stage == CC_MEETING_DIALLING)
         status = find_root(meeting);
     if (status == CCOMM_OK)
-        status = meeting->stream ? follow_root(meeting) : CCOMM_PENDING;
+        status = meeting->line ? follow_root(meeting) : CCOMM_PENDING;
     if (status == CCOMM_PENDING && cc_now() >= meeting->deadline)
         return fail_at_deadline(meeting);
     return status;
@@ -349,15 +349,15 @@ ccomm_status_t cc_meeting_step(cc_meeting_t *meeting)
 void cc_meeting_watch(cc_meeting_t *meeting, cc_poller_t *poller)
 {
     cc_poller_until(poller, meeting->deadline);
-    if (meeting->stream)
-        cc_stream_watch(meeting->stream, poller);
+    if (meeting->line)
+        cc_line_watch(meeting->line, poller);
     if (meeting->stage != CC_MEETING_DIALLING)
         return;
 
     size_t open = 0;
     for (size_t i = 0; i < dial_count(meeting); i++) {
         if (meeting->dials[i]) {
-            cc_stream_watch(meeting->dials[i], poller);
+            cc_line_watch(meeting->dials[i], poller);
             open++;
         }
     }
@@ -374,7 +374,7 @@ void cc_meeting_end(cc_meeting_t *meeting)
         meeting->root = NULL;
     }
     close_dials(meeting);
-    cc_stream_close(&meeting->stream);
+    cc_line_close(&meeting->line);
     cc_socket_close(&meeting->beacon);
     for (int i = 0; i < CC_LISTENER_COUNT; i++)
         cc_socket_close(&meeting->listeners[i]);

@@ -36,10 +36,10 @@ typedef struct cc_meeting {
 
     cc_address_t addresses[CC_MAX_HOST_ADDRESSES];
     size_t address_count;
-    cc_stream_t *dials[CC_MAX_DIALS]; /* One for each address and port, until the root answers. */
+    cc_line_t *dials[CC_MAX_DIALS]; /* One for each address and port, until the root answers. */
     uint64_t redial_at;
     char obstacle[CC_MESSAGE_BYTES / 2]; /* Why the latest dial failed. */
-    cc_stream_t *stream;
+    cc_line_t *line;
 
     int beacon;
     int listeners[CC_LISTENER_COUNT]; /* The caller takes these after a success. */

@@ -29,7 +29,7 @@ typedef enum guest_stage {
 
 typedef struct guest {
     cc_list_t node;
-    cc_stream_t *stream; /* Null once it has left. */
+    cc_line_t *line; /* Null once it has left. */
     guest_stage_t stage;
     uint64_t challenge;
     cc_hello_t hello;
@@ -97,7 +97,7 @@ static void count_arrival(cc_root_t *root, const cc_hello_t *hello)
         root->largest_size = hello->size;
 }
 
-static void refuse_straggler(const cc_root_t *root, cc_stream_t *stream, int rank)
+static void refuse_straggler(const cc_root_t *root, cc_line_t *line, int rank)
 {
     cc_refusal_t refusal = {.next_attempt = root->attempt};
     cc_failure_keep(&refusal.failure,
@@ -107,8 +107,8 @@ static void refuse_straggler(const cc_root_t *root, cc_stream_t *stream, int ran
                             rank));
     cc_writer_t body = {0};
     cc_refusal_write(&body, &refusal);
-    if (cc_stream_queue(stream, CC_FRAME_REFUSAL, &body) == CCOMM_OK)
-        cc_stream_flush(stream);
+    if (cc_line_queue(line, CC_FRAME_REFUSAL, &body) == CCOMM_OK)
+        cc_line_flush(line);
 }
 
 /* The rank that is ahead is not answered, so it goes on dialling until the next root listens. */
@@ -131,18 +131,18 @@ static ccomm_status_t welcome(cc_root_t *root, guest_t *guest)
     cc_writer_t body = {0};
     cc_write_u64(&body, cc_proof(root->key, CC_FRAME_WELCOME, guest->hello.nonce));
     cc_write_u64(&body, guest->challenge);
-    return cc_stream_queue(guest->stream, CC_FRAME_WELCOME, &body);
+    return cc_line_queue(guest->line, CC_FRAME_WELCOME, &body);
 }
 
-static void add_guest(cc_root_t *root, cc_stream_t *stream, const cc_hello_t *hello)
+static void add_guest(cc_root_t *root, cc_line_t *line, const cc_hello_t *hello)
 {
     guest_t *guest = calloc(1, sizeof *guest);
     if (!guest) {
-        cc_stream_close(&stream);
+        cc_line_close(&line);
         fail_locally(root, cc_fail_no_memory("a rank that joins"));
         return;
     }
-    guest->stream = stream;
+    guest->line = line;
     guest->hello = *hello;
     cc_list_append(&root->guests, &guest->node);
     if (hello->version == CC_PROTOCOL_VERSION) {
@@ -157,18 +157,18 @@ static void add_guest(cc_root_t *root, cc_stream_t *stream, const cc_hello_t *he
                        hello->rank, hello->version, ccomm_version(), CC_PROTOCOL_VERSION));
 }
 
-static void admit(void *data, cc_stream_t *stream, const cc_hello_t *hello)
+static void admit(void *data, cc_line_t *line, const cc_hello_t *hello)
 {
     cc_root_t *root = data;
     if (hello->attempt == root->attempt) {
-        add_guest(root, stream, hello);
+        add_guest(root, line, hello);
         return;
     }
     if (hello->attempt < root->attempt)
-        refuse_straggler(root, stream, hello->rank);
+        refuse_straggler(root, line, hello->rank);
     else
         yield_to_newer_group(root, hello);
-    cc_stream_close(&stream);
+    cc_line_close(&line);
 }
 
 static ccomm_status_t check_agreement(const cc_root_t *root, const guest_t *guest)
@@ -205,7 +205,7 @@ static ccomm_status_t send_roster(cc_root_t *root)
     for (int rank = 0; rank < size; rank++)
         cc_member_write(&root->roster, &root->seats[rank]->join.member);
     for (int rank = 0; rank < size && status == CCOMM_OK; rank++)
-        status = cc_stream_lend(root->seats[rank]->stream, CC_FRAME_ROSTER, &root->roster);
+        status = cc_line_lend(root->seats[rank]->line, CC_FRAME_ROSTER, &root->roster);
     return status;
 }
 
@@ -257,7 +257,7 @@ static bool handle_frame(cc_root_t *root, guest_t *guest, const cc_frame_t *fram
 
 static void lose_guest(cc_root_t *root, guest_t *guest)
 {
-    cc_stream_close(&guest->stream);
+    cc_line_close(&guest->line);
     if (guest->seated) {
         fail_after(root, 0,
                    cc_fail(CCOMM_ERR_PEER_LOST,
@@ -272,10 +272,9 @@ static void lose_guest(cc_root_t *root, guest_t *guest)
 static void serve_guest(cc_root_t *root, guest_t *guest)
 {
     ccomm_status_t status = CCOMM_PENDING;
-    bool ready = cc_poller_ready(&root->poller, guest->stream->slot);
-    cc_stream_flush(guest->stream);
-    for (cc_frame_t *frame;
-         ready && (status = cc_stream_receive(guest->stream, &frame)) == CCOMM_OK;) {
+    bool ready = cc_poller_ready(&root->poller, guest->line->slot);
+    cc_line_flush(guest->line);
+    for (cc_frame_t *frame; ready && (status = cc_line_receive(guest->line, &frame)) == CCOMM_OK;) {
         ready = handle_frame(root, guest, frame);
         cc_frame_free(frame);
     }
@@ -311,8 +310,8 @@ static void watch_guests(cc_root_t *root)
 {
     CC_LIST_EACH (node, &root->guests) {
         guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        if (guest->stream)
-            cc_stream_watch(guest->stream, &root->poller);
+        if (guest->line)
+            cc_line_watch(guest->line, &root->poller);
     }
 }
 
@@ -331,7 +330,7 @@ static void serve_round(cc_root_t *root)
         fail_locally(root, status);
     CC_LIST_EACH (node, &root->guests) {
         guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        if (guest->stream)
+        if (guest->line)
             serve_guest(root, guest);
     }
 
@@ -369,10 +368,10 @@ static bool flush_guests(cc_root_t *root)
     bool flushed = true;
     CC_LIST_EACH (node, &root->guests) {
         guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        if (!guest->stream)
+        if (!guest->line)
             continue;
-        cc_stream_flush(guest->stream);
-        flushed &= cc_list_empty(&guest->stream->output);
+        cc_line_flush(guest->line);
+        flushed &= cc_list_empty(&guest->line->output);
     }
     return flushed;
 }
@@ -381,9 +380,9 @@ static void await_room(cc_root_t *root, uint64_t deadline)
 {
     cc_poller_begin(&root->poller);
     CC_LIST_EACH (node, &root->guests) {
-        const cc_stream_t *stream = CC_CONTAINER(node, guest_t, node)->stream;
-        if (stream && !cc_list_empty(&stream->output))
-            cc_poller_watch(&root->poller, stream->fd, POLLOUT);
+        const cc_line_t *line = CC_CONTAINER(node, guest_t, node)->line;
+        if (line && !cc_list_empty(&line->output))
+            cc_poller_watch(&root->poller, line->fd, POLLOUT);
     }
     cc_poller_until(&root->poller, deadline);
     cc_poller_wait(&root->poller);
@@ -395,10 +394,10 @@ static void tell_guests(cc_root_t *root, bool in_this_process)
     uint64_t process = cc_process_id();
     CC_LIST_EACH (node, &root->guests) {
         guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        if (guest->stream && (guest->seated || has_failed(root)) &&
+        if (guest->line && (guest->seated || has_failed(root)) &&
             (guest->join.process == process) == in_this_process &&
-            cc_stream_lend(guest->stream, type, &root->outcome) != CCOMM_OK)
-            cc_stream_close(&guest->stream);
+            cc_line_lend(guest->line, type, &root->outcome) != CCOMM_OK)
+            cc_line_close(&guest->line);
     }
     uint64_t deadline = cc_deadline_after(LINGER);
     while (!flush_guests(root) && cc_now() < deadline)
@@ -424,7 +423,7 @@ void cc_root_run(cc_root_t *root)
     tell_guests(root, false);
     tell_guests(root, true);
     CC_LIST_EACH (node, &root->guests)
-        cc_stream_close(&CC_CONTAINER(node, guest_t, node)->stream);
+        cc_line_close(&CC_CONTAINER(node, guest_t, node)->line);
 }
 
 ccomm_status_t cc_root_create(int listener, const unsigned char key[CC_KEY_BYTES], uint32_t attempt,
@@ -448,19 +447,19 @@ ccomm_status_t cc_root_create(int listener, const unsigned char key[CC_KEY_BYTES
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_stream_t **stream)
+ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_line_t **line)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
         return cc_fail_errno("cannot create a socket pair");
-    cc_stream_t *guest_stream;
-    ccomm_status_t status = cc_stream_create(ends[0], &guest_stream);
+    cc_line_t *guest_line;
+    ccomm_status_t status = cc_line_create(ends[0], &guest_line);
     if (status == CCOMM_OK) {
-        add_guest(root, guest_stream, hello);
+        add_guest(root, guest_line, hello);
         status = cc_failure_raise(&root->refusal.failure);
     }
     if (status == CCOMM_OK)
-        return cc_stream_create(ends[1], stream);
+        return cc_line_create(ends[1], line);
     cc_socket_close(&ends[1]);
     return status;
 }
@@ -476,7 +475,7 @@ void cc_root_destroy(cc_root_t *root)
     cc_lobby_close(&root->lobby);
     for (cc_list_t *node; (node = cc_list_take(&root->guests));) {
         guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        cc_stream_close(&guest->stream);
+        cc_line_close(&guest->line);
         free(guest);
     }
     cc_writer_free(&root->roster);

@@ -2,7 +2,7 @@
 #ifndef CC_CORE_BOOTSTRAP_ROOT_H
 #define CC_CORE_BOOTSTRAP_ROOT_H
 
-#include "core/bootstrap/stream.h"
+#include "core/bootstrap/line.h"
 
 typedef struct cc_root cc_root_t;
 
@@ -12,9 +12,9 @@ ccomm_status_t cc_root_create(int listener, const unsigned char key[CC_KEY_BYTES
 
 /*
  * Connects the rank that owns the root, before the root runs, so that this rank hears the outcome
- * however early it comes. The stream is then as if it had sent `hello`.
+ * however early it comes. The line is then as if it had sent `hello`.
  */
-ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_stream_t **stream);
+ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_line_t **line);
 
 /* Returns when the meeting has ended and the ranks have been told. */
 void cc_root_run(cc_root_t *root);

@@ -1,8 +1,8 @@
 /*
- * A rank sends all its frames to a peer on the first stream that it has with it, its `sender`. If
+ * A rank sends all its frames to a peer on the first line that it has with it, its `sender`. If
  * both dial at once, each also gets a `spare`, on which it only receives. Nothing is negotiated,
  * and order is kept. A goodbye is the last frame on the sender; the spare stays open until the
- * sender has delivered, so a peer that sees every stream end has missed nothing.
+ * sender has delivered, so a peer that sees every line end has missed nothing.
  */
 #include "core/bootstrap/switchboard.h"
 
@@ -33,23 +33,23 @@ static void activate(cc_switchboard_t *board, cc_peer_t *peer)
         cc_list_append(&board->active, &peer->active);
 }
 
-static void attach(cc_switchboard_t *board, cc_peer_t *peer, cc_stream_t *stream)
+static void attach(cc_switchboard_t *board, cc_peer_t *peer, cc_line_t *line)
 {
-    stream->body_limit = CCOMM_MAX_MESSAGE_BYTES;
-    stream->takes_fds = on_this_node(board->group, peer->rank);
-    *(peer->sender ? &peer->spare : &peer->sender) = stream;
+    line->body_limit = CCOMM_MAX_MESSAGE_BYTES;
+    line->takes_fds = on_this_node(board->group, peer->rank);
+    *(peer->sender ? &peer->spare : &peer->sender) = line;
     activate(board, peer);
 }
 
 static void hang_up(cc_peer_t *peer)
 {
-    cc_stream_close(&peer->sender);
-    cc_stream_close(&peer->spare);
+    cc_line_close(&peer->sender);
+    cc_line_close(&peer->spare);
     peer->said_goodbye = false;
     peer->finished = true;
 }
 
-static void admit(void *data, cc_stream_t *stream, const cc_hello_t *hello)
+static void admit(void *data, cc_line_t *line, const cc_hello_t *hello)
 {
     cc_switchboard_t *board = data;
     const cc_group_t *group = board->group;
@@ -61,9 +61,9 @@ static void admit(void *data, cc_stream_t *stream, const cc_hello_t *hello)
         pthread_mutex_unlock(&board->mailbox->lock);
     }
     if (peer && !peer->spare)
-        attach(board, peer, stream);
+        attach(board, peer, line);
     else
-        cc_stream_close(&stream);
+        cc_line_close(&line);
 }
 
 static void serve_lobbies(cc_switchboard_t *board, const cc_poller_t *poller)
@@ -103,7 +103,7 @@ static void say_goodbye(cc_peer_t *peer, cc_departure_t how, const char *reason)
     cc_writer_t body = {0};
     cc_goodbye_write(&body, how, reason);
     peer->said_goodbye = true;
-    if (cc_stream_queue(peer->sender, CC_FRAME_GOODBYE, &body) != CCOMM_OK)
+    if (cc_line_queue(peer->sender, CC_FRAME_GOODBYE, &body) != CCOMM_OK)
         hang_up(peer);
 }
 
@@ -116,13 +116,13 @@ static void give_up(cc_switchboard_t *board, cc_peer_t *peer)
     if (peer->sender && !peer->said_goodbye)
         say_goodbye(peer, CC_PEER_ABORTED, reason);
     if (peer->sender)
-        cc_stream_flush(peer->sender);
+        cc_line_flush(peer->sender);
     depart(board, peer, CC_PEER_ABORTED, reason);
 }
 
 /*
- * After a stream has ended or a dial has failed. The peer's messages may yet be on a stream that it
- * opened and that is still in a lobby; if so, the end of that stream is its departure.
+ * After a line has ended or a dial has failed. The peer's messages may yet be on a line that it
+ * opened and that is still in a lobby; if so, the end of that line is its departure.
  */
 static void suspect(cc_switchboard_t *board, cc_peer_t *peer)
 {
@@ -136,7 +136,7 @@ static void suspect(cc_switchboard_t *board, cc_peer_t *peer)
         depart(board, peer, CC_PEER_DIED, reason);
         return;
     }
-    /* Frames may have been lost with the other stream, so none may follow them on this one. */
+    /* Frames may have been lost with the other line, so none may follow them on this one. */
     if (!peer->said_goodbye)
         say_goodbye(peer, CC_PEER_ABORTED, reason);
 }
@@ -169,8 +169,8 @@ static void handle_frame(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *f
     char reason[CC_MESSAGE_BYTES];
     if (frame->header.type == CC_FRAME_GOODBYE &&
         cc_goodbye_parse(cc_reader_of(&frame->body), &how, reason)) {
-        cc_stream_reset(&peer->sender);
-        cc_stream_reset(&peer->spare);
+        cc_line_reset(&peer->sender);
+        cc_line_reset(&peer->spare);
         depart(board, peer, how, reason);
     } else {
         cc_describe("it sent a malformed message");
@@ -179,9 +179,9 @@ static void handle_frame(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *f
     cc_frame_free(frame);
 }
 
-static void lose_stream(cc_switchboard_t *board, cc_peer_t *peer, cc_stream_t **stream)
+static void lose_line(cc_switchboard_t *board, cc_peer_t *peer, cc_line_t **line)
 {
-    cc_stream_close(stream);
+    cc_line_close(line);
     if (!peer->sender) {
         peer->sender = peer->spare;
         peer->spare = NULL;
@@ -189,19 +189,19 @@ static void lose_stream(cc_switchboard_t *board, cc_peer_t *peer, cc_stream_t **
     suspect(board, peer);
 }
 
-static void receive_frames(cc_switchboard_t *board, cc_peer_t *peer, cc_stream_t **stream)
+static void receive_frames(cc_switchboard_t *board, cc_peer_t *peer, cc_line_t **line)
 {
-    if (!*stream || !cc_poller_ready(board->poller, (*stream)->slot))
+    if (!*line || !cc_poller_ready(board->poller, (*line)->slot))
         return;
-    for (int i = 0; i < FRAMES_PER_ROUND && *stream; i++) {
+    for (int i = 0; i < FRAMES_PER_ROUND && *line; i++) {
         cc_frame_t *frame;
-        ccomm_status_t status = cc_stream_receive(*stream, &frame);
+        ccomm_status_t status = cc_line_receive(*line, &frame);
         if (status == CCOMM_OK) {
             handle_frame(board, peer, frame);
             continue;
         }
         if (status == CCOMM_ERR_PEER_LOST)
-            lose_stream(board, peer, stream);
+            lose_line(board, peer, line);
         else if (status != CCOMM_PENDING)
             give_up(board, peer);
         return;
@@ -215,10 +215,10 @@ static void dial(cc_switchboard_t *board, cc_peer_t *peer)
     cc_address_t address =
         on_this_node(group, peer->rank) ? cc_address_local(member->local_name) : member->address;
     cc_hello_t hello = {CC_PROTOCOL_VERSION, group->rank, group->size, 0, (uint64_t)peer->rank};
-    cc_stream_t *stream;
-    ccomm_status_t status = cc_stream_dial(&address, group->token, &hello, &stream);
+    cc_line_t *line;
+    ccomm_status_t status = cc_line_dial(&address, group->token, &hello, &line);
     if (status == CCOMM_OK)
-        attach(board, peer, stream);
+        attach(board, peer, line);
     else if (status == CCOMM_ERR_PEER_LOST)
         suspect(board, peer);
     else if (status != CCOMM_PENDING)
@@ -272,7 +272,7 @@ static void serve_peer(cc_switchboard_t *board, cc_peer_t *peer)
     if (peer->sender && !peer->said_goodbye)
         fill_sender(board, peer);
     if (peer->sender)
-        cc_stream_flush(peer->sender);
+        cc_line_flush(peer->sender);
     else if (peer->finished)
         cc_list_remove(&peer->active);
 }
@@ -294,7 +294,7 @@ static bool worth_lingering_for(const cc_switchboard_t *board, const cc_peer_t *
 {
     uint64_t progress_at = board->closing_since;
     if (peer->sender) {
-        if (peer->said_goodbye && cc_stream_delivered(peer->sender))
+        if (peer->said_goodbye && cc_line_delivered(peer->sender))
             return false;
         if (peer->sender->sent_at > progress_at)
             progress_at = peer->sender->sent_at;
@@ -322,9 +322,9 @@ static void await_work(cc_switchboard_t *board)
     CC_LIST_EACH (node, &board->active) {
         cc_peer_t *peer = CC_CONTAINER(node, cc_peer_t, active);
         if (peer->sender)
-            cc_stream_watch(peer->sender, poller);
+            cc_line_watch(peer->sender, poller);
         if (peer->spare)
-            cc_stream_watch(peer->spare, poller);
+            cc_line_watch(peer->spare, poller);
         if (!peer->sender || board->closing_since)
             cc_poller_until(poller, cc_deadline_after(RETRY_PAUSE));
         /* It was admitted too late in the round to be served. */

@@ -47,9 +47,10 @@ typedef struct ccomm_impl_monitor {
     uint64_t stop;      /* Ends waits for the peer. */
     uint64_t port_stop; /* Ends waits for the proxy, which can finish its work without the peer. */
     uint64_t timeout_ns;
-    uint64_t tail;      /* The first request that the proxy has not taken. */
-    uint64_t completed; /* The first request that is not known to have finished. */
-    uint64_t unused_by_host[3];
+    uint64_t tail;       /* The first request that the proxy has not taken. */
+    uint64_t completed;  /* The first request that is not known to have finished. */
+    uint64_t markers[2]; /* Where links count what has finished. */
+    uint64_t unused_by_host;
 
     /* Written by kernels, on slow paths alone. */
     uint64_t poison;

@@ -2,7 +2,7 @@
  * A frame is a header, one carrier byte for each batch of descriptors, and a body. The kernel ties
  * descriptors to a byte, so the receiver knows exactly which read brings them.
  */
-#include "core/bootstrap/stream.h"
+#include "core/bootstrap/line.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -38,9 +38,9 @@ void cc_frames_free(cc_list_t *frames)
         cc_frame_free(CC_CONTAINER(node, cc_frame_t, node));
 }
 
-ccomm_status_t cc_stream_create(int fd, cc_stream_t **stream)
+ccomm_status_t cc_line_create(int fd, cc_line_t **line)
 {
-    cc_stream_t *created = calloc(1, sizeof *created);
+    cc_line_t *created = calloc(1, sizeof *created);
     if (!created) {
         cc_socket_close(&fd);
         return cc_fail_no_memory("a bootstrap connection");
@@ -50,56 +50,56 @@ ccomm_status_t cc_stream_create(int fd, cc_stream_t **stream)
     created->fd = fd;
     created->body_limit = CC_SMALL_FRAME_BYTES;
     created->opened_at = created->sent_at = cc_now();
-    *stream = created;
+    *line = created;
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_stream_dial(const cc_address_t *address, const unsigned char key[CC_KEY_BYTES],
-                              const cc_hello_t *hello, cc_stream_t **stream)
+ccomm_status_t cc_line_dial(const cc_address_t *address, const unsigned char key[CC_KEY_BYTES],
+                            const cc_hello_t *hello, cc_line_t **line)
 {
     int fd;
     ccomm_status_t status = cc_socket_connect(address, &fd);
     if (status == CCOMM_OK)
-        status = cc_stream_create(fd, stream);
+        status = cc_line_create(fd, line);
     if (status != CCOMM_OK)
         return status;
 
     cc_writer_t body = {0};
     cc_hello_write(&body, key, hello);
-    status = cc_stream_queue(*stream, CC_FRAME_HELLO, &body);
+    status = cc_line_queue(*line, CC_FRAME_HELLO, &body);
     if (status != CCOMM_OK)
-        cc_stream_close(stream);
+        cc_line_close(line);
     return status;
 }
 
-void cc_stream_close(cc_stream_t **stream)
+void cc_line_close(cc_line_t **line)
 {
-    if (!*stream)
+    if (!*line)
         return;
-    cc_socket_close(&(*stream)->fd);
-    cc_frames_free(&(*stream)->output);
-    cc_frame_free((*stream)->input);
-    free(*stream);
-    *stream = NULL;
+    cc_socket_close(&(*line)->fd);
+    cc_frames_free(&(*line)->output);
+    cc_frame_free((*line)->input);
+    free(*line);
+    *line = NULL;
 }
 
-void cc_stream_reset(cc_stream_t **stream)
+void cc_line_reset(cc_line_t **line)
 {
-    if (*stream)
-        cc_socket_reset(&(*stream)->fd);
-    cc_stream_close(stream);
+    if (*line)
+        cc_socket_reset(&(*line)->fd);
+    cc_line_close(line);
 }
 
-ccomm_status_t cc_stream_queue(cc_stream_t *stream, cc_frame_type_t type, cc_writer_t *body)
+ccomm_status_t cc_line_queue(cc_line_t *line, cc_frame_type_t type, cc_writer_t *body)
 {
     cc_frame_t *frame = cc_frame_create(type, body);
     if (!frame)
         return cc_fail_no_memory("a bootstrap message");
-    cc_list_append(&stream->output, &frame->node);
+    cc_list_append(&line->output, &frame->node);
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_stream_lend(cc_stream_t *stream, cc_frame_type_t type, const cc_writer_t *body)
+ccomm_status_t cc_line_lend(cc_line_t *line, cc_frame_type_t type, const cc_writer_t *body)
 {
     cc_frame_t *frame = cc_frame_create(type, &(cc_writer_t){.failed = body->failed});
     if (!frame)
@@ -107,7 +107,7 @@ ccomm_status_t cc_stream_lend(cc_stream_t *stream, cc_frame_type_t type, const c
     frame->header.bytes = (uint32_t)body->bytes;
     frame->body = *body;
     frame->borrowed = true;
-    cc_list_append(&stream->output, &frame->node);
+    cc_list_append(&line->output, &frame->node);
     return CCOMM_OK;
 }
 
@@ -142,71 +142,71 @@ static ssize_t send_from(int fd, const cc_frame_t *frame, size_t offset)
                           0);
 }
 
-static void note_send_error(cc_stream_t *stream, int error)
+static void note_send_error(cc_line_t *line, int error)
 {
-    stream->congested = error == ETOOMANYREFS || error == ENOBUFS || error == ENOMEM;
-    if (stream->congested || error == EAGAIN)
+    line->congested = error == ETOOMANYREFS || error == ENOBUFS || error == ENOMEM;
+    if (line->congested || error == EAGAIN)
         return;
-    stream->send_error = error;
+    line->send_error = error;
     /* Whatever the cause, the peer must not wait for the rest of a frame. */
-    shutdown(stream->fd, SHUT_WR);
+    shutdown(line->fd, SHUT_WR);
 }
 
-void cc_stream_flush(cc_stream_t *stream)
+void cc_line_flush(cc_line_t *line)
 {
-    stream->congested = false;
-    while (!stream->send_error && !cc_list_empty(&stream->output)) {
-        cc_frame_t *frame = CC_CONTAINER(stream->output.next, cc_frame_t, node);
-        ssize_t count = send_from(stream->fd, frame, stream->sent);
+    line->congested = false;
+    while (!line->send_error && !cc_list_empty(&line->output)) {
+        cc_frame_t *frame = CC_CONTAINER(line->output.next, cc_frame_t, node);
+        ssize_t count = send_from(line->fd, frame, line->sent);
         if (count < 0) {
-            note_send_error(stream, errno);
+            note_send_error(line, errno);
             break;
         }
-        stream->sent_at = cc_now();
-        stream->sent += (size_t)count;
-        if (stream->sent == body_offset(frame) + frame->body.bytes) {
-            cc_frame_free(CC_CONTAINER(cc_list_take(&stream->output), cc_frame_t, node));
-            stream->sent = 0;
+        line->sent_at = cc_now();
+        line->sent += (size_t)count;
+        if (line->sent == body_offset(frame) + frame->body.bytes) {
+            cc_frame_free(CC_CONTAINER(cc_list_take(&line->output), cc_frame_t, node));
+            line->sent = 0;
         }
     }
-    if (stream->send_error)
-        cc_frames_free(&stream->output);
+    if (line->send_error)
+        cc_frames_free(&line->output);
 }
 
 /* Explains a read that gave no bytes. */
-static ccomm_status_t nothing_read(const cc_stream_t *stream, ssize_t result)
+static ccomm_status_t nothing_read(const cc_line_t *line, ssize_t result)
 {
     if (result < 0 && errno == EAGAIN)
         return CCOMM_PENDING;
     if (result < 0 && (errno == EMFILE || errno == EPROTO || errno == ENOMEM))
         return cc_fail_errno("cannot receive a message with its descriptors");
-    if (stream->send_error)
-        errno = stream->send_error;
+    if (line->send_error)
+        errno = line->send_error;
     else if (result == 0)
         return cc_fail(CCOMM_ERR_PEER_LOST, "the connection was closed");
     cc_describe_errno("the connection failed");
     return CCOMM_ERR_PEER_LOST;
 }
 
-static ccomm_status_t fill(cc_stream_t *stream, unsigned char *data, size_t wanted, size_t *have)
+static ccomm_status_t fill(cc_line_t *line, unsigned char *data, size_t wanted, size_t *have)
 {
     while (*have < wanted) {
-        ssize_t count = cc_socket_receive(stream->fd, data + *have, wanted - *have);
+        ssize_t count = cc_socket_receive(line->fd, data + *have, wanted - *have);
         if (count <= 0)
-            return nothing_read(stream, count);
+            return nothing_read(line, count);
         *have += (size_t)count;
     }
     return CCOMM_OK;
 }
 
-static ccomm_status_t receive_header(cc_stream_t *stream)
+static ccomm_status_t receive_header(cc_line_t *line)
 {
-    ccomm_status_t status = fill(stream, stream->header, CC_HEADER_BYTES, &stream->header_bytes);
+    ccomm_status_t status = fill(line, line->header, CC_HEADER_BYTES, &line->header_bytes);
     if (status != CCOMM_OK)
         return status;
     cc_header_t header;
-    if (!cc_header_parse(stream->header, &header) || header.bytes > stream->body_limit ||
-        (header.fd_count > 0 && !stream->takes_fds))
+    if (!cc_header_parse(line->header, &header) || header.bytes > line->body_limit ||
+        (header.fd_count > 0 && !line->takes_fds))
         return cc_fail(CCOMM_ERR_MISMATCH, "the other end does not speak ccomm's protocol");
 
     cc_writer_t body = {.capacity = header.bytes};
@@ -215,53 +215,52 @@ static ccomm_status_t receive_header(cc_stream_t *stream)
     if (header.fd_count > 0)
         body.fds = malloc(header.fd_count * sizeof *body.fds);
     body.failed = (header.bytes > 0 && !body.data) || (header.fd_count > 0 && !body.fds);
-    stream->input = cc_frame_create(header.type, &body);
-    if (!stream->input)
+    line->input = cc_frame_create(header.type, &body);
+    if (!line->input)
         return cc_fail_no_memory("a message from another rank");
-    stream->input->header = header;
-    stream->header_bytes = 0;
+    line->input->header = header;
+    line->header_bytes = 0;
     return CCOMM_OK;
 }
 
-static ccomm_status_t receive_fds(cc_stream_t *stream, cc_frame_t *frame)
+static ccomm_status_t receive_fds(cc_line_t *line, cc_frame_t *frame)
 {
     cc_writer_t *body = &frame->body;
     while (body->fd_count < frame->header.fd_count) {
         size_t batch = batch_length(frame->header.fd_count - body->fd_count);
-        ssize_t count = cc_socket_receive_fds(stream->fd, body->fds + body->fd_count, batch);
+        ssize_t count = cc_socket_receive_fds(line->fd, body->fds + body->fd_count, batch);
         if (count <= 0)
-            return nothing_read(stream, count);
+            return nothing_read(line, count);
         body->fd_count += batch;
     }
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_stream_receive(cc_stream_t *stream, cc_frame_t **frame)
+ccomm_status_t cc_line_receive(cc_line_t *line, cc_frame_t **frame)
 {
-    ccomm_status_t status = stream->input ? CCOMM_OK : receive_header(stream);
+    ccomm_status_t status = line->input ? CCOMM_OK : receive_header(line);
     if (status != CCOMM_OK)
         return status;
-    cc_frame_t *input = stream->input;
-    status = receive_fds(stream, input);
+    cc_frame_t *input = line->input;
+    status = receive_fds(line, input);
     if (status == CCOMM_OK)
-        status = fill(stream, input->body.data, input->header.bytes, &input->body.bytes);
+        status = fill(line, input->body.data, input->header.bytes, &input->body.bytes);
     if (status != CCOMM_OK)
         return status;
-    stream->input = NULL;
+    line->input = NULL;
     *frame = input;
     return CCOMM_OK;
 }
 
-void cc_stream_watch(cc_stream_t *stream, cc_poller_t *poller)
+void cc_line_watch(cc_line_t *line, cc_poller_t *poller)
 {
-    bool sending = !cc_list_empty(&stream->output) && !stream->congested;
-    stream->slot = cc_poller_watch(poller, stream->fd, sending ? POLLIN | POLLOUT : POLLIN);
-    if (stream->congested)
+    bool sending = !cc_list_empty(&line->output) && !line->congested;
+    line->slot = cc_poller_watch(poller, line->fd, sending ? POLLIN | POLLOUT : POLLIN);
+    if (line->congested)
         cc_poller_until(poller, cc_deadline_after(CC_MILLISECOND));
 }
 
-bool cc_stream_delivered(const cc_stream_t *stream)
+bool cc_line_delivered(const cc_line_t *line)
 {
-    return stream->send_error ||
-           (cc_list_empty(&stream->output) && cc_socket_delivered(stream->fd));
+    return line->send_error || (cc_list_empty(&line->output) && cc_socket_delivered(line->fd));
 }

@@ -1,0 +1,96 @@
+/* The public functions of block barriers. */
+#include <ccomm/channel.h>
+
+#include <stdlib.h>
+
+#include "base/sized.h"
+#include "core/handle.h"
+#include "core/watch.h"
+
+typedef struct barrier {
+    cc_member_t member;
+    void *handle;
+    uint32_t count;
+    cc_watch_t watch;
+} barrier_t;
+
+static void destroy(cc_member_t *member)
+{
+    barrier_t *barrier = CC_CONTAINER(member, barrier_t, member);
+    cc_watch_close(&barrier->watch, true);
+    cc_handle_close(barrier->handle);
+    free(barrier);
+}
+
+static ccomm_status_t barrier_open(cc_comm_t *comm, int count, ccomm_block_barrier_t **opened)
+{
+    barrier_t *barrier = malloc(sizeof *barrier);
+    if (!barrier)
+        return cc_fail_no_memory("a block barrier");
+    *barrier = (barrier_t){.member.destroy = destroy, .count = (uint32_t)count};
+    ccomm_status_t status =
+        cc_handle_open(CC_KIND_BLOCK_BARRIER, comm->handle, barrier, &barrier->handle);
+    if (status == CCOMM_OK)
+        status = cc_watch_open(comm, (cc_identity_t){.medium = CC_MEDIUM_BARRIER}, 1, 0,
+                               &barrier->watch);
+    if (status != CCOMM_OK) {
+        destroy(&barrier->member);
+        return status;
+    }
+    cc_list_append(&comm->members, &barrier->member.node);
+    *opened = barrier->handle;
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_block_barrier_create(ccomm_comm_t *handle, int count,
+                                          ccomm_block_barrier_t **barrier)
+{
+    if (!barrier)
+        return cc_fail_null("barrier");
+    if (count < 1)
+        return cc_fail(CCOMM_ERR_INVALID, "count is %d: a barrier needs at least 1 block", count);
+    cc_comm_t *comm;
+    ccomm_status_t status = cc_comm_use(handle, &comm);
+    if (status != CCOMM_OK)
+        return status;
+    pthread_mutex_lock(&comm->setup_lock);
+    status = barrier_open(comm, count, barrier);
+    pthread_mutex_unlock(&comm->setup_lock);
+    cc_handle_unuse(handle);
+    return status;
+}
+
+ccomm_status_t ccomm_block_barrier_handle_versioned(ccomm_block_barrier_t *handle,
+                                                    int layout_version, ccomm_blocks_t *blocks)
+{
+    if (!blocks)
+        return cc_fail(CCOMM_ERR_INVALID, "ccomm_block_barrier_handle: `blocks` is null");
+    ccomm_status_t status = cc_check_layout_version(layout_version);
+    if (status != CCOMM_OK)
+        return status;
+    barrier_t *barrier =
+        cc_handle_use_in("ccomm_block_barrier_handle", handle, CC_KIND_BLOCK_BARRIER);
+    if (!barrier)
+        return CCOMM_ERR_INVALID;
+    *blocks = (ccomm_blocks_t){barrier->watch.states, barrier->count, 0};
+    cc_handle_unuse(handle);
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_block_barrier_close(ccomm_block_barrier_t *handle)
+{
+    if (!handle)
+        return CCOMM_OK;
+    barrier_t *barrier = cc_handle_take(handle, CC_KIND_BLOCK_BARRIER);
+    if (!barrier)
+        return CCOMM_ERR_INVALID;
+    cc_handle_await_sole(handle);
+    cc_comm_t *comm = barrier->watch.comm;
+    pthread_mutex_lock(&comm->setup_lock);
+    cc_list_remove(&barrier->member.node);
+    cc_watch_close(&barrier->watch, false);
+    pthread_mutex_unlock(&comm->setup_lock);
+    cc_handle_close(handle);
+    free(barrier);
+    return CCOMM_OK;
+}

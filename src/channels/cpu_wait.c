@@ -1,0 +1,27 @@
+/* What the device headers need from the system on a CPU rank. */
+#include <ccomm/device/impl/arch.h>
+
+#include <sched.h>
+
+#include "base/clock.h"
+
+/* A peer on another core answers within this. One that shares the core needs the yield. */
+#define SPIN_FOR (2 * CC_MICROSECOND)
+#define YIELD_FOR (5 * CC_MILLISECOND)
+#define LONGEST_SLEEP (500 * CC_MICROSECOND)
+
+uint64_t ccomm_impl_cpu_clock(void)
+{
+    return cc_now();
+}
+
+void ccomm_impl_cpu_idle(uint64_t waited_ns)
+{
+    if (waited_ns < SPIN_FOR)
+        return;
+    uint64_t length = waited_ns / 64;
+    if (waited_ns < YIELD_FOR)
+        sched_yield();
+    else
+        cc_sleep(length < LONGEST_SLEEP ? length : LONGEST_SLEEP);
+}

@@ -1,0 +1,106 @@
+#include "channels/decode.h"
+
+#include <inttypes.h>
+
+static ccomm_status_t find_range(const cc_connection_t *connection, bool remote, uint32_t key,
+                                 uint64_t offset, uint64_t bytes, cc_region_t **found)
+{
+    const cc_context_t *context = connection->comm->context;
+    const char *side = remote ? "remote" : "local";
+    cc_region_t *region = cc_keys_find(&context->progress.keys, key);
+    if (!region)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "the %s ref's key was released: its region was closed before the proxy took "
+                       "the request, so flush before you close",
+                       side);
+    if (region->owner != (remote ? connection->owner : context->owner))
+        return cc_fail(CCOMM_ERR_INVALID, "the %s ref names memory of the wrong peer", side);
+    if (offset > region->bytes || bytes > region->bytes - offset)
+        return cc_fail(CCOMM_ERR_RANGE,
+                       "%" PRIu64 " bytes at offset %" PRIu64
+                       " are out of range: the %s region has %" PRIu64,
+                       bytes, offset, side, region->bytes);
+    *found = region;
+    return CCOMM_OK;
+}
+
+static bool is_aligned(const cc_region_t *region, uint64_t offset, uint64_t bytes)
+{
+    return ((region->misalignment + offset) | bytes) % sizeof(uint64_t) == 0;
+}
+
+ccomm_status_t cc_decode_request(const cc_connection_t *connection,
+                                 const ccomm_impl_request_t *request, cc_transfer_t *transfer)
+{
+    *transfer = (cc_transfer_t){.remote_offset = request->remote,
+                                .local_offset = request->local,
+                                .bytes = request->command >> CCOMM_IMPL_BYTES_SHIFT};
+    switch (request->command & CCOMM_IMPL_OPERATION_MASK) {
+    case CCOMM_IMPL_NOTHING:
+        transfer->bytes = 0;
+        return CCOMM_OK;
+    case CCOMM_IMPL_PUT:
+        transfer->operation = CC_PUT;
+        break;
+    case CCOMM_IMPL_GET:
+        transfer->operation = CC_GET;
+        break;
+    case CCOMM_IMPL_PACKETS:
+        transfer->operation = CC_PACKETS;
+        break;
+    case CCOMM_IMPL_VALUE:
+        transfer->operation = CC_VALUE;
+        transfer->bytes = sizeof(uint64_t);
+        transfer->value |= request->command & CCOMM_IMPL_VALUE_TOP_BIT ? CCOMM_IMPL_LAP_BIT : 0;
+        break;
+    default:
+        return cc_fail(CCOMM_ERR_INVALID, "its ring holds an unknown request: check the kernel for "
+                                          "stray stores");
+    }
+
+    ccomm_status_t status = find_range(connection, true, (uint32_t)request->keys,
+                                       transfer->remote_offset, transfer->bytes, &transfer->remote);
+    if (status == CCOMM_OK && transfer->operation != CC_VALUE)
+        status = find_range(connection, false, (uint32_t)(request->keys >> 32),
+                            transfer->local_offset, transfer->bytes, &transfer->local);
+    if (status != CCOMM_OK || transfer->operation == CC_PUT || transfer->operation == CC_GET)
+        return status;
+    if (!is_aligned(transfer->remote, transfer->remote_offset, transfer->bytes) ||
+        (transfer->local && !is_aligned(transfer->local, transfer->local_offset, 0)))
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "the word is misaligned: its address must be a multiple of 8");
+    return CCOMM_OK;
+}
+
+static ccomm_status_t check_route(cc_endpoint_t *endpoint, const cc_transfer_t *transfer,
+                                  bool explain)
+{
+    ccomm_link_t link = cc_endpoint_link(endpoint);
+    cc_region_t *remote = transfer->remote;
+    /* On a channel to oneself, the remote region may be one that was never shared. */
+    if (!remote->imported && link == CCOMM_LINK_DMA)
+        cc_link_admit(endpoint->link, remote, false);
+    if (!(remote->carried_by & cc_link_bit(link)) || (!remote->imported && link != CCOMM_LINK_DMA))
+        return !explain ? CCOMM_ERR_UNSUPPORTED
+                        : cc_fail(CCOMM_ERR_UNSUPPORTED,
+                                  "the %s link cannot reach the remote region, which is %s: leave "
+                                  "CCOMM_LINK unset, or see why with CCOMM_LOG=warn",
+                                  cc_link_names[link],
+                                  !remote->imported ? "not an import"
+                                  : remote->address ? "refused by it"
+                                                    : "not mapped");
+    return transfer->local ? cc_link_admit(endpoint->link, transfer->local, explain) : CCOMM_OK;
+}
+
+ccomm_status_t cc_choose_route(const cc_connection_t *connection, const cc_transfer_t *transfer,
+                               int *route)
+{
+    ccomm_status_t status = CCOMM_ERR_UNSUPPORTED;
+    for (*route = 0; *route < connection->endpoint_count; ++*route) {
+        status = check_route(connection->endpoints[*route], transfer,
+                             *route == connection->endpoint_count - 1);
+        if (status == CCOMM_OK)
+            break;
+    }
+    return status;
+}

@@ -1,0 +1,305 @@
+/*
+ * The proxy's loop. It neither allocates nor locks. A request stays in the ring until a link has
+ * accepted it, so back-pressure needs no queue here and reaches only that port's producers.
+ */
+#include "channels/port.h"
+
+#include "channels/decode.h"
+#include "channels/ring.h"
+
+enum {
+    SMALLEST_WINDOW = 16
+};
+
+#define ALL_BYTES UINT64_MAX
+
+/* What was decoded from the front of a ring, all for one route. */
+typedef struct front {
+    size_t transfers;
+    uint32_t requests;
+    int route;
+    uint64_t touched;
+} front_t;
+
+static uint64_t key_bit(uint32_t key)
+{
+    return UINT64_C(1) << key % 64;
+}
+
+static uint64_t count_posted(const cc_port_t *port)
+{
+    return port->lanes[0]->posted + (port->lanes[1] ? port->lanes[1]->posted : 0);
+}
+
+static uint64_t count_completed(const cc_port_t *port)
+{
+    return port->lanes[0]->completed + (port->lanes[1] ? port->lanes[1]->completed : 0);
+}
+
+static bool has_stopped(const cc_port_t *port)
+{
+    return __atomic_load_n(&port->monitor->port_stop, __ATOMIC_RELAXED) != CCOMM_OK;
+}
+
+static void want_completion(cc_port_t *port)
+{
+    port->lanes[port->route]->wanted = port->lanes[port->route]->posted;
+}
+
+static void fail_port(cc_proxy_t *proxy, cc_port_t *port, ccomm_status_t status)
+{
+    if (!port->stopped)
+        cc_watch_fail_port(proxy->params.watch, (uint32_t)(port - proxy->ports), status);
+    port->stopped = true;
+}
+
+static void break_port(cc_proxy_t *proxy, cc_port_t *port, ccomm_status_t status)
+{
+    fail_port(proxy, port, status);
+    port->unsettled = false;
+}
+
+/* Release: the producer may then reuse the slots, or what its flushed requests named. */
+static void publish(uint64_t *word, uint64_t position)
+{
+    __atomic_store_n(word, position, __ATOMIC_RELEASE);
+}
+
+static void track_completion(cc_proxy_t *proxy, cc_port_t *port)
+{
+    cc_lane_t *lane = port->lanes[port->route];
+    if (lane->completed != lane->posted) {
+        ccomm_status_t status = lane->endpoint->link->ops->poll(lane);
+        if (status != CCOMM_OK) {
+            break_port(proxy, port, status);
+            return;
+        }
+    }
+    if (lane->completed == lane->posted) {
+        port->unsettled = false;
+        port->flush_count = 0;
+        port->touched = 0;
+        publish(&port->monitor->completed, port->tail);
+    } else if (port->flush_count > 0 && count_completed(port) >= port->flushes[0].posted) {
+        publish(&port->monitor->completed, port->flushes[0].position);
+        port->flushes[0] = port->flushes[1];
+        port->flush_count--;
+    }
+}
+
+/* The oldest flush keeps its place, so that a stream of later ones cannot starve it. */
+static void take_flush(cc_port_t *port)
+{
+    port->tail++;
+    port->flush_count += port->flush_count < 2;
+    port->flushes[port->flush_count - 1] = (cc_milestone_t){port->tail, count_posted(port)};
+    want_completion(port);
+}
+
+/*
+ * Adds the transfer that lies next in the scratch, unless it needs another route. A value stays on
+ * the route in use if it can, because a change of route has to wait for completion.
+ */
+static ccomm_status_t add_transfer(cc_proxy_t *proxy, front_t *front, bool is_signal)
+{
+    const cc_connection_t *connection = proxy->params.connection;
+    const cc_transfer_t *transfer = &proxy->scratch->transfers[front->transfers];
+    const cc_region_t *remote = transfer->remote;
+    const cc_region_t *local = transfer->local;
+    int route = local ? 0 : front->route;
+    uint8_t carriers =
+        remote->imported ? remote->carried_by & (local ? local->carried_by : 0xff) : 0;
+    if (!(carriers & proxy->link_bits[route])) {
+        ccomm_status_t status = cc_choose_route(connection, transfer, &route);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    if (route != front->route && front->transfers > 0)
+        return CCOMM_PENDING;
+    front->route = route;
+    front->touched |= key_bit(remote->key) | (local ? key_bit(local->key) : 0);
+    proxy->scratch->origins[front->transfers].request = front->requests;
+    proxy->scratch->origins[front->transfers++].is_signal = is_signal;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t add_data(cc_proxy_t *proxy, front_t *front,
+                               const ccomm_impl_request_t *request, uint64_t bytes_taken)
+{
+    cc_transfer_t *transfer = &proxy->scratch->transfers[front->transfers];
+    ccomm_status_t status = cc_decode_request(proxy->params.connection, request, transfer);
+    if (status != CCOMM_OK || transfer->bytes <= bytes_taken)
+        return status;
+    transfer->remote_offset += bytes_taken;
+    transfer->local_offset += bytes_taken;
+    transfer->bytes -= bytes_taken;
+    return add_transfer(proxy, front, false);
+}
+
+static ccomm_status_t add_signal(cc_proxy_t *proxy, const cc_port_t *port, front_t *front,
+                                 uint64_t number)
+{
+    proxy->scratch->transfers[front->transfers] = (cc_transfer_t){
+        .remote = proxy->inboxes,
+        .remote_offset = (uint64_t)(port - proxy->ports) * CCOMM_IMPL_INBOX_WORDS * sizeof number,
+        .value = number,
+        .bytes = sizeof number,
+        .operation = CC_VALUE,
+    };
+    return add_transfer(proxy, front, true);
+}
+
+/*
+ * Decodes up to a flush, a change of route or a bad request. If that lies between the data and the
+ * signal of one request, the data is among the transfers and the request is not counted.
+ */
+static ccomm_status_t decode_front(cc_proxy_t *proxy, const cc_port_t *port,
+                                   ccomm_impl_request_t request, front_t *front)
+{
+    uint32_t depth = proxy->params.ring_depth;
+    uint64_t bytes_taken = port->bytes_taken;
+    uint64_t signals = port->signals;
+    do {
+        ccomm_status_t status =
+            bytes_taken == ALL_BYTES ? CCOMM_OK : add_data(proxy, front, &request, bytes_taken);
+        if (status == CCOMM_OK && (request.command & CCOMM_IMPL_THEN_SIGNAL))
+            status = add_signal(proxy, port, front, ++signals);
+        if (status != CCOMM_OK)
+            return status;
+        bytes_taken = 0;
+    } while (++front->requests < depth && front->transfers + 2 <= port->window &&
+             cc_ring_read(port->ring, depth, port->tail + front->requests, &request) &&
+             (request.command & CCOMM_IMPL_OPERATION_MASK) != CCOMM_IMPL_FLUSH);
+    return CCOMM_OK;
+}
+
+static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port, const front_t *front,
+                         cc_accepted_t accepted)
+{
+    size_t next = accepted.transfers;
+    for (size_t i = 0; i < next; i++)
+        port->signals += scratch->origins[i].is_signal;
+
+    uint32_t requests = next < front->transfers ? scratch->origins[next].request : front->requests;
+    if (next > 0 && scratch->origins[next - 1].request == requests)
+        port->bytes_taken = ALL_BYTES;
+    else
+        port->bytes_taken = (requests == 0 ? port->bytes_taken : 0) + accepted.bytes_of_next;
+    port->tail += requests;
+
+    /* What a full link leaves must be decoded again, so decode little more than it takes. */
+    size_t window = 2 * (next == front->transfers ? port->window : next);
+    window = window < SMALLEST_WINDOW ? SMALLEST_WINDOW : window;
+    port->window = (uint32_t)(window < CC_MAX_POSTED ? window : CC_MAX_POSTED);
+}
+
+static bool take_transfers(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_request_t first)
+{
+    front_t front = {.route = port->route};
+    ccomm_status_t status = decode_front(proxy, port, first, &front);
+    /* A bad request fails the port only at the front, so that all before it are carried out. */
+    if (status != CCOMM_OK && front.transfers == 0 && front.requests == 0) {
+        fail_port(proxy, port, status);
+        return true;
+    }
+
+    cc_accepted_t accepted = {0};
+    if (front.transfers > 0) {
+        cc_lane_t *lane = port->lanes[port->route];
+        if (front.route != port->route && lane->completed != lane->posted) {
+            want_completion(port);
+            return false;
+        }
+        port->route = (uint8_t)front.route;
+        port->touched |= front.touched;
+        lane = port->lanes[port->route];
+        status = lane->endpoint->link->ops->post(lane, proxy->scratch->transfers, front.transfers,
+                                                 &accepted);
+        if (status != CCOMM_OK) {
+            break_port(proxy, port, status);
+            return true;
+        }
+    }
+    advance_tail(proxy->scratch, port, &front, accepted);
+    return front.transfers == 0 || accepted.transfers > 0 || accepted.bytes_of_next > 0;
+}
+
+static bool take_requests(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_request_t first)
+{
+    if (has_stopped(port)) {
+        port->stopped = true;
+        return false;
+    }
+    port->unsettled = true;
+    if ((first.command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_FLUSH)
+        take_flush(port);
+    else if (!take_transfers(proxy, port, first))
+        return false;
+    publish(&port->monitor->tail, port->tail);
+    return true;
+}
+
+static bool poll_ports(cc_task_t *task, bool drowsy)
+{
+    cc_proxy_t *proxy = CC_CONTAINER(task, cc_proxy_t, task);
+    bool worked = false;
+    for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
+        ccomm_impl_request_t request;
+        if (!port->stopped &&
+            cc_ring_read(port->ring, proxy->params.ring_depth, port->tail, &request))
+            worked |= take_requests(proxy, port, request);
+        if (!port->unsettled)
+            continue;
+        /* With time to spare, learn of completion unasked: it shows errors, and speeds closing. */
+        if (drowsy && !port->stopped)
+            want_completion(port);
+        uint64_t before = port->lanes[port->route]->completed;
+        track_completion(proxy, port);
+        worked |= !drowsy && port->lanes[port->route]->completed != before;
+    }
+    return worked;
+}
+
+/* A stopped port's peer may never answer. Only copies that the device has queued are sure to end.
+ */
+static bool can_finish(const cc_port_t *port)
+{
+    return !has_stopped(port) ||
+           cc_endpoint_link(port->lanes[port->route]->endpoint) == CCOMM_LINK_DMA;
+}
+
+static bool ports_drained(cc_task_t *task)
+{
+    cc_proxy_t *proxy = CC_CONTAINER(task, cc_proxy_t, task);
+    bool drained = true;
+    for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
+        ccomm_impl_request_t request;
+        if (!has_stopped(port) &&
+            cc_ring_read(port->ring, proxy->params.ring_depth, port->tail, &request)) {
+            drained = false;
+        } else if (port->unsettled && can_finish(port)) {
+            want_completion(port);
+            drained = false;
+        }
+    }
+    return drained;
+}
+
+static bool ports_settled(cc_task_t *task, uint32_t key, uint64_t ticket)
+{
+    cc_proxy_t *proxy = CC_CONTAINER(task, cc_proxy_t, task);
+    bool settled = true;
+    for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
+        if (!port->unsettled || !(port->touched & key_bit(key)) || !can_finish(port))
+            continue;
+        if (port->ticket < ticket) {
+            port->ticket = ticket;
+            port->ticket_posted = count_posted(port);
+            want_completion(port);
+        }
+        settled &= count_completed(port) >= port->ticket_posted;
+    }
+    return settled;
+}
+
+const cc_task_ops_t cc_proxy_task_ops = {poll_ports, ports_drained, ports_settled};

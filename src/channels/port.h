@@ -1,0 +1,52 @@
+/* One port, as the progress thread sees it. */
+#ifndef CC_CHANNELS_PORT_H
+#define CC_CHANNELS_PORT_H
+
+#include "channels/proxy.h"
+
+/* The requests before `position` are finished once the lanes have completed `posted`. */
+typedef struct cc_milestone {
+    uint64_t position;
+    uint64_t posted;
+} cc_milestone_t;
+
+typedef struct cc_port {
+    const uint64_t *ring;
+    uint64_t tail;
+    bool unsettled; /* Something posted is not known to have completed. */
+    bool stopped;
+    uint8_t route;
+    uint32_t window;      /* How many transfers to decode at once. */
+    uint64_t bytes_taken; /* Of the request at the tail. */
+    uint64_t signals;
+    ccomm_impl_monitor_t *monitor;
+    cc_lane_t *lanes[CC_ROUTES]; /* Only the one at `route` has unfinished work. */
+    int flush_count;
+    cc_milestone_t flushes[2]; /* The oldest and the newest. */
+    uint64_t touched;          /* A bit for the keys that unfinished transfers name. */
+    uint64_t ticket;
+    uint64_t ticket_posted;
+} cc_port_t;
+
+/* Transfers on their way from a ring to a link. One serves all ports of a context in turn. */
+typedef struct cc_port_scratch {
+    cc_transfer_t transfers[CC_MAX_POSTED];
+    struct {
+        uint32_t request; /* From the tail. */
+        bool is_signal;
+    } origins[CC_MAX_POSTED];
+} cc_port_scratch_t;
+
+struct cc_proxy {
+    cc_task_t task;
+    cc_proxy_params_t params;
+    cc_region_t *inboxes;
+    cc_port_scratch_t *scratch;
+    uint8_t link_bits[CC_ROUTES];
+    uint32_t count;
+    cc_port_t ports[];
+};
+
+extern const cc_task_ops_t cc_proxy_task_ops;
+
+#endif

@@ -1,0 +1,113 @@
+#include "channels/proxy.h"
+
+#include <stdlib.h>
+
+#include "channels/port.h"
+#include "channels/ring.h"
+
+static cc_progress_t *progress_of(const cc_proxy_t *proxy)
+{
+    return &proxy->params.connection->comm->context->progress;
+}
+
+static ccomm_status_t open_lanes(cc_proxy_t *proxy, cc_port_t *port, cc_writer_t *offer)
+{
+    const cc_connection_t *connection = proxy->params.connection;
+    for (int route = 0; route < connection->endpoint_count; route++) {
+        cc_endpoint_t *endpoint = connection->endpoints[route];
+        cc_lane_params_t params = {proxy->params.own_queues, &port->monitor->markers[route]};
+        cc_writer_t section = {0};
+        ccomm_status_t status =
+            endpoint->link->ops->lane_open(endpoint, &params, &section, &port->lanes[route]);
+        cc_write_section(offer, &section);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_proxy_open(const cc_proxy_params_t *params, cc_writer_t *offer,
+                             cc_proxy_t **opened)
+{
+    uint32_t count = params->watch->count;
+    cc_proxy_t *proxy = calloc(1, sizeof *proxy + count * sizeof *proxy->ports);
+    *opened = proxy;
+    if (!proxy)
+        return cc_fail_no_memory("port channels");
+    proxy->task = (cc_task_t){.ops = &cc_proxy_task_ops, .group = params->connection->comm};
+    cc_list_init(&proxy->task.node);
+    proxy->params = *params;
+    proxy->count = count;
+    for (int route = 0; route < params->connection->endpoint_count; route++)
+        proxy->link_bits[route] =
+            cc_link_bit(cc_endpoint_link(params->connection->endpoints[route]));
+
+    ccomm_status_t status = CCOMM_OK;
+    cc_progress_pause(progress_of(proxy));
+    for (uint32_t i = 0; i < count && status == CCOMM_OK; i++) {
+        uint64_t *ring = params->rings + (size_t)i * params->ring_depth * CCOMM_IMPL_REQUEST_WORDS;
+        cc_ring_init(ring, params->ring_depth, params->start);
+        proxy->ports[i] = (cc_port_t){.ring = ring,
+                                      .tail = params->start,
+                                      .window = CC_MAX_POSTED,
+                                      .signals = params->start,
+                                      .monitor = &params->watch->monitors[i]};
+        status = open_lanes(proxy, &proxy->ports[i], offer);
+    }
+    cc_progress_resume(progress_of(proxy));
+    return status;
+}
+
+static ccomm_status_t connect_lanes(cc_proxy_t *proxy, cc_reader_t *offer)
+{
+    for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
+        for (int route = 0; route < CC_ROUTES && port->lanes[route]; route++) {
+            cc_lane_t *lane = port->lanes[route];
+            const cc_link_ops_t *ops = lane->endpoint->link->ops;
+            cc_reader_t section = cc_read_section(offer);
+            ccomm_status_t status =
+                ops->lane_connect ? ops->lane_connect(lane, &section) : CCOMM_OK;
+            if (status != CCOMM_OK)
+                return status;
+        }
+    }
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_proxy_start(cc_proxy_t *proxy, cc_reader_t *offer, cc_region_t *inboxes)
+{
+    cc_progress_t *progress = progress_of(proxy);
+    cc_progress_pause(progress);
+    if (!progress->scratch)
+        progress->scratch = malloc(sizeof(cc_port_scratch_t));
+    proxy->scratch = progress->scratch;
+    proxy->inboxes = inboxes;
+    ccomm_status_t status =
+        proxy->scratch ? connect_lanes(proxy, offer) : cc_fail_no_memory("the proxy");
+    if (status == CCOMM_OK) {
+        cc_list_append(&progress->tasks, &proxy->task.node);
+        cc_progress_rouse(progress);
+    }
+    cc_progress_resume(progress);
+    return status;
+}
+
+bool cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline)
+{
+    if (!proxy)
+        return true;
+    cc_progress_t *progress = progress_of(proxy);
+    cc_progress_drain(progress, &proxy->task, deadline);
+
+    bool finished = true;
+    cc_progress_pause(progress);
+    cc_list_remove(&proxy->task.node);
+    for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++)
+        for (int route = 0; route < CC_ROUTES && port->lanes[route]; route++)
+            finished &= port->lanes[route]->endpoint->link->ops->lane_close(port->lanes[route]);
+    if (!finished)
+        atomic_store(&proxy->params.connection->comm->context->has_stray_copies, true);
+    cc_progress_resume(progress);
+    free(proxy);
+    return finished;
+}

@@ -1,0 +1,33 @@
+/* The proxy of a set of ports: it takes requests from their rings, and posts them to links. */
+#ifndef CC_CHANNELS_PROXY_H
+#define CC_CHANNELS_PROXY_H
+
+#include "core/connection.h"
+#include "core/watch.h"
+
+typedef struct cc_proxy cc_proxy_t;
+
+/* All that these point to outlives the proxy. */
+typedef struct cc_proxy_params {
+    cc_connection_t *connection;
+    cc_watch_t *watch;
+    uint64_t *rings; /* Zeroed, one after another. */
+    uint32_t ring_depth;
+    bool own_queues;
+    uint64_t start;
+} cc_proxy_params_t;
+
+/* Opens a lane on every route for each port. Close `*proxy` even if this fails. */
+ccomm_status_t cc_proxy_open(const cc_proxy_params_t *params, cc_writer_t *offer,
+                             cc_proxy_t **proxy);
+
+/* Connects the lanes, and starts to serve. Signals go to `inboxes`, the peer's. */
+ccomm_status_t cc_proxy_start(cc_proxy_t *proxy, cc_reader_t *offer, cc_region_t *inboxes);
+
+/*
+ * Gives posted requests until the deadline, and closes. Returns false if the device may still touch
+ * the monitors or the memory that requests named. Ignores null.
+ */
+bool cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline);
+
+#endif

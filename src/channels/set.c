@@ -1,0 +1,374 @@
+#include "channels/set.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/sized.h"
+#include "channels/ring.h"
+#include "core/outcome.h"
+
+static const char *const kind_names[] = {"channels of either kind", "memory channels",
+                                         "port channels"};
+
+static uint64_t counter_start(const cc_set_t *set)
+{
+    return (uint64_t)set->comm->context->settings.counter_start;
+}
+
+static bool is_port(const cc_set_t *set)
+{
+    return set->config.kind == CCOMM_CHANNEL_PORT;
+}
+
+static size_t inboxes_bytes(const cc_set_t *set)
+{
+    return (size_t)set->config.count * CCOMM_IMPL_INBOX_WORDS * sizeof(uint64_t);
+}
+
+static ccomm_status_t area_open(cc_set_t *set, ccomm_memory_kind_t kind, size_t bytes,
+                                const void *contents, cc_area_t *area)
+{
+    cc_comm_t *comm = set->comm;
+    ccomm_status_t status = cc_arena_alloc(&comm->arenas[kind], bytes, contents,
+                                           cc_deadline_after(comm->setup_timeout), &area->piece);
+    if (status != CCOMM_OK)
+        return status;
+    return cc_region_open(comm->context, area->piece.buffer, area->piece.address, bytes,
+                          &area->region);
+}
+
+static void area_close(cc_set_t *set, cc_area_t *area, uint64_t deadline, bool in_use)
+{
+    cc_piece_free(&area->piece,
+                  cc_region_close(set->comm->context, &area->region, deadline, in_use));
+}
+
+/* Ends all that writes to the peer. `in_use` says that kernels may still be queued. */
+static void close_outward(cc_set_t *set, uint64_t deadline, bool in_use)
+{
+    set->has_stray_copies |= !cc_proxy_close(set->proxy, deadline);
+    set->proxy = NULL;
+    in_use |= set->has_stray_copies;
+    cc_region_close(set->comm->context, &set->peer_inboxes, deadline, in_use);
+    cc_region_close(set->comm->context, &set->peer_store, deadline, in_use);
+    area_close(set, &set->staging, deadline, in_use);
+    cc_piece_free(&set->rings, in_use);
+}
+
+/* The handle is the caller's to close. */
+static void set_free(cc_set_t *set, bool in_use)
+{
+    close_outward(set, 0, in_use);
+    uint64_t deadline = cc_deadline_after(CC_LINGER);
+    area_close(set, &set->inboxes, deadline, in_use);
+    area_close(set, &set->store, deadline, in_use);
+    cc_watch_close(&set->watch, in_use || set->has_stray_copies);
+    free(set);
+}
+
+static void destroy(cc_member_t *member)
+{
+    cc_set_t *set = CC_CONTAINER(member, cc_set_t, member);
+    cc_handle_close(set->handle);
+    set_free(set, true);
+}
+
+static void free_those_closed_by_peers(cc_comm_t *comm)
+{
+    CC_LIST_EACH (node, &comm->lingering) {
+        cc_set_t *set = CC_CONTAINER(node, cc_set_t, member.node);
+        if (cc_watch_peer_closed(&set->watch)) {
+            cc_list_remove(node);
+            set_free(set, false);
+        }
+    }
+}
+
+/* What the peer writes to is reused only once it has closed too, or a late signal would land in it.
+ */
+static void linger(cc_set_t *set)
+{
+    close_outward(set, cc_deadline_after(CC_LINGER), false);
+    /* A copy that is still queued could be such a signal, so the peer must then keep its inboxes.
+     */
+    if (!set->has_stray_copies)
+        cc_watch_announce_close(&set->watch, set->peer_number);
+    set->handle = NULL;
+    cc_list_append(&set->comm->lingering, &set->member.node);
+}
+
+static ccomm_status_t choose_kind(cc_set_t *set, const cc_connection_t *connection)
+{
+    ccomm_channel_config_t *config = &set->config;
+    if (config->kind == CCOMM_CHANNEL_AUTO)
+        config->kind = connection->mappable ? CCOMM_CHANNEL_MEMORY : CCOMM_CHANNEL_PORT;
+    if (connection->mixed && connection->same_node)
+        config->signal_memory = config->packet_memory = CCOMM_MEMORY_HOST;
+    if (is_port(set))
+        return cc_connection_check_linked(connection);
+    if (cc_connection_check_mappable(connection) != CCOMM_OK)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s; open port channels instead", ccomm_last_error());
+    return CCOMM_OK;
+}
+
+static ccomm_status_t open_watch(cc_set_t *set, const cc_connection_t *connection)
+{
+    cc_identity_t identity = {.peer = (uint16_t)connection->peer};
+    identity.medium = is_port(set) ? CC_MEDIUM_PORT : CC_MEDIUM_MEMORY;
+    if (set->store_bytes)
+        identity.medium = CC_MEDIUM_PACKETS;
+    if (is_port(set))
+        identity.link = (uint8_t)cc_endpoint_link(connection->endpoints[0]);
+    return cc_watch_open(set->comm, identity, (uint32_t)set->config.count, counter_start(set),
+                         &set->watch);
+}
+
+static ccomm_status_t offer_inboxes(cc_set_t *set, cc_connection_t *connection, cc_writer_t *offer)
+{
+    uint64_t *counts = NULL;
+    if (counter_start(set) != 0) {
+        counts = calloc(1, inboxes_bytes(set));
+        if (!counts)
+            return cc_fail_no_memory("channels");
+        for (size_t i = 0; i < (size_t)set->config.count; i++)
+            counts[i * CCOMM_IMPL_INBOX_WORDS] = counter_start(set);
+    }
+    ccomm_status_t status =
+        area_open(set, set->config.signal_memory, inboxes_bytes(set), counts, &set->inboxes);
+    free(counts);
+    if (status != CCOMM_OK)
+        return status;
+    set->inboxes.region.holds_signals = true;
+    return cc_region_export(connection, &set->inboxes.region, offer);
+}
+
+static ccomm_status_t offer_store(cc_set_t *set, cc_connection_t *connection, cc_writer_t *offer)
+{
+    size_t bytes = set->store_bytes * (size_t)set->config.count;
+    ccomm_status_t status = area_open(set, set->config.packet_memory, bytes, NULL, &set->store);
+    if (status == CCOMM_OK && is_port(set))
+        status = area_open(set, set->config.packet_memory, bytes, NULL, &set->staging);
+    return status == CCOMM_OK ? cc_region_export(connection, &set->store.region, offer) : status;
+}
+
+static ccomm_status_t offer_ports(cc_set_t *set, cc_connection_t *connection, cc_writer_t *offer)
+{
+    cc_comm_t *comm = set->comm;
+    uint32_t depth = (uint32_t)set->config.ring_depth;
+    ccomm_status_t status = cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_HOST],
+                                           (size_t)set->config.count * cc_ring_bytes(depth), NULL,
+                                           CCOMM_NEVER, &set->rings);
+    if (status != CCOMM_OK)
+        return status;
+    cc_proxy_params_t params = {connection,
+                                &set->watch,
+                                (void *)set->rings.address,
+                                depth,
+                                set->config.own_queue != 0,
+                                counter_start(set)};
+    return cc_proxy_open(&params, offer, &set->proxy);
+}
+
+static ccomm_status_t set_offer(cc_request_t *request, cc_connection_t *connection,
+                                cc_writer_t *offer)
+{
+    cc_set_t *set = (cc_set_t *)request;
+    free_those_closed_by_peers(set->comm);
+    set->remote_owner = connection->owner;
+    ccomm_status_t status = choose_kind(set, connection);
+    if (status == CCOMM_OK)
+        status = cc_handle_open(set->arguments.type->kind, set->comm->handle, set, &set->handle);
+    if (status == CCOMM_OK)
+        status = open_watch(set, connection);
+    if (status != CCOMM_OK)
+        return status;
+
+    cc_write_u32(offer, set->config.kind);
+    cc_write_u32(offer, (uint32_t)set->config.count);
+    cc_write_u64(offer, set->arguments.bytes);
+    cc_write_u64(offer, counter_start(set));
+    cc_write_u32(offer, set->watch.identity.number);
+    status = offer_inboxes(set, connection, offer);
+    if (status == CCOMM_OK && set->store_bytes)
+        status = offer_store(set, connection, offer);
+    if (status == CCOMM_OK && is_port(set))
+        status = offer_ports(set, connection, offer);
+    return status;
+}
+
+static ccomm_status_t check_agreement(const cc_set_t *set, int peer, cc_reader_t *offer)
+{
+    uint32_t kind = cc_read_u32(offer);
+    uint32_t count = cc_read_u32(offer);
+    uint64_t bytes = cc_read_u64(offer);
+    uint64_t start = cc_read_u64(offer);
+    int rank = set->comm->rank;
+    if (offer->failed || kind > CCOMM_CHANNEL_PORT)
+        return cc_fail_malformed(peer);
+    if (kind != set->config.kind || count != (uint32_t)set->config.count)
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "rank %d asks for %d %s, and rank %d for %" PRIu32
+                       " %s: give both ends of the %s the same kind and count",
+                       rank, set->config.count, kind_names[set->config.kind], peer, count,
+                       kind_names[kind], set->arguments.type->name);
+    if (bytes != set->arguments.bytes)
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "rank %d asks for a %s of %zu bytes, and rank %d for one of %" PRIu64
+                       ": give both ends the same size",
+                       rank, set->arguments.type->name, set->arguments.bytes, peer, bytes);
+    if (start != counter_start(set))
+        return cc_fail(CCOMM_ERR_MISMATCH, "ranks %d and %d differ in CCOMM_COUNTER_START", rank,
+                       peer);
+    return CCOMM_OK;
+}
+
+static ccomm_status_t accept_region(cc_set_t *set, cc_connection_t *connection, cc_reader_t *offer,
+                                    const cc_area_t *mine, cc_region_t *theirs)
+{
+    ccomm_status_t status = cc_region_import(connection, offer, !is_port(set), theirs);
+    if (status == CCOMM_OK && (theirs->bytes != mine->region.bytes || theirs->misalignment))
+        return cc_fail_malformed(connection->peer);
+    return status;
+}
+
+static ccomm_status_t set_accept(cc_request_t *request, cc_connection_t *connection,
+                                 cc_reader_t *offer)
+{
+    cc_set_t *set = (cc_set_t *)request;
+    ccomm_status_t status = check_agreement(set, connection->peer, offer);
+    set->peer_number = cc_read_u32(offer);
+    if (status == CCOMM_OK)
+        status = accept_region(set, connection, offer, &set->inboxes, &set->peer_inboxes);
+    if (status == CCOMM_OK && set->store_bytes)
+        status = accept_region(set, connection, offer, &set->store, &set->peer_store);
+    if (status == CCOMM_OK && is_port(set))
+        status = cc_proxy_start(set->proxy, offer, &set->peer_inboxes);
+    return status;
+}
+
+static void set_commit(cc_request_t *request)
+{
+    cc_set_t *set = (cc_set_t *)request;
+    cc_list_append(&set->comm->members, &set->member.node);
+    memcpy(set->arguments.output, &set->handle, sizeof set->handle);
+}
+
+static void set_discard(cc_request_t *request, bool peer_may_use)
+{
+    cc_set_t *set = (cc_set_t *)request;
+    cc_handle_close(set->handle);
+    if (peer_may_use)
+        linger(set);
+    else
+        set_free(set, false);
+}
+
+#define SET_OPS(request_class) \
+    &(const cc_request_ops_t){request_class, set_offer, set_accept, set_commit, set_discard}
+
+const cc_set_type_t cc_channel_set_type = {CC_KIND_CHANNEL_SET, SET_OPS(CC_REQUEST_CHANNELS),
+                                           "channel set"};
+const cc_set_type_t cc_packet_buffer_type = {CC_KIND_PACKET_BUFFER, SET_OPS(CC_REQUEST_PACKETS),
+                                             "packet buffer"};
+
+static ccomm_status_t resolve_config(const cc_settings_t *settings,
+                                     const ccomm_channel_config_t *given,
+                                     ccomm_channel_config_t *config)
+{
+    ccomm_status_t status = cc_sized_read("ccomm_channel_config_t", given, config, sizeof *config);
+    if (status != CCOMM_OK)
+        return status;
+    config->count = config->count ? config->count : 1;
+    int depth = config->ring_depth ? config->ring_depth : (int)settings->ring_depth;
+    config->ring_depth = depth;
+    if ((unsigned)config->kind > CCOMM_CHANNEL_PORT)
+        return cc_fail(CCOMM_ERR_INVALID, "kind %d is not a ccomm_channel_kind_t",
+                       (int)config->kind);
+    if (config->count < 0 || config->count > CCOMM_MAX_SET_CHANNELS)
+        return cc_fail(config->count < 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
+                       "count is %d: give 1 to %d channels, and open more sets for more",
+                       config->count, CCOMM_MAX_SET_CHANNELS);
+    if (depth < 2 || depth > CCOMM_MAX_RING_DEPTH || (depth & (depth - 1)) != 0)
+        return cc_fail(CCOMM_ERR_INVALID, "ring_depth is %d: give a power of two from 2 to %d",
+                       depth, CCOMM_MAX_RING_DEPTH);
+    if ((unsigned)config->signal_memory > CCOMM_MEMORY_HOST ||
+        (unsigned)config->packet_memory > CCOMM_MEMORY_HOST)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "signal_memory or packet_memory is not a ccomm_memory_kind_t");
+    return CCOMM_OK;
+}
+
+static ccomm_status_t make_set(cc_comm_t *comm, const void *given, cc_request_t **request)
+{
+    const cc_set_arguments_t *arguments = given;
+    if (!arguments->output)
+        return cc_fail(CCOMM_ERR_INVALID, "the pointer to the %s is null", arguments->type->name);
+    cc_set_t *set = calloc(1, sizeof *set);
+    if (!set)
+        return cc_fail_no_memory("channels");
+    set->request.ops = arguments->type->request_ops;
+    set->member.destroy = destroy;
+    set->comm = comm;
+    set->arguments = *arguments;
+    ccomm_status_t status =
+        resolve_config(&comm->context->settings, arguments->config, &set->config);
+    if (status == CCOMM_OK && arguments->measure)
+        status = arguments->measure(arguments->bytes, set->config.count, &set->store_bytes);
+    if (status == CCOMM_OK)
+        *request = &set->request;
+    else
+        free(set);
+    return status;
+}
+
+ccomm_status_t cc_set_post(const char *function, const void *setup, int peer,
+                           const cc_set_arguments_t *arguments)
+{
+    return cc_setup_post(function, setup, peer, make_set, arguments);
+}
+
+ccomm_status_t cc_set_use_for_kernel(const char *function, const void *handle, cc_kind_t kind,
+                                     int layout_version, const void *output, cc_set_t **set)
+{
+    if (!output)
+        return cc_fail(CCOMM_ERR_INVALID, "%s: the pointer to the handle is null", function);
+    ccomm_status_t status = cc_check_layout_version(layout_version);
+    if (status != CCOMM_OK)
+        return status;
+    *set = cc_handle_use_in(function, handle, kind);
+    return *set ? CCOMM_OK : CCOMM_ERR_INVALID;
+}
+
+ccomm_channel_t cc_set_channel(const cc_set_t *set)
+{
+    return (ccomm_channel_t){
+        .state = set->watch.states,
+        .inbox = (void *)set->inboxes.piece.address,
+        .outbox = (void *)(is_port(set) ? set->rings.address : set->peer_inboxes.address),
+        .local_owner = set->comm->context->owner,
+        .remote_owner = set->remote_owner,
+        .peer = set->watch.identity.peer,
+        .count = (uint32_t)set->config.count,
+        .kind = set->config.kind,
+        .ring_depth = is_port(set) ? (uint32_t)set->config.ring_depth : 0,
+    };
+}
+
+ccomm_status_t cc_set_close(const char *function, const void *handle, cc_kind_t kind)
+{
+    if (!handle)
+        return CCOMM_OK;
+    cc_set_t *set = cc_handle_take_in(function, handle, kind);
+    if (!set)
+        return CCOMM_ERR_INVALID;
+    cc_handle_await_sole(handle);
+    cc_comm_t *comm = set->comm;
+    pthread_mutex_lock(&comm->setup_lock);
+    cc_list_remove(&set->member.node);
+    linger(set);
+    free_those_closed_by_peers(comm);
+    pthread_mutex_unlock(&comm->setup_lock);
+    cc_handle_close(handle);
+    return CCOMM_OK;
+}

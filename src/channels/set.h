@@ -1,0 +1,76 @@
+/*
+ * One end of a run of channels to a peer. A channel set is just that. A packet buffer is one with a
+ * store: memory that the peer writes to, and that lives as long as the channels do.
+ */
+#ifndef CC_CHANNELS_SET_H
+#define CC_CHANNELS_SET_H
+
+#include <ccomm/channel.h>
+
+#include "channels/proxy.h"
+#include "core/handle.h"
+#include "core/region.h"
+#include "core/setup.h"
+
+/* A piece of an arena that transfers can name. */
+typedef struct cc_area {
+    cc_piece_t piece;
+    cc_region_t region;
+} cc_area_t;
+
+/* What a set is for. */
+typedef struct cc_set_type {
+    cc_kind_t kind;
+    const cc_request_ops_t *request_ops;
+    const char *name;
+} cc_set_type_t;
+
+extern const cc_set_type_t cc_channel_set_type;
+extern const cc_set_type_t cc_packet_buffer_type;
+
+typedef struct cc_set_arguments {
+    const cc_set_type_t *type;
+    const ccomm_channel_config_t *config;
+    size_t bytes; /* What the store must carry, as the user said it. */
+    /* Checks `bytes`, and gives the store's size for each channel. Null if there is no store. */
+    ccomm_status_t (*measure)(size_t bytes, int count, size_t *store_bytes);
+    void *output; /* Points to the user's handle. */
+} cc_set_arguments_t;
+
+typedef struct cc_set {
+    cc_request_t request;
+    cc_member_t member;
+    void *handle;
+    cc_comm_t *comm;
+    cc_set_arguments_t arguments;
+    ccomm_channel_config_t config; /* With its defaults filled in. */
+    size_t store_bytes;            /* For each channel. */
+    uint32_t remote_owner;
+    uint32_t peer_number;
+
+    cc_watch_t watch;
+    cc_area_t inboxes;
+    cc_region_t peer_inboxes;
+    cc_area_t store;
+    cc_region_t peer_store;
+    cc_area_t staging; /* A port's copy of what goes to the peer's store. */
+    cc_piece_t rings;
+    cc_proxy_t *proxy;
+    bool has_stray_copies;
+} cc_set_t;
+
+/* The body of each ccomm_setup_ function that opens a set. */
+ccomm_status_t cc_set_post(const char *function, const void *setup, int peer,
+                           const cc_set_arguments_t *arguments);
+
+/* Like cc_handle_use(), for the getters of kernels' handles. */
+ccomm_status_t cc_set_use_for_kernel(const char *function, const void *handle, cc_kind_t kind,
+                                     int layout_version, const void *output, cc_set_t **set);
+
+/* The handle to the set's first channel. */
+ccomm_channel_t cc_set_channel(const cc_set_t *set);
+
+/* The body of each function that closes a set. */
+ccomm_status_t cc_set_close(const char *function, const void *handle, cc_kind_t kind);
+
+#endif

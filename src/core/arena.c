@@ -1,0 +1,152 @@
+#include "core/arena.h"
+
+#include <stdlib.h>
+
+enum {
+    ALIGNMENT = 128,
+    GPU_SLAB_BYTES = 2 << 20, /* The least that the driver gives. */
+    HOST_SLAB_BYTES = 256 << 10,
+    LARGEST_GROWTH = 16 << 20,
+    ZEROS_BYTES = 1 << 20,
+};
+
+typedef struct cc_slab {
+    cc_list_t node;
+    cc_arena_t *arena;
+    cc_buffer_t *buffer;
+    cc_list_t pieces; /* By address. */
+    size_t free_bytes;
+    size_t fresh_from; /* From here on it was never used, and holds zeros. */
+    bool spoilt;
+} cc_slab_t;
+
+static size_t round_up(size_t bytes, size_t unit)
+{
+    return (bytes + unit - 1) / unit * unit;
+}
+
+void cc_arena_init(cc_arena_t *arena, cc_context_t *context, ccomm_memory_kind_t kind)
+{
+    *arena = (cc_arena_t){.context = context, .kind = kind};
+    cc_list_init(&arena->slabs);
+}
+
+static void slab_free(cc_slab_t *slab, bool in_use)
+{
+    slab->arena->bytes -= slab->buffer->bytes;
+    cc_list_remove(&slab->node);
+    cc_context_release(slab->arena->context, slab->buffer, in_use);
+    free(slab);
+}
+
+void cc_arena_finish(cc_arena_t *arena)
+{
+    CC_LIST_EACH (node, &arena->slabs)
+        slab_free(CC_CONTAINER(node, cc_slab_t, node), true);
+}
+
+static ccomm_status_t slab_add(cc_arena_t *arena, size_t needed, cc_slab_t **added)
+{
+    bool on_gpu = arena->kind == CCOMM_MEMORY_DEVICE &&
+                  cc_device_info(arena->context->device)->kind != CCOMM_DEVICE_CPU;
+    size_t growth = arena->bytes < LARGEST_GROWTH ? arena->bytes : LARGEST_GROWTH;
+    size_t bytes =
+        round_up(needed > growth ? needed : growth, on_gpu ? GPU_SLAB_BYTES : HOST_SLAB_BYTES);
+
+    cc_slab_t *slab = malloc(sizeof *slab);
+    if (!slab)
+        return cc_fail_no_memory("a slab");
+    *slab = (cc_slab_t){.arena = arena, .free_bytes = bytes};
+    ccomm_status_t status = cc_context_alloc(arena->context, bytes, arena->kind, &slab->buffer);
+    if (status != CCOMM_OK) {
+        free(slab);
+        return status;
+    }
+    cc_list_init(&slab->pieces);
+    cc_list_append(&arena->slabs, &slab->node);
+    arena->bytes += bytes;
+    *added = slab;
+    return CCOMM_OK;
+}
+
+/* Tries the gaps from the last one back, so that a slab which is still filling answers at once. */
+static bool place(cc_slab_t *slab, size_t bytes, cc_piece_t *piece)
+{
+    if (slab->spoilt || slab->free_bytes < bytes)
+        return false;
+    char *end = slab->buffer->address + slab->buffer->bytes;
+    for (cc_list_t *after = &slab->pieces;; after = after->previous) {
+        bool first = after->previous == &slab->pieces;
+        cc_piece_t *before = first ? NULL : CC_CONTAINER(after->previous, cc_piece_t, node);
+        char *start = before ? before->address + before->bytes : slab->buffer->address;
+        if ((size_t)(end - start) >= bytes) {
+            *piece = (cc_piece_t){.slab = slab, slab->buffer, start, bytes};
+            cc_list_append(after, &piece->node);
+            slab->free_bytes -= bytes;
+            return true;
+        }
+        if (!before)
+            return false;
+        end = before->address;
+    }
+}
+
+static ccomm_status_t write_zeros(cc_buffer_t *buffer, size_t from, size_t to, uint64_t deadline)
+{
+    if (from >= to)
+        return CCOMM_OK;
+    size_t step = to - from < ZEROS_BYTES ? to - from : ZEROS_BYTES;
+    void *zeros = calloc(1, step);
+    ccomm_status_t status = zeros ? CCOMM_OK : cc_fail_no_memory("clearing a buffer");
+    for (size_t at = from; at < to && status == CCOMM_OK; at += step)
+        status = cc_buffer_write(buffer, at, zeros, to - at < step ? to - at : step, deadline);
+    free(zeros);
+    return status;
+}
+
+static ccomm_status_t fill(cc_piece_t *piece, size_t bytes, const void *contents, uint64_t deadline)
+{
+    cc_slab_t *slab = piece->slab;
+    size_t offset = (size_t)(piece->address - slab->buffer->address);
+    size_t end = offset + piece->bytes;
+    size_t used_end = end < slab->fresh_from ? end : slab->fresh_from;
+    if (end > slab->fresh_from)
+        slab->fresh_from = end;
+    return contents ? cc_buffer_write(slab->buffer, offset, contents, bytes, deadline)
+                    : write_zeros(slab->buffer, offset, used_end, deadline);
+}
+
+ccomm_status_t cc_arena_alloc(cc_arena_t *arena, size_t bytes, const void *contents,
+                              uint64_t deadline, cc_piece_t *piece)
+{
+    size_t padded = round_up(bytes, ALIGNMENT);
+    cc_list_t *node = arena->slabs.next;
+    while (node != &arena->slabs && !place(CC_CONTAINER(node, cc_slab_t, node), padded, piece))
+        node = node->next;
+    if (node == &arena->slabs) {
+        cc_slab_t *slab;
+        ccomm_status_t status = slab_add(arena, padded, &slab);
+        if (status != CCOMM_OK)
+            return status;
+        place(slab, padded, piece);
+    }
+    ccomm_status_t status = fill(piece, bytes, contents, deadline);
+    /* A write that gave up may still land. */
+    if (status != CCOMM_OK)
+        cc_piece_free(piece, true);
+    return status;
+}
+
+void cc_piece_free(cc_piece_t *piece, bool in_use)
+{
+    cc_slab_t *slab = piece->slab;
+    if (!slab)
+        return;
+    cc_list_remove(&piece->node);
+    slab->free_bytes += piece->bytes;
+    slab->spoilt |= in_use;
+    *piece = (cc_piece_t){0};
+    /* The communicator's own words keep its first slabs, so a lone channel does not churn them. */
+    if (cc_list_empty(&slab->pieces))
+        slab_free(slab, slab->spoilt);
+}

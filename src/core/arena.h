@@ -1,0 +1,38 @@
+/*
+ * Small pieces of shareable memory, cut from slabs, because the driver allocates by megabytes and
+ * takes milliseconds to. Not thread-safe.
+ */
+#ifndef CC_CORE_ARENA_H
+#define CC_CORE_ARENA_H
+
+#include "core/context.h"
+
+typedef struct cc_arena {
+    cc_context_t *context;
+    ccomm_memory_kind_t kind;
+    cc_list_t slabs;
+    size_t bytes;
+} cc_arena_t;
+
+/* Starts zeroed, and must not move. */
+typedef struct cc_piece {
+    cc_list_t node;
+    struct cc_slab *slab;
+    cc_buffer_t *buffer; /* The slab's. */
+    char *address;
+    size_t bytes;
+} cc_piece_t;
+
+void cc_arena_init(cc_arena_t *arena, cc_context_t *context, ccomm_memory_kind_t kind);
+
+/* Retires the slabs, since queued kernels may use them. The pieces need not have been freed. */
+void cc_arena_finish(cc_arena_t *arena);
+
+/* The piece is aligned to 128 bytes, and holds `contents`, or zeros if that is null. */
+ccomm_status_t cc_arena_alloc(cc_arena_t *arena, size_t bytes, const void *contents,
+                              uint64_t deadline, cc_piece_t *piece);
+
+/* Ignores a piece that was never allocated. If it is `in_use`, its slab is never used again. */
+void cc_piece_free(cc_piece_t *piece, bool in_use);
+
+#endif

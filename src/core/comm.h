@@ -1,0 +1,75 @@
+/*
+ * A communicator. Locks nest as context lock, `setup_lock`, the paused progress thread, `lock`.
+ * Nothing calls the driver or waits while it holds `lock`, which is all that an abort needs.
+ */
+#ifndef CC_CORE_COMM_H
+#define CC_CORE_COMM_H
+
+#include <ccomm/device/impl/layout.h>
+
+#include "base/clock.h"
+#include "core/arena.h"
+#include "core/bootstrap/bootstrap.h"
+
+/* How long closing waits for port requests that were posted and never flushed. */
+#define CC_LINGER (250 * CC_MILLISECOND)
+
+/* What every rank knows of every other. */
+typedef struct cc_card {
+    uint64_t process;
+    ccomm_device_kind_t device_kind;
+    ccomm_link_t forced_link;
+    unsigned char device_uuid[16];
+} cc_card_t;
+
+/* Something that a communicator closes when it is destroyed. */
+typedef struct cc_member {
+    cc_list_t node;
+    /* Kernels may still be queued, and no other thread can reach the communicator. */
+    void (*destroy)(struct cc_member *member);
+} cc_member_t;
+
+typedef struct cc_comm {
+    cc_list_t node;
+    void *handle;
+    cc_context_t *context;
+    cc_bootstrap_t *bootstrap;
+    int rank;
+    int size;
+    uint64_t setup_timeout;
+
+    pthread_mutex_t setup_lock;
+    cc_arena_t arenas[2]; /* By ccomm_memory_kind_t. */
+    cc_piece_t election;
+    cc_piece_t fault_record;
+    struct cc_connection **connections; /* By rank, once there is one. */
+    cc_list_t batches;
+    cc_list_t members;
+    cc_list_t lingering; /* Members that are closed here, but that a peer may still write to. */
+    uint32_t next_channel;
+
+    pthread_mutex_t lock;
+    uint64_t timeout;
+    bool stopped;
+    cc_list_t watches;
+    cc_list_t departures;
+    const ccomm_impl_fault_t *fault;
+    ccomm_error_t error;
+    cc_failure_t failure;
+} cc_comm_t;
+
+/* Like cc_handle_use(), for calls that need the ranks to have met. */
+ccomm_status_t cc_comm_use_in(const char *function, const void *handle, cc_comm_t **comm);
+#define cc_comm_use(handle, comm) cc_comm_use_in(__func__, handle, comm)
+
+cc_card_t cc_comm_card(const cc_comm_t *comm, int rank);
+
+ccomm_status_t cc_comm_check_rank(const cc_comm_t *comm, int rank);
+
+/* The first half of destroying: ends every wait, and says goodbye. It can be repeated. */
+void cc_comm_shut(cc_comm_t *comm);
+
+/* The second half, once no other thread is in a call on the communicator or its members. */
+void cc_comm_free(cc_comm_t *comm);
+
+#endif

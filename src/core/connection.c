@@ -1,0 +1,350 @@
+/*
+ * Both ends run the same steps. Each step reads the peer's last message and writes the next, with
+ * the outcomes of its own attempts, so both learn the same facts and draw the same conclusions.
+ */
+#include "core/connection.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/errors.h"
+#include "core/outcome.h"
+
+enum step {
+    OFFER_PROBE,
+    WRITE_PROBE,
+    CHECK_PROBE,
+    JUDGE_PROBE,
+    OFFER_LINKS,
+    CONNECT_LINKS,
+    TEST_LINKS,
+    JUDGE_LINKS,
+    CONNECTED,
+};
+
+static cc_progress_t *progress_of(const cc_connection_t *connection)
+{
+    return &connection->comm->context->progress;
+}
+
+static void rule_out_mapping(cc_connection_t *connection, ccomm_status_t status)
+{
+    if (status == CCOMM_OK || !connection->mappable)
+        return;
+    connection->mappable = false;
+    connection->why_unmappable = strdup(ccomm_last_error());
+}
+
+static void write_mapping_outcome(const cc_connection_t *connection, cc_writer_t *out)
+{
+    cc_write_outcome(out, connection->mappable ? CCOMM_OK : CCOMM_ERR_UNSUPPORTED,
+                     connection->why_unmappable ? connection->why_unmappable : "");
+}
+
+static void step_probe(cc_connection_t *connection, cc_reader_t *in, cc_writer_t *out)
+{
+    cc_comm_t *comm = connection->comm;
+    cc_writer_t offer = {0};
+    if (connection->step != OFFER_PROBE)
+        rule_out_mapping(connection, cc_read_outcome(in, connection->peer));
+    if (connection->step == JUDGE_PROBE) {
+        cc_probe_close(comm, &connection->probe, !connection->mappable);
+        return;
+    }
+    if (connection->mappable && connection->step == OFFER_PROBE) {
+        rule_out_mapping(connection,
+                         cc_probe_offer(comm, connection->distance, &connection->probe, &offer));
+    } else if (connection->mappable && connection->step == WRITE_PROBE) {
+        cc_reader_t theirs = cc_read_section(in);
+        rule_out_mapping(connection, cc_probe_write(comm, &connection->probe, &theirs));
+    } else if (connection->mappable) {
+        rule_out_mapping(connection, cc_probe_check(comm, &connection->probe));
+    }
+    write_mapping_outcome(connection, out);
+    cc_write_section(out, &offer);
+}
+
+/* Gives up a candidate link, and adds this thread's error text to the reasons. */
+static void rule_out_link(cc_connection_t *connection, int route, ccomm_status_t status)
+{
+    if (status == CCOMM_OK || connection->candidates[route] == CCOMM_LINK_AUTO)
+        return;
+    cc_describe("%s: %s", cc_link_names[connection->candidates[route]], ccomm_last_error());
+    if (connection->why_no_link)
+        cc_describe("%s; %s", connection->why_no_link, ccomm_last_error());
+    free(connection->why_no_link);
+    connection->why_no_link = strdup(ccomm_last_error());
+    connection->link_status = status;
+    connection->candidates[route] = CCOMM_LINK_AUTO;
+
+    cc_endpoint_t *endpoint = connection->endpoints[route];
+    if (endpoint)
+        endpoint->link->ops->endpoint_close(endpoint);
+    connection->endpoints[route] = NULL;
+}
+
+static void write_link_outcome(const cc_connection_t *connection, int route, cc_writer_t *out)
+{
+    cc_write_outcome(out, connection->endpoints[route] ? CCOMM_OK : connection->link_status,
+                     connection->why_no_link ? connection->why_no_link : "");
+}
+
+static void choose_candidates(cc_connection_t *connection)
+{
+    cc_comm_t *comm = connection->comm;
+    ccomm_link_t mine = cc_comm_card(comm, comm->rank).forced_link;
+    ccomm_link_t theirs = cc_comm_card(comm, connection->peer).forced_link;
+    connection->link_status = CCOMM_ERR_UNSUPPORTED;
+    if ((unsigned)theirs >= CC_LINK_COUNT) {
+        connection->candidates[0] = CCOMM_LINK_TCP;
+        rule_out_link(connection, 0, cc_fail_malformed(connection->peer));
+        return;
+    }
+    if (mine == CCOMM_LINK_AUTO && theirs == CCOMM_LINK_AUTO) {
+        connection->candidates[0] = connection->mappable ? CCOMM_LINK_DMA : CCOMM_LINK_VERBS;
+        connection->candidates[1] = CCOMM_LINK_TCP;
+        return;
+    }
+    connection->candidates[0] = mine != CCOMM_LINK_AUTO ? mine : theirs;
+    if (theirs != CCOMM_LINK_AUTO && theirs != connection->candidates[0])
+        rule_out_link(connection, 0,
+                      cc_fail(CCOMM_ERR_MISMATCH,
+                              "rank %d forces %s instead: give both the same CCOMM_LINK",
+                              connection->peer, cc_link_names[theirs]));
+    else if (connection->candidates[0] == CCOMM_LINK_DMA)
+        rule_out_link(connection, 0, cc_connection_check_mappable(connection));
+}
+
+static ccomm_status_t open_endpoint(cc_connection_t *connection, int route, cc_writer_t *offer)
+{
+    cc_comm_t *comm = connection->comm;
+    cc_link_t *link;
+    ccomm_status_t status =
+        cc_progress_link(progress_of(connection), connection->candidates[route], &link);
+    if (status != CCOMM_OK)
+        return status;
+    cc_endpoint_params_t params = {
+        .rank = comm->rank,
+        .peer = connection->peer,
+        .same_node = connection->same_node,
+        .standby = route > 0 && connection->mappable,
+        .address = cc_bootstrap_address(comm->bootstrap, comm->rank),
+        .peer_address = cc_bootstrap_address(comm->bootstrap, connection->peer),
+        .token = cc_bootstrap_token(comm->bootstrap),
+        .token_bytes = CC_TOKEN_BYTES,
+    };
+    return link->ops->endpoint_open(link, &params, offer, &connection->endpoints[route]);
+}
+
+static void offer_links(cc_connection_t *connection, cc_writer_t *out)
+{
+    choose_candidates(connection);
+    for (int route = 0; route < CC_ROUTES; route++) {
+        cc_writer_t offer = {0};
+        if (connection->candidates[route] != CCOMM_LINK_AUTO)
+            rule_out_link(connection, route, open_endpoint(connection, route, &offer));
+        write_link_outcome(connection, route, out);
+        cc_write_section(out, &offer);
+    }
+}
+
+static void connect_links(cc_connection_t *connection, cc_reader_t *in)
+{
+    for (int route = 0; route < CC_ROUTES; route++) {
+        rule_out_link(connection, route, cc_read_outcome(in, connection->peer));
+        cc_reader_t offer = cc_read_section(in);
+        cc_endpoint_t *endpoint = connection->endpoints[route];
+        if (endpoint && endpoint->link->ops->endpoint_connect)
+            rule_out_link(connection, route,
+                          endpoint->link->ops->endpoint_connect(endpoint, &offer));
+    }
+}
+
+static ccomm_status_t test_links(cc_connection_t *connection, cc_writer_t *out)
+{
+    bool pending = false;
+    for (int route = 0; route < CC_ROUTES; route++) {
+        cc_endpoint_t *endpoint = connection->endpoints[route];
+        if (!endpoint || !endpoint->link->ops->endpoint_test)
+            continue;
+        ccomm_status_t status = endpoint->link->ops->endpoint_test(endpoint);
+        pending |= status == CCOMM_PENDING;
+        if (status != CCOMM_PENDING)
+            rule_out_link(connection, route, status);
+    }
+    if (pending)
+        return CCOMM_PENDING;
+    for (int route = 0; route < CC_ROUTES; route++)
+        write_link_outcome(connection, route, out);
+    return CCOMM_OK;
+}
+
+static void judge_links(cc_connection_t *connection, cc_reader_t *in)
+{
+    for (int route = 0; route < CC_ROUTES; route++) {
+        rule_out_link(connection, route, cc_read_outcome(in, connection->peer));
+        cc_endpoint_t *endpoint = connection->endpoints[route];
+        connection->endpoints[route] = NULL;
+        if (endpoint)
+            connection->endpoints[connection->endpoint_count++] = endpoint;
+    }
+}
+
+static ccomm_status_t step_links(cc_connection_t *connection, cc_reader_t *in, cc_writer_t *out)
+{
+    ccomm_status_t status = CCOMM_OK;
+    cc_progress_pause(progress_of(connection));
+    if (connection->step == OFFER_LINKS)
+        offer_links(connection, out);
+    else if (connection->step == CONNECT_LINKS)
+        connect_links(connection, in);
+    else if (connection->step == TEST_LINKS)
+        status = test_links(connection, out);
+    else
+        judge_links(connection, in);
+    cc_progress_resume(progress_of(connection));
+    return status;
+}
+
+static ccomm_status_t take_step(cc_connection_t *connection, bool *polling)
+{
+    cc_bootstrap_t *bootstrap = connection->comm->bootstrap;
+    int step = connection->step;
+    cc_writer_t received = {0};
+    cc_writer_t out = {0};
+    ccomm_status_t status = CCOMM_OK;
+    if (step != OFFER_PROBE && step != OFFER_LINKS && step != TEST_LINKS)
+        status = cc_bootstrap_poll(bootstrap, connection->peer, CC_SPACE_CONNECTION, 0, &received);
+    if (status != CCOMM_OK)
+        return status;
+
+    cc_reader_t in = cc_reader_of(&received);
+    if (step < OFFER_LINKS)
+        step_probe(connection, &in, &out);
+    else
+        status = step_links(connection, &in, &out);
+    cc_writer_free(&received);
+    *polling |= status == CCOMM_PENDING;
+    if (status == CCOMM_OK && (out.bytes > 0 || out.failed))
+        status = cc_bootstrap_post(bootstrap, connection->peer, CC_SPACE_CONNECTION, 0, &out);
+    if (status == CCOMM_OK)
+        connection->step++;
+    return status;
+}
+
+static cc_connection_t *connection_new(cc_comm_t *comm, int peer)
+{
+    cc_connection_t *connection = calloc(1, sizeof *connection);
+    if (!connection)
+        return NULL;
+    cc_card_t mine = cc_comm_card(comm, comm->rank);
+    cc_card_t theirs = cc_comm_card(comm, peer);
+    connection->comm = comm;
+    connection->peer = peer;
+    /* So that a channel to oneself takes the context's own refs as remote ones. */
+    connection->owner = peer == comm->rank ? comm->context->owner : cc_new_owner();
+    connection->same_node =
+        cc_bootstrap_node(comm->bootstrap, peer) == cc_bootstrap_node(comm->bootstrap, comm->rank);
+    connection->distance = mine.process == theirs.process ? CC_SAME_PROCESS : CC_SAME_HOST;
+    connection->mixed = mine.device_kind != theirs.device_kind;
+    connection->mappable = true;
+    if (!connection->same_node)
+        rule_out_mapping(connection, cc_fail(CCOMM_ERR_UNSUPPORTED, "they are on different nodes"));
+
+    bool two_gpus = !connection->mixed &&
+                    memcmp(mine.device_uuid, theirs.device_uuid, sizeof mine.device_uuid) != 0;
+    connection->step = connection->same_node && two_gpus ? OFFER_PROBE : OFFER_LINKS;
+    return connection;
+}
+
+static void log_choice(const cc_connection_t *connection)
+{
+    const char *unmappable = connection->why_unmappable;
+    const char *passed_over = connection->why_no_link;
+    cc_log(&connection->comm->context->logger, CCOMM_LOG_INFO,
+           "rank %d to rank %d: %s%s; ports use %s%s%s", connection->comm->rank, connection->peer,
+           connection->mappable ? "memory can be mapped" : "memory cannot be mapped, since ",
+           unmappable ? unmappable : "",
+           connection->endpoint_count ? cc_link_names[cc_endpoint_link(connection->endpoints[0])]
+                                      : "no link",
+           passed_over ? "; passed over " : "", passed_over ? passed_over : "");
+}
+
+ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling, cc_connection_t **got)
+{
+    if (!comm->connections)
+        comm->connections = calloc((size_t)comm->size, sizeof(cc_connection_t *));
+    if (comm->connections && !comm->connections[peer])
+        comm->connections[peer] = connection_new(comm, peer);
+    if (!comm->connections || !comm->connections[peer])
+        return cc_fail_no_memory("a connection");
+
+    cc_connection_t *connection = comm->connections[peer];
+    if (connection->failure != CCOMM_OK)
+        return cc_fail(CCOMM_ERR_PEER_LOST, "connecting to rank %d failed earlier, with %s", peer,
+                       ccomm_status_name(connection->failure));
+    while (connection->step != CONNECTED) {
+        ccomm_status_t status = take_step(connection, polling);
+        if (status != CCOMM_OK) {
+            connection->failure = status == CCOMM_PENDING ? CCOMM_OK : status;
+            return status;
+        }
+        if (connection->step == CONNECTED)
+            log_choice(connection);
+    }
+    *got = connection;
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_connection_check_mappable(const cc_connection_t *connection)
+{
+    if (connection->mappable)
+        return CCOMM_OK;
+    return cc_fail(CCOMM_ERR_UNSUPPORTED, "ranks %d and %d cannot map each other's memory: %s",
+                   connection->comm->rank, connection->peer,
+                   connection->why_unmappable ? connection->why_unmappable : "memory ran out");
+}
+
+ccomm_status_t cc_connection_check_linked(const cc_connection_t *connection)
+{
+    if (connection->endpoint_count > 0)
+        return CCOMM_OK;
+    /* The connection stays usable, so the link's own status would mislead. */
+    ccomm_status_t status =
+        connection->link_status == CCOMM_ERR_MISMATCH ? CCOMM_ERR_MISMATCH : CCOMM_ERR_UNSUPPORTED;
+    return cc_fail(status, "no link carries ports between ranks %d and %d: %s",
+                   connection->comm->rank, connection->peer,
+                   connection->why_no_link ? connection->why_no_link : "memory ran out");
+}
+
+static void connection_close(cc_connection_t *connection)
+{
+    cc_probe_close(connection->comm, &connection->probe, true);
+    cc_progress_pause(progress_of(connection));
+    for (int route = 0; route < CC_ROUTES; route++)
+        if (connection->endpoints[route])
+            connection->endpoints[route]->link->ops->endpoint_close(connection->endpoints[route]);
+    cc_progress_resume(progress_of(connection));
+    free(connection->why_unmappable);
+    free(connection->why_no_link);
+    free(connection);
+}
+
+void cc_connections_close(cc_comm_t *comm)
+{
+    for (int peer = 0; comm->connections && peer < comm->size; peer++)
+        if (comm->connections[peer])
+            connection_close(comm->connections[peer]);
+    free(comm->connections);
+    comm->connections = NULL;
+}
+
+void cc_comm_drop_peer(cc_comm_t *comm, int peer, ccomm_status_t status)
+{
+    cc_failure_t failure = {0};
+    cc_failure_keep(&failure, status);
+    cc_comm_record(comm, (ccomm_error_t){.status = status, .peer = peer, .channel = -1});
+    cc_bootstrap_drop(comm->bootstrap, peer, failure.message);
+    cc_comm_lose_peer(comm, peer, CC_PEER_ABORTED, failure.message);
+    cc_failure_raise(&failure);
+}

@@ -1,0 +1,161 @@
+#include "core/context.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/sized.h"
+#include "core/comm.h"
+#include "core/handle.h"
+#include "core/memory.h"
+
+uint32_t cc_new_owner(void)
+{
+    static atomic_uint_least32_t last;
+    uint32_t owner;
+    do
+        owner = atomic_fetch_add(&last, 1) + 1;
+    while (owner == 0);
+    return owner;
+}
+
+static ccomm_status_t choose_logger(const ccomm_context_config_t *config, cc_context_t *context)
+{
+    ccomm_log_level_t level = config->log_level;
+    if ((unsigned)level > CCOMM_LOG_DEBUG)
+        return cc_fail(CCOMM_ERR_INVALID, "log_level %d is not a ccomm_log_level_t", (int)level);
+    if (level == CCOMM_LOG_DEFAULT)
+        level = (ccomm_log_level_t)context->settings.log;
+    if (level == CCOMM_LOG_DEFAULT)
+        level = config->log ? CCOMM_LOG_WARN : CCOMM_LOG_OFF;
+    context->logger = (cc_logger_t){level, config->log, config->log_data};
+    return CCOMM_OK;
+}
+
+static void context_free(cc_context_t *context)
+{
+    cc_progress_finish(&context->progress);
+    cc_device_close(context->device);
+    pthread_mutex_destroy(&context->lock);
+    cc_handle_close(context->handle);
+    free(context);
+}
+
+ccomm_status_t ccomm_context_create(const ccomm_context_config_t *given, ccomm_context_t **created)
+{
+    if (!created)
+        return cc_fail_null("context");
+    ccomm_context_config_t config;
+    ccomm_status_t status = cc_sized_read("ccomm_context_config_t", given, &config, sizeof config);
+    if (status != CCOMM_OK)
+        return status;
+    cc_context_t *context = calloc(1, sizeof *context);
+    if (!context)
+        return cc_fail_no_memory("a context");
+
+    status = cc_settings_read(&context->settings);
+    if (status == CCOMM_OK)
+        status = choose_logger(&config, context);
+    if (status == CCOMM_OK)
+        status = cc_device_open(config.device_kind, config.device_index, &context->logger,
+                                &context->device);
+    if (status != CCOMM_OK) {
+        free(context);
+        return status;
+    }
+
+    context->owner = cc_new_owner();
+    cc_progress_init(&context->progress, context->device, &context->settings, &context->logger);
+    pthread_mutex_init(&context->lock, NULL);
+    cc_list_init(&context->comms);
+    cc_list_init(&context->memories);
+    status = cc_handle_open(CC_KIND_CONTEXT, NULL, context, &context->handle);
+    if (status == CCOMM_OK)
+        *created = context->handle;
+    else
+        context_free(context);
+    return status;
+}
+
+ccomm_status_t ccomm_context_info(ccomm_context_t *handle, ccomm_context_info_t *info)
+{
+    cc_context_t *context = cc_handle_use(handle, CC_KIND_CONTEXT);
+    if (!context)
+        return CCOMM_ERR_INVALID;
+    const cc_device_info_t *device = cc_device_info(context->device);
+    ccomm_context_info_t full = {
+        .device_kind = device->kind,
+        .device_index = device->index,
+        .retired_bytes = cc_device_retired_bytes(context->device),
+    };
+    memcpy(full.device_name, device->name, sizeof full.device_name);
+    cc_handle_unuse(handle);
+    return cc_sized_write("ccomm_context_info_t", &full, sizeof full, info);
+}
+
+/* A trim waits for all that is queued on the GPU, so afterwards no copy is astray. */
+static void trim(cc_context_t *context)
+{
+    if (cc_device_retired_bytes(context->device) == 0)
+        return;
+    atomic_store(&context->has_stray_copies, false);
+    cc_device_trim(context->device);
+}
+
+ccomm_status_t ccomm_context_trim(ccomm_context_t *handle)
+{
+    cc_context_t *context = cc_handle_use(handle, CC_KIND_CONTEXT);
+    if (!context)
+        return CCOMM_ERR_INVALID;
+    trim(context);
+    cc_handle_unuse(handle);
+    return CCOMM_OK;
+}
+
+void cc_context_trim_excess(cc_context_t *context)
+{
+    if (cc_device_retired_bytes(context->device) > context->settings.retired_limit)
+        trim(context);
+}
+
+ccomm_status_t cc_context_alloc(cc_context_t *context, size_t bytes, ccomm_memory_kind_t kind,
+                                cc_buffer_t **buffer)
+{
+    ccomm_status_t status = cc_buffer_alloc(context->device, bytes, kind, buffer);
+    if (status != CCOMM_ERR_NO_MEMORY || cc_device_retired_bytes(context->device) == 0)
+        return status;
+    trim(context);
+    return cc_buffer_alloc(context->device, bytes, kind, buffer);
+}
+
+void cc_context_release(cc_context_t *context, cc_buffer_t *buffer, bool in_use)
+{
+    if (!buffer)
+        return;
+    if (in_use || atomic_load(&context->has_stray_copies))
+        cc_buffer_retire(buffer);
+    else
+        cc_buffer_release(buffer);
+}
+
+ccomm_status_t ccomm_context_destroy(ccomm_context_t *handle)
+{
+    if (!handle)
+        return CCOMM_OK;
+    cc_context_t *context = cc_handle_take(handle, CC_KIND_CONTEXT);
+    if (!context)
+        return CCOMM_ERR_INVALID;
+
+    pthread_mutex_lock(&context->lock);
+    context->closing = true;
+    CC_LIST_EACH (node, &context->comms)
+        cc_comm_shut(CC_CONTAINER(node, cc_comm_t, node));
+    pthread_mutex_unlock(&context->lock);
+    cc_handle_await_sole(handle);
+
+    CC_LIST_EACH (node, &context->comms)
+        cc_comm_free(CC_CONTAINER(node, cc_comm_t, node));
+    CC_LIST_EACH (node, &context->memories)
+        cc_memory_free(CC_CONTAINER(node, cc_memory_t, member.node), true);
+    context_free(context);
+    return CCOMM_OK;
+}

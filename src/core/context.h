@@ -1,0 +1,36 @@
+#ifndef CC_CORE_CONTEXT_H
+#define CC_CORE_CONTEXT_H
+
+#include "core/progress.h"
+
+typedef struct cc_context {
+    void *handle;
+    cc_settings_t settings;
+    cc_logger_t logger;
+    cc_device_t *device;
+    uint32_t owner;
+    cc_progress_t progress;
+    /* Set when a port closes with copies still queued, whose memory must then stay mapped. */
+    atomic_bool has_stray_copies;
+
+    pthread_mutex_t lock; /* Guards the rest. */
+    bool closing;
+    cc_list_t comms;
+    cc_list_t memories;
+} cc_context_t;
+
+/* A number, never 0, that tells one context's or one peer's refs from all others in the process. */
+uint32_t cc_new_owner(void);
+
+/* Releases retired memory if more has gathered than the settings allow. */
+void cc_context_trim_excess(cc_context_t *context);
+
+/* cc_buffer_alloc(), with a second try after a trim. */
+ccomm_status_t cc_context_alloc(cc_context_t *context, size_t bytes, ccomm_memory_kind_t kind,
+                                cc_buffer_t **buffer);
+
+/* Ends a buffer, or ignores null. `in_use` says that kernels or copies may still be queued on it.
+ */
+void cc_context_release(cc_context_t *context, cc_buffer_t *buffer, bool in_use);
+
+#endif

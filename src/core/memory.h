@@ -1,0 +1,19 @@
+/* The object behind a ccomm_memory_t. */
+#ifndef CC_CORE_MEMORY_H
+#define CC_CORE_MEMORY_H
+
+#include "core/region.h"
+
+typedef struct cc_memory {
+    cc_member_t member; /* Of the communicator for an import, and otherwise of the context. */
+    void *handle;
+    cc_context_t *context;
+    cc_comm_t *comm; /* Null unless it is an import. */
+    int peer;
+    cc_region_t region;
+} cc_memory_t;
+
+/* It must be in no list that another thread can reach. `in_use` is as for cc_region_close(). */
+void cc_memory_free(cc_memory_t *memory, bool in_use);
+
+#endif

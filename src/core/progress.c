@@ -1,0 +1,286 @@
+#include "core/progress.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/thread.h"
+
+#define SHORTEST_NAP (50 * CC_MICROSECOND)
+#define LONGEST_NAP (500 * CC_MICROSECOND)
+
+/* Past this much quiet, other threads are offered the core between sweeps. */
+#define GPU_YIELD_AFTER (200 * CC_MICROSECOND)
+#define CPU_YIELD_AFTER (3 * CC_MICROSECOND)
+
+enum {
+    SWEEPS_PER_CLOCK_READ = 16,
+    /* A nap lasts this part of the quiet so far, which bounds the delay it adds to a late burst. */
+    NAP_DIVISOR = 32,
+};
+
+static cc_region_t *find_region(void *keys, uint32_t key)
+{
+    return cc_keys_find(keys, key);
+}
+
+void cc_progress_init(cc_progress_t *progress, cc_device_t *device, const cc_settings_t *settings,
+                      const cc_logger_t *logger)
+{
+    *progress = (cc_progress_t){
+        .params = {device, settings, logger, &progress->keys, find_region},
+        .wake_fd = -1,
+    };
+    pthread_mutex_init(&progress->lock, NULL);
+    pthread_cond_init(&progress->resumed, NULL);
+    cc_list_init(&progress->tasks);
+}
+
+static bool sweep(cc_progress_t *progress, bool drowsy)
+{
+    bool worked = false;
+    for (cc_list_t *node = progress->tasks.next; node != &progress->tasks; node = node->next) {
+        cc_task_t *task = CC_CONTAINER(node, cc_task_t, node);
+        worked |= task->ops->poll(task, drowsy);
+    }
+    for (int id = 0; id < CC_LINK_COUNT; id++) {
+        cc_link_t *link = progress->links[id];
+        if (link && link->ops->progress)
+            worked |= link->ops->progress(link, drowsy);
+    }
+    return worked;
+}
+
+/* Nothing can wake the thread when a kernel fills a ring, so with tasks it only naps. */
+static void nap(cc_progress_t *progress, uint64_t quiet)
+{
+    struct pollfd fds[1 + CC_LINK_COUNT] = {{progress->wake_fd, POLLIN, 0}};
+    nfds_t count = 1;
+    for (int id = 0; id < CC_LINK_COUNT; id++)
+        if (progress->links[id] && progress->links[id]->wake_fd >= 0)
+            fds[count++] = (struct pollfd){progress->links[id]->wake_fd, POLLIN, 0};
+
+    uint64_t length = quiet / NAP_DIVISOR;
+    length = length < SHORTEST_NAP ? SHORTEST_NAP : length;
+    struct timespec span = {0, (long)(length < LONGEST_NAP ? length : LONGEST_NAP)};
+    bool until_woken = cc_list_empty(&progress->tasks);
+
+    progress->asleep = true;
+    pthread_mutex_unlock(&progress->lock);
+    /* A plain sleep costs much less where system calls are emulated. */
+    if (count == 1 && !until_woken)
+        nanosleep(&span, NULL);
+    else
+        ppoll(fds, count, until_woken ? NULL : &span, NULL);
+    pthread_mutex_lock(&progress->lock);
+
+    eventfd_t ignored;
+    if (!progress->asleep)
+        eventfd_read(progress->wake_fd, &ignored);
+    progress->asleep = false;
+}
+
+static void settle_thread(const cc_link_params_t *params)
+{
+    if (cc_device_bind_thread(params->device) != CCOMM_OK)
+        cc_log(params->logger, CCOMM_LOG_ERROR, "the proxy has no GPU: %s", ccomm_last_error());
+    if (params->settings->proxy_cpu < 0)
+        return;
+    cpu_set_t cpus;
+    CPU_ZERO(&cpus);
+    CPU_SET((size_t)params->settings->proxy_cpu, &cpus);
+    if (sched_setaffinity(0, sizeof cpus, &cpus) != 0)
+        cc_log(params->logger, CCOMM_LOG_WARN,
+               "CCOMM_PROXY_CPU is %d, which this process may not use; the proxy is not pinned",
+               (int)params->settings->proxy_cpu);
+}
+
+static void *run(void *argument)
+{
+    cc_progress_t *progress = argument;
+    settle_thread(&progress->params);
+    uint64_t spin = progress->params.settings->proxy_spin;
+    bool on_cpu = cc_device_info(progress->params.device)->kind == CCOMM_DEVICE_CPU;
+    uint64_t yield_after = on_cpu ? CPU_YIELD_AFTER : GPU_YIELD_AFTER;
+
+    uint64_t quiet_since = 0;
+    uint64_t quiet = 0;
+    unsigned empty_sweeps = 0;
+    pthread_mutex_lock(&progress->lock);
+    while (!progress->stopping) {
+        bool drowsy = quiet > spin;
+        if (sweep(progress, drowsy) || progress->roused) {
+            progress->roused = false;
+            quiet_since = quiet = empty_sweeps = 0;
+        } else if (quiet > yield_after || drowsy || ++empty_sweeps % SWEEPS_PER_CLOCK_READ == 0) {
+            uint64_t now = cc_now();
+            quiet_since = quiet_since ? quiet_since : now;
+            quiet = now - quiet_since;
+            if (drowsy)
+                nap(progress, quiet);
+            else if (quiet > yield_after)
+                sched_yield();
+        }
+        while (atomic_load_explicit(&progress->pausers, memory_order_relaxed) > 0)
+            pthread_cond_wait(&progress->resumed, &progress->lock);
+    }
+    pthread_mutex_unlock(&progress->lock);
+    return NULL;
+}
+
+static ccomm_status_t start_thread(cc_progress_t *progress)
+{
+    progress->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (progress->wake_fd < 0)
+        return cc_fail_errno("cannot create the proxy's eventfd");
+    ccomm_status_t status = cc_thread_start("ccomm-proxy", run, progress, &progress->thread);
+    if (status != CCOMM_OK) {
+        close(progress->wake_fd);
+        progress->wake_fd = -1;
+    }
+    return status;
+}
+
+static void wake(cc_progress_t *progress)
+{
+    if (progress->asleep)
+        eventfd_write(progress->wake_fd, 1);
+    progress->asleep = false;
+}
+
+void cc_progress_rouse(cc_progress_t *progress)
+{
+    progress->roused = true;
+    wake(progress);
+}
+
+void cc_progress_pause(cc_progress_t *progress)
+{
+    atomic_fetch_add(&progress->pausers, 1);
+    pthread_mutex_lock(&progress->lock);
+    /* If this fails, so will each call that needs the device, and that is where it is reported. */
+    progress->entered_device =
+        cc_device_enter(progress->params.device, &progress->saved_device) == CCOMM_OK;
+}
+
+void cc_progress_resume(cc_progress_t *progress)
+{
+    if (progress->entered_device)
+        cc_device_leave(progress->params.device, progress->saved_device);
+    if (atomic_fetch_sub(&progress->pausers, 1) == 1)
+        pthread_cond_signal(&progress->resumed);
+    pthread_mutex_unlock(&progress->lock);
+}
+
+ccomm_status_t cc_progress_link(cc_progress_t *progress, ccomm_link_t id, cc_link_t **link)
+{
+    ccomm_status_t status = progress->wake_fd < 0 ? start_thread(progress) : CCOMM_OK;
+    if (status == CCOMM_OK && !progress->links[id]) {
+        status = cc_link_open(id, &progress->params, &progress->links[id]);
+        /* So that its next sleep watches the new link too. */
+        wake(progress);
+    }
+    if (status == CCOMM_OK)
+        *link = progress->links[id];
+    return status;
+}
+
+void cc_progress_finish(cc_progress_t *progress)
+{
+    cc_progress_pause(progress);
+    progress->stopping = true;
+    for (int id = 0; id < CC_LINK_COUNT; id++) {
+        if (progress->links[id])
+            progress->links[id]->ops->close(progress->links[id]);
+        progress->links[id] = NULL;
+    }
+    wake(progress);
+    cc_progress_resume(progress);
+    if (progress->wake_fd >= 0) {
+        pthread_join(progress->thread, NULL);
+        close(progress->wake_fd);
+    }
+    free(progress->scratch);
+    cc_keys_free(&progress->keys);
+    pthread_cond_destroy(&progress->resumed);
+    pthread_mutex_destroy(&progress->lock);
+}
+
+/* Lets the thread work for a while. Called and returns paused; false once the deadline is past. */
+static bool let_it_work(cc_progress_t *progress, uint64_t since, uint64_t deadline)
+{
+    uint64_t now = cc_now();
+    if (now >= deadline)
+        return false;
+    cc_progress_rouse(progress);
+    cc_progress_resume(progress);
+    uint64_t length = SHORTEST_NAP + (now - since) / 4;
+    cc_sleep(length < CC_MILLISECOND ? length : CC_MILLISECOND);
+    cc_progress_pause(progress);
+    return true;
+}
+
+static bool all_drained(cc_progress_t *progress, const void *task_or_group)
+{
+    bool drained = true;
+    CC_LIST_EACH (node, &progress->tasks) {
+        cc_task_t *task = CC_CONTAINER(node, cc_task_t, node);
+        if (task == task_or_group || task->group == task_or_group)
+            drained &= task->ops->drained(task);
+    }
+    return drained;
+}
+
+bool cc_progress_drain(cc_progress_t *progress, const void *task_or_group, uint64_t deadline)
+{
+    uint64_t since = cc_now();
+    bool drained;
+    cc_progress_pause(progress);
+    do
+        drained = all_drained(progress, task_or_group);
+    while (!drained && let_it_work(progress, since, deadline));
+    cc_progress_resume(progress);
+    return drained;
+}
+
+static bool all_settled(cc_progress_t *progress, uint32_t key, uint64_t ticket)
+{
+    bool settled = true;
+    CC_LIST_EACH (node, &progress->tasks) {
+        cc_task_t *task = CC_CONTAINER(node, cc_task_t, node);
+        settled &= task->ops->settled(task, key, ticket);
+    }
+    return settled;
+}
+
+static bool all_forgot(cc_progress_t *progress, cc_region_t *region, bool force)
+{
+    bool forgot = true;
+    for (int id = 0; id < CC_LINK_COUNT; id++) {
+        cc_link_t *link = progress->links[id];
+        if (link && link->ops->forget)
+            forgot &= link->ops->forget(link, region, force);
+    }
+    return forgot;
+}
+
+bool cc_progress_revoke(cc_progress_t *progress, cc_region_t *region, uint64_t deadline)
+{
+    uint64_t since = cc_now();
+    cc_progress_pause(progress);
+    cc_keys_remove(&progress->keys, region->key);
+    uint64_t ticket = ++progress->tickets;
+    bool settled;
+    bool forgot;
+    do {
+        settled = all_settled(progress, region->key, ticket);
+        forgot = settled && all_forgot(progress, region, false);
+    } while (!forgot && let_it_work(progress, since, deadline));
+    if (!forgot)
+        forgot = all_forgot(progress, region, true);
+    cc_progress_resume(progress);
+    return settled && forgot;
+}

@@ -1,0 +1,112 @@
+/* What the host can ask about a communicator's ranks, and say to them. */
+#include <string.h>
+
+#include "base/sized.h"
+#include "core/comm.h"
+#include "core/handle.h"
+
+ccomm_status_t ccomm_comm_rank(ccomm_comm_t *handle, int *rank)
+{
+    if (!rank)
+        return cc_fail_null("rank");
+    cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
+    if (!comm)
+        return CCOMM_ERR_INVALID;
+    *rank = comm->rank;
+    cc_handle_unuse(handle);
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_comm_size(ccomm_comm_t *handle, int *size)
+{
+    if (!size)
+        return cc_fail_null("size");
+    cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
+    if (!comm)
+        return CCOMM_ERR_INVALID;
+    *size = comm->size;
+    cc_handle_unuse(handle);
+    return CCOMM_OK;
+}
+
+static ccomm_rank_info_t locate(const cc_comm_t *comm, int rank)
+{
+    cc_card_t card = cc_comm_card(comm, rank);
+    ccomm_rank_info_t info = {.node = cc_bootstrap_node(comm->bootstrap, rank),
+                              .device_kind = card.device_kind};
+    for (int other = 0; other < comm->size; other++) {
+        int node = cc_bootstrap_node(comm->bootstrap, other);
+        if (node >= info.node_count)
+            info.node_count = node + 1;
+        info.local_size += node == info.node;
+        info.local_rank += node == info.node && other < rank;
+        cc_card_t theirs = cc_comm_card(comm, other);
+        info.ranks_on_device +=
+            card.device_kind == CCOMM_DEVICE_CPU
+                ? other == rank
+                : memcmp(card.device_uuid, theirs.device_uuid, sizeof card.device_uuid) == 0;
+    }
+    return info;
+}
+
+ccomm_status_t ccomm_comm_rank_info(ccomm_comm_t *handle, int rank, ccomm_rank_info_t *info)
+{
+    cc_comm_t *comm;
+    ccomm_status_t status = cc_comm_use(handle, &comm);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_comm_check_rank(comm, rank);
+    if (status == CCOMM_OK) {
+        ccomm_rank_info_t full = locate(comm, rank);
+        status = cc_sized_write("ccomm_rank_info_t", &full, sizeof full, info);
+    }
+    cc_handle_unuse(handle);
+    return status;
+}
+
+ccomm_status_t ccomm_comm_send(ccomm_comm_t *handle, int peer, uint32_t tag, const void *data,
+                               size_t bytes)
+{
+    cc_comm_t *comm;
+    ccomm_status_t status = cc_comm_use(handle, &comm);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_bootstrap_send(comm->bootstrap, peer, tag, data, bytes);
+    cc_handle_unuse(handle);
+    return status;
+}
+
+ccomm_status_t ccomm_comm_receive(ccomm_comm_t *handle, int peer, uint32_t tag, void *data,
+                                  size_t bytes)
+{
+    cc_comm_t *comm;
+    ccomm_status_t status = cc_comm_use(handle, &comm);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_bootstrap_receive(comm->bootstrap, peer, tag, data, bytes);
+    cc_handle_unuse(handle);
+    return status;
+}
+
+ccomm_status_t ccomm_comm_all_gather(ccomm_comm_t *handle, const void *mine, void *all,
+                                     size_t bytes)
+{
+    cc_comm_t *comm;
+    ccomm_status_t status = cc_comm_use(handle, &comm);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_bootstrap_all_gather(comm->bootstrap, mine, all, bytes);
+    cc_handle_unuse(handle);
+    return status;
+}
+
+ccomm_status_t ccomm_comm_barrier(ccomm_comm_t *handle)
+{
+    cc_comm_t *comm;
+    ccomm_status_t status = cc_comm_use(handle, &comm);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_bootstrap_barrier(comm->bootstrap);
+    cc_handle_unuse(handle);
+    return status;
+}

@@ -1,0 +1,163 @@
+#include "core/region.h"
+
+#include "core/outcome.h"
+
+ccomm_status_t cc_region_open(cc_context_t *context, cc_buffer_t *buffer, char *address,
+                              size_t bytes, cc_region_t *region)
+{
+    *region = (cc_region_t){
+        .buffer = buffer,
+        .address = address,
+        .host = buffer->host ? buffer->host + (address - buffer->address) : NULL,
+        .bytes = bytes,
+        .owner = context->owner,
+        .on_gpu = !buffer->host,
+        .misalignment = (uint8_t)((uintptr_t)address % sizeof(uint64_t)),
+    };
+    cc_progress_pause(&context->progress);
+    ccomm_status_t status = cc_keys_add(&context->progress.keys, region);
+    cc_progress_resume(&context->progress);
+    region->remote_key = region->key;
+    return status;
+}
+
+static ccomm_status_t export_mapping(cc_connection_t *connection, cc_region_t *region,
+                                     cc_writer_t *writer)
+{
+    cc_writer_t section = {0};
+    ccomm_status_t status = CCOMM_OK;
+    /* Ranks of one node can share host memory even if their GPUs cannot reach each other. */
+    if (!connection->same_node || region->on_gpu)
+        status = cc_connection_check_mappable(connection);
+    if (status == CCOMM_OK) {
+        cc_write_u64(&section, (uint64_t)(region->address - region->buffer->address));
+        status = cc_buffer_export(region->buffer, connection->distance, &section);
+    }
+    cc_write_outcome(writer, status, ccomm_last_error());
+    cc_write_section(writer, &section);
+    return status;
+}
+
+static ccomm_status_t expose(cc_endpoint_t *endpoint, cc_region_t *region, cc_writer_t *writer)
+{
+    cc_writer_t section = {0};
+    ccomm_status_t status = cc_link_admit(endpoint->link, region, true);
+    if (status == CCOMM_OK && endpoint->link->ops->expose)
+        status = endpoint->link->ops->expose(endpoint, region, &section);
+    cc_write_outcome(writer, status, ccomm_last_error());
+    cc_write_section(writer, &section);
+    return status;
+}
+
+/* Fails as the last link does, which is the one that carries what the others cannot. */
+static ccomm_status_t expose_on_links(cc_connection_t *connection, cc_region_t *region,
+                                      cc_writer_t *writer)
+{
+    cc_context_t *context = connection->comm->context;
+    ccomm_status_t status = CCOMM_OK;
+    bool exposed = false;
+    cc_progress_pause(&context->progress);
+    for (int route = 0; route < connection->endpoint_count; route++) {
+        status = expose(connection->endpoints[route], region, writer);
+        exposed |= status == CCOMM_OK;
+        if (status != CCOMM_OK && route + 1 < connection->endpoint_count)
+            cc_log(
+                &context->logger, CCOMM_LOG_WARN, "a region goes to rank %d by %s, not %s: %s",
+                connection->peer, cc_link_names[cc_endpoint_link(connection->endpoints[route + 1])],
+                cc_link_names[cc_endpoint_link(connection->endpoints[route])], ccomm_last_error());
+    }
+    cc_progress_resume(&context->progress);
+    return exposed && status != CCOMM_ERR_NO_MEMORY ? CCOMM_OK : status;
+}
+
+ccomm_status_t cc_region_export(cc_connection_t *connection, cc_region_t *region,
+                                cc_writer_t *writer)
+{
+    cc_write_u64(writer, region->bytes);
+    cc_write_u32(writer, region->key);
+    cc_write_u32(writer, region->on_gpu);
+    cc_write_u32(writer, region->misalignment);
+    ccomm_status_t mapping = export_mapping(connection, region, writer);
+    if (mapping != CCOMM_OK && mapping != CCOMM_ERR_UNSUPPORTED)
+        return mapping;
+    ccomm_status_t linking = expose_on_links(connection, region, writer);
+    return mapping == CCOMM_OK && linking != CCOMM_ERR_NO_MEMORY ? CCOMM_OK : linking;
+}
+
+static ccomm_status_t import_mapping(cc_connection_t *connection, cc_reader_t *reader,
+                                     cc_region_t *region)
+{
+    cc_context_t *context = connection->comm->context;
+    ccomm_status_t status = cc_read_outcome(reader, connection->peer);
+    cc_reader_t section = cc_read_section(reader);
+    uint64_t offset = cc_read_u64(&section);
+    cc_buffer_t *buffer;
+    if (status == CCOMM_OK)
+        status = cc_buffer_import(context->device, &section, &buffer);
+    if (status != CCOMM_OK)
+        return status;
+    if (offset > buffer->bytes || region->bytes > buffer->bytes - offset) {
+        cc_buffer_release(buffer);
+        return cc_fail_malformed(connection->peer);
+    }
+    region->buffer = buffer;
+    region->address = buffer->address + offset;
+    region->host = buffer->host ? buffer->host + offset : NULL;
+    region->on_gpu = !buffer->host;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t adopt_on_links(cc_connection_t *connection, cc_reader_t *reader,
+                                     cc_region_t *region)
+{
+    for (int route = 0; route < connection->endpoint_count; route++) {
+        cc_endpoint_t *endpoint = connection->endpoints[route];
+        bool exposed = cc_read_outcome(reader, connection->peer) == CCOMM_OK;
+        cc_reader_t section = cc_read_section(reader);
+        if (reader->failed)
+            return cc_fail_malformed(connection->peer);
+        ccomm_status_t status = exposed ? endpoint->link->ops->adopt(endpoint, region, &section)
+                                        : CCOMM_ERR_UNSUPPORTED;
+        if (status == CCOMM_OK)
+            region->carried_by |= cc_link_bit(cc_endpoint_link(endpoint));
+        else if (status != CCOMM_ERR_UNSUPPORTED)
+            return status;
+    }
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_region_import(cc_connection_t *connection, cc_reader_t *reader, bool must_map,
+                                cc_region_t *region)
+{
+    cc_context_t *context = connection->comm->context;
+    *region = (cc_region_t){.owner = connection->owner, .imported = true};
+    region->bytes = cc_read_u64(reader);
+    region->remote_key = cc_read_u32(reader);
+    region->on_gpu = cc_read_u32(reader) != 0;
+    region->misalignment = (uint8_t)cc_read_u32(reader);
+    ccomm_status_t status = import_mapping(connection, reader, region);
+    if (status != CCOMM_OK && (must_map || status != CCOMM_ERR_UNSUPPORTED))
+        return status;
+    if (status != CCOMM_OK && connection->same_node)
+        cc_log(&context->logger, CCOMM_LOG_WARN, "a region of rank %d is not mapped: %s",
+               connection->peer, ccomm_last_error());
+
+    cc_progress_pause(&context->progress);
+    status = cc_keys_add(&context->progress.keys, region);
+    if (status == CCOMM_OK)
+        status = adopt_on_links(connection, reader, region);
+    cc_progress_resume(&context->progress);
+    if (status != CCOMM_OK)
+        cc_region_close(context, region, 0, false);
+    return status;
+}
+
+bool cc_region_close(cc_context_t *context, cc_region_t *region, uint64_t deadline, bool in_use)
+{
+    if (region->key != 0 && !cc_progress_revoke(&context->progress, region, deadline))
+        in_use = true;
+    if (region->imported)
+        cc_context_release(context, region->buffer, in_use);
+    *region = (cc_region_t){0};
+    return in_use;
+}

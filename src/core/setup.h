@@ -1,0 +1,44 @@
+/* What a batch asks of the things that it opens. Every call holds the set-up lock. */
+#ifndef CC_CORE_SETUP_H
+#define CC_CORE_SETUP_H
+
+#include "core/connection.h"
+
+/* The n-th request of a class meets the peer's n-th of the class that mates with it. */
+typedef enum cc_request_class {
+    CC_REQUEST_SHARE,
+    CC_REQUEST_IMPORT,
+    CC_REQUEST_CHANNELS,
+    CC_REQUEST_PACKETS,
+    CC_REQUEST_CLASSES,
+} cc_request_class_t;
+
+typedef struct cc_request cc_request_t;
+
+/* A request ends by commit() or by discard(), which may come after any step or none. */
+typedef struct cc_request_ops {
+    cc_request_class_t request_class;
+    /* Builds this end, and describes it. Optional, as is accept(). */
+    ccomm_status_t (*offer)(cc_request_t *request, cc_connection_t *connection, cc_writer_t *offer);
+    ccomm_status_t (*accept)(cc_request_t *request, cc_connection_t *connection,
+                             cc_reader_t *offer);
+    /* Hands the result to the user. */
+    void (*commit)(cc_request_t *request);
+    /* With `peer_may_use`, the peer's batch may have succeeded although this one did not. */
+    void (*discard)(cc_request_t *request, bool peer_may_use);
+} cc_request_ops_t;
+
+struct cc_request {
+    cc_list_t node;
+    const cc_request_ops_t *ops;
+};
+
+/* Checks a public function's arguments, and makes its request. */
+typedef ccomm_status_t (*cc_request_maker_t)(cc_comm_t *comm, const void *arguments,
+                                             cc_request_t **request);
+
+/* The body of each ccomm_setup_ function that posts. A failure fails the batch too. */
+ccomm_status_t cc_setup_post(const char *function, const void *handle, int peer,
+                             cc_request_maker_t make, const void *arguments);
+
+#endif

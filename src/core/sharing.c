@@ -1,0 +1,135 @@
+/* The set-up requests that pass a region from one rank to another. */
+#include <ccomm/setup.h>
+
+#include <stdlib.h>
+
+#include "core/handle.h"
+#include "core/memory.h"
+#include "core/setup.h"
+
+/* It keeps only the handle, so that closing the region never has to wait for a batch. */
+typedef struct share {
+    cc_request_t request;
+    const void *handle;
+} share_t;
+
+typedef struct import {
+    cc_request_t request;
+    cc_memory_t *memory;
+    ccomm_memory_t **output;
+} import_t;
+
+static ccomm_status_t share_offer(cc_request_t *request, cc_connection_t *connection,
+                                  cc_writer_t *offer)
+{
+    const void *handle = ((share_t *)request)->handle;
+    cc_memory_t *memory = cc_handle_use_in("ccomm_setup_share", handle, CC_KIND_MEMORY);
+    if (!memory)
+        return CCOMM_ERR_INVALID;
+    ccomm_status_t status = cc_region_export(connection, &memory->region, offer);
+    cc_handle_unuse(handle);
+    return status;
+}
+
+static void share_commit(cc_request_t *request)
+{
+    free(request);
+}
+
+static void share_discard(cc_request_t *request, bool peer_may_use)
+{
+    (void)peer_may_use;
+    free(request);
+}
+
+static const cc_request_ops_t share_ops = {CC_REQUEST_SHARE, share_offer, NULL, share_commit,
+                                           share_discard};
+
+static ccomm_status_t make_share(cc_comm_t *comm, const void *handle, cc_request_t **request)
+{
+    cc_memory_t *memory = cc_handle_use_in("`memory`", handle, CC_KIND_MEMORY);
+    if (!memory)
+        return CCOMM_ERR_INVALID;
+    bool imported = memory->comm != NULL;
+    bool foreign = memory->context != comm->context;
+    cc_handle_unuse(handle);
+    if (imported)
+        return cc_fail(CCOMM_ERR_INVALID, "the region is an import: only its owner can share it");
+    if (foreign)
+        return cc_fail(CCOMM_ERR_INVALID, "the region belongs to another context: register the "
+                                          "memory with the communicator's context");
+
+    share_t *share = malloc(sizeof *share);
+    if (!share)
+        return cc_fail_no_memory("a set-up request");
+    *share = (share_t){.request.ops = &share_ops, .handle = handle};
+    *request = &share->request;
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_setup_share(ccomm_setup_t *setup, int peer, ccomm_memory_t *memory)
+{
+    return cc_setup_post(__func__, setup, peer, make_share, memory);
+}
+
+static void destroy_import(cc_member_t *member)
+{
+    cc_memory_free(CC_CONTAINER(member, cc_memory_t, member), true);
+}
+
+static ccomm_status_t import_accept(cc_request_t *request, cc_connection_t *connection,
+                                    cc_reader_t *offer)
+{
+    cc_comm_t *comm = connection->comm;
+    cc_memory_t *memory = malloc(sizeof *memory);
+    if (!memory)
+        return cc_fail_no_memory("a memory region");
+    *memory = (cc_memory_t){.member.destroy = destroy_import,
+                            .context = comm->context,
+                            .comm = comm,
+                            .peer = connection->peer};
+    ((import_t *)request)->memory = memory;
+    ccomm_status_t status = cc_region_import(connection, offer, false, &memory->region);
+    if (status != CCOMM_OK)
+        return status;
+    return cc_handle_open(CC_KIND_MEMORY, comm->handle, memory, &memory->handle);
+}
+
+static void import_commit(cc_request_t *request)
+{
+    import_t *import = (import_t *)request;
+    cc_list_append(&import->memory->comm->members, &import->memory->member.node);
+    *import->output = import->memory->handle;
+    free(import);
+}
+
+static void import_discard(cc_request_t *request, bool peer_may_use)
+{
+    (void)peer_may_use;
+    import_t *import = (import_t *)request;
+    if (import->memory)
+        cc_memory_free(import->memory, false);
+    free(import);
+}
+
+static const cc_request_ops_t import_ops = {CC_REQUEST_IMPORT, NULL, import_accept, import_commit,
+                                            import_discard};
+
+static ccomm_status_t make_import(cc_comm_t *comm, const void *arguments, cc_request_t **request)
+{
+    (void)comm;
+    ccomm_memory_t **output = *(ccomm_memory_t * *const *)arguments;
+    if (!output)
+        return cc_fail(CCOMM_ERR_INVALID, "`memory` is null");
+    import_t *import = malloc(sizeof *import);
+    if (!import)
+        return cc_fail_no_memory("a set-up request");
+    *import = (import_t){.request.ops = &import_ops, .output = output};
+    *request = &import->request;
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_setup_import(ccomm_setup_t *setup, int peer, ccomm_memory_t **memory)
+{
+    return cc_setup_post(__func__, setup, peer, make_import, &memory);
+}

@@ -1,0 +1,68 @@
+/*
+ * A watch is the state and the monitors of a run of channels: where kernels count, and where the
+ * host tells their waits to stop. Opening and closing one needs the set-up lock.
+ */
+#ifndef CC_CORE_WATCH_H
+#define CC_CORE_WATCH_H
+
+#include "core/comm.h"
+
+/* What error messages call a channel. */
+typedef enum cc_medium {
+    CC_MEDIUM_MEMORY,
+    CC_MEDIUM_PORT,
+    CC_MEDIUM_PACKETS,
+    CC_MEDIUM_BARRIER,
+} cc_medium_t;
+
+/* Fits the 64 bits that kernels carry for the host, so it outlives the channel in a fault. */
+typedef struct cc_identity {
+    uint32_t number;
+    uint16_t peer;
+    uint8_t medium;
+    uint8_t link;
+} cc_identity_t;
+
+/* Starts zeroed. */
+typedef struct cc_watch {
+    cc_list_t node;
+    cc_comm_t *comm;
+    cc_identity_t identity; /* The first channel's. */
+    uint32_t count;
+    cc_piece_t state_piece;
+    cc_piece_t monitor_piece;
+    ccomm_impl_state_t *states; /* Only kernels can reach these. */
+    ccomm_impl_monitor_t *monitors;
+    /* Guarded by the communicator's lock. */
+    bool peer_closed;
+    char *loss; /* How a link lost the peer, or null. */
+} cc_watch_t;
+
+/* Numbers the channels, and starts all their counters at `start`. */
+ccomm_status_t cc_watch_open(cc_comm_t *comm, cc_identity_t identity, uint32_t count,
+                             uint64_t start, cc_watch_t *watch);
+
+/* Ignores a watch that was never opened. `in_use` is as for cc_piece_free(). */
+void cc_watch_close(cc_watch_t *watch, bool in_use);
+
+/* Whether the peer has closed its end, after which it writes to this one no more. */
+bool cc_watch_peer_closed(cc_watch_t *watch);
+
+/* Tells the peer that this end of its channels numbered `peer_number` is closed. */
+void cc_watch_announce_close(const cc_watch_t *watch, uint32_t peer_number);
+void cc_watch_note_closed(cc_comm_t *comm, int peer, uint32_t number);
+
+/* Ends the waits of one port, whose proxy has failed. This thread's error text says why. */
+void cc_watch_fail_port(cc_watch_t *watch, uint32_t index, ccomm_status_t status);
+
+/* Ends waits for peers with CCOMM_ERR_ABORTED. With `ports`, the proxy's work ends too. */
+void cc_watch_stop_all(cc_comm_t *comm, bool ports);
+
+/* Ends the waits for a peer. It is the communicator's error, unless the peer only closed. */
+void cc_comm_lose_peer(cc_comm_t *comm, int peer, cc_departure_t how, const char *reason);
+void cc_comm_forget_departures(cc_comm_t *comm);
+
+/* With the communicator's lock: why a channel's peer is gone, or null if it only closed its end. */
+const char *cc_watch_loss(const cc_comm_t *comm, cc_identity_t identity);
+
+#endif

@@ -1,0 +1,273 @@
+#include "links/dma/dma.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "links/dma/merge.h"
+
+enum {
+    /* Enough for several copy engines. More would share work queues with the application's. */
+    SHARED_STREAMS = 4,
+    /* What the CPU copies for one lane before the others get a turn. */
+    CPU_BYTES_PER_TURN = 4 << 20,
+};
+
+#define STREAM_CHECK_INTERVAL (10 * CC_MILLISECOND)
+
+typedef struct dma_link {
+    cc_link_t base;
+    cc_device_t *device;
+    cc_stream_t *streams[SHARED_STREAMS];
+    cc_copy_t copies[CC_MAX_POSTED];
+} dma_link_t;
+
+typedef struct dma_endpoint {
+    cc_endpoint_t base;
+    int peer;
+} dma_endpoint_t;
+
+/* The stream tells of its progress by storing `posted` into the marker, when that is wanted. */
+typedef struct dma_lane {
+    cc_lane_t base;
+    cc_stream_t *stream; /* Null on the CPU. */
+    bool owns_stream;
+    uint64_t *marker;
+    uint64_t marked;
+    uint64_t next_check;
+} dma_lane_t;
+
+static ccomm_status_t dma_open(const cc_link_params_t *params, cc_link_t **opened)
+{
+    dma_link_t *link = calloc(1, sizeof *link);
+    if (!link)
+        return cc_fail_no_memory("the dma link");
+    link->base = (cc_link_t){&cc_dma_link, -1};
+    link->device = params->device;
+    *opened = &link->base;
+    return CCOMM_OK;
+}
+
+static void dma_close(cc_link_t *base)
+{
+    dma_link_t *link = (dma_link_t *)base;
+    for (int i = 0; i < SHARED_STREAMS; i++)
+        cc_stream_destroy(link->streams[i]);
+    free(link);
+}
+
+static ccomm_status_t dma_admit(cc_link_t *link, cc_region_t *region)
+{
+    (void)link;
+    return region->address ? CCOMM_OK : cc_fail(CCOMM_ERR_UNSUPPORTED, "it is not mapped");
+}
+
+static ccomm_status_t dma_adopt(cc_endpoint_t *endpoint, cc_region_t *region, cc_reader_t *reader)
+{
+    (void)reader;
+    return dma_admit(endpoint->link, region);
+}
+
+static ccomm_status_t dma_endpoint_open(cc_link_t *link, const cc_endpoint_params_t *params,
+                                        cc_writer_t *offer, cc_endpoint_t **opened)
+{
+    (void)offer;
+    dma_endpoint_t *endpoint = malloc(sizeof *endpoint);
+    if (!endpoint)
+        return cc_fail_no_memory("a dma endpoint");
+    *endpoint = (dma_endpoint_t){{link}, params->peer};
+    *opened = &endpoint->base;
+    return CCOMM_OK;
+}
+
+static void dma_endpoint_close(cc_endpoint_t *endpoint)
+{
+    free(endpoint);
+}
+
+static ccomm_status_t choose_stream(dma_lane_t *lane)
+{
+    dma_endpoint_t *endpoint = (dma_endpoint_t *)lane->base.endpoint;
+    dma_link_t *link = (dma_link_t *)endpoint->base.link;
+    if (cc_device_info(link->device)->kind == CCOMM_DEVICE_CPU)
+        return CCOMM_OK;
+    if (lane->owns_stream)
+        return cc_stream_create(link->device, &lane->stream);
+
+    cc_stream_t **shared = &link->streams[endpoint->peer % SHARED_STREAMS];
+    ccomm_status_t status = *shared ? CCOMM_OK : cc_stream_create(link->device, shared);
+    lane->stream = *shared;
+    return status;
+}
+
+static ccomm_status_t dma_lane_open(cc_endpoint_t *endpoint, const cc_lane_params_t *params,
+                                    cc_writer_t *offer, cc_lane_t **opened)
+{
+    (void)offer;
+    dma_lane_t *lane = calloc(1, sizeof *lane);
+    if (!lane)
+        return cc_fail_no_memory("a dma lane");
+    lane->base.endpoint = endpoint;
+    lane->owns_stream = params->own_queue;
+    lane->marker = params->marker;
+    ccomm_status_t status = choose_stream(lane);
+    if (status != CCOMM_OK) {
+        free(lane);
+        return status;
+    }
+    *opened = &lane->base;
+    return CCOMM_OK;
+}
+
+static bool dma_lane_close(cc_lane_t *base)
+{
+    dma_lane_t *lane = (dma_lane_t *)base;
+    bool finished = base->completed == base->posted ||
+                    __atomic_load_n(lane->marker, __ATOMIC_ACQUIRE) == base->posted;
+    if (lane->owns_stream)
+        cc_stream_destroy(lane->stream);
+    free(lane);
+    return finished;
+}
+
+static ccomm_status_t dma_poll(cc_lane_t *base)
+{
+    dma_lane_t *lane = (dma_lane_t *)base;
+    if (lane->marked > base->completed) {
+        uint64_t reached = __atomic_load_n(lane->marker, __ATOMIC_ACQUIRE);
+        if (reached > base->completed)
+            base->completed = reached;
+    }
+    if (base->wanted <= base->completed)
+        return CCOMM_OK;
+
+    uint64_t now = cc_now();
+    if (base->wanted > lane->marked) {
+        lane->marked = base->posted;
+        lane->next_check = now + STREAM_CHECK_INTERVAL;
+        return cc_stream_store(lane->stream, lane->marker, lane->marked);
+    }
+    if (now < lane->next_check)
+        return CCOMM_OK;
+    /* A stream that has failed would never store the marker. */
+    lane->next_check = now + STREAM_CHECK_INTERVAL;
+    ccomm_status_t status = cc_stream_test(lane->stream);
+    return status == CCOMM_PENDING ? CCOMM_OK : status;
+}
+
+static bool needs_gpu(const cc_transfer_t *transfer)
+{
+    return transfer->remote->on_gpu || (transfer->local && transfer->local->on_gpu);
+}
+
+static cc_copy_t copy_of(const cc_transfer_t *transfer)
+{
+    char *remote = transfer->remote->address + transfer->remote_offset;
+    char *local = transfer->local->address + transfer->local_offset;
+    bool inward = transfer->operation == CC_GET;
+    return (cc_copy_t){
+        .to = inward ? local : remote,
+        .from = inward ? remote : local,
+        .bytes = transfer->bytes,
+        .regions = (uint64_t)transfer->remote->key << 32 | transfer->local->key,
+    };
+}
+
+static ccomm_status_t queue_copy(cc_stream_t *stream, const cc_copy_t *copy)
+{
+    if (copy->rows > 1) {
+        ccomm_status_t status = cc_stream_copy_rows(stream, copy->to, copy->to_pitch, copy->from,
+                                                    copy->from_pitch, copy->bytes, copy->rows);
+        if (status != CCOMM_ERR_UNSUPPORTED)
+            return status;
+    }
+    ccomm_status_t status = CCOMM_OK;
+    for (size_t row = 0; row < copy->rows && status == CCOMM_OK; row++)
+        status = cc_stream_copy(stream, copy->to + row * copy->to_pitch,
+                                copy->from + row * copy->from_pitch, copy->bytes);
+    return status;
+}
+
+/* Queues the first transfer and those like it that follow, and counts them in `queued`. */
+static ccomm_status_t queue_run(dma_lane_t *lane, const cc_transfer_t *transfers, size_t count,
+                                size_t *queued)
+{
+    lane->base.posted++;
+    if (transfers->operation == CC_VALUE) {
+        ++*queued;
+        return cc_stream_store(lane->stream, transfers->remote->address + transfers->remote_offset,
+                               transfers->value);
+    }
+
+    cc_copy_t *copies = ((dma_link_t *)lane->base.endpoint->link)->copies;
+    size_t run = 0;
+    for (; run < count && transfers[run].operation == transfers->operation &&
+           needs_gpu(&transfers[run]);
+         run++)
+        copies[run] = copy_of(&transfers[run]);
+    *queued += run;
+
+    ccomm_status_t status = CCOMM_OK;
+    size_t merged = cc_merge_copies(copies, run);
+    for (size_t i = 0; i < merged && status == CCOMM_OK; i++)
+        status = queue_copy(lane->stream, &copies[i]);
+    return status;
+}
+
+static void run_on_cpu(const cc_transfer_t *transfer, uint64_t bytes)
+{
+    if (transfer->operation == CC_VALUE) {
+        uint64_t *word = (uint64_t *)(void *)(transfer->remote->host + transfer->remote_offset);
+        __atomic_store_n(word, transfer->value, __ATOMIC_RELEASE);
+        return;
+    }
+    cc_copy_t copy = copy_of(transfer);
+    if (transfer->operation == CC_PACKETS)
+        cc_copy_words(copy.to, copy.from, bytes);
+    else
+        memmove(copy.to, copy.from, bytes);
+}
+
+static ccomm_status_t dma_post(cc_lane_t *base, const cc_transfer_t *transfers, size_t count,
+                               cc_accepted_t *accepted)
+{
+    uint64_t cpu_bytes = 0;
+    while (accepted->transfers < count && cpu_bytes < CPU_BYTES_PER_TURN) {
+        const cc_transfer_t *next = &transfers[accepted->transfers];
+        if (needs_gpu(next)) {
+            ccomm_status_t status = queue_run((dma_lane_t *)base, next, count - accepted->transfers,
+                                              &accepted->transfers);
+            if (status != CCOMM_OK)
+                return status;
+            continue;
+        }
+        /* The CPU must not overtake the stream. */
+        if (base->completed != base->posted) {
+            base->wanted = base->posted;
+            break;
+        }
+        uint64_t bytes = next->bytes < CPU_BYTES_PER_TURN ? next->bytes : CPU_BYTES_PER_TURN;
+        run_on_cpu(next, bytes);
+        base->completed = ++base->posted;
+        cpu_bytes += bytes;
+        if (bytes < next->bytes)
+            accepted->bytes_of_next = bytes;
+        else
+            accepted->transfers++;
+    }
+    return CCOMM_OK;
+}
+
+const cc_link_ops_t cc_dma_link = {
+    .id = CCOMM_LINK_DMA,
+    .open = dma_open,
+    .close = dma_close,
+    .admit = dma_admit,
+    .endpoint_open = dma_endpoint_open,
+    .endpoint_close = dma_endpoint_close,
+    .adopt = dma_adopt,
+    .lane_open = dma_lane_open,
+    .lane_close = dma_lane_close,
+    .post = dma_post,
+    .poll = dma_poll,
+};

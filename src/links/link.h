@@ -1,0 +1,184 @@
+/*
+ * What carries a port's transfers. A link belongs to a context, an endpoint to a connection with
+ * one peer, and a lane to one port channel.
+ *
+ * No two calls into one context's links overlap: each is made by the progress thread, or while it
+ * is paused. The device is current in all of them. None may wait for a peer.
+ */
+#ifndef CC_LINKS_LINK_H
+#define CC_LINKS_LINK_H
+
+#include <ccomm/comm.h>
+
+#include "base/address.h"
+#include "base/settings.h"
+#include "device/device.h"
+
+enum {
+    CC_LINK_COUNT = CCOMM_LINK_VERBS + 1,
+    CC_MAX_POSTED = 1024, /* Transfers in one call of post(). */
+};
+
+/* Memory that transfers can name: the context's own, or a peer's. */
+typedef struct cc_region {
+    cc_buffer_t *buffer; /* Holds the region, perhaps among others. Null if it is not mapped. */
+    char *address;       /* For the device, or null. */
+    char *host;          /* For the CPU, or null. */
+    uint64_t bytes;
+    uint32_t key;        /* In this context. */
+    uint32_t remote_key; /* In its owner's context. */
+    uint32_t owner;
+    bool imported;
+    bool on_gpu;
+    bool holds_signals;
+    uint8_t misalignment; /* Of its start from a 64-bit word, at its owner. */
+    uint8_t carried_by;   /* A bit for each ccomm_link_t. */
+    uint8_t refused_by;   /* An own region is in neither mask until a link is asked to admit it. */
+    void *link_data[CC_LINK_COUNT];
+} cc_region_t;
+
+typedef enum cc_operation {
+    CC_PUT,
+    CC_GET,
+    CC_PACKETS, /* A put in which each aligned 64-bit word lands whole. */
+    CC_VALUE,   /* One aligned word, after all that precedes it in the lane has finished. */
+} cc_operation_t;
+
+/* Its ranges have been checked, and it is not empty. */
+typedef struct cc_transfer {
+    cc_region_t *remote;
+    cc_region_t *local; /* Null for a value. */
+    uint64_t remote_offset;
+    union {
+        uint64_t local_offset;
+        uint64_t value;
+    };
+    uint64_t bytes;
+    cc_operation_t operation;
+} cc_transfer_t;
+
+typedef struct cc_accepted {
+    size_t transfers;
+    uint64_t bytes_of_next;
+} cc_accepted_t;
+
+typedef struct cc_link_ops cc_link_ops_t;
+
+/* Each of these three is the first member of a link's own struct. */
+typedef struct cc_link {
+    const cc_link_ops_t *ops;
+    int wake_fd; /* Readable when progress() has work that it did not start itself, or -1. */
+} cc_link_t;
+
+typedef struct cc_endpoint {
+    cc_link_t *link;
+} cc_endpoint_t;
+
+/* The counts start at 0 and rise in order, in units of the link's choice. */
+typedef struct cc_lane {
+    cc_endpoint_t *endpoint;
+    uint64_t posted;
+    uint64_t completed; /* Landed where they were going, so that both ranks could now exit. */
+    uint64_t wanted;    /* Set by the caller. Past this, `completed` may lag for ever. */
+} cc_lane_t;
+
+/* All that these point to outlives the link. */
+typedef struct cc_link_params {
+    cc_device_t *device;
+    const cc_settings_t *settings;
+    const cc_logger_t *logger;
+    void *regions;
+    cc_region_t *(*find_region)(void *regions, uint32_t key); /* Null for a stale key. */
+} cc_link_params_t;
+
+typedef struct cc_endpoint_params {
+    int rank;
+    int peer;
+    bool same_node;       /* If so, offers can hold descriptors. */
+    bool standby;         /* It serves only what another link cannot, so it is usually silent. */
+    cc_address_t address; /* This rank's, with port 0. */
+    cc_address_t peer_address;
+    const unsigned char *token; /* The job's secret. */
+    size_t token_bytes;
+} cc_endpoint_params_t;
+
+typedef struct cc_lane_params {
+    bool own_queue;
+    uint64_t
+        *marker; /* A zeroed word that the CPU and the device both reach, for the link's use. */
+} cc_lane_params_t;
+
+/*
+ * Endpoints and lanes open in two steps: each end writes an offer, and then reads the other's. A
+ * link leaves out the optional functions that it does not need.
+ */
+struct cc_link_ops {
+    ccomm_link_t id;
+
+    /* CCOMM_ERR_UNSUPPORTED says why this machine lacks the link. */
+    ccomm_status_t (*open)(const cc_link_params_t *params, cc_link_t **link);
+    void (*close)(cc_link_t *link);
+
+    /* Optional. Serves peers, and tells whether there was work. `drowsy` precedes a sleep. */
+    bool (*progress)(cc_link_t *link, bool drowsy);
+
+    /* Prepares one of the context's own regions for transfers, or says why it cannot. */
+    ccomm_status_t (*admit)(cc_link_t *link, cc_region_t *region);
+
+    /*
+     * Optional. The region's key is revoked: returns true once the link has let go of it, and is
+     * asked again until then. With `force` it lets go now, and returns false if the device may
+     * still touch the memory.
+     */
+    bool (*forget)(cc_link_t *link, cc_region_t *region, bool force);
+
+    ccomm_status_t (*endpoint_open)(cc_link_t *link, const cc_endpoint_params_t *params,
+                                    cc_writer_t *offer, cc_endpoint_t **endpoint);
+    /* Optional, as is the next, which returns CCOMM_PENDING until the peer has been reached. */
+    ccomm_status_t (*endpoint_connect)(cc_endpoint_t *endpoint, cc_reader_t *offer);
+    ccomm_status_t (*endpoint_test)(cc_endpoint_t *endpoint);
+    void (*endpoint_close)(cc_endpoint_t *endpoint);
+
+    /* Optional. Lets the peer name an admitted region, and writes what adopt() needs. */
+    ccomm_status_t (*expose)(cc_endpoint_t *endpoint, cc_region_t *region, cc_writer_t *writer);
+    /* Prepares a peer's region, or says why this link cannot reach it. */
+    ccomm_status_t (*adopt)(cc_endpoint_t *endpoint, cc_region_t *region, cc_reader_t *reader);
+
+    ccomm_status_t (*lane_open)(cc_endpoint_t *endpoint, const cc_lane_params_t *params,
+                                cc_writer_t *offer, cc_lane_t **lane);
+    /* Optional. */
+    ccomm_status_t (*lane_connect)(cc_lane_t *lane, cc_reader_t *offer);
+    /* Abandons what is unfinished. Returns false if the device may still touch its memory. */
+    bool (*lane_close)(cc_lane_t *lane);
+
+    /*
+     * Starts as much as there is room for, from the front. `accepted` starts as zeros, and part of
+     * a transfer is a multiple of 8 bytes. After a failure here or in poll(), the lane is only
+     * closed. CCOMM_ERR_PEER_LOST means that the peer's end is gone.
+     */
+    ccomm_status_t (*post)(cc_lane_t *lane, const cc_transfer_t *transfers, size_t count,
+                           cc_accepted_t *accepted);
+
+    /* Called again and again while `completed` is behind `posted`. */
+    ccomm_status_t (*poll)(cc_lane_t *lane);
+};
+
+ccomm_status_t cc_link_open(ccomm_link_t id, const cc_link_params_t *params, cc_link_t **link);
+
+static inline uint8_t cc_link_bit(ccomm_link_t id)
+{
+    return (uint8_t)(1u << id);
+}
+
+static inline ccomm_link_t cc_endpoint_link(const cc_endpoint_t *endpoint)
+{
+    return endpoint->link->ops->id;
+}
+
+/* Asks the link once, and remembers. Only the first refusal, or one with `explain`, says why. */
+ccomm_status_t cc_link_admit(cc_link_t *link, cc_region_t *region, bool explain);
+
+/* Copies whole, aligned words, as a reader that polls them needs. */
+void cc_copy_words(void *to, const void *from, size_t bytes);
+
+#endif
