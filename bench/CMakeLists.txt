@@ -19,7 +19,8 @@ function(ccomm_bench_program target with_cuda)
 
     foreach(source ${with_kernels})
         cmake_path(GET source STEM name)
-        file(CONFIGURE OUTPUT ${name}.cu CONTENT "#include \"${source}\"\n")
+        file(CONFIGURE OUTPUT ${name}.cu
+             CONTENT "#include \"${source}\" // NOLINT(bugprone-suspicious-include)\n")
         target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
     endforeach()
     target_sources(${target} PRIVATE ${root}/harness/gpu.c)
