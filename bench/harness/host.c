@@ -10,12 +10,15 @@
 #include "program/fail.h"
 
 enum {
-    /* With cores to spare, a yield within the first 100 microseconds would only slow a floor. */
+    /* A pause follows about 100 ns of polling. A needless yield would slow a floor. */
+    PAUSES_IF_CROWDED = 1,
+    PAUSES_IF_SCARCE = 64,
     PATIENT_PAUSES = 1024,
     WAIT_LIMIT_SECONDS = 60,
 };
 
-static atomic_bool scarce;
+static atomic_int cores_per_rank;
+static atomic_uint pauses_before_yield = PATIENT_PAUSES;
 
 uint64_t bench_now(void)
 {
@@ -51,18 +54,25 @@ int bench_count_cores(void)
 
 void bench_share_cores(int ranks)
 {
-    atomic_store(&scarce, bench_count_cores() <= 2 * ranks);
+    atomic_store(&cores_per_rank, bench_count_cores() / ranks);
 }
 
 bool bench_cores_are_scarce(void)
 {
-    return atomic_load_explicit(&scarce, memory_order_relaxed);
+    return atomic_load(&cores_per_rank) < 2;
+}
+
+void bench_expect_threads(uint32_t threads)
+{
+    unsigned pauses = bench_cores_are_scarce() ? PAUSES_IF_SCARCE : PATIENT_PAUSES;
+    bool crowded = threads > (uint32_t)atomic_load(&cores_per_rank);
+    atomic_store(&pauses_before_yield, crowded ? PAUSES_IF_CROWDED : pauses);
 }
 
 void bench_cpu_pause(uint32_t pauses)
 {
     static _Thread_local uint64_t deadline;
-    if (pauses >= PATIENT_PAUSES || bench_cores_are_scarce())
+    if (pauses >= atomic_load_explicit(&pauses_before_yield, memory_order_relaxed))
         sched_yield();
     if (pauses == PATIENT_PAUSES)
         deadline = bench_now() + WAIT_LIMIT_SECONDS * BENCH_SECOND;

@@ -22,4 +22,7 @@ void bench_share_cores(int ranks);
 /* Whether the ranks and their proxies must take turns on the cores. */
 bool bench_cores_are_scarce(void);
 
+/* Tells waits how many threads of each rank are about to spin. */
+void bench_expect_threads(uint32_t threads);
+
 #endif

@@ -51,6 +51,7 @@ void bench_run_trial(bench_fixture_t *fixture, bench_plan_t plan, uint32_t turn,
 
     bench_fill_data(rank, job);
     rank->device->ops->load(contender->kernel);
+    bench_expect_threads((rank->on_gpu ? 0 : job.blocks) + (contender->serve != NULL));
     /* A proxy that still spins would take the core that the floor needs. */
     if (contender->serve && bench_cores_are_scarce())
         bench_sleep(PROXY_FALLS_ASLEEP);
