@@ -158,7 +158,7 @@ static void with_huge_regions(rank_t *rank, void (*body)(const pair_t *pair))
         rank_skip(rank, "it would pin 8 GiB of host memory");
     if (rank->on_gpu) {
         ccomm_memory_t *region = region_alloc(rank, HUGE_BYTES, CCOMM_MEMORY_DEVICE);
-        pair_t pair = pair_open(rank, (pair_options_t){.count = 3, .region = region});
+        pair_t pair = pair_open(rank, (pair_options_t){.region = region});
         body(&pair);
         return;
     }

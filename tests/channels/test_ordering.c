@@ -165,7 +165,7 @@ static void one_signal_covers_all_blocks_after_their_barrier(rank_t *rank)
 
 static void special_payloads_arrive_bit_for_bit(rank_t *rank)
 {
-    /* Zeros, ones, negative zeros and NaNs of both widths, then each round's packet flag. */
+    /* Zeros, ones, negative zeros and NaNs of both widths, then flags of these very rounds. */
     static const uint64_t payloads[] = {
         0,
         ~(uint64_t)0,

@@ -39,7 +39,7 @@ static const refusal_t refusals[] = {
     {LOCAL_TOO_SHORT, OP_PUT_SIGNAL, BOTH_KINDS, CCOMM_ERR_RANGE, "100 bytes*99"},
     {LOCAL_TOO_SHORT, OP_GET, BOTH_KINDS, CCOMM_ERR_RANGE, "100 bytes*99"},
     {REMOTE_PAST_THE_END, OP_PUT_VALUE, BOTH_KINDS, CCOMM_ERR_RANGE, "8 bytes"},
-    {SIZE_OVERFLOWS, OP_PUT, BOTH_KINDS, CCOMM_ERR_RANGE, "bytes"},
+    {SIZE_OVERFLOWS, OP_PUT, BOTH_KINDS, CCOMM_ERR_RANGE, "out of range"},
     {REMOTE_IS_LOCAL, OP_PUT, BOTH_KINDS, CCOMM_ERR_INVALID, "import"},
     {REMOTE_IS_ZEROED, OP_PUT_VALUE, BOTH_KINDS, CCOMM_ERR_INVALID, "import"},
     {LOCAL_IS_REMOTE, OP_GET, BOTH_KINDS, CCOMM_ERR_INVALID, "local"},
@@ -58,7 +58,7 @@ static const refusal_t refusals[] = {
     {NO_SUCH_SLICE, OP_SEND, BOTH_KINDS, CCOMM_ERR_INVALID, "slice"},
     {ROUND_TOO_LONG, OP_SEND, BOTH_KINDS, CCOMM_ERR_RANGE, "1025*1024"},
     {ROUND_TOO_LONG, OP_RECEIVE, BOTH_KINDS, CCOMM_ERR_RANGE, "1025*1024"},
-    {NO_SUCH_WORD, OP_SEND_WORDS, BOTH_KINDS, CCOMM_ERR_RANGE, "13"},
+    {NO_SUCH_WORD, OP_SEND_WORDS, BOTH_KINDS, CCOMM_ERR_RANGE, "index 13"},
 };
 
 static void spoil(script_t *script, step_t *step, const pair_t *pair, flaw_t flaw)
@@ -200,7 +200,7 @@ static void channel_past_the_set_fails_every_call(rank_t *rank)
     region_reset(&pair);
     if (rank->index == 0)
         every_call_fails_on(&pair, 7);
-    check_aftermath(&pair, CCOMM_ERR_RANGE, "7*3");
+    check_aftermath(&pair, CCOMM_ERR_RANGE, "index 7*3 channels");
     ranks_meet(rank);
     pair_exchange(&pair, &three_blocks, 1);
 }
@@ -211,9 +211,16 @@ static void zeroed_handles_fail_every_call(rank_t *rank)
     region_reset(&pair);
     pair.channel = (ccomm_channel_t){0};
     every_call_fails_on(&pair, 0);
-    for (op_t op = OP_SEND; op <= OP_BLOCKS_SYNC; op++)
-        RUN(&pair, &one_block, op, .local = pair.local, .bytes = 100, .expect = CCOMM_ERR_INVALID);
+    static const op_t others[] = {OP_SEND, OP_RECEIVE, OP_SEND_WORDS, OP_BLOCKS_SYNC};
+    for (size_t i = 0; i < COUNT(others); i++)
+        RUN(&pair, &one_block, others[i], .local = pair.local, .bytes = 100,
+            .expect = CCOMM_ERR_INVALID);
     check_region_untouched(&pair);
+
+    /* Each word of a failed round reads as zero. */
+    RUN(&pair, &one_block, OP_RECEIVE_WORDS, .local = pair.local, .bytes = 100,
+        .expect = CCOMM_ERR_INVALID);
+    RUN(&pair, &one_block, OP_VERIFY, .local = pair.local, .bytes = 100, .repeats_value = true);
 }
 
 /* Only the proxy can see these flaws, so the post may succeed and the flush then fails. */

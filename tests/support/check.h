@@ -33,7 +33,7 @@ void sleep_us(unsigned microseconds);
 __attribute__((format(printf, 1, 2))) void check_note(const char *format, ...);
 
 /* Whom a failure names. A new thread can adopt its parent's. */
-typedef struct check_origin {
+typedef struct origin {
     int rank;
     char note[160];
 } check_origin_t;

@@ -26,10 +26,12 @@ static const char usage[] =
     "  --scale PERCENT         scale the counts of rounds (100)\n"
     "  --patience SECONDS      the deadline of waits that should succeed (10)\n"
     "  --seed NUMBER           seed the property tests (1)\n"
+    "  --max-failures COUNT    skip the tests that remain after this many have failed\n"
     "  --times                 print how long each test took\n"
     "  --list                  print the names, and run nothing\n";
 
 static options_t options = {.scale_percent = 100, .patience_s = 10, .seed = 1};
+static unsigned failures_left = MAX_RUNS;
 static bool listing;
 static bool timing;
 static run_t runs[MAX_RUNS];
@@ -64,6 +66,7 @@ static bool parse_options(int argc, char **argv)
         {"times", no_argument, NULL, 't'},
         {"list", no_argument, NULL, 'l'},
         {"help", no_argument, NULL, '?'},
+        {"max-failures", required_argument, NULL, 'f'},
         {0},
     };
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
@@ -75,11 +78,13 @@ static bool parse_options(int argc, char **argv)
             options.patience_s = parse_count(optarg);
         if (option == 's')
             options.seed = parse_count(optarg);
+        if (option == 'f')
+            failures_left = parse_count(optarg);
         options.processes |= option == 'p';
         timing |= option == 't';
         listing |= option == 'l';
     }
-    return options.scale_percent && options.patience_s && options.seed;
+    return options.scale_percent && options.patience_s && options.seed && failures_left;
 }
 
 static const char *why_mode_is_unfit(unsigned flags)
@@ -106,9 +111,12 @@ static void run_case(void **state)
 {
     const run_t *run = *state;
     double start = now_ms();
-    const char *skip_reason = why_mode_is_unfit(run->test->flags);
-    if (!skip_reason && !crew_run(run->test, run->kind, &skip_reason))
+    const char *skip_reason =
+        failures_left ? why_mode_is_unfit(run->test->flags) : "--max-failures was reached";
+    if (!skip_reason && !crew_run(run->test, run->kind, &skip_reason)) {
+        failures_left--;
         fail();
+    }
     if (timing)
         print_message("%8.0f ms  %s\n", now_ms() - start, run->name);
     if (skip_reason) {
