@@ -1,0 +1,22 @@
+ccomm_ranks_program(test_core main.c wire.c wire_kernel.cu test_arguments.c test_fake_driver.c
+                    test_handles.c test_lifetime.c test_meeting.c test_memory.c test_settings.c
+                    test_setup.c ../device/failing_malloc.c)
+target_link_libraries(test_core PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(test_core PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
+# The hang bound follows the patience, and must allow for 1000 rounds under a sanitizer.
+ccomm_ranks_tests(core test_core DEVICES cpu gpu ARGS --patience 60)
+ccomm_fake_cuda_test(core-fake-threads COMMAND test_core --fake-driver)
+ccomm_fake_cuda_test(core-fake-procs COMMAND test_core --fake-driver --procs)
+
+ccomm_test_program(test_core_properties test_properties.c)
+target_link_libraries(test_core_properties PRIVATE ccomm_static)
+ccomm_test(core-properties COMMAND test_core_properties)
+
+foreach(library ccomm ccomm_static)
+    add_executable(linked_with_${library} linked_program.c)
+    target_link_libraries(linked_with_${library} PRIVATE ${library})
+    ccomm_test(linked-with-${library} COMMAND linked_with_${library})
+endforeach()
+
+ccomm_test(shared-library COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/shared_library.sh
+           $<TARGET_FILE:ccomm> ${PROJECT_SOURCE_DIR}/include/ccomm "${CCOMM_SANITIZE}")
