@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034 # The scripts that source this use its variables.
 # What the tests of programs share. Each script is run as: SCRIPT TEST PROGRAM [DEVICE]
 set -euo pipefail
 
