@@ -17,6 +17,7 @@
 #include <ccomm/comm.h>
 #include <ccomm/context.h>
 #include <ccomm/memory.h>
+#include <ccomm/mesh.h>
 #include <ccomm/setup.h>
 #include <ccomm/status.h>
 

@@ -16,6 +16,7 @@
 #include <ccomm/device/blocks.h>
 #include <ccomm/device/channel.h>
 #include <ccomm/device/kinds.h>
+#include <ccomm/device/mesh.h>
 #include <ccomm/device/packets.h>
 #include <ccomm/device/ref.h>
 #include <ccomm/device/team.h>
@@ -23,6 +24,7 @@
 #include <ccomm/device/impl/batch.h>
 #include <ccomm/device/impl/blocks.h>
 #include <ccomm/device/impl/channel.h>
+#include <ccomm/device/impl/mesh.h>
 #include <ccomm/device/impl/packet_copy.h>
 
 #endif

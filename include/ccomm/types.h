@@ -101,6 +101,23 @@ typedef struct ccomm_packets {
     uint32_t reserved;
 } ccomm_packets_t;
 
+/**
+ * A rank's view of a mesh, from ccomm_mesh_handle(). Kernels may read the fields after the two
+ * pointers. Nodes are numbered as in ccomm_rank_info_t.
+ */
+typedef struct ccomm_peers {
+    const struct ccomm_peer_row *rows;
+    const ccomm_ref_t *refs;
+    uint32_t rank;
+    uint32_t size;
+    uint32_t channels; /**< To each rank. */
+    uint32_t node;
+    uint32_t node_count;
+    uint32_t local_rank;
+    uint32_t local_size;
+    uint32_t reserved;
+} ccomm_peers_t;
+
 /** A barrier among blocks of one rank, from ccomm_block_barrier_handle(). */
 typedef struct ccomm_blocks {
     struct ccomm_channel_state *state;
@@ -110,6 +127,7 @@ typedef struct ccomm_blocks {
 
 CCOMM_STATIC_ASSERT(sizeof(ccomm_ref_t) == 32);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_channel_t) == 48);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_peers_t) == 48);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_packets_t) == 80);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_blocks_t) == 16);
 

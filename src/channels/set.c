@@ -299,7 +299,7 @@ static ccomm_status_t resolve_config(const cc_settings_t *settings,
     return CCOMM_OK;
 }
 
-static ccomm_status_t make_set(cc_comm_t *comm, const void *given, cc_request_t **request)
+ccomm_status_t cc_set_make(cc_comm_t *comm, const void *given, cc_request_t **request)
 {
     const cc_set_arguments_t *arguments = given;
     if (!arguments->output)
@@ -325,7 +325,7 @@ static ccomm_status_t make_set(cc_comm_t *comm, const void *given, cc_request_t 
 ccomm_status_t cc_set_post(const char *function, const void *setup, int peer,
                            const cc_set_arguments_t *arguments)
 {
-    return cc_setup_post(function, setup, peer, make_set, arguments);
+    return cc_setup_post(function, setup, peer, cc_set_make, arguments);
 }
 
 ccomm_status_t cc_set_use_for_kernel(const char *function, const void *handle, cc_kind_t kind,

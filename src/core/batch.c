@@ -1,6 +1,7 @@
 #include "core/batch.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "core/outcome.h"
@@ -19,6 +20,7 @@ typedef struct partner {
     int peer;
     stage_t stage;
     bool may_succeed; /* It was told that all is well, and has not said otherwise. */
+    bool repeating;   /* This is the second exchange, of the requests that asked for one. */
     cc_connection_t *connection;
     cc_list_t requests[CC_REQUEST_CLASSES];
     uint32_t counts[CC_REQUEST_CLASSES];
@@ -33,7 +35,32 @@ static const struct {
     [CC_REQUEST_IMPORT] = {CC_REQUEST_SHARE, "imports", "regions"},
     [CC_REQUEST_CHANNELS] = {CC_REQUEST_CHANNELS, "opens", "channel sets"},
     [CC_REQUEST_PACKETS] = {CC_REQUEST_PACKETS, "opens", "packet buffers"},
+    [CC_REQUEST_MESH] = {CC_REQUEST_MESH, "opens", "meshes"},
 };
+
+typedef struct name {
+    char text[64];
+} name_t;
+
+static name_t name_of(const cc_batch_t *batch)
+{
+    name_t name;
+    if (batch->function)
+        snprintf(name.text, sizeof name.text, "%s()", batch->function);
+    else
+        snprintf(name.text, sizeof name.text, "the set-up batch with tag %" PRIu32, batch->tag);
+    return name;
+}
+
+static cc_space_t space_of(const cc_batch_t *batch)
+{
+    return batch->function ? CC_SPACE_OWN_SETUP : CC_SPACE_SETUP;
+}
+
+static bool takes_part(const partner_t *partner, const cc_request_t *request)
+{
+    return !partner->repeating || request->again;
+}
 
 /* From the back, since requests to one peer tend to come together. */
 static partner_t *find_partner(const cc_batch_t *batch, int peer)
@@ -68,13 +95,19 @@ static ccomm_status_t check_tag_is_free(const cc_batch_t *batch, int peer)
 {
     CC_LIST_EACH (node, &batch->comm->batches) {
         const cc_batch_t *other = CC_CONTAINER(node, cc_batch_t, member.node);
-        const partner_t *partner =
-            other->unfinished && other->tag == batch->tag ? find_partner(other, peer) : NULL;
-        if (partner && partner->stage != FINISHED)
+        bool alike = other->tag == batch->tag && space_of(other) == space_of(batch);
+        const partner_t *partner = other->unfinished && alike ? find_partner(other, peer) : NULL;
+        if (!partner || partner->stage == FINISHED)
+            continue;
+        if (batch->function)
             return cc_fail(CCOMM_ERR_INVALID,
-                           "another batch with tag %" PRIu32 " is still running with rank %d: give "
-                           "batches that run together different tags",
-                           batch->tag, peer);
+                           "%s: another thread is still in %s on this communicator: call them in "
+                           "turn, or post them in batches with different tags",
+                           batch->function, name_of(other).text);
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "another batch with tag %" PRIu32 " is still running with rank %d: give "
+                       "batches that run together different tags",
+                       batch->tag, peer);
     }
     return CCOMM_OK;
 }
@@ -102,6 +135,8 @@ static ccomm_status_t write_offers(partner_t *partner, cc_writer_t *offers)
     for (int i = 0; i < CC_REQUEST_CLASSES; i++) {
         CC_LIST_EACH (node, &partner->requests[i]) {
             cc_request_t *request = CC_CONTAINER(node, cc_request_t, node);
+            if (!takes_part(partner, request))
+                continue;
             cc_writer_t offer = {0};
             ccomm_status_t status = request->ops->offer
                                         ? request->ops->offer(request, partner->connection, &offer)
@@ -127,10 +162,11 @@ static ccomm_status_t check_counts(const cc_batch_t *batch, const partner_t *par
             return cc_fail_malformed(partner->peer);
         if (theirs != partner->counts[mate])
             return cc_fail(CCOMM_ERR_MISMATCH,
-                           "in the batch with tag %" PRIu32 ", rank %d %s %" PRIu32
-                           " %s, and rank %d %s %" PRIu32 ": post matching requests at both ends",
-                           batch->tag, partner->peer, classes[i].verb, theirs, classes[i].objects,
-                           batch->comm->rank, classes[mate].verb, partner->counts[mate]);
+                           "in %s, rank %d %s %" PRIu32 " %s, and rank %d %s %" PRIu32
+                           ": post matching requests at both ends",
+                           name_of(batch).text, partner->peer, classes[i].verb, theirs,
+                           classes[i].objects, batch->comm->rank, classes[mate].verb,
+                           partner->counts[mate]);
     }
     return CCOMM_OK;
 }
@@ -144,6 +180,8 @@ static ccomm_status_t accept_offers(const cc_batch_t *batch, partner_t *partner,
     for (int i = 0; i < CC_REQUEST_CLASSES; i++) {
         CC_LIST_EACH (node, &partner->requests[classes[i].mate]) {
             cc_request_t *request = CC_CONTAINER(node, cc_request_t, node);
+            if (!takes_part(partner, request))
+                continue;
             cc_reader_t offer = cc_read_section(&offers);
             if (status == CCOMM_OK && request->ops->accept)
                 status = request->ops->accept(request, partner->connection, &offer);
@@ -154,6 +192,28 @@ static ccomm_status_t accept_offers(const cc_batch_t *batch, partner_t *partner,
     return status;
 }
 
+/* The body of a verdict: for each offer, whether its request here asks for a second exchange. */
+static void write_wishes(const partner_t *partner, cc_writer_t *wishes)
+{
+    for (int i = 0; i < CC_REQUEST_CLASSES; i++)
+        CC_LIST_EACH (node, &partner->requests[classes[i].mate])
+            cc_write_u32(wishes, CC_CONTAINER(node, cc_request_t, node)->again);
+}
+
+/* Returns whether either end asks for one. */
+static bool read_wishes(partner_t *partner, cc_reader_t wishes)
+{
+    bool any = false;
+    for (int i = 0; i < CC_REQUEST_CLASSES; i++) {
+        CC_LIST_EACH (node, &partner->requests[i]) {
+            cc_request_t *request = CC_CONTAINER(node, cc_request_t, node);
+            request->again |= cc_read_u32(&wishes) != 0;
+            any |= request->again;
+        }
+    }
+    return any;
+}
+
 /* Sends the batch's result so far, and with success `body`, which it frees in either case. */
 static ccomm_status_t send_outcome(cc_batch_t *batch, const partner_t *partner, cc_writer_t *body)
 {
@@ -162,7 +222,7 @@ static ccomm_status_t send_outcome(cc_batch_t *batch, const partner_t *partner, 
         cc_writer_free(body);
     cc_write_outcome(&message, batch->failure.status, batch->failure.message);
     cc_write_section(&message, body);
-    return cc_bootstrap_post(batch->comm->bootstrap, partner->peer, CC_SPACE_SETUP, batch->tag,
+    return cc_bootstrap_post(batch->comm->bootstrap, partner->peer, space_of(batch), batch->tag,
                              &message);
 }
 
@@ -175,7 +235,7 @@ static ccomm_status_t take_step(cc_batch_t *batch, partner_t *partner, bool *pol
     ccomm_status_t status =
         partner->stage == CONNECTING
             ? cc_connection_get(comm, partner->peer, polling, &partner->connection)
-            : cc_bootstrap_poll(comm->bootstrap, partner->peer, CC_SPACE_SETUP, batch->tag,
+            : cc_bootstrap_poll(comm->bootstrap, partner->peer, space_of(batch), batch->tag,
                                 &received);
     if (status != CCOMM_OK)
         return status;
@@ -185,6 +245,10 @@ static ccomm_status_t take_step(cc_batch_t *batch, partner_t *partner, bool *pol
         ccomm_status_t verdict = cc_read_outcome(&in, partner->peer);
         partner->may_succeed &= verdict == CCOMM_OK;
         cc_failure_keep(&batch->failure, verdict);
+        /* Both ends know both verdicts, so they agree on this whatever has failed since. */
+        partner->repeating = !partner->repeating && partner->may_succeed &&
+                             read_wishes(partner, cc_read_section(&in));
+        partner->may_succeed &= !partner->repeating;
     } else {
         if (batch->failure.status == CCOMM_OK)
             cc_failure_keep(&batch->failure, partner->stage == CONNECTING
@@ -192,6 +256,8 @@ static ccomm_status_t take_step(cc_batch_t *batch, partner_t *partner, bool *pol
                                                  : accept_offers(batch, partner, &in));
         partner->may_succeed =
             partner->stage == AWAITING_OFFER && batch->failure.status == CCOMM_OK;
+        if (partner->may_succeed)
+            write_wishes(partner, &body);
         status = send_outcome(batch, partner, &body);
     }
     cc_writer_free(&received);
@@ -212,7 +278,9 @@ static void advance_partner(cc_batch_t *batch, partner_t *partner, bool *polling
 {
     ccomm_status_t status;
     while ((status = take_step(batch, partner, polling)) == CCOMM_OK) {
-        if (++partner->stage == FINISHED) {
+        if (partner->stage == AWAITING_VERDICT && partner->repeating) {
+            partner->stage = CONNECTING;
+        } else if (++partner->stage == FINISHED) {
             batch->unfinished--;
             return;
         }
@@ -220,12 +288,13 @@ static void advance_partner(cc_batch_t *batch, partner_t *partner, bool *polling
     if (status == CCOMM_PENDING && cc_now() < batch->deadline)
         return;
     if (status == CCOMM_PENDING)
-        status = cc_fail(CCOMM_ERR_TIMEOUT,
-                         "rank %d waited %s for rank %d in the set-up batch with tag %" PRIu32
-                         ": check that it runs a batch with that tag which names this rank, or "
-                         "raise CCOMM_SETUP_TIMEOUT",
-                         batch->comm->rank, cc_duration_text(batch->comm->setup_timeout).text,
-                         partner->peer, batch->tag);
+        status = cc_fail(
+            CCOMM_ERR_TIMEOUT,
+            "rank %d waited %s for rank %d in %s: check that it %s, or raise CCOMM_SETUP_TIMEOUT",
+            batch->comm->rank, cc_duration_text(batch->comm->setup_timeout).text, partner->peer,
+            name_of(batch).text,
+            batch->function ? "makes that call too"
+                            : "runs a batch with that tag which names this rank");
     break_off(batch, partner, status, status != CCOMM_ERR_PEER_LOST && status != CCOMM_ERR_ABORTED);
 }
 

@@ -1,6 +1,7 @@
 /*
  * A batch's exchange with its peers. With each it trades an offer, and then a verdict on the
  * other's offer. Both are sent and read whatever has failed, so the next batch starts in step.
+ * A request can ask for one more such exchange.
  *
  * Every function needs the set-up lock.
  */
@@ -14,6 +15,7 @@ typedef struct cc_batch {
     void *handle;
     cc_comm_t *comm;
     uint32_t tag;
+    const char *function; /* That which runs the batch, or null for a batch of the user's. */
     bool started;
     uint64_t deadline;
     cc_list_t partners;

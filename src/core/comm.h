@@ -47,6 +47,7 @@ typedef struct cc_comm {
     cc_list_t members;
     cc_list_t lingering; /* Members that are closed here, but that a peer may still write to. */
     uint32_t next_channel;
+    uint32_t wirings; /* How many sets of channels meshes have numbered. */
 
     pthread_mutex_t lock;
     uint64_t timeout;

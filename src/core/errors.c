@@ -138,6 +138,18 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
         PHRASE(phrase, "index %" PRIu64 " is out of range: the handle reaches %" PRIu64 " channels",
                fault->expected, fault->seen);
         break;
+    case CCOMM_IMPL_RANK_INDEX:
+        PHRASE(phrase, "there is no rank %" PRIu64 ": the mesh has %" PRIu64, fault->expected,
+               fault->seen);
+        break;
+    case CCOMM_IMPL_NODE_INDEX:
+        PHRASE(phrase, "there is no node %" PRIu64 ": the mesh has %" PRIu64, fault->expected,
+               fault->seen);
+        break;
+    case CCOMM_IMPL_LOCAL_RANK_INDEX:
+        PHRASE(phrase, "there is no local rank %" PRIu64 ": that node of the mesh has %" PRIu64,
+               fault->expected, fault->seen);
+        break;
     case CCOMM_IMPL_SLICE_INDEX:
         PHRASE(phrase, "there is no slice %" PRIu64 ": the team or the packet buffer has %" PRIu64,
                fault->expected, fault->seen);

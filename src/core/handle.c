@@ -37,6 +37,7 @@ static const char *const kind_names[CC_KIND_COUNT] = {
     [CC_KIND_CHANNEL_SET] = "channel set",
     [CC_KIND_PACKET_BUFFER] = "packet buffer",
     [CC_KIND_BLOCK_BARRIER] = "block barrier",
+    [CC_KIND_MESH] = "mesh",
 };
 
 static uint32_t slot_of(const void *handle)

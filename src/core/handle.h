@@ -18,6 +18,7 @@ typedef enum cc_kind {
     CC_KIND_CHANNEL_SET,
     CC_KIND_PACKET_BUFFER,
     CC_KIND_BLOCK_BARRIER,
+    CC_KIND_MESH,
     CC_KIND_COUNT,
 } cc_kind_t;
 

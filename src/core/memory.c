@@ -92,6 +92,12 @@ ccomm_status_t ccomm_memory_info(ccomm_memory_t *handle, ccomm_memory_info_t *in
     return cc_sized_write("ccomm_memory_info_t", &full, sizeof full, info);
 }
 
+ccomm_ref_t cc_memory_ref(const cc_memory_t *memory)
+{
+    const cc_region_t *region = &memory->region;
+    return (ccomm_ref_t){region->address, region->bytes, 0, region->key, region->owner};
+}
+
 ccomm_status_t ccomm_memory_ref_versioned(ccomm_memory_t *handle, int layout_version,
                                           ccomm_ref_t *ref)
 {
@@ -103,8 +109,7 @@ ccomm_status_t ccomm_memory_ref_versioned(ccomm_memory_t *handle, int layout_ver
     cc_memory_t *memory = cc_handle_use_in("ccomm_memory_ref", handle, CC_KIND_MEMORY);
     if (!memory)
         return CCOMM_ERR_INVALID;
-    const cc_region_t *region = &memory->region;
-    *ref = (ccomm_ref_t){region->address, region->bytes, 0, region->key, region->owner};
+    *ref = cc_memory_ref(memory);
     cc_handle_unuse(handle);
     return CCOMM_OK;
 }

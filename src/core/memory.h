@@ -16,4 +16,17 @@ typedef struct cc_memory {
 /* It must be in no list that another thread can reach. `in_use` is as for cc_region_close(). */
 void cc_memory_free(cc_memory_t *memory, bool in_use);
 
+/* Whether the handle names a region that the communicator can offer. If so, gives its ref. */
+ccomm_status_t cc_memory_check_shareable(const cc_comm_t *comm, const void *handle,
+                                         ccomm_ref_t *ref);
+
+ccomm_status_t cc_memory_offer(const char *function, const void *handle,
+                               cc_connection_t *connection, cc_writer_t *offer);
+
+/* The import is in no list yet. Free `*memory`, if it is set, even if this fails. */
+ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
+                                cc_memory_t **memory);
+
+ccomm_ref_t cc_memory_ref(const cc_memory_t *memory);
+
 #endif

@@ -15,12 +15,14 @@ static void destroy(cc_member_t *member)
     free(batch);
 }
 
-static ccomm_status_t begin(cc_comm_t *comm, uint32_t tag, ccomm_setup_t **setup)
+static ccomm_status_t begin(cc_comm_t *comm, uint32_t tag, const char *function,
+                            ccomm_setup_t **setup)
 {
     cc_batch_t *batch = malloc(sizeof *batch);
     if (!batch)
         return cc_fail_no_memory("a set-up batch");
-    *batch = (cc_batch_t){.member.destroy = destroy, .comm = comm, .tag = tag};
+    *batch =
+        (cc_batch_t){.member.destroy = destroy, .comm = comm, .tag = tag, .function = function};
     cc_list_init(&batch->partners);
     ccomm_status_t status = cc_handle_open(CC_KIND_SETUP, comm->handle, batch, &batch->handle);
     if (status != CCOMM_OK) {
@@ -42,31 +44,66 @@ ccomm_status_t ccomm_setup_begin(ccomm_comm_t *handle, uint32_t tag, ccomm_setup
     ccomm_status_t status = cc_comm_use(handle, &comm);
     if (status != CCOMM_OK)
         return status;
-    status = begin(comm, tag, setup);
+    status = begin(comm, tag, NULL, setup);
     cc_handle_unuse(handle);
     return status;
 }
 
-ccomm_status_t cc_setup_post(const char *function, const void *handle, int peer,
-                             cc_request_maker_t make, const void *arguments)
+ccomm_status_t cc_setup_fill(const char *function, const void *handle, cc_batch_filler_t fill,
+                             const void *arguments)
 {
     cc_batch_t *batch = cc_handle_use_in(function, handle, CC_KIND_SETUP);
     if (!batch)
         return CCOMM_ERR_INVALID;
     pthread_mutex_lock(&batch->comm->setup_lock);
-    cc_request_t *request;
-    ccomm_status_t status = cc_comm_check_rank(batch->comm, peer);
-    if (batch->started)
-        status = cc_fail(CCOMM_ERR_INVALID, "the batch has started: post every request first");
-    if (status == CCOMM_OK)
-        status = make(batch->comm, arguments, &request);
-    if (status == CCOMM_OK)
-        status = cc_batch_add(batch, peer, request);
+    ccomm_status_t status =
+        batch->started
+            ? cc_fail(CCOMM_ERR_INVALID, "the batch has started: post every request first")
+            : fill(batch, arguments);
     if (status != CCOMM_OK)
         cc_describe("%s: %s", function, ccomm_last_error());
     cc_failure_keep(&batch->failure, status);
     pthread_mutex_unlock(&batch->comm->setup_lock);
     cc_handle_unuse(handle);
+    return status;
+}
+
+typedef struct posting {
+    int peer;
+    cc_request_maker_t make;
+    const void *arguments;
+} posting_t;
+
+static ccomm_status_t add_one(cc_batch_t *batch, const void *given)
+{
+    const posting_t *posting = given;
+    cc_request_t *request;
+    ccomm_status_t status = cc_comm_check_rank(batch->comm, posting->peer);
+    if (status == CCOMM_OK)
+        status = posting->make(batch->comm, posting->arguments, &request);
+    return status == CCOMM_OK ? cc_batch_add(batch, posting->peer, request) : status;
+}
+
+ccomm_status_t cc_setup_post(const char *function, const void *handle, int peer,
+                             cc_request_maker_t make, const void *arguments)
+{
+    return cc_setup_fill(function, handle, add_one, &(posting_t){peer, make, arguments});
+}
+
+ccomm_status_t cc_setup_run(const char *function, const void *comm_handle, cc_batch_filler_t fill,
+                            const void *arguments)
+{
+    cc_comm_t *comm;
+    ccomm_status_t status = cc_comm_use_in(function, comm_handle, &comm);
+    if (status != CCOMM_OK)
+        return status;
+    ccomm_setup_t *setup;
+    status = begin(comm, 0, function, &setup);
+    if (status == CCOMM_OK) {
+        cc_setup_fill(function, setup, fill, arguments);
+        status = ccomm_setup_finish(setup);
+    }
+    cc_handle_unuse(comm_handle);
     return status;
 }
 

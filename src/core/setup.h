@@ -10,6 +10,7 @@ typedef enum cc_request_class {
     CC_REQUEST_IMPORT,
     CC_REQUEST_CHANNELS,
     CC_REQUEST_PACKETS,
+    CC_REQUEST_MESH,
     CC_REQUEST_CLASSES,
 } cc_request_class_t;
 
@@ -31,6 +32,11 @@ typedef struct cc_request_ops {
 struct cc_request {
     cc_list_t node;
     const cc_request_ops_t *ops;
+    /*
+     * If accept() sets this at either end, both ends offer and accept once more, with it set. The
+     * peer has then finished with the first offer.
+     */
+    bool again;
 };
 
 /* Checks a public function's arguments, and makes its request. */
@@ -40,5 +46,18 @@ typedef ccomm_status_t (*cc_request_maker_t)(cc_comm_t *comm, const void *argume
 /* The body of each ccomm_setup_ function that posts. A failure fails the batch too. */
 ccomm_status_t cc_setup_post(const char *function, const void *handle, int peer,
                              cc_request_maker_t make, const void *arguments);
+
+struct cc_batch;
+
+/* Checks a public function's arguments, and adds its requests with cc_batch_add(). */
+typedef ccomm_status_t (*cc_batch_filler_t)(struct cc_batch *batch, const void *arguments);
+
+/* cc_setup_post() for a function that names several peers. */
+ccomm_status_t cc_setup_fill(const char *function, const void *handle, cc_batch_filler_t fill,
+                             const void *arguments);
+
+/* Begins, fills and finishes a batch that no tag of the user's can match. It takes the lock. */
+ccomm_status_t cc_setup_run(const char *function, const void *comm_handle, cc_batch_filler_t fill,
+                            const void *arguments);
 
 #endif

@@ -19,16 +19,21 @@ typedef struct import {
     ccomm_memory_t **output;
 } import_t;
 
-static ccomm_status_t share_offer(cc_request_t *request, cc_connection_t *connection,
-                                  cc_writer_t *offer)
+ccomm_status_t cc_memory_offer(const char *function, const void *handle,
+                               cc_connection_t *connection, cc_writer_t *offer)
 {
-    const void *handle = ((share_t *)request)->handle;
-    cc_memory_t *memory = cc_handle_use_in("ccomm_setup_share", handle, CC_KIND_MEMORY);
+    cc_memory_t *memory = cc_handle_use_in(function, handle, CC_KIND_MEMORY);
     if (!memory)
         return CCOMM_ERR_INVALID;
     ccomm_status_t status = cc_region_export(connection, &memory->region, offer);
     cc_handle_unuse(handle);
     return status;
+}
+
+static ccomm_status_t share_offer(cc_request_t *request, cc_connection_t *connection,
+                                  cc_writer_t *offer)
+{
+    return cc_memory_offer("ccomm_setup_share", ((share_t *)request)->handle, connection, offer);
 }
 
 static void share_commit(cc_request_t *request)
@@ -45,20 +50,30 @@ static void share_discard(cc_request_t *request, bool peer_may_use)
 static const cc_request_ops_t share_ops = {CC_REQUEST_SHARE, share_offer, NULL, share_commit,
                                            share_discard};
 
-static ccomm_status_t make_share(cc_comm_t *comm, const void *handle, cc_request_t **request)
+ccomm_status_t cc_memory_check_shareable(const cc_comm_t *comm, const void *handle,
+                                         ccomm_ref_t *ref)
 {
     cc_memory_t *memory = cc_handle_use_in("`memory`", handle, CC_KIND_MEMORY);
     if (!memory)
         return CCOMM_ERR_INVALID;
     bool imported = memory->comm != NULL;
     bool foreign = memory->context != comm->context;
+    *ref = cc_memory_ref(memory);
     cc_handle_unuse(handle);
     if (imported)
         return cc_fail(CCOMM_ERR_INVALID, "the region is an import: only its owner can share it");
     if (foreign)
         return cc_fail(CCOMM_ERR_INVALID, "the region belongs to another context: register the "
                                           "memory with the communicator's context");
+    return CCOMM_OK;
+}
 
+static ccomm_status_t make_share(cc_comm_t *comm, const void *handle, cc_request_t **request)
+{
+    ccomm_ref_t ref;
+    ccomm_status_t status = cc_memory_check_shareable(comm, handle, &ref);
+    if (status != CCOMM_OK)
+        return status;
     share_t *share = malloc(sizeof *share);
     if (!share)
         return cc_fail_no_memory("a set-up request");
@@ -77,8 +92,8 @@ static void destroy_import(cc_member_t *member)
     cc_memory_free(CC_CONTAINER(member, cc_memory_t, member), true);
 }
 
-static ccomm_status_t import_accept(cc_request_t *request, cc_connection_t *connection,
-                                    cc_reader_t *offer)
+ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
+                                cc_memory_t **imported)
 {
     cc_comm_t *comm = connection->comm;
     cc_memory_t *memory = malloc(sizeof *memory);
@@ -88,11 +103,17 @@ static ccomm_status_t import_accept(cc_request_t *request, cc_connection_t *conn
                             .context = comm->context,
                             .comm = comm,
                             .peer = connection->peer};
-    ((import_t *)request)->memory = memory;
+    *imported = memory;
     ccomm_status_t status = cc_region_import(connection, offer, false, &memory->region);
     if (status != CCOMM_OK)
         return status;
     return cc_handle_open(CC_KIND_MEMORY, comm->handle, memory, &memory->handle);
+}
+
+static ccomm_status_t import_accept(cc_request_t *request, cc_connection_t *connection,
+                                    cc_reader_t *offer)
+{
+    return cc_memory_import(connection, offer, &((import_t *)request)->memory);
 }
 
 static void import_commit(cc_request_t *request)

@@ -25,7 +25,8 @@ typedef enum cc_space {
     CC_SPACE_COLLECTIVE, /* The bootstrap's own. */
     CC_SPACE_CONNECTION,
     CC_SPACE_SETUP,
-    CC_SPACE_NOTICE, /* Given to on_notice() instead of being queued. */
+    CC_SPACE_OWN_SETUP, /* Batches that the library runs for a call of the user's. */
+    CC_SPACE_NOTICE,    /* Given to on_notice() instead of being queued. */
     CC_SPACE_COUNT,
 } cc_space_t;
 

@@ -28,6 +28,9 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_PACKET_BYTES = 43,
     CCOMM_IMPL_PACKET_INDEX = 44,
     CCOMM_IMPL_COMPARISON = 45,
+    CCOMM_IMPL_RANK_INDEX = 56,
+    CCOMM_IMPL_NODE_INDEX = 57,
+    CCOMM_IMPL_LOCAL_RANK_INDEX = 58,
 };
 
 /* A communicator's first failure in a kernel. In pinned memory, and valid once `status` is set. */
@@ -78,6 +81,18 @@ typedef struct ccomm_channel_state {
     uint64_t unused[2];
 } ccomm_impl_state_t;
 
+/*
+ * A mesh has a row and a ref for each rank. If it spans nodes, those of this rank's node follow
+ * once more, numbered as if they were the whole mesh.
+ */
+typedef struct ccomm_peer_row {
+    ccomm_channel_t channel;
+    uint32_t node;
+    uint32_t local_rank;
+    uint32_t by_node;    /* In row i, the i-th rank in the order of nodes. */
+    uint32_t node_start; /* In row i, where node i starts in that order. */
+} ccomm_impl_peer_row_t;
+
 /* From one channel's inbox to the next in its set: a cache line each, so that none is shared. */
 #define CCOMM_IMPL_INBOX_WORDS 16u
 
@@ -125,6 +140,7 @@ enum ccomm_impl_operation {
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_fault_t) == 64);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_monitor_t) == 128);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_state_t) == 128);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_peer_row_t) == 64);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_request_t) == 32);
 
 #endif

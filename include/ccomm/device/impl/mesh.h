@@ -1,0 +1,175 @@
+#ifndef CCOMM_DEVICE_IMPL_MESH_H
+#define CCOMM_DEVICE_IMPL_MESH_H
+
+#include <ccomm/device/impl/channel.h>
+#include <ccomm/device/mesh.h>
+
+/* A zeroed handle has no rows, and fails without a record. */
+CCOMM_INLINE bool ccomm_impl_mesh_has(ccomm_peers_t peers, uint32_t cause, uint32_t index,
+                                      uint32_t count)
+{
+    if (CCOMM_IMPL_LIKELY(index < count))
+        return true;
+    if (peers.rows)
+        ccomm_impl_report(peers.rows[peers.rank].channel.state, CCOMM_ERR_RANGE, cause, index,
+                          count);
+    return false;
+}
+
+CCOMM_INLINE bool ccomm_impl_mesh_has_rank(ccomm_peers_t peers, uint32_t rank)
+{
+    return ccomm_impl_mesh_has(peers, CCOMM_IMPL_RANK_INDEX, rank, peers.size);
+}
+
+CCOMM_INLINE bool ccomm_impl_mesh_has_channel(ccomm_peers_t peers, uint32_t index)
+{
+    return ccomm_impl_mesh_has(peers, CCOMM_IMPL_CHANNEL_INDEX, index, peers.channels);
+}
+
+CCOMM_INLINE ccomm_channel_t ccomm_impl_peer_channel(ccomm_peers_t peers, uint32_t rank,
+                                                     uint32_t index)
+{
+    return ccomm_impl_channel_at(peers.rows[rank].channel, index);
+}
+
+CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t rank, uint32_t index)
+{
+    if (ccomm_impl_mesh_has_rank(peers, rank) && ccomm_impl_mesh_has_channel(peers, index))
+        return ccomm_impl_peer_channel(peers, rank, index);
+    ccomm_channel_t none = {0, 0, 0, 0, 0, -1, 0, CCOMM_CHANNEL_AUTO, 0};
+    return none;
+}
+
+CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset)
+{
+    ccomm_ref_t none = {0, 0, 0, 0, 0};
+    return ccomm_impl_mesh_has_rank(peers, rank) ? ccomm_ref_at(peers.refs[rank], offset) : none;
+}
+
+CCOMM_INLINE uint32_t ccomm_peer_node(ccomm_peers_t peers, uint32_t rank)
+{
+    return ccomm_impl_mesh_has_rank(peers, rank) ? peers.rows[rank].node : CCOMM_NOWHERE;
+}
+
+CCOMM_INLINE uint32_t ccomm_peer_local_rank(ccomm_peers_t peers, uint32_t rank)
+{
+    return ccomm_impl_mesh_has_rank(peers, rank) ? peers.rows[rank].local_rank : CCOMM_NOWHERE;
+}
+
+CCOMM_INLINE uint32_t ccomm_node_size(ccomm_peers_t peers, uint32_t node)
+{
+    if (!ccomm_impl_mesh_has(peers, CCOMM_IMPL_NODE_INDEX, node, peers.node_count))
+        return 0;
+    uint32_t end = node + 1 < peers.node_count ? peers.rows[node + 1].node_start : peers.size;
+    return end - peers.rows[node].node_start;
+}
+
+CCOMM_INLINE uint32_t ccomm_node_peer(ccomm_peers_t peers, uint32_t node, uint32_t local_rank)
+{
+    if (!ccomm_impl_mesh_has(peers, CCOMM_IMPL_LOCAL_RANK_INDEX, local_rank,
+                             ccomm_node_size(peers, node)))
+        return CCOMM_NOWHERE;
+    return peers.rows[peers.rows[node].node_start + local_rank].by_node;
+}
+
+CCOMM_INLINE ccomm_peers_t ccomm_peers_in_node(ccomm_peers_t peers)
+{
+    if (peers.node_count > 1) {
+        peers.rows += peers.size;
+        peers.refs += peers.size;
+        peers.rank = peers.local_rank;
+        peers.size = peers.local_size;
+        peers.node = 0;
+        peers.node_count = 1;
+    }
+    return peers;
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_worse(ccomm_status_t one, ccomm_status_t other)
+{
+    return one > other ? one : other;
+}
+
+/* One member's share of the ranks. Each starts after itself, so that not all turn to rank 0 first.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_impl_signal_share(ccomm_team_t team, ccomm_peers_t peers,
+                                                    uint32_t index)
+{
+    ccomm_status_t status = CCOMM_OK;
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t turn = team.rank; turn < peers.size; turn += team.size) {
+        uint32_t rank = peers.rank + 1 + turn;
+        ccomm_channel_t channel =
+            ccomm_impl_peer_channel(peers, rank < peers.size ? rank : rank - peers.size, index);
+        status = ccomm_impl_worse(status, ccomm_signal(ccomm_team_thread(), channel));
+    }
+    return status;
+}
+
+/* After one timeout the other ranks have had as long, so a signal that is not there is overdue. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_wait_overdue(ccomm_channel_t channel)
+{
+    ccomm_status_t status = ccomm_poll(ccomm_team_thread(), channel);
+    if (status != CCOMM_PENDING)
+        return status;
+    return ccomm_impl_fail(channel.state, CCOMM_ERR_TIMEOUT, CCOMM_IMPL_AWAIT_SIGNAL, 0, 0);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_wait_share(ccomm_team_t team, ccomm_peers_t peers,
+                                                  uint32_t index)
+{
+    ccomm_status_t status = CCOMM_OK;
+    bool overdue = false;
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t rank = team.rank; rank < peers.size; rank += team.size) {
+        ccomm_channel_t channel = ccomm_impl_peer_channel(peers, rank, index);
+        ccomm_status_t result = CCOMM_IMPL_UNLIKELY(overdue)
+                                    ? ccomm_impl_wait_overdue(channel)
+                                    : ccomm_wait(ccomm_team_thread(), channel);
+        overdue |= result == CCOMM_ERR_TIMEOUT;
+        status = ccomm_impl_worse(status, result);
+    }
+    return status;
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_peers_signal(ccomm_team_t team, ccomm_peers_t peers,
+                                               uint32_t index)
+{
+    if (!ccomm_impl_mesh_has_channel(peers, index))
+        return CCOMM_ERR_RANGE;
+    ccomm_team_sync(team);
+    return ccomm_team_agree(team, ccomm_impl_signal_share(team, peers, index));
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_peers_wait(ccomm_team_t team, ccomm_peers_t peers, uint32_t index)
+{
+    if (!ccomm_impl_mesh_has_channel(peers, index))
+        return CCOMM_ERR_RANGE;
+    return ccomm_team_agree(team, ccomm_impl_wait_share(team, peers, index));
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_peers_sync(ccomm_team_t team, ccomm_peers_t peers, uint32_t index)
+{
+    if (!ccomm_impl_mesh_has_channel(peers, index))
+        return CCOMM_ERR_RANGE;
+    ccomm_team_sync(team);
+    ccomm_status_t status = ccomm_impl_signal_share(team, peers, index);
+    status = ccomm_impl_worse(status, ccomm_impl_wait_share(team, peers, index));
+    return ccomm_team_agree(team, status);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_peers_flush(ccomm_team_t team, ccomm_peers_t peers,
+                                              uint32_t index)
+{
+    if (!ccomm_impl_mesh_has_channel(peers, index))
+        return CCOMM_ERR_RANGE;
+    ccomm_status_t status = CCOMM_OK;
+    ccomm_team_sync(team);
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t rank = team.rank; rank < peers.size; rank += team.size)
+        status = ccomm_impl_worse(
+            status, ccomm_flush(ccomm_team_thread(), ccomm_impl_peer_channel(peers, rank, index)));
+    return ccomm_team_agree(team, status);
+}
+
+#endif

@@ -1,0 +1,61 @@
+/*
+ * Reaching the ranks of a mesh. Include <ccomm/device.h>.
+ *
+ * Any thread may look anything up. A rank, node or index that does not exist is recorded as the
+ * communicator's error, CCOMM_ERR_RANGE, and gives a result on which every later call fails.
+ */
+#ifndef CCOMM_DEVICE_MESH_H
+#define CCOMM_DEVICE_MESH_H
+
+#include <ccomm/device/team.h>
+
+/** What a look-up of a rank or a node gives when there is none. */
+#define CCOMM_NOWHERE (~(uint32_t)0)
+
+/** Channel `index` to a rank. It meets that rank's channel `index` to this one. */
+CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t rank, uint32_t index);
+
+/**
+ * A rank's region, from `offset` on. This rank's own serves as a local ref too. The address is
+ * never null if there is a region and the channels to that rank are memory channels.
+ */
+CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset);
+
+CCOMM_INLINE uint32_t ccomm_peer_node(ccomm_peers_t peers, uint32_t rank);
+CCOMM_INLINE uint32_t ccomm_peer_local_rank(ccomm_peers_t peers, uint32_t rank);
+
+/** How many ranks a node has, or 0 if there is no such node. */
+CCOMM_INLINE uint32_t ccomm_node_size(ccomm_peers_t peers, uint32_t node);
+
+/** The rank that has this local rank on a node. A node's ranks need not be consecutive. */
+CCOMM_INLINE uint32_t ccomm_node_peer(ccomm_peers_t peers, uint32_t node, uint32_t local_rank);
+
+/**
+ * This rank's node as a mesh of its own, whose ranks are the local ranks. It has the same regions
+ * and channels, so any function written for a mesh can serve as a step within the node.
+ */
+CCOMM_INLINE ccomm_peers_t ccomm_peers_in_node(ccomm_peers_t peers);
+
+/**
+ * A barrier: ccomm_peers_signal() and then ccomm_peers_wait(). When it returns, every rank has
+ * called it with this index, and the team sees all that each put on its channels of this index or
+ * stored before then. Teams that use different indices run independent barriers.
+ *
+ * A port may still be reading this rank's sources: see ccomm_peers_flush().
+ */
+CCOMM_INLINE ccomm_status_t ccomm_peers_sync(ccomm_team_t team, ccomm_peers_t peers,
+                                             uint32_t index);
+
+/*
+ * Their namesakes in channel.h, on channel `index` to every rank, with the ranks shared out among
+ * the members. They count with the channels' other signals. A failure with one rank does not stop
+ * the call from serving the others. Once a wait has timed out, those for other ranks do so at once.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_peers_signal(ccomm_team_t team, ccomm_peers_t peers,
+                                               uint32_t index);
+CCOMM_INLINE ccomm_status_t ccomm_peers_wait(ccomm_team_t team, ccomm_peers_t peers,
+                                             uint32_t index);
+CCOMM_INLINE ccomm_status_t ccomm_peers_flush(ccomm_team_t team, ccomm_peers_t peers,
+                                              uint32_t index);
+
+#endif

@@ -1,0 +1,169 @@
+/* The public functions of meshes. */
+#include "channels/mesh.h"
+
+#include "base/sized.h"
+#include "core/handle.h"
+#include "core/memory.h"
+
+typedef struct arguments {
+    ccomm_memory_t *memory;
+    const ccomm_mesh_config_t *config;
+    ccomm_mesh_t *lender;
+    ccomm_mesh_t **output;
+} arguments_t;
+
+static ccomm_status_t post(cc_batch_t *batch, const arguments_t *arguments, cc_wiring_t *wiring,
+                           const ccomm_mesh_config_t *config)
+{
+    cc_comm_t *comm = batch->comm;
+    if (!arguments->output)
+        return cc_fail(CCOMM_ERR_INVALID, "the pointer to the new mesh is null");
+    ccomm_ref_t own = {0};
+    ccomm_status_t status =
+        arguments->memory ? cc_memory_check_shareable(comm, arguments->memory, &own) : CCOMM_OK;
+    cc_mesh_t *mesh;
+    if (status == CCOMM_OK)
+        status = cc_mesh_new(comm, wiring, &mesh);
+    if (status != CCOMM_OK)
+        return status;
+    if (config)
+        mesh->wiring->config = *config;
+    mesh->regions[comm->rank] = arguments->memory;
+    mesh->refs[comm->rank] = own;
+    mesh->output = arguments->output;
+    return cc_mesh_post(mesh, batch);
+}
+
+static ccomm_status_t post_creation(cc_batch_t *batch, const void *given)
+{
+    const arguments_t *arguments = given;
+    ccomm_mesh_config_t config;
+    ccomm_status_t status =
+        cc_sized_read("ccomm_mesh_config_t", arguments->config, &config, sizeof config);
+    if (status != CCOMM_OK)
+        return status;
+    if ((unsigned)config.signal_memory > CCOMM_MEMORY_HOST ||
+        (unsigned)config.port_signal_memory > CCOMM_MEMORY_HOST)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "signal_memory or port_signal_memory is not a ccomm_memory_kind_t");
+    if (config.channels < 0 || config.channels > CCOMM_MAX_SET_CHANNELS)
+        return cc_fail(config.channels < 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
+                       "channels is %d: give 1 to %d, and create more meshes for more",
+                       config.channels, CCOMM_MAX_SET_CHANNELS);
+    return post(batch, arguments, NULL, &config);
+}
+
+static ccomm_status_t post_share(cc_batch_t *batch, const void *given)
+{
+    const arguments_t *arguments = given;
+    cc_mesh_t *lender = cc_handle_use_in("`mesh`", arguments->lender, CC_KIND_MESH);
+    if (!lender)
+        return CCOMM_ERR_INVALID;
+    ccomm_status_t status =
+        lender->comm == batch->comm
+            ? post(batch, arguments, lender->wiring, NULL)
+            : cc_fail(CCOMM_ERR_INVALID, "the mesh belongs to another communicator than the batch");
+    cc_handle_unuse(arguments->lender);
+    return status;
+}
+
+ccomm_status_t ccomm_mesh_create(ccomm_comm_t *comm, ccomm_memory_t *memory,
+                                 const ccomm_mesh_config_t *config, ccomm_mesh_t **mesh)
+{
+    return cc_setup_run(__func__, comm, post_creation, &(arguments_t){memory, config, NULL, mesh});
+}
+
+ccomm_status_t ccomm_setup_mesh(ccomm_setup_t *setup, ccomm_memory_t *memory,
+                                const ccomm_mesh_config_t *config, ccomm_mesh_t **mesh)
+{
+    return cc_setup_fill(__func__, setup, post_creation,
+                         &(arguments_t){memory, config, NULL, mesh});
+}
+
+ccomm_status_t ccomm_mesh_share(ccomm_mesh_t *handle, ccomm_memory_t *memory, ccomm_mesh_t **shared)
+{
+    cc_mesh_t *mesh = cc_handle_use(handle, CC_KIND_MESH);
+    if (!mesh)
+        return CCOMM_ERR_INVALID;
+    const void *comm = mesh->comm->handle;
+    cc_handle_unuse(handle);
+    return cc_setup_run(__func__, comm, post_share, &(arguments_t){memory, NULL, handle, shared});
+}
+
+ccomm_status_t ccomm_setup_mesh_share(ccomm_setup_t *setup, ccomm_mesh_t *mesh,
+                                      ccomm_memory_t *memory, ccomm_mesh_t **shared)
+{
+    return cc_setup_fill(__func__, setup, post_share, &(arguments_t){memory, NULL, mesh, shared});
+}
+
+ccomm_status_t ccomm_mesh_handle_versioned(ccomm_mesh_t *handle, int layout_version,
+                                           ccomm_peers_t *peers)
+{
+    if (!peers)
+        return cc_fail(CCOMM_ERR_INVALID, "ccomm_mesh_handle: `peers` is null");
+    ccomm_status_t status = cc_check_layout_version(layout_version);
+    if (status != CCOMM_OK)
+        return status;
+    cc_mesh_t *mesh = cc_handle_use_in("ccomm_mesh_handle", handle, CC_KIND_MESH);
+    if (!mesh)
+        return CCOMM_ERR_INVALID;
+    *peers = mesh->wiring->peers;
+    peers->refs = (const void *)mesh->table.address;
+    cc_handle_unuse(handle);
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_mesh_peer_info(ccomm_mesh_t *handle, int rank, ccomm_peer_info_t *info)
+{
+    cc_mesh_t *mesh = cc_handle_use(handle, CC_KIND_MESH);
+    if (!mesh)
+        return CCOMM_ERR_INVALID;
+    ccomm_status_t status = cc_comm_check_rank(mesh->comm, rank);
+    if (status == CCOMM_OK) {
+        ccomm_peer_info_t full = {
+            .channels = mesh->wiring->wires[rank].set,
+            .memory = mesh->regions[rank],
+            .bytes = mesh->refs[rank].bytes,
+            .kind = (ccomm_channel_kind_t)mesh->wiring->rows[rank].channel.kind,
+        };
+        status = cc_sized_write("ccomm_peer_info_t", &full, sizeof full, info);
+    }
+    cc_handle_unuse(handle);
+    return status;
+}
+
+/* Channels first, so that ports drain while the regions that they name are still open. */
+static void close_parts(const cc_mesh_t *mesh, bool with_channels)
+{
+    for (int rank = 0; with_channels && rank < mesh->comm->size; rank++)
+        ccomm_channel_set_close(mesh->wiring->wires[rank].set);
+    for (int rank = 0; rank < mesh->comm->size; rank++)
+        if (rank != mesh->comm->rank)
+            ccomm_memory_close(mesh->regions[rank]);
+}
+
+ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
+{
+    if (!handle)
+        return CCOMM_OK;
+    cc_mesh_t *mesh = cc_handle_take(handle, CC_KIND_MESH);
+    if (!mesh)
+        return CCOMM_ERR_INVALID;
+    cc_handle_await_sole(handle);
+    cc_comm_t *comm = mesh->comm;
+    pthread_mutex_lock(&comm->setup_lock);
+    bool last = --mesh->wiring->users == 0;
+    pthread_mutex_unlock(&comm->setup_lock);
+
+    close_parts(mesh, last);
+
+    pthread_mutex_lock(&comm->setup_lock);
+    if (last)
+        cc_wiring_close(mesh->wiring);
+    cc_list_remove(&mesh->member.node);
+    cc_mesh_free(mesh, false);
+    pthread_mutex_unlock(&comm->setup_lock);
+    /* Last, since its use of the communicator is what keeps that from being freed. */
+    cc_handle_close(handle);
+    return CCOMM_OK;
+}

@@ -1,0 +1,57 @@
+/* The objects behind a ccomm_mesh_t. Every function needs the set-up lock. */
+#ifndef CC_CHANNELS_MESH_H
+#define CC_CHANNELS_MESH_H
+
+#include <ccomm/mesh.h>
+
+#include "core/batch.h"
+
+/* The channels to every rank, which several meshes can use. The sets are the communicator's. */
+typedef struct cc_wiring {
+    cc_member_t member;
+    size_t users;
+    uint32_t number; /* Tells it from the communicator's others. */
+    ccomm_mesh_config_t config;
+    ccomm_peers_t peers; /* But for the refs. */
+    cc_piece_t table;
+    ccomm_impl_peer_row_t *rows; /* The host's copy. */
+    struct cc_wire {
+        ccomm_channel_set_t *set;
+        uint32_t their_number; /* What that rank calls the wiring. */
+    } wires[];
+} cc_wiring_t;
+
+typedef struct cc_mesh {
+    cc_member_t member;
+    void *handle;
+    cc_comm_t *comm;
+    cc_wiring_t *wiring;
+    cc_piece_t table;
+    ccomm_ref_t *refs; /* The host's copy. */
+
+    /* While its batch runs. */
+    bool borrows_wiring;
+    int unaccepted;
+    int unconcluded;
+    ccomm_mesh_t **output;
+
+    ccomm_memory_t *regions[]; /* The imports are the communicator's. */
+} cc_mesh_t;
+
+/* Gives a mesh with no regions and in no list. Without `wiring`, it has a new one with no sets. */
+ccomm_status_t cc_mesh_new(cc_comm_t *comm, cc_wiring_t *wiring, cc_mesh_t **mesh);
+
+/* Frees a mesh that never reached its user. */
+void cc_mesh_discard(cc_mesh_t *mesh);
+
+/* These leave the handle, the imports and the sets to the caller. */
+void cc_mesh_free(cc_mesh_t *mesh, bool in_use);
+void cc_wiring_close(cc_wiring_t *wiring);
+
+/* Copies the refs to the device, and the rows too unless they are borrowed. It can be repeated. */
+ccomm_status_t cc_mesh_publish(cc_mesh_t *mesh);
+
+/* Takes over a new mesh, also when it fails, and adds a request for each rank to the batch. */
+ccomm_status_t cc_mesh_post(cc_mesh_t *mesh, cc_batch_t *batch);
+
+#endif

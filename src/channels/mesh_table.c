@@ -1,0 +1,153 @@
+/* A mesh's memory, on the host and in the tables that kernels read. */
+#include <stdlib.h>
+
+#include "channels/mesh.h"
+#include "core/handle.h"
+
+static size_t row_count(const cc_wiring_t *wiring)
+{
+    const ccomm_peers_t *peers = &wiring->peers;
+    return (size_t)peers->size + (peers->node_count > 1 ? peers->local_size : 0);
+}
+
+/* A counting sort by node, which leaves each node's ranks in order. */
+static void locate_ranks(const cc_comm_t *comm, ccomm_impl_peer_row_t *rows, ccomm_peers_t *peers)
+{
+    for (uint32_t rank = 0; rank < peers->size; rank++) {
+        uint32_t node = (uint32_t)cc_bootstrap_node(comm->bootstrap, (int)rank);
+        rows[rank].node = node;
+        rows[rank].local_rank = rows[node].node_start++;
+        if (node >= peers->node_count)
+            peers->node_count = node + 1;
+    }
+    peers->node = rows[peers->rank].node;
+    peers->local_rank = rows[peers->rank].local_rank;
+    peers->local_size = rows[peers->node].node_start;
+
+    for (uint32_t node = 0, start = 0; node < peers->node_count; node++) {
+        uint32_t ranks = rows[node].node_start;
+        rows[node].node_start = start;
+        start += ranks;
+    }
+    for (uint32_t rank = 0; rank < peers->size; rank++)
+        rows[rows[rows[rank].node].node_start + rows[rank].local_rank].by_node = rank;
+}
+
+static void wiring_free(cc_wiring_t *wiring, bool in_use)
+{
+    cc_piece_free(&wiring->table, in_use);
+    free(wiring->rows);
+    free(wiring);
+}
+
+static void destroy_wiring(cc_member_t *member)
+{
+    wiring_free(CC_CONTAINER(member, cc_wiring_t, member), true);
+}
+
+static cc_wiring_t *wiring_new(cc_comm_t *comm)
+{
+    size_t size = (size_t)comm->size;
+    cc_wiring_t *wiring = calloc(1, sizeof *wiring + size * sizeof *wiring->wires);
+    ccomm_impl_peer_row_t *rows = calloc(2 * size, sizeof *rows);
+    if (!wiring || !rows) {
+        free(wiring);
+        free(rows);
+        return NULL;
+    }
+    wiring->member.destroy = destroy_wiring;
+    wiring->number = ++comm->wirings;
+    wiring->rows = rows;
+    wiring->peers = (ccomm_peers_t){.rank = (uint32_t)comm->rank, .size = (uint32_t)size};
+    locate_ranks(comm, rows, &wiring->peers);
+    return wiring;
+}
+
+void cc_mesh_free(cc_mesh_t *mesh, bool in_use)
+{
+    cc_piece_free(&mesh->table, in_use);
+    free(mesh->refs);
+    free(mesh);
+}
+
+static void destroy_mesh(cc_member_t *member)
+{
+    cc_mesh_t *mesh = CC_CONTAINER(member, cc_mesh_t, member);
+    cc_handle_close(mesh->handle);
+    cc_mesh_free(mesh, true);
+}
+
+void cc_wiring_close(cc_wiring_t *wiring)
+{
+    cc_list_remove(&wiring->member.node);
+    wiring_free(wiring, false);
+}
+
+void cc_mesh_discard(cc_mesh_t *mesh)
+{
+    /* A borrowed wiring that this leaves without users stays until the communicator goes. */
+    if (mesh->borrows_wiring)
+        mesh->wiring->users--;
+    else if (mesh->wiring)
+        wiring_free(mesh->wiring, false);
+    cc_handle_close(mesh->handle);
+    cc_mesh_free(mesh, false);
+}
+
+ccomm_status_t cc_mesh_new(cc_comm_t *comm, cc_wiring_t *wiring, cc_mesh_t **made)
+{
+    size_t size = (size_t)comm->size;
+    cc_mesh_t *mesh = calloc(1, sizeof *mesh + size * sizeof(ccomm_memory_t *));
+    if (!mesh)
+        return cc_fail_no_memory("a mesh");
+    mesh->member.destroy = destroy_mesh;
+    mesh->comm = comm;
+    mesh->borrows_wiring = wiring != NULL;
+    mesh->wiring = wiring ? wiring : wiring_new(comm);
+    if (mesh->wiring)
+        mesh->wiring->users++;
+    mesh->refs = calloc(2 * size, sizeof *mesh->refs);
+    ccomm_status_t status = mesh->wiring && mesh->refs
+                                ? cc_handle_open(CC_KIND_MESH, comm->handle, mesh, &mesh->handle)
+                                : cc_fail_no_memory("a mesh");
+    if (status == CCOMM_OK)
+        *made = mesh;
+    else
+        cc_mesh_discard(mesh);
+    return status;
+}
+
+static void repeat_own_node(cc_mesh_t *mesh)
+{
+    const ccomm_peers_t *peers = &mesh->wiring->peers;
+    ccomm_impl_peer_row_t *rows = mesh->wiring->rows;
+    for (uint32_t local = 0; local < peers->local_size; local++) {
+        uint32_t rank = rows[rows[peers->node].node_start + local].by_node;
+        mesh->refs[peers->size + local] = mesh->refs[rank];
+        if (!mesh->borrows_wiring)
+            rows[peers->size + local] =
+                (ccomm_impl_peer_row_t){rows[rank].channel, .local_rank = local, .by_node = local};
+    }
+}
+
+static ccomm_status_t upload(cc_comm_t *comm, const void *contents, size_t bytes, cc_piece_t *table)
+{
+    cc_piece_free(table, false);
+    return cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_DEVICE], bytes, contents,
+                          cc_deadline_after(comm->setup_timeout), table);
+}
+
+ccomm_status_t cc_mesh_publish(cc_mesh_t *mesh)
+{
+    cc_wiring_t *wiring = mesh->wiring;
+    size_t count = row_count(wiring);
+    repeat_own_node(mesh);
+    ccomm_status_t status =
+        upload(mesh->comm, mesh->refs, count * sizeof *mesh->refs, &mesh->table);
+    if (status != CCOMM_OK || mesh->borrows_wiring)
+        return status;
+    status = upload(mesh->comm, wiring->rows, count * sizeof *wiring->rows, &wiring->table);
+    wiring->peers.rows = (const void *)wiring->table.address;
+    wiring->peers.channels = wiring->rows[0].channel.count;
+    return status;
+}

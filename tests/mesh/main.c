@@ -1,0 +1,6 @@
+#include "mesh/fixture.h"
+
+int main(int argc, char **argv)
+{
+    return ranks_main(argc, argv, (const rank_test_t *[]){kernel_tests, setup_tests, NULL});
+}
