@@ -1,1 +1,1 @@
-ccomm_layer(links link.c dma/dma.c dma/merge.c)
+ccomm_layer(links link.c dma/dma.c merge.c)

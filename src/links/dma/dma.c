@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "links/dma/merge.h"
+#include "links/merge.h"
 
 enum {
     /* Enough for several copy engines. More would share work queues with the application's. */
@@ -173,21 +173,6 @@ static cc_copy_t copy_of(const cc_transfer_t *transfer)
     };
 }
 
-static ccomm_status_t queue_copy(cc_stream_t *stream, const cc_copy_t *copy)
-{
-    if (copy->rows > 1) {
-        ccomm_status_t status = cc_stream_copy_rows(stream, copy->to, copy->to_pitch, copy->from,
-                                                    copy->from_pitch, copy->bytes, copy->rows);
-        if (status != CCOMM_ERR_UNSUPPORTED)
-            return status;
-    }
-    ccomm_status_t status = CCOMM_OK;
-    for (size_t row = 0; row < copy->rows && status == CCOMM_OK; row++)
-        status = cc_stream_copy(stream, copy->to + row * copy->to_pitch,
-                                copy->from + row * copy->from_pitch, copy->bytes);
-    return status;
-}
-
 /* Queues the first transfer and those like it that follow, and counts them in `queued`. */
 static ccomm_status_t queue_run(dma_lane_t *lane, const cc_transfer_t *transfers, size_t count,
                                 size_t *queued)
@@ -210,7 +195,7 @@ static ccomm_status_t queue_run(dma_lane_t *lane, const cc_transfer_t *transfers
     ccomm_status_t status = CCOMM_OK;
     size_t merged = cc_merge_copies(copies, run);
     for (size_t i = 0; i < merged && status == CCOMM_OK; i++)
-        status = queue_copy(lane->stream, &copies[i]);
+        status = cc_queue_copy(lane->stream, &copies[i]);
     return status;
 }
 

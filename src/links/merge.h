@@ -1,8 +1,8 @@
 /* A driver call costs microseconds whatever its size, so small copies go as few large ones. */
-#ifndef CC_LINKS_DMA_MERGE_H
-#define CC_LINKS_DMA_MERGE_H
+#ifndef CC_LINKS_MERGE_H
+#define CC_LINKS_MERGE_H
 
-#include <ccomm/types.h>
+#include "device/device.h"
 
 typedef struct cc_copy {
     char *to;
@@ -20,5 +20,8 @@ typedef struct cc_copy {
  * one, and evenly spaced ones become rows. The order changes only if no two targets overlap.
  */
 size_t cc_merge_copies(cc_copy_t *copies, size_t count);
+
+/* Queues a merged copy, row by row if the driver refuses its pitches. */
+ccomm_status_t cc_queue_copy(cc_stream_t *stream, const cc_copy_t *copy);
 
 #endif
