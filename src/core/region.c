@@ -51,12 +51,13 @@ static ccomm_status_t expose(cc_endpoint_t *endpoint, cc_region_t *region, cc_wr
 
 /* Fails as the last link does, which is the one that carries what the others cannot. */
 static ccomm_status_t expose_on_links(cc_connection_t *connection, cc_region_t *region,
-                                      cc_writer_t *writer)
+                                      bool unmappable, cc_writer_t *writer)
 {
     cc_context_t *context = connection->comm->context;
     ccomm_status_t status = CCOMM_OK;
     bool exposed = false;
     cc_progress_pause(&context->progress);
+    region->unmappable = unmappable;
     for (int route = 0; route < connection->endpoint_count; route++) {
         status = expose(connection->endpoints[route], region, writer);
         exposed |= status == CCOMM_OK;
@@ -80,7 +81,8 @@ ccomm_status_t cc_region_export(cc_connection_t *connection, cc_region_t *region
     ccomm_status_t mapping = export_mapping(connection, region, writer);
     if (mapping != CCOMM_OK && mapping != CCOMM_ERR_UNSUPPORTED)
         return mapping;
-    ccomm_status_t linking = expose_on_links(connection, region, writer);
+    bool unmappable = mapping != CCOMM_OK || (connection->mixed && region->on_gpu);
+    ccomm_status_t linking = expose_on_links(connection, region, unmappable, writer);
     return mapping == CCOMM_OK && linking != CCOMM_ERR_NO_MEMORY ? CCOMM_OK : linking;
 }
 

@@ -31,6 +31,7 @@ typedef struct cc_region {
     bool imported;
     bool on_gpu;
     bool holds_signals;
+    bool unmappable;      /* During expose(): that peer is sure to be unable to map it. */
     uint8_t misalignment; /* Of its start from a 64-bit word, at its owner. */
     uint8_t carried_by;   /* A bit for each ccomm_link_t. */
     uint8_t refused_by;   /* An own region is in neither mask until a link is asked to admit it. */

@@ -92,7 +92,7 @@ pair_t pair_open_registered(rank_t *rank, void *address, size_t bytes)
     check_ok(ccomm_memory_register(rank->context, address, bytes, &region));
     pair_t pair = pair_open(rank, (pair_options_t){.region = region});
     ccomm_link_t link = pair_info(&pair, 0).link;
-    bool needs_mapping = link == CCOMM_LINK_AUTO || link == CCOMM_LINK_DMA;
+    bool needs_mapping = link == CCOMM_LINK_AUTO;
     ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
     check_ok(ccomm_memory_info(region, &info));
     if (needs_mapping && rank->own_process && info.kind == CCOMM_MEMORY_HOST) {

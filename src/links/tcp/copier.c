@@ -1,0 +1,104 @@
+#include "links/tcp/copier.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+
+#define STREAM_CHECK_INTERVAL (10 * CC_MILLISECOND)
+
+ccomm_status_t cc_copier_open(cc_copier_t *copier, cc_device_t *device)
+{
+    if (copier->stream)
+        return CCOMM_OK;
+    copier->batch = malloc(CC_COPIER_BATCH * sizeof *copier->batch);
+    if (!copier->batch)
+        return cc_fail_no_memory("the tcp link");
+    ccomm_status_t status =
+        cc_buffer_alloc(device, sizeof(uint64_t), CCOMM_MEMORY_HOST, &copier->marker);
+    if (status == CCOMM_OK)
+        status = cc_stream_create(device, &copier->stream);
+    if (status != CCOMM_OK)
+        cc_copier_close(copier, false);
+    return status;
+}
+
+void cc_copier_close(cc_copier_t *copier, bool in_use)
+{
+    cc_stream_destroy(copier->stream);
+    if (copier->marker)
+        (in_use ? cc_buffer_retire : cc_buffer_release)(copier->marker);
+    free(copier->batch);
+    *copier = (cc_copier_t){0};
+}
+
+static bool is_sound(const cc_copier_t *copier)
+{
+    return copier->failure.status == CCOMM_OK;
+}
+
+void cc_copier_submit(cc_copier_t *copier)
+{
+    size_t merged = cc_merge_copies(copier->batch, copier->batched);
+    copier->batched = 0;
+    for (size_t i = 0; i < merged && is_sound(copier); i++)
+        cc_failure_keep(&copier->failure, cc_queue_copy(copier->stream, &copier->batch[i]));
+}
+
+static void store(cc_copier_t *copier, void *word, uint64_t value)
+{
+    cc_copier_submit(copier);
+    if (is_sound(copier))
+        cc_failure_keep(&copier->failure, cc_stream_store(copier->stream, word, value));
+}
+
+static uint64_t issue_ticket(const cc_copier_t *copier, cc_region_t *region)
+{
+    region->link_data[CCOMM_LINK_TCP] = (void *)(uintptr_t)(copier->marked + 1);
+    return copier->marked + 1;
+}
+
+uint64_t cc_copier_copy(cc_copier_t *copier, cc_region_t *region, uint32_t chunk_id, void *to,
+                        const void *from, size_t bytes)
+{
+    if (copier->batched == CC_COPIER_BATCH)
+        cc_copier_submit(copier);
+    copier->batch[copier->batched++] = (cc_copy_t){
+        .to = to, .from = from, .bytes = bytes, .regions = (uint64_t)chunk_id << 32 | region->key};
+    return issue_ticket(copier, region);
+}
+
+uint64_t cc_copier_store(cc_copier_t *copier, cc_region_t *region, void *word, uint64_t value)
+{
+    store(copier, word, value);
+    return issue_ticket(copier, region);
+}
+
+bool cc_copier_peek(cc_copier_t *copier, uint64_t ticket)
+{
+    if (ticket > copier->reached && ticket <= copier->marked)
+        copier->reached =
+            __atomic_load_n((uint64_t *)(void *)copier->marker->host, __ATOMIC_ACQUIRE);
+    return ticket <= copier->reached;
+}
+
+bool cc_copier_await(cc_copier_t *copier, uint64_t ticket)
+{
+    if (ticket > copier->marked) {
+        store(copier, copier->marker->address, ++copier->marked);
+        copier->next_check = cc_now() + STREAM_CHECK_INTERVAL;
+    }
+    return cc_copier_peek(copier, ticket);
+}
+
+bool cc_copier_busy(cc_copier_t *copier, uint64_t now)
+{
+    if (cc_copier_peek(copier, copier->marked) || !is_sound(copier))
+        return false;
+    /* A stream that has failed would never store the ticket. */
+    if (now >= copier->next_check) {
+        copier->next_check = now + STREAM_CHECK_INTERVAL;
+        ccomm_status_t status = cc_stream_test(copier->stream);
+        cc_failure_keep(&copier->failure, status == CCOMM_PENDING ? CCOMM_OK : status);
+    }
+    return true;
+}

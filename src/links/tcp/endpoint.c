@@ -1,0 +1,344 @@
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/random.h"
+#include "base/socket.h"
+#include "links/tcp/state.h"
+
+#define LONGEST_CALL (60 * CC_SECOND)
+#define LAST_COPIES_TIMEOUT (20 * CC_MILLISECOND)
+
+enum {
+    MAX_CALLS = 16,
+    PAIR_BUFFER_BYTES = 2 << 20,
+    LAST_READS = 64,
+};
+
+static bool watch(cc_tcp_endpoint_t *endpoint, int operation, int fd, uint32_t events)
+{
+    struct epoll_event event = {events, {.ptr = &endpoint->watched}};
+    return epoll_ctl(endpoint->link->base.wake_fd, operation, fd, &event) == 0;
+}
+
+static void close_sockets(cc_tcp_endpoint_t *endpoint)
+{
+    if (endpoint->in_fd < 0)
+        return;
+    /* A forked child's copy would keep a closed socket in the epoll. */
+    watch(endpoint, EPOLL_CTL_DEL, endpoint->in_fd, 0);
+    if (endpoint->out_fd != endpoint->in_fd) {
+        watch(endpoint, EPOLL_CTL_DEL, endpoint->out_fd, 0);
+        cc_socket_close(&endpoint->out_fd);
+    }
+    cc_socket_close(&endpoint->in_fd);
+    endpoint->out_fd = -1;
+}
+
+ccomm_status_t cc_tcp_attach(cc_tcp_endpoint_t *endpoint, int in_fd, int out_fd)
+{
+    endpoint->in_fd = in_fd;
+    endpoint->out_fd = out_fd;
+    if (watch(endpoint, EPOLL_CTL_ADD, in_fd, EPOLLIN) &&
+        (out_fd == in_fd || watch(endpoint, EPOLL_CTL_ADD, out_fd, 0)))
+        return CCOMM_OK;
+    ccomm_status_t status = cc_fail_errno("cannot watch the socket to rank %d", endpoint->peer);
+    close_sockets(endpoint);
+    return status;
+}
+
+void cc_tcp_set_blocked(cc_tcp_endpoint_t *endpoint, bool blocked)
+{
+    uint32_t events = endpoint->out_fd == endpoint->in_fd ? EPOLLIN : 0;
+    endpoint->blocked = blocked;
+    if (!watch(endpoint, EPOLL_CTL_MOD, endpoint->out_fd, blocked ? events | EPOLLOUT : events))
+        endpoint->blocked = false;
+}
+
+void cc_tcp_heat(cc_tcp_endpoint_t *endpoint)
+{
+    if (!cc_list_empty(&endpoint->hot_node))
+        return;
+    cc_list_append(&endpoint->link->hot, &endpoint->hot_node);
+    endpoint->last_traffic = endpoint->link->now;
+}
+
+void cc_tcp_end(cc_tcp_endpoint_t *endpoint, ccomm_status_t status)
+{
+    if (status != CCOMM_ERR_PEER_LOST)
+        cc_log(endpoint->link->params.logger, CCOMM_LOG_WARN, "tcp: %s", ccomm_last_error());
+    cc_failure_keep(&endpoint->failure, status);
+    close_sockets(endpoint);
+    if (endpoint->queues)
+        cc_tcp_outbox_discard(endpoint);
+}
+
+void cc_tcp_end_garbled(cc_tcp_endpoint_t *endpoint, const char *what)
+{
+    cc_tcp_end(endpoint, cc_fail(CCOMM_ERR_LINK,
+                                 "rank %d sent %s, so its tcp connection was closed: check that "
+                                 "both run the same ccomm, on a sound network",
+                                 endpoint->peer, what));
+}
+
+static void unequip(cc_tcp_endpoint_t *endpoint)
+{
+    cc_tcp_link_t *link = endpoint->link;
+    cc_tcp_queues_t *queues = endpoint->queues;
+    if (!queues)
+        return;
+    cc_tcp_outbox_discard(endpoint);
+    if (queues->in.chunk && queues->in.chunk->pool == &link->large_chunks)
+        cc_pool_give(queues->in.chunk, &link->copier);
+    for (int i = 0; i < CC_TCP_OWN_CHUNKS; i++) {
+        cc_pool_give(queues->in.own[i], &link->copier);
+        cc_pool_give(queues->out.own[i], &link->copier);
+    }
+    cc_keyset_free(&queues->refused_lanes);
+    free(queues->refusals);
+    free(queues);
+    endpoint->queues = NULL;
+    link->equipped--;
+}
+
+static ccomm_status_t take_own_chunks(cc_tcp_link_t *link, cc_chunk_t *own[CC_TCP_OWN_CHUNKS])
+{
+    for (int i = 0; i < CC_TCP_OWN_CHUNKS; i++) {
+        while (!(own[i] = cc_pool_take(&link->small_chunks, &link->copier))) {
+            ccomm_status_t status = cc_pool_grow(&link->small_chunks, link->params.device);
+            if (status != CCOMM_OK)
+                return status;
+        }
+    }
+    return CCOMM_OK;
+}
+
+static ccomm_status_t equip_for_gpu(cc_tcp_endpoint_t *endpoint)
+{
+    cc_tcp_link_t *link = endpoint->link;
+    ccomm_status_t status = cc_copier_open(&link->copier, link->params.device);
+    if (status == CCOMM_OK && link->large_chunks.chunk_count == 0)
+        status = cc_pool_grow(&link->large_chunks, link->params.device);
+    return status == CCOMM_OK ? take_own_chunks(link, endpoint->queues->out.own) : status;
+}
+
+ccomm_status_t cc_tcp_equip(cc_tcp_endpoint_t *endpoint)
+{
+    if (endpoint->queues)
+        return CCOMM_OK;
+    cc_tcp_link_t *link = endpoint->link;
+    endpoint->queues = calloc(1, sizeof *endpoint->queues);
+    if (!endpoint->queues)
+        return cc_fail_no_memory("a tcp endpoint");
+    link->equipped++;
+    ccomm_status_t status = take_own_chunks(link, endpoint->queues->in.own);
+    if (status == CCOMM_OK && cc_device_info(link->params.device)->kind != CCOMM_DEVICE_CPU)
+        status = equip_for_gpu(endpoint);
+    if (status != CCOMM_OK) {
+        unequip(endpoint);
+        return status;
+    }
+    endpoint->queues->in.chunk = endpoint->queues->in.own[0];
+    /* Unlike TCP's, a socket pair's buffer does not grow by itself. */
+    if (endpoint->is_local)
+        setsockopt(endpoint->out_fd, SOL_SOCKET, SO_SNDBUF, &(int){PAIR_BUFFER_BYTES}, sizeof(int));
+    return CCOMM_OK;
+}
+
+static ccomm_status_t offer_pair(cc_tcp_endpoint_t *endpoint, cc_writer_t *offer)
+{
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
+        return cc_fail_errno("cannot create a socket pair");
+    if (endpoint->peer == endpoint->rank)
+        return cc_tcp_attach(endpoint, ends[0], ends[1]);
+    cc_write_fd(offer, ends[1]);
+    close(ends[1]);
+    return cc_tcp_attach(endpoint, ends[0], ends[0]);
+}
+
+static ccomm_status_t offer_listener(cc_tcp_endpoint_t *endpoint, const cc_address_t *address,
+                                     cc_writer_t *offer)
+{
+    uint16_t port = 0;
+    ccomm_status_t status = cc_random(&endpoint->greeting.offer, sizeof endpoint->greeting.offer);
+    if (status == CCOMM_OK)
+        status = cc_tcp_lobby_join(endpoint, address, &port);
+    cc_write_u32(offer, port);
+    cc_write_u64(offer, endpoint->greeting.offer);
+    return status;
+}
+
+ccomm_status_t cc_tcp_endpoint_open(cc_link_t *base, const cc_endpoint_params_t *params,
+                                    cc_writer_t *offer, cc_endpoint_t **opened)
+{
+    cc_tcp_link_t *link = (cc_tcp_link_t *)base;
+    cc_tcp_endpoint_t *endpoint = malloc(sizeof *endpoint);
+    if (!endpoint)
+        return cc_fail_no_memory("a tcp endpoint");
+    *endpoint = (cc_tcp_endpoint_t){
+        .base = {base},
+        .link = link,
+        .watched = CC_TCP_WATCHED_ENDPOINT,
+        .rank = params->rank,
+        .peer = params->peer,
+        .in_fd = -1,
+        .out_fd = -1,
+        .is_local = params->standby || params->peer == params->rank,
+        .needed = !params->standby,
+        .greeting = {.from = params->rank, .to = params->peer},
+        .peer_address = params->peer_address,
+        .call = {.fd = -1},
+    };
+    memcpy(endpoint->token, params->token,
+           params->token_bytes < CC_KEY_BYTES ? params->token_bytes : CC_KEY_BYTES);
+    cc_list_init(&endpoint->hot_node);
+    cc_list_init(&endpoint->lanes);
+    cc_list_append(&link->endpoints, &endpoint->node);
+
+    ccomm_status_t status = CCOMM_OK;
+    if (params->rank <= params->peer)
+        status = endpoint->is_local ? offer_pair(endpoint, offer)
+                                    : offer_listener(endpoint, &params->address, offer);
+    if (status == CCOMM_OK)
+        *opened = &endpoint->base;
+    else
+        cc_tcp_endpoint_close(&endpoint->base);
+    return status;
+}
+
+static ccomm_status_t fail_unreachable(const cc_tcp_endpoint_t *endpoint, int error)
+{
+    return cc_fail(
+        CCOMM_ERR_LINK,
+        "rank %d cannot reach rank %d at %s: %s; set CCOMM_SOCKET_INTERFACE to a network "
+        "that both are on, and let TCP through any firewall",
+        endpoint->rank, endpoint->peer, cc_address_text(&endpoint->peer_address).text,
+        strerror(error));
+}
+
+static ccomm_status_t call(cc_tcp_endpoint_t *endpoint)
+{
+    cc_socket_close(&endpoint->call.fd);
+    endpoint->call.heard = 0;
+    endpoint->has_greeted = false;
+    endpoint->calls++;
+    ccomm_status_t status = cc_socket_connect(&endpoint->peer_address, &endpoint->call.fd);
+    return status == CCOMM_PENDING || status == CCOMM_ERR_PEER_LOST
+               ? fail_unreachable(endpoint, errno)
+               : status;
+}
+
+ccomm_status_t cc_tcp_endpoint_connect(cc_endpoint_t *base, cc_reader_t *offer)
+{
+    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
+    if (endpoint->rank <= endpoint->peer)
+        return CCOMM_OK;
+    if (endpoint->is_local) {
+        int fd = fcntl(cc_read_fd(offer), F_DUPFD_CLOEXEC, 0);
+        return fd < 0 ? cc_fail_errno("cannot keep the socket from rank %d", endpoint->peer)
+                      : cc_tcp_attach(endpoint, fd, fd);
+    }
+    uint32_t port = cc_read_u32(offer);
+    endpoint->greeting.offer = cc_read_u64(offer);
+    if (offer->failed || port > UINT16_MAX)
+        return cc_fail(CCOMM_ERR_LINK, "the offer of rank %d is malformed", endpoint->peer);
+    endpoint->peer_address = cc_address_with_port(&endpoint->peer_address, (uint16_t)port);
+
+    /* Early enough for the set-up to say why, or to go on with another link. */
+    uint64_t patience = endpoint->link->params.settings->setup_timeout / 2;
+    endpoint->call_deadline = cc_deadline_after(patience < LONGEST_CALL ? patience : LONGEST_CALL);
+    ccomm_status_t status =
+        cc_random(&endpoint->greeting.challenge, sizeof endpoint->greeting.challenge);
+    return status == CCOMM_OK ? call(endpoint) : status;
+}
+
+static ccomm_status_t check_welcome(cc_tcp_endpoint_t *endpoint)
+{
+    cc_greeting_t theirs = {.from = endpoint->peer, .to = endpoint->rank};
+    if (!cc_greeting_parse(endpoint->call.bytes, endpoint->token, &theirs) ||
+        theirs.offer != endpoint->greeting.offer ||
+        theirs.challenge != endpoint->greeting.challenge)
+        return cc_fail(CCOMM_ERR_LINK,
+                       "what listens at %s is not rank %d: set CCOMM_SOCKET_INTERFACE to a network "
+                       "that both ranks are on",
+                       cc_address_text(&endpoint->peer_address).text, endpoint->peer);
+    int fd = endpoint->call.fd;
+    endpoint->call.fd = -1;
+    return cc_tcp_attach(endpoint, fd, fd);
+}
+
+/* A listening end has nothing to wait for: the set-up goes on only if its caller was welcomed. */
+ccomm_status_t cc_tcp_endpoint_test(cc_endpoint_t *base)
+{
+    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
+    if (endpoint->call.fd < 0)
+        return CCOMM_OK;
+    ccomm_status_t status = CCOMM_OK;
+    if (!endpoint->has_greeted)
+        status = cc_greeter_say(&endpoint->call, &endpoint->greeting, endpoint->token);
+    endpoint->has_greeted = status == CCOMM_OK;
+    if (status == CCOMM_OK)
+        status = cc_greeter_hear(&endpoint->call);
+    if (status == CCOMM_OK)
+        return check_welcome(endpoint);
+    if (status == CCOMM_PENDING)
+        return cc_now() < endpoint->call_deadline ? status : fail_unreachable(endpoint, ETIMEDOUT);
+
+    bool was_dropped = errno == ECONNRESET || errno == EPIPE;
+    if (!was_dropped || endpoint->calls == MAX_CALLS)
+        return fail_unreachable(endpoint, errno);
+    status = call(endpoint);
+    return status == CCOMM_OK ? CCOMM_PENDING : status;
+}
+
+static bool await_last_copies(cc_tcp_endpoint_t *endpoint)
+{
+    uint64_t deadline = cc_deadline_after(LAST_COPIES_TIMEOUT);
+    while (!cc_copier_await(&endpoint->link->copier, endpoint->queues->in.ticket)) {
+        if (cc_now() >= deadline)
+            return false;
+        sched_yield();
+    }
+    return true;
+}
+
+/* The peer may be about to flush what this rank has already seen arrive. */
+static void say_farewell(cc_tcp_endpoint_t *endpoint)
+{
+    cc_tcp_queues_t *queues = endpoint->queues;
+    if (!queues || queues->in.requests == 0 || endpoint->in_fd < 0 || !await_last_copies(endpoint))
+        return;
+    cc_tcp_reply(endpoint);
+    if (cc_tcp_has_ended(endpoint) || queues->refusals_told < queues->refused_lanes.count)
+        return;
+    cc_tcp_queue_control(endpoint,
+                         &(cc_tcp_frame_t){.type = CC_TCP_FAREWELL, .value = queues->in.requests});
+    endpoint->blocked = false;
+    cc_tcp_send(endpoint);
+
+    /* Closing with unread bytes resets the connection, which discards what has not left yet. */
+    char unread[16 << 10];
+    for (int i = 0; i < LAST_READS; i++)
+        if (cc_socket_receive(endpoint->in_fd, unread, sizeof unread) <= 0)
+            break;
+}
+
+void cc_tcp_endpoint_close(cc_endpoint_t *base)
+{
+    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
+    say_farewell(endpoint);
+    close_sockets(endpoint);
+    cc_socket_close(&endpoint->call.fd);
+    cc_tcp_lobby_leave(endpoint);
+    unequip(endpoint);
+    cc_keyset_free(&endpoint->exposed);
+    cc_list_remove(&endpoint->hot_node);
+    cc_list_remove(&endpoint->node);
+    free(endpoint);
+}

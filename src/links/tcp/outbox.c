@@ -1,0 +1,246 @@
+/* Host memory is sent from where it lies. GPU memory is first copied into chunks. */
+#include <errno.h>
+
+#include "base/socket.h"
+#include "links/tcp/state.h"
+
+enum {
+    /* Slots that transfers leave free, so that they cannot hold up a flush. */
+    CONTROL_FRAMES = 8,
+    /* More would only lengthen the wait of the other lanes. */
+    MAX_PAYLOAD_BYTES = 4 * CC_TCP_MAX_PAYLOAD,
+    MAX_BORROWED_CHUNKS = 4,
+    PARTS_PER_FRAME = 3,
+};
+
+static cc_tcp_outgoing_t *slot(cc_tcp_outbox_t *out, uint32_t position)
+{
+    return &out->frames[position % CC_TCP_OUTBOX_FRAMES];
+}
+
+static void append(cc_tcp_endpoint_t *endpoint, const cc_tcp_outgoing_t *outgoing)
+{
+    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    *slot(out, out->tail++) = *outgoing;
+    if (outgoing->chunk)
+        outgoing->chunk->frames++;
+    endpoint->requests += outgoing->frame.type <= CC_TCP_GET;
+    cc_tcp_heat(endpoint);
+}
+
+bool cc_tcp_queue_control(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
+{
+    const cc_tcp_outbox_t *out = &endpoint->queues->out;
+    if (out->tail - out->head == CC_TCP_OUTBOX_FRAMES)
+        return false;
+    append(endpoint, &(cc_tcp_outgoing_t){.frame = *frame});
+    return true;
+}
+
+bool cc_tcp_turn_begin(cc_tcp_endpoint_t *endpoint, const void *sender)
+{
+    const cc_tcp_outbox_t *out = &endpoint->queues->out;
+    return !out->first_in_line || out->first_in_line == sender;
+}
+
+void cc_tcp_turn_end(cc_tcp_endpoint_t *endpoint, const void *sender, bool found_no_room)
+{
+    endpoint->queues->out.first_in_line = found_no_room ? sender : NULL;
+    endpoint->queues->out.still_in_line = found_no_room;
+}
+
+static cc_chunk_t *next_chunk(cc_tcp_endpoint_t *endpoint, uint32_t bytes)
+{
+    cc_tcp_link_t *link = endpoint->link;
+    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    if (bytes > CC_TCP_SMALL_CHUNK) {
+        if (out->borrowed == MAX_BORROWED_CHUNKS)
+            return NULL;
+        cc_chunk_t *large = cc_pool_take(&link->large_chunks, &link->copier);
+        out->borrowed += large != NULL;
+        if (large)
+            return large;
+    }
+    for (int i = 0; i < CC_TCP_OWN_CHUNKS; i++)
+        if (out->own[i]->frames == 0)
+            return out->own[i];
+    return NULL;
+}
+
+/* Shortens the frame to the room that there is. */
+static bool stage(cc_tcp_endpoint_t *endpoint, cc_tcp_outgoing_t *outgoing, cc_region_t *source,
+                  uint64_t offset)
+{
+    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    cc_chunk_t *chunk = out->filling;
+    if (!chunk || chunk->bytes - chunk->used < outgoing->frame.bytes)
+        chunk = next_chunk(endpoint, outgoing->frame.bytes);
+    if (!chunk)
+        return false;
+    if (outgoing->frame.bytes > chunk->bytes)
+        outgoing->frame.bytes = chunk->bytes;
+
+    char *place = chunk->data + chunk->used;
+    chunk->used += outgoing->frame.bytes;
+    chunk->ticket = cc_copier_copy(&endpoint->link->copier, source, chunk->id, place,
+                                   source->address + offset, outgoing->frame.bytes);
+    out->filling = outgoing->chunk = chunk;
+    outgoing->payload = place;
+    outgoing->ticket = chunk->ticket;
+    return true;
+}
+
+static bool extend_last(cc_tcp_outbox_t *out, const cc_tcp_outgoing_t *next)
+{
+    uint32_t untouched = out->tail - out->head - (out->sent_of_head > 0);
+    cc_tcp_outgoing_t *last = slot(out, out->tail - 1);
+    if (untouched == 0 || next->frame.type > CC_TCP_PACKETS ||
+        last->frame.type != next->frame.type || last->frame.lane != next->frame.lane ||
+        last->frame.key != next->frame.key || last->region != next->region ||
+        last->chunk != next->chunk || last->ticket != next->ticket ||
+        last->frame.offset + last->frame.bytes != next->frame.offset ||
+        last->payload + last->frame.bytes != next->payload ||
+        last->frame.bytes + next->frame.bytes > CC_TCP_MAX_PAYLOAD)
+        return false;
+    last->frame.bytes += next->frame.bytes;
+    return true;
+}
+
+uint32_t cc_tcp_queue(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *source,
+                      uint64_t offset, uint64_t bytes)
+{
+    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    if (out->tail - out->head >= CC_TCP_OUTBOX_FRAMES - CONTROL_FRAMES ||
+        (source && out->payload_bytes >= MAX_PAYLOAD_BYTES))
+        return 0;
+    frame.bytes = bytes < CC_TCP_MAX_PAYLOAD ? (uint32_t)bytes : CC_TCP_MAX_PAYLOAD;
+    cc_tcp_outgoing_t outgoing = {.frame = frame};
+    if (source && !source->on_gpu) {
+        outgoing.payload = source->host + offset;
+        outgoing.region = source;
+    } else if (source && !stage(endpoint, &outgoing, source, offset)) {
+        return 0;
+    }
+    out->payload_bytes += cc_tcp_payload_bytes(&outgoing.frame);
+    if (!extend_last(out, &outgoing))
+        append(endpoint, &outgoing);
+    return outgoing.frame.bytes;
+}
+
+static void drop_head(cc_tcp_endpoint_t *endpoint)
+{
+    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    const cc_tcp_outgoing_t *head = slot(out, out->head++);
+    out->payload_bytes -= cc_tcp_payload_bytes(&head->frame);
+    cc_chunk_t *chunk = head->chunk;
+    if (!chunk || --chunk->frames > 0)
+        return;
+    chunk->used = 0;
+    if (out->filling == chunk)
+        out->filling = NULL;
+    if (chunk->pool == &endpoint->link->large_chunks) {
+        out->borrowed--;
+        cc_pool_give(chunk, &endpoint->link->copier);
+    }
+}
+
+void cc_tcp_outbox_discard(cc_tcp_endpoint_t *endpoint)
+{
+    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    while (out->head != out->tail)
+        drop_head(endpoint);
+    out->sent_of_head = 0;
+}
+
+bool cc_tcp_outbox_reads(const cc_tcp_outbox_t *out, const cc_region_t *region)
+{
+    for (uint32_t position = out->head; position != out->tail; position++)
+        if (out->frames[position % CC_TCP_OUTBOX_FRAMES].region == region)
+            return true;
+    return false;
+}
+
+typedef struct gathered {
+    unsigned char headers[CC_TCP_OUTBOX_FRAMES][CC_TCP_HEADER_BYTES];
+    struct iovec parts[PARTS_PER_FRAME * CC_TCP_OUTBOX_FRAMES];
+    size_t count;
+    size_t bytes;
+    size_t to_skip;
+} gathered_t;
+
+static void gather_part(gathered_t *gathered, const void *data, size_t bytes)
+{
+    size_t skipped = gathered->to_skip < bytes ? gathered->to_skip : bytes;
+    gathered->to_skip -= skipped;
+    if (skipped == bytes)
+        return;
+    gathered->bytes += bytes - skipped;
+    struct iovec *next = gathered->parts + gathered->count;
+    if (gathered->count > 0 && (char *)next[-1].iov_base + next[-1].iov_len == data) {
+        next[-1].iov_len += bytes;
+        return;
+    }
+    *next = (struct iovec){(char *)data + skipped, bytes - skipped};
+    gathered->count++;
+}
+
+/* Up to the first frame whose payload is still leaving the GPU. */
+static void gather(cc_tcp_endpoint_t *endpoint, gathered_t *gathered)
+{
+    static const char zeros[CC_TCP_WORD_BYTES];
+    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    gathered->count = gathered->bytes = 0;
+    gathered->to_skip = out->sent_of_head;
+    for (uint32_t i = 0; i < out->tail - out->head; i++) {
+        const cc_tcp_outgoing_t *next = slot(out, out->head + i);
+        if (!cc_copier_await(&endpoint->link->copier, next->ticket))
+            return;
+        uint32_t payload_bytes = cc_tcp_payload_bytes(&next->frame);
+        cc_tcp_frame_encode(&next->frame, gathered->headers[i]);
+        gather_part(gathered, gathered->headers[i], CC_TCP_HEADER_BYTES);
+        gather_part(gathered, next->payload, payload_bytes);
+        gather_part(gathered, zeros, cc_tcp_padded_bytes(&next->frame) - payload_bytes);
+    }
+}
+
+static void advance(cc_tcp_endpoint_t *endpoint, size_t sent)
+{
+    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    out->sent_of_head += sent;
+    while (out->head != out->tail) {
+        size_t bytes = CC_TCP_HEADER_BYTES + cc_tcp_padded_bytes(&slot(out, out->head)->frame);
+        if (out->sent_of_head < bytes)
+            return;
+        out->sent_of_head -= bytes;
+        drop_head(endpoint);
+    }
+}
+
+bool cc_tcp_send(cc_tcp_endpoint_t *endpoint)
+{
+    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    /* A port that has stopped does not come back for its turn. */
+    if (!out->still_in_line)
+        out->first_in_line = NULL;
+    out->still_in_line = false;
+    if (out->head == out->tail || endpoint->blocked || endpoint->cannot_send)
+        return false;
+
+    /* Asked for now, the last copy's ticket comes while the earlier frames are being sent. */
+    if (out->filling)
+        cc_copier_await(&endpoint->link->copier, out->filling->ticket);
+    gathered_t gathered;
+    gather(endpoint, &gathered);
+    if (gathered.count == 0)
+        return false;
+    ssize_t sent = cc_socket_send(endpoint->out_fd, gathered.parts, gathered.count, NULL, 0);
+    if (sent < 0 && (errno == EFAULT || errno == ENOMEM || errno == ENOBUFS))
+        cc_tcp_end(endpoint, cc_fail_errno("cannot send to rank %d", endpoint->peer));
+    else if (sent < 0 && errno != EAGAIN)
+        endpoint->cannot_send = true;
+    else if (sent < (ssize_t)gathered.bytes)
+        cc_tcp_set_blocked(endpoint, true);
+    if (sent > 0)
+        advance(endpoint, (size_t)sent);
+    return sent > 0;
+}

@@ -1,0 +1,256 @@
+/* What the files of the tcp link share. frame.h describes the protocol. */
+#ifndef CC_LINKS_TCP_STATE_H
+#define CC_LINKS_TCP_STATE_H
+
+#include "links/tcp/bounce.h"
+#include "links/tcp/frame.h"
+#include "links/tcp/greeting.h"
+#include "links/tcp/keyset.h"
+
+enum {
+    CC_TCP_OUTBOX_FRAMES = 256,
+    CC_TCP_OWN_CHUNKS = 2, /* Each way. */
+    CC_TCP_SMALL_CHUNK = 32 << 10,
+};
+
+/* What an event of the link's epoll points to. */
+typedef enum cc_tcp_watched {
+    CC_TCP_WATCHED_ENDPOINT,
+    CC_TCP_WATCHED_LOBBY,
+} cc_tcp_watched_t;
+
+typedef struct cc_tcp_link {
+    cc_link_t base; /* Its wake_fd is an epoll of all sockets. */
+    cc_link_params_t params;
+    cc_list_t endpoints;
+    cc_list_t hot; /* The endpoints that each sweep serves. */
+    cc_list_t lobbies;
+    unsigned equipped; /* Endpoints. */
+    unsigned sweeps;
+    bool crowded; /* The hot endpoints are better polled all at once. */
+    uint64_t now;
+    uint64_t next_poll;
+    cc_copier_t copier;
+    cc_pool_t small_chunks;
+    cc_pool_t large_chunks;
+} cc_tcp_link_t;
+
+typedef struct cc_tcp_outgoing {
+    cc_tcp_frame_t frame;
+    const char *payload;
+    const cc_region_t *region; /* If the payload is sent from where it lies. */
+    cc_chunk_t *chunk;         /* If it is staged, */
+    uint64_t ticket;           /* by this copy. */
+} cc_tcp_outgoing_t;
+
+typedef struct cc_tcp_outbox {
+    cc_tcp_outgoing_t frames[CC_TCP_OUTBOX_FRAMES];
+    uint32_t head;
+    uint32_t tail;
+    size_t sent_of_head;
+    size_t payload_bytes;
+    cc_chunk_t *own[CC_TCP_OWN_CHUNKS];
+    cc_chunk_t *filling;
+    unsigned borrowed;
+    const void *first_in_line; /* It found no room, and gets the next. */
+    bool still_in_line;
+} cc_tcp_outbox_t;
+
+typedef struct cc_tcp_inbox {
+    cc_chunk_t *own[CC_TCP_OWN_CHUNKS];
+    cc_chunk_t *chunk;
+    size_t parsed; /* Congruent, modulo a word, to the position in the stream. */
+    size_t filled;
+    cc_tcp_frame_t frame;
+    uint32_t taken;      /* Of its payload and padding. */
+    cc_region_t *target; /* Null discards the payload. */
+    uint64_t target_offset;
+    uint64_t requests;     /* Those taken whole. */
+    uint64_t ticket;       /* Of the last copy or store for a request. */
+    bool waits_for_device; /* The next header must be parsed again. */
+} cc_tcp_inbox_t;
+
+typedef struct cc_tcp_lane {
+    cc_lane_t base; /* Counts in the endpoint's request numbers. */
+    cc_list_t node;
+    uint32_t id;
+    uint64_t last_get;
+    cc_tcp_frame_t refusal; /* Zeros if there was none. */
+    bool lost_target;
+} cc_tcp_lane_t;
+
+/* One that this end asked. */
+typedef struct cc_tcp_question {
+    uint64_t number;
+    cc_region_t *target; /* Null for a flush, and once nobody wants the bytes. */
+    uint64_t offset;
+    uint32_t bytes;
+    uint32_t lane;
+    uint64_t ticket;
+} cc_tcp_question_t;
+
+/* One that the peer asked. */
+typedef struct cc_tcp_duty {
+    cc_tcp_frame_t frame;
+    uint64_t number;
+    uint64_t ticket;
+} cc_tcp_duty_t;
+
+/* Two rings, with counts that rise for ever. */
+typedef struct cc_tcp_questions {
+    cc_tcp_question_t mine[CC_TCP_MAX_QUESTIONS];
+    uint32_t asked;
+    uint32_t answered;
+    uint32_t landed;
+    uint64_t last_number;
+    cc_tcp_duty_t theirs[CC_TCP_MAX_QUESTIONS];
+    uint32_t heard;
+    uint32_t served;
+} cc_tcp_questions_t;
+
+/* The part of an endpoint that a silent one goes without. */
+typedef struct cc_tcp_queues {
+    cc_tcp_outbox_t out;
+    cc_tcp_inbox_t in;
+    cc_tcp_questions_t questions;
+    cc_keyset_t refused_lanes;
+    cc_tcp_frame_t *refusals; /* One for each of those. */
+    size_t refusals_told;
+} cc_tcp_queues_t;
+
+typedef struct cc_tcp_endpoint {
+    cc_endpoint_t base;
+    cc_tcp_link_t *link;
+    cc_list_t node;
+    cc_list_t hot_node;
+    cc_tcp_watched_t watched;
+    int rank;
+    int peer;
+    int in_fd; /* The same socket, unless the peer is this rank. */
+    int out_fd;
+    bool is_local; /* A socket pair. */
+    bool needed;
+    bool readable;
+    bool blocked;     /* Until epoll says that there is room. */
+    bool cannot_send; /* What the peer said before it left is still to be read. */
+    uint64_t last_traffic;
+    cc_failure_t failure;
+
+    cc_tcp_queues_t *queues;
+    cc_keyset_t exposed;
+    cc_list_t lanes;
+    uint32_t lanes_opened;
+    uint64_t requests; /* Like the next three, a number of this end's requests. */
+    uint64_t wanted;
+    uint64_t completed;
+    uint64_t farewell;
+
+    /* For meeting over TCP, where the lower rank listens. */
+    unsigned char token[CC_KEY_BYTES];
+    cc_greeting_t greeting;
+    struct cc_tcp_lobby *lobby;
+    cc_address_t peer_address;
+    cc_greeter_t call;
+    bool has_greeted;
+    unsigned calls;
+    uint64_t call_deadline;
+} cc_tcp_endpoint_t;
+
+static inline bool cc_tcp_has_ended(const cc_tcp_endpoint_t *endpoint)
+{
+    return endpoint->failure.status != CCOMM_OK;
+}
+
+/* endpoint.c: an endpoint's life. */
+
+ccomm_status_t cc_tcp_endpoint_open(cc_link_t *base, const cc_endpoint_params_t *params,
+                                    cc_writer_t *offer, cc_endpoint_t **opened);
+ccomm_status_t cc_tcp_endpoint_connect(cc_endpoint_t *base, cc_reader_t *offer);
+ccomm_status_t cc_tcp_endpoint_test(cc_endpoint_t *base);
+void cc_tcp_endpoint_close(cc_endpoint_t *base);
+
+/* Takes over the socket, also when it fails. */
+ccomm_status_t cc_tcp_attach(cc_tcp_endpoint_t *endpoint, int in_fd, int out_fd);
+
+/* Gives it its queues and buffers, if it has none. */
+ccomm_status_t cc_tcp_equip(cc_tcp_endpoint_t *endpoint);
+
+/* Has each sweep serve it for a while. */
+void cc_tcp_heat(cc_tcp_endpoint_t *endpoint);
+void cc_tcp_set_blocked(cc_tcp_endpoint_t *endpoint, bool blocked);
+
+/* Closes the socket. What has not completed fails with `status` and this thread's error text. */
+void cc_tcp_end(cc_tcp_endpoint_t *endpoint, ccomm_status_t status);
+void cc_tcp_end_garbled(cc_tcp_endpoint_t *endpoint, const char *what);
+
+/* lobby.c: a listener, which exists only while some endpoint awaits its peer's call. */
+
+ccomm_status_t cc_tcp_lobby_join(cc_tcp_endpoint_t *endpoint, const cc_address_t *address,
+                                 uint16_t *port);
+void cc_tcp_lobby_leave(cc_tcp_endpoint_t *endpoint);
+void cc_tcp_lobbies_serve(cc_tcp_link_t *link);
+
+/* outbox.c: frames on their way to the socket. */
+
+/* A frame without payload. False if there is no room. */
+bool cc_tcp_queue_control(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame);
+
+/* Whether `sender` may queue now. One that then gets no room at all goes first in line. */
+bool cc_tcp_turn_begin(cc_tcp_endpoint_t *endpoint, const void *sender);
+void cc_tcp_turn_end(cc_tcp_endpoint_t *endpoint, const void *sender, bool found_no_room);
+
+/*
+ * Queues a frame for as many of `bytes` as fit, and returns how many: all, or whole words. `source`
+ * is null for a frame without payload.
+ */
+uint32_t cc_tcp_queue(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *source,
+                      uint64_t offset, uint64_t bytes);
+
+bool cc_tcp_send(cc_tcp_endpoint_t *endpoint);
+bool cc_tcp_outbox_reads(const cc_tcp_outbox_t *out, const cc_region_t *region);
+void cc_tcp_outbox_discard(cc_tcp_endpoint_t *endpoint);
+
+/* inbox.c: frames from the socket. */
+
+bool cc_tcp_receive(cc_tcp_endpoint_t *endpoint);
+
+/* The region that a request may use. Otherwise null, and its lane is refused. */
+cc_region_t *cc_tcp_authorize(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *request);
+void cc_tcp_inbox_forget(cc_tcp_endpoint_t *endpoint, const cc_region_t *region);
+
+/* questions.c: gets and flushes, at both ends. */
+
+/* Returns how many bytes it asked for. */
+uint32_t cc_tcp_ask(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *target,
+                    uint64_t offset, uint64_t bytes);
+bool cc_tcp_may_ask(const cc_tcp_endpoint_t *endpoint);
+void cc_tcp_hear_question(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame);
+void cc_tcp_hear_farewell(cc_tcp_endpoint_t *endpoint, uint64_t landed);
+
+/* These two enclose an answer's payload. The first says where it goes. */
+void cc_tcp_answer_begins(cc_tcp_endpoint_t *endpoint);
+void cc_tcp_answer_ends(cc_tcp_endpoint_t *endpoint);
+
+/* Queues the refusals, answers and flush that are due. */
+bool cc_tcp_reply(cc_tcp_endpoint_t *endpoint);
+
+/* Advances `completed`. Returns false while answers are on their way into the GPU. */
+bool cc_tcp_settle(cc_tcp_endpoint_t *endpoint);
+
+/* Drops what is yet to come for that lane or that region. Either may be null. */
+void cc_tcp_abandon_gets(cc_tcp_endpoint_t *endpoint, const cc_tcp_lane_t *lane,
+                         const cc_region_t *region);
+
+/* lane.c */
+
+ccomm_status_t cc_tcp_lane_open(cc_endpoint_t *base, const cc_lane_params_t *params,
+                                cc_writer_t *offer, cc_lane_t **opened);
+bool cc_tcp_lane_close(cc_lane_t *base);
+ccomm_status_t cc_tcp_post(cc_lane_t *base, const cc_transfer_t *transfers, size_t count,
+                           cc_accepted_t *accepted);
+ccomm_status_t cc_tcp_poll(cc_lane_t *base);
+
+/* Null if it was closed. */
+cc_tcp_lane_t *cc_tcp_find_lane(cc_tcp_endpoint_t *endpoint, uint32_t id);
+
+#endif

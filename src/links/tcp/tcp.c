@@ -1,0 +1,247 @@
+/*
+ * The link's sweep. An endpoint with recent traffic is hot, and is served every time. The others
+ * cost one system call for all of them, now and then.
+ */
+#include "links/tcp/tcp.h"
+
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "links/tcp/state.h"
+
+#define HOT_FOR (50 * CC_MILLISECOND)
+#define COLD_POLL_INTERVAL (100 * CC_MICROSECOND)
+/* While no endpoint is expected to carry anything. */
+#define SILENT_POLL_INTERVAL CC_MILLISECOND
+
+enum {
+    /* Up to this many sockets are read blindly, which saves a system call on arrival. */
+    MOST_READ_BLINDLY = 2,
+    EVENTS_PER_POLL = 64,
+    COLD_SWEEPS_PER_CLOCK_READ = 16,
+};
+
+static ccomm_status_t tcp_open(const cc_link_params_t *params, cc_link_t **opened)
+{
+    cc_tcp_link_t *link = calloc(1, sizeof *link);
+    if (!link)
+        return cc_fail_no_memory("the tcp link");
+    link->base = (cc_link_t){&cc_tcp_link, epoll_create1(EPOLL_CLOEXEC)};
+    if (link->base.wake_fd < 0) {
+        ccomm_status_t status = cc_fail_errno("cannot create the tcp link's epoll");
+        free(link);
+        return status;
+    }
+    link->params = *params;
+    cc_list_init(&link->endpoints);
+    cc_list_init(&link->hot);
+    cc_list_init(&link->lobbies);
+    cc_pool_init(&link->small_chunks, CC_TCP_SMALL_CHUNK);
+    cc_pool_init(&link->large_chunks, CC_TCP_MAX_PAYLOAD);
+    *opened = &link->base;
+    return CCOMM_OK;
+}
+
+static void tcp_close(cc_link_t *base)
+{
+    cc_tcp_link_t *link = (cc_tcp_link_t *)base;
+    /* Each chunk's last copy was awaited when it came back to its pool. */
+    bool in_use = !cc_copier_peek(&link->copier, link->copier.marked);
+    cc_pool_finish(&link->small_chunks, in_use);
+    cc_pool_finish(&link->large_chunks, in_use);
+    cc_copier_close(&link->copier, in_use);
+    close(base->wake_fd);
+    free(link);
+}
+
+static void note_event(cc_tcp_endpoint_t *endpoint, uint32_t events)
+{
+    if (endpoint->blocked && (events & ~(uint32_t)EPOLLIN))
+        cc_tcp_set_blocked(endpoint, false);
+    endpoint->readable |= events != EPOLLOUT;
+
+    /* Either a silent peer has left, or it could not map a region that seemed mappable. */
+    char first;
+    if (!endpoint->queues && recv(endpoint->in_fd, &first, 1, MSG_PEEK) <= 0) {
+        cc_tcp_end(endpoint, cc_fail(CCOMM_ERR_PEER_LOST, "rank %d has left", endpoint->peer));
+        return;
+    }
+    ccomm_status_t status = cc_tcp_equip(endpoint);
+    if (status == CCOMM_OK)
+        cc_tcp_heat(endpoint);
+    else
+        cc_tcp_end(endpoint, status);
+}
+
+static bool is_silent(const cc_tcp_link_t *link)
+{
+    return link->equipped == 0 && cc_list_empty(&link->lobbies);
+}
+
+static void poll_sockets(cc_tcp_link_t *link)
+{
+    link->next_poll = link->now + (is_silent(link) ? SILENT_POLL_INTERVAL : COLD_POLL_INTERVAL);
+
+    struct epoll_event events[EVENTS_PER_POLL];
+    int count = epoll_wait(link->base.wake_fd, events, EVENTS_PER_POLL, 0);
+    bool has_callers = false;
+    for (int i = 0; i < count; i++) {
+        cc_tcp_watched_t *watched = events[i].data.ptr;
+        if (*watched == CC_TCP_WATCHED_LOBBY)
+            has_callers = true;
+        else
+            note_event(CC_CONTAINER(watched, cc_tcp_endpoint_t, watched), events[i].events);
+    }
+    if (has_callers)
+        cc_tcp_lobbies_serve(link);
+}
+
+static bool waits_for_device(cc_tcp_endpoint_t *endpoint)
+{
+    const cc_tcp_queues_t *queues = endpoint->queues;
+    cc_copier_t *copier = &endpoint->link->copier;
+    return !cc_copier_peek(copier, queues->in.ticket) ||
+           !cc_copier_peek(copier, queues->in.chunk->ticket) ||
+           queues->questions.landed != queues->questions.answered ||
+           (queues->out.filling && !cc_copier_peek(copier, queues->out.filling->ticket));
+}
+
+static bool serve(cc_tcp_endpoint_t *endpoint)
+{
+    const cc_failure_t *failure = &endpoint->link->copier.failure;
+    cc_tcp_settle(endpoint);
+    if (failure->status != CCOMM_OK && !cc_tcp_has_ended(endpoint) && waits_for_device(endpoint))
+        cc_tcp_end(endpoint, cc_failure_raise(failure));
+    bool worked = !cc_tcp_has_ended(endpoint) && cc_tcp_reply(endpoint);
+    worked |= cc_tcp_send(endpoint);
+    worked |= !cc_tcp_has_ended(endpoint) && cc_tcp_receive(endpoint);
+    return worked;
+}
+
+/* Whatever it does next, an event on its socket will come first. */
+static bool can_cool(const cc_tcp_endpoint_t *endpoint)
+{
+    const cc_tcp_queues_t *queues = endpoint->queues;
+    bool has_output =
+        queues->out.head != queues->out.tail || queues->questions.served != queues->questions.heard;
+    return endpoint->link->now - endpoint->last_traffic > HOT_FOR && !queues->in.waits_for_device &&
+           queues->questions.landed == queues->questions.answered &&
+           (!has_output || endpoint->blocked);
+}
+
+static bool serve_hot(cc_tcp_link_t *link)
+{
+    bool worked = false;
+    bool any_blocked = false;
+    unsigned count = 0;
+    CC_LIST_EACH (node, &link->hot) {
+        cc_tcp_endpoint_t *endpoint = CC_CONTAINER(node, cc_tcp_endpoint_t, hot_node);
+        endpoint->readable |= !link->crowded;
+        if (serve(endpoint)) {
+            endpoint->last_traffic = link->now;
+            worked = true;
+        } else if (cc_tcp_has_ended(endpoint) || can_cool(endpoint)) {
+            cc_list_remove(node);
+            continue;
+        }
+        any_blocked |= endpoint->blocked;
+        count++;
+    }
+    link->crowded = any_blocked || count > MOST_READ_BLINDLY;
+    return worked;
+}
+
+static bool tcp_progress(cc_link_t *base, bool drowsy)
+{
+    cc_tcp_link_t *link = (cc_tcp_link_t *)base;
+    if (cc_list_empty(&link->hot) && !drowsy && ++link->sweeps % COLD_SWEEPS_PER_CLOCK_READ != 0)
+        return false;
+    link->now = cc_now();
+    if ((drowsy && !is_silent(link)) || link->crowded || link->now >= link->next_poll)
+        poll_sockets(link);
+    /* Nothing would end a sleep when the device gets there. Asked first, so that none is missed. */
+    bool stays_awake = cc_copier_busy(&link->copier, link->now);
+    uint64_t marked = link->copier.marked;
+    bool worked = serve_hot(link);
+    return worked || stays_awake || link->copier.marked != marked;
+}
+
+static ccomm_status_t tcp_admit(cc_link_t *link, cc_region_t *region)
+{
+    (void)link;
+    (void)region;
+    return CCOMM_OK;
+}
+
+/* Equips a standby now, because creating a stream can block once a kernel is waiting. */
+static ccomm_status_t foresee_traffic(cc_tcp_endpoint_t *endpoint)
+{
+    endpoint->needed = true;
+    return cc_list_empty(&endpoint->lanes) ? CCOMM_OK : cc_tcp_equip(endpoint);
+}
+
+static ccomm_status_t tcp_expose(cc_endpoint_t *base, cc_region_t *region, cc_writer_t *writer)
+{
+    (void)writer;
+    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
+    ccomm_status_t status = region->unmappable ? foresee_traffic(endpoint) : CCOMM_OK;
+    if (status == CCOMM_OK && !cc_keyset_add(&endpoint->exposed, region->key))
+        return cc_fail_no_memory("a shared region");
+    return status;
+}
+
+static ccomm_status_t tcp_adopt(cc_endpoint_t *endpoint, cc_region_t *region, cc_reader_t *reader)
+{
+    (void)reader;
+    return region->address ? CCOMM_OK : foresee_traffic((cc_tcp_endpoint_t *)endpoint);
+}
+
+static bool endpoint_forget(cc_tcp_endpoint_t *endpoint, const cc_region_t *region, bool force)
+{
+    cc_keyset_remove(&endpoint->exposed, region->key);
+    if (!endpoint->queues)
+        return true;
+    cc_tcp_abandon_gets(endpoint, NULL, region);
+    cc_tcp_inbox_forget(endpoint, region);
+    if (!cc_tcp_outbox_reads(&endpoint->queues->out, region))
+        return true;
+    /* A frame that has been promised cannot be taken out of the stream. */
+    if (force)
+        cc_tcp_end(endpoint, cc_fail(CCOMM_ERR_LINK,
+                                     "a region was closed while rank %d was not taking its bytes, "
+                                     "which ended the tcp connection: flush before you close",
+                                     endpoint->peer));
+    return force;
+}
+
+static bool tcp_forget(cc_link_t *base, cc_region_t *region, bool force)
+{
+    cc_tcp_link_t *link = (cc_tcp_link_t *)base;
+    if (region->imported || !(region->carried_by & cc_link_bit(CCOMM_LINK_TCP)))
+        return true;
+    bool forgot = true;
+    CC_LIST_EACH (node, &link->endpoints)
+        forgot &= endpoint_forget(CC_CONTAINER(node, cc_tcp_endpoint_t, node), region, force);
+    return cc_copier_await(&link->copier, cc_copier_ticket_of(region)) && forgot;
+}
+
+const cc_link_ops_t cc_tcp_link = {
+    .id = CCOMM_LINK_TCP,
+    .open = tcp_open,
+    .close = tcp_close,
+    .progress = tcp_progress,
+    .admit = tcp_admit,
+    .forget = tcp_forget,
+    .endpoint_open = cc_tcp_endpoint_open,
+    .endpoint_connect = cc_tcp_endpoint_connect,
+    .endpoint_test = cc_tcp_endpoint_test,
+    .endpoint_close = cc_tcp_endpoint_close,
+    .expose = tcp_expose,
+    .adopt = tcp_adopt,
+    .lane_open = cc_tcp_lane_open,
+    .lane_close = cc_tcp_lane_close,
+    .post = cc_tcp_post,
+    .poll = cc_tcp_poll,
+};
