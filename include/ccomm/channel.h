@@ -1,4 +1,4 @@
-/* The host's objects behind channels, packet buffers and block barriers. */
+/* The host's objects behind channels, packet buffers, pipes and block barriers. */
 #ifndef CCOMM_CHANNEL_H
 #define CCOMM_CHANNEL_H
 
@@ -12,6 +12,9 @@ typedef struct ccomm_channel_set ccomm_channel_set_t;
 
 /** Room for packets in both directions between two ranks, with its flow control. */
 typedef struct ccomm_packet_buffer ccomm_packet_buffer_t;
+
+/** The streams of a pipe between two ranks, opened and closed together. */
+typedef struct ccomm_pipe_set ccomm_pipe_set_t;
 
 typedef struct ccomm_block_barrier ccomm_block_barrier_t;
 
@@ -30,7 +33,7 @@ typedef struct ccomm_channel_config {
      * each of the waiter's polls crosses PCIe.
      */
     ccomm_memory_kind_t signal_memory;
-    /** Where a packet buffer's packets lie. Between a GPU and a CPU it is always host memory. */
+    /** Where packets, or a pipe's rings, lie. Between a GPU and a CPU it is always host memory. */
     ccomm_memory_kind_t packet_memory;
     int own_queue; /**< Nonzero gives each port a stream or queue pair that no other port shares. */
 } ccomm_channel_config_t;
@@ -105,6 +108,18 @@ static inline ccomm_status_t ccomm_packet_buffer_handle(ccomm_packet_buffer_t *b
 
 /** Closes this end, on the terms of ccomm_channel_set_close(). */
 CCOMM_API ccomm_status_t ccomm_packet_buffer_close(ccomm_packet_buffer_t *buffer);
+
+CCOMM_API ccomm_status_t ccomm_pipe_set_handle_versioned(ccomm_pipe_set_t *set, int layout_version,
+                                                         ccomm_pipe_t *pipe);
+
+/** Gives a kernel's handle to the first stream. ccomm_pipe_at() reaches the others from it. */
+static inline ccomm_status_t ccomm_pipe_set_handle(ccomm_pipe_set_t *set, ccomm_pipe_t *pipe)
+{
+    return ccomm_pipe_set_handle_versioned(set, CCOMM_LAYOUT_VERSION, pipe);
+}
+
+/** Closes this end, on the terms of ccomm_channel_set_close(). */
+CCOMM_API ccomm_status_t ccomm_pipe_set_close(ccomm_pipe_set_t *set);
 
 /**
  * Creates a barrier for `count` blocks, or other teams, of this rank. No other rank takes part: the

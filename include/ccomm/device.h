@@ -18,6 +18,7 @@
 #include <ccomm/device/kinds.h>
 #include <ccomm/device/mesh.h>
 #include <ccomm/device/packets.h>
+#include <ccomm/device/pipe.h>
 #include <ccomm/device/ref.h>
 #include <ccomm/device/team.h>
 
@@ -26,5 +27,6 @@
 #include <ccomm/device/impl/channel.h>
 #include <ccomm/device/impl/mesh.h>
 #include <ccomm/device/impl/packet_copy.h>
+#include <ccomm/device/impl/pipe_copy.h>
 
 #endif

@@ -2,7 +2,7 @@
  * Set-up: sharing memory and opening channels, pairwise and in batches.
  *
  * Requests only post. Each is matched with one in the peer's batch of the same tag: the n-th import
- * with the n-th share, the n-th channel set with the n-th channel set, and packet buffers likewise.
+ * with the n-th share, the n-th channel set with the n-th channel set, and other kinds likewise.
  * The order among peers never matters, ranks that a batch does not name take no part, and a rank
  * may name itself. Outputs are written when the batch succeeds, so they must last until then.
  */
@@ -51,6 +51,15 @@ CCOMM_API ccomm_status_t ccomm_setup_port_channels(ccomm_setup_t *setup, int pee
 CCOMM_API ccomm_status_t ccomm_setup_packet_buffer(ccomm_setup_t *setup, int peer, size_t bytes,
                                                    const ccomm_channel_config_t *config,
                                                    ccomm_packet_buffer_t **buffer);
+
+/**
+ * Opens a pipe of `config->count` streams. Each takes `capacity` bytes in each direction without
+ * waiting for its receiver, rounded up to a power of two from 512. Messages may be longer. A stream
+ * needs a little over twice its capacity in memory, and twice that over a port.
+ */
+CCOMM_API ccomm_status_t ccomm_setup_pipe(ccomm_setup_t *setup, int peer, size_t capacity,
+                                          const ccomm_channel_config_t *config,
+                                          ccomm_pipe_set_t **set);
 
 /**
  * Runs the batch, blocks until it ends, and closes it whatever the result. Meanwhile it advances

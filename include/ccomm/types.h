@@ -118,6 +118,23 @@ typedef struct ccomm_peers {
     uint32_t reserved;
 } ccomm_peers_t;
 
+/** The largest capacity of a pipe's stream. */
+#define CCOMM_MAX_PIPE_BYTES ((size_t)1 << 26)
+
+/** One end of a pipe, from ccomm_pipe_set_handle(). */
+typedef struct ccomm_pipe {
+    ccomm_channel_t channel; /**< Its `peer`, `kind` and `count` of streams may be read. */
+    uint64_t *inbound;
+    uint64_t *outbound; /* The peer's inbound ring, or a port's staging ring. */
+    uint32_t capacity;  /**< What each stream takes without waiting for its receiver. */
+    uint32_t origin;    /* Where the counters started. */
+    uint32_t stream;
+    uint32_t local_key;
+    uint32_t remote_key;
+    uint32_t inbox_key;
+    uint64_t reserved;
+} ccomm_pipe_t;
+
 /** A barrier among blocks of one rank, from ccomm_block_barrier_handle(). */
 typedef struct ccomm_blocks {
     struct ccomm_channel_state *state;
@@ -129,6 +146,7 @@ CCOMM_STATIC_ASSERT(sizeof(ccomm_ref_t) == 32);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_channel_t) == 48);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_peers_t) == 48);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_packets_t) == 80);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_pipe_t) == 96);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_blocks_t) == 16);
 
 #endif

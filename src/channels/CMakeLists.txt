@@ -1,3 +1,3 @@
 ccomm_layer(channels block_barrier.c channel_set.c cpu_wait.c decode.c packet_buffer.c port.c
-            proxy.c set.c
+            pipe.c proxy.c set.c
             mesh.c mesh_request.c mesh_table.c)

@@ -117,7 +117,8 @@ static ccomm_status_t open_watch(cc_set_t *set, const cc_connection_t *connectio
     cc_identity_t identity = {.peer = (uint16_t)connection->peer};
     identity.medium = is_port(set) ? CC_MEDIUM_PORT : CC_MEDIUM_MEMORY;
     if (set->store_bytes)
-        identity.medium = CC_MEDIUM_PACKETS;
+        identity.medium =
+            set->arguments.type == &cc_pipe_set_type ? CC_MEDIUM_PIPE : CC_MEDIUM_PACKETS;
     if (is_port(set))
         identity.link = (uint8_t)cc_endpoint_link(connection->endpoints[0]);
     return cc_watch_open(set->comm, identity, (uint32_t)set->config.count, counter_start(set),
@@ -131,8 +132,8 @@ static ccomm_status_t offer_inboxes(cc_set_t *set, cc_connection_t *connection, 
         counts = calloc(1, inboxes_bytes(set));
         if (!counts)
             return cc_fail_no_memory("channels");
-        for (size_t i = 0; i < (size_t)set->config.count; i++)
-            counts[i * CCOMM_IMPL_INBOX_WORDS] = counter_start(set);
+        for (size_t i = 0; i < inboxes_bytes(set) / sizeof *counts; i++)
+            counts[i] = counter_start(set);
     }
     ccomm_status_t status =
         area_open(set, set->config.signal_memory, inboxes_bytes(set), counts, &set->inboxes);
@@ -271,6 +272,7 @@ const cc_set_type_t cc_channel_set_type = {CC_KIND_CHANNEL_SET, SET_OPS(CC_REQUE
                                            "channel set"};
 const cc_set_type_t cc_packet_buffer_type = {CC_KIND_PACKET_BUFFER, SET_OPS(CC_REQUEST_PACKETS),
                                              "packet buffer"};
+const cc_set_type_t cc_pipe_set_type = {CC_KIND_PIPE_SET, SET_OPS(CC_REQUEST_PIPE), "pipe"};
 
 static ccomm_status_t resolve_config(const cc_settings_t *settings,
                                      const ccomm_channel_config_t *given,

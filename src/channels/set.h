@@ -1,6 +1,6 @@
 /*
- * One end of a run of channels to a peer. A channel set is just that. A packet buffer is one with a
- * store: memory that the peer writes to, and that lives as long as the channels do.
+ * One end of a run of channels to a peer. A channel set is just that. A packet buffer or a pipe is
+ * one with a store: memory that the peer writes to, and that lives as long as the channels do.
  */
 #ifndef CC_CHANNELS_SET_H
 #define CC_CHANNELS_SET_H
@@ -27,6 +27,7 @@ typedef struct cc_set_type {
 
 extern const cc_set_type_t cc_channel_set_type;
 extern const cc_set_type_t cc_packet_buffer_type;
+extern const cc_set_type_t cc_pipe_set_type;
 
 typedef struct cc_set_arguments {
     const cc_set_type_t *type;

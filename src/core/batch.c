@@ -36,6 +36,7 @@ static const struct {
     [CC_REQUEST_CHANNELS] = {CC_REQUEST_CHANNELS, "opens", "channel sets"},
     [CC_REQUEST_PACKETS] = {CC_REQUEST_PACKETS, "opens", "packet buffers"},
     [CC_REQUEST_MESH] = {CC_REQUEST_MESH, "opens", "meshes"},
+    [CC_REQUEST_PIPE] = {CC_REQUEST_PIPE, "opens", "pipes"},
 };
 
 typedef struct name {

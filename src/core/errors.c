@@ -16,9 +16,8 @@ typedef struct phrase {
 cc_identity_text_t cc_identity_text(cc_identity_t identity)
 {
     static const char *const names[] = {
-        [CC_MEDIUM_MEMORY] = "memory channel",
-        [CC_MEDIUM_PORT] = "port channel",
-        [CC_MEDIUM_PACKETS] = "packet channel",
+        [CC_MEDIUM_MEMORY] = "memory channel",  [CC_MEDIUM_PORT] = "port channel",
+        [CC_MEDIUM_PACKETS] = "packet channel", [CC_MEDIUM_PIPE] = "pipe stream",
         [CC_MEDIUM_BARRIER] = "block barrier",
     };
     /* A stray store of a kernel's could have put anything here. */
@@ -44,6 +43,12 @@ static phrase_t awaited(const ccomm_impl_fault_t *fault, int peer)
     case CCOMM_IMPL_AWAIT_CREDIT:
         PHRASE(phrase, "credit for packet round %" PRIu64 " from rank %d", fault->expected, peer);
         break;
+    case CCOMM_IMPL_AWAIT_TILE:
+        PHRASE(phrase, "the message at tile %" PRIu64 " from rank %d", fault->expected, peer);
+        break;
+    case CCOMM_IMPL_AWAIT_TILE_CREDIT:
+        PHRASE(phrase, "credit for tile %" PRIu64 " from rank %d", fault->expected, peer);
+        break;
     case CCOMM_IMPL_AWAIT_BLOCKS:
         PHRASE(phrase, "arrival %" PRIu64 " of its blocks", fault->expected);
         break;
@@ -67,6 +72,9 @@ static const char *remedy_for_timeout(uint64_t cause)
         return "launch as many blocks as the barrier counts, and no more than fit the GPU at once";
     case CCOMM_IMPL_AWAIT_PACKET:
         return "check that the peer sends as many rounds and bytes, or raise CCOMM_TIMEOUT";
+    case CCOMM_IMPL_AWAIT_TILE_CREDIT:
+        return "check that the peer receives, and use ccomm_pipe_sendrecv() if both ends send more "
+               "than the capacity, or raise CCOMM_TIMEOUT";
     case CCOMM_IMPL_AWAIT_ROOM:
     case CCOMM_IMPL_AWAIT_FLUSH:
         return "check that the peer still runs and that every batch ends, or raise CCOMM_TIMEOUT";
@@ -151,7 +159,9 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
                fault->expected, fault->seen);
         break;
     case CCOMM_IMPL_SLICE_INDEX:
-        PHRASE(phrase, "there is no slice %" PRIu64 ": the team or the packet buffer has %" PRIu64,
+        PHRASE(phrase,
+               "there is no slice %" PRIu64
+               ": the team, the packet buffer or the pipe has %" PRIu64,
                fault->expected, fault->seen);
         break;
     case CCOMM_IMPL_PACKET_BYTES:
@@ -162,6 +172,24 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
         break;
     case CCOMM_IMPL_PACKET_INDEX:
         PHRASE(phrase, "packet index %" PRIu64 " is out of range: the round's slice has %" PRIu64,
+               fault->expected, fault->seen);
+        break;
+    case CCOMM_IMPL_PIPE_LENGTH:
+        PHRASE(phrase,
+               "it receives %" PRIu64 " bytes, but rank %d sent %" PRIu64
+               ": give both ends the same length and number of slices",
+               fault->expected, peer, fault->seen);
+        break;
+    case CCOMM_IMPL_PIPE_BYTES:
+        PHRASE(phrase,
+               "a message of %" PRIu64 " bytes is out of range: this call takes %" PRIu64
+               ", so split it or open a larger pipe",
+               fault->expected, fault->seen);
+        break;
+    case CCOMM_IMPL_PIPE_STEPS:
+        PHRASE(phrase,
+               "a message of %" PRIu64 " bytes ended without its step at byte %" PRIu64
+               ": take every step in order, with a depth of 1, 2, 4 or 8",
                fault->expected, fault->seen);
         break;
     case CCOMM_IMPL_COMPARISON:

@@ -36,6 +36,7 @@ static const char *const kind_names[CC_KIND_COUNT] = {
     [CC_KIND_SETUP] = "set-up batch",
     [CC_KIND_CHANNEL_SET] = "channel set",
     [CC_KIND_PACKET_BUFFER] = "packet buffer",
+    [CC_KIND_PIPE_SET] = "pipe set",
     [CC_KIND_BLOCK_BARRIER] = "block barrier",
     [CC_KIND_MESH] = "mesh",
 };

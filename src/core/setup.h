@@ -11,6 +11,7 @@ typedef enum cc_request_class {
     CC_REQUEST_CHANNELS,
     CC_REQUEST_PACKETS,
     CC_REQUEST_MESH,
+    CC_REQUEST_PIPE,
     CC_REQUEST_CLASSES,
 } cc_request_class_t;
 

@@ -12,6 +12,7 @@ typedef enum cc_medium {
     CC_MEDIUM_MEMORY,
     CC_MEDIUM_PORT,
     CC_MEDIUM_PACKETS,
+    CC_MEDIUM_PIPE,
     CC_MEDIUM_BARRIER,
 } cc_medium_t;
 

@@ -9,6 +9,7 @@
  *   take, arrive, claim         read-modify-writes among this rank's teams
  *   clock, idle                 nanoseconds, and what a long wait does between polls
  *   thread_index, thread_count, barrier, barrier_any
+ *   warp_ballot, warp_any       votes among the lanes of a whole warp
  */
 #ifndef CCOMM_DEVICE_IMPL_ARCH_H
 #define CCOMM_DEVICE_IMPL_ARCH_H
@@ -58,8 +59,10 @@ CCOMM_END_DECLS
 
 #ifdef __CUDA_ARCH__
 #include <ccomm/device/impl/arch_cuda.h>
+#include <ccomm/device/impl/arch_cuda_votes.h>
 #else
 #include <ccomm/device/impl/arch_host.h>
+#include <ccomm/device/impl/arch_host_votes.h>
 #endif
 
 #endif

@@ -14,6 +14,8 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_AWAIT_BLOCKS = 6,
     CCOMM_IMPL_AWAIT_ROOM = 7,
     CCOMM_IMPL_AWAIT_FLUSH = 8,
+    CCOMM_IMPL_AWAIT_TILE = 16,
+    CCOMM_IMPL_AWAIT_TILE_CREDIT = 17,
     CCOMM_IMPL_REMOTE_RANGE = 32,
     CCOMM_IMPL_LOCAL_RANGE = 33,
     CCOMM_IMPL_WRONG_PEER = 34,
@@ -31,6 +33,9 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_RANK_INDEX = 56,
     CCOMM_IMPL_NODE_INDEX = 57,
     CCOMM_IMPL_LOCAL_RANK_INDEX = 58,
+    CCOMM_IMPL_PIPE_LENGTH = 64,
+    CCOMM_IMPL_PIPE_BYTES = 65,
+    CCOMM_IMPL_PIPE_STEPS = 66,
 };
 
 /* A communicator's first failure in a kernel. In pinned memory, and valid once `status` is set. */
@@ -136,6 +141,23 @@ enum ccomm_impl_operation {
 
 /* A round's flag is one more than these bits of its number, so zero is never a flag. */
 #define CCOMM_IMPL_ROUND_MASK 0x7fffffffu
+
+/*
+ * A pipe's tile is 32 vectors of two words, then a trailer of two. The top bit of every word is the
+ * ring's lap, which the first lap sets. Trailer word w holds:
+ *
+ *   bits 0-31    in bit v, the payload's bit that the lap displaced from word w of vector v
+ *   bits 32-62   31 bits of the message's length, from bit 31 * w on
+ *
+ * A gap follows, so that every tile starts a 32-byte sector.
+ */
+#define CCOMM_IMPL_TILE_VECTORS 32u
+#define CCOMM_IMPL_TRAILER_WORD 64u
+#define CCOMM_IMPL_TILE_PITCH_WORDS 68u
+#define CCOMM_IMPL_RING_CAPACITIES 2u
+
+/* The word of a stream's inbox that counts the tiles which the peer has given back. */
+#define CCOMM_IMPL_CREDIT_WORD 1u
 
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_fault_t) == 64);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_monitor_t) == 128);

@@ -1,0 +1,151 @@
+/* Sending plain bytes through a pipe and receiving them, part by part. */
+#ifndef CCOMM_DEVICE_IMPL_PIPE_COPY_H
+#define CCOMM_DEVICE_IMPL_PIPE_COPY_H
+
+#include <ccomm/device/impl/pipe.h>
+
+/* Vectors that a thread keeps in flight. */
+#define CCOMM_IMPL_SEND_DEPTH 4u
+#define CCOMM_IMPL_RECEIVE_DEPTH 2u
+
+/* A trailer has 62 bits for the length. */
+#define CCOMM_IMPL_MAX_MESSAGE_BYTES (~(uint64_t)0 >> 2)
+
+/* A message, and what remains of it in the caller's memory. */
+typedef struct ccomm_impl_transfer {
+    ccomm_pipe_message_t message;
+    char *data;
+    uint64_t left;
+    bool sends;
+} ccomm_impl_transfer_t;
+
+CCOMM_INLINE ccomm_impl_transfer_t ccomm_impl_open_transfer(ccomm_team_t team, ccomm_pipe_t pipe,
+                                                            const void *data, uint64_t bytes,
+                                                            bool sends)
+{
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    ccomm_impl_transfer_t transfer = {ccomm_impl_open_message(team, pipe, bytes,
+                                                              CCOMM_IMPL_MAX_MESSAGE_BYTES,
+                                                              (data != 0) | (bytes == 0)),
+                                      (char *)data, range.bytes, sends};
+    if (transfer.message.status == CCOMM_OK && range.offset != 0)
+        transfer.data += range.offset;
+    return transfer;
+}
+
+CCOMM_INLINE bool ccomm_impl_transfer_step(ccomm_impl_transfer_t *transfer, ccomm_pipe_step_t step,
+                                           uint32_t whole)
+{
+    ccomm_vector_t vectors[CCOMM_PIPE_MAX_DEPTH];
+    if (transfer->sends) {
+        ccomm_impl_load_step(step, transfer->data, whole, vectors);
+        ccomm_impl_write_step(&transfer->message, step, vectors);
+        return true;
+    }
+    if (!ccomm_impl_read_step(&transfer->message, step, vectors))
+        return false;
+    ccomm_impl_store_step(step, transfer->data, whole, vectors);
+    return true;
+}
+
+CCOMM_INLINE void ccomm_impl_transfer_steps(ccomm_impl_transfer_t *transfer, ccomm_pipe_step_t step,
+                                            uint32_t whole)
+{
+    CCOMM_IMPL_NO_UNROLL
+    while (ccomm_pipe_more(step) && ccomm_impl_transfer_step(transfer, step, whole))
+        step = ccomm_pipe_next_step(step);
+}
+
+/* Whole vectors by whole warps have code of their own, and a single step needs no loop. */
+CCOMM_INLINE void ccomm_impl_transfer_vectors(ccomm_team_t team, ccomm_impl_transfer_t *transfer,
+                                              uint32_t bytes)
+{
+    uint32_t depth = transfer->sends ? CCOMM_IMPL_SEND_DEPTH : CCOMM_IMPL_RECEIVE_DEPTH;
+    uint32_t whole = ccomm_impl_whole_bytes(transfer->data, bytes);
+    bool by_warps = ccomm_impl_has_warps(team);
+    ccomm_pipe_step_t only = ccomm_impl_first_step(team, 0, bytes, 1, true);
+    if (CCOMM_IMPL_LIKELY(by_warps & (whole == bytes) & (only.vectors <= team.size))) {
+        only.first = team.rank;
+        if (ccomm_pipe_more(only))
+            ccomm_impl_transfer_step(transfer, only, bytes);
+    } else if (by_warps & (whole == bytes)) {
+        ccomm_impl_transfer_steps(transfer, ccomm_impl_first_step(team, 0, bytes, depth, true),
+                                  bytes);
+    } else {
+        ccomm_impl_transfer_steps(transfer, ccomm_impl_first_step(team, 0, bytes, 1, by_warps),
+                                  whole);
+    }
+}
+
+/* Moves the next part, and says whether to go on with another. */
+CCOMM_INLINE bool ccomm_impl_transfer_part(ccomm_team_t team, ccomm_impl_transfer_t *transfer)
+{
+    ccomm_pipe_message_t *message = &transfer->message;
+    bool last = transfer->left <= message->pipe.capacity;
+    uint32_t bytes = last ? (uint32_t)transfer->left : message->pipe.capacity;
+    if (transfer->sends)
+        ccomm_impl_begin_sending(team, message, bytes);
+    else
+        ccomm_impl_begin_receiving(team, message, bytes);
+    ccomm_impl_transfer_vectors(team, transfer, bytes);
+    message->status = transfer->sends ? ccomm_impl_end_sending(team, message)
+                                      : ccomm_team_agree(team, message->status);
+    if (CCOMM_IMPL_LIKELY(last | (message->status != CCOMM_OK)))
+        return false;
+    transfer->data += bytes;
+    transfer->left -= bytes;
+    return true;
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_run_transfer(ccomm_team_t team, ccomm_pipe_t pipe,
+                                                    const void *data, uint64_t bytes, bool sends)
+{
+    ccomm_impl_transfer_t transfer = ccomm_impl_open_transfer(team, pipe, data, bytes, sends);
+    bool more = transfer.message.status == CCOMM_OK;
+    CCOMM_IMPL_NO_UNROLL
+    while (more)
+        more = ccomm_impl_transfer_part(team, &transfer);
+    return transfer.message.status;
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_pipe_send(ccomm_team_t team, ccomm_pipe_t pipe, const void *data,
+                                            uint64_t bytes)
+{
+    return ccomm_impl_run_transfer(team, pipe, data, bytes, true);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_pipe_receive(ccomm_team_t team, ccomm_pipe_t pipe, void *data,
+                                               uint64_t bytes)
+{
+    return ccomm_impl_run_transfer(team, pipe, data, bytes, false);
+}
+
+/* Part n is sent before part n is awaited, and its sender needs only part n - 1 to be received. */
+CCOMM_INLINE ccomm_status_t ccomm_pipe_sendrecv(ccomm_team_t team, ccomm_pipe_t to,
+                                                const void *send_data, uint64_t send_bytes,
+                                                ccomm_pipe_t from, void *receive_data,
+                                                uint64_t receive_bytes)
+{
+    ccomm_impl_transfer_t out = ccomm_impl_open_transfer(team, to, send_data, send_bytes, true);
+    ccomm_impl_transfer_t in =
+        ccomm_impl_open_transfer(team, from, receive_data, receive_bytes, false);
+    bool sending = true;
+    bool receiving = true;
+    CCOMM_IMPL_NO_UNROLL
+    while ((sending | receiving) & (out.message.status == CCOMM_OK) &
+           (in.message.status == CCOMM_OK)) {
+        if (sending)
+            sending = ccomm_impl_transfer_part(team, &out);
+        if (receiving & (out.message.status == CCOMM_OK))
+            receiving = ccomm_impl_transfer_part(team, &in);
+    }
+    ccomm_status_t status = out.message.status != CCOMM_OK ? out.message.status : in.message.status;
+    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK)) {
+        /* The other direction may be left in the middle of its message. */
+        ccomm_impl_fail(out.message.pipe.channel.state, status, CCOMM_IMPL_PIPE_STEPS, 0, 0);
+        ccomm_impl_fail(in.message.pipe.channel.state, status, CCOMM_IMPL_PIPE_STEPS, 0, 0);
+    }
+    return status;
+}
+
+#endif

@@ -1,0 +1,183 @@
+/*
+ * Which member handles which vectors of a pipe's message, and moving them from and to memory.
+ *
+ * The writer of a tile must gather a bit from each of its words. Whole warps do that by a vote, so
+ * each lane takes one vector of a tile. In a smaller team, and on the CPU, a member takes them all.
+ */
+#ifndef CCOMM_DEVICE_IMPL_PIPE_STEPS_H
+#define CCOMM_DEVICE_IMPL_PIPE_STEPS_H
+
+#include <ccomm/device/impl/copy.h>
+#include <ccomm/device/pipe.h>
+
+CCOMM_STATIC_ASSERT(CCOMM_PIPE_TILE_BYTES == CCOMM_IMPL_TILE_VECTORS * sizeof(ccomm_vector_t));
+
+/* The first vector of a member that has none. */
+#define CCOMM_IMPL_NO_VECTOR 0x80000000u
+
+CCOMM_INLINE bool ccomm_impl_has_warps(ccomm_team_t team)
+{
+    return CCOMM_IMPL_WARP_SIZE == CCOMM_IMPL_TILE_VECTORS && team.size >= CCOMM_IMPL_WARP_SIZE;
+}
+
+/* With the padding of the last tile. An empty message has a tile too, to carry its length. */
+CCOMM_INLINE uint32_t ccomm_impl_count_vectors(uint32_t bytes)
+{
+    return ((bytes - (bytes != 0)) / CCOMM_PIPE_TILE_BYTES + 1) * CCOMM_IMPL_TILE_VECTORS;
+}
+
+CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_first_step(ccomm_team_t team, uint64_t offset,
+                                                     uint32_t bytes, uint32_t depth, bool by_warps)
+{
+    uint32_t members = by_warps ? team.size - team.size % CCOMM_IMPL_TILE_VECTORS : team.size;
+    uint32_t first = by_warps ? team.rank : team.rank * CCOMM_IMPL_TILE_VECTORS;
+    ccomm_pipe_step_t step = {offset,
+                              bytes,
+                              ccomm_impl_count_vectors(bytes),
+                              team.rank < members ? first : CCOMM_IMPL_NO_VECTOR,
+                              members,
+                              depth,
+                              by_warps};
+    return step;
+}
+
+CCOMM_INLINE ccomm_pipe_step_t ccomm_pipe_first_step(ccomm_team_t team, uint64_t bytes,
+                                                     uint32_t depth)
+{
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    ccomm_pipe_step_t step = ccomm_impl_first_step(team, range.offset, (uint32_t)range.bytes, depth,
+                                                   ccomm_impl_has_warps(team));
+    if (range.bytes > CCOMM_MAX_PIPE_BYTES || depth == 0 || CCOMM_PIPE_MAX_DEPTH % depth != 0)
+        step.vectors = 0;
+    return step;
+}
+
+CCOMM_INLINE bool ccomm_pipe_more(ccomm_pipe_step_t step)
+{
+    return step.first < step.vectors;
+}
+
+CCOMM_INLINE ccomm_pipe_step_t ccomm_pipe_next_step(ccomm_pipe_step_t step)
+{
+    step.first += step.by_warps ? step.depth * step.members : step.depth;
+    if (!step.by_warps && step.first % CCOMM_IMPL_TILE_VECTORS == 0)
+        step.first += (step.members - 1) * CCOMM_IMPL_TILE_VECTORS;
+    return step;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_step_vector(ccomm_pipe_step_t step, uint32_t index)
+{
+    return step.first + (step.by_warps ? index * step.members : index);
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_step_start(ccomm_pipe_step_t step, uint32_t index)
+{
+    return ccomm_impl_step_vector(step, index) * CCOMM_IMPL_VECTOR_BYTES;
+}
+
+CCOMM_INLINE ccomm_range_t ccomm_pipe_step_range(ccomm_pipe_step_t step, uint32_t index)
+{
+    uint32_t start = ccomm_impl_step_start(step, index);
+    uint32_t left = start < step.bytes ? step.bytes - start : 0;
+    ccomm_range_t range = {step.offset + (step.bytes - left),
+                           left < CCOMM_IMPL_VECTOR_BYTES ? left : CCOMM_IMPL_VECTOR_BYTES};
+    return range;
+}
+
+/* These two move a vector that is misaligned, or has fewer than 16 bytes `left`. */
+
+CCOMM_INLINE ccomm_vector_t ccomm_impl_gather_vector(const unsigned char *data, uint32_t left)
+{
+    ccomm_vector_t vector = {{0, 0, 0, 0}};
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < CCOMM_IMPL_VECTOR_BYTES; i++)
+        if (i < left)
+            vector.words[i / 4] |= (uint32_t)data[i] << (i % 4 * 8);
+    return vector;
+}
+
+CCOMM_INLINE void ccomm_impl_scatter_vector(unsigned char *data, uint32_t left,
+                                            ccomm_vector_t vector)
+{
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < CCOMM_IMPL_VECTOR_BYTES; i++)
+        if (i < left)
+            data[i] = (unsigned char)(vector.words[i / 4] >> (i % 4 * 8));
+}
+
+/* How many of the bytes can move as whole vectors. A CPU's need no alignment. */
+CCOMM_INLINE uint32_t ccomm_impl_whole_bytes(const void *data, uint32_t bytes)
+{
+    bool aligned = CCOMM_IMPL_ON_CPU || (uintptr_t)data % CCOMM_IMPL_VECTOR_BYTES == 0;
+    return aligned ? bytes - bytes % CCOMM_IMPL_VECTOR_BYTES : 0;
+}
+
+CCOMM_INLINE void ccomm_impl_move_vector(void *to, const void *from)
+{
+    if (CCOMM_IMPL_ON_CPU)
+        ccomm_impl_copy_alone(to, from, sizeof(ccomm_vector_t));
+    else
+        *(ccomm_vector_t *)to = *(const ccomm_vector_t *)from;
+}
+
+CCOMM_INLINE void ccomm_impl_load_step(ccomm_pipe_step_t step, const void *data, uint32_t whole,
+                                       ccomm_vector_t *vectors)
+{
+    const unsigned char *from = (const unsigned char *)data;
+    const ccomm_vector_t zeros = {{0, 0, 0, 0}};
+    ccomm_impl_forget_types();
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < step.depth; i++) {
+        uint32_t start = ccomm_impl_step_start(step, i);
+        vectors[i] = zeros;
+        if (start < whole)
+            ccomm_impl_move_vector(&vectors[i], from + step.offset + start);
+    }
+    if (CCOMM_IMPL_UNLIKELY(whole != step.bytes)) {
+        CCOMM_IMPL_UNROLL
+        for (uint32_t i = 0; i < step.depth; i++) {
+            uint32_t start = ccomm_impl_step_start(step, i);
+            if (start >= whole && start < step.bytes)
+                vectors[i] =
+                    ccomm_impl_gather_vector(from + step.offset + start, step.bytes - start);
+        }
+    }
+    ccomm_impl_forget_types();
+}
+
+CCOMM_INLINE void ccomm_impl_store_step(ccomm_pipe_step_t step, void *data, uint32_t whole,
+                                        const ccomm_vector_t *vectors)
+{
+    unsigned char *to = (unsigned char *)data;
+    ccomm_impl_forget_types();
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < step.depth; i++) {
+        uint32_t start = ccomm_impl_step_start(step, i);
+        if (start < whole)
+            ccomm_impl_move_vector(to + step.offset + start, &vectors[i]);
+    }
+    if (CCOMM_IMPL_UNLIKELY(whole != step.bytes)) {
+        CCOMM_IMPL_UNROLL
+        for (uint32_t i = 0; i < step.depth; i++) {
+            uint32_t start = ccomm_impl_step_start(step, i);
+            if (start >= whole && start < step.bytes)
+                ccomm_impl_scatter_vector(to + step.offset + start, step.bytes - start, vectors[i]);
+        }
+    }
+    ccomm_impl_forget_types();
+}
+
+/* A slice's offset keeps the alignment of the data, so these two can leave it out. */
+
+CCOMM_INLINE void ccomm_pipe_load(ccomm_pipe_step_t step, const void *data, ccomm_vector_t *vectors)
+{
+    ccomm_impl_load_step(step, data, ccomm_impl_whole_bytes(data, step.bytes), vectors);
+}
+
+CCOMM_INLINE void ccomm_pipe_store(ccomm_pipe_step_t step, void *data,
+                                   const ccomm_vector_t *vectors)
+{
+    ccomm_impl_store_step(step, data, ccomm_impl_whole_bytes(data, step.bytes), vectors);
+}
+
+#endif

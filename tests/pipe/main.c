@@ -1,0 +1,7 @@
+#include "pipe/ends.h"
+
+int main(int argc, char **argv)
+{
+    static const rank_test_t *const lists[] = {stream_tests, failure_tests, NULL};
+    return ranks_main(argc, argv, lists);
+}
