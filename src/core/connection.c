@@ -22,6 +22,12 @@ enum step {
     CONNECTED,
 };
 
+/* Nothing is ever sent with the second, so polling it tells only whether anything could come. */
+enum {
+    STEP_TAG,
+    SILENT_TAG,
+};
+
 static cc_progress_t *progress_of(const cc_connection_t *connection)
 {
     return &connection->comm->context->progress;
@@ -214,7 +220,8 @@ static ccomm_status_t take_step(cc_connection_t *connection, bool *polling)
     cc_writer_t out = {0};
     ccomm_status_t status = CCOMM_OK;
     if (step != OFFER_PROBE && step != OFFER_LINKS && step != TEST_LINKS)
-        status = cc_bootstrap_poll(bootstrap, connection->peer, CC_SPACE_CONNECTION, 0, &received);
+        status = cc_bootstrap_poll(bootstrap, connection->peer, CC_SPACE_CONNECTION, STEP_TAG,
+                                   &received);
     if (status != CCOMM_OK)
         return status;
 
@@ -223,10 +230,15 @@ static ccomm_status_t take_step(cc_connection_t *connection, bool *polling)
         step_probe(connection, &in, &out);
     else
         status = step_links(connection, &in, &out);
+    /* A link that awaits the peer knows nothing of an abort here, or of the peer's death. */
+    if (status == CCOMM_PENDING)
+        status = cc_bootstrap_poll(bootstrap, connection->peer, CC_SPACE_CONNECTION, SILENT_TAG,
+                                   &received);
     cc_writer_free(&received);
     *polling |= status == CCOMM_PENDING;
     if (status == CCOMM_OK && (out.bytes > 0 || out.failed))
-        status = cc_bootstrap_post(bootstrap, connection->peer, CC_SPACE_CONNECTION, 0, &out);
+        status =
+            cc_bootstrap_post(bootstrap, connection->peer, CC_SPACE_CONNECTION, STEP_TAG, &out);
     if (status == CCOMM_OK)
         connection->step++;
     return status;
