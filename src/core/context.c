@@ -97,8 +97,10 @@ static void trim(cc_context_t *context)
 {
     if (cc_device_retired_bytes(context->device) == 0)
         return;
+    atomic_fetch_add(&context->trims, 1);
     atomic_store(&context->has_stray_copies, false);
     cc_device_trim(context->device);
+    atomic_fetch_sub(&context->trims, 1);
 }
 
 ccomm_status_t ccomm_context_trim(ccomm_context_t *handle)
@@ -131,7 +133,7 @@ void cc_context_release(cc_context_t *context, cc_buffer_t *buffer, bool in_use)
 {
     if (!buffer)
         return;
-    if (in_use || atomic_load(&context->has_stray_copies))
+    if (in_use || atomic_load(&context->has_stray_copies) || atomic_load(&context->trims) > 0)
         cc_buffer_retire(buffer);
     else
         cc_buffer_release(buffer);

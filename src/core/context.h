@@ -12,6 +12,7 @@ typedef struct cc_context {
     cc_progress_t progress;
     /* Set when a port closes with copies still queued, whose memory must then stay mapped. */
     atomic_bool has_stray_copies;
+    atomic_int trims; /* Those that are running, and may still be waiting for such copies. */
 
     pthread_mutex_t lock; /* Guards the rest. */
     bool closing;
