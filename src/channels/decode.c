@@ -96,11 +96,10 @@ ccomm_status_t cc_choose_route(const cc_connection_t *connection, const cc_trans
                                int *route)
 {
     ccomm_status_t status = CCOMM_ERR_UNSUPPORTED;
-    for (*route = 0; *route < connection->endpoint_count; ++*route) {
-        status = check_route(connection->endpoints[*route], transfer,
-                             *route == connection->endpoint_count - 1);
-        if (status == CCOMM_OK)
-            break;
+    for (int i = 0; i < CC_ROUTES && connection->endpoints[i] && status != CCOMM_OK; i++) {
+        status =
+            check_route(connection->endpoints[i], transfer, i == connection->endpoint_count - 1);
+        *route = i;
     }
     return status;
 }

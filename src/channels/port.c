@@ -167,7 +167,8 @@ static ccomm_status_t decode_front(cc_proxy_t *proxy, const cc_port_t *port,
         if (status != CCOMM_OK)
             return status;
         bytes_taken = 0;
-    } while (++front->requests < depth && front->transfers + 2 <= port->window &&
+        front->requests++;
+    } while (front->requests < depth && front->transfers + 2 <= port->window &&
              cc_ring_read(port->ring, depth, port->tail + front->requests, &request) &&
              (request.command & CCOMM_IMPL_OPERATION_MASK) != CCOMM_IMPL_FLUSH);
     return CCOMM_OK;

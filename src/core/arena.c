@@ -78,14 +78,14 @@ static bool place(cc_slab_t *slab, size_t bytes, cc_piece_t *piece)
     for (cc_list_t *after = &slab->pieces;; after = after->previous) {
         bool first = after->previous == &slab->pieces;
         cc_piece_t *before = first ? NULL : CC_CONTAINER(after->previous, cc_piece_t, node);
-        char *start = before ? before->address + before->bytes : slab->buffer->address;
+        char *start = first ? slab->buffer->address : before->address + before->bytes;
         if ((size_t)(end - start) >= bytes) {
             *piece = (cc_piece_t){.slab = slab, slab->buffer, start, bytes};
             cc_list_append(after, &piece->node);
             slab->free_bytes -= bytes;
             return true;
         }
-        if (!before)
+        if (first)
             return false;
         end = before->address;
     }

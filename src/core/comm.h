@@ -60,7 +60,7 @@ typedef struct cc_comm {
 } cc_comm_t;
 
 /* Like cc_handle_use(), for calls that need the ranks to have met. */
-ccomm_status_t cc_comm_use_in(const char *function, const void *handle, cc_comm_t **comm);
+ccomm_status_t cc_comm_use_in(const char *function, const void *handle, cc_comm_t **used);
 #define cc_comm_use(handle, comm) cc_comm_use_in(__func__, handle, comm)
 
 cc_card_t cc_comm_card(const cc_comm_t *comm, int rank);

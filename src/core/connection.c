@@ -273,16 +273,16 @@ static void log_choice(const cc_connection_t *connection)
 {
     const char *unmappable = connection->why_unmappable;
     const char *passed_over = connection->why_no_link;
+    const cc_endpoint_t *best = connection->endpoints[0];
     cc_log(&connection->comm->context->logger, CCOMM_LOG_INFO,
            "rank %d to rank %d: %s%s; ports use %s%s%s", connection->comm->rank, connection->peer,
            connection->mappable ? "memory can be mapped" : "memory cannot be mapped, since ",
-           unmappable ? unmappable : "",
-           connection->endpoint_count ? cc_link_names[cc_endpoint_link(connection->endpoints[0])]
-                                      : "no link",
+           unmappable ? unmappable : "", best ? cc_link_names[cc_endpoint_link(best)] : "no link",
            passed_over ? "; passed over " : "", passed_over ? passed_over : "");
 }
 
-ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling, cc_connection_t **got)
+ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling,
+                                 cc_connection_t **connected)
 {
     if (!comm->connections)
         comm->connections = calloc((size_t)comm->size, sizeof(cc_connection_t *));
@@ -304,7 +304,7 @@ ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling, cc_co
         if (connection->step == CONNECTED)
             log_choice(connection);
     }
-    *got = connection;
+    *connected = connection;
     return CCOMM_OK;
 }
 

@@ -37,7 +37,7 @@ typedef struct cc_connection {
  * something other than a message.
  */
 ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling,
-                                 cc_connection_t **connection);
+                                 cc_connection_t **connected);
 
 /* Each says why the pair cannot have that kind of channel, if it cannot. */
 ccomm_status_t cc_connection_check_mappable(const cc_connection_t *connection);
