@@ -4,7 +4,12 @@ ccomm_ranks_program(test_core main.c wire.c wire_kernel.cu test_arguments.c test
 target_link_libraries(test_core PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(test_core PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
 # The hang bound follows the patience, and must allow for 1000 rounds under a sanitizer.
-ccomm_ranks_tests(core test_core DEVICES cpu gpu ARGS --patience 60)
+set(arguments --patience 60)
+if(CCOMM_SANITIZE STREQUAL thread)
+    # Starting a thread is slow there, and the other builds look for leaks.
+    list(APPEND arguments --scale 20)
+endif()
+ccomm_ranks_tests(core test_core DEVICES cpu gpu ARGS ${arguments})
 ccomm_fake_cuda_test(core-fake-threads COMMAND test_core --fake-driver)
 ccomm_fake_cuda_test(core-fake-procs COMMAND test_core --fake-driver --procs)
 
