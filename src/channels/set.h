@@ -61,7 +61,7 @@ typedef struct cc_set {
 } cc_set_t;
 
 /* A cc_request_maker_t, for cc_set_arguments_t. The request is the start of a cc_set_t. */
-ccomm_status_t cc_set_make(cc_comm_t *comm, const void *arguments, cc_request_t **request);
+ccomm_status_t cc_set_make(cc_comm_t *comm, const void *given, cc_request_t **request);
 
 /* The body of each ccomm_setup_ function that opens a set. */
 ccomm_status_t cc_set_post(const char *function, const void *setup, int peer,
