@@ -25,13 +25,13 @@ has_nvcc() {
 install_packages() {
     local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
     has_command apt-get || return 1
-    say "installing $*"
     if (($(id -u) != 0)); then
         has_command sudo || return 1
         # Without a terminal nobody could answer a request for a password.
         sudo -n true 2>/dev/null || [[ -t 0 ]] || return 1
         apt=(sudo "${apt[@]}")
     fi
+    say "installing $*"
     # One broken source fails the update, and the others may still have all that is needed.
     "${apt[@]}" update >&2 || true
     "${apt[@]}" install -y --no-install-recommends "$@" >&2
