@@ -58,10 +58,10 @@ static ccomm_status_t expose_on_links(cc_connection_t *connection, cc_region_t *
     bool exposed = false;
     cc_progress_pause(&context->progress);
     region->unmappable = unmappable;
-    for (int route = 0; route < connection->endpoint_count; route++) {
+    for (int route = 0; route < CC_ROUTES && connection->endpoints[route]; route++) {
         status = expose(connection->endpoints[route], region, writer);
         exposed |= status == CCOMM_OK;
-        if (status != CCOMM_OK && route + 1 < connection->endpoint_count)
+        if (status != CCOMM_OK && route + 1 < CC_ROUTES && connection->endpoints[route + 1])
             cc_log(
                 &context->logger, CCOMM_LOG_WARN, "a region goes to rank %d by %s, not %s: %s",
                 connection->peer, cc_link_names[cc_endpoint_link(connection->endpoints[route + 1])],
