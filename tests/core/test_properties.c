@@ -3,7 +3,7 @@
 #include "core/arena.h"
 #include "core/handle.h"
 #include "core/keys.h"
-#include "links/dma/merge.h"
+#include "links/merge.h"
 #include "support/test.h"
 
 static size_t below(uint64_t *seed, size_t limit)
