@@ -333,19 +333,27 @@ static void abort_from_another_thread_ends_batches_here_and_at_peers(rank_t *ran
     }
 }
 
-static void abort_ends_a_batch_whose_peer_stopped_halfway(rank_t *rank)
+static void abort_while_peer_is_halfway(rank_t *rank, int stopped)
 {
     wire_t wire;
     ccomm_setup_t *setup = begin_batch(rank, 0);
     wire_post(rank, setup, rank->peer, &wire);
-    if (rank->index == 1)
+    if (rank->index == stopped)
         check_ok(ccomm_setup_start(setup));
     ranks_meet(rank);
-    if (rank->index == 0) {
+    if (rank->index != stopped) {
         pthread_t aborter = thread_start(abort_soon, rank->comm);
         check_fails(ccomm_setup_finish(setup), CCOMM_ERR_ABORTED, "aborted");
         pthread_join(aborter, NULL);
     }
+}
+
+/* One end of a link calls and the other answers, so each rank takes a turn. */
+static void abort_ends_a_batch_whose_peer_stopped_halfway(rank_t *rank)
+{
+    abort_while_peer_is_halfway(rank, 0);
+    ranks_connect(rank);
+    abort_while_peer_is_halfway(rank, 1);
 }
 
 const rank_test_t setup_tests[] = {
