@@ -18,8 +18,9 @@ typedef struct ccomm_mesh_config {
      */
     ccomm_channel_kind_t kind;
     int channels; /**< To each rank. 1 by default. */
-    /* These are as in ccomm_channel_config_t. */
+    /** By default CCOMM_RING_DEPTH, halved down to 64 for each doubling of `channels` past 8. */
     int ring_depth;
+    /* These are as in ccomm_channel_config_t. */
     int own_queue;
     ccomm_memory_kind_t signal_memory;      /**< For memory channels. */
     ccomm_memory_kind_t port_signal_memory; /**< For ports. */

@@ -5,6 +5,11 @@
 #include "core/handle.h"
 #include "core/memory.h"
 
+enum {
+    FULL_DEPTH_CHANNELS = 8,
+    LEAST_SHRUNK_DEPTH = 64,
+};
+
 typedef struct arguments {
     ccomm_memory_t *memory;
     const ccomm_mesh_config_t *config;
@@ -34,6 +39,16 @@ static ccomm_status_t post(cc_batch_t *batch, const arguments_t *arguments, cc_w
     return cc_mesh_post(mesh, batch);
 }
 
+/* Rings are most of a mesh's pinned memory and set-up time, and more channels share the traffic. */
+static int default_ring_depth(const cc_comm_t *comm, int channels)
+{
+    int depth = (int)comm->context->settings.ring_depth;
+    for (int served = FULL_DEPTH_CHANNELS; served < channels && depth > LEAST_SHRUNK_DEPTH;
+         served *= 2)
+        depth /= 2;
+    return depth;
+}
+
 static ccomm_status_t post_creation(cc_batch_t *batch, const void *given)
 {
     const arguments_t *arguments = given;
@@ -50,6 +65,8 @@ static ccomm_status_t post_creation(cc_batch_t *batch, const void *given)
         return cc_fail(config.channels < 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
                        "channels is %d: give 1 to %d, and create more meshes for more",
                        config.channels, CCOMM_MAX_SET_CHANNELS);
+    if (config.ring_depth == 0)
+        config.ring_depth = default_ring_depth(batch->comm, config.channels);
     return post(batch, arguments, NULL, &config);
 }
 

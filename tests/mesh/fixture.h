@@ -9,6 +9,7 @@ enum {
 };
 
 extern const rank_test_t kernel_tests[];
+extern const rank_test_t reach_tests[];
 extern const rank_test_t setup_tests[];
 
 /* Large enough for an exchange, and of another size on each rank. */

@@ -68,6 +68,8 @@ DEFINE_KERNEL(exchange_kernel, exchange, exchange_args_t);
 CCOMM_INLINE void facts(kernel_self_t self, const facts_args_t *args)
 {
     ccomm_peers_t peers = args->peers;
+    ccomm_ref_t own = ccomm_peer_ref(peers, peers.rank, 0);
+    uintptr_t start = (uintptr_t)own.address;
     ccomm_peers_t near = ccomm_peers_in_node(ccomm_peers_in_node(peers));
     for (uint32_t rank = 0; rank < peers.size; rank++) {
         uint32_t node = args->ranks[rank].node;
@@ -81,6 +83,13 @@ CCOMM_INLINE void facts(kernel_self_t self, const facts_args_t *args)
         KERNEL_CHECK(self, last.peer, rank, rank);
         KERNEL_CHECK(self, last.kind, args->ranks[rank].kind, rank);
         KERNEL_CHECK(self, last.count, 1, rank);
+        KERNEL_CHECK(self, ccomm_peer_mirror(peers, rank, (const void *)(start - 1)).bytes, 0,
+                     rank);
+        KERNEL_CHECK(self, ccomm_peer_mirror(peers, rank, (const void *)(start + own.bytes)).bytes,
+                     0, rank);
+        if (own.bytes != 0 && args->ranks[rank].bytes != 0)
+            KERNEL_CHECK(self, ccomm_peer_mirror(peers, rank, (const void *)(start + 5)).offset, 5,
+                         rank);
         if (node != peers.node)
             continue;
         KERNEL_CHECK(self, ccomm_peer_channel(near, local, 0).peer, rank, rank);

@@ -2,5 +2,6 @@
 
 int main(int argc, char **argv)
 {
-    return ranks_main(argc, argv, (const rank_test_t *[]){kernel_tests, setup_tests, NULL});
+    return ranks_main(argc, argv,
+                      (const rank_test_t *[]){kernel_tests, reach_tests, setup_tests, NULL});
 }

@@ -2,6 +2,7 @@
 #include <sched.h>
 
 #include "core/bootstrap/bootstrap.h"
+#include "device/failing_malloc.h"
 #include "mesh/fixture.h"
 
 /* What this thread has sent each rank in batches. */
@@ -223,6 +224,76 @@ static void creation_names_a_missing_rank(rank_t *rank)
                     "for rank 1 in ccomm_mesh_create()");
 }
 
+static uint32_t ring_depth_of(const rank_t *rank, int channels, int asked)
+{
+    ccomm_mesh_config_t config = {sizeof config, CCOMM_CHANNEL_PORT, channels, .ring_depth = asked};
+    ccomm_mesh_t *mesh;
+    ccomm_channel_t channel;
+    check_ok(ccomm_mesh_create(rank->comm, NULL, &config, &mesh));
+    check_ok(ccomm_channel_set_handle(peer_info(mesh, rank->peer).channels, 0, &channel));
+    check_ok(ccomm_mesh_close(mesh));
+    return channel.ring_depth;
+}
+
+static void rings_shrink_with_many_channels_unless_asked(rank_t *rank)
+{
+    check_equal(ring_depth_of(rank, 8, 0), 512);
+    check_equal(ring_depth_of(rank, 9, 0), 256);
+    check_equal(ring_depth_of(rank, 200, 0), 64);
+    check_equal(ring_depth_of(rank, 32, 1024), 1024);
+}
+
+static void share_outlasts_a_mesh_closed_under_it(rank_t *rank)
+{
+    ccomm_mesh_t *mesh = new_mesh(rank, NULL);
+    ccomm_mesh_t *shared;
+    ccomm_setup_t *kept;
+    ccomm_setup_t *cancelled;
+    check_ok(ccomm_setup_begin(rank->comm, 0, &kept));
+    check_ok(ccomm_setup_begin(rank->comm, 1, &cancelled));
+    check_ok(ccomm_setup_mesh_share(kept, mesh, new_region(rank), &shared));
+    check_ok(ccomm_setup_mesh_share(cancelled, mesh, NULL, &shared));
+    check_ok(ccomm_setup_mesh(cancelled, NULL, NULL, &shared));
+    check_ok(ccomm_mesh_close(mesh));
+    check_ok(ccomm_setup_cancel(cancelled));
+    check_ok(ccomm_setup_finish(kept));
+    check_exchange(rank, shared);
+    check_ok(ccomm_mesh_close(shared));
+}
+
+/* The address sanitizer finds the leaks. */
+static void any_allocation_may_fail(rank_t *rank)
+{
+    ccomm_memory_t *memory = new_region(rank);
+    ccomm_mesh_config_t config = usual_config(rank);
+    int failures = 0;
+    for (int nth = 1, unspent = 0; unspent == 0; nth++) {
+        check_note("allocation %d", nth);
+        ranks_connect(rank);
+        check_ok(ccomm_mesh_close(new_mesh(rank, NULL)));
+        ranks_meet(rank);
+        if (rank->index == 0)
+            allocation_fails_after = nth;
+        ccomm_mesh_t *mesh = NULL;
+        ccomm_mesh_t *shared = NULL;
+        ccomm_status_t status = ccomm_mesh_create(rank->comm, memory, &config, &mesh);
+        if (status == CCOMM_OK)
+            status = ccomm_mesh_share(mesh, memory, &shared);
+        check_equal(shared != NULL, status == CCOMM_OK);
+        check(status != CCOMM_ERR_TIMEOUT);
+        if (status != CCOMM_OK)
+            check_ok(ccomm_comm_abort(rank->comm));
+        failures += status != CCOMM_OK;
+        ranks_meet(rank);
+        if (rank->index == 0)
+            unspent = atomic_exchange(&allocation_fails_after, 0);
+        ranks_broadcast(rank, 0, &unspent, sizeof unspent);
+        check(unspent == 0 || status == CCOMM_OK);
+        check_ok(ccomm_mesh_close(mesh));
+    }
+    check(failures > 10);
+}
+
 const rank_test_t setup_tests[] = {
     {RANK_TEST(takes_one_exchange_per_peer), .ranks = 8, .kinds = BOTH_KINDS},
     {RANK_TEST(shared_region_keeps_the_channels_open), .ranks = 3, .kinds = BOTH_KINDS},
@@ -232,5 +303,10 @@ const rank_test_t setup_tests[] = {
     {RANK_TEST(disagreements_are_reported_and_can_be_corrected)},
     {RANK_TEST(bad_arguments_are_refused)},
     {RANK_TEST(creation_names_a_missing_rank), .flags = RANKS_NO_COMM},
+    {RANK_TEST(rings_shrink_with_many_channels_unless_asked),
+     .environment = "CCOMM_RING_DEPTH=512"},
+    {RANK_TEST(share_outlasts_a_mesh_closed_under_it)},
+    {RANK_TEST(any_allocation_may_fail),
+     .flags = RANKS_NO_COMM | RANKS_ONLY_CPU | RANKS_ONLY_THREADS},
     {0},
 };

@@ -21,6 +21,15 @@ CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t ra
  */
 CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset);
 
+/**
+ * The place in a rank's region that `own` has in this rank's, for regions that are laid out alike.
+ * If `own` lies outside this rank's region, any transfer on the result is out of range.
+ */
+CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, const void *own);
+
+/** A ref to an address in this rank's region. Unlike ccomm_local(), it serves ports too. */
+CCOMM_INLINE ccomm_ref_t ccomm_own_ref(ccomm_peers_t peers, const void *own);
+
 CCOMM_INLINE uint32_t ccomm_peer_node(ccomm_peers_t peers, uint32_t rank);
 CCOMM_INLINE uint32_t ccomm_peer_local_rank(ccomm_peers_t peers, uint32_t rank);
 

@@ -46,6 +46,18 @@ CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint
     return ccomm_impl_mesh_has_rank(peers, rank) ? ccomm_ref_at(peers.refs[rank], offset) : none;
 }
 
+CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, const void *own)
+{
+    ccomm_ref_t region = ccomm_peer_ref(peers, peers.rank, 0);
+    uint64_t offset = (uintptr_t)own - (uintptr_t)region.address;
+    return ccomm_peer_ref(peers, rank, offset < region.bytes ? offset : ~(uint64_t)0);
+}
+
+CCOMM_INLINE ccomm_ref_t ccomm_own_ref(ccomm_peers_t peers, const void *own)
+{
+    return ccomm_peer_mirror(peers, peers.rank, own);
+}
+
 CCOMM_INLINE uint32_t ccomm_peer_node(ccomm_peers_t peers, uint32_t rank)
 {
     return ccomm_impl_mesh_has_rank(peers, rank) ? peers.rows[rank].node : CCOMM_NOWHERE;
