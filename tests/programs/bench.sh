@@ -30,7 +30,7 @@ expect_all_usual() {
 lists_and_explains_itself() {
     local name
     expect_exit 0 bench --list
-    for name in "${usual[@]}" cost; do expect_count 1 "^$name\$"; done
+    for name in "${usual[@]}" cost mesh; do expect_count 1 "^$name\$"; done
     expect_exit 0 bench --help
     expect_text "$out" '--sizes'
 }
@@ -119,6 +119,17 @@ reports_costs() {
     [[ $device == gpu ]] || return 0
     expect_count 4 "\"unit\": \"registers\", \"value\": $positive,"
     expect_count 1 "\"unit\": \"MiB of GPU memory\", \"value\": $positive,"
+}
+
+reports_the_cost_of_a_mesh() {
+    expect_exit 0 bench mesh --ranks 3 --json
+    local kind channels
+    for kind in memory port; do
+        for channels in 32 320; do
+            expect_count 3 "\"variant\": \"$kind x$channels\".*\"unit\": \"ms [a-z ]+\", \"value\": $positive,"
+            expect_count 1 "\"variant\": \"$kind x$channels\".*\"unit\": \"MiB of pinned[a-z ]+\", \"value\": $positive,"
+        done
+    done
 }
 
 joins_mpirun() {
