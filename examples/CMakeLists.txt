@@ -1,16 +1,17 @@
-# Each example is one source. The C compiler builds it for CPU ranks, and nvcc, as NAME-gpu, for a
-# GPU if the machine has one.
 function(ccomm_example target source)
     add_executable(${target} ${source})
-    target_link_libraries(${target} PRIVATE ccomm Threads::Threads)
+    target_link_libraries(${target} PRIVATE ccomm Threads::Threads m)
 endfunction()
 
-foreach(kind memory port)
-    set(source ${CMAKE_CURRENT_SOURCE_DIR}/${kind}_ping_pong.c)
-    ccomm_example(${kind}-ping-pong ${source})
+# Each of these is one source. The C compiler builds it for CPU ranks, and nvcc, as NAME-gpu, for a
+# GPU if the machine has one.
+foreach(name memory_ping_pong port_ping_pong moe all_reduce_norm)
+    set(source ${CMAKE_CURRENT_SOURCE_DIR}/${name}.c)
+    string(REPLACE _ - target ${name})
+    ccomm_example(${target} ${source})
     if(CCOMM_HAVE_CUDA)
-        file(CONFIGURE OUTPUT ${kind}_ping_pong.cu
+        file(CONFIGURE OUTPUT ${name}.cu
              CONTENT "#include \"${source}\" // NOLINT(bugprone-suspicious-include)\n")
-        ccomm_example(${kind}-ping-pong-gpu ${CMAKE_CURRENT_BINARY_DIR}/${kind}_ping_pong.cu)
+        ccomm_example(${target}-gpu ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
     endif()
 endforeach()

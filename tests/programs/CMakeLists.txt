@@ -15,7 +15,7 @@ function(program_tests script target device)
 endfunction()
 
 set(on_each_device measures_odd_sizes_as_threads measures_as_processes takes_zero_bytes
-                   pairs_any_number_of_ranks reports_costs)
+                   pairs_any_number_of_ranks reports_costs reports_the_cost_of_a_mesh)
 program_tests(bench.sh ccomm-bench cpu ${on_each_device}
               lists_and_explains_itself names_each_mistake accepts_ordinary_spellings
               prints_a_table_by_default skips_memory_channels_between_nodes joins_mpirun
@@ -25,6 +25,13 @@ program_tests(bench.sh faulty-bench cpu
 if(CCOMM_HAVE_CUDA)
     program_tests(bench.sh ccomm-bench gpu ${on_each_device})
 endif()
+
+foreach(example moe all-reduce-norm)
+    program_tests(example.sh ${example} cpu serves_four_ranks)
+    if(CCOMM_HAVE_CUDA)
+        program_tests(example.sh ${example}-gpu gpu serves_four_ranks)
+    endif()
+endforeach()
 
 foreach(kind memory port)
     program_tests(example.sh ${kind}-ping-pong cpu delivers_its_data)

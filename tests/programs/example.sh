@@ -3,10 +3,18 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/checks.sh"
 
-delivers_its_data() {
+expect_ranks_to_succeed() {
     expect_exit 0 "$program"
-    expect_count 2 '^rank [01], on the [CG]PU: all data arrived$'
+    expect_count "$1" '^rank [0-9], on the [CG]PU: all data arrived$'
     if [[ $device == gpu ]] && ! grep -q GPU "$out"; then skip "there is no GPU"; fi
+}
+
+delivers_its_data() {
+    expect_ranks_to_succeed 2
+}
+
+serves_four_ranks() {
+    expect_ranks_to_succeed 4
 }
 
 runs_without_a_gpu() {

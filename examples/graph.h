@@ -1,0 +1,121 @@
+/*
+ * Runs an example's kernel over a mesh, again and again. On a GPU it is captured once in a CUDA
+ * graph, and replayed. On the CPU, each block is one thread.
+ */
+#ifndef GRAPH_H
+#define GRAPH_H
+
+#include "ranks.h"
+
+enum {
+    BLOCKS = 4,
+    THREADS = 256,
+};
+
+/* The example's kernel. */
+CCOMM_INLINE void run_block(ccomm_peers_t peers, uint32_t block_index);
+
+typedef struct graph {
+    const rank_t *rank;
+    ccomm_peers_t peers;
+#ifdef __CUDACC__
+    cudaStream_t stream;
+    cudaGraphExec_t executable;
+#endif
+} graph_t;
+
+typedef struct cpu_block {
+    ccomm_peers_t peers;
+    uint32_t index;
+    pthread_t thread;
+} cpu_block_t;
+
+static void *run_cpu_block(void *argument)
+{
+    const cpu_block_t *block = (const cpu_block_t *)argument;
+    run_block(block->peers, block->index);
+    return NULL;
+}
+
+static void run_on_cpu(ccomm_peers_t peers)
+{
+    cpu_block_t blocks[BLOCKS];
+    for (uint32_t i = 0; i < BLOCKS; i++) {
+        blocks[i].peers = peers;
+        blocks[i].index = i;
+        require(pthread_create(&blocks[i].thread, NULL, run_cpu_block, &blocks[i]) == 0,
+                "cannot start a thread");
+    }
+    for (uint32_t i = 0; i < BLOCKS; i++)
+        pthread_join(blocks[i].thread, NULL);
+}
+
+#ifdef __CUDACC__
+static __global__ void kernel(ccomm_peers_t peers)
+{
+    run_block(peers, blockIdx.x);
+}
+
+/* The handle never changes, since every counter lies behind its pointers. */
+static void capture_on_gpu(graph_t *graph)
+{
+    cudaGraph_t captured;
+    check_cuda(cudaStreamCreateWithFlags(&graph->stream, cudaStreamNonBlocking));
+    check_cuda(cudaStreamBeginCapture(graph->stream, cudaStreamCaptureModeThreadLocal));
+    kernel<<<BLOCKS, THREADS, 0, graph->stream>>>(graph->peers);
+    check_cuda(cudaStreamEndCapture(graph->stream, &captured));
+    check_cuda(cudaGraphInstantiate(&graph->executable, captured, 0));
+    check_cuda(cudaGraphDestroy(captured));
+    check_cuda(cudaGraphUpload(graph->executable, graph->stream));
+    check_cuda(cudaStreamSynchronize(graph->stream));
+}
+#endif
+
+static graph_t graph_capture(const rank_t *rank, ccomm_mesh_t *mesh)
+{
+    graph_t graph;
+    graph.rank = rank;
+    check(ccomm_mesh_handle(mesh, &graph.peers));
+#ifdef __CUDACC__
+    if (rank->on_gpu)
+        capture_on_gpu(&graph);
+#endif
+    /* Loading a kernel waits for those that run, so all ranks load before any launches. */
+    check(ccomm_comm_barrier(rank->comm));
+    return graph;
+}
+
+/* Blocks until the kernel has ended, and exits if it failed. */
+static void graph_replay(const graph_t *graph)
+{
+#ifdef __CUDACC__
+    if (graph->rank->on_gpu) {
+        check_cuda(cudaGraphLaunch(graph->executable, graph->stream));
+        check_cuda(cudaStreamSynchronize(graph->stream));
+    }
+#endif
+    if (!graph->rank->on_gpu)
+        run_on_cpu(graph->peers);
+    check(ccomm_comm_error(graph->rank->comm, NULL));
+}
+
+static void graph_destroy(const graph_t *graph)
+{
+    check(ccomm_comm_barrier(graph->rank->comm));
+#ifdef __CUDACC__
+    if (graph->rank->on_gpu) {
+        check_cuda(cudaGraphExecDestroy(graph->executable));
+        check_cuda(cudaStreamDestroy(graph->stream));
+    }
+#endif
+}
+
+/* Stands in for a model's data: bits that look random, and that every rank can work out. */
+static uint32_t noise(uint32_t step, uint32_t rank, uint32_t index)
+{
+    uint32_t bits = (index * 64 + rank) * 2654435761U + step * 40503U;
+    bits = (bits ^ bits >> 15) * 2246822519U;
+    return bits ^ bits >> 13;
+}
+
+#endif
