@@ -1,10 +1,12 @@
 #include "links/tcp/copier.h"
 
+#include <sched.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
 
 #define STREAM_CHECK_INTERVAL (10 * CC_MILLISECOND)
+#define FINISH_TIMEOUT (500 * CC_MILLISECOND)
 
 ccomm_status_t cc_copier_open(cc_copier_t *copier, cc_device_t *device)
 {
@@ -88,6 +90,19 @@ bool cc_copier_await(cc_copier_t *copier, uint64_t ticket)
         copier->next_check = cc_now() + STREAM_CHECK_INTERVAL;
     }
     return cc_copier_peek(copier, ticket);
+}
+
+bool cc_copier_finish(cc_copier_t *copier, uint64_t ticket)
+{
+    uint64_t deadline = cc_deadline_after(FINISH_TIMEOUT);
+    while (!cc_copier_await(copier, ticket)) {
+        if (!cc_copier_peek(copier, copier->given_up_on))
+            return false;
+        if (cc_now() >= deadline)
+            copier->given_up_on = ticket;
+        sched_yield();
+    }
+    return true;
 }
 
 bool cc_copier_busy(cc_copier_t *copier, uint64_t now)

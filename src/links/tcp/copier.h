@@ -20,6 +20,7 @@ typedef struct cc_copier {
     uint64_t marked;
     uint64_t reached;
     uint64_t next_check;
+    uint64_t given_up_on;
     cc_copy_t *batch;
     size_t batched;
     cc_failure_t failure;
@@ -38,6 +39,9 @@ void cc_copier_submit(cc_copier_t *copier);
 /* Both tell whether the ticket was reached. Without a call of the second it may never be. */
 bool cc_copier_peek(cc_copier_t *copier, uint64_t ticket);
 bool cc_copier_await(cc_copier_t *copier, uint64_t ticket);
+
+/* Blocks briefly for the ticket. A stream that stays stuck is waited for only once. */
+bool cc_copier_finish(cc_copier_t *copier, uint64_t ticket);
 
 /* Tells whether an awaited ticket is outstanding, and now and then looks for a failure. */
 bool cc_copier_busy(cc_copier_t *copier, uint64_t now);

@@ -1,6 +1,5 @@
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -12,7 +11,6 @@
 #include "links/tcp/state.h"
 
 #define LONGEST_CALL (60 * CC_SECOND)
-#define LAST_COPIES_TIMEOUT (20 * CC_MILLISECOND)
 
 enum {
     MAX_CALLS = 16,
@@ -297,22 +295,12 @@ ccomm_status_t cc_tcp_endpoint_test(cc_endpoint_t *base)
     return status == CCOMM_OK ? CCOMM_PENDING : status;
 }
 
-static bool await_last_copies(cc_tcp_endpoint_t *endpoint)
-{
-    uint64_t deadline = cc_deadline_after(LAST_COPIES_TIMEOUT);
-    while (!cc_copier_await(&endpoint->link->copier, endpoint->queues->in.ticket)) {
-        if (cc_now() >= deadline)
-            return false;
-        sched_yield();
-    }
-    return true;
-}
-
 /* The peer may be about to flush what this rank has already seen arrive. */
 static void say_farewell(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_queues_t *queues = endpoint->queues;
-    if (!queues || queues->in.requests == 0 || endpoint->in_fd < 0 || !await_last_copies(endpoint))
+    if (!queues || queues->in.requests == 0 || endpoint->in_fd < 0 ||
+        !cc_copier_finish(&endpoint->link->copier, queues->in.ticket))
         return;
     cc_tcp_reply(endpoint);
     if (cc_tcp_has_ended(endpoint) || queues->refusals_told < queues->refused_lanes.count)

@@ -116,6 +116,9 @@ void cc_tcp_hear_question(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *fra
 {
     cc_tcp_questions_t *questions = &endpoint->queues->questions;
     const cc_tcp_inbox_t *in = &endpoint->queues->in;
+    /* Judged now as well, so that a refusal stops the requests that follow. */
+    if (frame->bytes > 0)
+        cc_tcp_authorize(endpoint, frame);
     if (questions->heard - questions->served == CC_TCP_MAX_QUESTIONS)
         cc_tcp_end_garbled(endpoint, "too many questions at once");
     else
