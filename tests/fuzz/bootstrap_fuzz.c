@@ -1,0 +1,69 @@
+/* Every parser of the bootstrap gets each input. What one accepts must be safe to use. */
+#include <string.h>
+
+#include "core/bootstrap/protocol.h"
+#include "fuzz/fuzz.h"
+
+static void fuzz_header(cc_reader_t body)
+{
+    cc_header_t header;
+    if (body.bytes < CC_HEADER_BYTES || !cc_header_parse(body.data, &header))
+        return;
+    require(header.fd_count <= CC_MAX_FRAME_FDS);
+    unsigned char bytes[CC_HEADER_BYTES];
+    cc_header_t again;
+    cc_header_encode(&header, bytes);
+    require(cc_header_parse(bytes, &again));
+    require(again.type == header.type && again.tag == header.tag && again.bytes == header.bytes);
+}
+
+/* No fuzzer can guess a proof, so the fields are also tried under a true one. */
+static void fuzz_hello(cc_reader_t body)
+{
+    static const unsigned char key[CC_KEY_BYTES] = "the job's token";
+    cc_hello_t hello;
+    require(!cc_hello_parse(body, key, &hello));
+
+    cc_read_bytes(&body, &hello, sizeof hello);
+    cc_writer_t proved = {0};
+    cc_hello_write(&proved, key, &hello);
+    cc_hello_t parsed;
+    if (cc_hello_parse(cc_reader_of(&proved), key, &parsed))
+        require(parsed.rank == hello.rank && parsed.size == hello.size);
+    cc_writer_free(&proved);
+}
+
+static void fuzz_members(cc_reader_t body, int size)
+{
+    unsigned char token[CC_TOKEN_BYTES];
+    cc_member_t *members = calloc((size_t)size, sizeof *members);
+    require(members);
+    if (cc_roster_parse(body, size, token, members))
+        for (int i = 0; i < size; i++)
+            require(cc_address_text(&members[i].address).text[0] != '\0');
+    if (cc_nodes_parse(body, size, members))
+        for (int i = 0; i < size; i++)
+            require(members[i].node >= 0 && members[i].node < size);
+    free(members);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    cc_reader_t body = {.data = data, .bytes = size};
+    fuzz_header(body);
+    fuzz_hello(body);
+    for (int ranks = 1; ranks <= 3; ranks++)
+        fuzz_members(body, ranks);
+
+    cc_join_t join;
+    if (cc_join_parse(body, &join))
+        require(cc_address_text(&join.member.address).text[0] != '\0');
+    cc_refusal_t refusal;
+    if (cc_refusal_parse(body, &refusal))
+        require(memchr(refusal.failure.message, '\0', sizeof refusal.failure.message));
+    cc_departure_t how;
+    char reason[CC_MESSAGE_BYTES];
+    if (cc_goodbye_parse(body, &how, reason))
+        require(memchr(reason, '\0', sizeof reason));
+    return 0;
+}

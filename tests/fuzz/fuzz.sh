@@ -1,0 +1,28 @@
+#!/bin/bash
+# fuzz.sh bootstrap|tcp FOLDER [LIBFUZZER_FLAG...] builds a fuzzer in FOLDER, and runs it there.
+# For a long run, give it -max_total_time=SECONDS. CLANG names the compiler.
+set -eu
+
+root=$(realpath "$(dirname "$0")/../..")
+target=$1
+mkdir -p "$2"
+cd "$2"
+shift 2
+
+clang=${CLANG:-$(command -v clang-22 || echo clang)}
+compile=("$clang" -std=c11 -D_GNU_SOURCE -g -O1 "-fsanitize=fuzzer,address,undefined"
+    -fno-sanitize-recover=all -I"$root/include" -I"$root/src" -I"$root/tests")
+if ! why=$("${compile[@]}" -x c - -o probe 2>&1 <<<'int LLVMFuzzerTestOneInput(void) { return 0; }'); then
+    echo "skipped, because it needs clang with libFuzzer (libclang-rt-dev): $why"
+    exit 77
+fi
+
+sources=("$root/tests/fuzz/${target}_fuzz.c" "$root"/src/base/*.c)
+if [ "$target" = bootstrap ]; then
+    sources+=("$root/src/core/bootstrap/protocol.c")
+else
+    mapfile -t below < <(find "$root/src/device" "$root/src/links" -name '*.c')
+    sources+=("$root/tests/tcp/node.c" "${below[@]}")
+fi
+"${compile[@]}" "${sources[@]}" -o "$target"
+exec "./$target" -use_value_profile=1 -len_control=0 -max_len=1024 "$@"
