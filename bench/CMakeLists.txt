@@ -3,7 +3,8 @@ function(ccomm_bench_program target with_cuda)
     set(root ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
     file(GLOB with_kernels CONFIGURE_DEPENDS ${root}/benchmarks/*.c)
     list(APPEND with_kernels ${root}/harness/data.c)
-    set(host_only harness/case.c harness/cpu.c harness/fixture.c harness/host.c harness/trial.c
+    set(host_only harness/bare_socket.c harness/case.c harness/cpu.c harness/fixture.c
+                  harness/host.c harness/trial.c
                   program/fail.c program/main.c program/options.c program/output.c
                   program/progress.c program/rank.c program/table.c)
     list(TRANSFORM host_only PREPEND ${root}/)

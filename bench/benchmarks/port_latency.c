@@ -28,6 +28,7 @@ BENCH_CHECKED_PING_PONG(port_put_checker, block_posts_put, bench_block_waits)
 BENCH_PING_PONG(port_floor, ask_host, bench_await_flag)
 
 #ifndef __CUDACC__
+#include "harness/bare_socket.h"
 #include "harness/case.h"
 
 static void relay_by_dma(const bench_service_t *service, uint64_t bytes)
@@ -56,6 +57,35 @@ static void relay_puts_by_dma(const bench_service_t *service)
     relay_by_dma(service, service->job->layout.bytes);
 }
 
+static void relay_by_socket(const bench_service_t *service, void *data, uint64_t bytes)
+{
+    const bench_job_t *job = service->job;
+    bool sends = job->leads;
+    for (uint32_t message = job->before + 1; message <= job->last; message++, sends = !sends) {
+        if (sends) {
+            bench_await(service->mailbox->asked, message);
+            bench_socket_send(service->socket, data, bytes);
+        } else {
+            bench_socket_receive(service->socket, data, bytes);
+            bench_store_release(job->wire_in, message);
+        }
+    }
+}
+
+static void relay_signals_by_socket(const bench_service_t *service)
+{
+    relay_by_socket(service, &(uint64_t){0}, sizeof(uint64_t));
+}
+
+static void relay_puts_by_socket(const bench_service_t *service)
+{
+    const bench_job_t *job = service->job;
+    if (job->layout.bytes == 0)
+        relay_signals_by_socket(service);
+    else
+        relay_by_socket(service, job->local.address, job->layout.bytes);
+}
+
 static void measure(bench_rank_t *rank, bench_case_t spec, bench_contender_t library,
                     bench_serve_fn *const *relay)
 {
@@ -74,12 +104,14 @@ static void measure(bench_rank_t *rank, bench_case_t spec, bench_contender_t lib
     spec.variant = "flag on host";
     spec.signal_memory = CCOMM_MEMORY_HOST;
     bench_measure(rank, &spec);
+    bench_measure_host_buffers(rank, spec, "all on host");
 }
 
 BENCH_DEFINE(bench_port_signal)
 {
     (void)bytes;
-    static bench_serve_fn *const relay[BENCH_LINKS] = {[CCOMM_LINK_DMA] = relay_signals_by_dma};
+    static bench_serve_fn *const relay[BENCH_LINKS] = {[CCOMM_LINK_DMA] = relay_signals_by_dma,
+                                                       [CCOMM_LINK_TCP] = relay_signals_by_socket};
     bench_case_t spec = {.layout = bench_adjacent(BENCH_WORD_BYTES, 1),
                          .checker = &port_signal_checker};
     measure(rank, spec, (bench_contender_t){.kernel = &port_signal_library, .moves_no_data = true},
@@ -88,7 +120,8 @@ BENCH_DEFINE(bench_port_signal)
 
 BENCH_DEFINE(bench_port_put)
 {
-    static bench_serve_fn *const relay[BENCH_LINKS] = {[CCOMM_LINK_DMA] = relay_puts_by_dma};
+    static bench_serve_fn *const relay[BENCH_LINKS] = {[CCOMM_LINK_DMA] = relay_puts_by_dma,
+                                                       [CCOMM_LINK_TCP] = relay_puts_by_socket};
     bench_case_t spec = {.layout = bench_adjacent(bytes, 1), .checker = &port_put_checker};
     measure(rank, spec, (bench_contender_t){.kernel = &port_put_library}, relay);
 }

@@ -16,6 +16,7 @@ BENCH_STREAM(rate_floor, bench_do_nothing, delegate)
 #ifndef __CUDACC__
 #include <stdio.h>
 
+#include "harness/bare_socket.h"
 #include "harness/case.h"
 
 enum {
@@ -41,14 +42,48 @@ static void copy_each_by_dma(const bench_service_t *service)
     bench_store_release(service->mailbox->done, job->rounds);
 }
 
+/* One call for each piece, or for each round where they are adjacent. */
+static void move_by_socket(const bench_service_t *service, bool sends)
+{
+    const bench_job_t *job = service->job;
+    bool is_whole = job->layout.pitch == job->layout.bytes;
+    uint32_t calls = is_whole ? 1 : job->layout.count;
+    uint64_t bytes = job->layout.bytes * (job->layout.count / calls);
+    for (uint32_t round = 0; round < job->rounds; round++)
+        for (uint32_t i = 0; i < calls; i++) {
+            char *piece = (char *)job->local.address + bench_piece_offset(job->layout, i);
+            if (sends)
+                bench_socket_send(service->socket, piece, bytes);
+            else
+                bench_socket_receive(service->socket, piece, bytes);
+        }
+}
+
+static void send_by_socket(const bench_service_t *service)
+{
+    bench_await(service->mailbox->asked, service->job->rounds);
+    move_by_socket(service, true);
+    bench_socket_receive(service->socket, &(char){0}, 1);
+    bench_store_release(service->mailbox->done, service->job->rounds);
+}
+
+static void receive_by_socket(const bench_service_t *service)
+{
+    move_by_socket(service, false);
+    bench_socket_send(service->socket, &(char){0}, 1);
+}
+
 static void measure(bench_rank_t *rank, const char *pattern, bench_layout_t layout,
                     const bench_kernel_t *kernel, uint32_t producers)
 {
-    static bench_serve_fn *const serve[BENCH_LINKS] = {[CCOMM_LINK_DMA] = copy_each_by_dma};
+    static bench_serve_fn *const serve[BENCH_LINKS] = {[CCOMM_LINK_DMA] = copy_each_by_dma,
+                                                       [CCOMM_LINK_TCP] = send_by_socket};
+    static bench_serve_fn *const receive[BENCH_LINKS] = {[CCOMM_LINK_TCP] = receive_by_socket};
     char variant[32];
     snprintf(variant, sizeof variant, "%s %ux1", pattern, producers);
     bench_contender_t library = {.kernel = kernel, .blocks = producers, .threads = 1};
-    bench_contender_t floor = {.kernel = &rate_floor, .blocks = 1, .threads = 1, .serve = serve};
+    bench_contender_t floor = {
+        .kernel = &rate_floor, .blocks = 1, .threads = 1, .serve = serve, .receive = receive};
     bench_case_t spec = {.variant = variant,
                          .traffic = BENCH_RATE,
                          .layout = layout,
@@ -57,6 +92,8 @@ static void measure(bench_rank_t *rank, const char *pattern, bench_layout_t layo
                          .library = bench_only(library),
                          .floor = bench_only(floor)};
     bench_measure(rank, &spec);
+    snprintf(variant, sizeof variant, "%s %ux1 host", pattern, producers);
+    bench_measure_host_buffers(rank, spec, variant);
 }
 
 /* Every producer gets the same number. */

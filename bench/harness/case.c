@@ -183,8 +183,10 @@ static bool has_floor(const bench_fixture_t *fixture)
 {
     const bench_contenders_t *floor = &fixture->spec->floor;
     bench_serve_fn *const *serve = floor->each[0].serve;
+    bool can_serve =
+        serve && serve[fixture->link] && (fixture->link != CCOMM_LINK_TCP || fixture->on_host);
     /* Pairs can have different links. */
-    return bench_tally(fixture->rank, floor->count != 0 && (!serve || serve[fixture->link])).least;
+    return bench_tally(fixture->rank, floor->count != 0 && (!serve || can_serve)).least;
 }
 
 static void measure(bench_fixture_t *fixture)
@@ -219,4 +221,13 @@ void bench_measure(bench_rank_t *rank, const bench_case_t *spec)
     }
     measure(&fixture);
     bench_fixture_close(&fixture);
+}
+
+void bench_measure_host_buffers(bench_rank_t *rank, bench_case_t spec, const char *variant)
+{
+    if (!rank->on_gpu || rank->start->options->link != CCOMM_LINK_TCP)
+        return;
+    spec.variant = variant;
+    spec.data_memory = spec.signal_memory = CCOMM_MEMORY_HOST;
+    bench_measure(rank, &spec);
 }

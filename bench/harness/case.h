@@ -15,6 +15,7 @@ typedef struct bench_service {
     const bench_job_t *job;
     bench_mailbox_t *mailbox;
     uint64_t *host_wire_out; /* The job's wire_out for this thread, or null in GPU memory. */
+    int socket;              /* To the peer, on the tcp link. */
 } bench_service_t;
 
 /* Runs beside one launch, and returns when it has served all of it. */
@@ -28,6 +29,8 @@ typedef struct bench_contender {
     bool moves_no_data;
     /* For a floor with a host thread, indexed by link. A link that has none gets no floor. */
     bench_serve_fn *const *serve;
+    /* The same for the rank that a stream goes to, on the links where it has work too. */
+    bench_serve_fn *const *receive;
 } bench_contender_t;
 
 /* The fastest of them is measured. */
@@ -60,6 +63,10 @@ typedef struct bench_case {
 
 /* Measures, checks and prints one row. All ranks call it with the same case. */
 void bench_measure(bench_rank_t *rank, const bench_case_t *spec);
+
+/* A bare socket cannot reach GPU memory, so with `--link tcp` a GPU gets a row of host memory too.
+ */
+void bench_measure_host_buffers(bench_rank_t *rank, bench_case_t spec, const char *variant);
 
 static inline bench_layout_t bench_adjacent(uint64_t bytes, uint32_t count)
 {

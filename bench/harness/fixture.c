@@ -1,5 +1,7 @@
 #include "harness/fixture.h"
 
+#include "base/socket.h"
+#include "harness/bare_socket.h"
 #include "kernel/pattern.h"
 #include "program/fail.h"
 
@@ -88,7 +90,8 @@ static void open_channels(bench_fixture_t *fixture)
 
 bool bench_fixture_open(bench_rank_t *rank, const bench_case_t *spec, bench_fixture_t *fixture)
 {
-    *fixture = (bench_fixture_t){.rank = rank, .spec = spec, .places = count_places(spec)};
+    *fixture =
+        (bench_fixture_t){.rank = rank, .spec = spec, .places = count_places(spec), .socket = -1};
     open_memory(fixture);
     bool all_mapped = bench_tally(rank, describe(fixture->data.theirs).address != NULL).least;
     if (!all_mapped && spec->channel_kind == CCOMM_CHANNEL_MEMORY) {
@@ -96,11 +99,16 @@ bool bench_fixture_open(bench_rank_t *rank, const bench_case_t *spec, bench_fixt
         return false;
     }
     open_channels(fixture);
+    fixture->on_host =
+        describe(fixture->data.mine).host_address && describe(fixture->wire.mine).host_address;
+    if (bench_tally(rank, fixture->link == CCOMM_LINK_TCP && fixture->on_host).most)
+        fixture->socket = bench_socket_open(rank);
     return true;
 }
 
 void bench_fixture_close(bench_fixture_t *fixture)
 {
+    cc_socket_close(&fixture->socket);
     for (uint32_t i = 0; i < fixture->places; i++)
         bench_must(ccomm_packet_buffer_close(fixture->packets[i]));
     bench_must(ccomm_channel_set_close(fixture->channels));
@@ -143,5 +151,6 @@ bench_service_t bench_fixture_service(const bench_fixture_t *fixture, uint32_t p
     return (bench_service_t){.device = fixture->rank->device,
                              .job = job,
                              .mailbox = describe(fixture->mailbox).host_address,
-                             .host_wire_out = host_wire_out};
+                             .host_wire_out = host_wire_out,
+                             .socket = fixture->socket};
 }

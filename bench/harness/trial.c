@@ -41,6 +41,13 @@ static void launch(const bench_fixture_t *fixture, const bench_contender_t *cont
     bench_must(ccomm_comm_error(fixture->rank->comm, NULL));
 }
 
+static void receive(const bench_fixture_t *fixture, const bench_contender_t *contender,
+                    uint32_t turn, const bench_job_t *job)
+{
+    bench_service_t service = bench_fixture_service(fixture, turn % fixture->places, job);
+    contender->receive[fixture->link](&service);
+}
+
 void bench_run_trial(bench_fixture_t *fixture, bench_plan_t plan, uint32_t turn, double *round_ns)
 {
     bench_rank_t *rank = fixture->rank;
@@ -60,6 +67,8 @@ void bench_run_trial(bench_fixture_t *fixture, bench_plan_t plan, uint32_t turn,
     bench_must(ccomm_comm_barrier(rank->comm));
     if (launches)
         launch(fixture, contender, turn, &job);
+    else if (paired && contender->receive && contender->receive[fixture->link])
+        receive(fixture, contender, turn, &job);
     bench_must(ccomm_comm_barrier(rank->comm));
 
     if (contender->kernel != fixture->spec->checker)
