@@ -16,6 +16,7 @@
 #include <ccomm/channel.h>
 #include <ccomm/comm.h>
 #include <ccomm/context.h>
+#include <ccomm/group.h>
 #include <ccomm/memory.h>
 #include <ccomm/mesh.h>
 #include <ccomm/setup.h>

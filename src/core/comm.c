@@ -34,16 +34,15 @@ ccomm_status_t cc_comm_use_in(const char *function, const void *handle, cc_comm_
     if (!comm)
         return CCOMM_ERR_INVALID;
     ccomm_status_t status = cc_bootstrap_test(comm->bootstrap);
+    if (status == CCOMM_OK && comm->size == 0)
+        status = cc_fail(CCOMM_ERR_INVALID,
+                         "%s: this child of CCOMM_NO_COLOR has no ranks: destroy it", function);
     if (status == CCOMM_OK) {
         *used = comm;
         return CCOMM_OK;
     }
     cc_handle_unuse(handle);
-    if (status != CCOMM_PENDING)
-        return status;
-    return cc_fail(CCOMM_ERR_INVALID,
-                   "%s: ranks are still joining: call ccomm_comm_test() until it returns CCOMM_OK",
-                   function);
+    return status == CCOMM_PENDING ? cc_fail_joining(function) : status;
 }
 
 static ccomm_status_t resolve_config(const cc_settings_t *settings,
@@ -80,6 +79,15 @@ static void on_notice(void *comm, int peer, uint32_t tag, cc_reader_t body)
     cc_watch_note_closed(comm, peer, tag);
 }
 
+static void on_formed(void *data, int rank, int size)
+{
+    cc_comm_t *comm = data;
+    pthread_mutex_lock(&comm->lock);
+    comm->rank = rank;
+    comm->size = size;
+    pthread_mutex_unlock(&comm->lock);
+}
+
 static cc_comm_t *comm_new(cc_context_t *context, const ccomm_comm_config_t *config)
 {
     cc_comm_t *comm = calloc(1, sizeof *comm);
@@ -102,25 +110,32 @@ static cc_comm_t *comm_new(cc_context_t *context, const ccomm_comm_config_t *con
     return comm;
 }
 
-static ccomm_status_t start_meeting(cc_comm_t *comm, const ccomm_comm_config_t *config)
+static ccomm_status_t start_meeting(cc_comm_t *comm, const ccomm_comm_config_t *config,
+                                    const cc_division_t *division)
 {
     cc_context_t *context = comm->context;
     const cc_device_info_t *device = cc_device_info(context->device);
     cc_card_t card = {cc_process_id(), device->kind, config->link, {0}};
     memcpy(card.device_uuid, device->uuid, sizeof card.device_uuid);
-    cc_bootstrap_params_t params = {
-        config, &context->settings, &context->logger, {comm, on_departure, on_notice}, {0}};
+    cc_bootstrap_params_t params = {config,
+                                    &context->settings,
+                                    &context->logger,
+                                    {comm, on_departure, on_notice, on_formed},
+                                    {0}};
     memcpy(params.card, &card, sizeof card);
 
     cc_bootstrap_t *bootstrap;
-    ccomm_status_t status = cc_bootstrap_start(&params, &bootstrap);
+    comm->is_child = division != NULL;
+    comm->rank = -1;
+    ccomm_status_t status = division ? cc_bootstrap_divide(&params, division, &bootstrap)
+                                     : cc_bootstrap_start(&params, &bootstrap);
     if (status != CCOMM_OK)
         return status;
     pthread_mutex_lock(&comm->lock);
     comm->bootstrap = bootstrap;
-    comm->rank = cc_bootstrap_rank(bootstrap);
-    comm->size = cc_bootstrap_size(bootstrap);
     pthread_mutex_unlock(&comm->lock);
+    if (!division)
+        on_formed(comm, cc_bootstrap_rank(bootstrap), cc_bootstrap_size(bootstrap));
     return CCOMM_OK;
 }
 
@@ -146,8 +161,8 @@ static ccomm_status_t await_meeting(cc_bootstrap_t *bootstrap)
     }
 }
 
-static ccomm_status_t comm_open(cc_context_t *context, const ccomm_comm_config_t *given, bool wait,
-                                ccomm_comm_t **opened)
+ccomm_status_t cc_comm_open(cc_context_t *context, const ccomm_comm_config_t *given,
+                            const cc_division_t *division, bool wait, ccomm_comm_t **opened)
 {
     ccomm_comm_config_t config;
     ccomm_status_t status = resolve_config(&context->settings, given, &config);
@@ -160,7 +175,7 @@ static ccomm_status_t comm_open(cc_context_t *context, const ccomm_comm_config_t
 
     status = cc_handle_open(CC_KIND_COMM, context->handle, comm, &comm->handle);
     if (status == CCOMM_OK)
-        status = start_meeting(comm, &config);
+        status = start_meeting(comm, &config, division);
     if (status == CCOMM_OK)
         status = enlist(comm);
     if (status == CCOMM_OK && wait)
@@ -183,7 +198,7 @@ static ccomm_status_t open_in(const char *function, ccomm_context_t *handle,
     cc_context_t *context = cc_handle_use_in(function, handle, CC_KIND_CONTEXT);
     if (!context)
         return CCOMM_ERR_INVALID;
-    ccomm_status_t status = comm_open(context, config, wait, comm);
+    ccomm_status_t status = cc_comm_open(context, config, NULL, wait, comm);
     cc_handle_unuse(handle);
     return status;
 }
@@ -215,8 +230,13 @@ ccomm_status_t ccomm_comm_abort(ccomm_comm_t *handle)
     cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
     if (!comm)
         return CCOMM_ERR_INVALID;
-    cc_describe("rank %d aborted the communicator: destroy it, and create another to go on",
-                comm->rank);
+    pthread_mutex_lock(&comm->lock);
+    if (comm->size == 0)
+        cc_describe("this rank aborted the communicator before it had a rank there: destroy it");
+    else
+        cc_describe("rank %d aborted the communicator: to go on, shrink it or create another",
+                    comm->rank);
+    pthread_mutex_unlock(&comm->lock);
     cc_comm_record(comm, (ccomm_error_t){.status = CCOMM_ERR_ABORTED, .peer = -1, .channel = -1});
     cc_watch_stop_all(comm, true);
     cc_bootstrap_stop(comm->bootstrap, CC_PEER_ABORTED);

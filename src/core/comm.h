@@ -34,6 +34,7 @@ typedef struct cc_comm {
     void *handle;
     cc_context_t *context;
     cc_bootstrap_t *bootstrap;
+    bool is_child; /* If so, rank and size are set under `lock` as it forms. */
     int rank;
     int size;
     uint64_t setup_timeout;
@@ -58,6 +59,15 @@ typedef struct cc_comm {
     ccomm_error_t error;
     cc_failure_t failure;
 } cc_comm_t;
+
+/* Creates a communicator, or with a `division` a child. */
+ccomm_status_t cc_comm_open(cc_context_t *context, const ccomm_comm_config_t *config,
+                            const cc_division_t *division, bool wait, ccomm_comm_t **comm);
+
+#define cc_fail_joining(function)                                                            \
+    cc_fail(CCOMM_ERR_INVALID,                                                               \
+            "%s: ranks are still joining: call ccomm_comm_test() until it returns CCOMM_OK", \
+            function)
 
 /* Like cc_handle_use(), for calls that need the ranks to have met. */
 ccomm_status_t cc_comm_use_in(const char *function, const void *handle, cc_comm_t **used);

@@ -5,28 +5,30 @@
 #include "core/comm.h"
 #include "core/handle.h"
 
-ccomm_status_t ccomm_comm_rank(ccomm_comm_t *handle, int *rank)
+/* A child learns both as it forms. Any other communicator has them from the start. */
+static ccomm_status_t rank_and_size(const char *function, ccomm_comm_t *handle, int *rank,
+                                    int *size)
 {
-    if (!rank)
-        return cc_fail_null("rank");
-    cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
+    cc_comm_t *comm = cc_handle_use_in(function, handle, CC_KIND_COMM);
     if (!comm)
         return CCOMM_ERR_INVALID;
-    *rank = comm->rank;
+    ccomm_status_t status = comm->is_child ? cc_bootstrap_test(comm->bootstrap) : CCOMM_OK;
+    if (status == CCOMM_OK) {
+        *rank = comm->rank;
+        *size = comm->size;
+    }
     cc_handle_unuse(handle);
-    return CCOMM_OK;
+    return status == CCOMM_PENDING ? cc_fail_joining(function) : status;
+}
+
+ccomm_status_t ccomm_comm_rank(ccomm_comm_t *handle, int *rank)
+{
+    return rank ? rank_and_size(__func__, handle, rank, &(int){0}) : cc_fail_null("rank");
 }
 
 ccomm_status_t ccomm_comm_size(ccomm_comm_t *handle, int *size)
 {
-    if (!size)
-        return cc_fail_null("size");
-    cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
-    if (!comm)
-        return CCOMM_ERR_INVALID;
-    *size = comm->size;
-    cc_handle_unuse(handle);
-    return CCOMM_OK;
+    return size ? rank_and_size(__func__, handle, &(int){0}, size) : cc_fail_null("size");
 }
 
 static ccomm_rank_info_t locate(const cc_comm_t *comm, int rank)

@@ -111,7 +111,7 @@ ccomm_status_t rank_start(rank_t *rank)
     cc_bootstrap_params_t params = {
         .config = &rank->config,
         .settings = &rank->settings,
-        .callbacks = {rank, on_departure, on_notice},
+        .callbacks = {rank, on_departure, on_notice, NULL},
     };
     memset(params.card, rank->config.rank + 1, sizeof params.card);
     return cc_bootstrap_start(&params, &rank->bootstrap);

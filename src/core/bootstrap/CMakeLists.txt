@@ -1,2 +1,3 @@
-ccomm_layer(bootstrap bootstrap.c collective.c id.c launcher.c lobby.c locality.c mailbox.c
-            meeting.c messages.c place.c plan.c protocol.c root.c line.c switchboard.c turn.c)
+ccomm_layer(bootstrap attempt.c bootstrap.c collective.c desk.c group.c id.c launcher.c line.c
+            lobby.c locality.c losses.c mailbox.c meeting.c messages.c petition.c place.c plan.c
+            proposal.c protocol.c root.c switchboard.c turn.c visit.c)

@@ -24,6 +24,26 @@ static ccomm_status_t attend_meeting(cc_bootstrap_t *bootstrap)
     }
 }
 
+static ccomm_status_t await_parent(cc_bootstrap_t *bootstrap)
+{
+    ccomm_status_t status;
+    for (;;) {
+        status = cc_bootstrap_test(bootstrap);
+        if (status == CCOMM_PENDING)
+            status = cc_petition_test(bootstrap->petition, &bootstrap->group);
+        if (status != CCOMM_PENDING)
+            break;
+        cc_poller_begin(&bootstrap->poller);
+        cc_poller_wait(&bootstrap->poller);
+    }
+    cc_petition_withdraw(bootstrap->petition);
+    bootstrap->petition = NULL;
+    if (status == CCOMM_OK && bootstrap->callbacks.on_formed)
+        bootstrap->callbacks.on_formed(bootstrap->callbacks.data, bootstrap->group.rank,
+                                       bootstrap->group.size);
+    return status;
+}
+
 static void publish_outcome(cc_mailbox_t *mailbox, const cc_failure_t *failure)
 {
     pthread_mutex_lock(&mailbox->lock);
@@ -38,7 +58,8 @@ static void *run_control_thread(void *argument)
     cc_bootstrap_t *bootstrap = argument;
     cc_failure_t failure = {0};
     cc_switchboard_t board;
-    cc_failure_keep(&failure, attend_meeting(bootstrap));
+    cc_failure_keep(&failure,
+                    bootstrap->petition ? await_parent(bootstrap) : attend_meeting(bootstrap));
     if (failure.status == CCOMM_OK)
         cc_switchboard_init(&board, &bootstrap->group, &bootstrap->mailbox, &bootstrap->poller,
                             &bootstrap->callbacks, bootstrap->meeting.listeners);
@@ -104,6 +125,60 @@ ccomm_status_t cc_bootstrap_start(const cc_bootstrap_params_t *params, cc_bootst
     return CCOMM_OK;
 }
 
+static ccomm_status_t start_child_thread(cc_bootstrap_t *child, const cc_division_t *division)
+{
+    cc_bootstrap_t *parent = division->parent;
+    ccomm_status_t status = cc_poller_init(&child->poller);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_mailbox_init(&child->mailbox, parent->group.size, &child->poller);
+    if (status != CCOMM_OK)
+        goto destroy_poller;
+
+    /* The thread waits for this lock, so a call that fails has not taken a split's number. */
+    pthread_mutex_lock(&child->mailbox.lock);
+    cc_petition_t *petition = child->petition;
+    status = cc_thread_start("ccomm-control", run_control_thread, child, &child->thread);
+    if (status == CCOMM_OK)
+        cc_petition_file(petition, division->is_split, child->group.timeout, parent->group.rank,
+                         &parent->mailbox, &child->poller);
+    pthread_mutex_unlock(&child->mailbox.lock);
+    if (status == CCOMM_OK)
+        return CCOMM_OK;
+
+    cc_mailbox_destroy(&child->mailbox);
+destroy_poller:
+    cc_poller_destroy(&child->poller);
+    return status;
+}
+
+ccomm_status_t cc_bootstrap_divide(const cc_bootstrap_params_t *params,
+                                   const cc_division_t *division, cc_bootstrap_t **bootstrap)
+{
+    cc_bootstrap_t *child = calloc(1, sizeof *child);
+    if (!child)
+        return cc_fail_no_memory("a communicator");
+    child->group = (cc_group_t){.timeout = params->config->setup_timeout_ns,
+                                .settings = params->settings,
+                                .logger = params->logger};
+    child->callbacks = params->callbacks;
+    cc_meeting_init(&child->meeting, &child->group);
+
+    ccomm_status_t status = cc_petition_create(&division->parent->group, division, params->card,
+                                               child->meeting.listeners, &child->petition);
+    if (status == CCOMM_OK)
+        status = start_child_thread(child, division);
+    if (status == CCOMM_OK) {
+        *bootstrap = child;
+        return CCOMM_OK;
+    }
+    if (child->petition)
+        cc_petition_free(child->petition);
+    cc_meeting_end(&child->meeting);
+    free(child);
+    return status;
+}
+
 ccomm_status_t cc_bootstrap_test(cc_bootstrap_t *bootstrap)
 {
     cc_mailbox_t *mailbox = &bootstrap->mailbox;
@@ -128,6 +203,11 @@ int cc_bootstrap_size(const cc_bootstrap_t *bootstrap)
 const unsigned char *cc_bootstrap_card(const cc_bootstrap_t *bootstrap, int rank)
 {
     return bootstrap->group.members[rank].card;
+}
+
+unsigned cc_bootstrap_loss(const cc_bootstrap_t *bootstrap, int rank)
+{
+    return cc_losses_of(&bootstrap->mailbox.losses, rank);
 }
 
 const unsigned char *cc_bootstrap_token(const cc_bootstrap_t *bootstrap)
@@ -183,6 +263,8 @@ static void stop(cc_bootstrap_t *bootstrap, cc_departure_t how, bool closing)
         mailbox->meeting_failure =
             (cc_failure_t){CCOMM_ERR_ABORTED,
                            "the communicator was aborted or destroyed before its ranks had met"};
+    mailbox->stops++;
+    mailbox->shut |= how == CC_PEER_CLOSED;
     mailbox->closing |= closing;
     cc_mailbox_announce(mailbox);
     cc_poller_wake(&bootstrap->poller);

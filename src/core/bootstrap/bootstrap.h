@@ -42,7 +42,19 @@ typedef struct cc_bootstrap_callbacks {
     /* Once for a peer, after every message that it sent was delivered. `reason` is a sentence. */
     void (*on_departure)(void *data, int peer, cc_departure_t how, const char *reason);
     void (*on_notice)(void *data, int peer, uint32_t tag, cc_reader_t body);
+    /* For a child, before cc_bootstrap_test() succeeds. Without a colour, -1 and 0. */
+    void (*on_formed)(void *data, int rank, int size);
 } cc_bootstrap_callbacks_t;
+
+/* A split or a shrink, with checked arguments. */
+typedef struct cc_division {
+    cc_bootstrap_t *parent; /* Its ranks have met. */
+    bool is_split;
+    int colour;
+    int key;
+    const int *excluded;
+    int excluded_count;
+} cc_division_t;
 
 typedef struct cc_bootstrap_params {
     /* As the user gave it, but with setup_timeout_ns and ranks_per_node resolved. */
@@ -56,13 +68,23 @@ typedef struct cc_bootstrap_params {
 /* Checks the config and starts to meet the other ranks. Only the user's all-gather can block it. */
 ccomm_status_t cc_bootstrap_start(const cc_bootstrap_params_t *params, cc_bootstrap_t **bootstrap);
 
+/*
+ * Starts to form a child through its parent, which may be closed at any time afterwards. Of the
+ * config, only setup_timeout_ns counts.
+ */
+ccomm_status_t cc_bootstrap_divide(const cc_bootstrap_params_t *params,
+                                   const cc_division_t *division, cc_bootstrap_t **bootstrap);
+
 /* CCOMM_PENDING until the ranks have met, and then always the same result. */
 ccomm_status_t cc_bootstrap_test(cc_bootstrap_t *bootstrap);
 
-/* These two are known from the start; the next three once the ranks have met. */
+/* These two are known from the start, except in a child; the rest once the ranks have met. */
 int cc_bootstrap_rank(const cc_bootstrap_t *bootstrap);
 int cc_bootstrap_size(const cc_bootstrap_t *bootstrap);
 const unsigned char *cc_bootstrap_card(const cc_bootstrap_t *bootstrap, int rank);
+
+/* One ccomm_loss_t, or 0. */
+unsigned cc_bootstrap_loss(const cc_bootstrap_t *bootstrap, int rank);
 
 /* The job's secret, CC_TOKEN_BYTES long: random, and new for each communicator. */
 const unsigned char *cc_bootstrap_token(const cc_bootstrap_t *bootstrap);

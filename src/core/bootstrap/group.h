@@ -2,7 +2,7 @@
 #ifndef CC_CORE_BOOTSTRAP_GROUP_H
 #define CC_CORE_BOOTSTRAP_GROUP_H
 
-#include "core/bootstrap/protocol.h"
+#include "core/bootstrap/line.h"
 
 /* Nothing in it changes once the ranks have met. */
 typedef struct cc_group {
@@ -22,5 +22,14 @@ enum {
     CC_LISTENER_UNIX,
     CC_LISTENER_COUNT,
 };
+
+/* Listens at the member's address, and fills in its port and local name. The caller closes. */
+ccomm_status_t cc_group_listen(cc_member_t *self, int listeners[CC_LISTENER_COUNT]);
+
+bool cc_group_shares_node(const cc_group_t *group, int rank);
+
+/* As cc_line_dial(). */
+ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_errand_t errand,
+                             cc_line_t **line);
 
 #endif

@@ -11,6 +11,12 @@ ccomm_status_t cc_mailbox_init(cc_mailbox_t *mailbox, int size, const cc_poller_
     mailbox->peers = calloc((size_t)size, sizeof(cc_peer_t *));
     if (!mailbox->peers)
         return cc_fail_no_memory("the list of peers");
+    ccomm_status_t status = cc_losses_init(&mailbox->losses, size);
+    if (status != CCOMM_OK) {
+        free(mailbox->peers);
+        return status;
+    }
+    cc_list_init(&mailbox->petitions);
     pthread_mutex_init(&mailbox->lock, NULL);
     cc_cond_init(&mailbox->changed);
     cc_list_init(&mailbox->requests);
@@ -28,6 +34,7 @@ void cc_mailbox_destroy(cc_mailbox_t *mailbox)
         free(peer);
     }
     free(mailbox->peers);
+    cc_losses_destroy(&mailbox->losses);
     pthread_cond_destroy(&mailbox->changed);
     pthread_mutex_destroy(&mailbox->lock);
 }

@@ -5,7 +5,7 @@
 #include <pthread.h>
 
 #include "core/bootstrap/group.h"
-#include "core/bootstrap/line.h"
+#include "core/bootstrap/losses.h"
 
 typedef enum cc_peer_state {
     CC_PEER_PRESENT,
@@ -45,7 +45,13 @@ typedef struct cc_mailbox {
     cc_failure_t meeting_failure;
     bool stopped;
     cc_departure_t how;
+    bool shut; /* The communicator is being destroyed, even if it was aborted first. */
     bool closing;
+
+    cc_list_t petitions;
+    uint32_t splits;    /* How many were filed. */
+    uint64_t stops;     /* Each one ends the splits and shrinks that were filed before it. */
+    cc_losses_t losses; /* Needs no lock. */
 } cc_mailbox_t;
 
 ccomm_status_t cc_mailbox_init(cc_mailbox_t *mailbox, int size, const cc_poller_t *poller);

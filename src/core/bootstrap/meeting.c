@@ -150,13 +150,7 @@ static ccomm_status_t open_listeners(cc_meeting_t *meeting, const cc_address_t *
     ccomm_status_t status = cc_place_choose_interface(
         &meeting->place, meeting->group->settings->socket_interface, root, &self->address);
     if (status == CCOMM_OK)
-        status = cc_socket_listen(&self->address, &meeting->listeners[CC_LISTENER_TCP]);
-    if (status == CCOMM_OK)
-        status = cc_random(&self->local_name, sizeof self->local_name);
-    if (status != CCOMM_OK)
-        return status;
-    cc_address_t local = cc_address_local(self->local_name);
-    status = cc_socket_listen(&local, &meeting->listeners[CC_LISTENER_UNIX]);
+        status = cc_group_listen(self, meeting->listeners);
     return status == CCOMM_OK ? cc_beacon_open(self->local_name, &meeting->beacon) : status;
 }
 

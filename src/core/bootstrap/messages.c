@@ -242,6 +242,7 @@ void cc_bootstrap_drop(cc_bootstrap_t *bootstrap, int peer, const char *reason)
     if (peer < 0 || peer >= bootstrap->group.size)
         return;
     pthread_mutex_lock(&mailbox->lock);
+    cc_losses_note(&mailbox->losses, peer, CCOMM_LOST_ABORTED);
     cc_peer_t *dropped = cc_mailbox_peer(mailbox, peer);
     if (dropped && cc_mailbox_part(mailbox, dropped, CC_PEER_DROPPED, reason))
         cc_mailbox_request(mailbox, dropped);

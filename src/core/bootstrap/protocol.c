@@ -32,7 +32,7 @@ bool cc_header_parse(const unsigned char bytes[CC_HEADER_BYTES], cc_header_t *he
     uint32_t kind = cc_read_u32(&reader);
     uint32_t type = kind & 0xffff;
     uint32_t space = kind >> 16;
-    if (type < CC_FRAME_HELLO || type > CC_FRAME_GOODBYE || space >= CC_SPACE_COUNT)
+    if (type < CC_FRAME_HELLO || type > CC_FRAME_VETO || space >= CC_SPACE_COUNT)
         return false;
     header->type = (cc_frame_type_t)type;
     header->space = (cc_space_t)space;
@@ -83,7 +83,7 @@ void cc_member_write(cc_writer_t *body, const cc_member_t *member)
     cc_write_bytes(body, member->card, sizeof member->card);
 }
 
-static void read_member(cc_reader_t *body, cc_member_t *member)
+void cc_member_read(cc_reader_t *body, cc_member_t *member)
 {
     member->address = cc_read_address(body);
     member->node = 0;
@@ -108,7 +108,7 @@ bool cc_join_parse(cc_reader_t body, cc_join_t *join)
     join->timeout = cc_read_u64(&body);
     join->time_left = cc_read_u64(&body);
     join->ranks_per_node = read_at_most(&body, INT32_MAX);
-    read_member(&body, &join->member);
+    cc_member_read(&body, &join->member);
     return read_exactly(&body);
 }
 
@@ -117,7 +117,7 @@ bool cc_roster_parse(cc_reader_t body, int size, unsigned char token[CC_TOKEN_BY
 {
     cc_read_bytes(&body, token, CC_TOKEN_BYTES);
     for (int rank = 0; rank < size; rank++)
-        read_member(&body, &members[rank]);
+        cc_member_read(&body, &members[rank]);
     return read_exactly(&body);
 }
 

@@ -4,6 +4,7 @@
  *   to meet   rank: HELLO    root: WELCOME    rank: JOIN    root: ROSTER    rank: LOCATED
  *             root: NODES, or at any time REFUSAL
  *   to a peer HELLO, and then both ways MESSAGE... GOODBYE
+ *   to split or shrink, see desk.h
  *
  * The header, HELLO and REFUSAL never change, so that two versions can report their difference.
  */
@@ -34,7 +35,15 @@ typedef enum cc_frame_type {
     CC_FRAME_NODES,
     CC_FRAME_MESSAGE,
     CC_FRAME_GOODBYE,
+    CC_FRAME_PROPOSAL,
+    CC_FRAME_VETO,
 } cc_frame_type_t;
+
+/* Why one rank dials another. */
+typedef enum cc_errand {
+    CC_ERRAND_MESSAGES,
+    CC_ERRAND_DESK,
+} cc_errand_t;
 
 typedef struct cc_header {
     cc_frame_type_t type;
@@ -48,7 +57,7 @@ typedef struct cc_hello {
     uint32_t version;
     int rank;
     int size;
-    uint32_t attempt; /* See turn.h. */
+    uint32_t attempt; /* To the root see turn.h; to a peer a cc_errand_t. */
     uint64_t nonce;   /* To the root a random number; to a peer that peer's rank. */
 } cc_hello_t;
 
@@ -90,6 +99,7 @@ bool cc_join_parse(cc_reader_t body, cc_join_t *join);
 
 /* A roster is the token, and then each member. */
 void cc_member_write(cc_writer_t *body, const cc_member_t *member);
+void cc_member_read(cc_reader_t *body, cc_member_t *member);
 bool cc_roster_parse(cc_reader_t body, int size, unsigned char token[CC_TOKEN_BYTES],
                      cc_member_t *members);
 bool cc_nodes_parse(cc_reader_t body, int size, cc_member_t *members);

@@ -5,6 +5,7 @@
 
 #include "core/bootstrap/mailbox.h"
 #include "core/bootstrap/meeting.h"
+#include "core/bootstrap/petition.h"
 
 struct cc_bootstrap {
     cc_group_t group;
@@ -15,7 +16,8 @@ struct cc_bootstrap {
     /* The control thread's. */
     pthread_t thread;
     cc_poller_t poller;
-    cc_meeting_t meeting;
+    cc_meeting_t meeting;    /* Of a child, only the listeners. */
+    cc_petition_t *petition; /* A child's, until it has formed. */
 };
 
 /* Whether messages can be exchanged: the ranks have met, and this one has not stopped. */

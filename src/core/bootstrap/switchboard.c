@@ -9,6 +9,7 @@
 #include <stdio.h>
 
 #include "base/clock.h"
+#include "core/bootstrap/visit.h"
 
 /* Closing waits this long for a peer that takes nothing, and this long in all. */
 #define IDLE_LINGER (500 * CC_MILLISECOND)
@@ -22,11 +23,6 @@ enum {
     FRAMES_PER_ROUND = 256
 };
 
-static bool on_this_node(const cc_group_t *group, int rank)
-{
-    return group->members[rank].node == group->members[group->rank].node;
-}
-
 static void activate(cc_switchboard_t *board, cc_peer_t *peer)
 {
     if (cc_list_empty(&peer->active))
@@ -36,7 +32,7 @@ static void activate(cc_switchboard_t *board, cc_peer_t *peer)
 static void attach(cc_switchboard_t *board, cc_peer_t *peer, cc_line_t *line)
 {
     line->body_limit = CCOMM_MAX_MESSAGE_BYTES;
-    line->takes_fds = on_this_node(board->group, peer->rank);
+    line->takes_fds = cc_group_shares_node(board->group, peer->rank);
     *(peer->sender ? &peer->spare : &peer->sender) = line;
     activate(board, peer);
 }
@@ -53,9 +49,14 @@ static void admit(void *data, cc_line_t *line, const cc_hello_t *hello)
 {
     cc_switchboard_t *board = data;
     const cc_group_t *group = board->group;
+    bool is_peer = hello->size == group->size && hello->rank != group->rank &&
+                   hello->nonce == (uint64_t)group->rank;
+    if (is_peer && hello->attempt == CC_ERRAND_DESK) {
+        cc_visit_open(&board->desk, line, hello->rank);
+        return;
+    }
     cc_peer_t *peer = NULL;
-    if (hello->size == group->size && hello->rank != group->rank &&
-        hello->nonce == (uint64_t)group->rank) {
+    if (is_peer) {
         pthread_mutex_lock(&board->mailbox->lock);
         peer = cc_mailbox_peer(board->mailbox, hello->rank);
         pthread_mutex_unlock(&board->mailbox->lock);
@@ -80,9 +81,15 @@ static void serve_lobbies(cc_switchboard_t *board, const cc_poller_t *poller)
 static void report_parting(cc_switchboard_t *board, cc_peer_t *peer, cc_departure_t how,
                            const char *reason)
 {
+    static const ccomm_loss_t losses[] = {[CC_PEER_CLOSED] = CCOMM_LOST_CLOSED,
+                                          [CC_PEER_ABORTED] = CCOMM_LOST_ABORTED,
+                                          [CC_PEER_DIED] = CCOMM_LOST_DIED};
     pthread_mutex_lock(&board->mailbox->lock);
     bool is_news =
         cc_mailbox_part(board->mailbox, peer, CC_PEER_DEPARTED, reason) && !board->mailbox->stopped;
+    /* A live peer hangs up too, when it has this rank's goodbye. */
+    if (is_news || how != CC_PEER_DIED)
+        cc_losses_note(&board->mailbox->losses, peer->rank, losses[how]);
     cc_frames_free(&peer->outbox);
     pthread_mutex_unlock(&board->mailbox->lock);
     if (!is_news)
@@ -210,13 +217,8 @@ static void receive_frames(cc_switchboard_t *board, cc_peer_t *peer, cc_line_t *
 
 static void dial(cc_switchboard_t *board, cc_peer_t *peer)
 {
-    const cc_group_t *group = board->group;
-    const cc_member_t *member = &group->members[peer->rank];
-    cc_address_t address =
-        on_this_node(group, peer->rank) ? cc_address_local(member->local_name) : member->address;
-    cc_hello_t hello = {CC_PROTOCOL_VERSION, group->rank, group->size, 0, (uint64_t)peer->rank};
     cc_line_t *line;
-    ccomm_status_t status = cc_line_dial(&address, group->token, &hello, &line);
+    ccomm_status_t status = cc_group_dial(board->group, peer->rank, CC_ERRAND_MESSAGES, &line);
     if (status == CCOMM_OK)
         attach(board, peer, line);
     else if (status == CCOMM_ERR_PEER_LOST)
@@ -310,7 +312,7 @@ static bool may_close(const cc_switchboard_t *board)
     CC_LIST_EACH (node, &board->active)
         if (worth_lingering_for(board, CC_CONTAINER(node, cc_peer_t, active), now))
             return false;
-    return true;
+    return !cc_desk_sending(&board->desk) || now >= board->closing_since + IDLE_LINGER;
 }
 
 static void await_work(cc_switchboard_t *board)
@@ -319,13 +321,16 @@ static void await_work(cc_switchboard_t *board)
     cc_poller_begin(poller);
     for (int i = 0; i < CC_LISTENER_COUNT; i++)
         cc_lobby_watch(&board->lobbies[i], poller);
+    cc_desk_watch(&board->desk, poller);
+    if (board->closing_since)
+        cc_poller_until(poller, cc_deadline_after(RETRY_PAUSE));
     CC_LIST_EACH (node, &board->active) {
         cc_peer_t *peer = CC_CONTAINER(node, cc_peer_t, active);
         if (peer->sender)
             cc_line_watch(peer->sender, poller);
         if (peer->spare)
             cc_line_watch(peer->spare, poller);
-        if (!peer->sender || board->closing_since)
+        if (!peer->sender)
             cc_poller_until(poller, cc_deadline_after(RETRY_PAUSE));
         /* It was admitted too late in the round to be served. */
         if (peer->sender && board->stopped && !peer->said_goodbye)
@@ -341,6 +346,7 @@ void cc_switchboard_init(cc_switchboard_t *board, const cc_group_t *group, cc_ma
     *board = (cc_switchboard_t){
         .group = group, .mailbox = mailbox, .poller = poller, .callbacks = *callbacks};
     cc_list_init(&board->active);
+    cc_desk_init(&board->desk, group, mailbox);
     for (int i = 0; i < CC_LISTENER_COUNT; i++) {
         cc_lobby_init(&board->lobbies[i], group->token, admit, board);
         board->lobbies[i].listener = listeners[i];
@@ -355,12 +361,14 @@ void cc_switchboard_run(cc_switchboard_t *board)
         serve_lobbies(board, board->closing_since ? NULL : board->poller);
         CC_LIST_EACH (node, &board->active)
             serve_peer(board, CC_CONTAINER(node, cc_peer_t, active));
+        cc_desk_serve(&board->desk, board->poller);
         if (may_close(board))
             break;
         await_work(board);
     }
     for (int i = 0; i < CC_LISTENER_COUNT; i++)
         cc_lobby_close(&board->lobbies[i]);
+    cc_desk_close(&board->desk);
     for (cc_list_t *node; (node = cc_list_take(&board->active));)
         hang_up(CC_CONTAINER(node, cc_peer_t, active));
 }

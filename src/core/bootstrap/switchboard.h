@@ -2,8 +2,8 @@
 #ifndef CC_CORE_BOOTSTRAP_SWITCHBOARD_H
 #define CC_CORE_BOOTSTRAP_SWITCHBOARD_H
 
+#include "core/bootstrap/desk.h"
 #include "core/bootstrap/lobby.h"
-#include "core/bootstrap/mailbox.h"
 
 typedef struct cc_switchboard {
     const cc_group_t *group;
@@ -12,6 +12,7 @@ typedef struct cc_switchboard {
     cc_bootstrap_callbacks_t callbacks;
     cc_lobby_t lobbies[CC_LISTENER_COUNT];
     cc_list_t active; /* Peers that have a socket, or need one. */
+    cc_desk_t desk;
     bool warned;
 
     /* The mailbox's, as they were at the start of this round. */
