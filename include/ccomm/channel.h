@@ -47,7 +47,7 @@ typedef struct ccomm_channel_config {
      CCOMM_MEMORY_DEVICE,            \
      0}
 
-typedef struct ccomm_channel_info {
+typedef struct ccomm_channel_info_s {
     size_t struct_size;
     ccomm_channel_kind_t kind; /**< Never CCOMM_CHANNEL_AUTO. */
     ccomm_link_t link;         /**< CCOMM_LINK_AUTO for a memory channel, which needs none. */

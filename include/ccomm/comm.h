@@ -51,7 +51,7 @@ typedef struct ccomm_comm_config {
     {sizeof(ccomm_comm_config_t), 0, 0, NULL, NULL, NULL, NULL, 0, 0, CCOMM_LINK_AUTO, 0}
 
 /** What a launcher says about this process. */
-typedef struct ccomm_launcher_info {
+typedef struct ccomm_launcher_info_s {
     size_t struct_size;
     const char *name; /**< "torchrun", "Open MPI" or "Slurm"; null without a launcher. */
     int rank;         /**< 0 without a launcher. */
@@ -63,7 +63,7 @@ typedef struct ccomm_launcher_info {
 #define CCOMM_LAUNCHER_INFO_INIT {sizeof(ccomm_launcher_info_t), NULL, 0, 0, 0, 0}
 
 /** Where a rank is. A node is the ranks that reach each other's Unix sockets. */
-typedef struct ccomm_rank_info {
+typedef struct ccomm_rank_info_s {
     size_t struct_size;
     int node; /**< Nodes are numbered in the order of their lowest ranks. */
     int node_count;

@@ -39,7 +39,7 @@ typedef struct ccomm_context_config {
 #define CCOMM_CONTEXT_CONFIG_INIT \
     {sizeof(ccomm_context_config_t), CCOMM_DEVICE_AUTO, 0, NULL, NULL, CCOMM_LOG_DEFAULT, 0}
 
-typedef struct ccomm_context_info {
+typedef struct ccomm_context_info_s {
     size_t struct_size;
     ccomm_device_kind_t device_kind; /**< Never CCOMM_DEVICE_AUTO. */
     int device_index;

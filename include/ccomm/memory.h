@@ -16,7 +16,7 @@ typedef enum ccomm_memory_kind {
     CCOMM_MEMORY_HOST = 1,   /**< Host memory, which a GPU context pins. */
 } ccomm_memory_kind_t;
 
-typedef struct ccomm_memory_info {
+typedef struct ccomm_memory_info_s {
     size_t struct_size;
     void *address;      /**< For this rank's kernels. Null for an import that cannot be mapped. */
     void *host_address; /**< For this process's CPU code. Null for GPU memory. */

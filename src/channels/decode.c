@@ -15,7 +15,7 @@ static ccomm_status_t find_range(const cc_connection_t *connection, bool remote,
                        side);
     if (region->owner != (remote ? connection->owner : context->owner))
         return cc_fail(CCOMM_ERR_INVALID, "the %s ref names memory of the wrong peer", side);
-    if (offset > region->bytes || bytes > region->bytes - offset)
+    if (bytes != 0 && (offset > region->bytes || bytes > region->bytes - offset))
         return cc_fail(CCOMM_ERR_RANGE,
                        "%" PRIu64 " bytes at offset %" PRIu64
                        " are out of range: the %s region has %" PRIu64,

@@ -27,8 +27,11 @@ static inline bool cc_ring_read(const uint64_t *ring, uint32_t depth, uint64_t p
     uint64_t lap = CCOMM_IMPL_LAP(position, depth);
     /* Acquire: pairs with the producer's release, which covers the data that the request names. */
     request->keys = __atomic_load_n(&slot[3], __ATOMIC_ACQUIRE) ^ lap;
-    if (request->keys & CCOMM_IMPL_LAP_BIT)
+    if (request->keys & CCOMM_IMPL_LAP_BIT) {
+        /* The look for a second request would otherwise miss the cache, and delay the first. */
+        __builtin_prefetch(ring + ((position + 1) & (depth - 1)) * CCOMM_IMPL_REQUEST_WORDS);
         return false;
+    }
     request->local = __atomic_load_n(&slot[2], __ATOMIC_ACQUIRE) ^ lap;
     request->remote = __atomic_load_n(&slot[1], __ATOMIC_ACQUIRE) ^ lap;
     request->command = __atomic_load_n(&slot[0], __ATOMIC_ACQUIRE) ^ lap;

@@ -237,7 +237,7 @@ CCOMM_INLINE ccomm_status_t run_call(kernel_self_t self, const script_t *script,
 CCOMM_INLINE bool run_round(kernel_self_t self, const script_t *script, ccomm_team_t team,
                             uint64_t round)
 {
-    ccomm_port_batch_t batch = {script->channel, 0, 0, 0, 0, CCOMM_ERR_INVALID};
+    ccomm_port_batch_t batch = {script->channel, 0, 0, 0, 0, 0, 0, CCOMM_ERR_INVALID};
     for (uint32_t i = 0; i < script->count; i++) {
         const step_t *step = &script->steps[i];
         if (step->first_team_only && team.slice != 0)

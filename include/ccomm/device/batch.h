@@ -11,6 +11,8 @@
 typedef struct ccomm_port_batch {
     ccomm_channel_t channel;
     uint64_t position;
+    uint64_t *slot;
+    uint32_t lap;
     uint32_t writable;
     uint32_t reserved;
     uint32_t unreserved;

@@ -17,6 +17,8 @@ typedef struct ccomm_packet_round {
     uint64_t *words;
     uint64_t number;
     uint64_t credit;
+    uint32_t start;
+    uint32_t bytes;
     uint32_t offset;
     uint32_t count;
     uint32_t flag;
@@ -39,10 +41,14 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_receive(ccomm_team_t team, ccomm_packe
                                                   void *data, uint64_t bytes);
 
 /*
- * The same rounds word by word, to send from registers or to reduce straight from the packets.
- * `bytes` is the whole round's, as above. `index` counts 8-byte words from the start of the team's
- * ccomm_slice_range(). Between them, the members must write every word of that range, the last one
- * even if it is partial. They may read any word, any number of times. Failures wait for the end.
+ * The same rounds in steps: begin, move the data, end. `bytes` is the whole round's, as above, and
+ * failures wait for the end. Only beginning a receive, and ending either, synchronise. So a kernel
+ * can do the bookkeeping of a reply while it waits: begin both rounds, read, write, and end both.
+ *
+ * Word by word, a kernel can send from registers or reduce straight from the packets. `index`
+ * counts 8-byte words from the start of the team's ccomm_slice_range(). Between them, the members
+ * must write every word of that range, the last one even if it is partial. They may read any word,
+ * any number of times.
  */
 CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_send(ccomm_team_t team,
                                                            ccomm_packets_t packets, uint64_t bytes);
@@ -57,5 +63,13 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_receive(ccomm_team_t team,
 CCOMM_INLINE uint64_t ccomm_packet_read(ccomm_packet_round_t *round, uint32_t index);
 CCOMM_INLINE ccomm_status_t ccomm_packets_end_receive(ccomm_team_t team,
                                                       ccomm_packet_round_t *round);
+
+/*
+ * Between begin and end, these write or read all of the round. Member `team.rank` moves the words
+ * whose index is that modulo `team.size`, so it can pack what it has unpacked without a barrier.
+ */
+CCOMM_INLINE void ccomm_packets_pack(ccomm_team_t team, ccomm_packet_round_t *round,
+                                     const void *data);
+CCOMM_INLINE void ccomm_packets_unpack(ccomm_team_t team, ccomm_packet_round_t *round, void *data);
 
 #endif

@@ -10,7 +10,7 @@
  */
 CCOMM_INLINE ccomm_ref_t ccomm_local(const void *address);
 
-/** Moves a ref forward. It stops at the region's end, where any transfer is out of range. */
+/** Moves a ref forward. At or past the region's end, any transfer of a byte or more is refused. */
 CCOMM_INLINE ccomm_ref_t ccomm_ref_at(ccomm_ref_t ref, uint64_t offset);
 
 #endif

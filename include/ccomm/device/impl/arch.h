@@ -6,6 +6,9 @@
  *   load_own, store_own         a word that only this team changes, from the nearest cache
  *   load_shared, store_shared   a word that this rank's teams share
  *   fence, publish_pair         together, a release of two words; one fence serves many pairs
+ *   load_own_pair_if            a signal's loads, by predicate and not by branch
+ *   publish_count_if            its stores, likewise
+ *   late_zero                   a 0 that keeps what uses it after an earlier fence
  *   take, arrive, claim         read-modify-writes among this rank's teams
  *   clock, idle                 nanoseconds, and what a long wait does between polls
  *   thread_index, thread_count, barrier, barrier_any

@@ -65,6 +65,42 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
     ccomm_impl_store_pair(words, first, second);
 }
 
+CCOMM_INLINE void ccomm_impl_load_own_pair_if(bool condition, const uint64_t *words,
+                                              ccomm_impl_pair_t *pair)
+{
+    asm volatile("{ .reg .pred wanted;\n"
+                 "setp.ne.u32 wanted, %3, 0;\n"
+                 "@wanted ld.relaxed.cta.global.v2.u64 {%0, %1}, [%2]; }"
+                 : "+l"(pair->first), "+l"(pair->second)
+                 : "l"(words), "r"((uint32_t)condition)
+                 : "memory");
+}
+
+CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, uint64_t *own,
+                                              uint64_t count, bool release)
+{
+    (void)release;
+    asm volatile("{ .reg .pred wanted;\n"
+                 "setp.ne.u32 wanted, %3, 0;\n"
+                 "@wanted st.relaxed.sys.global.u64 [%0], %2;\n"
+                 "@wanted st.relaxed.cta.global.u64 [%1], %2; }"
+                 :
+                 : "l"(theirs), "l"(own), "l"(count), "r"((uint32_t)condition)
+                 : "memory");
+}
+
+/*
+ * A load can overlap a fence, but the assembler hoists the load's first use above the fence, which
+ * then starts a trip to L2 later. It cannot hoist what depends on the clock. `zero` must be a 0
+ * that the compiler does not know.
+ */
+CCOMM_INLINE uint32_t ccomm_impl_late_zero(uint32_t zero)
+{
+    uint32_t clock;
+    asm volatile("mov.u32 %0, %%clock;" : "=r"(clock) : : "memory");
+    return clock & zero;
+}
+
 CCOMM_INLINE uint64_t ccomm_impl_take(uint64_t *counter, uint64_t count)
 {
     uint64_t before;

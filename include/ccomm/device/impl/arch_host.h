@@ -46,7 +46,7 @@ CCOMM_INLINE void ccomm_impl_store_pair(uint64_t *words, uint64_t first, uint64_
     ccomm_impl_store_relaxed(words + 1, second);
 }
 
-/* Here the stores of ccomm_impl_publish_pair() release by themselves. */
+/* Here the stores that publish release by themselves. */
 CCOMM_INLINE void ccomm_impl_fence(void)
 {
 }
@@ -55,6 +55,30 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
 {
     ccomm_impl_store_release(words, first);
     ccomm_impl_store_release(words + 1, second);
+}
+
+CCOMM_INLINE void ccomm_impl_load_own_pair_if(bool condition, const uint64_t *words,
+                                              ccomm_impl_pair_t *pair)
+{
+    if (condition)
+        *pair = ccomm_impl_load_pair(words);
+}
+
+CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, uint64_t *own,
+                                              uint64_t count, bool release)
+{
+    if (!condition)
+        return;
+    if (release)
+        ccomm_impl_store_release(theirs, count);
+    else
+        ccomm_impl_store_relaxed(theirs, count);
+    ccomm_impl_store_own(own, count);
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_late_zero(uint32_t zero)
+{
+    return zero;
 }
 
 CCOMM_INLINE uint64_t ccomm_impl_take(uint64_t *counter, uint64_t count)

@@ -1,6 +1,7 @@
 /*
- * A batch holds `reserved` slots from `position` on, of which the first `writable` are known to be
- * free. It will need `unreserved` more. After a failure none is writable.
+ * A batch can fill `writable` slots from `slot` on with no further thought. After them it holds
+ * `reserved` more from `position` on, and will need `unreserved` more. After a failure none is
+ * writable.
  */
 #ifndef CCOMM_DEVICE_IMPL_BATCH_H
 #define CCOMM_DEVICE_IMPL_BATCH_H
@@ -8,13 +9,25 @@
 #include <ccomm/device/batch.h>
 #include <ccomm/device/impl/port.h>
 
-CCOMM_INLINE void ccomm_impl_batch_set_room(ccomm_port_batch_t *batch, uint64_t tail)
+/* Makes writable those of the reserved slots that are free, up to the ring's end. */
+CCOMM_INLINE void ccomm_impl_batch_open_slots(ccomm_port_batch_t *batch, int64_t room)
 {
-    int64_t room = ccomm_impl_room(batch->channel, batch->position, tail);
-    if (batch->status != CCOMM_OK || room <= 0)
-        batch->writable = 0;
-    else
-        batch->writable = room < batch->reserved ? (uint32_t)room : batch->reserved;
+    uint32_t depth = batch->channel.ring_depth;
+    uint32_t to_end = depth - ((uint32_t)batch->position & (depth - 1));
+    uint32_t count = batch->reserved < to_end ? batch->reserved : to_end;
+    if (room < count)
+        count = room > 0 ? (uint32_t)room : 0;
+    batch->writable = batch->status == CCOMM_OK ? count : 0;
+    batch->slot = ccomm_impl_slot(batch->channel, batch->position);
+    batch->lap = (uint32_t)(CCOMM_IMPL_LAP((uint32_t)batch->position, depth) >> 32);
+    batch->position += count;
+    batch->reserved -= count;
+}
+
+CCOMM_INLINE int64_t ccomm_impl_batch_room(const ccomm_port_batch_t *batch)
+{
+    return ccomm_impl_room(batch->channel, batch->position,
+                           ccomm_impl_load_shared(&batch->channel.state->known_tail));
 }
 
 /* At most a ring's worth at a time, so that a long batch cannot starve other producers. */
@@ -27,26 +40,36 @@ CCOMM_INLINE void ccomm_impl_batch_reserve(ccomm_port_batch_t *batch)
     batch->unreserved = wanted - batch->reserved;
     batch->position = ccomm_impl_take(&state->head, batch->reserved);
     batch->status = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
-    ccomm_impl_batch_set_room(batch, ccomm_impl_load_shared(&state->known_tail));
+}
+
+CCOMM_INLINE void ccomm_impl_batch_refill(ccomm_port_batch_t *batch)
+{
+    if (batch->reserved == 0)
+        ccomm_impl_batch_reserve(batch);
+    int64_t room = ccomm_impl_batch_room(batch);
+    if (room <= 0 && batch->status == CCOMM_OK) {
+        batch->status = ccomm_impl_await_room(batch->channel.state,
+                                              batch->position + 1 - batch->channel.ring_depth);
+        /* Another producer may have stored an older tail since, but this slot is free. */
+        room = ccomm_impl_batch_room(batch);
+        room = room > 0 ? room : 1;
+    }
+    ccomm_impl_batch_open_slots(batch, room);
+}
+
+CCOMM_INLINE void ccomm_impl_batch_fill(ccomm_port_batch_t *batch, ccomm_impl_request_t request)
+{
+    ccomm_impl_fill_slot(batch->slot, (uint64_t)batch->lap << 32, request);
+    batch->slot += CCOMM_IMPL_REQUEST_WORDS;
+    batch->writable--;
 }
 
 CCOMM_INLINE void ccomm_impl_batch_post(ccomm_port_batch_t *batch, ccomm_impl_request_t request)
 {
-    if (CCOMM_IMPL_UNLIKELY(batch->writable == 0)) {
-        if (batch->status == CCOMM_OK && batch->reserved == 0)
-            ccomm_impl_batch_reserve(batch);
-        if (batch->status == CCOMM_OK && batch->writable == 0) {
-            uint64_t tail;
-            batch->status = ccomm_impl_await_room(batch->channel, batch->position, &tail);
-            ccomm_impl_batch_set_room(batch, tail);
-        }
-        if (batch->status != CCOMM_OK)
-            return;
-    }
-    ccomm_impl_fill_slot(batch->channel, batch->position, request);
-    batch->position++;
-    batch->writable--;
-    batch->reserved--;
+    if (CCOMM_IMPL_UNLIKELY(batch->writable == 0) && batch->status == CCOMM_OK)
+        ccomm_impl_batch_refill(batch);
+    if (batch->writable != 0)
+        ccomm_impl_batch_fill(batch, request);
 }
 
 CCOMM_INLINE void ccomm_impl_batch_post_checked(ccomm_port_batch_t *batch, ccomm_status_t check,
@@ -62,10 +85,12 @@ CCOMM_INLINE void ccomm_impl_batch_post_checked(ccomm_port_batch_t *batch, ccomm
 
 CCOMM_INLINE ccomm_port_batch_t ccomm_port_batch_begin(ccomm_channel_t channel, uint32_t count)
 {
-    ccomm_port_batch_t batch = {channel, 0, 0, 0, count, CCOMM_ERR_INVALID};
+    ccomm_port_batch_t batch = {channel, 0, 0, 0, 0, 0, count, CCOMM_ERR_INVALID};
     if (ccomm_impl_has_kind(channel, CCOMM_CHANNEL_PORT)) {
         ccomm_impl_batch_reserve(&batch);
+        int64_t room = ccomm_impl_batch_room(&batch);
         ccomm_impl_fence();
+        ccomm_impl_batch_open_slots(&batch, room);
     }
     return batch;
 }
@@ -73,10 +98,19 @@ CCOMM_INLINE ccomm_port_batch_t ccomm_port_batch_begin(ccomm_channel_t channel, 
 CCOMM_INLINE void ccomm_impl_batch_copy(ccomm_port_batch_t *batch, uint32_t command,
                                         ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
-    ccomm_status_t check = ccomm_impl_check_copy(ccomm_team_thread(), batch->channel,
-                                                 CCOMM_CHANNEL_PORT, remote, local, bytes);
-    ccomm_impl_batch_post_checked(batch, check,
-                                  ccomm_impl_copy_request(command, remote, local, bytes));
+    ccomm_team_t thread = ccomm_team_thread();
+    ccomm_impl_request_t request = ccomm_impl_copy_request(command, remote, local, bytes);
+    /* One branch a request, since a lone thread takes as long over two as the stores do. */
+    if (CCOMM_IMPL_LIKELY(
+            ccomm_impl_may_copy(thread, batch->channel, CCOMM_CHANNEL_PORT, remote, local, bytes) &
+            (batch->writable != 0))) {
+        ccomm_impl_batch_fill(batch, request);
+        return;
+    }
+    ccomm_impl_batch_post_checked(
+        batch,
+        ccomm_impl_check_copy(thread, batch->channel, CCOMM_CHANNEL_PORT, remote, local, bytes),
+        request);
 }
 
 CCOMM_INLINE void ccomm_port_batch_put(ccomm_port_batch_t *batch, ccomm_ref_t remote,
@@ -106,7 +140,7 @@ CCOMM_INLINE void ccomm_port_batch_signal(ccomm_port_batch_t *batch)
 CCOMM_INLINE ccomm_status_t ccomm_port_batch_end(ccomm_port_batch_t *batch)
 {
     CCOMM_IMPL_NO_UNROLL
-    while (batch->reserved != 0 && batch->status == CCOMM_OK)
+    while ((batch->writable | batch->reserved) != 0 && batch->status == CCOMM_OK)
         ccomm_impl_batch_post(batch, ccomm_impl_bare_request(CCOMM_IMPL_NOTHING));
     return batch->status;
 }

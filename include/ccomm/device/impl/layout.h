@@ -69,8 +69,8 @@ typedef struct ccomm_impl_monitor {
 
 /* A channel's words in the device's own memory. Counters wrap, so compare them by difference. */
 typedef struct ccomm_channel_state {
-    uint64_t poison; /* The first failure's status. */
-    uint64_t signals_sent;
+    uint64_t poison;       /* The first failure's status. */
+    uint64_t signals_sent; /* A signal loads these two as a pair. */
     uint64_t signals_taken;
     uint64_t polls;
     uint64_t rounds_sent;

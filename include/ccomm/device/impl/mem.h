@@ -26,51 +26,53 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_get(ccomm_team_t team, ccomm_channel_t cha
     return status;
 }
 
-/*
- * Every member brings the poison as it read it, since its own put may have just failed. A poisoned
- * channel stores its old count again: without a branch, the loads can overlap the release.
- */
-CCOMM_INLINE ccomm_status_t ccomm_impl_mem_signal(ccomm_team_t team, ccomm_channel_t channel,
-                                                  ccomm_status_t poison, bool release)
+/* No branch comes before the store, and the loads overlap the fence. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_mem_signal_alone(ccomm_channel_t channel, bool release)
 {
-    ccomm_status_t status = ccomm_team_agree(team, poison);
-    if (team.rank == 0) {
-        uint64_t sent = ccomm_impl_load_own(&channel.state->signals_sent) + (status == CCOMM_OK);
-        if (release)
-            ccomm_impl_store_release(channel.outbox, sent);
-        else
-            ccomm_impl_store_relaxed(channel.outbox, sent);
-        ccomm_impl_store_own(&channel.state->signals_sent, sent);
+    bool is_memory = channel.kind == CCOMM_CHANNEL_MEMORY;
+    /* Found by integers, because a handle of no kind has no state. */
+    uint64_t *poison_word = (uint64_t *)channel.state;
+    uint64_t *sent_word = (uint64_t *)((uintptr_t)poison_word + sizeof *poison_word);
+    ccomm_impl_pair_t words = {CCOMM_ERR_INVALID, 0};
+    ccomm_impl_load_own_pair_if(is_memory, poison_word, &words);
+    uint32_t zero = 0;
+    if (release) {
+        ccomm_impl_fence();
+        /* A memory channel has no ring. */
+        zero = ccomm_impl_late_zero(is_memory ? channel.ring_depth : 0);
     }
-    return status;
+    ccomm_status_t poison = (ccomm_status_t)((uint32_t)words.first | zero);
+    ccomm_impl_publish_count_if(poison == CCOMM_OK, channel.outbox, sent_word,
+                                words.second + (zero | 1), release);
+    ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY);
+    return poison;
+}
+
+/* The poison is read after the barrier, since any member's own put may have just failed. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_mem_signal(ccomm_team_t team, ccomm_channel_t channel,
+                                                  bool release)
+{
+    ccomm_team_sync(team);
+    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_mem_signal_alone(channel, release)
+                                                 : CCOMM_OK);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_mem_signal(ccomm_team_t team, ccomm_channel_t channel)
 {
-    if (!ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY))
-        return CCOMM_ERR_INVALID;
-    return ccomm_impl_mem_signal(team, channel, ccomm_impl_poison(channel.state), true);
+    return ccomm_impl_mem_signal(team, channel, true);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_mem_signal_relaxed(ccomm_team_t team, ccomm_channel_t channel)
 {
-    if (!ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY))
-        return CCOMM_ERR_INVALID;
-    return ccomm_impl_mem_signal(team, channel, ccomm_impl_poison(channel.state), false);
+    return ccomm_impl_mem_signal(team, channel, false);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_mem_put_signal(ccomm_team_t team, ccomm_channel_t channel,
                                                  ccomm_ref_t remote, ccomm_ref_t local,
                                                  uint64_t bytes)
 {
-    ccomm_status_t status =
-        ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
-    if (status != CCOMM_OK)
-        return status;
-    /* Read first, so that the state's cache line arrives during the copy. */
-    ccomm_status_t poison = ccomm_impl_poison(channel.state);
-    ccomm_impl_copy(team, remote.address, local.address, bytes);
-    return ccomm_impl_mem_signal(team, channel, poison, true);
+    ccomm_status_t status = ccomm_mem_put(team, channel, remote, local, bytes);
+    return status == CCOMM_OK ? ccomm_mem_signal(team, channel) : status;
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_mem_put_value(ccomm_team_t team, ccomm_channel_t channel,

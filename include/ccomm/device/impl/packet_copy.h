@@ -6,6 +6,7 @@
 
 /* Packets that a thread keeps in flight. */
 #define CCOMM_IMPL_PACKET_DEPTH 8u
+#define CCOMM_IMPL_FIRST_PACKETS 2u
 
 /*
  * A step moves packets first, first + stride and so on: `depth` at most, and those below `count`.
@@ -16,29 +17,36 @@ CCOMM_INLINE uint32_t ccomm_impl_step_index(uint32_t first, uint32_t offset, uin
     return offset == 0 || first + offset < count ? first + offset : first;
 }
 
-CCOMM_INLINE void ccomm_impl_pack_step(const ccomm_packet_round_t *round, const uint64_t *data,
-                                       uint32_t first, uint32_t stride, uint32_t count,
-                                       uint32_t depth)
+/* Takes as many full steps as there are, and gives the index after them. */
+CCOMM_INLINE uint32_t ccomm_impl_pack_steps(ccomm_team_t team, const ccomm_packet_round_t *round,
+                                            const uint64_t *data, uint32_t next, uint32_t count,
+                                            uint32_t depth)
 {
-    uint64_t held[CCOMM_IMPL_PACKET_DEPTH];
-    CCOMM_IMPL_UNROLL
-    for (uint32_t i = 0; i < depth; i++)
-        held[i] = data[ccomm_impl_step_index(first, i * stride, count)];
-    CCOMM_IMPL_UNROLL
-    for (uint32_t i = 0; i < depth; i++)
-        if (i == 0 || first + i * stride < count)
-            ccomm_impl_store_packet(round, first + i * stride, held[i]);
+    CCOMM_IMPL_NO_UNROLL
+    for (; next + (depth - 1) * team.size < count; next += depth * team.size) {
+        uint64_t held[CCOMM_IMPL_PACKET_DEPTH];
+        CCOMM_IMPL_UNROLL
+        for (uint32_t i = 0; i < depth; i++)
+            held[i] = data[next + i * team.size];
+        CCOMM_IMPL_UNROLL
+        for (uint32_t i = 0; i < depth; i++)
+            ccomm_impl_store_packet(round, next + i * team.size, held[i]);
+    }
+    return next;
 }
 
-CCOMM_INLINE void ccomm_impl_unpack_step(ccomm_packet_round_t *round, uint64_t *data,
-                                         uint32_t first, uint32_t stride, uint32_t count,
-                                         uint32_t depth)
+/* Gives the index after the step, or `first` if its packets did not all come after brief polling.
+ */
+CCOMM_INLINE uint32_t ccomm_impl_unpack_step(const ccomm_packet_round_t *round, uint64_t *data,
+                                             uint32_t first, uint32_t stride, uint32_t count,
+                                             uint32_t depth)
 {
     ccomm_impl_pair_t held[CCOMM_IMPL_PACKET_DEPTH];
-    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    uint32_t polls = CCOMM_IMPL_POLLS_PER_CHECK / depth;
+    uint32_t missing;
     CCOMM_IMPL_NO_UNROLL
-    for (;;) {
-        uint32_t missing = 0;
+    do {
+        missing = 0;
         CCOMM_IMPL_UNROLL
         for (uint32_t i = 0; i < depth; i++)
             held[i] =
@@ -46,20 +54,22 @@ CCOMM_INLINE void ccomm_impl_unpack_step(ccomm_packet_round_t *round, uint64_t *
         CCOMM_IMPL_UNROLL
         for (uint32_t i = 0; i < depth; i++)
             missing |= ccomm_impl_packet_missing(held[i], round->flag);
-        if (!missing)
-            break;
-        if (!ccomm_impl_await_packets_again(&spin, round))
-            return;
-    }
+    } while ((missing != 0) & (--polls != 0));
+
+    uint32_t next = first;
     CCOMM_IMPL_UNROLL
-    for (uint32_t i = 0; i < depth; i++)
-        if (i == 0 || first + i * stride < count)
+    for (uint32_t i = 0; i < depth; i++) {
+        if ((missing == 0) & (i == 0 || first + i * stride < count)) {
             data[first + i * stride] = ccomm_impl_packet_payload(held[i]);
+            next += stride;
+        }
+    }
+    return next;
 }
 
 /* For packet `index` of data that is misaligned, or ends inside it. */
-CCOMM_INLINE uint64_t ccomm_impl_gather_bytes(const unsigned char *data, uint32_t bytes,
-                                              uint32_t index)
+CCOMM_IMPL_COLD uint64_t ccomm_impl_gather_bytes(const unsigned char *data, uint32_t bytes,
+                                                 uint32_t index)
 {
     uint32_t start = index * CCOMM_IMPL_PACKET_PAYLOAD;
     uint64_t value = 0;
@@ -70,8 +80,8 @@ CCOMM_INLINE uint64_t ccomm_impl_gather_bytes(const unsigned char *data, uint32_
     return value;
 }
 
-CCOMM_INLINE void ccomm_impl_scatter_bytes(unsigned char *data, uint32_t bytes, uint32_t index,
-                                           uint64_t value)
+CCOMM_IMPL_COLD void ccomm_impl_scatter_bytes(unsigned char *data, uint32_t bytes, uint32_t index,
+                                              uint64_t value)
 {
     uint32_t start = index * CCOMM_IMPL_PACKET_PAYLOAD;
     CCOMM_IMPL_UNROLL
@@ -81,92 +91,134 @@ CCOMM_INLINE void ccomm_impl_scatter_bytes(unsigned char *data, uint32_t bytes, 
 }
 
 /* How many packets can move as whole, aligned words. */
-CCOMM_INLINE uint32_t ccomm_impl_whole_packets(const void *data, uint32_t bytes)
+CCOMM_INLINE uint32_t ccomm_impl_whole_packets(const ccomm_packet_round_t *round, const void *data)
 {
-    return (uintptr_t)data % CCOMM_IMPL_PACKET_PAYLOAD ? 0 : bytes / CCOMM_IMPL_PACKET_PAYLOAD;
+    bool usable = (data != 0) & ((uintptr_t)data % CCOMM_IMPL_PACKET_PAYLOAD == 0);
+    return usable ? round->bytes / CCOMM_IMPL_PACKET_PAYLOAD : 0;
 }
 
-CCOMM_INLINE void ccomm_impl_pack(ccomm_team_t team, const ccomm_packet_round_t *round,
-                                  const void *data, uint32_t bytes)
+CCOMM_INLINE void *ccomm_impl_slice_data(const ccomm_packet_round_t *round, const void *data)
 {
-    const uint64_t *words = (const uint64_t *)data;
-    uint32_t whole = ccomm_impl_whole_packets(data, bytes);
-    if (team.rank < whole) {
-        if (whole <= team.size) {
-            ccomm_impl_pack_step(round, words, team.rank, team.size, whole, 1);
-        } else if (whole <= 2 * team.size) {
-            ccomm_impl_pack_step(round, words, team.rank, team.size, whole, 2);
-        } else {
-            CCOMM_IMPL_NO_UNROLL
-            for (uint32_t i = team.rank; i < whole; i += CCOMM_IMPL_PACKET_DEPTH * team.size)
-                ccomm_impl_pack_step(round, words, i, team.size, whole, CCOMM_IMPL_PACKET_DEPTH);
-        }
-    }
-    CCOMM_IMPL_NO_UNROLL
-    for (uint32_t i = whole + team.rank; CCOMM_IMPL_UNLIKELY(i < round->count); i += team.size)
-        ccomm_impl_store_packet(round, i,
-                                ccomm_impl_gather_bytes((const unsigned char *)data, bytes, i));
+    return data ? (char *)data + round->start : 0;
 }
 
-CCOMM_INLINE void ccomm_impl_unpack(ccomm_team_t team, ccomm_packet_round_t *round, void *data,
-                                    uint32_t bytes)
+CCOMM_INLINE void ccomm_impl_check_data(ccomm_packet_round_t *round, const void *data)
 {
-    uint64_t *words = (uint64_t *)data;
-    uint32_t whole = ccomm_impl_whole_packets(data, bytes);
-    if (team.rank < whole) {
-        if (whole <= team.size) {
-            ccomm_impl_unpack_step(round, words, team.rank, team.size, whole, 1);
-        } else if (whole <= 2 * team.size) {
-            ccomm_impl_unpack_step(round, words, team.rank, team.size, whole, 2);
-        } else {
-            const uint32_t depth = CCOMM_IMPL_PACKET_DEPTH / 2;
-            CCOMM_IMPL_NO_UNROLL
-            for (uint32_t i = team.rank; i < whole && round->status == CCOMM_OK;
-                 i += depth * team.size)
-                ccomm_impl_unpack_step(round, words, i, team.size, whole, depth);
-        }
-    }
-    CCOMM_IMPL_NO_UNROLL
-    for (uint32_t i = whole + team.rank; CCOMM_IMPL_UNLIKELY(i < round->count); i += team.size) {
-        uint64_t value = ccomm_packet_read(round, i);
-        if (round->status != CCOMM_OK)
-            return;
-        ccomm_impl_scatter_bytes((unsigned char *)data, bytes, i, value);
-    }
-}
-
-CCOMM_INLINE bool ccomm_impl_round_has_data(ccomm_packet_round_t *round, const void *data,
-                                            uint64_t bytes)
-{
-    if (CCOMM_IMPL_UNLIKELY(!data) && bytes != 0 && round->status == CCOMM_OK)
+    if (!data && round->status == CCOMM_OK)
         round->status = ccomm_impl_fail(round->packets.channel.state, CCOMM_ERR_INVALID,
-                                        CCOMM_IMPL_NULL_POINTER, bytes, 0);
-    return data && round->status == CCOMM_OK;
+                                        CCOMM_IMPL_NULL_POINTER, 0, 0);
 }
 
+/*
+ * A member's first packets, which are all of a small round, leave before any branch. Gives the
+ * index after those that did.
+ */
+CCOMM_INLINE uint32_t ccomm_impl_pack_first(ccomm_team_t team, const ccomm_packet_round_t *round,
+                                            const void *data, bool ready)
+{
+    uint32_t whole = ccomm_impl_whole_packets(round, data);
+    uint64_t held[CCOMM_IMPL_FIRST_PACKETS];
+    ccomm_impl_forget_types();
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < CCOMM_IMPL_FIRST_PACKETS; i++) {
+        uint32_t index = team.rank + i * team.size;
+        held[i] = index < whole ? ((const uint64_t *)data)[index] : 0;
+    }
+    uint32_t next = team.rank;
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < CCOMM_IMPL_FIRST_PACKETS; i++) {
+        if (ready & (team.rank + i * team.size < whole)) {
+            ccomm_impl_store_packet(round, team.rank + i * team.size, held[i]);
+            next += team.size;
+        }
+    }
+    return next;
+}
+
+CCOMM_INLINE void ccomm_impl_pack_rest(ccomm_team_t team, ccomm_packet_round_t *round,
+                                       const void *data, uint32_t next)
+{
+    if (next < round->count && round->status == CCOMM_OK) {
+        const uint64_t *words = (const uint64_t *)data;
+        uint32_t whole = ccomm_impl_whole_packets(round, data);
+        next = ccomm_impl_pack_steps(team, round, words, next, whole, CCOMM_IMPL_PACKET_DEPTH);
+        next = ccomm_impl_pack_steps(team, round, words, next, whole, 2);
+        next = ccomm_impl_pack_steps(team, round, words, next, whole, 1);
+        ccomm_impl_check_data(round, data);
+        CCOMM_IMPL_NO_UNROLL
+        for (; next < round->count && round->status == CCOMM_OK; next += team.size)
+            ccomm_impl_store_packet(
+                round, next,
+                ccomm_impl_gather_bytes((const unsigned char *)data, round->bytes, next));
+    }
+    ccomm_impl_forget_types();
+}
+
+CCOMM_INLINE void ccomm_packets_pack(ccomm_team_t team, ccomm_packet_round_t *round,
+                                     const void *data)
+{
+    data = ccomm_impl_slice_data(round, data);
+    ccomm_impl_pack_rest(team, round, data,
+                         ccomm_impl_pack_first(team, round, data, round->status == CCOMM_OK));
+}
+
+/* Begin, pack and end, but with the first loads of data beside those of the state. */
 CCOMM_INLINE ccomm_status_t ccomm_packets_send(ccomm_team_t team, ccomm_packets_t packets,
                                                const void *data, uint64_t bytes)
 {
-    ccomm_packet_round_t round = ccomm_packets_begin_send(team, packets, bytes);
-    if (ccomm_impl_round_has_data(&round, data, bytes)) {
-        ccomm_range_t range = ccomm_slice_range(team, bytes);
-        ccomm_impl_forget_types();
-        ccomm_impl_pack(team, &round, (const char *)data + range.offset, (uint32_t)range.bytes);
-        ccomm_impl_forget_types();
-    }
+    ccomm_packet_round_t round = ccomm_impl_open_round(team, packets, bytes, true);
+    data = ccomm_impl_slice_data(&round, data);
+    bool ready = ccomm_impl_may_send(&round);
+    uint32_t next = ccomm_impl_pack_first(team, &round, data, ready);
+    if (CCOMM_IMPL_UNLIKELY(!ready))
+        ccomm_impl_await_credit(team, packets, bytes, &round);
+    ccomm_impl_pack_rest(team, &round, data, next);
     return ccomm_packets_end_send(team, &round);
+}
+
+/* Gives the member's first packet that is not whole or did not come after brief polling. */
+CCOMM_INLINE uint32_t ccomm_impl_unpack_whole(ccomm_team_t team, const ccomm_packet_round_t *round,
+                                              uint64_t *words, uint32_t next, uint32_t whole)
+{
+    if (whole <= team.size)
+        return ccomm_impl_unpack_step(round, words, next, team.size, whole, 1);
+    if (whole <= 2 * team.size)
+        return ccomm_impl_unpack_step(round, words, next, team.size, whole, 2);
+    uint32_t first;
+    CCOMM_IMPL_NO_UNROLL
+    do {
+        first = next;
+        next = ccomm_impl_unpack_step(round, words, first, team.size, whole,
+                                      CCOMM_IMPL_PACKET_DEPTH / 2);
+    } while ((next != first) & (next < whole));
+    return next;
+}
+
+CCOMM_INLINE void ccomm_packets_unpack(ccomm_team_t team, ccomm_packet_round_t *round, void *data)
+{
+    data = ccomm_impl_slice_data(round, data);
+    uint32_t whole = ccomm_impl_whole_packets(round, data);
+    ccomm_impl_forget_types();
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t next = team.rank; (next < round->count) & (round->status == CCOMM_OK);
+         next += team.size) {
+        if (next < whole)
+            next = ccomm_impl_unpack_whole(team, round, (uint64_t *)data, next, whole);
+        if (CCOMM_IMPL_LIKELY(next >= round->count))
+            break;
+        ccomm_impl_check_data(round, data);
+        uint64_t value = ccomm_packet_read(round, next);
+        if (round->status == CCOMM_OK)
+            ccomm_impl_scatter_bytes((unsigned char *)data, round->bytes, next, value);
+    }
+    ccomm_impl_forget_types();
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_packets_receive(ccomm_team_t team, ccomm_packets_t packets,
                                                   void *data, uint64_t bytes)
 {
     ccomm_packet_round_t round = ccomm_packets_begin_receive(team, packets, bytes);
-    if (ccomm_impl_round_has_data(&round, data, bytes)) {
-        ccomm_range_t range = ccomm_slice_range(team, bytes);
-        ccomm_impl_forget_types();
-        ccomm_impl_unpack(team, &round, (char *)data + range.offset, (uint32_t)range.bytes);
-        ccomm_impl_forget_types();
-    }
+    ccomm_packets_unpack(team, &round, data);
     return ccomm_packets_end_receive(team, &round);
 }
 

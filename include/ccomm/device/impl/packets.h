@@ -20,71 +20,91 @@ CCOMM_INLINE uint32_t ccomm_impl_half_words(ccomm_packets_t packets)
     return packets.slice_bytes / CCOMM_IMPL_PACKET_PAYLOAD * 2;
 }
 
-/* Checks the arguments, and narrows the channel to the slice's. A refused round has no state. */
-CCOMM_INLINE ccomm_packet_round_t ccomm_impl_open_round(ccomm_team_t team, ccomm_packets_t packets,
-                                                        uint64_t bytes)
+CCOMM_INLINE bool ccomm_impl_round_fits(ccomm_team_t team, ccomm_packets_t packets, uint64_t bytes)
 {
-    ccomm_packet_round_t round = {packets, 0, 0, 0, 0, 0, 0, CCOMM_OK};
-    bool slices_fit = (team.slice < team.slices) & (team.slices <= packets.channel.count);
-    uint64_t capacity = (uint64_t)packets.slice_bytes * team.slices;
-    if (CCOMM_IMPL_LIKELY(slices_fit & (bytes <= capacity))) {
-        uint32_t mine = (uint32_t)ccomm_slice_range(team, bytes).bytes;
-        round.count = (mine + CCOMM_IMPL_PACKET_PAYLOAD - 1) / CCOMM_IMPL_PACKET_PAYLOAD;
-        round.packets.channel = ccomm_impl_channel_at(packets.channel, team.slice);
-        return round;
-    }
+    return (team.slice < team.slices) & (team.slices <= packets.channel.count) &
+           (bytes <= (uint64_t)packets.slice_bytes * team.slices);
+}
 
-    ccomm_impl_state_t *state = packets.channel.state;
-    if (slices_fit) {
-        round.status = CCOMM_ERR_RANGE;
-        ccomm_impl_fail(state + team.slice, round.status, CCOMM_IMPL_PACKET_BYTES, bytes, capacity);
-    } else {
-        bool too_many = team.slice < team.slices;
-        round.status = CCOMM_ERR_INVALID;
-        ccomm_impl_fail(state, round.status, CCOMM_IMPL_SLICE_INDEX,
-                        too_many ? team.slices - 1 : team.slice,
-                        too_many ? packets.channel.count : team.slices);
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_round(ccomm_impl_state_t *first, uint32_t slice,
+                                                       uint32_t slices, uint32_t channels,
+                                                       uint32_t slice_bytes, uint64_t bytes)
+{
+    if (slice >= slices)
+        return ccomm_impl_fail(first, CCOMM_ERR_INVALID, CCOMM_IMPL_SLICE_INDEX, slice, slices);
+    if (slices > channels)
+        return ccomm_impl_fail(first, CCOMM_ERR_INVALID, CCOMM_IMPL_SLICE_INDEX, slices - 1,
+                               channels);
+    return ccomm_impl_fail(first + slice, CCOMM_ERR_RANGE, CCOMM_IMPL_PACKET_BYTES, bytes,
+                           (uint64_t)slice_bytes * slices);
+}
+
+/*
+ * Reads the slice's state, with no branch. A round that does not fit has no packets and no state,
+ * and ccomm_impl_refuse_round() must give it its status.
+ */
+CCOMM_INLINE ccomm_packet_round_t ccomm_impl_open_round(ccomm_team_t team, ccomm_packets_t packets,
+                                                        uint64_t bytes, bool sending)
+{
+    ccomm_packet_round_t round = {packets, 0, 0, 0, 0, 0, 0, 0, 0, CCOMM_ERR_INVALID};
+    bool fits = ccomm_impl_round_fits(team, packets, bytes);
+    uint32_t slice = fits ? team.slice : 0;
+    round.packets.channel = ccomm_impl_channel_at(packets.channel, slice);
+    ccomm_impl_state_t *state = round.packets.channel.state;
+    if (fits) {
+        round.status = ccomm_impl_poison(state);
+        round.number = ccomm_impl_load_own(sending ? &state->rounds_sent : &state->rounds_taken);
+        if (sending)
+            round.credit = ccomm_impl_load_own(&state->known_credit);
     }
-    round.packets.channel.state = 0;
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    round.start = (uint32_t)range.offset;
+    round.bytes = fits ? (uint32_t)range.bytes : 0;
+    round.count = (round.bytes + CCOMM_IMPL_PACKET_PAYLOAD - 1) / CCOMM_IMPL_PACKET_PAYLOAD;
+    round.flag = ((uint32_t)round.number & CCOMM_IMPL_ROUND_MASK) + 1;
+    round.offset = (slice * 2 + ((uint32_t)round.number & 1)) * ccomm_impl_half_words(packets);
+    round.words = (sending ? packets.outbound : packets.inbound) + round.offset;
     return round;
 }
 
-CCOMM_INLINE void ccomm_impl_number_round(ccomm_team_t team, ccomm_packet_round_t *round,
-                                          uint64_t *buffer, const uint64_t *counter)
+CCOMM_INLINE void ccomm_impl_check_round(ccomm_team_t team, ccomm_packets_t packets, uint64_t bytes,
+                                         ccomm_packet_round_t *round)
 {
-    round->status = ccomm_impl_poison(round->packets.channel.state);
-    round->number = ccomm_impl_load_own(counter);
-    round->flag = ((uint32_t)round->number & CCOMM_IMPL_ROUND_MASK) + 1;
-    round->offset =
-        (team.slice * 2 + ((uint32_t)round->number & 1)) * ccomm_impl_half_words(round->packets);
-    round->words = buffer + round->offset;
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_round_fits(team, packets, bytes)))
+        round->status = ccomm_impl_refuse_round(packets.channel.state, team.slice, team.slices,
+                                                packets.channel.count, packets.slice_bytes, bytes);
 }
 
-CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_cleared(ccomm_impl_state_t *state,
-                                                        const uint64_t *inbox, uint64_t needed)
+/* The first two rounds after the flag's wrap must acquire their credit, whatever is known. */
+CCOMM_INLINE bool ccomm_impl_may_send(const ccomm_packet_round_t *round)
 {
-    return ccomm_impl_await_count(state, CCOMM_IMPL_AWAIT_CREDIT, inbox, needed, true);
+    return (round->status == CCOMM_OK) & (round->flag > 2) &
+           ((int32_t)((uint32_t)round->credit + 1 - (uint32_t)round->number) >= 0);
 }
 
 /* Members wait for credit one by one, because usually none has to and a barrier would cost. */
+CCOMM_INLINE void ccomm_impl_await_credit(ccomm_team_t team, ccomm_packets_t packets,
+                                          uint64_t bytes, ccomm_packet_round_t *round)
+{
+    ccomm_channel_t channel = round->packets.channel;
+    ccomm_impl_check_round(team, packets, bytes, round);
+    if (round->status != CCOMM_OK)
+        return;
+    uint64_t needed = round->number - 1;
+    if (round->flag <= 2 || !ccomm_impl_poll_briefly(channel.inbox, needed, false))
+        round->status =
+            ccomm_impl_await_slowly(channel.state, CCOMM_IMPL_AWAIT_CREDIT, channel.inbox, needed);
+    /* So that a slice which only sends never holds a credit old enough to look new. */
+    if (round->status == CCOMM_OK && team.rank == 0)
+        ccomm_impl_store_own(&channel.state->known_credit, needed);
+}
+
 CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_send(ccomm_team_t team,
                                                            ccomm_packets_t packets, uint64_t bytes)
 {
-    ccomm_packet_round_t round = ccomm_impl_open_round(team, packets, bytes);
-    if (round.status != CCOMM_OK)
-        return round;
-    ccomm_channel_t channel = round.packets.channel;
-    uint64_t credit = ccomm_impl_load_own(&channel.state->known_credit);
-    ccomm_impl_number_round(team, &round, packets.outbound, &channel.state->rounds_sent);
-
-    uint64_t needed = round.number - 1;
-    bool wrapped = round.flag <= 2;
-    if (CCOMM_IMPL_LIKELY(ccomm_impl_reached(credit, needed) & !wrapped) ||
-        round.status != CCOMM_OK)
-        return round;
-    round.status = wrapped ? ccomm_impl_await_cleared(channel.state, channel.inbox, needed)
-                           : ccomm_impl_await_count(channel.state, CCOMM_IMPL_AWAIT_CREDIT,
-                                                    channel.inbox, needed, false);
+    ccomm_packet_round_t round = ccomm_impl_open_round(team, packets, bytes, true);
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_may_send(&round)))
+        ccomm_impl_await_credit(team, packets, bytes, &round);
     return round;
 }
 
@@ -167,45 +187,48 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_receive(ccomm_team_t team,
                                                               ccomm_packets_t packets,
                                                               uint64_t bytes)
 {
-    ccomm_packet_round_t round = ccomm_impl_open_round(team, packets, bytes);
-    if (round.status != CCOMM_OK)
-        return round;
+    ccomm_packet_round_t round = ccomm_impl_open_round(team, packets, bytes, false);
+    ccomm_impl_check_round(team, packets, bytes, &round);
     ccomm_channel_t channel = round.packets.channel;
-    ccomm_impl_number_round(team, &round, packets.inbound, &channel.state->rounds_taken);
     ccomm_team_sync(team);
-    if (team.rank == 0) {
+    if (team.rank == 0 && round.status == CCOMM_OK) {
         /* Fetched for the reply, which then finds its credit in the nearest cache. */
         round.credit = ccomm_impl_load_relaxed(channel.inbox);
         ccomm_impl_store_own(&channel.state->rounds_taken, round.number + 1);
-        round.status = ccomm_impl_admit(channel.state, round.status, CCOMM_IMPL_AWAIT_PACKET,
-                                        round.number + 1);
+        round.status =
+            ccomm_impl_admit(channel.state, CCOMM_OK, CCOMM_IMPL_AWAIT_PACKET, round.number + 1);
     }
     return round;
 }
 
-CCOMM_INLINE bool ccomm_impl_await_packets_again(ccomm_impl_spin_t *spin,
-                                                 ccomm_packet_round_t *round)
+/* Returns once the packet has arrived, and it then stays until the round ends. */
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_packet(ccomm_impl_state_t *state,
+                                                       const uint64_t *words, uint64_t number)
 {
-    if (ccomm_impl_spin_again(spin, round->packets.channel.state, CCOMM_IMPL_AWAIT_PACKET,
-                              round->number + 1, round->number))
-        return true;
-    round->status = spin->status;
-    return false;
+    uint32_t flag = ((uint32_t)number & CCOMM_IMPL_ROUND_MASK) + 1;
+    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    CCOMM_IMPL_NO_UNROLL
+    while (ccomm_impl_packet_missing(ccomm_impl_load_pair(words), flag))
+        if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_PACKET, number + 1, number))
+            return spin.status;
+    return CCOMM_OK;
 }
 
 CCOMM_INLINE uint64_t ccomm_packet_read(ccomm_packet_round_t *round, uint32_t index)
 {
     if (!ccomm_impl_packet_usable(round, index))
         return 0;
-    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
     CCOMM_IMPL_NO_UNROLL
-    for (;;) {
+    for (uint32_t polls = CCOMM_IMPL_POLLS_PER_CHECK; polls != 0; polls--) {
         ccomm_impl_pair_t packet = ccomm_impl_load_packet(round, index);
         if (!ccomm_impl_packet_missing(packet, round->flag))
             return ccomm_impl_packet_payload(packet);
-        if (!ccomm_impl_await_packets_again(&spin, round))
-            return 0;
     }
+    round->status = ccomm_impl_await_packet(round->packets.channel.state,
+                                            round->words + (uint64_t)index * 2, round->number);
+    return round->status == CCOMM_OK
+               ? ccomm_impl_packet_payload(ccomm_impl_load_packet(round, index))
+               : 0;
 }
 
 /* If a port cannot take the credit, the poison tells the next call: this round has arrived. */
@@ -215,23 +238,29 @@ CCOMM_INLINE void ccomm_impl_return_credit(const ccomm_packet_round_t *round, bo
     if (channel.kind == CCOMM_CHANNEL_PORT)
         ccomm_impl_post_for_packets(channel.state, channel.outbox, channel.ring_depth,
                                     CCOMM_IMPL_THEN_SIGNAL, 0, 0, release);
-    else if (release)
-        ccomm_impl_store_release(channel.outbox, round->number + 1);
     else
-        ccomm_impl_store_relaxed(channel.outbox, round->number + 1);
+        ccomm_impl_store_release(channel.outbox, round->number + 1);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_packets_end_receive(ccomm_team_t team,
                                                       ccomm_packet_round_t *round)
 {
-    if (team.rank == 0 && round->status == CCOMM_OK)
-        ccomm_impl_store_own(&round->packets.channel.state->known_credit, round->credit);
+    ccomm_channel_t channel = round->packets.channel;
+    bool wraps = round->flag >= CCOMM_IMPL_ROUND_MASK;
+    bool usual = (round->status == CCOMM_OK) & !wraps & (channel.kind == CCOMM_CHANNEL_MEMORY);
+    if ((team.rank == 0) & (round->status == CCOMM_OK))
+        ccomm_impl_store_own(&channel.state->known_credit, round->credit);
+    /* One vote on everything unusual, so that the reply is only one branch away. */
+    usual = team.kind == CCOMM_IMPL_THREAD ? usual : !ccomm_impl_any(team, !usual);
+    if (usual & (team.rank == 0))
+        ccomm_impl_store_relaxed(channel.outbox, round->number + 1);
+    if (CCOMM_IMPL_LIKELY(usual))
+        return CCOMM_OK;
+
     ccomm_status_t status = ccomm_team_agree(team, round->status);
     if (status != CCOMM_OK)
         return status;
-
-    bool wraps = round->flag >= CCOMM_IMPL_ROUND_MASK;
-    if (CCOMM_IMPL_UNLIKELY(wraps)) {
+    if (wraps) {
         CCOMM_IMPL_NO_UNROLL
         for (uint32_t i = team.rank; i < ccomm_impl_half_words(round->packets); i += team.size)
             ccomm_impl_store_relaxed(round->words + i, 0);

@@ -14,11 +14,10 @@ CCOMM_INLINE ccomm_ref_t ccomm_local(const void *address)
 
 CCOMM_INLINE ccomm_ref_t ccomm_ref_at(ccomm_ref_t ref, uint64_t offset)
 {
-    uint64_t step = offset < ref.bytes ? offset : ref.bytes;
     if (ref.address)
-        ref.address = (char *)ref.address + step;
-    ref.bytes -= step;
-    ref.offset += step;
+        ref.address = (char *)ref.address + (offset < ref.bytes ? offset : ref.bytes);
+    ref.bytes = offset < ref.bytes ? ref.bytes - offset : 0;
+    ref.offset += offset;
     return ref;
 }
 
@@ -55,18 +54,24 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_impl_state_t *state, uint32_
     return status;
 }
 
+/* All the checks without a branch, where the diagnosis below takes one for each flaw. */
+CCOMM_INLINE bool ccomm_impl_may_copy(ccomm_team_t team, ccomm_channel_t channel, uint32_t kind,
+                                      ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
+{
+    bool mapped = (remote.address != 0) & ((local.address != 0) | (bytes == 0));
+    bool ours = (local.owner == channel.local_owner) |
+                ((kind == CCOMM_CHANNEL_MEMORY) & (local.owner == 0));
+    return (channel.kind == kind) & (team.slice < team.slices) & ours &
+           (remote.owner == channel.remote_owner) & (bytes <= remote.bytes) &
+           (bytes <= local.bytes) & (mapped | (kind == CCOMM_CHANNEL_PORT));
+}
+
 /* These checks depend on the arguments alone, so members reach one verdict without meeting. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_check_copy(ccomm_team_t team, ccomm_channel_t channel,
                                                   uint32_t kind, ccomm_ref_t remote,
                                                   ccomm_ref_t local, uint64_t bytes)
 {
-    /* One branch for the common case, where the diagnosis below would take one for each flaw. */
-    bool mapped = (remote.address != 0) & ((local.address != 0) | (bytes == 0));
-    bool ours = (local.owner == channel.local_owner) |
-                ((kind == CCOMM_CHANNEL_MEMORY) & (local.owner == 0));
-    if (CCOMM_IMPL_LIKELY((channel.kind == kind) & (team.slice < team.slices) & ours &
-                          (remote.owner == channel.remote_owner) & (bytes <= remote.bytes) &
-                          (bytes <= local.bytes) & (mapped | (kind == CCOMM_CHANNEL_PORT))))
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_may_copy(team, channel, kind, remote, local, bytes)))
         return CCOMM_OK;
 
     uint32_t flaw = ccomm_impl_remote_flaw(channel, kind, remote, bytes);

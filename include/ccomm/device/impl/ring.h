@@ -21,19 +21,23 @@ CCOMM_INLINE ccomm_impl_request_t ccomm_impl_copy_request(uint32_t command, ccom
 CCOMM_INLINE ccomm_impl_request_t ccomm_impl_value_request(ccomm_ref_t remote, uint64_t value)
 {
     uint32_t top_bit = value & CCOMM_IMPL_LAP_BIT ? CCOMM_IMPL_VALUE_TOP_BIT : 0;
-    ccomm_impl_request_t request = {CCOMM_IMPL_VALUE | top_bit, remote.offset,
-                                    value & ~CCOMM_IMPL_LAP_BIT, remote.key};
+    ccomm_impl_request_t request = {CCOMM_IMPL_VALUE | top_bit, remote.offset, value, remote.key};
     return request;
 }
 
-CCOMM_INLINE void ccomm_impl_fill_slot(ccomm_channel_t channel, uint64_t position,
-                                       ccomm_impl_request_t request)
+CCOMM_INLINE uint64_t *ccomm_impl_slot(ccomm_channel_t channel, uint64_t position)
 {
     uint32_t index = (uint32_t)position & (channel.ring_depth - 1);
-    uint64_t *slot = channel.outbox + (uint64_t)index * CCOMM_IMPL_REQUEST_WORDS;
-    uint64_t lap = CCOMM_IMPL_LAP((uint32_t)position, channel.ring_depth);
-    ccomm_impl_publish_pair(slot, request.command | lap, request.remote | lap);
-    ccomm_impl_publish_pair(slot + 2, request.local | lap, request.keys | lap);
+    return channel.outbox + (uint64_t)index * CCOMM_IMPL_REQUEST_WORDS;
+}
+
+/* A value, and the offsets of an empty transfer, can have their top bits set. */
+CCOMM_INLINE void ccomm_impl_fill_slot(uint64_t *slot, uint64_t lap, ccomm_impl_request_t request)
+{
+    ccomm_impl_publish_pair(slot, request.command | lap,
+                            (request.remote & ~CCOMM_IMPL_LAP_BIT) | lap);
+    ccomm_impl_publish_pair(slot + 2, (request.local & ~CCOMM_IMPL_LAP_BIT) | lap,
+                            request.keys | lap);
 }
 
 /* How many slots from `position` on are known to be free; 0 or less if none is. */
@@ -43,21 +47,18 @@ CCOMM_INLINE int64_t ccomm_impl_room(ccomm_channel_t channel, uint64_t position,
 }
 
 /*
- * Waits until the proxy has taken the slot's previous request. Lanes of a warp may need each
+ * Waits until the proxy's tail reaches `needed`. Lanes of a warp may need each
  * other's requests to get there, which the independent scheduling of sm_70 and later allows.
  */
-CCOMM_INLINE ccomm_status_t ccomm_impl_await_room(ccomm_channel_t channel, uint64_t position,
-                                                  uint64_t *tail)
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_room(ccomm_impl_state_t *state, uint64_t needed)
 {
-    ccomm_impl_state_t *state = channel.state;
-    const uint64_t *published = &state->monitor->tail;
-    uint64_t needed = position + 1 - channel.ring_depth;
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    uint64_t tail;
     CCOMM_IMPL_NO_UNROLL
-    while (!ccomm_impl_reached(*tail = ccomm_impl_load_acquire(published), needed))
-        if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_ROOM, needed, *tail))
+    while (!ccomm_impl_reached(tail = ccomm_impl_load_acquire(&state->monitor->tail), needed))
+        if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_ROOM, needed, tail))
             return spin.status;
-    ccomm_impl_store_shared(&state->known_tail, *tail);
+    ccomm_impl_store_shared(&state->known_tail, tail);
     return CCOMM_OK;
 }
 
@@ -76,9 +77,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_
         ccomm_impl_fence();
 
     if (status == CCOMM_OK && CCOMM_IMPL_UNLIKELY(ccomm_impl_room(channel, *position, tail) <= 0))
-        status = ccomm_impl_await_room(channel, *position, &tail);
+        status = ccomm_impl_await_room(state, *position + 1 - channel.ring_depth);
     if (CCOMM_IMPL_LIKELY(status == CCOMM_OK))
-        ccomm_impl_fill_slot(channel, *position, request);
+        ccomm_impl_fill_slot(ccomm_impl_slot(channel, *position),
+                             CCOMM_IMPL_LAP((uint32_t)*position, channel.ring_depth), request);
     return status;
 }
 

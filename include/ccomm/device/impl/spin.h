@@ -71,20 +71,43 @@ CCOMM_INLINE bool ccomm_impl_spin_again(ccomm_impl_spin_t *spin, ccomm_impl_stat
     return true;
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_await_count(ccomm_impl_state_t *state, uint32_t cause,
-                                                   const uint64_t *counter, uint64_t target,
-                                                   bool acquire)
+/*
+ * Waits start with this, and go on out of line only if it fails. Each instruction between a word's
+ * arrival and the caller's next step costs nanoseconds, so the loop holds nothing else.
+ */
+CCOMM_INLINE bool ccomm_impl_poll_briefly(const uint64_t *counter, uint64_t target, bool acquire)
+{
+    bool reached;
+    uint32_t polls = CCOMM_IMPL_POLLS_PER_CHECK;
+    CCOMM_IMPL_NO_UNROLL
+    do {
+        reached = ccomm_impl_reached(
+            acquire ? ccomm_impl_load_acquire(counter) : ccomm_impl_load_relaxed(counter), target);
+    } while (!reached & (--polls != 0));
+    return reached;
+}
+
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_slowly(ccomm_impl_state_t *state, uint32_t cause,
+                                                       const uint64_t *counter, uint64_t target)
 {
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
     CCOMM_IMPL_NO_UNROLL
     for (;;) {
-        uint64_t seen =
-            acquire ? ccomm_impl_load_acquire(counter) : ccomm_impl_load_relaxed(counter);
+        uint64_t seen = ccomm_impl_load_acquire(counter);
         if (ccomm_impl_reached(seen, target))
             return CCOMM_OK;
         if (!ccomm_impl_spin_again(&spin, state, cause, target, seen))
             return spin.status;
     }
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_await_count(ccomm_impl_state_t *state, uint32_t cause,
+                                                   const uint64_t *counter, uint64_t target,
+                                                   bool acquire)
+{
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_poll_briefly(counter, target, acquire)))
+        return CCOMM_OK;
+    return ccomm_impl_await_slowly(state, cause, counter, target);
 }
 
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check_abort(ccomm_impl_state_t *state, uint32_t cause,

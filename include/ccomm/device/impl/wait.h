@@ -6,25 +6,37 @@
 #include <ccomm/device/impl/spin.h>
 #include <ccomm/device/impl/team.h>
 
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_finish_wait(ccomm_impl_state_t *state,
+                                                      const uint64_t *inbox)
+{
+    if (!state)
+        return CCOMM_ERR_INVALID;
+    uint64_t expected = ccomm_impl_load_own(&state->signals_taken);
+    ccomm_status_t status =
+        ccomm_impl_admit(state, ccomm_impl_poison(state), CCOMM_IMPL_AWAIT_SIGNAL, expected);
+    if (status != CCOMM_OK)
+        return status;
+    return ccomm_impl_await_slowly(state, CCOMM_IMPL_AWAIT_SIGNAL, inbox, expected);
+}
+
 CCOMM_INLINE ccomm_status_t ccomm_impl_wait_alone(ccomm_channel_t channel, bool acquire)
 {
     ccomm_impl_state_t *state = channel.state;
-    ccomm_status_t poison = ccomm_impl_poison(state);
-    uint64_t expected = ccomm_impl_load_own(&state->signals_taken) + 1;
-    ccomm_status_t status = ccomm_impl_admit(state, poison, CCOMM_IMPL_AWAIT_SIGNAL, expected);
-    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
-        return status;
-
-    /* Counted now, while there is time. If the wait fails, no later one will read the count. */
-    ccomm_impl_store_own(&state->signals_taken, expected);
-    return ccomm_impl_await_count(state, CCOMM_IMPL_AWAIT_SIGNAL, channel.inbox, expected, acquire);
+    if (CCOMM_IMPL_LIKELY(state != 0)) {
+        ccomm_status_t poison = ccomm_impl_poison(state);
+        uint64_t expected = ccomm_impl_load_own(&state->signals_taken) + 1;
+        /* Counted now, while there is time. If the wait fails, no later one needs the count. */
+        ccomm_impl_store_own(&state->signals_taken, expected);
+        bool usual = (poison == CCOMM_OK) & (expected % CCOMM_IMPL_WAITS_PER_CHECK != 0);
+        if (CCOMM_IMPL_LIKELY(usual && ccomm_impl_poll_briefly(channel.inbox, expected, acquire)))
+            return CCOMM_OK;
+    }
+    return ccomm_impl_finish_wait(state, channel.inbox);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_wait(ccomm_team_t team, ccomm_channel_t channel,
                                             bool acquire)
 {
-    if (!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
-        return CCOMM_ERR_INVALID;
     return ccomm_team_agree(team,
                             team.rank == 0 ? ccomm_impl_wait_alone(channel, acquire) : CCOMM_OK);
 }
