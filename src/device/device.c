@@ -85,6 +85,34 @@ void cc_device_leave(cc_device_t *device, int saved)
     device->backend->leave(device, saved);
 }
 
+ccomm_status_t cc_buffer_export_dmabuf(cc_buffer_t *buffer, char *address, size_t bytes, int *fd)
+{
+    const cc_gpu_ops_t *gpu = buffer->device->backend->gpu;
+    if (!gpu || !gpu->export_dmabuf)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "ccomm has no dma-buf for this kind of device");
+    int saved;
+    ccomm_status_t status = cc_device_enter(buffer->device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    status = gpu->export_dmabuf(cc_view_of(buffer), address, bytes, fd);
+    cc_device_leave(buffer->device, saved);
+    return status;
+}
+
+ccomm_status_t cc_buffer_prepare_peermem(cc_buffer_t *buffer)
+{
+    const cc_gpu_ops_t *gpu = buffer->device->backend->gpu;
+    if (!gpu || !gpu->prepare_peermem)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "ccomm has no peermem for this kind of device");
+    int saved;
+    ccomm_status_t status = cc_device_enter(buffer->device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    status = gpu->prepare_peermem(cc_view_of(buffer));
+    cc_device_leave(buffer->device, saved);
+    return status;
+}
+
 ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream)
 {
     if (!device->backend->streams)

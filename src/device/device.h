@@ -19,7 +19,8 @@ typedef struct cc_device_info {
     int index;
     unsigned char uuid[16]; /* The same in every process; zeros for the CPU. */
     char name[128];
-    char pci_address[32]; /* As sysfs spells it; empty for the CPU. */
+    char pci_address[32];    /* As sysfs spells it; empty for the CPU. */
+    bool orders_rdma_writes; /* Its kernels see a NIC's writes to its memory in their order. */
 } cc_device_info_t;
 
 /* A range of memory as one device sees it. */
@@ -81,6 +82,14 @@ void cc_buffer_release(cc_buffer_t *buffer);
  * The user's own host memory is the exception here too: ending its last buffer waits for them.
  */
 void cc_buffer_retire(cc_buffer_t *buffer);
+
+/*
+ * The two ways to let a NIC reach a buffer of GPU memory. A failure harms nothing, and says what
+ * is missing. The first gives a descriptor, which the caller closes, for whole pages of the host's
+ * size. After the second, a kernel module can pin the buffer by its address.
+ */
+ccomm_status_t cc_buffer_export_dmabuf(cc_buffer_t *buffer, char *address, size_t bytes, int *fd);
+ccomm_status_t cc_buffer_prepare_peermem(cc_buffer_t *buffer);
 
 /* Counts what waits for a trim, in bytes of mappings. */
 size_t cc_device_retired_bytes(cc_device_t *device);

@@ -43,6 +43,11 @@ static ccomm_status_t describe_gpu(int index, cc_cuda_device_t *device, CUdevice
         supports(*gpu, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
     device->rdma_capable =
         supports(*gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+    device->exports_dmabuf = supports(*gpu, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
+    device->supports_peermem = supports(*gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED);
+    /* Every level above 0 orders them at least for the GPU that owns the memory. */
+    device->device.info.orders_rdma_writes =
+        supports(*gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
     return CCOMM_OK;
 }
 
@@ -165,6 +170,8 @@ static const cc_gpu_ops_t gpu_ops = {
     .write = cc_cuda_write,
     .read = cc_cuda_read,
     .drain = drain,
+    .export_dmabuf = cc_cuda_export_dmabuf,
+    .prepare_peermem = cc_cuda_prepare_peermem,
 };
 
 const cc_backend_t cc_cuda_backend = {

@@ -19,6 +19,8 @@ typedef struct cc_cuda_device {
     cc_cuda_context_t context;
     bool shares_by_descriptor;
     bool rdma_capable;
+    bool exports_dmabuf;
+    bool supports_peermem;
     cc_cuda_staging_t staging;
 } cc_cuda_device_t;
 
@@ -35,6 +37,10 @@ ccomm_status_t cc_cuda_write(cc_device_t *device, char *address, const void *dat
                              uint64_t deadline);
 ccomm_status_t cc_cuda_read(cc_device_t *device, const char *address, void *data, size_t bytes,
                             uint64_t deadline);
+
+/* rdma.c */
+ccomm_status_t cc_cuda_export_dmabuf(cc_view_t *view, char *address, size_t bytes, int *fd);
+ccomm_status_t cc_cuda_prepare_peermem(cc_view_t *view);
 
 /* stream.c */
 extern const cc_stream_ops_t cc_cuda_stream_ops;

@@ -30,7 +30,11 @@
     X(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 102)         \
     X(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, 103) \
     X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 110)     \
+    X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED, 116)                   \
+    X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, 118)             \
+    X(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 124)                           \
     X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                  \
+    X(CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 6)                                  \
     X(CU_POINTER_ATTRIBUTE_BUFFER_ID, 7)                                    \
     X(CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)                                   \
     X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                               \
@@ -46,6 +50,7 @@
     X(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 1)                          \
     X(CU_MEM_ALLOC_GRANULARITY_MINIMUM, 0)                                  \
     X(CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3)                                \
+    X(CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 1)                               \
     X(CU_MEMHOSTREGISTER_PORTABLE, 1)                                       \
     X(CU_MEMHOSTREGISTER_DEVICEMAP, 2)                                      \
     X(CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)                                \
@@ -74,6 +79,9 @@
     X(cuCtxEnablePeerAccess, CUcontext, unsigned)                                                  \
     X(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *)                                    \
     X(cuPointerGetAttributes, unsigned, CUpointer_attribute *, void **, CUdeviceptr)               \
+    X(cuPointerSetAttribute, const void *, CUpointer_attribute, CUdeviceptr)                       \
+    X(cuMemGetHandleForAddressRange, void *, CUdeviceptr, size_t, CUmemRangeHandleType,            \
+      unsigned long long)                                                                          \
     X(cuMemGetAddressRange_v2, CUdeviceptr *, size_t *, CUdeviceptr)                               \
     X(cuMemAlloc_v2, CUdeviceptr *, size_t)                                                        \
     X(cuMemFree_v2, CUdeviceptr)                                                                   \

@@ -19,6 +19,7 @@ typedef int CUpointer_attribute;
 typedef int CUmemorytype;
 typedef int CUmemAllocationHandleType;
 typedef int CUmemAllocationGranularity_flags;
+typedef int CUmemRangeHandleType;
 typedef int CUstreamCaptureMode;
 typedef uint64_t cuuint64_t;
 typedef unsigned long long CUdeviceptr;

@@ -37,6 +37,8 @@ __attribute__((constructor)) static void read_settings(void)
     controls.lose_peer_writes = setting("FAKE_CUDA_LOSE_PEER_WRITES", 0);
     controls.refuse_pitches = setting("FAKE_CUDA_REFUSE_PITCHES", 0);
     controls.no_vmm = setting("FAKE_CUDA_NO_VMM", 0);
+    controls.no_dmabuf = setting("FAKE_CUDA_NO_DMABUF", 0);
+    controls.unordered_rdma = setting("FAKE_CUDA_UNORDERED_RDMA", 0);
     controls.stall = setting("FAKE_CUDA_STALL", 0);
     controls.shut_down = setting("FAKE_CUDA_SHUT_DOWN", 0);
     controls.fail_after = setting("FAKE_CUDA_FAIL_AFTER", 0);
@@ -180,6 +182,10 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     (void)gpu;
     CALL(PLAIN);
     *value = attribute == CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING || controls.no_vmm != 1;
+    if (attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)
+        *value = !controls.no_dmabuf;
+    if (attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)
+        *value = controls.unordered_rdma ? 0 : 100;
     return CUDA_SUCCESS;
 }
 

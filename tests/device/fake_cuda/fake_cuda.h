@@ -29,6 +29,8 @@ typedef struct fake_cuda {
     atomic_int lose_peer_writes; /* A stream's writes to another GPU's memory succeed and vanish. */
     atomic_int refuse_pitches;   /* Every 2D copy fails with CUDA_ERROR_INVALID_VALUE. */
     atomic_int no_vmm;           /* 1 denies having virtual memory; 2 claims it, then refuses it. */
+    atomic_int no_dmabuf;        /* As with the proprietary kernel modules. */
+    atomic_int unordered_rdma;   /* As before Ampere. */
     atomic_int stall;            /* Streams still do their work, but never report it done. */
     atomic_int shut_down;        /* Every call fails, as after the driver's exit handler. */
     atomic_int fail_after; /* If n > 0, the nth call from now is out of memory. Not cleanup. */
@@ -39,6 +41,7 @@ typedef struct fake_cuda {
     atomic_int blocking_calls;   /* Those that would wait for running kernels. */
     atomic_int capture_breakers; /* Those that would invalidate another thread's graph capture. */
     atomic_int rdma_capable_chunks;
+    atomic_int sync_memops;
     atomic_int copies;
     atomic_int row_copies;
     atomic_int stores;

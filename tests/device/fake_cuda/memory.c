@@ -236,6 +236,37 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void
     return CUDA_SUCCESS;
 }
 
+CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute name, CUdeviceptr address)
+{
+    CALL(NEEDS_CONTEXT);
+    const region_t *region = region_at(address);
+    if (!region || name != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (region->kind == CHUNK)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    controls.sync_memops += *(const unsigned *)value != 0;
+    return CUDA_SUCCESS;
+}
+
+/* The descriptor's file holds the range's address and size, for a fake NIC to read. */
+CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t bytes,
+                                       CUmemRangeHandleType type, unsigned long long flags)
+{
+    CALL(NEEDS_CONTEXT);
+    const region_t *region = region_at(address);
+    if (controls.no_dmabuf)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    if (!region || (region->kind != CLASSIC && region->kind != CHUNK) || flags != 0 ||
+        type != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD || (address | bytes) % (size_t)getpagesize())
+        return CUDA_ERROR_INVALID_VALUE;
+    uint64_t range[2] = {address, bytes};
+    int fd = memfd_create("fake-dmabuf", MFD_CLOEXEC);
+    if (fd < 0 || write(fd, range, sizeof range) != sizeof range)
+        abort();
+    *(int *)handle = fd;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemGetAddressRange_v2(CUdeviceptr *base, size_t *bytes, CUdeviceptr address)
 {
     CALL(NEEDS_CONTEXT);

@@ -14,13 +14,14 @@ typedef struct handle {
     int board;
     int references;
     CUmemAllocationHandleType handle_types;
+    unsigned char rdma_capable;
 } handle_t;
 
 static CUmemGenericAllocationHandle handle_create(int fd, int board,
                                                   CUmemAllocationHandleType handle_types)
 {
     handle_t *handle = new_object(sizeof *handle);
-    *handle = (handle_t){fd, board, 1, handle_types};
+    *handle = (handle_t){fd, board, 1, handle_types, 0};
     return (CUmemGenericAllocationHandle)handle;
 }
 
@@ -67,6 +68,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
     }
     controls.rdma_capable_chunks += properties->allocFlags.gpuDirectRDMACapable;
     *handle = handle_create(fd, board, properties->requestedHandleTypes);
+    ((handle_t *)*handle)->rdma_capable = properties->allocFlags.gpuDirectRDMACapable;
     return CUDA_SUCCESS;
 }
 
@@ -97,6 +99,7 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *properties,
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
         .requestedHandleTypes = chunk->handle_types,
         .location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu_of(chunk->board)},
+        .allocFlags.gpuDirectRDMACapable = chunk->rdma_capable,
     };
     return CUDA_SUCCESS;
 }
