@@ -17,6 +17,7 @@ enum step {
     JUDGE_PROBE,
     OFFER_LINKS,
     CONNECT_LINKS,
+    CONFIRM_LINKS, /* A NIC gives up within a second on a peer that has yet to connect. */
     TEST_LINKS,
     JUDGE_LINKS,
     CONNECTED,
@@ -154,7 +155,7 @@ static void offer_links(cc_connection_t *connection, cc_writer_t *out)
     }
 }
 
-static void connect_links(cc_connection_t *connection, cc_reader_t *in)
+static void connect_links(cc_connection_t *connection, cc_reader_t *in, cc_writer_t *out)
 {
     for (int route = 0; route < CC_ROUTES; route++) {
         rule_out_link(connection, route, cc_read_outcome(in, connection->peer));
@@ -163,7 +164,14 @@ static void connect_links(cc_connection_t *connection, cc_reader_t *in)
         if (endpoint && endpoint->link->ops->endpoint_connect)
             rule_out_link(connection, route,
                           endpoint->link->ops->endpoint_connect(endpoint, &offer));
+        write_link_outcome(connection, route, out);
     }
+}
+
+static void confirm_links(cc_connection_t *connection, cc_reader_t *in)
+{
+    for (int route = 0; route < CC_ROUTES; route++)
+        rule_out_link(connection, route, cc_read_outcome(in, connection->peer));
 }
 
 static ccomm_status_t test_links(cc_connection_t *connection, cc_writer_t *out)
@@ -203,7 +211,9 @@ static ccomm_status_t step_links(cc_connection_t *connection, cc_reader_t *in, c
     if (connection->step == OFFER_LINKS)
         offer_links(connection, out);
     else if (connection->step == CONNECT_LINKS)
-        connect_links(connection, in);
+        connect_links(connection, in, out);
+    else if (connection->step == CONFIRM_LINKS)
+        confirm_links(connection, in);
     else if (connection->step == TEST_LINKS)
         status = test_links(connection, out);
     else
