@@ -2,24 +2,33 @@
 
 #include <inttypes.h>
 
-static ccomm_status_t find_range(const cc_connection_t *connection, bool remote, uint32_t key,
-                                 uint64_t offset, uint64_t bytes, cc_region_t **found)
+__attribute__((cold)) static ccomm_status_t refuse_range(const cc_region_t *region, uint32_t owner,
+                                                         const char *side, uint64_t offset,
+                                                         uint64_t bytes)
 {
-    const cc_context_t *context = connection->comm->context;
-    const char *side = remote ? "remote" : "local";
-    cc_region_t *region = cc_keys_find(&context->progress.keys, key);
     if (!region)
         return cc_fail(CCOMM_ERR_INVALID,
                        "the %s ref's key was released: its region was closed before the proxy took "
                        "the request, so flush before you close",
                        side);
-    if (region->owner != (remote ? connection->owner : context->owner))
+    if (region->owner != owner)
         return cc_fail(CCOMM_ERR_INVALID, "the %s ref names memory of the wrong peer", side);
-    if (bytes != 0 && (offset > region->bytes || bytes > region->bytes - offset))
-        return cc_fail(CCOMM_ERR_RANGE,
-                       "%" PRIu64 " bytes at offset %" PRIu64
-                       " are out of range: the %s region has %" PRIu64,
-                       bytes, offset, side, region->bytes);
+    return cc_fail(CCOMM_ERR_RANGE,
+                   "%" PRIu64 " bytes at offset %" PRIu64
+                   " are out of range: the %s region has %" PRIu64,
+                   bytes, offset, side, region->bytes);
+}
+
+static inline ccomm_status_t find_range(const cc_connection_t *connection, bool remote,
+                                        uint32_t key, uint64_t offset, uint64_t bytes,
+                                        cc_region_t **found)
+{
+    const cc_context_t *context = connection->comm->context;
+    uint32_t owner = remote ? connection->owner : context->owner;
+    cc_region_t *region = cc_keys_find(&context->progress.keys, key);
+    if (!region || region->owner != owner ||
+        (bytes != 0 && (offset > region->bytes || bytes > region->bytes - offset)))
+        return refuse_range(region, owner, remote ? "remote" : "local", offset, bytes);
     *found = region;
     return CCOMM_OK;
 }

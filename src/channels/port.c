@@ -100,7 +100,7 @@ static void take_flush(cc_port_t *port)
  * Adds the transfer that lies next in the scratch, unless it needs another route. A value stays on
  * the route in use if it can, because a change of route has to wait for completion.
  */
-static ccomm_status_t add_transfer(cc_proxy_t *proxy, front_t *front, bool is_signal)
+static inline ccomm_status_t add_transfer(cc_proxy_t *proxy, front_t *front, bool is_signal)
 {
     const cc_connection_t *connection = proxy->params.connection;
     const cc_transfer_t *transfer = &proxy->scratch->transfers[front->transfers];
@@ -189,7 +189,7 @@ static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port, cons
     port->tail += requests;
 
     /* What a full link leaves must be decoded again, so decode little more than it takes. */
-    size_t window = 2 * (next == front->transfers ? port->window : next);
+    size_t window = next == front->transfers ? 2 * port->window : next + next / 8;
     window = window < SMALLEST_WINDOW ? SMALLEST_WINDOW : window;
     port->window = (uint32_t)(window < CC_MAX_POSTED ? window : CC_MAX_POSTED);
 }
