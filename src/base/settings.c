@@ -47,6 +47,13 @@ static const setting_t table[] = {
     {"CCOMM_SOCKET_INTERFACE", "", FIELD(socket_interface), TEXT},
     {"CCOMM_TIMEOUT", "1min", FIELD(timeout), TIMEOUT},
     {"CCOMM_TOKEN", "", FIELD(token), TEXT},
+    {"CCOMM_VERBS_ACK_TIMEOUT", "14", FIELD(verbs_ack_timeout), INTEGER, 1, 31},
+    {"CCOMM_VERBS_DEVICE", "", FIELD(verbs_device), TEXT},
+    {"CCOMM_VERBS_GID_INDEX", "-1", FIELD(verbs_gid_index), INTEGER, -1, 255},
+    {"CCOMM_VERBS_QUEUE_DEPTH", "256", FIELD(verbs_queue_depth), POWER_OF_TWO, 4, 16384},
+    {"CCOMM_VERBS_RELAXED_ORDERING", "0", FIELD(verbs_relaxed_ordering), INTEGER, 0, 1},
+    {"CCOMM_VERBS_SERVICE_LEVEL", "0", FIELD(verbs_service_level), INTEGER, 0, 15},
+    {"CCOMM_VERBS_TRAFFIC_CLASS", "0", FIELD(verbs_traffic_class), INTEGER, 0, 255},
 };
 
 static ccomm_status_t parse_power_of_two(const setting_t *setting, const char *text, int64_t *value)

@@ -17,11 +17,18 @@ typedef struct cc_settings {
     int64_t proxy_cpu; /* -1 leaves the thread unpinned. */
     int64_t ranks_per_node;
     int64_t ring_depth;
+    int64_t verbs_ack_timeout;
+    int64_t verbs_gid_index; /* -1 chooses one. */
+    int64_t verbs_queue_depth;
+    int64_t verbs_relaxed_ordering;
+    int64_t verbs_service_level;
+    int64_t verbs_traffic_class;
     int link; /* A ccomm_link_t. */
     int log;  /* A ccomm_log_level_t. */
     char address[CC_SETTING_TEXT_BYTES];
     char socket_interface[CC_SETTING_TEXT_BYTES];
     char token[CC_SETTING_TEXT_BYTES];
+    char verbs_device[CC_SETTING_TEXT_BYTES];
 } cc_settings_t;
 
 /* A variable that is unset or blank takes its default. */

@@ -2,10 +2,12 @@
 
 #include "links/dma/dma.h"
 #include "links/tcp/tcp.h"
+#include "links/verbs/verbs.h"
 
 static const cc_link_ops_t *const links[CC_LINK_COUNT] = {
     [CCOMM_LINK_DMA] = &cc_dma_link,
     [CCOMM_LINK_TCP] = &cc_tcp_link,
+    [CCOMM_LINK_VERBS] = &cc_verbs_link,
 };
 
 ccomm_status_t cc_link_open(ccomm_link_t id, const cc_link_params_t *params, cc_link_t **link)

@@ -107,6 +107,7 @@ typedef struct cc_lane_params {
     bool own_queue;
     uint64_t
         *marker; /* A zeroed word that the CPU and the device both reach, for the link's use. */
+    cc_lane_t *first_of_set; /* Null for that lane itself. A set's lanes all close in one pause. */
 } cc_lane_params_t;
 
 /*

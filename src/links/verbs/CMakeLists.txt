@@ -1,0 +1,15 @@
+# Only rdma-core's headers are needed to build. Its library is loaded at run time.
+include(CheckTypeSize)
+set(CMAKE_EXTRA_INCLUDE_FILES infiniband/verbs.h)
+if(CCOMM_VERBS AND NOT HAVE_CCOMM_GID_ENTRY)
+    unset(HAVE_CCOMM_GID_ENTRY CACHE) # They may have been installed since.
+    check_type_size("struct ibv_gid_entry" CCOMM_GID_ENTRY)
+endif()
+if(CCOMM_VERBS AND HAVE_CCOMM_GID_ENTRY)
+    set(CCOMM_HAVE_VERBS ON CACHE INTERNAL "")
+    ccomm_layer(verbs lane.c library.c memory.c nic.c post.c queue.c topology.c verbs.c)
+else()
+    set(CCOMM_HAVE_VERBS OFF CACHE INTERNAL "")
+    message(STATUS "Building without RDMA, which needs libibverbs-dev or rdma-core-devel")
+    ccomm_layer(verbs absent.c)
+endif()

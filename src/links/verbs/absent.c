@@ -1,0 +1,13 @@
+/* Stands in for the link in a build without rdma-core's headers. */
+#include "links/verbs/verbs.h"
+
+static ccomm_status_t refuse(const cc_link_params_t *params, cc_link_t **link)
+{
+    (void)params;
+    (void)link;
+    return cc_fail(CCOMM_ERR_UNSUPPORTED,
+                   "ccomm was built without the headers of rdma-core 32 or later: install "
+                   "libibverbs-dev or rdma-core-devel, and build it again");
+}
+
+const cc_link_ops_t cc_verbs_link = {.id = CCOMM_LINK_VERBS, .open = refuse};

@@ -1,0 +1,306 @@
+#include "links/verbs/nic.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "links/verbs/topology.h"
+
+enum {
+    MOST_EQUALS = 64,
+    MOST_READS = 16,
+    MOST_GIDS = 256, /* An address handle has 8 bits for the index. */
+    LARGEST_MESSAGE = 1 << 30,
+};
+
+typedef enum gid_grade {
+    GID_ABSENT,
+    GID_ROCE_V1,
+    GID_LINK_LOCAL,
+    GID_IPV6,
+    GID_BEST, /* InfiniBand, or RoCE v2 with a routable IPv4 address. */
+} gid_grade_t;
+
+typedef struct candidate {
+    struct ibv_device *device;
+    cc_nic_t nic;
+} candidate_t;
+
+/* The best ports so far, and why others were passed over. */
+typedef struct survey {
+    const cc_link_params_t *params;
+    uint64_t merit;
+    size_t count;
+    candidate_t equals[MOST_EQUALS];
+    char reasons[CC_MESSAGE_BYTES / 2];
+} survey_t;
+
+static uint32_t at_most(uint32_t value, uint32_t limit)
+{
+    return value < limit ? value : limit;
+}
+
+/* Adds this thread's error text to the reasons. */
+static void pass_over(survey_t *survey)
+{
+    size_t used = strlen(survey->reasons);
+    snprintf(survey->reasons + used, sizeof survey->reasons - used, "; %s", ccomm_last_error());
+}
+
+/* `list` is like "mlx5_0,mlx5_1:2", and an empty one allows all. Port 0 stands for any. */
+static bool is_allowed(const char *list, const char *device, long port)
+{
+    if (!*list)
+        return true;
+    for (const char *item = list; *item; item += strcspn(item, ", ")) {
+        item += strspn(item, ", ");
+        size_t length = strcspn(item, ":, ");
+        if (length == strlen(device) && strncmp(item, device, length) == 0 &&
+            (port == 0 || item[length] != ':' || strtol(item + length + 1, NULL, 10) == port))
+            return true;
+    }
+    return false;
+}
+
+static gid_grade_t grade_gid(const struct ibv_gid_entry *entry)
+{
+    struct in6_addr ip;
+    memcpy(&ip, entry->gid.raw, sizeof ip);
+    if (IN6_IS_ADDR_UNSPECIFIED(&ip))
+        return GID_ABSENT;
+    if (entry->gid_type != IBV_GID_TYPE_ROCE_V2)
+        return entry->gid_type == IBV_GID_TYPE_IB ? GID_BEST : GID_ROCE_V1;
+    if (IN6_IS_ADDR_V4MAPPED(&ip))
+        return ip.s6_addr[12] == 169 && ip.s6_addr[13] == 254 ? GID_LINK_LOCAL : GID_BEST;
+    return IN6_IS_ADDR_LINKLOCAL(&ip) ? GID_LINK_LOCAL : GID_IPV6;
+}
+
+static gid_grade_t choose_gid(cc_nic_t *nic, const struct ibv_port_attr *port)
+{
+    int64_t forced = nic->settings->verbs_gid_index;
+    uint32_t end = forced < 0 ? at_most((uint32_t)port->gid_tbl_len, MOST_GIDS) : forced + 1;
+    gid_grade_t best = GID_ABSENT;
+    for (uint32_t index = forced < 0 ? 0 : forced; index < end && best != GID_BEST; index++) {
+        struct ibv_gid_entry entry;
+        if (cc_verbs.query_gid(nic->context, nic->port, index, &entry, 0, sizeof entry) != 0 ||
+            grade_gid(&entry) <= best)
+            continue;
+        best = grade_gid(&entry);
+        nic->gid_index = (uint8_t)index;
+        nic->address.gid = entry.gid;
+        nic->address.gid_type = entry.gid_type;
+    }
+    return best;
+}
+
+static void name_port(cc_nic_t *nic)
+{
+    static const char *const types[] = {[IBV_GID_TYPE_IB] = "InfiniBand",
+                                        [IBV_GID_TYPE_ROCE_V1] = "RoCE v1",
+                                        [IBV_GID_TYPE_ROCE_V2] = "RoCE v2"};
+    char gid[INET6_ADDRSTRLEN] = "";
+    inet_ntop(AF_INET6, nic->address.gid.raw, gid, sizeof gid);
+    snprintf(nic->address.name, sizeof nic->address.name, "%s port %d GID %d (%s, %s)",
+             nic->context->device->name, nic->port, nic->gid_index,
+             types[at_most(nic->address.gid_type, IBV_GID_TYPE_ROCE_V2)], gid);
+}
+
+/* In units of 0.5 Gb/s. Both fields are one bit of a mask. */
+static uint64_t port_rate(const struct ibv_port_attr *port)
+{
+    static const uint16_t lanes[8] = {1, 4, 8, 12, 2};
+    static const uint16_t lane_rates[8] = {5, 10, 20, 20, 28, 50, 100, 200};
+    if (!port->active_width || !port->active_speed)
+        return 0;
+    return (uint64_t)lanes[__builtin_ctz(port->active_width)] *
+           lane_rates[__builtin_ctz(port->active_speed)];
+}
+
+static int nearness(const cc_link_params_t *params, const struct ibv_device *device)
+{
+    const char *pci_address = cc_device_info(params->device)->pci_address;
+    if (!*pci_address)
+        return 0;
+    char gpu[PATH_MAX];
+    char nic[PATH_MAX];
+    snprintf(gpu, sizeof gpu, "%s/bus/pci/devices/%s", cc_verbs.get_sysfs_path(), pci_address);
+    snprintf(nic, sizeof nic, "%s/device", device->ibdev_path);
+    return cc_pci_nearness(gpu, nic);
+}
+
+/* Fills in the address of `nic`, which has its context and port. */
+static ccomm_status_t examine_port(const cc_link_params_t *params, cc_nic_t *nic, uint64_t *merit)
+{
+    const char *device = nic->context->device->name;
+    struct ibv_port_attr port = {0};
+    errno = cc_verbs.query_port(nic->context, nic->port, (struct _compat_ibv_port_attr *)&port);
+    if (errno)
+        return cc_fail_errno("cannot query %s port %d", device, nic->port);
+    if (port.state != IBV_PORT_ACTIVE)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s port %d is not active", device, nic->port);
+    gid_grade_t grade = choose_gid(nic, &port);
+    if (grade == GID_ABSENT && params->settings->verbs_gid_index >= 0)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s port %d has no GID %d (CCOMM_VERBS_GID_INDEX)",
+                       device, nic->port, (int)params->settings->verbs_gid_index);
+    if (grade == GID_ABSENT)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s port %d has no GID", device, nic->port);
+
+    bool infiniband = port.link_layer != IBV_LINK_LAYER_ETHERNET;
+    name_port(nic);
+    nic->address.lid = port.lid;
+    nic->address.needs_global_route = !infiniband || (port.flags & IBV_QPF_GRH_REQUIRED);
+    nic->address.mtu = port.active_mtu;
+    nic->address.largest_message = at_most(port.max_msg_sz, LARGEST_MESSAGE);
+    /* A port without an address of its own is seldom the one that was meant, however near. */
+    *merit = (uint64_t)(grade >= GID_IPV6) << 48 |
+             (uint64_t)nearness(params, nic->context->device) << 32 | port_rate(&port) << 8 |
+             (uint64_t)infiniband << 4 | grade;
+    return CCOMM_OK;
+}
+
+static void survey_ports(survey_t *survey, struct ibv_context *context,
+                         const struct ibv_device_attr *limits)
+{
+    const cc_settings_t *settings = survey->params->settings;
+    for (int port = 1; port <= limits->phys_port_cnt; port++) {
+        if (!is_allowed(settings->verbs_device, context->device->name, port))
+            continue;
+        cc_nic_t nic = {
+            .settings = settings,
+            .context = context,
+            .port = (uint8_t)port,
+            .reads_issued = at_most((uint32_t)limits->max_qp_init_rd_atom, MOST_READS),
+            .deepest_queue = at_most((uint32_t)limits->max_qp_wr, (uint32_t)limits->max_cqe),
+            .address.reads_served = at_most((uint32_t)limits->max_qp_rd_atom, MOST_READS),
+        };
+        uint64_t merit;
+        if (examine_port(survey->params, &nic, &merit) != CCOMM_OK) {
+            pass_over(survey);
+            continue;
+        }
+        if (merit > survey->merit) {
+            survey->merit = merit;
+            survey->count = 0;
+        }
+        if (merit == survey->merit && survey->count < MOST_EQUALS)
+            survey->equals[survey->count++] = (candidate_t){context->device, nic};
+    }
+}
+
+static ccomm_status_t survey_device(survey_t *survey, struct ibv_device *device)
+{
+    if (!is_allowed(survey->params->settings->verbs_device, device->name, 0))
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s is not listed", device->name);
+    if (device->transport_type != IBV_TRANSPORT_IB)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s is neither InfiniBand nor RoCE", device->name);
+    struct ibv_context *context = cc_verbs.open_device(device);
+    if (!context)
+        return cc_fail_errno("cannot open %s through /dev/infiniband", device->name);
+    struct ibv_device_attr limits;
+    errno = cc_verbs.query_device(context, &limits);
+    ccomm_status_t status = errno ? cc_fail_errno("cannot query %s", device->name) : CCOMM_OK;
+    if (status == CCOMM_OK)
+        survey_ports(survey, context, &limits);
+    cc_verbs.close_device(context);
+    return status;
+}
+
+static ccomm_status_t open_candidate(const candidate_t *candidate, cc_nic_t *opened)
+{
+    cc_nic_t nic = candidate->nic;
+    nic.context = cc_verbs.open_device(candidate->device);
+    nic.domain = nic.context ? cc_verbs.alloc_pd(nic.context) : NULL;
+    if (!nic.domain) {
+        ccomm_status_t status = cc_fail_errno("cannot open %s", nic.address.name);
+        cc_nic_close(&nic);
+        return status;
+    }
+    *opened = nic;
+    return CCOMM_OK;
+}
+
+static int by_name(const void *first, const void *second)
+{
+    return strverscmp(((const candidate_t *)first)->nic.address.name,
+                      ((const candidate_t *)second)->nic.address.name);
+}
+
+static ccomm_status_t open_best(survey_t *survey, struct ibv_device **devices, int rank,
+                                cc_nic_t *nic)
+{
+    for (; *devices; devices++)
+        if (survey_device(survey, *devices) != CCOMM_OK)
+            pass_over(survey);
+    const char *list = survey->params->settings->verbs_device;
+    if (survey->count == 0 && *list)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED,
+                       "CCOMM_VERBS_DEVICE is \"%s\", which names no usable port (see "
+                       "`ibv_devinfo -v`)%s",
+                       list, survey->reasons);
+    if (survey->count == 0)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "no RDMA port is usable (see `ibv_devinfo -v`)%s",
+                       survey->reasons);
+    /* The library's order can differ between hosts, whose like ranks should share a rail. */
+    qsort(survey->equals, survey->count, sizeof *survey->equals, by_name);
+    return open_candidate(&survey->equals[(size_t)rank % survey->count], nic);
+}
+
+ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_t *nic)
+{
+    struct ibv_device **devices = cc_verbs.get_device_list(NULL);
+    survey_t *survey = calloc(1, sizeof *survey);
+    ccomm_status_t status;
+    if (!devices || !*devices) {
+        status =
+            cc_fail(CCOMM_ERR_UNSUPPORTED, "this machine shows no RDMA device (see "
+                                           "`ibv_devices`; a container needs /dev/infiniband)");
+    } else if (!survey) {
+        status = cc_fail_no_memory("choosing a NIC");
+    } else {
+        survey->params = params;
+        status = open_best(survey, devices, rank, nic);
+    }
+    free(survey);
+    if (devices)
+        cc_verbs.free_device_list(devices);
+    return status;
+}
+
+void cc_nic_close(cc_nic_t *nic)
+{
+    if (nic->domain)
+        cc_verbs.dealloc_pd(nic->domain);
+    if (nic->context)
+        cc_verbs.close_device(nic->context);
+    *nic = (cc_nic_t){0};
+}
+
+void cc_write_nic_address(cc_writer_t *writer, const cc_nic_address_t *address)
+{
+    cc_write_text(writer, address->name);
+    cc_write_bytes(writer, address->gid.raw, sizeof address->gid.raw);
+    cc_write_u32(writer, address->gid_type);
+    cc_write_u32(writer, address->lid);
+    cc_write_u32(writer, address->needs_global_route);
+    cc_write_u32(writer, address->mtu);
+    cc_write_u32(writer, address->largest_message);
+    cc_write_u32(writer, address->reads_served);
+}
+
+cc_nic_address_t cc_read_nic_address(cc_reader_t *reader)
+{
+    cc_nic_address_t address;
+    cc_read_text(reader, address.name, sizeof address.name);
+    cc_read_bytes(reader, address.gid.raw, sizeof address.gid.raw);
+    address.gid_type = cc_read_u32(reader);
+    address.lid = cc_read_u32(reader);
+    address.needs_global_route = cc_read_u32(reader);
+    address.mtu = cc_read_u32(reader);
+    address.largest_message = cc_read_u32(reader);
+    address.reads_served = cc_read_u32(reader);
+    reader->failed |= address.mtu < IBV_MTU_256 || address.largest_message < sizeof(uint64_t);
+    return address;
+}

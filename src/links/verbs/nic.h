@@ -1,0 +1,44 @@
+/* The one port of one RDMA device that a context uses. */
+#ifndef CC_LINKS_VERBS_NIC_H
+#define CC_LINKS_VERBS_NIC_H
+
+#include "links/link.h"
+#include "links/verbs/library.h"
+
+enum {
+    CC_NIC_NAME_BYTES = 176
+};
+
+/* What a peer must know to connect to a port. */
+typedef struct cc_nic_address {
+    char name[CC_NIC_NAME_BYTES]; /* Device, port and GID, for messages. */
+    union ibv_gid gid;
+    uint32_t gid_type; /* An ibv_gid_type, which also tells InfiniBand from RoCE. */
+    uint32_t lid;
+    uint32_t needs_global_route;
+    uint32_t mtu; /* An ibv_mtu. */
+    uint32_t largest_message;
+    uint32_t reads_served; /* At once, on a queue pair. */
+} cc_nic_address_t;
+
+typedef struct cc_nic {
+    const cc_settings_t *settings;
+    struct ibv_context *context;
+    struct ibv_pd *domain;
+    uint8_t port;
+    uint8_t gid_index;
+    uint32_t reads_issued; /* At once, on a queue pair. */
+    uint32_t deepest_queue;
+    cc_nic_address_t address;
+} cc_nic_t;
+
+/* Opens the best port for the device. `rank` decides among equals. */
+ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_t *nic);
+void cc_nic_close(cc_nic_t *nic);
+
+void cc_write_nic_address(cc_writer_t *writer, const cc_nic_address_t *address);
+
+/* The reader fails on values that no port has. */
+cc_nic_address_t cc_read_nic_address(cc_reader_t *reader);
+
+#endif

@@ -1,0 +1,191 @@
+/*
+ * Turns transfers into work requests. A queue pair keeps writes in order as far as the peer's NIC,
+ * which leaves two things to do before a value: wait for earlier reads, and flush earlier writes
+ * that the peer's PCIe or GPU could let it overtake.
+ */
+#include "links/verbs/state.h"
+
+enum {
+    LONGEST_CHAIN = 32,
+    MOST_FLUSHES = CC_PATHS + 1, /* That can follow a chain's last transfer, or lead to it. */
+};
+
+#define MANY_WORDS UINT64_MAX
+
+typedef struct draft {
+    cc_verbs_lane_t *lane;
+    const cc_verbs_endpoint_t *endpoint;
+    uint32_t length;
+    struct ibv_sge last_gpu_get; /* Where it lands. Empty if the chain has none. */
+    struct ibv_send_wr requests[LONGEST_CHAIN + MOST_FLUSHES];
+    struct ibv_sge pieces[LONGEST_CHAIN + MOST_FLUSHES];
+} draft_t;
+
+static const cc_verbs_memory_t *memory_of(const cc_region_t *region)
+{
+    return region->link_data[CCOMM_LINK_VERBS];
+}
+
+/* Sets only the fields that a read or write on a reliable connection uses. */
+static inline struct ibv_send_wr *add_request(draft_t *draft, enum ibv_wr_opcode opcode,
+                                              struct ibv_sge local, uint64_t address, uint32_t key)
+{
+    struct ibv_send_wr *request = &draft->requests[draft->length];
+    draft->pieces[draft->length] = local;
+    request->wr_id = CC_NAMES_USER_MEMORY;
+    request->sg_list = &draft->pieces[draft->length++];
+    request->num_sge = 1;
+    request->opcode = opcode;
+    request->send_flags = 0;
+    request->imm_data = 0;
+    request->wr.rdma.remote_addr = address;
+    request->wr.rdma.rkey = key;
+    if (opcode == IBV_WR_RDMA_READ)
+        draft->lane->last_read = draft->lane->base.posted + draft->length;
+    return request;
+}
+
+static void add_flushing_read(draft_t *draft, cc_path_t path)
+{
+    const cc_verbs_memory_t *sink =
+        &cc_verbs_link_of(draft->endpoint)->scratch[CC_PATH_HOST].memory;
+    const cc_verbs_memory_t *source = &draft->endpoint->scratch[path];
+    struct ibv_sge local = {sink->address, sizeof(uint64_t), sink->ordered_key};
+    add_request(draft, IBV_WR_RDMA_READ, local, source->address, source->ordered_key)->wr_id =
+        CC_NAMES_CHANNEL_MEMORY;
+    draft->lane->unflushed[path] = 0;
+}
+
+/*
+ * A completion goes to host memory, so it could overtake what gets bring to the GPU. To send one of
+ * their bytes back, the NIC has to read the GPU, which pushes all of them home.
+ */
+static void add_flushing_write(draft_t *draft)
+{
+    const cc_verbs_memory_t *sink = &draft->endpoint->scratch[CC_PATH_HOST];
+    struct ibv_sge local = {draft->last_gpu_get.addr, 1, draft->last_gpu_get.lkey};
+    struct ibv_send_wr *request =
+        add_request(draft, IBV_WR_RDMA_WRITE, local, sink->address, sink->ordered_key);
+    request->wr_id = CC_NAMES_CHANNEL_MEMORY;
+    request->send_flags = IBV_SEND_FENCE;
+}
+
+static void add_value(draft_t *draft, const cc_transfer_t *transfer)
+{
+    cc_verbs_lane_t *lane = draft->lane;
+    const cc_verbs_memory_t *remote = memory_of(transfer->remote);
+    uint64_t address = remote->address + transfer->remote_offset;
+    cc_path_t path = transfer->remote->on_gpu ? CC_PATH_GPU : CC_PATH_HOST;
+    cc_path_t other = transfer->remote->on_gpu ? CC_PATH_HOST : CC_PATH_GPU;
+    if (lane->unflushed[other])
+        add_flushing_read(draft, other);
+    if (!draft->endpoint->peer_orders[path] && lane->unflushed[path] &&
+        lane->unflushed[path] != address)
+        add_flushing_read(draft, path);
+    bool alone = !lane->unflushed[path] || lane->unflushed[path] == address;
+    lane->unflushed[path] = alone ? address : MANY_WORDS;
+
+    struct ibv_sge local = {(uintptr_t)&transfer->value, sizeof transfer->value, 0};
+    struct ibv_send_wr *request =
+        add_request(draft, IBV_WR_RDMA_WRITE, local, address, remote->ordered_key);
+    request->wr_id = remote->holds_signals ? CC_NAMES_CHANNEL_MEMORY : CC_NAMES_USER_MEMORY;
+    request->send_flags = IBV_SEND_INLINE;
+    if (lane->last_read > lane->last_fence) {
+        request->send_flags |= IBV_SEND_FENCE;
+        lane->last_fence = lane->last_read;
+    }
+}
+
+static void add_copy(draft_t *draft, const cc_transfer_t *transfer, uint64_t from, uint32_t bytes)
+{
+    cc_verbs_lane_t *lane = draft->lane;
+    const cc_verbs_memory_t *remote = memory_of(transfer->remote);
+    const cc_verbs_memory_t *own = memory_of(transfer->local);
+    uint64_t address = remote->address + transfer->remote_offset + from;
+    struct ibv_sge local = {own->address + transfer->local_offset + from, bytes, own->bulk_key};
+    if (transfer->operation == CC_GET) {
+        local.lkey = own->ordered_key;
+        if (transfer->local->on_gpu)
+            draft->last_gpu_get = local;
+        add_request(draft, IBV_WR_RDMA_READ, local, address, remote->ordered_key);
+        return;
+    }
+
+    bool packets = transfer->operation == CC_PACKETS;
+    struct ibv_send_wr *request = add_request(draft, IBV_WR_RDMA_WRITE, local, address,
+                                              packets ? remote->ordered_key : remote->bulk_key);
+    request->wr_id = packets ? CC_NAMES_CHANNEL_MEMORY : CC_NAMES_USER_MEMORY;
+    /* Inline data is copied now, which would be too early if a read has yet to bring it. */
+    if (bytes <= lane->queue->inline_bytes && !transfer->local->on_gpu &&
+        lane->last_read <= lane->base.completed)
+        request->send_flags = IBV_SEND_INLINE;
+    lane->unflushed[transfer->remote->on_gpu] = MANY_WORDS;
+}
+
+/* Drafts `length` requests if there is that much to do, and any flushes that they need. */
+static void fill(draft_t *draft, uint32_t length, const cc_transfer_t *transfers, size_t count,
+                 cc_accepted_t *accepted)
+{
+    uint32_t largest = draft->endpoint->largest_message;
+    size_t next = accepted->transfers;
+    uint64_t taken = accepted->bytes_of_next;
+    while (next < count && draft->length < length) {
+        const cc_transfer_t *transfer = &transfers[next];
+        if (transfer->operation == CC_VALUE) {
+            add_value(draft, transfer);
+            next++;
+            continue;
+        }
+        uint64_t left = transfer->bytes - taken;
+        add_copy(draft, transfer, taken, left < largest ? (uint32_t)left : largest);
+        next += left <= largest;
+        taken = left <= largest ? 0 : taken + largest;
+    }
+    if (draft->last_gpu_get.length)
+        add_flushing_write(draft);
+    *accepted = (cc_accepted_t){next, taken};
+}
+
+/* A lane that shares its queue holds no more of it than it leaves free, so none starves another. */
+static uint32_t allowance(const cc_verbs_lane_t *lane)
+{
+    const cc_queue_t *queue = lane->queue;
+    if (queue->room <= MOST_FLUSHES)
+        return 0;
+    uint32_t room = queue->room - MOST_FLUSHES;
+    uint64_t held = lane->base.posted - lane->base.completed;
+    if (queue->users > 1)
+        room = room > held ? (room - (uint32_t)held + 1) / 2 : 0;
+    return room < LONGEST_CHAIN ? room : LONGEST_CHAIN;
+}
+
+ccomm_status_t cc_verbs_post(cc_lane_t *base, const cc_transfer_t *transfers, size_t count,
+                             cc_accepted_t *accepted)
+{
+    cc_verbs_lane_t *lane = (cc_verbs_lane_t *)base;
+    if (lane->queue->failure)
+        return cc_queue_explain(lane->queue);
+    draft_t draft;
+    draft.lane = lane;
+    draft.endpoint = (const cc_verbs_endpoint_t *)base->endpoint;
+    for (uint32_t length; accepted->transfers < count && (length = allowance(lane)) > 0;) {
+        draft.length = draft.last_gpu_get.length = 0;
+        fill(&draft, length, transfers, count, accepted);
+        ccomm_status_t status =
+            cc_queue_post(lane->queue, draft.requests, draft.length, &base->completed);
+        if (status != CCOMM_OK)
+            return status;
+        base->posted += draft.length;
+    }
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_verbs_poll(cc_lane_t *base)
+{
+    cc_verbs_lane_t *lane = (cc_verbs_lane_t *)base;
+    cc_queue_poll(lane->queue);
+    /* What finished before a failure is told first, so that a flush of it succeeds. */
+    bool advanced = lane->reported != base->completed;
+    lane->reported = base->completed;
+    return lane->queue->failure && !advanced ? cc_queue_explain(lane->queue) : CCOMM_OK;
+}

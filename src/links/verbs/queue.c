@@ -1,0 +1,242 @@
+#include "links/verbs/queue.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/random.h"
+
+enum {
+    USUAL_INLINE_BYTES = 64,
+    PACKET_NUMBER_MASK = 0xffffff,
+    HOP_LIMIT = 255,
+    RETRIES = 6, /* Soft-RoCE takes 7 to mean for ever. */
+    COMPLETIONS_PER_POLL = 16,
+    REQUEST_BYTES = 128, /* Roughly, for messages. */
+};
+
+/* No attribute tells how much a device can inline: it only refuses too much. */
+static bool create_pair(cc_queue_t *queue, uint32_t inline_bytes)
+{
+    struct ibv_qp_init_attr wanted = {
+        .send_cq = queue->completions,
+        .recv_cq = queue->completions,
+        .cap = {.max_send_wr = queue->depth,
+                .max_recv_wr = 1,
+                .max_send_sge = 1,
+                .max_recv_sge = 1,
+                .max_inline_data = inline_bytes},
+        .qp_type = IBV_QPT_RC,
+    };
+    queue->pair = cc_verbs.create_qp(queue->nic->domain, &wanted);
+    queue->inline_bytes = inline_bytes;
+    return queue->pair;
+}
+
+static ccomm_status_t start_pair(cc_queue_t *queue)
+{
+    const cc_nic_t *nic = queue->nic;
+    /* After a failure every request completes, whether it asked to or not. */
+    queue->completions = cc_verbs.create_cq(nic->context, (int)queue->depth, NULL, NULL, 0);
+    if (!queue->completions ||
+        !(create_pair(queue, USUAL_INLINE_BYTES) || create_pair(queue, sizeof(uint64_t))))
+        return cc_verbs_fail_pinning(nic->address.name, "create a queue pair",
+                                     (size_t)queue->depth * REQUEST_BYTES);
+
+    struct ibv_qp_attr init = {
+        .qp_state = IBV_QPS_INIT,
+        .port_num = nic->port,
+        .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+    };
+    errno = cc_verbs.modify_qp(
+        queue->pair, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    if (errno)
+        return cc_fail_errno("%s cannot start a queue pair", nic->address.name);
+
+    /* Random, so that packets for an earlier owner of the same number are out of sequence. */
+    ccomm_status_t status = cc_random(&queue->name.first_packet, sizeof queue->name.first_packet);
+    queue->name.first_packet &= PACKET_NUMBER_MASK;
+    queue->name.number = queue->pair->qp_num;
+    return status;
+}
+
+ccomm_status_t cc_queue_create(const cc_nic_t *nic, uint32_t depth, cc_queue_t **created)
+{
+    while (depth > nic->deepest_queue)
+        depth /= 2;
+    cc_queue_t *queue = calloc(1, sizeof *queue + depth * sizeof *queue->chains);
+    if (!queue)
+        return cc_fail_no_memory("a queue pair");
+    queue->nic = nic;
+    queue->depth = queue->room = depth;
+    cc_list_init(&queue->node);
+    ccomm_status_t status = start_pair(queue);
+    if (status == CCOMM_OK)
+        *created = queue;
+    else
+        cc_queue_destroy(queue);
+    return status;
+}
+
+void cc_queue_destroy(cc_queue_t *queue)
+{
+    if (!queue)
+        return;
+    if (queue->pair)
+        cc_verbs.destroy_qp(queue->pair);
+    if (queue->completions)
+        cc_verbs.destroy_cq(queue->completions);
+    free(queue);
+}
+
+static struct ibv_ah_attr route_to(const cc_nic_t *nic, const cc_nic_address_t *peer)
+{
+    struct ibv_ah_attr route = {
+        .dlid = (uint16_t)peer->lid,
+        .sl = (uint8_t)nic->settings->verbs_service_level,
+        .port_num = nic->port,
+        .is_global = nic->address.needs_global_route || peer->needs_global_route ||
+                     nic->address.gid.global.subnet_prefix != peer->gid.global.subnet_prefix,
+    };
+    if (route.is_global)
+        route.grh = (struct ibv_global_route){
+            .dgid = peer->gid,
+            .sgid_index = nic->gid_index,
+            .hop_limit = HOP_LIMIT,
+            .traffic_class = (uint8_t)nic->settings->verbs_traffic_class,
+        };
+    return route;
+}
+
+ccomm_status_t cc_queue_connect(cc_queue_t *queue, const cc_nic_address_t *peer,
+                                cc_queue_name_t name)
+{
+    const cc_nic_t *nic = queue->nic;
+    queue->peer = peer;
+    struct ibv_qp_attr receiving = {
+        .qp_state = IBV_QPS_RTR,
+        .path_mtu = nic->address.mtu < peer->mtu ? nic->address.mtu : peer->mtu,
+        .dest_qp_num = name.number,
+        .rq_psn = name.first_packet,
+        .max_dest_rd_atomic = (uint8_t)nic->address.reads_served,
+        .ah_attr = route_to(nic, peer),
+    };
+    struct ibv_qp_attr sending = {
+        .qp_state = IBV_QPS_RTS,
+        .sq_psn = queue->name.first_packet,
+        .timeout = (uint8_t)nic->settings->verbs_ack_timeout,
+        .retry_cnt = RETRIES,
+        .max_rd_atomic = (uint8_t)(nic->reads_issued < peer->reads_served ? nic->reads_issued
+                                                                          : peer->reads_served),
+    };
+    errno =
+        cc_verbs.modify_qp(queue->pair, &receiving,
+                           IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                               IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    if (!errno)
+        errno =
+            cc_verbs.modify_qp(queue->pair, &sending,
+                               IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+                                   IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
+    if (errno)
+        return cc_fail_errno("%s has no route to %s (check CCOMM_VERBS_DEVICE and "
+                             "CCOMM_VERBS_GID_INDEX)",
+                             nic->address.name, peer->name);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_queue_post(cc_queue_t *queue, struct ibv_send_wr *requests, uint32_t length,
+                             uint64_t *completed)
+{
+    for (uint32_t i = 0; i + 1 < length; i++)
+        requests[i].next = &requests[i + 1];
+    requests[length - 1].next = NULL;
+    requests[length - 1].send_flags |= IBV_SEND_SIGNALED;
+
+    struct ibv_send_wr *refused;
+    int error = ibv_post_send(queue->pair, requests, &refused);
+    if (error) {
+        /* Some drivers take no work once the pair has failed, and the completion says why. */
+        cc_queue_poll(queue);
+        if (queue->failure)
+            return cc_queue_explain(queue);
+        queue->failure = IBV_WC_GENERAL_ERR;
+        errno = error;
+        cc_describe_errno("%s refuses work for %s", queue->nic->address.name, queue->peer->name);
+        return CCOMM_ERR_LINK;
+    }
+    queue->chains[queue->chains_posted++ & (queue->depth - 1)] = (cc_chain_t){completed, length};
+    queue->room -= length;
+    return CCOMM_OK;
+}
+
+void cc_queue_poll(cc_queue_t *queue)
+{
+    if (queue->failure)
+        return;
+    struct ibv_wc completions[COMPLETIONS_PER_POLL];
+    int count = ibv_poll_cq(queue->completions, COMPLETIONS_PER_POLL, completions);
+    if (count < 0)
+        queue->failure = IBV_WC_FATAL_ERR;
+    for (int i = 0; i < count; i++) {
+        if (completions[i].status != IBV_WC_SUCCESS) {
+            queue->failure = completions[i].status;
+            queue->failed_on_channel_memory = completions[i].wr_id == CC_NAMES_CHANNEL_MEMORY;
+            return;
+        }
+        cc_chain_t chain = queue->chains[queue->chains_finished++ & (queue->depth - 1)];
+        queue->room += chain.length;
+        if (chain.completed)
+            *chain.completed += chain.length;
+    }
+}
+
+static ccomm_status_t report(const cc_queue_t *queue, ccomm_status_t status, const char *cause)
+{
+    return cc_fail(status, "work from %s to %s ended with \"%s\" (status %d): %s",
+                   queue->nic->address.name, queue->peer->name,
+                   cc_verbs.wc_status_str(queue->failure), (int)queue->failure, cause);
+}
+
+ccomm_status_t cc_queue_explain(const cc_queue_t *queue)
+{
+    switch (queue->failure) {
+    case IBV_WC_RETRY_EXC_ERR:
+        return report(queue, CCOMM_ERR_PEER_LOST,
+                      "the peer has closed or died, or the fabric loses its packets (for "
+                      "congestion, raise CCOMM_VERBS_ACK_TIMEOUT)");
+    case IBV_WC_REM_ACCESS_ERR:
+        if (queue->failed_on_channel_memory)
+            return report(queue, CCOMM_ERR_PEER_LOST, "the peer has closed its end");
+        return report(queue, CCOMM_ERR_LINK,
+                      "the peer closed a region that was in use: flush before it closes");
+    case IBV_WC_WR_FLUSH_ERR:
+        return report(queue, CCOMM_ERR_LINK,
+                      "the NIC stopped the queue pair, as it does when the peer names a region "
+                      "that this rank has closed");
+    default:
+        return report(queue, CCOMM_ERR_LINK,
+                      "see `dmesg` on both hosts; for GPU memory, check the IOMMU and PCIe ACS");
+    }
+}
+
+void cc_queue_disown(cc_queue_t *queue, const uint64_t *completed)
+{
+    for (uint32_t i = queue->chains_finished; i != queue->chains_posted; i++) {
+        cc_chain_t *chain = &queue->chains[i & (queue->depth - 1)];
+        if (chain->completed == completed)
+            chain->completed = NULL;
+    }
+}
+
+void cc_write_queue_name(cc_writer_t *writer, cc_queue_name_t name)
+{
+    cc_write_u32(writer, name.number);
+    cc_write_u32(writer, name.first_packet);
+}
+
+cc_queue_name_t cc_read_queue_name(cc_reader_t *reader)
+{
+    cc_queue_name_t name = {.number = cc_read_u32(reader)};
+    name.first_packet = cc_read_u32(reader);
+    return name;
+}

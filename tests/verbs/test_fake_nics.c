@@ -1,0 +1,387 @@
+/* What Soft-RoCE cannot show, against a fake libibverbs and the fake CUDA driver. */
+#include <arpa/inet.h>
+#include <ftw.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "device/cuda/driver.h"
+#include "device/fake_cuda/fake_cuda.h"
+#include "verbs/fake_verbs/fake_verbs.h"
+#include "verbs/fixture.h"
+
+#define USUAL ((ccomm_channel_config_t){0})
+
+static ports_t start_with_a_port(rank_t *rank, ccomm_device_kind_t kind, int index)
+{
+    start_rank(rank, kind, index);
+    return open_ports(rank, new_region(rank, 4096, CCOMM_MEMORY_DEVICE), USUAL);
+}
+
+/* Makes the device's folder with its parents, and gives its path. */
+static const char *add_pci_device(const char *place, int numa_node)
+{
+    static char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/devices/%s/numa_node", fake_verbs()->sysfs, place);
+    for (char *slash = path + strlen(fake_verbs()->sysfs); (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        mkdir(path, 0700);
+        *slash = '/';
+    }
+    FILE *file = fopen(path, "we");
+    check(file);
+    fprintf(file, "%d\n", numa_node);
+    fclose(file);
+    *strrchr(path, '/') = '\0';
+    return path;
+}
+
+static void add_link(const char *target, const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+    mkdir(folder, 0700);
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    check_equal(symlink(target, path), 0);
+}
+
+static void build_topology(void)
+{
+    static const struct {
+        const char *place;
+        int numa_node;
+    } nics[] = {{"pci0000:00/bridge/switch/port3/nic", 0},
+                {"pci0000:00/bridge2/nic", 0},
+                {"pci0000:00/bridge/switch/port2/nic", 0},
+                {"pci0000:c0/bridge/nic", 1}};
+    fake_verbs_t *fake = fake_verbs();
+    char folder[PATH_MAX];
+    strcpy(fake->sysfs, "/tmp/ccomm-sysfs-XXXXXX");
+    check(mkdtemp(fake->sysfs));
+    for (int i = 0; i < 4; i++) {
+        struct ibv_device *device = &fake->nics[i].device;
+        fake->nics[i] = fake->nics[0];
+        snprintf(device->name, sizeof device->name, "fake%d", i);
+        snprintf(device->ibdev_path, sizeof device->ibdev_path, "%s/fake%d", fake->sysfs, i);
+        add_link(add_pci_device(nics[i].place, nics[i].numa_node), device->ibdev_path, "device");
+    }
+    for (const char *const *part = (const char *[]){"bus", "bus/pci", "bus/pci/devices", NULL};
+         *part; part++) {
+        snprintf(folder, sizeof folder, "%s/%s", fake->sysfs, *part);
+        mkdir(folder, 0700);
+    }
+    add_link(add_pci_device("pci0000:00/bridge/switch/port1/gpu", 0), folder, "0000:a0:00.0");
+    add_link(add_pci_device("pci0000:80/bridge/gpu", 1), folder, "0000:a1:00.0");
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)
+{
+    (void)status, (void)type, (void)walk;
+    return remove(path);
+}
+
+/* GPU 0 shares a switch with two NICs. GPU 1 shares only a NUMA node, with one. */
+static void ranks_share_out_the_nearest_nics(rank_t *rank)
+{
+    if (rank->index == 0)
+        build_topology();
+    rank->peer = rank->index ^ 1;
+    start_with_a_port(rank, CCOMM_DEVICE_CUDA, rank->index / 2);
+    ranks_meet(rank);
+    if (rank->index == 0)
+        check_equal(nftw(fake_verbs()->sysfs, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
+    check_logged(rank, rank->index > 1 ? "uses fake3" : rank->index ? "uses fake2" : "uses fake0");
+}
+
+static void faster_port_wins_among_equally_near(rank_t *rank)
+{
+    if (rank->index == 0)
+        fake_verbs()->nics[1].port.active_speed = 64;
+    start_with_a_port(rank, CCOMM_DEVICE_CPU, 0);
+    check_logged(rank, "uses fake1");
+}
+
+static void make_roce(fake_nic_t *nic)
+{
+    static const char *const addresses[] = {"fe80::1",     "::ffff:169.254.0.1",
+                                            "::",          "::ffff:192.0.2.1",
+                                            "2001:db8::1", "::ffff:192.0.2.1"};
+    nic->port.link_layer = IBV_LINK_LAYER_ETHERNET;
+    for (int i = 0; i < FAKE_MAX_GIDS; i++) {
+        check_equal(inet_pton(AF_INET6, addresses[i], nic->gids[i].gid.raw), 1);
+        nic->gids[i].gid_type = i == 3 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
+    }
+}
+
+static void roce_takes_the_best_gid_the_lesser_mtu_and_the_settings(rank_t *rank)
+{
+    fake_verbs_t *fake = fake_verbs();
+    make_roce(&fake->nics[rank->index]);
+    fake->nics[rank->index].port.active_mtu = rank->index ? IBV_MTU_1024 : IBV_MTU_4096;
+    start_with_a_port(rank, CCOMM_DEVICE_CPU, 0);
+    check_equal(fake->last_route.path_mtu, IBV_MTU_1024);
+    check(fake->last_route.ah_attr.is_global);
+    check_equal(fake->last_route.ah_attr.grh.sgid_index, 5);
+    check_equal(fake->last_route.ah_attr.grh.traffic_class, 106);
+    check_equal(fake->last_route.ah_attr.sl, 3);
+}
+
+static void infiniband_routes_by_lid_within_a_subnet(rank_t *rank)
+{
+    const struct ibv_ah_attr *route = &fake_verbs()->last_route.ah_attr;
+    start_with_a_port(rank, CCOMM_DEVICE_CPU, 0);
+    check(!route->is_global && route->dlid != 0);
+    stop_rank(rank);
+    fake_verbs()->nics[rank->index].gids[0].gid.raw[7] = (uint8_t)rank->index;
+    start_with_a_port(rank, CCOMM_DEVICE_CPU, 0);
+    check(route->is_global);
+}
+
+static void disjoint_fabrics_get_tcp(rank_t *rank)
+{
+    fake_verbs()->nics[rank->index].fabric = rank->index;
+    start_rank(rank, CCOMM_DEVICE_CPU, 0);
+    ports_t ports;
+    check_ok(try_a_port(rank, &ports));
+    check_equal(link_of(&ports), CCOMM_LINK_TCP);
+    check_logged(rank, "cannot reach fake");
+    exchange(rank, &ports, 1000);
+}
+
+static void ranks_of_one_node_leave_the_nic_alone(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CPU, 0);
+    ports_t ports;
+    check_ok(try_a_port(rank, &ports));
+    exchange(rank, &ports, 1000);
+    check_equal(fake_verbs()->live_objects, 0);
+}
+
+static void queue_pairs_are_own_if_both_ends_ask(rank_t *rank)
+{
+    ports_t ports = start_with_a_port(rank, CCOMM_DEVICE_CPU, 0);
+    for (int askers = 0; askers <= 2; askers++) {
+        int before = fake_verbs()->live_pairs;
+        ranks_meet(rank);
+        ports = open_ports(rank, ports.mine,
+                           (ccomm_channel_config_t){.count = 5, .own_queue = rank->index < askers});
+        check_equal(fake_verbs()->live_pairs - before, askers == 2 ? 10 : 2);
+        ports.channel = ccomm_channel_at(ports.channel, 4);
+        exchange(rank, &ports, 1000);
+    }
+}
+
+static void every_failed_call_in_set_up_leaves_nothing_behind(rank_t *rank)
+{
+    fake_verbs_t *fake = fake_verbs();
+    for (int calls = 1;; calls++) {
+        check_note("call %d fails", calls);
+        start_rank(rank, CCOMM_DEVICE_CPU, 0);
+        if (rank->index == 0)
+            fake->fail_after = calls;
+        ranks_meet(rank);
+        ports_t ports;
+        ccomm_status_t status = try_a_port(rank, &ports);
+        stop_rank(rank);
+        check_equal(fake->live_objects, 0);
+        if (fake->fail_after > 0) {
+            check_ok(status);
+            return;
+        }
+    }
+}
+
+/* A region that starts and ends inside pages of a cudaMalloc() allocation. */
+static ccomm_memory_t *interior_region(rank_t *rank)
+{
+    CUdeviceptr base;
+    CUcontext context;
+    check_equal(cc_cuda.cuDevicePrimaryCtxRetain(&context, 0), CUDA_SUCCESS);
+    check_equal(cc_cuda.cuCtxSetCurrent(context), CUDA_SUCCESS);
+    check_equal(cc_cuda.cuMemAlloc_v2(&base, 1 << 20), CUDA_SUCCESS);
+    ccomm_memory_t *region;
+    check_ok(ccomm_memory_register(rank->context, (char *)base + 5003, 9000, &region));
+    return region;
+}
+
+static void exchange_gpu_memory(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CUDA, 0);
+    ports_t ports = open_ports(rank, interior_region(rank), USUAL);
+    exchange(rank, &ports, 1000);
+    check_equal(fake_cuda()->sync_memops >= 2, true);
+    stop_rank(rank);
+    check_equal(fake_verbs()->live_objects, 0);
+}
+
+static void gpu_memory_goes_by_dmabuf_first(rank_t *rank)
+{
+    exchange_gpu_memory(rank);
+    check(fake_verbs()->dmabuf_registrations > 0);
+    check_equal(fake_verbs()->peermem_registrations, 0);
+}
+
+static void peermem_serves_a_gpu_without_dmabuf(rank_t *rank)
+{
+    exchange_gpu_memory(rank);
+    check(fake_verbs()->peermem_registrations > 0);
+}
+
+static void peermem_serves_a_nic_without_dmabuf(rank_t *rank)
+{
+    if (rank->index == 0)
+        fake_verbs()->no_dmabuf = true;
+    peermem_serves_a_gpu_without_dmabuf(rank);
+}
+
+static void start_without_gpudirect(rank_t *rank)
+{
+    if (rank->index == 0)
+        fake_verbs()->no_dmabuf = fake_verbs()->no_peermem = true;
+    start_rank(rank, CCOMM_DEVICE_CUDA, 0);
+}
+
+static void without_gpudirect_the_refusal_explains_and_host_memory_works(rank_t *rank)
+{
+    start_without_gpudirect(rank);
+    ports_t ports;
+    check_fails(try_a_port(rank, &ports), CCOMM_ERR_UNSUPPORTED, "dma-buf (*nvidia-peermem");
+    ports = open_ports(rank, new_region(rank, 4096, CCOMM_MEMORY_HOST),
+                       (ccomm_channel_config_t){.signal_memory = CCOMM_MEMORY_HOST});
+    exchange(rank, &ports, 1000);
+}
+
+static void without_gpudirect_gpu_memory_gets_tcp(rank_t *rank)
+{
+    start_without_gpudirect(rank);
+    ports_t ports;
+    check_ok(try_a_port(rank, &ports));
+    check_logged(rank, "by tcp, not verbs");
+    exchange(rank, &ports, 1000);
+}
+
+static void virtual_memory_that_is_not_marked_for_rdma_is_named(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CUDA, 0);
+    size_t bytes = 2 << 20;
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                      .location = {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+    CUmemGenericAllocationHandle handle;
+    CUdeviceptr base;
+    check_equal(cc_cuda.cuMemCreate(&handle, bytes, &properties, 0), CUDA_SUCCESS);
+    check_equal(cc_cuda.cuMemAddressReserve(&base, bytes, 0, 0, 0), CUDA_SUCCESS);
+    check_equal(cc_cuda.cuMemMap(base, bytes, 0, handle, 0), CUDA_SUCCESS);
+    ccomm_memory_t *region;
+    ports_t ports;
+    check_ok(ccomm_memory_register(rank->context, (void *)base, bytes, &region));
+    check_fails(try_ports(rank, region, USUAL, &ports), CCOMM_ERR_UNSUPPORTED,
+                "open kernel modules*gpuDirectRDMACapable");
+}
+
+/*
+ * Rank 0 takes the steps on a new port: p puts, l puts a little, g gets, v puts a value, s signals.
+ * Each is a chain of its own. fake_verbs.h explains the trace.
+ */
+static void check_trace(rank_t *rank, ccomm_memory_kind_t data, ccomm_memory_kind_t signals,
+                        const char *steps, const char *wanted)
+{
+    check_note("steps %s", steps);
+    ports_t ports = open_ports(rank, new_region(rank, 4096, data),
+                               (ccomm_channel_config_t){.signal_memory = signals});
+    if (rank->index == 0) {
+        fake_verbs()->trace[0] = '\0';
+        for (; *steps; steps++) {
+            if (*steps == 'p' || *steps == 'l')
+                check_ok(ccomm_put(ME, ports.channel, ports.remote, ports.local,
+                                   *steps == 'p' ? 1000 : 19));
+            else if (*steps == 'g')
+                check_ok(ccomm_get(ME, ports.channel, ports.local, ports.remote, 1000));
+            else if (*steps == 'v')
+                check_ok(ccomm_put_value(ME, ports.channel, ports.remote, 1));
+            else
+                check_ok(ccomm_signal(ME, ports.channel));
+            check_ok(ccomm_flush(ME, ports.channel));
+        }
+        if (strcmp(fake_verbs()->trace, wanted) != 0)
+            check_failed(__FILE__, __LINE__, "\"%s\" is not \"%s\"", fake_verbs()->trace, wanted);
+    }
+    ranks_meet(rank);
+}
+
+#define GPU CCOMM_MEMORY_DEVICE
+#define HOST CCOMM_MEMORY_HOST
+
+static void values_are_fenced_after_gets_and_flushed_across_paths(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CUDA, 0);
+    check_trace(rank, HOST, HOST, "plsgss", "Wh! Whi! Whi! Rh! Whfi! Whi!");
+    check_trace(rank, GPU, GPU, "plsv", "Wg! Wg! Wgi! Wgi!");
+    check_trace(rank, GPU, HOST, "pss", "Wg! Rg Whfi! Whi!");
+    check_trace(rank, HOST, GPU, "pss", "Wh! Rh Wgfi! Wgi!");
+    check_trace(rank, GPU, GPU, "g", "Rg Whf!");
+}
+
+static void gpu_that_does_not_order_writes_gets_a_flushing_read(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CUDA, 0);
+    check_trace(rank, GPU, GPU, "spssv", "Wgi! Wg! Rg Wgfi! Wgi! Rg Wgfi!");
+    check_trace(rank, HOST, HOST, "ps", "Wh! Whi!");
+}
+
+static void relaxed_ordering_never_carries_a_value(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CUDA, 0);
+    check_trace(rank, GPU, GPU, "pvs", "Wgr! Wgi! Wgi!");
+    check_trace(rank, HOST, HOST, "pvsg", "Whr! Whi! Whi! Rh!");
+}
+
+static void large_put_is_one_chain_of_pieces_that_ends_in_its_signal(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CPU, 0);
+    ports_t ports = open_ports(rank, new_region(rank, 6 << 20, HOST), USUAL);
+    exchange(rank, &ports, SIZE_MAX / 2);
+    if (rank->index != 0)
+        return;
+    fake_verbs()->trace[0] = '\0';
+    check_ok(ccomm_put_signal(ME, ports.channel, ports.remote, ports.local, 150000));
+    check_ok(ccomm_flush(ME, ports.channel));
+    check(strcmp(fake_verbs()->trace, "Wh Wh Wh Whi!") == 0);
+}
+
+/* Each gets a new process, and with it new fakes. */
+#define FAKE_TEST(function) \
+    RANK_TEST(function), .flags = RANKS_NO_CONTEXT | RANKS_FRESH | RANKS_ONLY_THREADS
+
+static const rank_test_t tests[] = {
+    {FAKE_TEST(ranks_share_out_the_nearest_nics), .ranks = 4},
+    {FAKE_TEST(faster_port_wins_among_equally_near)},
+    {FAKE_TEST(roce_takes_the_best_gid_the_lesser_mtu_and_the_settings),
+     .environment = "CCOMM_VERBS_TRAFFIC_CLASS=106 CCOMM_VERBS_SERVICE_LEVEL=3"},
+    {FAKE_TEST(infiniband_routes_by_lid_within_a_subnet)},
+    {FAKE_TEST(disjoint_fabrics_get_tcp)},
+    {FAKE_TEST(ranks_of_one_node_leave_the_nic_alone), .environment = "CCOMM_RANKS_PER_NODE=0"},
+    {FAKE_TEST(queue_pairs_are_own_if_both_ends_ask)},
+    {FAKE_TEST(every_failed_call_in_set_up_leaves_nothing_behind),
+     .environment = "CCOMM_LINK=verbs"},
+    {FAKE_TEST(gpu_memory_goes_by_dmabuf_first)},
+    {FAKE_TEST(peermem_serves_a_gpu_without_dmabuf), .environment = "FAKE_CUDA_NO_DMABUF=1"},
+    {FAKE_TEST(peermem_serves_a_nic_without_dmabuf)},
+    {FAKE_TEST(without_gpudirect_the_refusal_explains_and_host_memory_works),
+     .environment = "CCOMM_LINK=verbs"},
+    {FAKE_TEST(without_gpudirect_gpu_memory_gets_tcp)},
+    {FAKE_TEST(virtual_memory_that_is_not_marked_for_rdma_is_named),
+     .environment = "CCOMM_LINK=verbs FAKE_CUDA_NO_DMABUF=1"},
+    {FAKE_TEST(values_are_fenced_after_gets_and_flushed_across_paths)},
+    {FAKE_TEST(gpu_that_does_not_order_writes_gets_a_flushing_read),
+     .environment = "FAKE_CUDA_UNORDERED_RDMA=1"},
+    {FAKE_TEST(relaxed_ordering_never_carries_a_value),
+     .environment = "CCOMM_VERBS_RELAXED_ORDERING=1"},
+    {FAKE_TEST(large_put_is_one_chain_of_pieces_that_ends_in_its_signal)},
+    {0},
+};
+
+int main(int argc, char **argv)
+{
+    return ranks_main(argc, argv, (const rank_test_t *[]){tests, NULL});
+}

@@ -1,0 +1,19 @@
+/* libibverbs.so.1 is here a library that has none of its functions. */
+#include "verbs/fixture.h"
+
+static void forcing_verbs_says_what_to_install(rank_t *rank)
+{
+    ports_t ports;
+    check_fails(try_a_port(rank, &ports), CCOMM_ERR_UNSUPPORTED, "install*libibverbs");
+}
+
+static const rank_test_t tests[] = {
+    {RANK_TEST(forcing_verbs_says_what_to_install),
+     .environment = "CCOMM_LINK=verbs CCOMM_RANKS_PER_NODE=1"},
+    {0},
+};
+
+int main(int argc, char **argv)
+{
+    return ranks_main(argc, argv, (const rank_test_t *[]){tests, NULL});
+}
