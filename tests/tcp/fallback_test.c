@@ -41,11 +41,13 @@ static ccomm_channel_t connect_sharing(rank_t *rank, shared_t *regions, int coun
     return channel;
 }
 
-static void check_filled(const shared_t *region, int round)
+/* The order runs through the other process, where ThreadSanitizer cannot follow it. */
+__attribute__((no_sanitize("thread"))) static void check_filled(const shared_t *region,
+                                                                size_t bytes, int round)
 {
-    const unsigned char *bytes = region->local.address;
-    check_equal(bytes[0], round);
-    check(memcmp(bytes, bytes + 1, BYTES - 1) == 0);
+    const volatile unsigned char *data = region->local.address;
+    for (size_t left = bytes; left > 0; left--)
+        check(data[left - 1] == round);
 }
 
 /* The small put and its signal take one link, and would overtake the large put on the other. */
@@ -71,8 +73,8 @@ static void signal_covers_puts_on_both_links(rank_t *rank)
             check_ok(ccomm_flush(team, channel));
         } else {
             check_ok(ccomm_wait(team, channel));
-            check_filled(large, round);
-            check_equal(*(unsigned char *)small->local.address, round);
+            check_filled(large, BYTES, round);
+            check_filled(small, 1, round);
             check_ok(ccomm_signal(team, channel));
         }
     }
