@@ -1,5 +1,7 @@
 /* Host memory is sent from where it lies. GPU memory is first copied into chunks. */
 #include <errno.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/socket.h"
 #include "links/tcp/state.h"
@@ -166,6 +168,7 @@ typedef struct gathered {
     size_t count;
     size_t bytes;
     size_t to_skip;
+    bool has_packets;
 } gathered_t;
 
 static void gather_part(gathered_t *gathered, const void *data, size_t bytes)
@@ -191,16 +194,30 @@ static void gather(cc_tcp_endpoint_t *endpoint, gathered_t *gathered)
     cc_tcp_outbox_t *out = &endpoint->queues->out;
     gathered->count = gathered->bytes = 0;
     gathered->to_skip = out->sent_of_head;
+    gathered->has_packets = false;
     for (uint32_t i = 0; i < out->tail - out->head; i++) {
         const cc_tcp_outgoing_t *next = slot(out, out->head + i);
         if (!cc_copier_await(&endpoint->link->copier, next->ticket))
             return;
         uint32_t payload_bytes = cc_tcp_payload_bytes(&next->frame);
+        gathered->has_packets |= next->frame.type == CC_TCP_PACKETS;
         cc_tcp_frame_encode(&next->frame, gathered->headers[i]);
         gather_part(gathered, gathered->headers[i], CC_TCP_HEADER_BYTES);
         gather_part(gathered, next->payload, payload_bytes);
         gather_part(gathered, zeros, cc_tcp_padded_bytes(&next->frame) - payload_bytes);
     }
+}
+
+/*
+ * What frees a source of packets is a packet from the peer, which ThreadSanitizer does not take for
+ * an order. It would report the read by libc's sendmsg() in users' correct programs.
+ */
+static ssize_t send_gathered(int fd, gathered_t *gathered)
+{
+    if (!gathered->has_packets)
+        return cc_socket_send(fd, gathered->parts, gathered->count, NULL, 0);
+    struct msghdr message = {.msg_iov = gathered->parts, .msg_iovlen = gathered->count};
+    return syscall(SYS_sendmsg, fd, &message, MSG_NOSIGNAL);
 }
 
 static void advance(cc_tcp_endpoint_t *endpoint, size_t sent)
@@ -233,10 +250,10 @@ bool cc_tcp_send(cc_tcp_endpoint_t *endpoint)
     gather(endpoint, &gathered);
     if (gathered.count == 0)
         return false;
-    ssize_t sent = cc_socket_send(endpoint->out_fd, gathered.parts, gathered.count, NULL, 0);
+    ssize_t sent = send_gathered(endpoint->out_fd, &gathered);
     if (sent < 0 && (errno == EFAULT || errno == ENOMEM || errno == ENOBUFS))
         cc_tcp_end(endpoint, cc_fail_errno("cannot send to rank %d", endpoint->peer));
-    else if (sent < 0 && errno != EAGAIN)
+    else if (sent < 0 && errno != EAGAIN && errno != EINTR)
         endpoint->cannot_send = true;
     else if (sent < (ssize_t)gathered.bytes)
         cc_tcp_set_blocked(endpoint, true);
