@@ -383,5 +383,6 @@ static const rank_test_t tests[] = {
 
 int main(int argc, char **argv)
 {
+    fake_verbs(); /* Loaded before any thread: ThreadSanitizer cannot see the loader's lock. */
     return ranks_main(argc, argv, (const rank_test_t *[]){tests, NULL});
 }

@@ -42,7 +42,7 @@ typedef struct cc_queue {
     cc_chain_t chains[];
 } cc_queue_t;
 
-ccomm_status_t cc_queue_create(const cc_nic_t *nic, uint32_t depth, cc_queue_t **queue);
+ccomm_status_t cc_queue_create(const cc_nic_t *nic, uint32_t depth, cc_queue_t **created);
 
 /* Abandons what is unfinished. Takes null. */
 void cc_queue_destroy(cc_queue_t *queue);
