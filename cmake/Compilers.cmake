@@ -19,7 +19,7 @@ set(CMAKE_CUDA_STANDARD 17)
 find_package(Threads REQUIRED)
 
 set(CCOMM_HAVE_CUDA OFF)
-if(CCOMM_CUDA AND (CCOMM_BUILD_PROGRAMS OR CCOMM_BUILD_TESTS))
+if(CCOMM_CUDA)
     find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
                  PATH_SUFFIXES bin)
     if(CMAKE_CUDA_COMPILER)
@@ -39,7 +39,8 @@ if(CCOMM_CUDA AND (CCOMM_BUILD_PROGRAMS OR CCOMM_BUILD_TESTS))
         find_package(CUDAToolkit REQUIRED)
         set(CCOMM_HAVE_CUDA ON)
     else()
-        message(STATUS "nvcc was not found, so tests and programs will run on CPU ranks alone")
+        message(STATUS "nvcc was not found, so tests, programs and host-issued operations will "
+                       "run on CPU ranks alone")
     endif()
 endif()
 

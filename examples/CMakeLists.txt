@@ -15,3 +15,5 @@ foreach(name memory_ping_pong port_ping_pong moe all_reduce_norm)
         ccomm_example(${target}-gpu ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
     endif()
 endforeach()
+
+ccomm_example(kv-cache kv_cache.c)

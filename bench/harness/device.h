@@ -7,6 +7,7 @@
 typedef struct bench_device {
     const struct bench_device_ops *ops;
     int index;
+    void *copy_stream; /* What copy(), store() and drain() use; null on a CPU. */
 } bench_device_t;
 
 /* All zero on a CPU. */

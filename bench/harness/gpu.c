@@ -125,12 +125,13 @@ bench_device_t *bench_open_gpu(int local_rank, const char **obstacle)
     }
 
     gpu_t *gpu = bench_allocate(1, sizeof *gpu);
-    gpu->device = (bench_device_t){&ops, local_rank % count};
+    gpu->device = (bench_device_t){&ops, local_rank % count, NULL};
     gpu->driver = driver;
     find(driver, "cuMemcpyAsync", &gpu->copy);
     find(driver, "cuStreamWriteValue64_v2", &gpu->store);
     must(cudaSetDevice(gpu->device.index), "use", "the GPU");
     must(cudaStreamCreateWithFlags(&gpu->kernels, cudaStreamNonBlocking), "create", "a stream");
     must(cudaStreamCreateWithFlags(&gpu->copies, cudaStreamNonBlocking), "create", "a stream");
+    gpu->device.copy_stream = gpu->copies;
     return &gpu->device;
 }

@@ -13,6 +13,7 @@
     X("port-put", bench_port_put, "1K,64K,1M", "a port's put and signal, one way", false)      \
     X("port-rate", bench_port_rate, "1K", "many puts through one port", false)                 \
     X("mesh", bench_mesh, NULL, "the time and memory that a mesh of all ranks takes", true)    \
+    X("host-put", bench_host_put, "16K", "a list of up to 4096 pages, put by the host", false) \
     X("cost", bench_cost, NULL, "registers, GPU memory and an idle proxy's CPU time", true)
 
 #define DECLARE(name, run, ...) bench_run_fn run;

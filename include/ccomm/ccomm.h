@@ -21,5 +21,6 @@
 #include <ccomm/mesh.h>
 #include <ccomm/setup.h>
 #include <ccomm/status.h>
+#include <ccomm/transfer.h>
 
 #endif

@@ -32,7 +32,7 @@ ccomm_status_t ccomm_setup_port_channels(ccomm_setup_t *setup, int peer, int cou
     return post(__func__, setup, peer, &config, set);
 }
 
-static ccomm_status_t check_index(const cc_set_t *set, int index)
+ccomm_status_t cc_set_check_index(const cc_set_t *set, int index)
 {
     if (index < 0 || index >= set->config.count)
         return cc_fail(CCOMM_ERR_RANGE, "index %d is out of range: the set has channels 0 to %d",
@@ -48,7 +48,7 @@ ccomm_status_t ccomm_channel_set_handle_versioned(ccomm_channel_set_t *handle, i
         "ccomm_channel_set_handle", handle, CC_KIND_CHANNEL_SET, layout_version, channel, &set);
     if (status != CCOMM_OK)
         return status;
-    status = check_index(set, index);
+    status = cc_set_check_index(set, index);
     if (status == CCOMM_OK)
         *channel = ccomm_impl_channel_at(cc_set_channel(set), (uint32_t)index);
     cc_handle_unuse(handle);
@@ -82,7 +82,7 @@ ccomm_status_t ccomm_channel_set_info(ccomm_channel_set_t *handle, int index,
     cc_set_t *set = cc_handle_use(handle, CC_KIND_CHANNEL_SET);
     if (!set)
         return CCOMM_ERR_INVALID;
-    ccomm_status_t status = check_index(set, index);
+    ccomm_status_t status = cc_set_check_index(set, index);
     if (status == CCOMM_OK) {
         ccomm_channel_info_t full = describe(set, index);
         status = cc_sized_write("ccomm_channel_info_t", &full, sizeof full, info);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/sized.h"
+#include "channels/host/engine.h"
 #include "channels/ring.h"
 #include "core/outcome.h"
 
@@ -59,6 +60,8 @@ static void close_outward(cc_set_t *set, uint64_t deadline, bool in_use)
 /* The handle is the caller's to close. */
 static void set_free(cc_set_t *set, bool in_use)
 {
+    in_use |= atomic_load(&set->has_stray_kernels);
+    cc_engine_forget(set);
     close_outward(set, 0, in_use);
     uint64_t deadline = cc_deadline_after(CC_LINGER);
     area_close(set, &set->inboxes, deadline, in_use);
@@ -89,11 +92,16 @@ static void free_those_closed_by_peers(cc_comm_t *comm)
  */
 static void linger(cc_set_t *set)
 {
-    close_outward(set, cc_deadline_after(CC_LINGER), false);
+    bool has_stray_kernels = atomic_load(&set->has_stray_kernels);
+    if (has_stray_kernels)
+        cc_watch_stop(&set->watch, false);
+    close_outward(set, cc_deadline_after(CC_LINGER), has_stray_kernels);
+    if (has_stray_kernels)
+        cc_watch_stop(&set->watch, true);
     /* A copy that is still queued could be such a signal, so the peer must then keep its inboxes.
      */
     if (!set->has_stray_copies)
-        cc_watch_announce_close(&set->watch, set->peer_number);
+        cc_watch_announce_close(&set->watch, set->peer_number, has_stray_kernels);
     set->handle = NULL;
     cc_list_append(&set->comm->lingering, &set->member.node);
 }
@@ -178,6 +186,8 @@ static ccomm_status_t set_offer(cc_request_t *request, cc_connection_t *connecti
     free_those_closed_by_peers(set->comm);
     set->remote_owner = connection->owner;
     ccomm_status_t status = choose_kind(set, connection);
+    if (status == CCOMM_OK)
+        status = cc_engine_prepare(set->comm->context);
     if (status == CCOMM_OK)
         status = cc_handle_open(set->arguments.type->kind, set->comm->handle, set, &set->handle);
     if (status == CCOMM_OK)

@@ -58,6 +58,8 @@ typedef struct cc_set {
     cc_piece_t rings;
     cc_proxy_t *proxy;
     bool has_stray_copies;
+    atomic_bool has_stray_kernels; /* The library's own may be queued on it, or be replayed. */
+    struct cc_queue **queues;      /* Of immediate operations, by channel. Made on first use. */
 } cc_set_t;
 
 /* A cc_request_maker_t, for cc_set_arguments_t. The request is the start of a cc_set_t. */
@@ -70,6 +72,8 @@ ccomm_status_t cc_set_post(const char *function, const void *setup, int peer,
 /* Like cc_handle_use(), for the getters of kernels' handles. */
 ccomm_status_t cc_set_use_for_kernel(const char *function, const void *handle, cc_kind_t kind,
                                      int layout_version, const void *output, cc_set_t **set);
+
+ccomm_status_t cc_set_check_index(const cc_set_t *set, int index);
 
 /* The handle to the set's first channel. */
 ccomm_channel_t cc_set_channel(const cc_set_t *set);

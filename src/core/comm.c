@@ -75,8 +75,7 @@ static void on_departure(void *comm, int peer, cc_departure_t how, const char *r
 /* The only notice so far says that the peer has closed its end of the channels numbered `tag`. */
 static void on_notice(void *comm, int peer, uint32_t tag, cc_reader_t body)
 {
-    (void)body;
-    cc_watch_note_closed(comm, peer, tag);
+    cc_watch_note_closed(comm, peer, tag, body);
 }
 
 static void on_formed(void *data, int rank, int size)

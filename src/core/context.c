@@ -33,8 +33,12 @@ static ccomm_status_t choose_logger(const ccomm_context_config_t *config, cc_con
 
 static void context_free(cc_context_t *context)
 {
+    if (context->service)
+        context->service->close(context->service);
+    cc_stream_destroy(context->stream);
     cc_progress_finish(&context->progress);
     cc_device_close(context->device);
+    pthread_mutex_destroy(&context->service_lock);
     pthread_mutex_destroy(&context->lock);
     cc_handle_close(context->handle);
     free(context);
@@ -65,10 +69,14 @@ ccomm_status_t ccomm_context_create(const ccomm_context_config_t *given, ccomm_c
 
     context->owner = cc_new_owner();
     cc_progress_init(&context->progress, context->device, &context->settings, &context->logger);
+    pthread_mutex_init(&context->service_lock, NULL);
     pthread_mutex_init(&context->lock, NULL);
     cc_list_init(&context->comms);
     cc_list_init(&context->memories);
-    status = cc_handle_open(CC_KIND_CONTEXT, NULL, context, &context->handle);
+    if (cc_device_info(context->device)->kind != CCOMM_DEVICE_CPU)
+        status = cc_stream_create(context->device, &context->stream);
+    if (status == CCOMM_OK)
+        status = cc_handle_open(CC_KIND_CONTEXT, NULL, context, &context->handle);
     if (status == CCOMM_OK)
         *created = context->handle;
     else

@@ -3,6 +3,11 @@
 
 #include "core/progress.h"
 
+/* What the layer above keeps for a context, until its communicators and memory are gone. */
+typedef struct cc_service {
+    void (*close)(struct cc_service *service);
+} cc_service_t;
+
 typedef struct cc_context {
     void *handle;
     cc_settings_t settings;
@@ -13,6 +18,13 @@ typedef struct cc_context {
     /* Set when a port closes with copies still queued, whose memory must then stay mapped. */
     atomic_bool has_stray_copies;
     atomic_int trims; /* Those that are running, and may still be waiting for such copies. */
+
+    /* For the library's kernels on a GPU. Made early, as making one can wait for running kernels.
+     */
+    cc_stream_t *stream;
+    pthread_mutex_t
+        service_lock; /* Guards the setting of `service`, and nests within all others. */
+    cc_service_t *service;
 
     pthread_mutex_t lock; /* Guards the rest. */
     bool closing;

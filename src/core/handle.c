@@ -159,6 +159,14 @@ bool cc_handle_claim(const void *handle)
     return first;
 }
 
+bool cc_handle_is_closing(const void *handle)
+{
+    pthread_mutex_lock(&lock);
+    bool closing = !is_open(handle);
+    pthread_mutex_unlock(&lock);
+    return closing;
+}
+
 void cc_handle_await_sole(const void *handle)
 {
     pthread_mutex_lock(&lock);

@@ -39,6 +39,9 @@ bool cc_handle_claim(const void *handle);
 void *cc_handle_take_in(const char *function, const void *handle, cc_kind_t kind);
 #define cc_handle_take(handle, kind) cc_handle_take_in(__func__, handle, kind)
 
+/* Whether a handle that the caller uses, or an ancestor of it, has been claimed. */
+bool cc_handle_is_closing(const void *handle);
+
 /* Waits until the claimant is the only user. */
 void cc_handle_await_sole(const void *handle);
 

@@ -11,6 +11,7 @@ void cc_memory_free(cc_memory_t *memory, bool in_use)
     cc_buffer_t *own = memory->comm ? NULL : memory->region.buffer;
     /* When its owner is destroyed, the ports have had their time already. */
     uint64_t deadline = cc_deadline_after(in_use ? CC_LINGER : context->settings.setup_timeout);
+    in_use |= atomic_load(&memory->has_stray_kernels);
     cc_context_release(context, own, cc_region_close(context, &memory->region, deadline, in_use));
     cc_handle_close(memory->handle);
     free(memory);

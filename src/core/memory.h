@@ -11,6 +11,7 @@ typedef struct cc_memory {
     cc_comm_t *comm; /* Null unless it is an import. */
     int peer;
     cc_region_t region;
+    atomic_bool has_stray_kernels; /* The library's own may be queued on it, or be replayed. */
 } cc_memory_t;
 
 /* It must be in no list that another thread can reach. `in_use` is as for cc_region_close(). */

@@ -167,11 +167,14 @@ bool cc_watch_peer_closed(cc_watch_t *watch)
 }
 
 /* If the notice cannot go, the peer is gone or its waits will meet their deadline. */
-void cc_watch_announce_close(const cc_watch_t *watch, uint32_t peer_number)
+void cc_watch_announce_close(const cc_watch_t *watch, uint32_t peer_number, bool may_write)
 {
-    cc_writer_t empty = {0};
+    cc_writer_t notice = {0};
+    /* Told by a notice that is not empty, so that the usual one needs no memory. */
+    if (may_write)
+        cc_write_u32(&notice, 1);
     cc_bootstrap_post(watch->comm->bootstrap, watch->identity.peer, CC_SPACE_NOTICE, peer_number,
-                      &empty);
+                      &notice);
 }
 
 static cc_watch_t *find_watch(const cc_comm_t *comm, int peer, uint32_t number)
@@ -184,12 +187,12 @@ static cc_watch_t *find_watch(const cc_comm_t *comm, int peer, uint32_t number)
     return NULL;
 }
 
-void cc_watch_note_closed(cc_comm_t *comm, int peer, uint32_t number)
+void cc_watch_note_closed(cc_comm_t *comm, int peer, uint32_t number, cc_reader_t notice)
 {
     pthread_mutex_lock(&comm->lock);
     cc_watch_t *watch = find_watch(comm, peer, number);
     if (watch) {
-        watch->peer_closed = true;
+        watch->peer_closed = cc_read_u32(&notice) == 0;
         stop_watch(watch, CCOMM_ERR_PEER_LOST, false);
     }
     pthread_mutex_unlock(&comm->lock);
@@ -214,6 +217,13 @@ void cc_watch_fail_port(cc_watch_t *watch, uint32_t index, ccomm_status_t status
         watch->loss = strdup(ccomm_last_error());
     stop_channel(&watch->monitors[index], status, true);
     pthread_mutex_unlock(&comm->lock);
+}
+
+void cc_watch_stop(cc_watch_t *watch, bool ports)
+{
+    pthread_mutex_lock(&watch->comm->lock);
+    stop_watch(watch, CCOMM_ERR_ABORTED, ports);
+    pthread_mutex_unlock(&watch->comm->lock);
 }
 
 void cc_watch_stop_all(cc_comm_t *comm, bool ports)

@@ -49,9 +49,15 @@ void cc_watch_close(cc_watch_t *watch, bool in_use);
 /* Whether the peer has closed its end, after which it writes to this one no more. */
 bool cc_watch_peer_closed(cc_watch_t *watch);
 
-/* Tells the peer that this end of its channels numbered `peer_number` is closed. */
-void cc_watch_announce_close(const cc_watch_t *watch, uint32_t peer_number);
-void cc_watch_note_closed(cc_comm_t *comm, int peer, uint32_t number);
+/*
+ * Tells the peer that this end of its channels numbered `peer_number` is closed. If it `may_write`
+ * all the same, the peer ends its waits but does not count it as closed.
+ */
+void cc_watch_announce_close(const cc_watch_t *watch, uint32_t peer_number, bool may_write);
+void cc_watch_note_closed(cc_comm_t *comm, int peer, uint32_t number, cc_reader_t notice);
+
+/* cc_watch_stop_all() for one watch. */
+void cc_watch_stop(cc_watch_t *watch, bool ports);
 
 /* Ends the waits of one port, whose proxy has failed. This thread's error text says why. */
 void cc_watch_fail_port(cc_watch_t *watch, uint32_t index, ccomm_status_t status);

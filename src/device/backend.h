@@ -27,6 +27,7 @@ typedef struct cc_stream_ops {
                                 size_t from_pitch, size_t row_bytes, size_t rows);
     ccomm_status_t (*store)(cc_stream_t *stream, void *word, uint64_t value);
     ccomm_status_t (*test)(cc_stream_t *stream);
+    void *(*handle)(cc_stream_t *stream);
 } cc_stream_ops_t;
 
 /* What only a GPU does. Those that take a device or a view run with that device entered. */
@@ -42,6 +43,11 @@ typedef struct cc_gpu_ops {
                             uint64_t deadline);
     ccomm_status_t (*read)(cc_device_t *device, const char *address, void *data, size_t bytes,
                            uint64_t deadline);
+
+    ccomm_status_t (*load)(cc_device_t *device, cc_image_t *image, const char *name,
+                           cc_kernel_t **loaded);
+    ccomm_status_t (*launch)(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
+                             unsigned threads, const void *parameter, void *stream);
 
     /* Waits for the kernels and copies that are queued on the GPU. */
     ccomm_status_t (*drain)(cc_device_t *device);

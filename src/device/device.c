@@ -146,3 +146,26 @@ ccomm_status_t cc_stream_test(cc_stream_t *stream)
 {
     return stream->ops->test(stream);
 }
+
+void *cc_stream_handle(cc_stream_t *stream)
+{
+    return stream->ops->handle(stream);
+}
+
+ccomm_status_t cc_kernel_load(cc_device_t *device, cc_image_t *image, const char *name,
+                              cc_kernel_t **kernel)
+{
+    int saved;
+    ccomm_status_t status = cc_device_enter(device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    status = device->backend->gpu->load(device, image, name, kernel);
+    cc_device_leave(device, saved);
+    return status;
+}
+
+ccomm_status_t cc_kernel_launch(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
+                                unsigned threads, const void *parameter, void *stream)
+{
+    return device->backend->gpu->launch(device, kernel, blocks, threads, parameter, stream);
+}

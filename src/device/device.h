@@ -13,6 +13,7 @@
 
 typedef struct cc_device cc_device_t;
 typedef struct cc_stream cc_stream_t;
+typedef struct cc_kernel cc_kernel_t;
 
 typedef struct cc_device_info {
     ccomm_device_kind_t kind;
@@ -134,5 +135,26 @@ ccomm_status_t cc_stream_store(cc_stream_t *stream, void *word, uint64_t value);
 
 /* CCOMM_PENDING while work is queued. */
 ccomm_status_t cc_stream_test(cc_stream_t *stream);
+
+/* The driver's own handle, of the kind that an application passes for its streams. */
+void *cc_stream_handle(cc_stream_t *stream);
+
+/* Compiled kernels. It must be static, and `loaded` is the back end's. */
+typedef struct cc_image {
+    const void *bytes;
+    void *loaded;
+} cc_image_t;
+
+/*
+ * On a GPU alone. The kernel lasts as long as the device. Its first load on each GPU of a process
+ * waits for running kernels. CCOMM_ERR_UNSUPPORTED says why the image does not suit this GPU.
+ */
+ccomm_status_t cc_kernel_load(cc_device_t *device, cc_image_t *image, const char *name,
+                              cc_kernel_t **kernel);
+
+/* Queues a kernel of one parameter, which is copied, by a stream's handle. The device is entered.
+ */
+ccomm_status_t cc_kernel_launch(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
+                                unsigned threads, const void *parameter, void *stream);
 
 #endif

@@ -14,21 +14,22 @@ typedef struct layout {
 #define FIELD(type, field) \
     {#type "." #field, offsetof(type, field), sizeof(__typeof__(((type *)0)->field))}
 
-#define DRIVER_LAYOUTS                                                                      \
-    TYPE(CUresult), TYPE(CUdevice), TYPE(CUdevice_attribute), TYPE(CUpointer_attribute),    \
-        TYPE(CUmemorytype), TYPE(CUmemAllocationHandleType),                                \
-        TYPE(CUmemAllocationGranularity_flags), TYPE(CUmemRangeHandleType),                 \
-        TYPE(CUstreamCaptureMode), TYPE(cuuint64_t), TYPE(CUdeviceptr),                     \
-        TYPE(CUmemGenericAllocationHandle), TYPE(CUcontext), TYPE(CUstream), TYPE(CUuuid),  \
-        TYPE(CUipcMemHandle), TYPE(CUmemLocation), FIELD(CUmemLocation, type),              \
-        FIELD(CUmemLocation, id), TYPE(CUmemAccessDesc), FIELD(CUmemAccessDesc, location),  \
-        FIELD(CUmemAccessDesc, flags), TYPE(CUmemAllocationProp),                           \
-        FIELD(CUmemAllocationProp, type), FIELD(CUmemAllocationProp, requestedHandleTypes), \
-        FIELD(CUmemAllocationProp, location),                                               \
-        FIELD(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable), TYPE(CUDA_MEMCPY2D),   \
-        FIELD(CUDA_MEMCPY2D, srcMemoryType), FIELD(CUDA_MEMCPY2D, srcDevice),               \
-        FIELD(CUDA_MEMCPY2D, srcPitch), FIELD(CUDA_MEMCPY2D, dstMemoryType),                \
-        FIELD(CUDA_MEMCPY2D, dstDevice), FIELD(CUDA_MEMCPY2D, dstPitch),                    \
+#define DRIVER_LAYOUTS                                                                           \
+    TYPE(CUresult), TYPE(CUdevice), TYPE(CUdevice_attribute), TYPE(CUpointer_attribute),         \
+        TYPE(CUmemorytype), TYPE(CUmemAllocationHandleType),                                     \
+        TYPE(CUmemAllocationGranularity_flags), TYPE(CUmemRangeHandleType),                      \
+        TYPE(CUstreamCaptureMode), TYPE(cuuint64_t), TYPE(CUdeviceptr),                          \
+        TYPE(CUmemGenericAllocationHandle), TYPE(CUcontext), TYPE(CUstream), TYPE(CUjit_option), \
+        TYPE(CUlibraryOption), TYPE(CUlibrary), TYPE(CUkernel), TYPE(CUfunction), TYPE(CUuuid),  \
+        TYPE(CUipcMemHandle), TYPE(CUmemLocation), FIELD(CUmemLocation, type),                   \
+        FIELD(CUmemLocation, id), TYPE(CUmemAccessDesc), FIELD(CUmemAccessDesc, location),       \
+        FIELD(CUmemAccessDesc, flags), TYPE(CUmemAllocationProp),                                \
+        FIELD(CUmemAllocationProp, type), FIELD(CUmemAllocationProp, requestedHandleTypes),      \
+        FIELD(CUmemAllocationProp, location),                                                    \
+        FIELD(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable), TYPE(CUDA_MEMCPY2D),        \
+        FIELD(CUDA_MEMCPY2D, srcMemoryType), FIELD(CUDA_MEMCPY2D, srcDevice),                    \
+        FIELD(CUDA_MEMCPY2D, srcPitch), FIELD(CUDA_MEMCPY2D, dstMemoryType),                     \
+        FIELD(CUDA_MEMCPY2D, dstDevice), FIELD(CUDA_MEMCPY2D, dstPitch),                         \
         FIELD(CUDA_MEMCPY2D, WidthInBytes), FIELD(CUDA_MEMCPY2D, Height)
 
 /* By the library's declarations, which cannot share a file with cuda.h. */

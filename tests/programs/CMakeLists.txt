@@ -40,3 +40,8 @@ foreach(kind memory port)
         program_tests(example.sh ${kind}-ping-pong-gpu gpu delivers_its_data)
     endif()
 endforeach()
+
+program_tests(example.sh kv-cache cpu runs_without_a_gpu)
+if(CCOMM_HAVE_CUDA)
+    program_tests(example.sh kv-cache gpu delivers_its_data)
+endif()

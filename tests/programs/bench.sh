@@ -3,7 +3,7 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/checks.sh"
 
-usual=(signal put get put-bandwidth packet ring port-signal port-put port-rate)
+usual=(signal put get put-bandwidth packet ring port-signal port-put port-rate host-put)
 number='[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?'
 positive='[0.]*[1-9][-+0-9.e]*'
 member="\"[a-z0-9_]+\": (\"[^\"]*\"|$number|null)"

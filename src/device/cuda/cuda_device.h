@@ -42,6 +42,12 @@ ccomm_status_t cc_cuda_read(cc_device_t *device, const char *address, void *data
 ccomm_status_t cc_cuda_export_dmabuf(cc_view_t *view, char *address, size_t bytes, int *fd);
 ccomm_status_t cc_cuda_prepare_peermem(cc_view_t *view);
 
+/* kernel.c */
+ccomm_status_t cc_cuda_load(cc_device_t *device, cc_image_t *image, const char *name,
+                            cc_kernel_t **loaded);
+ccomm_status_t cc_cuda_launch(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
+                              unsigned threads, const void *parameter, void *stream);
+
 /* stream.c */
 extern const cc_stream_ops_t cc_cuda_stream_ops;
 

@@ -14,6 +14,7 @@
     X(CUDA_ERROR_NO_DEVICE, 100)                                            \
     X(CUDA_ERROR_INVALID_DEVICE, 101)                                       \
     X(CUDA_ERROR_INVALID_CONTEXT, 201)                                      \
+    X(CUDA_ERROR_NO_BINARY_FOR_GPU, 209)                                    \
     X(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, 217)                              \
     X(CUDA_ERROR_OPERATING_SYSTEM, 304)                                     \
     X(CUDA_ERROR_NOT_READY, 600)                                            \
@@ -109,6 +110,13 @@
     X(cuMemMap, CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long)     \
     X(cuMemUnmap, CUdeviceptr, size_t)                                                             \
     X(cuMemSetAccess, CUdeviceptr, size_t, const CUmemAccessDesc *, size_t)                        \
+    X(cuLibraryLoadData, CUlibrary *, const void *, CUjit_option *, void **, unsigned,             \
+      CUlibraryOption *, void **, unsigned)                                                        \
+    X(cuLibraryGetKernel, CUkernel *, CUlibrary, const char *)                                     \
+    X(cuKernelGetFunction, CUfunction *, CUkernel)                                                 \
+    X(cuFuncLoad, CUfunction)                                                                      \
+    X(cuLaunchKernel, CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,      \
+      unsigned, CUstream, void **, void **)                                                        \
     X(cuStreamCreate, CUstream *, unsigned)                                                        \
     X(cuStreamDestroy_v2, CUstream)                                                                \
     X(cuStreamQuery, CUstream)                                                                     \

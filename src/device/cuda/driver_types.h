@@ -21,11 +21,16 @@ typedef int CUmemAllocationHandleType;
 typedef int CUmemAllocationGranularity_flags;
 typedef int CUmemRangeHandleType;
 typedef int CUstreamCaptureMode;
+typedef int CUjit_option;
+typedef int CUlibraryOption;
 typedef uint64_t cuuint64_t;
 typedef unsigned long long CUdeviceptr;
 typedef unsigned long long CUmemGenericAllocationHandle;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
+typedef struct CUlib_st *CUlibrary;
+typedef struct CUkern_st *CUkernel;
+typedef struct CUfunc_st *CUfunction;
 
 typedef struct {
     char bytes[16];

@@ -110,4 +110,9 @@ static ccomm_status_t test(cc_stream_t *stream)
     return CCOMM_OK;
 }
 
-const cc_stream_ops_t cc_cuda_stream_ops = {create, destroy, copy, copy_rows, store, test};
+static void *handle(cc_stream_t *stream)
+{
+    return handle_of(stream);
+}
+
+const cc_stream_ops_t cc_cuda_stream_ops = {create, destroy, copy, copy_rows, store, test, handle};

@@ -8,7 +8,7 @@ function(fake_driver name)
                           LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/${name})
 endfunction()
 
-fake_driver(fake_cuda contexts.c memory.c streams.c virtual_memory.c)
+fake_driver(fake_cuda contexts.c kernels.c memory.c streams.c virtual_memory.c)
 fake_driver(incomplete_cuda incomplete_driver.c)
 
 # ccomm_fake_cuda_test(NAME [ENVIRONMENT VARIABLE=VALUE...] [DRIVER TARGET] COMMAND TARGET ARG...)

@@ -31,6 +31,7 @@ typedef struct fake_cuda {
     atomic_int no_vmm;           /* 1 denies having virtual memory; 2 claims it, then refuses it. */
     atomic_int no_dmabuf;        /* As with the proprietary kernel modules. */
     atomic_int unordered_rdma;   /* As before Ampere. */
+    atomic_int foreign_kernels;  /* No image has code for the GPU. */
     atomic_int stall;            /* Streams still do their work, but never report it done. */
     atomic_int shut_down;        /* Every call fails, as after the driver's exit handler. */
     atomic_int fail_after; /* If n > 0, the nth call from now is out of memory. Not cleanup. */
@@ -45,6 +46,8 @@ typedef struct fake_cuda {
     atomic_int copies;
     atomic_int row_copies;
     atomic_int stores;
+    atomic_int libraries;
+    atomic_int launches; /* Kernels never run. */
 } fake_cuda_t;
 
 /* Aborts unless libcuda.so.1 is the fake. */

@@ -1,0 +1,275 @@
+/* The thread is not the proxy, which must go on serving ports while a launch blocks. */
+#include "channels/host/engine.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/thread.h"
+#include "channels/host/queue.h"
+
+/* The thread yields for this long after it last achieved something, and then sleeps. */
+#define YIELD_FOR CC_MILLISECOND
+#define LONGEST_NAP (250 * CC_MICROSECOND)
+
+enum {
+    NAP_DIVISOR = 32
+};
+
+typedef struct engine {
+    cc_service_t service;
+    cc_context_t *context;
+    cc_launcher_t launcher;
+
+    pthread_mutex_t lock;
+    pthread_cond_t roused;
+    cc_list_t submitted;
+    bool stopping;
+    cc_buffer_t *reports; /* Null until the thread has started. */
+    pthread_t thread;
+
+    /* The thread's own. */
+    cc_list_t queues; /* Those with entries, the longest without a flight first. */
+    cc_runway_t runway;
+} engine_t;
+
+static engine_t *engine_of(const cc_context_t *context)
+{
+    return CC_CONTAINER(context->service, engine_t, service);
+}
+
+static void take_submitted(engine_t *engine)
+{
+    for (cc_list_t *node; (node = cc_list_take(&engine->submitted));) {
+        cc_entry_t *entry = CC_CONTAINER(node, cc_entry_t, node);
+        if (cc_list_empty(&entry->queue->entries))
+            cc_list_append(&engine->queues, &entry->queue->node);
+        cc_queue_append(entry->queue, entry);
+    }
+}
+
+static void move_all(cc_list_t *to, cc_list_t *from)
+{
+    for (cc_list_t *node; (node = cc_list_take(from));)
+        cc_list_append(to, node);
+}
+
+static bool sweep(engine_t *engine)
+{
+    cc_list_t served;
+    cc_list_t ended;
+    cc_list_init(&served);
+    cc_list_init(&ended);
+    bool worked = false;
+    CC_LIST_EACH (node, &engine->queues) {
+        cc_queue_t *queue = CC_CONTAINER(node, cc_queue_t, node);
+        uint64_t serial = engine->runway.serial;
+        worked |= cc_queue_advance(queue, &engine->runway, &ended);
+        if (cc_list_empty(&queue->entries)) {
+            cc_list_remove(node);
+        } else if (engine->runway.serial != serial) {
+            cc_list_remove(node);
+            cc_list_append(&served, node);
+        }
+    }
+    move_all(&engine->queues, &served);
+
+    for (cc_list_t *node; (node = cc_list_take(&ended));) {
+        cc_entry_t *entry = CC_CONTAINER(node, cc_entry_t, node);
+        cc_host_op_close(&entry->operation);
+        free(entry);
+    }
+    return worked;
+}
+
+/* With the lock. */
+static void nap(engine_t *engine, uint64_t quiet)
+{
+    uint64_t length = quiet / NAP_DIVISOR < LONGEST_NAP ? quiet / NAP_DIVISOR : LONGEST_NAP;
+    cc_cond_wait_until(&engine->roused, &engine->lock,
+                       cc_list_empty(&engine->queues) ? CCOMM_NEVER : cc_now() + length);
+}
+
+static void *run(void *argument)
+{
+    engine_t *engine = argument;
+    /* If this fails so does every launch, and its ticket tells. */
+    cc_device_bind_thread(engine->context->device);
+    uint64_t quiet_since = cc_now();
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->stopping) {
+        if (!cc_list_empty(&engine->submitted))
+            quiet_since = cc_now();
+        else if (cc_now() - quiet_since > YIELD_FOR)
+            nap(engine, cc_now() - quiet_since);
+        take_submitted(engine);
+        pthread_mutex_unlock(&engine->lock);
+        if (sweep(engine))
+            quiet_since = cc_now();
+        else
+            sched_yield();
+        pthread_mutex_lock(&engine->lock);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+static ccomm_status_t start_thread(engine_t *engine)
+{
+    cc_buffer_t *reports;
+    ccomm_status_t status = cc_buffer_alloc(
+        engine->context->device, CC_MAX_FLIGHTS * sizeof(cc_report_t), CCOMM_MEMORY_HOST, &reports);
+    if (status != CCOMM_OK)
+        return status;
+    engine->runway.reports = (void *)reports->address;
+    status = cc_thread_start("ccomm-host-ops", run, engine, &engine->thread);
+    if (status == CCOMM_OK)
+        engine->reports = reports;
+    else
+        cc_buffer_release(reports);
+    return status;
+}
+
+/* Operations use the context's handle, so none is left by now. */
+static void engine_close(cc_service_t *service)
+{
+    engine_t *engine = CC_CONTAINER(service, engine_t, service);
+    if (engine->reports) {
+        pthread_mutex_lock(&engine->lock);
+        engine->stopping = true;
+        pthread_cond_signal(&engine->roused);
+        pthread_mutex_unlock(&engine->lock);
+        pthread_join(engine->thread, NULL);
+        cc_buffer_retire(engine->reports);
+    }
+    pthread_cond_destroy(&engine->roused);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine);
+}
+
+static ccomm_status_t engine_open(cc_context_t *context, cc_service_t **service)
+{
+    engine_t *engine = calloc(1, sizeof *engine);
+    if (!engine)
+        return cc_fail_no_memory("host-issued operations");
+    ccomm_status_t status = cc_launcher_init(&engine->launcher, context->device);
+    if (status != CCOMM_OK) {
+        free(engine);
+        return status;
+    }
+    engine->service.close = engine_close;
+    engine->context = context;
+    engine->runway.launcher = &engine->launcher;
+    engine->runway.stream = context->stream;
+    pthread_mutex_init(&engine->lock, NULL);
+    cc_cond_init(&engine->roused);
+    cc_list_init(&engine->submitted);
+    cc_list_init(&engine->queues);
+    *service = &engine->service;
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_engine_prepare(cc_context_t *context)
+{
+    pthread_mutex_lock(&context->service_lock);
+    ccomm_status_t status = context->service ? CCOMM_OK : engine_open(context, &context->service);
+    pthread_mutex_unlock(&context->service_lock);
+    return status;
+}
+
+ccomm_status_t cc_engine_launcher(const cc_context_t *context, const cc_launcher_t **launcher)
+{
+    *launcher = &engine_of(context)->launcher;
+    return cc_failure_raise(&(*launcher)->unavailable);
+}
+
+static cc_queue_t *find_queue(const cc_set_t *set, int index)
+{
+    return set->queues ? set->queues[index] : NULL;
+}
+
+static ccomm_status_t open_queue(cc_set_t *set, int index)
+{
+    if (!set->queues)
+        set->queues = calloc((size_t)set->config.count, sizeof(cc_queue_t *));
+    cc_queue_t *queue = set->queues ? calloc(1, sizeof *queue) : NULL;
+    if (!queue)
+        return cc_fail_no_memory("a channel's queue");
+    queue->set = set;
+    queue->index = index;
+    cc_list_init(&queue->entries);
+    set->queues[index] = queue;
+    return CCOMM_OK;
+}
+
+/* With the lock. */
+static ccomm_status_t enqueue(engine_t *engine, cc_entry_t *entry, uint64_t *number)
+{
+    cc_set_t *set = entry->operation.set;
+    int index = entry->operation.call.index;
+    ccomm_status_t status = engine->reports ? CCOMM_OK : start_thread(engine);
+    if (status == CCOMM_OK && !find_queue(set, index))
+        status = open_queue(set, index);
+    if (status != CCOMM_OK)
+        return status;
+    entry->queue = set->queues[index];
+    if (atomic_load(&entry->queue->first_failed))
+        return cc_failure_raise(&entry->queue->failure);
+    *number = entry->number = ++entry->queue->issued;
+    cc_list_append(&engine->submitted, &entry->node);
+    pthread_cond_signal(&engine->roused);
+    return CCOMM_OK;
+}
+
+static ccomm_status_t submit(const cc_host_op_t *operation, uint64_t *number)
+{
+    engine_t *engine = engine_of(operation->set->comm->context);
+    ccomm_status_t status = cc_failure_raise(&engine->launcher.unavailable);
+    if (status != CCOMM_OK)
+        return status;
+    size_t bytes = operation->call.count * sizeof(ccomm_page_t);
+    cc_entry_t *entry = malloc(sizeof *entry + bytes);
+    if (!entry)
+        return cc_fail_no_memory("an operation and its pages");
+    *entry = (cc_entry_t){.operation = *operation, .status = CCOMM_PENDING};
+    if (bytes != 0)
+        memcpy(entry->pages, operation->call.pages, bytes);
+    entry->operation.call.pages = entry->pages;
+
+    pthread_mutex_lock(&engine->lock);
+    status = enqueue(engine, entry, number);
+    pthread_mutex_unlock(&engine->lock);
+    if (status != CCOMM_OK)
+        free(entry);
+    return status;
+}
+
+ccomm_status_t cc_engine_submit(const cc_host_op_t *operation, uint64_t *number)
+{
+    ccomm_status_t status = submit(operation, number);
+    if (status != CCOMM_OK)
+        cc_host_op_close(operation);
+    return status;
+}
+
+ccomm_status_t cc_engine_result(cc_set_t *set, int index, uint64_t number)
+{
+    engine_t *engine = engine_of(set->comm->context);
+    pthread_mutex_lock(&engine->lock);
+    cc_queue_t *queue = index >= 0 && index < set->config.count ? find_queue(set, index) : NULL;
+    bool was_issued = queue && number != 0 && number <= queue->issued;
+    pthread_mutex_unlock(&engine->lock);
+    if (!was_issued)
+        return cc_fail(CCOMM_ERR_INVALID, "the ticket is not one that a ccomm_host_ call gave");
+    if (number > atomic_load(&queue->finished))
+        return CCOMM_PENDING;
+    uint64_t first_failed = atomic_load(&queue->first_failed);
+    return first_failed && number >= first_failed ? cc_failure_raise(&queue->failure) : CCOMM_OK;
+}
+
+void cc_engine_forget(cc_set_t *set)
+{
+    for (int i = 0; set->queues && i < set->config.count; i++)
+        free(set->queues[i]);
+    free(set->queues);
+}

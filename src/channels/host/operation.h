@@ -1,0 +1,52 @@
+/* One host-issued operation, from the caller's arguments to something that is safe to run. */
+#ifndef CC_CHANNELS_HOST_OPERATION_H
+#define CC_CHANNELS_HOST_OPERATION_H
+
+#include "channels/host/job.h"
+#include "channels/set.h"
+#include "core/memory.h"
+
+typedef struct cc_call {
+    const char *function;
+    cc_verb_t verb;
+    ccomm_channel_set_t *set;
+    int index;
+    ccomm_memory_t *remote;
+    ccomm_memory_t *local;
+    const ccomm_page_t *pages;
+    size_t count;
+    uint64_t offset;
+    uint64_t value;
+} cc_call_t;
+
+/* It uses the handles of its set and regions until it is closed, so closing those waits for it. */
+typedef struct cc_host_op {
+    cc_call_t call;
+    cc_set_t *set;
+    cc_memory_t *remote;
+    cc_memory_t *local;
+} cc_host_op_t;
+
+/* Checks every argument and every page. */
+ccomm_status_t cc_host_op_open(const cc_call_t *call, cc_host_op_t *operation);
+void cc_host_op_close(const cc_host_op_t *operation);
+
+/* Whether another thread is closing its set or one of its regions. */
+bool cc_host_op_is_in_the_way(const cc_host_op_t *operation);
+
+/* Makes closing its set and regions leave them mapped, for kernels that may run later. */
+void cc_host_op_outlive(const cc_host_op_t *operation);
+
+/* Whether it is a put or get that loads and stores do. */
+bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation);
+
+/* Whether it is such a copy on a port, which must then be flushed first to keep the order. */
+bool cc_host_op_bypasses_port(const cc_host_op_t *operation);
+
+/* Fills in all of a job but its pages. */
+void cc_host_op_job(const cc_host_op_t *operation, cc_job_t *job);
+
+/* Describes the failure of an operation on the channel, with what the communicator knows of it. */
+ccomm_status_t cc_fail_on_channel(cc_set_t *set, int index, ccomm_status_t status);
+
+#endif

@@ -1,0 +1,180 @@
+/* What a job does, as a kernel or on the CPU. */
+#ifndef CC_CHANNELS_HOST_STEPS_H
+#define CC_CHANNELS_HOST_STEPS_H
+
+#include <ccomm/device.h>
+
+#include "channels/host/job.h"
+
+/* Why the job must not start. A wait may still take a signal that a lost peer had sent. */
+CCOMM_INLINE ccomm_status_t cc_job_obstacle(const cc_job_t *job)
+{
+    const ccomm_impl_state_t *state = job->channel.state;
+    uint64_t poison = ccomm_impl_load_shared(&state->poison);
+    uint64_t stop = ccomm_impl_load_relaxed(&state->monitor->stop);
+    if (poison != CCOMM_OK)
+        return (ccomm_status_t)poison;
+    if (stop == CCOMM_OK || stop == CCOMM_ERR_ABORTED)
+        return (ccomm_status_t)stop;
+    if (job->verb == CC_VERB_WAIT)
+        return CCOMM_OK;
+    return (ccomm_status_t)ccomm_impl_load_relaxed(&state->monitor->port_stop);
+}
+
+/* The share of mapped pages that falls to team `first` of `teams`. */
+CCOMM_INLINE void cc_job_copy(const cc_job_t *job, ccomm_team_t team, uint32_t first,
+                              uint32_t teams)
+{
+    uint64_t poison = ccomm_impl_load_shared(&job->channel.state->poison);
+    if (ccomm_team_agree(team, (ccomm_status_t)poison) != CCOMM_OK)
+        return;
+    for (uint32_t i = first; i < job->count * job->slices; i += teams) {
+        ccomm_page_t page = job->pages[i / job->slices];
+        ccomm_team_t slice = ccomm_team_slice(team, i % job->slices, job->slices);
+        ccomm_ref_t remote = ccomm_ref_at(job->remote, page.remote_offset);
+        ccomm_ref_t local = ccomm_ref_at(job->local, page.local_offset);
+        if (job->verb == CC_VERB_PUT)
+            ccomm_mem_put(slice, job->channel, remote, local, page.bytes);
+        else
+            ccomm_mem_get(slice, job->channel, local, remote, page.bytes);
+    }
+}
+
+CCOMM_INLINE ccomm_status_t cc_job_stall(const cc_job_t *job, uint32_t cause, uint64_t expected,
+                                         uint64_t seen)
+{
+    if (job->give_up == CCOMM_OK)
+        return CCOMM_PENDING;
+    return ccomm_impl_fail(job->channel.state, (ccomm_status_t)job->give_up, cause, expected, seen);
+}
+
+/* Cuts `*count` down to the requests that the ring takes without blocking, which is at least 1. */
+CCOMM_INLINE ccomm_status_t cc_job_find_room(const cc_job_t *job, uint32_t *count)
+{
+    const ccomm_impl_state_t *state = job->channel.state;
+    for (uint64_t since = ccomm_impl_clock();;) {
+        uint64_t head = ccomm_impl_load_shared(&state->head);
+        uint64_t tail = ccomm_impl_load_acquire(&state->monitor->tail);
+        int64_t room = ccomm_impl_room(job->channel, head, tail);
+        if (room > 0) {
+            *count = room < *count ? (uint32_t)room : *count;
+            return CCOMM_OK;
+        }
+        if (ccomm_impl_clock() - since >= job->patience_ns)
+            return cc_job_stall(job, CCOMM_IMPL_AWAIT_ROOM, tail + 1 - (uint64_t)room, tail);
+    }
+}
+
+CCOMM_INLINE void cc_job_post_one(const cc_job_t *job, ccomm_port_batch_t *batch, uint32_t index)
+{
+    if (job->verb == CC_VERB_SIGNAL) {
+        ccomm_port_batch_signal(batch);
+    } else if (job->verb == CC_VERB_VALUE) {
+        ccomm_port_batch_put_value(batch, job->remote, job->value);
+    } else {
+        ccomm_page_t page = job->pages[index];
+        ccomm_ref_t remote = ccomm_ref_at(job->remote, page.remote_offset);
+        ccomm_ref_t local = ccomm_ref_at(job->local, page.local_offset);
+        if (job->verb == CC_VERB_PUT)
+            ccomm_port_batch_put(batch, remote, local, page.bytes);
+        else
+            ccomm_port_batch_get(batch, local, remote, page.bytes);
+    }
+}
+
+/* The host awaits the completion, which it can see for itself. */
+CCOMM_INLINE ccomm_status_t cc_job_post_flush(const cc_job_t *job, cc_report_t *result)
+{
+    uint32_t count = 1;
+    ccomm_status_t status = cc_job_find_room(job, &count);
+    if (status != CCOMM_OK)
+        return status;
+    status = ccomm_impl_post(job->channel, ccomm_impl_bare_request(CCOMM_IMPL_FLUSH), false,
+                             &result->position);
+    result->position++;
+    return status;
+}
+
+CCOMM_INLINE ccomm_status_t cc_job_post(const cc_job_t *job, cc_report_t *result)
+{
+    while (result->done < job->count) {
+        uint32_t count = job->count - (uint32_t)result->done;
+        ccomm_status_t status = job->report ? cc_job_find_room(job, &count) : CCOMM_OK;
+        if (status != CCOMM_OK)
+            return status;
+        ccomm_port_batch_t batch = ccomm_port_batch_begin(job->channel, count);
+        for (uint32_t i = 0; i < count; i++)
+            cc_job_post_one(job, &batch, (uint32_t)result->done++);
+        status = ccomm_port_batch_end(&batch);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    return job->then_flush ? cc_job_post_flush(job, result) : CCOMM_OK;
+}
+
+CCOMM_INLINE ccomm_status_t cc_job_wait(const cc_job_t *job)
+{
+    ccomm_channel_t channel = job->channel;
+    if (!job->report)
+        return ccomm_wait(ccomm_team_thread(), channel);
+    ccomm_status_t status = ccomm_try_wait(ccomm_team_thread(), channel, job->patience_ns);
+    if (status != CCOMM_PENDING)
+        return status;
+    uint64_t expected = ccomm_impl_load_own(&channel.state->signals_taken) + 1;
+    uint64_t seen = ccomm_impl_load_relaxed(channel.inbox);
+    ccomm_impl_store_relaxed(&channel.state->monitor->awaited, expected);
+    ccomm_impl_store_relaxed(&channel.state->monitor->seen, seen);
+    return cc_job_stall(job, CCOMM_IMPL_AWAIT_SIGNAL, expected, seen);
+}
+
+/* Not the communicator's error, as a kernel's failure is, because the host was the cause. */
+CCOMM_INLINE ccomm_status_t cc_job_poison(ccomm_impl_state_t *state, ccomm_status_t status)
+{
+    if (ccomm_impl_claim(&state->poison, status) == 0)
+        ccomm_impl_store_relaxed(&state->monitor->poison, status);
+    return status;
+}
+
+CCOMM_INLINE ccomm_status_t cc_job_perform(const cc_job_t *job, cc_report_t *result)
+{
+    ccomm_team_t thread = ccomm_team_thread();
+    ccomm_impl_state_t *state = job->channel.state;
+    if (job->verb == CC_VERB_POISON)
+        return cc_job_poison(state, (ccomm_status_t)job->give_up);
+    if (job->verb == CC_VERB_FAIL_FLUSH)
+        return cc_job_stall(job, CCOMM_IMPL_AWAIT_FLUSH, job->value,
+                            ccomm_impl_load_relaxed(&state->monitor->completed));
+    ccomm_status_t status = cc_job_obstacle(job);
+    if (status == CCOMM_ERR_ABORTED)
+        return cc_job_poison(state, status);
+    /* A link that lost its peer is not yet the communicator's error, and a stream has no other. */
+    if (status != CCOMM_OK)
+        return ccomm_impl_fail(state, status, CCOMM_IMPL_AWAIT_FLUSH,
+                               ccomm_impl_load_shared(&state->head) + 1,
+                               ccomm_impl_load_relaxed(&state->monitor->completed));
+
+    if (job->verb == CC_VERB_WAIT)
+        return cc_job_wait(job);
+    if (job->verb == CC_VERB_FLUSH && !job->then_flush)
+        return ccomm_flush(thread, job->channel);
+    if (job->channel.kind == CCOMM_CHANNEL_PORT)
+        return cc_job_post(job, result);
+    if (job->verb == CC_VERB_VALUE)
+        return ccomm_mem_put_value(thread, job->channel, job->remote, job->value);
+    return ccomm_mem_signal(thread, job->channel);
+}
+
+/* Every job but a mapped copy. One thread runs it. */
+CCOMM_INLINE void cc_job_step(const cc_job_t *job)
+{
+    cc_report_t result = {0, 0, 0, 0};
+    ccomm_status_t status = cc_job_perform(job, &result);
+    if (!job->report)
+        return;
+    job->report->status = status;
+    job->report->done = result.done;
+    job->report->position = result.position;
+    ccomm_impl_store_release(&job->report->serial, job->serial);
+}
+
+#endif
