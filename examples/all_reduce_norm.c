@@ -83,11 +83,11 @@ CCOMM_INLINE void put_share(ccomm_peers_t peers, uint32_t rank, uint32_t block, 
               sizeof(bf16_t) * SHARE * HIDDEN);
 }
 
-CCOMM_INLINE void run_block(ccomm_peers_t peers, uint32_t index)
+CCOMM_INLINE void run_block(ccomm_peers_t peers, void *region, uint32_t index)
 {
     ccomm_team_t block = ccomm_team_block();
     ccomm_team_t warp = ccomm_team_warp();
-    layer_t *layer = (layer_t *)ccomm_peer_ref(peers, peers.rank, 0).address;
+    layer_t *layer = (layer_t *)region;
     uint32_t self = peers.rank;
 
     for (uint32_t owner = 0; owner < RANKS; owner++)
@@ -150,7 +150,7 @@ static void run_rank(const rank_t *rank)
     ccomm_mesh_t *mesh;
     check(ccomm_mesh_create(rank->comm, region, &config, &mesh));
 
-    graph_t graph = graph_capture(rank, mesh);
+    graph_t graph = graph_capture(rank, mesh, region);
     for (uint32_t step = 0; step < STEPS; step++) {
         for (uint32_t i = 0; i < count; i++)
             ((bf16_t *)copy->partial)[i] = input(step, (uint32_t)rank->number, i);

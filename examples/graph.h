@@ -13,11 +13,12 @@ enum {
 };
 
 /* The example's kernel. */
-CCOMM_INLINE void run_block(ccomm_peers_t peers, uint32_t block_index);
+CCOMM_INLINE void run_block(ccomm_peers_t peers, void *region, uint32_t block_index);
 
 typedef struct graph {
     const rank_t *rank;
     ccomm_peers_t peers;
+    void *region;
 #ifdef __CUDACC__
     cudaStream_t stream;
     cudaGraphExec_t executable;
@@ -25,7 +26,7 @@ typedef struct graph {
 } graph_t;
 
 typedef struct cpu_block {
-    ccomm_peers_t peers;
+    const graph_t *graph;
     uint32_t index;
     pthread_t thread;
 } cpu_block_t;
@@ -33,15 +34,15 @@ typedef struct cpu_block {
 static void *run_cpu_block(void *argument)
 {
     const cpu_block_t *block = (const cpu_block_t *)argument;
-    run_block(block->peers, block->index);
+    run_block(block->graph->peers, block->graph->region, block->index);
     return NULL;
 }
 
-static void run_on_cpu(ccomm_peers_t peers)
+static void run_on_cpu(const graph_t *graph)
 {
     cpu_block_t blocks[BLOCKS];
     for (uint32_t i = 0; i < BLOCKS; i++) {
-        blocks[i].peers = peers;
+        blocks[i].graph = graph;
         blocks[i].index = i;
         require(pthread_create(&blocks[i].thread, NULL, run_cpu_block, &blocks[i]) == 0,
                 "cannot start a thread");
@@ -51,9 +52,9 @@ static void run_on_cpu(ccomm_peers_t peers)
 }
 
 #ifdef __CUDACC__
-static __global__ void kernel(ccomm_peers_t peers)
+static __global__ void kernel(ccomm_peers_t peers, void *region)
 {
-    run_block(peers, blockIdx.x);
+    run_block(peers, region, blockIdx.x);
 }
 
 /* The handle never changes, since every counter lies behind its pointers. */
@@ -62,7 +63,7 @@ static void capture_on_gpu(graph_t *graph)
     cudaGraph_t captured;
     check_cuda(cudaStreamCreateWithFlags(&graph->stream, cudaStreamNonBlocking));
     check_cuda(cudaStreamBeginCapture(graph->stream, cudaStreamCaptureModeThreadLocal));
-    kernel<<<BLOCKS, THREADS, 0, graph->stream>>>(graph->peers);
+    kernel<<<BLOCKS, THREADS, 0, graph->stream>>>(graph->peers, graph->region);
     check_cuda(cudaStreamEndCapture(graph->stream, &captured));
     check_cuda(cudaGraphInstantiate(&graph->executable, captured, 0));
     check_cuda(cudaGraphDestroy(captured));
@@ -71,9 +72,12 @@ static void capture_on_gpu(graph_t *graph)
 }
 #endif
 
-static graph_t graph_capture(const rank_t *rank, ccomm_mesh_t *mesh)
+static graph_t graph_capture(const rank_t *rank, ccomm_mesh_t *mesh, ccomm_memory_t *region)
 {
+    ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
+    check(ccomm_memory_info(region, &info));
     graph_t graph;
+    graph.region = info.address;
     graph.rank = rank;
     check(ccomm_mesh_handle(mesh, &graph.peers));
 #ifdef __CUDACC__
@@ -95,7 +99,7 @@ static void graph_replay(const graph_t *graph)
     }
 #endif
     if (!graph->rank->on_gpu)
-        run_on_cpu(graph->peers);
+        run_on_cpu(graph);
     check(ccomm_comm_error(graph->rank->comm, NULL));
 }
 

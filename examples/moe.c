@@ -100,13 +100,13 @@ CCOMM_INLINE void combine(ccomm_team_t warp, layer_t *layer, uint32_t block, uin
 }
 
 /* Each barrier also proves that the buffers of the phase before it are free for the next step. */
-CCOMM_INLINE void run_block(ccomm_peers_t peers, uint32_t block_index)
+CCOMM_INLINE void run_block(ccomm_peers_t peers, void *region, uint32_t block_index)
 {
     ccomm_team_t block = ccomm_team_block();
     ccomm_team_t warp = ccomm_team_warp();
     uint32_t first = block.rank / warp.size;
     uint32_t warps = block.size / warp.size;
-    layer_t *layer = (layer_t *)ccomm_peer_ref(peers, peers.rank, 0).address;
+    layer_t *layer = (layer_t *)region;
 
     for (uint32_t expert = first; expert < EXPERTS; expert += warps)
         dispatch(warp, peers, layer, block_index, expert);
@@ -159,7 +159,7 @@ static void run_rank(const rank_t *rank)
     ccomm_mesh_t *mesh;
     check(ccomm_mesh_create(rank->comm, region, &config, &mesh));
 
-    graph_t graph = graph_capture(rank, mesh);
+    graph_t graph = graph_capture(rank, mesh, region);
     batch_t *batches = (batch_t *)allocate(BLOCKS * sizeof *batches);
     for (uint32_t step = 0; step < STEPS; step++) {
         for (uint32_t block = 0; block < BLOCKS; block++)

@@ -60,8 +60,9 @@ CCOMM_INLINE void exchange(kernel_self_t self, const exchange_args_t *args)
         if (!KERNEL_CHECK(self, status, CCOMM_OK, round))
             return;
         check_round(self, peers, round);
+        /* The next barrier frees the sources too, but ThreadSanitizer sees one process alone. */
+        KERNEL_CHECK(self, ccomm_peers_flush(self.block, peers, index), CCOMM_OK, round);
     }
-    KERNEL_CHECK(self, ccomm_peers_flush(self.block, peers, index), CCOMM_OK, 0);
 }
 DEFINE_KERNEL(exchange_kernel, exchange, exchange_args_t);
 
