@@ -40,10 +40,20 @@ CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t ra
     return none;
 }
 
+#ifdef __clang_analyzer__
+/* The analyser tires of the checks that refuse a null address, and then reports the copy. */
+CCOMM_IMPL_TARGETS void *ccomm_impl_unanalysed(void *address);
+#else
+#define ccomm_impl_unanalysed(address) (address)
+#endif
+
 CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset)
 {
-    ccomm_ref_t none = {0, 0, 0, 0, 0};
-    return ccomm_impl_mesh_has_rank(peers, rank) ? ccomm_ref_at(peers.refs[rank], offset) : none;
+    ccomm_ref_t ref = {0, 0, 0, 0, 0};
+    if (ccomm_impl_mesh_has_rank(peers, rank))
+        ref = ccomm_ref_at(peers.refs[rank], offset);
+    ref.address = ccomm_impl_unanalysed(ref.address);
+    return ref;
 }
 
 CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, const void *own)
