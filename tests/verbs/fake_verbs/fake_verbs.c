@@ -72,7 +72,8 @@ static fake_nic_t *nic_of(const struct ibv_context *context)
 
 static void *new_object(size_t bytes)
 {
-    void *object = controls.fail_after > 0 && --controls.fail_after == 0 ? NULL : calloc(1, bytes);
+    bool fails = controls.fail_after > 0 && atomic_fetch_sub(&controls.fail_after, 1) == 1;
+    void *object = fails ? NULL : calloc(1, bytes);
     controls.live_objects += object != NULL;
     errno = ENOMEM;
     return object;
