@@ -10,7 +10,7 @@ CCOMM_INLINE bool ccomm_impl_mesh_has(ccomm_peers_t peers, uint32_t cause, uint3
 {
     if (CCOMM_IMPL_LIKELY(index < count))
         return true;
-    if (peers.rows)
+    if (peers.size != 0)
         ccomm_impl_report(peers.rows[peers.rank].channel.state, CCOMM_ERR_RANGE, cause, index,
                           count);
     return false;
