@@ -52,14 +52,16 @@ typedef struct ccomm_channel_info_s {
     size_t struct_size;
     ccomm_channel_kind_t kind; /**< Never CCOMM_CHANNEL_AUTO. */
     ccomm_link_t link;         /**< CCOMM_LINK_AUTO for a memory channel, which needs none. */
-    int peer;
-    int count;             /**< Channels in the set. */
-    int number;            /**< How errors name this channel. */
-    ccomm_status_t status; /**< Why its waits fail, or CCOMM_OK. */
-    uint64_t posted;       /**< Port requests that the proxy has taken. */
-    uint64_t completed;    /**< Of those, how many are known to have finished. */
-    uint64_t awaited;      /**< What the latest slow wait needed. */
-    uint64_t seen;         /**< What that wait last saw. */
+    int peer;                  /**< -1 for a block barrier. */
+    int count;                 /**< Channels in the set. */
+    int number;                /**< How errors name this channel. */
+    ccomm_status_t status;     /**< Why its waits fail, or CCOMM_OK. */
+    uint64_t posted;           /**< Port requests that the proxy has taken. */
+    uint64_t completed;        /**< Of those, how many are known to have finished. */
+    uint64_t awaited;          /**< What the latest slow wait needed. */
+    uint64_t seen;             /**< What that wait last saw. */
+    uint64_t waited_ns; /**< How long it had lasted by then. While it is stuck, this grows. */
+    char name[64];      /**< As errors give it, such as "port channel 7 (tcp)". */
 } ccomm_channel_info_t;
 
 #define CCOMM_CHANNEL_INFO_INIT    \
@@ -73,7 +75,9 @@ typedef struct ccomm_channel_info_s {
      0,                            \
      0,                            \
      0,                            \
-     0}
+     0,                            \
+     0,                            \
+     {0}}
 
 CCOMM_API ccomm_status_t ccomm_channel_set_handle_versioned(ccomm_channel_set_t *set, int index,
                                                             int layout_version,
@@ -89,6 +93,16 @@ static inline ccomm_status_t ccomm_channel_set_handle(ccomm_channel_set_t *set, 
 /** Describes one channel. It makes no GPU call, so it works while a kernel is stuck. */
 CCOMM_API ccomm_status_t ccomm_channel_set_info(ccomm_channel_set_t *set, int index,
                                                 ccomm_channel_info_t *info);
+
+/** `info` lasts for the call. The function may call ccomm. */
+typedef void (*ccomm_channel_visit_fn)(void *data, const ccomm_channel_info_t *info);
+
+/**
+ * Describes every open channel of a communicator, those of meshes, pipes, packet buffers and block
+ * barriers too. Like ccomm_channel_set_info(), it works while a kernel or the proxy is stuck.
+ */
+CCOMM_API ccomm_status_t ccomm_comm_list_channels(ccomm_comm_t *comm, ccomm_channel_visit_fn visit,
+                                                  void *data);
 
 /**
  * Closes this end. This rank's kernels must have finished with it, and only flushed port operations

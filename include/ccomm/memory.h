@@ -64,6 +64,8 @@ CCOMM_API ccomm_status_t ccomm_memory_read(ccomm_memory_t *memory, size_t offset
  * Frees, unregisters or unmaps the region. Kernels must have finished with it. Port transfers that
  * have started finish first, and later requests that name it fail. Closing plain host memory that
  * a GPU context registered waits for the GPU's queued kernels, as the driver demands.
+ *
+ * If a transfer outlasts CCOMM_SETUP_TIMEOUT, it returns CCOMM_ERR_TIMEOUT, and has closed too.
  */
 CCOMM_API ccomm_status_t ccomm_memory_close(ccomm_memory_t *memory);
 

@@ -4,32 +4,34 @@
 
 #include "base/sized.h"
 #include "channels/set.h"
-
-static ccomm_status_t post(const char *function, ccomm_setup_t *setup, int peer,
-                           const ccomm_channel_config_t *config, ccomm_channel_set_t **set)
-{
-    cc_set_arguments_t arguments = {.type = &cc_channel_set_type, .config = config, .output = set};
-    return cc_set_post(function, setup, peer, &arguments);
-}
+#include "core/inspect.h"
 
 ccomm_status_t ccomm_setup_channels(ccomm_setup_t *setup, int peer,
                                     const ccomm_channel_config_t *config, ccomm_channel_set_t **set)
 {
-    return post(__func__, setup, peer, config, set);
+    cc_set_arguments_t arguments = {.type = &cc_channel_set_type, .config = config, .output = set};
+    return cc_set_post(__func__, setup, peer, &arguments);
+}
+
+static ccomm_status_t post_kind(const char *function, ccomm_setup_t *setup, int peer,
+                                ccomm_channel_kind_t kind, int count, ccomm_channel_set_t **set)
+{
+    ccomm_channel_config_t config = {sizeof config, kind, .count = count};
+    cc_set_arguments_t arguments = {&cc_channel_set_type, &config, .output = set,
+                                    .states_count = true};
+    return cc_set_post(function, setup, peer, &arguments);
 }
 
 ccomm_status_t ccomm_setup_memory_channels(ccomm_setup_t *setup, int peer, int count,
                                            ccomm_channel_set_t **set)
 {
-    ccomm_channel_config_t config = {sizeof config, CCOMM_CHANNEL_MEMORY, .count = count};
-    return post(__func__, setup, peer, &config, set);
+    return post_kind(__func__, setup, peer, CCOMM_CHANNEL_MEMORY, count, set);
 }
 
 ccomm_status_t ccomm_setup_port_channels(ccomm_setup_t *setup, int peer, int count,
                                          ccomm_channel_set_t **set)
 {
-    ccomm_channel_config_t config = {sizeof config, CCOMM_CHANNEL_PORT, .count = count};
-    return post(__func__, setup, peer, &config, set);
+    return post_kind(__func__, setup, peer, CCOMM_CHANNEL_PORT, count, set);
 }
 
 ccomm_status_t cc_set_check_index(const cc_set_t *set, int index)
@@ -55,27 +57,6 @@ ccomm_status_t ccomm_channel_set_handle_versioned(ccomm_channel_set_t *handle, i
     return status;
 }
 
-static ccomm_channel_info_t describe(const cc_set_t *set, int index)
-{
-    const ccomm_impl_monitor_t *monitor = &set->watch.monitors[index];
-    uint64_t start = (uint64_t)set->comm->context->settings.counter_start;
-    uint64_t poison = ccomm_impl_load_relaxed(&monitor->poison);
-    /* Before the tail, so that it never seems to be ahead. */
-    uint64_t completed = ccomm_impl_load_acquire(&monitor->completed);
-    return (ccomm_channel_info_t){
-        .kind = set->config.kind,
-        .link = (ccomm_link_t)set->watch.identity.link,
-        .peer = set->watch.identity.peer,
-        .count = set->config.count,
-        .number = (int)set->watch.identity.number + index,
-        .status = (ccomm_status_t)(poison ? poison : ccomm_impl_load_relaxed(&monitor->stop)),
-        .posted = ccomm_impl_load_relaxed(&monitor->tail) - start,
-        .completed = completed - start,
-        .awaited = ccomm_impl_load_relaxed(&monitor->awaited),
-        .seen = ccomm_impl_load_relaxed(&monitor->seen),
-    };
-}
-
 ccomm_status_t ccomm_channel_set_info(ccomm_channel_set_t *handle, int index,
                                       ccomm_channel_info_t *info)
 {
@@ -84,7 +65,7 @@ ccomm_status_t ccomm_channel_set_info(ccomm_channel_set_t *handle, int index,
         return CCOMM_ERR_INVALID;
     ccomm_status_t status = cc_set_check_index(set, index);
     if (status == CCOMM_OK) {
-        ccomm_channel_info_t full = describe(set, index);
+        ccomm_channel_info_t full = cc_inspect_channel(&set->watch, (uint32_t)index);
         status = cc_sized_write("ccomm_channel_info_t", &full, sizeof full, info);
     }
     cc_handle_unuse(handle);

@@ -23,7 +23,8 @@ ccomm_status_t ccomm_setup_packet_buffer(ccomm_setup_t *setup, int peer, size_t 
                                          const ccomm_channel_config_t *config,
                                          ccomm_packet_buffer_t **buffer)
 {
-    cc_set_arguments_t arguments = {&cc_packet_buffer_type, config, bytes, measure, buffer};
+    cc_set_arguments_t arguments = {&cc_packet_buffer_type, config, bytes, measure,
+                                    .output = buffer};
     return cc_set_post(__func__, setup, peer, &arguments);
 }
 

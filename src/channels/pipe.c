@@ -27,7 +27,7 @@ static ccomm_status_t measure(size_t bytes, int count, size_t *store_bytes)
 ccomm_status_t ccomm_setup_pipe(ccomm_setup_t *setup, int peer, size_t capacity,
                                 const ccomm_channel_config_t *config, ccomm_pipe_set_t **set)
 {
-    cc_set_arguments_t arguments = {&cc_pipe_set_type, config, capacity, measure, set};
+    cc_set_arguments_t arguments = {&cc_pipe_set_type, config, capacity, measure, .output = set};
     return cc_set_post(__func__, setup, peer, &arguments);
 }
 

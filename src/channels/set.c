@@ -103,6 +103,7 @@ static void linger(cc_set_t *set)
     if (!set->has_stray_copies)
         cc_watch_announce_close(&set->watch, set->peer_number, has_stray_kernels);
     set->handle = NULL;
+    cc_watch_mark_closed(&set->watch);
     cc_list_append(&set->comm->lingering, &set->member.node);
 }
 
@@ -316,6 +317,9 @@ ccomm_status_t cc_set_make(cc_comm_t *comm, const void *given, cc_request_t **re
     const cc_set_arguments_t *arguments = given;
     if (!arguments->output)
         return cc_fail(CCOMM_ERR_INVALID, "the pointer to the %s is null", arguments->type->name);
+    if (arguments->states_count && arguments->config->count == 0)
+        return cc_fail(CCOMM_ERR_INVALID, "count is 0: give 1 to %d channels",
+                       CCOMM_MAX_SET_CHANNELS);
     cc_set_t *set = calloc(1, sizeof *set);
     if (!set)
         return cc_fail_no_memory("channels");

@@ -35,7 +35,8 @@ typedef struct cc_set_arguments {
     size_t bytes; /* What the store must carry, as the user said it. */
     /* Checks `bytes`, and gives the store's size for each channel. Null if there is no store. */
     ccomm_status_t (*measure)(size_t bytes, int count, size_t *store_bytes);
-    void *output; /* Points to the user's handle. */
+    void *output;      /* Points to the user's handle. */
+    bool states_count; /* So that a count of 0 is a mistake, and not the default. */
 } cc_set_arguments_t;
 
 typedef struct cc_set {

@@ -93,6 +93,7 @@ static cc_comm_t *comm_new(cc_context_t *context, const ccomm_comm_config_t *con
     if (!comm)
         return NULL;
     comm->context = context;
+    comm->created_at = cc_now();
     comm->timeout = config->timeout_ns;
     comm->setup_timeout = config->setup_timeout_ns;
     comm->error = (ccomm_error_t)CCOMM_ERROR_INIT;

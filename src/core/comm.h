@@ -38,6 +38,7 @@ typedef struct cc_comm {
     int rank;
     int size;
     uint64_t setup_timeout;
+    uint64_t created_at;
 
     pthread_mutex_t setup_lock;
     cc_arena_t arenas[2]; /* By ccomm_memory_kind_t. */

@@ -6,6 +6,7 @@
 
 #include "base/sized.h"
 #include "core/handle.h"
+#include "device/stall.h"
 
 typedef struct phrase {
     char text[320];
@@ -22,7 +23,7 @@ cc_identity_text_t cc_identity_text(cc_identity_t identity)
     };
     /* A stray store of a kernel's could have put anything here. */
     const char *name = identity.medium <= CC_MEDIUM_BARRIER ? names[identity.medium] : "channel";
-    cc_identity_text_t result;
+    cc_identity_text_t result = {{0}};
     if (identity.link == CCOMM_LINK_AUTO || identity.link >= CC_LINK_COUNT)
         PHRASE(result, "%s %" PRIu32, name, identity.number);
     else
@@ -93,7 +94,14 @@ static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault
                 awaited(fault, identity.peer).text, cc_identity_text(identity).text, fault->seen);
 
     const char *loss = cc_watch_loss(comm, identity);
-    if (fault->status == CCOMM_ERR_TIMEOUT)
+    uint64_t stall = cc_longest_stall(comm->created_at);
+    if (fault->status == CCOMM_ERR_TIMEOUT && stall != 0 && stall >= fault->timeout_ns / 4)
+        cc_describe("%s: a proxy of this process was stalled in the GPU driver for %s. While a "
+                    "kernel waits on a port, call no cudaFree() and leave an SM free; set "
+                    "CUDA_MODULE_LOADING=EAGER and CUDA_DEVICE_MAX_CONNECTIONS=32; or keep the "
+                    "port's data and signals in host memory",
+                    ccomm_last_error(), cc_duration_text(stall).text);
+    else if (fault->status == CCOMM_ERR_TIMEOUT)
         cc_describe("%s: %s", ccomm_last_error(), remedy_for_timeout(fault->cause));
     else if (fault->status != CCOMM_ERR_PEER_LOST)
         cc_describe("%s, and was stopped", ccomm_last_error());

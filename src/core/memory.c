@@ -5,16 +5,18 @@
 #include "base/sized.h"
 #include "core/handle.h"
 
-void cc_memory_free(cc_memory_t *memory, bool in_use)
+bool cc_memory_free(cc_memory_t *memory, bool in_use)
 {
     cc_context_t *context = memory->context;
     cc_buffer_t *own = memory->comm ? NULL : memory->region.buffer;
     /* When its owner is destroyed, the ports have had their time already. */
     uint64_t deadline = cc_deadline_after(in_use ? CC_LINGER : context->settings.setup_timeout);
     in_use |= atomic_load(&memory->has_stray_kernels);
-    cc_context_release(context, own, cc_region_close(context, &memory->region, deadline, in_use));
+    in_use = cc_region_close(context, &memory->region, deadline, in_use);
+    cc_context_release(context, own, in_use);
     cc_handle_close(memory->handle);
     free(memory);
+    return in_use;
 }
 
 /* Takes over the buffer, also when it fails. */
@@ -161,6 +163,9 @@ ccomm_status_t ccomm_memory_close(ccomm_memory_t *handle)
     pthread_mutex_lock(lock);
     cc_list_remove(&memory->member.node);
     pthread_mutex_unlock(lock);
-    cc_memory_free(memory, false);
+    if (cc_memory_free(memory, false))
+        return cc_fail(CCOMM_ERR_TIMEOUT,
+                       "the region is closed, but a transfer on it has not finished: synchronise "
+                       "the GPU before you free or reuse the memory");
     return CCOMM_OK;
 }

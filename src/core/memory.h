@@ -14,8 +14,9 @@ typedef struct cc_memory {
     atomic_bool has_stray_kernels; /* The library's own may be queued on it, or be replayed. */
 } cc_memory_t;
 
-/* It must be in no list that another thread can reach. `in_use` is as for cc_region_close(). */
-void cc_memory_free(cc_memory_t *memory, bool in_use);
+/* It must be in no list that another thread can reach. `in_use` and the result are as for
+ * cc_region_close(). */
+bool cc_memory_free(cc_memory_t *memory, bool in_use);
 
 /* Whether the handle names a region that the communicator can offer. If so, gives its ref. */
 ccomm_status_t cc_memory_check_shareable(const cc_comm_t *comm, const void *handle,

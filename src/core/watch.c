@@ -123,7 +123,7 @@ ccomm_status_t cc_watch_open(cc_comm_t *comm, cc_identity_t identity, uint32_t c
     if (comm->next_channel > INT32_MAX - count)
         comm->next_channel = 0;
     identity.number = comm->next_channel;
-    *watch = (cc_watch_t){.comm = comm, .identity = identity, .count = count};
+    *watch = (cc_watch_t){.comm = comm, .identity = identity, .count = count, .start = start};
 
     uint64_t deadline = cc_deadline_after(comm->setup_timeout);
     ccomm_status_t status = open_fault_record(comm, deadline);
@@ -156,6 +156,13 @@ void cc_watch_close(cc_watch_t *watch, bool in_use)
     cc_piece_free(&watch->monitor_piece, in_use);
     free(watch->loss);
     *watch = (cc_watch_t){0};
+}
+
+void cc_watch_mark_closed(cc_watch_t *watch)
+{
+    pthread_mutex_lock(&watch->comm->lock);
+    watch->closed = true;
+    pthread_mutex_unlock(&watch->comm->lock);
 }
 
 bool cc_watch_peer_closed(cc_watch_t *watch)

@@ -30,11 +30,13 @@ typedef struct cc_watch {
     cc_comm_t *comm;
     cc_identity_t identity; /* The first channel's. */
     uint32_t count;
+    uint64_t start; /* Of its counters. */
     cc_piece_t state_piece;
     cc_piece_t monitor_piece;
     ccomm_impl_state_t *states; /* Only kernels can reach these. */
     ccomm_impl_monitor_t *monitors;
     /* Guarded by the communicator's lock. */
+    bool closed; /* It is kept only until the peer has closed too. */
     bool peer_closed;
     char *loss; /* How a link lost the peer, or null. */
 } cc_watch_t;
@@ -45,6 +47,8 @@ ccomm_status_t cc_watch_open(cc_comm_t *comm, cc_identity_t identity, uint32_t c
 
 /* Ignores a watch that was never opened. `in_use` is as for cc_piece_free(). */
 void cc_watch_close(cc_watch_t *watch, bool in_use);
+
+void cc_watch_mark_closed(cc_watch_t *watch);
 
 /* Whether the peer has closed its end, after which it writes to this one no more. */
 bool cc_watch_peer_closed(cc_watch_t *watch);

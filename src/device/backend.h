@@ -7,6 +7,7 @@
 
 #include "device/block.h"
 #include "device/device.h"
+#include "device/stall.h"
 
 /* The whole of a cc_buffer_t: one device's hold on part of a block. */
 typedef struct cc_view {
@@ -95,6 +96,7 @@ struct cc_device {
 struct cc_stream {
     const cc_stream_ops_t *ops;
     cc_device_t *device;
+    cc_stall_meter_t meter;
 };
 
 extern const cc_backend_t cc_host_backend;

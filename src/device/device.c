@@ -117,34 +117,44 @@ ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream)
 {
     if (!device->backend->streams)
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "the CPU has no streams; use a GPU context");
-    return device->backend->streams->create(device, stream);
+    ccomm_status_t status = device->backend->streams->create(device, stream);
+    if (status == CCOMM_OK)
+        cc_stall_meter_start(&(*stream)->meter);
+    return status;
 }
 
 void cc_stream_destroy(cc_stream_t *stream)
 {
-    if (stream)
-        stream->ops->destroy(stream);
+    if (!stream)
+        return;
+    cc_stall_meter_stop(&stream->meter);
+    stream->ops->destroy(stream);
 }
 
 ccomm_status_t cc_stream_copy(cc_stream_t *stream, void *to, const void *from, size_t bytes)
 {
-    return stream->ops->copy(stream, to, from, bytes);
+    cc_stall_enter(&stream->meter);
+    return cc_stall_leave(&stream->meter, stream->ops->copy(stream, to, from, bytes));
 }
 
 ccomm_status_t cc_stream_copy_rows(cc_stream_t *stream, void *to, size_t to_pitch, const void *from,
                                    size_t from_pitch, size_t row_bytes, size_t rows)
 {
-    return stream->ops->copy_rows(stream, to, to_pitch, from, from_pitch, row_bytes, rows);
+    cc_stall_enter(&stream->meter);
+    return cc_stall_leave(&stream->meter, stream->ops->copy_rows(stream, to, to_pitch, from,
+                                                                 from_pitch, row_bytes, rows));
 }
 
 ccomm_status_t cc_stream_store(cc_stream_t *stream, void *word, uint64_t value)
 {
-    return stream->ops->store(stream, word, value);
+    cc_stall_enter(&stream->meter);
+    return cc_stall_leave(&stream->meter, stream->ops->store(stream, word, value));
 }
 
 ccomm_status_t cc_stream_test(cc_stream_t *stream)
 {
-    return stream->ops->test(stream);
+    cc_stall_enter(&stream->meter);
+    return cc_stall_leave(&stream->meter, stream->ops->test(stream));
 }
 
 void *cc_stream_handle(cc_stream_t *stream)

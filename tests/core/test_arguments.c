@@ -131,6 +131,8 @@ static void bad_channel_config_is_named(rank_t *rank)
         check_fails_its_batch(ccomm_setup_packet_buffer(setup, 0, 8, &config, &buffer),
                               cases[i].status, cases[i].mention);
     }
+    check_fails_its_batch(ccomm_setup_memory_channels(setup, 0, 0, &set), CCOMM_ERR_INVALID,
+                          "count is 0");
     check(!set && !buffer);
 }
 

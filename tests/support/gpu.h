@@ -13,6 +13,9 @@ void check_cuda_at(cudaError_t error, const char *text, const char *file, int li
 
 /* Allocates all that launches need, once a process, while no kernel runs that it could wait for. */
 void gpu_prepare(void);
+
+struct launch;
+cudaStream_t gpu_stream_of(const struct launch *launch);
 #endif
 
 #endif

@@ -47,6 +47,11 @@ void gpu_prepare(void)
     pthread_once(&once, create_lanes);
 }
 
+cudaStream_t gpu_stream_of(const launch_t *launch)
+{
+    return ((const lane_t *)launch->state)->stream;
+}
+
 static void open_lane(launch_t *launch, const void *args, size_t bytes)
 {
     gpu_prepare();

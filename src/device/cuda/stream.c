@@ -28,7 +28,7 @@ static ccomm_status_t create(cc_device_t *device, cc_stream_t **stream)
         free(fresh);
         return cc_cuda_fail(result, "cannot create a stream on GPU %d", device->info.index);
     }
-    fresh->stream = (cc_stream_t){&cc_cuda_stream_ops, device};
+    fresh->stream = (cc_stream_t){.ops = &cc_cuda_stream_ops, .device = device};
     *stream = &fresh->stream;
     return CCOMM_OK;
 }

@@ -40,6 +40,7 @@ __attribute__((constructor)) static void read_settings(void)
     controls.no_dmabuf = setting("FAKE_CUDA_NO_DMABUF", 0);
     controls.unordered_rdma = setting("FAKE_CUDA_UNORDERED_RDMA", 0);
     controls.foreign_kernels = setting("FAKE_CUDA_FOREIGN_KERNELS", 0);
+    controls.block_copies = setting("FAKE_CUDA_BLOCK_COPIES", 0);
     controls.stall = setting("FAKE_CUDA_STALL", 0);
     controls.shut_down = setting("FAKE_CUDA_SHUT_DOWN", 0);
     controls.fail_after = setting("FAKE_CUDA_FAIL_AFTER", 0);

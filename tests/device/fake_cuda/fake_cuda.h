@@ -33,6 +33,7 @@ typedef struct fake_cuda {
     atomic_int unordered_rdma;   /* As before Ampere. */
     atomic_int foreign_kernels;  /* No image has code for the GPU. */
     atomic_int stall;            /* Streams still do their work, but never report it done. */
+    atomic_int block_copies;     /* A copy does not return while this is set. */
     atomic_int shut_down;        /* Every call fails, as after the driver's exit handler. */
     atomic_int fail_after; /* If n > 0, the nth call from now is out of memory. Not cleanup. */
 
@@ -43,6 +44,7 @@ typedef struct fake_cuda {
     atomic_int capture_breakers; /* Those that would invalidate another thread's graph capture. */
     atomic_int rdma_capable_chunks;
     atomic_int sync_memops;
+    atomic_int blocked_copies; /* Those that are held now. */
     atomic_int copies;
     atomic_int row_copies;
     atomic_int stores;

@@ -1,5 +1,6 @@
 /* The fake driver's streams, which do their work within the call. */
 #include <string.h>
+#include <unistd.h>
 
 #include "device/fake_cuda/internal.h"
 
@@ -87,8 +88,17 @@ static void move(CUdeviceptr to, CUdeviceptr from, size_t bytes)
                          __atomic_load_n((uint64_t *)from + i, __ATOMIC_RELAXED), __ATOMIC_RELAXED);
 }
 
+static void block_while_asked(void)
+{
+    controls.blocked_copies++;
+    while (controls.block_copies)
+        usleep(1000);
+    controls.blocked_copies--;
+}
+
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
 {
+    block_while_asked();
     CALL(NEEDS_CONTEXT);
     CUresult result = check_copy(stream, to, bytes, from, bytes);
     if (result != CUDA_SUCCESS)

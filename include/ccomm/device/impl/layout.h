@@ -64,7 +64,8 @@ typedef struct ccomm_impl_monitor {
     uint64_t poison;
     uint64_t awaited;
     uint64_t seen;
-    uint64_t unused_by_kernels[5];
+    uint64_t waited_ns;
+    uint64_t unused_by_kernels[4];
 } ccomm_impl_monitor_t;
 
 /* A channel's words in the device's own memory. Counters wrap, so compare them by difference. */

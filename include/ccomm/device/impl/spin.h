@@ -30,6 +30,7 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check(ccomm_impl_state_t *state, uint3
     ccomm_impl_monitor_t *monitor = state->monitor;
     ccomm_impl_store_relaxed(&monitor->awaited, expected);
     ccomm_impl_store_relaxed(&monitor->seen, seen);
+    ccomm_impl_store_relaxed(&monitor->waited_ns, waited_ns);
 
     bool on_proxy = cause == CCOMM_IMPL_AWAIT_ROOM || cause == CCOMM_IMPL_AWAIT_FLUSH;
     uint64_t timeout_ns = ccomm_impl_load_relaxed(&monitor->timeout_ns);

@@ -1,0 +1,10 @@
+#include "failure/loop_kernel.h"
+
+static __global__ void idle(void)
+{
+}
+
+const void *cold_kernel(void)
+{
+    return (const void *)idle;
+}
