@@ -81,7 +81,7 @@ typedef struct ccomm_pipe_message {
     ccomm_pipe_t pipe;
     uint64_t length;
     uint64_t position;
-    uint64_t credit;
+    uint32_t credit;
     uint32_t vectors;
     uint32_t due;
     uint32_t displaced[2];

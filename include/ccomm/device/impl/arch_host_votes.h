@@ -12,4 +12,9 @@ CCOMM_INLINE bool ccomm_impl_warp_any(bool vote)
     return vote;
 }
 
+CCOMM_INLINE uint32_t ccomm_impl_opaque(uint32_t value)
+{
+    return value;
+}
+
 #endif

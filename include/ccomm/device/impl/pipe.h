@@ -88,6 +88,9 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_pipe_post(ccomm_impl_state_t *state, u
 CCOMM_INLINE ccomm_status_t ccomm_impl_put_tiles(const ccomm_pipe_message_t *message)
 {
     const uint64_t pitch = CCOMM_IMPL_TILE_PITCH_WORDS * sizeof(uint64_t);
+    /* ThreadSanitizer cannot follow credit through another process, so a CPU has words loaded
+     * whole. */
+    const uint32_t put = CCOMM_IMPL_ON_CPU ? CCOMM_IMPL_PACKETS : CCOMM_IMPL_PUT;
     ccomm_pipe_t pipe = message->pipe;
     uint32_t ring_tiles = ccomm_impl_ring_tiles(pipe);
     uint32_t slot = ccomm_impl_first_tile(message) & (ring_tiles - 1);
@@ -99,7 +102,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_put_tiles(const ccomm_pipe_message_t *mes
         left -= tiles;
         ccomm_ref_t remote = {0, 0, offset, pipe.remote_key, 0};
         ccomm_ref_t local = {0, 0, offset, pipe.local_key, 0};
-        uint32_t command = CCOMM_IMPL_PUT | (left ? 0 : CCOMM_IMPL_THEN_SIGNAL);
+        uint32_t command = put | (left ? 0 : CCOMM_IMPL_THEN_SIGNAL);
         status =
             ccomm_impl_pipe_post(pipe.channel.state, pipe.channel.outbox, pipe.channel.ring_depth,
                                  ccomm_impl_copy_request(command, remote, local, tiles * pitch));
@@ -116,7 +119,7 @@ CCOMM_INLINE uint64_t ccomm_impl_credit_needed(const ccomm_pipe_message_t *messa
 /* The two differ by a ring at most, so their low halves are enough. */
 CCOMM_INLINE bool ccomm_impl_has_credit(const ccomm_pipe_message_t *message, uint32_t parts)
 {
-    return (int32_t)(uint32_t)(message->credit - ccomm_impl_credit_needed(message, parts)) >= 0;
+    return (int32_t)(message->credit - (uint32_t)ccomm_impl_credit_needed(message, parts)) >= 0;
 }
 
 CCOMM_INLINE void ccomm_impl_begin_sending(ccomm_team_t team, ccomm_pipe_message_t *message,
@@ -124,7 +127,7 @@ CCOMM_INLINE void ccomm_impl_begin_sending(ccomm_team_t team, ccomm_pipe_message
 {
     ccomm_channel_t channel = message->pipe.channel;
     message->position = ccomm_impl_load_own(&channel.state->rounds_sent);
-    message->credit = ccomm_impl_load_own(&channel.state->known_credit);
+    message->credit = (uint32_t)ccomm_impl_load_own(&channel.state->known_credit);
     message->status = ccomm_impl_poison(channel.state);
     message->vectors = ccomm_impl_count_vectors(bytes);
     if (CCOMM_IMPL_LIKELY(ccomm_impl_has_credit(message, 1)))
@@ -143,14 +146,14 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_note_sent(const ccomm_pipe_message_t *mes
     uint64_t parts = ccomm_impl_load_own(&state->polls) + 1;
     ccomm_impl_store_own(&state->polls, parts);
     ccomm_impl_store_own(&state->rounds_sent, message->position + ccomm_impl_part_tiles(message));
-    ccomm_status_t status = CCOMM_OK;
-    if (channel.kind == CCOMM_CHANNEL_PORT)
-        status = ccomm_impl_put_tiles(message);
-    /* Fetched while this part travels, if another like it would need more. */
+    /* Fetched ahead of time, if another like it would need more. */
     if (!ccomm_impl_has_credit(message, 2))
         ccomm_impl_store_own(&state->known_credit,
                              ccomm_impl_load_acquire(channel.inbox + CCOMM_IMPL_CREDIT_WORD));
-    return ccomm_impl_admit(state, status, CCOMM_IMPL_AWAIT_TILE_CREDIT, parts);
+    ccomm_status_t status = ccomm_impl_admit(state, CCOMM_OK, CCOMM_IMPL_AWAIT_TILE_CREDIT, parts);
+    if (channel.kind == CCOMM_CHANNEL_MEMORY || status != CCOMM_OK)
+        return status;
+    return ccomm_impl_put_tiles(message);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_end_sending(ccomm_team_t team,

@@ -15,6 +15,12 @@ CCOMM_STATIC_ASSERT(CCOMM_PIPE_TILE_BYTES == CCOMM_IMPL_TILE_VECTORS * sizeof(cc
 /* The first vector of a member that has none. */
 #define CCOMM_IMPL_NO_VECTOR 0x80000000u
 
+/* The constant bound lets the compiler keep the vectors in registers. */
+#define CCOMM_IMPL_EACH_VECTOR(index, step)                             \
+    CCOMM_IMPL_UNROLL                                                   \
+    for (uint32_t index = 0; (index) < CCOMM_PIPE_MAX_DEPTH; (index)++) \
+        if ((index) < (step).depth)
+
 CCOMM_INLINE bool ccomm_impl_has_warps(ccomm_team_t team)
 {
     return CCOMM_IMPL_WARP_SIZE == CCOMM_IMPL_TILE_VECTORS && team.size >= CCOMM_IMPL_WARP_SIZE;
@@ -23,7 +29,8 @@ CCOMM_INLINE bool ccomm_impl_has_warps(ccomm_team_t team)
 /* With the padding of the last tile. An empty message has a tile too, to carry its length. */
 CCOMM_INLINE uint32_t ccomm_impl_count_vectors(uint32_t bytes)
 {
-    return ((bytes - (bytes != 0)) / CCOMM_PIPE_TILE_BYTES + 1) * CCOMM_IMPL_TILE_VECTORS;
+    uint32_t tiles = (bytes + CCOMM_PIPE_TILE_BYTES - 1) / CCOMM_PIPE_TILE_BYTES;
+    return (tiles > 1 ? tiles : 1) * CCOMM_IMPL_TILE_VECTORS;
 }
 
 CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_first_step(ccomm_team_t team, uint64_t offset,
@@ -112,12 +119,21 @@ CCOMM_INLINE uint32_t ccomm_impl_whole_bytes(const void *data, uint32_t bytes)
     return aligned ? bytes - bytes % CCOMM_IMPL_VECTOR_BYTES : 0;
 }
 
-CCOMM_INLINE void ccomm_impl_move_vector(void *to, const void *from)
+CCOMM_INLINE ccomm_vector_t ccomm_impl_load_vector(const void *from)
+{
+    if (!CCOMM_IMPL_ON_CPU)
+        return *(const ccomm_vector_t *)from;
+    ccomm_vector_t vector;
+    ccomm_impl_copy_alone(&vector, from, sizeof vector);
+    return vector;
+}
+
+CCOMM_INLINE void ccomm_impl_store_vector(void *to, ccomm_vector_t vector)
 {
     if (CCOMM_IMPL_ON_CPU)
-        ccomm_impl_copy_alone(to, from, sizeof(ccomm_vector_t));
+        ccomm_impl_copy_alone(to, &vector, sizeof vector);
     else
-        *(ccomm_vector_t *)to = *(const ccomm_vector_t *)from;
+        *(ccomm_vector_t *)to = vector;
 }
 
 CCOMM_INLINE void ccomm_impl_load_step(ccomm_pipe_step_t step, const void *data, uint32_t whole,
@@ -126,16 +142,14 @@ CCOMM_INLINE void ccomm_impl_load_step(ccomm_pipe_step_t step, const void *data,
     const unsigned char *from = (const unsigned char *)data;
     const ccomm_vector_t zeros = {{0, 0, 0, 0}};
     ccomm_impl_forget_types();
-    CCOMM_IMPL_UNROLL
-    for (uint32_t i = 0; i < step.depth; i++) {
+    CCOMM_IMPL_EACH_VECTOR (i, step) {
         uint32_t start = ccomm_impl_step_start(step, i);
         vectors[i] = zeros;
         if (start < whole)
-            ccomm_impl_move_vector(&vectors[i], from + step.offset + start);
+            vectors[i] = ccomm_impl_load_vector(from + step.offset + start);
     }
     if (CCOMM_IMPL_UNLIKELY(whole != step.bytes)) {
-        CCOMM_IMPL_UNROLL
-        for (uint32_t i = 0; i < step.depth; i++) {
+        CCOMM_IMPL_EACH_VECTOR (i, step) {
             uint32_t start = ccomm_impl_step_start(step, i);
             if (start >= whole && start < step.bytes)
                 vectors[i] =
@@ -150,15 +164,13 @@ CCOMM_INLINE void ccomm_impl_store_step(ccomm_pipe_step_t step, void *data, uint
 {
     unsigned char *to = (unsigned char *)data;
     ccomm_impl_forget_types();
-    CCOMM_IMPL_UNROLL
-    for (uint32_t i = 0; i < step.depth; i++) {
+    CCOMM_IMPL_EACH_VECTOR (i, step) {
         uint32_t start = ccomm_impl_step_start(step, i);
         if (start < whole)
-            ccomm_impl_move_vector(to + step.offset + start, &vectors[i]);
+            ccomm_impl_store_vector(to + step.offset + start, vectors[i]);
     }
     if (CCOMM_IMPL_UNLIKELY(whole != step.bytes)) {
-        CCOMM_IMPL_UNROLL
-        for (uint32_t i = 0; i < step.depth; i++) {
+        CCOMM_IMPL_EACH_VECTOR (i, step) {
             uint32_t start = ccomm_impl_step_start(step, i);
             if (start >= whole && start < step.bytes)
                 ccomm_impl_scatter_vector(to + step.offset + start, step.bytes - start, vectors[i]);
