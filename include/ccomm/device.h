@@ -14,6 +14,7 @@
 
 #include <ccomm/device/batch.h>
 #include <ccomm/device/blocks.h>
+#include <ccomm/device/bulk.h>
 #include <ccomm/device/channel.h>
 #include <ccomm/device/kinds.h>
 #include <ccomm/device/mesh.h>
@@ -24,6 +25,7 @@
 
 #include <ccomm/device/impl/batch.h>
 #include <ccomm/device/impl/blocks.h>
+#include <ccomm/device/impl/bulk.h>
 #include <ccomm/device/impl/channel.h>
 #include <ccomm/device/impl/mesh.h>
 #include <ccomm/device/impl/packet_copy.h>

@@ -50,6 +50,9 @@ static phrase_t awaited(const ccomm_impl_fault_t *fault, int peer)
     case CCOMM_IMPL_AWAIT_TILE_CREDIT:
         PHRASE(phrase, "credit for tile %" PRIu64 " from rank %d", fault->expected, peer);
         break;
+    case CCOMM_IMPL_AWAIT_BULK:
+        PHRASE(phrase, "a bulk load");
+        break;
     case CCOMM_IMPL_AWAIT_BLOCKS:
         PHRASE(phrase, "arrival %" PRIu64 " of its blocks", fault->expected);
         break;
@@ -73,6 +76,8 @@ static const char *remedy_for_timeout(uint64_t cause)
         return "launch as many blocks as the barrier counts, and no more than fit the GPU at once";
     case CCOMM_IMPL_AWAIT_PACKET:
         return "check that the peer sends as many rounds and bytes, or raise CCOMM_TIMEOUT";
+    case CCOMM_IMPL_AWAIT_BULK:
+        return "check that its arrival was initialised, and has one team at a time";
     case CCOMM_IMPL_AWAIT_TILE_CREDIT:
         return "check that the peer receives, and use ccomm_pipe_sendrecv() if both ends send more "
                "than the capacity, or raise CCOMM_TIMEOUT";

@@ -13,6 +13,7 @@
  *   clock, idle                 nanoseconds, and what a long wait does between polls
  *   thread_index, thread_count, barrier, barrier_any
  *   warp_ballot, warp_any       votes among the lanes of a whole warp
+ *   async_*                     copies that the hardware makes between shared and global memory
  */
 #ifndef CCOMM_DEVICE_IMPL_ARCH_H
 #define CCOMM_DEVICE_IMPL_ARCH_H
@@ -66,6 +67,12 @@ CCOMM_END_DECLS
 #else
 #include <ccomm/device/impl/arch_host.h>
 #include <ccomm/device/impl/arch_host_votes.h>
+#endif
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#include <ccomm/device/impl/arch_cuda_bulk.h>
+#else
+#include <ccomm/device/impl/arch_host_bulk.h>
 #endif
 
 #endif
