@@ -55,6 +55,8 @@ typedef struct bench_case {
     ccomm_memory_kind_t signal_memory; /* For the floor's flag too. */
     int ring_depth;
     bool uses_packets;
+    uint64_t pipe_capacity; /* 0 for no pipe. */
+    uint32_t shared_bytes;
 
     bench_contenders_t library;
     bench_contenders_t floor;

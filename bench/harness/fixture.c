@@ -57,7 +57,7 @@ static void open_memory(bench_fixture_t *fixture)
 {
     const bench_case_t *spec = fixture->spec;
     uint64_t span = bench_span(spec->layout);
-    uint64_t wire_bytes = LINE_BYTES + (spec->uses_packets ? 2 * span : 0);
+    uint64_t wire_bytes = LINE_BYTES + (spec->uses_packets || spec->pipe_capacity ? 2 * span : 0);
     ccomm_setup_t *setup = begin_setup(fixture->rank);
     request_region(fixture, setup, span, spec->data_memory, &fixture->data);
     request_region(fixture, setup, wire_bytes, spec->signal_memory, &fixture->wire);
@@ -79,6 +79,9 @@ static void open_channels(bench_fixture_t *fixture)
     for (uint32_t i = 0; spec->uses_packets && i < fixture->places; i++)
         bench_must(ccomm_setup_packet_buffer(setup, peer, spec->layout.bytes, &config,
                                              &fixture->packets[i]));
+    config.count = (int)fixture->places;
+    if (spec->pipe_capacity)
+        bench_must(ccomm_setup_pipe(setup, peer, spec->pipe_capacity, &config, &fixture->pipes));
     config.count = (int)(fixture->places - 1) * PLACE_LINES + 1;
     bench_must(ccomm_setup_channels(setup, peer, &config, &fixture->channels));
     bench_must(ccomm_setup_finish(setup));
@@ -111,6 +114,7 @@ void bench_fixture_close(bench_fixture_t *fixture)
     cc_socket_close(&fixture->socket);
     for (uint32_t i = 0; i < fixture->places; i++)
         bench_must(ccomm_packet_buffer_close(fixture->packets[i]));
+    bench_must(ccomm_pipe_set_close(fixture->pipes));
     bench_must(ccomm_channel_set_close(fixture->channels));
     ccomm_memory_t *regions[] = {fixture->mailbox,   fixture->report,      fixture->wire.theirs,
                                  fixture->wire.mine, fixture->data.theirs, fixture->data.mine};
@@ -133,6 +137,7 @@ bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t place)
     bench_job_t job = {.local = ref_at(data->mine, place * data->stride),
                        .remote = ref_at(data->theirs, place * data->stride),
                        .layout = fixture->spec->layout,
+                       .shared_bytes = fixture->spec->shared_bytes,
                        .wire_in = ref_at(wire->mine, place * wire->stride).address,
                        .wire_out = ref_at(wire->theirs, place * wire->stride).address,
                        .mailbox = describe(fixture->mailbox).address,
@@ -140,6 +145,10 @@ bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t place)
     bench_must(ccomm_channel_set_handle(fixture->channels, (int)place * PLACE_LINES, &job.channel));
     if (fixture->spec->uses_packets)
         bench_must(ccomm_packet_buffer_handle(fixture->packets[place], &job.packets));
+    if (fixture->pipes) {
+        bench_must(ccomm_pipe_set_handle(fixture->pipes, &job.pipe));
+        job.pipe = ccomm_pipe_at(job.pipe, place);
+    }
     return job;
 }
 

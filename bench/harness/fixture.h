@@ -28,10 +28,11 @@ typedef struct bench_fixture {
     ccomm_memory_t *mailbox;
     ccomm_channel_set_t *channels;
     ccomm_packet_buffer_t *packets[BENCH_MAX_PLACES];
-    ccomm_link_t link; /* CCOMM_LINK_AUTO for memory channels. */
-    uint32_t messages; /* How many the ping-pongs have sent. */
-    bool on_host;      /* The CPU can reach the data and the flags. */
-    int socket;        /* For the tcp link's floor, or -1. */
+    ccomm_pipe_set_t *pipes; /* A stream for each place. */
+    ccomm_link_t link;       /* CCOMM_LINK_AUTO for memory channels. */
+    uint32_t messages;       /* How many the ping-pongs have sent. */
+    bool on_host;            /* The CPU can reach the data and the flags. */
+    int socket;              /* For the tcp link's floor, or -1. */
 } bench_fixture_t;
 
 /* Returns false on all ranks, with nothing open, if a pair cannot have memory channels. */

@@ -41,15 +41,33 @@ static bench_footprint_t load(const bench_kernel_t *kernel)
     return (bench_footprint_t){attributes.numRegs, attributes.localSizeBytes};
 }
 
+static uint32_t grant_shared_memory(const bench_kernel_t *kernel, uint32_t wanted)
+{
+    int gpu;
+    int most;
+    must(cudaGetDevice(&gpu), "find the GPU of", kernel->name);
+    must(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu),
+         "ask for the shared memory of", kernel->name);
+    int granted = (int)wanted < most ? (int)wanted : most;
+    must(cudaFuncSetAttribute(kernel->gpu_entry(), cudaFuncAttributeMaxDynamicSharedMemorySize,
+                              granted),
+         "give shared memory to", kernel->name);
+    return (uint32_t)granted;
+}
+
 static void launch(bench_device_t *device, const bench_kernel_t *kernel, const bench_job_t *job,
                    uint32_t threads)
 {
     gpu_t *gpu = (gpu_t *)device;
-    void *arguments[] = {(void *)job};
+    bench_job_t fitted = *job;
+    if (job->shared_bytes)
+        fitted.shared_bytes = grant_shared_memory(kernel, job->shared_bytes);
+    void *arguments[] = {&fitted};
     dim3 grid = {job->blocks, 1, 1};
     dim3 block = {threads, 1, 1};
     gpu->running = kernel;
-    must(cudaLaunchKernel(kernel->gpu_entry(), grid, block, arguments, 0, gpu->kernels),
+    must(cudaLaunchKernel(kernel->gpu_entry(), grid, block, arguments, fitted.shared_bytes,
+                          gpu->kernels),
          "launch the kernel", kernel->name);
 }
 

@@ -40,6 +40,7 @@ typedef struct bench_mailbox {
 typedef struct bench_job {
     ccomm_channel_t channel;
     ccomm_packets_t packets;
+    ccomm_pipe_t pipe;
     ccomm_ref_t local;
     ccomm_ref_t remote;
     bench_layout_t layout;
@@ -57,6 +58,7 @@ typedef struct bench_job {
     uint32_t before;
     uint32_t last;
     uint32_t blocks;
+    uint32_t shared_bytes; /* For each block. A launch lowers it to what the GPU has. */
     uint32_t cpu_block;
 } bench_job_t;
 

@@ -29,8 +29,8 @@ CCOMM_INLINE void bench_count_round(const bench_job_t *job, bench_stopwatch_t *w
     watch->rounds_left = job->rounds;
 }
 
-#define BENCH_PING_PONG(name, send, receive)                                \
-    CCOMM_INLINE void name##_body(const bench_job_t *job)                   \
+#define BENCH_PING_PONG_BODY(name, send, receive)                           \
+    CCOMM_INLINE void name(const bench_job_t *job)                          \
     {                                                                       \
         bench_stopwatch_t watch = {BENCH_WARM_UP_ROUNDS, 0};                \
         BENCH_NO_UNROLL                                                     \
@@ -43,7 +43,10 @@ CCOMM_INLINE void bench_count_round(const bench_job_t *job, bench_stopwatch_t *w
             if (message + 1 == job->last)                                   \
                 return;                                                     \
         }                                                                   \
-    }                                                                       \
+    }
+
+#define BENCH_PING_PONG(name, send, receive)         \
+    BENCH_PING_PONG_BODY(name##_body, send, receive) \
     BENCH_KERNEL(name, name##_body, BENCH_UP_TO(1024))
 
 /* Writes the message's own random data over the local copy, or compares the two. */

@@ -8,6 +8,8 @@
     X("get", bench_get, LATENCY_SIZES, "a signal and a block's get, one way", false)           \
     X("put-bandwidth", bench_put_bandwidth, "64M", "one put, shared by 1 to 32 blocks", false) \
     X("packet", bench_packet, LATENCY_SIZES, "packets, sent and unpacked, one way", false)     \
+    X("pipe", bench_pipe, "1K,4K,16K,64K,256K", "a pipe's message, one way", false)            \
+    X("bulk", bench_bulk, "64M", "bulk copies through shared memory, a thread a block", false) \
     X("ring", bench_ring, NULL, "requests from threads to the proxy", false)                   \
     X("port-signal", bench_port_signal, NULL, "a port channel's signal, one way", false)       \
     X("port-put", bench_port_put, "1K,64K,1M", "a port's put and signal, one way", false)      \

@@ -82,6 +82,14 @@ measures_odd_sizes_as_threads() {
     expect_count 1 '"benchmark": "packet".*"bytes": 4099,'
 }
 
+measures_whole_vectors_through_pipes_and_bulk_copies() {
+    expect_exit 0 bench pipe bulk --json --sizes 19,20016
+    expect_good_rows 2
+    expect_count 1 '"benchmark": "pipe".*"bytes": 20016,'
+    expect_text "$out" '"benchmark": "bulk"'
+    expect_text "$err" 'skipped in pipe'
+}
+
 measures_as_processes() {
     expect_exit 0 bench --json --procs --sizes 19
     expect_good_rows 2
