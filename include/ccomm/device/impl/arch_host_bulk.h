@@ -14,7 +14,7 @@
 #define ccomm_impl_async_destroy(barrier) ((void)(barrier))
 #define ccomm_impl_async_load(shared, global, bytes, barrier) ((void)(barrier))
 #define ccomm_impl_async_close_loads(barrier) ((void)(barrier), 0)
-#define ccomm_impl_async_landed(barrier, phase) ((void)(phase), true)
+#define ccomm_impl_async_landed(barrier, phase) ((phase) == 0)
 
 /* A thread closes its stores in groups. It can wait until their sources are read, or for all. */
 #define ccomm_impl_async_store(global, shared, bytes) ((void)(bytes))
