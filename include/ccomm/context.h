@@ -65,7 +65,8 @@ CCOMM_API ccomm_status_t ccomm_context_info(ccomm_context_t *context, ccomm_cont
  * Releases retired memory now. Destroying a communicator and closing pinned memory only retire it,
  * because a queued kernel may still read it, or the driver would block. Like cudaFree(), this waits
  * for the GPU's queued kernels. Allocating memory and creating a communicator trim by themselves
- * once more than CCOMM_RETIRED_LIMIT has gathered.
+ * once more than CCOMM_RETIRED_LIMIT has gathered. This call also releases the tcp link's buffers,
+ * if no communicator uses them.
  */
 CCOMM_API ccomm_status_t ccomm_context_trim(ccomm_context_t *context);
 

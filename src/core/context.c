@@ -116,6 +116,7 @@ ccomm_status_t ccomm_context_trim(ccomm_context_t *handle)
     cc_context_t *context = cc_handle_use(handle, CC_KIND_CONTEXT);
     if (!context)
         return CCOMM_ERR_INVALID;
+    cc_progress_trim(&context->progress);
     trim(context);
     cc_handle_unuse(handle);
     return CCOMM_OK;

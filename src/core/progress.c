@@ -188,6 +188,15 @@ ccomm_status_t cc_progress_link(cc_progress_t *progress, ccomm_link_t id, cc_lin
     return status;
 }
 
+void cc_progress_trim(cc_progress_t *progress)
+{
+    cc_progress_pause(progress);
+    for (int id = 0; id < CC_LINK_COUNT; id++)
+        if (progress->links[id] && progress->links[id]->ops->trim)
+            progress->links[id]->ops->trim(progress->links[id]);
+    cc_progress_resume(progress);
+}
+
 void cc_progress_finish(cc_progress_t *progress)
 {
     cc_progress_pause(progress);

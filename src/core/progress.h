@@ -60,6 +60,9 @@ void cc_progress_resume(cc_progress_t *progress);
 /* While paused. The first link starts the thread. */
 ccomm_status_t cc_progress_link(cc_progress_t *progress, ccomm_link_t id, cc_link_t **link);
 
+/* Has the links let go of the buffers that no endpoint uses. */
+void cc_progress_trim(cc_progress_t *progress);
+
 /* While paused. Ends the thread's sleep, and keeps it awake as work would. */
 void cc_progress_rouse(cc_progress_t *progress);
 

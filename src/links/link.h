@@ -121,6 +121,9 @@ struct cc_link_ops {
     ccomm_status_t (*open)(const cc_link_params_t *params, cc_link_t **link);
     void (*close)(cc_link_t *link);
 
+    /* Optional. Lets go of buffers that it keeps for later endpoints. */
+    void (*trim)(cc_link_t *link);
+
     /* Optional. Serves peers, and tells whether there was work. `drowsy` precedes a sleep. */
     bool (*progress)(cc_link_t *link, bool drowsy);
 

@@ -19,13 +19,14 @@ void cc_pool_init(cc_pool_t *pool, uint32_t chunk_bytes)
     cc_list_init(&pool->slabs);
 }
 
-void cc_pool_finish(cc_pool_t *pool, bool in_use)
+void cc_pool_empty(cc_pool_t *pool, bool in_use)
 {
     for (cc_list_t *node; (node = cc_list_take(&pool->slabs));) {
         slab_t *slab = CC_CONTAINER(node, slab_t, node);
         (in_use ? cc_buffer_retire : cc_buffer_release)(slab->buffer);
         free(slab);
     }
+    cc_pool_init(pool, pool->chunk_bytes);
 }
 
 ccomm_status_t cc_pool_grow(cc_pool_t *pool, cc_device_t *device)

@@ -27,7 +27,9 @@ typedef struct cc_pool {
 } cc_pool_t;
 
 void cc_pool_init(cc_pool_t *pool, uint32_t chunk_bytes);
-void cc_pool_finish(cc_pool_t *pool, bool in_use);
+
+/* Every chunk must be idle. The pool can grow again. */
+void cc_pool_empty(cc_pool_t *pool, bool in_use);
 ccomm_status_t cc_pool_grow(cc_pool_t *pool, cc_device_t *device);
 
 /* Null if no chunk is idle, and finished with by the device. */

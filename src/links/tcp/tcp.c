@@ -44,14 +44,27 @@ static ccomm_status_t tcp_open(const cc_link_params_t *params, cc_link_t **opene
     return CCOMM_OK;
 }
 
+/* Returns whether the device may still be copying. */
+static bool empty_pools(cc_tcp_link_t *link)
+{
+    /* Each chunk's last copy was awaited when it came back to its pool. */
+    bool in_use = !cc_copier_peek(&link->copier, link->copier.marked);
+    cc_pool_empty(&link->small_chunks, in_use);
+    cc_pool_empty(&link->large_chunks, in_use);
+    return in_use;
+}
+
+static void tcp_trim(cc_link_t *base)
+{
+    cc_tcp_link_t *link = (cc_tcp_link_t *)base;
+    if (link->equipped == 0)
+        empty_pools(link);
+}
+
 static void tcp_close(cc_link_t *base)
 {
     cc_tcp_link_t *link = (cc_tcp_link_t *)base;
-    /* Each chunk's last copy was awaited when it came back to its pool. */
-    bool in_use = !cc_copier_peek(&link->copier, link->copier.marked);
-    cc_pool_finish(&link->small_chunks, in_use);
-    cc_pool_finish(&link->large_chunks, in_use);
-    cc_copier_close(&link->copier, in_use);
+    cc_copier_close(&link->copier, empty_pools(link));
     close(base->wake_fd);
     free(link);
 }
@@ -231,6 +244,7 @@ const cc_link_ops_t cc_tcp_link = {
     .id = CCOMM_LINK_TCP,
     .open = tcp_open,
     .close = tcp_close,
+    .trim = tcp_trim,
     .progress = tcp_progress,
     .admit = tcp_admit,
     .forget = tcp_forget,
