@@ -20,6 +20,7 @@ enum step {
     CONFIRM_LINKS, /* A NIC gives up within a second on a peer that has yet to connect. */
     TEST_LINKS,
     JUDGE_LINKS,
+    ACCEPT_NO_LINK, /* A peer that has just died looks unreachable too, but cannot answer this. */
     CONNECTED,
 };
 
@@ -193,7 +194,7 @@ static ccomm_status_t test_links(cc_connection_t *connection, cc_writer_t *out)
     return CCOMM_OK;
 }
 
-static void judge_links(cc_connection_t *connection, cc_reader_t *in)
+static void judge_links(cc_connection_t *connection, cc_reader_t *in, cc_writer_t *out)
 {
     for (int route = 0; route < CC_ROUTES; route++) {
         rule_out_link(connection, route, cc_read_outcome(in, connection->peer));
@@ -202,6 +203,8 @@ static void judge_links(cc_connection_t *connection, cc_reader_t *in)
         if (endpoint)
             connection->endpoints[connection->endpoint_count++] = endpoint;
     }
+    if (connection->endpoint_count == 0)
+        cc_write_u32(out, 0);
 }
 
 static ccomm_status_t step_links(cc_connection_t *connection, cc_reader_t *in, cc_writer_t *out)
@@ -216,8 +219,8 @@ static ccomm_status_t step_links(cc_connection_t *connection, cc_reader_t *in, c
         confirm_links(connection, in);
     else if (connection->step == TEST_LINKS)
         status = test_links(connection, out);
-    else
-        judge_links(connection, in);
+    else if (connection->step == JUDGE_LINKS)
+        judge_links(connection, in, out);
     cc_progress_resume(progress_of(connection));
     return status;
 }
@@ -250,7 +253,8 @@ static ccomm_status_t take_step(cc_connection_t *connection, bool *polling)
         status =
             cc_bootstrap_post(bootstrap, connection->peer, CC_SPACE_CONNECTION, STEP_TAG, &out);
     if (status == CCOMM_OK)
-        connection->step++;
+        connection->step =
+            step == JUDGE_LINKS && connection->endpoint_count > 0 ? CONNECTED : step + 1;
     return status;
 }
 
