@@ -169,8 +169,9 @@ static ccomm_status_t find_or_map(cc_device_t *device, const offer_t *offer, cc_
     if (*block)
         return CCOMM_OK;
     if (offer->id.process == cc_process_id() || section->bytes + section->fd_count == 0)
-        return cc_fail(CCOMM_ERR_INVALID, "the region is not open in this process; its owner must "
-                                          "keep it open until the import is done");
+        return cc_fail(CCOMM_ERR_PEER_LOST,
+                       "the region is not open in this process; its owner must "
+                       "keep it open until the import is done");
     if (offer->memory_of == CCOMM_DEVICE_CPU)
         return cc_host_memory_import(offer->id, offer->block_bytes, section, block);
     return device->backend->gpu->import(device, offer->id, offer->block_bytes, section, block);

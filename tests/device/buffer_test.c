@@ -192,7 +192,7 @@ static void an_offer_of_closed_memory_is_refused(void **state)
     assert_ok(cc_buffer_export(buffer, CC_SAME_PROCESS, &offer));
     cc_buffer_release(buffer);
     cc_device_trim(device);
-    assert_fails(import_offer(device, &offer, &buffer), CCOMM_ERR_INVALID, "keep it open");
+    assert_fails(import_offer(device, &offer, &buffer), CCOMM_ERR_PEER_LOST, "keep it open");
     cc_writer_free(&offer);
 }
 

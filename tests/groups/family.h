@@ -11,6 +11,7 @@
 
 extern const rank_test_t split_tests[];
 extern const rank_test_t shrink_tests[];
+extern const rank_test_t rebuild_tests[];
 
 /* Checks, by an all-gather, that the communicator holds just these first ranks, in this order. */
 void check_members(const rank_t *rank, ccomm_comm_t *comm, const int *members, int count);
