@@ -1,7 +1,8 @@
 /* Every parser of the bootstrap gets each input. What one accepts must be safe to use. */
 #include <string.h>
 
-#include "core/bootstrap/protocol.h"
+#include "core/bootstrap/losses.h"
+#include "core/bootstrap/proposal.h"
 #include "fuzz/fuzz.h"
 
 static void fuzz_header(cc_reader_t body)
@@ -47,9 +48,31 @@ static void fuzz_members(cc_reader_t body, int size)
     free(members);
 }
 
+static void fuzz_desk(cc_reader_t body)
+{
+    cc_member_t members[3] = {[2].node = 1};
+    cc_group_t parent = {.rank = 0, .size = 3, .members = members};
+    cc_group_t child = {0};
+    if (cc_child_roster_read(body, &parent, &child) == CCOMM_OK && child.size > 0)
+        require(child.rank >= 0 && child.members[child.rank].node < child.size);
+    free(child.members);
+
+    cc_proposal_t proposal;
+    cc_losses_t losses;
+    require(cc_losses_init(&losses, parent.size) == CCOMM_OK);
+    if (cc_proposal_read(&body, parent.size, &proposal)) {
+        require(cc_proposal_leader(&proposal) < parent.size);
+        cc_losses_merge(&body, parent.rank, &losses);
+        require((cc_losses_of(&losses, parent.rank) & ~(unsigned)CCOMM_LOST_EXCLUDED) == 0);
+    }
+    cc_proposal_free(&proposal);
+    cc_losses_destroy(&losses);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     cc_reader_t body = {.data = data, .bytes = size};
+    fuzz_desk(body);
     fuzz_header(body);
     fuzz_hello(body);
     for (int ranks = 1; ranks <= 3; ranks++)

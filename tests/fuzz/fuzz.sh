@@ -19,7 +19,7 @@ fi
 
 sources=("$root/tests/fuzz/${target}_fuzz.c" "$root"/src/base/*.c)
 if [ "$target" = bootstrap ]; then
-    sources+=("$root/src/core/bootstrap/protocol.c")
+    sources+=("$root"/src/core/bootstrap/{losses,proposal,protocol}.c)
 else
     mapfile -t below < <(find "$root/src/device" "$root/src/links" -name '*.c')
     sources+=("$root/tests/tcp/node.c" "${below[@]}")
