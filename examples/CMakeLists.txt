@@ -5,7 +5,7 @@ endfunction()
 
 # Each of these is one source. The C compiler builds it for CPU ranks, and nvcc, as NAME-gpu, for a
 # GPU if the machine has one.
-foreach(name memory_ping_pong port_ping_pong moe all_reduce_norm)
+foreach(name elastic memory_ping_pong port_ping_pong moe all_reduce_norm)
     set(source ${CMAKE_CURRENT_SOURCE_DIR}/${name}.c)
     string(REPLACE _ - target ${name})
     ccomm_example(${target} ${source})

@@ -100,6 +100,9 @@ static int run_processes(bench_start_t start)
 
 static int join_launcher(const bench_options_t *options, const ccomm_launcher_info_t *launcher)
 {
+    if (options->benchmarks[0]->supervise)
+        bench_exit(BENCH_EXIT_USAGE, "%s starts its own ranks, so run it without %s",
+                   options->benchmarks[0]->name, launcher->name);
     if (options->ranks != 0 && options->ranks != launcher->size)
         bench_exit(BENCH_EXIT_USAGE, "--ranks is %d, but %s started %d; leave --ranks out",
                    options->ranks, launcher->name, launcher->size);
@@ -113,9 +116,11 @@ static int join_launcher(const bench_options_t *options, const ccomm_launcher_in
 
 static int start_own_ranks(const bench_options_t *options)
 {
+    setenv("CCOMM_SOCKET_INTERFACE", "lo", true);
+    if (options->benchmarks[0]->supervise)
+        return options->benchmarks[0]->supervise(options);
     if (options->ranks == 1)
         bench_note("a rank needs a peer, so 2 will run");
-    setenv("CCOMM_SOCKET_INTERFACE", "lo", true);
     bench_start_t start = {.options = options,
                            .started_as = options->procs ? "processes" : "threads",
                            .size = options->ranks > 1 ? options->ranks : 2};
@@ -125,8 +130,12 @@ static int start_own_ranks(const bench_options_t *options)
 int main(int argc, char **argv)
 {
     bench_options_t options = bench_parse_options(argc, argv);
-    /* With the default 8, a proxy's stream can share a queue with a kernel that waits for it. */
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
+    /*
+     * With the default 8, a proxy's stream can share a queue with a kernel that waits for it. A
+     * supervised rank has no more streams than that, and starts several times sooner with them.
+     */
+    if (!options.benchmarks[0]->supervise)
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
 
     ccomm_launcher_info_t launcher = CCOMM_LAUNCHER_INFO_INIT;
     bench_must(ccomm_launcher_info(&launcher));

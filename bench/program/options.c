@@ -6,13 +6,16 @@
 #include <string.h>
 
 #include "base/parse.h"
+#include "harness/host.h"
 #include "program/fail.h"
 #include "program/table.h"
 
 #define MAX_BYTES ((uint64_t)16 << 30)
 
 enum {
-    MAX_RANKS = 256
+    MAX_RANKS = 256,
+    USUAL_ROUNDS = 100,
+    USUAL_PATIENCE_SECONDS = 60,
 };
 
 const char *const bench_link_names[] = {"auto", "dma", "tcp", "verbs", NULL};
@@ -21,15 +24,12 @@ static const char *const device_names[] = {
     [CCOMM_DEVICE_AUTO] = "auto", [CCOMM_DEVICE_CPU] = "cpu", [CCOMM_DEVICE_CUDA] = "gpu", NULL};
 
 static const struct option flags[] = {
-    {"device", required_argument, NULL, 'd'},
-    {"help", no_argument, NULL, 'h'},
-    {"json", no_argument, NULL, 'j'},
-    {"link", required_argument, NULL, 'k'},
-    {"list", no_argument, NULL, 'l'},
-    {"procs", no_argument, NULL, 'p'},
-    {"ranks", required_argument, NULL, 'r'},
-    {"sizes", required_argument, NULL, 's'},
-    {NULL, 0, NULL, 0},
+    {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},         {"link", required_argument, NULL, 'k'},
+    {"list", no_argument, NULL, 'l'},         {"patience", required_argument, NULL, 't'},
+    {"procs", no_argument, NULL, 'p'},        {"ranks", required_argument, NULL, 'r'},
+    {"rounds", required_argument, NULL, 'n'}, {"seed", required_argument, NULL, 'e'},
+    {"sizes", required_argument, NULL, 's'},  {NULL, 0, NULL, 0},
 };
 
 static void print_help(void)
@@ -43,7 +43,9 @@ static void print_help(void)
          "  --procs                 start them as processes, not threads\n"
          "  --link dma|tcp|verbs    force the link of port channels\n"
          "  --sizes 1,19,64K        bytes, for the benchmarks that take a size\n"
-         "  --json                  print one JSON object a line\n\n"
+         "  --json                  print one JSON object a line\n"
+         "  --rounds N, --seed S    for chaos: 100 rounds and seed 1 by default\n"
+         "  --patience 60s          for chaos and recovery: when a rank counts as hung\n\n"
          "Exit status: 0, 1 after a wrong byte or a failure, or 2 after a mistake in the "
          "command.\n\n"
          "Benchmarks:");
@@ -71,11 +73,11 @@ static int parse_choice(const char *name, const char *text, const char *const *c
     return index;
 }
 
-static int parse_ranks(const char *text)
+static uint64_t parse_count(const char *name, const char *text, int64_t least, int64_t most)
 {
-    int64_t ranks = 0;
-    must_parse(cc_parse_integer("--ranks", text, 1, MAX_RANKS, &ranks));
-    return (int)ranks;
+    int64_t count = 0;
+    must_parse(cc_parse_integer(name, text, least, most, &count));
+    return (uint64_t)count;
 }
 
 static uint64_t parse_size(const char *text, size_t length)
@@ -151,7 +153,16 @@ static void apply(bench_options_t *options, int flag, const char *value)
         options->procs = true;
         break;
     case 'r':
-        options->ranks = parse_ranks(value);
+        options->ranks = (int)parse_count("--ranks", value, 1, MAX_RANKS);
+        break;
+    case 'n':
+        options->rounds = parse_count("--rounds", value, 1, INT32_MAX);
+        break;
+    case 'e':
+        options->seed = parse_count("--seed", value, 0, INT64_MAX);
+        break;
+    case 't':
+        must_parse(cc_parse_duration("--patience", value, &options->patience));
         break;
     case 's':
         options->sizes = bench_parse_sizes(value);
@@ -164,7 +175,11 @@ static void apply(bench_options_t *options, int flag, const char *value)
 
 bench_options_t bench_parse_options(int argc, char **argv)
 {
-    bench_options_t options = {.device = CCOMM_DEVICE_AUTO, .link = CCOMM_LINK_AUTO};
+    bench_options_t options = {.device = CCOMM_DEVICE_AUTO,
+                               .link = CCOMM_LINK_AUTO,
+                               .rounds = USUAL_ROUNDS,
+                               .seed = 1,
+                               .patience = USUAL_PATIENCE_SECONDS * BENCH_SECOND};
     /* The leading dash delivers names in place, as flag 1. */
     for (int flag; (flag = getopt_long(argc, argv, "-h", flags, NULL)) != -1;)
         apply(&options, flag, optarg);
@@ -172,5 +187,9 @@ bench_options_t bench_parse_options(int argc, char **argv)
         choose(&options, find_benchmark(argv[i]));
     if (options.benchmark_count == 0)
         choose_usual(&options);
+    for (int i = 0; i < options.benchmark_count; i++)
+        if (options.benchmarks[i]->supervise && options.benchmark_count > 1)
+            bench_exit(BENCH_EXIT_USAGE, "%s starts its own ranks, so name it alone",
+                       options.benchmarks[i]->name);
     return options;
 }

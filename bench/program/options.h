@@ -22,6 +22,9 @@ typedef struct bench_options {
     ccomm_device_kind_t device;
     ccomm_link_t link;
     int ranks; /* 0 if it was not given. */
+    uint64_t rounds;
+    uint64_t seed;
+    uint64_t patience; /* Nanoseconds until a rank that has not answered counts as hung. */
     bool procs;
     bool json;
 } bench_options_t;

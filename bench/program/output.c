@@ -150,6 +150,13 @@ static cell_t placement(const bench_rank_t *rank)
     return cell("each on its own GPU");
 }
 
+void bench_print_columns(void)
+{
+    printf(TABLE_LINE, "benchmark", "variant", "bytes", "threads", "median us", "p99 us",
+           "floor us", "ratio", "wrong", "", "");
+    flush_output();
+}
+
 void bench_print_heading(const bench_rank_t *rank)
 {
     const bench_start_t *start = rank->start;
@@ -164,9 +171,7 @@ void bench_print_heading(const bench_rank_t *rank)
     printf("ccomm %s: %d ranks (%s), %s (%s)\n", ccomm_version(), start->size, start->started_as,
            placement(rank).text, rank->context_info.device_name);
     puts("Times are one way, or for one put. The floor is the same work with no library.\n");
-    printf(TABLE_LINE, "benchmark", "variant", "bytes", "threads", "median us", "p99 us",
-           "floor us", "ratio", "wrong", "", "");
-    flush_output();
+    bench_print_columns();
 }
 
 void bench_print_row(const bench_rank_t *rank, const bench_row_t *row)

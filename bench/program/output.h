@@ -28,6 +28,7 @@ typedef struct bench_row {
 bench_row_t bench_row(const char *variant);
 
 void bench_print_heading(const bench_rank_t *rank);
+void bench_print_columns(void);
 void bench_print_row(const bench_rank_t *rank, const bench_row_t *row);
 
 /* Says on standard error why the running benchmark leaves something out. */

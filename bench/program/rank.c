@@ -52,7 +52,7 @@ ccomm_context_t *bench_create_context(const bench_rank_t *rank)
     return context;
 }
 
-static void open_device(bench_rank_t *rank)
+void bench_open_device(bench_rank_t *rank)
 {
     ccomm_device_kind_t wanted = rank->start->options->device;
     const char *obstacle = "this program was built without nvcc";
@@ -132,7 +132,7 @@ int bench_run_rank(const bench_start_t *start)
                          .context_info = CCOMM_CONTEXT_INFO_INIT,
                          .number = start->rank,
                          .peer = partner < start->size ? partner : start->rank};
-    open_device(&rank);
+    bench_open_device(&rank);
     join(&rank);
     agree_on_facts(&rank);
     run_benchmarks(&rank);

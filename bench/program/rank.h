@@ -48,6 +48,9 @@ typedef struct bench_tally {
 /* Combines a value from every rank. */
 bench_tally_t bench_tally(const bench_rank_t *rank, uint64_t value);
 
+/* Gives the rank its device and its context. */
+void bench_open_device(bench_rank_t *rank);
+
 /* A new context on the rank's device. */
 ccomm_context_t *bench_create_context(const bench_rank_t *rank);
 

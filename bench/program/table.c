@@ -1,5 +1,7 @@
 #include "program/table.h"
 
+#include "chaos/commands.h"
+
 #define LATENCY_SIZES "8,1K,4K,16K,64K,256K"
 
 #define BENCHMARKS(X)                                                                          \
@@ -19,8 +21,14 @@
     X("cost", bench_cost, NULL, "registers, GPU memory and an idle proxy's CPU time", true)
 
 #define DECLARE(name, run, ...) bench_run_fn run;
-#define LIST(...) {__VA_ARGS__},
+#define LIST(...) {__VA_ARGS__, NULL},
 
 BENCHMARKS(DECLARE)
 
-const bench_benchmark_t bench_table[] = {BENCHMARKS(LIST){.name = NULL}};
+const bench_benchmark_t bench_table[] = {
+    BENCHMARKS(LIST){"recovery", NULL, NULL, "abort, a peer's death and a rebuild", true,
+                     bench_recovery},
+    {"chaos", NULL, NULL, "kills, freezes and aborts ranks, and checks the rest", true,
+     bench_chaos},
+    {.name = NULL},
+};

@@ -4,6 +4,7 @@
 
 #include <ccomm/types.h>
 
+struct bench_options;
 struct bench_rank;
 
 /* Every rank calls it, once for each size. */
@@ -15,6 +16,8 @@ typedef struct bench_benchmark {
     const char *sizes; /* The usual ones, or null if it takes none. */
     const char *summary;
     bool only_by_name;
+    /* In place of `run`, for one that starts its own ranks and so runs alone. */
+    int (*supervise)(const struct bench_options *options);
 } bench_benchmark_t;
 
 /* Ends with a null name. */

@@ -36,6 +36,7 @@ static inline uint64_t faulty_inbound(uint64_t bytes)
 }
 
 #define ccomm_mem_put(t, c, to, from, n) ccomm_mem_put(t, c, to, from, faulty_outbound(n))
+#define ccomm_put_signal(t, c, to, from, n) ccomm_put_signal(t, c, to, from, faulty_outbound(n))
 #define ccomm_mem_get(t, c, to, from, n) ccomm_mem_get(t, c, to, from, faulty_inbound(n))
 #define ccomm_mem_put_signal(t, c, to, from, n) \
     ccomm_mem_put_signal(t, c, to, from, faulty_outbound(n))

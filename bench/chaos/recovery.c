@@ -1,0 +1,181 @@
+/* How long a failure takes to be felt, and a group to be rebuilt. Every rank is a process. */
+#include <stdlib.h>
+
+#include "chaos/commands.h"
+#include "chaos/script.h"
+#include "harness/host.h"
+#include "program/fail.h"
+#include "program/output.h"
+
+/* Time for a kernel to start, and to settle into its wait. */
+#define HEAD_START (30 * BENCH_MILLISECOND)
+
+enum {
+    USUAL_RANKS = 8,
+    SAMPLES = 15,
+    /* Each costs a process, which on a GPU takes a second to start. */
+    KILL_SAMPLES = 5,
+};
+
+typedef struct recovery {
+    chaos_crew_t crew;
+    chaos_script_t script;
+    unsigned slots;
+    chaos_group_t group; /* The latest. */
+    uint64_t wrong;
+} recovery_t;
+
+/* Gives the nanoseconds of one sample. */
+typedef uint64_t sample_fn(recovery_t *recovery);
+
+static void must(recovery_t *recovery, bool succeeded)
+{
+    if (succeeded)
+        return;
+    chaos_crew_kill(&recovery->crew, CHAOS_ALL_SLOTS);
+    bench_fail("cannot measure recovery");
+}
+
+static chaos_round_t new_round(recovery_t *recovery, unsigned slots)
+{
+    chaos_crew_hire(&recovery->crew, slots);
+    must(recovery, chaos_crew_await(&recovery->crew, slots, false));
+    chaos_round_t round = chaos_script_calm_round(&recovery->script, slots);
+    round.meshes = 1;
+    round.launches = 1;
+    return round;
+}
+
+static void play(recovery_t *recovery, chaos_round_t *round, ccomm_status_t expected)
+{
+    chaos_crew_t *crew = &recovery->crew;
+    unsigned slots = chaos_slots_of(&round->group);
+    if (round->build == CHAOS_CREATE)
+        must(recovery, chaos_crew_make_id(crew, 0, round));
+    crew->may_die = round->fault == CHAOS_KILL ? round->victims : 0;
+    chaos_crew_order(crew, slots, &(chaos_order_t){CHAOS_PLAY, *round});
+    must(recovery, chaos_crew_await(crew, slots, false));
+    recovery->group = round->group;
+    CHAOS_EACH (slot, slots & crew->alive) {
+        const chaos_report_t *report = &crew->reports[slot];
+        recovery->wrong += report->wrong;
+        bool rested = round->others_rest && !(round->victims >> slot & 1);
+        if (!rested && report->status != expected)
+            bench_note("a rank got %s, not %s: %s", ccomm_status_name(report->status),
+                       ccomm_status_name(expected), report->error);
+        must(recovery, rested || report->status == expected);
+    }
+}
+
+/*
+ * Slot 0's kernel waits for slot 1, which launches none. If the fault comes before that kernel has
+ * been launched, the sample is repeated with more time.
+ */
+static uint64_t time_fault(recovery_t *recovery, chaos_fault_t fault, int victim,
+                           ccomm_status_t expected)
+{
+    const chaos_report_t *report = &recovery->crew.reports[0];
+    for (uint64_t delay = HEAD_START + 2 * recovery->script.usual[CHAOS_MESH];; delay *= 2) {
+        chaos_round_t round = new_round(recovery, 3);
+        round.fault = fault;
+        round.fault_phase = CHAOS_TRAFFIC;
+        round.fault_delay = delay;
+        round.victims = 1U << victim;
+        round.victims_rest = victim != 0;
+        round.others_rest = victim == 0;
+        play(recovery, &round, expected);
+        uint64_t struck_at = bench_load_acquire(&recovery->crew.traces[victim].struck_at);
+        if (report->launches > 0 && report->began_at[CHAOS_TRAFFIC] < struck_at)
+            return report->ended_at - struck_at;
+    }
+}
+
+static uint64_t time_abort(recovery_t *recovery)
+{
+    return time_fault(recovery, CHAOS_ABORT, 0, CCOMM_ERR_ABORTED);
+}
+
+static uint64_t time_kill(recovery_t *recovery)
+{
+    return time_fault(recovery, CHAOS_KILL, 1, CCOMM_ERR_PEER_LOST);
+}
+
+/* Each rank closes its mesh, destroys a communicator, and gets a new one with a mesh. */
+static uint64_t time_rebuild(recovery_t *recovery, chaos_build_t build)
+{
+    chaos_round_t round = new_round(recovery, recovery->slots);
+    if (build != CHAOS_CREATE) {
+        round.build = build;
+        round.parent = recovery->group;
+        round.group = recovery->group;
+        round.group.number = recovery->script.rounds;
+    }
+    uint64_t since = bench_now();
+    play(recovery, &round, CCOMM_OK);
+    chaos_script_learn(&recovery->script, &recovery->crew.reports[0]);
+    uint64_t ready_at = since;
+    CHAOS_EACH (slot, recovery->slots)
+        if (recovery->crew.reports[slot].began_at[CHAOS_TRAFFIC] > ready_at)
+            ready_at = recovery->crew.reports[slot].began_at[CHAOS_TRAFFIC];
+    return ready_at - since;
+}
+
+static uint64_t time_create(recovery_t *recovery)
+{
+    return time_rebuild(recovery, CHAOS_CREATE);
+}
+
+static uint64_t time_shrink(recovery_t *recovery)
+{
+    return time_rebuild(recovery, CHAOS_SHRINK);
+}
+
+static int compare_times(const void *one, const void *other)
+{
+    return (*(const uint64_t *)one > *(const uint64_t *)other) -
+           (*(const uint64_t *)one < *(const uint64_t *)other);
+}
+
+static void measure(recovery_t *recovery, const char *variant, sample_fn *sample, uint32_t count)
+{
+    uint64_t wrong_before = recovery->wrong;
+    uint64_t times[SAMPLES];
+    for (uint32_t i = 0; i < count; i++)
+        times[i] = sample(recovery);
+    qsort(times, count, sizeof *times, compare_times);
+    uint64_t median = times[count / 2];
+
+    bench_row_t row = bench_row(variant);
+    row.median_us = (double)median / BENCH_MICROSECOND;
+    row.p99_us = (double)times[count - 1] / BENCH_MICROSECOND;
+    row.samples = count;
+    row.wrong = recovery->wrong - wrong_before;
+    row.unit = "ranks";
+    row.value = recovery->group.size;
+
+    const bench_options_t *options = recovery->crew.options;
+    bench_start_t start = {
+        .options = options, .started_as = "processes", .size = recovery->group.size};
+    bench_rank_t rank = {.start = &start,
+                         .benchmark = options->benchmarks[0],
+                         .context_info = recovery->crew.context,
+                         .on_gpu = recovery->crew.context.device_kind != CCOMM_DEVICE_CPU,
+                         .ranks_on_device = recovery->crew.reports[0].ranks_on_device};
+    bench_print_row(&rank, &row);
+}
+
+int bench_recovery(const bench_options_t *options)
+{
+    recovery_t recovery = {.script.seed = options->seed,
+                           .slots = (1U << (options->ranks ? options->ranks : USUAL_RANKS)) - 1};
+    chaos_crew_open(&recovery.crew, options);
+    if (!options->json)
+        bench_print_columns();
+    time_create(&recovery);
+    measure(&recovery, "create and mesh", time_create, SAMPLES);
+    measure(&recovery, "shrink and mesh", time_shrink, SAMPLES);
+    measure(&recovery, "abort to kernel end", time_abort, SAMPLES);
+    measure(&recovery, "kill to peer's error", time_kill, KILL_SAMPLES);
+    must(&recovery, chaos_crew_dismiss(&recovery.crew, recovery.crew.alive));
+    return recovery.wrong == 0 ? EXIT_SUCCESS : BENCH_EXIT_FAILED;
+}

@@ -1,0 +1,277 @@
+#include "chaos/worker.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "chaos/audit.h"
+#include "chaos/saboteur.h"
+#include "chaos/traffic.h"
+#include "harness/host.h"
+#include "program/fail.h"
+
+#define TEST_PAUSE (50 * BENCH_MICROSECOND)
+
+typedef struct held {
+    ccomm_comm_t *comm;
+    uint32_t number;
+} held_t;
+
+typedef struct worker {
+    int slot;
+    chaos_trace_t *trace;
+    bench_rank_t rank;
+    chaos_traffic_t traffic;
+    chaos_audit_t audit;
+    bool warm; /* It has used all that the library starts lazily. */
+    bool has_id;
+    ccomm_id_t id;
+
+    /* The parent stays, because the shrink may have failed on another rank. */
+    held_t parent;
+    held_t latest;
+    ccomm_mesh_t *meshes[CHAOS_MESHES];
+    chaos_saboteur_t saboteur;
+    chaos_report_t report;
+} worker_t;
+
+int chaos_rank_in(const chaos_group_t *group, int slot)
+{
+    for (int rank = 0; rank < group->size; rank++)
+        if (group->slots[rank] == slot)
+            return rank;
+    return -1;
+}
+
+/* Destroys every communicator but this one, which becomes the parent. */
+static void keep_only(worker_t *worker, uint32_t number)
+{
+    held_t held[] = {worker->parent, worker->latest};
+    worker->parent = worker->latest = (held_t){0};
+    for (size_t i = 0; i < sizeof held / sizeof *held; i++) {
+        if (held[i].number == number)
+            worker->parent = held[i];
+        else
+            bench_must(ccomm_comm_destroy(held[i].comm));
+    }
+}
+
+static bool is_victim(const worker_t *worker, const chaos_round_t *round)
+{
+    return round->victims >> worker->slot & 1;
+}
+
+static void begin(worker_t *worker, const chaos_round_t *round, chaos_phase_t phase)
+{
+    worker->report.phase = phase;
+    worker->report.began_at[phase] = bench_now();
+    bench_store_release(&worker->trace->phase, phase);
+    if (is_victim(worker, round) && phase == round->fault_phase)
+        chaos_saboteur_arm(&worker->saboteur, round);
+}
+
+static ccomm_status_t create(worker_t *worker, const chaos_round_t *round, ccomm_comm_t **comm)
+{
+    ccomm_comm_config_t config = CCOMM_COMM_CONFIG_INIT;
+    config.rank = chaos_rank_in(&round->group, worker->slot);
+    config.size = round->group.size;
+    config.id = &round->id;
+    config.timeout_ns = round->timeout;
+    config.setup_timeout_ns = round->setup_timeout;
+    config.link = worker->rank.start->options->link;
+    if (!is_victim(worker, round))
+        return ccomm_comm_create(worker->rank.context, &config, comm);
+
+    /* Only this form gives the saboteur something to abort. */
+    bench_must(ccomm_comm_start(worker->rank.context, &config, comm));
+    chaos_saboteur_aim(&worker->saboteur, *comm);
+    ccomm_status_t status;
+    while ((status = ccomm_comm_test(*comm)) == CCOMM_PENDING)
+        bench_sleep(TEST_PAUSE);
+    return status;
+}
+
+static int list_excluded(const worker_t *worker, const chaos_round_t *round, int *excluded)
+{
+    int count = 0;
+    if (round->build == CHAOS_SHRINK_UNTOLD)
+        bench_must(ccomm_comm_lost_ranks(worker->parent.comm, CCOMM_LOST_DIED, CHAOS_MAX_RANKS,
+                                         excluded, &count));
+    else
+        for (int rank = 0; rank < round->parent.size; rank++)
+            if (chaos_rank_in(&round->group, round->parent.slots[rank]) < 0)
+                excluded[count++] = rank;
+    return count;
+}
+
+static ccomm_status_t shrink(worker_t *worker, const chaos_round_t *round, ccomm_comm_t **comm)
+{
+    ccomm_child_config_t config = CCOMM_CHILD_CONFIG_INIT;
+    config.timeout_ns = round->timeout;
+    config.setup_timeout_ns = round->setup_timeout;
+    chaos_saboteur_aim(&worker->saboteur, worker->parent.comm);
+    /* Each failure teaches this rank of one more death. */
+    int attempts = round->build == CHAOS_SHRINK_UNTOLD ? round->parent.size : 1;
+    ccomm_status_t status;
+    do {
+        int excluded[CHAOS_MAX_RANKS];
+        int count = list_excluded(worker, round, excluded);
+        status = ccomm_comm_shrink(worker->parent.comm, excluded, count, &config, comm);
+    } while (status != CCOMM_OK && --attempts > 0);
+    return status;
+}
+
+static ccomm_status_t build(worker_t *worker, const chaos_round_t *round)
+{
+    begin(worker, round, CHAOS_BUILD);
+    worker->latest.number = round->group.number;
+    ccomm_comm_t **comm = &worker->latest.comm;
+    ccomm_status_t status =
+        round->build == CHAOS_CREATE ? create(worker, round, comm) : shrink(worker, round, comm);
+    if (status != CCOMM_OK)
+        return status;
+    chaos_saboteur_aim(&worker->saboteur, *comm);
+    worker->report.formed = true;
+
+    int rank;
+    int size;
+    ccomm_rank_info_t info = CCOMM_RANK_INFO_INIT;
+    bench_must(ccomm_comm_rank(*comm, &rank));
+    bench_must(ccomm_comm_rank_info(*comm, rank, &info));
+    worker->report.ranks_on_device = info.ranks_on_device;
+    bench_must(ccomm_comm_size(*comm, &size));
+    if (rank != chaos_rank_in(&round->group, worker->slot) || size != round->group.size)
+        bench_fail("rank %d of %d came out as rank %d of %d",
+                   chaos_rank_in(&round->group, worker->slot), round->group.size, rank, size);
+    return CCOMM_OK;
+}
+
+static ccomm_status_t open_meshes(worker_t *worker, const chaos_round_t *round)
+{
+    begin(worker, round, CHAOS_MESH);
+    ccomm_setup_t *setup;
+    ccomm_status_t status = ccomm_setup_begin(worker->latest.comm, 0, &setup);
+    if (status != CCOMM_OK)
+        return status;
+    for (uint32_t i = 0; i < round->meshes; i++) {
+        ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
+        config.kind = i == 0 ? CCOMM_CHANNEL_AUTO : CCOMM_CHANNEL_PORT;
+        ccomm_setup_mesh(setup, worker->traffic.memory, &config, &worker->meshes[i]);
+    }
+    return ccomm_setup_finish(setup);
+}
+
+static ccomm_status_t run_traffic(worker_t *worker, const chaos_round_t *round)
+{
+    chaos_traffic_plan(&worker->traffic, round, worker->meshes);
+    begin(worker, round, CHAOS_TRAFFIC);
+    if (is_victim(worker, round) ? round->victims_rest : round->others_rest)
+        return CCOMM_OK;
+    ccomm_status_t status = CCOMM_OK;
+    while (status == CCOMM_OK && worker->report.launches < round->launches)
+        status = chaos_traffic_launch(&worker->traffic, &worker->report);
+    if (status != CCOMM_OK && ccomm_comm_error(worker->latest.comm, NULL) == CCOMM_OK)
+        bench_fail("a kernel got %s, but its communicator has no error", ccomm_status_name(status));
+    worker->warm |= status == CCOMM_OK || worker->report.checked_bytes > 0;
+    return status;
+}
+
+static void close_meshes(worker_t *worker)
+{
+    for (int i = 0; i < CHAOS_MESHES; i++) {
+        bench_must(ccomm_mesh_close(worker->meshes[i]));
+        worker->meshes[i] = NULL;
+    }
+}
+
+static void play(worker_t *worker, const chaos_round_t *round)
+{
+    chaos_report_t *report = &worker->report;
+    close_meshes(worker);
+    keep_only(worker, round->parent.number);
+    chaos_saboteur_init(&worker->saboteur, worker->trace);
+    report->status = build(worker, round);
+    if (report->status == CCOMM_OK)
+        report->status = open_meshes(worker, round);
+    if (report->status == CCOMM_OK)
+        report->status = run_traffic(worker, round);
+    if (report->status != CCOMM_OK) {
+        snprintf(report->error, sizeof report->error, "%s", ccomm_last_error());
+        if (worker->latest.comm)
+            bench_must(ccomm_comm_abort(worker->latest.comm));
+    }
+    chaos_saboteur_finish(&worker->saboteur);
+    if (!chaos_traffic_intact(&worker->traffic))
+        report->wrong++;
+}
+
+static void straggle(worker_t *worker, const chaos_group_t *old_group)
+{
+    close_meshes(worker);
+    keep_only(worker, old_group->number);
+    ccomm_child_config_t config = CCOMM_CHILD_CONFIG_INIT;
+    config.setup_timeout_ns = CCOMM_NEVER;
+    worker->report.formed = worker->parent.comm != NULL;
+    if (worker->report.formed)
+        worker->report.status =
+            ccomm_comm_shrink(worker->parent.comm, NULL, 0, &config, &worker->latest.comm);
+    worker->latest.number = UINT32_MAX;
+}
+
+/* A meeting that failed early may have left the id's thread waiting. */
+static void discard_id(worker_t *worker)
+{
+    if (worker->has_id)
+        ccomm_id_discard(&worker->id);
+    worker->has_id = false;
+}
+
+static void audit(worker_t *worker, bool alone)
+{
+    /* Destroying a communicator must close its meshes too. */
+    memset((void *)worker->meshes, 0, sizeof worker->meshes);
+    keep_only(worker, 0);
+    discard_id(worker);
+    bench_must(ccomm_context_trim(worker->rank.context));
+    if (worker->warm)
+        chaos_audit(&worker->audit, &worker->rank, alone, &worker->report);
+}
+
+static void obey(worker_t *worker, const chaos_order_t *order)
+{
+    worker->report = (chaos_report_t){0};
+    switch (order->task) {
+    case CHAOS_PLAY:
+        play(worker, &order->round);
+        break;
+    case CHAOS_MAKE_ID:
+        discard_id(worker);
+        bench_must(ccomm_id_create(&worker->id));
+        worker->has_id = true;
+        worker->report.id = worker->id;
+        break;
+    case CHAOS_STRAGGLE:
+        straggle(worker, &order->round.parent);
+        break;
+    default:
+        audit(worker, order->task == CHAOS_AUDIT_ALONE);
+    }
+}
+
+void chaos_work(const bench_options_t *options, int slot, int socket, chaos_trace_t *trace)
+{
+    bench_start_t start = {.options = options, .local_rank = slot};
+    worker_t worker = {.slot = slot,
+                       .trace = trace,
+                       .rank = {.start = &start, .context_info = CCOMM_CONTEXT_INFO_INIT}};
+    bench_open_device(&worker.rank);
+    chaos_traffic_open(&worker.traffic, &worker.rank);
+    worker.report.context = worker.rank.context_info;
+    chaos_order_t order;
+    while (send(socket, &worker.report, sizeof worker.report, MSG_NOSIGNAL) > 0 &&
+           recv(socket, &order, sizeof order, 0) > 0 && order.task != CHAOS_QUIT)
+        obey(&worker, &order);
+    discard_id(&worker);
+    bench_must(ccomm_context_destroy(worker.rank.context));
+    worker.rank.device->ops->close(worker.rank.device);
+}

@@ -1,0 +1,64 @@
+/* Like faulty_transfers.h, for what chaos must notice: leaks, a hang, a crash and a stray error. */
+#ifndef TESTS_PROGRAMS_FAULTY_LIFETIMES_H
+#define TESTS_PROGRAMS_FAULTY_LIFETIMES_H
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <ccomm/ccomm.h>
+
+static inline bool faulty_by(const char *name)
+{
+    const char *fault = getenv("FAULT");
+    return fault && strcmp(fault, name) == 0;
+}
+
+static inline void *faulty_idle(void *argument)
+{
+    pause();
+    return argument;
+}
+
+static inline ccomm_status_t faulty_destroy(ccomm_comm_t *comm)
+{
+    static void **volatile hoard;
+    pthread_t thread;
+    if (!comm)
+        return CCOMM_OK;
+    if (faulty_by("heap")) {
+        void **block = (void **)malloc(16 << 10);
+        if (block)
+            *block = (void *)hoard;
+        hoard = block;
+    }
+    if (faulty_by("descriptor") && dup(STDERR_FILENO) < 0)
+        abort();
+    if (faulty_by("thread") && pthread_create(&thread, NULL, faulty_idle, NULL) == 0)
+        pthread_detach(thread);
+    if (faulty_by("mapping") &&
+        mmap(NULL, 1, PROT_READ, MAP_SHARED | MAP_ANONYMOUS, -1, 0) == MAP_FAILED)
+        abort();
+    if (faulty_by("crash"))
+        _exit(3);
+    return ccomm_comm_destroy(comm);
+}
+
+static inline ccomm_status_t faulty_abort(ccomm_comm_t *comm)
+{
+    return faulty_by("deaf") ? CCOMM_OK : ccomm_comm_abort(comm);
+}
+
+static inline ccomm_status_t faulty_finish(ccomm_setup_t *setup)
+{
+    ccomm_status_t status = ccomm_setup_finish(setup);
+    return faulty_by("error") ? CCOMM_ERR_PEER_LOST : status;
+}
+
+#define ccomm_comm_destroy faulty_destroy
+#define ccomm_comm_abort faulty_abort
+#define ccomm_setup_finish faulty_finish
+
+#endif
