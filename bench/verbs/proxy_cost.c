@@ -130,6 +130,7 @@ int main(void)
         must(cc_fail(CCOMM_ERR_SYSTEM, "%s", dlerror()));
     fake_verbs()->discards = true;
     setenv("CCOMM_LINK", "verbs", 1);
+    setenv("CCOMM_VERBS_ADAPTIVE_ROUTING", "0", 0);
 
     ccomm_context_config_t context_config = CCOMM_CONTEXT_CONFIG_INIT;
     context_config.device_kind = CCOMM_DEVICE_CPU;
@@ -146,6 +147,7 @@ int main(void)
 
     puts("The proxy's CPU cost alone, with a verbs provider that does nothing (median ns a "
          "request)");
+    printf("CCOMM_VERBS_ADAPTIVE_ROUTING=%s\n", getenv("CCOMM_VERBS_ADAPTIVE_ROUTING"));
     printf("%-14s %6s %6s %8s\n", "request", "ports", "burst", "ns");
     static const uint32_t shapes[][2] = {{1, RING_DEPTH}, {64, 16}, {512, 1}};
     for (size_t i = 0; i < sizeof shapes / sizeof *shapes; i++) {

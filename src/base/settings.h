@@ -18,7 +18,8 @@ typedef struct cc_settings {
     int64_t ranks_per_node;
     int64_t ring_depth;
     int64_t verbs_ack_timeout;
-    int64_t verbs_gid_index; /* -1 chooses one. */
+    int64_t verbs_adaptive_routing; /* -1 goes by the kind of port. */
+    int64_t verbs_gid_index;        /* -1 chooses one. */
     int64_t verbs_queue_depth;
     int64_t verbs_relaxed_ordering;
     int64_t verbs_service_level;

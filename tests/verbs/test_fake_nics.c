@@ -349,6 +349,40 @@ static void large_put_is_one_chain_of_pieces_that_ends_in_its_signal(rank_t *ran
     check(strcmp(fake_verbs()->trace, "Wh Wh Wh Whi!") == 0);
 }
 
+/* Tells whether any signal was posted while it could have overtaken a put or another signal. */
+static bool signals_follow_at_once(rank_t *rank)
+{
+    ports_t ports = start_with_a_port(rank, CCOMM_DEVICE_CPU, 0);
+    for (int i = 0; i < 50; i++) {
+        if (rank->index == 0) {
+            check_ok(ccomm_put_signal(ME, ports.channel, ports.remote, ports.local, 1000));
+            check_ok(ccomm_signal(ME, ports.channel));
+        } else {
+            check_ok(ccomm_wait(ME, ports.channel));
+            check_ok(ccomm_wait(ME, ports.channel));
+        }
+    }
+    ranks_meet(rank);
+    return fake_verbs()->eager_inlines > 0;
+}
+
+static void infiniband_signal_awaits_all_before_it(rank_t *rank)
+{
+    check(!signals_follow_at_once(rank));
+}
+
+static void roce_signal_follows_at_once(rank_t *rank)
+{
+    make_roce(&fake_verbs()->nics[rank->index]);
+    check(signals_follow_at_once(rank));
+}
+
+static void roce_signal_waits_if_told_of_adaptive_routing(rank_t *rank)
+{
+    make_roce(&fake_verbs()->nics[rank->index]);
+    check(!signals_follow_at_once(rank));
+}
+
 /* Each gets a new process, and with it new fakes. */
 #define FAKE_TEST(function) \
     RANK_TEST(function), .flags = RANKS_NO_CONTEXT | RANKS_FRESH | RANKS_ONLY_THREADS
@@ -377,7 +411,12 @@ static const rank_test_t tests[] = {
      .environment = "FAKE_CUDA_UNORDERED_RDMA=1"},
     {FAKE_TEST(relaxed_ordering_never_carries_a_value),
      .environment = "CCOMM_VERBS_RELAXED_ORDERING=1"},
-    {FAKE_TEST(large_put_is_one_chain_of_pieces_that_ends_in_its_signal)},
+    {FAKE_TEST(large_put_is_one_chain_of_pieces_that_ends_in_its_signal),
+     .environment = "CCOMM_VERBS_ADAPTIVE_ROUTING=0"},
+    {FAKE_TEST(infiniband_signal_awaits_all_before_it)},
+    {FAKE_TEST(roce_signal_follows_at_once)},
+    {FAKE_TEST(roce_signal_waits_if_told_of_adaptive_routing),
+     .environment = "CCOMM_VERBS_ADAPTIVE_ROUTING=1"},
     {0},
 };
 

@@ -1,7 +1,8 @@
 /*
  * Turns transfers into work requests. A queue pair keeps writes in order as far as the peer's NIC,
  * which leaves two things to do before a value: wait for earlier reads, and flush earlier writes
- * that the peer's PCIe or GPU could let it overtake.
+ * that the peer's PCIe or GPU could let it overtake. Under adaptive routing even the NIC places
+ * writes as they come, so there a value is not posted until all before it has completed.
  */
 #include "links/verbs/state.h"
 
@@ -122,6 +123,13 @@ static void add_copy(draft_t *draft, const cc_transfer_t *transfer, uint64_t fro
     lane->unflushed[transfer->remote->on_gpu] = MANY_WORDS;
 }
 
+static bool must_hold_value(const draft_t *draft)
+{
+    const cc_lane_t *lane = &draft->lane->base;
+    return draft->endpoint->fabric_reorders &&
+           (draft->length > 0 || lane->completed != lane->posted);
+}
+
 /* Drafts `length` requests if there is that much to do, and any flushes that they need. */
 static void fill(draft_t *draft, uint32_t length, const cc_transfer_t *transfers, size_t count,
                  cc_accepted_t *accepted)
@@ -132,6 +140,8 @@ static void fill(draft_t *draft, uint32_t length, const cc_transfer_t *transfers
     while (next < count && draft->length < length) {
         const cc_transfer_t *transfer = &transfers[next];
         if (transfer->operation == CC_VALUE) {
+            if (must_hold_value(draft))
+                break;
             add_value(draft, transfer);
             next++;
             continue;
@@ -171,6 +181,8 @@ ccomm_status_t cc_verbs_post(cc_lane_t *base, const cc_transfer_t *transfers, si
     for (uint32_t length; accepted->transfers < count && (length = allowance(lane)) > 0;) {
         draft.length = draft.last_gpu_get.length = 0;
         fill(&draft, length, transfers, count, accepted);
+        if (draft.length == 0)
+            break;
         ccomm_status_t status =
             cc_queue_post(lane->queue, draft.requests, draft.length, &base->completed);
         if (status != CCOMM_OK)

@@ -32,6 +32,7 @@ typedef struct cc_verbs_endpoint {
     cc_endpoint_t base;
     int peer;
     uint32_t largest_message;            /* A multiple of 8. */
+    bool fabric_reorders;                /* A write can overtake another on the way. */
     bool peer_orders[CC_PATHS];          /* Writes on the path become visible in order. */
     cc_verbs_memory_t scratch[CC_PATHS]; /* The peer's. */
     cc_nic_address_t address;            /* The peer's. */

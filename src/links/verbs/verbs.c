@@ -159,6 +159,13 @@ static ccomm_status_t verbs_endpoint_open(cc_link_t *base, const cc_endpoint_par
     return CCOMM_OK;
 }
 
+/* The verbs API does not tell. An InfiniBand subnet manager can turn it on for every host. */
+static bool may_route_adaptively(const cc_nic_t *nic)
+{
+    int64_t setting = nic->settings->verbs_adaptive_routing;
+    return setting < 0 ? nic->address.gid_type == IBV_GID_TYPE_IB : setting != 0;
+}
+
 static ccomm_status_t verbs_endpoint_connect(cc_endpoint_t *base, cc_reader_t *offer)
 {
     cc_verbs_endpoint_t *endpoint = (cc_verbs_endpoint_t *)base;
@@ -177,6 +184,7 @@ static ccomm_status_t verbs_endpoint_connect(cc_endpoint_t *base, cc_reader_t *o
     uint32_t largest = mine->largest_message < theirs->largest_message ? mine->largest_message
                                                                        : theirs->largest_message;
     endpoint->largest_message = largest - largest % sizeof(uint64_t);
+    endpoint->fabric_reorders = may_route_adaptively(&cc_verbs_link_of(endpoint)->nic);
     return cc_queue_connect(endpoint->probe, theirs, probe);
 }
 

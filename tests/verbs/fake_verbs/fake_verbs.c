@@ -179,6 +179,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
         }
         enum ibv_wc_status status = qp->state == IBV_QPS_RTS ? IBV_WC_SUCCESS : IBV_WC_WR_FLUSH_ERR;
         if (!controls.discards && status == IBV_WC_SUCCESS) {
+            controls.eager_inlines += (request->send_flags & IBV_SEND_INLINE) && queue->outstanding;
             pthread_mutex_lock(&lock);
             status = execute(pair, request);
             pthread_mutex_unlock(&lock);

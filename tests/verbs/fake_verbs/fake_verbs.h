@@ -38,6 +38,7 @@ typedef struct fake_verbs {
     atomic_int host_registrations;
     atomic_int dmabuf_registrations;
     atomic_int peermem_registrations;
+    atomic_int eager_inlines;      /* Those posted before earlier requests were seen to complete. */
     struct ibv_qp_attr last_route; /* Of the last queue pair to reach RTR. */
 
     /*
