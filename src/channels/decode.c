@@ -81,9 +81,24 @@ ccomm_status_t cc_decode_request(const cc_connection_t *connection,
     return CCOMM_OK;
 }
 
-static ccomm_status_t check_route(cc_endpoint_t *endpoint, const cc_transfer_t *transfer,
-                                  bool explain)
+/* A region that was never shared meets the link only here, so no set-up has logged its refusal. */
+static ccomm_status_t admit_local(const cc_connection_t *connection, cc_link_t *link,
+                                  cc_region_t *local, bool explain)
 {
+    uint8_t refused_before = local->refused_by;
+    ccomm_status_t status = cc_link_admit(link, local, explain);
+    if (!explain && local->refused_by != refused_before)
+        cc_log(&connection->comm->context->logger, CCOMM_LOG_WARN,
+               "transfers of a local region go by tcp, not %s: %s", cc_link_names[link->ops->id],
+               ccomm_last_error());
+    return status;
+}
+
+static ccomm_status_t check_route(const cc_connection_t *connection, int route,
+                                  const cc_transfer_t *transfer)
+{
+    cc_endpoint_t *endpoint = connection->endpoints[route];
+    bool explain = route == connection->endpoint_count - 1;
     ccomm_link_t link = cc_endpoint_link(endpoint);
     cc_region_t *remote = transfer->remote;
     /* On a channel to oneself, the remote region may be one that was never shared. */
@@ -98,7 +113,8 @@ static ccomm_status_t check_route(cc_endpoint_t *endpoint, const cc_transfer_t *
                                   !remote->imported ? "not an import"
                                   : remote->address ? "refused by it"
                                                     : "not mapped");
-    return transfer->local ? cc_link_admit(endpoint->link, transfer->local, explain) : CCOMM_OK;
+    return transfer->local ? admit_local(connection, endpoint->link, transfer->local, explain)
+                           : CCOMM_OK;
 }
 
 ccomm_status_t cc_choose_route(const cc_connection_t *connection, const cc_transfer_t *transfer,
@@ -106,8 +122,7 @@ ccomm_status_t cc_choose_route(const cc_connection_t *connection, const cc_trans
 {
     ccomm_status_t status = CCOMM_ERR_UNSUPPORTED;
     for (int i = 0; i < CC_ROUTES && connection->endpoints[i] && status != CCOMM_OK; i++) {
-        status =
-            check_route(connection->endpoints[i], transfer, i == connection->endpoint_count - 1);
+        status = check_route(connection, i, transfer);
         *route = i;
     }
     return status;

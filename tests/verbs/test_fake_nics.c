@@ -261,6 +261,19 @@ static void without_gpudirect_gpu_memory_gets_tcp(rank_t *rank)
     exchange(rank, &ports, 1000);
 }
 
+static void unshared_source_that_falls_back_to_tcp_is_logged(rank_t *rank)
+{
+    start_without_gpudirect(rank);
+    ports_t ports = open_ports(rank, new_region(rank, 4096, CCOMM_MEMORY_HOST),
+                               (ccomm_channel_config_t){.signal_memory = CCOMM_MEMORY_HOST});
+    ccomm_ref_t source;
+    check_ok(ccomm_memory_ref(new_region(rank, 4096, CCOMM_MEMORY_DEVICE), &source));
+    check_ok(ccomm_put(ME, ports.channel, ports.remote, source, 1000));
+    check_ok(ccomm_flush(ME, ports.channel));
+    check_logged(rank, "local region go by tcp, not verbs: fake");
+    ranks_meet(rank);
+}
+
 static void virtual_memory_that_is_not_marked_for_rdma_is_named(rank_t *rank)
 {
     start_rank(rank, CCOMM_DEVICE_CUDA, 0);
@@ -404,6 +417,7 @@ static const rank_test_t tests[] = {
     {FAKE_TEST(without_gpudirect_the_refusal_explains_and_host_memory_works),
      .environment = "CCOMM_LINK=verbs"},
     {FAKE_TEST(without_gpudirect_gpu_memory_gets_tcp)},
+    {FAKE_TEST(unshared_source_that_falls_back_to_tcp_is_logged)},
     {FAKE_TEST(virtual_memory_that_is_not_marked_for_rdma_is_named),
      .environment = "CCOMM_LINK=verbs FAKE_CUDA_NO_DMABUF=1"},
     {FAKE_TEST(values_are_fenced_after_gets_and_flushed_across_paths)},
