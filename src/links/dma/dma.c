@@ -201,16 +201,18 @@ static ccomm_status_t queue_run(dma_lane_t *lane, const cc_transfer_t *transfers
 
 static void run_on_cpu(const cc_transfer_t *transfer, uint64_t bytes)
 {
+    char *remote = transfer->remote->host + transfer->remote_offset;
     if (transfer->operation == CC_VALUE) {
-        uint64_t *word = (uint64_t *)(void *)(transfer->remote->host + transfer->remote_offset);
-        __atomic_store_n(word, transfer->value, __ATOMIC_RELEASE);
+        __atomic_store_n((uint64_t *)(void *)remote, transfer->value, __ATOMIC_RELEASE);
         return;
     }
-    cc_copy_t copy = copy_of(transfer);
+    char *local = transfer->local->host + transfer->local_offset;
     if (transfer->operation == CC_PACKETS)
-        cc_copy_words(copy.to, copy.from, bytes);
+        cc_copy_words(remote, local, bytes);
+    else if (transfer->operation == CC_GET)
+        memmove(local, remote, bytes);
     else
-        memmove(copy.to, copy.from, bytes);
+        memmove(remote, local, bytes);
 }
 
 static ccomm_status_t dma_post(cc_lane_t *base, const cc_transfer_t *transfers, size_t count,
