@@ -15,13 +15,13 @@ function(ccomm_test_program name)
     target_link_libraries(${name} PRIVATE ${CMOCKA_LIBRARY} Threads::Threads)
 endfunction()
 
-# ccomm_test(NAME [GPU] COMMAND ARG...) adds a test that stays on loopback. A program that cannot
-# run here says why and exits with 77. `ctest -L gpu` runs the tests marked GPU.
+# ccomm_test(NAME [GPU] COMMAND ARG...) adds a test that stays on loopback, and off any real NIC.
+# A program that cannot run here says why and exits with 77. `ctest -L gpu` runs those marked GPU.
 function(ccomm_test name)
     cmake_parse_arguments(PARSE_ARGV 1 test "GPU" "" "COMMAND")
     add_test(NAME ${name} COMMAND ${test_COMMAND})
     set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77
-                                            ENVIRONMENT CCOMM_SOCKET_INTERFACE=lo)
+                         ENVIRONMENT "CCOMM_SOCKET_INTERFACE=lo;CCOMM_VERBS_DEVICE=none")
     if(test_GPU)
         set_tests_properties(${name} PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
     endif()

@@ -10,7 +10,7 @@ endfunction()
 
 function(run_against library test)
     set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT CCOMM_RANKS_PER_NODE=1 ${ARGN})
-    set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT_MODIFICATION
+    set_property(TEST ${test} APPEND PROPERTY ENVIRONMENT_MODIFICATION CCOMM_VERBS_DEVICE=unset:
                  LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:${library}>)
 endfunction()
 
@@ -48,6 +48,7 @@ target_link_options(fake_verbs PRIVATE LINKER:-soname,libibverbs.so.1)
 add_dependencies(verbs-proxy-cost fake_verbs)
 if(NOT CCOMM_SANITIZE)
     ccomm_test(verbs-proxy-cost COMMAND verbs-proxy-cost)
+    run_against(fake_verbs verbs-proxy-cost)
 endif()
 
 ccomm_ranks_program(test_softroce test_softroce.c fixture.c)

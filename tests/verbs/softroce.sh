@@ -21,6 +21,7 @@ rdma link add rxe2 type rxe netdev dead0
 
 # An emulated CPU that the host takes away must not look like a dead peer.
 export CCOMM_SOCKET_INTERFACE=lo CCOMM_RANKS_PER_NODE=1 CCOMM_VERBS_ACK_TIMEOUT=16
+unset CCOMM_VERBS_DEVICE
 options=(--scale 2 --patience 30 --max-failures 3)
 failed=0
 
