@@ -7,7 +7,8 @@ endfunction()
 tcp_conformance(tcp-forced CCOMM_LINK=tcp)
 tcp_conformance(tcp-nodes CCOMM_RANKS_PER_NODE=1)
 
-ccomm_test_program(test_tcp_link late_streams.c link_test.c node.c)
+ccomm_test_program(test_tcp_link late_streams.c main.c node.c pair.c test_driver.c test_guards.c
+                   test_traffic.c)
 foreach(name cc_now cc_stream_copy cc_stream_copy_rows cc_stream_store cc_stream_destroy)
     target_link_options(test_tcp_link PRIVATE LINKER:--wrap=${name})
 endforeach()
