@@ -21,6 +21,10 @@ ccomm_fake_cuda_test(tcp-link-late-gpu COMMAND test_tcp_link late)
 ccomm_ranks_program(test_tcp_fallback fallback_test.c)
 ccomm_test(tcp-fallback COMMAND test_tcp_fallback --procs)
 
+ccomm_ranks_program(test_tcp_partition partition_test.c)
+ccomm_test(tcp-two-hosts-partition COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/two_hosts.sh
+           $<TARGET_FILE:test_tcp_partition> 4 cut)
+
 if(CCOMM_BUILD_PROGRAMS)
     foreach(version 4 6)
         ccomm_test(tcp-two-hosts-ipv${version} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/two_hosts.sh

@@ -1,6 +1,7 @@
 #!/bin/bash
-# two_hosts.sh BENCH 4|6 runs two ranks in network namespaces of its own, joined by a veth pair.
-# They share a hostname and a kernel, and must still find that they are on different nodes.
+# two_hosts.sh PROGRAM 4|6 [cut] runs two ranks in network namespaces of its own, joined by a veth
+# pair. They share a hostname and a kernel, and must still find that they are on different nodes.
+# The program is ccomm-bench, or with `cut` one that takes a command which parts the two.
 set -eu
 
 if [ "$1" != inside ]; then
@@ -10,7 +11,7 @@ if [ "$1" != inside ]; then
     fi
     exec unshare -Urn bash "$0" inside "$@"
 fi
-bench=$2
+program=$2
 
 if [ "$3" = 4 ]; then
     first=192.0.2.1 second=192.0.2.2 prefix=24 flags=()
@@ -42,7 +43,16 @@ on_second ip link set dev two up
 
 unset CCOMM_SOCKET_INTERFACE
 export WORLD_SIZE=2 LOCAL_RANK=0 MASTER_ADDR=$first MASTER_PORT=29500
-rank=("$bench" port-put --device cpu --sizes 70001 --json)
+if [ "${4-}" = cut ]; then
+    on_second env RANK=1 "$program" \
+        timeout 60 sh -c 'until ip link show dev two | grep -q NO-CARRIER; do sleep 0.05; done' &
+    other=$!
+    RANK=0 "$program" ip link set dev one down
+    wait "$other"
+    exit
+fi
+
+rank=("$program" port-put --device cpu --sizes 70001 --json)
 on_second env RANK=1 "${rank[@]}" &
 other=$!
 rows=$(RANK=0 "${rank[@]}")
