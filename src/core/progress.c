@@ -105,6 +105,8 @@ static void *run(void *argument)
     uint64_t spin = progress->params.settings->proxy_spin;
     bool on_cpu = cc_device_info(progress->params.device)->kind == CCOMM_DEVICE_CPU;
     uint64_t yield_after = on_cpu ? CPU_YIELD_AFTER : GPU_YIELD_AFTER;
+    /* One sweep that reads a socket can take much of a CPU rank's allowance. */
+    unsigned sweeps_per_read = on_cpu ? 1 : SWEEPS_PER_CLOCK_READ;
 
     uint64_t quiet_since = 0;
     uint64_t quiet = 0;
@@ -115,7 +117,7 @@ static void *run(void *argument)
         if (sweep(progress, drowsy) || progress->roused) {
             progress->roused = false;
             quiet_since = quiet = empty_sweeps = 0;
-        } else if (quiet > yield_after || drowsy || ++empty_sweeps % SWEEPS_PER_CLOCK_READ == 0) {
+        } else if (quiet > yield_after || drowsy || ++empty_sweeps % sweeps_per_read == 0) {
             uint64_t now = cc_now();
             quiet_since = quiet_since ? quiet_since : now;
             quiet = now - quiet_since;
