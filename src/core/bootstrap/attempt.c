@@ -156,28 +156,16 @@ static ccomm_status_t listen_to(cc_attempt_t *attempt, int rank, cc_contact_t *c
     return CCOMM_PENDING;
 }
 
-static int gather_entrants(const cc_attempt_t *attempt, cc_entrant_t *entrants)
-{
-    int count = 0;
-    entrants[count++] = (cc_entrant_t){attempt->leader, proposal_of(attempt)};
-    for (int rank = 0; rank < attempt->contact_count; rank++)
-        if (attempt->contacts[rank].visit)
-            entrants[count++] = (cc_entrant_t){rank, &attempt->contacts[rank].visit->proposal};
-    cc_entrants_sort(entrants, count);
-    return count;
-}
-
 /* Gives each entrant the roster of its colour, which the desk then keeps. */
-static ccomm_status_t write_rosters(cc_desk_t *desk, const cc_entrant_t *entrants, int count,
-                                    const cc_writer_t **by_rank)
+static ccomm_status_t write_rosters(cc_attempt_t *attempt, const cc_entrant_t *entrants, int count)
 {
     for (int first = 0, end = 0; first < count; first = end) {
         cc_frame_t *roster = cc_frame_create(CC_FRAME_ROSTER, &(cc_writer_t){0});
         if (!roster)
             return cc_fail_no_memory("the list of ranks");
-        cc_list_append(&desk->rosters, &roster->node);
+        cc_list_append(&attempt->desk->rosters, &roster->node);
         while (end < count && entrants[end].proposal->colour == entrants[first].proposal->colour)
-            by_rank[entrants[end++].rank] = &roster->body;
+            attempt->contacts[entrants[end++].rank].roster = &roster->body;
         ccomm_status_t status = cc_child_roster_write(&roster->body, entrants + first, end - first);
         if (status != CCOMM_OK)
             return status;
@@ -185,24 +173,35 @@ static ccomm_status_t write_rosters(cc_desk_t *desk, const cc_entrant_t *entrant
     return CCOMM_OK;
 }
 
+static ccomm_status_t sort_into_children(cc_attempt_t *attempt)
+{
+    unsigned size = (unsigned)attempt->contact_count;
+    cc_entrant_t *entrants = malloc(size * sizeof *entrants);
+    if (!entrants)
+        return cc_fail_no_memory("the list of ranks");
+    int count = 0;
+    for (int rank = 0; rank < (int)size; rank++) {
+        const cc_visit_t *visit = attempt->contacts[rank].visit;
+        if (visit || rank == attempt->leader)
+            entrants[count++] =
+                (cc_entrant_t){rank, visit ? &visit->proposal : proposal_of(attempt)};
+    }
+    cc_entrants_sort(entrants, count);
+    ccomm_status_t status = write_rosters(attempt, entrants, count);
+    free(entrants);
+    return status;
+}
+
 /* All that can fail comes before the first rank is told. */
 static ccomm_status_t decide(cc_attempt_t *attempt)
 {
-    size_t size = (unsigned)attempt->contact_count;
-    cc_entrant_t *entrants = malloc(size * sizeof *entrants);
-    const cc_writer_t **rosters = (const cc_writer_t **)calloc(size, sizeof *rosters);
-    ccomm_status_t status =
-        entrants && rosters
-            ? write_rosters(attempt->desk, entrants, gather_entrants(attempt, entrants), rosters)
-            : cc_fail_no_memory("the list of ranks");
+    ccomm_status_t status = sort_into_children(attempt);
     if (status == CCOMM_OK)
-        status = cc_child_roster_read(cc_reader_of(rosters[attempt->leader]), attempt->desk->group,
-                                      &attempt->petition->formed);
-    for (size_t rank = 0; rank < size && status == CCOMM_OK; rank++)
+        status = cc_child_roster_read(cc_reader_of(attempt->contacts[attempt->leader].roster),
+                                      attempt->desk->group, &attempt->petition->formed);
+    for (int rank = 0; rank < attempt->contact_count && status == CCOMM_OK; rank++)
         if (attempt->contacts[rank].visit)
-            cc_visit_grant(attempt->contacts[rank].visit, rosters[rank]);
-    free((void *)rosters);
-    free(entrants);
+            cc_visit_grant(attempt->contacts[rank].visit, attempt->contacts[rank].roster);
     return status;
 }
 

@@ -9,6 +9,7 @@ typedef struct cc_contact {
     cc_line_t *call;
     bool welcomed; /* Its desk has answered `call`. */
     cc_visit_t *visit;
+    const cc_writer_t *roster; /* Of its child, once the leader has decided. */
 } cc_contact_t;
 
 typedef struct cc_attempt {
