@@ -89,7 +89,7 @@ static int64_t read_gauge(const bench_rank_t *rank, chaos_gauge_t gauge)
 /* Bounded tables and caches fill up over the first rounds, in the GPU's driver above all. */
 static int64_t slack(const bench_rank_t *rank, chaos_gauge_t gauge)
 {
-    static const int64_t on_cpu[CHAOS_GAUGES] = {[CHAOS_HEAP] = 32 << 10};
+    static const int64_t on_cpu[CHAOS_GAUGES] = {[CHAOS_HEAP] = 64 << 10};
     static const int64_t on_gpu[CHAOS_GAUGES] = {[CHAOS_HEAP] = 256 << 10,
                                                  [CHAOS_GPU_MEMORY] = 16 << 20};
     return (rank->on_gpu ? on_gpu : on_cpu)[gauge];

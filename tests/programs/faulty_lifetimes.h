@@ -29,7 +29,7 @@ static inline ccomm_status_t faulty_destroy(ccomm_comm_t *comm)
     if (!comm)
         return CCOMM_OK;
     if (faulty_by("heap")) {
-        void **block = (void **)malloc(16 << 10);
+        void **block = (void **)malloc(32 << 10);
         if (block)
             *block = (void *)hoard;
         hoard = block;
