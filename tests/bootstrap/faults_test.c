@@ -122,10 +122,49 @@ static void every_fault_ends_in_a_status_and_leaks_nothing(void **state)
     }
 }
 
+static ccomm_status_t start_shrink(const rank_t *parent, rank_t *child)
+{
+    cc_bootstrap_params_t params = {.config = &child->config, .settings = &child->settings};
+    cc_division_t division = {
+        .parent = parent->bootstrap, .excluded = (const int[]){2}, .excluded_count = 1};
+    child->config.setup_timeout_ns = CC_SECOND;
+    return cc_bootstrap_divide(&params, &division, &child->bootstrap);
+}
+
+/* Returns whether the fault was reached. */
+static bool shrink_with_fault(int call)
+{
+    rank_t *parents = ranks_open(3, 0, PATIENT);
+    rank_t *children = ranks_create(2, NULL);
+    atomic_store(&countdown, call);
+    ccomm_status_t status = start_shrink(&parents[0], &children[0]);
+    if (status == CCOMM_OK)
+        status = start_shrink(&parents[1], &children[1]);
+    if (status == CCOMM_OK)
+        status = await_both(children);
+    bool reached = atomic_exchange(&countdown, 0) <= 0;
+    if (!reached)
+        assert_ok(status);
+    ranks_close(parents, 3);
+    ranks_close(children, 2);
+    return reached;
+}
+
+static void every_fault_in_a_shrink_ends_in_a_status_and_leaks_nothing(void **state)
+{
+    (void)state;
+    int descriptors = count_descriptors();
+    int call = 1;
+    for (; shrink_with_fault(call); call++)
+        assert_falls_to(count_descriptors, descriptors);
+    assert_true(call > 40);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         bootstrap_test(every_fault_ends_in_a_status_and_leaks_nothing),
+        bootstrap_test(every_fault_in_a_shrink_ends_in_a_status_and_leaks_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
