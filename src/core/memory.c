@@ -11,12 +11,14 @@ bool cc_memory_free(cc_memory_t *memory, bool in_use)
     cc_buffer_t *own = memory->comm ? NULL : memory->region.buffer;
     /* When its owner is destroyed, the ports have had their time already. */
     uint64_t deadline = cc_deadline_after(in_use ? CC_LINGER : context->settings.setup_timeout);
-    in_use |= atomic_load(&memory->has_stray_kernels);
-    in_use = cc_region_close(context, &memory->region, deadline, in_use);
+    bool settled = cc_region_revoke(context, &memory->region, deadline);
+    bool unfinished = !settled || atomic_load(&memory->has_abandoned_work);
+    in_use |= unfinished || atomic_load(&memory->has_stray_kernels);
+    cc_region_close(context, &memory->region, deadline, in_use);
     cc_context_release(context, own, in_use);
     cc_handle_close(memory->handle);
     free(memory);
-    return in_use;
+    return unfinished;
 }
 
 /* Takes over the buffer, also when it fails. */

@@ -11,11 +11,14 @@ typedef struct cc_memory {
     cc_comm_t *comm; /* Null unless it is an import. */
     int peer;
     cc_region_t region;
-    atomic_bool has_stray_kernels; /* The library's own may be queued on it, or be replayed. */
+    atomic_bool has_stray_kernels;  /* The library's own may be queued on it, or be replayed. */
+    atomic_bool has_abandoned_work; /* An immediate operation gave up, and may still run. */
 } cc_memory_t;
 
-/* It must be in no list that another thread can reach. `in_use` and the result are as for
- * cc_region_close(). */
+/*
+ * It must be in no list that another thread can reach. `in_use` is as for cc_region_close().
+ * Returns true if a transfer that no stream of the user's orders may still touch the memory.
+ */
 bool cc_memory_free(cc_memory_t *memory, bool in_use);
 
 /* Whether the handle names a region that the communicator can offer. If so, gives its ref. */

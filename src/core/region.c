@@ -154,9 +154,16 @@ ccomm_status_t cc_region_import(cc_connection_t *connection, cc_reader_t *reader
     return status;
 }
 
+bool cc_region_revoke(cc_context_t *context, cc_region_t *region, uint64_t deadline)
+{
+    bool settled = region->key == 0 || cc_progress_revoke(&context->progress, region, deadline);
+    region->key = 0;
+    return settled;
+}
+
 bool cc_region_close(cc_context_t *context, cc_region_t *region, uint64_t deadline, bool in_use)
 {
-    if (region->key != 0 && !cc_progress_revoke(&context->progress, region, deadline))
+    if (!cc_region_revoke(context, region, deadline))
         in_use = true;
     if (region->imported)
         cc_context_release(context, region->buffer, in_use);

@@ -16,6 +16,9 @@ ccomm_status_t cc_region_export(cc_connection_t *connection, cc_region_t *region
 ccomm_status_t cc_region_import(cc_connection_t *connection, cc_reader_t *reader, bool must_map,
                                 cc_region_t *region);
 
+/* The first half of cc_region_close(). Returns false if a transfer outlasts the deadline. */
+bool cc_region_revoke(cc_context_t *context, cc_region_t *region, uint64_t deadline);
+
 /*
  * Revokes the key, gives transfers until the deadline to finish, and unmaps an import. `in_use`
  * says that kernels may still be queued on it. Returns true if anything may still touch the memory.

@@ -90,6 +90,26 @@ static void a_gpu_that_runs_nothing_meets_the_deadline_and_the_close(void **stat
     assert_int_equal(fake_cuda()->live_objects, 0);
 }
 
+static void closing_a_region_reports_abandoned_work_but_not_a_streams(void **state)
+{
+    (void)state;
+    need_kernels();
+    lone_rank_t rank = open_rank(0);
+    ccomm_memory_t *regions[2];
+    for (size_t i = 0; i < COUNT_OF(regions); i++)
+        assert_ok(ccomm_memory_alloc(rank.context, 16, CCOMM_MEMORY_DEVICE, &regions[i]));
+    const ccomm_page_t page = {8, 0, 8};
+    assert_ok(ccomm_stream_put(rank.set, 0, regions[0], regions[0], &page, 1, NULL));
+    assert_ok(ccomm_memory_close(regions[0]));
+
+    fake_cuda()->stall = 1;
+    assert_ok(ccomm_host_put(rank.set, 0, regions[1], regions[1], &page, 1, NULL));
+    assert_fails(ccomm_memory_close(regions[1]), CCOMM_ERR_TIMEOUT, "has not finished");
+    fake_cuda()->stall = 0;
+    assert_ok(ccomm_context_destroy(rank.context));
+    assert_int_equal(fake_cuda()->live_objects, 0);
+}
+
 static void each_driver_failure_of_a_first_call_ends_in_a_status(void **state)
 {
     (void)state;
@@ -114,6 +134,7 @@ int main(void)
         cmocka_unit_test(kernels_that_do_not_suit_the_gpu_fail_only_these_calls),
         cmocka_unit_test(each_gpu_has_its_kernels_before_the_first_call),
         cmocka_unit_test(a_gpu_that_runs_nothing_meets_the_deadline_and_the_close),
+        cmocka_unit_test(closing_a_region_reports_abandoned_work_but_not_a_streams),
         cmocka_unit_test(each_driver_failure_of_a_first_call_ends_in_a_status),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -162,6 +162,15 @@ void cc_host_op_outlive(const cc_host_op_t *operation)
         atomic_store(&operation->local->has_stray_kernels, true);
 }
 
+void cc_host_op_abandon(const cc_host_op_t *operation)
+{
+    cc_host_op_outlive(operation);
+    if (operation->remote)
+        atomic_store(&operation->remote->has_abandoned_work, true);
+    if (operation->local)
+        atomic_store(&operation->local->has_abandoned_work, true);
+}
+
 bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation)
 {
     if (!operation->local || !operation->remote->region.address)

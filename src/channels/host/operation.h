@@ -37,6 +37,9 @@ bool cc_host_op_is_in_the_way(const cc_host_op_t *operation);
 /* Makes closing its set and regions leave them mapped, for kernels that may run later. */
 void cc_host_op_outlive(const cc_host_op_t *operation);
 
+/* The same for kernels that the user cannot wait for, so that closing a region reports them. */
+void cc_host_op_abandon(const cc_host_op_t *operation);
+
 /* Whether it is a put or get that loads and stores do. */
 bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation);
 

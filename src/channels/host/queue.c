@@ -85,7 +85,7 @@ static void abandon(cc_queue_t *queue, cc_runway_t *runway, ccomm_status_t statu
     fail_all(queue, status);
     if (queue->flight.entry) {
         if (on_gpu)
-            cc_host_op_outlive(&queue->flight.entry->operation);
+            cc_host_op_abandon(&queue->flight.entry->operation);
         end_flight(queue, runway);
     }
     if (cc_handle_is_closing(front->call.set))
@@ -118,7 +118,7 @@ static ccomm_status_t send_copies(cc_queue_t *queue, cc_runway_t *runway, cc_ent
     ccomm_status_t status = cc_launch_copies(runway->launcher, &runway->job,
                                              entry->pages + entry->done, count, stream_of(runway));
     if (status != CCOMM_OK) {
-        cc_host_op_outlive(&entry->operation);
+        cc_host_op_abandon(&entry->operation);
         return status;
     }
     runway->job.verb = CC_VERB_FLUSH;
