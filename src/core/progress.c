@@ -11,6 +11,7 @@
 
 #define SHORTEST_NAP (50 * CC_MICROSECOND)
 #define LONGEST_NAP (500 * CC_MICROSECOND)
+#define PAUSE_CHECK_INTERVAL (10 * CC_MILLISECOND)
 
 /* Past this much quiet, other threads are offered the core between sweeps. */
 #define GPU_YIELD_AFTER (200 * CC_MICROSECOND)
@@ -35,7 +36,7 @@ void cc_progress_init(cc_progress_t *progress, cc_device_t *device, const cc_set
         .wake_fd = -1,
     };
     pthread_mutex_init(&progress->lock, NULL);
-    pthread_cond_init(&progress->resumed, NULL);
+    cc_cond_init(&progress->resumed);
     cc_list_init(&progress->tasks);
 }
 
@@ -126,8 +127,10 @@ static void *run(void *argument)
             else if (quiet > yield_after)
                 sched_yield();
         }
+        /* A pauser that gives up holds no lock, so it cannot wake this wait. */
         while (atomic_load_explicit(&progress->pausers, memory_order_relaxed) > 0)
-            pthread_cond_wait(&progress->resumed, &progress->lock);
+            cc_cond_wait_until(&progress->resumed, &progress->lock,
+                               cc_deadline_after(PAUSE_CHECK_INTERVAL));
     }
     pthread_mutex_unlock(&progress->lock);
     return NULL;
@@ -159,13 +162,38 @@ void cc_progress_rouse(cc_progress_t *progress)
     wake(progress);
 }
 
+static void enter_device(cc_progress_t *progress)
+{
+    /* If this fails, so will each call that needs the device, and that is where it is reported. */
+    progress->entered_device =
+        cc_device_enter(progress->params.device, &progress->saved_device) == CCOMM_OK;
+}
+
 void cc_progress_pause(cc_progress_t *progress)
 {
     atomic_fetch_add(&progress->pausers, 1);
     pthread_mutex_lock(&progress->lock);
-    /* If this fails, so will each call that needs the device, and that is where it is reported. */
-    progress->entered_device =
-        cc_device_enter(progress->params.device, &progress->saved_device) == CCOMM_OK;
+    enter_device(progress);
+}
+
+/* Gives up at the deadline, because the driver can hold the thread for as long as a kernel runs. */
+static bool pause_by(cc_progress_t *progress, uint64_t deadline)
+{
+    uint64_t since = cc_now();
+    atomic_fetch_add(&progress->pausers, 1);
+    while (pthread_mutex_trylock(&progress->lock) != 0) {
+        uint64_t now = cc_now();
+        if (now >= deadline) {
+            atomic_fetch_sub(&progress->pausers, 1);
+            return false;
+        }
+        if (now - since < SHORTEST_NAP)
+            sched_yield();
+        else
+            cc_sleep(SHORTEST_NAP);
+    }
+    enter_device(progress);
+    return true;
 }
 
 void cc_progress_resume(cc_progress_t *progress)
@@ -220,16 +248,20 @@ void cc_progress_finish(cc_progress_t *progress)
     pthread_mutex_destroy(&progress->lock);
 }
 
-/* Lets the thread work for a while. Called and returns paused; false once the deadline is past. */
-static bool let_it_work(cc_progress_t *progress, uint64_t since, uint64_t deadline)
+static void resume_for_a_while(cc_progress_t *progress, uint64_t since)
 {
-    uint64_t now = cc_now();
-    if (now >= deadline)
-        return false;
     cc_progress_rouse(progress);
     cc_progress_resume(progress);
-    uint64_t length = SHORTEST_NAP + (now - since) / 4;
+    uint64_t length = SHORTEST_NAP + (cc_now() - since) / 4;
     cc_sleep(length < CC_MILLISECOND ? length : CC_MILLISECOND);
+}
+
+/* Called and returns paused; false once the deadline is past. */
+static bool let_it_work(cc_progress_t *progress, uint64_t since, uint64_t deadline)
+{
+    if (cc_now() >= deadline)
+        return false;
+    resume_for_a_while(progress, since);
     cc_progress_pause(progress);
     return true;
 }
@@ -248,13 +280,15 @@ static bool all_drained(cc_progress_t *progress, const void *task_or_group)
 bool cc_progress_drain(cc_progress_t *progress, const void *task_or_group, uint64_t deadline)
 {
     uint64_t since = cc_now();
-    bool drained;
-    cc_progress_pause(progress);
-    do
-        drained = all_drained(progress, task_or_group);
-    while (!drained && let_it_work(progress, since, deadline));
-    cc_progress_resume(progress);
-    return drained;
+    while (pause_by(progress, deadline)) {
+        bool drained = all_drained(progress, task_or_group);
+        if (drained || cc_now() >= deadline) {
+            cc_progress_resume(progress);
+            return drained;
+        }
+        resume_for_a_while(progress, since);
+    }
+    return false;
 }
 
 static bool all_settled(cc_progress_t *progress, uint32_t key, uint64_t ticket)

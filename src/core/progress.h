@@ -66,7 +66,10 @@ void cc_progress_trim(cc_progress_t *progress);
 /* While paused. Ends the thread's sleep, and keeps it awake as work would. */
 void cc_progress_rouse(cc_progress_t *progress);
 
-/* Waits for one task, or for a group of them, to drain. Returns false at the deadline. */
+/*
+ * Waits for one task, or for a group of them, to drain. Returns false at the deadline, even if the
+ * thread is stuck in the driver.
+ */
 bool cc_progress_drain(cc_progress_t *progress, const void *task_or_group, uint64_t deadline);
 
 /*

@@ -167,13 +167,18 @@ const rank_test_t diagnosis_tests[] = {
     {0},
 };
 
-/* Starts a kernel whose put sends the proxy into a driver call that does not return. */
-static loop_t get_the_proxy_stuck(rank_t *rank, uint64_t timeout_ns)
+static wire_t open_lone_wire(rank_t *rank)
 {
     ccomm_context_config_t config = {sizeof config, .device_kind = CCOMM_DEVICE_CUDA};
     check_ok(ccomm_context_create(&config, &rank->context));
     ranks_connect(rank);
-    wire_t wire = wire_open(rank, 0);
+    return wire_open(rank, 0);
+}
+
+/* Starts a kernel whose put sends the proxy into a driver call that does not return. */
+static loop_t get_the_proxy_stuck(rank_t *rank, uint64_t timeout_ns)
+{
+    wire_t wire = open_lone_wire(rank);
     loop_t loop = loop_prepare(rank, &wire, WIRE_BYTES);
     check_ok(ccomm_comm_set_timeout(rank->comm, timeout_ns));
     fake_cuda()->block_copies = 1;
@@ -191,6 +196,31 @@ static void abort_ends_a_kernel_while_the_proxy_is_stuck_in_the_driver(rank_t *r
     check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_ABORTED, "aborted");
     check_equal(fake_cuda()->blocked_copies, 1);
     fake_cuda()->block_copies = 0;
+}
+
+/* As a real driver can, this holds the proxy's copy until the kernel that flushes it has ended. */
+static void *flush_ahead_of_the_copy(void *argument)
+{
+    const wire_t *wire = argument;
+    ccomm_team_t thread = ccomm_team_thread();
+    ccomm_channel_t channel = first_channel(wire->set);
+    check_ok(ccomm_put(thread, channel, ccomm_ref_at(region_ref(wire->theirs), WIRE_BYTES),
+                       region_ref(wire->mine), WIRE_BYTES));
+    check_equal(ccomm_flush(thread, channel), CCOMM_ERR_ABORTED);
+    fake_cuda()->block_copies = 0;
+    return NULL;
+}
+
+static void destroy_ends_the_flush_that_the_proxy_is_stuck_behind(rank_t *rank)
+{
+    wire_t wire = open_lone_wire(rank);
+    check_ok(ccomm_comm_set_timeout(rank->comm, CCOMM_NEVER));
+    fake_cuda()->block_copies = 1;
+    pthread_t kernel = thread_start(flush_ahead_of_the_copy, &wire);
+    await(fake_cuda()->blocked_copies == 1);
+    check_ok(ccomm_comm_destroy(rank->comm));
+    rank->comm = NULL;
+    pthread_join(kernel, NULL);
 }
 
 static void check_timeout_names_the_remedy(rank_t *rank, bool still_stuck)
@@ -218,6 +248,7 @@ static void timeout_names_the_remedy_after_the_call_has_returned(rank_t *rank)
 
 const rank_test_t stuck_driver_tests[] = {
     {RANK_TEST(abort_ends_a_kernel_while_the_proxy_is_stuck_in_the_driver), LONE_PORT},
+    {RANK_TEST(destroy_ends_the_flush_that_the_proxy_is_stuck_behind), LONE_PORT},
     {RANK_TEST(timeout_behind_a_stuck_driver_call_names_the_remedy), LONE_PORT},
     {RANK_TEST(timeout_names_the_remedy_after_the_call_has_returned), LONE_PORT},
     {0},
