@@ -100,8 +100,8 @@ static void linger(cc_set_t *set)
         cc_watch_stop(&set->watch, true);
     /* A copy that is still queued could be such a signal, so the peer must then keep its inboxes.
      */
-    if (!set->has_stray_copies)
-        cc_watch_announce_close(&set->watch, set->peer_number, has_stray_kernels);
+    bool may_write = has_stray_kernels || set->has_stray_copies;
+    cc_watch_announce_close(&set->watch, set->peer_number, may_write);
     set->handle = NULL;
     cc_watch_mark_closed(&set->watch);
     cc_list_append(&set->comm->lingering, &set->member.node);
