@@ -66,6 +66,18 @@ static void a_timeout_fails_what_follows_on_that_channel(rank_t *rank)
     check_nothing_arrived(&end);
 }
 
+static void a_stalled_wait_shows_how_long_it_has_lasted(rank_t *rank)
+{
+    end_t end = open_without_deadline(rank);
+    if (rank->index == 0) {
+        stall(&end);
+        ccomm_channel_info_t info = CCOMM_CHANNEL_INFO_INIT;
+        await(ccomm_channel_set_info(end.set, 0, &info) == CCOMM_OK &&
+              info.waited_ns > MILLISECONDS(20));
+    }
+    check_nothing_arrived(&end);
+}
+
 /* A batch that is never ended leaves a gap in the ring, which the proxy does not pass. */
 static void check_stalled_port(rank_t *rank, int ring_depth, const char *awaited)
 {
@@ -226,6 +238,7 @@ static void closing_the_set_ends_the_streams_waits_at_both_ends(rank_t *rank)
 
 const rank_test_t ending_tests[] = {
     {RANK_TEST(a_timeout_fails_what_follows_on_that_channel), .kinds = BOTH_KINDS},
+    {RANK_TEST(a_stalled_wait_shows_how_long_it_has_lasted), .kinds = BOTH_KINDS},
     {RANK_TEST(a_full_ring_stalls_one_channel_until_the_deadline), .kinds = CCOMM_CHANNEL_PORT,
      .flags = RANKS_ONLY_CPU},
     {RANK_TEST(an_unfinished_put_stalls_one_channel_until_the_deadline),

@@ -50,7 +50,8 @@ typedef struct cc_job {
     cc_report_t *report;
     uint64_t serial;
     uint64_t patience_ns;
-    uint64_t give_up; /* A status with which to fail, in place of running out of patience. */
+    uint64_t waited_ns; /* How long its operation has been stalled. */
+    uint64_t give_up;   /* A status with which to fail, in place of running out of patience. */
 
     ccomm_page_t pages[CC_JOB_PAGES];
 } cc_job_t;

@@ -142,10 +142,12 @@ static ccomm_status_t send_next(cc_queue_t *queue, cc_runway_t *runway, uint64_t
         job->count -= (uint32_t)entry->done;
     entry->awaits_port = is_last && !waits && job->channel.kind == CCOMM_CHANNEL_PORT;
     job->then_flush = entry->awaits_port;
-    if (queue->stalled_since)
+    if (queue->stalled_since) {
         job->give_up = verdict(queue, waits, queue->stalled_since, now);
-    else if (runway->launcher->on_gpu)
+        job->waited_ns = now - queue->stalled_since;
+    } else if (runway->launcher->on_gpu) {
         job->patience_ns = PATIENCE;
+    }
     return take_off(queue, runway, entry, 0);
 }
 

@@ -124,6 +124,7 @@ CCOMM_INLINE ccomm_status_t cc_job_wait(const cc_job_t *job)
     uint64_t seen = ccomm_impl_load_relaxed(channel.inbox);
     ccomm_impl_store_relaxed(&channel.state->monitor->awaited, expected);
     ccomm_impl_store_relaxed(&channel.state->monitor->seen, seen);
+    ccomm_impl_store_relaxed(&channel.state->monitor->waited_ns, job->waited_ns);
     return cc_job_stall(job, CCOMM_IMPL_AWAIT_SIGNAL, expected, seen);
 }
 
