@@ -156,9 +156,10 @@ CCOMM_API ccomm_status_t ccomm_comm_error(ccomm_comm_t *comm, ccomm_error_t *err
 CCOMM_API ccomm_status_t ccomm_comm_abort(ccomm_comm_t *comm);
 
 /**
- * Ends the communicator's waits, and closes its batches, channels, packet buffers, barriers and
- * imports. It waits for neither peers nor kernels, and only flushed port operations are sure to
- * arrive. GPU kernels may still be queued, but no CPU code may be using its handles.
+ * Ends the communicator's waits, and closes its batches, channels, packet buffers, pipes, meshes,
+ * barriers and imports. It gives posted requests and host messages a short, bounded time to leave,
+ * but only flushed port operations are sure to arrive. GPU kernels may still be queued, and it does
+ * not wait for them. No CPU code may be in a call of <ccomm/device.h> on its channels.
  */
 CCOMM_API ccomm_status_t ccomm_comm_destroy(ccomm_comm_t *comm);
 
