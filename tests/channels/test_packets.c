@@ -107,6 +107,26 @@ static void sender_is_two_rounds_ahead_without_a_receiver(rank_t *rank)
     script_run(&pair, &one_block, script);
 }
 
+static void relay_sees_a_failed_read_before_it_writes(rank_t *rank)
+{
+    pair_t pair = open_packets(rank);
+    ccomm_team_t thread = ccomm_team_thread();
+    uint64_t word;
+    check_ok(ccomm_comm_set_timeout(rank->comm, MILLISECONDS(20)));
+    if (rank->index == 0) {
+        ccomm_packet_round_t in = ccomm_packets_begin_receive(thread, pair.packets, sizeof word);
+        ccomm_packet_round_t out = ccomm_packets_begin_send(thread, pair.packets, sizeof word);
+        ccomm_packet_read(&in, 0);
+        check_equal(in.status, CCOMM_ERR_TIMEOUT);
+        check_equal(ccomm_packets_end_receive(thread, &in), CCOMM_ERR_TIMEOUT);
+        ccomm_packets_end_send(thread, &out);
+    }
+    ranks_meet(rank);
+    if (rank->index == 1)
+        check_equal(ccomm_packets_receive(thread, pair.packets, &word, sizeof word),
+                    CCOMM_ERR_TIMEOUT);
+}
+
 const rank_test_t packet_tests[] = {
     {RANK_TEST(odd_rounds_arrive_for_every_team), .kinds = BOTH_KINDS},
     {RANK_TEST(words_and_whole_rounds_are_interchangeable), .kinds = BOTH_KINDS},
@@ -114,5 +134,7 @@ const rank_test_t packet_tests[] = {
     {RANK_TEST(unequal_teams_exchange_varying_sizes), .kinds = BOTH_KINDS},
     {RANK_TEST(one_way_stream_waits_for_a_slow_receiver), .kinds = BOTH_KINDS},
     {RANK_TEST(sender_is_two_rounds_ahead_without_a_receiver), .kinds = BOTH_KINDS},
+    {RANK_TEST(relay_sees_a_failed_read_before_it_writes), .kinds = BOTH_KINDS,
+     .flags = RANKS_ONLY_CPU},
     {0},
 };

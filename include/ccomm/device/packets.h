@@ -11,7 +11,7 @@
 
 #include <ccomm/device/team.h>
 
-/** A member's view of its slice in one round. Its fields are the library's. */
+/** A member's view of its slice in one round. It may read `status`; the rest is the library's. */
 typedef struct ccomm_packet_round {
     ccomm_packets_t packets;
     uint64_t *words;
@@ -49,6 +49,9 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_receive(ccomm_team_t team, ccomm_packe
  * counts 8-byte words from the start of the team's ccomm_slice_range(). Between them, the members
  * must write every word of that range, the last one even if it is partial. They may read any word,
  * any number of times.
+ *
+ * A word is valid at the peer as soon as it is written. So a member that passes on what it has
+ * received must first see that round's `status` is CCOMM_OK, and otherwise write nothing.
  */
 CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_send(ccomm_team_t team,
                                                            ccomm_packets_t packets, uint64_t bytes);
