@@ -47,7 +47,7 @@ static const setting_t table[] = {
     {"CCOMM_SOCKET_INTERFACE", "", FIELD(socket_interface), TEXT},
     {"CCOMM_TIMEOUT", "1min", FIELD(timeout), TIMEOUT},
     {"CCOMM_TOKEN", "", FIELD(token), TEXT},
-    {"CCOMM_VERBS_ACK_TIMEOUT", "14", FIELD(verbs_ack_timeout), INTEGER, 1, 31},
+    {"CCOMM_VERBS_ACK_TIMEOUT", "18", FIELD(verbs_ack_timeout), INTEGER, 1, 31},
     {"CCOMM_VERBS_ADAPTIVE_ROUTING", "-1", FIELD(verbs_adaptive_routing), INTEGER, -1, 1},
     {"CCOMM_VERBS_DEVICE", "", FIELD(verbs_device), TEXT},
     {"CCOMM_VERBS_GID_INDEX", "-1", FIELD(verbs_gid_index), INTEGER, -1, 255},
