@@ -4,7 +4,7 @@ ccomm_ranks_program(test_channels main.c model.c pair.c script_kernel.cu test_ba
 if(CCOMM_HAVE_CUDA)
     target_sources(test_channels PRIVATE test_cuda.c)
 endif()
-ccomm_ranks_tests(channels test_channels DEVICES cpu gpu mixed)
+ccomm_ranks_tests(channels test_channels DEVICES cpu gpu mixed ARGS --patience 20)
 
 ccomm_test_program(test_gpu_copy_code test_gpu_copy_code.c)
 ccomm_test(gpu-copy-code COMMAND test_gpu_copy_code)

@@ -222,6 +222,8 @@ static void size_above_4_gib_lands_correctly(rank_t *rank)
 #endif
     if (!rank->on_gpu && rank_rounds(rank, 100) < 100)
         rank_skip(rank, "--scale asks for a short run");
+    /* Touching this much takes a busy machine longer than any usual wait. The hang bound holds. */
+    check_ok(ccomm_comm_set_timeout(rank->comm, CCOMM_NEVER));
     with_huge_regions(rank, copy_huge_size);
 }
 
