@@ -14,27 +14,6 @@ BENCH_STEP(receive_packets, ccomm_packets_receive(ccomm_team_block(), job->packe
 BENCH_PING_PONG(packet_library, send_packets, receive_packets)
 BENCH_CHECKED_PING_PONG(packet_checker, send_packets, receive_packets)
 
-/* Begins the reply while the message is still on its way, and ends both once the reply has left. */
-CCOMM_INLINE bool receive_and_reply(const bench_job_t *job, uint32_t message)
-{
-    ccomm_team_t block = ccomm_team_block();
-    if (message == job->last)
-        return receive_packets(job, message);
-    ccomm_packet_round_t in = ccomm_packets_begin_receive(block, job->packets, job->layout.bytes);
-    ccomm_packet_round_t out = ccomm_packets_begin_send(block, job->packets, job->layout.bytes);
-    ccomm_packets_unpack(block, &in, job->local.address);
-    ccomm_packets_pack(block, &out, job->local.address);
-    return ccomm_packets_end_receive(block, &in) == CCOMM_OK &&
-           ccomm_packets_end_send(block, &out) == CCOMM_OK;
-}
-
-CCOMM_INLINE bool send_unless_replied(const bench_job_t *job, uint32_t message)
-{
-    return message != job->before + 1 || send_packets(job, message);
-}
-
-BENCH_PING_PONG(packet_in_steps, send_unless_replied, receive_and_reply)
-
 CCOMM_INLINE uint32_t count_vectors(const bench_job_t *job)
 {
     return (uint32_t)(job->layout.bytes / sizeof(bench_vector_t));
@@ -182,15 +161,14 @@ static void add_floor(const bench_rank_t *rank, bench_case_t *spec, uint32_t dep
             spec->floor.each[i].kernel = whole;
 }
 
-static void measure(bench_rank_t *rank, uint64_t bytes, const char *variant,
-                    const bench_kernel_t *library)
+static void measure(bench_rank_t *rank, uint64_t bytes)
 {
-    bench_case_t spec = {.variant = variant,
+    bench_case_t spec = {.variant = "whole calls",
                          .layout = bench_adjacent(bytes, 1),
                          .channel_kind = CCOMM_CHANNEL_MEMORY,
                          .uses_packets = true,
                          .checker = &packet_checker};
-    bench_add_block_sizes(rank, &spec.library, library, bytes, BENCH_WORD_BYTES, 4);
+    bench_add_block_sizes(rank, &spec.library, &packet_library, bytes, BENCH_WORD_BYTES, 4);
     add_floor(rank, &spec, 1, &packet_floor_depth_1, &packet_floor_ragged_1);
     add_floor(rank, &spec, 2, &packet_floor_depth_2, &packet_floor_ragged_2);
     add_floor(rank, &spec, 4, &packet_floor_depth_4, &packet_floor_ragged_4);
@@ -204,7 +182,6 @@ BENCH_DEFINE(bench_packet)
                                           : "a size is over CCOMM_MAX_PACKET_BYTES");
         return;
     }
-    measure(rank, bytes, "whole calls", &packet_library);
-    measure(rank, bytes, "in steps", &packet_in_steps);
+    measure(rank, bytes);
 }
 #endif

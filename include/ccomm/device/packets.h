@@ -67,12 +67,4 @@ CCOMM_INLINE uint64_t ccomm_packet_read(ccomm_packet_round_t *round, uint32_t in
 CCOMM_INLINE ccomm_status_t ccomm_packets_end_receive(ccomm_team_t team,
                                                       ccomm_packet_round_t *round);
 
-/*
- * Between begin and end, these write or read all of the round. Member `team.rank` moves the words
- * whose index is that modulo `team.size`, so it can pack what it has unpacked without a barrier.
- */
-CCOMM_INLINE void ccomm_packets_pack(ccomm_team_t team, ccomm_packet_round_t *round,
-                                     const void *data);
-CCOMM_INLINE void ccomm_packets_unpack(ccomm_team_t team, ccomm_packet_round_t *round, void *data);
-
 #endif

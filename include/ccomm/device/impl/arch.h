@@ -5,12 +5,15 @@
  *   load_pair, store_pair       two aligned words, each atomic and relaxed
  *   load_own, store_own         a word that only this team changes, from the nearest cache
  *   load_shared, store_shared   a word that this rank's teams share
+ *   load_pair_if, store_pair_if   by predicate and not by branch, like every name with _if
  *   fence, publish_pair         together, a release of two words; one fence serves many pairs
- *   load_own_pair_if            a signal's loads, by predicate and not by branch
- *   publish_count_if            its stores, likewise
+ *   load_own_if                 a signal's loads
+ *   publish_count_if            its stores
  *   late_zero                   a 0 that keeps what uses it after an earlier fence
+ *   KEEP_POINTER, KEEP_NUMBER   hold a 64-bit or a 32-bit variable in registers from here on
  *   take, arrive, claim         read-modify-writes among this rank's teams
  *   clock, idle                 nanoseconds, and what a long wait does between polls
+ *   nap                         a pause of some microseconds at most
  *   thread_index, thread_count, barrier, barrier_any
  *   warp_ballot, warp_any       votes among the lanes of a whole warp
  *   async_*                     copies that the hardware makes between shared and global memory

@@ -55,6 +55,28 @@ CCOMM_INLINE void ccomm_impl_store_pair(uint64_t *words, uint64_t first, uint64_
                  : "memory");
 }
 
+CCOMM_INLINE void ccomm_impl_load_pair_if(bool condition, const uint64_t *words,
+                                          ccomm_impl_pair_t *pair)
+{
+    asm volatile("{ .reg .pred wanted;\n"
+                 "setp.ne.u32 wanted, %3, 0;\n"
+                 "@wanted ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2]; }"
+                 : "+l"(pair->first), "+l"(pair->second)
+                 : "l"(words), "r"((uint32_t)condition)
+                 : "memory");
+}
+
+CCOMM_INLINE void ccomm_impl_store_pair_if(bool condition, uint64_t *words, uint64_t first,
+                                           uint64_t second)
+{
+    asm volatile("{ .reg .pred wanted;\n"
+                 "setp.ne.u32 wanted, %3, 0;\n"
+                 "@wanted st.relaxed.sys.global.v2.u64 [%0], {%1, %2}; }"
+                 :
+                 : "l"(words), "l"(first), "l"(second), "r"((uint32_t)condition)
+                 : "memory");
+}
+
 CCOMM_INLINE void ccomm_impl_fence(void)
 {
     asm volatile("fence.acq_rel.sys;" : : : "memory");
@@ -65,15 +87,16 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
     ccomm_impl_store_pair(words, first, second);
 }
 
-CCOMM_INLINE void ccomm_impl_load_own_pair_if(bool condition, const uint64_t *words,
-                                              ccomm_impl_pair_t *pair)
+CCOMM_INLINE uint64_t ccomm_impl_load_own_if(bool condition, const uint64_t *word,
+                                             uint64_t otherwise)
 {
     asm volatile("{ .reg .pred wanted;\n"
-                 "setp.ne.u32 wanted, %3, 0;\n"
-                 "@wanted ld.relaxed.cta.global.v2.u64 {%0, %1}, [%2]; }"
-                 : "+l"(pair->first), "+l"(pair->second)
-                 : "l"(words), "r"((uint32_t)condition)
+                 "setp.ne.u32 wanted, %2, 0;\n"
+                 "@wanted ld.relaxed.cta.global.u64 %0, [%1]; }"
+                 : "+l"(otherwise)
+                 : "l"(word), "r"((uint32_t)condition)
                  : "memory");
+    return otherwise;
 }
 
 CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, uint64_t *own,
@@ -143,11 +166,20 @@ CCOMM_INLINE void ccomm_impl_idle(uint64_t waited_ns)
     (void)waited_ns;
 }
 
+CCOMM_INLINE void ccomm_impl_nap(uint32_t nanoseconds)
+{
+    asm volatile("nanosleep.u32 %0;" : : "r"(nanoseconds));
+}
+
 /* Keeps the compiler from moving the caller's typed accesses across a copy by vectors. */
 CCOMM_INLINE void ccomm_impl_forget_types(void)
 {
     asm volatile("" : : : "memory");
 }
+
+/* Has the compiler find a value here and once, where it would find it again at each later use. */
+#define CCOMM_IMPL_KEEP_POINTER(pointer) asm volatile("" : "+l"(pointer))
+#define CCOMM_IMPL_KEEP_NUMBER(number) asm volatile("" : "+r"(number))
 
 CCOMM_INLINE void ccomm_impl_copy_alone(void *to, const void *from, uint64_t bytes)
 {

@@ -46,6 +46,20 @@ CCOMM_INLINE void ccomm_impl_store_pair(uint64_t *words, uint64_t first, uint64_
     ccomm_impl_store_relaxed(words + 1, second);
 }
 
+CCOMM_INLINE void ccomm_impl_load_pair_if(bool condition, const uint64_t *words,
+                                          ccomm_impl_pair_t *pair)
+{
+    if (condition)
+        *pair = ccomm_impl_load_pair(words);
+}
+
+CCOMM_INLINE void ccomm_impl_store_pair_if(bool condition, uint64_t *words, uint64_t first,
+                                           uint64_t second)
+{
+    if (condition)
+        ccomm_impl_store_pair(words, first, second);
+}
+
 /* Here the stores that publish release by themselves. */
 CCOMM_INLINE void ccomm_impl_fence(void)
 {
@@ -57,11 +71,10 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
     ccomm_impl_store_release(words + 1, second);
 }
 
-CCOMM_INLINE void ccomm_impl_load_own_pair_if(bool condition, const uint64_t *words,
-                                              ccomm_impl_pair_t *pair)
+CCOMM_INLINE uint64_t ccomm_impl_load_own_if(bool condition, const uint64_t *word,
+                                             uint64_t otherwise)
 {
-    if (condition)
-        *pair = ccomm_impl_load_pair(words);
+    return condition ? ccomm_impl_load_own(word) : otherwise;
 }
 
 CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, uint64_t *own,
@@ -108,10 +121,19 @@ CCOMM_INLINE void ccomm_impl_idle(uint64_t waited_ns)
     ccomm_impl_cpu_idle(waited_ns);
 }
 
+/* Too short for a CPU to sleep. Its waits yield in ccomm_impl_idle(). */
+CCOMM_INLINE void ccomm_impl_nap(uint32_t nanoseconds)
+{
+    (void)nanoseconds;
+}
+
 CCOMM_INLINE void ccomm_impl_forget_types(void)
 {
     __asm__ volatile("" : : : "memory");
 }
+
+#define CCOMM_IMPL_KEEP_POINTER(pointer) (void)(pointer)
+#define CCOMM_IMPL_KEEP_NUMBER(number) (void)(number)
 
 CCOMM_INLINE void ccomm_impl_copy_alone(void *to, const void *from, uint64_t bytes)
 {

@@ -7,6 +7,7 @@
 /* Loads that a thread keeps in flight: what it takes for 256 threads to fill an SM's path. */
 #define CCOMM_IMPL_COPY_DEPTH 8u
 #define CCOMM_IMPL_SKEWED_DEPTH 4u
+#define CCOMM_IMPL_FIRST_DEPTH 4u
 #define CCOMM_IMPL_VECTOR_BYTES 16u
 
 typedef struct __attribute__((aligned(16))) ccomm_impl_vector {
@@ -15,16 +16,16 @@ typedef struct __attribute__((aligned(16))) ccomm_impl_vector {
 
 /* Copies vectors 0, stride, 2 * stride and so on: `depth` at most, and those below `count`. */
 CCOMM_INLINE void ccomm_impl_copy_step(ccomm_impl_vector_t *to, const ccomm_impl_vector_t *from,
-                                       uint32_t stride, uint32_t count, uint32_t depth)
+                                       uint32_t stride, int32_t count, uint32_t depth)
 {
     ccomm_impl_vector_t held[CCOMM_IMPL_COPY_DEPTH] = {{{0}}};
     CCOMM_IMPL_UNROLL
     for (uint32_t i = 0; i < depth; i++)
-        if (i * stride < count)
+        if ((int32_t)(i * stride) < count)
             held[i] = from[(uint64_t)i * stride];
     CCOMM_IMPL_UNROLL
     for (uint32_t i = 0; i < depth; i++)
-        if (i * stride < count)
+        if ((int32_t)(i * stride) < count)
             to[(uint64_t)i * stride] = held[i];
 }
 
@@ -57,9 +58,9 @@ CCOMM_INLINE void ccomm_impl_copy_vectors(uint32_t member, uint32_t members,
     }
     /* Predicates cost issue slots, so the shallower step is faster where it is enough. */
     if (left > (int64_t)4 * members)
-        ccomm_impl_copy_step(to, from, members, (uint32_t)left, CCOMM_IMPL_COPY_DEPTH - 1);
+        ccomm_impl_copy_step(to, from, members, (int32_t)left, CCOMM_IMPL_COPY_DEPTH - 1);
     else if (left > 0)
-        ccomm_impl_copy_step(to, from, members, (uint32_t)left, 4);
+        ccomm_impl_copy_step(to, from, members, (int32_t)left, 4);
 }
 
 /* The 16 bytes that start `skew` bytes into `low`. */
@@ -138,8 +139,28 @@ CCOMM_INLINE void ccomm_impl_copy_interleaved(uint32_t member, uint32_t members,
                             bytes / CCOMM_IMPL_VECTOR_BYTES);
 }
 
-/* Copies the team's slice, and does not synchronise. */
-CCOMM_INLINE void ccomm_impl_copy(ccomm_team_t team, void *to, const void *from, uint64_t bytes)
+/*
+ * Copies the first step of an aligned range if that is `allowed`, and gives the bytes that the team
+ * moved. It has no branch, because a branch takes as long as a dozen other instructions.
+ */
+CCOMM_INLINE uint32_t ccomm_impl_copy_first(ccomm_team_t team, bool allowed, char *to,
+                                            const char *from, uint64_t bytes)
+{
+    uint32_t odd = (uint32_t)((uintptr_t)to | (uintptr_t)from | bytes) % CCOMM_IMPL_VECTOR_BYTES;
+    uint32_t most = team.size * CCOMM_IMPL_FIRST_DEPTH * CCOMM_IMPL_VECTOR_BYTES;
+    uint32_t moved = bytes < most ? (uint32_t)bytes : most;
+    moved = allowed & ccomm_impl_can_step(team) & (odd == 0) ? moved : 0;
+    uint32_t first = ccomm_impl_first_item(team, CCOMM_IMPL_FIRST_DEPTH);
+    ccomm_impl_copy_step(
+        (ccomm_impl_vector_t *)(void *)to + first,
+        (const ccomm_impl_vector_t *)(const void *)from + first, ccomm_impl_item_stride(team),
+        (int32_t)(moved / CCOMM_IMPL_VECTOR_BYTES - first), CCOMM_IMPL_FIRST_DEPTH);
+    return moved;
+}
+
+/* Copies the team's slice if that is `allowed`, and does not synchronise. */
+CCOMM_INLINE void ccomm_impl_copy_if(bool allowed, ccomm_team_t team, void *to, const void *from,
+                                     uint64_t bytes)
 {
     ccomm_range_t range = ccomm_slice_range(team, bytes);
     if (CCOMM_IMPL_ON_CPU) {
@@ -147,14 +168,23 @@ CCOMM_INLINE void ccomm_impl_copy(ccomm_team_t team, void *to, const void *from,
         ccomm_range_t part =
             ccomm_slice_range(ccomm_team_slice(team, team.rank, team.size), range.bytes);
         uint64_t at = range.offset + part.offset;
-        if (part.bytes != 0)
+        if (allowed && part.bytes != 0)
             ccomm_impl_copy_alone((char *)to + at, (const char *)from + at, part.bytes);
         return;
     }
+    char *target = (char *)to + range.offset;
+    const char *source = (const char *)from + range.offset;
     ccomm_impl_forget_types();
-    ccomm_impl_copy_interleaved(team.rank, team.size, (char *)to + range.offset,
-                                (const char *)from + range.offset, range.bytes);
+    uint32_t moved = ccomm_impl_copy_first(team, allowed, target, source, range.bytes);
+    if (allowed & (moved != range.bytes))
+        ccomm_impl_copy_interleaved(team.rank, team.size, target + moved, source + moved,
+                                    range.bytes - moved);
     ccomm_impl_forget_types();
+}
+
+CCOMM_INLINE void ccomm_impl_copy(ccomm_team_t team, void *to, const void *from, uint64_t bytes)
+{
+    ccomm_impl_copy_if(true, team, to, from, bytes);
 }
 
 #endif

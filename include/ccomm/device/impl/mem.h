@@ -6,35 +6,56 @@
 #include <ccomm/device/impl/ref.h>
 #include <ccomm/device/kinds.h>
 
+/* The checks are predicates of the first loads, and the diagnosis follows the copy. */
 CCOMM_INLINE ccomm_status_t ccomm_mem_put(ccomm_team_t team, ccomm_channel_t channel,
                                           ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
-    ccomm_status_t status =
-        ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
-    if (status == CCOMM_OK)
-        ccomm_impl_copy(team, remote.address, local.address, bytes);
-    return status;
+    bool allowed = ccomm_impl_may_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
+    ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes);
+    return ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_mem_get(ccomm_team_t team, ccomm_channel_t channel,
                                           ccomm_ref_t local, ccomm_ref_t remote, uint64_t bytes)
 {
-    ccomm_status_t status =
-        ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
-    if (status == CCOMM_OK)
-        ccomm_impl_copy(team, local.address, remote.address, bytes);
-    return status;
+    bool allowed = ccomm_impl_may_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
+    ccomm_impl_copy_if(allowed, team, local.address, remote.address, bytes);
+    return ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
+}
+
+/* Found by integers, because a handle of no kind has no state. */
+CCOMM_INLINE uint64_t *ccomm_impl_sent_word(ccomm_channel_t channel)
+{
+    return (uint64_t *)((uintptr_t)channel.state + sizeof(uint64_t));
+}
+
+/*
+ * The poison and the count of signals sent. A channel of another kind reads as poisoned. One load
+ * of both would have the assembler split them, and so wait for it, before a fence.
+ */
+CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_signal_state(ccomm_channel_t channel)
+{
+    bool is_memory = channel.kind == CCOMM_CHANNEL_MEMORY;
+    ccomm_impl_pair_t words;
+    words.first = ccomm_impl_load_own_if(is_memory, (uint64_t *)channel.state, CCOMM_ERR_INVALID);
+    words.second = ccomm_impl_load_own_if(is_memory, ccomm_impl_sent_word(channel), 0);
+    return words;
+}
+
+/* Found while a load is on its way. The assembler would fetch a plain parameter only after it. */
+CCOMM_INLINE uint64_t *ccomm_impl_early_outbox(ccomm_channel_t channel)
+{
+    uint64_t *outbox = channel.kind == CCOMM_CHANNEL_MEMORY ? channel.outbox : 0;
+    CCOMM_IMPL_KEEP_POINTER(outbox);
+    return outbox;
 }
 
 /* No branch comes before the store, and the loads overlap the fence. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_mem_signal_alone(ccomm_channel_t channel, bool release)
 {
     bool is_memory = channel.kind == CCOMM_CHANNEL_MEMORY;
-    /* Found by integers, because a handle of no kind has no state. */
-    uint64_t *poison_word = (uint64_t *)channel.state;
-    uint64_t *sent_word = (uint64_t *)((uintptr_t)poison_word + sizeof *poison_word);
-    ccomm_impl_pair_t words = {CCOMM_ERR_INVALID, 0};
-    ccomm_impl_load_own_pair_if(is_memory, poison_word, &words);
+    ccomm_impl_pair_t words = ccomm_impl_load_signal_state(channel);
+    uint64_t *outbox = ccomm_impl_early_outbox(channel);
     uint32_t zero = 0;
     if (release) {
         ccomm_impl_fence();
@@ -42,7 +63,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_mem_signal_alone(ccomm_channel_t channel,
         zero = ccomm_impl_late_zero(is_memory ? channel.ring_depth : 0);
     }
     ccomm_status_t poison = (ccomm_status_t)((uint32_t)words.first | zero);
-    ccomm_impl_publish_count_if(poison == CCOMM_OK, channel.outbox, sent_word,
+    ccomm_impl_publish_count_if(poison == CCOMM_OK, outbox, ccomm_impl_sent_word(channel),
                                 words.second + (zero | 1), release);
     ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY);
     return poison;
@@ -67,12 +88,25 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_signal_relaxed(ccomm_team_t team, ccomm_ch
     return ccomm_impl_mem_signal(team, channel, false);
 }
 
+/* Each member reads the poison beside its data, and votes on it at the one barrier. */
 CCOMM_INLINE ccomm_status_t ccomm_mem_put_signal(ccomm_team_t team, ccomm_channel_t channel,
                                                  ccomm_ref_t remote, ccomm_ref_t local,
                                                  uint64_t bytes)
 {
-    ccomm_status_t status = ccomm_mem_put(team, channel, remote, local, bytes);
-    return status == CCOMM_OK ? ccomm_mem_signal(team, channel) : status;
+    ccomm_impl_pair_t words = ccomm_impl_load_signal_state(channel);
+    bool allowed = ccomm_impl_may_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
+    ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes);
+    ccomm_status_t poison = (ccomm_status_t)words.first;
+    bool failed = ccomm_impl_any(team, !allowed | (poison != CCOMM_OK));
+    if ((team.rank == 0) & !failed) {
+        ccomm_impl_store_release(channel.outbox, words.second + 1);
+        ccomm_impl_store_own(ccomm_impl_sent_word(channel), words.second + 1);
+    }
+    if (CCOMM_IMPL_LIKELY(!failed))
+        return CCOMM_OK;
+    ccomm_status_t flaw =
+        ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
+    return ccomm_team_agree(team, flaw != CCOMM_OK ? flaw : poison);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_mem_put_value(ccomm_team_t team, ccomm_channel_t channel,

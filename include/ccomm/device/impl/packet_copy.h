@@ -4,44 +4,75 @@
 
 #include <ccomm/device/impl/packets.h>
 
-/* Packets that a thread keeps in flight. */
-#define CCOMM_IMPL_PACKET_DEPTH 8u
-#define CCOMM_IMPL_FIRST_PACKETS 2u
+/* Packets that a member keeps in flight: in a short round, a long receive and a long send. */
+#define CCOMM_IMPL_SHORT_PACKET_DEPTH 2u
+#define CCOMM_IMPL_PACKET_DEPTH 4u
+#define CCOMM_IMPL_LONG_PACKET_DEPTH 8u
 
-/*
- * A step moves packets first, first + stride and so on: `depth` at most, and those below `count`.
- * Loads past the end repeat the first instead, which is cheaper than leaving them out.
- */
-CCOMM_INLINE uint32_t ccomm_impl_step_index(uint32_t first, uint32_t offset, uint32_t count)
+/* What is left of a member's steps: the next starts at packet `first`, and all stop at `end`. */
+typedef struct ccomm_impl_packet_steps {
+    uint32_t first;
+    uint32_t end;
+} ccomm_impl_packet_steps_t;
+
+CCOMM_INLINE bool ccomm_impl_is_short_round(ccomm_team_t team, uint32_t whole)
 {
-    return offset == 0 || first + offset < count ? first + offset : first;
+    return whole <= CCOMM_IMPL_SHORT_PACKET_DEPTH * team.size;
 }
 
-/* Takes as many full steps as there are, and gives the index after them. */
-CCOMM_INLINE uint32_t ccomm_impl_pack_steps(ccomm_team_t team, const ccomm_packet_round_t *round,
-                                            const uint64_t *data, uint32_t next, uint32_t count,
-                                            uint32_t depth)
+/* In a short round, `end` is the member's own, so that a deeper step can take over after a stall.
+ */
+CCOMM_INLINE ccomm_impl_packet_steps_t ccomm_impl_packet_steps(ccomm_team_t team, uint32_t whole)
 {
-    CCOMM_IMPL_NO_UNROLL
-    for (; next + (depth - 1) * team.size < count; next += depth * team.size) {
-        uint64_t held[CCOMM_IMPL_PACKET_DEPTH];
-        CCOMM_IMPL_UNROLL
-        for (uint32_t i = 0; i < depth; i++)
-            held[i] = data[next + i * team.size];
-        CCOMM_IMPL_UNROLL
-        for (uint32_t i = 0; i < depth; i++)
-            ccomm_impl_store_packet(round, next + i * team.size, held[i]);
+    ccomm_impl_packet_steps_t steps = {ccomm_impl_first_item(team, CCOMM_IMPL_PACKET_DEPTH), whole};
+    if (ccomm_impl_is_short_round(team, whole)) {
+        steps.first = ccomm_impl_first_item(team, CCOMM_IMPL_SHORT_PACKET_DEPTH);
+        uint32_t end = steps.first + CCOMM_IMPL_SHORT_PACKET_DEPTH * ccomm_impl_item_stride(team);
+        steps.end = end < whole ? end : whole;
     }
-    return next;
+    return steps;
 }
 
-/* Gives the index after the step, or `first` if its packets did not all come after brief polling.
+/* Sends `depth` packets at most, from `first` to `end`, if `ready`. The loads do not wait for that.
  */
-CCOMM_INLINE uint32_t ccomm_impl_unpack_step(const ccomm_packet_round_t *round, uint64_t *data,
-                                             uint32_t first, uint32_t stride, uint32_t count,
-                                             uint32_t depth)
+CCOMM_INLINE void ccomm_impl_pack_step(const ccomm_packet_round_t *round, const void *data,
+                                       uint32_t first, uint32_t stride, uint32_t end,
+                                       uint32_t depth, bool ready)
 {
+    int32_t left = (int32_t)(end - first);
+    if (CCOMM_IMPL_ON_CPU && left <= 0)
+        return;
+    const uint64_t *source = (const uint64_t *)data + first;
+    CCOMM_IMPL_KEEP_POINTER(source);
+    uint64_t held[CCOMM_IMPL_LONG_PACKET_DEPTH];
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < depth; i++)
+        held[i] = (int32_t)(i * stride) < left ? source[(uint64_t)i * stride] : 0;
+    uint64_t *words = round->words + (uint64_t)first * 2;
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < depth; i++)
+        ccomm_impl_store_packet_if(ready & ((int32_t)(i * stride) < left),
+                                   words + (uint64_t)i * stride * 2, round->flag, held[i]);
+}
+
+/* Returns false if some packet did not come after brief polling. It then stores nothing. */
+CCOMM_INLINE bool ccomm_impl_unpack_step(ccomm_team_t team, const ccomm_packet_round_t *round,
+                                         void *data, ccomm_impl_packet_steps_t steps,
+                                         uint32_t depth)
+{
+    uint32_t stride = ccomm_impl_item_stride(team);
+    int32_t left = (int32_t)(steps.end - steps.first);
+    if (CCOMM_IMPL_ON_CPU && left <= 0)
+        return true;
+    const uint64_t *words = round->words + (uint64_t)steps.first * 2;
+    uint64_t *target = (uint64_t *)data + steps.first;
+    CCOMM_IMPL_KEEP_POINTER(target);
+    CCOMM_IMPL_KEEP_NUMBER(left);
     ccomm_impl_pair_t held[CCOMM_IMPL_PACKET_DEPTH];
+    CCOMM_IMPL_UNROLL
+    for (uint32_t i = 0; i < depth; i++)
+        held[i].first = held[i].second = (uint64_t)round->flag << 32;
+
     uint32_t polls = CCOMM_IMPL_POLLS_PER_CHECK / depth;
     uint32_t missing;
     CCOMM_IMPL_NO_UNROLL
@@ -49,22 +80,18 @@ CCOMM_INLINE uint32_t ccomm_impl_unpack_step(const ccomm_packet_round_t *round, 
         missing = 0;
         CCOMM_IMPL_UNROLL
         for (uint32_t i = 0; i < depth; i++)
-            held[i] =
-                ccomm_impl_load_packet(round, ccomm_impl_step_index(first, i * stride, count));
+            ccomm_impl_load_pair_if((int32_t)(i * stride) < left, words + (uint64_t)i * stride * 2,
+                                    &held[i]);
         CCOMM_IMPL_UNROLL
         for (uint32_t i = 0; i < depth; i++)
             missing |= ccomm_impl_packet_missing(held[i], round->flag);
     } while ((missing != 0) & (--polls != 0));
 
-    uint32_t next = first;
     CCOMM_IMPL_UNROLL
-    for (uint32_t i = 0; i < depth; i++) {
-        if ((missing == 0) & (i == 0 || first + i * stride < count)) {
-            data[first + i * stride] = ccomm_impl_packet_payload(held[i]);
-            next += stride;
-        }
-    }
-    return next;
+    for (uint32_t i = 0; i < depth; i++)
+        if ((missing == 0) & ((int32_t)(i * stride) < left))
+            target[(uint64_t)i * stride] = ccomm_impl_packet_payload(held[i]);
+    return missing == 0;
 }
 
 /* For packet `index` of data that is misaligned, or ends inside it. */
@@ -90,10 +117,12 @@ CCOMM_IMPL_COLD void ccomm_impl_scatter_bytes(unsigned char *data, uint32_t byte
             data[start + i] = (unsigned char)(value >> (8 * i));
 }
 
-/* How many packets can move as whole, aligned words. */
-CCOMM_INLINE uint32_t ccomm_impl_whole_packets(const ccomm_packet_round_t *round, const void *data)
+/* How many packets can move in steps, as whole and aligned words. The rest go byte by byte. */
+CCOMM_INLINE uint32_t ccomm_impl_whole_packets(ccomm_team_t team, const ccomm_packet_round_t *round,
+                                               const void *data)
 {
-    bool usable = (data != 0) & ((uintptr_t)data % CCOMM_IMPL_PACKET_PAYLOAD == 0);
+    bool usable = (data != 0) & ((uintptr_t)data % CCOMM_IMPL_PACKET_PAYLOAD == 0) &
+                  ccomm_impl_can_step(team);
     return usable ? round->bytes / CCOMM_IMPL_PACKET_PAYLOAD : 0;
 }
 
@@ -109,103 +138,100 @@ CCOMM_INLINE void ccomm_impl_check_data(ccomm_packet_round_t *round, const void 
                                         CCOMM_IMPL_NULL_POINTER, 0, 0);
 }
 
-/*
- * A member's first packets, which are all of a small round, leave before any branch. Gives the
- * index after those that did.
- */
-CCOMM_INLINE uint32_t ccomm_impl_pack_first(ccomm_team_t team, const ccomm_packet_round_t *round,
-                                            const void *data, bool ready)
+CCOMM_INLINE void ccomm_impl_pack_first(ccomm_team_t team, const ccomm_packet_round_t *round,
+                                        const void *data, uint32_t whole, bool ready)
 {
-    uint32_t whole = ccomm_impl_whole_packets(round, data);
-    uint64_t held[CCOMM_IMPL_FIRST_PACKETS];
-    ccomm_impl_forget_types();
-    CCOMM_IMPL_UNROLL
-    for (uint32_t i = 0; i < CCOMM_IMPL_FIRST_PACKETS; i++) {
-        uint32_t index = team.rank + i * team.size;
-        held[i] = index < whole ? ((const uint64_t *)data)[index] : 0;
-    }
-    uint32_t next = team.rank;
-    CCOMM_IMPL_UNROLL
-    for (uint32_t i = 0; i < CCOMM_IMPL_FIRST_PACKETS; i++) {
-        if (ready & (team.rank + i * team.size < whole)) {
-            ccomm_impl_store_packet(round, team.rank + i * team.size, held[i]);
-            next += team.size;
-        }
-    }
-    return next;
+    ccomm_impl_pack_step(round, data, ccomm_impl_first_item(team, CCOMM_IMPL_SHORT_PACKET_DEPTH),
+                         ccomm_impl_item_stride(team), whole, CCOMM_IMPL_SHORT_PACKET_DEPTH, ready);
 }
 
+/* These steps leave in the order of their indices, so that the receiver's can follow closely. */
 CCOMM_INLINE void ccomm_impl_pack_rest(ccomm_team_t team, ccomm_packet_round_t *round,
-                                       const void *data, uint32_t next)
+                                       const void *data, uint32_t whole)
 {
-    if (next < round->count && round->status == CCOMM_OK) {
-        const uint64_t *words = (const uint64_t *)data;
-        uint32_t whole = ccomm_impl_whole_packets(round, data);
-        next = ccomm_impl_pack_steps(team, round, words, next, whole, CCOMM_IMPL_PACKET_DEPTH);
-        next = ccomm_impl_pack_steps(team, round, words, next, whole, 2);
-        next = ccomm_impl_pack_steps(team, round, words, next, whole, 1);
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t next = CCOMM_IMPL_SHORT_PACKET_DEPTH * team.size + team.rank;
+         next < whole && round->status == CCOMM_OK;
+         next += CCOMM_IMPL_LONG_PACKET_DEPTH * team.size)
+        ccomm_impl_pack_step(round, data, next, team.size, whole, CCOMM_IMPL_LONG_PACKET_DEPTH,
+                             true);
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t next = whole + team.rank; next < round->count; next += team.size) {
         ccomm_impl_check_data(round, data);
-        CCOMM_IMPL_NO_UNROLL
-        for (; next < round->count && round->status == CCOMM_OK; next += team.size)
-            ccomm_impl_store_packet(
-                round, next,
-                ccomm_impl_gather_bytes((const unsigned char *)data, round->bytes, next));
+        if (round->status != CCOMM_OK)
+            return;
+        ccomm_impl_store_packet(
+            round, next, ccomm_impl_gather_bytes((const unsigned char *)data, round->bytes, next));
     }
-    ccomm_impl_forget_types();
 }
 
-CCOMM_INLINE void ccomm_packets_pack(ccomm_team_t team, ccomm_packet_round_t *round,
-                                     const void *data)
-{
-    data = ccomm_impl_slice_data(round, data);
-    ccomm_impl_pack_rest(team, round, data,
-                         ccomm_impl_pack_first(team, round, data, round->status == CCOMM_OK));
-}
-
-/* Begin, pack and end, but with the first loads of data beside those of the state. */
+/* The first step, which is all of a short round, leaves before any branch. */
 CCOMM_INLINE ccomm_status_t ccomm_packets_send(ccomm_team_t team, ccomm_packets_t packets,
                                                const void *data, uint64_t bytes)
 {
     ccomm_packet_round_t round = ccomm_impl_open_round(team, packets, bytes, true);
     data = ccomm_impl_slice_data(&round, data);
+    uint32_t whole = ccomm_impl_whole_packets(team, &round, data);
     bool ready = ccomm_impl_may_send(&round);
-    uint32_t next = ccomm_impl_pack_first(team, &round, data, ready);
-    if (CCOMM_IMPL_UNLIKELY(!ready))
-        ccomm_impl_await_credit(team, packets, bytes, &round);
-    ccomm_impl_pack_rest(team, &round, data, next);
+    ccomm_impl_forget_types();
+    ccomm_impl_pack_first(team, &round, data, whole, ready);
+    if (!(ready & (whole == round.count) & ccomm_impl_is_short_round(team, whole))) {
+        /* Members can differ in what they know of the credit, so each repeats its own part. */
+        if (CCOMM_IMPL_UNLIKELY(!ready)) {
+            ccomm_impl_await_credit(team, packets, bytes, &round);
+            ccomm_impl_pack_first(team, &round, data, whole, round.status == CCOMM_OK);
+        }
+        ccomm_impl_pack_rest(team, &round, data, whole);
+    }
+    ccomm_impl_forget_types();
     return ccomm_packets_end_send(team, &round);
 }
 
-/* Gives the member's first packet that is not whole or did not come after brief polling. */
-CCOMM_INLINE uint32_t ccomm_impl_unpack_whole(ccomm_team_t team, const ccomm_packet_round_t *round,
-                                              uint64_t *words, uint32_t next, uint32_t whole)
+/* Takes steps for as long as their packets come after brief polling. */
+CCOMM_INLINE void ccomm_impl_unpack_steps(ccomm_team_t team, const ccomm_packet_round_t *round,
+                                          void *data, ccomm_impl_packet_steps_t *steps)
 {
-    if (whole <= team.size)
-        return ccomm_impl_unpack_step(round, words, next, team.size, whole, 1);
-    if (whole <= 2 * team.size)
-        return ccomm_impl_unpack_step(round, words, next, team.size, whole, 2);
-    uint32_t first;
+    bool arrived;
     CCOMM_IMPL_NO_UNROLL
     do {
-        first = next;
-        next = ccomm_impl_unpack_step(round, words, first, team.size, whole,
-                                      CCOMM_IMPL_PACKET_DEPTH / 2);
-    } while ((next != first) & (next < whole));
-    return next;
+        arrived = ccomm_impl_unpack_step(team, round, data, *steps, CCOMM_IMPL_PACKET_DEPTH);
+        steps->first += arrived ? CCOMM_IMPL_PACKET_DEPTH * team.size : 0;
+    } while (arrived & (steps->first < steps->end));
 }
 
-CCOMM_INLINE void ccomm_packets_unpack(ccomm_team_t team, ccomm_packet_round_t *round, void *data)
+/* Returns true if that was all that the member has to unpack, and nothing is unusual. */
+CCOMM_INLINE bool ccomm_impl_unpack_briefly(ccomm_team_t team, const ccomm_packet_round_t *round,
+                                            void *data, uint32_t whole,
+                                            ccomm_impl_packet_steps_t *steps)
 {
-    data = ccomm_impl_slice_data(round, data);
-    uint32_t whole = ccomm_impl_whole_packets(round, data);
+    *steps = ccomm_impl_packet_steps(team, whole);
+    uint32_t finish = ccomm_impl_round_is_usual(round) & (whole == round->count) ? steps->end : ~0u;
+    CCOMM_IMPL_KEEP_NUMBER(finish);
     ccomm_impl_forget_types();
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_is_short_round(team, whole)))
+        ccomm_impl_unpack_steps(team, round, data, steps);
+    else if (ccomm_impl_unpack_step(team, round, data, *steps, CCOMM_IMPL_SHORT_PACKET_DEPTH))
+        steps->first = steps->end;
+    ccomm_impl_forget_types();
+    return steps->first >= finish;
+}
+
+CCOMM_INLINE void ccomm_impl_unpack_rest(ccomm_team_t team, ccomm_packet_round_t *round, void *data,
+                                         ccomm_impl_packet_steps_t steps, uint32_t whole)
+{
+    uint32_t stride = ccomm_impl_item_stride(team);
     CCOMM_IMPL_NO_UNROLL
-    for (uint32_t next = team.rank; (next < round->count) & (round->status == CCOMM_OK);
+    while (steps.first < steps.end && round->status == CCOMM_OK) {
+        CCOMM_IMPL_NO_UNROLL
+        for (uint32_t i = 0; i < CCOMM_IMPL_PACKET_DEPTH; i++)
+            if (steps.first + i * stride < steps.end)
+                ccomm_packet_read(round, steps.first + i * stride);
+        if (round->status == CCOMM_OK)
+            ccomm_impl_unpack_steps(team, round, data, &steps);
+    }
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t next = whole + team.rank; next < round->count && round->status == CCOMM_OK;
          next += team.size) {
-        if (next < whole)
-            next = ccomm_impl_unpack_whole(team, round, (uint64_t *)data, next, whole);
-        if (CCOMM_IMPL_LIKELY(next >= round->count))
-            break;
         ccomm_impl_check_data(round, data);
         uint64_t value = ccomm_packet_read(round, next);
         if (round->status == CCOMM_OK)
@@ -218,8 +244,14 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_receive(ccomm_team_t team, ccomm_packe
                                                   void *data, uint64_t bytes)
 {
     ccomm_packet_round_t round = ccomm_packets_begin_receive(team, packets, bytes);
-    ccomm_packets_unpack(team, &round, data);
-    return ccomm_packets_end_receive(team, &round);
+    data = ccomm_impl_slice_data(&round, data);
+    uint32_t whole = round.status == CCOMM_OK ? ccomm_impl_whole_packets(team, &round, data) : 0;
+    ccomm_impl_packet_steps_t steps;
+    bool usual = ccomm_impl_unpack_briefly(team, &round, data, whole, &steps);
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_end_receive_quickly(team, &round, usual)))
+        return CCOMM_OK;
+    ccomm_impl_unpack_rest(team, &round, data, steps, whole);
+    return ccomm_impl_end_receive_slowly(team, &round);
 }
 
 #endif

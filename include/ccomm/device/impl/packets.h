@@ -108,12 +108,17 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_send(ccomm_team_t team,
     return round;
 }
 
+CCOMM_INLINE void ccomm_impl_store_packet_if(bool condition, uint64_t *words, uint32_t flag,
+                                             uint64_t value)
+{
+    uint64_t mark = (uint64_t)flag << 32;
+    ccomm_impl_store_pair_if(condition, words, mark | (uint32_t)value, mark | value >> 32);
+}
+
 CCOMM_INLINE void ccomm_impl_store_packet(const ccomm_packet_round_t *round, uint32_t index,
                                           uint64_t value)
 {
-    uint64_t flag = (uint64_t)round->flag << 32;
-    ccomm_impl_store_pair(round->words + (uint64_t)index * 2, flag | (uint32_t)value,
-                          flag | value >> 32);
+    ccomm_impl_store_packet_if(true, round->words + (uint64_t)index * 2, round->flag, value);
 }
 
 CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_packet(const ccomm_packet_round_t *round,
@@ -182,6 +187,12 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_end_send(ccomm_team_t team, ccomm_pack
     return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_finish_sending(round) : CCOMM_OK);
 }
 
+/* The last member, because in a small round it has no packets to pass on. */
+CCOMM_INLINE bool ccomm_impl_keeps_books(ccomm_team_t team)
+{
+    return team.rank == team.size - 1;
+}
+
 /* The bookkeeping comes first, while the packets are still on their way. */
 CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_receive(ccomm_team_t team,
                                                               ccomm_packets_t packets,
@@ -191,7 +202,7 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_receive(ccomm_team_t team,
     ccomm_impl_check_round(team, packets, bytes, &round);
     ccomm_channel_t channel = round.packets.channel;
     ccomm_team_sync(team);
-    if (team.rank == 0 && round.status == CCOMM_OK) {
+    if (ccomm_impl_keeps_books(team) && round.status == CCOMM_OK) {
         /* Fetched for the reply, which then finds its credit in the nearest cache. */
         round.credit = ccomm_impl_load_relaxed(channel.inbox);
         ccomm_impl_store_own(&channel.state->rounds_taken, round.number + 1);
@@ -238,25 +249,40 @@ CCOMM_INLINE void ccomm_impl_return_credit(const ccomm_packet_round_t *round, bo
     if (channel.kind == CCOMM_CHANNEL_PORT)
         ccomm_impl_post_for_packets(channel.state, channel.outbox, channel.ring_depth,
                                     CCOMM_IMPL_THEN_SIGNAL, 0, 0, release);
-    else
+    else if (release)
         ccomm_impl_store_release(channel.outbox, round->number + 1);
+    else
+        ccomm_impl_store_relaxed(channel.outbox, round->number + 1);
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_packets_end_receive(ccomm_team_t team,
-                                                      ccomm_packet_round_t *round)
+CCOMM_INLINE bool ccomm_impl_round_wraps(const ccomm_packet_round_t *round)
+{
+    return round->flag >= CCOMM_IMPL_ROUND_MASK;
+}
+
+CCOMM_INLINE bool ccomm_impl_round_is_usual(const ccomm_packet_round_t *round)
+{
+    return (round->status == CCOMM_OK) & !ccomm_impl_round_wraps(round) &
+           (round->packets.channel.kind == CCOMM_CHANNEL_MEMORY);
+}
+
+/* Ends the round if all members find it `usual`. A reply is then one vote and one branch away. */
+CCOMM_INLINE bool ccomm_impl_end_receive_quickly(ccomm_team_t team,
+                                                 const ccomm_packet_round_t *round, bool usual)
 {
     ccomm_channel_t channel = round->packets.channel;
-    bool wraps = round->flag >= CCOMM_IMPL_ROUND_MASK;
-    bool usual = (round->status == CCOMM_OK) & !wraps & (channel.kind == CCOMM_CHANNEL_MEMORY);
-    if ((team.rank == 0) & (round->status == CCOMM_OK))
+    if (ccomm_impl_keeps_books(team) & (round->status == CCOMM_OK))
         ccomm_impl_store_own(&channel.state->known_credit, round->credit);
-    /* One vote on everything unusual, so that the reply is only one branch away. */
-    usual = team.kind == CCOMM_IMPL_THREAD ? usual : !ccomm_impl_any(team, !usual);
-    if (usual & (team.rank == 0))
+    usual = !ccomm_impl_any(team, !usual);
+    if (usual & ccomm_impl_keeps_books(team))
         ccomm_impl_store_relaxed(channel.outbox, round->number + 1);
-    if (CCOMM_IMPL_LIKELY(usual))
-        return CCOMM_OK;
+    return usual;
+}
 
+CCOMM_INLINE ccomm_status_t ccomm_impl_end_receive_slowly(ccomm_team_t team,
+                                                          const ccomm_packet_round_t *round)
+{
+    bool wraps = ccomm_impl_round_wraps(round);
     ccomm_status_t status = ccomm_team_agree(team, round->status);
     if (status != CCOMM_OK)
         return status;
@@ -269,6 +295,15 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_end_receive(ccomm_team_t team,
     if (team.rank == 0)
         ccomm_impl_return_credit(round, wraps);
     return CCOMM_OK;
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_packets_end_receive(ccomm_team_t team,
+                                                      ccomm_packet_round_t *round)
+{
+    if (CCOMM_IMPL_LIKELY(
+            ccomm_impl_end_receive_quickly(team, round, ccomm_impl_round_is_usual(round))))
+        return CCOMM_OK;
+    return ccomm_impl_end_receive_slowly(team, round);
 }
 
 #endif

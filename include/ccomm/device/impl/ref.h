@@ -54,16 +54,22 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_impl_state_t *state, uint32_
     return status;
 }
 
-/* All the checks without a branch, where the diagnosis below takes one for each flaw. */
-CCOMM_INLINE bool ccomm_impl_may_copy(ccomm_team_t team, ccomm_channel_t channel, uint32_t kind,
-                                      ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
+CCOMM_INLINE bool ccomm_impl_refs_fit(ccomm_channel_t channel, uint32_t kind, ccomm_ref_t remote,
+                                      ccomm_ref_t local, uint64_t bytes)
 {
     bool mapped = (remote.address != 0) & ((local.address != 0) | (bytes == 0));
     bool ours = (local.owner == channel.local_owner) |
                 ((kind == CCOMM_CHANNEL_MEMORY) & (local.owner == 0));
-    return (channel.kind == kind) & (team.slice < team.slices) & ours &
-           (remote.owner == channel.remote_owner) & (bytes <= remote.bytes) &
+    return ours & (remote.owner == channel.remote_owner) & (bytes <= remote.bytes) &
            (bytes <= local.bytes) & (mapped | (kind == CCOMM_CHANNEL_PORT));
+}
+
+/* All the checks without a branch, where the diagnosis below takes one for each flaw. */
+CCOMM_INLINE bool ccomm_impl_may_copy(ccomm_team_t team, ccomm_channel_t channel, uint32_t kind,
+                                      ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
+{
+    return (channel.kind == kind) & (team.slice < team.slices) &
+           ccomm_impl_refs_fit(channel, kind, remote, local, bytes);
 }
 
 /* These checks depend on the arguments alone, so members reach one verdict without meeting. */

@@ -18,6 +18,12 @@ CCOMM_INLINE bool ccomm_impl_reached(uint64_t count, uint64_t target)
     return (int64_t)(count - target) >= 0;
 }
 
+CCOMM_INLINE bool ccomm_impl_has_reached(const uint64_t *counter, uint64_t target, bool acquire)
+{
+    return ccomm_impl_reached(
+        acquire ? ccomm_impl_load_acquire(counter) : ccomm_impl_load_relaxed(counter), target);
+}
+
 /* Says why a stalled wait must end, or CCOMM_OK. It also shows the host what is awaited. */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check(ccomm_impl_state_t *state, uint32_t cause,
                                                 uint64_t waited_ns, uint64_t expected,
@@ -82,8 +88,7 @@ CCOMM_INLINE bool ccomm_impl_poll_briefly(const uint64_t *counter, uint64_t targ
     uint32_t polls = CCOMM_IMPL_POLLS_PER_CHECK;
     CCOMM_IMPL_NO_UNROLL
     do {
-        reached = ccomm_impl_reached(
-            acquire ? ccomm_impl_load_acquire(counter) : ccomm_impl_load_relaxed(counter), target);
+        reached = ccomm_impl_has_reached(counter, target, acquire);
     } while (!reached & (--polls != 0));
     return reached;
 }

@@ -75,6 +75,25 @@ CCOMM_INLINE ccomm_range_t ccomm_slice_range(ccomm_team_t team, uint64_t bytes)
     return range;
 }
 
+/*
+ * In a step, a team of whole warps moves `depth` items a member. Each warp takes a run of its own,
+ * so a member's items are a constant apart, and their addresses cost no instructions.
+ */
+CCOMM_INLINE uint32_t ccomm_impl_item_stride(ccomm_team_t team)
+{
+    return team.kind == CCOMM_IMPL_THREAD ? 1 : CCOMM_IMPL_WARP_SIZE;
+}
+
+CCOMM_INLINE bool ccomm_impl_can_step(ccomm_team_t team)
+{
+    return team.size % ccomm_impl_item_stride(team) == 0;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_first_item(ccomm_team_t team, uint32_t depth)
+{
+    return team.rank * depth - team.rank % ccomm_impl_item_stride(team) * (depth - 1);
+}
+
 CCOMM_INLINE void ccomm_team_sync(ccomm_team_t team)
 {
     if (team.kind != CCOMM_IMPL_THREAD)
@@ -83,6 +102,8 @@ CCOMM_INLINE void ccomm_team_sync(ccomm_team_t team)
 
 CCOMM_INLINE bool ccomm_impl_any(ccomm_team_t team, bool vote)
 {
+    if (team.kind == CCOMM_IMPL_THREAD)
+        return vote;
     return ccomm_impl_barrier_any(team.kind, team.size, team.barrier, team.meeting, vote);
 }
 

@@ -28,8 +28,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_wait_alone(ccomm_channel_t channel, bool 
         /* Counted now, while there is time. If the wait fails, no later one needs the count. */
         ccomm_impl_store_own(&state->signals_taken, expected);
         bool usual = (poison == CCOMM_OK) & (expected % CCOMM_IMPL_WAITS_PER_CHECK != 0);
-        if (CCOMM_IMPL_LIKELY(usual && ccomm_impl_poll_briefly(channel.inbox, expected, acquire)))
-            return CCOMM_OK;
+        CCOMM_IMPL_NO_UNROLL
+        for (uint32_t polls = usual ? CCOMM_IMPL_POLLS_PER_CHECK : 0; polls != 0; polls--)
+            if (ccomm_impl_has_reached(channel.inbox, expected, acquire))
+                return CCOMM_OK;
     }
     return ccomm_impl_finish_wait(state, channel.inbox);
 }
