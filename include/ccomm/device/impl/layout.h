@@ -72,7 +72,7 @@ typedef struct ccomm_impl_monitor {
 /* A channel's words in the device's own memory. Counters wrap, so compare them by difference. */
 typedef struct ccomm_channel_state {
     uint64_t poison;       /* The first failure's status. */
-    uint64_t signals_sent; /* A signal loads these two as a pair. */
+    uint64_t signals_sent; /* A signal finds these two by their offsets. */
     uint64_t signals_taken;
     uint64_t polls;
     uint64_t rounds_sent;
@@ -85,7 +85,8 @@ typedef struct ccomm_channel_state {
     ccomm_impl_fault_t *fault;
     uint64_t *election; /* Chooses who writes `fault`. Atomics cannot rely on pinned memory. */
     uint64_t value_waits;
-    uint64_t unused[2];
+    uint64_t tail_watched; /* Set while a producer reads the monitor's tail for all of them. */
+    uint64_t unused;
 } ccomm_impl_state_t;
 
 /*

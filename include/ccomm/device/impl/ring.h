@@ -4,6 +4,10 @@
 
 #include <ccomm/device/impl/spin.h>
 
+/* A waiting producer sleeps this long for each request ahead of it, up to a limit. */
+#define CCOMM_IMPL_NAP_PER_REQUEST_NS 16u
+#define CCOMM_IMPL_MOST_NAPPED_REQUESTS 2048u
+
 CCOMM_INLINE ccomm_impl_request_t ccomm_impl_bare_request(uint32_t command)
 {
     ccomm_impl_request_t request = {command, 0, 0, 0};
@@ -46,20 +50,48 @@ CCOMM_INLINE int64_t ccomm_impl_room(ccomm_channel_t channel, uint64_t position,
     return (int64_t)(tail + channel.ring_depth - position);
 }
 
+/* The watcher passes on each tail that it sees. If it fails, the poison tells the others. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_watch_tail(ccomm_impl_state_t *state, uint64_t needed)
+{
+    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    CCOMM_IMPL_NO_UNROLL
+    for (;;) {
+        uint64_t tail = ccomm_impl_load_acquire(&state->monitor->tail);
+        ccomm_impl_store_shared(&state->known_tail, tail);
+        if (ccomm_impl_reached(tail, needed))
+            return CCOMM_OK;
+        if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_ROOM, needed, tail))
+            return spin.status;
+        ccomm_impl_nap(CCOMM_IMPL_NAP_PER_REQUEST_NS);
+    }
+}
+
 /*
- * Waits until the proxy's tail reaches `needed`. Lanes of a warp may need each
- * other's requests to get there, which the independent scheduling of sm_70 and later allows.
+ * Waits until the proxy's tail reaches `needed`. Reads of it cross PCIe one after another, so one
+ * producer at a time watches it, and the deadline, for all. Lanes of a warp may need each other's
+ * requests to get there, which the independent scheduling of sm_70 and later allows.
  */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_room(ccomm_impl_state_t *state, uint64_t needed)
 {
-    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
-    uint64_t tail;
     CCOMM_IMPL_NO_UNROLL
-    while (!ccomm_impl_reached(tail = ccomm_impl_load_acquire(&state->monitor->tail), needed))
-        if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_ROOM, needed, tail))
-            return spin.status;
-    ccomm_impl_store_shared(&state->known_tail, tail);
-    return CCOMM_OK;
+    for (uint64_t since = CCOMM_IMPL_ON_CPU ? ccomm_impl_clock() : 0;;) {
+        int64_t ahead = (int64_t)(needed - ccomm_impl_load_shared(&state->known_tail));
+        ccomm_status_t poison = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
+        bool watched = ccomm_impl_load_shared(&state->tail_watched) != 0;
+        if (ahead <= 0)
+            return CCOMM_OK;
+        if (poison != CCOMM_OK)
+            return poison;
+        if (!watched && ccomm_impl_claim(&state->tail_watched, 1) == 0)
+            break;
+        ahead = ahead < CCOMM_IMPL_MOST_NAPPED_REQUESTS ? ahead : CCOMM_IMPL_MOST_NAPPED_REQUESTS;
+        ccomm_impl_nap((uint32_t)ahead * CCOMM_IMPL_NAP_PER_REQUEST_NS);
+        if (CCOMM_IMPL_ON_CPU)
+            ccomm_impl_idle(ccomm_impl_clock() - since);
+    }
+    ccomm_status_t status = ccomm_impl_watch_tail(state, needed);
+    ccomm_impl_store_shared(&state->tail_watched, 0);
+    return status;
 }
 
 /*
