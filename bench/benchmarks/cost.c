@@ -32,10 +32,22 @@ CCOMM_INLINE void post_and_wait(const bench_job_t *job)
     ccomm_port_flush(block, job->channel);
 }
 
+CCOMM_INLINE void post_batch_and_wait(const bench_job_t *job)
+{
+    ccomm_port_batch_t batch = ccomm_port_batch_begin(job->channel, job->layout.count + 1);
+    for (uint32_t i = 0; i < job->layout.count; i++)
+        ccomm_port_batch_put(&batch, ccomm_ref_at(job->remote, i * job->layout.pitch),
+                             ccomm_ref_at(job->local, i * job->layout.pitch), job->layout.bytes);
+    ccomm_port_batch_signal(&batch);
+    ccomm_port_batch_end(&batch);
+    ccomm_wait(ccomm_team_thread(), job->channel);
+}
+
 BENCH_KERNEL(cost_of_copy, copy_and_wait, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_either_kind, either_kind_and_wait, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_packets, exchange_packets, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_port, post_and_wait, BENCH_UNBOUNDED)
+BENCH_KERNEL(cost_of_batch, post_batch_and_wait, BENCH_UNBOUNDED)
 
 #ifndef __CUDACC__
 #include <time.h>
@@ -123,6 +135,7 @@ BENCH_DEFINE(bench_cost)
     if (rank->number == 0 && rank->on_gpu) {
         print_footprint(rank, "memory channel", &cost_of_copy);
         print_footprint(rank, "port channel", &cost_of_port);
+        print_footprint(rank, "port batch", &cost_of_batch);
         print_footprint(rank, "either channel", &cost_of_either_kind);
         print_footprint(rank, "packets", &cost_of_packets);
     }

@@ -5,6 +5,17 @@
  */
 #include "kernel/port_stream.h"
 
+CCOMM_INLINE void post_strided(const bench_job_t *job, uint32_t round)
+{
+    (void)round;
+    bench_layout_t layout = job->layout;
+    ccomm_port_batch_t batch = ccomm_port_batch_begin(job->channel, layout.count);
+    ccomm_port_batch_put_strided(&batch, job->remote, layout.pitch, job->local, layout.pitch,
+                                 layout.bytes, layout.count);
+    ccomm_port_batch_end(&batch);
+}
+
+BENCH_STREAM(ring_strided, post_strided, bench_flush_port)
 BENCH_STREAM(ring_batched, bench_post_run, bench_flush_port)
 BENCH_STREAM(ring_unbatched, bench_post_each, bench_flush_port)
 
@@ -79,10 +90,10 @@ enum {
 
 typedef struct producers {
     const char *variant;
+    const bench_kernel_t *kernel;
     uint32_t blocks;
     uint32_t threads;
     uint32_t requests; /* A multiple of TAIL_INTERVAL. */
-    bool batched;
     bool needs_gpu;
 } producers_t;
 
@@ -111,16 +122,15 @@ static void measure(bench_rank_t *rank, const producers_t *producers)
 {
     static bench_serve_fn *const serve[BENCH_LINKS] = {
         [CCOMM_LINK_DMA] = drain, [CCOMM_LINK_TCP] = drain, [CCOMM_LINK_VERBS] = drain};
-    bool batched = producers->batched;
+    bool batched = producers->kernel != &ring_unbatched;
     bench_case_t spec = {.variant = producers->variant,
                          .traffic = BENCH_RATE,
                          .layout = bench_adjacent(BENCH_WORD_BYTES, producers->requests),
                          .data_memory = batched ? CCOMM_MEMORY_DEVICE : CCOMM_MEMORY_HOST,
                          .channel_kind = CCOMM_CHANNEL_PORT,
                          .ring_depth = BENCH_RING_DEPTH};
-    bench_contender_t grid = {.kernel = batched ? &ring_batched : &ring_unbatched,
-                              .blocks = producers->blocks,
-                              .threads = producers->threads};
+    bench_contender_t grid = {
+        .kernel = producers->kernel, .blocks = producers->blocks, .threads = producers->threads};
     spec.library = bench_only(grid);
     grid.kernel = batched ? &ring_floor_owned : &ring_floor_shared;
     grid.moves_no_data = true;
@@ -133,11 +143,12 @@ BENCH_DEFINE(bench_ring)
 {
     (void)bytes;
     static const producers_t rows[] = {
-        {"batched 1x1", 1, 1, MANY_REQUESTS, true, false},
-        {"unbatched 1x1", 1, 1, FEW_REQUESTS, false, false},
-        {"unbatched 32x1", 32, 1, MANY_REQUESTS, false, false},
-        {"unbatched 128x1", 128, 1, MANY_REQUESTS, false, true},
-        {"unbatched 8x32", 8, 32, MANY_REQUESTS, false, true},
+        {"batched strided 1x1", &ring_strided, 1, 1, MANY_REQUESTS, false},
+        {"batched 1x1", &ring_batched, 1, 1, MANY_REQUESTS, false},
+        {"unbatched 1x1", &ring_unbatched, 1, 1, FEW_REQUESTS, false},
+        {"unbatched 32x1", &ring_unbatched, 32, 1, MANY_REQUESTS, false},
+        {"unbatched 128x1", &ring_unbatched, 128, 1, MANY_REQUESTS, true},
+        {"unbatched 8x32", &ring_unbatched, 8, 32, MANY_REQUESTS, true},
     };
     for (size_t i = 0; i < sizeof rows / sizeof *rows; i++)
         if (rank->on_gpu || !rows[i].needs_gpu)

@@ -22,7 +22,11 @@ static void model_apply(unsigned char *model, const pair_t *pair, const step_t *
 {
     uint64_t remote = step->remote.offset;
     uint64_t local = step->local.offset;
-    if (step->op == OP_PUT || step->op == OP_PUT_SIGNAL)
+    if (step->pieces != 0)
+        for (uint64_t i = 0; i < step->pieces; i++)
+            write_pattern(model + remote + i * step->value, pair->peer, local + i * step->bytes,
+                          step->bytes);
+    else if (step->op == OP_PUT || step->op == OP_PUT_SIGNAL)
         write_pattern(model + remote, pair->peer, local, step->bytes);
     else if (step->op == OP_GET)
         write_pattern(model + local, pair->peer, remote, step->bytes);

@@ -61,6 +61,7 @@ typedef struct step {
     uint32_t channel;      /* Within the script's set. */
     uint32_t team_stride;  /* Moves both refs for each team. */
     uint32_t round_stride; /* Moves both refs for each round. */
+    uint32_t pieces;       /* Makes a batch's put strided: `value` apart there, `bytes` here. */
     bool whole;            /* Each team takes all the bytes, not its slice. */
     bool first_team_only;
     bool repeats_value; /* The pattern is `value` itself, over and over. */

@@ -82,7 +82,10 @@ DEFINE_FORM(call_port, ccomm_port_)
 
 CCOMM_INLINE void add_to_batch(call_t call, ccomm_port_batch_t *batch)
 {
-    if (call.step->op == OP_PUT)
+    if (call.step->pieces != 0)
+        ccomm_port_batch_put_strided(batch, call.remote, call.step->value, call.local, call.bytes,
+                                     call.bytes, call.step->pieces);
+    else if (call.step->op == OP_PUT)
         ccomm_port_batch_put(batch, call.remote, call.local, call.bytes);
     else if (call.step->op == OP_GET)
         ccomm_port_batch_get(batch, call.local, call.remote, call.bytes);

@@ -28,6 +28,45 @@ static void batch_is_correct_whatever_it_reserved(rank_t *rank)
     run_against_model(&pair, &one_thread, script);
 }
 
+static void add_strided(script_t *script, const pair_t *pair, uint64_t to, uint64_t pitch,
+                        uint32_t pieces)
+{
+    step_t *step = add_copy(script, pair, OP_PUT, to, SOURCE + 3, 61);
+    step->form = FORM_BATCH;
+    step->value = pitch;
+    step->pieces = pieces;
+}
+
+static void strided_puts_span_laps_and_reservations(rank_t *rank)
+{
+    pair_t pair = pair_open(rank, (pair_options_t){.ring_depth = 8});
+    script_t *script = script_new(&pair);
+    ADD(script, OP_BATCH_BEGIN, .value = 30);
+    add_strided(script, &pair, INBOX, UINT64_MAX, 1);
+    add_strided(script, &pair, INBOX + 100, 61, 21);
+    add_strided(script, &pair, REGION_BYTES - 61 - 39 * 99, 99, 40);
+    ADD(script, OP_BATCH_END);
+    run_against_model(&pair, &one_thread, script);
+}
+
+static void strided_puts_past_the_end_write_nothing(rank_t *rank)
+{
+    /* The first is one byte too long. Twice the second wraps to an offset that is in range. */
+    static const uint64_t pitches[] = {100, ((uint64_t)1 << 63) + 8};
+    pair_t pair = pair_open(rank, (pair_options_t){.count = COUNT(pitches)});
+    region_reset(&pair);
+    script_t *script = script_new(&pair);
+    for (uint32_t i = 0; i < COUNT(pitches); i++) {
+        ADD(script, OP_BATCH_BEGIN, .channel = i, .value = 3);
+        add_strided(script, &pair, REGION_BYTES - 260, pitches[i], 3);
+        ADD(script, OP_BATCH_END, .expect = CCOMM_ERR_RANGE);
+    }
+    if (rank->index == 0)
+        script_run(&pair, &one_thread, script);
+    ranks_meet(rank);
+    check_region_untouched(&pair);
+}
+
 static void batch_covers_what_was_written_before_it(rank_t *rank)
 {
     pair_t pair = pair_open(rank, (pair_options_t){.ring_depth = 2});
@@ -157,6 +196,8 @@ static void host_sees_what_was_posted_and_completed(rank_t *rank)
 
 const rank_test_t batch_tests[] = {
     {RANK_TEST(batch_is_correct_whatever_it_reserved), .kinds = CCOMM_CHANNEL_PORT},
+    {RANK_TEST(strided_puts_span_laps_and_reservations), .kinds = CCOMM_CHANNEL_PORT},
+    {RANK_TEST(strided_puts_past_the_end_write_nothing), .kinds = CCOMM_CHANNEL_PORT},
     {RANK_TEST(batch_covers_what_was_written_before_it), .kinds = CCOMM_CHANNEL_PORT},
     {RANK_TEST(crowded_ring_keeps_each_request_once_and_in_order), .kinds = CCOMM_CHANNEL_PORT},
     {RANK_TEST(crowded_ring_keeps_each_batch_once_and_in_order), .kinds = CCOMM_CHANNEL_PORT},

@@ -44,6 +44,8 @@ static inline uint64_t faulty_inbound(uint64_t bytes)
 #define ccomm_port_put_signal(t, c, to, from, n) \
     ccomm_port_put_signal(t, c, to, from, faulty_outbound(n))
 #define ccomm_port_batch_put(b, to, from, n) ccomm_port_batch_put(b, to, from, faulty_outbound(n))
+#define ccomm_port_batch_put_strided(b, to, to_pitch, from, from_pitch, n, count) \
+    ccomm_port_batch_put_strided(b, to, to_pitch, from, from_pitch, faulty_outbound(n), count)
 #define ccomm_packets_send(t, p, from, n) ccomm_packets_send(t, p, from, faulty_outbound(n))
 #define ccomm_packets_receive(t, p, to, n) ccomm_packets_receive(t, p, to, faulty_inbound(n))
 

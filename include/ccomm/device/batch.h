@@ -11,7 +11,7 @@
 typedef struct ccomm_port_batch {
     ccomm_channel_t channel;
     uint64_t position;
-    uint64_t *slot;
+    uint32_t slot;
     uint32_t lap;
     uint32_t writable;
     uint32_t reserved;
@@ -36,6 +36,15 @@ CCOMM_INLINE void ccomm_port_batch_get(ccomm_port_batch_t *batch, ccomm_ref_t lo
 CCOMM_INLINE void ccomm_port_batch_put_value(ccomm_port_batch_t *batch, ccomm_ref_t remote,
                                              uint64_t value);
 CCOMM_INLINE void ccomm_port_batch_signal(ccomm_port_batch_t *batch);
+
+/**
+ * Posts `count` puts of `bytes` each, whose refs move on by their pitches. They take `count`
+ * requests, but are checked once, which makes them faster. If one is out of range, none is posted.
+ */
+CCOMM_INLINE void ccomm_port_batch_put_strided(ccomm_port_batch_t *batch, ccomm_ref_t remote,
+                                               uint64_t remote_pitch, ccomm_ref_t local,
+                                               uint64_t local_pitch, uint64_t bytes,
+                                               uint32_t count);
 
 /** Gives back unused room, and returns the batch's first failure. Every batch must end. */
 CCOMM_INLINE ccomm_status_t ccomm_port_batch_end(ccomm_port_batch_t *batch);

@@ -1,7 +1,7 @@
 /*
- * A batch can fill `writable` slots from `slot` on with no further thought. After them it holds
- * `reserved` more from `position` on, and will need `unreserved` more. After a failure none is
- * writable.
+ * A batch can fill `writable` slots from number `slot` on with no further thought. After them it
+ * holds `reserved` more from `position` on, and will need `unreserved` more. After a failure none
+ * is writable.
  */
 #ifndef CCOMM_DEVICE_IMPL_BATCH_H
 #define CCOMM_DEVICE_IMPL_BATCH_H
@@ -18,7 +18,7 @@ CCOMM_INLINE void ccomm_impl_batch_open_slots(ccomm_port_batch_t *batch, int64_t
     if (room < count)
         count = room > 0 ? (uint32_t)room : 0;
     batch->writable = batch->status == CCOMM_OK ? count : 0;
-    batch->slot = ccomm_impl_slot(batch->channel, batch->position);
+    batch->slot = depth - to_end;
     batch->lap = (uint32_t)(CCOMM_IMPL_LAP((uint32_t)batch->position, depth) >> 32);
     batch->position += count;
     batch->reserved -= count;
@@ -59,28 +59,29 @@ CCOMM_INLINE void ccomm_impl_batch_refill(ccomm_port_batch_t *batch)
 
 CCOMM_INLINE void ccomm_impl_batch_fill(ccomm_port_batch_t *batch, ccomm_impl_request_t request)
 {
-    ccomm_impl_fill_slot(batch->slot, (uint64_t)batch->lap << 32, request);
-    batch->slot += CCOMM_IMPL_REQUEST_WORDS;
+    ccomm_impl_fill_slot(batch->channel.outbox + (uint64_t)batch->slot * CCOMM_IMPL_REQUEST_WORDS,
+                         (uint64_t)batch->lap << 32, request);
+    batch->slot++;
     batch->writable--;
 }
 
-CCOMM_INLINE void ccomm_impl_batch_post(ccomm_port_batch_t *batch, ccomm_impl_request_t request)
+/* Takes the verdict of a request's `check`, and says whether there is a slot for it. */
+CCOMM_INLINE bool ccomm_impl_batch_admit(ccomm_port_batch_t *batch, ccomm_status_t check)
 {
-    if (CCOMM_IMPL_UNLIKELY(batch->writable == 0) && batch->status == CCOMM_OK)
+    if (batch->status == CCOMM_OK)
+        batch->status = check;
+    if (CCOMM_IMPL_UNLIKELY(batch->status != CCOMM_OK))
+        batch->writable = 0;
+    else if (CCOMM_IMPL_UNLIKELY(batch->writable == 0))
         ccomm_impl_batch_refill(batch);
-    if (batch->writable != 0)
-        ccomm_impl_batch_fill(batch, request);
+    return batch->writable != 0;
 }
 
-CCOMM_INLINE void ccomm_impl_batch_post_checked(ccomm_port_batch_t *batch, ccomm_status_t check,
-                                                ccomm_impl_request_t request)
+CCOMM_INLINE void ccomm_impl_batch_post(ccomm_port_batch_t *batch, ccomm_status_t check,
+                                        ccomm_impl_request_t request)
 {
-    if (CCOMM_IMPL_LIKELY(check == CCOMM_OK)) {
-        ccomm_impl_batch_post(batch, request);
-    } else if (batch->status == CCOMM_OK) {
-        batch->status = check;
-        batch->writable = 0;
-    }
+    if (ccomm_impl_batch_admit(batch, check))
+        ccomm_impl_batch_fill(batch, request);
 }
 
 CCOMM_INLINE ccomm_port_batch_t ccomm_port_batch_begin(ccomm_channel_t channel, uint32_t count)
@@ -99,24 +100,54 @@ CCOMM_INLINE void ccomm_impl_batch_copy(ccomm_port_batch_t *batch, uint32_t comm
                                         ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
     ccomm_team_t thread = ccomm_team_thread();
-    ccomm_impl_request_t request = ccomm_impl_copy_request(command, remote, local, bytes);
     /* One branch a request, since a lone thread takes as long over two as the stores do. */
-    if (CCOMM_IMPL_LIKELY(
-            ccomm_impl_may_copy(thread, batch->channel, CCOMM_CHANNEL_PORT, remote, local, bytes) &
-            (batch->writable != 0))) {
-        ccomm_impl_batch_fill(batch, request);
+    bool usual = ccomm_impl_refs_fit(batch->channel, CCOMM_CHANNEL_PORT, remote, local, bytes) &
+                 (batch->writable != 0);
+    if (CCOMM_IMPL_LIKELY(usual)) {
+        ccomm_impl_batch_fill(batch, ccomm_impl_copy_request(command, remote, local, bytes));
         return;
     }
-    ccomm_impl_batch_post_checked(
-        batch,
-        ccomm_impl_check_copy(thread, batch->channel, CCOMM_CHANNEL_PORT, remote, local, bytes),
-        request);
+    if (ccomm_impl_batch_admit(batch,
+                               ccomm_impl_check_copy(thread, batch->channel, CCOMM_CHANNEL_PORT,
+                                                     remote, local, bytes)))
+        ccomm_impl_batch_fill(batch, ccomm_impl_copy_request(command, remote, local, bytes));
 }
 
 CCOMM_INLINE void ccomm_port_batch_put(ccomm_port_batch_t *batch, ccomm_ref_t remote,
                                        ccomm_ref_t local, uint64_t bytes)
 {
     ccomm_impl_batch_copy(batch, CCOMM_IMPL_PUT, remote, local, bytes);
+}
+
+/* The piece `index` pitches into a ref. An offset that overflows lies past the end. */
+CCOMM_INLINE ccomm_ref_t ccomm_impl_piece_at(ccomm_ref_t ref, uint64_t pitch, uint32_t index)
+{
+    uint64_t high = (pitch >> 32) * index + ((uint64_t)(uint32_t)pitch * index >> 32);
+    return ccomm_ref_at(ref, high >> 32 ? ~(uint64_t)0 : pitch * index);
+}
+
+/* If the last piece is in range, all are. */
+CCOMM_INLINE void ccomm_port_batch_put_strided(ccomm_port_batch_t *batch, ccomm_ref_t remote,
+                                               uint64_t remote_pitch, ccomm_ref_t local,
+                                               uint64_t local_pitch, uint64_t bytes, uint32_t count)
+{
+    if (count == 0)
+        return;
+    ccomm_status_t check =
+        ccomm_impl_check_copy(ccomm_team_thread(), batch->channel, CCOMM_CHANNEL_PORT,
+                              ccomm_impl_piece_at(remote, remote_pitch, count - 1),
+                              ccomm_impl_piece_at(local, local_pitch, count - 1), bytes);
+    ccomm_impl_request_t request = ccomm_impl_copy_request(CCOMM_IMPL_PUT, remote, local, bytes);
+    CCOMM_IMPL_NO_UNROLL
+    while (count != 0 && ccomm_impl_batch_admit(batch, check)) {
+        uint32_t run = count < batch->writable ? count : batch->writable;
+        count -= run;
+        for (; run != 0; run--) {
+            ccomm_impl_batch_fill(batch, request);
+            request.remote += remote_pitch;
+            request.local += local_pitch;
+        }
+    }
 }
 
 CCOMM_INLINE void ccomm_port_batch_get(ccomm_port_batch_t *batch, ccomm_ref_t local,
@@ -129,19 +160,19 @@ CCOMM_INLINE void ccomm_port_batch_put_value(ccomm_port_batch_t *batch, ccomm_re
                                              uint64_t value)
 {
     ccomm_status_t check = ccomm_impl_check_word(batch->channel, CCOMM_CHANNEL_PORT, remote);
-    ccomm_impl_batch_post_checked(batch, check, ccomm_impl_value_request(remote, value));
+    ccomm_impl_batch_post(batch, check, ccomm_impl_value_request(remote, value));
 }
 
 CCOMM_INLINE void ccomm_port_batch_signal(ccomm_port_batch_t *batch)
 {
-    ccomm_impl_batch_post(batch, ccomm_impl_bare_request(CCOMM_IMPL_THEN_SIGNAL));
+    ccomm_impl_batch_post(batch, CCOMM_OK, ccomm_impl_bare_request(CCOMM_IMPL_THEN_SIGNAL));
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_port_batch_end(ccomm_port_batch_t *batch)
 {
     CCOMM_IMPL_NO_UNROLL
     while ((batch->writable | batch->reserved) != 0 && batch->status == CCOMM_OK)
-        ccomm_impl_batch_post(batch, ccomm_impl_bare_request(CCOMM_IMPL_NOTHING));
+        ccomm_impl_batch_post(batch, CCOMM_OK, ccomm_impl_bare_request(CCOMM_IMPL_NOTHING));
     return batch->status;
 }
 
