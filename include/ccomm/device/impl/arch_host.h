@@ -132,7 +132,8 @@ CCOMM_INLINE void ccomm_impl_forget_types(void)
     __asm__ volatile("" : : : "memory");
 }
 
-#define CCOMM_IMPL_KEEP_POINTER(pointer) (void)(pointer)
+/* This also keeps GCC from warning of the stores that a step leaves out. */
+#define CCOMM_IMPL_KEEP_POINTER(pointer) __asm__("" : "+r"(pointer))
 #define CCOMM_IMPL_KEEP_NUMBER(number) (void)(number)
 
 CCOMM_INLINE void ccomm_impl_copy_alone(void *to, const void *from, uint64_t bytes)
