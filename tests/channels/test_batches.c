@@ -55,14 +55,13 @@ static void strided_puts_past_the_end_write_nothing(rank_t *rank)
     static const uint64_t pitches[] = {100, ((uint64_t)1 << 63) + 8};
     pair_t pair = pair_open(rank, (pair_options_t){.count = COUNT(pitches)});
     region_reset(&pair);
-    script_t *script = script_new(&pair);
-    for (uint32_t i = 0; i < COUNT(pitches); i++) {
+    for (uint32_t i = 0; i < COUNT(pitches) && rank->index == 0; i++) {
+        script_t *script = script_new(&pair);
         ADD(script, OP_BATCH_BEGIN, .channel = i, .value = 3);
         add_strided(script, &pair, REGION_BYTES - 260, pitches[i], 3);
         ADD(script, OP_BATCH_END, .expect = CCOMM_ERR_RANGE);
-    }
-    if (rank->index == 0)
         script_run(&pair, &one_thread, script);
+    }
     ranks_meet(rank);
     check_region_untouched(&pair);
 }
