@@ -113,6 +113,7 @@ CCOMM_API ccomm_status_t ccomm_comm_start(ccomm_context_t *context,
 /** CCOMM_PENDING while ranks are joining. After an error, destroy the communicator. */
 CCOMM_API ccomm_status_t ccomm_comm_test(ccomm_comm_t *comm);
 
+CCOMM_API ccomm_status_t ccomm_comm_context(ccomm_comm_t *comm, ccomm_context_t **context);
 CCOMM_API ccomm_status_t ccomm_comm_rank(ccomm_comm_t *comm, int *rank);
 CCOMM_API ccomm_status_t ccomm_comm_size(ccomm_comm_t *comm, int *size);
 CCOMM_API ccomm_status_t ccomm_comm_rank_info(ccomm_comm_t *comm, int rank,

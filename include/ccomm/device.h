@@ -20,6 +20,7 @@
 #include <ccomm/device/mesh.h>
 #include <ccomm/device/packets.h>
 #include <ccomm/device/pipe.h>
+#include <ccomm/device/raw.h>
 #include <ccomm/device/ref.h>
 #include <ccomm/device/team.h>
 
@@ -30,5 +31,6 @@
 #include <ccomm/device/impl/mesh.h>
 #include <ccomm/device/impl/packet_copy.h>
 #include <ccomm/device/impl/pipe_copy.h>
+#include <ccomm/device/impl/raw.h>
 
 #endif

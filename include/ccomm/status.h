@@ -22,6 +22,12 @@ CCOMM_API const char *ccomm_status_name(ccomm_status_t status);
  */
 CCOMM_API const char *ccomm_last_error(void);
 
+/**
+ * Sets that text as printf() would, so that a library built on ccomm reports its own failures the
+ * same way. An argument may be ccomm_last_error().
+ */
+CCOMM_API void ccomm_set_last_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
 CCOMM_END_DECLS
 
 #endif

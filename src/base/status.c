@@ -61,6 +61,14 @@ void cc_describe(const char *format, ...)
     errno = error;
 }
 
+void ccomm_set_last_error(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    describe(format ? format : "", arguments);
+    va_end(arguments);
+}
+
 static const char *usual_remedy(int error)
 {
     switch (error) {

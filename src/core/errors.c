@@ -205,6 +205,16 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
                ": take every step in order, with a depth of 1, 2, 4 or 8",
                fault->expected, fault->seen);
         break;
+    case CCOMM_IMPL_OVER_CAPACITY:
+        PHRASE(phrase,
+               "a count of %" PRIu64 " is over the capacity of %" PRIu64
+               ": send less, or raise the capacity",
+               fault->expected, fault->seen);
+        break;
+    case CCOMM_IMPL_OVERLAP:
+        PHRASE(phrase, "another call is still using the channel: order the streams and graphs that "
+                       "share it");
+        break;
     case CCOMM_IMPL_COMPARISON:
         PHRASE(phrase, "comparison %" PRIu64 " is not a ccomm_compare_t", fault->expected);
         break;

@@ -31,6 +31,18 @@ ccomm_status_t ccomm_comm_size(ccomm_comm_t *handle, int *size)
     return size ? rank_and_size(__func__, handle, &(int){0}, size) : cc_fail_null("size");
 }
 
+ccomm_status_t ccomm_comm_context(ccomm_comm_t *handle, ccomm_context_t **context)
+{
+    if (!context)
+        return cc_fail_null("context");
+    cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
+    if (!comm)
+        return CCOMM_ERR_INVALID;
+    *context = comm->context->handle;
+    cc_handle_unuse(handle);
+    return CCOMM_OK;
+}
+
 static ccomm_rank_info_t locate(const cc_comm_t *comm, int rank)
 {
     cc_card_t card = cc_comm_card(comm, rank);

@@ -37,6 +37,8 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_PIPE_LENGTH = 64,
     CCOMM_IMPL_PIPE_BYTES = 65,
     CCOMM_IMPL_PIPE_STEPS = 66,
+    CCOMM_IMPL_OVER_CAPACITY = 96,
+    CCOMM_IMPL_OVERLAP = 97,
 };
 
 /* A communicator's first failure in a kernel. In pinned memory, and valid once `status` is set. */
