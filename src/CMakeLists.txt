@@ -29,3 +29,5 @@ set_target_properties(ccomm PROPERTIES VERSION ${PROJECT_VERSION}
                                        SOVERSION ${PROJECT_VERSION_MAJOR})
 # Its threads may outlive a dlclose().
 target_link_options(ccomm PRIVATE LINKER:-z,nodelete)
+
+add_subdirectory(collectives)

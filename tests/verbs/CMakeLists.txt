@@ -57,5 +57,5 @@ if(TARGET ccomm-bench)
 endif()
 ccomm_test(verbs-softroce COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/softroce.sh
            $<TARGET_FILE:test_softroce> $<TARGET_FILE:test_channels>
-           ${bench})
+           $<TARGET_FILE:test_collectives> ${bench})
 set_tests_properties(verbs-softroce PROPERTIES LABELS softroce RUN_SERIAL ON TIMEOUT 900)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs everything that needs Soft-RoCE in one boot of the VM.
-# usage: softroce.sh TEST_SOFTROCE TEST_CHANNELS [CCOMM_BENCH]
+# usage: softroce.sh TEST_SOFTROCE TEST_CHANNELS TEST_COLLECTIVES [CCOMM_BENCH]
 set -euo pipefail
 
 vm=$(dirname "$0")/../../scripts/softroce-vm
@@ -12,7 +12,7 @@ if [[ $1 != --inside ]]; then
     fi
     SOFTROCE_VM_TIMEOUT=840 exec "$vm" bash "$0" --inside "$@"
 fi
-own_tests=$2 channel_suite=$3 bench=${4-}
+own_tests=$2 channel_suite=$3 collective_suite=$4 bench=${5-}
 
 # A third device, whose port is down.
 PATH=$PATH:/usr/sbin:/sbin
@@ -29,6 +29,8 @@ failed=0
 
 CCOMM_LINK=verbs "$channel_suite" "${options[@]}" /port || failed=1
 CCOMM_LINK=verbs "$channel_suite" --procs "${options[@]}" /port || failed=1
+
+CCOMM_LINK=verbs "$collective_suite" "${options[@]}" --scale 20 of_2_nodes_of_2 || failed=1
 
 if [[ $bench ]]; then
     "$bench" port-put --device cpu --link verbs --sizes 19 || failed=1

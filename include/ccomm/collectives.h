@@ -1,0 +1,182 @@
+/*
+ * The host API of libccomm_collectives. It keeps the conventions of <ccomm/ccomm.h>.
+ *
+ * - All ranks make the same collective calls on an object in the same order, with the same size,
+ *   type, operator, root and algorithm. Buffers may have any alignment.
+ * - `stream` is a cudaStream_t. A call queues its work, allocates nothing, and can be captured. The
+ *   kernel's failure becomes ccomm_comm_error(), which every later call returns.
+ * - On a CPU rank a call ignores `stream`, and returns when it is done.
+ * - Calls on one object run in the order they were made, whatever their threads and streams. Order
+ *   a graph's replays with other calls yourself: work that overlaps fails with CCOMM_ERR_INVALID.
+ */
+#ifndef CCOMM_COLLECTIVES_H
+#define CCOMM_COLLECTIVES_H
+
+#include <ccomm/ccomm.h>
+#include <ccomm/collectives/types.h>
+
+#define CCOMM_COLL_API __attribute__((visibility("default")))
+
+CCOMM_BEGIN_DECLS
+
+/** The channels and scratch that one communicator's collectives share. */
+typedef struct ccomm_coll ccomm_coll_t;
+
+/** Creation and registration use this tag for set-up batches and host messages. */
+#define CCOMM_COLL_TAG 0xcc011ec7u
+
+/** All ranks must give the same. */
+typedef struct ccomm_coll_config {
+    size_t struct_size;
+    size_t scratch_bytes; /**< GPU and pinned memory together: CCOMM_COLL_SCRATCH, or 64 MiB. */
+    int max_blocks;       /**< CCOMM_COLL_BLOCKS; or 32, 16 across nodes, and 1 on CPUs. */
+    ccomm_algorithm_t algorithm; /**< For the calls that it can serve: CCOMM_COLL_ALGORITHM. */
+} ccomm_coll_config_t;
+
+#define CCOMM_COLL_CONFIG_INIT {sizeof(ccomm_coll_config_t), 0, 0, CCOMM_ALGORITHM_AUTO}
+
+/** Blocks until every rank has called it. Create a communicator's objects one at a time. */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_create(ccomm_comm_t *comm,
+                                                const ccomm_coll_config_t *config,
+                                                ccomm_coll_t **coll);
+
+/** The same without waiting. Until ccomm_coll_test() succeeds, only test or destroy the object. */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_start(ccomm_comm_t *comm,
+                                               const ccomm_coll_config_t *config,
+                                               ccomm_coll_t **coll);
+
+/** Advances a creation or a registration, and gives CCOMM_PENDING until it has ended. */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_test(ccomm_coll_t *coll);
+
+/**
+ * Waits for this rank's queued calls, which ccomm_comm_abort() ends, but for no peer. Graphs and
+ * kernels of your own must have finished with it. It may come before or after the communicator's
+ * destruction.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_destroy(ccomm_coll_t *coll);
+
+/**
+ * Lets peers write results straight into `memory`. It blocks until every rank has given a region;
+ * these may differ in size. A call goes zero-copy if every rank's `receive` lies in a registered
+ * region, at any multiple of 16, and otherwise through scratch.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memory_t *memory);
+
+/** The same without waiting. Follow it with ccomm_coll_test(). */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *memory);
+
+/**
+ * Waits for this rank's queued calls, but for no peer. All ranks register and deregister in the
+ * same order. Graphs that were captured with the region must not run again.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *coll, ccomm_memory_t *memory);
+
+/*
+ * A buffer with a part for each rank holds them in rank order, and `count` or `bytes` is one
+ * part's. In place means that equal buffers are the same, or that the smaller is this rank's part
+ * of the larger. Any other overlap is refused. A buffer that only the root uses may be null
+ * elsewhere.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_all_reduce(ccomm_coll_t *coll, const void *send, void *receive,
+                                               size_t count, ccomm_type_t type, ccomm_op_t op,
+                                               void *stream);
+CCOMM_COLL_API ccomm_status_t ccomm_reduce_scatter(ccomm_coll_t *coll, const void *send,
+                                                   void *receive, size_t count, ccomm_type_t type,
+                                                   ccomm_op_t op, void *stream);
+CCOMM_COLL_API ccomm_status_t ccomm_reduce(ccomm_coll_t *coll, const void *send, void *receive,
+                                           size_t count, ccomm_type_t type, ccomm_op_t op, int root,
+                                           void *stream);
+CCOMM_COLL_API ccomm_status_t ccomm_all_gather(ccomm_coll_t *coll, const void *send, void *receive,
+                                               size_t bytes, void *stream);
+CCOMM_COLL_API ccomm_status_t ccomm_all_to_all(ccomm_coll_t *coll, const void *send, void *receive,
+                                               size_t bytes, void *stream);
+CCOMM_COLL_API ccomm_status_t ccomm_broadcast(ccomm_coll_t *coll, const void *send, void *receive,
+                                              size_t bytes, int root, void *stream);
+CCOMM_COLL_API ccomm_status_t ccomm_gather(ccomm_coll_t *coll, const void *send, void *receive,
+                                           size_t bytes, int root, void *stream);
+CCOMM_COLL_API ccomm_status_t ccomm_scatter(ccomm_coll_t *coll, const void *send, void *receive,
+                                            size_t bytes, int root, void *stream);
+CCOMM_COLL_API ccomm_status_t ccomm_barrier(ccomm_coll_t *coll, void *stream);
+
+/**
+ * Each rank's part has room for `capacity` rows of `row_bytes`. The first `send_counts[r]` rows of
+ * part r go to rank r, and `receive_counts[r]` is set to the rows that came from it. The counts are
+ * two separate arrays that only the kernel touches. A count over the capacity moves no row and is
+ * received as 0, and both of its ends fail with CCOMM_ERR_RANGE.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_all_to_all_v(ccomm_coll_t *coll, const void *send,
+                                                 const uint32_t *send_counts, void *receive,
+                                                 uint32_t *receive_counts, size_t capacity,
+                                                 size_t row_bytes, void *stream);
+
+/** Any of the calls above, with its rarer options. Fields that a collective lacks are ignored. */
+typedef struct ccomm_coll_call {
+    size_t struct_size;
+    ccomm_collective_t collective;
+    ccomm_algorithm_t algorithm; /**< One that cannot serve it is CCOMM_ERR_UNSUPPORTED. */
+    const void *send;
+    void *receive;
+    size_t count; /**< Elements of `type` in one part; for all-to-all-v, in one row. */
+    ccomm_type_t type;
+    ccomm_op_t op;
+    int root;
+    int scalar_on_device; /**< If so, the kernel reads `scalar`. Otherwise the call does. */
+    const void *scalar;   /**< This rank's factor for CCOMM_PREMULTIPLIED_SUM: one of `type`. */
+    const uint32_t *send_counts;
+    uint32_t *receive_counts;
+    size_t capacity;
+} ccomm_coll_call_t;
+
+#define CCOMM_COLL_CALL_INIT    \
+    {sizeof(ccomm_coll_call_t), \
+     CCOMM_BARRIER,             \
+     CCOMM_ALGORITHM_AUTO,      \
+     NULL,                      \
+     NULL,                      \
+     0,                         \
+     CCOMM_UINT8,               \
+     CCOMM_SUM,                 \
+     0,                         \
+     0,                         \
+     NULL,                      \
+     NULL,                      \
+     NULL,                      \
+     0}
+
+CCOMM_COLL_API ccomm_status_t ccomm_coll_run(ccomm_coll_t *coll, const ccomm_coll_call_t *call,
+                                             void *stream);
+
+CCOMM_COLL_API ccomm_status_t ccomm_coll_plan_versioned(ccomm_coll_t *coll,
+                                                        const ccomm_coll_call_t *call,
+                                                        int layout_version, ccomm_plan_t *plan);
+
+/** Says how a call would run. A kernel of your own can pass the plan to ccomm_coll_perform(). */
+static inline ccomm_status_t ccomm_coll_plan(ccomm_coll_t *coll, const ccomm_coll_call_t *call,
+                                             ccomm_plan_t *plan)
+{
+    return ccomm_coll_plan_versioned(coll, call, CCOMM_COLL_LAYOUT_VERSION, plan);
+}
+
+/** As CCOMM_COLL_ALGORITHM spells it, such as "two-phase". Never null. */
+CCOMM_COLL_API const char *ccomm_algorithm_name(ccomm_algorithm_t algorithm);
+
+typedef struct ccomm_transfer {
+    void *data; /**< A send only reads it. */
+    size_t bytes;
+    int peer;
+    int is_send;
+} ccomm_transfer_t;
+
+/**
+ * Runs a group of sends and receives, in which no send waits for a receive. Only the ranks that it
+ * names take part. The n-th send to a peer meets that peer's n-th receive from this rank, and fails
+ * there with CCOMM_ERR_MISMATCH if the lengths differ. A send to this rank itself needs its receive
+ * in the same group.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_send_receive(ccomm_coll_t *coll,
+                                                 const ccomm_transfer_t *transfers, size_t count,
+                                                 void *stream);
+
+CCOMM_END_DECLS
+
+#endif

@@ -1,0 +1,63 @@
+/* What the collectives do differently on a GPU and on a CPU. */
+#ifndef CCOMM_COLLECTIVES_ARCH_H
+#define CCOMM_COLLECTIVES_ARCH_H
+
+#include <ccomm/collectives/types.h>
+#include <ccomm/device.h>
+
+/* For large functions with several callers, which would multiply the time to compile. */
+#if defined(__CUDACC_RTC__)
+#define CCOLL_OUTLINE static inline __device__ __noinline__
+#elif defined(__CUDACC__)
+#define CCOLL_OUTLINE static inline __host__ __device__ __noinline__
+#else
+#define CCOLL_OUTLINE static __attribute__((noinline, unused))
+#endif
+
+#ifdef __CUDA_ARCH__
+#define CCOLL_UNROLL _Pragma("unroll")
+#define CCOLL_NO_UNROLL _Pragma("unroll 1")
+#define CCOLL_COPY_BITS memcpy
+#define CCOLL_POLLS 1024u
+#define CCOLL_ALIASES
+#else
+#define CCOLL_UNROLL
+#define CCOLL_NO_UNROLL
+#define CCOLL_COPY_BITS __builtin_memcpy
+#define CCOLL_POLLS 16u
+#define CCOLL_ALIASES __attribute__((may_alias))
+#endif
+
+#define CCOLL_DEFINE_CAST(name, to_type, from_type) \
+    CCOMM_INLINE to_type name(from_type from)       \
+    {                                               \
+        to_type to;                                 \
+        CCOLL_COPY_BITS(&to, &from, sizeof to);     \
+        return to;                                  \
+    }
+
+CCOLL_DEFINE_CAST(ccoll_float, float, uint32_t)
+CCOLL_DEFINE_CAST(ccoll_float_bits, uint32_t, float)
+CCOLL_DEFINE_CAST(ccoll_double, double, uint64_t)
+CCOLL_DEFINE_CAST(ccoll_double_bits, uint64_t, double)
+
+/* Sets bits in a word that this rank's teams share, and gives what it held. */
+CCOMM_INLINE uint64_t ccoll_set_bits(uint64_t *word, uint64_t bits)
+{
+#ifdef __CUDA_ARCH__
+    return atomicOr((unsigned long long *)word, bits);
+#else
+    return __atomic_fetch_or(word, bits, __ATOMIC_RELAXED);
+#endif
+}
+
+CCOMM_INLINE void ccoll_prefetch(const char *address)
+{
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.L1 [%0];" : : "l"(address));
+#else
+    __builtin_prefetch(address);
+#endif
+}
+
+#endif

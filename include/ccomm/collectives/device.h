@@ -1,0 +1,85 @@
+/*
+ * The collectives inside a kernel of your own, or on CPU threads. The library's kernels are made of
+ * the same functions, and the headers below are written to be read and copied from.
+ */
+#ifndef CCOMM_COLLECTIVES_DEVICE_H
+#define CCOMM_COLLECTIVES_DEVICE_H
+
+#include <ccomm/collectives/all_to_all_v.h>
+#include <ccomm/collectives/direct.h>
+#include <ccomm/collectives/hierarchical.h>
+#include <ccomm/collectives/packets.h>
+#include <ccomm/collectives/two_phase.h>
+#include <ccomm/collectives/zero_copy.h>
+
+CCOMM_INLINE ccomm_status_t ccoll_run_rounds(ccoll_lane_t *lane)
+{
+    const ccomm_plan_t *plan = lane->plan;
+    if (plan->algorithm == CCOMM_ALGORITHM_HIERARCHICAL)
+        return ccoll_hierarchical(lane);
+    if (plan->collective == CCOMM_ALL_TO_ALL_V)
+        return ccoll_all_to_all_v(lane);
+
+    bool in_two_phases = plan->algorithm == CCOMM_ALGORITHM_TWO_PHASE;
+    char *const *targets = 0;
+    if (plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY) {
+        ccomm_status_t status = ccoll_find_targets(lane, &targets);
+        if (status != CCOMM_OK)
+            return status;
+        in_two_phases = plan->receive_pitch == 0;
+        if (targets && !in_two_phases)
+            return ccoll_deliver_parts(lane, targets);
+    }
+    return in_two_phases ? ccoll_two_phase(lane, targets) : ccoll_direct(lane);
+}
+
+/*
+ * Every algorithm but packets, which the library keeps in a lean kernel of their own. The rounds
+ * read `copy`, which is the plan or a nearer copy of it that the members have just written.
+ */
+CCOMM_INLINE ccomm_status_t ccoll_perform_in_rounds(ccomm_team_t team, const ccomm_plan_t *plan,
+                                                    const ccomm_plan_t *copy, uint32_t block)
+{
+    ccoll_lane_t lane = {ccomm_team_slice(team, 0, 1), plan, block, 0};
+    ccomm_status_t status = ccoll_enter(&lane);
+    if (status != CCOMM_OK)
+        return status;
+    lane.plan = copy;
+    status = ccoll_run_rounds(&lane);
+    if (status == CCOMM_OK)
+        status = ccoll_flush(lane);
+    /* The last, since a CPU rank runs its lanes in turn and stops at a failure. */
+    if (status == CCOMM_OK && plan->collective == CCOMM_ALL_TO_ALL_V && block == plan->blocks - 1)
+        status = ccoll_report_counts(&lane);
+    return ccoll_leave(&lane, status);
+}
+
+/**
+ * The bytes of each part that block `block` of a plan reads and writes. All-to-all-v's blocks
+ * divide their work otherwise.
+ */
+CCOMM_INLINE ccomm_range_t ccomm_plan_range(const ccomm_plan_t *plan, uint32_t block)
+{
+    return ccoll_clip(block * plan->lane_bytes, plan->lane_bytes, plan->bytes);
+}
+
+/**
+ * Does the share of block `block` in a plan. One team of any size calls it for each block below
+ * `plan->blocks`, and others do nothing. The teams run at once, or in ascending order on every
+ * rank. It synchronises the team before it reads and after it writes. It takes its place among the
+ * object's other calls, with which the caller must order it.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_coll_perform(ccomm_team_t team, const ccomm_plan_t *plan,
+                                               uint32_t block)
+{
+    if (block >= plan->blocks)
+        return CCOMM_OK;
+    ccomm_team_sync(team);
+    ccomm_status_t status = plan->algorithm == CCOMM_ALGORITHM_PACKETS
+                                ? ccoll_perform_in_packets(team, plan, block)
+                                : ccoll_perform_in_rounds(team, plan, plan, block);
+    ccomm_team_sync(team);
+    return status;
+}
+
+#endif

@@ -1,0 +1,96 @@
+/* Narrow floats to and from the bits of an fp32. Narrowing rounds to nearest, ties to even. */
+#ifndef CCOMM_COLLECTIVES_FLOATS_H
+#define CCOMM_COLLECTIVES_FLOATS_H
+
+#include <ccomm/collectives/arch.h>
+
+#define CCOLL_INFINITY 0x7f800000u
+#define CCOLL_MAGNITUDE 0x7fffffffu
+
+typedef struct ccoll_format {
+    uint32_t sign_bit;
+    uint32_t fraction_bits;
+    uint32_t bias;
+    uint32_t largest;  /* The code of the largest finite number. */
+    uint32_t overflow; /* The code for anything larger. */
+    bool has_infinity;
+} ccoll_format_t;
+
+CCOMM_INLINE ccoll_format_t ccoll_format(ccomm_type_t type)
+{
+    ccoll_format_t e4m3 = {7, 3, 7, 0x7e, 0x7e, false};
+    ccoll_format_t e5m2 = {7, 2, 15, 0x7b, 0x7b, true};
+    ccoll_format_t half = {15, 10, 15, 0x7bff, 0x7c00, true};
+    return type == CCOMM_FLOAT8_E4M3 ? e4m3 : type == CCOMM_FLOAT8_E5M2 ? e5m2 : half;
+}
+
+/* The power of two in whose fraction one unit is the format's smallest step. */
+CCOMM_INLINE uint32_t ccoll_subnormal_base(ccoll_format_t format)
+{
+    return (127 + 23 + 1 - format.bias - format.fraction_bits) << 23;
+}
+
+CCOMM_INLINE uint32_t ccoll_decode(ccoll_format_t format, uint32_t code)
+{
+    uint32_t magnitude = code & ((1u << format.sign_bit) - 1);
+    uint32_t base = ccoll_subnormal_base(format);
+    uint32_t bits = (magnitude << (23 - format.fraction_bits)) + ((127 - format.bias) << 23);
+    if (magnitude >> format.fraction_bits == 0)
+        bits = ccoll_float_bits(ccoll_float(base + magnitude) - ccoll_float(base));
+    if (magnitude > format.largest)
+        bits = format.has_infinity && magnitude == format.largest + 1 ? CCOLL_INFINITY
+                                                                      : CCOLL_MAGNITUDE;
+    return bits | code >> format.sign_bit << 31;
+}
+
+CCOMM_INLINE uint32_t ccoll_round_off(uint32_t bits, uint32_t dropped)
+{
+    return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+}
+
+CCOMM_INLINE uint32_t ccoll_encode(ccoll_format_t format, uint32_t bits)
+{
+    uint32_t magnitude = bits & CCOLL_MAGNITUDE;
+    uint32_t base = ccoll_subnormal_base(format);
+    uint32_t code =
+        magnitude < (127 + 1 - format.bias) << 23
+            ? ccoll_float_bits(ccoll_float(magnitude) + ccoll_float(base)) - base
+            : ccoll_round_off(magnitude - ((127 - format.bias) << 23), 23 - format.fraction_bits);
+    code = (code > format.largest ? format.overflow : code) | bits >> 31 << format.sign_bit;
+    return magnitude > CCOLL_INFINITY ? (1u << format.sign_bit) - 1 : code;
+}
+
+CCOMM_INLINE uint32_t ccoll_from_half(uint32_t code)
+{
+#ifdef __CUDA_ARCH__
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((uint16_t)code));
+    return ccoll_float_bits(value);
+#else
+    return ccoll_decode(ccoll_format(CCOMM_FLOAT16), code);
+#endif
+}
+
+CCOMM_INLINE uint32_t ccoll_to_half(uint32_t bits)
+{
+#ifdef __CUDA_ARCH__
+    uint16_t code;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(code) : "f"(ccoll_float(bits)));
+    return code;
+#else
+    return ccoll_encode(ccoll_format(CCOMM_FLOAT16), bits);
+#endif
+}
+
+CCOMM_INLINE uint32_t ccoll_to_bfloat(uint32_t bits)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    uint16_t code;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(code) : "f"(ccoll_float(bits)));
+    return code;
+#else
+    return (bits & CCOLL_MAGNITUDE) > CCOLL_INFINITY ? 0x7fff : ccoll_round_off(bits, 16);
+#endif
+}
+
+#endif

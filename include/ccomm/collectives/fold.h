@@ -1,0 +1,232 @@
+/*
+ * Arithmetic on the elements of one 8-byte word. Type and operator are plain arguments: where a
+ * caller passes constants the branches vanish, and elsewhere one copy serves every type.
+ */
+#ifndef CCOMM_COLLECTIVES_FOLD_H
+#define CCOMM_COLLECTIVES_FOLD_H
+
+#include <ccomm/collectives/floats.h>
+
+#define CCOLL_WORD_BYTES 8u
+
+/* A word's elements at 32 bits each. A 64-bit element takes two places. */
+typedef struct ccoll_wide {
+    uint32_t at[CCOLL_WORD_BYTES];
+} ccoll_wide_t;
+
+typedef uint64_t CCOLL_ALIASES ccoll_word_t;
+
+/** The size of one element. */
+CCOMM_INLINE uint32_t ccomm_type_bytes(ccomm_type_t type)
+{
+    if (type == CCOMM_UINT64 || type == CCOMM_INT64 || type == CCOMM_FLOAT64)
+        return 8;
+    if (type == CCOMM_UINT32 || type == CCOMM_INT32 || type == CCOMM_FLOAT32)
+        return 4;
+    return type == CCOMM_FLOAT16 || type == CCOMM_BFLOAT16 ? 2 : 1;
+}
+
+/* How many times larger the wide form is. */
+CCOMM_INLINE uint32_t ccoll_widening(ccomm_type_t type)
+{
+    uint32_t bytes = ccomm_type_bytes(type);
+    return bytes == 1 ? 4 : bytes == 2 ? 2 : 1;
+}
+
+CCOMM_INLINE bool ccoll_is_float(ccomm_type_t type)
+{
+    return type >= CCOMM_FLOAT8_E4M3;
+}
+
+CCOMM_INLINE bool ccoll_is_signed(ccomm_type_t type)
+{
+    return type == CCOMM_INT8 || type == CCOMM_INT32 || type == CCOMM_INT64;
+}
+
+CCOMM_INLINE bool ccoll_adds(ccomm_op_t op)
+{
+    return op == CCOMM_SUM || op >= CCOMM_AVERAGE;
+}
+
+/* A whole aligned word at once; otherwise the `left` bytes that there are, and zeros. */
+CCOMM_INLINE uint64_t ccoll_load(const char *from, uint64_t left)
+{
+    if (left >= CCOLL_WORD_BYTES && (uintptr_t)from % CCOLL_WORD_BYTES == 0)
+        return *(const ccoll_word_t *)(const void *)from;
+    uint64_t word = 0;
+    CCOLL_NO_UNROLL
+    for (uint32_t i = 0; i < CCOLL_WORD_BYTES && i < left; i++)
+        word |= (uint64_t)(uint8_t)from[i] << 8 * i;
+    return word;
+}
+
+CCOMM_INLINE void ccoll_store(char *to, uint64_t left, uint64_t word)
+{
+    if (left >= CCOLL_WORD_BYTES && (uintptr_t)to % CCOLL_WORD_BYTES == 0) {
+        *(ccoll_word_t *)(void *)to = word;
+        return;
+    }
+    CCOLL_NO_UNROLL
+    for (uint32_t i = 0; i < CCOLL_WORD_BYTES && i < left; i++)
+        to[i] = (char)(word >> 8 * i);
+}
+
+CCOMM_INLINE uint64_t ccoll_pair(const ccoll_wide_t *wide, uint32_t index)
+{
+    return wide->at[2 * index] | (uint64_t)wide->at[2 * index + 1] << 32;
+}
+
+CCOMM_INLINE void ccoll_set_pair(ccoll_wide_t *wide, uint32_t index, uint64_t bits)
+{
+    wide->at[2 * index] = (uint32_t)bits;
+    wide->at[2 * index + 1] = (uint32_t)(bits >> 32);
+}
+
+#define CCOLL_EACH(count) CCOLL_UNROLL for (uint32_t i = 0; i < (count); i++)
+
+CCOMM_INLINE ccoll_wide_t ccoll_widen(ccomm_type_t type, uint64_t word)
+{
+    ccoll_wide_t wide = {{0}};
+    if (ccomm_type_bytes(type) >= 4) {
+        ccoll_set_pair(&wide, 0, word);
+    } else if (type == CCOMM_BFLOAT16) {
+        CCOLL_EACH(4) wide.at[i] = (uint32_t)(word >> 16 * i) << 16;
+    } else if (type == CCOMM_FLOAT16) {
+        CCOLL_EACH(4) wide.at[i] = ccoll_from_half((uint16_t)(word >> 16 * i));
+    } else if (ccoll_is_float(type)) {
+        CCOLL_EACH(8) wide.at[i] = ccoll_decode(ccoll_format(type), (uint8_t)(word >> 8 * i));
+    } else {
+        uint32_t sign = type == CCOMM_INT8 ? 0x80 : 0;
+        CCOLL_EACH(8) wide.at[i] = ((uint8_t)(word >> 8 * i) ^ sign) - sign;
+    }
+    return wide;
+}
+
+CCOMM_INLINE uint64_t ccoll_narrow(ccomm_type_t type, ccoll_wide_t wide)
+{
+    uint64_t word = 0;
+    if (ccomm_type_bytes(type) >= 4) {
+        word = ccoll_pair(&wide, 0);
+    } else if (type == CCOMM_BFLOAT16) {
+        CCOLL_EACH(4) word |= (uint64_t)ccoll_to_bfloat(wide.at[i]) << 16 * i;
+    } else if (type == CCOMM_FLOAT16) {
+        CCOLL_EACH(4) word |= (uint64_t)ccoll_to_half(wide.at[i]) << 16 * i;
+    } else if (ccoll_is_float(type)) {
+        CCOLL_EACH(8) word |= (uint64_t)ccoll_encode(ccoll_format(type), wide.at[i]) << 8 * i;
+    } else {
+        CCOLL_EACH(8) word |= (uint64_t)(uint8_t)wide.at[i] << 8 * i;
+    }
+    return word;
+}
+
+/* Whether `next` replaces `held` in a minimum or a maximum. */
+#define CCOLL_BEATS(op, next, held) ((op) == CCOMM_MIN ? (next) < (held) : (next) > (held))
+
+CCOMM_INLINE uint64_t ccoll_fold_long(ccomm_type_t type, ccomm_op_t op, uint64_t held,
+                                      uint64_t next)
+{
+    if (type == CCOMM_FLOAT64) {
+        double left = ccoll_double(held);
+        double right = ccoll_double(next);
+        bool is_nan = next << 1 > (uint64_t)0x7ff << 53;
+        if (ccoll_adds(op) || op == CCOMM_PRODUCT)
+            return ccoll_double_bits(op == CCOMM_PRODUCT ? left * right : left + right);
+        return is_nan || CCOLL_BEATS(op, right, left) ? next : held;
+    }
+    uint64_t sign = (uint64_t)ccoll_is_signed(type) << 63;
+    if (ccoll_adds(op) || op == CCOMM_PRODUCT)
+        return op == CCOMM_PRODUCT ? held * next : held + next;
+    return CCOLL_BEATS(op, next ^ sign, held ^ sign) ? next : held;
+}
+
+CCOMM_INLINE void ccoll_fold_floats(ccomm_op_t op, uint32_t *held, const uint32_t *next)
+{
+    if (ccoll_adds(op)) {
+        CCOLL_EACH(8) held[i] = ccoll_float_bits(ccoll_float(held[i]) + ccoll_float(next[i]));
+    } else if (op == CCOMM_PRODUCT) {
+        CCOLL_EACH(8) held[i] = ccoll_float_bits(ccoll_float(held[i]) * ccoll_float(next[i]));
+    } else {
+        CCOLL_EACH(8)
+        {
+            bool is_nan = (next[i] & CCOLL_MAGNITUDE) > CCOLL_INFINITY;
+            bool beats = CCOLL_BEATS(op, ccoll_float(next[i]), ccoll_float(held[i]));
+            held[i] = is_nan | beats ? next[i] : held[i];
+        }
+    }
+}
+
+CCOMM_INLINE void ccoll_fold(ccomm_type_t type, ccomm_op_t op, ccoll_wide_t *held,
+                             ccoll_wide_t next)
+{
+    if (ccomm_type_bytes(type) == 8) {
+        ccoll_set_pair(held, 0,
+                       ccoll_fold_long(type, op, ccoll_pair(held, 0), ccoll_pair(&next, 0)));
+    } else if (ccoll_is_float(type)) {
+        ccoll_fold_floats(op, held->at, next.at);
+    } else if (ccoll_adds(op)) {
+        CCOLL_EACH(8) held->at[i] += next.at[i];
+    } else if (op == CCOMM_PRODUCT) {
+        CCOLL_EACH(8) held->at[i] *= next.at[i];
+    } else {
+        /* These flips turn every order into the unsigned minimum's. */
+        uint32_t flip = (uint32_t)ccoll_is_signed(type) << 31 ^ (op == CCOMM_MAX ? ~0u : 0);
+        CCOLL_EACH(8)
+        held->at[i] = (next.at[i] ^ flip) < (held->at[i] ^ flip) ? next.at[i] : held->at[i];
+    }
+}
+
+CCOLL_OUTLINE uint64_t ccoll_divide_integers(ccomm_type_t type, uint64_t word, uint32_t divisor)
+{
+    uint32_t bits = 8 * ccomm_type_bytes(type);
+    uint64_t mask = ~(uint64_t)0 >> (64 - bits);
+    uint64_t quotients = 0;
+    CCOLL_NO_UNROLL
+    for (uint32_t shift = 0; shift < 64; shift += bits) {
+        uint64_t sum = word >> shift & mask;
+        bool is_negative = ccoll_is_signed(type) && sum >> (bits - 1);
+        uint64_t quotient = (is_negative ? (0 - sum) & mask : sum) / divisor;
+        quotients |= ((is_negative ? 0 - quotient : quotient) & mask) << shift;
+    }
+    return quotients;
+}
+
+/* Rounds a result to its type. An average gives the number of ranks, and the others give 1. */
+CCOMM_INLINE uint64_t ccoll_finish(ccomm_type_t type, ccoll_wide_t wide, uint32_t divisor)
+{
+    if (divisor != 1 && ccoll_is_float(type)) {
+        /* Exact for a power of two, and otherwise off by far less than an fp32's last place. */
+        double share = 1.0 / divisor;
+        if (type == CCOMM_FLOAT64)
+            return ccoll_double_bits(ccoll_double(ccoll_pair(&wide, 0)) / divisor);
+        CCOLL_EACH(8) wide.at[i] = ccoll_float_bits((float)(ccoll_float(wide.at[i]) * share));
+    }
+    uint64_t word = ccoll_narrow(type, wide);
+    return divisor != 1 && !ccoll_is_float(type) ? ccoll_divide_integers(type, word, divisor)
+                                                 : word;
+}
+
+CCOMM_INLINE uint32_t ccoll_divisor(const ccomm_plan_t *plan)
+{
+    return plan->op == CCOMM_AVERAGE ? plan->peers.size : 1;
+}
+
+/* The pre-multiplied sum's scalar, in every element of a word. */
+CCOMM_INLINE uint64_t ccoll_factor(const ccomm_plan_t *plan)
+{
+    uint32_t bytes = ccomm_type_bytes(plan->type);
+    uint64_t word = plan->scalar_address ? ccoll_load(plan->scalar_address, bytes) : plan->scalar;
+    CCOLL_NO_UNROLL
+    for (; bytes < CCOLL_WORD_BYTES; bytes *= 2)
+        word |= word << 8 * bytes;
+    return word;
+}
+
+/* Out of line also so that no compiler fuses the product into the sum on some ranks only. */
+CCOLL_OUTLINE uint64_t ccoll_scale(ccomm_type_t type, uint64_t word, uint64_t factor)
+{
+    ccoll_wide_t wide = ccoll_widen(type, word);
+    ccoll_fold(type, CCOMM_PRODUCT, &wide, ccoll_widen(type, factor));
+    return ccoll_narrow(type, wide);
+}
+
+#endif

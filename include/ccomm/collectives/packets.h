@@ -1,0 +1,298 @@
+/*
+ * Rounds of words that carry their own flag, for the collectives in which every rank hears from
+ * every other. That is also the flow control: whoever sends round n + 1 has read round n, so two
+ * buffers in turn are enough. All ranks must be mapped.
+ */
+#ifndef CCOMM_COLLECTIVES_PACKETS_H
+#define CCOMM_COLLECTIVES_PACKETS_H
+
+#include <ccomm/collectives/move.h>
+
+/* Flags start again this often. It costs nanoseconds a round, and keeps that path in daily use. */
+#define CCOLL_LAST_EPOCH 4096u
+
+/* How many ranks' packets a thread loads at once. */
+#define CCOLL_PACKET_BATCH 4u
+
+typedef struct ccoll_packet_round {
+    const char *send;
+    char *receive;
+    uint64_t send_pitch;
+    uint64_t receive_pitch;
+    uint32_t bytes;
+    bool reduces;
+    uint32_t flag;
+    uint32_t start; /* Of rank 0's packets, in words. */
+    uint32_t pitch; /* From one rank's to the next. */
+    uint64_t factor;
+} ccoll_packet_round_t;
+
+/* Every packet that was sent has been read, and no rank sends again before all have cleared. */
+CCOLL_OUTLINE ccomm_status_t ccoll_clear_packets(ccoll_lane_t lane)
+{
+    const ccomm_plan_t *plan = lane.plan;
+    uint32_t count = 2 * plan->peers.size * plan->packet_words;
+    uint64_t *packets = plan->packets[plan->peers.rank] + (uint64_t)2 * lane.index * count;
+    ccomm_status_t status = CCOMM_OK;
+    CCOLL_NO_UNROLL
+    for (uint32_t i = lane.team.rank; i < count; i += lane.team.size)
+        ccomm_store_words(packets + 2 * i, 0, 0);
+    ccomm_team_sync(lane.team);
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = lane.team.rank; rank < plan->peers.size; rank += lane.team.size)
+        ccomm_mem_signal(ccomm_team_thread(), ccoll_channel(&lane, rank));
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = lane.team.rank; rank < plan->peers.size; rank += lane.team.size)
+        if (status == CCOMM_OK)
+            status = ccomm_wait(ccomm_team_thread(), ccoll_channel(&lane, rank));
+    return ccomm_team_agree(lane.team, status);
+}
+
+CCOMM_INLINE bool ccoll_has_arrived(ccomm_words_t packet, uint32_t flag)
+{
+    return ((uint32_t)(packet.first >> 32) == flag) & ((uint32_t)(packet.second >> 32) == flag);
+}
+
+/* Flags only grow between clearings, so the channel's bounded wait can take over. */
+CCOLL_OUTLINE ccomm_status_t ccoll_await_packet(const ccomm_plan_t *plan, uint32_t lane,
+                                                uint32_t rank, const uint64_t *packet,
+                                                uint32_t flag)
+{
+    ccomm_status_t status = CCOMM_OK;
+    CCOLL_NO_UNROLL
+    for (uint32_t i = 0; i < 2 && status == CCOMM_OK; i++)
+        status = ccomm_wait_until(ccomm_team_thread(), ccomm_peer_channel(plan->peers, rank, lane),
+                                  packet + i, CCOMM_CMP_GE, (uint64_t)flag << 32);
+    return status;
+}
+
+CCOMM_INLINE uint64_t ccoll_word_for(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
+                                     uint32_t rank, uint32_t at, bool scales)
+{
+    uint64_t word = ccoll_load(round->send + rank * round->send_pitch + at, round->bytes - at);
+    return scales ? ccoll_scale(plan->type, word, round->factor) : word;
+}
+
+CCOMM_INLINE void ccoll_send_packet(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
+                                    uint32_t rank, uint32_t at, uint64_t word)
+{
+    uint64_t flag = (uint64_t)round->flag << 32;
+    ccomm_store_words(plan->packets[rank] +
+                          (round->start + plan->peers.rank * round->pitch + at / 4),
+                      flag | (uint32_t)word, flag | word >> 32);
+}
+
+CCOMM_INLINE void ccoll_send_packets(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
+                                     uint32_t at, bool scales)
+{
+    uint32_t size = plan->peers.size;
+    if (round->send_pitch == 0) {
+        uint64_t word = ccoll_word_for(plan, round, 0, at, scales);
+        CCOLL_NO_UNROLL
+        for (uint32_t rank = 0; rank < size; rank++)
+            if (rank != plan->peers.rank)
+                ccoll_send_packet(plan, round, rank, at, word);
+        return;
+    }
+    CCOLL_NO_UNROLL
+    for (uint32_t first = 0; first < size; first += CCOLL_PACKET_BATCH) {
+        uint64_t words[CCOLL_PACKET_BATCH] = {0};
+        CCOLL_EACH(CCOLL_PACKET_BATCH)
+        {
+            if (first + i < size)
+                words[i] = ccoll_word_for(plan, round, first + i, at, scales);
+        }
+        CCOLL_EACH(CCOLL_PACKET_BATCH)
+        {
+            if (first + i < size && first + i != plan->peers.rank)
+                ccoll_send_packet(plan, round, first + i, at, words[i]);
+        }
+    }
+}
+
+/* Gives the words of a batch of ranks from `first` on, but for this rank's. */
+CCOMM_INLINE ccomm_status_t ccoll_read_packets(const ccoll_lane_t *lane,
+                                               const ccoll_packet_round_t *round, uint32_t first,
+                                               uint32_t at, uint64_t *words)
+{
+    const ccomm_plan_t *plan = lane->plan;
+    const uint64_t *packets =
+        plan->packets[plan->peers.rank] + (round->start + first * round->pitch + at / 4);
+    CCOLL_NO_UNROLL
+    for (uint32_t polls = 0;; polls++) {
+        ccomm_words_t loaded[CCOLL_PACKET_BATCH];
+        CCOLL_EACH(CCOLL_PACKET_BATCH)
+        {
+            loaded[i].first = loaded[i].second = (uint64_t)round->flag << 32;
+            if (first + i < plan->peers.size && first + i != plan->peers.rank)
+                loaded[i] = ccomm_load_words(packets + i * round->pitch);
+        }
+        uint32_t late = CCOLL_PACKET_BATCH;
+        CCOLL_EACH(CCOLL_PACKET_BATCH)
+        {
+            words[i] = (uint32_t)loaded[i].first | loaded[i].second << 32;
+            late = ccoll_has_arrived(loaded[i], round->flag) ? late : i;
+        }
+        if (late == CCOLL_PACKET_BATCH)
+            return CCOMM_OK;
+        if (polls < CCOLL_POLLS)
+            continue;
+        ccomm_status_t status = ccoll_await_packet(plan, lane->index, first + late,
+                                                   packets + late * round->pitch, round->flag);
+        if (status != CCOMM_OK)
+            return status;
+    }
+}
+
+/* What a round does with the words that arrive. Callers pass constants where they can. */
+typedef struct ccoll_use {
+    bool reduces;
+    ccomm_type_t type;
+    ccomm_op_t op;
+} ccoll_use_t;
+
+CCOMM_INLINE ccomm_status_t ccoll_receive_packets(const ccoll_lane_t *lane,
+                                                  const ccoll_packet_round_t *round, uint32_t at,
+                                                  ccoll_use_t use)
+{
+    const ccomm_plan_t *plan = lane->plan;
+    uint32_t size = plan->peers.size;
+    uint32_t left = round->bytes - at;
+    uint64_t own =
+        ccoll_word_for(plan, round, plan->peers.rank, at, use.op == CCOMM_PREMULTIPLIED_SUM);
+    ccoll_wide_t held = {{0}};
+    CCOLL_NO_UNROLL
+    for (uint32_t first = 0; first < size; first += CCOLL_PACKET_BATCH) {
+        uint64_t words[CCOLL_PACKET_BATCH];
+        ccomm_status_t status = ccoll_read_packets(lane, round, first, at, words);
+        if (status != CCOMM_OK)
+            return status;
+        CCOLL_EACH(CCOLL_PACKET_BATCH)
+        {
+            uint64_t word = first + i == plan->peers.rank ? own : words[i];
+            if (first + i >= size)
+                break;
+            if (!use.reduces)
+                ccoll_store(round->receive + (first + i) * round->receive_pitch + at, left, word);
+            else if (first + i == 0)
+                held = ccoll_widen(use.type, word);
+            else
+                ccoll_fold(use.type, use.op, &held, ccoll_widen(use.type, word));
+        }
+    }
+    if (use.reduces)
+        ccoll_store(round->receive + at, left,
+                    ccoll_finish(use.type, held, use.op == CCOMM_AVERAGE ? size : 1));
+    return CCOMM_OK;
+}
+
+/* A member sends and receives the same words, so buffers in place need no barrier. */
+CCOMM_INLINE ccomm_status_t ccoll_trade_packets(const ccoll_lane_t *lane,
+                                                ccoll_packet_round_t round, ccoll_use_t use)
+{
+    uint32_t bytes = round.bytes;
+    uint32_t start = lane->team.rank * CCOLL_WORD_BYTES;
+    uint32_t stride = lane->team.size * CCOLL_WORD_BYTES;
+    bool scales = use.op == CCOMM_PREMULTIPLIED_SUM;
+    ccomm_status_t status = CCOMM_OK;
+    round.factor = scales ? ccoll_factor(lane->plan) : 0;
+    CCOLL_NO_UNROLL
+    for (uint32_t at = start; at < bytes; at += stride)
+        ccoll_send_packets(lane->plan, &round, at, scales);
+    CCOLL_NO_UNROLL
+    for (uint32_t at = start; at < bytes && status == CCOMM_OK; at += stride)
+        status = ccoll_receive_packets(lane, &round, at, use);
+    return status;
+}
+
+CCOMM_INLINE ccomm_status_t ccoll_packet_round(ccoll_lane_t *lane, ccoll_packet_round_t round)
+{
+    const ccomm_plan_t *plan = lane->plan;
+    if (lane->state >> CCOLL_EPOCH_SHIFT == CCOLL_LAST_EPOCH) {
+        ccomm_status_t status = ccoll_clear_packets(*lane);
+        if (status != CCOMM_OK)
+            return status;
+        lane->state -= CCOLL_LAST_EPOCH << CCOLL_EPOCH_SHIFT;
+    }
+    lane->state += 1u << CCOLL_EPOCH_SHIFT;
+    round.flag = lane->state >> CCOLL_EPOCH_SHIFT;
+    round.pitch = 2 * plan->packet_words;
+    round.start = (2 * lane->index + (round.flag & 1)) * plan->peers.size * round.pitch;
+
+    ccoll_use_t floats = {true, CCOMM_FLOAT32, CCOMM_SUM};
+    ccoll_use_t bfloats = {true, CCOMM_BFLOAT16, CCOMM_SUM};
+    ccoll_use_t halves = {true, CCOMM_FLOAT16, CCOMM_SUM};
+    ccoll_use_t bytes = {false, CCOMM_UINT8, CCOMM_SUM};
+    ccoll_use_t any = {true, plan->type, plan->op};
+    if (!round.reduces)
+        return ccoll_trade_packets(lane, round, bytes);
+    if (plan->op == CCOMM_SUM && plan->type == CCOMM_FLOAT32)
+        return ccoll_trade_packets(lane, round, floats);
+    if (plan->op == CCOMM_SUM && plan->type == CCOMM_BFLOAT16)
+        return ccoll_trade_packets(lane, round, bfloats);
+    if (plan->op == CCOMM_SUM && plan->type == CCOMM_FLOAT16)
+        return ccoll_trade_packets(lane, round, halves);
+    return ccoll_trade_packets(lane, round, any);
+}
+
+/*
+ * Takes the next round from what is `left`. An all-reduce in two hops is a reduce-scatter and then,
+ * with `gathers` set, an all-gather of the same chunks. What does not divide takes one hop.
+ */
+CCOMM_INLINE ccoll_packet_round_t ccoll_next_round(const ccomm_plan_t *plan, ccomm_range_t *left,
+                                                   bool *gathers)
+{
+    uint32_t room = plan->packet_words * CCOLL_WORD_BYTES;
+    uint32_t size = plan->peers.size;
+    ccoll_packet_round_t round = {plan->send + left->offset,
+                                  plan->receive + left->offset,
+                                  plan->send_pitch,
+                                  plan->receive_pitch,
+                                  left->bytes < room ? (uint32_t)left->bytes : room,
+                                  ccoll_reduces(plan),
+                                  0,
+                                  0,
+                                  0,
+                                  0};
+    uint32_t done = round.bytes;
+    if (plan->packet_hops == 2 && left->bytes >= size * CCOLL_WORD_BYTES) {
+        round.bytes = left->bytes < size * room
+                          ? (uint32_t)left->bytes / size & ~(CCOLL_WORD_BYTES - 1)
+                          : room;
+        char *own = round.receive + plan->peers.rank * round.bytes;
+        if (*gathers) {
+            round.send = own;
+            round.receive_pitch = round.bytes;
+        } else {
+            round.send_pitch = round.bytes;
+            round.receive = own;
+        }
+        done = *gathers ? size * round.bytes : 0;
+        round.reduces = !*gathers;
+        *gathers = !*gathers;
+    }
+    left->offset += done;
+    left->bytes -= done;
+    return round;
+}
+
+CCOMM_INLINE ccomm_status_t ccoll_perform_in_packets(ccomm_team_t team, const ccomm_plan_t *plan,
+                                                     uint32_t block)
+{
+    ccoll_lane_t lane = {team, plan, block, 0};
+    ccomm_range_t left = ccoll_lane_range(&lane);
+    /* The first words travel from memory while the lane is claimed. */
+    if (team.rank * CCOLL_WORD_BYTES < left.bytes)
+        ccoll_prefetch(plan->send + left.offset + team.rank * CCOLL_WORD_BYTES);
+    ccomm_status_t status = ccoll_enter(&lane);
+    if (status != CCOMM_OK)
+        return status;
+    CCOLL_NO_UNROLL
+    for (bool gathers = false;;) {
+        status = ccoll_packet_round(&lane, ccoll_next_round(plan, &left, &gathers));
+        if (left.bytes == 0 || ccomm_team_agree(team, status) != CCOMM_OK)
+            return ccoll_leave(&lane, status);
+    }
+}
+
+#endif

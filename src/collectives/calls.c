@@ -1,0 +1,119 @@
+/* The public calls of the collectives. */
+#include "config.h"
+#include "plan.h"
+
+static ccomm_status_t run(ccomm_coll_t *handle, ccomm_coll_call_t call, void *stream)
+{
+    cc_coll_t *coll;
+    ccomm_status_t status = cc_coll_use_ready(handle, &coll);
+    if (status != CCOMM_OK)
+        return status;
+    ccomm_plan_t plan;
+    status = cc_coll_make_plan(coll, &call, &plan);
+    if (status == CCOMM_OK && plan.blocks != 0)
+        status = cc_coll_explain(coll, coll->runner->perform(coll->runner, &plan, stream));
+    return cc_coll_unuse(coll, status);
+}
+
+static ccomm_status_t read_call(const ccomm_coll_call_t *given, ccomm_coll_call_t *call)
+{
+    return given ? cc_coll_read_sized("ccomm_coll_call_t", given, call, sizeof *call)
+                 : cc_coll_fail(CCOMM_ERR_INVALID, "the ccomm_coll_call_t is null");
+}
+
+ccomm_status_t ccomm_coll_run(ccomm_coll_t *coll, const ccomm_coll_call_t *call, void *stream)
+{
+    ccomm_coll_call_t full;
+    ccomm_status_t status = read_call(call, &full);
+    return status == CCOMM_OK ? run(coll, full, stream) : status;
+}
+
+ccomm_status_t ccomm_coll_plan_versioned(ccomm_coll_t *handle, const ccomm_coll_call_t *call,
+                                         int layout_version, ccomm_plan_t *plan)
+{
+    if (!plan)
+        return cc_coll_fail(CCOMM_ERR_INVALID, "ccomm_coll_plan: `plan` is null");
+    if (layout_version != CCOMM_COLL_LAYOUT_VERSION)
+        return cc_coll_fail(CCOMM_ERR_MISMATCH,
+                            "the program's plans have layout version %d, and the library's have "
+                            "%d: rebuild the program and its kernels against this library",
+                            layout_version, CCOMM_COLL_LAYOUT_VERSION);
+    ccomm_coll_call_t full;
+    cc_coll_t *coll;
+    ccomm_status_t status = read_call(call, &full);
+    if (status == CCOMM_OK)
+        status = cc_coll_use_ready(handle, &coll);
+    if (status != CCOMM_OK)
+        return status;
+    ccomm_plan_t made;
+    status = cc_coll_make_plan(coll, &full, &made);
+    if (status == CCOMM_OK)
+        *plan = made;
+    return cc_coll_unuse(coll, status);
+}
+
+/* The fields from `send` on follow in their order. */
+#define CALL(kind, ...) ((ccomm_coll_call_t){.collective = (kind), .send = __VA_ARGS__})
+
+ccomm_status_t ccomm_all_reduce(ccomm_coll_t *coll, const void *send, void *receive, size_t count,
+                                ccomm_type_t type, ccomm_op_t op, void *stream)
+{
+    return run(coll, CALL(CCOMM_ALL_REDUCE, send, receive, count, type, op), stream);
+}
+
+ccomm_status_t ccomm_reduce_scatter(ccomm_coll_t *coll, const void *send, void *receive,
+                                    size_t count, ccomm_type_t type, ccomm_op_t op, void *stream)
+{
+    return run(coll, CALL(CCOMM_REDUCE_SCATTER, send, receive, count, type, op), stream);
+}
+
+ccomm_status_t ccomm_reduce(ccomm_coll_t *coll, const void *send, void *receive, size_t count,
+                            ccomm_type_t type, ccomm_op_t op, int root, void *stream)
+{
+    return run(coll, CALL(CCOMM_REDUCE, send, receive, count, type, op, root), stream);
+}
+
+ccomm_status_t ccomm_all_gather(ccomm_coll_t *coll, const void *send, void *receive, size_t bytes,
+                                void *stream)
+{
+    return run(coll, CALL(CCOMM_ALL_GATHER, send, receive, bytes), stream);
+}
+
+ccomm_status_t ccomm_all_to_all(ccomm_coll_t *coll, const void *send, void *receive, size_t bytes,
+                                void *stream)
+{
+    return run(coll, CALL(CCOMM_ALL_TO_ALL, send, receive, bytes), stream);
+}
+
+ccomm_status_t ccomm_broadcast(ccomm_coll_t *coll, const void *send, void *receive, size_t bytes,
+                               int root, void *stream)
+{
+    return run(coll, CALL(CCOMM_BROADCAST, send, receive, bytes, .root = root), stream);
+}
+
+ccomm_status_t ccomm_gather(ccomm_coll_t *coll, const void *send, void *receive, size_t bytes,
+                            int root, void *stream)
+{
+    return run(coll, CALL(CCOMM_GATHER, send, receive, bytes, .root = root), stream);
+}
+
+ccomm_status_t ccomm_scatter(ccomm_coll_t *coll, const void *send, void *receive, size_t bytes,
+                             int root, void *stream)
+{
+    return run(coll, CALL(CCOMM_SCATTER, send, receive, bytes, .root = root), stream);
+}
+
+ccomm_status_t ccomm_barrier(ccomm_coll_t *coll, void *stream)
+{
+    return run(coll, CALL(CCOMM_BARRIER, NULL), stream);
+}
+
+ccomm_status_t ccomm_all_to_all_v(ccomm_coll_t *coll, const void *send, const uint32_t *send_counts,
+                                  void *receive, uint32_t *receive_counts, size_t capacity,
+                                  size_t row_bytes, void *stream)
+{
+    return run(coll,
+               CALL(CCOMM_ALL_TO_ALL_V, send, receive, row_bytes, .send_counts = send_counts,
+                    .receive_counts = receive_counts, .capacity = capacity),
+               stream);
+}

@@ -1,0 +1,262 @@
+#include "layout.h"
+
+#include <stdlib.h>
+
+enum {
+    PIPE_SHARE = 8,   /* Pipes take this fraction of the scratch, */
+    PACKET_SHARE = 6, /* and packets this one of the rest. */
+    LEAST_PIPE_BYTES = 512,
+    MOST_PIPE_BYTES = 256 << 10,
+    MOST_STREAMS = 8,
+    MOST_PACKET_WORDS = 8 << 10,
+    SLOT_GRAIN = 2 * CCOLL_ALIGNMENT,
+    MOST_SLOT_BYTES = 512 << 10,
+};
+
+static size_t smaller(size_t one, size_t other)
+{
+    return one < other ? one : other;
+}
+
+int cc_coll_pipe_streams(const cc_coll_t *coll)
+{
+    size_t most = coll->size <= 16 ? MOST_STREAMS : 2;
+    return (int)smaller(most, ((size_t)coll->config.max_blocks + 1) / 2);
+}
+
+/* A stream takes a little over twice its capacity, and twice that over a port. */
+static size_t pipe_footprint(const cc_coll_t *coll, size_t capacity, bool is_mapped)
+{
+    return (size_t)(coll->size - 1) * (size_t)cc_coll_pipe_streams(coll) * (capacity / 64) *
+           (is_mapped ? 140 : 280);
+}
+
+size_t cc_coll_pipe_capacity(const cc_coll_t *coll, int peer)
+{
+    size_t capacity = MOST_PIPE_BYTES;
+    while (capacity > LEAST_PIPE_BYTES &&
+           pipe_footprint(coll, capacity, coll->peers[peer].is_mapped) >
+               coll->config.scratch_bytes / PIPE_SHARE)
+        capacity /= 2;
+    return capacity;
+}
+
+static size_t take(size_t *end, size_t bytes)
+{
+    size_t start = *end;
+    *end += (bytes + CCOLL_ALIGNMENT - 1) / CCOLL_ALIGNMENT * CCOLL_ALIGNMENT;
+    return start;
+}
+
+/* The most ranks of one node that have the same delegate on another. */
+static uint32_t fan_in(const cc_coll_t *coll)
+{
+    return (uint32_t)((coll->largest_node + coll->smallest_node - 1) / coll->smallest_node);
+}
+
+/* Packets come first in scratch, so that their address is the region's. */
+static cc_coll_layout_t lay_out(const cc_coll_t *coll, size_t unit, size_t packet_words)
+{
+    size_t size = (size_t)coll->size;
+    size_t slots = 2 * (size_t)coll->lanes;
+    size_t locals = (size_t)coll->largest_node;
+    size_t nearby = coll->nodes_are_mapped ? locals : 1;
+    size_t rail_unit = coll->node_count > 1 ? 2 * unit : 0;
+    cc_coll_layout_t layout = {.packet_words = packet_words,
+                               .positions = (uint32_t)coll->node_count * fan_in(coll)};
+    layout.slot_bytes[CCOLL_ALL] = unit;
+    layout.slot_bytes[CCOLL_NODE] = rail_unit * layout.positions;
+    layout.slot_bytes[CCOLL_RAIL] = rail_unit;
+
+    const size_t near_members[] = {nearby, nearby, 1};
+    const size_t far_members[] = {cc_coll_all_near(coll) ? 0 : size,
+                                  coll->nodes_are_mapped ? 0 : locals, layout.positions};
+    size_t *end = &layout.scratch_bytes;
+    take(end, slots * size * packet_words * 2 * sizeof(uint64_t));
+    for (int scope = 0; scope < CCOLL_SCOPES; scope++) {
+        size_t member_bytes = slots * layout.slot_bytes[scope];
+        layout.near_areas[scope] = take(end, near_members[scope] * member_bytes);
+        layout.far_areas[scope] = take(&layout.far_half, far_members[scope] * member_bytes);
+    }
+    layout.states = take(end, (coll->lanes + slots) * CCOLL_STATE_WORDS * sizeof(uint64_t));
+    layout.extents = take(end, coll->lanes * size * sizeof(uint32_t));
+    layout.targets = take(end, coll->lanes * nearby * sizeof(char *));
+    layout.regions = take(end, (1 + CCOMM_COLL_MAX_REGIONS * nearby) * sizeof(uint64_t));
+    layout.links = take(end, CCOLL_SCOPES * size * sizeof(ccoll_link_t));
+    layout.routes = take(end, size * sizeof(ccoll_route_t));
+    layout.pipes = take(end, size * sizeof(ccomm_pipe_t));
+    return layout;
+}
+
+static size_t total_bytes(cc_coll_layout_t layout)
+{
+    return layout.scratch_bytes + 2 * layout.far_half;
+}
+
+ccomm_status_t cc_coll_lay_out(cc_coll_t *coll)
+{
+    size_t given = coll->config.scratch_bytes;
+    size_t budget = given - given / PIPE_SHARE;
+    size_t words = 0;
+    if (cc_coll_all_near(coll) && coll->size <= CCOMM_COLL_MAX_PACKET_RANKS) {
+        const size_t grain = CCOLL_ALIGNMENT / sizeof(uint64_t);
+        size_t grain_bytes =
+            total_bytes(lay_out(coll, 0, grain)) - total_bytes(lay_out(coll, 0, 0));
+        words = smaller(budget / PACKET_SHARE / grain_bytes * grain, MOST_PACKET_WORDS);
+    }
+    size_t fixed = total_bytes(lay_out(coll, 0, words));
+    size_t least = total_bytes(lay_out(coll, SLOT_GRAIN, words));
+    if (least > budget)
+        return cc_coll_fail(CCOMM_ERR_LIMIT,
+                            "%zu bytes of scratch are too few for %d ranks with %u blocks each: "
+                            "raise scratch_bytes or CCOMM_COLL_SCRATCH to %zu, or lower max_blocks",
+                            given, coll->size, coll->lanes, 2 * least);
+    size_t unit = (budget - fixed) / (least - fixed) * SLOT_GRAIN;
+    coll->layout = lay_out(coll, smaller(unit, MOST_SLOT_BYTES), words);
+    return CCOMM_OK;
+}
+
+static bool is_delegate(const cc_coll_t *coll, int delegate, int of)
+{
+    const cc_coll_peer_t *place = &coll->peers[delegate];
+    return coll->peers[of].local_rank % place->local_size == place->local_rank;
+}
+
+/* Distinct for all the ranks that `owner` meets on its rail. */
+static uint32_t position_at(const cc_coll_t *coll, int owner, int rank)
+{
+    const cc_coll_peer_t *place = &coll->peers[rank];
+    return (uint32_t)place->node * fan_in(coll) +
+           (uint32_t)(place->local_rank / coll->peers[owner].local_size);
+}
+
+/* Where the slots that `writer` fills for `owner` start, in scratch if they are near. */
+static size_t slots_at(const cc_coll_t *coll, int scope, bool is_near, int owner, int writer)
+{
+    const cc_coll_layout_t *layout = &coll->layout;
+    size_t member = (size_t)coll->peers[writer].local_rank;
+    if (is_near && (scope == CCOLL_RAIL || !coll->nodes_are_mapped))
+        member = 0;
+    else if (!is_near && scope != CCOLL_NODE)
+        member = scope == CCOLL_ALL ? (size_t)writer : position_at(coll, owner, writer);
+    return (is_near ? layout->near_areas : layout->far_areas)[scope] +
+           member * 2 * coll->lanes * layout->slot_bytes[scope];
+}
+
+static char *scratch_of(const cc_coll_t *coll, int rank)
+{
+    return rank == coll->rank ? coll->scratch_address : cc_coll_address(coll->peers[rank].scratch);
+}
+
+static ccoll_link_t link_to(const cc_coll_t *coll, int scope, int peer)
+{
+    bool is_near = cc_coll_is_near(coll, peer);
+    size_t inbound = slots_at(coll, scope, is_near, coll->rank, peer);
+    size_t outbound = slots_at(coll, scope, is_near, peer, coll->rank);
+    if (is_near)
+        return (ccoll_link_t){coll->scratch_address + inbound, scratch_of(coll, peer) + outbound, 0,
+                              (uint32_t)peer, false};
+
+    char *in = cc_coll_address(coll->far_region) + inbound;
+    ccomm_peer_info_t info = CCOMM_PEER_INFO_INIT;
+    if (coll->peers[peer].is_mapped &&
+        ccomm_mesh_peer_info(coll->far_mesh, peer, &info) == CCOMM_OK)
+        return (ccoll_link_t){in, cc_coll_address(info.memory) + outbound, 0, (uint32_t)peer,
+                              false};
+    return (ccoll_link_t){in, in + coll->layout.far_half, outbound, (uint32_t)peer, true};
+}
+
+/* The host's copy of the tables that end the scratch. */
+typedef struct tables {
+    ccoll_link_t *links;
+    ccoll_route_t *routes;
+    ccomm_pipe_t *pipes;
+} tables_t;
+
+static uint32_t add_link(cc_coll_t *coll, tables_t tables, int scope, uint32_t index, int peer)
+{
+    ccoll_group_t *group = &coll->blank_plan.groups[scope];
+    ccoll_link_t link = link_to(coll, scope, peer);
+    tables.links[(size_t)scope * (size_t)coll->size + index] = link;
+    group->size++;
+    group->has_far |= link.is_far;
+    if (peer == coll->rank)
+        group->self = index;
+    return index;
+}
+
+static void connect_scopes(cc_coll_t *coll, tables_t tables)
+{
+    const cc_coll_peer_t *own = &coll->peers[coll->rank];
+    uint32_t next_on_rail = (uint32_t)coll->node_count;
+    for (int peer = 0; peer < coll->size; peer++) {
+        const cc_coll_peer_t *place = &coll->peers[peer];
+        ccoll_route_t *route = &tables.routes[peer];
+        route->delegate = (uint32_t)(place->local_rank % own->local_size);
+        route->position = position_at(coll, coll->rank, peer);
+        add_link(coll, tables, CCOLL_ALL, (uint32_t)peer, peer);
+        if (place->node == own->node)
+            add_link(coll, tables, CCOLL_NODE, (uint32_t)place->local_rank, peer);
+        if (is_delegate(coll, peer, coll->rank))
+            route->link = add_link(coll, tables, CCOLL_RAIL, (uint32_t)place->node, peer);
+        else if (is_delegate(coll, coll->rank, peer))
+            route->link = add_link(coll, tables, CCOLL_RAIL, next_on_rail++, peer);
+    }
+}
+
+static void point_plan_at_scratch(cc_coll_t *coll)
+{
+    const cc_coll_layout_t *layout = &coll->layout;
+    ccomm_plan_t *plan = &coll->blank_plan;
+    char *scratch = coll->scratch_address;
+    plan->states = (void *)(scratch + layout->states);
+    plan->routes = (void *)(scratch + layout->routes);
+    plan->extents = (void *)(scratch + layout->extents);
+    plan->targets = (void *)(scratch + layout->targets);
+    plan->regions = (void *)(scratch + layout->regions);
+    plan->positions = layout->positions;
+    plan->packet_words = (uint32_t)layout->packet_words;
+    for (int rank = 0; layout->packet_words != 0 && rank < coll->size; rank++)
+        plan->packets[rank] = (void *)scratch_of(coll, rank);
+    const ccoll_link_t *links = (void *)(scratch + layout->links);
+    for (int scope = 0; scope < CCOLL_SCOPES; scope++, links += coll->size) {
+        plan->groups[scope].links = links;
+        plan->groups[scope].slot_bytes = (uint32_t)layout->slot_bytes[scope];
+    }
+}
+
+static ccomm_status_t fill_tables(cc_coll_t *coll, tables_t tables)
+{
+    for (int peer = 0; peer < coll->size; peer++) {
+        if (peer == coll->rank)
+            continue;
+        if (cc_coll_is_near(coll, peer) && !scratch_of(coll, peer))
+            return cc_coll_fail(CCOMM_ERR_UNSUPPORTED,
+                                "rank %d has memory channels to rank %d, but cannot map its "
+                                "scratch: see why with CCOMM_LOG=warn",
+                                coll->rank, peer);
+        ccomm_status_t status = ccomm_pipe_set_handle(coll->peers[peer].pipe, &tables.pipes[peer]);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    connect_scopes(coll, tables);
+    point_plan_at_scratch(coll);
+    return ccomm_mesh_handle(coll->far_mesh ? coll->far_mesh : coll->channels,
+                             &coll->blank_plan.peers);
+}
+
+ccomm_status_t cc_coll_publish(cc_coll_t *coll)
+{
+    const cc_coll_layout_t *layout = &coll->layout;
+    size_t bytes = layout->scratch_bytes - layout->links;
+    char *image = calloc(1, bytes);
+    if (!image)
+        return cc_coll_fail_no_memory();
+    tables_t tables = {(void *)image, (void *)(image + (layout->routes - layout->links)),
+                       (void *)(image + (layout->pipes - layout->links))};
+    ccomm_status_t status = fill_tables(coll, tables);
+    if (status == CCOMM_OK)
+        status = ccomm_memory_write(coll->scratch, layout->links, image, bytes);
+    free(image);
+    return status;
+}

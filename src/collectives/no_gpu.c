@@ -1,0 +1,11 @@
+#include "fail.h"
+#include "runner.h"
+
+ccomm_status_t cc_coll_open_gpu_runner(int device, cc_coll_runner_t **runner)
+{
+    (void)runner;
+    return cc_coll_fail(CCOMM_ERR_UNSUPPORTED,
+                        "libccomm_collectives has no kernels for GPU %d: build it with nvcc, or "
+                        "use a CPU context",
+                        device);
+}

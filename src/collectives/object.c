@@ -1,0 +1,108 @@
+/* Handles are numbers that are never reused, so a destroyed object's is recognised. */
+#include "object.h"
+
+static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t user_left = PTHREAD_COND_INITIALIZER;
+static cc_coll_t *objects;
+static uintptr_t latest_handle;
+
+void cc_coll_open(cc_coll_t *coll)
+{
+    pthread_mutex_lock(&list_lock);
+    coll->handle = (ccomm_coll_t *)++latest_handle;
+    coll->next = objects;
+    objects = coll;
+    pthread_mutex_unlock(&list_lock);
+}
+
+static cc_coll_t **find(const ccomm_coll_t *handle)
+{
+    cc_coll_t **place = &objects;
+    while (*place && (*place)->handle != handle)
+        place = &(*place)->next;
+    return place;
+}
+
+static ccomm_status_t fail_unknown(void)
+{
+    return cc_coll_fail(CCOMM_ERR_INVALID, "the ccomm_coll_t is null or was destroyed");
+}
+
+ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used)
+{
+    pthread_mutex_lock(&list_lock);
+    cc_coll_t *coll = *find(handle);
+    if (coll)
+        coll->users++;
+    pthread_mutex_unlock(&list_lock);
+    if (!coll)
+        return fail_unknown();
+    pthread_mutex_lock(&coll->lock);
+    if (!coll->handle) {
+        cc_coll_unuse(coll, CCOMM_OK);
+        return fail_unknown();
+    }
+    *used = coll;
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_coll_use_ready(const ccomm_coll_t *handle, cc_coll_t **used)
+{
+    ccomm_status_t status = cc_coll_use(handle, used);
+    if (status != CCOMM_OK)
+        return status;
+    status = (*used)->is_ready && !(*used)->setup
+                 ? ccomm_comm_error((*used)->comm, NULL)
+                 : cc_coll_fail(CCOMM_ERR_INVALID,
+                                "the ccomm_coll_t is not set up: call ccomm_coll_test() until it "
+                                "returns CCOMM_OK, and destroy it if its creation fails");
+    if (status != CCOMM_OK)
+        cc_coll_unuse(*used, status);
+    return status;
+}
+
+ccomm_status_t cc_coll_unuse(cc_coll_t *coll, ccomm_status_t status)
+{
+    pthread_mutex_unlock(&coll->lock);
+    pthread_mutex_lock(&list_lock);
+    coll->users--;
+    pthread_cond_broadcast(&user_left);
+    pthread_mutex_unlock(&list_lock);
+    return status;
+}
+
+void cc_coll_close(cc_coll_t *coll)
+{
+    pthread_mutex_lock(&list_lock);
+    *find(coll->handle) = coll->next;
+    coll->handle = NULL;
+    pthread_mutex_unlock(&coll->lock);
+    while (coll->users > 1)
+        pthread_cond_wait(&user_left, &list_lock);
+    pthread_mutex_unlock(&list_lock);
+}
+
+ccomm_status_t cc_coll_explain(const cc_coll_t *coll, ccomm_status_t status)
+{
+    ccomm_status_t first = status == CCOMM_OK ? CCOMM_OK : ccomm_comm_error(coll->comm, NULL);
+    return first != CCOMM_OK ? first : status;
+}
+
+ccomm_status_t cc_coll_begin_setup(cc_coll_t *coll, cc_coll_step_fn *after)
+{
+    coll->after_setup = after;
+    return ccomm_setup_begin(coll->comm, CCOMM_COLL_TAG, &coll->setup);
+}
+
+ccomm_status_t cc_coll_advance(cc_coll_t *coll, bool wait)
+{
+    ccomm_status_t status = CCOMM_OK;
+    while (coll->setup && status == CCOMM_OK) {
+        status = wait ? ccomm_setup_finish(coll->setup) : ccomm_setup_test(coll->setup);
+        if (status != CCOMM_PENDING)
+            coll->setup = NULL;
+        if (status == CCOMM_OK)
+            status = coll->after_setup(coll);
+    }
+    return status;
+}

@@ -1,0 +1,124 @@
+/* What stands behind a ccomm_coll_t. Whoever uses one holds its lock, so calls take turns. */
+#ifndef CC_COLLECTIVES_OBJECT_H
+#define CC_COLLECTIVES_OBJECT_H
+
+#include <ccomm/collectives.h>
+#include <pthread.h>
+
+#include "fail.h"
+#include "runner.h"
+
+typedef struct cc_coll_peer {
+    int node;
+    int local_rank;
+    int local_size;
+    bool is_mapped; /* It has memory channels. */
+    ccomm_pipe_set_t *pipe;
+    ccomm_memory_t *scratch; /* Imported, if it is near. */
+} cc_coll_peer_t;
+
+typedef struct cc_coll_region {
+    ccomm_memory_t *memory;
+    uintptr_t address;
+    size_t bytes;
+    ccomm_memory_t **imports; /* By rank, or null if the ranks are not all near. */
+} cc_coll_region_t;
+
+/* Offsets and sizes that all ranks share. */
+typedef struct cc_coll_layout {
+    size_t slot_bytes[CCOLL_SCOPES];
+    size_t near_areas[CCOLL_SCOPES]; /* In scratch. */
+    size_t far_areas[CCOLL_SCOPES];  /* In each half of the far region: inboxes, then outboxes. */
+    size_t far_half;
+    size_t packet_words;
+    size_t states, links, routes, pipes, regions, extents, targets, scratch_bytes;
+    uint32_t positions;
+} cc_coll_layout_t;
+
+typedef struct cc_coll cc_coll_t;
+
+/* Follows a set-up batch that succeeded, and may begin another. */
+typedef ccomm_status_t cc_coll_step_fn(cc_coll_t *coll);
+
+struct cc_coll {
+    cc_coll_t *next;
+    ccomm_coll_t *handle;
+    unsigned users; /* These three are guarded by the list of objects. */
+    pthread_mutex_t lock;
+
+    ccomm_comm_t *comm;
+    ccomm_context_t *context;
+    ccomm_coll_config_t config;
+    cc_coll_runner_t *runner;
+    ccomm_setup_t *setup;
+    cc_coll_step_fn *after_setup;
+    bool is_ready;
+
+    int rank;
+    int size;
+    int node_count;
+    int smallest_node;
+    int largest_node;
+    int gpu_ranks;
+    uint32_t lanes;
+    bool nodes_are_mapped; /* On every node, each rank maps every other's scratch. */
+
+    cc_coll_layout_t layout;
+    ccomm_mesh_t *channels;
+    ccomm_mesh_t *far_mesh;
+    ccomm_memory_t *scratch;
+    ccomm_memory_t *far_region; /* Pinned, so that a proxy needs neither GPUDirect nor CUDA. */
+    char *scratch_address;
+    ccomm_plan_t blank_plan;
+
+    bool has_registered; /* It stays set, so that ranks agree whenever they deregister. */
+    int registering;     /* The index of the region that `setup` is for, or -1. */
+    uint64_t usable_regions;
+    cc_coll_region_t regions[CCOMM_COLL_MAX_REGIONS];
+
+    cc_coll_peer_t peers[];
+};
+
+/* Lists a new object, and gives it its handle. */
+void cc_coll_open(cc_coll_t *coll);
+
+/* Locks the object behind a handle, or says why there is none. */
+ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used);
+
+/* The same, for an object that is ready and whose communicator has not failed. */
+ccomm_status_t cc_coll_use_ready(const ccomm_coll_t *handle, cc_coll_t **used);
+
+/* Unlocks it, and passes `status` on. */
+ccomm_status_t cc_coll_unuse(cc_coll_t *coll, ccomm_status_t status);
+
+/* Closes the handle of an object in use, and returns once no other thread has it. */
+void cc_coll_close(cc_coll_t *coll);
+
+/* Passes a runner's status on. A CPU rank's failure has its text in the communicator. */
+ccomm_status_t cc_coll_explain(const cc_coll_t *coll, ccomm_status_t status);
+
+/* Runs batches and their steps until none is left, or without `wait`, until one is pending. */
+ccomm_status_t cc_coll_advance(cc_coll_t *coll, bool wait);
+
+ccomm_status_t cc_coll_begin_setup(cc_coll_t *coll, cc_coll_step_fn *after);
+
+/* Whether two ranks write to each other's scratch. */
+static inline bool cc_coll_is_near(const cc_coll_t *coll, int peer)
+{
+    return peer == coll->rank ||
+           (coll->nodes_are_mapped && coll->peers[peer].node == coll->peers[coll->rank].node);
+}
+
+static inline bool cc_coll_all_near(const cc_coll_t *coll)
+{
+    return coll->nodes_are_mapped && coll->node_count == 1;
+}
+
+/* Where this rank's kernels reach a region, or null. */
+static inline char *cc_coll_address(ccomm_memory_t *memory)
+{
+    ccomm_ref_t ref = {0};
+    return ccomm_memory_ref(memory, &ref) == CCOMM_OK ? ref.address : NULL;
+}
+
+#endif

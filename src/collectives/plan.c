@@ -1,0 +1,252 @@
+#include "plan.h"
+
+#include <ccomm/collectives/all_to_all_v.h>
+#include <string.h>
+
+#include "config.h"
+#include "regions.h"
+
+#define MAX_BUFFER_BYTES ((size_t)1 << 56)
+#define ONE(algorithm) (1u << CCOMM_ALGORITHM_##algorithm)
+
+/* In bytes that one block sends, or for zero-copy, that it is given. */
+enum {
+    PACKET_BLOCK_BYTES =
+        2 << 10, /* A call takes a block for each of these, while there are more. */
+    ROUND_BLOCK_BYTES = 8 << 10,
+    MOST_IN_PACKETS = 32 << 10,
+    MOST_IN_ONE_PACKET_HOP = 16 << 10,
+    MOST_IN_ONE_HOP = 128 << 10,
+    MOST_IN_ONE_FAR_HOP = 4 << 10,
+    LEAST_ZERO_COPY = 256 << 10,
+    MOST_STRIPE_BYTES = 32 << 10,
+};
+
+typedef struct traits {
+    const char *name;
+    unsigned algorithms; /* Besides direct. */
+    bool has_root;
+    bool sends_parts;
+    bool receives_parts;
+} traits_t;
+
+static const traits_t traits[] = {
+    [CCOMM_BARRIER] = {"barrier", 0, false, false, false},
+    [CCOMM_ALL_REDUCE] = {"all-reduce",
+                          ONE(PACKETS) | ONE(TWO_PHASE) | ONE(ZERO_COPY) | ONE(HIERARCHICAL), false,
+                          false, false},
+    [CCOMM_REDUCE_SCATTER] = {"reduce-scatter", ONE(PACKETS) | ONE(HIERARCHICAL), false, true,
+                              false},
+    [CCOMM_REDUCE] = {"reduce", ONE(TWO_PHASE), true, false, false},
+    [CCOMM_ALL_GATHER] = {"all-gather", ONE(PACKETS) | ONE(ZERO_COPY) | ONE(HIERARCHICAL), false,
+                          false, true},
+    [CCOMM_ALL_TO_ALL] = {"all-to-all", ONE(PACKETS) | ONE(ZERO_COPY), false, true, true},
+    [CCOMM_BROADCAST] = {"broadcast", ONE(TWO_PHASE) | ONE(ZERO_COPY), true, false, false},
+    [CCOMM_GATHER] = {"gather", 0, true, false, true},
+    [CCOMM_SCATTER] = {"scatter", 0, true, true, false},
+    [CCOMM_ALL_TO_ALL_V] = {"all-to-all-v", 0, false, true, true},
+};
+
+static uint64_t parts_of(uint64_t bytes, uint64_t part)
+{
+    return (bytes + part - 1) / part;
+}
+
+static uint64_t at_most(uint64_t value, uint64_t most)
+{
+    return value < most ? value : most;
+}
+
+static uint64_t buffer_bytes(const ccomm_plan_t *plan, uint64_t pitch)
+{
+    return plan->bytes + pitch * (plan->peers.size - 1);
+}
+
+static ccomm_status_t take_size(const ccomm_coll_call_t *call, ccomm_plan_t *plan)
+{
+    if ((unsigned)call->type > CCOMM_FLOAT64)
+        return cc_coll_fail(CCOMM_ERR_INVALID, "%d is not a ccomm_type_t", (int)call->type);
+    bool has_rows = call->collective == CCOMM_ALL_TO_ALL_V;
+    size_t total;
+    if (__builtin_mul_overflow(call->count, ccomm_type_bytes(call->type), &plan->row_bytes) ||
+        __builtin_mul_overflow(plan->row_bytes, has_rows ? call->capacity : 1, &plan->bytes) ||
+        __builtin_mul_overflow(plan->bytes, plan->peers.size, &total) || total > MAX_BUFFER_BYTES)
+        return cc_coll_fail(CCOMM_ERR_RANGE,
+                            "a count of %zu makes the buffers larger than any memory", call->count);
+    if (has_rows && (plan->row_bytes == 0 || plan->row_bytes > UINT32_MAX))
+        return cc_coll_fail(CCOMM_ERR_INVALID, "a row has %zu bytes: give from 1 to under 4 GiB",
+                            (size_t)plan->row_bytes);
+    plan->send_pitch = traits[call->collective].sends_parts ? plan->bytes : 0;
+    plan->receive_pitch = traits[call->collective].receives_parts ? plan->bytes : 0;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t take_operator(const ccomm_coll_call_t *call, ccomm_plan_t *plan)
+{
+    /* Where a broadcast is combined from its one source, this leaves the bits alone. */
+    plan->type = CCOMM_UINT32;
+    if (!ccoll_reduces(plan))
+        return CCOMM_OK;
+    if ((unsigned)call->op > CCOMM_PREMULTIPLIED_SUM)
+        return cc_coll_fail(CCOMM_ERR_INVALID, "%d is not a ccomm_op_t", (int)call->op);
+    plan->type = call->type;
+    plan->op = call->op;
+    if (!ccoll_scales(plan))
+        return CCOMM_OK;
+    if (!call->scalar)
+        return cc_coll_fail(CCOMM_ERR_INVALID, "a pre-multiplied sum needs its scalar: give it to "
+                                               "ccomm_coll_run()");
+    if (call->scalar_on_device)
+        plan->scalar_address = call->scalar;
+    else
+        memcpy(&plan->scalar, call->scalar, ccomm_type_bytes(call->type));
+    return CCOMM_OK;
+}
+
+static bool overlaps_wrongly(const ccomm_plan_t *plan)
+{
+    uintptr_t send = (uintptr_t)plan->send;
+    uintptr_t receive = (uintptr_t)plan->receive;
+    uint32_t rank = plan->peers.rank;
+    return send < receive + buffer_bytes(plan, plan->receive_pitch) &&
+           receive < send + buffer_bytes(plan, plan->send_pitch) &&
+           send + rank * plan->send_pitch != receive + rank * plan->receive_pitch;
+}
+
+static ccomm_status_t take_buffers(const ccomm_coll_call_t *call, ccomm_plan_t *plan)
+{
+    if (traits[call->collective].has_root) {
+        plan->root = (uint32_t)call->root;
+        if (plan->root >= plan->peers.size)
+            return cc_coll_fail(CCOMM_ERR_RANGE, "the root is %d, but the ranks are 0 to %u",
+                                call->root, plan->peers.size - 1);
+    }
+    bool gives = plan->bytes != 0 && ccoll_gives(plan, plan->peers.rank);
+    bool takes = plan->bytes != 0 && ccoll_takes(plan, plan->peers.rank);
+    plan->send = call->send;
+    plan->receive = call->receive;
+    if ((gives && !call->send) || (takes && !call->receive))
+        return cc_coll_fail(CCOMM_ERR_INVALID, "`%s` is null",
+                            gives && !call->send ? "send" : "receive");
+    if (gives && takes && overlaps_wrongly(plan))
+        return cc_coll_fail(CCOMM_ERR_INVALID,
+                            "the buffers overlap: keep them apart, or for a call in place, give "
+                            "this rank's part the same address in both");
+    if (call->collective != CCOMM_ALL_TO_ALL_V)
+        return CCOMM_OK;
+    plan->send_counts = call->send_counts;
+    plan->receive_counts = call->receive_counts;
+    if (!call->send_counts || !call->receive_counts || call->send_counts == call->receive_counts)
+        return cc_coll_fail(CCOMM_ERR_INVALID, "give two separate arrays of counts");
+    return CCOMM_OK;
+}
+
+static unsigned usable_algorithms(const cc_coll_t *coll, ccomm_collective_t collective)
+{
+    unsigned reach = ONE(TWO_PHASE);
+    reach |= coll->layout.packet_words != 0 ? ONE(PACKETS) : 0;
+    reach |= cc_coll_all_near(coll) ? ONE(ZERO_COPY) : 0;
+    reach |= coll->node_count > 1 ? ONE(HIERARCHICAL) : 0;
+    return (traits[collective].algorithms & reach) | ONE(DIRECT);
+}
+
+/* What a rank sends if it takes one hop. */
+static uint64_t traffic(const ccomm_plan_t *plan)
+{
+    return plan->bytes * (plan->peers.size > 1 ? plan->peers.size - 1 : 1);
+}
+
+static uint32_t packet_hops(const cc_coll_t *coll, const ccomm_plan_t *plan)
+{
+    bool two_save = plan->collective == CCOMM_ALL_REDUCE && coll->size > 2;
+    return two_save && traffic(plan) / coll->lanes > MOST_IN_ONE_PACKET_HOP ? 2 : 1;
+}
+
+static ccomm_algorithm_t best_algorithm(const cc_coll_t *coll, const ccomm_plan_t *plan,
+                                        unsigned usable)
+{
+    uint64_t each = traffic(plan) / coll->lanes;
+    uint64_t in_packets = packet_hops(coll, plan) == 2 ? 2 * each / plan->peers.size : each;
+    if (usable & ONE(PACKETS) && in_packets <= MOST_IN_PACKETS)
+        return CCOMM_ALGORITHM_PACKETS;
+    uint64_t output = buffer_bytes(plan, plan->receive_pitch) / coll->lanes;
+    if (usable & ONE(ZERO_COPY) && coll->has_registered && output >= LEAST_ZERO_COPY)
+        return CCOMM_ALGORITHM_ZERO_COPY;
+    /* The alternatives take two hops, and cross between nodes twice. */
+    if (usable & ONE(TWO_PHASE) &&
+        each <= (cc_coll_all_near(coll) ? MOST_IN_ONE_HOP : MOST_IN_ONE_FAR_HOP))
+        return CCOMM_ALGORITHM_DIRECT;
+    if (usable & ONE(HIERARCHICAL) && coll->largest_node > 1)
+        return CCOMM_ALGORITHM_HIERARCHICAL;
+    bool two_hops_save = coll->size > (plan->collective == CCOMM_ALL_REDUCE ? 1 : 2);
+    return usable & ONE(TWO_PHASE) && two_hops_save ? CCOMM_ALGORITHM_TWO_PHASE
+                                                    : CCOMM_ALGORITHM_DIRECT;
+}
+
+static ccomm_status_t choose_algorithm(const cc_coll_t *coll, ccomm_algorithm_t asked,
+                                       ccomm_plan_t *plan)
+{
+    unsigned usable = usable_algorithms(coll, plan->collective);
+    ccomm_status_t status = cc_coll_check_algorithm(asked);
+    if (status != CCOMM_OK)
+        return status;
+    if (asked != CCOMM_ALGORITHM_AUTO && !(usable >> asked & 1))
+        return cc_coll_fail(CCOMM_ERR_UNSUPPORTED,
+                            "the %s algorithm cannot serve it on these ranks: leave the choice to "
+                            "CCOMM_ALGORITHM_AUTO",
+                            ccomm_algorithm_name(asked));
+    if (asked == CCOMM_ALGORITHM_AUTO)
+        asked = coll->config.algorithm;
+    plan->algorithm = usable >> asked & 1 ? asked : best_algorithm(coll, plan, usable);
+    if (plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY)
+        cc_coll_find_region(coll, buffer_bytes(plan, plan->receive_pitch), plan);
+    return CCOMM_OK;
+}
+
+static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
+{
+    const uint32_t warp = 32;
+    bool in_packets = plan->algorithm == CCOMM_ALGORITHM_PACKETS;
+    plan->threads = CC_COLL_THREADS;
+    plan->blocks = plan->collective == CCOMM_BARRIER || plan->collective == CCOMM_ALL_TO_ALL_V;
+    if (plan->bytes == 0)
+        return;
+    uint64_t wanted = parts_of(traffic(plan), in_packets ? PACKET_BLOCK_BYTES : ROUND_BLOCK_BYTES);
+    /* Each block sends a message of its own to every far rank. */
+    if (!cc_coll_all_near(coll))
+        wanted = parts_of(plan->bytes, 4 * ROUND_BLOCK_BYTES);
+    uint64_t share = parts_of(plan->bytes, at_most(wanted, coll->lanes));
+    plan->lane_bytes = parts_of(share, CCOLL_ALIGNMENT) * CCOLL_ALIGNMENT;
+    if (plan->collective == CCOMM_ALL_TO_ALL_V)
+        plan->lane_bytes = at_most(at_most(plan->lane_bytes, MOST_STRIPE_BYTES),
+                                   coll->layout.slot_bytes[CCOLL_ALL] - CCOLL_HEADER_BYTES);
+    plan->blocks = (uint32_t)at_most(parts_of(plan->bytes, plan->lane_bytes), coll->lanes);
+    if (!in_packets)
+        return;
+    plan->packet_hops = packet_hops(coll, plan);
+    uint64_t chunk =
+        plan->packet_hops == 2 ? plan->lane_bytes / plan->peers.size : plan->lane_bytes;
+    plan->threads = (uint32_t)at_most(parts_of(chunk, (uint64_t)warp * CCOLL_WORD_BYTES) * warp,
+                                      CC_COLL_PACKET_THREADS);
+}
+
+ccomm_status_t cc_coll_make_plan(const cc_coll_t *coll, const ccomm_coll_call_t *call,
+                                 ccomm_plan_t *plan)
+{
+    if ((unsigned)call->collective > CCOMM_ALL_TO_ALL_V)
+        return cc_coll_fail(CCOMM_ERR_INVALID, "%d is not a ccomm_collective_t",
+                            (int)call->collective);
+    *plan = coll->blank_plan;
+    plan->collective = call->collective;
+    ccomm_status_t status = call->collective == CCOMM_BARRIER ? CCOMM_OK : take_size(call, plan);
+    if (status == CCOMM_OK)
+        status = take_operator(call, plan);
+    if (status == CCOMM_OK)
+        status = take_buffers(call, plan);
+    if (status == CCOMM_OK)
+        status = choose_algorithm(coll, call->algorithm, plan);
+    if (status != CCOMM_OK)
+        return cc_coll_fail(status, "%s: %s", traits[call->collective].name, ccomm_last_error());
+    choose_grid(coll, plan);
+    return CCOMM_OK;
+}

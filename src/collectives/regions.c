@@ -1,0 +1,156 @@
+#include "regions.h"
+
+#include <stdlib.h>
+
+void cc_coll_forget_region(cc_coll_t *coll, int index)
+{
+    cc_coll_region_t *region = &coll->regions[index];
+    for (int peer = 0; region->imports && peer < coll->size; peer++)
+        ccomm_memory_close(region->imports[peer]);
+    free((void *)region->imports);
+    *region = (cc_coll_region_t){0};
+}
+
+ccomm_status_t cc_coll_settle_region(cc_coll_t *coll, ccomm_status_t status)
+{
+    if (status == CCOMM_PENDING || coll->registering < 0)
+        return status;
+    if (status != CCOMM_OK)
+        cc_coll_forget_region(coll, coll->registering);
+    coll->registering = -1;
+    return status;
+}
+
+static int index_of(const cc_coll_t *coll, const ccomm_memory_t *memory)
+{
+    for (int i = 0; i < CCOMM_COLL_MAX_REGIONS; i++)
+        if (coll->regions[i].memory == memory)
+            return i;
+    return -1;
+}
+
+static ccomm_status_t set_usable(cc_coll_t *coll, uint64_t mask)
+{
+    ccomm_status_t status =
+        ccomm_memory_write(coll->scratch, coll->layout.regions, &mask, sizeof mask);
+    if (status == CCOMM_OK)
+        coll->usable_regions = mask;
+    return status;
+}
+
+/* A region that this rank cannot map everywhere stays unusable, and calls on it use scratch. */
+static ccomm_status_t publish_region(cc_coll_t *coll)
+{
+    const cc_coll_region_t *region = &coll->regions[coll->registering];
+    size_t row = 1 + (size_t)coll->registering * (size_t)coll->size;
+    coll->has_registered = true;
+    for (int peer = 0; peer < coll->size; peer++) {
+        uint64_t address = peer == coll->rank ? region->address
+                                              : (uintptr_t)cc_coll_address(region->imports[peer]);
+        if (!address)
+            return CCOMM_OK;
+        ccomm_status_t status =
+            ccomm_memory_write(coll->scratch, coll->layout.regions + (row + peer) * sizeof address,
+                               &address, sizeof address);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    return set_usable(coll, coll->usable_regions | (uint64_t)1 << coll->registering);
+}
+
+static ccomm_status_t share_region(cc_coll_t *coll, cc_coll_region_t *region)
+{
+    region->imports = (ccomm_memory_t **)calloc((size_t)coll->size, sizeof(ccomm_memory_t *));
+    if (!region->imports)
+        return cc_coll_fail_no_memory();
+    ccomm_status_t status = cc_coll_begin_setup(coll, publish_region);
+    if (status != CCOMM_OK)
+        return status;
+    for (int peer = 0; peer < coll->size; peer++)
+        if (peer != coll->rank) {
+            ccomm_setup_share(coll->setup, peer, region->memory);
+            ccomm_setup_import(coll->setup, peer, &region->imports[peer]);
+        }
+    return ccomm_setup_start(coll->setup);
+}
+
+static ccomm_status_t begin_registration(cc_coll_t *coll, ccomm_memory_t *memory)
+{
+    ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
+    ccomm_status_t status = ccomm_memory_info(memory, &info);
+    if (status != CCOMM_OK)
+        return status;
+    if (info.peer >= 0 || index_of(coll, memory) >= 0)
+        return cc_coll_fail(CCOMM_ERR_INVALID,
+                            "the region is %s: register each of this rank's once",
+                            info.peer >= 0 ? "an import" : "already registered");
+    coll->registering = index_of(coll, NULL);
+    if (coll->registering < 0)
+        return cc_coll_fail(CCOMM_ERR_LIMIT, "%d regions are registered: deregister one first",
+                            CCOMM_COLL_MAX_REGIONS);
+    cc_coll_region_t *region = &coll->regions[coll->registering];
+    *region = (cc_coll_region_t){memory, (uintptr_t)info.address, info.bytes, NULL};
+    return cc_coll_all_near(coll) ? share_region(coll, region) : CCOMM_OK;
+}
+
+static ccomm_status_t register_region(ccomm_coll_t *handle, ccomm_memory_t *memory, bool wait)
+{
+    cc_coll_t *coll;
+    ccomm_status_t status = cc_coll_use_ready(handle, &coll);
+    if (status != CCOMM_OK)
+        return status;
+    status = begin_registration(coll, memory);
+    if (status == CCOMM_OK && wait)
+        status = cc_coll_advance(coll, true);
+    return cc_coll_unuse(coll, coll->setup ? status : cc_coll_settle_region(coll, status));
+}
+
+ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memory_t *memory)
+{
+    return register_region(coll, memory, true);
+}
+
+ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *memory)
+{
+    return register_region(coll, memory, false);
+}
+
+static ccomm_status_t deregister_region(cc_coll_t *coll, const ccomm_memory_t *memory)
+{
+    int index = memory ? index_of(coll, memory) : -1;
+    if (index < 0 || index == coll->registering)
+        return cc_coll_fail(CCOMM_ERR_INVALID,
+                            "the region is not registered with this ccomm_coll_t");
+    coll->runner->drain(coll->runner);
+    ccomm_status_t status = set_usable(coll, coll->usable_regions & ~((uint64_t)1 << index));
+    if (status == CCOMM_OK)
+        cc_coll_forget_region(coll, index);
+    return status;
+}
+
+ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *handle, ccomm_memory_t *memory)
+{
+    cc_coll_t *coll;
+    ccomm_status_t status = cc_coll_use(handle, &coll);
+    return status == CCOMM_OK ? cc_coll_unuse(coll, deregister_region(coll, memory)) : status;
+}
+
+void cc_coll_find_region(const cc_coll_t *coll, size_t bytes, ccomm_plan_t *plan)
+{
+    const uintptr_t vector = 16;
+    uintptr_t address = (uintptr_t)plan->receive;
+    plan->region = CCOMM_COLL_MAX_REGIONS;
+    /* In place, an all-to-all's output is still its input when the first peer would write. */
+    if (address % vector != 0 ||
+        (plan->collective == CCOMM_ALL_TO_ALL && plan->send == plan->receive))
+        return;
+    for (uint32_t i = 0; i < CCOMM_COLL_MAX_REGIONS; i++) {
+        const cc_coll_region_t *region = &coll->regions[i];
+        uintptr_t offset = address - region->address;
+        if (offset < region->bytes && bytes <= region->bytes - offset) {
+            plan->region = i;
+            plan->region_offset = offset;
+            return;
+        }
+    }
+}

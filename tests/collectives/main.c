@@ -1,0 +1,12 @@
+#include <stdlib.h>
+
+#include "collectives/player.h"
+
+int main(int argc, char **argv)
+{
+    /* Ranks that are threads deadlock if their streams share a work queue. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+    return ranks_main(argc, argv,
+                      (const rank_test_t *[]){result_tests, transfer_tests, graph_tests, call_tests,
+                                              failure_tests, NULL});
+}

@@ -1,0 +1,148 @@
+/* Every way in which a collective ends early. */
+#include <pthread.h>
+
+#include "collectives/fused_kernel.h"
+#include "collectives/trial.h"
+#include "support/launch.h"
+
+enum {
+    SCRATCH = 1 << 20
+};
+
+/* Gives the call's failure, or on a GPU its kernel's. */
+static ccomm_status_t outcome(const player_t *player, const trial_t *trial)
+{
+    ccomm_status_t status = ccomm_coll_run(player->coll, &trial->call, player->streams[0]);
+    player_wait(player);
+    return status == CCOMM_OK ? ccomm_comm_error(player->comm, NULL) : status;
+}
+
+static trial_t prepared(const player_t *player, ccomm_algorithm_t algorithm)
+{
+    trial_t trial = plain_trial(CCOMM_ALL_REDUCE, 100, 1);
+    trial.call.algorithm = algorithm;
+    trial_prepare(player, &trial);
+    return trial;
+}
+
+static void a_missing_rank_is_named_and_later_calls_fail(rank_t *rank)
+{
+    for (int algorithm = CCOMM_ALGORITHM_PACKETS; algorithm <= CCOMM_ALGORITHM_ZERO_COPY;
+         algorithm++) {
+        ranks_connect(rank);
+        player_t player = player_open(rank->comm, SCRATCH);
+        trial_t trial = prepared(&player, (ccomm_algorithm_t)algorithm);
+        check_ok(ccomm_comm_set_timeout(rank->comm, 20000000));
+        if (rank->index == 0) {
+            check_fails(outcome(&player, &trial), CCOMM_ERR_TIMEOUT, "rank 1");
+            check_fails(ccomm_barrier(player.coll, player.streams[0]), CCOMM_ERR_TIMEOUT, "rank 1");
+        }
+        ranks_meet(rank);
+        player_close(&player);
+    }
+}
+
+static void *abort_soon(void *comm)
+{
+    sleep_us(50000);
+    check_ok(ccomm_comm_abort(comm));
+    return NULL;
+}
+
+/* Rank 2 never calls. Rank 0 aborts, and with that rank 1 loses a peer. */
+static void abort_ends_a_call_at_both_ends(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SCRATCH);
+    trial_t trial = prepared(&player, CCOMM_ALGORITHM_AUTO);
+    check_ok(ccomm_comm_set_timeout(rank->comm, CCOMM_NEVER));
+    ranks_meet(rank);
+    if (rank->index == 0) {
+        pthread_t thread;
+        check(pthread_create(&thread, NULL, abort_soon, rank->comm) == 0);
+        check_fails(outcome(&player, &trial), CCOMM_ERR_ABORTED, "");
+        pthread_join(thread, NULL);
+    }
+    ranks_meet(rank);
+    await(ccomm_comm_error(rank->comm, NULL) != CCOMM_OK);
+    if (rank->index == 1)
+        check_fails(outcome(&player, &trial), CCOMM_ERR_PEER_LOST, "rank 0");
+    player_close(&player);
+}
+
+static void a_killed_rank_ends_a_call(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SCRATCH);
+    trial_t trial = prepared(&player, CCOMM_ALGORITHM_AUTO);
+    check_ok(ccomm_comm_set_timeout(rank->comm, CCOMM_NEVER));
+    ranks_meet(rank);
+    if (rank->index == 1) {
+        sleep_us(50000);
+        rank_end(rank, RANK_IS_KILLED);
+    }
+    check_fails(outcome(&player, &trial), CCOMM_ERR_PEER_LOST, "rank 1");
+    player_close(&player);
+}
+
+static void a_count_over_the_capacity_fails_both_ends_and_writes_nothing(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SCRATCH);
+    trial_t trial = plain_trial(CCOMM_ALL_TO_ALL_V, 64, rank->seed);
+    trial.call.capacity = 500;
+    trial.excess = 1;
+    trial_prepare(&player, &trial);
+    if (rank->index < 2)
+        check_fails(outcome(&player, &trial), CCOMM_ERR_RANGE, "501 is over the capacity of 500");
+    else
+        check_ok(outcome(&player, &trial));
+    trial_check(&player, &trial);
+    ranks_meet(rank);
+    player_close(&player);
+}
+
+static void a_barrier_holds_every_rank_for_the_last(rank_t *rank)
+{
+    static int arrived;
+    player_t player = player_open(rank->comm, SCRATCH);
+    sleep_us(10000 * (unsigned)rank->index);
+    __atomic_add_fetch(&arrived, 1, __ATOMIC_RELAXED);
+    check_ok(ccomm_barrier(player.coll, player.streams[0]));
+    player_wait(&player);
+    check_equal(__atomic_load_n(&arrived, __ATOMIC_RELAXED) % rank->size, 0);
+    player_close(&player);
+}
+
+/* Two kernels with one plan, of which the first to start waits for rank 1 until the abort. */
+static void overlapping_work_is_refused(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SCRATCH);
+    trial_t trial = prepared(&player, CCOMM_ALGORITHM_AUTO);
+    plan_args_t args = {.may_fail = true};
+    check_ok(ccomm_coll_plan(player.coll, &trial.call, &args.plan));
+    ranks_meet(rank);
+    if (rank->index == 0) {
+        launch_t *first = launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args);
+        launch_t *second = launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args);
+        await(ccomm_comm_error(rank->comm, NULL) != CCOMM_OK);
+        check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_INVALID, "order the streams");
+        check_ok(ccomm_comm_abort(rank->comm));
+        launch_finish(first);
+        launch_finish(second);
+    }
+    ranks_meet(rank);
+    player_close(&player);
+}
+
+const rank_test_t failure_tests[] = {
+    {RANK_TEST(a_missing_rank_is_named_and_later_calls_fail), .flags = RANKS_NO_COMM},
+    {RANK_TEST(abort_ends_a_call_at_both_ends), .ranks = 3},
+    {"abort_ends_a_call_across_nodes", abort_ends_a_call_at_both_ends, 3,
+     .environment = "CCOMM_RANKS_PER_NODE=2"},
+    {RANK_TEST(a_killed_rank_ends_a_call), .flags = RANKS_ONLY_PROCESSES},
+    {"a_killed_node_ends_a_call", a_killed_rank_ends_a_call, 2, RANKS_ONLY_PROCESSES,
+     .environment = "CCOMM_RANKS_PER_NODE=1"},
+    {RANK_TEST(a_count_over_the_capacity_fails_both_ends_and_writes_nothing), .ranks = 3},
+    {RANK_TEST(a_barrier_holds_every_rank_for_the_last), 4, RANKS_ONLY_THREADS,
+     .environment = "CCOMM_RANKS_PER_NODE=2"},
+    {RANK_TEST(overlapping_work_is_refused)},
+    {0},
+};
