@@ -4,7 +4,7 @@ function(ccomm_bench_program target with_cuda)
     file(GLOB with_kernels CONFIGURE_DEPENDS ${root}/benchmarks/*.c)
     list(APPEND with_kernels ${root}/chaos/traffic.c ${root}/harness/data.c)
     set(host_only harness/bare_socket.c harness/case.c harness/cpu.c harness/fixture.c
-                  harness/host.c harness/trial.c
+                  harness/host.c harness/replay.c harness/trial.c
                   program/fail.c program/main.c program/options.c program/output.c
                   program/progress.c program/rank.c program/table.c)
     list(APPEND host_only chaos/audit.c chaos/chaos.c chaos/crew.c chaos/recovery.c
@@ -15,7 +15,7 @@ function(ccomm_bench_program target with_cuda)
     target_compile_definitions(${target} PRIVATE BENCH_HAS_CUDA=$<BOOL:${with_cuda}>)
     # Static, so that the flags can use the parser of the library's settings.
     target_include_directories(${target} PRIVATE ${root} ${PROJECT_SOURCE_DIR}/src)
-    target_link_libraries(${target} PRIVATE ccomm_static Threads::Threads)
+    target_link_libraries(${target} PRIVATE ccomm_collectives_static Threads::Threads)
     if(NOT with_cuda)
         return()
     endif()

@@ -24,12 +24,19 @@ static const char *const device_names[] = {
     [CCOMM_DEVICE_AUTO] = "auto", [CCOMM_DEVICE_CPU] = "cpu", [CCOMM_DEVICE_CUDA] = "gpu", NULL};
 
 static const struct option flags[] = {
-    {"device", required_argument, NULL, 'd'}, {"help", no_argument, NULL, 'h'},
-    {"json", no_argument, NULL, 'j'},         {"link", required_argument, NULL, 'k'},
-    {"list", no_argument, NULL, 'l'},         {"patience", required_argument, NULL, 't'},
-    {"procs", no_argument, NULL, 'p'},        {"ranks", required_argument, NULL, 'r'},
-    {"rounds", required_argument, NULL, 'n'}, {"seed", required_argument, NULL, 'e'},
-    {"sizes", required_argument, NULL, 's'},  {NULL, 0, NULL, 0},
+    {"device", required_argument, NULL, 'd'},
+    {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},
+    {"link", required_argument, NULL, 'k'},
+    {"list", no_argument, NULL, 'l'},
+    {"nodes", required_argument, NULL, 'o'},
+    {"patience", required_argument, NULL, 't'},
+    {"procs", no_argument, NULL, 'p'},
+    {"ranks", required_argument, NULL, 'r'},
+    {"rounds", required_argument, NULL, 'n'},
+    {"seed", required_argument, NULL, 'e'},
+    {"sizes", required_argument, NULL, 's'},
+    {NULL, 0, NULL, 0},
 };
 
 static void print_help(void)
@@ -39,7 +46,8 @@ static void print_help(void)
          "Under mpirun, torchrun or srun it joins their ranks; otherwise it starts its own.\n\n"
          "  --list                  print the benchmarks' names\n"
          "  --device auto|gpu|cpu   auto takes a GPU if there is one\n"
-         "  --ranks N               ranks to start, 2 by default; they work in pairs\n"
+         "  --ranks N               ranks to start, 2 by default\n"
+         "  --nodes N               split them into pretend nodes\n"
          "  --procs                 start them as processes, not threads\n"
          "  --link dma|tcp|verbs    force the link of port channels\n"
          "  --sizes 1,19,64K        bytes, for the benchmarks that take a size\n"
@@ -149,6 +157,9 @@ static void apply(bench_options_t *options, int flag, const char *value)
     case 'l':
         print_names();
         exit(EXIT_SUCCESS);
+    case 'o':
+        options->nodes = (int)parse_count("--nodes", value, 1, MAX_RANKS);
+        break;
     case 'p':
         options->procs = true;
         break;

@@ -22,6 +22,7 @@ typedef struct bench_options {
     ccomm_device_kind_t device;
     ccomm_link_t link;
     int ranks; /* 0 if it was not given. */
+    int nodes; /* Likewise. */
     uint64_t rounds;
     uint64_t seed;
     uint64_t patience; /* Nanoseconds until a rank that has not answered counts as hung. */

@@ -10,7 +10,7 @@
 #include "program/fail.h"
 #include "program/progress.h"
 
-#define TABLE_LINE "%-13s %-20s %6s %7s %9s %9s %9s %6s %5s%s%s\n"
+#define TABLE_LINE "%-14s %-20s %6s %7s %9s %9s %9s %6s %5s%s%s\n"
 
 typedef struct cell {
     char text[64];
@@ -163,14 +163,15 @@ void bench_print_heading(const bench_rank_t *rank)
     if (rank->number != 0)
         return;
     if (start->size > 2)
-        bench_note("%s; the times are those of ranks 0 and 1, and all pairs are checked",
+        bench_note("outside the collectives, %s; the times are those of ranks 0 and 1, and all "
+                   "pairs are checked",
                    start->size % 2 ? "ranks work in pairs, and the last one rests"
                                    : "ranks work in pairs, all at once");
     if (start->options->json)
         return;
     printf("ccomm %s: %d ranks (%s), %s (%s)\n", ccomm_version(), start->size, start->started_as,
            placement(rank).text, rank->context_info.device_name);
-    puts("Times are one way, or for one put. The floor is the same work with no library.\n");
+    puts("Times are one way, or for one call. The floor is the same work with no library.\n");
     bench_print_columns();
 }
 

@@ -69,11 +69,23 @@ void bench_open_device(bench_rank_t *rank)
     bench_must(ccomm_context_info(rank->context, &rank->context_info));
 }
 
+/* All nodes but the last are equal. 0 leaves the ranks where they are. */
+static int ranks_per_node(const bench_start_t *start)
+{
+    int nodes = start->options->nodes;
+    int each = nodes ? (start->size + nodes - 1) / nodes : 0;
+    if (nodes && each * (nodes - 1) >= start->size)
+        bench_exit(BENCH_EXIT_USAGE, "--nodes: %d ranks do not fill %d nodes; give a divisor",
+                   start->size, nodes);
+    return each;
+}
+
 static void join(bench_rank_t *rank)
 {
     const bench_start_t *start = rank->start;
     ccomm_comm_config_t config = CCOMM_COMM_CONFIG_INIT;
     config.link = start->options->link;
+    config.ranks_per_node = ranks_per_node(start);
     if (start->id) {
         config.id = start->id;
         config.rank = start->rank;

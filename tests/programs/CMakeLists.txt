@@ -17,7 +17,7 @@ endfunction()
 
 set(on_each_device measures_odd_sizes_as_threads measures_as_processes takes_zero_bytes
                    pairs_any_number_of_ranks reports_costs reports_the_cost_of_a_mesh
-                   measures_whole_vectors_through_pipes_and_bulk_copies)
+                   measures_whole_vectors_through_pipes_and_bulk_copies measures_collectives)
 program_tests(bench.sh ccomm-bench cpu ${on_each_device}
               lists_and_explains_itself names_each_mistake accepts_ordinary_spellings
               prints_a_table_by_default skips_memory_channels_between_nodes joins_mpirun

@@ -129,6 +129,16 @@ reports_costs() {
     expect_count 1 "\"unit\": \"MiB of GPU memory\", \"value\": $positive,"
 }
 
+measures_collectives() {
+    local names=(all-reduce reduce-scatter all-gather broadcast reduce all-to-all all-to-all-v) nodes
+    for nodes in 1 2; do
+        expect_exit 0 bench "${names[@]}" --ranks 3 --nodes "$nodes" --sizes 0,4099 --json
+        expect_count 7 '"bytes": 4100,.*"wrong": 0,'
+    done
+    expect_text "$out" '"variant": "hierarchical"'
+    expect_refusal '--nodes' all-reduce --ranks 4 --nodes 3
+}
+
 reports_the_cost_of_a_mesh() {
     expect_exit 0 bench mesh --ranks 3 --json
     local kind channels
