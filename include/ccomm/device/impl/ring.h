@@ -95,11 +95,12 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_room(ccomm_impl_state_t *state, 
 }
 
 /*
- * Posts one request, and gives its position. The two loads, the reservation and the fence all start
- * before any result is used. A poisoned channel thus leaves a gap, which the proxy never passes.
+ * Takes one position, and waits until its slot is free. The two loads, the reservation and the
+ * fence all start before any result is used. A poisoned channel thus leaves a gap, which the proxy
+ * never passes.
  */
-CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_request_t request,
-                                            bool release, uint64_t *position)
+CCOMM_INLINE ccomm_status_t ccomm_impl_take_slot(ccomm_channel_t channel, bool release,
+                                                 uint64_t *position)
 {
     ccomm_impl_state_t *state = channel.state;
     *position = ccomm_impl_take(&state->head, 1);
@@ -110,9 +111,23 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_
 
     if (status == CCOMM_OK && CCOMM_IMPL_UNLIKELY(ccomm_impl_room(channel, *position, tail) <= 0))
         status = ccomm_impl_await_room(state, *position + 1 - channel.ring_depth);
+    return status;
+}
+
+CCOMM_INLINE void ccomm_impl_post_at(ccomm_channel_t channel, uint64_t position,
+                                     ccomm_impl_request_t request)
+{
+    ccomm_impl_fill_slot(ccomm_impl_slot(channel, position),
+                         CCOMM_IMPL_LAP((uint32_t)position, channel.ring_depth), request);
+}
+
+/* Posts one request, and gives its position. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_request_t request,
+                                            bool release, uint64_t *position)
+{
+    ccomm_status_t status = ccomm_impl_take_slot(channel, release, position);
     if (CCOMM_IMPL_LIKELY(status == CCOMM_OK))
-        ccomm_impl_fill_slot(ccomm_impl_slot(channel, *position),
-                             CCOMM_IMPL_LAP((uint32_t)*position, channel.ring_depth), request);
+        ccomm_impl_post_at(channel, *position, request);
     return status;
 }
 
