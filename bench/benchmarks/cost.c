@@ -24,6 +24,13 @@ CCOMM_INLINE void exchange_packets(const bench_job_t *job)
     ccomm_packets_receive(block, job->packets, job->local.address, job->layout.bytes);
 }
 
+CCOMM_INLINE void exchange_by_pipe(const bench_job_t *job)
+{
+    ccomm_team_t block = ccomm_team_block();
+    ccomm_pipe_send(block, job->pipe, job->local.address, job->layout.bytes);
+    ccomm_pipe_receive(block, job->pipe, job->local.address, job->layout.bytes);
+}
+
 CCOMM_INLINE void post_and_wait(const bench_job_t *job)
 {
     ccomm_team_t block = ccomm_team_block();
@@ -46,6 +53,7 @@ CCOMM_INLINE void post_batch_and_wait(const bench_job_t *job)
 BENCH_KERNEL(cost_of_copy, copy_and_wait, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_either_kind, either_kind_and_wait, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_packets, exchange_packets, BENCH_UNBOUNDED)
+BENCH_KERNEL(cost_of_pipe, exchange_by_pipe, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_port, post_and_wait, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_batch, post_batch_and_wait, BENCH_UNBOUNDED)
 
@@ -138,6 +146,7 @@ BENCH_DEFINE(bench_cost)
         print_footprint(rank, "port batch", &cost_of_batch);
         print_footprint(rank, "either channel", &cost_of_either_kind);
         print_footprint(rank, "packets", &cost_of_packets);
+        print_footprint(rank, "pipe", &cost_of_pipe);
     }
     if (rank->number == 0)
         print_idle_rank(rank);

@@ -157,7 +157,7 @@ BENCH_DEFINE(bench_pipe)
                          .channel_kind = CCOMM_CHANNEL_MEMORY,
                          .pipe_capacity = capacity < MOST_CAPACITY ? capacity : MOST_CAPACITY,
                          .checker = &pipe_checker};
-    bench_add_block_sizes(rank, &spec.library, &pipe_library, bytes, sizeof(bench_vector_t), 3);
+    bench_add_block_sizes(rank, &spec.library, &pipe_library, bytes, sizeof(bench_vector_t), 4);
     add_floor(rank, &spec, 1, &pipe_floor_depth_1);
     add_floor(rank, &spec, 2, &pipe_floor_depth_2);
     add_floor(rank, &spec, 4, &pipe_floor_depth_4);

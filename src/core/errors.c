@@ -45,7 +45,7 @@ static phrase_t awaited(const ccomm_impl_fault_t *fault, int peer)
         PHRASE(phrase, "credit for packet round %" PRIu64 " from rank %d", fault->expected, peer);
         break;
     case CCOMM_IMPL_AWAIT_TILE:
-        PHRASE(phrase, "the message at tile %" PRIu64 " from rank %d", fault->expected, peer);
+        PHRASE(phrase, "the message up to tile %" PRIu64 " from rank %d", fault->expected, peer);
         break;
     case CCOMM_IMPL_AWAIT_TILE_CREDIT:
         PHRASE(phrase, "credit for tile %" PRIu64 " from rank %d", fault->expected, peer);

@@ -94,9 +94,11 @@ typedef struct ccomm_pipe_step {
     uint32_t bytes;
     uint32_t vectors;
     uint32_t first;
+    uint32_t mark;
     uint32_t members;
     uint32_t depth;
     bool by_warps;
+    bool straight;
 } ccomm_pipe_step_t;
 
 /** Blocks until the stream has room. It need not synchronise the team. */

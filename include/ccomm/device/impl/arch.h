@@ -16,6 +16,8 @@
  *   nap                         a pause of some microseconds at most
  *   thread_index, thread_count, barrier, barrier_any
  *   warp_ballot, warp_any       votes among the lanes of a whole warp
+ *   warp_take                   the value that one of those lanes gives
+ *   with_top                    32 bits, with the top bit of another 32 for their own
  *   async_*                     copies that the hardware makes between shared and global memory
  */
 #ifndef CCOMM_DEVICE_IMPL_ARCH_H

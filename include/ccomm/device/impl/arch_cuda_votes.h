@@ -1,4 +1,4 @@
-/* Votes among all the lanes of a warp, which order no memory, and a hint for the compiler. */
+/* Exchanges among all the lanes of a warp, which order no memory, and the bit that they move. */
 #ifndef CCOMM_DEVICE_IMPL_ARCH_CUDA_VOTES_H
 #define CCOMM_DEVICE_IMPL_ARCH_CUDA_VOTES_H
 
@@ -12,10 +12,15 @@ CCOMM_INLINE bool ccomm_impl_warp_any(bool vote)
     return __any_sync(0xffffffffu, vote) != 0;
 }
 
-/* Keeps the compiler from working out ahead of a loop, and holding, all that follows from it. */
-CCOMM_INLINE uint32_t ccomm_impl_opaque(uint32_t value)
+CCOMM_INLINE uint32_t ccomm_impl_warp_take(uint32_t value, uint32_t lane)
 {
-    asm volatile("" : "+r"(value));
+    return __shfl_sync(0xffffffffu, value, (int)lane);
+}
+
+/* The compiler would spend two instructions. */
+CCOMM_INLINE uint32_t ccomm_impl_with_top(uint32_t value, uint32_t donor)
+{
+    asm("lop3.b32 %0, %0, %1, 0x80000000, 0xd8;" : "+r"(value) : "r"(donor));
     return value;
 }
 

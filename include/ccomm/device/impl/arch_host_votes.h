@@ -12,9 +12,15 @@ CCOMM_INLINE bool ccomm_impl_warp_any(bool vote)
     return vote;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_opaque(uint32_t value)
+CCOMM_INLINE uint32_t ccomm_impl_warp_take(uint32_t value, uint32_t lane)
 {
+    (void)lane;
     return value;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_with_top(uint32_t value, uint32_t donor)
+{
+    return (value & 0x7fffffffu) | (donor & 0x80000000u);
 }
 
 #endif

@@ -148,17 +148,17 @@ enum ccomm_impl_operation {
 #define CCOMM_IMPL_ROUND_MASK 0x7fffffffu
 
 /*
- * A pipe's tile is 32 vectors of two words, then a trailer of two. The top bit of every word is the
+ * A pipe's tile is 32 vectors of two words, and a trailer of two. The top bit of every word is the
  * ring's lap, which the first lap sets. Trailer word w holds:
  *
  *   bits 0-31    in bit v, the payload's bit that the lap displaced from word w of vector v
  *   bits 32-62   31 bits of the message's length, from bit 31 * w on
  *
- * A gap follows, so that every tile starts a 32-byte sector.
+ * A ring has the vectors of all its tiles, and then their trailers. So vectors fill whole cache
+ * lines, and one access serves the trailers of several tiles.
  */
 #define CCOMM_IMPL_TILE_VECTORS 32u
-#define CCOMM_IMPL_TRAILER_WORD 64u
-#define CCOMM_IMPL_TILE_PITCH_WORDS 68u
+#define CCOMM_IMPL_TRAILER_BYTES 16u
 #define CCOMM_IMPL_RING_CAPACITIES 2u
 
 /* The word of a stream's inbox that counts the tiles which the peer has given back. */

@@ -14,7 +14,8 @@
 
 CCOMM_INLINE uint64_t ccomm_impl_ring_words(ccomm_pipe_t pipe, uint32_t streams)
 {
-    return (uint64_t)streams * ccomm_impl_ring_tiles(pipe) * CCOMM_IMPL_TILE_PITCH_WORDS;
+    return (uint64_t)streams * ccomm_impl_ring_tiles(pipe) *
+           ((CCOMM_PIPE_TILE_BYTES + CCOMM_IMPL_TRAILER_BYTES) / sizeof(uint64_t));
 }
 
 /* The caller has checked the index. */
@@ -63,51 +64,66 @@ CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_message(ccomm_team_t team, cco
     return message;
 }
 
+/* Otherwise the compiler works out each word's address ahead of time, and runs out of registers. */
+CCOMM_INLINE ccomm_channel_t ccomm_impl_message_channel(const ccomm_pipe_message_t *message)
+{
+    ccomm_channel_t channel = message->pipe.channel;
+    CCOMM_IMPL_KEEP_POINTER(channel.state);
+    CCOMM_IMPL_KEEP_POINTER(channel.inbox);
+    CCOMM_IMPL_KEEP_POINTER(channel.outbox);
+    return channel;
+}
+
 CCOMM_INLINE uint32_t ccomm_impl_part_tiles(const ccomm_pipe_message_t *message)
 {
     return message->vectors / CCOMM_IMPL_TILE_VECTORS;
 }
 
-/* What follows is out of line, so that pipes on mapped memory pay little for the rare and ports. */
-
-CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_pipe_await(ccomm_impl_state_t *state, uint32_t cause,
-                                                     const uint64_t *counter, uint64_t target)
+/* A put from the staging ring of the vectors or the trailers of some consecutive tiles. */
+CCOMM_INLINE ccomm_impl_request_t ccomm_impl_tiles_request(ccomm_pipe_t pipe, uint32_t slot,
+                                                           uint32_t tiles, bool trailers, bool last)
 {
-    return ccomm_impl_await_count(state, cause, counter, target, true);
-}
-
-CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_pipe_post(ccomm_impl_state_t *state, uint64_t *requests,
-                                                    uint32_t depth, ccomm_impl_request_t request)
-{
-    ccomm_channel_t port = {state, 0, requests, 0, 0, 0, 1, CCOMM_CHANNEL_PORT, depth};
-    uint64_t position;
-    return ccomm_impl_post(port, request, true, &position);
-}
-
-/* Puts the part's tiles from the staging ring, in two pieces if they wrap, and signals. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_put_tiles(const ccomm_pipe_message_t *message)
-{
-    const uint64_t pitch = CCOMM_IMPL_TILE_PITCH_WORDS * sizeof(uint64_t);
     /* ThreadSanitizer cannot follow credit through another process, so a CPU has words loaded
      * whole. */
     const uint32_t put = CCOMM_IMPL_ON_CPU ? CCOMM_IMPL_PACKETS : CCOMM_IMPL_PUT;
-    ccomm_pipe_t pipe = message->pipe;
-    uint32_t ring_tiles = ccomm_impl_ring_tiles(pipe);
-    uint32_t slot = ccomm_impl_first_tile(message) & (ring_tiles - 1);
-    ccomm_status_t status = CCOMM_OK;
+    CCOMM_IMPL_KEEP_NUMBER(pipe.stream);
+    CCOMM_IMPL_KEEP_NUMBER(pipe.capacity);
+    CCOMM_IMPL_KEEP_NUMBER(pipe.local_key);
+    CCOMM_IMPL_KEEP_NUMBER(pipe.remote_key);
+    uint64_t offset =
+        ccomm_impl_ring_words(pipe, pipe.stream) * sizeof(uint64_t) +
+        (trailers ? ccomm_impl_trailer_offset(pipe, slot) : ccomm_impl_vector_offset(slot, 0));
+    uint32_t bytes = tiles * (trailers ? CCOMM_IMPL_TRAILER_BYTES : CCOMM_PIPE_TILE_BYTES);
+    ccomm_ref_t remote = {0, 0, offset, pipe.remote_key, 0};
+    ccomm_ref_t local = {0, 0, offset, pipe.local_key, 0};
+    return ccomm_impl_copy_request(put | (last ? CCOMM_IMPL_THEN_SIGNAL : 0), remote, local, bytes);
+}
+
+/*
+ * Puts the part, in two pieces if it wraps, and signals. A request is made only once it has a slot,
+ * because it would cost registers during the wait.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_impl_put_tiles(const ccomm_pipe_message_t *message)
+{
+    uint32_t slot = ccomm_impl_first_slot(message);
+    uint32_t left = ccomm_impl_part_tiles(message);
     CCOMM_IMPL_NO_UNROLL
-    for (uint32_t left = ccomm_impl_part_tiles(message); left && status == CCOMM_OK; slot = 0) {
-        uint32_t tiles = left < ring_tiles - slot ? left : ring_tiles - slot;
-        uint64_t offset = ((uint64_t)pipe.stream * ring_tiles + slot) * pitch;
-        left -= tiles;
-        ccomm_ref_t remote = {0, 0, offset, pipe.remote_key, 0};
-        ccomm_ref_t local = {0, 0, offset, pipe.local_key, 0};
-        uint32_t command = put | (left ? 0 : CCOMM_IMPL_THEN_SIGNAL);
-        status =
-            ccomm_impl_pipe_post(pipe.channel.state, pipe.channel.outbox, pipe.channel.ring_depth,
-                                 ccomm_impl_copy_request(command, remote, local, tiles * pitch));
+    for (bool trailers = false; left; trailers = !trailers) {
+        uint64_t position;
+        ccomm_status_t status =
+            ccomm_impl_take_slot(ccomm_impl_message_channel(message), true, &position);
+        if (status != CCOMM_OK)
+            return status;
+        uint32_t tiles = ccomm_impl_least(left, ccomm_impl_ring_tiles(message->pipe) - slot);
+        ccomm_impl_post_at(ccomm_impl_message_channel(message), position,
+                           ccomm_impl_tiles_request(message->pipe, slot, tiles, trailers,
+                                                    trailers & (tiles == left)));
+        if (trailers) {
+            left -= tiles;
+            slot = 0;
+        }
     }
-    return status;
+    return CCOMM_OK;
 }
 
 CCOMM_INLINE uint64_t ccomm_impl_credit_needed(const ccomm_pipe_message_t *message, uint32_t parts)
@@ -116,38 +132,46 @@ CCOMM_INLINE uint64_t ccomm_impl_credit_needed(const ccomm_pipe_message_t *messa
            ccomm_impl_ring_tiles(message->pipe);
 }
 
-/* The two differ by a ring at most, so their low halves are enough. */
-CCOMM_INLINE bool ccomm_impl_has_credit(const ccomm_pipe_message_t *message, uint32_t parts)
+/* Negative if short. The two differ by a ring at most, so their low halves are enough. */
+CCOMM_INLINE int32_t ccomm_impl_spare_credit(const ccomm_pipe_message_t *message, uint32_t parts)
 {
-    return (int32_t)(message->credit - (uint32_t)ccomm_impl_credit_needed(message, parts)) >= 0;
+    return (int32_t)(message->credit - (uint32_t)ccomm_impl_credit_needed(message, parts));
+}
+
+/* Finds where the next part starts. All members find the same, apart from the status. */
+CCOMM_INLINE void ccomm_impl_place_part(ccomm_pipe_message_t *message, uint32_t bytes, bool sends)
+{
+    ccomm_impl_state_t *state = ccomm_impl_message_channel(message).state;
+    message->position = ccomm_impl_load_own(sends ? &state->rounds_sent : &state->rounds_taken);
+    if (sends)
+        message->credit = (uint32_t)ccomm_impl_load_own(&state->known_credit);
+    message->status = ccomm_impl_poison(state);
+    message->vectors = ccomm_impl_count_vectors(bytes);
 }
 
 CCOMM_INLINE void ccomm_impl_begin_sending(ccomm_team_t team, ccomm_pipe_message_t *message,
                                            uint32_t bytes)
 {
-    ccomm_channel_t channel = message->pipe.channel;
-    message->position = ccomm_impl_load_own(&channel.state->rounds_sent);
-    message->credit = (uint32_t)ccomm_impl_load_own(&channel.state->known_credit);
-    message->status = ccomm_impl_poison(channel.state);
-    message->vectors = ccomm_impl_count_vectors(bytes);
-    if (CCOMM_IMPL_LIKELY(ccomm_impl_has_credit(message, 1)))
+    ccomm_channel_t channel = ccomm_impl_message_channel(message);
+    ccomm_impl_place_part(message, bytes, true);
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_spare_credit(message, 1) >= 0))
         return;
     if (team.rank == 0 && message->status == CCOMM_OK)
-        message->status = ccomm_impl_pipe_await(channel.state, CCOMM_IMPL_AWAIT_TILE_CREDIT,
-                                                channel.inbox + CCOMM_IMPL_CREDIT_WORD,
-                                                ccomm_impl_credit_needed(message, 1));
+        message->status = ccomm_impl_await_slowly(channel.state, CCOMM_IMPL_AWAIT_TILE_CREDIT,
+                                                  channel.inbox + CCOMM_IMPL_CREDIT_WORD,
+                                                  ccomm_impl_credit_needed(message, 1));
     message->status = ccomm_team_agree(team, message->status);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_note_sent(const ccomm_pipe_message_t *message)
 {
-    ccomm_channel_t channel = message->pipe.channel;
+    ccomm_channel_t channel = ccomm_impl_message_channel(message);
     ccomm_impl_state_t *state = channel.state;
     uint64_t parts = ccomm_impl_load_own(&state->polls) + 1;
     ccomm_impl_store_own(&state->polls, parts);
     ccomm_impl_store_own(&state->rounds_sent, message->position + ccomm_impl_part_tiles(message));
     /* Fetched ahead of time, if another like it would need more. */
-    if (!ccomm_impl_has_credit(message, 2))
+    if (ccomm_impl_spare_credit(message, 2) < 0)
         ccomm_impl_store_own(&state->known_credit,
                              ccomm_impl_load_acquire(channel.inbox + CCOMM_IMPL_CREDIT_WORD));
     ccomm_status_t status = ccomm_impl_admit(state, CCOMM_OK, CCOMM_IMPL_AWAIT_TILE_CREDIT, parts);
@@ -168,22 +192,29 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_end_sending(ccomm_team_t team,
 /* Release: the team has read all before this part. A failed post shows in the next call. */
 CCOMM_INLINE void ccomm_impl_return_tiles(const ccomm_pipe_message_t *message)
 {
-    ccomm_channel_t channel = message->pipe.channel;
+    ccomm_channel_t channel = ccomm_impl_message_channel(message);
     ccomm_impl_store_own(&channel.state->signals_sent, message->position);
     if (channel.kind == CCOMM_CHANNEL_MEMORY) {
         ccomm_impl_store_release(channel.outbox + CCOMM_IMPL_CREDIT_WORD, message->position);
         return;
     }
-    uint64_t word =
-        (uint64_t)message->pipe.stream * CCOMM_IMPL_INBOX_WORDS + CCOMM_IMPL_CREDIT_WORD;
-    ccomm_ref_t credit = {0, 0, word * sizeof word, message->pipe.inbox_key, 0};
-    ccomm_impl_pipe_post(channel.state, channel.outbox, channel.ring_depth,
-                         ccomm_impl_value_request(credit, message->position));
+    uint64_t position;
+    if (ccomm_impl_take_slot(channel, true, &position) != CCOMM_OK)
+        return;
+    ccomm_pipe_t pipe = message->pipe;
+    CCOMM_IMPL_KEEP_NUMBER(pipe.stream);
+    CCOMM_IMPL_KEEP_NUMBER(pipe.inbox_key);
+    uint64_t word = (uint64_t)pipe.stream * CCOMM_IMPL_INBOX_WORDS + CCOMM_IMPL_CREDIT_WORD;
+    ccomm_ref_t credit = {0, 0, word * sizeof word, pipe.inbox_key, 0};
+    channel = ccomm_impl_message_channel(message);
+    ccomm_impl_post_at(
+        channel, position,
+        ccomm_impl_value_request(credit, ccomm_impl_load_own(&channel.state->signals_sent)));
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_note_awaited(const ccomm_pipe_message_t *message)
 {
-    ccomm_channel_t channel = message->pipe.channel;
+    ccomm_channel_t channel = ccomm_impl_message_channel(message);
     ccomm_impl_state_t *state = channel.state;
     uint64_t parts = ccomm_impl_load_own(&state->signals_taken) + 1;
     uint64_t end = message->position + ccomm_impl_part_tiles(message);
@@ -196,29 +227,31 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_note_awaited(const ccomm_pipe_message_t *
     ccomm_status_t status = ccomm_impl_admit(state, CCOMM_OK, CCOMM_IMPL_AWAIT_TILE, parts);
     if (channel.kind == CCOMM_CHANNEL_MEMORY || status != CCOMM_OK)
         return status;
-    return ccomm_impl_pipe_await(state, CCOMM_IMPL_AWAIT_SIGNAL, channel.inbox, parts);
+    return ccomm_impl_await_slowly(state, CCOMM_IMPL_AWAIT_SIGNAL, channel.inbox, parts);
 }
 
 /* The bookkeeping comes first, while the tiles are still on their way. */
-CCOMM_INLINE void ccomm_impl_begin_receiving(ccomm_team_t team, ccomm_pipe_message_t *message,
-                                             uint32_t bytes)
+CCOMM_INLINE void ccomm_impl_claim_part(ccomm_team_t team, ccomm_pipe_message_t *message)
 {
-    ccomm_channel_t channel = message->pipe.channel;
-    message->position = ccomm_impl_load_own(&channel.state->rounds_taken);
-    message->status = ccomm_impl_poison(channel.state);
-    message->vectors = ccomm_impl_count_vectors(bytes);
     ccomm_team_sync(team);
     if (team.rank == 0 && message->status == CCOMM_OK)
         message->status = ccomm_impl_note_awaited(message);
-    if (channel.kind == CCOMM_CHANNEL_PORT)
+    if (message->pipe.channel.kind == CCOMM_CHANNEL_PORT)
         message->status = ccomm_team_agree(team, message->status);
+}
+
+CCOMM_INLINE void ccomm_impl_begin_receiving(ccomm_team_t team, ccomm_pipe_message_t *message,
+                                             uint32_t bytes)
+{
+    ccomm_impl_place_part(message, bytes, false);
+    ccomm_impl_claim_part(team, message);
 }
 
 CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_for_steps(ccomm_team_t team, ccomm_pipe_t pipe,
                                                             uint64_t bytes)
 {
     ccomm_pipe_message_t message = ccomm_impl_open_message(team, pipe, bytes, pipe.capacity, true);
-    message.due = ccomm_pipe_first_step(team, bytes, 1).first;
+    message.due = ccomm_pipe_first_step(team, bytes, 1).mark;
     return message;
 }
 

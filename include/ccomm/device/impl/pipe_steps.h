@@ -2,7 +2,12 @@
  * Which member handles which vectors of a pipe's message, and moving them from and to memory.
  *
  * The writer of a tile must gather a bit from each of its words. Whole warps do that by a vote, so
- * each lane takes one vector of a tile. In a smaller team, and on the CPU, a member takes them all.
+ * each lane takes one vector from each of a step's consecutive tiles. In a smaller team, and on the
+ * CPU, a member takes all of a tile. Either way a step's vectors lie at constant distances.
+ *
+ * A step's `mark` moves with its `first` vector, but starts where that would at a depth of 1. It
+ * lets a message, which does not know the depth, tell whether all steps were taken. A step is
+ * `straight` if its message is known not to wrap around the ring.
  */
 #ifndef CCOMM_DEVICE_IMPL_PIPE_STEPS_H
 #define CCOMM_DEVICE_IMPL_PIPE_STEPS_H
@@ -12,8 +17,8 @@
 
 CCOMM_STATIC_ASSERT(CCOMM_PIPE_TILE_BYTES == CCOMM_IMPL_TILE_VECTORS * sizeof(ccomm_vector_t));
 
-/* The first vector of a member that has none. */
-#define CCOMM_IMPL_NO_VECTOR 0x80000000u
+/* The first vector of a member that has none: past any message, and in bytes still an int32_t. */
+#define CCOMM_IMPL_NO_VECTOR ((uint32_t)(CCOMM_MAX_PIPE_BYTES / CCOMM_IMPL_VECTOR_BYTES))
 
 /* The constant bound lets the compiler keep the vectors in registers. */
 #define CCOMM_IMPL_EACH_VECTOR(index, step)                             \
@@ -33,18 +38,23 @@ CCOMM_INLINE uint32_t ccomm_impl_count_vectors(uint32_t bytes)
     return (tiles > 1 ? tiles : 1) * CCOMM_IMPL_TILE_VECTORS;
 }
 
+CCOMM_INLINE uint32_t ccomm_impl_first_of_warps(uint32_t rank, uint32_t depth)
+{
+    return rank + (rank - rank % CCOMM_IMPL_TILE_VECTORS) * (depth - 1);
+}
+
 CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_first_step(ccomm_team_t team, uint64_t offset,
                                                      uint32_t bytes, uint32_t depth, bool by_warps)
 {
     uint32_t members = by_warps ? team.size - team.size % CCOMM_IMPL_TILE_VECTORS : team.size;
-    uint32_t first = by_warps ? team.rank : team.rank * CCOMM_IMPL_TILE_VECTORS;
-    ccomm_pipe_step_t step = {offset,
-                              bytes,
-                              ccomm_impl_count_vectors(bytes),
-                              team.rank < members ? first : CCOMM_IMPL_NO_VECTOR,
-                              members,
-                              depth,
-                              by_warps};
+    uint32_t mark = by_warps ? team.rank : team.rank * CCOMM_IMPL_TILE_VECTORS;
+    if (team.rank >= members)
+        mark = CCOMM_IMPL_NO_VECTOR;
+    uint32_t first =
+        by_warps && team.rank < members ? ccomm_impl_first_of_warps(mark, depth) : mark;
+    ccomm_pipe_step_t step = {offset, bytes,    ccomm_impl_count_vectors(bytes),
+                              first,  mark,     members,
+                              depth,  by_warps, false};
     return step;
 }
 
@@ -61,25 +71,34 @@ CCOMM_INLINE ccomm_pipe_step_t ccomm_pipe_first_step(ccomm_team_t team, uint64_t
 
 CCOMM_INLINE bool ccomm_pipe_more(ccomm_pipe_step_t step)
 {
+    return step.mark < step.vectors;
+}
+
+/* The same for all lanes of a warp. A last step can be empty. */
+CCOMM_INLINE bool ccomm_impl_has_vectors(ccomm_pipe_step_t step)
+{
     return step.first < step.vectors;
 }
 
 CCOMM_INLINE ccomm_pipe_step_t ccomm_pipe_next_step(ccomm_pipe_step_t step)
 {
-    step.first += step.by_warps ? step.depth * step.members : step.depth;
-    if (!step.by_warps && step.first % CCOMM_IMPL_TILE_VECTORS == 0)
-        step.first += (step.members - 1) * CCOMM_IMPL_TILE_VECTORS;
+    uint32_t distance = step.by_warps ? step.depth * step.members : step.depth;
+    if (!step.by_warps && (step.first + distance) % CCOMM_IMPL_TILE_VECTORS == 0)
+        distance += (step.members - 1) * CCOMM_IMPL_TILE_VECTORS;
+    step.first += distance;
+    step.mark += distance;
     return step;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_step_vector(ccomm_pipe_step_t step, uint32_t index)
+/* In bytes, from the step's first vector to its vector `index`. */
+CCOMM_INLINE uint32_t ccomm_impl_step_distance(ccomm_pipe_step_t step, uint32_t index)
 {
-    return step.first + (step.by_warps ? index * step.members : index);
+    return index * (step.by_warps ? CCOMM_PIPE_TILE_BYTES : CCOMM_IMPL_VECTOR_BYTES);
 }
 
 CCOMM_INLINE uint32_t ccomm_impl_step_start(ccomm_pipe_step_t step, uint32_t index)
 {
-    return ccomm_impl_step_vector(step, index) * CCOMM_IMPL_VECTOR_BYTES;
+    return step.first * CCOMM_IMPL_VECTOR_BYTES + ccomm_impl_step_distance(step, index);
 }
 
 CCOMM_INLINE ccomm_range_t ccomm_pipe_step_range(ccomm_pipe_step_t step, uint32_t index)
@@ -136,17 +155,24 @@ CCOMM_INLINE void ccomm_impl_store_vector(void *to, ccomm_vector_t vector)
         *(ccomm_vector_t *)to = vector;
 }
 
+/* How far `bytes` reach beyond the start of the step's first vector. */
+CCOMM_INLINE int32_t ccomm_impl_reach(ccomm_pipe_step_t step, uint32_t bytes)
+{
+    return (int32_t)(bytes - ccomm_impl_step_start(step, 0));
+}
+
 CCOMM_INLINE void ccomm_impl_load_step(ccomm_pipe_step_t step, const void *data, uint32_t whole,
                                        ccomm_vector_t *vectors)
 {
     const unsigned char *from = (const unsigned char *)data;
+    uint64_t first = step.offset + ccomm_impl_step_start(step, 0);
     const ccomm_vector_t zeros = {{0, 0, 0, 0}};
     ccomm_impl_forget_types();
     CCOMM_IMPL_EACH_VECTOR (i, step) {
-        uint32_t start = ccomm_impl_step_start(step, i);
+        uint32_t distance = ccomm_impl_step_distance(step, i);
         vectors[i] = zeros;
-        if (start < whole)
-            vectors[i] = ccomm_impl_load_vector(from + step.offset + start);
+        if ((int32_t)distance < ccomm_impl_reach(step, whole))
+            vectors[i] = ccomm_impl_load_vector(from + first + distance);
     }
     if (CCOMM_IMPL_UNLIKELY(whole != step.bytes)) {
         CCOMM_IMPL_EACH_VECTOR (i, step) {
@@ -163,11 +189,12 @@ CCOMM_INLINE void ccomm_impl_store_step(ccomm_pipe_step_t step, void *data, uint
                                         const ccomm_vector_t *vectors)
 {
     unsigned char *to = (unsigned char *)data;
+    uint64_t first = step.offset + ccomm_impl_step_start(step, 0);
     ccomm_impl_forget_types();
     CCOMM_IMPL_EACH_VECTOR (i, step) {
-        uint32_t start = ccomm_impl_step_start(step, i);
-        if (start < whole)
-            ccomm_impl_store_vector(to + step.offset + start, vectors[i]);
+        uint32_t distance = ccomm_impl_step_distance(step, i);
+        if ((int32_t)distance < ccomm_impl_reach(step, whole))
+            ccomm_impl_store_vector(to + first + distance, vectors[i]);
     }
     if (CCOMM_IMPL_UNLIKELY(whole != step.bytes)) {
         CCOMM_IMPL_EACH_VECTOR (i, step) {

@@ -11,12 +11,25 @@
 /* A word's lap bit, as its high half sees it. */
 #define CCOMM_IMPL_HIGH_LAP_BIT 0x80000000u
 
-/* One vector's place in a ring. */
+/* A tile's place in a ring. */
 typedef struct ccomm_impl_place {
-    uint64_t *vector;
-    uint32_t lane;
+    uint32_t slot;
     uint32_t lap;
 } ccomm_impl_place_t;
+
+/* A member's vectors `begin` to `end` of a step, which lie on one side of the ring's end. */
+typedef struct ccomm_impl_run {
+    char *vectors; /* The first of them. */
+    uint32_t lap;
+    uint32_t begin;
+    uint32_t end;
+} ccomm_impl_run_t;
+
+/* The trailer that a member handles in a step. */
+typedef struct ccomm_impl_trailer {
+    uint64_t *words;
+    uint32_t labels[2]; /* Their high halves. */
+} ccomm_impl_trailer_t;
 
 CCOMM_INLINE uint32_t ccomm_impl_ring_tiles(ccomm_pipe_t pipe)
 {
@@ -29,31 +42,85 @@ CCOMM_INLINE uint32_t ccomm_impl_first_tile(const ccomm_pipe_message_t *message)
     return (uint32_t)message->position - message->pipe.origin;
 }
 
+CCOMM_INLINE uint32_t ccomm_impl_step_lane(ccomm_pipe_step_t step)
+{
+    return step.first % CCOMM_IMPL_TILE_VECTORS;
+}
+
+CCOMM_INLINE bool ccomm_impl_spans_tiles(ccomm_pipe_step_t step)
+{
+    return step.by_warps && step.depth > 1;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_least(uint32_t left, uint32_t right)
+{
+    return left < right ? left : right;
+}
+
+/* How many of the step's vectors lie in the message. The caller has checked that one does. */
+CCOMM_INLINE uint32_t ccomm_impl_step_count(const ccomm_pipe_message_t *message,
+                                            ccomm_pipe_step_t step)
+{
+    if (!ccomm_impl_spans_tiles(step))
+        return step.depth;
+    return ccomm_impl_least(step.depth, message->vectors / CCOMM_IMPL_TILE_VECTORS -
+                                            step.first / CCOMM_IMPL_TILE_VECTORS);
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_first_slot(const ccomm_pipe_message_t *message)
+{
+    return ccomm_impl_first_tile(message) & (ccomm_impl_ring_tiles(message->pipe) - 1);
+}
+
+/* Of the step's tile `index`. */
 CCOMM_INLINE ccomm_impl_place_t ccomm_impl_locate(const ccomm_pipe_message_t *message,
-                                                  uint64_t *ring, ccomm_pipe_step_t step,
-                                                  uint32_t index)
+                                                  ccomm_pipe_step_t step, uint32_t index)
 {
     uint32_t ring_tiles = ccomm_impl_ring_tiles(message->pipe);
-    uint32_t tile = ccomm_impl_first_tile(message) + step.first / CCOMM_IMPL_TILE_VECTORS +
-                    (step.by_warps ? index * (step.members / CCOMM_IMPL_TILE_VECTORS) : 0);
-    uint32_t lane = step.first % CCOMM_IMPL_TILE_VECTORS + (step.by_warps ? 0 : index);
-    uint32_t offset = (tile & (ring_tiles - 1)) * CCOMM_IMPL_TILE_PITCH_WORDS * sizeof *ring +
-                      lane * CCOMM_IMPL_VECTOR_BYTES;
-    ccomm_impl_place_t place = {(uint64_t *)(void *)((char *)ring + offset), lane,
+    uint32_t later = step.first / CCOMM_IMPL_TILE_VECTORS + index;
+    uint32_t tile = ccomm_impl_first_tile(message) + (step.straight ? 0 : later);
+    ccomm_impl_place_t place = {(tile & (ring_tiles - 1)) + (step.straight ? later : 0),
                                 tile & ring_tiles ? 0 : CCOMM_IMPL_HIGH_LAP_BIT};
     return place;
 }
 
-CCOMM_INLINE uint64_t *ccomm_impl_trailer(uint64_t *vector, uint32_t lane)
+/* These two are in bytes from the start of the ring. */
+
+CCOMM_INLINE uint32_t ccomm_impl_vector_offset(uint32_t slot, uint32_t lane)
 {
-    return vector + (CCOMM_IMPL_TRAILER_WORD - lane * 2);
+    return slot * CCOMM_PIPE_TILE_BYTES + lane * CCOMM_IMPL_VECTOR_BYTES;
 }
 
-/* The same for all lanes of a warp. The caller has checked the step's first vector. */
-CCOMM_INLINE bool ccomm_impl_in_message(const ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
-                                        uint32_t index)
+CCOMM_INLINE uint32_t ccomm_impl_trailer_offset(ccomm_pipe_t pipe, uint32_t slot)
 {
-    return index == 0 || ccomm_impl_step_vector(step, index) < message->vectors;
+    return pipe.capacity * CCOMM_IMPL_RING_CAPACITIES + slot * CCOMM_IMPL_TRAILER_BYTES;
+}
+
+/* The run that starts with the step's vector `begin`. */
+CCOMM_INLINE ccomm_impl_run_t ccomm_impl_find_run(const ccomm_pipe_message_t *message,
+                                                  uint64_t *ring, ccomm_pipe_step_t step,
+                                                  uint32_t begin)
+{
+    ccomm_impl_place_t place = ccomm_impl_locate(message, step, begin);
+    ccomm_impl_run_t run = {(char *)ring +
+                                ccomm_impl_vector_offset(place.slot, ccomm_impl_step_lane(step)),
+                            place.lap, begin, ccomm_impl_step_count(message, step)};
+    if (ccomm_impl_spans_tiles(step) && !step.straight && begin == 0)
+        run.end = ccomm_impl_least(run.end, ccomm_impl_ring_tiles(message->pipe) - place.slot);
+    return run;
+}
+
+/* No run is empty. */
+CCOMM_INLINE bool ccomm_impl_in_run(ccomm_impl_run_t run, uint32_t index)
+{
+    return index == 0 ? run.begin == 0 : (index >= run.begin) & (index < run.end);
+}
+
+CCOMM_INLINE uint64_t *ccomm_impl_run_vector(ccomm_impl_run_t run, ccomm_pipe_step_t step,
+                                             uint32_t index)
+{
+    return (uint64_t *)(void *)(run.vectors + ((int64_t)ccomm_impl_step_distance(step, index) -
+                                               ccomm_impl_step_distance(step, run.begin)));
 }
 
 CCOMM_INLINE uint64_t ccomm_impl_join(uint32_t low, uint32_t high)
@@ -66,178 +133,266 @@ CCOMM_INLINE uint32_t ccomm_impl_high(uint64_t word)
     return (uint32_t)(word >> 32);
 }
 
-/* `high`, with the top bit of `donor` for its own. */
-CCOMM_INLINE uint32_t ccomm_impl_with_top(uint32_t high, uint32_t donor)
+CCOMM_INLINE ccomm_impl_trailer_t ccomm_impl_find_trailer(const ccomm_pipe_message_t *message,
+                                                          uint64_t *ring, ccomm_impl_place_t place)
 {
-    return (high & ~CCOMM_IMPL_HIGH_LAP_BIT) | (donor & CCOMM_IMPL_HIGH_LAP_BIT);
+    ccomm_impl_trailer_t trailer = {
+        (uint64_t *)(void *)((char *)ring + ccomm_impl_trailer_offset(message->pipe, place.slot)),
+        {ccomm_impl_with_top((uint32_t)message->length, place.lap),
+         ccomm_impl_with_top((uint32_t)(message->length >> 31), place.lap)}};
+    return trailer;
 }
 
-/* The high half of the trailer's word 0 or 1. */
-CCOMM_INLINE uint32_t ccomm_impl_label(uint64_t length, uint32_t word, uint32_t lap)
+/* Lane i has the trailer of the step's tile i. Other lanes repeat the last. */
+CCOMM_INLINE ccomm_impl_trailer_t ccomm_impl_own_trailer(const ccomm_pipe_message_t *message,
+                                                         uint64_t *ring, ccomm_pipe_step_t step)
 {
-    return ccomm_impl_with_top((uint32_t)(length >> (31 * word)), lap);
+    uint32_t last = ccomm_impl_spans_tiles(step) ? ccomm_impl_step_count(message, step) - 1 : 0;
+    uint32_t index = ccomm_impl_least(ccomm_impl_step_lane(step), last);
+    return ccomm_impl_find_trailer(message, ring, ccomm_impl_locate(message, step, index));
 }
 
-CCOMM_INLINE void ccomm_impl_write_vector(ccomm_pipe_message_t *message, ccomm_impl_place_t place,
-                                          ccomm_vector_t vector, bool by_warps, bool wanted)
+/* Leaves in the message the top bits for the member's trailer, and says whether it is complete. */
+CCOMM_INLINE bool ccomm_impl_gather_top_bits(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
+                                             const ccomm_vector_t *vectors)
 {
-    uint32_t displaced[2];
-    CCOMM_IMPL_UNROLL
-    for (uint32_t word = 0; word < 2; word++) {
-        uint32_t high = vector.words[2 * word + 1];
-        if (by_warps)
-            displaced[word] = ccomm_impl_warp_ballot((int32_t)high < 0);
-        else
-            displaced[word] = message->displaced[word] =
-                ccomm_impl_with_top(message->displaced[word] >> 1, high);
+    uint32_t lane = ccomm_impl_step_lane(step);
+    CCOMM_IMPL_EACH_VECTOR (i, step) {
+        CCOMM_IMPL_UNROLL
+        for (uint32_t word = 0; word < 2; word++) {
+            uint32_t high = vectors[i].words[2 * word + 1];
+            uint32_t bits = step.by_warps
+                                ? ccomm_impl_warp_ballot((int32_t)high < 0)
+                                : ccomm_impl_with_top(message->displaced[word] >> 1, high);
+            if (!step.by_warps || i == 0 || i == lane)
+                message->displaced[word] = bits;
+        }
     }
-    if (CCOMM_IMPL_UNLIKELY(!wanted))
-        return;
-    ccomm_impl_store_pair(
-        place.vector,
-        ccomm_impl_join(vector.words[0], ccomm_impl_with_top(vector.words[1], place.lap)),
-        ccomm_impl_join(vector.words[2], ccomm_impl_with_top(vector.words[3], place.lap)));
-    const uint32_t last = CCOMM_IMPL_TILE_VECTORS - 1;
-    if (place.lane == last)
-        ccomm_impl_store_pair(
-            ccomm_impl_trailer(place.vector, last),
-            ccomm_impl_join(displaced[0], ccomm_impl_label(message->length, 0, place.lap)),
-            ccomm_impl_join(displaced[1], ccomm_impl_label(message->length, 1, place.lap)));
+    return step.by_warps ? lane < ccomm_impl_step_count(message, step)
+                         : lane + step.depth == CCOMM_IMPL_TILE_VECTORS;
 }
 
-/* Lanes may differ in status, so those that have failed still vote. */
+/* It marks the vectors in place, because copies would share registers and so wait for each other.
+ */
+CCOMM_INLINE void ccomm_impl_write_run(ccomm_impl_run_t run, ccomm_pipe_step_t step,
+                                       ccomm_vector_t *vectors, bool wanted)
+{
+    CCOMM_IMPL_EACH_VECTOR (i, step) {
+        uint32_t *words = vectors[i].words;
+        words[1] = ccomm_impl_with_top(words[1], run.lap);
+        words[3] = ccomm_impl_with_top(words[3], run.lap);
+        ccomm_impl_store_pair_if(
+            wanted & ccomm_impl_in_run(run, i), ccomm_impl_run_vector(run, step, i),
+            ccomm_impl_join(words[0], words[1]), ccomm_impl_join(words[2], words[3]));
+    }
+}
+
+/* Spoils the vectors. Lanes may differ in status, so those that have failed still vote. */
 CCOMM_INLINE void ccomm_impl_write_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
-                                        const ccomm_vector_t *vectors)
+                                        ccomm_vector_t *vectors)
 {
-    CCOMM_IMPL_EACH_VECTOR (i, step)
-        ccomm_impl_write_vector(
-            message, ccomm_impl_locate(message, message->pipe.outbound, step, i), vectors[i],
-            step.by_warps, (message->status == CCOMM_OK) & ccomm_impl_in_message(message, step, i));
+    uint64_t *ring = message->pipe.outbound;
+    bool wanted = message->status == CCOMM_OK;
+    bool complete = ccomm_impl_gather_top_bits(message, step, vectors);
+    ccomm_impl_run_t run = ccomm_impl_find_run(message, ring, step, 0);
+    ccomm_impl_write_run(run, step, vectors, wanted);
+    ccomm_impl_trailer_t trailer = ccomm_impl_own_trailer(message, ring, step);
+    ccomm_impl_store_pair_if(wanted & complete, trailer.words,
+                             ccomm_impl_join(message->displaced[0], trailer.labels[0]),
+                             ccomm_impl_join(message->displaced[1], trailer.labels[1]));
+    if (CCOMM_IMPL_UNLIKELY(run.end < ccomm_impl_step_count(message, step)))
+        ccomm_impl_write_run(ccomm_impl_find_run(message, ring, step, run.end), step, vectors,
+                             wanted);
 }
 
-/* Zero once the vector and its trailer have arrived, from a message of the right length. */
-CCOMM_INLINE uint32_t ccomm_impl_vector_missing(uint64_t length, uint32_t lap,
-                                                ccomm_impl_pair_t vector, ccomm_impl_pair_t trailer)
+/* Its top bit is clear once the vector has arrived. */
+CCOMM_INLINE uint32_t ccomm_impl_staleness(ccomm_impl_pair_t vector, uint32_t lap)
 {
-    uint32_t stale = (ccomm_impl_high(vector.first) ^ lap) | (ccomm_impl_high(vector.second) ^ lap);
-    return (stale & CCOMM_IMPL_HIGH_LAP_BIT) |
-           (ccomm_impl_high(trailer.first) ^ ccomm_impl_label(length, 0, lap)) |
-           (ccomm_impl_high(trailer.second) ^ ccomm_impl_label(length, 1, lap));
+    return (ccomm_impl_high(vector.first) ^ lap) | (ccomm_impl_high(vector.second) ^ lap);
 }
 
-CCOMM_INLINE ccomm_vector_t ccomm_impl_restore(ccomm_impl_pair_t vector, ccomm_impl_pair_t trailer,
-                                               uint32_t lane)
+/* Zero once the trailer has arrived, from a message of the right length. */
+CCOMM_INLINE uint32_t ccomm_impl_wrong_labels(ccomm_impl_trailer_t trailer, ccomm_impl_pair_t seen)
 {
-    uint32_t shift = CCOMM_IMPL_TILE_VECTORS - 1 - lane;
-    ccomm_vector_t restored = {
-        {(uint32_t)vector.first,
-         ccomm_impl_with_top(ccomm_impl_high(vector.first), (uint32_t)trailer.first << shift),
-         (uint32_t)vector.second,
-         ccomm_impl_with_top(ccomm_impl_high(vector.second), (uint32_t)trailer.second << shift)}};
-    return restored;
+    return (ccomm_impl_high(seen.first) ^ trailer.labels[0]) |
+           (ccomm_impl_high(seen.second) ^ trailer.labels[1]);
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_labelled_length(uint32_t low, uint32_t high)
+{
+    return (uint64_t)ccomm_impl_with_top(high, 0) << 31 | ccomm_impl_with_top(low, 0);
 }
 
 /*
  * Waits for one vector. A wrong length shows in the message's first tile. Those who wait for a
  * later one, which may never come, then see the poison.
  */
-CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_vector(ccomm_impl_state_t *state, uint64_t *vector,
-                                                       uint32_t lane, uint32_t lap, uint64_t length,
-                                                       uint64_t position)
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_vector(ccomm_impl_state_t *state,
+                                                       const uint64_t *vector,
+                                                       ccomm_impl_trailer_t trailer)
 {
+    uint32_t lap = trailer.labels[0] & CCOMM_IMPL_HIGH_LAP_BIT;
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
     CCOMM_IMPL_NO_UNROLL
     do {
-        ccomm_impl_pair_t trailer = ccomm_impl_load_pair(ccomm_impl_trailer(vector, lane));
-        if (!ccomm_impl_vector_missing(length, lap, ccomm_impl_load_pair(vector), trailer))
+        ccomm_impl_pair_t seen = ccomm_impl_load_pair(trailer.words);
+        bool arrived = (int32_t)ccomm_impl_staleness(ccomm_impl_load_pair(vector), lap) >= 0;
+        if ((int32_t)ccomm_impl_staleness(seen, lap) < 0)
+            continue;
+        if (ccomm_impl_wrong_labels(trailer, seen))
+            return ccomm_impl_fail(state, CCOMM_ERR_MISMATCH, CCOMM_IMPL_PIPE_LENGTH,
+                                   ccomm_impl_labelled_length(trailer.labels[0], trailer.labels[1]),
+                                   ccomm_impl_labelled_length(ccomm_impl_high(seen.first),
+                                                              ccomm_impl_high(seen.second)));
+        if (arrived)
             return CCOMM_OK;
-        uint32_t low = ccomm_impl_high(trailer.first) ^ lap;
-        uint32_t high = ccomm_impl_high(trailer.second) ^ lap;
-        uint64_t sent = (uint64_t)high << 31 | low;
-        if ((int32_t)(low | high) >= 0 && sent != length)
-            return ccomm_impl_fail(state, CCOMM_ERR_MISMATCH, CCOMM_IMPL_PIPE_LENGTH, length, sent);
-    } while (ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_TILE, position + 1, position));
+    } while (ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_TILE,
+                                   ccomm_impl_load_own(&state->rounds_taken), 0));
     return spin.status;
 }
 
 CCOMM_INLINE void ccomm_impl_await_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step)
 {
+    ccomm_pipe_t pipe = message->pipe;
+    CCOMM_IMPL_KEEP_NUMBER(step.first);
     CCOMM_IMPL_NO_UNROLL
-    for (uint32_t i = 0; i < step.depth && message->status == CCOMM_OK; i++) {
-        ccomm_impl_place_t place = ccomm_impl_locate(message, message->pipe.inbound, step, i);
-        if (ccomm_impl_in_message(message, step, i))
-            message->status =
-                ccomm_impl_await_vector(message->pipe.channel.state, place.vector, place.lane,
-                                        place.lap, message->length, message->position);
+    for (uint32_t i = 0; i < ccomm_impl_step_count(message, step) && message->status == CCOMM_OK;
+         i++) {
+        ccomm_impl_place_t place = ccomm_impl_locate(message, step, step.by_warps ? i : 0);
+        uint32_t lane = ccomm_impl_step_lane(step) + (step.by_warps ? 0 : i);
+        uint64_t word = ccomm_impl_vector_offset(place.slot, lane) / sizeof word;
+        message->status =
+            ccomm_impl_await_vector(pipe.channel.state, pipe.inbound + word,
+                                    ccomm_impl_find_trailer(message, pipe.inbound, place));
     }
 }
 
-CCOMM_INLINE bool ccomm_impl_poll_step(const ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
-                                       ccomm_vector_t *vectors)
+/* Gives the run's staleness. */
+CCOMM_INLINE uint32_t ccomm_impl_load_run(ccomm_impl_run_t run, ccomm_pipe_step_t step,
+                                          ccomm_impl_pair_t *words)
 {
-    ccomm_impl_place_t places[CCOMM_PIPE_MAX_DEPTH];
-    ccomm_impl_pair_t words[CCOMM_PIPE_MAX_DEPTH];
-    ccomm_impl_pair_t trailers[CCOMM_PIPE_MAX_DEPTH];
-    /* Loads past the end repeat the first, which is cheaper than leaving them out. */
+    uint32_t stale = 0;
     CCOMM_IMPL_EACH_VECTOR (i, step)
-        places[i] = ccomm_impl_locate(message, message->pipe.inbound, step,
-                                      ccomm_impl_in_message(message, step, i) ? i : 0);
+        ccomm_impl_load_pair_if(ccomm_impl_in_run(run, i), ccomm_impl_run_vector(run, step, i),
+                                &words[i]);
+    CCOMM_IMPL_EACH_VECTOR (i, step)
+        if (ccomm_impl_in_run(run, i))
+            stale |= ccomm_impl_staleness(words[i], run.lap);
+    return stale & CCOMM_IMPL_HIGH_LAP_BIT;
+}
+
+/* Gives 0 if all has arrived. */
+CCOMM_INLINE uint32_t ccomm_impl_poll_step(const ccomm_pipe_message_t *message,
+                                           ccomm_pipe_step_t step, ccomm_impl_pair_t *words,
+                                           ccomm_impl_pair_t *trailer_words)
+{
+    /* Or its addresses would be held across the wait out of line, which costs registers. */
+    CCOMM_IMPL_KEEP_NUMBER(step.first);
+    uint64_t *ring = message->pipe.inbound;
+    ccomm_impl_run_t run = ccomm_impl_find_run(message, ring, step, 0);
+    ccomm_impl_trailer_t trailer = ccomm_impl_own_trailer(message, ring, step);
+    const ccomm_impl_pair_t zeros = {0, 0};
+    CCOMM_IMPL_EACH_VECTOR (i, step)
+        words[i] = zeros;
 
     uint32_t missing;
     uint32_t polls = CCOMM_IMPL_POLLS_PER_CHECK;
     CCOMM_IMPL_NO_UNROLL
     do {
-        CCOMM_IMPL_EACH_VECTOR (i, step) {
-            words[i] = ccomm_impl_load_pair(places[i].vector);
-            trailers[i] =
-                ccomm_impl_load_pair(ccomm_impl_trailer(places[i].vector, places[i].lane));
-        }
-        missing = (uint32_t)message->status;
-        CCOMM_IMPL_EACH_VECTOR (i, step)
-            missing |=
-                ccomm_impl_vector_missing(message->length, places[i].lap, words[i], trailers[i]);
+        *trailer_words = ccomm_impl_load_pair(trailer.words);
+        missing = ccomm_impl_load_run(run, step, words);
+        missing |= ccomm_impl_wrong_labels(trailer, *trailer_words) | (uint32_t)message->status;
     } while ((missing != 0) & (--polls != 0));
 
-    CCOMM_IMPL_EACH_VECTOR (i, step)
-        vectors[i] = ccomm_impl_restore(words[i], trailers[i], places[i].lane);
-    return missing == 0;
+    if (CCOMM_IMPL_UNLIKELY(run.end < ccomm_impl_step_count(message, step)))
+        missing |=
+            ccomm_impl_load_run(ccomm_impl_find_run(message, ring, step, run.end), step, words);
+    return missing;
 }
 
-/* The loop that usually sees the arrival holds nothing else. Longer waits go on out of line. */
-CCOMM_INLINE bool ccomm_impl_read_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
+CCOMM_INLINE void ccomm_impl_restore(ccomm_pipe_step_t step, const ccomm_impl_pair_t *words,
+                                     ccomm_impl_pair_t trailer, ccomm_vector_t *vectors)
+{
+    CCOMM_IMPL_EACH_VECTOR (i, step) {
+        uint32_t lane = ccomm_impl_step_lane(step) + (step.by_warps ? 0 : i);
+        CCOMM_IMPL_UNROLL
+        for (uint32_t word = 0; word < 2; word++) {
+            uint64_t seen = word ? words[i].second : words[i].first;
+            uint32_t bits = (uint32_t)(word ? trailer.second : trailer.first);
+            if (ccomm_impl_spans_tiles(step))
+                bits = ccomm_impl_warp_take(bits, i);
+            vectors[i].words[2 * word] = (uint32_t)seen;
+            vectors[i].words[2 * word + 1] = ccomm_impl_with_top(
+                ccomm_impl_high(seen), bits << (CCOMM_IMPL_TILE_VECTORS - 1 - lane));
+        }
+    }
+}
+
+/*
+ * The loop that usually sees the arrival holds nothing else. Longer waits go on out of line. A
+ * failure is in the status alone, because the other lanes need this one's trailer.
+ */
+CCOMM_INLINE void ccomm_impl_read_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                        ccomm_vector_t *vectors)
 {
+    ccomm_impl_pair_t words[CCOMM_PIPE_MAX_DEPTH];
+    ccomm_impl_pair_t trailer;
     CCOMM_IMPL_NO_UNROLL
-    while (CCOMM_IMPL_UNLIKELY(!ccomm_impl_poll_step(message, step, vectors))) {
+    while (CCOMM_IMPL_UNLIKELY(ccomm_impl_poll_step(message, step, words, &trailer) != 0) &&
+           message->status == CCOMM_OK)
         ccomm_impl_await_step(message, step);
-        if (message->status != CCOMM_OK)
-            return false;
-    }
-    return true;
+    ccomm_impl_restore(step, words, trailer, vectors);
 }
 
-/* Whether the step lies in the message. The one that is due brings the message's end nearer. */
+/* Says whether the member may go on, which the lanes of a warp do together. */
+CCOMM_INLINE bool ccomm_impl_goes_on(const ccomm_pipe_message_t *message, ccomm_pipe_step_t step)
+{
+    bool failed = message->status != CCOMM_OK;
+    return !(step.by_warps ? ccomm_impl_warp_any(failed) : failed);
+}
+
+/* Whether the step has vectors in the message. The one that is due brings the end nearer. */
 CCOMM_INLINE bool ccomm_impl_take_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step)
 {
-    if (step.first == message->due)
-        message->due = ccomm_pipe_next_step(step).first;
+    if (step.mark == message->due)
+        message->due = ccomm_pipe_next_step(step).mark;
     return step.first < message->vectors;
+}
+
+/* Lets the compiler work out each kind of step's distances. */
+CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_known_step(ccomm_pipe_step_t step, bool by_warps)
+{
+    step.by_warps = by_warps;
+    return step;
 }
 
 CCOMM_INLINE void ccomm_pipe_write(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                    const ccomm_vector_t *vectors)
 {
-    if (CCOMM_IMPL_LIKELY(ccomm_impl_take_step(message, step)))
-        ccomm_impl_write_step(message, step, vectors);
+    if (!ccomm_impl_take_step(message, step))
+        return;
+    ccomm_vector_t copies[CCOMM_PIPE_MAX_DEPTH];
+    CCOMM_IMPL_EACH_VECTOR (i, step)
+        copies[i] = vectors[i];
+    if (CCOMM_IMPL_LIKELY(step.by_warps))
+        ccomm_impl_write_step(message, ccomm_impl_known_step(step, true), copies);
+    else
+        ccomm_impl_write_step(message, ccomm_impl_known_step(step, false), copies);
 }
 
 CCOMM_INLINE bool ccomm_pipe_read(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                   ccomm_vector_t *vectors)
 {
-    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_take_step(message, step)))
-        return false;
-    bool failed = !ccomm_impl_read_step(message, step, vectors);
-    return !(step.by_warps ? ccomm_impl_warp_any(failed) : failed);
+    const ccomm_vector_t zeros = {{0, 0, 0, 0}};
+    if (!ccomm_impl_take_step(message, step)) {
+        CCOMM_IMPL_EACH_VECTOR (i, step)
+            vectors[i] = zeros;
+    } else if (CCOMM_IMPL_LIKELY(step.by_warps)) {
+        ccomm_impl_read_step(message, ccomm_impl_known_step(step, true), vectors);
+    } else {
+        ccomm_impl_read_step(message, ccomm_impl_known_step(step, false), vectors);
+    }
+    return ccomm_impl_goes_on(message, step);
 }
 
 #endif

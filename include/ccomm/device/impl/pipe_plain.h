@@ -1,0 +1,134 @@
+/*
+ * A plain message is one part of whole vectors that whole warps move on mapped memory, with credit
+ * in hand and without wrapping around the ring. Each instruction and each taken branch adds to its
+ * latency, so it has paths of its own, which leave before any effect if the message is not plain.
+ */
+#ifndef CCOMM_DEVICE_IMPL_PIPE_PLAIN_H
+#define CCOMM_DEVICE_IMPL_PIPE_PLAIN_H
+
+#include <ccomm/device/impl/pipe.h>
+
+/* Vectors that a thread keeps in flight in a copy, unless the message is short. */
+#define CCOMM_IMPL_PIPE_DEPTH 4u
+
+/* As far as the arguments tell. */
+CCOMM_INLINE bool ccomm_impl_looks_plain(ccomm_team_t team, ccomm_pipe_t pipe, const void *data,
+                                         uint64_t bytes)
+{
+    uint32_t odd = (uint32_t)((uintptr_t)data | bytes) % CCOMM_IMPL_VECTOR_BYTES |
+                   team.size % CCOMM_IMPL_WARP_SIZE;
+    return !CCOMM_IMPL_ON_CPU & (pipe.channel.kind == CCOMM_CHANNEL_MEMORY) &
+           (team.slice < team.slices) & (team.slices <= pipe.channel.count) & (data != 0) &
+           (odd == 0) & (ccomm_slice_range(team, bytes).bytes - 1 < pipe.capacity);
+}
+
+/* Those after the part, up to the ring's end. Negative if the part wraps. */
+CCOMM_INLINE int32_t ccomm_impl_spare_slots(const ccomm_pipe_message_t *message)
+{
+    return (int32_t)(ccomm_impl_ring_tiles(message->pipe) - ccomm_impl_part_tiles(message) -
+                     ccomm_impl_first_slot(message));
+}
+
+/* A short message has a depth of 1, and there is one step at most. */
+CCOMM_INLINE bool ccomm_impl_advance(ccomm_pipe_step_t *step)
+{
+    *step = ccomm_pipe_next_step(*step);
+    return step->depth > 1 && ccomm_impl_has_vectors(*step);
+}
+
+/* Writes the tiles and gives true, or has no effect. The first load overlaps those of the state. */
+CCOMM_INLINE bool ccomm_impl_send_plain(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
+                                        const void *data)
+{
+    ccomm_vector_t vectors[CCOMM_PIPE_MAX_DEPTH];
+    ccomm_impl_place_part(message, step.bytes, true);
+    ccomm_impl_load_step(step, data, step.bytes, vectors);
+    if (CCOMM_IMPL_UNLIKELY(
+            (ccomm_impl_spare_credit(message, 1) | ccomm_impl_spare_slots(message)) < 0))
+        return false;
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_has_vectors(step))) {
+        CCOMM_IMPL_NO_UNROLL
+        for (;;) {
+            ccomm_impl_write_step(message, step, vectors);
+            if (!ccomm_impl_advance(&step))
+                break;
+            ccomm_impl_load_step(step, data, step.bytes, vectors);
+        }
+    }
+    return true;
+}
+
+/* Takes steps until one keeps the warp waiting, and gives 0 if none did. It stores that one too. */
+CCOMM_INLINE uint32_t ccomm_impl_take_arrivals(const ccomm_pipe_message_t *message,
+                                               ccomm_pipe_step_t *step, void *data)
+{
+    CCOMM_IMPL_NO_UNROLL
+    do {
+        ccomm_impl_pair_t words[CCOMM_PIPE_MAX_DEPTH];
+        ccomm_impl_pair_t trailer;
+        ccomm_vector_t vectors[CCOMM_PIPE_MAX_DEPTH];
+        uint32_t missing = ccomm_impl_poll_step(message, *step, words, &trailer);
+        ccomm_impl_restore(*step, words, trailer, vectors);
+        ccomm_impl_store_step(*step, data, step->bytes, vectors);
+        if (step->depth == 1)
+            return missing;
+        if (CCOMM_IMPL_UNLIKELY(ccomm_impl_warp_any(missing != 0)))
+            return 1;
+    } while (ccomm_impl_advance(step));
+    return 0;
+}
+
+/* The one vote that ends the message also covers longer waits and failures. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_receive_plain(ccomm_team_t team,
+                                                     ccomm_pipe_message_t *message,
+                                                     ccomm_pipe_step_t step, void *data)
+{
+    uint32_t pending = ccomm_impl_has_vectors(step);
+    CCOMM_IMPL_NO_UNROLL
+    do {
+        if (CCOMM_IMPL_LIKELY(pending))
+            pending = ccomm_impl_take_arrivals(message, &step, data);
+        if (CCOMM_IMPL_LIKELY(!ccomm_impl_any(team, (pending | (uint32_t)message->status) != 0)))
+            return CCOMM_OK;
+        if (pending)
+            ccomm_impl_await_step(message, step);
+        message->status = ccomm_team_agree(team, message->status);
+    } while (message->status == CCOMM_OK);
+    return message->status;
+}
+
+CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_plain(ccomm_team_t team, ccomm_pipe_t pipe,
+                                                        uint64_t bytes)
+{
+    pipe.channel.kind = CCOMM_CHANNEL_MEMORY;
+    ccomm_pipe_message_t message = {ccomm_impl_pipe_at(pipe, team.slice),
+                                    (uint32_t)ccomm_slice_range(team, bytes).bytes,
+                                    0,
+                                    0,
+                                    0,
+                                    0,
+                                    {0, 0},
+                                    CCOMM_OK};
+    return message;
+}
+
+/* At most one vector for each member. */
+CCOMM_INLINE bool ccomm_impl_is_short(ccomm_team_t team, const ccomm_pipe_message_t *message)
+{
+    return (uint32_t)message->length <= team.size * CCOMM_IMPL_VECTOR_BYTES;
+}
+
+/* All members are in whole warps, which spares the checks for those that are not. */
+CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_plain_step(ccomm_team_t team, uint64_t bytes,
+                                                     uint32_t depth)
+{
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    ccomm_pipe_step_t step =
+        ccomm_impl_first_step(team, range.offset, (uint32_t)range.bytes, depth, true);
+    step.members = team.size;
+    step.first = ccomm_impl_first_of_warps(team.rank, depth);
+    step.straight = true;
+    return step;
+}
+
+#endif
