@@ -48,7 +48,7 @@ static __global__ void __launch_bounds__(CC_COLL_THREADS)
     ccoll_perform_in_rounds(ccomm_team_block(), &plan, &cache.plan, blockIdx.x);
 }
 
-static __global__ void __launch_bounds__(CC_COLL_THREADS)
+static __global__ void __launch_bounds__(CC_COLL_THREADS, 1)
     ccomm_transfers(const __grid_constant__ cc_coll_batch_t batch)
 {
     ccomm_team_t team = ccomm_team_block();

@@ -103,13 +103,15 @@ static ccomm_status_t add_distance(group_t *group, int distance)
 
 static void shape_batch(const cc_coll_t *coll, cc_coll_batch_t *batch)
 {
-    uint32_t workers = coll->lanes > 1 ? coll->lanes / 2 : 1;
+    uint32_t workers = coll->lanes / 2;
     uint32_t streams = (uint32_t)cc_coll_pipe_streams(coll);
     batch->peers = coll->blank_plan.peers;
     batch->pipes = (void *)(coll->scratch_address + coll->layout.pipes);
     batch->states = coll->blank_plan.states + coll->lanes * CCOLL_STATE_WORDS;
     batch->streams = streams < workers ? streams : workers;
-    batch->classes = workers / batch->streams;
+    if (batch->streams == 0)
+        batch->streams = 1;
+    batch->classes = workers > batch->streams ? workers / batch->streams : 1;
 }
 
 ccomm_status_t ccomm_send_receive(ccomm_coll_t *coll, const ccomm_transfer_t *transfers,

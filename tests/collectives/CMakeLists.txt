@@ -1,7 +1,10 @@
 ccomm_ranks_program(test_collectives main.c fused_kernel.cu player.c reference.c test_calls.c
                     test_failures.c test_graphs.c test_results.c test_transfers.c trial.c)
 target_link_libraries(test_collectives PRIVATE ccomm_collectives_static m)
-ccomm_ranks_tests(collectives test_collectives DEVICES cpu gpu ARGS --patience 60)
+ccomm_ranks_tests(collectives test_collectives DEVICES cpu ARGS --patience 60)
+ccomm_test(collectives-gpu-threads GPU COMMAND test_collectives --device gpu --scale 50)
+# Processes take turns on one GPU, which makes every round cost milliseconds.
+ccomm_test(collectives-gpu-procs GPU COMMAND test_collectives --device gpu --procs of_2_ranks killed)
 ccomm_test(collectives-mixed GPU COMMAND test_collectives --device mixed random_calls_of_3_ranks)
 
 ccomm_test_program(test_collectives_floats test_floats.c reference.c)

@@ -151,11 +151,11 @@ static void a_call_reaches_past_4_gib(rank_t *rank)
     const size_t tail = 1021;
     player_t player = player_open(rank->comm, 0);
     uint32_t *data = (void *)map_huge(body, tile);
-    uint32_t *end = data + body / sizeof *data;
+    const size_t head = body / sizeof *data;
+    uint32_t *end = data + head;
     for (uint32_t i = 0; i < tail; i++)
         end[i] = i << rank->index;
-    check_ok(ccomm_all_reduce(player.coll, data, data, body / sizeof *data + tail, CCOMM_UINT32,
-                              CCOMM_SUM, NULL));
+    check_ok(ccomm_all_reduce(player.coll, data, data, head + tail, CCOMM_UINT32, CCOMM_SUM, NULL));
     for (uint32_t i = 0; i <= tail; i++)
         check_equal(end[i] + data[i], i < tail ? 3 * i : 0);
     munmap(data, body + tile);

@@ -150,7 +150,7 @@ CCOMM_INLINE void ccoll_fold_floats(ccomm_op_t op, uint32_t *held, const uint32_
         {
             bool is_nan = (next[i] & CCOLL_MAGNITUDE) > CCOLL_INFINITY;
             bool beats = CCOLL_BEATS(op, ccoll_float(next[i]), ccoll_float(held[i]));
-            held[i] = is_nan | beats ? next[i] : held[i];
+            held[i] = (is_nan | beats) ? next[i] : held[i];
         }
     }
 }

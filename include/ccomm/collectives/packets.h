@@ -53,16 +53,25 @@ CCOMM_INLINE bool ccoll_has_arrived(ccomm_words_t packet, uint32_t flag)
     return ((uint32_t)(packet.first >> 32) == flag) & ((uint32_t)(packet.second >> 32) == flag);
 }
 
-/* Flags only grow between clearings, so the channel's bounded wait can take over. */
-CCOLL_OUTLINE ccomm_status_t ccoll_await_packet(const ccomm_plan_t *plan, uint32_t lane,
-                                                uint32_t rank, const uint64_t *packet,
-                                                uint32_t flag)
+CCOMM_INLINE const uint64_t *ccoll_packet_from(const ccomm_plan_t *plan,
+                                               const ccoll_packet_round_t *round, uint32_t rank,
+                                               uint32_t at)
 {
+    return plan->packets[plan->peers.rank] + (round->start + rank * round->pitch + at / 4);
+}
+
+/* Flags only grow between clearings, so the channels' bounded wait can take over from polling. */
+CCOMM_INLINE ccomm_status_t ccoll_await_packets(const ccoll_lane_t *lane,
+                                                const ccoll_packet_round_t *round, uint32_t at)
+{
+    const ccomm_plan_t *plan = lane->plan;
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
-    for (uint32_t i = 0; i < 2 && status == CCOMM_OK; i++)
-        status = ccomm_wait_until(ccomm_team_thread(), ccomm_peer_channel(plan->peers, rank, lane),
-                                  packet + i, CCOMM_CMP_GE, (uint64_t)flag << 32);
+    for (uint32_t i = 0; i < 2 * plan->peers.size && status == CCOMM_OK; i++)
+        if (i / 2 != plan->peers.rank)
+            status = ccomm_wait_until(ccomm_team_thread(), ccoll_channel(lane, i / 2),
+                                      ccoll_packet_from(plan, round, i / 2, at) + i % 2,
+                                      CCOMM_CMP_GE, (uint64_t)round->flag << 32);
     return status;
 }
 
@@ -110,16 +119,13 @@ CCOMM_INLINE void ccoll_send_packets(const ccomm_plan_t *plan, const ccoll_packe
     }
 }
 
-/* Gives the words of a batch of ranks from `first` on, but for this rank's. */
-CCOMM_INLINE ccomm_status_t ccoll_read_packets(const ccoll_lane_t *lane,
-                                               const ccoll_packet_round_t *round, uint32_t first,
-                                               uint32_t at, uint64_t *words)
+/* Gives the words of a batch of ranks from `first` on, but for this rank's, unless one is late. */
+CCOMM_INLINE bool ccoll_read_packets(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
+                                     uint32_t first, uint32_t at, uint64_t *words)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    const uint64_t *packets =
-        plan->packets[plan->peers.rank] + (round->start + first * round->pitch + at / 4);
+    const uint64_t *packets = ccoll_packet_from(plan, round, first, at);
     CCOLL_NO_UNROLL
-    for (uint32_t polls = 0;; polls++) {
+    for (uint32_t polls = 0; polls < CCOLL_POLLS; polls++) {
         ccomm_words_t loaded[CCOLL_PACKET_BATCH];
         CCOLL_EACH(CCOLL_PACKET_BATCH)
         {
@@ -127,21 +133,16 @@ CCOMM_INLINE ccomm_status_t ccoll_read_packets(const ccoll_lane_t *lane,
             if (first + i < plan->peers.size && first + i != plan->peers.rank)
                 loaded[i] = ccomm_load_words(packets + i * round->pitch);
         }
-        uint32_t late = CCOLL_PACKET_BATCH;
+        bool arrived = true;
         CCOLL_EACH(CCOLL_PACKET_BATCH)
         {
             words[i] = (uint32_t)loaded[i].first | loaded[i].second << 32;
-            late = ccoll_has_arrived(loaded[i], round->flag) ? late : i;
+            arrived &= ccoll_has_arrived(loaded[i], round->flag);
         }
-        if (late == CCOLL_PACKET_BATCH)
-            return CCOMM_OK;
-        if (polls < CCOLL_POLLS)
-            continue;
-        ccomm_status_t status = ccoll_await_packet(plan, lane->index, first + late,
-                                                   packets + late * round->pitch, round->flag);
-        if (status != CCOMM_OK)
-            return status;
+        if (arrived)
+            return true;
     }
+    return false;
 }
 
 /* What a round does with the words that arrive. Callers pass constants where they can. */
@@ -151,11 +152,10 @@ typedef struct ccoll_use {
     ccomm_op_t op;
 } ccoll_use_t;
 
-CCOMM_INLINE ccomm_status_t ccoll_receive_packets(const ccoll_lane_t *lane,
-                                                  const ccoll_packet_round_t *round, uint32_t at,
-                                                  ccoll_use_t use)
+/* Returns false if a packet is late, and can then be called again. */
+CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
+                                        uint32_t at, ccoll_use_t use)
 {
-    const ccomm_plan_t *plan = lane->plan;
     uint32_t size = plan->peers.size;
     uint32_t left = round->bytes - at;
     uint64_t own =
@@ -164,9 +164,8 @@ CCOMM_INLINE ccomm_status_t ccoll_receive_packets(const ccoll_lane_t *lane,
     CCOLL_NO_UNROLL
     for (uint32_t first = 0; first < size; first += CCOLL_PACKET_BATCH) {
         uint64_t words[CCOLL_PACKET_BATCH];
-        ccomm_status_t status = ccoll_read_packets(lane, round, first, at, words);
-        if (status != CCOMM_OK)
-            return status;
+        if (!ccoll_read_packets(plan, round, first, at, words))
+            return false;
         CCOLL_EACH(CCOLL_PACKET_BATCH)
         {
             uint64_t word = first + i == plan->peers.rank ? own : words[i];
@@ -183,25 +182,51 @@ CCOMM_INLINE ccomm_status_t ccoll_receive_packets(const ccoll_lane_t *lane,
     if (use.reduces)
         ccoll_store(round->receive + at, left,
                     ccoll_finish(use.type, held, use.op == CCOMM_AVERAGE ? size : 1));
-    return CCOMM_OK;
+    return true;
 }
 
-/* A member sends and receives the same words, so buffers in place need no barrier. */
-CCOMM_INLINE ccomm_status_t ccoll_trade_packets(const ccoll_lane_t *lane,
-                                                ccoll_packet_round_t round, ccoll_use_t use)
+/*
+ * A member sends and receives the same words, so buffers in place need no barrier. This is for the
+ * common cases, and gives the place of the member's first late word, if there is one.
+ */
+CCOMM_INLINE uint32_t ccoll_trade_packets(const ccoll_lane_t *lane,
+                                          const ccoll_packet_round_t *round, ccoll_use_t use)
 {
-    uint32_t bytes = round.bytes;
     uint32_t start = lane->team.rank * CCOLL_WORD_BYTES;
     uint32_t stride = lane->team.size * CCOLL_WORD_BYTES;
+    CCOLL_NO_UNROLL
+    for (uint32_t at = start; at < round->bytes; at += stride)
+        ccoll_send_packets(lane->plan, round, at, false);
+    uint32_t at = start;
+    CCOLL_NO_UNROLL
+    while (at < round->bytes && ccoll_receive_packets(lane->plan, round, at, use))
+        at += stride;
+    return at;
+}
+
+/*
+ * The same from `start` on, for any type and any wait. It is one call, outside the loops above,
+ * because a call inside them makes a block of 1024 threads spill its registers.
+ */
+CCOLL_OUTLINE ccomm_status_t ccoll_finish_packets(ccoll_lane_t lane, ccoll_packet_round_t round,
+                                                  uint32_t start, bool has_sent)
+{
+    const ccomm_plan_t *plan = lane.plan;
+    uint32_t stride = lane.team.size * CCOLL_WORD_BYTES;
+    ccoll_use_t use = {round.reduces, plan->type, round.reduces ? plan->op : CCOMM_SUM};
     bool scales = use.op == CCOMM_PREMULTIPLIED_SUM;
     ccomm_status_t status = CCOMM_OK;
-    round.factor = scales ? ccoll_factor(lane->plan) : 0;
+    round.factor = scales ? ccoll_factor(plan) : 0;
     CCOLL_NO_UNROLL
-    for (uint32_t at = start; at < bytes; at += stride)
-        ccoll_send_packets(lane->plan, &round, at, scales);
+    for (uint32_t at = start; !has_sent && at < round.bytes; at += stride)
+        ccoll_send_packets(plan, &round, at, scales);
     CCOLL_NO_UNROLL
-    for (uint32_t at = start; at < bytes && status == CCOMM_OK; at += stride)
-        status = ccoll_receive_packets(lane, &round, at, use);
+    for (uint32_t at = start; at < round.bytes && status == CCOMM_OK;) {
+        if (ccoll_receive_packets(plan, &round, at, use))
+            at += stride;
+        else
+            status = ccoll_await_packets(&lane, &round, at);
+    }
     return status;
 }
 
@@ -223,16 +248,19 @@ CCOMM_INLINE ccomm_status_t ccoll_packet_round(ccoll_lane_t *lane, ccoll_packet_
     ccoll_use_t bfloats = {true, CCOMM_BFLOAT16, CCOMM_SUM};
     ccoll_use_t halves = {true, CCOMM_FLOAT16, CCOMM_SUM};
     ccoll_use_t bytes = {false, CCOMM_UINT8, CCOMM_SUM};
-    ccoll_use_t any = {true, plan->type, plan->op};
+    uint32_t at = lane->team.rank * CCOLL_WORD_BYTES;
+    bool is_common = true;
     if (!round.reduces)
-        return ccoll_trade_packets(lane, round, bytes);
-    if (plan->op == CCOMM_SUM && plan->type == CCOMM_FLOAT32)
-        return ccoll_trade_packets(lane, round, floats);
-    if (plan->op == CCOMM_SUM && plan->type == CCOMM_BFLOAT16)
-        return ccoll_trade_packets(lane, round, bfloats);
-    if (plan->op == CCOMM_SUM && plan->type == CCOMM_FLOAT16)
-        return ccoll_trade_packets(lane, round, halves);
-    return ccoll_trade_packets(lane, round, any);
+        at = ccoll_trade_packets(lane, &round, bytes);
+    else if (plan->op == CCOMM_SUM && plan->type == CCOMM_FLOAT32)
+        at = ccoll_trade_packets(lane, &round, floats);
+    else if (plan->op == CCOMM_SUM && plan->type == CCOMM_BFLOAT16)
+        at = ccoll_trade_packets(lane, &round, bfloats);
+    else if (plan->op == CCOMM_SUM && plan->type == CCOMM_FLOAT16)
+        at = ccoll_trade_packets(lane, &round, halves);
+    else
+        is_common = false;
+    return at < round.bytes ? ccoll_finish_packets(*lane, round, at, is_common) : CCOMM_OK;
 }
 
 /*
