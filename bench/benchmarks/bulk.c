@@ -106,6 +106,7 @@ CCOMM_INLINE void floor_load(const bench_job_t *job, tile_t tile)
 
 CCOMM_INLINE void floor_store(const bench_job_t *job, tile_t tile)
 {
+    /* NOLINTNEXTLINE(bugprone-infinite-loop): the assembly sets `landed`. */
     for (uint32_t landed = 0, polls = 0; !landed; bench_pause(++polls))
         asm volatile("{ .reg .pred landed;\n"
                      "mbarrier.try_wait.parity.shared.b64 landed, [%1], %2;\n"

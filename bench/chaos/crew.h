@@ -10,8 +10,8 @@
 #define CHAOS_ALL_SLOTS ((1U << CHAOS_SLOTS) - 1)
 
 /* Runs a statement for each slot in a set of bits. */
-#define CHAOS_EACH(slot, slots)                      \
-    for (int slot = 0; slot < CHAOS_SLOTS; (slot)++) \
+#define CHAOS_EACH(slot, slots)                         \
+    for (int(slot) = 0; (slot) < CHAOS_SLOTS; (slot)++) \
         if ((slots) >> (slot) & 1)
 
 typedef struct chaos_crew {

@@ -39,7 +39,7 @@ typedef struct cc_mesh {
 } cc_mesh_t;
 
 /* Gives a mesh with no regions and in no list. Without `wiring`, it has a new one with no sets. */
-ccomm_status_t cc_mesh_new(cc_comm_t *comm, cc_wiring_t *wiring, cc_mesh_t **mesh);
+ccomm_status_t cc_mesh_new(cc_comm_t *comm, cc_wiring_t *wiring, cc_mesh_t **made);
 
 /* Frees a mesh that never reached its user. */
 void cc_mesh_discard(cc_mesh_t *mesh);

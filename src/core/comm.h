@@ -62,8 +62,8 @@ typedef struct cc_comm {
 } cc_comm_t;
 
 /* Creates a communicator, or with a `division` a child. */
-ccomm_status_t cc_comm_open(cc_context_t *context, const ccomm_comm_config_t *config,
-                            const cc_division_t *division, bool wait, ccomm_comm_t **comm);
+ccomm_status_t cc_comm_open(cc_context_t *context, const ccomm_comm_config_t *given,
+                            const cc_division_t *division, bool wait, ccomm_comm_t **opened);
 
 #define cc_fail_joining(function)                                                            \
     cc_fail(CCOMM_ERR_INVALID,                                                               \

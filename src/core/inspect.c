@@ -52,6 +52,7 @@ static ccomm_status_t inspect_all(cc_comm_t *comm, ccomm_channel_info_t **infos,
     CC_LIST_EACH (node, &comm->watches) {
         const cc_watch_t *watch = CC_CONTAINER(node, cc_watch_t, node);
         for (uint32_t i = 0; *infos && !watch->closed && i < watch->count; i++)
+            /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): `total` counted these. */
             (*infos)[(*count)++] = cc_inspect_channel(watch, i);
     }
     pthread_mutex_unlock(&comm->lock);

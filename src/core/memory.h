@@ -28,9 +28,9 @@ ccomm_status_t cc_memory_check_shareable(const cc_comm_t *comm, const void *hand
 ccomm_status_t cc_memory_offer(const char *function, const void *handle,
                                cc_connection_t *connection, cc_writer_t *offer);
 
-/* The import is in no list yet. Free `*memory`, if it is set, even if this fails. */
+/* The import is in no list yet. Free `*imported`, if it is set, even if this fails. */
 ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
-                                cc_memory_t **memory);
+                                cc_memory_t **imported);
 
 ccomm_ref_t cc_memory_ref(const cc_memory_t *memory);
 

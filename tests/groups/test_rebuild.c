@@ -23,9 +23,10 @@ static void start_group(ccomm_context_t *const *contexts, int size, ccomm_link_t
     ccomm_comm_config_t config = CCOMM_COMM_CONFIG_INIT;
     config.size = size;
     config.id = &id;
-    for (config.rank = 0; config.rank < size; config.rank++) {
-        config.link = config.rank == 0 ? first_link : CCOMM_LINK_TCP;
-        check_ok(ccomm_comm_start(contexts[config.rank], &config, &comms[config.rank]));
+    for (int rank = 0; rank < size; rank++) {
+        config.rank = rank;
+        config.link = rank == 0 ? first_link : CCOMM_LINK_TCP;
+        check_ok(ccomm_comm_start(contexts[rank], &config, &comms[rank]));
     }
     for (int i = 0; i < size; i++)
         check_ok(finish(comms[i]));

@@ -173,7 +173,8 @@ static size_t plan_at_random(int node, uint64_t *seed, unsigned size_bits, cc_tr
         }
         if (offset + bytes > end)
             break;
-        transfers[count] = plan(node, operation, dice >> 2 & 1, dice >> 3 & 1, offset, bytes);
+        transfers[count] =
+            plan(node, operation, (int)(dice >> 2 & 1), (int)(dice >> 3 & 1), offset, bytes);
         offset += bytes + (dice >> 4 & 3);
     }
     return count;

@@ -130,6 +130,7 @@ static void region_forgotten_within_a_payload_takes_no_more_of_it(void **state)
 static int call(const cc_address_t *address)
 {
     int fd = socket(AF_INET, SOCK_STREAM, 0);
+    /* NOLINTNEXTLINE(clang-analyzer-unix.StdCLibraryFunctions): a bad socket fails the test. */
     assert_int_equal(connect(fd, &address->any, cc_address_length(address)), 0);
     return fd;
 }

@@ -63,6 +63,7 @@ static void close_if_unused(lobby_t *lobby)
 {
     if (lobby->awaited > 0 || lobby->serving)
         return;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a freed caller has left the list. */
     CC_LIST_EACH (node, &lobby->callers)
         drop_caller(lobby, node);
     stop_listening(lobby);
@@ -156,6 +157,7 @@ static void hear(lobby_t *lobby, caller_t *caller)
 static void seat(lobby_t *lobby, int fd)
 {
     if (lobby->caller_count >= lobby->awaited + MAX_STRANGERS)
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a freed caller has left the list. */
         drop_caller(lobby, lobby->callers.next);
     caller_t *caller = calloc(1, sizeof *caller);
     if (!caller || !watch(lobby, EPOLL_CTL_ADD, fd)) {
@@ -193,6 +195,7 @@ static void serve(lobby_t *lobby)
             make_do(lobby);
         break;
     }
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a freed caller has left the list. */
     CC_LIST_EACH (node, &lobby->callers)
         hear(lobby, CC_CONTAINER(node, caller_t, node));
     lobby->serving = false;
