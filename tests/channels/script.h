@@ -32,6 +32,7 @@ typedef enum op {
     OP_RECEIVE,
     OP_SEND_WORDS, /* These two touch `value` words too many. */
     OP_RECEIVE_WORDS,
+    OP_FLUSH_PACKETS,
     OP_BLOCKS_SYNC,
     OP_TEAM_SYNC,
     OP_AGREE, /* The last member brings status `value`, and the others bring lower ones. */

@@ -214,6 +214,8 @@ CCOMM_INLINE ccomm_status_t run_call(kernel_self_t self, const script_t *script,
         return send_words(call, script->packets);
     case OP_RECEIVE_WORDS:
         return receive_words(call, script->packets);
+    case OP_FLUSH_PACKETS:
+        return ccomm_packets_flush(team, script->packets);
     case OP_BLOCKS_SYNC:
         return ccomm_blocks_sync(team, script->blocks);
     case OP_TEAM_SYNC:

@@ -39,6 +39,25 @@ static void flushed_put_and_signal_outlive_a_close(rank_t *rank)
     check_ok(ccomm_channel_set_close(pair.set));
 }
 
+/* An abort, unlike a close, gives the proxy no time of its own. */
+static void flushed_packets_outlive_an_abort(rank_t *rank)
+{
+    pair_t pair = pair_open(rank, (pair_options_t){.packet_bytes = LAST_WORDS_BYTES});
+    script_t *script = script_new(&pair);
+    ranks_meet(rank);
+    if (rank->index == 0) {
+        await(pair_info(&pair, 0).status != CCOMM_OK);
+        add_local(script, &pair, OP_RECEIVE, INBOX, LAST_WORDS_BYTES);
+        add_verify(script, &pair, INBOX, LAST_WORDS_BYTES);
+    } else {
+        add_fill(script, &pair, SOURCE, LAST_WORDS_BYTES);
+        add_local(script, &pair, OP_SEND, SOURCE, LAST_WORDS_BYTES);
+        ADD(script, OP_FLUSH_PACKETS);
+    }
+    script_run(&pair, &one_block, script);
+    check_ok(ccomm_comm_abort(rank->comm));
+}
+
 static void flushed_put_and_signal_outlive_a_destroy(rank_t *rank)
 {
     pair_t pair = pair_open(rank, (pair_options_t){0});
@@ -105,6 +124,7 @@ static void lost_peer_fails_only_the_channels_to_it(rank_t *rank)
 const rank_test_t departure_tests[] = {
     {RANK_TEST(flushed_put_and_signal_outlive_a_close), .kinds = BOTH_KINDS},
     {RANK_TEST(flushed_put_and_signal_outlive_a_destroy), .kinds = BOTH_KINDS},
+    {RANK_TEST(flushed_packets_outlive_an_abort), .kinds = BOTH_KINDS},
     {RANK_TEST(lost_peer_fails_only_the_channels_to_it), .ranks = 3, .kinds = BOTH_KINDS},
     {RANK_TEST(flushed_put_and_signal_outlive_an_exit), .kinds = BOTH_KINDS,
      .flags = RANKS_ONLY_PROCESSES},

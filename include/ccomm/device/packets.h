@@ -40,6 +40,9 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_send(ccomm_team_t team, ccomm_packets_
 CCOMM_INLINE ccomm_status_t ccomm_packets_receive(ccomm_team_t team, ccomm_packets_t packets,
                                                   void *data, uint64_t bytes);
 
+/** Synchronises the team, and blocks until what its slice sent arrives even if this rank exits. */
+CCOMM_INLINE ccomm_status_t ccomm_packets_flush(ccomm_team_t team, ccomm_packets_t packets);
+
 /*
  * The same rounds in steps: begin, move the data, end. `bytes` is the whole round's, as above, and
  * failures wait for the end. Only beginning a receive, and ending either, synchronise. So a kernel

@@ -75,6 +75,14 @@ CCOMM_INLINE void ccomm_impl_check_round(ccomm_team_t team, ccomm_packets_t pack
                                                 packets.channel.count, packets.slice_bytes, bytes);
 }
 
+CCOMM_INLINE ccomm_status_t ccomm_packets_flush(ccomm_team_t team, ccomm_packets_t packets)
+{
+    if (!ccomm_impl_round_fits(team, packets, 0))
+        return ccomm_impl_refuse_round(packets.channel.state, team.slice, team.slices,
+                                       packets.channel.count, packets.slice_bytes, 0);
+    return ccomm_flush(team, ccomm_impl_channel_at(packets.channel, team.slice));
+}
+
 /* The first two rounds after the flag's wrap must acquire their credit, whatever is known. */
 CCOMM_INLINE bool ccomm_impl_may_send(const ccomm_packet_round_t *round)
 {
