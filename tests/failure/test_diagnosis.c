@@ -117,9 +117,10 @@ static void graph_outlives_its_peer_and_its_communicator(rank_t *rank)
         }
     }
     /* Until the next trim, a late replay finds its channel stopped, and not unmapped. */
-    if (rank->on_gpu)
+    bool replays = rank->on_gpu && rank->index == 0;
+    if (replays)
         launch_again(loop.launch, true);
-    check_equal(loop_finish(&loop), rank->on_gpu ? CCOMM_ERR_ABORTED : CCOMM_OK);
+    check_equal(loop_finish(&loop), replays ? CCOMM_ERR_ABORTED : CCOMM_OK);
 }
 
 static void frozen_peer_runs_into_the_deadline_and_others_go_on(rank_t *rank)

@@ -125,7 +125,7 @@ reports_costs() {
     expect_exit 0 bench cost --json
     expect_count 1 "\"unit\": \"% of a core\", \"value\": $number,"
     [[ $device == gpu ]] || return 0
-    expect_count 4 "\"unit\": \"registers\", \"value\": $positive,"
+    expect_count 6 "\"unit\": \"registers\", \"value\": $positive,"
     expect_count 1 "\"unit\": \"MiB of GPU memory\", \"value\": $positive,"
 }
 

@@ -151,8 +151,7 @@ CCOMM_INLINE uint32_t ccomm_impl_copy_first(ccomm_team_t team, bool allowed, cha
     uint32_t odd = (uint32_t)((uintptr_t)to | (uintptr_t)from | bytes) % CCOMM_IMPL_VECTOR_BYTES;
     uint32_t most = team.size * CCOMM_IMPL_FIRST_DEPTH * CCOMM_IMPL_VECTOR_BYTES;
     uint32_t moved = bytes < most ? (uint32_t)bytes : most;
-    /* NOLINTNEXTLINE(clang-diagnostic-bitwise-conditional-parentheses): `&` saves a branch. */
-    moved = allowed & ccomm_impl_can_step(team) & (odd == 0) ? moved : 0;
+    moved = (allowed & ccomm_impl_can_step(team) & (odd == 0)) ? moved : 0;
     uint32_t first = ccomm_impl_first_item(team, CCOMM_IMPL_FIRST_DEPTH);
     ccomm_impl_copy_step(
         (ccomm_impl_vector_t *)(void *)to + first,

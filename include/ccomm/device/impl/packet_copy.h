@@ -205,8 +205,8 @@ CCOMM_INLINE bool ccomm_impl_unpack_briefly(ccomm_team_t team, const ccomm_packe
                                             ccomm_impl_packet_steps_t *steps)
 {
     *steps = ccomm_impl_packet_steps(team, whole);
-    /* NOLINTNEXTLINE(clang-diagnostic-bitwise-conditional-parentheses): `&` saves a branch. */
-    uint32_t finish = ccomm_impl_round_is_usual(round) & (whole == round->count) ? steps->end : ~0u;
+    uint32_t finish =
+        (ccomm_impl_round_is_usual(round) & (whole == round->count)) ? steps->end : ~0u;
     CCOMM_IMPL_KEEP_NUMBER(finish);
     ccomm_impl_forget_types();
     if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_is_short_round(team, whole)))
