@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include <ccomm/device.h>
+#include <ccomm/transfer.h>
 
 static inline uint64_t faulty_length(uint64_t bytes, unsigned *calls)
 {
@@ -35,6 +36,23 @@ static inline uint64_t faulty_inbound(uint64_t bytes)
     return faulty_length(bytes, &calls);
 }
 
+/* Valid until the thread's next list. */
+static inline const ccomm_page_t *faulty_pages(const ccomm_page_t *pages, size_t count)
+{
+    static _Thread_local ccomm_page_t changed[4096];
+    if (count > sizeof changed / sizeof *changed)
+        abort();
+    for (size_t i = 0; i < count; i++) {
+        changed[i] = pages[i];
+        changed[i].bytes = faulty_outbound(pages[i].bytes);
+    }
+    return changed;
+}
+
+#define ccomm_host_put(s, i, to, from, pages, n, ticket) \
+    ccomm_host_put(s, i, to, from, faulty_pages(pages, n), n, ticket)
+#define ccomm_stream_put(s, i, to, from, pages, n, stream) \
+    ccomm_stream_put(s, i, to, from, faulty_pages(pages, n), n, stream)
 #define ccomm_mem_put(t, c, to, from, n) ccomm_mem_put(t, c, to, from, faulty_outbound(n))
 #define ccomm_put_signal(t, c, to, from, n) ccomm_put_signal(t, c, to, from, faulty_outbound(n))
 #define ccomm_mem_get(t, c, to, from, n) ccomm_mem_get(t, c, to, from, faulty_inbound(n))

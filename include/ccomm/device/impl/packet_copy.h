@@ -10,7 +10,7 @@
 #define CCOMM_IMPL_LONG_PACKET_DEPTH 8u
 
 /* What is left of a member's steps: the next starts at packet `first`, and all stop at `end`. */
-typedef struct ccomm_impl_packet_steps {
+typedef struct {
     uint32_t first;
     uint32_t end;
 } ccomm_impl_packet_steps_t;
