@@ -22,6 +22,16 @@ function(ccomm_test name)
     add_test(NAME ${name} COMMAND ${test_COMMAND})
     set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77
                          ENVIRONMENT "CCOMM_SOCKET_INTERFACE=lo;CCOMM_VERBS_DEVICE=none")
+    if(CCOMM_SANITIZE STREQUAL thread)
+        set(ranks processes)
+        if(name MATCHES "-threads$")
+            set(ranks threads)
+        endif()
+        set(suppressions ${PROJECT_SOURCE_DIR}/tests/support/tsan_${ranks}.supp)
+        # By default it sleeps for a second in every process that exits.
+        set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT
+                     "TSAN_OPTIONS=atexit_sleep_ms=0 suppressions=${suppressions}")
+    endif()
     if(test_GPU)
         set_tests_properties(${name} PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
     endif()

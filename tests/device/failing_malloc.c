@@ -14,9 +14,10 @@ atomic_int allocation_fails_after;
 
 static bool fails_now(void)
 {
-    if (allocation_fails_after == 0)
-        return false;
-    return --allocation_fails_after == 0;
+    int left = allocation_fails_after;
+    while (left > 0 && !atomic_compare_exchange_weak(&allocation_fails_after, &left, left - 1))
+        continue;
+    return left == 1;
 }
 
 void *__wrap_malloc(size_t bytes)

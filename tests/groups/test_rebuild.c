@@ -79,7 +79,7 @@ static void a_link_is_blamed_only_if_the_peer_outlives_its_failure(rank_t *rank)
 
 static void use_ports_and_trim(rank_t *rank, int size)
 {
-    ccomm_context_t *contexts[MAX_TEST_RANKS];
+    ccomm_context_t *contexts[MAX_TEST_RANKS] = {0};
     ccomm_comm_t *comms[MAX_TEST_RANKS];
     ccomm_channel_set_t *set;
     for (int i = 0; i < size; i++)
