@@ -29,9 +29,8 @@ function(ccomm_test name)
         endif()
         set(suppressions ${PROJECT_SOURCE_DIR}/tests/support/tsan_${ranks}.supp)
         # By default it sleeps for a second in every process that exits.
-        # A suppression matches only while the history still holds the earlier access.
         set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT
-                     "TSAN_OPTIONS=atexit_sleep_ms=0 history_size=7 suppressions=${suppressions}")
+                     "TSAN_OPTIONS=atexit_sleep_ms=0 suppressions=${suppressions}")
     endif()
     if(test_GPU)
         set_tests_properties(${name} PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
