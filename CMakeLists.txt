@@ -7,12 +7,14 @@ project(ccomm VERSION ${version} LANGUAGES C)
 
 option(CCOMM_BUILD_TESTS "Build the tests, which need CMocka" OFF)
 option(CCOMM_BUILD_PROGRAMS "Build ccomm-bench and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(CCOMM_INSTALL "Give the rules to install and package ccomm" ${PROJECT_IS_TOP_LEVEL})
 option(CCOMM_CUDA "Build the kernels of the library, tests and programs, if nvcc is found" ON)
 option(CCOMM_VERBS "Build the RDMA link, if the headers of rdma-core are found" ON)
 option(CCOMM_WERROR "Treat compiler warnings as errors" OFF)
 set(CCOMM_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 include(cmake/Compilers.cmake)
+include(cmake/Install.cmake)
 
 add_subdirectory(src)
 if(CCOMM_BUILD_PROGRAMS)

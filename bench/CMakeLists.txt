@@ -31,3 +31,4 @@ function(ccomm_bench_program target with_cuda)
 endfunction()
 
 ccomm_bench_program(ccomm-bench ${CCOMM_HAVE_CUDA})
+ccomm_install(ccomm-bench)

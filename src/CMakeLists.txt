@@ -23,11 +23,18 @@ foreach(library ccomm ccomm_static)
     target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
     target_link_libraries(${library} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
     set_target_properties(${library} PROPERTIES OUTPUT_NAME ccomm LINKER_LANGUAGE C)
-    add_library(ccomm::${library} ALIAS ${library})
 endforeach()
 set_target_properties(ccomm PROPERTIES VERSION ${PROJECT_VERSION}
                                        SOVERSION ${PROJECT_VERSION_MAJOR})
 # Its threads may outlive a dlclose().
 target_link_options(ccomm PRIVATE LINKER:-z,nodelete)
+ccomm_install(ccomm ccomm_static DESCRIPTION "Channels for GPU communication kernels")
 
 add_subdirectory(collectives)
+ccomm_install(ccomm_collectives ccomm_collectives_static DESCRIPTION "Collectives over ccomm")
+
+set(versions ${PROJECT_SOURCE_DIR}/abi/versions.map)
+foreach(library ccomm ccomm_collectives)
+    target_link_options(${library} PRIVATE LINKER:--version-script=${versions})
+    set_property(TARGET ${library} APPEND PROPERTY LINK_DEPENDS ${versions})
+endforeach()

@@ -1,0 +1,61 @@
+# What `cmake --install` copies, and the files by which CMake and pkg-config find it.
+
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+set(ccomm_cmake_folder ${CMAKE_INSTALL_LIBDIR}/cmake/ccomm)
+
+# Paths among installed files are relative, so that the tree can be moved.
+function(ccomm_write_pkg_config library description)
+    set(folder ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig)
+    file(RELATIVE_PATH to_includes ${folder} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+    set(requires "ccomm = ${PROJECT_VERSION}")
+    set(private_libraries "-lpthread -ldl")
+    if(library STREQUAL ccomm)
+        set(requires "")
+    elseif(CCOMM_HAVE_CUDA)
+        set(private_libraries "-lcudart_static -lrt ${private_libraries}")
+    endif()
+    configure_file(${PROJECT_SOURCE_DIR}/cmake/library.pc.in ${PROJECT_BINARY_DIR}/${library}.pc @ONLY)
+    install(FILES ${PROJECT_BINARY_DIR}/${library}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endfunction()
+
+# ccomm_install(TARGET... [DESCRIPTION TEXT]) installs programs and libraries. A library becomes
+# ccomm::TARGET, here and for find_package(), and a shared one gets TARGET.pc with the description.
+function(ccomm_install)
+    cmake_parse_arguments(PARSE_ARGV 0 given "" "DESCRIPTION" "")
+    foreach(target ${given_UNPARSED_ARGUMENTS})
+        get_target_property(type ${target} TYPE)
+        if(NOT type STREQUAL EXECUTABLE AND NOT TARGET ccomm::${target})
+            add_library(ccomm::${target} ALIAS ${target})
+        endif()
+        if(NOT CCOMM_INSTALL)
+            continue()
+        endif()
+
+        if(type STREQUAL EXECUTABLE)
+            file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+            set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH $ORIGIN/${libraries})
+            install(TARGETS ${target})
+            continue()
+        endif()
+        install(TARGETS ${target} EXPORT ccomm INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+        if(type STREQUAL SHARED_LIBRARY)
+            set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH $ORIGIN)
+            ccomm_write_pkg_config(${target} "${given_DESCRIPTION}")
+        endif()
+    endforeach()
+endfunction()
+
+if(NOT CCOMM_INSTALL)
+    return()
+endif()
+
+install(DIRECTORY include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(FILES LICENSE README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
+
+install(EXPORT ccomm NAMESPACE ccomm:: FILE ccomm-targets.cmake DESTINATION ${ccomm_cmake_folder})
+configure_file(cmake/ccomm-config.cmake.in package/ccomm-config.cmake @ONLY)
+write_basic_package_version_file(package/ccomm-config-version.cmake COMPATIBILITY SameMajorVersion)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${ccomm_cmake_folder})
