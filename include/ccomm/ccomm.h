@@ -9,6 +9,7 @@
  *   Closing a null pointer does nothing.
  * - A config starts with its size, so initialise it with its macro. Zero in any other field, or a
  *   null config, asks for the default, which a CCOMM_ environment variable may set.
+ * - A name that ends in _versioned is for its inline namesake to call.
  */
 #ifndef CCOMM_CCOMM_H
 #define CCOMM_CCOMM_H

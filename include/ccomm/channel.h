@@ -115,6 +115,7 @@ CCOMM_API ccomm_status_t ccomm_packet_buffer_handle_versioned(ccomm_packet_buffe
                                                               int layout_version,
                                                               ccomm_packets_t *packets);
 
+/** Gives a kernel's handle, for the functions of <ccomm/device/packets.h>. */
 static inline ccomm_status_t ccomm_packet_buffer_handle(ccomm_packet_buffer_t *buffer,
                                                         ccomm_packets_t *packets)
 {
@@ -147,13 +148,14 @@ CCOMM_API ccomm_status_t ccomm_block_barrier_handle_versioned(ccomm_block_barrie
                                                               int layout_version,
                                                               ccomm_blocks_t *blocks);
 
+/** Gives a kernel's handle, for ccomm_blocks_sync(). */
 static inline ccomm_status_t ccomm_block_barrier_handle(ccomm_block_barrier_t *barrier,
                                                         ccomm_blocks_t *blocks)
 {
     return ccomm_block_barrier_handle_versioned(barrier, CCOMM_LAYOUT_VERSION, blocks);
 }
 
-/** Kernels must have finished with it. */
+/** Closes the barrier. Kernels must have finished with it. */
 CCOMM_API ccomm_status_t ccomm_block_barrier_close(ccomm_block_barrier_t *barrier);
 
 CCOMM_END_DECLS

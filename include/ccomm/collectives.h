@@ -143,6 +143,7 @@ typedef struct ccomm_coll_call {
      NULL,                      \
      0}
 
+/** Runs `call` on the terms of its collective's own function. */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_run(ccomm_coll_t *coll, const ccomm_coll_call_t *call,
                                              void *stream);
 

@@ -88,6 +88,10 @@ typedef struct ccomm_error {
 
 #define CCOMM_ERROR_INIT {sizeof(ccomm_error_t), CCOMM_OK, -1, -1, 0, 0, 0}
 
+/**
+ * Reads the launcher's environment variables. Having no launcher is no error, but having malformed
+ * ones is.
+ */
 CCOMM_API ccomm_status_t ccomm_launcher_info(ccomm_launcher_info_t *info);
 
 /**
@@ -113,9 +117,16 @@ CCOMM_API ccomm_status_t ccomm_comm_start(ccomm_context_t *context,
 /** CCOMM_PENDING while ranks are joining. After an error, destroy the communicator. */
 CCOMM_API ccomm_status_t ccomm_comm_test(ccomm_comm_t *comm);
 
+/** Gives the context that the communicator borrows. */
 CCOMM_API ccomm_status_t ccomm_comm_context(ccomm_comm_t *comm, ccomm_context_t **context);
+
+/** Gives this rank's number, from 0. */
 CCOMM_API ccomm_status_t ccomm_comm_rank(ccomm_comm_t *comm, int *rank);
+
+/** Gives the number of ranks. It counts lost ones too, and never changes. */
 CCOMM_API ccomm_status_t ccomm_comm_size(ccomm_comm_t *comm, int *size);
+
+/** Describes any rank, without asking it. */
 CCOMM_API ccomm_status_t ccomm_comm_rank_info(ccomm_comm_t *comm, int rank,
                                               ccomm_rank_info_t *info);
 

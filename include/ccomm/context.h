@@ -59,6 +59,7 @@ CCOMM_API ccomm_status_t ccomm_device_count(ccomm_device_kind_t kind, int *count
 CCOMM_API ccomm_status_t ccomm_context_create(const ccomm_context_config_t *config,
                                               ccomm_context_t **context);
 
+/** Says which device the context has, and how much memory it has retired. */
 CCOMM_API ccomm_status_t ccomm_context_info(ccomm_context_t *context, ccomm_context_info_t *info);
 
 /**

@@ -39,6 +39,7 @@ CCOMM_API ccomm_status_t ccomm_memory_alloc(ccomm_context_t *context, size_t byt
 CCOMM_API ccomm_status_t ccomm_memory_register(ccomm_context_t *context, void *address,
                                                size_t bytes, ccomm_memory_t **memory);
 
+/** Describes a region or an import. A null `address` means that only ports reach it. */
 CCOMM_API ccomm_status_t ccomm_memory_info(ccomm_memory_t *memory, ccomm_memory_info_t *info);
 
 CCOMM_API ccomm_status_t ccomm_memory_ref_versioned(ccomm_memory_t *memory, int layout_version,
@@ -57,6 +58,7 @@ static inline ccomm_status_t ccomm_memory_ref(ccomm_memory_t *memory, ccomm_ref_
 CCOMM_API ccomm_status_t ccomm_memory_write(ccomm_memory_t *memory, size_t offset, const void *data,
                                             size_t bytes);
 
+/** Copies out of a mapped region into host bytes, on the terms of ccomm_memory_write(). */
 CCOMM_API ccomm_status_t ccomm_memory_read(ccomm_memory_t *memory, size_t offset, void *data,
                                            size_t bytes);
 

@@ -75,6 +75,7 @@ static inline ccomm_status_t ccomm_mesh_handle(ccomm_mesh_t *mesh, ccomm_peers_t
     return ccomm_mesh_handle_versioned(mesh, CCOMM_LAYOUT_VERSION, peers);
 }
 
+/** Gives one rank's channels and region, for the calls of <ccomm/transfer.h>. */
 CCOMM_API ccomm_status_t ccomm_mesh_peer_info(ccomm_mesh_t *mesh, int rank,
                                               ccomm_peer_info_t *info);
 

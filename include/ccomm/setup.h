@@ -80,8 +80,7 @@ CCOMM_API ccomm_status_t ccomm_setup_start(ccomm_setup_t *setup);
  */
 CCOMM_API ccomm_status_t ccomm_setup_test(ccomm_setup_t *setup);
 
-/** Closes an unfinished batch. If it had started, the peers it still awaited are failed for good.
- */
+/** Closes an unfinished batch. If it had started, the peers it still awaited fail for good. */
 CCOMM_API ccomm_status_t ccomm_setup_cancel(ccomm_setup_t *setup);
 
 CCOMM_END_DECLS

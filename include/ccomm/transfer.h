@@ -44,10 +44,12 @@ CCOMM_STATIC_ASSERT(sizeof(ccomm_ticket_t) == 24);
  * behind it on the same channel. `ticket` may be null.
  */
 
+/** Copies `count` pages to the peer. The sources are reusable once the ticket has finished. */
 CCOMM_API ccomm_status_t ccomm_host_put(ccomm_channel_set_t *set, int index, ccomm_memory_t *remote,
                                         ccomm_memory_t *local, const ccomm_page_t *pages,
                                         size_t count, ccomm_ticket_t *ticket);
 
+/** Copies `count` pages from the peer. They have landed once the ticket has finished. */
 CCOMM_API ccomm_status_t ccomm_host_get(ccomm_channel_set_t *set, int index, ccomm_memory_t *local,
                                         ccomm_memory_t *remote, const ccomm_page_t *pages,
                                         size_t count, ccomm_ticket_t *ticket);
@@ -57,6 +59,7 @@ CCOMM_API ccomm_status_t ccomm_host_put_value(ccomm_channel_set_t *set, int inde
                                               ccomm_memory_t *remote, uint64_t offset,
                                               uint64_t value, ccomm_ticket_t *ticket);
 
+/** Signals the peer, after all earlier puts and gets. */
 CCOMM_API ccomm_status_t ccomm_host_signal(ccomm_channel_set_t *set, int index,
                                            ccomm_ticket_t *ticket);
 
@@ -86,20 +89,28 @@ CCOMM_API ccomm_status_t ccomm_ticket_wait(ccomm_ticket_t ticket);
  * A CPU context has no streams. Pass null, and the call returns when the operation has finished.
  */
 
+/** Copies `count` pages to the peer, after the stream's earlier work. */
 CCOMM_API ccomm_status_t ccomm_stream_put(ccomm_channel_set_t *set, int index,
                                           ccomm_memory_t *remote, ccomm_memory_t *local,
                                           const ccomm_page_t *pages, size_t count, void *stream);
 
+/** Copies `count` pages from the peer, after the stream's earlier work. */
 CCOMM_API ccomm_status_t ccomm_stream_get(ccomm_channel_set_t *set, int index,
                                           ccomm_memory_t *local, ccomm_memory_t *remote,
                                           const ccomm_page_t *pages, size_t count, void *stream);
 
+/** Stores an aligned word at the peer, after all earlier puts. */
 CCOMM_API ccomm_status_t ccomm_stream_put_value(ccomm_channel_set_t *set, int index,
                                                 ccomm_memory_t *remote, uint64_t offset,
                                                 uint64_t value, void *stream);
 
+/** Signals the peer, after all earlier puts and gets. */
 CCOMM_API ccomm_status_t ccomm_stream_signal(ccomm_channel_set_t *set, int index, void *stream);
+
+/** Holds the stream until the peer's next signal, with a kernel of one thread that spins. */
 CCOMM_API ccomm_status_t ccomm_stream_wait(ccomm_channel_set_t *set, int index, void *stream);
+
+/** Holds the stream until the channel's earlier operations have finished. */
 CCOMM_API ccomm_status_t ccomm_stream_flush(ccomm_channel_set_t *set, int index, void *stream);
 
 CCOMM_END_DECLS

@@ -21,8 +21,7 @@ typedef struct ccomm_bulk_arrival {
 /** Prepares an arrival for any number of waits, and synchronises the team. */
 CCOMM_INLINE void ccomm_bulk_arrival_init(ccomm_team_t team, ccomm_bulk_arrival_t *arrival);
 
-/** Synchronises the team. Call it after the last wait, if the memory is to serve another purpose.
- */
+/** Synchronises the team. Call it after the last wait, before the memory serves another use. */
 CCOMM_INLINE void ccomm_bulk_arrival_destroy(ccomm_team_t team, ccomm_bulk_arrival_t *arrival);
 
 /**

@@ -30,7 +30,10 @@ CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, c
 /** A ref to an address in this rank's region. Unlike ccomm_local(), it serves ports too. */
 CCOMM_INLINE ccomm_ref_t ccomm_own_ref(ccomm_peers_t peers, const void *own);
 
+/** The node that a rank is on, or CCOMM_NOWHERE if there is no such rank. */
 CCOMM_INLINE uint32_t ccomm_peer_node(ccomm_peers_t peers, uint32_t rank);
+
+/** A rank's number within its node, or CCOMM_NOWHERE if there is no such rank. */
 CCOMM_INLINE uint32_t ccomm_peer_local_rank(ccomm_peers_t peers, uint32_t rank);
 
 /** How many ranks a node has, or 0 if there is no such node. */

@@ -122,7 +122,11 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_end_receive(ccomm_team_t team,
  */
 CCOMM_INLINE ccomm_pipe_step_t ccomm_pipe_first_step(ccomm_team_t team, uint64_t bytes,
                                                      uint32_t depth);
+
+/** Whether this step is one to take, and not past the last. */
 CCOMM_INLINE bool ccomm_pipe_more(ccomm_pipe_step_t step);
+
+/** The member's step after this one. */
 CCOMM_INLINE ccomm_pipe_step_t ccomm_pipe_next_step(ccomm_pipe_step_t step);
 
 /** Where the step's vector `index` lies in the whole message. It has 0 bytes if past the end. */
@@ -131,6 +135,8 @@ CCOMM_INLINE ccomm_range_t ccomm_pipe_step_range(ccomm_pipe_step_t step, uint32_
 /** Blocks for the step's vectors. Returns false, to a whole warp, once the message has failed. */
 CCOMM_INLINE bool ccomm_pipe_read(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                   ccomm_vector_t *vectors);
+
+/** Sends the step's vectors. A failure waits for ccomm_pipe_end_send(). */
 CCOMM_INLINE void ccomm_pipe_write(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                    const ccomm_vector_t *vectors);
 
