@@ -9,7 +9,7 @@
 #if defined(__CUDACC_RTC__)
 #define CCOLL_OUTLINE static inline __device__ __noinline__
 #elif defined(__CUDACC__)
-#define CCOLL_OUTLINE static inline __host__ __device__ __noinline__
+#define CCOLL_OUTLINE static inline __host__ __device__ __noinline__ __attribute__((unused))
 #else
 #define CCOLL_OUTLINE static __attribute__((noinline, unused))
 #endif

@@ -2,6 +2,8 @@
  * Many port requests from one thread, for the price of one reservation and one fence. Lanes of a
  * warp that begin their batches together share that price too. Include <ccomm/device.h>.
  */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_BATCH_H
 #define CCOMM_DEVICE_BATCH_H
 

@@ -1,4 +1,6 @@
 /* A bounded barrier among the blocks of one rank. Include <ccomm/device.h>. */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_BLOCKS_H
 #define CCOMM_DEVICE_BLOCKS_H
 

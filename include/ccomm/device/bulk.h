@@ -8,6 +8,8 @@
  * The ref is this rank's, or a mapped one of the channel's peer. The channel, of either kind, takes
  * the poison if a ref is refused, and nothing is then written. A team's slice plays no part.
  */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_BULK_H
 #define CCOMM_DEVICE_BULK_H
 

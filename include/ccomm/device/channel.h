@@ -9,6 +9,8 @@
  * Any number of teams may put and get at once. A channel has one waiting team at a time, and a
  * memory channel one signalling team. Hand either role to another team across a barrier.
  */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_CHANNEL_H
 #define CCOMM_DEVICE_CHANNEL_H
 

@@ -3,6 +3,8 @@
  * registers out of the kernel, and fail with CCOMM_ERR_INVALID on a channel of that other kind.
  * Waits are the same for both. Include <ccomm/device.h>.
  */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_KINDS_H
 #define CCOMM_DEVICE_KINDS_H
 

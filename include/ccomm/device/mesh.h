@@ -4,6 +4,8 @@
  * Any thread may look anything up. A rank, node or index that does not exist is recorded as the
  * communicator's error, CCOMM_ERR_RANGE, and gives a result on which every later call fails.
  */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_MESH_H
 #define CCOMM_DEVICE_MESH_H
 

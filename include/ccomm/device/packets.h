@@ -6,6 +6,8 @@
  * same number of slices; their teams may differ. A sender can be two rounds ahead before it blocks.
  * A slice has one sending and one receiving team at a time. Packets order no other memory.
  */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_PACKETS_H
 #define CCOMM_DEVICE_PACKETS_H
 

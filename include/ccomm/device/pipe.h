@@ -11,6 +11,8 @@
  * A send does not wait for the peer as long as the stream's unreceived messages, this one included,
  * fit `pipe.capacity`. Each counts as whole tiles, and as one at least.
  */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_PIPE_H
 #define CCOMM_DEVICE_PIPE_H
 

@@ -1,4 +1,6 @@
 /* For protocols of your own on mapped memory. Include <ccomm/device.h>. */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_RAW_H
 #define CCOMM_DEVICE_RAW_H
 

@@ -1,4 +1,6 @@
 /* Refs name the data of each transfer. Include <ccomm/device.h>. */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_REF_H
 #define CCOMM_DEVICE_REF_H
 

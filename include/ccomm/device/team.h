@@ -1,4 +1,6 @@
 /* A team is the threads that make one call together. Include <ccomm/device.h>. */
+#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+
 #ifndef CCOMM_DEVICE_TEAM_H
 #define CCOMM_DEVICE_TEAM_H
 

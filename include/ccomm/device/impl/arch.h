@@ -35,8 +35,8 @@
 
 #ifdef __CUDACC__
 /** Declares a function that serves kernels and CPU ranks alike. Use it for your own too. */
-#define CCOMM_INLINE static CCOMM_IMPL_TARGETS __forceinline__
-#define CCOMM_IMPL_COLD static inline CCOMM_IMPL_TARGETS __noinline__
+#define CCOMM_INLINE static CCOMM_IMPL_TARGETS __forceinline__ __attribute__((unused))
+#define CCOMM_IMPL_COLD static inline CCOMM_IMPL_TARGETS __noinline__ __attribute__((unused))
 #else
 #define CCOMM_INLINE static inline __attribute__((always_inline, unused))
 #define CCOMM_IMPL_COLD static __attribute__((noinline, cold, unused))
