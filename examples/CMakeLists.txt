@@ -5,7 +5,7 @@ endfunction()
 
 # Each of these is one source. The C compiler builds it for CPU ranks, and nvcc, as NAME-gpu, for a
 # GPU if the machine has one.
-foreach(name elastic memory_ping_pong port_ping_pong moe all_reduce_norm)
+foreach(name memory_ping_pong port_stream all_reduce all_reduce_norm moe elastic)
     set(source ${CMAKE_CURRENT_SOURCE_DIR}/${name}.c)
     string(REPLACE _ - target ${name})
     ccomm_example(${target} ${source})
@@ -16,4 +16,6 @@ foreach(name elastic memory_ping_pong port_ping_pong moe all_reduce_norm)
     endif()
 endforeach()
 
+# These have no kernel, so one build serves both.
+ccomm_example(connect connect.c)
 ccomm_example(kv-cache kv_cache.c)

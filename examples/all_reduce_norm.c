@@ -74,13 +74,10 @@ CCOMM_INLINE void add_and_norm(ccomm_team_t warp, layer_t *layer, uint32_t block
             narrow(widen(residual[i]) * scale * widen(layer->weights[i]));
 }
 
-/* A put that fails poisons its channel, so the next barrier reports it. */
 CCOMM_INLINE void put_share(ccomm_peers_t peers, uint32_t rank, uint32_t block, const void *to,
                             const void *from)
 {
-    ccomm_put(ccomm_team_block(), ccomm_peer_channel(peers, rank, block),
-              ccomm_peer_mirror(peers, rank, to), ccomm_own_ref(peers, from),
-              sizeof(bf16_t) * SHARE * HIDDEN);
+    put_to_rank(ccomm_team_block(), peers, rank, block, to, from, sizeof(bf16_t) * SHARE * HIDDEN);
 }
 
 CCOMM_INLINE void run_block(ccomm_peers_t peers, void *region, uint32_t index)
@@ -145,12 +142,8 @@ static void run_rank(const rank_t *rank)
 
     ccomm_memory_t *region;
     check(ccomm_memory_alloc(rank->context, sizeof(layer_t), CCOMM_MEMORY_DEVICE, &region));
-    ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
-    config.channels = BLOCKS;
-    ccomm_mesh_t *mesh;
-    check(ccomm_mesh_create(rank->comm, region, &config, &mesh));
 
-    graph_t graph = graph_capture(rank, mesh, region);
+    graph_t graph = graph_capture(rank, region);
     for (uint32_t step = 0; step < STEPS; step++) {
         for (uint32_t i = 0; i < count; i++)
             ((bf16_t *)copy->partial)[i] = input(step, (uint32_t)rank->number, i);

@@ -4,13 +4,10 @@
  * and buffer, share out the batch anew, and end with the weights of a run that lost nobody.
  */
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
-#include <ccomm/ccomm.h>
 #include <ccomm/device.h>
+
+#include "processes.h"
 
 enum {
     RANKS = 4,
@@ -88,23 +85,7 @@ CCOMM_INLINE void train(job_t job)
         buffer->status = status;
 }
 
-static void require(bool condition, const char *otherwise)
-{
-    if (condition)
-        return;
-    fprintf(stderr, "%s\n", otherwise);
-    _Exit(EXIT_FAILURE);
-}
-
-static void check(ccomm_status_t status)
-{
-    if (status != CCOMM_OK)
-        require(false, ccomm_last_error());
-}
-
 #ifdef __CUDACC__
-#define DEVICE_KIND CCOMM_DEVICE_AUTO
-
 static __global__ void train_kernel(job_t job)
 {
     train(job);
@@ -115,10 +96,9 @@ static void launch(const rank_t *rank, job_t job)
     if (!rank->on_gpu)
         return train(job);
     train_kernel<<<1, 256>>>(job);
-    require(cudaStreamSynchronize(0) == cudaSuccess, "the kernel failed");
+    check_cuda(cudaStreamSynchronize(0));
 }
 #else
-#define DEVICE_KIND CCOMM_DEVICE_CPU
 #define launch(rank, job) train(job)
 #endif
 
@@ -193,22 +173,13 @@ static void check_weights(const rank_t *rank)
     }
 }
 
-static void live(int number, const ccomm_id_t *id)
+static void run_process(const ccomm_comm_config_t *config)
 {
-    rank_t rank = {NULL, NULL, NULL, false, number == 0, 0};
-    ccomm_context_config_t context_config = CCOMM_CONTEXT_CONFIG_INIT;
-    context_config.device_kind = DEVICE_KIND;
-    check(ccomm_context_create(&context_config, &rank.context));
-    ccomm_context_info_t info = CCOMM_CONTEXT_INFO_INIT;
-    check(ccomm_context_info(rank.context, &info));
-    rank.on_gpu = info.device_kind != CCOMM_DEVICE_CPU;
+    int number = config->rank;
+    rank_t rank = {open_context(DEVICE_KIND, 0), NULL, NULL, false, number == 0, 0};
+    rank.on_gpu = is_on_gpu(rank.context);
     check(ccomm_memory_alloc(rank.context, sizeof(buffer_t), CCOMM_MEMORY_DEVICE, &rank.memory));
-
-    ccomm_comm_config_t config = CCOMM_COMM_CONFIG_INIT;
-    config.rank = number;
-    config.size = RANKS;
-    config.id = id;
-    check(ccomm_comm_create(rank.context, &config, &rank.comm));
+    check(ccomm_comm_create(rank.context, config, &rank.comm));
 
     while (run_steps(&rank) != CCOMM_OK) {
         printf("rank %d stopped after %u steps: %s\n", number, rank.steps_done, ccomm_last_error());
@@ -222,31 +193,13 @@ static void live(int number, const ccomm_id_t *id)
     check(ccomm_context_destroy(rank.context));
 }
 
-/* Forks first, because neither CUDA nor the id's thread survives a fork. */
 int main(void)
 {
-    ccomm_id_t id;
-    int id_pipe[2];
     pid_t processes[RANKS];
-    require(pipe(id_pipe) == 0, "cannot open a pipe");
-    for (int number = 0; number < RANKS; number++) {
-        processes[number] = fork();
-        require(processes[number] >= 0, "cannot start a process");
-        if (processes[number] > 0)
-            continue;
-        close(id_pipe[1]);
-        require(read(id_pipe[0], &id, sizeof id) == (ssize_t)sizeof id, "no id came");
-        live(number, &id);
-        return EXIT_SUCCESS;
-    }
-    check(ccomm_id_create(&id));
-    for (int number = 0; number < RANKS; number++)
-        require(write(id_pipe[1], &id, sizeof id) == (ssize_t)sizeof id, "cannot send the id");
-
+    start_processes(RANKS, processes);
     bool as_planned = true;
     for (int number = 0; number < RANKS; number++) {
-        int status = -1;
-        waitpid(processes[number], &status, 0);
+        int status = await_process(processes[number]);
         as_planned &= number == 0 ? WIFSIGNALED(status) : status == 0;
     }
     return as_planned ? EXIT_SUCCESS : EXIT_FAILURE;

@@ -15,6 +15,17 @@ enum {
 /* The example's kernel. */
 CCOMM_INLINE void run_block(ccomm_peers_t peers, void *region, uint32_t block_index);
 
+/*
+ * `to` and `from` point into this rank's region, and `to` stands for the same place in the other's.
+ * A put that fails poisons its channel, so the next barrier reports it.
+ */
+CCOMM_INLINE void put_to_rank(ccomm_team_t team, ccomm_peers_t peers, uint32_t rank, uint32_t index,
+                              const void *to, const void *from, uint64_t bytes)
+{
+    ccomm_put(team, ccomm_peer_channel(peers, rank, index), ccomm_peer_mirror(peers, rank, to),
+              ccomm_own_ref(peers, from), bytes);
+}
+
 typedef struct graph {
     const rank_t *rank;
     ccomm_peers_t peers;
@@ -72,14 +83,20 @@ static void capture_on_gpu(graph_t *graph)
 }
 #endif
 
-static graph_t graph_capture(const rank_t *rank, ccomm_mesh_t *mesh, ccomm_memory_t *region)
+/* Opens a mesh over the region, with a channel to each rank for each block. */
+static graph_t graph_capture(const rank_t *rank, ccomm_memory_t *region)
 {
+    graph_t graph;
+    ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
+    config.channels = BLOCKS;
+    ccomm_mesh_t *mesh;
+    check(ccomm_mesh_create(rank->comm, region, &config, &mesh));
+    check(ccomm_mesh_handle(mesh, &graph.peers));
+
     ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
     check(ccomm_memory_info(region, &info));
-    graph_t graph;
     graph.region = info.address;
     graph.rank = rank;
-    check(ccomm_mesh_handle(mesh, &graph.peers));
 #ifdef __CUDACC__
     if (rank->on_gpu)
         capture_on_gpu(&graph);

@@ -3,12 +3,7 @@
  * keeps the cache in blocks that lie scattered through a pool, and the decoder says where it wants
  * them. The same program serves a GPU and the CPU: CUDA_VISIBLE_DEVICES= hides the GPU.
  */
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <ccomm/ccomm.h>
+#include "processes.h"
 
 enum {
     PREFILL = 0,
@@ -30,20 +25,6 @@ typedef struct server {
     uint32_t table[REQUEST_BLOCKS]; /* Where the request's blocks lie in each layer's pool. */
 } server_t;
 
-static void require(bool condition, const char *otherwise)
-{
-    if (condition)
-        return;
-    fprintf(stderr, "%s\n", otherwise);
-    _Exit(EXIT_FAILURE);
-}
-
-static void check(ccomm_status_t status)
-{
-    if (status != CCOMM_OK)
-        require(false, ccomm_last_error());
-}
-
 static size_t offset_of(uint32_t layer, uint32_t block)
 {
     return ((size_t)layer * POOL_BLOCKS + block) * BLOCK_BYTES;
@@ -54,14 +35,11 @@ static uint32_t word_of(uint32_t layer, uint32_t position, uint32_t word)
     return 1 + (layer * REQUEST_BLOCKS + position) * BLOCK_WORDS + word;
 }
 
-static void open_server(server_t *server, int rank, const ccomm_id_t *id)
+static void open_server(server_t *server, const ccomm_comm_config_t *config)
 {
-    ccomm_comm_config_t config = CCOMM_COMM_CONFIG_INIT;
-    config.rank = rank;
-    config.size = 2;
-    config.id = id;
-    check(ccomm_context_create(NULL, &server->context));
-    check(ccomm_comm_create(server->context, &config, &server->comm));
+    int rank = config->rank;
+    server->context = open_context(CCOMM_DEVICE_AUTO, 0);
+    check(ccomm_comm_create(server->context, config, &server->comm));
     check(ccomm_memory_alloc(server->context, offset_of(LAYERS, 0), CCOMM_MEMORY_DEVICE,
                              &server->pool));
 
@@ -132,42 +110,25 @@ static void decode(const server_t *server)
     }
 }
 
-static void serve(int rank, const ccomm_id_t *id)
+static void run_process(const ccomm_comm_config_t *config)
 {
     server_t server = {0};
-    open_server(&server, rank, id);
-    if (rank == PREFILL)
+    open_server(&server, config);
+    if (config->rank == PREFILL)
         prefill(&server);
     else
         decode(&server);
     check(ccomm_comm_barrier(server.comm));
-
-    ccomm_context_info_t info = CCOMM_CONTEXT_INFO_INIT;
-    check(ccomm_context_info(server.context, &info));
-    printf("rank %d, on the %s: all data arrived\n", rank,
-           info.device_kind == CCOMM_DEVICE_CPU ? "CPU" : "GPU");
+    printf("rank %d, on the %s: all data arrived\n", config->rank,
+           is_on_gpu(server.context) ? "GPU" : "CPU");
     check(ccomm_context_destroy(server.context));
 }
 
 int main(void)
 {
-    /* Before any other call, because a child can use neither its parent's threads nor its GPU. */
-    int ends[2];
-    require(pipe(ends) == 0, "cannot make a pipe");
-    pid_t child = fork();
-    require(child >= 0, "cannot start a process");
-
-    ccomm_id_t id;
-    if (child == 0) {
-        close(ends[1]);
-        require(read(ends[0], &id, sizeof id) == sizeof id, "the prefill process sent no id");
-        serve(DECODE, &id);
-        return EXIT_SUCCESS;
-    }
-    check(ccomm_id_create(&id));
-    require(write(ends[1], &id, sizeof id) == sizeof id, "cannot send the id");
-    serve(PREFILL, &id);
-    int status;
-    require(waitpid(child, &status, 0) == child && status == 0, "the decode process failed");
+    pid_t processes[2];
+    start_processes(2, processes);
+    require(await_process(processes[PREFILL]) == 0, "the prefill process failed");
+    require(await_process(processes[DECODE]) == 0, "the decode process failed");
     return EXIT_SUCCESS;
 }

@@ -50,12 +50,10 @@ CCOMM_INLINE float apply_expert(uint32_t expert, float value)
     return value * (float)(expert + 2) + 1;
 }
 
-/* A put that fails poisons its channel, so the next barrier reports it. */
 CCOMM_INLINE void dispatch(ccomm_team_t warp, ccomm_peers_t peers, layer_t *layer, uint32_t block,
                            uint32_t expert)
 {
     uint32_t host = expert % RANKS;
-    ccomm_channel_t channel = ccomm_peer_channel(peers, host, block);
     batch_t *batch = &layer->batches[block];
     queue_t *queue = &layer->requests[block][expert / RANKS][peers.rank];
     uint32_t count = 0;
@@ -64,14 +62,15 @@ CCOMM_INLINE void dispatch(ccomm_team_t warp, ccomm_peers_t peers, layer_t *laye
              choice++) {
             if (choice->expert != expert)
                 continue;
-            ccomm_put(warp, channel, ccomm_peer_mirror(peers, host, &queue->tokens[count]),
-                      ccomm_own_ref(peers, &batch->tokens[token]), sizeof(token_t));
+            put_to_rank(warp, peers, host, block, &queue->tokens[count], &batch->tokens[token],
+                        sizeof(token_t));
             if (warp.rank == 0)
                 choice->slot = count;
             count++;
         }
     }
-    ccomm_put_value(warp, channel, ccomm_peer_mirror(peers, host, &queue->count), count);
+    ccomm_put_value(warp, ccomm_peer_channel(peers, host, block),
+                    ccomm_peer_mirror(peers, host, &queue->count), count);
 }
 
 CCOMM_INLINE void answer(ccomm_team_t warp, ccomm_peers_t peers, layer_t *layer, uint32_t block,
@@ -83,9 +82,8 @@ CCOMM_INLINE void answer(ccomm_team_t warp, ccomm_peers_t peers, layer_t *layer,
         for (uint32_t i = warp.rank; i < HIDDEN; i += warp.size)
             token->values[i] = apply_expert(expert, token->values[i]);
     ccomm_team_sync(warp);
-    ccomm_put(warp, ccomm_peer_channel(peers, sender, block),
-              ccomm_peer_mirror(peers, sender, layer->answers[block][expert]),
-              ccomm_own_ref(peers, queue->tokens), queue->count * sizeof(token_t));
+    put_to_rank(warp, peers, sender, block, layer->answers[block][expert], queue->tokens,
+                queue->count * sizeof(token_t));
 }
 
 CCOMM_INLINE void combine(ccomm_team_t warp, layer_t *layer, uint32_t block, uint32_t token)
@@ -154,12 +152,8 @@ static void run_rank(const rank_t *rank)
 {
     ccomm_memory_t *region;
     check(ccomm_memory_alloc(rank->context, sizeof(layer_t), CCOMM_MEMORY_DEVICE, &region));
-    ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
-    config.channels = BLOCKS;
-    ccomm_mesh_t *mesh;
-    check(ccomm_mesh_create(rank->comm, region, &config, &mesh));
 
-    graph_t graph = graph_capture(rank, mesh, region);
+    graph_t graph = graph_capture(rank, region);
     batch_t *batches = (batch_t *)allocate(BLOCKS * sizeof *batches);
     for (uint32_t step = 0; step < STEPS; step++) {
         for (uint32_t block = 0; block < BLOCKS; block++)

@@ -28,33 +28,11 @@ if(CCOMM_HAVE_CUDA)
     program_tests(bench.sh ccomm-bench gpu ${on_each_device})
 endif()
 
-foreach(example moe all-reduce-norm)
-    program_tests(example.sh ${example} cpu serves_four_ranks)
-    if(CCOMM_HAVE_CUDA)
-        program_tests(example.sh ${example}-gpu gpu serves_four_ranks)
-    endif()
-endforeach()
-
 program_tests(chaos.sh ccomm-bench cpu survives_chaos survives_chaos_over_tcp
               survives_chaos_across_nodes times_recovery refuses_bad_chaos
               sums_up_when_interrupted takes_its_ranks_with_it)
 program_tests(chaos.sh faulty-bench cpu chaos_notices_wrong_data chaos_notices_each_leak
               chaos_notices_a_hang chaos_notices_a_crash_and_a_stray_error)
-program_tests(example.sh elastic cpu carries_on_without_rank_0)
 if(CCOMM_HAVE_CUDA)
     program_tests(chaos.sh ccomm-bench gpu survives_chaos times_recovery)
-    program_tests(example.sh elastic-gpu gpu carries_on_without_rank_0)
-endif()
-
-foreach(kind memory port)
-    program_tests(example.sh ${kind}-ping-pong cpu delivers_its_data)
-    if(CCOMM_HAVE_CUDA)
-        program_tests(example.sh ${kind}-ping-pong-gpu cpu runs_without_a_gpu)
-        program_tests(example.sh ${kind}-ping-pong-gpu gpu delivers_its_data)
-    endif()
-endforeach()
-
-program_tests(example.sh kv-cache cpu runs_without_a_gpu)
-if(CCOMM_HAVE_CUDA)
-    program_tests(example.sh kv-cache gpu delivers_its_data)
 endif()

@@ -151,10 +151,7 @@ reports_the_cost_of_a_mesh() {
 }
 
 joins_mpirun() {
-    command -v mpirun >/dev/null || skip "mpirun is not installed"
-    [[ $(mpirun --version) == *Open*MPI* ]] || skip "mpirun is not Open MPI's"
-    expect_exit 0 mpirun --allow-run-as-root --oversubscribe --bind-to none -n 2 \
-        "$program" --device "$device" put --sizes 19 --json
+    expect_mpirun_to_succeed 2 "$program" --device "$device" put --sizes 19 --json
     expect_good_rows 2
     expect_count 1 '"started_as": "Open MPI"'
 }

@@ -37,6 +37,13 @@ expect_exit() {
     [[ $status == "$wanted" ]] || fail "$* ended with $status, not $wanted"
 }
 
+# expect_mpirun_to_succeed RANKS COMMAND...
+expect_mpirun_to_succeed() {
+    command -v mpirun >/dev/null || skip "mpirun is not installed"
+    [[ $(mpirun --version) == *Open*MPI* ]] || skip "mpirun is not Open MPI's"
+    expect_exit 0 mpirun --allow-run-as-root --oversubscribe --bind-to none -n "$@"
+}
+
 expect_text() {
     grep -Eq -- "$2" "$1" || fail "nothing matches: $2"
 }
