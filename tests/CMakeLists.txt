@@ -39,6 +39,7 @@ endfunction()
 
 add_subdirectory(support)
 add_subdirectory(base)
+add_subdirectory(docs)
 add_subdirectory(device)
 add_subdirectory(bootstrap)
 add_subdirectory(core)

@@ -1,0 +1,1 @@
+"""Generates the API reference, and holds the other docs against the source."""
