@@ -11,7 +11,7 @@ typedef struct __attribute__((aligned(16))) CCOLL_ALIASES ccoll_vector {
 } ccoll_vector_t;
 
 /* Members `first` to `end` of a scope, at `offset` in their slots. `own` stands for `self`. */
-typedef struct ccoll_side {
+typedef struct ccoll_side_s {
     const ccoll_link_t *links;
     char *const *targets; /* If set, `offset` counts from these and not from the links. */
     char *own;

@@ -7,7 +7,7 @@
 #define CCOLL_INFINITY 0x7f800000u
 #define CCOLL_MAGNITUDE 0x7fffffffu
 
-typedef struct ccoll_format {
+typedef struct ccoll_format_s {
     uint32_t sign_bit;
     uint32_t fraction_bits;
     uint32_t bias;

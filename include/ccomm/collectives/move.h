@@ -8,7 +8,7 @@
  * Some warps of a team, which take every `stride`-th of several copies from `first` on. Short
  * copies then wait for memory together, and long ones load every peer's path at once.
  */
-typedef struct ccoll_crew {
+typedef struct ccoll_crew_s {
     uint32_t rank;
     uint32_t size;
     uint32_t first;
@@ -88,7 +88,7 @@ CCOMM_INLINE bool ccoll_takes(const ccomm_plan_t *plan, uint32_t rank)
 }
 
 /* A lane's range as steps, in each of which every one of `shares` ranks has a chunk. */
-typedef struct ccoll_cut {
+typedef struct ccoll_cut_s {
     ccomm_range_t range;
     uint64_t steps;
     uint32_t chunk_bytes;

@@ -58,6 +58,7 @@ typedef struct ccomm_impl_pair {
     uint64_t second;
 } ccomm_impl_pair_t;
 
+#ifndef __CUDACC_RTC__
 CCOMM_BEGIN_DECLS
 
 /* In the library, because strict C11 declares neither a monotonic clock nor a way to yield. */
@@ -65,6 +66,7 @@ CCOMM_API uint64_t ccomm_impl_cpu_clock(void);
 CCOMM_API void ccomm_impl_cpu_idle(uint64_t waited_ns);
 
 CCOMM_END_DECLS
+#endif
 
 #ifdef __CUDA_ARCH__
 #include <ccomm/device/impl/arch_cuda.h>
