@@ -14,7 +14,7 @@
 /* How many ranks' packets a thread loads at once. */
 #define CCOLL_PACKET_BATCH 4u
 
-typedef struct ccoll_packet_round {
+typedef struct ccoll_packet_round_s {
     const char *send;
     char *receive;
     uint64_t send_pitch;

@@ -7,7 +7,7 @@
 
 #include <ccomm/collectives/move.h>
 
-typedef struct CCOLL_ALIASES ccoll_notice {
+typedef struct CCOLL_ALIASES ccoll_notice_s {
     uint64_t region;
     uint64_t offset;
     uint64_t usable; /* The regions in which the sender reaches every rank. */
