@@ -2,6 +2,8 @@
 # What the scripts share. Progress goes to standard error, so that a program's output stays clean.
 
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
+# shellcheck disable=SC2034 # For the tools that Debian has no package of.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/ccomm
 
 say() {
     echo "${0##*/}: $*" >&2
