@@ -4,6 +4,8 @@ if(NOT CMOCKA_INCLUDE_DIR OR NOT CMOCKA_LIBRARY)
     message(FATAL_ERROR "The tests need CMocka: apt-get install libcmocka-dev")
 endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+find_program(CCOMM_TEST_CLANG NAMES clang-22 clang DOC "A clang, to test that it builds ccomm too")
+set(CCOMM_TEST_OLDEST_CUDA "" CACHE PATH "A CUDA 12.4 toolkit, to test that it builds ccomm too")
 
 # ccomm_test_program(NAME SOURCE...) builds a CMocka program that can include the library's
 # internal headers. The caller links the library, or the layers under test.
@@ -37,6 +39,13 @@ function(ccomm_test name)
     endif()
 endfunction()
 
+# ccomm_tools_test(NAME COMMAND ARG...) is ccomm_test() for one that keeps a compiler busy and waits
+# for no rank. `ctest -L tools -j N` runs those side by side.
+function(ccomm_tools_test name)
+    ccomm_test(${name} ${ARGN})
+    set_tests_properties(${name} PROPERTIES LABELS tools TIMEOUT 900)
+endfunction()
+
 add_subdirectory(support)
 add_subdirectory(base)
 add_subdirectory(docs)
@@ -50,10 +59,16 @@ add_subdirectory(mesh)
 add_subdirectory(tcp)
 add_subdirectory(pipe)
 add_subdirectory(collectives)
-add_subdirectory(fuzz)
 add_subdirectory(verbs)
 add_subdirectory(host_ops)
 if(CCOMM_BUILD_PROGRAMS)
     add_subdirectory(programs)
     add_subdirectory(examples)
+endif()
+# These compile their own programs, so another build's sanitizers would only repeat them.
+if(NOT CCOMM_SANITIZE)
+    add_subdirectory(fuzz)
+    add_subdirectory(guards)
+    add_subdirectory(install)
+    add_subdirectory(toolchains)
 endif()

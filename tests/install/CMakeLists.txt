@@ -1,0 +1,32 @@
+if(CCOMM_HAVE_CUDA)
+    set(nvcc ${CMAKE_CUDA_COMPILER})
+endif()
+
+# route_test(ROUTE C_COMPILER NVCC ARCHITECTURE)
+function(route_test route compiler nvcc architecture)
+    ccomm_tools_test(install.${route} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/routes.sh ${route}
+                     ${PROJECT_BINARY_DIR} ${PROJECT_VERSION})
+    set_property(TEST install.${route} APPEND PROPERTY ENVIRONMENT
+                 CC=${compiler} CUDACXX=${nvcc} CUDAARCHS=${architecture})
+endfunction()
+
+if(CCOMM_INSTALL AND CCOMM_BUILD_PROGRAMS)
+    foreach(route find_package pkg_config tarball deb)
+        route_test(${route} ${CMAKE_C_COMPILER} "${nvcc}" 90)
+        # Each writes the build's list of installed files.
+        set_property(TEST install.${route} PROPERTY RESOURCE_LOCK install_manifest)
+    endforeach()
+endif()
+
+# This one compiles the libraries anew, so it does that with the compilers that CI's build does not.
+set(compiler ${CMAKE_C_COMPILER})
+if(CCOMM_TEST_CLANG)
+    set(compiler ${CCOMM_TEST_CLANG})
+endif()
+if(CCOMM_TEST_OLDEST_CUDA)
+    route_test(fetch_content ${compiler} ${CCOMM_TEST_OLDEST_CUDA}/bin/nvcc 70)
+else()
+    route_test(fetch_content ${compiler} "${nvcc}" 90)
+endif()
+# The longest, and CTest starts with the costliest.
+set_property(TEST install.fetch_content PROPERTY COST 1000)

@@ -1,0 +1,25 @@
+# A user's project. It fetches ccomm from REPOSITORY if that is given, and otherwise finds it.
+cmake_minimum_required(VERSION 3.22)
+project(outside LANGUAGES C)
+if(WITH_CUDA)
+    enable_language(CUDA)
+endif()
+
+if(REPOSITORY)
+    include(FetchContent)
+    FetchContent_Declare(ccomm GIT_REPOSITORY ${REPOSITORY} GIT_TAG main)
+    FetchContent_MakeAvailable(ccomm)
+else()
+    find_package(ccomm 0.0 REQUIRED)
+endif()
+
+add_executable(shared program.c)
+target_link_libraries(shared PRIVATE ccomm::ccomm ccomm::ccomm_collectives)
+add_executable(static program.c)
+target_link_libraries(static PRIVATE ccomm::ccomm_collectives_static)
+
+if(WITH_CUDA)
+    configure_file(program.c program.cu COPYONLY)
+    add_executable(cuda ${CMAKE_CURRENT_BINARY_DIR}/program.cu)
+    target_link_libraries(cuda PRIVATE ccomm::ccomm ccomm::ccomm_collectives)
+endif()

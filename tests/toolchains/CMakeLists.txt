@@ -1,0 +1,40 @@
+# compile_test(NAME ARG...) runs compile.sh.
+function(compile_test name)
+    ccomm_tools_test(${name} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/compile.sh ${ARGN})
+endfunction()
+
+set(clang clang)
+if(CCOMM_TEST_CLANG)
+    set(clang ${CCOMM_TEST_CLANG})
+endif()
+compile_test(headers.gcc.c11 headers gcc c c11)
+compile_test(headers.gcc.c++17 headers g++ c++ c++17)
+compile_test(headers.clang.c11 headers ${clang} c c11)
+compile_test(headers.clang.c++17 headers ${clang} c++ c++17)
+
+set(oldest none)
+if(CCOMM_TEST_OLDEST_CUDA)
+    set(oldest ${CCOMM_TEST_OLDEST_CUDA})
+endif()
+set(current none)
+if(CCOMM_HAVE_CUDA)
+    file(REAL_PATH ${CMAKE_CUDA_COMPILER} nvcc)
+    cmake_path(GET nvcc PARENT_PATH programs)
+    cmake_path(GET programs PARENT_PATH current)
+endif()
+
+# The headers differ at sm_80 and at sm_90. The build itself adds the current toolkit for sm_90, and
+# install.fetch_content the libraries' kernels under the oldest.
+compile_test(nvcc.oldest.sm_70 nvcc ${oldest} 70 g++)
+compile_test(nvcc.oldest.sm_90.clang nvcc ${oldest} 90 clang++)
+compile_test(nvcc.sm_80.clang nvcc ${current} 80 clang++)
+compile_test(nvcc.sm_100 nvcc ${current} 100 g++ collectives)
+compile_test(nvrtc.oldest.sm_70 nvrtc ${oldest} 70)
+compile_test(nvrtc.sm_90 nvrtc ${current} 90 collectives)
+
+if(TARGET CUDA::nvrtc)
+    ccomm_ranks_program(test_nvrtc test_nvrtc.c nvrtc.c)
+    target_link_libraries(test_nvrtc PRIVATE CUDA::nvrtc ${CMAKE_DL_LIBS})
+    target_compile_definitions(test_nvrtc PRIVATE SOURCE_ROOT="${PROJECT_SOURCE_DIR}")
+    ccomm_test(nvrtc-gpu GPU COMMAND test_nvrtc --device gpu --patience 60)
+endif()
