@@ -17,8 +17,8 @@ enum {
 
 const char *ccomm_algorithm_name(ccomm_algorithm_t algorithm)
 {
-    static const char *const names[ALGORITHMS] = {"auto",      "packets",   "direct",
-                                                  "two-phase", "zero-copy", "hierarchical"};
+    static const char *const names[ALGORITHMS] = {
+        "auto", "packets", "dense-packets", "direct", "two-phase", "zero-copy", "hierarchical"};
     return (unsigned)algorithm < ALGORITHMS ? names[algorithm] : "an unknown algorithm";
 }
 
@@ -77,8 +77,8 @@ static ccomm_status_t read_algorithm(ccomm_algorithm_t *algorithm)
         if (strcasecmp(text, ccomm_algorithm_name(*algorithm)) == 0)
             return CCOMM_OK;
     return cc_coll_fail(CCOMM_ERR_INVALID,
-                        "CCOMM_COLL_ALGORITHM is \"%s\": give auto, packets, direct, two-phase, "
-                        "zero-copy or hierarchical",
+                        "CCOMM_COLL_ALGORITHM is \"%s\": give auto, packets, dense-packets, "
+                        "direct, two-phase, zero-copy or hierarchical",
                         text);
 }
 

@@ -162,13 +162,6 @@ static ccomm_status_t locate_ranks(cc_coll_t *coll)
         if (info.local_size > coll->largest_node)
             coll->largest_node = info.local_size;
     }
-    /* A reduce-scatter in such a group gives its GPU rank wrong bytes, for a cause not yet known.
-     */
-    if (coll->gpu_ranks != 0 && coll->gpu_ranks != coll->size)
-        return cc_coll_fail(CCOMM_ERR_UNSUPPORTED,
-                            "collectives cannot mix GPU and CPU ranks, and %d of these %d have a "
-                            "GPU: split the communicator by device",
-                            coll->gpu_ranks, coll->size);
     return CCOMM_OK;
 }
 

@@ -87,9 +87,12 @@ static ccomm_status_t launch(cc_coll_runner_t *runner, cc_coll_kernel_t kernel, 
 
 static ccomm_status_t perform(cc_coll_runner_t *runner, const ccomm_plan_t *plan, void *stream)
 {
-    bool in_packets = plan->algorithm == CCOMM_ALGORITHM_PACKETS;
-    return launch(runner, in_packets ? CC_COLL_IN_PACKETS : CC_COLL_IN_ROUNDS, plan->blocks,
-                  plan->threads, plan, stream);
+    cc_coll_kernel_t kernel = CC_COLL_IN_ROUNDS;
+    if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
+        kernel = CC_COLL_IN_PACKETS;
+    if (plan->algorithm == CCOMM_ALGORITHM_DENSE_PACKETS)
+        kernel = CC_COLL_IN_CELLS;
+    return launch(runner, kernel, plan->blocks, plan->threads, plan, stream);
 }
 
 static ccomm_status_t transfer(cc_coll_runner_t *runner, const cc_coll_batch_t *batch, void *stream)

@@ -1,14 +1,17 @@
 #include "layout.h"
 
+#include <ccomm/collectives/cells.h>
 #include <stdlib.h>
 
 enum {
     PIPE_SHARE = 8,   /* Pipes take this fraction of the scratch, */
-    PACKET_SHARE = 6, /* and packets this one of the rest. */
+    PACKET_SHARE = 6, /* packets this one of the rest, */
+    CELL_SHARE = 2,   /* and cells at most this one. */
     LEAST_PIPE_BYTES = 512,
     MOST_PIPE_BYTES = 256 << 10,
     MOST_STREAMS = 8,
     MOST_PACKET_WORDS = 8 << 10,
+    MOST_TILES = CC_COLL_THREADS / CCOLL_TILE_CELLS, /* More would only crowd the cache. */
     SLOT_GRAIN = 2 * CCOLL_ALIGNMENT,
     MOST_SLOT_BYTES = 512 << 10,
 };
@@ -41,10 +44,15 @@ size_t cc_coll_pipe_capacity(const cc_coll_t *coll, int peer)
     return capacity;
 }
 
+static size_t aligned(size_t bytes)
+{
+    return (bytes + CCOLL_ALIGNMENT - 1) / CCOLL_ALIGNMENT * CCOLL_ALIGNMENT;
+}
+
 static size_t take(size_t *end, size_t bytes)
 {
     size_t start = *end;
-    *end += (bytes + CCOLL_ALIGNMENT - 1) / CCOLL_ALIGNMENT * CCOLL_ALIGNMENT;
+    *end += aligned(bytes);
     return start;
 }
 
@@ -54,25 +62,32 @@ static uint32_t fan_in(const cc_coll_t *coll)
     return (uint32_t)((coll->largest_node + coll->smallest_node - 1) / coll->smallest_node);
 }
 
+/* What the scratch is divided into. The layout's size grows at most linearly with each. */
+typedef struct shares {
+    size_t packet_words;
+    size_t tiles; /* Within one node. Across nodes they follow from the slots. */
+    size_t slot_bytes;
+} shares_t;
+
 /* Packets come first in scratch, so that their address is the region's. */
-static cc_coll_layout_t lay_out(const cc_coll_t *coll, size_t unit, size_t packet_words)
+static cc_coll_layout_t lay_out(const cc_coll_t *coll, shares_t shares)
 {
     size_t size = (size_t)coll->size;
     size_t slots = 2 * (size_t)coll->lanes;
-    size_t locals = (size_t)coll->largest_node;
-    size_t nearby = coll->nodes_are_mapped ? locals : 1;
-    size_t rail_unit = coll->node_count > 1 ? 2 * unit : 0;
-    cc_coll_layout_t layout = {.packet_words = packet_words,
+    size_t nearby = coll->nodes_are_mapped ? (size_t)coll->largest_node : 1;
+    size_t rail_bytes = cc_coll_has_two_levels(coll) ? 2 * shares.slot_bytes : 0;
+    cc_coll_layout_t layout = {.packet_words = shares.packet_words,
                                .positions = (uint32_t)coll->node_count * fan_in(coll)};
-    layout.slot_bytes[CCOLL_ALL] = unit;
-    layout.slot_bytes[CCOLL_NODE] = rail_unit * layout.positions;
-    layout.slot_bytes[CCOLL_RAIL] = rail_unit;
+    layout.tiles = shares.tiles + rail_bytes / CCOLL_TILE_BYTES * layout.positions;
+    layout.slot_bytes[CCOLL_ALL] = shares.slot_bytes;
+    layout.slot_bytes[CCOLL_NODE] =
+        aligned(layout.tiles * CCOLL_TILE_CELLS * (CCOLL_CELL_BYTES + CCOLL_TAIL_BYTES));
+    layout.slot_bytes[CCOLL_RAIL] = rail_bytes;
 
     const size_t near_members[] = {nearby, nearby, 1};
-    const size_t far_members[] = {cc_coll_all_near(coll) ? 0 : size,
-                                  coll->nodes_are_mapped ? 0 : locals, layout.positions};
+    const size_t far_members[] = {cc_coll_all_near(coll) ? 0 : size, 0, layout.positions};
     size_t *end = &layout.scratch_bytes;
-    take(end, slots * size * packet_words * 2 * sizeof(uint64_t));
+    take(end, slots * size * shares.packet_words * 2 * sizeof(uint64_t));
     for (int scope = 0; scope < CCOLL_SCOPES; scope++) {
         size_t member_bytes = slots * layout.slot_bytes[scope];
         layout.near_areas[scope] = take(end, near_members[scope] * member_bytes);
@@ -83,36 +98,46 @@ static cc_coll_layout_t lay_out(const cc_coll_t *coll, size_t unit, size_t packe
     layout.targets = take(end, coll->lanes * nearby * sizeof(char *));
     layout.regions = take(end, (1 + CCOMM_COLL_MAX_REGIONS * nearby) * sizeof(uint64_t));
     layout.links = take(end, CCOLL_SCOPES * size * sizeof(ccoll_link_t));
-    layout.routes = take(end, size * sizeof(ccoll_route_t));
+    layout.routes = take(end, nearby * layout.positions * sizeof(ccoll_route_t));
     layout.pipes = take(end, size * sizeof(ccomm_pipe_t));
     return layout;
 }
 
-static size_t total_bytes(cc_coll_layout_t layout)
+static size_t total_bytes(const cc_coll_t *coll, shares_t shares)
 {
+    cc_coll_layout_t layout = lay_out(coll, shares);
     return layout.scratch_bytes + 2 * layout.far_half;
+}
+
+/* How many times `grain` fits in `bytes`. */
+static size_t grains_in(const cc_coll_t *coll, size_t bytes, shares_t grain)
+{
+    return bytes / (total_bytes(coll, grain) - total_bytes(coll, (shares_t){0}));
 }
 
 ccomm_status_t cc_coll_lay_out(cc_coll_t *coll)
 {
     size_t given = coll->config.scratch_bytes;
     size_t budget = given - given / PIPE_SHARE;
-    size_t words = 0;
+    shares_t shares = {0};
     if (cc_coll_all_near(coll) && coll->size <= CCOMM_COLL_MAX_PACKET_RANKS) {
-        const size_t grain = CCOLL_ALIGNMENT / sizeof(uint64_t);
-        size_t grain_bytes =
-            total_bytes(lay_out(coll, 0, grain)) - total_bytes(lay_out(coll, 0, 0));
-        words = smaller(budget / PACKET_SHARE / grain_bytes * grain, MOST_PACKET_WORDS);
+        const shares_t line = {.packet_words = CCOLL_ALIGNMENT / sizeof(uint64_t)};
+        shares.packet_words = smaller(
+            grains_in(coll, budget / PACKET_SHARE, line) * line.packet_words, MOST_PACKET_WORDS);
     }
-    size_t fixed = total_bytes(lay_out(coll, 0, words));
-    size_t least = total_bytes(lay_out(coll, SLOT_GRAIN, words));
+    if (cc_coll_all_near(coll))
+        shares.tiles =
+            smaller(grains_in(coll, budget / CELL_SHARE, (shares_t){.tiles = 1}), MOST_TILES);
+    size_t fixed = total_bytes(coll, shares);
+    shares.slot_bytes = SLOT_GRAIN;
+    size_t least = total_bytes(coll, shares);
     if (least > budget)
         return cc_coll_fail(CCOMM_ERR_LIMIT,
                             "%zu bytes of scratch are too few for %d ranks with %u blocks each: "
                             "raise scratch_bytes or CCOMM_COLL_SCRATCH to %zu, or lower max_blocks",
-                            given, coll->size, coll->lanes, 2 * least);
-    size_t unit = (budget - fixed) / (least - fixed) * SLOT_GRAIN;
-    coll->layout = lay_out(coll, smaller(unit, MOST_SLOT_BYTES), words);
+                            given, coll->size, coll->lanes, 4 * least);
+    shares.slot_bytes = smaller((budget - fixed) / (least - fixed) * SLOT_GRAIN, MOST_SLOT_BYTES);
+    coll->layout = lay_out(coll, shares);
     return CCOMM_OK;
 }
 
@@ -137,7 +162,7 @@ static size_t slots_at(const cc_coll_t *coll, int scope, bool is_near, int owner
     size_t member = (size_t)coll->peers[writer].local_rank;
     if (is_near && (scope == CCOLL_RAIL || !coll->nodes_are_mapped))
         member = 0;
-    else if (!is_near && scope != CCOLL_NODE)
+    else if (!is_near)
         member = scope == CCOLL_ALL ? (size_t)writer : position_at(coll, owner, writer);
     return (is_near ? layout->near_areas : layout->far_areas)[scope] +
            member * 2 * coll->lanes * layout->slot_bytes[scope];
@@ -189,12 +214,19 @@ static void connect_scopes(cc_coll_t *coll, tables_t tables)
 {
     const cc_coll_peer_t *own = &coll->peers[coll->rank];
     uint32_t next_on_rail = (uint32_t)coll->node_count;
+    size_t positions = coll->layout.positions;
+    for (int peer = 0; peer < coll->size; peer++)
+        add_link(coll, tables, CCOLL_ALL, (uint32_t)peer, peer);
+    if (!coll->nodes_are_mapped)
+        return;
+    for (size_t i = 0; i < (size_t)own->local_size * positions; i++)
+        tables.routes[i].is_vacant = true;
     for (int peer = 0; peer < coll->size; peer++) {
         const cc_coll_peer_t *place = &coll->peers[peer];
-        ccoll_route_t *route = &tables.routes[peer];
-        route->delegate = (uint32_t)(place->local_rank % own->local_size);
-        route->position = position_at(coll, coll->rank, peer);
-        add_link(coll, tables, CCOLL_ALL, (uint32_t)peer, peer);
+        size_t delegate = (size_t)(place->local_rank % own->local_size);
+        ccoll_route_t *route =
+            &tables.routes[delegate * positions + position_at(coll, coll->rank, peer)];
+        *route = (ccoll_route_t){.rank = (uint32_t)peer};
         if (place->node == own->node)
             add_link(coll, tables, CCOLL_NODE, (uint32_t)place->local_rank, peer);
         if (is_delegate(coll, peer, coll->rank))
@@ -215,6 +247,8 @@ static void point_plan_at_scratch(cc_coll_t *coll)
     plan->targets = (void *)(scratch + layout->targets);
     plan->regions = (void *)(scratch + layout->regions);
     plan->positions = layout->positions;
+    plan->cells = (uint32_t)layout->tiles * CCOLL_TILE_CELLS;
+    plan->cell_counts = (void *)link_to(coll, CCOLL_NODE, coll->rank).in;
     plan->packet_words = (uint32_t)layout->packet_words;
     for (int rank = 0; layout->packet_words != 0 && rank < coll->size; rank++)
         plan->packets[rank] = (void *)scratch_of(coll, rank);

@@ -31,6 +31,7 @@ typedef struct cc_coll_layout {
     size_t far_areas[CCOLL_SCOPES];  /* In each half of the far region: inboxes, then outboxes. */
     size_t far_half;
     size_t packet_words;
+    size_t tiles; /* Of each lane's cells. */
     size_t states, links, routes, pipes, regions, extents, targets, scratch_bytes;
     uint32_t positions;
 } cc_coll_layout_t;
@@ -112,6 +113,11 @@ static inline bool cc_coll_is_near(const cc_coll_t *coll, int peer)
 static inline bool cc_coll_all_near(const cc_coll_t *coll)
 {
     return coll->nodes_are_mapped && coll->node_count == 1;
+}
+
+static inline bool cc_coll_has_two_levels(const cc_coll_t *coll)
+{
+    return coll->nodes_are_mapped && coll->node_count > 1;
 }
 
 /* Where this rank's kernels reach a region, or null. */

@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include <ccomm/collectives/all_to_all_v.h>
+#include <ccomm/collectives/exchange.h>
 #include <string.h>
 
 #include "config.h"
@@ -8,6 +9,7 @@
 
 #define MAX_BUFFER_BYTES ((size_t)1 << 56)
 #define ONE(algorithm) (1u << CCOMM_ALGORITHM_##algorithm)
+#define EITHER_PACKETS (ONE(PACKETS) | ONE(DENSE_PACKETS))
 
 /* In bytes that one block sends, or for zero-copy, that it is given. */
 enum {
@@ -16,6 +18,8 @@ enum {
     ROUND_BLOCK_BYTES = 8 << 10,
     MOST_IN_PACKETS = 32 << 10,
     MOST_IN_ONE_PACKET_HOP = 16 << 10,
+    MOST_IN_ONE_DENSE_HOP = 48 << 10,
+    LEAST_DENSE_CHUNK = 6 << 10, /* To each rank, since it takes a thread for every cell. */
     MOST_IN_ONE_HOP = 128 << 10,
     MOST_IN_ONE_FAR_HOP = 4 << 10,
     LEAST_ZERO_COPY = 256 << 10,
@@ -33,14 +37,14 @@ typedef struct traits {
 static const traits_t traits[] = {
     [CCOMM_BARRIER] = {"barrier", 0, false, false, false},
     [CCOMM_ALL_REDUCE] = {"all-reduce",
-                          ONE(PACKETS) | ONE(TWO_PHASE) | ONE(ZERO_COPY) | ONE(HIERARCHICAL), false,
-                          false, false},
-    [CCOMM_REDUCE_SCATTER] = {"reduce-scatter", ONE(PACKETS) | ONE(HIERARCHICAL), false, true,
+                          EITHER_PACKETS | ONE(TWO_PHASE) | ONE(ZERO_COPY) | ONE(HIERARCHICAL),
+                          false, false, false},
+    [CCOMM_REDUCE_SCATTER] = {"reduce-scatter", EITHER_PACKETS | ONE(HIERARCHICAL), false, true,
                               false},
     [CCOMM_REDUCE] = {"reduce", ONE(TWO_PHASE), true, false, false},
-    [CCOMM_ALL_GATHER] = {"all-gather", ONE(PACKETS) | ONE(ZERO_COPY) | ONE(HIERARCHICAL), false,
+    [CCOMM_ALL_GATHER] = {"all-gather", EITHER_PACKETS | ONE(ZERO_COPY) | ONE(HIERARCHICAL), false,
                           false, true},
-    [CCOMM_ALL_TO_ALL] = {"all-to-all", ONE(PACKETS) | ONE(ZERO_COPY), false, true, true},
+    [CCOMM_ALL_TO_ALL] = {"all-to-all", EITHER_PACKETS | ONE(ZERO_COPY), false, true, true},
     [CCOMM_BROADCAST] = {"broadcast", ONE(TWO_PHASE) | ONE(ZERO_COPY), true, false, false},
     [CCOMM_GATHER] = {"gather", 0, true, false, true},
     [CCOMM_SCATTER] = {"scatter", 0, true, true, false},
@@ -146,7 +150,8 @@ static unsigned usable_algorithms(const cc_coll_t *coll, ccomm_collective_t coll
     unsigned reach = ONE(TWO_PHASE);
     reach |= coll->layout.packet_words != 0 ? ONE(PACKETS) : 0;
     reach |= cc_coll_all_near(coll) ? ONE(ZERO_COPY) : 0;
-    reach |= coll->node_count > 1 ? ONE(HIERARCHICAL) : 0;
+    reach |= cc_coll_all_near(coll) && coll->layout.tiles != 0 ? ONE(DENSE_PACKETS) : 0;
+    reach |= cc_coll_has_two_levels(coll) ? ONE(HIERARCHICAL) : 0;
     return (traits[collective].algorithms & reach) | ONE(DIRECT);
 }
 
@@ -162,16 +167,40 @@ static uint32_t packet_hops(const cc_coll_t *coll, const ccomm_plan_t *plan)
     return two_save && traffic(plan) / coll->lanes > MOST_IN_ONE_PACKET_HOP ? 2 : 1;
 }
 
+static uint32_t dense_hops(const cc_coll_t *coll, const ccomm_plan_t *plan)
+{
+    bool is_long = traffic(plan) / coll->lanes > MOST_IN_ONE_DENSE_HOP;
+    return plan->collective == CCOMM_ALL_REDUCE && is_long ? 2 : 1;
+}
+
+/* Cells are slow where parts start unevenly, and for the reductions with no code of their own. */
+static bool suits_cells(const ccomm_plan_t *plan)
+{
+    return plan->peers.size > 1 &&
+           (plan->collective == CCOMM_ALL_REDUCE || plan->bytes % sizeof(ccoll_vector_t) == 0) &&
+           (!ccoll_reduces(plan) || ccoll_reduces_cells_quickly(plan));
+}
+
+static bool fills_cells(const cc_coll_t *coll, const ccomm_plan_t *plan)
+{
+    uint64_t shares = dense_hops(coll, plan) == 2 ? plan->peers.size : 1;
+    return plan->bytes / coll->lanes / shares >= LEAST_DENSE_CHUNK;
+}
+
 static ccomm_algorithm_t best_algorithm(const cc_coll_t *coll, const ccomm_plan_t *plan,
                                         unsigned usable)
 {
     uint64_t each = traffic(plan) / coll->lanes;
     uint64_t in_packets = packet_hops(coll, plan) == 2 ? 2 * each / plan->peers.size : each;
-    if (usable & ONE(PACKETS) && in_packets <= MOST_IN_PACKETS)
+    bool may_use_cells = usable & ONE(DENSE_PACKETS) && suits_cells(plan);
+    bool in_cells = may_use_cells && fills_cells(coll, plan);
+    if (usable & ONE(PACKETS) && (may_use_cells ? !in_cells : in_packets <= MOST_IN_PACKETS))
         return CCOMM_ALGORITHM_PACKETS;
     uint64_t output = buffer_bytes(plan, plan->receive_pitch) / coll->lanes;
     if (usable & ONE(ZERO_COPY) && coll->has_registered && output >= LEAST_ZERO_COPY)
         return CCOMM_ALGORITHM_ZERO_COPY;
+    if (in_cells)
+        return CCOMM_ALGORITHM_DENSE_PACKETS;
     /* The alternatives take two hops, and cross between nodes twice. */
     if (usable & ONE(TWO_PHASE) &&
         each <= (cc_coll_all_near(coll) ? MOST_IN_ONE_HOP : MOST_IN_ONE_FAR_HOP))
@@ -203,6 +232,21 @@ static ccomm_status_t choose_algorithm(const cc_coll_t *coll, ccomm_algorithm_t 
     return CCOMM_OK;
 }
 
+/* A thread for each cell of a step, and steps of about equal length. */
+static void cut_into_cells(const cc_coll_t *coll, ccomm_plan_t *plan)
+{
+    const uint32_t warp = 32;
+    plan->packet_hops = dense_hops(coll, plan);
+    uint64_t shares = plan->packet_hops == 2 ? plan->peers.size : 1;
+    uint64_t tiles = parts_of(plan->bytes, shares * CCOLL_TILE_BYTES * coll->lanes);
+    uint64_t steps = parts_of(tiles, coll->layout.tiles);
+    plan->lane_bytes = tiles * shares * CCOLL_TILE_BYTES;
+    plan->blocks = (uint32_t)parts_of(plan->bytes, plan->lane_bytes);
+    plan->cell_chunk_bytes = (uint32_t)parts_of(tiles, steps) * CCOLL_TILE_BYTES;
+    plan->threads = (uint32_t)at_most(
+        parts_of(ccoll_cells_for(plan->cell_chunk_bytes), warp) * warp, CC_COLL_THREADS);
+}
+
 static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
 {
     const uint32_t warp = 32;
@@ -211,6 +255,10 @@ static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
     plan->blocks = plan->collective == CCOMM_BARRIER || plan->collective == CCOMM_ALL_TO_ALL_V;
     if (plan->bytes == 0)
         return;
+    if (plan->algorithm == CCOMM_ALGORITHM_DENSE_PACKETS) {
+        cut_into_cells(coll, plan);
+        return;
+    }
     uint64_t wanted = parts_of(traffic(plan), in_packets ? PACKET_BLOCK_BYTES : ROUND_BLOCK_BYTES);
     /* Each block sends a message of its own to every far rank. */
     if (!cc_coll_all_near(coll))

@@ -5,10 +5,7 @@ ccomm_ranks_tests(collectives test_collectives DEVICES cpu ARGS --patience 60)
 ccomm_test(collectives-gpu-threads GPU COMMAND test_collectives --device gpu --scale 50)
 # Processes take turns on one GPU, which makes every round cost milliseconds.
 ccomm_test(collectives-gpu-procs GPU COMMAND test_collectives --device gpu --procs of_2_ranks killed)
-
-ccomm_ranks_program(test_collectives_mixed test_mixed.c)
-target_link_libraries(test_collectives_mixed PRIVATE ccomm_collectives_static)
-ccomm_fake_cuda_test(collectives-mixed COMMAND test_collectives_mixed)
+ccomm_test(collectives-mixed GPU COMMAND test_collectives --device mixed --scale 50 random_calls)
 
 ccomm_test_program(test_collectives_floats test_floats.c reference.c)
 target_link_libraries(test_collectives_floats PRIVATE ccomm_collectives m)

@@ -106,6 +106,8 @@ static ccomm_plan_t plan_for(const player_t *player, ccomm_collective_t collecti
 {
     ccomm_coll_call_t call = {sizeof call, collective, .send = player->base,
                               .receive = player->base, .count = bytes};
+    if (collective == CCOMM_ALL_GATHER)
+        call.send = player->base + (size_t)player->rank * bytes;
     ccomm_plan_t plan;
     check_ok(ccomm_coll_plan(player->coll, &call, &plan));
     return plan;
@@ -118,6 +120,10 @@ static void the_choice_follows_size_and_registration(rank_t *rank)
     check_equal(plan_for(&player, CCOMM_ALL_REDUCE, 1024).algorithm, CCOMM_ALGORITHM_PACKETS);
     check_equal(plan_for(&player, CCOMM_ALL_REDUCE, REGION_BYTES).algorithm,
                 CCOMM_ALGORITHM_TWO_PHASE);
+    check_equal(plan_for(&player, CCOMM_ALL_GATHER, 4 << 20).algorithm,
+                CCOMM_ALGORITHM_DENSE_PACKETS);
+    check_equal(plan_for(&player, CCOMM_ALL_GATHER, (4 << 20) + 1).algorithm,
+                CCOMM_ALGORITHM_DIRECT);
     check(plan_for(&player, CCOMM_ALL_REDUCE, REGION_BYTES).blocks <= 32);
     check_ok(ccomm_coll_register(player.coll, player.memory));
     check_fails(ccomm_coll_register(player.coll, player.memory), CCOMM_ERR_INVALID, "already");

@@ -15,10 +15,16 @@ enum {
     SMALL_SCRATCH = 1 << 20
 };
 
+/* Sizes must follow from this, and not from the rank's own device, or a mixed group disagrees. */
+static bool all_on_gpu(const rank_t *rank)
+{
+    return rank->on_gpu && !rank->mixed;
+}
+
 static void play(const rank_t *rank, ccomm_comm_t *comm)
 {
     player_t player = player_open(comm, SMALL_SCRATCH);
-    size_t most_bytes = (size_t)(rank->on_gpu ? 1024 << 10 : 256 << 10) / (size_t)rank->size;
+    size_t most_bytes = (size_t)(all_on_gpu(rank) ? 1024 << 10 : 256 << 10) / (size_t)rank->size;
     run_random_trials(&player, rank->seed, rank_rounds(rank, 40), most_bytes);
     check_ok(ccomm_coll_register(player.coll, player.memory));
     run_random_trials(&player, ~rank->seed, rank_rounds(rank, 40), most_bytes);
@@ -46,8 +52,8 @@ static void every_type_operator_and_algorithm(rank_t *rank)
 {
     player_t player = player_open(rank->comm, SMALL_SCRATCH);
     unsigned served = 0;
-    unsigned stride = rank->on_gpu && rank->own_process ? 17 : 1;
-    for (unsigned i = 0; i < 12 * 6 * 6; i += stride) {
+    unsigned stride = all_on_gpu(rank) && rank->own_process ? 17 : 1;
+    for (unsigned i = 0; i < 12 * 6 * 7; i += stride) {
         trial_t trial = plain_trial(CCOMM_ALL_REDUCE, 1021, rank->seed + i);
         trial.call.type = (ccomm_type_t)(i % 12);
         trial.call.op = (ccomm_op_t)(i / 12 % 6);
@@ -56,10 +62,10 @@ static void every_type_operator_and_algorithm(rank_t *rank)
             trial.call.algorithm != CCOMM_ALGORITHM_ZERO_COPY)
             served |= (unsigned)trial_run(&player, trial) << trial.call.algorithm;
     }
-    ccomm_algorithm_t special =
-        player.nodes[2] ? CCOMM_ALGORITHM_HIERARCHICAL : CCOMM_ALGORITHM_PACKETS;
-    check_equal(served,
-                1u << special | 1u << CCOMM_ALGORITHM_DIRECT | 1u << CCOMM_ALGORITHM_TWO_PHASE);
+    unsigned special = player.nodes[2]
+                           ? 1u << CCOMM_ALGORITHM_HIERARCHICAL
+                           : 1u << CCOMM_ALGORITHM_PACKETS | 1u << CCOMM_ALGORITHM_DENSE_PACKETS;
+    check_equal(served, special | 1u << CCOMM_ALGORITHM_DIRECT | 1u << CCOMM_ALGORITHM_TWO_PHASE);
     player_close(&player);
 }
 
@@ -67,14 +73,34 @@ static void every_type_operator_and_algorithm(rank_t *rank)
 static void long_all_reduces_in_packets(rank_t *rank)
 {
     player_t player = player_open(rank->comm, SMALL_SCRATCH);
-    for (unsigned i = 0; i < 6; i++) {
-        trial_t trial =
-            plain_trial(CCOMM_ALL_REDUCE, (rank->on_gpu ? 150001 : 40001) + 7 * i, rank->seed + i);
-        trial.call.algorithm = CCOMM_ALGORITHM_PACKETS;
-        trial.call.type = i < 3 ? CCOMM_FLOAT32 : CCOMM_BFLOAT16;
-        trial.call.op = (ccomm_op_t)i;
+    for (unsigned i = 0; i < 12; i++) {
+        trial_t trial = plain_trial(CCOMM_ALL_REDUCE, (all_on_gpu(rank) ? 500001 : 50001) + 7 * i,
+                                    rank->seed + i);
+        trial.call.algorithm = i < 6 ? CCOMM_ALGORITHM_PACKETS : CCOMM_ALGORITHM_DENSE_PACKETS;
+        trial.call.type = i % 6 < 3 ? CCOMM_FLOAT32 : CCOMM_BFLOAT16;
+        trial.call.op = (ccomm_op_t)(i % 6);
         trial.in_place = i % 2;
-        trial.send_skew = i == 2;
+        trial.send_skew = i % 6 == 2;
+        ccomm_plan_t plan;
+        check(trial_prepare(&player, &trial));
+        check_ok(ccomm_coll_plan(player.coll, &trial.call, &plan));
+        check_equal(plan.packet_hops, 2);
+        check(trial_run(&player, trial));
+    }
+    player_close(&player);
+}
+
+/* Calls of many lengths leave each cell at a count of its own, and the first cells' counts wrap. */
+static void old_cells_never_pass_for_new(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SMALL_SCRATCH);
+    for (unsigned i = 0; i < 300; i++) {
+        uint64_t bits = scramble(rank->seed + i);
+        trial_t trial = plain_trial(bits & 1 ? CCOMM_ALL_REDUCE : CCOMM_ALL_GATHER,
+                                    1 + (bits >> 8) % (i % 16 ? 300 : 9000), bits);
+        trial.call.algorithm = CCOMM_ALGORITHM_DENSE_PACKETS;
+        if (i % 16 == 0 && rank->index == (int)(bits >> 1 & 1))
+            sleep_us(2000);
         check(trial_run(&player, trial));
     }
     player_close(&player);
@@ -169,7 +195,7 @@ static void a_users_kernel_performs_plans(rank_t *rank)
     /* An empty plan, to load the kernel before any rank waits. */
     launch_finish(launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args));
     ranks_meet(rank);
-    for (unsigned i = 10; i < 10 * 6; i++) {
+    for (unsigned i = 10; i < 10 * 7; i++) {
         trial_t trial = plain_trial((ccomm_collective_t)(i % 10), 6007, rank->seed + i);
         trial.call.algorithm = (ccomm_algorithm_t)(i / 10);
         if (!trial_prepare(&player, &trial))
@@ -264,6 +290,7 @@ const rank_test_t result_tests[] = {
     {"every_type_and_operator_across_nodes", every_type_operator_and_algorithm, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
     {RANK_TEST(long_all_reduces_in_packets), .ranks = 3},
+    {RANK_TEST(old_cells_never_pass_for_new), .ranks = 3, .flags = RANKS_ONLY_THREADS},
     {RANK_TEST(old_packets_never_pass_for_new), .flags = RANKS_ONLY_THREADS},
     {RANK_TEST(registered_outputs_bypass_scratch_until_one_rank_deregisters),
      .flags = RANKS_ONLY_CPU},

@@ -60,4 +60,68 @@ CCOMM_INLINE void ccoll_prefetch(const char *address)
 #endif
 }
 
+/* Two bytes that a peer stores whole. They are as unordered as ccomm_load_words() is. */
+CCOMM_INLINE uint16_t ccoll_load_tail(const char *from)
+{
+#ifdef __CUDA_ARCH__
+    uint16_t tail;
+    asm volatile("ld.relaxed.sys.u16 %0, [%1];" : "=h"(tail) : "l"(from) : "memory");
+    return tail;
+#else
+    return __atomic_load_n((const uint16_t *)(const void *)from, __ATOMIC_RELAXED);
+#endif
+}
+
+CCOMM_INLINE void ccoll_store_tail(char *to, uint16_t tail)
+{
+#ifdef __CUDA_ARCH__
+    asm volatile("st.relaxed.sys.u16 [%0], %1;" : : "l"(to), "h"(tail) : "memory");
+#else
+    __atomic_store_n((uint16_t *)(void *)to, tail, __ATOMIC_RELAXED);
+#endif
+}
+
+typedef struct __attribute__((aligned(16))) CCOLL_ALIASES ccoll_vector {
+    uint64_t words[2];
+} ccoll_vector_t;
+
+/* These two tell the cache to drop a line early, which leaves it room for the scratch. */
+CCOMM_INLINE ccoll_vector_t ccoll_load_once(const char *from)
+{
+#ifdef __CUDA_ARCH__
+    ccoll_vector_t vector;
+    asm volatile("ld.cs.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(vector.words[0]), "=l"(vector.words[1])
+                 : "l"(from)
+                 : "memory");
+    return vector;
+#else
+    return *(const ccoll_vector_t *)(const void *)from;
+#endif
+}
+
+CCOMM_INLINE void ccoll_store_once(char *to, ccoll_vector_t vector)
+{
+#ifdef __CUDA_ARCH__
+    asm volatile("st.cs.v2.u64 [%0], {%1, %2};"
+                 :
+                 : "l"(to), "l"(vector.words[0]), "l"(vector.words[1])
+                 : "memory");
+#else
+    *(ccoll_vector_t *)(void *)to = vector;
+#endif
+}
+
+#define CCOLL_PREFETCH_BYTES 64u
+
+/* For more than the nearest cache holds. */
+CCOMM_INLINE void ccoll_prefetch_far(const char *address)
+{
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.L2 [%0];" : : "l"(address));
+#else
+    (void)address;
+#endif
+}
+
 #endif

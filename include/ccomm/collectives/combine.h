@@ -6,10 +6,6 @@
 
 #define CCOLL_MAX_DEPTH 4u
 
-typedef struct __attribute__((aligned(16))) CCOLL_ALIASES ccoll_vector {
-    uint64_t words[2];
-} ccoll_vector_t;
-
 /* Members `first` to `end` of a scope, at `offset` in their slots. `own` stands for `self`. */
 typedef struct ccoll_side_s {
     const ccoll_link_t *links;
@@ -19,7 +15,7 @@ typedef struct ccoll_side_s {
     uint32_t first;
     uint32_t end;
     uint32_t self;
-    bool is_partial; /* It holds unfinished results, in the wide form. */
+    bool is_partial; /* A source that holds unfinished results, in the wide form. */
 } ccoll_side_t;
 
 /* With a null `own`, this rank's slot serves as any other's does. */
@@ -157,24 +153,19 @@ CCOMM_INLINE void ccoll_combine_word(const ccomm_plan_t *plan, const ccoll_side_
         else
             ccoll_fold(type, plan->op, &held, wide);
     }
-    if (to->is_partial) {
-        ccoll_store_wide(ccoll_sink(to, to->first), at, widening, held);
-        return;
-    }
     uint64_t word = ccoll_finish(type, held, ccoll_divisor(plan));
     CCOLL_NO_UNROLL
     for (uint32_t member = to->first; member < to->end; member++)
         ccoll_store(ccoll_sink(to, member) + at, left, word);
 }
 
-/* A partial result has one sink, and takes whole words of the wide form. */
 CCOLL_OUTLINE void ccoll_combine(ccoll_crew_t crew, const ccomm_plan_t *plan, ccoll_side_t from,
                                  ccoll_side_t to, uint32_t bytes)
 {
     ccomm_type_t type = plan->type;
-    uint32_t divisor = to.is_partial ? 1 : ccoll_divisor(plan);
+    uint32_t divisor = ccoll_divisor(plan);
     bool is_plain = ((uintptr_t)from.own | (uintptr_t)to.own) % sizeof(ccoll_vector_t) == 0 &&
-                    (ccoll_widening(type) == 1 || !(from.is_partial || to.is_partial));
+                    (ccoll_widening(type) == 1 || !from.is_partial);
     uint32_t body = is_plain ? bytes - bytes % (uint32_t)sizeof(ccoll_vector_t) : 0;
     bool adds = ccoll_adds(plan->op);
 

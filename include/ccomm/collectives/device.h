@@ -6,6 +6,7 @@
 #define CCOMM_COLLECTIVES_DEVICE_H
 
 #include <ccomm/collectives/all_to_all_v.h>
+#include <ccomm/collectives/dense_packets.h>
 #include <ccomm/collectives/direct.h>
 #include <ccomm/collectives/hierarchical.h>
 #include <ccomm/collectives/packets.h>
@@ -34,7 +35,7 @@ CCOMM_INLINE ccomm_status_t ccoll_run_rounds(ccoll_lane_t *lane)
 }
 
 /*
- * Every algorithm but packets, which the library keeps in a lean kernel of their own. The rounds
+ * Every algorithm but the packets, which the library keeps in lean kernels of their own. The rounds
  * read `copy`, which is the plan or a nearer copy of it that the members have just written.
  */
 CCOMM_INLINE ccomm_status_t ccoll_perform_in_rounds(ccomm_team_t team, const ccomm_plan_t *plan,
@@ -75,9 +76,13 @@ CCOMM_INLINE ccomm_status_t ccomm_coll_perform(ccomm_team_t team, const ccomm_pl
     if (block >= plan->blocks)
         return CCOMM_OK;
     ccomm_team_sync(team);
-    ccomm_status_t status = plan->algorithm == CCOMM_ALGORITHM_PACKETS
-                                ? ccoll_perform_in_packets(team, plan, block)
-                                : ccoll_perform_in_rounds(team, plan, plan, block);
+    ccomm_status_t status;
+    if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
+        status = ccoll_perform_in_packets(team, plan, block);
+    else if (plan->algorithm == CCOMM_ALGORITHM_DENSE_PACKETS)
+        status = ccoll_perform_in_cells(team, plan, block);
+    else
+        status = ccoll_perform_in_rounds(team, plan, plan, block);
     ccomm_team_sync(team);
     return status;
 }

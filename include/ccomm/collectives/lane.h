@@ -188,18 +188,12 @@ CCOMM_INLINE ccomm_status_t ccoll_flush(ccoll_lane_t lane)
     if (!lane.plan->groups[CCOLL_ALL].has_far)
         return CCOMM_OK;
     bool by_nodes = lane.plan->algorithm == CCOMM_ALGORITHM_HIERARCHICAL;
+    const ccoll_group_t *group = &lane.plan->groups[by_nodes ? CCOLL_RAIL : CCOLL_ALL];
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
-    for (uint32_t scope = CCOLL_ALL; scope < CCOLL_SCOPES; scope++) {
-        const ccoll_group_t *group = &lane.plan->groups[scope];
-        if (!group->has_far || by_nodes == (scope == CCOLL_ALL))
-            continue;
-        CCOLL_NO_UNROLL
-        for (uint32_t i = lane.team.rank; i < group->size; i += lane.team.size)
-            if (group->links[i].is_far && status == CCOMM_OK)
-                status =
-                    ccomm_flush(ccomm_team_thread(), ccoll_channel(&lane, group->links[i].rank));
-    }
+    for (uint32_t i = lane.team.rank; i < group->size; i += lane.team.size)
+        if (group->links[i].is_far && status == CCOMM_OK)
+            status = ccomm_flush(ccomm_team_thread(), ccoll_channel(&lane, group->links[i].rank));
     return status;
 }
 

@@ -52,14 +52,18 @@ typedef enum ccomm_op {
 
 typedef enum ccomm_algorithm {
     CCOMM_ALGORITHM_AUTO = 0,
-    CCOMM_ALGORITHM_PACKETS = 1,      /**< Words that carry their own flag. */
-    CCOMM_ALGORITHM_DIRECT = 2,       /**< One hop, through scratch. */
-    CCOMM_ALGORITHM_TWO_PHASE = 3,    /**< Each rank combines a share, and passes it on. */
-    CCOMM_ALGORITHM_ZERO_COPY = 4,    /**< Results go straight into registered buffers. */
-    CCOMM_ALGORITHM_HIERARCHICAL = 5, /**< Within nodes, and along rails between them. */
+    CCOMM_ALGORITHM_PACKETS = 1,       /**< Words that carry their own flag. */
+    CCOMM_ALGORITHM_DENSE_PACKETS = 2, /**< The same, with 66 bytes for 64 of data. */
+    CCOMM_ALGORITHM_DIRECT = 3,        /**< One hop, through scratch. */
+    CCOMM_ALGORITHM_TWO_PHASE = 4,     /**< Each rank combines a share, and passes it on. */
+    CCOMM_ALGORITHM_ZERO_COPY = 5,     /**< Results go straight into registered buffers. */
+    CCOMM_ALGORITHM_HIERARCHICAL = 6,  /**< Within nodes, and along rails between them. */
 } ccomm_algorithm_t;
 
-/* Who meets in a round: all ranks, a node's, or a rank and its counterparts on the other nodes. */
+/*
+ * Who takes part in a round: all ranks, a node's, or a rank and its counterparts on the other
+ * nodes. A node's slots hold cells, and the others hold plain data.
+ */
 enum ccoll_scope {
     CCOLL_ALL,
     CCOLL_NODE,
@@ -84,11 +88,11 @@ typedef struct ccoll_group {
     uint32_t has_far;
 } ccoll_group_t;
 
-/* How one rank's chunk crosses this node. */
+/* Whose chunk a rank of this node handles, at one of its positions. */
 typedef struct ccoll_route {
-    uint32_t delegate; /* The local rank that handles it here. */
-    uint32_t position; /* Among that delegate's chunks. */
-    uint32_t link;     /* The rail's link to the rank, if this rank is the delegate. */
+    uint32_t rank;
+    uint32_t link; /* The rail's link to that rank, if this rank is the delegate. */
+    uint32_t is_vacant;
 } ccoll_route_t;
 
 /** How a call runs. Read the first three fields; the rest belongs to the library. */
@@ -109,6 +113,9 @@ typedef struct ccomm_plan {
     uint32_t packet_words;
     uint32_t root;
     uint64_t packet_hops;
+    uint8_t *cell_counts;
+    uint32_t cells;            /* Of each lane. */
+    uint32_t cell_chunk_bytes; /* What a step of dense packets sends to each rank. */
     ccomm_peers_t peers;
     uint64_t *packets[CCOMM_COLL_MAX_PACKET_RANKS]; /* Here, to save a trip to memory. */
 
@@ -122,14 +129,14 @@ typedef struct ccomm_plan {
     uint32_t positions;
     ccoll_group_t groups[CCOLL_SCOPES];
     const ccomm_channel_t *channels; /* By rank, in a copy of the plan that one lane has made. */
-    const ccoll_route_t *routes;
+    const ccoll_route_t *routes;     /* By local rank and position. */
     uint32_t *extents;       /* By lane and link: the bytes that this round has for a far member. */
     char **targets;          /* By lane and rank: its `receive`, during a zero-copy call. */
     const uint64_t *regions; /* A mask of the usable ones, then addresses by region and rank. */
 } ccomm_plan_t;
 
 CCOMM_STATIC_ASSERT(sizeof(ccoll_link_t) == 32);
-CCOMM_STATIC_ASSERT(sizeof(ccomm_plan_t) == 440);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_plan_t) == 456);
 
 #define CCOLL_STATE_WORDS 16u
 #define CCOLL_ALIGNMENT 128u

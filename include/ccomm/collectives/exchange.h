@@ -1,0 +1,188 @@
+/* A round of cells: sending a buffer in them, and unpacking or reducing those that arrive. */
+#ifndef CCOMM_COLLECTIVES_EXCHANGE_H
+#define CCOMM_COLLECTIVES_EXCHANGE_H
+
+#include <ccomm/collectives/cells.h>
+
+/* One member's share of a round. It may be shorter than its cells, or empty. */
+typedef struct ccoll_piece {
+    char *address;
+    uint32_t bytes;
+} ccoll_piece_t;
+
+CCOMM_INLINE ccoll_piece_t ccoll_piece(const char *address, uint64_t bytes)
+{
+    ccoll_piece_t piece = {(char *)address, (uint32_t)bytes};
+    return piece;
+}
+
+CCOMM_INLINE ccoll_piece_t ccoll_input_piece(const ccomm_plan_t *plan, ccomm_range_t chunk,
+                                             uint32_t rank)
+{
+    return ccoll_piece(plan->send + ccoll_input(plan, chunk, rank).offset, chunk.bytes);
+}
+
+CCOMM_INLINE ccoll_piece_t ccoll_output_piece(const ccomm_plan_t *plan, ccomm_range_t chunk,
+                                              uint32_t rank)
+{
+    return ccoll_piece(ccoll_output(plan, chunk, rank), chunk.bytes);
+}
+
+CCOMM_INLINE ccoll_cell_t ccoll_take_cell(const ccomm_plan_t *plan, ccoll_piece_t from,
+                                          uint32_t start, bool scales)
+{
+    ccoll_cell_t cell = ccoll_load_cell(from.address, from.bytes, start);
+    if (scales) {
+        uint64_t factor = ccoll_factor(plan);
+        CCOLL_EACH(CCOLL_CELL_WORDS) cell.words[i] = ccoll_scale(plan->type, cell.words[i], factor);
+    }
+    return cell;
+}
+
+CCOMM_INLINE void ccoll_send_cells(const ccoll_lane_t *lane, ccoll_cells_t cells, uint32_t member,
+                                   ccoll_piece_t from, bool scales)
+{
+    char *slots = lane->plan->groups[CCOLL_NODE].links[member].out;
+    CCOLL_EACH_OWN_CELL(*lane, cells)
+    {
+        uint32_t round = ccoll_cell_counts(lane)[cell] + cells.ahead;
+        ccoll_cell_t data =
+            ccoll_take_cell(lane->plan, from, ccoll_cell_start(cell - cells.first), scales);
+        ccoll_send_cell(slots, ccoll_place(lane, cell, round), &data);
+    }
+}
+
+CCOMM_INLINE ccomm_status_t ccoll_unpack_cells(const ccoll_lane_t *lane, ccoll_cells_t cells,
+                                               uint32_t member, ccoll_piece_t to)
+{
+    CCOLL_EACH_OWN_CELL(*lane, cells)
+    {
+        uint32_t round = ccoll_cell_counts(lane)[cell] + cells.ahead;
+        ccoll_cell_t data;
+        ccomm_status_t status =
+            ccoll_receive_cell(lane, member, ccoll_place(lane, cell, round), &data);
+        if (status != CCOMM_OK)
+            return status;
+        ccoll_store_cell(to.address, to.bytes, ccoll_cell_start(cell - cells.first), &data);
+    }
+    return CCOMM_OK;
+}
+
+/* What this rank gives to itself. */
+CCOMM_INLINE void ccoll_keep_cells(const ccoll_lane_t *lane, ccoll_cells_t cells,
+                                   ccoll_piece_t from, ccoll_piece_t to)
+{
+    if (from.address == to.address)
+        return;
+    CCOLL_EACH_OWN_CELL(*lane, cells)
+    {
+        uint32_t start = ccoll_cell_start(cell - cells.first);
+        ccoll_cell_t data = ccoll_load_cell(from.address, from.bytes, start);
+        ccoll_store_cell(to.address, to.bytes, start, &data);
+    }
+}
+
+/* Ends the rounds up to the one that `cells` names. */
+CCOMM_INLINE void ccoll_count_cells(const ccoll_lane_t *lane, ccoll_cells_t cells)
+{
+    CCOLL_EACH_OWN_CELL(*lane, cells) ccoll_cell_counts(lane)[cell] += (uint8_t)(cells.ahead + 1);
+}
+
+typedef enum ccoll_fate {
+    CCOLL_KEPT,
+    CCOLL_SHARED,  /* Kept, and sent to every member in the next round. */
+    CCOLL_PARTIAL, /* Stored unrounded, in whole words of the wide form. */
+} ccoll_fate_t;
+
+/* The members' cells and this rank's `own` input become `to`. */
+typedef struct ccoll_reduction {
+    ccoll_piece_t own;
+    char *to;
+    ccoll_fate_t fate;
+} ccoll_reduction_t;
+
+/* Its loops over words are left to the compiler, which unrolls them only for a constant type. */
+CCOMM_INLINE ccomm_status_t ccoll_reduce_cell(const ccoll_lane_t *lane, uint32_t cell,
+                                              uint32_t start, ccoll_reduction_t work,
+                                              ccomm_type_t type, ccomm_op_t op)
+{
+    const ccoll_group_t *node = &lane->plan->groups[CCOLL_NODE];
+    uint32_t round = ccoll_cell_counts(lane)[cell];
+    ccoll_place_t place = ccoll_place(lane, cell, round);
+    ccoll_wide_t held[CCOLL_CELL_WORDS] = {{{0}}};
+    ccoll_cell_t data;
+    CCOLL_NO_UNROLL
+    for (uint32_t member = 0; member < node->size; member++) {
+        ccomm_status_t status = CCOMM_OK;
+        if (member == node->self)
+            data = ccoll_take_cell(lane->plan, work.own, start, op == CCOMM_PREMULTIPLIED_SUM);
+        else
+            status = ccoll_receive_cell(lane, member, place, &data);
+        if (status != CCOMM_OK)
+            return status;
+        for (uint32_t i = 0; i < CCOLL_CELL_WORDS; i++) {
+            ccoll_wide_t wide = ccoll_widen(type, data.words[i]);
+            if (member == 0)
+                held[i] = wide;
+            else
+                ccoll_fold(type, op, &held[i], wide);
+        }
+    }
+    if (work.fate == CCOLL_PARTIAL) {
+        for (uint32_t i = 0; i < CCOLL_CELL_WORDS; i++)
+            if (ccoll_cell_word_at(start, i) < work.own.bytes)
+                ccoll_store_wide(work.to, ccoll_cell_word_at(start, i), ccoll_widening(type),
+                                 held[i]);
+        return CCOMM_OK;
+    }
+    uint32_t divisor = ccoll_divisor(lane->plan);
+    for (uint32_t i = 0; i < CCOLL_CELL_WORDS; i++)
+        data.words[i] = ccoll_finish(type, held[i], divisor);
+    place = ccoll_place(lane, cell, round + 1);
+    CCOLL_NO_UNROLL
+    for (uint32_t turn = 0; work.fate == CCOLL_SHARED && turn < node->size - 1; turn++)
+        ccoll_send_cell(node->links[ccoll_member_at(node, turn)].out, place, &data);
+    ccoll_store_cell(work.to, work.own.bytes, start, &data);
+    return CCOMM_OK;
+}
+
+CCOMM_INLINE ccomm_status_t ccoll_reduce_cells_as(const ccoll_lane_t *lane, ccoll_cells_t cells,
+                                                  ccoll_reduction_t work, ccomm_type_t type,
+                                                  ccomm_op_t op)
+{
+    CCOLL_EACH_OWN_CELL(*lane, cells)
+    {
+        ccomm_status_t status =
+            ccoll_reduce_cell(lane, cell, ccoll_cell_start(cell - cells.first), work, type, op);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    return CCOMM_OK;
+}
+
+CCOLL_OUTLINE ccomm_status_t ccoll_reduce_any_cells(ccoll_lane_t lane, ccoll_cells_t cells,
+                                                    ccoll_reduction_t work)
+{
+    return ccoll_reduce_cells_as(&lane, cells, work, lane.plan->type, lane.plan->op);
+}
+
+/* Whether a reduction has code of its own, which keeps a cell in registers. */
+CCOMM_INLINE bool ccoll_reduces_cells_quickly(const ccomm_plan_t *plan)
+{
+    return (plan->op == CCOMM_SUM || plan->op == CCOMM_AVERAGE) && plan->type >= CCOMM_FLOAT16 &&
+           plan->type <= CCOMM_FLOAT32;
+}
+
+CCOMM_INLINE ccomm_status_t ccoll_reduce_cells(const ccoll_lane_t *lane, ccoll_cells_t cells,
+                                               ccoll_reduction_t work)
+{
+    if (!ccoll_reduces_cells_quickly(lane->plan))
+        return ccoll_reduce_any_cells(*lane, cells, work);
+    if (lane->plan->type == CCOMM_FLOAT32)
+        return ccoll_reduce_cells_as(lane, cells, work, CCOMM_FLOAT32, CCOMM_SUM);
+    if (lane->plan->type == CCOMM_BFLOAT16)
+        return ccoll_reduce_cells_as(lane, cells, work, CCOMM_BFLOAT16, CCOMM_SUM);
+    return ccoll_reduce_cells_as(lane, cells, work, CCOMM_FLOAT16, CCOMM_SUM);
+}
+
+#endif
