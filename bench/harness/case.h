@@ -57,6 +57,7 @@ typedef struct bench_case {
     bool uses_packets;
     uint64_t pipe_capacity; /* 0 for no pipe. */
     uint32_t shared_bytes;
+    ccomm_trace_t trace;
 
     bench_contenders_t library;
     bench_contenders_t floor;

@@ -138,6 +138,7 @@ bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t place)
                        .remote = ref_at(data->theirs, place * data->stride),
                        .layout = fixture->spec->layout,
                        .shared_bytes = fixture->spec->shared_bytes,
+                       .trace = fixture->spec->trace,
                        .wire_in = ref_at(wire->mine, place * wire->stride).address,
                        .wire_out = ref_at(wire->theirs, place * wire->stride).address,
                        .mailbox = describe(fixture->mailbox).address,

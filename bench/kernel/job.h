@@ -60,6 +60,7 @@ typedef struct bench_job {
     uint32_t blocks;
     uint32_t shared_bytes; /* For each block. A launch lowers it to what the GPU has. */
     uint32_t cpu_block;
+    ccomm_trace_t trace;
 } bench_job_t;
 
 typedef struct bench_kernel {

@@ -29,6 +29,7 @@
       true)                                                                                      \
     X("mesh", bench_mesh, NULL, "the time and memory that a mesh of all ranks takes", true)      \
     X("host-put", bench_host_put, "16K", "a list of up to 4096 pages, put by the host", false)   \
+    X("mark", bench_mark, NULL, "a signal with two marks, beside one without", true)             \
     X("cost", bench_cost, NULL, "registers, GPU memory and an idle proxy's CPU time", true)
 
 #define DECLARE(name, run, ...) bench_run_fn run;

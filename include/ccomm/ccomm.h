@@ -22,6 +22,7 @@
 #include <ccomm/mesh.h>
 #include <ccomm/setup.h>
 #include <ccomm/status.h>
+#include <ccomm/trace.h>
 #include <ccomm/transfer.h>
 
 #endif

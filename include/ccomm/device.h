@@ -23,6 +23,7 @@
 #include <ccomm/device/raw.h>
 #include <ccomm/device/ref.h>
 #include <ccomm/device/team.h>
+#include <ccomm/device/trace.h>
 
 #include <ccomm/device/impl/batch.h>
 #include <ccomm/device/impl/blocks.h>
@@ -32,5 +33,6 @@
 #include <ccomm/device/impl/packet_copy.h>
 #include <ccomm/device/impl/pipe_copy.h>
 #include <ccomm/device/impl/raw.h>
+#include <ccomm/device/impl/trace.h>
 
 #endif

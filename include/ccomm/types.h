@@ -142,11 +142,18 @@ typedef struct ccomm_blocks {
     uint32_t reserved;
 } ccomm_blocks_t;
 
+/** Where a kernel's marks go, from ccomm_trace_handle(). Zeros turn them off. */
+typedef struct ccomm_trace {
+    uint64_t *ring;
+    uint64_t *head;
+} ccomm_trace_t;
+
 CCOMM_STATIC_ASSERT(sizeof(ccomm_ref_t) == 32);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_channel_t) == 48);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_peers_t) == 48);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_packets_t) == 80);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_pipe_t) == 96);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_blocks_t) == 16);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_trace_t) == 16);
 
 #endif

@@ -47,6 +47,8 @@ static const setting_t table[] = {
     {"CCOMM_SOCKET_INTERFACE", "", FIELD(socket_interface), TEXT},
     {"CCOMM_TIMEOUT", "1min", FIELD(timeout), TIMEOUT},
     {"CCOMM_TOKEN", "", FIELD(token), TEXT},
+    {"CCOMM_TRACE_DIR", "", FIELD(trace_dir), TEXT},
+    {"CCOMM_TRACE_LIMIT", "256MiB", FIELD(trace_limit), SIZE},
     {"CCOMM_VERBS_ACK_TIMEOUT", "18", FIELD(verbs_ack_timeout), INTEGER, 1, 31},
     {"CCOMM_VERBS_ADAPTIVE_ROUTING", "-1", FIELD(verbs_adaptive_routing), INTEGER, -1, 1},
     {"CCOMM_VERBS_DEVICE", "", FIELD(verbs_device), TEXT},
@@ -97,6 +99,15 @@ static ccomm_status_t parse_setting(const setting_t *setting, const char *text, 
         break;
     }
     return cc_parse_text(setting->name, text, field, CC_SETTING_TEXT_BYTES);
+}
+
+bool cc_settings_describe(size_t index, const char **name, const char **fallback)
+{
+    if (index >= sizeof table / sizeof *table)
+        return false;
+    *name = table[index].name;
+    *fallback = table[index].fallback;
+    return true;
 }
 
 ccomm_status_t cc_settings_read(cc_settings_t *settings)

@@ -13,6 +13,7 @@ typedef struct cc_settings {
     uint64_t setup_timeout;
     uint64_t proxy_spin;
     uint64_t retired_limit;
+    uint64_t trace_limit;
     int64_t counter_start;
     int64_t proxy_cpu; /* -1 leaves the thread unpinned. */
     int64_t ranks_per_node;
@@ -29,11 +30,15 @@ typedef struct cc_settings {
     char address[CC_SETTING_TEXT_BYTES];
     char socket_interface[CC_SETTING_TEXT_BYTES];
     char token[CC_SETTING_TEXT_BYTES];
+    char trace_dir[CC_SETTING_TEXT_BYTES];
     char verbs_device[CC_SETTING_TEXT_BYTES];
 } cc_settings_t;
 
 /* A variable that is unset or blank takes its default. */
 ccomm_status_t cc_settings_read(cc_settings_t *settings);
+
+/* Gives the name and the default of each variable in turn, and false past the last. */
+bool cc_settings_describe(size_t index, const char **name, const char **fallback);
 
 /* Indexed by ccomm_link_t, and ended by a null pointer. */
 extern const char *const cc_link_names[];

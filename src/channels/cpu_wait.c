@@ -1,7 +1,9 @@
 /* What the device headers need from the system on a CPU rank. */
-#include <ccomm/device/impl/arch.h>
+#include <ccomm/device/impl/trace.h>
 
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 
@@ -13,6 +15,14 @@
 uint64_t ccomm_impl_cpu_clock(void)
 {
     return cc_now();
+}
+
+uint32_t ccomm_impl_cpu_thread(void)
+{
+    static _Thread_local uint32_t number;
+    if (number == 0)
+        number = (uint32_t)syscall(SYS_gettid);
+    return number;
 }
 
 void ccomm_impl_cpu_idle(uint64_t waited_ns)

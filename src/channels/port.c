@@ -5,6 +5,7 @@
 #include "channels/port.h"
 
 #include "channels/decode.h"
+#include "channels/port_trace.h"
 #include "channels/ring.h"
 
 enum {
@@ -48,6 +49,8 @@ static void want_completion(cc_port_t *port)
 
 static void fail_port(cc_proxy_t *proxy, cc_port_t *port, ccomm_status_t status)
 {
+    if (CC_TRACING(proxy))
+        cc_port_trace_failure(proxy, port, status);
     if (!port->stopped)
         cc_watch_fail_port(proxy->params.watch, (uint32_t)(port - proxy->ports), status);
     port->stopped = true;
@@ -88,8 +91,10 @@ static void track_completion(cc_proxy_t *proxy, cc_port_t *port)
 }
 
 /* The oldest flush keeps its place, so that a stream of later ones cannot starve it. */
-static void take_flush(cc_port_t *port)
+static void take_flush(cc_proxy_t *proxy, cc_port_t *port)
 {
+    if (CC_TRACING(proxy))
+        cc_port_trace_flush(proxy, port);
     port->tail++;
     port->flush_count += port->flush_count < 2;
     port->flushes[port->flush_count - 1] = (cc_milestone_t){port->tail, count_posted(port)};
@@ -214,11 +219,17 @@ static bool take_transfers(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_reques
         port->route = (uint8_t)front.route;
         port->touched |= front.touched;
         lane = port->lanes[port->route];
+        uint64_t since = CC_TRACING(proxy) ? cc_now() : 0;
         status = lane->endpoint->link->ops->post(lane, proxy->scratch->transfers, front.transfers,
                                                  &accepted);
         if (status != CCOMM_OK) {
             break_port(proxy, port, status);
             return true;
+        }
+        if (CC_TRACING(proxy)) {
+            cc_port_trace_post(proxy, port, since, accepted);
+            /* Unasked, a link would report it only when the proxy is about to nap. */
+            want_completion(port);
         }
     }
     advance_tail(proxy->scratch, port, &front, accepted);
@@ -233,7 +244,7 @@ static bool take_requests(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_request
     }
     port->unsettled = true;
     if ((first.command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_FLUSH)
-        take_flush(port);
+        take_flush(proxy, port);
     else if (!take_transfers(proxy, port, first))
         return false;
     publish(&port->monitor->tail, port->tail);
@@ -256,7 +267,10 @@ static bool poll_ports(cc_task_t *task, bool drowsy)
             want_completion(port);
         uint64_t before = port->lanes[port->route]->completed;
         track_completion(proxy, port);
-        worked |= !drowsy && port->lanes[port->route]->completed != before;
+        bool advanced = port->lanes[port->route]->completed != before;
+        worked |= !drowsy && advanced;
+        if (CC_TRACING(proxy) && (advanced || (port->shown_in_flight && !port->unsettled)))
+            cc_port_trace_completion(proxy, port);
     }
     return worked;
 }

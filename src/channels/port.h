@@ -15,12 +15,14 @@ typedef struct cc_port {
     uint64_t tail;
     bool unsettled; /* Something posted is not known to have completed. */
     bool stopped;
+    bool shown_in_flight; /* In the trace. */
     uint8_t route;
     uint32_t window;      /* How many transfers to decode at once. */
     uint64_t bytes_taken; /* Of the request at the tail. */
     uint64_t signals;
     ccomm_impl_monitor_t *monitor;
     cc_lane_t *lanes[CC_ROUTES]; /* Only the one at `route` has unfinished work. */
+    uint32_t track;              /* In the trace. */
     int flush_count;
     cc_milestone_t flushes[2]; /* The oldest and the newest. */
     uint64_t touched;          /* A bit for the keys that unfinished transfers name. */
@@ -42,6 +44,7 @@ struct cc_proxy {
     cc_proxy_params_t params;
     cc_region_t *inboxes;
     cc_port_scratch_t *scratch;
+    cc_trace_t *trace; /* Usually null. */
     uint8_t link_bits[CC_ROUTES];
     uint32_t count;
     cc_port_t ports[];

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "channels/port.h"
+#include "channels/port_trace.h"
 #include "channels/ring.h"
 
 static cc_progress_t *progress_of(const cc_proxy_t *proxy)
@@ -39,6 +39,7 @@ ccomm_status_t cc_proxy_open(const cc_proxy_params_t *params, cc_writer_t *offer
     cc_list_init(&proxy->task.node);
     proxy->params = *params;
     proxy->count = count;
+    proxy->trace = params->connection->comm->context->trace;
     for (int route = 0; route < params->connection->endpoint_count; route++)
         proxy->link_bits[route] =
             cc_link_bit(cc_endpoint_link(params->connection->endpoints[route]));
@@ -78,6 +79,8 @@ static ccomm_status_t connect_lanes(cc_proxy_t *proxy, cc_reader_t *offer)
 ccomm_status_t cc_proxy_start(cc_proxy_t *proxy, cc_reader_t *offer, cc_region_t *inboxes)
 {
     cc_progress_t *progress = progress_of(proxy);
+    if (CC_TRACING(proxy))
+        cc_port_trace_open(proxy);
     cc_progress_pause(progress);
     if (!progress->scratch)
         progress->scratch = malloc(sizeof(cc_port_scratch_t));

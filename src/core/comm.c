@@ -134,6 +134,8 @@ static ccomm_status_t start_meeting(cc_comm_t *comm, const ccomm_comm_config_t *
     pthread_mutex_lock(&comm->lock);
     comm->bootstrap = bootstrap;
     pthread_mutex_unlock(&comm->lock);
+    if (!division && context->trace)
+        cc_trace_file_name_rank(cc_trace_file(context->trace), cc_bootstrap_rank(bootstrap));
     if (!division)
         on_formed(comm, cc_bootstrap_rank(bootstrap), cc_bootstrap_size(bootstrap));
     return CCOMM_OK;

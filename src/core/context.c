@@ -1,5 +1,7 @@
 #include "core/context.h"
 
+#include <ccomm/trace.h>
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -37,6 +39,7 @@ static void context_free(cc_context_t *context)
         context->service->close(context->service);
     cc_stream_destroy(context->stream);
     cc_progress_finish(&context->progress);
+    cc_trace_close(context->trace);
     cc_device_close(context->device);
     pthread_mutex_destroy(&context->service_lock);
     pthread_mutex_destroy(&context->lock);
@@ -76,6 +79,9 @@ ccomm_status_t ccomm_context_create(const ccomm_context_config_t *given, ccomm_c
     if (cc_device_info(context->device)->kind != CCOMM_DEVICE_CPU)
         status = cc_stream_create(context->device, &context->stream);
     if (status == CCOMM_OK)
+        status =
+            cc_trace_open(&context->settings, &context->logger, context->device, &context->trace);
+    if (status == CCOMM_OK)
         status = cc_handle_open(CC_KIND_CONTEXT, NULL, context, &context->handle);
     if (status == CCOMM_OK)
         *created = context->handle;
@@ -98,6 +104,25 @@ ccomm_status_t ccomm_context_info(ccomm_context_t *handle, ccomm_context_info_t 
     memcpy(full.device_name, device->name, sizeof full.device_name);
     cc_handle_unuse(handle);
     return cc_sized_write("ccomm_context_info_t", &full, sizeof full, info);
+}
+
+ccomm_status_t ccomm_trace_handle_versioned(ccomm_context_t *handle, int layout_version,
+                                            ccomm_trace_t *trace)
+{
+    if (!trace)
+        return cc_fail_null("trace");
+    ccomm_status_t status = cc_check_layout_version(layout_version);
+    if (status != CCOMM_OK)
+        return status;
+    cc_context_t *context = cc_handle_use(handle, CC_KIND_CONTEXT);
+    if (!context)
+        return CCOMM_ERR_INVALID;
+    if (context->trace)
+        status = cc_trace_take_marks(context->trace, trace);
+    else
+        *trace = (ccomm_trace_t){NULL, NULL};
+    cc_handle_unuse(handle);
+    return status;
 }
 
 /* A trim waits for all that is queued on the GPU, so afterwards no copy is astray. */

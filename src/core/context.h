@@ -2,6 +2,7 @@
 #define CC_CORE_CONTEXT_H
 
 #include "core/progress.h"
+#include "core/trace/trace.h"
 
 /* What the layer above keeps for a context, until its communicators and memory are gone. */
 typedef struct cc_service {
@@ -15,6 +16,7 @@ typedef struct cc_context {
     cc_device_t *device;
     uint32_t owner;
     cc_progress_t progress;
+    cc_trace_t *trace; /* Null unless one was asked for. */
     /* Set when a port closes with copies still queued, whose memory must then stay mapped. */
     atomic_bool has_stray_copies;
     atomic_int trims; /* Those that are running, and may still be waiting for such copies. */

@@ -164,6 +164,32 @@ enum ccomm_impl_operation {
 /* The word of a stream's inbox that counts the tiles which the peer has given back. */
 #define CCOMM_IMPL_CREDIT_WORD 1u
 
+/*
+ * A mark is eight words, in a ring that kernels overwrite and never wait for. The top byte of each
+ * word counts the ring's laps from 1, so a mark needs no fence, and its reader knows what it
+ * missed.
+ *
+ *   0     the time
+ *   1     bits 0-31 the block, 32-47 the thread, 48-55 the phase
+ *   2, 3  the value's low and high halves
+ *   4-7   seven bytes of the name each
+ */
+enum ccomm_impl_mark_phase {
+    CCOMM_IMPL_MARK_INSTANT = 0,
+    CCOMM_IMPL_MARK_BEGIN = 1,
+    CCOMM_IMPL_MARK_END = 2,
+};
+
+#define CCOMM_IMPL_MARK_WORDS 8u
+#define CCOMM_IMPL_MARK_NAME_WORD 4u
+#define CCOMM_IMPL_MARK_SLOTS 65536u
+#define CCOMM_IMPL_MARK_LAP_SHIFT 56u
+#define CCOMM_IMPL_MARK_PAYLOAD (((uint64_t)1 << CCOMM_IMPL_MARK_LAP_SHIFT) - 1)
+#define CCOMM_IMPL_MARK_LAP(position) ((position) / CCOMM_IMPL_MARK_SLOTS + 1)
+
+/* In place of the thread, it says that the block is the number of a CPU's thread. */
+#define CCOMM_IMPL_MARK_CPU_THREAD 0xffffu
+
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_fault_t) == 64);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_monitor_t) == 128);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_state_t) == 128);

@@ -1,0 +1,94 @@
+#include "channels/port_trace.h"
+
+#include <stdio.h>
+
+#include "core/errors.h"
+
+static const char *const operation_names[] = {
+    [CC_PUT] = "put", [CC_GET] = "get", [CC_PACKETS] = "packets", [CC_VALUE] = "value"};
+
+static cc_event_t event_of(const cc_port_t *port, const char *name, cc_phase_t phase, uint64_t time)
+{
+    return (cc_event_t){.name = name, .phase = phase, .track = port->track, .time = time};
+}
+
+static void set_figure(cc_event_t *event, int index, const char *name, uint64_t value)
+{
+    event->figures[index].name = name;
+    event->figures[index].value = value;
+}
+
+static uint64_t request_number(const cc_proxy_t *proxy, const cc_port_t *port, uint32_t from_tail)
+{
+    return port->tail + from_tail - proxy->params.start;
+}
+
+/* The span's two ends must alternate, even where one is lost. */
+static void set_in_flight(cc_proxy_t *proxy, cc_port_t *port, bool in_flight, uint64_t time)
+{
+    cc_event_t event = event_of(port, "in flight", in_flight ? CC_PHASE_BEGIN : CC_PHASE_END, time);
+    if (port->shown_in_flight != in_flight && cc_trace_record(proxy->trace, &event))
+        port->shown_in_flight = in_flight;
+}
+
+void cc_port_trace_open(cc_proxy_t *proxy)
+{
+    cc_identity_t identity = proxy->params.watch->identity;
+    for (uint32_t i = 0; i < proxy->count; i++, identity.number++) {
+        char name[sizeof(cc_identity_text_t) + 16];
+        snprintf(name, sizeof name, "%s to rank %d", cc_identity_text(identity).text,
+                 identity.peer);
+        proxy->ports[i].track = cc_trace_file_add_track(cc_trace_file(proxy->trace), name);
+    }
+}
+
+void cc_port_trace_post(cc_proxy_t *proxy, cc_port_t *port, uint64_t since, cc_accepted_t accepted)
+{
+    size_t count = accepted.transfers + (accepted.bytes_of_next > 0);
+    if (count == 0)
+        return;
+    cc_event_t post = event_of(port, "post", CC_PHASE_SPAN, since);
+    post.duration = cc_now() - since;
+    set_figure(&post, 0, "transfers", count);
+    set_in_flight(proxy, port, true, since);
+    cc_trace_record(proxy->trace, &post);
+
+    uint64_t signals = port->signals - proxy->params.start;
+    for (size_t i = 0; i < count; i++) {
+        const cc_transfer_t *transfer = &proxy->scratch->transfers[i];
+        cc_event_t event =
+            event_of(port, operation_names[transfer->operation], CC_PHASE_INSTANT, since);
+        set_figure(&event, 0, "request",
+                   request_number(proxy, port, proxy->scratch->origins[i].request));
+        if (proxy->scratch->origins[i].is_signal) {
+            event.name = "signal";
+            set_figure(&event, 1, "number", ++signals);
+        } else {
+            set_figure(&event, 1, "bytes",
+                       i < accepted.transfers ? transfer->bytes : accepted.bytes_of_next);
+        }
+        cc_trace_record(proxy->trace, &event);
+    }
+}
+
+void cc_port_trace_flush(cc_proxy_t *proxy, cc_port_t *port)
+{
+    cc_event_t event = event_of(port, "flush", CC_PHASE_INSTANT, cc_now());
+    set_figure(&event, 0, "request", request_number(proxy, port, 0));
+    cc_trace_record(proxy->trace, &event);
+}
+
+void cc_port_trace_completion(cc_proxy_t *proxy, cc_port_t *port)
+{
+    const cc_lane_t *lane = port->lanes[port->route];
+    cc_event_t event = event_of(port, "completion", CC_PHASE_INSTANT, cc_now());
+    cc_trace_record(proxy->trace, &event);
+    set_in_flight(proxy, port, lane->completed != lane->posted, event.time);
+}
+
+void cc_port_trace_failure(cc_proxy_t *proxy, cc_port_t *port, ccomm_status_t status)
+{
+    cc_event_t event = event_of(port, ccomm_status_name(status), CC_PHASE_INSTANT, cc_now());
+    set_figure(&event, 0, "request", request_number(proxy, port, 0));
+    cc_trace_record(proxy->trace, &event);
+}

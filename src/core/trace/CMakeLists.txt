@@ -1,0 +1,1 @@
+ccomm_layer(trace file.c marks.c trace.c)

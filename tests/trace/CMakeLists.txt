@@ -1,0 +1,5 @@
+ccomm_ranks_program(test_trace main.c kernel.cu timeline.c)
+ccomm_test(trace-cpu-threads COMMAND test_trace --device cpu)
+if(CCOMM_HAVE_CUDA)
+    ccomm_test(trace-gpu-threads GPU COMMAND test_trace --device gpu)
+endif()
