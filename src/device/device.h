@@ -22,6 +22,7 @@ typedef struct cc_device_info {
     char name[128];
     char pci_address[32];    /* As sysfs spells it; empty for the CPU. */
     bool orders_rdma_writes; /* Its kernels see a NIC's writes to its memory in their order. */
+    bool time_sliced;        /* Processes that share it take turns, as they do without MPS. */
 } cc_device_info_t;
 
 /* A range of memory as one device sees it. */

@@ -48,6 +48,7 @@ static ccomm_status_t describe_gpu(int index, cc_cuda_device_t *device, CUdevice
     /* Every level above 0 orders them at least for the GPU that owns the memory. */
     device->device.info.orders_rdma_writes =
         supports(*gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
+    device->device.info.time_sliced = !supports(*gpu, CU_DEVICE_ATTRIBUTE_MPS_ENABLED);
     return CCOMM_OK;
 }
 

@@ -34,6 +34,7 @@
     X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED, 116)                   \
     X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, 118)             \
     X(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 124)                           \
+    X(CU_DEVICE_ATTRIBUTE_MPS_ENABLED, 133)                                 \
     X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                  \
     X(CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 6)                                  \
     X(CU_POINTER_ATTRIBUTE_BUFFER_ID, 7)                                    \

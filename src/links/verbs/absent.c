@@ -10,4 +10,15 @@ static ccomm_status_t refuse(const cc_link_params_t *params, cc_link_t **link)
                    "libibverbs-dev or rdma-core-devel, and build it again");
 }
 
+ccomm_status_t cc_verbs_preview(const cc_link_params_t *params, int rank, const cc_region_t *region,
+                                cc_nic_port_fn *visit, void *data, cc_verbs_preview_t *preview)
+{
+    (void)rank;
+    (void)region;
+    (void)visit;
+    (void)data;
+    (void)preview;
+    return refuse(params, NULL);
+}
+
 const cc_link_ops_t cc_verbs_link = {.id = CCOMM_LINK_VERBS, .open = refuse};

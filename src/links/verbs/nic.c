@@ -32,6 +32,8 @@ typedef struct candidate {
 /* The best ports so far, and why others were passed over. */
 typedef struct survey {
     const cc_link_params_t *params;
+    cc_nic_port_fn *visit;
+    void *visit_data;
     uint64_t merit;
     size_t count;
     candidate_t equals[MOST_EQUALS];
@@ -44,8 +46,12 @@ static uint32_t at_most(uint32_t value, uint32_t limit)
 }
 
 /* Adds this thread's error text to the reasons. */
-static void pass_over(survey_t *survey)
+static void pass_over(survey_t *survey, const char *device, int port)
 {
+    if (survey->visit)
+        survey->visit(
+            survey->visit_data,
+            &(cc_nic_port_t){.device = device, .port = port, .problem = ccomm_last_error()});
     size_t used = strlen(survey->reasons);
     snprintf(survey->reasons + used, sizeof survey->reasons - used, "; %s", ccomm_last_error());
 }
@@ -96,16 +102,23 @@ static gid_grade_t choose_gid(cc_nic_t *nic, const struct ibv_port_attr *port)
     return best;
 }
 
-static void name_port(cc_nic_t *nic)
+static void name_port(const survey_t *survey, cc_nic_t *nic, uint64_t rate)
 {
     static const char *const types[] = {[IBV_GID_TYPE_IB] = "InfiniBand",
                                         [IBV_GID_TYPE_ROCE_V1] = "RoCE v1",
                                         [IBV_GID_TYPE_ROCE_V2] = "RoCE v2"};
     char gid[INET6_ADDRSTRLEN] = "";
     inet_ntop(AF_INET6, nic->address.gid.raw, gid, sizeof gid);
-    snprintf(nic->address.name, sizeof nic->address.name, "%s port %d GID %d (%s, %s)",
-             nic->context->device->name, nic->port, nic->gid_index,
-             types[at_most(nic->address.gid_type, IBV_GID_TYPE_ROCE_V2)], gid);
+    cc_nic_port_t port = {.device = nic->context->device->name,
+                          .port = nic->port,
+                          .type = types[at_most(nic->address.gid_type, IBV_GID_TYPE_ROCE_V2)],
+                          .gid_index = nic->gid_index,
+                          .gid = gid,
+                          .gigabits = (double)rate / 2};
+    snprintf(nic->address.name, sizeof nic->address.name, "%s port %d GID %d (%s, %s)", port.device,
+             port.port, port.gid_index, port.type, gid);
+    if (survey->visit)
+        survey->visit(survey->visit_data, &port);
 }
 
 /* In units of 0.5 Gb/s. Both fields are one bit of a mask. */
@@ -132,8 +145,9 @@ static int nearness(const cc_link_params_t *params, const struct ibv_device *dev
 }
 
 /* Fills in the address of `nic`, which has its context and port. */
-static ccomm_status_t examine_port(const cc_link_params_t *params, cc_nic_t *nic, uint64_t *merit)
+static ccomm_status_t examine_port(const survey_t *survey, cc_nic_t *nic, uint64_t *merit)
 {
+    const cc_link_params_t *params = survey->params;
     const char *device = nic->context->device->name;
     struct ibv_port_attr port = {0};
     errno = cc_verbs.query_port(nic->context, nic->port, (struct _compat_ibv_port_attr *)&port);
@@ -149,7 +163,7 @@ static ccomm_status_t examine_port(const cc_link_params_t *params, cc_nic_t *nic
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s port %d has no GID", device, nic->port);
 
     bool infiniband = port.link_layer != IBV_LINK_LAYER_ETHERNET;
-    name_port(nic);
+    name_port(survey, nic, port_rate(&port));
     nic->address.lid = port.lid;
     nic->address.needs_global_route = !infiniband || (port.flags & IBV_QPF_GRH_REQUIRED);
     nic->address.mtu = port.active_mtu;
@@ -177,8 +191,8 @@ static void survey_ports(survey_t *survey, struct ibv_context *context,
             .address.reads_served = at_most((uint32_t)limits->max_qp_rd_atom, MOST_READS),
         };
         uint64_t merit;
-        if (examine_port(survey->params, &nic, &merit) != CCOMM_OK) {
-            pass_over(survey);
+        if (examine_port(survey, &nic, &merit) != CCOMM_OK) {
+            pass_over(survey, context->device->name, port);
             continue;
         }
         if (merit > survey->merit) {
@@ -233,7 +247,7 @@ static ccomm_status_t open_best(survey_t *survey, struct ibv_device **devices, i
 {
     for (; *devices; devices++)
         if (survey_device(survey, *devices) != CCOMM_OK)
-            pass_over(survey);
+            pass_over(survey, (*devices)->name, 0);
     const char *list = survey->params->settings->verbs_device;
     if (survey->count == 0 && *list)
         return cc_fail(CCOMM_ERR_UNSUPPORTED,
@@ -248,7 +262,8 @@ static ccomm_status_t open_best(survey_t *survey, struct ibv_device **devices, i
     return open_candidate(&survey->equals[(size_t)rank % survey->count], nic);
 }
 
-ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_t *nic)
+ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_port_fn *visit,
+                           void *data, cc_nic_t *nic)
 {
     struct ibv_device **devices = cc_verbs.get_device_list(NULL);
     survey_t *survey = calloc(1, sizeof *survey);
@@ -261,6 +276,8 @@ ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_t *n
         status = cc_fail_no_memory("choosing a NIC");
     } else {
         survey->params = params;
+        survey->visit = visit;
+        survey->visit_data = data;
         status = open_best(survey, devices, rank, nic);
     }
     free(survey);

@@ -2,12 +2,8 @@
 #ifndef CC_LINKS_VERBS_NIC_H
 #define CC_LINKS_VERBS_NIC_H
 
-#include "links/link.h"
 #include "links/verbs/library.h"
-
-enum {
-    CC_NIC_NAME_BYTES = 176
-};
+#include "links/verbs/verbs.h"
 
 /* What a peer must know to connect to a port. */
 typedef struct cc_nic_address {
@@ -32,8 +28,9 @@ typedef struct cc_nic {
     cc_nic_address_t address;
 } cc_nic_t;
 
-/* Opens the best port for the device. `rank` decides among equals. */
-ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_t *nic);
+/* Opens the best port for the device. `rank` decides among equals. `visit` may be null. */
+ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_port_fn *visit,
+                           void *data, cc_nic_t *nic);
 void cc_nic_close(cc_nic_t *nic);
 
 void cc_write_nic_address(cc_writer_t *writer, const cc_nic_address_t *address);

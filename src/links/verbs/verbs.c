@@ -123,7 +123,7 @@ static ccomm_status_t need_nic(cc_verbs_link_t *link, int rank)
     if (link->nic.context)
         return CCOMM_OK;
     const cc_link_params_t *params = link->params;
-    ccomm_status_t status = cc_nic_open(params, rank, &link->nic);
+    ccomm_status_t status = cc_nic_open(params, rank, NULL, NULL, &link->nic);
     if (status == CCOMM_OK)
         cc_log(params->logger, CCOMM_LOG_INFO, "rank %d uses %s", rank, link->nic.address.name);
     else if (*params->settings->verbs_device || params->settings->verbs_gid_index >= 0)

@@ -6,4 +6,34 @@
 
 extern const cc_link_ops_t cc_verbs_link;
 
+enum {
+    CC_NIC_NAME_BYTES = 176
+};
+
+/* The texts last for the visit. */
+typedef struct cc_nic_port {
+    const char *device;
+    int port;            /* 0 if the whole device was passed over. */
+    const char *problem; /* Why ccomm cannot use it. The rest is set only if this is null. */
+    const char *type;    /* "InfiniBand", "RoCE v1" or "RoCE v2". */
+    int gid_index;
+    const char *gid;
+    double gigabits;
+} cc_nic_port_t;
+
+typedef void cc_nic_port_fn(void *data, const cc_nic_port_t *port);
+
+/* What the link would do for a rank. */
+typedef struct cc_verbs_preview {
+    char nic[CC_NIC_NAME_BYTES];
+    cc_failure_t registration;
+} cc_verbs_preview_t;
+
+/*
+ * For diagnosis: visits each port that the choice of a NIC looks at, and tries to register `region`
+ * with the chosen one. It reaches no peer, and fails if there is no port to choose.
+ */
+ccomm_status_t cc_verbs_preview(const cc_link_params_t *params, int rank, const cc_region_t *region,
+                                cc_nic_port_fn *visit, void *data, cc_verbs_preview_t *preview);
+
 #endif

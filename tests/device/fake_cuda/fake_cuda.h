@@ -30,6 +30,7 @@ typedef struct fake_cuda {
     atomic_int refuse_pitches;   /* Every 2D copy fails with CUDA_ERROR_INVALID_VALUE. */
     atomic_int no_vmm;           /* 1 denies having virtual memory; 2 claims it, then refuses it. */
     atomic_int no_dmabuf;        /* As with the proprietary kernel modules. */
+    atomic_int mps;              /* Claims that processes share each GPU through MPS. */
     atomic_int unordered_rdma;   /* As before Ampere. */
     atomic_int foreign_kernels;  /* No image has code for the GPU. */
     atomic_int stall;            /* Streams still do their work, but never report it done. */
