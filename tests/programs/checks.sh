@@ -33,7 +33,7 @@ expect_exit() {
     local wanted=$1 status=0
     shift
     "$@" >"$out" 2>"$err" || status=$?
-    if [[ $device == gpu ]] && grep -q 'no usable GPU' "$err"; then skip "$(<"$err")"; fi
+    if [[ $device == gpu ]] && grep -h 'no usable GPU' "$err" "$out"; then skip "it needs a GPU"; fi
     [[ $status == "$wanted" ]] || fail "$* ended with $status, not $wanted"
 }
 
@@ -46,6 +46,20 @@ expect_mpirun_to_succeed() {
 
 expect_text() {
     grep -Eq -- "$2" "$1" || fail "nothing matches: $2"
+}
+
+need_jq() {
+    command -v jq >/dev/null || skip "jq is not installed"
+}
+
+need_open_mpi() {
+    command -v mpirun >/dev/null || skip "mpirun is not installed"
+    [[ $(mpirun --version) == *Open*MPI* ]] || skip "mpirun is not Open MPI's"
+}
+
+expect_json() {
+    need_jq
+    [[ $(jq "$1" "$out") == true ]] || fail "this is not true: $1"
 }
 
 expect_count() {

@@ -1,0 +1,160 @@
+/* Each pair of ranks really connects, so what is reported is what a job would get. */
+#include <stdlib.h>
+
+#include "core/connection.h"
+#include "core/handle.h"
+#include "trial.h"
+
+#define POLL_INTERVAL (200 * CC_MICROSECOND)
+
+typedef struct pair {
+    info_trial_t port;
+    info_trial_t memory;
+} pair_t;
+
+static void run_trials(info_rank_t *rank, ccomm_memory_t *region, pair_t *pairs)
+{
+    for (int peer = 0; peer < rank->size; peer++) {
+        pair_t *pair = &pairs[peer];
+        pair->port = (info_trial_t){.rank = rank, .peer = peer, .mine = region};
+        pair->memory = pair->port;
+        pair->port.kind = CCOMM_CHANNEL_PORT;
+        pair->memory.kind = CCOMM_CHANNEL_MEMORY;
+        pair->port.has_ended = pair->memory.has_ended = peer == rank->number;
+        if (peer != rank->number) {
+            info_trial_start(&pair->port);
+            info_trial_start(&pair->memory);
+        }
+    }
+    for (bool all_ended = false; !all_ended; cc_sleep(POLL_INTERVAL)) {
+        all_ended = true;
+        for (pair_t *pair = pairs; pair < pairs + rank->size; pair++) {
+            all_ended &= info_trial_advance(&pair->port);
+            all_ended &= info_trial_advance(&pair->memory);
+        }
+    }
+}
+
+static bool is_forced(const cc_connection_t *connection)
+{
+    const cc_comm_t *comm = connection->comm;
+    return cc_comm_card(comm, comm->rank).forced_link != CCOMM_LINK_AUTO ||
+           cc_comm_card(comm, connection->peer).forced_link != CCOMM_LINK_AUTO;
+}
+
+static ccomm_link_t link_of(const cc_connection_t *connection)
+{
+    return connection->endpoint_count ? cc_endpoint_link(connection->endpoints[0])
+                                      : CCOMM_LINK_AUTO;
+}
+
+static void describe_connection(const cc_connection_t *connection, info_row_t *end)
+{
+    info_set_flag(end, PAIR_PEER_ACCESS, connection->mappable);
+    if (connection->mappable)
+        info_append(end, PAIR_REASON, "they can map each other's memory");
+    else if (connection->why_unmappable)
+        info_append(end, PAIR_REASON, "%s", connection->why_unmappable);
+    if (link_of(connection) == CCOMM_LINK_AUTO)
+        return;
+    info_set(end, PAIR_LINK, "%s", cc_link_names[link_of(connection)]);
+    if (is_forced(connection))
+        info_append(end, PAIR_REASON, "CCOMM_LINK forces the link");
+    if (connection->why_no_link)
+        info_append(end, PAIR_REASON, "passed over %s", connection->why_no_link);
+}
+
+static void describe_failure(const info_trial_t *trial, info_row_t *end)
+{
+    if (trial->failure.status != CCOMM_OK)
+        info_append(end, PAIR_FAILURE, "rank %d's %s channel: %s", trial->rank->number,
+                    trial->kind == CCOMM_CHANNEL_PORT ? "port" : "memory", trial->failure.message);
+}
+
+/* A pair that fell back to a slower way still passes the check, so that needs saying. */
+static void describe_ends(info_rank_t *rank, cc_comm_t *comm, const pair_t *pairs)
+{
+    bool lacks_peer_access = false;
+    bool lacks_rdma = false;
+    for (int peer = 0; peer < rank->size; peer++) {
+        if (peer == rank->number)
+            continue;
+        info_row_t *end = info_add_row(&rank->report, INFO_ENDS);
+        info_set(end, PAIR_PEER, "%d", peer);
+        describe_failure(&pairs[peer].port, end);
+        cc_connection_t *connection;
+        if (cc_connection_get(comm, peer, &(bool){false}, &connection) != CCOMM_OK)
+            continue;
+        describe_connection(connection, end);
+        if (connection->mappable)
+            describe_failure(&pairs[peer].memory, end);
+        lacks_peer_access |= connection->same_node && !connection->mappable;
+        lacks_rdma |= rank->has_nic && !connection->mappable && !is_forced(connection) &&
+                      link_of(connection) == CCOMM_LINK_TCP;
+    }
+    if (lacks_peer_access)
+        info_warn(&rank->report, "no_peer_access",
+                  "see the reason under Pairs and `nvidia-smi topo -p2p w`, or use port channels",
+                  "some GPUs of one node cannot map each other, so they get no memory channels");
+    if (lacks_rdma)
+        info_warn(&rank->report, "no_rdma",
+                  "see the reason under Pairs; CCOMM_VERBS_DEVICE and CCOMM_VERBS_GID_INDEX choose "
+                  "another way",
+                  "some pairs use tcp, although there is a NIC");
+}
+
+void info_try_pairs(info_rank_t *rank)
+{
+    ccomm_memory_t *region;
+    cc_comm_t *comm;
+    if (!info_ok(&rank->report, ccomm_memory_alloc(rank->context, info_trial_region_bytes(rank),
+                                                   CCOMM_MEMORY_DEVICE, &region)) ||
+        !info_ok(&rank->report, cc_comm_use(rank->comm, &comm)))
+        return;
+    pair_t *pairs = info_allocate((size_t)rank->size, sizeof *pairs);
+    run_trials(rank, region, pairs);
+    pthread_mutex_lock(&comm->setup_lock);
+    describe_ends(rank, comm, pairs);
+    pthread_mutex_unlock(&comm->setup_lock);
+    cc_handle_unuse(rank->comm);
+    free(pairs);
+}
+
+static void join_pair(info_rank_t *rank, const int ranks[2], const info_row_t *ends[2],
+                      bool has_all_reports)
+{
+    info_row_t *row = info_add_row(&rank->report, INFO_PAIRS);
+    info_set(row, INFO_RANK, "%d", ranks[0]);
+    info_set(row, PAIR_PEER, "%d", ranks[1]);
+    for (int side = 0; side < 2; side++) {
+        const info_row_t *end = ends[side];
+        if (!end && has_all_reports)
+            info_append(row, PAIR_FAILURE, "rank %d gave no account of it", ranks[side]);
+        if (end && end->cells[PAIR_FAILURE])
+            info_append(row, PAIR_FAILURE, "%s", end->cells[PAIR_FAILURE]);
+        for (int cell = PAIR_PEER_ACCESS; end && cell <= PAIR_REASON; cell++)
+            if (end->cells[cell] && !row->cells[cell])
+                info_set(row, cell, "%s", end->cells[cell]);
+    }
+    if (rank->options->check)
+        info_set(row, PAIR_CHECK, "%s", row->cells[PAIR_FAILURE] ? "failed" : "ok");
+}
+
+void info_join_ends(info_rank_t *rank, bool has_all_reports)
+{
+    /* A rank's ends, if it has any, lie together and in the order of its peers. */
+    const info_rows_t *ends = &rank->report.sections[INFO_ENDS];
+    const info_row_t **firsts =
+        (const info_row_t **)info_allocate((size_t)rank->size, sizeof *firsts);
+    for (size_t i = 0; i < ends->count; i += (size_t)rank->size - 1)
+        firsts[info_number(&ends->each[i], INFO_RANK)] = &ends->each[i];
+    for (int low = 0; low < rank->size; low++) {
+        for (int high = low + 1; high < rank->size; high++) {
+            const info_row_t *sides[2] = {firsts[low] ? firsts[low] + high - 1 : NULL,
+                                          firsts[high] ? firsts[high] + low : NULL};
+            if (has_all_reports || sides[0] || sides[1])
+                join_pair(rank, (int[]){low, high}, sides, has_all_reports);
+        }
+    }
+    free((void *)firsts);
+}
