@@ -107,6 +107,8 @@ static void measure(transfer_t *transfer, const char *variant, move_fn *move)
     bench_row_t row = bench_row(variant);
     time_moves(transfer, move, times);
     row.median_us = times[SAMPLES / 2];
+    row.p25_us = times[SAMPLES / 4];
+    row.p75_us = times[SAMPLES * 3 / 4];
     row.p99_us = times[SAMPLES - 1];
     if (bench_tally(rank, transfer->job.remote.address != NULL).least) {
         time_moves(transfer, copy_each_page, times);

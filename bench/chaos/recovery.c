@@ -143,10 +143,14 @@ static void measure(recovery_t *recovery, const char *variant, sample_fn *sample
     for (uint32_t i = 0; i < count; i++)
         times[i] = sample(recovery);
     qsort(times, count, sizeof *times, compare_times);
+    uint64_t lower_quartile = times[count / 4];
     uint64_t median = times[count / 2];
+    uint64_t upper_quartile = times[count * 3 / 4];
 
     bench_row_t row = bench_row(variant);
     row.median_us = (double)median / BENCH_MICROSECOND;
+    row.p25_us = (double)lower_quartile / BENCH_MICROSECOND;
+    row.p75_us = (double)upper_quartile / BENCH_MICROSECOND;
     row.p99_us = (double)times[count - 1] / BENCH_MICROSECOND;
     row.samples = count;
     row.wrong = recovery->wrong - wrong_before;

@@ -166,6 +166,8 @@ static bench_row_t summarise(const bench_fixture_t *fixture, timing_t *library, 
     row.link = fixture->link == CCOMM_LINK_AUTO ? "memory" : bench_link_names[fixture->link];
     row.bytes = chosen->moves_no_data ? 0 : spec->layout.bytes;
     row.median_us = microseconds(spec, library, 50);
+    row.p25_us = microseconds(spec, library, 25);
+    row.p75_us = microseconds(spec, library, 75);
     row.p99_us = microseconds(spec, library, 99);
     row.blocks = chosen->blocks;
     row.threads = on_gpu ? chosen->threads : 1;

@@ -7,6 +7,7 @@
 enum {
     BENCH_EXIT_FAILED = 1,
     BENCH_EXIT_USAGE = 2,
+    BENCH_EXIT_WORSE = 3,
 };
 
 #define BENCH_PRINTF(index) __attribute__((format(printf, index, (index) + 1)))

@@ -9,8 +9,7 @@
 #include <unistd.h>
 
 #include "harness/host.h"
-#include "program/fail.h"
-#include "program/rank.h"
+#include "program/output.h"
 
 typedef struct rank_thread {
     pthread_t thread;
@@ -118,7 +117,7 @@ static int start_own_ranks(const bench_options_t *options)
 {
     setenv("CCOMM_SOCKET_INTERFACE", "lo", true);
     if (options->benchmarks[0]->supervise)
-        return options->benchmarks[0]->supervise(options);
+        return bench_print_comparison(options, options->benchmarks[0]->supervise(options));
     if (options->ranks == 1)
         bench_note("a rank needs a peer, so 2 will run");
     bench_start_t start = {.options = options,
@@ -130,6 +129,8 @@ static int start_own_ranks(const bench_options_t *options)
 int main(int argc, char **argv)
 {
     bench_options_t options = bench_parse_options(argc, argv);
+    if (options.comparison && options.comparison->after.count > 0)
+        return bench_compare(options.comparison, stdout);
     /*
      * With the default 8, a proxy's stream can share a queue with a kernel that waits for it. A
      * supervised rank has no more streams than that, and starts several times sooner with them.

@@ -24,6 +24,7 @@ static const char *const device_names[] = {
     [CCOMM_DEVICE_AUTO] = "auto", [CCOMM_DEVICE_CPU] = "cpu", [CCOMM_DEVICE_CUDA] = "gpu", NULL};
 
 static const struct option flags[] = {
+    {"compare", required_argument, NULL, 'c'},
     {"device", required_argument, NULL, 'd'},
     {"help", no_argument, NULL, 'h'},
     {"json", no_argument, NULL, 'j'},
@@ -36,6 +37,7 @@ static const struct option flags[] = {
     {"rounds", required_argument, NULL, 'n'},
     {"seed", required_argument, NULL, 'e'},
     {"sizes", required_argument, NULL, 's'},
+    {"with", required_argument, NULL, 'w'},
     {NULL, 0, NULL, 0},
 };
 
@@ -52,10 +54,14 @@ static void print_help(void)
          "  --link dma|tcp|verbs    force the link of port channels\n"
          "  --sizes 1,19,64K        bytes, for the benchmarks that take a size\n"
          "  --json                  print one JSON object a line\n"
+         "  --compare OLD.json      then show what changed beyond noise; runs that file's\n"
+         "                          benchmarks unless some are named\n"
+         "  --with NEW.json         compare with that file, and run nothing\n"
          "  --rounds N, --seed S    for chaos: 100 rounds and seed 1 by default\n"
          "  --patience 60s          for chaos and recovery: when a rank counts as hung\n\n"
-         "Exit status: 0, 1 after a wrong byte or a failure, or 2 after a mistake in the "
-         "command.\n\n"
+         "Exit status: 0, 1 after a wrong byte or a failure, 2 after a mistake in the "
+         "command,\n"
+         "or 3 if --compare finds a row worse.\n\n"
          "Benchmarks:");
     for (const bench_benchmark_t *entry = bench_table; entry->name; entry++)
         printf("  %-15s %s%s\n", entry->name, entry->summary,
@@ -136,6 +142,31 @@ static void choose_usual(bench_options_t *options)
             choose(options, entry);
 }
 
+static void choose_stored(bench_options_t *options, const bench_results_t *results)
+{
+    for (const bench_benchmark_t *entry = bench_table; entry->name; entry++) {
+        size_t row = 0;
+        while (row < results->count && strcmp(results->each[row].benchmark, entry->name) != 0)
+            row++;
+        if (row < results->count)
+            choose(options, entry);
+    }
+}
+
+static void read_comparison(bench_options_t *options, const char *before, const char *after)
+{
+    if (!before)
+        bench_exit(BENCH_EXIT_USAGE, "--with needs --compare, to name the earlier results");
+    if (after && (options->benchmark_count > 0 || options->json))
+        bench_exit(BENCH_EXIT_USAGE, "--with runs nothing, so it takes no benchmark and no --json");
+    options->comparison = bench_allocate(1, sizeof *options->comparison);
+    options->comparison->before = bench_read_results(before);
+    if (after)
+        options->comparison->after = bench_read_results(after);
+    else if (options->benchmark_count == 0)
+        choose_stored(options, &options->comparison->before);
+}
+
 static void apply(bench_options_t *options, int flag, const char *value)
 {
     switch (flag) {
@@ -191,11 +222,21 @@ bench_options_t bench_parse_options(int argc, char **argv)
                                .rounds = USUAL_ROUNDS,
                                .seed = 1,
                                .patience = USUAL_PATIENCE_SECONDS * BENCH_SECOND};
+    const char *before = NULL;
+    const char *after = NULL;
     /* The leading dash delivers names in place, as flag 1. */
-    for (int flag; (flag = getopt_long(argc, argv, "-h", flags, NULL)) != -1;)
-        apply(&options, flag, optarg);
+    for (int flag; (flag = getopt_long(argc, argv, "-h", flags, NULL)) != -1;) {
+        if (flag == 'c')
+            before = optarg;
+        else if (flag == 'w')
+            after = optarg;
+        else
+            apply(&options, flag, optarg);
+    }
     for (int i = optind; i < argc; i++)
         choose(&options, find_benchmark(argv[i]));
+    if (before || after)
+        read_comparison(&options, before, after);
     if (options.benchmark_count == 0)
         choose_usual(&options);
     for (int i = 0; i < options.benchmark_count; i++)

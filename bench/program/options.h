@@ -4,6 +4,8 @@
 
 #include <ccomm/comm.h>
 
+#include "program/compare.h"
+
 enum {
     BENCH_MAX_NAMES = 64,
     BENCH_MAX_SIZES = 64,
@@ -26,6 +28,7 @@ typedef struct bench_options {
     uint64_t rounds;
     uint64_t seed;
     uint64_t patience; /* Nanoseconds until a rank that has not answered counts as hung. */
+    bench_comparison_t *comparison; /* Null without --compare. It has an `after` with --with. */
     bool procs;
     bool json;
 } bench_options_t;

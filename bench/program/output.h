@@ -2,6 +2,7 @@
 #ifndef BENCH_PROGRAM_OUTPUT_H
 #define BENCH_PROGRAM_OUTPUT_H
 
+#include "program/fail.h"
 #include "program/rank.h"
 
 /* A figure that there is none of is NAN. */
@@ -10,6 +11,8 @@ typedef struct bench_row {
     const char *link;
     uint64_t bytes;
     double median_us;
+    double p25_us;
+    double p75_us;
     double p99_us;
     double floor_us;
     /* The result in its natural unit, if that is not a latency. */
@@ -24,12 +27,22 @@ typedef struct bench_row {
     uint64_t wrong;
 } bench_row_t;
 
+typedef struct bench_cell {
+    char text[64];
+} bench_cell_t;
+
+bench_cell_t bench_cell(const char *format, ...) BENCH_PRINTF(1);
+bench_cell_t bench_size_cell(uint64_t bytes);
+
 /* A row with no figures yet. */
 bench_row_t bench_row(const char *variant);
 
 void bench_print_heading(const bench_rank_t *rank);
 void bench_print_columns(void);
 void bench_print_row(const bench_rank_t *rank, const bench_row_t *row);
+
+/* For the process that printed the rows. Turns the run's exit status into the program's. */
+int bench_print_comparison(const bench_options_t *options, int code);
 
 /* Says on standard error why the running benchmark leaves something out. */
 void bench_print_skip(const bench_rank_t *rank, const char *reason);

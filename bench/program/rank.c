@@ -154,5 +154,6 @@ int bench_run_rank(const bench_start_t *start)
     bench_must(ccomm_comm_barrier(rank.comm));
     bench_must(ccomm_context_destroy(rank.context));
     rank.device->ops->close(rank.device);
-    return rank.wrong == 0 ? EXIT_SUCCESS : BENCH_EXIT_FAILED;
+    int code = rank.wrong == 0 ? EXIT_SUCCESS : BENCH_EXIT_FAILED;
+    return rank.number == 0 ? bench_print_comparison(start->options, code) : code;
 }

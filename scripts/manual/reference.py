@@ -10,9 +10,9 @@ from .pages import anchor
 FOLDER = "docs/api"
 # In reading order. A header that is not named here follows these on its page.
 ORDER = """
-    ccomm status context comm memory setup channel mesh transfer group types
+    ccomm status context comm memory setup channel mesh transfer group trace types
     device device/team device/ref device/channel device/kinds device/batch device/blocks
-    device/mesh device/packets device/pipe device/bulk device/raw
+    device/mesh device/packets device/pipe device/bulk device/raw device/trace
     collectives collectives/types collectives/device
 """
 CODE_IN_PROSE = re.compile(r"`[^`]*`|<ccomm/[\w/.]+>|\b(?:ccomm|CCOMM|ccoll)_\w*(?:\(\))?")

@@ -52,11 +52,6 @@ need_jq() {
     command -v jq >/dev/null || skip "jq is not installed"
 }
 
-need_open_mpi() {
-    command -v mpirun >/dev/null || skip "mpirun is not installed"
-    [[ $(mpirun --version) == *Open*MPI* ]] || skip "mpirun is not Open MPI's"
-}
-
 expect_json() {
     need_jq
     [[ $(jq "$1" "$out") == true ]] || fail "this is not true: $1"

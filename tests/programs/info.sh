@@ -57,9 +57,7 @@ checks_a_launchers_ranks() {
 }
 
 checks_under_mpirun() {
-    need_open_mpi
-    expect_exit 0 mpirun --allow-run-as-root --oversubscribe --bind-to none -n 3 \
-        "$program" --device "$device" --check
+    expect_mpirun_to_succeed 3 "$program" --device "$device" --check
     expect_text "$out" '3 ranks \(Open MPI\)'
     expect_count 1 'passed the check: 3 of 3'
 }

@@ -1,0 +1,17 @@
+/* --compare: what has changed beyond noise since some stored results. */
+#ifndef BENCH_PROGRAM_COMPARE_H
+#define BENCH_PROGRAM_COMPARE_H
+
+#include <stdio.h>
+
+#include "program/results.h"
+
+typedef struct bench_comparison {
+    bench_results_t before;
+    bench_results_t after;
+} bench_comparison_t;
+
+/* Prints the changes, frees the comparison, and returns an exit status. */
+int bench_compare(bench_comparison_t *comparison, FILE *output);
+
+#endif

@@ -1,0 +1,124 @@
+#!/bin/bash
+# What ccomm-bench stores and reads back: its results, their comparison and plot, and its traces.
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "$0")/checks.sh"
+
+# Written by a GPU run in format 1. Later versions must go on reading it, so never refresh it.
+sample=$(dirname "$0")/results-format-1.json
+changed=$work/changed.json
+
+# change SELECTION UPDATE edits some rows of the sample.
+change() {
+    need_jq
+    jq -c "def slow(by): (.median_us, .p25_us, .p75_us) *= by; if $1 then $2 else . end" \
+        "$sample" >"$changed"
+}
+
+compare() {
+    expect_exit "$1" "$program" --compare "$sample" --with "$changed"
+}
+
+put='.benchmark == "put" and .bytes == 1024'
+
+finds_what_changed_beyond_noise() {
+    change 'has("format")' '.added_later = "a \" b" | .and = true'
+    compare 0
+    expect_text "$out" "^0 worse, .* 0 better, $(wc -l <"$sample") within noise; 0 only .* 0 only"
+    change .median_us 'slow(1.04)'
+    compare 0
+    expect_count 0 '%'
+    change "$put" 'slow(1.25)'
+    compare 3
+    expect_count 1 '%'
+    expect_text "$out" '^put .* 1K .* \+25%  worse$'
+    change "$put" 'slow(0.5)'
+    compare 0
+    expect_text "$out" '^put .* -50%  better$'
+    change "$put" 'slow(1.25) | .p25_us /= 1.25'
+    compare 0
+    change "$put" 'slow(1.25) | .floor_us *= 1.25'
+    compare 0
+    expect_text "$out" '\+25%  worse, as is its floor$'
+    change "$put" '.wrong = 1'
+    compare 1
+    expect_text "$out" 'wrong data$'
+    change '.unit == "registers"' '.value += 1'
+    compare 3
+    expect_text "$out" '^cost .*worse, in registers$'
+    change '.benchmark == "all-reduce"' 'slow(2) | .variant = "another algorithm"'
+    compare 3
+    expect_text "$out" '^all-reduce .*\+100%  worse$'
+    change "$put" '.bytes = 1025'
+    compare 0
+    expect_text "$out" '1 only before, 1 only after'
+}
+
+learns_noise_from_repeated_runs() {
+    change "$put" 'slow(1.5)'
+    cat "$sample" "$changed" >"$work/both.json"
+    change "$put" 'slow(1.25)'
+    expect_exit 0 "$program" --compare "$work/both.json" --with "$changed"
+    expect_count 0 '%'
+}
+
+compares_a_live_run() {
+    need_jq
+    local run=("$program" --device cpu --sizes 19)
+    expect_exit 0 "${run[@]}" put --json
+    expect_json "($(head -1 "$sample") | keys) - keys == [] and .p25_us <= .median_us and
+        .median_us <= .p75_us"
+    jq -c '(.median_us, .p25_us, .p75_us) /= 1e6' "$out" >"$changed"
+    expect_exit 3 "${run[@]}" --compare "$changed" --json
+    expect_every_line '^\{.*"benchmark": "put"'
+    expect_text "$err" '^put .* 19 .*worse$'
+    expect_exit 2 "${run[@]}" --compare "$changed" --procs
+    expect_text "$err" 'no row is in both'
+}
+
+expect_refusal() {
+    expect_exit 2 "$program" "${@:2}"
+    expect_text "$err" "$1"
+}
+
+refuses_what_is_no_result() {
+    expect_refusal 'cannot open .*absent' --compare "$work/absent"
+    expect_refusal 'cannot read' --compare "$work"
+    expect_refusal 'holds no results' --compare /dev/null
+    expect_refusal '--with needs --compare' --with "$sample"
+    expect_refusal '--with runs nothing' put --compare "$sample" --with "$sample"
+    change "$put" '.format = 2'
+    expect_refusal 'has format 2.*later' --compare "$changed"
+    local line
+    for line in 'benchmark variant bytes' '{}' "{\"benchmark\": \"put\\" \
+        "$(head -c 200 "$sample")" "$(head -1 "$sample") x"; do
+        printf '%s\n\n%s\n' "$(head -1 "$sample")" "$line" >"$changed"
+        expect_refusal 'changed.json, line 3, is not a result' --compare "$changed"
+    done
+}
+
+is_plotted() {
+    local plot
+    plot=$(dirname "$0")/../../scripts/plot
+    command -v python3 >/dev/null || skip "python3 is not installed"
+    expect_exit 2 "$plot" "$0" -o "$work/plot.svg"
+    expect_text "$err" 'line 1, is not a result'
+    python3 -c 'import matplotlib' 2>/dev/null || skip "Matplotlib is not installed"
+    expect_exit 0 "$plot" "$sample" -o "$work/plot.svg"
+    local wanted
+    for wanted in 'on one NVIDIA H200' 'Latency, one way' 'put-bandwidth, 64M' all-reduce floor; do
+        expect_text "$work/plot.svg" "$wanted"
+    done
+}
+
+writes_traces_that_join() {
+    CCOMM_TRACE_DIR=$work/new/folder CCOMM_TRACE_LIMIT=256K \
+        expect_exit 0 "$program" --device cpu port-signal mark --procs
+    expect_text "$out" '^mark +trace on'
+    need_jq
+    jq -s add "$work"/new/folder/*.json >"$out"
+    expect_json '[.[] | select(.name == "process_name") | .args.name[:6]] | sort == ["rank 0", "rank 1"]'
+    expect_json 'map(.pid) | unique | length == 2'
+    expect_json '["post", "signal", "completion", "in flight"] - map(.name) == []'
+}
+
+"$test_name"
