@@ -1,3 +1,4 @@
+/* Events of one moment are set a nanosecond apart, because Perfetto reorders and nests ties. */
 #include "channels/port_trace.h"
 
 #include <stdio.h>
@@ -47,8 +48,9 @@ void cc_port_trace_post(cc_proxy_t *proxy, cc_port_t *port, uint64_t since, cc_a
     size_t count = accepted.transfers + (accepted.bytes_of_next > 0);
     if (count == 0)
         return;
-    cc_event_t post = event_of(port, "post", CC_PHASE_SPAN, since);
+    cc_event_t post = event_of(port, "post", CC_PHASE_SPAN, since + 1);
     post.duration = cc_now() - since;
+    post.duration = post.duration > count ? post.duration : count + 1;
     set_figure(&post, 0, "transfers", count);
     set_in_flight(proxy, port, true, since);
     cc_trace_record(proxy->trace, &post);
@@ -56,8 +58,8 @@ void cc_port_trace_post(cc_proxy_t *proxy, cc_port_t *port, uint64_t since, cc_a
     uint64_t signals = port->signals - proxy->params.start;
     for (size_t i = 0; i < count; i++) {
         const cc_transfer_t *transfer = &proxy->scratch->transfers[i];
-        cc_event_t event =
-            event_of(port, operation_names[transfer->operation], CC_PHASE_INSTANT, since);
+        cc_event_t event = event_of(port, operation_names[transfer->operation], CC_PHASE_INSTANT,
+                                    post.time + 1 + i);
         set_figure(&event, 0, "request",
                    request_number(proxy, port, proxy->scratch->origins[i].request));
         if (proxy->scratch->origins[i].is_signal) {
@@ -83,7 +85,7 @@ void cc_port_trace_completion(cc_proxy_t *proxy, cc_port_t *port)
     const cc_lane_t *lane = port->lanes[port->route];
     cc_event_t event = event_of(port, "completion", CC_PHASE_INSTANT, cc_now());
     cc_trace_record(proxy->trace, &event);
-    set_in_flight(proxy, port, lane->completed != lane->posted, event.time);
+    set_in_flight(proxy, port, lane->completed != lane->posted, event.time + 1);
 }
 
 void cc_port_trace_failure(cc_proxy_t *proxy, cc_port_t *port, ccomm_status_t status)

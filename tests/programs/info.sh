@@ -15,7 +15,7 @@ info() {
 
 # warning ID prints a filter that gives the problem and the remedy of each such warning.
 warning() {
-    echo "([.warnings[] | select(.id == \"$1\") | .problem + \" \" + .remedy] | join(\"\n\"))"
+    echo "([.warnings[] | select(.id == \"$1\") | .problem + \" \" + .remedy] | join(\" \"))"
 }
 
 # launch STATUS SIZE ARGUMENT... starts processes as torchrun would. Rank r also gets the variables

@@ -95,6 +95,19 @@ static size_t count_on_track(const timeline_t *timeline, char phase, const char 
     return timeline_count(timeline, pattern);
 }
 
+/* Perfetto reorders events that tie, and then finds ends with no start. */
+static void check_times_rise(const timeline_t *timeline, const char *track)
+{
+    double latest = 0;
+    for (size_t i = 0; i < timeline->count; i++) {
+        const char *line = timeline->lines[i];
+        if (!strstr(line, "\"ts\"") || entry_figure(line, "tid") != entry_figure(track, "tid"))
+            continue;
+        check(entry_figure(line, "ts") > latest);
+        latest = entry_figure(line, "ts");
+    }
+}
+
 static void shows_requests_completions_and_marks(rank_t *rank)
 {
     traced_t traced = start_tracing(rank);
@@ -109,6 +122,8 @@ static void shows_requests_completions_and_marks(rank_t *rank)
     check(timeline_count(&timeline, NAMED("completion")) >= ROUNDS);
     check_equal(timeline_count(&timeline, "*lost*"), 0);
     const char *port = timeline_find(&timeline, NAMED("port channel 0 (*) to rank ?"), 0);
+    check_times_rise(&timeline, port);
+    check_times_rise(&timeline, timeline_find(&timeline, NAMED("round"), 0));
     check_equal(count_on_track(&timeline, 'B', port), ROUNDS);
     check_equal(count_on_track(&timeline, 'E', port), ROUNDS);
     check_equal(

@@ -118,9 +118,9 @@ static bool write_mark(cc_marks_t *marks, const mark_t *mark)
     track_t *track = find_track(marks, mark);
     if (!track)
         return false;
-    /* A better offset must not put a span's end before its start. */
+    /* A better offset must not put a span's end before its start, and Perfetto nests ties. */
     uint64_t time = mark->time + (is_from_gpu(mark) ? marks->offset : 0);
-    track->latest = time > track->latest ? time : track->latest;
+    track->latest = time > track->latest ? time : track->latest + 1;
     cc_event_t event = {.name = mark->name,
                         .phase = mark->phase == CCOMM_IMPL_MARK_BEGIN ? CC_PHASE_BEGIN
                                                                       : CC_PHASE_INSTANT,
