@@ -62,7 +62,8 @@ static const bench_result_t *find_row(const bench_results_t *results, const benc
     return NULL;
 }
 
-/* A collective's variant is the algorithm that it chose, so a case's only variant may differ. */
+/* A collective's variant is the algorithm that it chose, so a case's only unmatched variants pair
+ * up. */
 static const bench_result_t *find_counterpart(const bench_results_t *own,
                                               const bench_results_t *others,
                                               const bench_result_t *row)
@@ -71,10 +72,11 @@ static const bench_result_t *find_counterpart(const bench_results_t *own,
     if (found)
         return found;
     for (size_t i = 0; i < own->count; i++)
-        if (same_case(&own->each[i], row) && !same_row(&own->each[i], row))
+        if (same_case(&own->each[i], row) && !same_row(&own->each[i], row) &&
+            !find_row(others, &own->each[i]))
             return NULL;
     for (size_t i = 0; i < others->count; i++) {
-        if (!same_case(&others->each[i], row))
+        if (!same_case(&others->each[i], row) || find_row(own, &others->each[i]))
             continue;
         if (found && !same_row(found, &others->each[i]))
             return NULL;

@@ -24,7 +24,7 @@ finds_what_changed_beyond_noise() {
     change 'has("format")' '.added_later = "a \" b" | .and = true'
     compare 0
     expect_text "$out" "^0 worse, .* 0 better, $(wc -l <"$sample") within noise; 0 only .* 0 only"
-    change .median_us 'slow(1.04)'
+    change .p25_us 'slow(1.04)'
     compare 0
     expect_count 0 '%'
     change "$put" 'slow(1.25)'
@@ -42,15 +42,16 @@ finds_what_changed_beyond_noise() {
     change "$put" '.wrong = 1'
     compare 1
     expect_text "$out" 'wrong data$'
-    change '.unit == "registers"' '.value += 1'
+    change '.variant == "two-phase"' '.median_us *= 2 | .variant = "another algorithm"'
     compare 3
-    expect_text "$out" '^cost .*worse, in registers$'
-    change '.benchmark == "all-reduce"' 'slow(2) | .variant = "another algorithm"'
-    compare 3
-    expect_text "$out" '^all-reduce .*\+100%  worse$'
+    expect_count 2 '^all-reduce .*\+100%  worse$'
     change "$put" '.bytes = 1025'
     compare 0
     expect_text "$out" '1 only before, 1 only after'
+    change "$put" '.median_us = null | .p25_us = null | .p75_us = null | .unit = "registers" | .value = 55'
+    sed 's/"value":55/"value":56/' "$changed" >"$work/more.json"
+    expect_exit 3 "$program" --compare "$changed" --with "$work/more.json"
+    expect_text "$out" ' 55 +56 .*worse, in registers$'
 }
 
 learns_noise_from_repeated_runs() {
