@@ -183,7 +183,7 @@ static void judge_rows(const bench_results_t *before, const bench_results_t *aft
     }
 }
 
-int bench_compare(bench_comparison_t *comparison, FILE *output)
+int bench_compare(const bench_comparison_t *comparison, FILE *output)
 {
     const bench_results_t *before = &comparison->before;
     const bench_results_t *after = &comparison->after;
@@ -197,9 +197,6 @@ int bench_compare(bench_comparison_t *comparison, FILE *output)
             "before, %zu only after\n",
             counts[WORSE] + counts[WRONG], counts[WORSE_WITH_FLOOR], counts[BETTER], counts[SAME],
             count_unmeasured(before, after), counts[NEW]);
-    free(before->each);
-    free(after->each);
-    free(comparison);
 
     if (fflush(output) != 0 || counts[WRONG] > 0)
         return BENCH_EXIT_FAILED;

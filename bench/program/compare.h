@@ -11,7 +11,7 @@ typedef struct bench_comparison {
     bench_results_t after;
 } bench_comparison_t;
 
-/* Prints the changes, frees the comparison, and returns an exit status. */
-int bench_compare(bench_comparison_t *comparison, FILE *output);
+/* Prints the changes, and returns an exit status. */
+int bench_compare(const bench_comparison_t *comparison, FILE *output);
 
 #endif

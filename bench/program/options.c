@@ -159,7 +159,8 @@ static void read_comparison(bench_options_t *options, const char *before, const 
         bench_exit(BENCH_EXIT_USAGE, "--with needs --compare, to name the earlier results");
     if (after && (options->benchmark_count > 0 || options->json))
         bench_exit(BENCH_EXIT_USAGE, "--with runs nothing, so it takes no benchmark and no --json");
-    options->comparison = bench_allocate(1, sizeof *options->comparison);
+    static bench_comparison_t comparison; /* It lasts as long as each process does. */
+    options->comparison = &comparison;
     options->comparison->before = bench_read_results(before);
     if (after)
         options->comparison->after = bench_read_results(after);

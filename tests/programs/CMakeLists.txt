@@ -28,38 +28,6 @@ if(CCOMM_HAVE_CUDA)
     program_tests(bench.sh ccomm-bench gpu ${on_each_device})
 endif()
 
-program_tests(results.sh ccomm-bench cpu finds_what_changed_beyond_noise
-              learns_noise_from_repeated_runs compares_a_live_run refuses_what_is_no_result
-              is_plotted writes_traces_that_join)
-
-add_executable(faulty-info faulty_info.c)
-target_link_libraries(faulty-info PRIVATE info_objects)
-target_link_options(faulty-info PRIVATE
-                    LINKER:--wrap=ccomm_host_put,--wrap=ccomm_host_get,--wrap=ccomm_host_signal)
-program_tests(info.sh ccomm-info cpu checks_its_own_ranks checks_a_launchers_ranks
-              checks_under_mpirun names_a_pair_with_no_link lists_every_setting warns_with_remedies
-              names_each_mistake)
-program_tests(info.sh faulty-info cpu names_the_pairs_with_wrong_data names_a_pair_that_is_stuck
-              names_the_pairs_of_a_dead_rank)
-if(CCOMM_HAVE_CUDA)
-    program_tests(info.sh ccomm-info gpu checks_its_own_ranks checks_a_launchers_ranks
-                  warns_of_a_shared_gpu)
-    program_tests(info.sh faulty-info gpu names_the_pairs_with_wrong_data)
-endif()
-
-set(on_fakes shows_gpus_and_peer_access warns_of_a_shared_gpu)
-if(CCOMM_HAVE_VERBS)
-    list(APPEND on_fakes shows_nics_and_gpudirect)
-endif()
-program_tests(info.sh ccomm-info fake ${on_fakes})
-foreach(test ${on_fakes})
-    set_property(TEST ccomm-info.fake.${test} APPEND PROPERTY ENVIRONMENT_MODIFICATION
-                 LD_LIBRARY_PATH=path_list_prepend:$<TARGET_FILE_DIR:fake_cuda>)
-endforeach()
-if(CCOMM_HAVE_VERBS)
-    run_against(fake_verbs ccomm-info.fake.shows_nics_and_gpudirect)
-endif()
-
 program_tests(chaos.sh ccomm-bench cpu survives_chaos survives_chaos_over_tcp
               survives_chaos_across_nodes times_recovery refuses_bad_chaos
               sums_up_when_interrupted takes_its_ranks_with_it)
@@ -68,3 +36,5 @@ program_tests(chaos.sh faulty-bench cpu chaos_notices_wrong_data chaos_notices_e
 if(CCOMM_HAVE_CUDA)
     program_tests(chaos.sh ccomm-bench gpu survives_chaos times_recovery)
 endif()
+
+include(Diagnosis.cmake)
