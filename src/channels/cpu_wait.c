@@ -1,5 +1,5 @@
 /* What the device headers need from the system on a CPU rank. */
-#include <ccomm/device/impl/trace.h>
+#include <ccomm/device/impl/arch.h>
 
 #include <sched.h>
 #include <sys/syscall.h>

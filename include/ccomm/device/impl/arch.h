@@ -12,6 +12,7 @@
  *   late_zero                   a 0 that keeps what uses it after an earlier fence
  *   KEEP_POINTER, KEEP_NUMBER   hold a 64-bit or a 32-bit variable in registers from here on
  *   take, arrive, claim         read-modify-writes among this rank's teams
+ *   block_index                 among all blocks of the grid; on the CPU, the thread's number
  *   clock, idle                 nanoseconds, and what a long wait does between polls
  *   nap                         a pause of some microseconds at most
  *   thread_index, thread_count, barrier, barrier_any
@@ -61,9 +62,10 @@ typedef struct ccomm_impl_pair {
 #ifndef __CUDACC_RTC__
 CCOMM_BEGIN_DECLS
 
-/* In the library, because strict C11 declares neither a monotonic clock nor a way to yield. */
+/* In the library, because strict C11 declares no monotonic clock, yield or thread number. */
 CCOMM_API uint64_t ccomm_impl_cpu_clock(void);
 CCOMM_API void ccomm_impl_cpu_idle(uint64_t waited_ns);
+CCOMM_API uint32_t ccomm_impl_cpu_thread(void);
 
 CCOMM_END_DECLS
 #endif

@@ -194,6 +194,11 @@ CCOMM_INLINE uint32_t ccomm_impl_funnel(uint32_t low, uint32_t high, uint32_t sh
     return bits;
 }
 
+CCOMM_INLINE uint32_t ccomm_impl_block_index(void)
+{
+    return blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
+}
+
 CCOMM_INLINE uint32_t ccomm_impl_thread_index(void)
 {
     return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);

@@ -146,6 +146,11 @@ CCOMM_INLINE uint32_t ccomm_impl_funnel(uint32_t low, uint32_t high, uint32_t sh
     return (uint32_t)(((uint64_t)high << 32 | low) >> shift);
 }
 
+CCOMM_INLINE uint32_t ccomm_impl_block_index(void)
+{
+    return ccomm_impl_cpu_thread();
+}
+
 CCOMM_INLINE uint32_t ccomm_impl_thread_index(void)
 {
     return 0;

@@ -4,23 +4,10 @@
 #include <ccomm/device/impl/layout.h>
 #include <ccomm/device/trace.h>
 
-CCOMM_BEGIN_DECLS
-
-/* In the library, because C11 does not number threads. */
-CCOMM_API uint32_t ccomm_impl_cpu_thread(void);
-
-CCOMM_END_DECLS
-
 CCOMM_INLINE uint64_t ccomm_impl_mark_place(uint32_t phase)
 {
-#if CCOMM_IMPL_ON_CPU
-    uint32_t block = ccomm_impl_cpu_thread();
-    uint32_t thread = CCOMM_IMPL_MARK_CPU_THREAD;
-#else
-    uint32_t block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
-    uint32_t thread = ccomm_impl_thread_index();
-#endif
-    return block | (uint64_t)thread << 32 | (uint64_t)phase << 48;
+    uint32_t thread = CCOMM_IMPL_ON_CPU ? CCOMM_IMPL_MARK_CPU_THREAD : ccomm_impl_thread_index();
+    return ccomm_impl_block_index() | (uint64_t)thread << 32 | (uint64_t)phase << 48;
 }
 
 /* Packs the next bytes of a name, and stays on its terminator. A literal's become constants. */
