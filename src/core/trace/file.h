@@ -35,7 +35,7 @@ typedef struct cc_event {
 
 /* Makes a new file in CCOMM_TRACE_DIR, and that folder if need be. The logger outlives it. */
 ccomm_status_t cc_trace_file_open(const cc_settings_t *settings, const cc_logger_t *logger,
-                                  cc_trace_file_t **file);
+                                  cc_trace_file_t **opened);
 void cc_trace_file_close(cc_trace_file_t *file);
 
 /* Names the file's tracks after a rank. The first call counts. */

@@ -12,7 +12,7 @@ typedef struct cc_trace cc_trace_t;
 
 /* Gives null without CCOMM_TRACE_DIR. The device and the logger outlive the trace. */
 ccomm_status_t cc_trace_open(const cc_settings_t *settings, const cc_logger_t *logger,
-                             cc_device_t *device, cc_trace_t **trace);
+                             cc_device_t *device, cc_trace_t **opened);
 
 /* Writes what is left. Ignores null. */
 void cc_trace_close(cc_trace_t *trace);
