@@ -90,8 +90,9 @@ static ccomm_status_t perform(cc_coll_runner_t *runner, const ccomm_plan_t *plan
     cc_coll_kernel_t kernel = CC_COLL_IN_ROUNDS;
     if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
         kernel = CC_COLL_IN_PACKETS;
-    if (plan->algorithm == CCOMM_ALGORITHM_DENSE_PACKETS)
-        kernel = CC_COLL_IN_CELLS;
+    if (plan->cell_chunk_bytes != 0)
+        kernel = plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY ? CC_COLL_WITH_ZERO_COPY
+                                                              : CC_COLL_IN_CELLS;
     return launch(runner, kernel, plan->blocks, plan->threads, plan, stream);
 }
 

@@ -74,8 +74,8 @@ const void *cc_coll_kernel(cc_coll_kernel_t kernel)
 {
     if (kernel == CC_COLL_TRANSFER)
         return (const void *)ccomm_transfers;
-    if (kernel == CC_COLL_IN_CELLS)
-        return cc_coll_cell_kernel();
+    if (kernel == CC_COLL_IN_CELLS || kernel == CC_COLL_WITH_ZERO_COPY)
+        return cc_coll_cell_kernel(kernel);
     return kernel == CC_COLL_IN_PACKETS ? (const void *)ccomm_collective_in_packets
                                         : (const void *)ccomm_collective_in_rounds;
 }

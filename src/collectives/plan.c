@@ -169,8 +169,9 @@ static uint32_t packet_hops(const cc_coll_t *coll, const ccomm_plan_t *plan)
 
 static uint32_t dense_hops(const cc_coll_t *coll, const ccomm_plan_t *plan)
 {
-    bool is_long = traffic(plan) / coll->lanes > MOST_IN_ONE_DENSE_HOP;
-    return plan->collective == CCOMM_ALL_REDUCE && is_long ? 2 : 1;
+    bool takes_two = traffic(plan) / coll->lanes > MOST_IN_ONE_DENSE_HOP ||
+                     plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY;
+    return plan->collective == CCOMM_ALL_REDUCE && takes_two ? 2 : 1;
 }
 
 /* Cells are slow where parts start unevenly, and for the reductions with no code of their own. */
@@ -255,7 +256,9 @@ static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
     plan->blocks = plan->collective == CCOMM_BARRIER || plan->collective == CCOMM_ALL_TO_ALL_V;
     if (plan->bytes == 0)
         return;
-    if (plan->algorithm == CCOMM_ALGORITHM_DENSE_PACKETS) {
+    bool has_cells = usable_algorithms(coll, plan->collective) & ONE(DENSE_PACKETS);
+    if (plan->algorithm == CCOMM_ALGORITHM_DENSE_PACKETS ||
+        (plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY && has_cells && suits_cells(plan))) {
         cut_into_cells(coll, plan);
         return;
     }

@@ -90,6 +90,23 @@ static void long_all_reduces_in_packets(rank_t *rank)
     player_close(&player);
 }
 
+/* First with no region to write to, so that the ranks fall back to cells for both hops. */
+static void long_all_reduces_with_zero_copy(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SMALL_SCRATCH);
+    for (unsigned i = 0; i < 6; i++) {
+        if (i == 2)
+            check_ok(ccomm_coll_register(player.coll, player.memory));
+        trial_t trial = plain_trial(CCOMM_ALL_REDUCE, (all_on_gpu(rank) ? 500001 : 50001) + 7 * i,
+                                    rank->seed + i);
+        trial.call.algorithm = CCOMM_ALGORITHM_ZERO_COPY;
+        trial.call.type = i < 4 ? CCOMM_FLOAT16 : CCOMM_FLOAT32;
+        trial.in_place = i % 2;
+        check(trial_run(&player, trial));
+    }
+    player_close(&player);
+}
+
 /* Calls of many lengths leave each cell at a count of its own, and the first cells' counts wrap. */
 static void old_cells_never_pass_for_new(rank_t *rank)
 {
@@ -290,6 +307,7 @@ const rank_test_t result_tests[] = {
     {"every_type_and_operator_across_nodes", every_type_operator_and_algorithm, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
     {RANK_TEST(long_all_reduces_in_packets), .ranks = 3},
+    {RANK_TEST(long_all_reduces_with_zero_copy), .ranks = 3},
     {RANK_TEST(old_cells_never_pass_for_new), .ranks = 3, .flags = RANKS_ONLY_THREADS},
     {RANK_TEST(old_packets_never_pass_for_new), .flags = RANKS_ONLY_THREADS},
     {RANK_TEST(registered_outputs_bypass_scratch_until_one_rank_deregisters),

@@ -7,6 +7,7 @@
 #define CCOMM_COLLECTIVES_DENSE_PACKETS_H
 
 #include <ccomm/collectives/exchange.h>
+#include <ccomm/collectives/zero_copy.h>
 
 /* Starts the input of a turn on its way from memory, so that its loads wait only for a cache. */
 CCOMM_INLINE void ccoll_prefetch_turn(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
@@ -21,7 +22,7 @@ CCOMM_INLINE void ccoll_prefetch_turn(const ccoll_lane_t *lane, const ccoll_cut_
 }
 
 CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
-                                             uint64_t step)
+                                             uint64_t step, ccoll_fate_t fate)
 {
     const ccomm_plan_t *plan = lane->plan;
     const ccoll_group_t *node = &plan->groups[CCOLL_NODE];
@@ -40,14 +41,14 @@ CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_lane_t *lane, const cco
     ccoll_piece_t kept = ccoll_output_piece(plan, chunk, node->self);
     ccomm_status_t status = CCOMM_OK;
     if (ccoll_reduces(plan)) {
-        ccoll_reduction_t work = {own, kept.address, cut->shares > 1 ? CCOLL_SHARED : CCOLL_KEPT};
+        ccoll_reduction_t work = {own, kept.address, fate};
         status = ccoll_reduce_cells(lane, cells, work);
-        cells.ahead = cut->shares > 1;
+        cells.ahead = fate == CCOLL_SHARED;
     } else {
         ccoll_keep_cells(lane, cells, own, kept);
     }
     ccoll_prefetch_turn(lane, cut, step + 1, 0);
-    bool unpacks = !ccoll_reduces(plan) || cut->shares > 1;
+    bool unpacks = !ccoll_reduces(plan) || fate == CCOLL_SHARED;
     /* Backwards, because the rank before this one turned to it first. */
     CCOLL_NO_UNROLL
     for (uint32_t turn = node->size - 1; unpacks && turn > 0 && status == CCOMM_OK; turn--) {
@@ -59,8 +60,30 @@ CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_lane_t *lane, const cco
     return status;
 }
 
+/* With zero-copy, only an all-reduce's first hop needs cells, unless the outputs cannot be reached.
+ */
+CCOMM_INLINE ccomm_status_t ccoll_run_cells(ccoll_lane_t *lane, const ccoll_cut_t *cut,
+                                            bool is_zero_copy)
+{
+    char *const *targets = 0;
+    ccomm_status_t status = CCOMM_OK;
+    if (is_zero_copy)
+        status = ccoll_find_targets(lane, &targets);
+    if (targets && !ccoll_reduces(lane->plan))
+        return ccoll_deliver_parts(lane, targets);
+    ccoll_fate_t fate = cut->shares == 1 ? CCOLL_KEPT : targets ? CCOLL_DELIVERED : CCOLL_SHARED;
+    CCOLL_NO_UNROLL
+    for (uint64_t step = 0; ccoll_chunk(cut, step, 0).bytes != 0 && status == CCOMM_OK; step++)
+        status = ccoll_dense_step(lane, cut, step, fate);
+    if (fate != CCOLL_DELIVERED)
+        return status;
+    /* A member that failed has delivered nothing, so no peer may be told that it has. */
+    status = ccomm_team_agree(lane->team, status);
+    return status == CCOMM_OK ? ccoll_meet(lane, CCOLL_ALL) : status;
+}
+
 CCOMM_INLINE ccomm_status_t ccoll_perform_in_cells(ccomm_team_t team, const ccomm_plan_t *plan,
-                                                   uint32_t block)
+                                                   uint32_t block, bool is_zero_copy)
 {
     ccoll_lane_t lane = {ccomm_team_slice(team, 0, 1), plan, block, 0};
     ccoll_cut_t cut = {ccoll_lane_range(&lane), 0, plan->cell_chunk_bytes,
@@ -71,9 +94,7 @@ CCOMM_INLINE ccomm_status_t ccoll_perform_in_cells(ccomm_team_t team, const ccom
     ccomm_status_t status = ccoll_enter(&lane);
     if (status != CCOMM_OK)
         return status;
-    CCOLL_NO_UNROLL
-    for (uint64_t step = 0; ccoll_chunk(&cut, step, 0).bytes != 0 && status == CCOMM_OK; step++)
-        status = ccoll_dense_step(&lane, &cut, step);
+    status = ccoll_run_cells(&lane, &cut, is_zero_copy);
     return ccoll_leave(&lane, status);
 }
 

@@ -79,8 +79,9 @@ CCOMM_INLINE ccomm_status_t ccomm_coll_perform(ccomm_team_t team, const ccomm_pl
     ccomm_status_t status;
     if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
         status = ccoll_perform_in_packets(team, plan, block);
-    else if (plan->algorithm == CCOMM_ALGORITHM_DENSE_PACKETS)
-        status = ccoll_perform_in_cells(team, plan, block);
+    else if (plan->cell_chunk_bytes != 0)
+        status =
+            ccoll_perform_in_cells(team, plan, block, plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY);
     else
         status = ccoll_perform_in_rounds(team, plan, plan, block);
     ccomm_team_sync(team);

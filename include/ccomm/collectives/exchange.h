@@ -90,8 +90,9 @@ CCOMM_INLINE void ccoll_count_cells(const ccoll_lane_t *lane, ccoll_cells_t cell
 
 typedef enum ccoll_fate {
     CCOLL_KEPT,
-    CCOLL_SHARED,  /* Kept, and sent to every member in the next round. */
-    CCOLL_PARTIAL, /* Stored unrounded, in whole words of the wide form. */
+    CCOLL_SHARED,    /* Kept, and sent to every member in the next round. */
+    CCOLL_DELIVERED, /* Stored in every member's output, at the lane's targets. */
+    CCOLL_PARTIAL,   /* Stored unrounded, in whole words of the wide form. */
 } ccoll_fate_t;
 
 /* The members' cells and this rank's `own` input become `to`. */
@@ -142,6 +143,11 @@ CCOMM_INLINE ccomm_status_t ccoll_reduce_cell(const ccoll_lane_t *lane, uint32_t
     CCOLL_NO_UNROLL
     for (uint32_t turn = 0; work.fate == CCOLL_SHARED && turn < node->size - 1; turn++)
         ccoll_send_cell(node->links[ccoll_member_at(node, turn)].out, place, &data);
+    CCOLL_NO_UNROLL
+    for (uint32_t turn = 0; work.fate == CCOLL_DELIVERED && turn < node->size - 1; turn++)
+        ccoll_store_cell(ccoll_targets(lane)[ccoll_member_at(node, turn)] +
+                             (work.to - lane->plan->receive),
+                         work.own.bytes, start, &data);
     ccoll_store_cell(work.to, work.own.bytes, start, &data);
     return CCOMM_OK;
 }

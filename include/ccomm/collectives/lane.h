@@ -119,6 +119,12 @@ CCOMM_INLINE uint32_t *ccoll_extent(const ccoll_lane_t *lane, uint32_t member)
     return lane->plan->extents + (uint64_t)lane->index * lane->plan->peers.size + member;
 }
 
+/* Every rank's output, once a zero-copy call has found them. */
+CCOMM_INLINE char **ccoll_targets(const ccoll_lane_t *lane)
+{
+    return lane->plan->targets + (uint64_t)lane->index * lane->plan->peers.size;
+}
+
 /* The whole team says how much of an outbox it fills, which a far member must be sent. */
 CCOMM_INLINE void ccoll_fill(const ccoll_lane_t *lane, uint32_t scope, uint32_t member,
                              uint64_t bytes)

@@ -115,7 +115,7 @@ typedef struct ccomm_plan {
     uint64_t packet_hops;
     uint8_t *cell_counts;
     uint32_t cells;            /* Of each lane. */
-    uint32_t cell_chunk_bytes; /* What a step of dense packets sends to each rank. */
+    uint32_t cell_chunk_bytes; /* What a step of dense packets sends to each rank, or 0. */
     ccomm_peers_t peers;
     uint64_t *packets[CCOMM_COLL_MAX_PACKET_RANKS]; /* Here, to save a trip to memory. */
 

@@ -31,7 +31,7 @@ CCOMM_INLINE ccomm_status_t ccoll_find_targets(ccoll_lane_t *lane, char *const *
     if (status != CCOMM_OK)
         return status;
 
-    char **found = plan->targets + (uint64_t)lane->index * size;
+    char **found = ccoll_targets(lane);
     CCOLL_NO_UNROLL
     for (uint32_t rank = lane->team.rank; rank < size; rank += lane->team.size) {
         ccoll_notice_t notice = *ccoll_notice(lane, rank);
