@@ -1,5 +1,5 @@
 /*
- * The device API: one source for CUDA kernels and for CPU ranks in C11 or C++.
+ * The device API: one source for CUDA and HIP kernels and for CPU ranks in C11 or C++.
  *
  * Conventions of every function that takes a team:
  * - All members call it, with the same arguments, and all get the same status.

@@ -11,7 +11,7 @@
 #elif defined(__CUDACC__)
 #define CCOLL_OUTLINE static inline __host__ __device__ __noinline__ __attribute__((unused))
 #else
-#define CCOLL_OUTLINE static __attribute__((noinline, unused))
+#define CCOLL_OUTLINE static CCOMM_IMPL_TARGETS __attribute__((noinline, unused))
 #endif
 
 #ifdef __CUDA_ARCH__
@@ -20,6 +20,12 @@
 #define CCOLL_COPY_BITS memcpy
 #define CCOLL_POLLS 1024u
 #define CCOLL_ALIASES
+#elif defined(__HIP_DEVICE_COMPILE__)
+#define CCOLL_UNROLL _Pragma("unroll")
+#define CCOLL_NO_UNROLL _Pragma("unroll 1")
+#define CCOLL_COPY_BITS __builtin_memcpy
+#define CCOLL_POLLS 1024u
+#define CCOLL_ALIASES __attribute__((may_alias))
 #else
 #define CCOLL_UNROLL
 #define CCOLL_NO_UNROLL
@@ -55,6 +61,8 @@ CCOMM_INLINE void ccoll_prefetch(const char *address)
 {
 #ifdef __CUDA_ARCH__
     asm volatile("prefetch.L1 [%0];" : : "l"(address));
+#elif defined(__HIP_DEVICE_COMPILE__)
+    (void)address;
 #else
     __builtin_prefetch(address);
 #endif

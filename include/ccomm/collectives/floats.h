@@ -66,6 +66,8 @@ CCOMM_INLINE uint32_t ccoll_from_half(uint32_t code)
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((uint16_t)code));
     return ccoll_float_bits(value);
+#elif defined(__HIP_DEVICE_COMPILE__)
+    return ccoll_float_bits((float)__builtin_bit_cast(_Float16, (uint16_t)code));
 #else
     return ccoll_decode(ccoll_format(CCOMM_FLOAT16), code);
 #endif
@@ -77,6 +79,11 @@ CCOMM_INLINE uint32_t ccoll_to_half(uint32_t bits)
     uint16_t code;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(code) : "f"(ccoll_float(bits)));
     return code;
+#elif defined(__HIP_DEVICE_COMPILE__)
+    /* The instruction would keep a NaN's sign and payload, which no other target does. */
+    if ((bits & CCOLL_MAGNITUDE) > CCOLL_INFINITY)
+        return 0x7fff;
+    return __builtin_bit_cast(uint16_t, (_Float16)ccoll_float(bits));
 #else
     return ccoll_encode(ccoll_format(CCOMM_FLOAT16), bits);
 #endif

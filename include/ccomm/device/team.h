@@ -31,7 +31,10 @@ typedef struct ccomm_range {
 /** The calling thread alone. */
 CCOMM_INLINE ccomm_team_t ccomm_team_thread(void);
 
-/** The caller's warp. On the CPU, this and the next two are the calling thread alone. */
+/**
+ * The caller's warp, which on an AMD GPU is a wavefront of 64. On the CPU, this and the next two
+ * are the calling thread alone.
+ */
 CCOMM_INLINE ccomm_team_t ccomm_team_warp(void);
 
 /**

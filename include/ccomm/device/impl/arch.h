@@ -16,10 +16,13 @@
  *   clock, idle                 nanoseconds, and what a long wait does between polls
  *   nap                         a pause of some microseconds at most
  *   thread_index, thread_count, barrier, barrier_any
- *   warp_ballot, warp_any       votes among the lanes of a whole warp
+ *   warp_ballot, warp_any       votes among 32 lanes: a whole warp, or half a wavefront
  *   warp_take                   the value that one of those lanes gives
  *   with_top                    32 bits, with the top bit of another 32 for their own
  *   async_*                     copies that the hardware makes between shared and global memory
+ *
+ * A target sets CCOMM_IMPL_LOCKSTEP if a lane that waits holds up the others of its warp. It then
+ * also defines lockstep_any, a vote among the lanes that run together.
  */
 #ifndef CCOMM_DEVICE_IMPL_ARCH_H
 #define CCOMM_DEVICE_IMPL_ARCH_H
@@ -28,6 +31,8 @@
 
 #if defined(__CUDACC_RTC__)
 #define CCOMM_IMPL_TARGETS __device__
+#elif defined(__HIP__)
+#define CCOMM_IMPL_TARGETS __attribute__((host, device))
 #elif defined(__CUDACC__)
 #define CCOMM_IMPL_TARGETS __host__ __device__
 #else
@@ -39,8 +44,13 @@
 #define CCOMM_INLINE static CCOMM_IMPL_TARGETS __forceinline__ __attribute__((unused))
 #define CCOMM_IMPL_COLD static inline CCOMM_IMPL_TARGETS __noinline__ __attribute__((unused))
 #else
-#define CCOMM_INLINE static inline __attribute__((always_inline, unused))
+#define CCOMM_INLINE static inline CCOMM_IMPL_TARGETS __attribute__((always_inline, unused))
+#ifdef __HIP__
+/* In a cold function, LLVM 15 clears an array by calling memset(), which the GPU lacks. */
+#define CCOMM_IMPL_COLD static CCOMM_IMPL_TARGETS __attribute__((noinline, unused))
+#else
 #define CCOMM_IMPL_COLD static __attribute__((noinline, cold, unused))
+#endif
 #endif
 
 #define CCOMM_IMPL_LIKELY(condition) __builtin_expect(!!(condition), 1)
@@ -73,9 +83,18 @@ CCOMM_END_DECLS
 #ifdef __CUDA_ARCH__
 #include <ccomm/device/impl/arch_cuda.h>
 #include <ccomm/device/impl/arch_cuda_votes.h>
+#elif defined(__HIP_DEVICE_COMPILE__)
+#include <ccomm/device/impl/arch_hip.h>
+#include <ccomm/device/impl/arch_hip_votes.h>
+#include <ccomm/device/impl/arch_plain.h>
 #else
 #include <ccomm/device/impl/arch_host.h>
 #include <ccomm/device/impl/arch_host_votes.h>
+#include <ccomm/device/impl/arch_plain.h>
+#endif
+
+#ifndef CCOMM_IMPL_LOCKSTEP
+#define CCOMM_IMPL_LOCKSTEP 0
 #endif
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900

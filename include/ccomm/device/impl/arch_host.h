@@ -34,32 +34,6 @@ CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_release, __ATOMIC_RELEASE)
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_own, __ATOMIC_RELAXED)
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_shared, __ATOMIC_RELEASE)
 
-CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_pair(const uint64_t *words)
-{
-    ccomm_impl_pair_t pair = {ccomm_impl_load_relaxed(words), ccomm_impl_load_relaxed(words + 1)};
-    return pair;
-}
-
-CCOMM_INLINE void ccomm_impl_store_pair(uint64_t *words, uint64_t first, uint64_t second)
-{
-    ccomm_impl_store_relaxed(words, first);
-    ccomm_impl_store_relaxed(words + 1, second);
-}
-
-CCOMM_INLINE void ccomm_impl_load_pair_if(bool condition, const uint64_t *words,
-                                          ccomm_impl_pair_t *pair)
-{
-    if (condition)
-        *pair = ccomm_impl_load_pair(words);
-}
-
-CCOMM_INLINE void ccomm_impl_store_pair_if(bool condition, uint64_t *words, uint64_t first,
-                                           uint64_t second)
-{
-    if (condition)
-        ccomm_impl_store_pair(words, first, second);
-}
-
 /* Here the stores that publish release by themselves. */
 CCOMM_INLINE void ccomm_impl_fence(void)
 {
@@ -69,12 +43,6 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
 {
     ccomm_impl_store_release(words, first);
     ccomm_impl_store_release(words + 1, second);
-}
-
-CCOMM_INLINE uint64_t ccomm_impl_load_own_if(bool condition, const uint64_t *word,
-                                             uint64_t otherwise)
-{
-    return condition ? ccomm_impl_load_own(word) : otherwise;
 }
 
 CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, uint64_t *own,
@@ -87,11 +55,6 @@ CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, 
     else
         ccomm_impl_store_relaxed(theirs, count);
     ccomm_impl_store_own(own, count);
-}
-
-CCOMM_INLINE uint32_t ccomm_impl_late_zero(uint32_t zero)
-{
-    return zero;
 }
 
 CCOMM_INLINE uint64_t ccomm_impl_take(uint64_t *counter, uint64_t count)
@@ -127,24 +90,9 @@ CCOMM_INLINE void ccomm_impl_nap(uint32_t nanoseconds)
     (void)nanoseconds;
 }
 
-CCOMM_INLINE void ccomm_impl_forget_types(void)
-{
-    __asm__ volatile("" : : : "memory");
-}
-
 /* This also keeps GCC from warning of the stores that a step leaves out. */
 #define CCOMM_IMPL_KEEP_POINTER(pointer) __asm__("" : "+r"(pointer))
 #define CCOMM_IMPL_KEEP_NUMBER(number) (void)(number)
-
-CCOMM_INLINE void ccomm_impl_copy_alone(void *to, const void *from, uint64_t bytes)
-{
-    __builtin_memcpy(to, from, bytes);
-}
-
-CCOMM_INLINE uint32_t ccomm_impl_funnel(uint32_t low, uint32_t high, uint32_t shift)
-{
-    return (uint32_t)(((uint64_t)high << 32 | low) >> shift);
-}
 
 CCOMM_INLINE uint32_t ccomm_impl_block_index(void)
 {

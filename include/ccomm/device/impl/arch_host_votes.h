@@ -18,9 +18,4 @@ CCOMM_INLINE uint32_t ccomm_impl_warp_take(uint32_t value, uint32_t lane)
     return value;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_with_top(uint32_t value, uint32_t donor)
-{
-    return (value & 0x7fffffffu) | (donor & 0x80000000u);
-}
-
 #endif

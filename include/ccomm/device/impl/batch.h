@@ -2,6 +2,9 @@
  * A batch can fill `writable` slots from number `slot` on with no further thought. After them it
  * holds `reserved` more from `position` on, and will need `unreserved` more. After a failure none
  * is writable.
+ *
+ * In lockstep, a lane that waited for room would keep the others from filling the slots before its
+ * own. There a batch reserves nothing, counts one slot as writable, and posts requests one by one.
  */
 #ifndef CCOMM_DEVICE_IMPL_BATCH_H
 #define CCOMM_DEVICE_IMPL_BATCH_H
@@ -59,6 +62,11 @@ CCOMM_INLINE void ccomm_impl_batch_refill(ccomm_port_batch_t *batch)
 
 CCOMM_INLINE void ccomm_impl_batch_fill(ccomm_port_batch_t *batch, ccomm_impl_request_t request)
 {
+    if (CCOMM_IMPL_LOCKSTEP) {
+        batch->status = ccomm_impl_post(batch->channel, request, false, &batch->position);
+        batch->writable = batch->status == CCOMM_OK;
+        return;
+    }
     ccomm_impl_fill_slot(batch->channel.outbox + (uint64_t)batch->slot * CCOMM_IMPL_REQUEST_WORDS,
                          (uint64_t)batch->lap << 32, request);
     batch->slot++;
@@ -72,8 +80,10 @@ CCOMM_INLINE bool ccomm_impl_batch_admit(ccomm_port_batch_t *batch, ccomm_status
         batch->status = check;
     if (CCOMM_IMPL_UNLIKELY(batch->status != CCOMM_OK))
         batch->writable = 0;
+#if !CCOMM_IMPL_LOCKSTEP
     else if (CCOMM_IMPL_UNLIKELY(batch->writable == 0))
         ccomm_impl_batch_refill(batch);
+#endif
     return batch->writable != 0;
 }
 
@@ -88,6 +98,12 @@ CCOMM_INLINE ccomm_port_batch_t ccomm_port_batch_begin(ccomm_channel_t channel, 
 {
     ccomm_port_batch_t batch = {channel, 0, 0, 0, 0, 0, count, CCOMM_ERR_INVALID};
     if (ccomm_impl_has_kind(channel, CCOMM_CHANNEL_PORT)) {
+        if (CCOMM_IMPL_LOCKSTEP) {
+            batch.status = (ccomm_status_t)ccomm_impl_load_shared(&channel.state->poison);
+            batch.writable = batch.status == CCOMM_OK;
+            ccomm_impl_fence();
+            return batch;
+        }
         ccomm_impl_batch_reserve(&batch);
         int64_t room = ccomm_impl_batch_room(&batch);
         ccomm_impl_fence();
@@ -170,6 +186,8 @@ CCOMM_INLINE void ccomm_port_batch_signal(ccomm_port_batch_t *batch)
 
 CCOMM_INLINE ccomm_status_t ccomm_port_batch_end(ccomm_port_batch_t *batch)
 {
+    if (CCOMM_IMPL_LOCKSTEP)
+        return batch->status;
     CCOMM_IMPL_NO_UNROLL
     while ((batch->writable | batch->reserved) != 0 && batch->status == CCOMM_OK)
         ccomm_impl_batch_post(batch, CCOMM_OK, ccomm_impl_bare_request(CCOMM_IMPL_NOTHING));

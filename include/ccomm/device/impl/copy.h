@@ -11,7 +11,12 @@
 #define CCOMM_IMPL_VECTOR_BYTES 16u
 
 typedef struct __attribute__((aligned(16))) ccomm_impl_vector {
+#ifdef __HIP_DEVICE_COMPILE__
+    /* An array would be copied through the stack. */
+    uint32_t words __attribute__((vector_size(16)));
+#else
     uint32_t words[4];
+#endif
 } ccomm_impl_vector_t;
 
 /* Copies vectors 0, stride, 2 * stride and so on: `depth` at most, and those below `count`. */

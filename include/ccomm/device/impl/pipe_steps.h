@@ -3,7 +3,8 @@
  *
  * The writer of a tile must gather a bit from each of its words. Whole warps do that by a vote, so
  * each lane takes one vector from each of a step's consecutive tiles. In a smaller team, and on the
- * CPU, a member takes all of a tile. Either way a step's vectors lie at constant distances.
+ * CPU, a member takes all of a tile. Either way a step's vectors lie at constant distances. Each
+ * half of a 64-lane wavefront counts as a warp here.
  *
  * A step's `mark` moves with its `first` vector, but starts where that would at a depth of 1. It
  * lets a message, which does not know the depth, tell whether all steps were taken. A step is
@@ -28,7 +29,7 @@ CCOMM_STATIC_ASSERT(CCOMM_PIPE_TILE_BYTES == CCOMM_IMPL_TILE_VECTORS * sizeof(cc
 
 CCOMM_INLINE bool ccomm_impl_has_warps(ccomm_team_t team)
 {
-    return CCOMM_IMPL_WARP_SIZE == CCOMM_IMPL_TILE_VECTORS && team.size >= CCOMM_IMPL_WARP_SIZE;
+    return CCOMM_IMPL_WARP_SIZE >= CCOMM_IMPL_TILE_VECTORS && team.size >= CCOMM_IMPL_TILE_VECTORS;
 }
 
 /* With the padding of the last tile. An empty message has a tile too, to carry its length. */

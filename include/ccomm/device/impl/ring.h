@@ -97,7 +97,7 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_room(ccomm_impl_state_t *state, 
 /*
  * Takes one position, and waits until its slot is free. The two loads, the reservation and the
  * fence all start before any result is used. A poisoned channel thus leaves a gap, which the proxy
- * never passes.
+ * never passes. In lockstep, only a ring's sole producer may call this.
  */
 CCOMM_INLINE ccomm_status_t ccomm_impl_take_slot(ccomm_channel_t channel, bool release,
                                                  uint64_t *position)
@@ -121,6 +121,45 @@ CCOMM_INLINE void ccomm_impl_post_at(ccomm_channel_t channel, uint64_t position,
                          CCOMM_IMPL_LAP((uint32_t)position, channel.ring_depth), request);
 }
 
+#if CCOMM_IMPL_LOCKSTEP
+/*
+ * Posts one request, and gives its position. A lane's slot may be free only once another lane has
+ * posted, and a lane that left the loop would stand still until all had. So each posts inside it,
+ * and watches the tail for itself.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_request_t request,
+                                            bool release, uint64_t *position)
+{
+    ccomm_impl_state_t *state = channel.state;
+    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    *position = ccomm_impl_take(&state->head, 1);
+    ccomm_status_t status = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
+    uint64_t tail = ccomm_impl_load_shared(&state->known_tail);
+    if (release)
+        ccomm_impl_fence();
+
+    uint64_t needed = *position + 1 - channel.ring_depth;
+    bool pending = status == CCOMM_OK;
+    CCOMM_IMPL_NO_UNROLL
+    for (;;) {
+        if (pending && ccomm_impl_reached(tail, needed)) {
+            ccomm_impl_post_at(channel, *position, request);
+            pending = false;
+        }
+        if (CCOMM_IMPL_LIKELY(!ccomm_impl_lockstep_any(pending)))
+            return status;
+        if (pending && !ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_ROOM, needed, tail)) {
+            status = spin.status;
+            pending = false;
+        }
+        if (pending) {
+            ccomm_impl_nap(CCOMM_IMPL_NAP_PER_REQUEST_NS);
+            tail = ccomm_impl_load_acquire(&state->monitor->tail);
+            ccomm_impl_store_shared(&state->known_tail, tail);
+        }
+    }
+}
+#else
 /* Posts one request, and gives its position. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_request_t request,
                                             bool release, uint64_t *position)
@@ -130,5 +169,6 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_
         ccomm_impl_post_at(channel, *position, request);
     return status;
 }
+#endif
 
 #endif

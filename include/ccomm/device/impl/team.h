@@ -32,7 +32,8 @@ CCOMM_INLINE ccomm_team_t ccomm_team_warps(uint32_t first, uint32_t count, uint3
     ccomm_team_t team =
         ccomm_impl_team(CCOMM_IMPL_WARPS, ccomm_impl_thread_index() - first * CCOMM_IMPL_WARP_SIZE,
                         count * CCOMM_IMPL_WARP_SIZE);
-    team.barrier = barrier;
+    /* AMD's barriers have no names, and meet at the team's first warp. */
+    team.barrier = CCOMM_IMPL_LOCKSTEP ? first : barrier;
     return team;
 }
 

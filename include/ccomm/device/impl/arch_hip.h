@@ -1,0 +1,150 @@
+/*
+ * The primitives of arch.h for AMD's CDNA GPUs. Every ordering is a scoped atomic or fence, for
+ * which the compiler chooses the cache instructions. It needs none of HIP's headers.
+ */
+#ifndef CCOMM_DEVICE_IMPL_ARCH_HIP_H
+#define CCOMM_DEVICE_IMPL_ARCH_HIP_H
+
+/* A kernel cannot ask for the rate of its clock. */
+#if defined(__gfx90a__)
+#define CCOMM_IMPL_TICK_NS 40u
+#elif defined(__gfx942__)
+#define CCOMM_IMPL_TICK_NS 10u
+#else
+#error "ccomm supports the AMD GPUs gfx90a and gfx942: compile with --offload-arch set to those"
+#endif
+
+#define CCOMM_IMPL_ON_CPU 0
+#define CCOMM_IMPL_LOCKSTEP 1
+#define CCOMM_IMPL_WARP_SIZE 64u
+#define CCOMM_IMPL_UNROLL _Pragma("unroll")
+#define CCOMM_IMPL_NO_UNROLL _Pragma("unroll 1")
+#define CCOMM_IMPL_POLLS_PER_CHECK 256u
+
+/* A flat access would also be counted, and awaited, as one to the block's shared memory. */
+#define CCOMM_IMPL_GLOBAL(word) ((__attribute__((address_space(1))) uint64_t *)(uintptr_t)(word))
+
+#define CCOMM_IMPL_DEFINE_LOAD(name, order, scope)                                            \
+    CCOMM_INLINE uint64_t name(const uint64_t *word)                                          \
+    {                                                                                         \
+        return __hip_atomic_load(CCOMM_IMPL_GLOBAL(word), order, __HIP_MEMORY_SCOPE_##scope); \
+    }
+
+#define CCOMM_IMPL_DEFINE_STORE(name, scope)                                 \
+    CCOMM_INLINE void name(uint64_t *word, uint64_t value)                   \
+    {                                                                        \
+        __hip_atomic_store(CCOMM_IMPL_GLOBAL(word), value, __ATOMIC_RELAXED, \
+                           __HIP_MEMORY_SCOPE_##scope);                      \
+    }
+
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_relaxed, __ATOMIC_RELAXED, SYSTEM)
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_acquire, __ATOMIC_ACQUIRE, SYSTEM)
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_own, __ATOMIC_RELAXED, WORKGROUP)
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_shared, __ATOMIC_RELAXED, AGENT)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_relaxed, SYSTEM)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_own, WORKGROUP)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_shared, AGENT)
+
+/* Waits until all that the wavefront has stored or written back has arrived. */
+CCOMM_INLINE void ccomm_impl_drain(void)
+{
+    asm volatile("s_waitcnt vmcnt(0)" : : : "memory");
+}
+
+/*
+ * The empty name is the system's scope. A release must wait for its write-back, but LLVM 22 drops
+ * that wait where it sees no other access under way.
+ */
+CCOMM_INLINE void ccomm_impl_fence(void)
+{
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+    ccomm_impl_drain();
+}
+
+CCOMM_INLINE void ccomm_impl_store_release(uint64_t *word, uint64_t value)
+{
+    ccomm_impl_fence();
+    ccomm_impl_store_relaxed(word, value);
+}
+
+CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint64_t second)
+{
+    ccomm_impl_store_relaxed(words, first);
+    ccomm_impl_store_relaxed(words + 1, second);
+}
+
+CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, uint64_t *own,
+                                              uint64_t count, bool release)
+{
+    (void)release;
+    if (!condition)
+        return;
+    ccomm_impl_store_relaxed(theirs, count);
+    ccomm_impl_store_own(own, count);
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_take(uint64_t *counter, uint64_t count)
+{
+    return __hip_atomic_fetch_add(CCOMM_IMPL_GLOBAL(counter), count, __ATOMIC_RELAXED,
+                                  __HIP_MEMORY_SCOPE_AGENT);
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_arrive(uint64_t *counter)
+{
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+    ccomm_impl_drain();
+    return ccomm_impl_take(counter, 1);
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_claim(uint64_t *word, uint64_t value)
+{
+    uint64_t before = 0;
+    __hip_atomic_compare_exchange_strong(CCOMM_IMPL_GLOBAL(word), &before, value, __ATOMIC_RELAXED,
+                                         __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    return before;
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_clock(void)
+{
+    return __builtin_amdgcn_s_memrealtime() * CCOMM_IMPL_TICK_NS;
+}
+
+CCOMM_INLINE void ccomm_impl_idle(uint64_t waited_ns)
+{
+    (void)waited_ns;
+}
+
+/* The instruction takes only an immediate, in units of 64 cycles. */
+CCOMM_INLINE void ccomm_impl_nap(uint32_t nanoseconds)
+{
+    (void)nanoseconds;
+    __builtin_amdgcn_s_sleep(1);
+}
+
+/* These steer NVIDIA's assembler. Here they would force scalars into vector registers. */
+#define CCOMM_IMPL_KEEP_POINTER(pointer) (void)(pointer)
+#define CCOMM_IMPL_KEEP_NUMBER(number) (void)(number)
+
+/* The hardware gives a grid's size in threads. */
+CCOMM_INLINE uint32_t ccomm_impl_block_index(void)
+{
+    uint32_t columns = __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x();
+    uint32_t rows = __builtin_amdgcn_grid_size_y() / __builtin_amdgcn_workgroup_size_y();
+    return __builtin_amdgcn_workgroup_id_x() +
+           columns * (__builtin_amdgcn_workgroup_id_y() + rows * __builtin_amdgcn_workgroup_id_z());
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_thread_index(void)
+{
+    uint32_t row = __builtin_amdgcn_workitem_id_y() +
+                   __builtin_amdgcn_workgroup_size_y() * __builtin_amdgcn_workitem_id_z();
+    return __builtin_amdgcn_workitem_id_x() + __builtin_amdgcn_workgroup_size_x() * row;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_thread_count(void)
+{
+    return (uint32_t)__builtin_amdgcn_workgroup_size_x() * __builtin_amdgcn_workgroup_size_y() *
+           __builtin_amdgcn_workgroup_size_z();
+}
+
+#endif

@@ -1,0 +1,60 @@
+/*
+ * A barrier with a vote for some of a block's wavefronts, which AMD's hardware lacks. It is plain
+ * C, and orders no memory.
+ *
+ * Each wavefront has a seat, a word of shared memory that starts as garbage and that nobody can
+ * clear beforehand. So a guest keeps changing its seat while it waits, and the team's first
+ * wavefront, the host, believes a seat only once it has seen it change.
+ */
+#ifndef CCOMM_DEVICE_IMPL_ARCH_HIP_MEETING_H
+#define CCOMM_DEVICE_IMPL_ARCH_HIP_MEETING_H
+
+#define CCOMM_IMPL_MAX_WAVEFRONTS 16u
+
+/* A seat's lowest bits hold the host that it waits for. */
+enum ccomm_impl_seat {
+    CCOMM_IMPL_SEAT_WAITING = CCOMM_IMPL_MAX_WAVEFRONTS,
+    CCOMM_IMPL_SEAT_VOTE = 2 * CCOMM_IMPL_SEAT_WAITING,
+    CCOMM_IMPL_SEAT_KNOCK = 2 * CCOMM_IMPL_SEAT_VOTE,
+};
+
+CCOMM_INLINE bool ccomm_impl_await_guest(const uint32_t *seat, uint32_t host)
+{
+    uint32_t before = __atomic_load_n(seat, __ATOMIC_RELAXED);
+    CCOMM_IMPL_NO_UNROLL
+    for (;;) {
+        uint32_t now = __atomic_load_n(seat, __ATOMIC_RELAXED);
+        if (now != before && now % CCOMM_IMPL_SEAT_VOTE == (CCOMM_IMPL_SEAT_WAITING | host))
+            return (now & CCOMM_IMPL_SEAT_VOTE) != 0;
+        ccomm_impl_nap(0);
+    }
+}
+
+CCOMM_INLINE bool ccomm_impl_await_host(uint32_t *seat, uint32_t host, bool vote)
+{
+    uint32_t now = CCOMM_IMPL_SEAT_WAITING | host | (vote ? CCOMM_IMPL_SEAT_VOTE : 0);
+    __atomic_store_n(seat, now, __ATOMIC_RELAXED);
+    CCOMM_IMPL_NO_UNROLL
+    while (now & CCOMM_IMPL_SEAT_WAITING) {
+        ccomm_impl_nap(0);
+        now = __atomic_add_fetch(seat, CCOMM_IMPL_SEAT_KNOCK, __ATOMIC_RELAXED);
+    }
+    return (now & CCOMM_IMPL_SEAT_VOTE) != 0;
+}
+
+/* One lane calls it for each of `count` wavefronts from `first`. It says whether any voted. */
+CCOMM_INLINE bool ccomm_impl_meet(uint32_t *seats, uint32_t first, uint32_t count, uint32_t self,
+                                  bool vote)
+{
+    if (self != first)
+        return ccomm_impl_await_host(&seats[self], first, vote);
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t guest = first + 1; guest < first + count; guest++)
+        vote |= ccomm_impl_await_guest(&seats[guest], first);
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t guest = first + 1; guest < first + count; guest++)
+        __atomic_store_n(&seats[guest], vote ? CCOMM_IMPL_SEAT_VOTE : 0, __ATOMIC_RELAXED);
+    return vote;
+}
+
+#endif

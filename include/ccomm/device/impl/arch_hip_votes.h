@@ -1,0 +1,117 @@
+/* Votes and barriers among the 64-lane wavefronts of AMD's GPUs. */
+#ifndef CCOMM_DEVICE_IMPL_ARCH_HIP_VOTES_H
+#define CCOMM_DEVICE_IMPL_ARCH_HIP_VOTES_H
+
+#include <ccomm/device/impl/arch_hip_meeting.h>
+
+/* A bit for each running lane. The comparison is LLVM's code for "not equal". */
+CCOMM_INLINE uint64_t ccomm_impl_wavefront_ballot(bool vote)
+{
+    const int not_equal = 33;
+    return __builtin_amdgcn_uicmp(vote, 0, not_equal);
+}
+
+/* The barrier is no instruction. It keeps what comes before the vote from moving behind it. */
+CCOMM_INLINE bool ccomm_impl_lockstep_any(bool vote)
+{
+    __builtin_amdgcn_wave_barrier();
+    return ccomm_impl_wavefront_ballot(vote) != 0;
+}
+
+/* The first lane of the caller's half of its wavefront. */
+CCOMM_INLINE uint32_t ccomm_impl_half_start(void)
+{
+    return __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0)) & 32;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_warp_ballot(bool vote)
+{
+    return (uint32_t)(ccomm_impl_wavefront_ballot(vote) >> ccomm_impl_half_start());
+}
+
+CCOMM_INLINE bool ccomm_impl_warp_any(bool vote)
+{
+    return ccomm_impl_warp_ballot(vote) != 0;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_warp_take(uint32_t value, uint32_t lane)
+{
+    int address = (int)((ccomm_impl_half_start() + lane) * sizeof value);
+    return (uint32_t)__builtin_amdgcn_ds_bpermute(address, (int)value);
+}
+
+/*
+ * A release among wavefronts of one block leaves stores on their way, and the release to a peer
+ * that follows waits only for its own wavefront's. So each finishes its own before it arrives.
+ */
+CCOMM_INLINE void ccomm_impl_before_barrier(void)
+{
+    ccomm_impl_drain();
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+}
+
+CCOMM_INLINE void ccomm_impl_block_barrier(void)
+{
+    ccomm_impl_before_barrier();
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+CCOMM_INLINE bool ccomm_impl_block_any(uint32_t size, bool vote)
+{
+    static __attribute__((shared)) uint32_t votes[CCOMM_IMPL_MAX_WAVEFRONTS];
+    uint32_t thread = ccomm_impl_thread_index();
+    uint32_t lane = thread % CCOMM_IMPL_WARP_SIZE;
+    bool ours = ccomm_impl_lockstep_any(vote);
+    if (lane == 0)
+        votes[thread / CCOMM_IMPL_WARP_SIZE] = ours;
+    ccomm_impl_block_barrier();
+    /* Each lane reads all, because the last wavefront may have a single one. */
+    uint32_t any = 0;
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t wavefront = 0; wavefront * CCOMM_IMPL_WARP_SIZE < size; wavefront++)
+        any |= votes[wavefront];
+    ccomm_impl_block_barrier();
+    return any != 0;
+}
+
+CCOMM_IMPL_COLD bool ccomm_impl_meet_in_block(uint32_t first, uint32_t count, uint32_t self,
+                                              bool vote)
+{
+    static __attribute__((shared)) uint32_t seats[CCOMM_IMPL_MAX_WAVEFRONTS];
+    return ccomm_impl_meet(seats, first, count, self, vote);
+}
+
+/* For a team of several warps, `name` is the first of them. */
+CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t name,
+                                         uint64_t *meeting, bool vote)
+{
+    (void)meeting;
+    if (kind != CCOMM_IMPL_WARP && kind != CCOMM_IMPL_WARPS)
+        return ccomm_impl_block_any(size, vote);
+    if (kind == CCOMM_IMPL_WARP) {
+        __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+        vote = ccomm_impl_lockstep_any(vote);
+        __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+        return vote;
+    }
+    uint32_t thread = ccomm_impl_thread_index();
+    ccomm_impl_before_barrier();
+    vote = ccomm_impl_lockstep_any(vote);
+    if (thread % CCOMM_IMPL_WARP_SIZE == 0)
+        vote = ccomm_impl_meet_in_block(name, size / CCOMM_IMPL_WARP_SIZE,
+                                        thread / CCOMM_IMPL_WARP_SIZE, vote);
+    vote = ccomm_impl_lockstep_any(vote);
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+    return vote;
+}
+
+CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t name, uint64_t *meeting)
+{
+    if (kind == CCOMM_IMPL_WARP || kind == CCOMM_IMPL_WARPS)
+        ccomm_impl_barrier_any(kind, size, name, meeting, false);
+    else
+        ccomm_impl_block_barrier();
+}
+
+#endif
