@@ -9,9 +9,10 @@ CCOMM_BEGIN_DECLS
 typedef struct ccomm_context ccomm_context_t;
 
 typedef enum ccomm_device_kind {
-    CCOMM_DEVICE_AUTO = 0, /**< A GPU if there is one, otherwise the CPU. */
+    CCOMM_DEVICE_AUTO = 0, /**< An NVIDIA GPU if there is one, else an AMD one, else the CPU. */
     CCOMM_DEVICE_CPU = 1,
     CCOMM_DEVICE_CUDA = 2,
+    CCOMM_DEVICE_HIP = 3, /**< An AMD GPU. This has not run on real hardware. */
 } ccomm_device_kind_t;
 
 typedef enum ccomm_log_level {

@@ -7,6 +7,7 @@
 
 #include "device/block.h"
 #include "device/device.h"
+#include "device/staging.h"
 #include "device/stall.h"
 
 /* The whole of a cc_buffer_t: one device's hold on part of a block. */
@@ -39,11 +40,12 @@ typedef struct cc_gpu_ops {
     ccomm_status_t (*import)(cc_device_t *device, cc_block_id_t id, size_t bytes,
                              cc_reader_t *reader, cc_block_t **block);
 
-    ccomm_status_t (*zero)(cc_device_t *device, char *address, size_t bytes);
-    ccomm_status_t (*write)(cc_device_t *device, char *address, const void *data, size_t bytes,
-                            uint64_t deadline);
-    ccomm_status_t (*read)(cc_device_t *device, const char *address, void *data, size_t bytes,
-                           uint64_t deadline);
+    /* For staging. Freeing needs no device entered. */
+    ccomm_status_t (*alloc_pinned)(cc_device_t *device, size_t bytes, void **memory);
+    void (*free_pinned)(cc_device_t *device, void *memory);
+
+    /* What to tell a user whose copies are stuck behind a kernel. */
+    const char *stall_remedy;
 
     ccomm_status_t (*load)(cc_device_t *device, cc_image_t *image, const char *name,
                            cc_kernel_t **loaded);
@@ -61,6 +63,9 @@ typedef struct cc_gpu_ops {
 typedef struct cc_backend {
     ccomm_device_kind_t kind;
     ccomm_status_t (*count)(int *count);
+
+    /* Null, or a cheap way for CCOMM_DEVICE_AUTO to pass over the back end without loading it. */
+    bool (*is_absent)(void);
 
     /* Allocates a struct that starts with a cc_device_t, and fills in its info. */
     ccomm_status_t (*open)(int index, cc_device_t **device);
@@ -91,6 +96,7 @@ struct cc_device {
     pthread_mutex_t retired_lock;
     cc_list_t retired;
     size_t retired_bytes;
+    cc_staging_t staging; /* A GPU's. */
 };
 
 struct cc_stream {
@@ -101,6 +107,25 @@ struct cc_stream {
 
 extern const cc_backend_t cc_host_backend;
 extern const cc_backend_t cc_cuda_backend;
+extern const cc_backend_t cc_hip_backend;
+
+/* Follows a back end's count(), which says why if it counts no GPU. */
+ccomm_status_t cc_check_gpu_index(int index, int count, const char *visibility_variable);
+
+#define cc_fail_other_gpu(address, theirs, ours)                                         \
+    cc_fail(CCOMM_ERR_INVALID,                                                           \
+            "%p is memory of GPU %d, and this context is on GPU %d; register it with a " \
+            "context on its own GPU",                                                    \
+            (void *)(address), theirs, ours)
+
+#define cc_fail_past_allocation(address, bytes, room)                                              \
+    cc_fail(CCOMM_ERR_RANGE, "%zu bytes at %p pass the end of their allocation, after %zu", bytes, \
+            (void *)(address), room)
+
+#define cc_fail_pitches(from_pitch, to_pitch)                                               \
+    cc_fail(CCOMM_ERR_UNSUPPORTED,                                                          \
+            "the driver refuses pitches of %zu and %zu bytes; copy row by row", from_pitch, \
+            to_pitch)
 
 static inline cc_view_t *cc_view_of(cc_buffer_t *buffer)
 {

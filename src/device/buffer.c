@@ -63,7 +63,7 @@ static ccomm_status_t alloc_on_gpu(cc_device_t *device, size_t bytes, cc_buffer_
     status = view_create(device, block, 0, bytes, &fresh);
     if (status != CCOMM_OK)
         return status;
-    status = device->backend->gpu->zero(device, fresh->address, bytes);
+    status = cc_staging_zero(device, fresh->address, bytes);
     if (status != CCOMM_OK) {
         cc_buffer_retire(fresh);
         return status;
@@ -242,7 +242,7 @@ ccomm_status_t cc_buffer_write(cc_buffer_t *buffer, size_t offset, const void *d
     status = cc_device_enter(device, &saved);
     if (status != CCOMM_OK)
         return status;
-    status = device->backend->gpu->write(device, buffer->address + offset, data, bytes, deadline);
+    status = cc_staging_write(device, buffer->address + offset, data, bytes, deadline);
     if (status == CCOMM_ERR_TIMEOUT)
         cc_view_of(buffer)->copy_abandoned = true;
     cc_device_leave(device, saved);
@@ -264,7 +264,7 @@ ccomm_status_t cc_buffer_read(cc_buffer_t *buffer, size_t offset, void *data, si
     status = cc_device_enter(device, &saved);
     if (status != CCOMM_OK)
         return status;
-    status = device->backend->gpu->read(device, buffer->address + offset, data, bytes, deadline);
+    status = cc_staging_read(device, buffer->address + offset, data, bytes, deadline);
     if (status == CCOMM_ERR_TIMEOUT)
         cc_view_of(buffer)->copy_abandoned = true;
     cc_device_leave(device, saved);

@@ -2,13 +2,13 @@
 #include "device/backend.h"
 
 /* CCOMM_DEVICE_AUTO takes the first that has a device. */
-static const cc_backend_t *const backends[] = {&cc_cuda_backend, &cc_host_backend};
+static const cc_backend_t *const backends[] = {&cc_cuda_backend, &cc_hip_backend, &cc_host_backend};
 
 static ccomm_status_t choose_backend(ccomm_device_kind_t kind, const cc_backend_t **chosen)
 {
     for (size_t i = 0; i < sizeof backends / sizeof *backends; i++) {
         int count = 0;
-        if (kind == CCOMM_DEVICE_AUTO) {
+        if (kind == CCOMM_DEVICE_AUTO && !(backends[i]->is_absent && backends[i]->is_absent())) {
             /* A broken driver is reported: running on the CPU instead would hide it. */
             ccomm_status_t status = backends[i]->count(&count);
             if (status != CCOMM_OK)
@@ -31,6 +31,28 @@ ccomm_status_t ccomm_device_count(ccomm_device_kind_t kind, int *count)
     return status == CCOMM_OK ? backend->count(count) : status;
 }
 
+ccomm_status_t cc_check_gpu_index(int index, int count, const char *visibility_variable)
+{
+    if (count == 0)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s; or choose the CPU as the device",
+                       ccomm_last_error());
+    if (index >= count)
+        return cc_fail(CCOMM_ERR_INVALID, "there is no GPU %d: this process sees %d (check %s)",
+                       index, count, visibility_variable);
+    return CCOMM_OK;
+}
+
+static ccomm_status_t open_staging(cc_device_t *device)
+{
+    int saved;
+    ccomm_status_t status = cc_device_enter(device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_staging_open(device);
+    cc_device_leave(device, saved);
+    return status;
+}
+
 ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logger_t *logger,
                               cc_device_t **device)
 {
@@ -46,6 +68,11 @@ ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logg
         return status;
 
     opened->backend = backend;
+    status = backend->gpu ? open_staging(opened) : CCOMM_OK;
+    if (status != CCOMM_OK) {
+        backend->close(opened);
+        return status;
+    }
     opened->info.kind = backend->kind;
     opened->logger = logger ? *logger : (cc_logger_t){0};
     pthread_mutex_init(&opened->retired_lock, NULL);
@@ -62,6 +89,8 @@ void cc_device_close(cc_device_t *device)
         return;
     cc_device_trim(device);
     pthread_mutex_destroy(&device->retired_lock);
+    if (device->backend->gpu)
+        cc_staging_close(device);
     device->backend->close(device);
 }
 

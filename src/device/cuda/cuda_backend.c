@@ -77,44 +77,19 @@ static ccomm_status_t bind_thread(cc_device_t *device)
     return CCOMM_OK;
 }
 
-static ccomm_status_t check_index(int index)
-{
-    int count;
-    ccomm_status_t status = cc_cuda_start(&count);
-    if (status != CCOMM_OK)
-        return status;
-    if (count == 0)
-        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s; or choose the CPU as the device",
-                       ccomm_last_error());
-    if (index >= count)
-        return cc_fail(CCOMM_ERR_INVALID,
-                       "there is no GPU %d: this process sees %d (check CUDA_VISIBLE_DEVICES)",
-                       index, count);
-    return CCOMM_OK;
-}
-
 static ccomm_status_t start_on_gpu(int index, cc_cuda_device_t *device)
 {
     CUdevice gpu;
     ccomm_status_t status = describe_gpu(index, device, &gpu);
-    if (status == CCOMM_OK)
-        status = cc_cuda_context_retain(gpu, &device->context);
-    if (status != CCOMM_OK)
-        return status;
-    int saved;
-    status = enter(&device->device, &saved);
-    if (status == CCOMM_OK) {
-        status = cc_cuda_staging_open(&device->staging);
-        cc_cuda_pop(saved);
-    }
-    if (status != CCOMM_OK)
-        cc_cuda_context_release(&device->context);
-    return status;
+    return status == CCOMM_OK ? cc_cuda_context_retain(gpu, &device->context) : status;
 }
 
 static ccomm_status_t open_device(int index, cc_device_t **device)
 {
-    ccomm_status_t status = check_index(index);
+    int count;
+    ccomm_status_t status = cc_cuda_start(&count);
+    if (status == CCOMM_OK)
+        status = cc_check_gpu_index(index, count, "CUDA_VISIBLE_DEVICES");
     if (status != CCOMM_OK)
         return status;
     cc_cuda_device_t *cuda = calloc(1, sizeof *cuda);
@@ -132,11 +107,6 @@ static ccomm_status_t open_device(int index, cc_device_t **device)
 static void close_device(cc_device_t *device)
 {
     cc_cuda_device_t *cuda = cc_cuda_device_of(device);
-    int saved;
-    if (cc_cuda_push(&cuda->context, &saved) == CUDA_SUCCESS) {
-        cc_cuda_staging_close(&cuda->staging);
-        cc_cuda_pop(saved);
-    }
     cc_cuda_context_release(&cuda->context);
     free(cuda);
 }
@@ -145,7 +115,12 @@ static ccomm_status_t attach(cc_view_t *view)
 {
     if (view->block->type->on_gpu)
         return cc_cuda_reach(view->buffer.device, view->block);
-    return cc_cuda_pin(view);
+    return cc_pin(&cc_cuda_pins, view);
+}
+
+static void detach(cc_view_t *view)
+{
+    cc_unpin(&cc_cuda_pins, view);
 }
 
 /*
@@ -167,9 +142,10 @@ static ccomm_status_t drain(cc_device_t *device)
 static const cc_gpu_ops_t gpu_ops = {
     .alloc = cc_cuda_alloc,
     .import = cc_cuda_import,
-    .zero = cc_cuda_zero,
-    .write = cc_cuda_write,
-    .read = cc_cuda_read,
+    .alloc_pinned = cc_cuda_alloc_pinned,
+    .free_pinned = cc_cuda_free_pinned,
+    .stall_remedy = "set CUDA_MODULE_LOADING=EAGER, keep CUDA_DEVICE_MAX_CONNECTIONS above 1, and "
+                    "do not call cudaFree() while a kernel waits",
     .load = cc_cuda_load,
     .launch = cc_cuda_launch,
     .drain = drain,
@@ -187,7 +163,7 @@ const cc_backend_t cc_cuda_backend = {
     .leave = leave,
     .borrow = cc_cuda_borrow,
     .attach = attach,
-    .detach = cc_cuda_unpin,
+    .detach = detach,
     .gpu = &gpu_ops,
     .streams = &cc_cuda_stream_ops,
 };

@@ -132,9 +132,7 @@ static ccomm_status_t measure(char *address, size_t bytes, const cc_cuda_pointer
 
     size_t room = pointer->range_start + pointer->range_bytes - (CUdeviceptr)address;
     if (bytes > room)
-        return cc_fail(CCOMM_ERR_RANGE,
-                       "%zu bytes at %p pass the end of their allocation, after %zu", bytes,
-                       (void *)address, room);
+        return cc_fail_past_allocation(address, bytes, room);
     block->block.base = (char *)pointer->range_start;
     block->block.bytes = pointer->range_bytes;
     return CCOMM_OK;
@@ -149,10 +147,7 @@ ccomm_status_t cc_cuda_borrow(cc_device_t *device, char *address, size_t bytes, 
     if (pointer.memory_type != CU_MEMORYTYPE_DEVICE && !pointer.managed)
         return cc_host_memory_borrow(address, bytes, block);
     if (pointer.ordinal != device->info.index && !pointer.managed)
-        return cc_fail(CCOMM_ERR_INVALID,
-                       "%p is memory of GPU %d, and this context is on GPU %d; register it with a "
-                       "context on its own GPU",
-                       (void *)address, pointer.ordinal, device->info.index);
+        return cc_fail_other_gpu(address, pointer.ordinal, device->info.index);
 
     cc_cuda_block_t *fresh;
     status = block_begin(device, &borrowed_type, &fresh);

@@ -48,8 +48,7 @@ static CUresult copy_pin_by_pin(CUstream stream, char *to, const char *from, siz
 {
     CUresult result = CUDA_SUCCESS;
     for (size_t done = 0; done < bytes && result == CUDA_SUCCESS;) {
-        size_t step = cc_cuda_bytes_within_pin(to + done, bytes - done);
-        step = cc_cuda_bytes_within_pin(from + done, step);
+        size_t step = cc_bytes_within_pins(&cc_cuda_pins, to + done, from + done, bytes - done);
         result = cc_cuda.cuMemcpyAsync((CUdeviceptr)(to + done), (CUdeviceptr)(from + done), step,
                                        stream);
         done += step;
@@ -85,9 +84,7 @@ static ccomm_status_t copy_rows(cc_stream_t *stream, void *to, size_t to_pitch, 
     if (result == CUDA_SUCCESS)
         return CCOMM_OK;
     if (result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_NOT_SUPPORTED)
-        return cc_fail(CCOMM_ERR_UNSUPPORTED,
-                       "the driver refuses pitches of %zu and %zu bytes; copy row by row",
-                       from_pitch, to_pitch);
+        return cc_fail_pitches(from_pitch, to_pitch);
     return cc_cuda_fail(result, "cannot copy %zu rows from %p to %p", rows, from, to);
 }
 

@@ -2,10 +2,12 @@
  * Blocking copies to and from GPU memory. They go through pinned memory, because a copy of
  * pageable memory blocks inside the driver, where no deadline can end it.
  */
+#include "device/staging.h"
+
 #include <string.h>
 
 #include "base/clock.h"
-#include "device/cuda/cuda_device.h"
+#include "device/backend.h"
 
 #define BOUNCE_BYTES ((size_t)1 << 20)
 #define SPIN_TIME (200 * CC_MICROSECOND)
@@ -15,15 +17,16 @@
 #define ZERO_BATCH_BYTES (64 * BOUNCE_BYTES)
 #define ZERO_TIMEOUT (60 * CC_SECOND)
 
-ccomm_status_t cc_cuda_staging_open(cc_cuda_staging_t *staging)
+ccomm_status_t cc_staging_open(cc_device_t *device)
 {
-    CUresult result = cc_cuda.cuStreamCreate(&staging->stream, CU_STREAM_NON_BLOCKING);
-    if (result != CUDA_SUCCESS)
-        return cc_cuda_fail(result, "cannot create a stream");
-    result = cc_cuda.cuMemHostAlloc(&staging->bounce, BOUNCE_BYTES, 0);
-    if (result != CUDA_SUCCESS) {
-        cc_cuda.cuStreamDestroy_v2(staging->stream);
-        return cc_cuda_fail(result, "cannot allocate %zu bytes of pinned memory", BOUNCE_BYTES);
+    cc_staging_t *staging = &device->staging;
+    ccomm_status_t status = device->backend->streams->create(device, &staging->stream);
+    if (status != CCOMM_OK)
+        return status;
+    status = device->backend->gpu->alloc_pinned(device, BOUNCE_BYTES, &staging->bounce);
+    if (status != CCOMM_OK) {
+        staging->stream->ops->destroy(staging->stream);
+        return status;
     }
     staging->busy = false;
     pthread_mutex_init(&staging->lock, NULL);
@@ -31,39 +34,37 @@ ccomm_status_t cc_cuda_staging_open(cc_cuda_staging_t *staging)
     return CCOMM_OK;
 }
 
-void cc_cuda_staging_close(cc_cuda_staging_t *staging)
+void cc_staging_close(cc_device_t *device)
 {
-    cc_cuda.cuMemFreeHost(staging->bounce);
-    cc_cuda.cuStreamDestroy_v2(staging->stream);
+    cc_staging_t *staging = &device->staging;
+    device->backend->gpu->free_pinned(device, staging->bounce);
+    staging->stream->ops->destroy(staging->stream);
     pthread_cond_destroy(&staging->freed);
     pthread_mutex_destroy(&staging->lock);
 }
 
-static ccomm_status_t fail_stalled(void)
+static ccomm_status_t fail_stalled(const cc_staging_t *staging)
 {
     return cc_fail(CCOMM_ERR_TIMEOUT,
-                   "a copy to or from the GPU is stuck behind a running kernel; set "
-                   "CUDA_MODULE_LOADING=EAGER, keep CUDA_DEVICE_MAX_CONNECTIONS above 1, and do "
-                   "not call cudaFree() while a kernel waits");
+                   "a copy to or from the GPU is stuck behind a running kernel; %s",
+                   staging->stream->device->backend->gpu->stall_remedy);
 }
 
-static ccomm_status_t wait_for_stream(cc_cuda_staging_t *staging, uint64_t deadline)
+static ccomm_status_t wait_for_stream(cc_staging_t *staging, uint64_t deadline)
 {
     uint64_t spin_until = cc_deadline_after(SPIN_TIME);
-    CUresult result;
-    while ((result = cc_cuda.cuStreamQuery(staging->stream)) == CUDA_ERROR_NOT_READY) {
+    ccomm_status_t status;
+    while ((status = staging->stream->ops->test(staging->stream)) == CCOMM_PENDING) {
         uint64_t now = cc_now();
         if (now >= deadline)
-            return fail_stalled();
+            return fail_stalled(staging);
         if (now >= spin_until)
             cc_sleep(NAP_TIME);
     }
-    if (result != CUDA_SUCCESS)
-        return cc_cuda_fail(result, "a copy to or from the GPU failed");
-    return CCOMM_OK;
+    return status;
 }
 
-static void give_back(cc_cuda_staging_t *staging)
+static void give_back(cc_staging_t *staging)
 {
     pthread_mutex_lock(&staging->lock);
     staging->busy = false;
@@ -71,7 +72,7 @@ static void give_back(cc_cuda_staging_t *staging)
     pthread_mutex_unlock(&staging->lock);
 }
 
-static ccomm_status_t take(cc_cuda_staging_t *staging, uint64_t deadline)
+static ccomm_status_t take(cc_staging_t *staging, uint64_t deadline)
 {
     pthread_mutex_lock(&staging->lock);
     while (staging->busy && cc_cond_wait_until(&staging->freed, &staging->lock, deadline))
@@ -80,7 +81,7 @@ static ccomm_status_t take(cc_cuda_staging_t *staging, uint64_t deadline)
     staging->busy = true;
     pthread_mutex_unlock(&staging->lock);
     if (!taken)
-        return fail_stalled();
+        return fail_stalled(staging);
 
     /* A copy that missed its deadline may still be using the bounce buffer. */
     ccomm_status_t status = wait_for_stream(staging, deadline);
@@ -89,14 +90,9 @@ static ccomm_status_t take(cc_cuda_staging_t *staging, uint64_t deadline)
     return status;
 }
 
-static ccomm_status_t queue_copy(cc_cuda_staging_t *staging, void *to, const void *from,
-                                 size_t bytes)
+static ccomm_status_t queue_copy(cc_staging_t *staging, void *to, const void *from, size_t bytes)
 {
-    CUresult result =
-        cc_cuda.cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, staging->stream);
-    if (result != CUDA_SUCCESS)
-        return cc_cuda_fail(result, "cannot copy %zu bytes from %p to %p", bytes, from, to);
-    return CCOMM_OK;
+    return staging->stream->ops->copy(staging->stream, to, from, bytes);
 }
 
 static size_t next_step(size_t done, size_t bytes)
@@ -105,9 +101,9 @@ static size_t next_step(size_t done, size_t bytes)
 }
 
 /* By copies, because a memset is a kernel, which waits while the application fills every SM. */
-ccomm_status_t cc_cuda_zero(cc_device_t *device, char *address, size_t bytes)
+ccomm_status_t cc_staging_zero(cc_device_t *device, char *address, size_t bytes)
 {
-    cc_cuda_staging_t *staging = &cc_cuda_device_of(device)->staging;
+    cc_staging_t *staging = &device->staging;
     ccomm_status_t status = take(staging, cc_deadline_after(ZERO_TIMEOUT));
     if (status != CCOMM_OK)
         return status;
@@ -123,10 +119,10 @@ ccomm_status_t cc_cuda_zero(cc_device_t *device, char *address, size_t bytes)
     return status;
 }
 
-ccomm_status_t cc_cuda_write(cc_device_t *device, char *address, const void *data, size_t bytes,
-                             uint64_t deadline)
+ccomm_status_t cc_staging_write(cc_device_t *device, char *address, const void *data, size_t bytes,
+                                uint64_t deadline)
 {
-    cc_cuda_staging_t *staging = &cc_cuda_device_of(device)->staging;
+    cc_staging_t *staging = &device->staging;
     ccomm_status_t status = take(staging, deadline);
     if (status != CCOMM_OK)
         return status;
@@ -141,10 +137,10 @@ ccomm_status_t cc_cuda_write(cc_device_t *device, char *address, const void *dat
     return status;
 }
 
-ccomm_status_t cc_cuda_read(cc_device_t *device, const char *address, void *data, size_t bytes,
-                            uint64_t deadline)
+ccomm_status_t cc_staging_read(cc_device_t *device, const char *address, void *data, size_t bytes,
+                               uint64_t deadline)
 {
-    cc_cuda_staging_t *staging = &cc_cuda_device_of(device)->staging;
+    cc_staging_t *staging = &device->staging;
     ccomm_status_t status = take(staging, deadline);
     if (status != CCOMM_OK)
         return status;

@@ -1,0 +1,209 @@
+/*
+ * Pins host memory for every GPU of a back end. The driver refuses to pin a byte twice, so the
+ * process keeps disjoint spans: a range holds the spans that it meets, and fills the gaps with new
+ * ones.
+ */
+#include "device/pin.h"
+
+#include <stdlib.h>
+
+/*
+ * No word straddles two spans. Whole pages would take in the application's neighbouring data, and
+ * the driver refuses a copy that starts in pinned memory and ends outside it.
+ */
+#define SPAN_ALIGNMENT 8
+
+typedef struct range {
+    uintptr_t start;
+    uintptr_t end;
+} range_t;
+
+typedef struct span {
+    cc_list_t node;
+    range_t range;
+    size_t holders; /* 0 while it is being unpinned. */
+    cc_pinner_t pinner;
+    struct span *next_to_end;
+} span_t;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t span_ended = PTHREAD_COND_INITIALIZER;
+
+static range_t range_of(const cc_view_t *view)
+{
+    uintptr_t start = (uintptr_t)view->block->base;
+    return (range_t){start - start % SPAN_ALIGNMENT,
+                     cc_round_up(start + view->block->bytes, SPAN_ALIGNMENT)};
+}
+
+static bool overlap(range_t a, range_t b)
+{
+    return a.start < b.end && b.start < a.end;
+}
+
+static span_t *lowest_span_in(cc_pins_t *pins, range_t range)
+{
+    span_t *lowest = NULL;
+    CC_LIST_EACH (node, &pins->spans) {
+        span_t *span = CC_CONTAINER(node, span_t, node);
+        if (overlap(span->range, range) && (!lowest || span->range.start < lowest->range.start))
+            lowest = span;
+    }
+    return lowest;
+}
+
+static bool is_being_unpinned(cc_pins_t *pins, range_t range)
+{
+    CC_LIST_EACH (node, &pins->spans) {
+        span_t *span = CC_CONTAINER(node, span_t, node);
+        if (span->holders == 0 && overlap(span->range, range))
+            return true;
+    }
+    return false;
+}
+
+static ccomm_status_t span_create(cc_pins_t *pins, cc_device_t *device, range_t range)
+{
+    span_t *span = malloc(sizeof *span);
+    if (!span)
+        return cc_fail_no_memory("a pin");
+    *span = (span_t){.range = range, .holders = 1};
+    ccomm_status_t status =
+        pins->begin(device, (void *)range.start, range.end - range.start, &span->pinner);
+    if (status != CCOMM_OK) {
+        free(span);
+        return status;
+    }
+    cc_list_append(&pins->spans, &span->node);
+    return CCOMM_OK;
+}
+
+/* Called without the lock, so that waiting for kernels does not keep others from pinning. */
+static void span_end(cc_pins_t *pins, span_t *span)
+{
+    pins->end((void *)span->range.start, span->pinner);
+    pthread_mutex_lock(&lock);
+    cc_list_remove(&span->node);
+    pthread_cond_broadcast(&span_ended);
+    pthread_mutex_unlock(&lock);
+    free(span);
+}
+
+static void drop_spans(cc_pins_t *pins, range_t range)
+{
+    span_t *ending = NULL;
+    pthread_mutex_lock(&lock);
+    CC_LIST_EACH (node, &pins->spans) {
+        span_t *span = CC_CONTAINER(node, span_t, node);
+        if (overlap(span->range, range) && --span->holders == 0) {
+            span->next_to_end = ending;
+            ending = span;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    while (ending) {
+        span_t *next = ending->next_to_end;
+        span_end(pins, ending);
+        ending = next;
+    }
+}
+
+/* Advances `*reached` over what it has come to hold, also when it then fails. */
+static ccomm_status_t hold_spans(cc_pins_t *pins, cc_device_t *device, uintptr_t *reached,
+                                 uintptr_t end)
+{
+    while (*reached < end) {
+        span_t *next = lowest_span_in(pins, (range_t){*reached, end});
+        if (next && next->range.start <= *reached) {
+            next->holders++;
+            *reached = next->range.end;
+            continue;
+        }
+        range_t gap = {*reached, next ? next->range.start : end};
+        ccomm_status_t status = span_create(pins, device, gap);
+        if (status != CCOMM_OK)
+            return status;
+        *reached = gap.end;
+    }
+    return CCOMM_OK;
+}
+
+static ccomm_status_t check_pinned_by_application(cc_pins_t *pins, const cc_block_t *block,
+                                                  bool *pinned)
+{
+    uintptr_t start = (uintptr_t)block->base;
+    *pinned = false;
+    if (!block->type->borrowed || lowest_span_in(pins, (range_t){start, start + 1}))
+        return CCOMM_OK;
+    size_t room;
+    ccomm_status_t status = pins->measure(block->base, &room);
+    if (status != CCOMM_OK || room == 0)
+        return status;
+    if (block->bytes > room)
+        return cc_fail(CCOMM_ERR_RANGE,
+                       "%zu bytes at %p pass the end of their pinned allocation, after %zu",
+                       block->bytes, (void *)block->base, room);
+    *pinned = true;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t find_device_address(cc_pins_t *pins, cc_buffer_t *buffer)
+{
+    uintptr_t first;
+    uintptr_t last;
+    ccomm_status_t status = pins->translate(buffer->host, &first);
+    if (status == CCOMM_OK)
+        status = pins->translate(buffer->host + buffer->bytes - 1, &last);
+    if (status != CCOMM_OK)
+        return status;
+    if (last - first != buffer->bytes - 1)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED,
+                       "this GPU cannot map partly overlapping host registrations; register the "
+                       "whole range first");
+    buffer->address = (char *)first;
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_pin(cc_pins_t *pins, cc_view_t *view)
+{
+    range_t range = range_of(view);
+    uintptr_t reached = range.start;
+    bool by_application;
+
+    pthread_mutex_lock(&lock);
+    while (is_being_unpinned(pins, range))
+        pthread_cond_wait(&span_ended, &lock);
+    ccomm_status_t status = check_pinned_by_application(pins, view->block, &by_application);
+    if (status == CCOMM_OK && !by_application)
+        status = hold_spans(pins, view->buffer.device, &reached, range.end);
+    pthread_mutex_unlock(&lock);
+
+    if (status == CCOMM_OK)
+        status = find_device_address(pins, &view->buffer);
+    if (status == CCOMM_OK)
+        view->pinned = !by_application;
+    else if (reached > range.start)
+        drop_spans(pins, (range_t){range.start, reached});
+    return status;
+}
+
+void cc_unpin(cc_pins_t *pins, cc_view_t *view)
+{
+    if (view->pinned)
+        drop_spans(pins, range_of(view));
+}
+
+static size_t bytes_within_span(cc_pins_t *pins, const void *address, size_t bytes)
+{
+    uintptr_t start = (uintptr_t)address;
+    const span_t *span = lowest_span_in(pins, (range_t){start, start + 1});
+    return span && span->range.end - start < bytes ? span->range.end - start : bytes;
+}
+
+size_t cc_bytes_within_pins(cc_pins_t *pins, const void *to, const void *from, size_t bytes)
+{
+    pthread_mutex_lock(&lock);
+    bytes = bytes_within_span(pins, to, bytes_within_span(pins, from, bytes));
+    pthread_mutex_unlock(&lock);
+    return bytes;
+}
