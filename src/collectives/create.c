@@ -153,6 +153,11 @@ static ccomm_status_t locate_ranks(cc_coll_t *coll)
         ccomm_status_t status = ccomm_comm_rank_info(coll->comm, peer, &info);
         if (status != CCOMM_OK)
             return status;
+        if (info.device_kind == CCOMM_DEVICE_HIP)
+            return cc_coll_fail(CCOMM_ERR_UNSUPPORTED,
+                                "libccomm_collectives has no kernels for AMD GPUs, and rank %d is "
+                                "on one: use channels or a mesh from your own kernel",
+                                peer);
         coll->peers[peer] =
             (cc_coll_peer_t){info.node, info.local_rank, .local_size = info.local_size};
         coll->node_count = info.node_count;

@@ -69,6 +69,14 @@ static phrase_t awaited(const ccomm_impl_fault_t *fault, int peer)
     return phrase;
 }
 
+static const char *remedy_for_stall(const cc_comm_t *comm)
+{
+    if (cc_device_info(comm->context->device)->kind == CCOMM_DEVICE_HIP)
+        return "call no hipFree() and leave a CU free; set HIP_ENABLE_DEFERRED_LOADING=0";
+    return "call no cudaFree() and leave an SM free; set CUDA_MODULE_LOADING=EAGER and "
+           "CUDA_DEVICE_MAX_CONNECTIONS=32";
+}
+
 static const char *remedy_for_timeout(uint64_t cause)
 {
     switch (cause) {
@@ -101,11 +109,10 @@ static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault
     const char *loss = cc_watch_loss(comm, identity);
     uint64_t stall = cc_longest_stall(comm->created_at);
     if (fault->status == CCOMM_ERR_TIMEOUT && stall != 0 && stall >= fault->timeout_ns / 4)
-        cc_describe("%s: a proxy of this process was stalled in the GPU driver for %s. While a "
-                    "kernel waits on a port, call no cudaFree() and leave an SM free; set "
-                    "CUDA_MODULE_LOADING=EAGER and CUDA_DEVICE_MAX_CONNECTIONS=32; or keep the "
-                    "port's data and signals in host memory",
-                    ccomm_last_error(), cc_duration_text(stall).text);
+        cc_describe(
+            "%s: a proxy of this process was stalled in the GPU driver for %s. While a "
+            "kernel waits on a port, %s; or keep the port's data and signals in host memory",
+            ccomm_last_error(), cc_duration_text(stall).text, remedy_for_stall(comm));
     else if (fault->status == CCOMM_ERR_TIMEOUT)
         cc_describe("%s: %s", ccomm_last_error(), remedy_for_timeout(fault->cause));
     else if (fault->status != CCOMM_ERR_PEER_LOST)

@@ -4,26 +4,41 @@
 
 #include "channels/host/steps.h"
 
-#if CC_HAVE_KERNELS
 extern const unsigned char cc_kernel_image[];
+extern const unsigned char cc_hip_kernel_image[];
 
-static ccomm_status_t load(cc_launcher_t *launcher)
+static ccomm_status_t find_image(ccomm_device_kind_t kind, cc_image_t **image)
 {
-    static cc_image_t image = {cc_kernel_image, NULL};
-    ccomm_status_t status =
-        cc_kernel_load(launcher->device, &image, "ccomm_copy_pages", &launcher->copy);
-    if (status != CCOMM_OK)
-        return status;
-    return cc_kernel_load(launcher->device, &image, "ccomm_channel_step", &launcher->step);
-}
-#else
-static ccomm_status_t load(cc_launcher_t *launcher)
-{
-    (void)launcher;
+    static cc_image_t cuda_image = {
+#if CC_HAVE_KERNELS
+        .bytes = cc_kernel_image,
+#endif
+        .loaded = NULL};
+    static cc_image_t hip_image = {
+#if CC_HAVE_HIP_KERNELS
+        .bytes = cc_hip_kernel_image,
+#endif
+        .loaded = NULL};
+    *image = kind == CCOMM_DEVICE_HIP ? &hip_image : &cuda_image;
+    if ((*image)->bytes)
+        return CCOMM_OK;
+    if (kind == CCOMM_DEVICE_HIP)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "this libccomm has no kernels for AMD GPUs: rebuild "
+                                              "it with CCOMM_HIP_ARCHITECTURES set");
     return cc_fail(CCOMM_ERR_UNSUPPORTED, "this libccomm was built without nvcc, so it has no "
                                           "kernels: rebuild it with the CUDA toolkit in PATH");
 }
-#endif
+
+static ccomm_status_t load(cc_launcher_t *launcher)
+{
+    cc_image_t *image;
+    ccomm_status_t status = find_image(cc_device_info(launcher->device)->kind, &image);
+    if (status == CCOMM_OK)
+        status = cc_kernel_load(launcher->device, image, "ccomm_copy_pages", &launcher->copy);
+    if (status != CCOMM_OK)
+        return status;
+    return cc_kernel_load(launcher->device, image, "ccomm_channel_step", &launcher->step);
+}
 
 ccomm_status_t cc_launcher_init(cc_launcher_t *launcher, cc_device_t *device)
 {
