@@ -52,6 +52,9 @@ CCOMM_INLINE float sum_over_warp(float value)
 #ifdef __CUDA_ARCH__
     for (int distance = 16; distance > 0; distance /= 2)
         value += __shfl_xor_sync(~0U, value, distance);
+#elif defined(__HIP_DEVICE_COMPILE__)
+    for (int distance = 32; distance > 0; distance /= 2)
+        value += __shfl_xor(value, distance);
 #endif
     return value;
 }

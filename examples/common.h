@@ -1,6 +1,6 @@
 /*
- * What every example needs: checks that end the program, and a context. nvcc builds an example for
- * a GPU or the CPU, whichever the machine has; a C compiler builds it for the CPU.
+ * What every example needs: checks that end the program, and a context. nvcc or hipcc builds an
+ * example for a GPU or the CPU, whichever the machine has; a C compiler builds it for the CPU.
  */
 #ifndef COMMON_H
 #define COMMON_H
@@ -9,6 +9,13 @@
 #include <stdlib.h>
 
 #include <ccomm/ccomm.h>
+
+#ifdef __HIP__
+#include "hip_names.h"
+#endif
+#if defined(__CUDACC__) || defined(__HIP__)
+#define BUILT_FOR_GPU
+#endif
 
 static inline void require(bool condition, const char *otherwise)
 {
@@ -31,7 +38,7 @@ static inline void *allocate(size_t bytes)
     return zeros;
 }
 
-#ifdef __CUDACC__
+#ifdef BUILT_FOR_GPU
 #define DEVICE_KIND CCOMM_DEVICE_AUTO
 
 static inline void check_cuda(cudaError_t error)
@@ -59,7 +66,7 @@ static inline ccomm_context_t *open_context(ccomm_device_kind_t kind, int local_
     config.device_index = local_rank % devices;
     ccomm_context_t *context;
     check(ccomm_context_create(&config, &context));
-#ifdef __CUDACC__
+#ifdef BUILT_FOR_GPU
     /* ccomm leaves the thread's current GPU alone, and kernels launch on that one. */
     if (is_on_gpu(context))
         check_cuda(cudaSetDevice(config.device_index));

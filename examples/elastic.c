@@ -85,7 +85,7 @@ CCOMM_INLINE void train(job_t job)
         buffer->status = status;
 }
 
-#ifdef __CUDACC__
+#ifdef BUILT_FOR_GPU
 static __global__ void train_kernel(job_t job)
 {
     train(job);

@@ -30,7 +30,7 @@ typedef struct graph {
     const rank_t *rank;
     ccomm_peers_t peers;
     void *region;
-#ifdef __CUDACC__
+#ifdef BUILT_FOR_GPU
     cudaStream_t stream;
     cudaGraphExec_t executable;
 #endif
@@ -62,7 +62,7 @@ static void run_on_cpu(const graph_t *graph)
         pthread_join(blocks[i].thread, NULL);
 }
 
-#ifdef __CUDACC__
+#ifdef BUILT_FOR_GPU
 static __global__ void kernel(ccomm_peers_t peers, void *region)
 {
     run_block(peers, region, blockIdx.x);
@@ -97,7 +97,7 @@ static graph_t graph_capture(const rank_t *rank, ccomm_memory_t *region)
     check(ccomm_memory_info(region, &info));
     graph.region = info.address;
     graph.rank = rank;
-#ifdef __CUDACC__
+#ifdef BUILT_FOR_GPU
     if (rank->on_gpu)
         capture_on_gpu(&graph);
 #endif
@@ -109,7 +109,7 @@ static graph_t graph_capture(const rank_t *rank, ccomm_memory_t *region)
 /* Blocks until the kernel has ended, and exits if it failed. */
 static void graph_replay(const graph_t *graph)
 {
-#ifdef __CUDACC__
+#ifdef BUILT_FOR_GPU
     if (graph->rank->on_gpu) {
         check_cuda(cudaGraphLaunch(graph->executable, graph->stream));
         check_cuda(cudaStreamSynchronize(graph->stream));
@@ -123,7 +123,7 @@ static void graph_replay(const graph_t *graph)
 static void graph_destroy(const graph_t *graph)
 {
     check(ccomm_comm_barrier(graph->rank->comm));
-#ifdef __CUDACC__
+#ifdef BUILT_FOR_GPU
     if (graph->rank->on_gpu) {
         check_cuda(cudaGraphExecDestroy(graph->executable));
         check_cuda(cudaStreamDestroy(graph->stream));

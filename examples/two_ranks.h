@@ -4,7 +4,7 @@
 
 #include "ranks.h"
 
-#ifdef __CUDACC__
+#ifdef BUILT_FOR_GPU
 template <auto body, typename arguments_t> __global__ void kernel(arguments_t arguments)
 {
     body(arguments);
