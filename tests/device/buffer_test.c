@@ -1,4 +1,4 @@
-/* What every back end must do. The argument names the device: cpu or cuda. */
+/* What every back end must do. The argument names the device: cpu, cuda or hip. */
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -173,7 +173,8 @@ static void a_truncated_offer_is_refused(void **state)
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         cc_writer_t offer = peer_alloc(&peer, 100, kinds[i], 1);
         cc_buffer_t *buffer;
-        for (size_t bytes = 0; bytes <= offer.bytes; bytes++) {
+        /* The last cut takes only the descriptors, if there are any. */
+        for (size_t bytes = 0; bytes < offer.bytes + (offer.fd_count > 0); bytes++) {
             cc_writer_t cut = offer;
             cut.bytes = bytes;
             cut.fd_count = bytes < offer.bytes ? offer.fd_count : 0;
@@ -285,6 +286,8 @@ int main(int argc, char **argv)
     device_kind = argc > 1 && strcmp(argv[1], "cuda") == 0 ? CCOMM_DEVICE_CUDA : CCOMM_DEVICE_CPU;
     if (device_kind == CCOMM_DEVICE_CUDA)
         require_gpu();
+    if (argc > 1 && strcmp(argv[1], "hip") == 0)
+        device_kind = CCOMM_DEVICE_HIP;
     device = open_device(device_kind, 0);
 
 #define TEST(name) cmocka_unit_test_teardown(name, trim_and_check_mappings)

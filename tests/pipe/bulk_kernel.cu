@@ -2,7 +2,7 @@
 
 CCOMM_INLINE scratch_t *choose_scratch(const relay_t *relay)
 {
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
     __shared__ scratch_t shared;
     if (!relay->scratch)
         return &shared;

@@ -13,6 +13,10 @@
 #ifndef TESTS_SUPPORT_KERNEL_H
 #define TESTS_SUPPORT_KERNEL_H
 
+#ifdef __HIP__
+#include <hip/hip_runtime.h>
+#endif
+
 #include <ccomm/device.h>
 
 #include "support/check.h"
@@ -74,7 +78,7 @@ CCOMM_INLINE void kernel_delay(uint64_t nanoseconds)
         ccomm_impl_idle(nanoseconds);
 }
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define DEFINE_GPU_ENTRY(entry, body, args_type)                                   \
     static __global__ void __launch_bounds__(KERNEL_MAX_THREADS)                   \
         entry(const void *args, kernel_failure_t *failure)                         \
@@ -88,12 +92,19 @@ CCOMM_INLINE void kernel_delay(uint64_t nanoseconds)
 #define GPU_ENTRY(entry) NULL
 #endif
 
+/* hipcc copies constants to the GPU, where a host function has no address. */
+#ifdef __HIP_DEVICE_COMPILE__
+#define CPU_ENTRY(entry) (false ? (entry) : NULL)
+#else
+#define CPU_ENTRY(entry) (entry)
+#endif
+
 #define DEFINE_KERNEL(name, body, args_type)                        \
     static void name##_on_cpu(kernel_self_t self, const void *args) \
     {                                                               \
         body(self, (const args_type *)args);                        \
     }                                                               \
     DEFINE_GPU_ENTRY(name##_on_gpu, body, args_type)                \
-    const kernel_t name = {__FILE__, name##_on_cpu, GPU_ENTRY(name##_on_gpu)}
+    const kernel_t name = {__FILE__, CPU_ENTRY(name##_on_cpu), GPU_ENTRY(name##_on_gpu)}
 
 #endif
