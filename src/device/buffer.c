@@ -227,14 +227,16 @@ static ccomm_status_t check_range(const cc_buffer_t *buffer, size_t offset, size
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_buffer_write(cc_buffer_t *buffer, size_t offset, const void *data, size_t bytes,
-                               uint64_t deadline)
+/* One of `source` and `target` is the caller's data, and the other is null. */
+static ccomm_status_t copy(cc_buffer_t *buffer, size_t offset, const void *source, void *target,
+                           size_t bytes, uint64_t deadline)
 {
     ccomm_status_t status = check_range(buffer, offset, bytes);
     if (status != CCOMM_OK || bytes == 0)
         return status;
     if (buffer->host) {
-        memmove(buffer->host + offset, data, bytes);
+        char *place = buffer->host + offset;
+        memmove(target ? target : place, source ? source : place, bytes);
         return CCOMM_OK;
     }
     cc_device_t *device = buffer->device;
@@ -242,31 +244,22 @@ ccomm_status_t cc_buffer_write(cc_buffer_t *buffer, size_t offset, const void *d
     status = cc_device_enter(device, &saved);
     if (status != CCOMM_OK)
         return status;
-    status = cc_staging_write(device, buffer->address + offset, data, bytes, deadline);
+    status = source ? cc_staging_write(device, buffer->address + offset, source, bytes, deadline)
+                    : cc_staging_read(device, buffer->address + offset, target, bytes, deadline);
     if (status == CCOMM_ERR_TIMEOUT)
         cc_view_of(buffer)->copy_abandoned = true;
     cc_device_leave(device, saved);
     return status;
 }
 
+ccomm_status_t cc_buffer_write(cc_buffer_t *buffer, size_t offset, const void *data, size_t bytes,
+                               uint64_t deadline)
+{
+    return copy(buffer, offset, data, NULL, bytes, deadline);
+}
+
 ccomm_status_t cc_buffer_read(cc_buffer_t *buffer, size_t offset, void *data, size_t bytes,
                               uint64_t deadline)
 {
-    ccomm_status_t status = check_range(buffer, offset, bytes);
-    if (status != CCOMM_OK || bytes == 0)
-        return status;
-    if (buffer->host) {
-        memmove(data, buffer->host + offset, bytes);
-        return CCOMM_OK;
-    }
-    cc_device_t *device = buffer->device;
-    int saved;
-    status = cc_device_enter(device, &saved);
-    if (status != CCOMM_OK)
-        return status;
-    status = cc_staging_read(device, buffer->address + offset, data, bytes, deadline);
-    if (status == CCOMM_ERR_TIMEOUT)
-        cc_view_of(buffer)->copy_abandoned = true;
-    cc_device_leave(device, saved);
-    return status;
+    return copy(buffer, offset, NULL, data, bytes, deadline);
 }
