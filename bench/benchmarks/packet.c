@@ -14,6 +14,13 @@ BENCH_STEP(receive_packets, ccomm_packets_receive(ccomm_team_block(), job->packe
 BENCH_PING_PONG(packet_library, send_packets, receive_packets)
 BENCH_CHECKED_PING_PONG(packet_checker, send_packets, receive_packets)
 
+BENCH_STEP(warp_sends, ccomm_packets_send(bench_warp_slice(), job->packets, job->local.address,
+                                          job->layout.bytes))
+BENCH_STEP(warp_receives, ccomm_packets_receive(bench_warp_slice(), job->packets,
+                                                job->local.address, job->layout.bytes))
+
+BENCH_PING_PONG_BY_WARPS(packet_by_warps, warp_sends, warp_receives)
+
 CCOMM_INLINE uint32_t count_vectors(const bench_job_t *job)
 {
     return (uint32_t)(job->layout.bytes / sizeof(bench_vector_t));
@@ -173,6 +180,7 @@ static void measure(bench_rank_t *rank, uint64_t bytes)
     add_floor(rank, &spec, 2, &packet_floor_depth_2, &packet_floor_ragged_2);
     add_floor(rank, &spec, 4, &packet_floor_depth_4, &packet_floor_ragged_4);
     bench_measure(rank, &spec);
+    bench_measure_by_warps(rank, spec, &packet_by_warps, &packet_by_warps_checker);
 }
 
 BENCH_DEFINE(bench_packet)

@@ -15,6 +15,13 @@ BENCH_STEP(receive_from_pipe,
 BENCH_PING_PONG(pipe_library, send_to_pipe, receive_from_pipe)
 BENCH_CHECKED_PING_PONG(pipe_checker, send_to_pipe, receive_from_pipe)
 
+BENCH_STEP(warp_sends,
+           ccomm_pipe_send(bench_warp_slice(), job->pipe, job->local.address, job->layout.bytes))
+BENCH_STEP(warp_receives,
+           ccomm_pipe_receive(bench_warp_slice(), job->pipe, job->local.address, job->layout.bytes))
+
+BENCH_PING_PONG_BY_WARPS(pipe_by_warps, warp_sends, warp_receives)
+
 CCOMM_INLINE uint32_t count_vectors(const bench_job_t *job)
 {
     return (uint32_t)(job->layout.bytes / sizeof(bench_vector_t));
@@ -163,5 +170,6 @@ BENCH_DEFINE(bench_pipe)
     add_floor(rank, &spec, 4, &pipe_floor_depth_4);
     add_floor(rank, &spec, 8, &pipe_floor_depth_8);
     bench_measure(rank, &spec);
+    bench_measure_by_warps(rank, spec, &pipe_by_warps, &pipe_by_warps_checker);
 }
 #endif

@@ -93,8 +93,11 @@ static uint64_t calibrate(bench_fixture_t *fixture, bench_plan_t *plan, uint32_t
 
 static void check_every_round(bench_fixture_t *fixture)
 {
-    bench_contender_t checker = {
-        .kernel = fixture->spec->checker, .blocks = 1, .threads = CHECKER_THREADS};
+    const bench_case_t *spec = fixture->spec;
+    bench_contender_t checker = {.kernel = spec->checker,
+                                 .blocks = 1,
+                                 .threads =
+                                     spec->slices ? spec->slices * WARP_THREADS : CHECKER_THREADS};
     bench_plan_t plan = {&checker, 1, 1};
     uint64_t since = bench_now();
     uint32_t turn = 0;
@@ -231,5 +234,20 @@ void bench_measure_host_buffers(bench_rank_t *rank, bench_case_t spec, const cha
         return;
     spec.variant = variant;
     spec.data_memory = spec.signal_memory = CCOMM_MEMORY_HOST;
+    bench_measure(rank, &spec);
+}
+
+void bench_measure_by_warps(bench_rank_t *rank, bench_case_t spec, const bench_kernel_t *kernel,
+                            const bench_kernel_t *checker)
+{
+    if (!rank->on_gpu || spec.layout.bytes % (BENCH_SLICED_WARPS << 10) != 0)
+        return;
+    spec.variant = "a slice a warp";
+    spec.slices = BENCH_SLICED_WARPS;
+    /* Room for four messages in each stream. */
+    spec.pipe_capacity /= BENCH_SLICED_WARPS / 4;
+    spec.checker = checker;
+    spec.library = bench_only(
+        (bench_contender_t){.kernel = kernel, .blocks = 1, .threads = spec.slices * WARP_THREADS});
     bench_measure(rank, &spec);
 }

@@ -56,6 +56,7 @@ typedef struct bench_case {
     int ring_depth;
     bool uses_packets;
     uint64_t pipe_capacity; /* 0 for no pipe. */
+    uint32_t slices;        /* Of the packets or the pipe; 0 for one. */
     uint32_t shared_bytes;
     ccomm_trace_t trace;
 
@@ -70,6 +71,10 @@ void bench_measure(bench_rank_t *rank, const bench_case_t *spec);
 /* A bare socket cannot reach GPU memory, so with `--link tcp` a GPU gets a row of host memory too.
  */
 void bench_measure_host_buffers(bench_rank_t *rank, bench_case_t spec, const char *variant);
+
+/* On a GPU, a further row with a slice for each warp, if that gives each some whole KiB. */
+void bench_measure_by_warps(bench_rank_t *rank, bench_case_t spec, const bench_kernel_t *kernel,
+                            const bench_kernel_t *checker);
 
 static inline bench_layout_t bench_adjacent(uint64_t bytes, uint32_t count)
 {

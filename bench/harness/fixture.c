@@ -66,6 +66,11 @@ static void open_memory(bench_fixture_t *fixture)
     fixture->mailbox = allocate(fixture->rank, sizeof(bench_mailbox_t), CCOMM_MEMORY_HOST);
 }
 
+static uint32_t count_slices(const bench_case_t *spec)
+{
+    return spec->slices ? spec->slices : 1;
+}
+
 static void open_channels(bench_fixture_t *fixture)
 {
     const bench_case_t *spec = fixture->spec;
@@ -76,10 +81,11 @@ static void open_channels(bench_fixture_t *fixture)
     config.signal_memory = spec->signal_memory;
 
     ccomm_setup_t *setup = begin_setup(fixture->rank);
+    config.count = (int)count_slices(spec);
     for (uint32_t i = 0; spec->uses_packets && i < fixture->places; i++)
         bench_must(ccomm_setup_packet_buffer(setup, peer, spec->layout.bytes, &config,
                                              &fixture->packets[i]));
-    config.count = (int)fixture->places;
+    config.count = (int)(fixture->places * count_slices(spec));
     if (spec->pipe_capacity)
         bench_must(ccomm_setup_pipe(setup, peer, spec->pipe_capacity, &config, &fixture->pipes));
     config.count = (int)(fixture->places - 1) * PLACE_LINES + 1;
@@ -148,7 +154,7 @@ bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t place)
         bench_must(ccomm_packet_buffer_handle(fixture->packets[place], &job.packets));
     if (fixture->pipes) {
         bench_must(ccomm_pipe_set_handle(fixture->pipes, &job.pipe));
-        job.pipe = ccomm_pipe_at(job.pipe, place);
+        job.pipe = ccomm_pipe_at(job.pipe, place * count_slices(fixture->spec));
     }
     return job;
 }

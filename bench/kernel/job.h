@@ -11,6 +11,7 @@ enum {
     BENCH_RING_DEPTH = 8192,
     BENCH_REQUEST_WORDS = 4,
     BENCH_LINE_WORDS = 16,
+    BENCH_SLICED_WARPS = 16,
 };
 
 /* The data is `count` pieces, each in a cell of `pitch` bytes, at equal offsets on both ranks. */

@@ -84,6 +84,18 @@ CCOMM_INLINE void bench_visit_message(const bench_job_t *job, uint32_t message, 
     }                                                                          \
     BENCH_PING_PONG(name, name##_send, name##_receive)
 
+/* Each warp as a team with a slice of its own, so that no barrier holds it back for the others. */
+CCOMM_INLINE ccomm_team_t bench_warp_slice(void)
+{
+    return ccomm_team_slice(ccomm_team_warp(), bench_thread() / 32, (bench_threads() + 31) / 32);
+}
+
+/* `name` and `name`_checker, for bench_measure_by_warps(). */
+#define BENCH_PING_PONG_BY_WARPS(name, send, receive)                     \
+    BENCH_PING_PONG_BODY(name##_body, send, receive)                      \
+    BENCH_KERNEL(name, name##_body, BENCH_UP_TO(BENCH_SLICED_WARPS * 32)) \
+    BENCH_CHECKED_PING_PONG(name##_checker, send, receive)
+
 /* Defines a step from one call of the library. */
 #define BENCH_STEP(name, call)                                       \
     CCOMM_INLINE bool name(const bench_job_t *job, uint32_t message) \
