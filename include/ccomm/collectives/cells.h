@@ -37,7 +37,7 @@ typedef struct ccoll_cells {
 } ccoll_cells_t;
 
 /* Where one cell's round lies in the slots of any link. */
-typedef struct ccoll_place {
+typedef struct ccoll_place_s {
     uint32_t data;
     uint32_t tail;
     uint64_t flag;

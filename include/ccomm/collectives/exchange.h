@@ -5,7 +5,7 @@
 #include <ccomm/collectives/cells.h>
 
 /* One member's share of a round. It may be shorter than its cells, or empty. */
-typedef struct ccoll_piece {
+typedef struct ccoll_piece_s {
     char *address;
     uint32_t bytes;
 } ccoll_piece_t;

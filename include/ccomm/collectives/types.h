@@ -89,7 +89,7 @@ typedef struct ccoll_group {
 } ccoll_group_t;
 
 /* Whose chunk a rank of this node handles, at one of its positions. */
-typedef struct ccoll_route {
+typedef struct ccoll_route_s {
     uint32_t rank;
     uint32_t link; /* The rail's link to that rank, if this rank is the delegate. */
     uint32_t is_vacant;
