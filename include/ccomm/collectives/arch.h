@@ -68,7 +68,11 @@ CCOMM_INLINE void ccoll_prefetch(const char *address)
 #endif
 }
 
-/* Two bytes that a peer stores whole. They are as unordered as ccomm_load_words() is. */
+/*
+ * Two bytes that a peer stores whole. A zero-copy result may overwrite the input that a cell was
+ * read from. A GPU orders the two because the one is computed from the other, but in C that would
+ * be a race, so a CPU's tails release and acquire.
+ */
 CCOMM_INLINE uint16_t ccoll_load_tail(const char *from)
 {
 #ifdef __CUDA_ARCH__
@@ -76,7 +80,7 @@ CCOMM_INLINE uint16_t ccoll_load_tail(const char *from)
     asm volatile("ld.relaxed.sys.u16 %0, [%1];" : "=h"(tail) : "l"(from) : "memory");
     return tail;
 #else
-    return __atomic_load_n((const uint16_t *)(const void *)from, __ATOMIC_RELAXED);
+    return __atomic_load_n((const uint16_t *)(const void *)from, __ATOMIC_ACQUIRE);
 #endif
 }
 
@@ -85,7 +89,7 @@ CCOMM_INLINE void ccoll_store_tail(char *to, uint16_t tail)
 #ifdef __CUDA_ARCH__
     asm volatile("st.relaxed.sys.u16 [%0], %1;" : : "l"(to), "h"(tail) : "memory");
 #else
-    __atomic_store_n((uint16_t *)(void *)to, tail, __ATOMIC_RELAXED);
+    __atomic_store_n((uint16_t *)(void *)to, tail, __ATOMIC_RELEASE);
 #endif
 }
 
