@@ -56,9 +56,9 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_test(ccomm_coll_t *coll);
 CCOMM_COLL_API ccomm_status_t ccomm_coll_destroy(ccomm_coll_t *coll);
 
 /**
- * Lets peers write results straight into `memory`. It blocks until every rank has given a region;
- * these may differ in size. A call goes zero-copy if every rank's `receive` lies in a registered
- * region, at any multiple of 16, and otherwise through scratch.
+ * Lets peers write results straight into `memory`. It may block until every rank has given a
+ * region; these may differ in size. A call can go zero-copy if every rank's `receive` lies in a
+ * registered region, at any multiple of 16, and otherwise goes through scratch.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
@@ -66,8 +66,8 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memo
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
 /**
- * Waits for this rank's queued calls, but for no peer. All ranks register and deregister in the
- * same order. Graphs that were captured with the region must not run again.
+ * Waits for this rank's queued calls, but for no peer, so each rank may do it when it likes. Graphs
+ * that were captured with the region must not run again.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *coll, ccomm_memory_t *memory);
 

@@ -38,9 +38,54 @@ static ccomm_status_t set_usable(cc_coll_t *coll, uint64_t mask)
     return status;
 }
 
+static ccomm_status_t fail_full(void)
+{
+    return cc_coll_fail(CCOMM_ERR_LIMIT,
+                        "%d regions are registered: deregister the same one on all ranks first",
+                        CCOMM_COLL_MAX_REGIONS);
+}
+
+static ccomm_status_t offer_free_indices(const cc_coll_t *coll)
+{
+    uint64_t mask = 0;
+    for (int i = 0; i < CCOMM_COLL_MAX_REGIONS; i++)
+        mask |= (uint64_t)(!coll->regions[i].memory || i == coll->registering) << i;
+    ccomm_status_t status = CCOMM_OK;
+    for (int peer = 0; peer < coll->size && status == CCOMM_OK; peer++)
+        status = ccomm_comm_send(coll->comm, peer, CCOMM_COLL_TAG, &mask, sizeof mask);
+    return status;
+}
+
+/*
+ * Kernels name a region by its index, and each rank deregisters when it likes, so the new region
+ * moves to an index that is free on all. The offers were sent before the batch that has just ended.
+ */
+static ccomm_status_t agree_on_index(cc_coll_t *coll)
+{
+    uint64_t common = UINT64_MAX;
+    for (int peer = 0; peer < coll->size; peer++) {
+        uint64_t mask;
+        ccomm_status_t status =
+            ccomm_comm_receive(coll->comm, peer, CCOMM_COLL_TAG, &mask, sizeof mask);
+        if (status != CCOMM_OK)
+            return status;
+        common &= mask;
+    }
+    if (common == 0)
+        return fail_full();
+    cc_coll_region_t region = coll->regions[coll->registering];
+    coll->regions[coll->registering] = (cc_coll_region_t){0};
+    coll->registering = __builtin_ctzll(common);
+    coll->regions[coll->registering] = region;
+    return CCOMM_OK;
+}
+
 /* A region that this rank cannot map everywhere stays unusable, and calls on it use scratch. */
 static ccomm_status_t publish_region(cc_coll_t *coll)
 {
+    ccomm_status_t status = agree_on_index(coll);
+    if (status != CCOMM_OK)
+        return status;
     const cc_coll_region_t *region = &coll->regions[coll->registering];
     size_t row = 1 + (size_t)coll->registering * (size_t)coll->size;
     coll->has_registered = true;
@@ -49,7 +94,7 @@ static ccomm_status_t publish_region(cc_coll_t *coll)
                                               : (uintptr_t)cc_coll_address(region->imports[peer]);
         if (!address)
             return CCOMM_OK;
-        ccomm_status_t status =
+        status =
             ccomm_memory_write(coll->scratch, coll->layout.regions + (row + peer) * sizeof address,
                                &address, sizeof address);
         if (status != CCOMM_OK)
@@ -63,7 +108,9 @@ static ccomm_status_t share_region(cc_coll_t *coll, cc_coll_region_t *region)
     region->imports = (ccomm_memory_t **)calloc((size_t)coll->size, sizeof(ccomm_memory_t *));
     if (!region->imports)
         return cc_coll_fail_no_memory();
-    ccomm_status_t status = cc_coll_begin_setup(coll, publish_region);
+    ccomm_status_t status = offer_free_indices(coll);
+    if (status == CCOMM_OK)
+        status = cc_coll_begin_setup(coll, publish_region);
     if (status != CCOMM_OK)
         return status;
     for (int peer = 0; peer < coll->size; peer++)
@@ -86,8 +133,7 @@ static ccomm_status_t begin_registration(cc_coll_t *coll, ccomm_memory_t *memory
                             info.peer >= 0 ? "an import" : "already registered");
     coll->registering = index_of(coll, NULL);
     if (coll->registering < 0)
-        return cc_coll_fail(CCOMM_ERR_LIMIT, "%d regions are registered: deregister one first",
-                            CCOMM_COLL_MAX_REGIONS);
+        return fail_full();
     cc_coll_region_t *region = &coll->regions[coll->registering];
     *region = (cc_coll_region_t){memory, (uintptr_t)info.address, info.bytes, NULL};
     return cc_coll_all_near(coll) ? share_region(coll, region) : CCOMM_OK;
@@ -147,7 +193,9 @@ void cc_coll_find_region(const cc_coll_t *coll, size_t bytes, ccomm_plan_t *plan
     for (uint32_t i = 0; i < CCOMM_COLL_MAX_REGIONS; i++) {
         const cc_coll_region_t *region = &coll->regions[i];
         uintptr_t offset = address - region->address;
-        if (offset < region->bytes && bytes <= region->bytes - offset) {
+        /* Peers still map a closed region's pages, though other memory may have its address. */
+        if (offset < region->bytes && bytes <= region->bytes - offset &&
+            cc_coll_address(region->memory)) {
             plan->region = i;
             plan->region_offset = offset;
             return;

@@ -169,6 +169,58 @@ static void registered_outputs_bypass_scratch_until_one_rank_deregisters(rank_t 
     player_close(&player);
 }
 
+static ccomm_memory_t *new_region(const rank_t *rank, char **address)
+{
+    ccomm_memory_t *memory;
+    ccomm_ref_t ref;
+    check_ok(ccomm_memory_alloc(rank->context, REGION_BYTES, CCOMM_MEMORY_DEVICE, &memory));
+    check_ok(ccomm_memory_ref(memory, &ref));
+    *address = ref.address;
+    return memory;
+}
+
+static trial_t zero_copy_trial(const rank_t *rank)
+{
+    trial_t trial = plain_trial(CCOMM_ALL_GATHER, 1024, rank->seed);
+    trial.call.algorithm = CCOMM_ALGORITHM_ZERO_COPY;
+    return trial;
+}
+
+/* Rank 0 has a free place for the second region where rank 1 still has the first. */
+static void ranks_deregister_when_they_like(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SMALL_SCRATCH);
+    player_t second = player;
+    second.memory = new_region(rank, &second.base);
+    check_ok(ccomm_coll_register(player.coll, player.memory));
+    if (rank->index == 0)
+        check_ok(ccomm_coll_deregister(player.coll, player.memory));
+    check_ok(ccomm_coll_register(player.coll, second.memory));
+    check(trial_run(rank->index == 0 ? &second : &player, zero_copy_trial(rank)));
+    check(trial_run(&second, zero_copy_trial(rank)));
+    check(trial_run(&player, zero_copy_trial(rank)));
+    ranks_meet(rank);
+    check_ok(ccomm_memory_close(second.memory));
+    player_close(&player);
+}
+
+/* Peers still map the old pages, and new memory may take their address here. */
+static void a_closed_region_is_written_no_more(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SMALL_SCRATCH);
+    check_ok(ccomm_coll_register(player.coll, player.memory));
+    trial_t stale = zero_copy_trial(rank);
+    check(trial_prepare(&player, &stale));
+    check_ok(ccomm_memory_close(player.memory));
+    player.memory = new_region(rank, &player.base);
+    ranks_meet(rank);
+    check(trial_run(&player, zero_copy_trial(rank)));
+    ccomm_plan_t plan;
+    check_ok(ccomm_coll_plan(player.coll, &stale.call, &plan));
+    check_equal(plan.region, CCOMM_COLL_MAX_REGIONS);
+    player_close(&player);
+}
+
 /* The same few pages over and over, with pages of their own at the end. */
 static char *map_huge(size_t bytes, size_t tile)
 {
@@ -312,6 +364,8 @@ const rank_test_t result_tests[] = {
     {RANK_TEST(old_packets_never_pass_for_new), .flags = RANKS_ONLY_THREADS},
     {RANK_TEST(registered_outputs_bypass_scratch_until_one_rank_deregisters),
      .flags = RANKS_ONLY_CPU},
+    {RANK_TEST(ranks_deregister_when_they_like), .flags = RANKS_ONLY_CPU},
+    {RANK_TEST(a_closed_region_is_written_no_more), .flags = RANKS_ONLY_CPU},
     {RANK_TEST(a_call_reaches_past_4_gib), .flags = RANKS_ONLY_CPU | RANKS_ONLY_THREADS},
     {RANK_TEST(a_users_kernel_performs_plans), .ranks = 3},
     {"a_users_kernel_performs_plans_across_nodes", a_users_kernel_performs_plans, 3,
