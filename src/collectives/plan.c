@@ -107,14 +107,18 @@ static ccomm_status_t take_operator(const ccomm_coll_call_t *call, ccomm_plan_t 
     return CCOMM_OK;
 }
 
+static bool overlap(const void *one, size_t one_bytes, const void *other, size_t other_bytes)
+{
+    return (uintptr_t)one < (uintptr_t)other + other_bytes &&
+           (uintptr_t)other < (uintptr_t)one + one_bytes;
+}
+
 static bool overlaps_wrongly(const ccomm_plan_t *plan)
 {
-    uintptr_t send = (uintptr_t)plan->send;
-    uintptr_t receive = (uintptr_t)plan->receive;
     uint32_t rank = plan->peers.rank;
-    return send < receive + buffer_bytes(plan, plan->receive_pitch) &&
-           receive < send + buffer_bytes(plan, plan->send_pitch) &&
-           send + rank * plan->send_pitch != receive + rank * plan->receive_pitch;
+    return overlap(plan->send, buffer_bytes(plan, plan->send_pitch), plan->receive,
+                   buffer_bytes(plan, plan->receive_pitch)) &&
+           plan->send + rank * plan->send_pitch != plan->receive + rank * plan->receive_pitch;
 }
 
 static ccomm_status_t take_buffers(const ccomm_coll_call_t *call, ccomm_plan_t *plan)
@@ -140,7 +144,9 @@ static ccomm_status_t take_buffers(const ccomm_coll_call_t *call, ccomm_plan_t *
         return CCOMM_OK;
     plan->send_counts = call->send_counts;
     plan->receive_counts = call->receive_counts;
-    if (!call->send_counts || !call->receive_counts || call->send_counts == call->receive_counts)
+    size_t counts_bytes = plan->peers.size * sizeof(uint32_t);
+    if (!call->send_counts || !call->receive_counts ||
+        overlap(call->send_counts, counts_bytes, call->receive_counts, counts_bytes))
         return cc_coll_fail(CCOMM_ERR_INVALID, "give two separate arrays of counts");
     return CCOMM_OK;
 }

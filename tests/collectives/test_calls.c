@@ -25,6 +25,9 @@ static void bad_calls_are_refused_and_harm_nothing(rank_t *rank)
     check_fails(ccomm_broadcast(coll, data, data, 1, 2, NULL), CCOMM_ERR_RANGE, "root is 2");
     check_fails(ccomm_all_to_all_v(coll, data, NULL, data, NULL, 1, 1, NULL), CCOMM_ERR_INVALID,
                 "counts");
+    uint32_t *counts = (void *)(data + 64);
+    check_fails(ccomm_all_to_all_v(coll, data, counts, data, counts + 1, 1, 1, NULL),
+                CCOMM_ERR_INVALID, "separate arrays");
     check_fails(ccomm_coll_run(coll, NULL, NULL), CCOMM_ERR_INVALID, "null");
     check_fails(ccomm_coll_run(coll, &(ccomm_coll_call_t){0}, NULL), CCOMM_ERR_INVALID, "_INIT");
     ccomm_coll_call_t call = CCOMM_COLL_CALL_INIT;
