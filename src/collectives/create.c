@@ -53,8 +53,7 @@ static ccomm_status_t agree_on_facts(cc_coll_t *coll)
     }
     if (dissenter >= 0)
         return cc_coll_fail(CCOMM_ERR_MISMATCH,
-                            "ranks %d and %d differ in their scratch, algorithm or library: give "
-                            "all the same ccomm_coll_config_t and CCOMM_COLL_ variables",
+                            "ranks %d and %d differ in their scratch, algorithm or library",
                             coll->rank, dissenter);
     return CCOMM_OK;
 }

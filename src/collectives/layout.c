@@ -115,10 +115,9 @@ static size_t grains_in(const cc_coll_t *coll, size_t bytes, shares_t grain)
     return bytes / (total_bytes(coll, grain) - total_bytes(coll, (shares_t){0}));
 }
 
-ccomm_status_t cc_coll_lay_out(cc_coll_t *coll)
+/* Lays out the scratch if it fits `budget`, and gives what it would take with the least slots. */
+static size_t fit_layout(cc_coll_t *coll, size_t budget)
 {
-    size_t given = coll->config.scratch_bytes;
-    size_t budget = given - given / PIPE_SHARE;
     shares_t shares = {0};
     if (cc_coll_all_near(coll) && coll->size <= CCOMM_COLL_MAX_PACKET_RANKS) {
         const shares_t line = {.packet_words = CCOLL_ALIGNMENT / sizeof(uint64_t)};
@@ -131,14 +130,30 @@ ccomm_status_t cc_coll_lay_out(cc_coll_t *coll)
     size_t fixed = total_bytes(coll, shares);
     shares.slot_bytes = SLOT_GRAIN;
     size_t least = total_bytes(coll, shares);
-    if (least > budget)
-        return cc_coll_fail(CCOMM_ERR_LIMIT,
-                            "%zu bytes of scratch are too few for %d ranks with %u blocks each: "
-                            "raise scratch_bytes or CCOMM_COLL_SCRATCH to %zu, or lower max_blocks",
-                            given, coll->size, coll->lanes, 4 * least);
-    shares.slot_bytes = smaller((budget - fixed) / (least - fixed) * SLOT_GRAIN, MOST_SLOT_BYTES);
-    coll->layout = lay_out(coll, shares);
-    return CCOMM_OK;
+    if (least <= budget) {
+        shares.slot_bytes =
+            smaller((budget - fixed) / (least - fixed) * SLOT_GRAIN, MOST_SLOT_BYTES);
+        coll->layout = lay_out(coll, shares);
+    }
+    return least;
+}
+
+ccomm_status_t cc_coll_lay_out(cc_coll_t *coll)
+{
+    size_t given = coll->config.scratch_bytes;
+    size_t least_pipes = pipe_footprint(coll, LEAST_PIPE_BYTES, cc_coll_all_near(coll));
+    size_t pipes = least_pipes > given / PIPE_SHARE ? least_pipes : given / PIPE_SHARE;
+    size_t budget = given - smaller(pipes, given);
+    for (;; coll->lanes /= 2) {
+        size_t least = fit_layout(coll, budget);
+        if (least <= budget)
+            return CCOMM_OK;
+        if (coll->lanes == 1)
+            return cc_coll_fail(CCOMM_ERR_LIMIT,
+                                "%zu bytes of scratch are too few for %d ranks: raise "
+                                "scratch_bytes or CCOMM_COLL_SCRATCH to %zu",
+                                given, coll->size, least_pipes + 4 * least);
+    }
 }
 
 static bool is_delegate(const cc_coll_t *coll, int delegate, int of)

@@ -104,5 +104,11 @@ ccomm_status_t cc_coll_advance(cc_coll_t *coll, bool wait)
         if (status == CCOMM_OK)
             status = coll->after_setup(coll);
     }
+    /* Unequal configs mostly show as unequal channels or pipes, which the caller never chose. */
+    if (status == CCOMM_ERR_MISMATCH && !coll->is_ready)
+        return cc_coll_fail(status,
+                            "give all ranks the same library, scratch_bytes, max_blocks, algorithm "
+                            "and CCOMM_COLL_ variables (%s)",
+                            ccomm_last_error());
     return status;
 }

@@ -1,5 +1,6 @@
 /* Creation, and what the host refuses. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "collectives/trial.h"
 
@@ -98,6 +99,34 @@ static void bad_configs_name_their_remedy(rank_t *rank)
     check_fails(ccomm_coll_create(rank->comm, &config, &coll), CCOMM_ERR_MISMATCH, "");
 }
 
+static void blocks_that_differ_by_rank_are_named(rank_t *rank)
+{
+    ccomm_coll_t *coll;
+    ccomm_coll_config_t config = {sizeof config, .max_blocks = 2 + rank->index};
+    check_fails(ccomm_coll_create(rank->comm, &config, &coll), CCOMM_ERR_MISMATCH, "max_blocks");
+}
+
+/* The first scratch is too small for the pipes alone, and the advice for it leaves few blocks. */
+static void any_scratch_that_is_accepted_serves_every_call(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, 1 << 20);
+    ccomm_coll_config_t config = {sizeof config, 24 << 10, .max_blocks = CCOMM_COLL_MAX_BLOCKS};
+    check_ok(ccomm_coll_destroy(player.coll));
+    check_fails(ccomm_coll_create(rank->comm, &config, &player.coll), CCOMM_ERR_LIMIT,
+                "SCRATCH to ");
+    size_t advised = strtoull(strstr(ccomm_last_error(), "SCRATCH to ") + 11, NULL, 10);
+    const size_t scratches[] = {advised, 128 << 10, 4 << 20};
+    for (size_t i = 0; i < 3; i++) {
+        config.scratch_bytes = scratches[i];
+        check_ok(ccomm_coll_create(rank->comm, &config, &player.coll));
+        run_random_trials(&player, rank->seed + i, rank_rounds(rank, 10), 64 << 10);
+        ranks_meet(rank);
+        check_ok(ccomm_coll_destroy(player.coll));
+    }
+    player.coll = NULL;
+    player_close(&player);
+}
+
 static void a_bad_variable_is_named(rank_t *rank)
 {
     ccomm_coll_t *coll;
@@ -190,6 +219,10 @@ const rank_test_t call_tests[] = {
     {RANK_TEST(bad_calls_are_refused_and_harm_nothing)},
     {RANK_TEST(each_wrapper_makes_its_call)},
     {RANK_TEST(bad_configs_name_their_remedy)},
+    {RANK_TEST(blocks_that_differ_by_rank_are_named)},
+    {RANK_TEST(any_scratch_that_is_accepted_serves_every_call), 4, RANKS_ONLY_CPU},
+    {"any_scratch_serves_uneven_nodes", any_scratch_that_is_accepted_serves_every_call, 3,
+     RANKS_ONLY_CPU, .environment = "CCOMM_RANKS_PER_NODE=2"},
     {RANK_TEST(a_bad_variable_is_named), .environment = "CCOMM_COLL_SCRATCH=4Q"},
     {RANK_TEST(the_choice_follows_size_and_registration), .ranks = 3},
     {RANK_TEST(a_variable_forces_the_calls_that_it_can_serve),
