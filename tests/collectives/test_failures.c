@@ -83,6 +83,26 @@ static void a_killed_rank_ends_a_call(rank_t *rank)
     player_close(&player);
 }
 
+/* Rank 0 waits for rank 1, whose own call is refused because rank 2 has died. */
+static void a_survivors_abort_frees_those_who_wait_for_it(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SCRATCH);
+    trial_t trial = prepared(&player, CCOMM_ALGORITHM_AUTO);
+    check_ok(ccomm_comm_set_timeout(rank->comm, CCOMM_NEVER));
+    ranks_meet(rank);
+    if (rank->index == 2) {
+        sleep_us(50000);
+        rank_end(rank, RANK_IS_KILLED);
+    }
+    if (rank->index == 1)
+        await(ccomm_comm_error(rank->comm, NULL) != CCOMM_OK);
+    check_fails(outcome(&player, &trial), CCOMM_ERR_PEER_LOST, "");
+    if (rank->index == 1)
+        check_ok(ccomm_comm_abort(rank->comm));
+    ranks_meet(rank);
+    player_close(&player);
+}
+
 static void a_count_over_the_capacity_fails_both_ends_and_writes_nothing(rank_t *rank)
 {
     player_t player = player_open(rank->comm, SCRATCH);
@@ -140,6 +160,8 @@ const rank_test_t failure_tests[] = {
     {RANK_TEST(a_killed_rank_ends_a_call), .flags = RANKS_ONLY_PROCESSES},
     {"a_killed_node_ends_a_call", a_killed_rank_ends_a_call, 2, RANKS_ONLY_PROCESSES,
      .environment = "CCOMM_RANKS_PER_NODE=1"},
+    {RANK_TEST(a_survivors_abort_frees_those_who_wait_for_it), 3,
+     RANKS_ONLY_PROCESSES | RANKS_ONLY_CPU},
     {RANK_TEST(a_count_over_the_capacity_fails_both_ends_and_writes_nothing), .ranks = 3},
     {RANK_TEST(a_barrier_holds_every_rank_for_the_last), 4, RANKS_ONLY_THREADS,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
