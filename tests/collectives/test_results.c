@@ -277,6 +277,33 @@ static void a_users_kernel_performs_plans(rank_t *rank)
     player_close(&player);
 }
 
+/* A cell falls to another thread in each call, and to a different one at each end. */
+static void teams_differ_by_rank_and_by_call(rank_t *rank)
+{
+    static const ccomm_collective_t collectives[] = {CCOMM_ALL_REDUCE, CCOMM_REDUCE_SCATTER,
+                                                     CCOMM_ALL_GATHER};
+    player_t player = player_open(rank->comm, SMALL_SCRATCH);
+    check_ok(ccomm_coll_register(player.coll, player.memory));
+    plan_args_t args = {0};
+    launch_finish(launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args));
+    ranks_meet(rank);
+    for (unsigned i = 0; i < rank_rounds(rank, 12); i++) {
+        uint64_t bits = scramble(rank->seed + i);
+        uint32_t own = (uint32_t)scramble(bits + (uint64_t)rank->index);
+        trial_t trial = plain_trial(collectives[i % 3], 1 + bits % (i % 4 ? 900 : 30000), bits);
+        trial.in_place = bits >> 32 & 1;
+        trial.call.algorithm = i % 6 ? CCOMM_ALGORITHM_DENSE_PACKETS : CCOMM_ALGORITHM_ZERO_COPY;
+        if (player.nodes[player.size - 1] != 0)
+            trial.call.algorithm = CCOMM_ALGORITHM_HIERARCHICAL;
+        check(trial_prepare(&player, &trial));
+        check_ok(ccomm_coll_plan(player.coll, &trial.call, &args.plan));
+        shape_t shape = {args.plan.blocks, {1 + own % 200}, .cpu_threads = 1 + own % 3};
+        launch_finish(launch_start(rank, &fused_kernel, shape, &args, sizeof args));
+        trial_check(&player, &trial);
+    }
+    player_close(&player);
+}
+
 typedef struct crowd_member {
     ccomm_comm_config_t config;
     pthread_barrier_t *finish;
@@ -369,6 +396,9 @@ const rank_test_t result_tests[] = {
     {RANK_TEST(a_call_reaches_past_4_gib), .flags = RANKS_ONLY_CPU | RANKS_ONLY_THREADS},
     {RANK_TEST(a_users_kernel_performs_plans), .ranks = 3},
     {"a_users_kernel_performs_plans_across_nodes", a_users_kernel_performs_plans, 3,
+     .environment = "CCOMM_RANKS_PER_NODE=2"},
+    {RANK_TEST(teams_differ_by_rank_and_by_call), .ranks = 3},
+    {"teams_differ_across_nodes", teams_differ_by_rank_and_by_call, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
     {0},
 };
