@@ -23,6 +23,7 @@ enum {
     MOST_IN_ONE_HOP = 128 << 10,
     MOST_IN_ONE_FAR_HOP = 4 << 10,
     LEAST_ZERO_COPY = 256 << 10,
+    LEAST_ZERO_COPY_REDUCTION = 1 << 20, /* Where cells would do, it saves only their second hop. */
     MOST_STRIPE_BYTES = 32 << 10,
 };
 
@@ -204,7 +205,8 @@ static ccomm_algorithm_t best_algorithm(const cc_coll_t *coll, const ccomm_plan_
     if (usable & ONE(PACKETS) && (may_use_cells ? !in_cells : in_packets <= MOST_IN_PACKETS))
         return CCOMM_ALGORITHM_PACKETS;
     uint64_t output = buffer_bytes(plan, plan->receive_pitch) / coll->lanes;
-    if (usable & ONE(ZERO_COPY) && coll->has_registered && output >= LEAST_ZERO_COPY)
+    uint64_t least = in_cells && ccoll_reduces(plan) ? LEAST_ZERO_COPY_REDUCTION : LEAST_ZERO_COPY;
+    if (usable & ONE(ZERO_COPY) && coll->has_registered && output >= least)
         return CCOMM_ALGORITHM_ZERO_COPY;
     if (in_cells)
         return CCOMM_ALGORITHM_DENSE_PACKETS;
