@@ -32,6 +32,7 @@ ccomm_install(ccomm ccomm_static DESCRIPTION "Channels for GPU communication ker
 
 add_subdirectory(collectives)
 ccomm_install(ccomm_collectives ccomm_collectives_static DESCRIPTION "Collectives over ccomm")
+add_subdirectory(nccl)
 
 set(versions ${PROJECT_SOURCE_DIR}/abi/versions.map)
 foreach(library ccomm ccomm_collectives)

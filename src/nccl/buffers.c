@@ -1,0 +1,206 @@
+/*
+ * All ranks register a window together, as they do a region of the collectives, so peers then write
+ * straight into it. Each rank calls ncclCommRegister() alone, so that can only be noted.
+ */
+#include "buffers.h"
+
+#include <stdlib.h>
+
+#include "close.h"
+#include "group.h"
+
+typedef struct cc_nccl_buffer {
+    struct cc_nccl_buffer *next;
+    void *handle;
+    ccomm_memory_t *memory; /* Null unless it is a window. */
+} buffer_t;
+
+typedef struct window_job {
+    cc_nccl_job_t job;
+    ccomm_memory_t *memory;
+    ncclWindow_t *given; /* Where the caller has the handle. */
+    void *handle;
+} window_job_t;
+
+static uintptr_t latest_handle;
+
+static ncclResult_t add(cc_nccl_comm_t *comm, ccomm_memory_t *memory, void **handle)
+{
+    buffer_t *buffer = malloc(sizeof *buffer);
+    if (!buffer)
+        return cc_nccl_fail_no_memory();
+    cc_nccl_lock();
+    ncclResult_t result = cc_nccl_comm_check_ready(comm);
+    if (result == ncclSuccess) {
+        *handle = (void *)++latest_handle;
+        *buffer = (buffer_t){comm->buffers, *handle, memory};
+        comm->buffers = buffer;
+    } else {
+        free(buffer);
+    }
+    cc_nccl_unlock();
+    return result;
+}
+
+/* Forgets a registration, or with `memory`, a window. */
+static ncclResult_t take(cc_nccl_comm_t *comm, const void *handle, ccomm_memory_t **memory)
+{
+    cc_nccl_lock();
+    buffer_t **place = &comm->buffers;
+    while (*place && ((*place)->handle != handle || !(*place)->memory != !memory))
+        place = &(*place)->next;
+    buffer_t *buffer = *place;
+    if (buffer)
+        *place = buffer->next;
+    cc_nccl_unlock();
+    if (!buffer)
+        return cc_nccl_fail(ncclInvalidArgument, "the %s is not registered with this communicator",
+                            memory ? "window" : "buffer");
+    if (memory)
+        *memory = buffer->memory;
+    free(buffer);
+    return ncclSuccess;
+}
+
+void cc_nccl_free_buffers(cc_nccl_comm_t *comm)
+{
+    cc_nccl_lock();
+    buffer_t *next = comm->buffers;
+    comm->buffers = NULL;
+    cc_nccl_unlock();
+    while (next) {
+        buffer_t *buffer = next;
+        next = buffer->next;
+        ccomm_memory_close(buffer->memory);
+        free(buffer);
+    }
+}
+
+static ncclResult_t check_range(const void *buffer, size_t bytes, const void *handle)
+{
+    if (!handle)
+        return cc_nccl_fail(ncclInvalidArgument, "the pointer for the handle is null");
+    return buffer || bytes == 0 ? ncclSuccess : cc_nccl_fail_null("buffer");
+}
+
+ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void **registration)
+{
+    cc_nccl_comm_t *found;
+    ncclResult_t result = check_range(buffer, bytes, (const void *)registration);
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_find(comm, &found);
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_release(found, add(found, NULL, registration));
+    return cc_nccl_report(__func__, result);
+}
+CC_NCCL_PROFILING_NAME(ncclCommRegister);
+
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void *registration)
+{
+    cc_nccl_comm_t *found;
+    ncclResult_t result = cc_nccl_comm_find(comm, &found);
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_release(found,
+                                      registration ? take(found, registration, NULL) : ncclSuccess);
+    return cc_nccl_report(__func__, result);
+}
+CC_NCCL_PROFILING_NAME(ncclCommDeregister);
+
+static ncclResult_t drop_window(cc_nccl_job_t *job)
+{
+    ccomm_memory_t *memory = ((window_job_t *)job)->memory;
+    ccomm_coll_deregister(job->comm->coll, memory);
+    ccomm_memory_close(memory);
+    cc_nccl_lock();
+    job->comm->leaving_windows--;
+    cc_nccl_unlock();
+    return ncclSuccess;
+}
+
+/* The job waits for queued kernels. The caller must not, for PyTorch aborts only afterwards. */
+static ncclResult_t remove_window(cc_nccl_comm_t *comm, const void *handle)
+{
+    static const cc_nccl_job_type_t type = {.run = drop_window};
+    window_job_t *drop = cc_nccl_job_new(&type, sizeof *drop, comm, NULL);
+    if (!drop)
+        return cc_nccl_fail_no_memory();
+    ncclResult_t result = take(comm, handle, &drop->memory);
+    if (result == ncclSuccess) {
+        cc_nccl_lock();
+        bool is_behind_another = comm->leaving_windows++ != 0;
+        cc_nccl_unlock();
+        struct timespec deadline = cc_nccl_deadline_after(CC_NCCL_PATIENCE_MS);
+        if (cc_nccl_job_submit(&drop->job) != ncclSuccess)
+            drop_window(&drop->job);
+        else if (!is_behind_another)
+            cc_nccl_job_await(&drop->job, &deadline);
+    }
+    cc_nccl_job_release(&drop->job);
+    return result;
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window)
+{
+    cc_nccl_comm_t *found;
+    ncclResult_t result = cc_nccl_comm_find(comm, &found);
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_release(found, window ? remove_window(found, window) : ncclSuccess);
+    return cc_nccl_report(__func__, result);
+}
+CC_NCCL_PROFILING_NAME(ncclCommWindowDeregister);
+
+/* Past the collectives' limit, which all ranks reach together, a window works through scratch. */
+static ncclResult_t share_window(cc_nccl_job_t *job)
+{
+    ccomm_status_t status = ccomm_coll_register(job->comm->coll, ((window_job_t *)job)->memory);
+    return status == CCOMM_ERR_LIMIT ? ncclSuccess : cc_nccl_check(status);
+}
+
+static void take_window_back(cc_nccl_job_t *job)
+{
+    window_job_t *window = (window_job_t *)job;
+    *window->given = NULL;
+    remove_window(job->comm, window->handle);
+}
+
+static ncclResult_t add_window(cc_nccl_comm_t *comm, void *buffer, size_t bytes,
+                               ncclWindow_t *given)
+{
+    static const cc_nccl_job_type_t type = {.run = share_window, .undo = take_window_back};
+    window_job_t *window = cc_nccl_job_new(&type, sizeof *window, comm, NULL);
+    if (!window)
+        return cc_nccl_fail_no_memory();
+    ncclResult_t result =
+        cc_nccl_check(ccomm_memory_register(comm->context, buffer, bytes, &window->memory));
+    if (result == ncclSuccess)
+        result = add(comm, window->memory, &window->handle);
+    if (result != ncclSuccess) {
+        ccomm_memory_close(window->memory);
+        cc_nccl_job_release(&window->job);
+        return result;
+    }
+    window->job.is_in_progress = !comm->options.is_blocking;
+    window->given = given;
+    *given = window->handle;
+    cc_nccl_defer_job(&window->job);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
+                                    ncclWindow_t *window, int flags)
+{
+    if (window)
+        *window = NULL;
+    cc_nccl_comm_t *found;
+    ncclResult_t result = check_range(buffer, bytes, (const void *)window);
+    if (result == ncclSuccess && (flags & ~NCCL_WIN_COLL_SYMMETRIC))
+        result = cc_nccl_fail(ncclInvalidArgument,
+                              "the flags are %d: give NCCL_WIN_DEFAULT or NCCL_WIN_COLL_SYMMETRIC",
+                              flags);
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_find(comm, &found);
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_release(found, add_window(found, buffer, bytes, window));
+    return cc_nccl_end_call(__func__, result);
+}
+CC_NCCL_PROFILING_NAME(ncclCommWindowRegister);

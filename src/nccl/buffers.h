@@ -1,0 +1,10 @@
+/* A communicator's registered buffers and windows. */
+#ifndef CC_NCCL_BUFFERS_H
+#define CC_NCCL_BUFFERS_H
+
+#include "comm.h"
+
+/* For a closed communicator, whose collectives are destroyed. */
+void cc_nccl_free_buffers(cc_nccl_comm_t *comm);
+
+#endif

@@ -1,0 +1,242 @@
+#include "close.h"
+
+#include "buffers.h"
+#include "group.h"
+#include "operators.h"
+
+/* No call can begin once the phase has left READY. */
+static void await_calls(cc_nccl_comm_t *comm)
+{
+    cc_nccl_lock();
+    while (comm->calls != 0)
+        cc_nccl_await_change(NULL);
+    cc_nccl_unlock();
+}
+
+/* Lets all that is queued finish, and frees the collectives. */
+static void quiesce(cc_nccl_comm_t *comm)
+{
+    await_calls(comm);
+    /* Only the first time, for after that an abort may have released the device. */
+    if (atomic_exchange(&comm->was_captured, false))
+        cc_nccl_device_drain(comm->device);
+    ccomm_coll_destroy(comm->coll);
+}
+
+static void free_the_rest(cc_nccl_comm_t *comm, bool may_wait)
+{
+    ccomm_comm_destroy(comm->core);
+    cc_nccl_free_buffers(comm);
+    cc_nccl_free_operators(comm);
+    cc_nccl_device_release(comm->device, may_wait);
+}
+
+static ncclResult_t free_aborted(cc_nccl_job_t *job)
+{
+    cc_nccl_comm_t *comm = job->comm;
+    await_calls(comm);
+    ccomm_comm_destroy(comm->core); /* First, for this may be what ends the kernels. */
+    if (atomic_exchange(&comm->was_captured, false))
+        cc_nccl_device_retire(comm->device, atomic_exchange(&comm->coll, NULL));
+    ccomm_coll_destroy(comm->coll);
+    free_the_rest(comm, false);
+    return ncclSuccess;
+}
+
+/*
+ * PyTorch and others abort at every exit, while peers still poll for the last operation's errors.
+ * So where it can, this only destroys: that ends the GPU's waits too, but a peer takes it for an
+ * error only if it goes on to wait for this rank.
+ */
+static ncclResult_t abort_within(cc_nccl_comm_t *comm, long patience_ms)
+{
+    static const cc_nccl_job_type_t type = {.run = free_aborted};
+    cc_nccl_lock();
+    bool was_closed = comm->phase == CC_NCCL_CLOSED;
+    bool is_busy = comm->calls != 0 || comm->jobs;
+    if (!was_closed)
+        cc_nccl_comm_unlist(comm);
+    cc_nccl_unlock();
+    if (was_closed)
+        return ncclSuccess;
+    if (patience_ms != 0 && (is_busy || ccomm_comm_error(comm->core, NULL) != CCOMM_OK))
+        ccomm_comm_abort(comm->core);
+
+    cc_nccl_job_t *job = cc_nccl_job_new(&type, sizeof *job, comm, NULL);
+    ncclResult_t result = job ? cc_nccl_job_submit(job) : cc_nccl_fail_no_memory();
+    struct timespec deadline = cc_nccl_deadline_after(patience_ms);
+    if (result == ncclSuccess)
+        cc_nccl_job_await(job, &deadline);
+    else
+        ccomm_comm_abort(comm->core);
+    if (job)
+        cc_nccl_job_release(job);
+    return result;
+}
+
+ncclResult_t cc_nccl_abort(cc_nccl_comm_t *comm)
+{
+    return abort_within(comm, CC_NCCL_PATIENCE_MS);
+}
+
+void cc_nccl_abandon(cc_nccl_comm_t *comm)
+{
+    abort_within(comm, 0);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    if (!comm)
+        return ncclSuccess;
+    cc_nccl_comm_t *found;
+    ncclResult_t result = cc_nccl_comm_find(comm, &found);
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_release(found, cc_nccl_abort(found));
+    return cc_nccl_report(__func__, result);
+}
+CC_NCCL_PROFILING_NAME(ncclCommAbort);
+
+static ncclResult_t defer(const cc_nccl_job_type_t *type, ncclComm_t handle, bool always_blocks)
+{
+    cc_nccl_comm_t *comm;
+    ncclResult_t result = cc_nccl_comm_find(handle, &comm);
+    if (result != ncclSuccess)
+        return result;
+    cc_nccl_job_t *job = cc_nccl_job_new(type, sizeof *job, comm, NULL);
+    if (job) {
+        job->is_in_progress = !always_blocks && !comm->options.is_blocking;
+        cc_nccl_defer_job(job);
+    }
+    return cc_nccl_comm_release(comm, job ? ncclSuccess : cc_nccl_fail_no_memory());
+}
+
+/* PyTorch finalizes the parent of a shrink, which NCCL allows. That one stays revoked. */
+static ncclResult_t start_finalize(cc_nccl_job_t *job)
+{
+    cc_nccl_comm_t *comm = job->comm;
+    cc_nccl_lock();
+    bool was_shrunk = comm->phase == CC_NCCL_REVOKED && !comm->was_revoked_by_name;
+    ncclResult_t result =
+        was_shrunk ? cc_nccl_comm_check_divisible(comm) : cc_nccl_comm_check_ready(comm);
+    if (result == ncclSuccess && !was_shrunk)
+        comm->phase = CC_NCCL_FINALIZED;
+    cc_nccl_unlock();
+    return result;
+}
+
+static ncclResult_t finalize(cc_nccl_job_t *job)
+{
+    cc_nccl_comm_t *comm = job->comm;
+    quiesce(comm);
+    cc_nccl_lock();
+    ncclResult_t result = comm->phase == CC_NCCL_REVOKED
+                              ? ncclSuccess
+                              : cc_nccl_check(ccomm_comm_error(comm->core, NULL));
+    cc_nccl_keep(&comm->failure, result);
+    cc_nccl_unlock();
+    return result;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    static const cc_nccl_job_type_t type = {.start = start_finalize, .run = finalize};
+    return cc_nccl_end_call(__func__, comm ? defer(&type, comm, false) : ncclSuccess);
+}
+CC_NCCL_PROFILING_NAME(ncclCommFinalize);
+
+void cc_nccl_revoke(cc_nccl_comm_t *comm)
+{
+    cc_nccl_lock();
+    bool was_ready = comm->phase == CC_NCCL_READY;
+    if (was_ready)
+        comm->phase = CC_NCCL_REVOKED;
+    cc_nccl_unlock();
+    /* A second abort would end any shrink that is under way. */
+    if (was_ready)
+        ccomm_comm_abort(comm->core);
+}
+
+static ncclResult_t start_revoke(cc_nccl_job_t *job)
+{
+    cc_nccl_lock();
+    ncclResult_t result = cc_nccl_comm_check_divisible(job->comm);
+    job->comm->was_revoked_by_name |= result == ncclSuccess;
+    cc_nccl_unlock();
+    if (result == ncclSuccess)
+        cc_nccl_revoke(job->comm);
+    return result;
+}
+
+/* To wait for replays is to wait for the whole GPU, where another kernel may be stuck. */
+static ncclResult_t await_revoked(cc_nccl_job_t *job)
+{
+    await_calls(job->comm);
+    if (!job->comm->was_captured)
+        ccomm_coll_destroy(job->comm->coll);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
+{
+    static const cc_nccl_job_type_t type = {.start = start_revoke, .run = await_revoked};
+    ncclResult_t result = ncclSuccess;
+    if (flags != 0)
+        result =
+            cc_nccl_fail(ncclInvalidArgument, "the flags are %d: give NCCL_REVOKE_DEFAULT", flags);
+    else if (comm)
+        result = defer(&type, comm, false);
+    return cc_nccl_end_call(__func__, result);
+}
+CC_NCCL_PROFILING_NAME(ncclCommRevoke);
+
+static ncclResult_t start_destroy(cc_nccl_job_t *job)
+{
+    cc_nccl_comm_t *comm = job->comm;
+    cc_nccl_lock();
+    bool is_forming = comm->phase == CC_NCCL_FORMING;
+    ncclResult_t result = ncclSuccess;
+    if (comm->phase == CC_NCCL_CLOSED)
+        result = cc_nccl_comm_check_ready(comm);
+    else
+        cc_nccl_comm_unlist(comm);
+    cc_nccl_unlock();
+    if (is_forming)
+        ccomm_comm_abort(comm->core);
+    return result;
+}
+
+static ncclResult_t destroy(cc_nccl_job_t *job)
+{
+    quiesce(job->comm);
+    free_the_rest(job->comm, true);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    static const cc_nccl_job_type_t type = {.start = start_destroy, .run = destroy};
+    return cc_nccl_end_call(__func__, comm ? defer(&type, comm, true) : ncclSuccess);
+}
+CC_NCCL_PROFILING_NAME(ncclCommDestroy);
+
+/* Marks a communicator that no thread is using as finalized, and gives its core. */
+static ccomm_comm_t *take_idle_core(void)
+{
+    ccomm_comm_t *core = NULL;
+    cc_nccl_lock();
+    for (cc_nccl_comm_t *comm = cc_nccl_comms(); comm && !core; comm = comm->next)
+        if (comm->phase == CC_NCCL_READY && comm->calls == 0 && !comm->jobs) {
+            comm->phase = CC_NCCL_FINALIZED;
+            core = comm->core;
+        }
+    cc_nccl_unlock();
+    return core;
+}
+
+/* With NCCL, a rank may exit without destroying anything. Its peers must not take it for dead. */
+__attribute__((destructor)) static void say_goodbye(void)
+{
+    if (cc_nccl_is_first_process())
+        for (ccomm_comm_t *core; (core = take_idle_core());)
+            ccomm_comm_destroy(core);
+}

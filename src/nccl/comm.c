@@ -1,0 +1,163 @@
+#include "comm.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static cc_nccl_comm_t *comms;
+static _Atomic(pid_t) first_process;
+
+/* Handles are never reused, and no address has their top bits. */
+static uintptr_t latest_handle = (uintptr_t)0xcc << 56;
+
+void cc_nccl_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+void cc_nccl_unlock(void)
+{
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&lock);
+}
+
+bool cc_nccl_await_change(const struct timespec *deadline)
+{
+    return (deadline ? pthread_cond_timedwait(&changed, &lock, deadline)
+                     : pthread_cond_wait(&changed, &lock)) == 0;
+}
+
+struct timespec cc_nccl_deadline_after(long milliseconds)
+{
+    const long second = 1000000000;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    long nanoseconds = now.tv_nsec + milliseconds * 1000000;
+    return (struct timespec){now.tv_sec + nanoseconds / second, nanoseconds % second};
+}
+
+bool cc_nccl_is_first_process(void)
+{
+    return first_process == getpid();
+}
+
+ncclResult_t cc_nccl_comm_open(int ordinal, cc_nccl_options_t options, cc_nccl_comm_t **opened)
+{
+    cc_nccl_comm_t *comm = calloc(1, sizeof *comm);
+    if (!comm)
+        return cc_nccl_fail_no_memory();
+    ncclResult_t result = cc_nccl_device_acquire(ordinal, &comm->device);
+    if (result != ncclSuccess) {
+        free(comm);
+        return result;
+    }
+    pid_t none = 0;
+    atomic_compare_exchange_strong(&first_process, &none, getpid());
+    comm->context = comm->device->context;
+    comm->options = options;
+    comm->ordinal = ordinal;
+    comm->is_on_gpu = cc_nccl_is_gpu(comm->device);
+    comm->references = 2;
+    cc_nccl_lock();
+    comm->handle = (ncclComm_t)++latest_handle;
+    comm->next = comms;
+    comms = comm;
+    cc_nccl_unlock();
+    *opened = comm;
+    return ncclSuccess;
+}
+
+cc_nccl_comm_t *cc_nccl_comms(void)
+{
+    return comms;
+}
+
+static cc_nccl_comm_t **place_of(ncclComm_t handle)
+{
+    cc_nccl_comm_t **place = &comms;
+    while (*place && (*place)->handle != handle)
+        place = &(*place)->next;
+    return place;
+}
+
+ncclResult_t cc_nccl_comm_find(ncclComm_t handle, cc_nccl_comm_t **found)
+{
+    pthread_mutex_lock(&lock);
+    cc_nccl_comm_t *comm = *place_of(handle);
+    if (comm)
+        comm->references++;
+    pthread_mutex_unlock(&lock);
+    if (!comm)
+        return cc_nccl_fail(ncclInvalidArgument, "the communicator %s",
+                            handle ? "was destroyed or aborted, or is not from this library"
+                                   : "is null");
+    *found = comm;
+    return ncclSuccess;
+}
+
+ncclResult_t cc_nccl_comm_release(cc_nccl_comm_t *comm, ncclResult_t result)
+{
+    pthread_mutex_lock(&lock);
+    bool was_last = --comm->references == 0;
+    pthread_mutex_unlock(&lock);
+    if (was_last)
+        free(comm);
+    return result;
+}
+
+void cc_nccl_comm_unlist(cc_nccl_comm_t *comm)
+{
+    *place_of(comm->handle) = comm->next;
+    comm->phase = CC_NCCL_CLOSED;
+    comm->references--;
+}
+
+ncclResult_t cc_nccl_comm_check_divisible(const cc_nccl_comm_t *comm)
+{
+    if (comm->phase == CC_NCCL_CLOSED)
+        return cc_nccl_fail(ncclInvalidArgument, "the communicator was destroyed or aborted");
+    if (comm->in_progress != 0)
+        return cc_nccl_fail(ncclInvalidArgument,
+                            "an earlier call on the communicator is in progress: poll "
+                            "ncclCommGetAsyncError() until it gives ncclSuccess");
+    if (comm->phase == CC_NCCL_FORMING && comm->failure.result != ncclSuccess)
+        return cc_nccl_raise(&comm->failure);
+    if (comm->phase == CC_NCCL_FORMING)
+        return cc_nccl_fail(ncclInvalidArgument,
+                            "the communicator has not formed yet: end the group that creates it");
+    if (comm->phase == CC_NCCL_FINALIZED)
+        return cc_nccl_fail(ncclInvalidArgument, "the communicator is finalized: destroy it");
+    return ncclSuccess;
+}
+
+ncclResult_t cc_nccl_comm_check_ready(const cc_nccl_comm_t *comm)
+{
+    ncclResult_t result = cc_nccl_comm_check_divisible(comm);
+    if (result != ncclSuccess)
+        return result;
+    if (comm->phase == CC_NCCL_REVOKED)
+        return cc_nccl_fail(ncclInvalidUsage,
+                            "the communicator is revoked: split, shrink or destroy it");
+    return cc_nccl_raise(&comm->failure);
+}
+
+ncclResult_t cc_nccl_comm_enter(cc_nccl_comm_t *comm)
+{
+    pthread_mutex_lock(&lock);
+    /* Another buffer may lie where a window was, and peers must not write to the old one. */
+    while (comm->leaving_windows != 0 && comm->phase == CC_NCCL_READY)
+        cc_nccl_await_change(NULL);
+    ncclResult_t result = cc_nccl_comm_check_ready(comm);
+    comm->calls += result == ncclSuccess;
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+void cc_nccl_comm_leave(cc_nccl_comm_t *comm)
+{
+    cc_nccl_lock();
+    comm->calls--;
+    cc_nccl_unlock();
+}

@@ -1,0 +1,125 @@
+#include "device.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+enum {
+    MOST_RETIRED = 3
+};
+
+typedef struct cc_nccl_retired {
+    struct cc_nccl_retired *next;
+    ccomm_coll_t *coll;
+} retired_t;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static cc_nccl_device_t *devices;
+
+static cc_nccl_device_t **find(int ordinal)
+{
+    cc_nccl_device_t **place = &devices;
+    while (*place && (*place)->ordinal != ordinal)
+        place = &(*place)->next;
+    return place;
+}
+
+static void destroy_retired(const cc_nccl_device_t *device, retired_t *next)
+{
+    if (next)
+        cc_nccl_device_drain(device);
+    while (next) {
+        retired_t *retired = next;
+        next = retired->next;
+        ccomm_coll_destroy(retired->coll);
+        free(retired);
+    }
+}
+
+/* Without memory for the note, the scratch stays until the context closes. */
+void cc_nccl_device_retire(cc_nccl_device_t *device, ccomm_coll_t *coll)
+{
+    retired_t *retired = malloc(sizeof *retired);
+    if (!retired)
+        return;
+    pthread_mutex_lock(&lock);
+    *retired = (retired_t){device->retired, coll};
+    device->retired = retired;
+    device->retired_count++;
+    pthread_mutex_unlock(&lock);
+}
+
+void cc_nccl_device_trim(cc_nccl_device_t *device)
+{
+    retired_t *taken = NULL;
+    pthread_mutex_lock(&lock);
+    if (device->retired_count > MOST_RETIRED) {
+        taken = device->retired;
+        device->retired = NULL;
+        device->retired_count = 0;
+    }
+    pthread_mutex_unlock(&lock);
+    destroy_retired(device, taken);
+}
+
+static void close_device(cc_nccl_device_t *device)
+{
+    destroy_retired(device, device->retired);
+    ccomm_context_destroy(device->context);
+    cc_nccl_gpu_close(&device->gpu);
+    free(device);
+}
+
+static ncclResult_t open_device(int ordinal, cc_nccl_device_t **opened)
+{
+    cc_nccl_device_t *device = calloc(1, sizeof *device);
+    if (!device)
+        return cc_nccl_fail_no_memory();
+    device->ordinal = ordinal;
+    ccomm_context_config_t config = CCOMM_CONTEXT_CONFIG_INIT;
+    config.device_index = ordinal;
+    ccomm_context_info_t info = CCOMM_CONTEXT_INFO_INIT;
+    ncclResult_t result = cc_nccl_check(ccomm_context_create(&config, &device->context));
+    if (result == ncclSuccess)
+        result = cc_nccl_check(ccomm_context_info(device->context, &info));
+    if (result == ncclSuccess && info.device_kind != CCOMM_DEVICE_CPU)
+        result = cc_nccl_gpu_open(ordinal, &device->gpu);
+    if (result == ncclSuccess)
+        *opened = device;
+    else
+        close_device(device);
+    return result;
+}
+
+ncclResult_t cc_nccl_device_acquire(int ordinal, cc_nccl_device_t **acquired)
+{
+    pthread_mutex_lock(&lock);
+    cc_nccl_device_t **place = find(ordinal);
+    ncclResult_t result = *place ? ncclSuccess : open_device(ordinal, place);
+    if (*place) {
+        (*place)->users++;
+        *acquired = *place;
+    }
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+void cc_nccl_device_release(cc_nccl_device_t *device, bool may_wait)
+{
+    pthread_mutex_lock(&lock);
+    bool closes = --device->users == 0 && may_wait;
+    if (closes)
+        *find(device->ordinal) = device->next;
+    pthread_mutex_unlock(&lock);
+    if (closes)
+        close_device(device);
+}
+
+/* Closing plain host memory waits for the GPU, and unlike cuCtxSynchronize() breaks no capture. */
+void cc_nccl_device_drain(const cc_nccl_device_t *device)
+{
+    uint64_t word = 0;
+    ccomm_memory_t *memory;
+    if (cc_nccl_is_gpu(device) &&
+        ccomm_memory_register(device->context, &word, sizeof word, &memory) == CCOMM_OK)
+        ccomm_memory_close(memory);
+}

@@ -1,0 +1,97 @@
+/* These are exported so that a preloaded program never hands a ccomm handle to the real NCCL. */
+#include "device_api.h"
+
+#include "errors.h"
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+// NOLINTBEGIN(misc-unused-parameters)
+
+static ncclResult_t refuse(const char *function)
+{
+    return cc_nccl_report(function,
+                          cc_nccl_fail(ncclInvalidUsage,
+                                       "ccomm does not serve NCCL's device API: write the "
+                                       "kernel on <ccomm/device.h>, or run it on NCCL"));
+}
+
+static int refuse_number(const char *function)
+{
+    refuse(function);
+    return -1;
+}
+
+static ncclTeam_t refuse_team(const char *function)
+{
+    refuse(function);
+    return (ncclTeam_t){.rank = -1};
+}
+
+ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void *requirements, void *device_comm)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclDevCommCreate);
+
+ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const void *device_comm)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclDevCommDestroy);
+
+ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam_t team, int barriers,
+                                             void *handle, void *requirement)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclGinBarrierCreateRequirement);
+
+ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam_t team, int barriers, void *handle,
+                                             void *requirement)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclLsaBarrierCreateRequirement);
+
+ncclResult_t ncclLLA2ACreateRequirement(int blocks, int slots, void *handle, void *requirement)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclLLA2ACreateRequirement);
+
+int ncclLLA2ACalcSlots(int elements, int element_bytes)
+{
+    return refuse_number(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclLLA2ACalcSlots);
+
+ncclTeam_t ncclTeamWorld(ncclComm_t comm)
+{
+    return refuse_team(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclTeamWorld);
+
+ncclTeam_t ncclTeamLsa(ncclComm_t comm)
+{
+    return refuse_team(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclTeamLsa);
+
+ncclTeam_t ncclTeamRail(ncclComm_t comm)
+{
+    return refuse_team(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclTeamRail);
+
+int ncclTeamRankToWorld(ncclComm_t comm, ncclTeam_t team, int rank)
+{
+    return refuse_number(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclTeamRankToWorld);
+
+int ncclTeamRankToLsa(ncclComm_t comm, ncclTeam_t team, int rank)
+{
+    return refuse_number(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclTeamRankToLsa);
+
+// NOLINTEND(misc-unused-parameters)

@@ -1,0 +1,161 @@
+#include "errors.h"
+
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+enum {
+    TEXT_BYTES = sizeof(((cc_nccl_failure_t *)0)->text),
+    REPORT_BYTES = TEXT_BYTES + 64,
+};
+
+static _Thread_local char description[TEXT_BYTES];
+static _Thread_local char own_report[REPORT_BYTES];
+static _Thread_local bool has_reported;
+
+static pthread_mutex_t latest_lock = PTHREAD_MUTEX_INITIALIZER;
+static char latest_report[REPORT_BYTES];
+
+void cc_nccl_describe(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(description, sizeof description, format, arguments);
+    va_end(arguments);
+}
+
+static ncclResult_t result_of(ccomm_status_t status)
+{
+    switch (status) {
+    case CCOMM_OK:
+        return ncclSuccess;
+    case CCOMM_PENDING:
+        return ncclInProgress;
+    case CCOMM_ERR_INVALID:
+    case CCOMM_ERR_RANGE:
+        return ncclInvalidArgument;
+    case CCOMM_ERR_ABORTED:
+    case CCOMM_ERR_MISMATCH:
+    case CCOMM_ERR_UNSUPPORTED:
+    case CCOMM_ERR_LIMIT:
+        return ncclInvalidUsage;
+    case CCOMM_ERR_TIMEOUT:
+    case CCOMM_ERR_PEER_LOST:
+    case CCOMM_ERR_LINK:
+        return ncclRemoteError;
+    case CCOMM_ERR_NO_MEMORY:
+    case CCOMM_ERR_SYSTEM:
+        return ncclSystemError;
+    case CCOMM_ERR_DEVICE:
+        return ncclUnhandledCudaError;
+    }
+    return ncclInternalError;
+}
+
+ncclResult_t cc_nccl_check(ccomm_status_t status)
+{
+    ncclResult_t result = result_of(status);
+    if (cc_nccl_is_error(result))
+        cc_nccl_describe("%s", ccomm_last_error());
+    return result;
+}
+
+void cc_nccl_keep(cc_nccl_failure_t *failure, ncclResult_t result)
+{
+    if (failure->result != ncclSuccess || !cc_nccl_is_error(result))
+        return;
+    failure->result = result;
+    memcpy(failure->text, description, sizeof failure->text);
+}
+
+ncclResult_t cc_nccl_raise(const cc_nccl_failure_t *failure)
+{
+    if (failure->result != ncclSuccess)
+        memcpy(description, failure->text, sizeof description);
+    return failure->result;
+}
+
+static bool is_logging(bool errors)
+{
+    const char *level = getenv("NCCL_DEBUG");
+    if (!level || !*level || strcasecmp(level, "NONE") == 0)
+        return false;
+    return !errors || strcasecmp(level, "VERSION") != 0;
+}
+
+void cc_nccl_remember(const char *function)
+{
+    snprintf(own_report, sizeof own_report, "%s: %s", function, description);
+    has_reported = true;
+    pthread_mutex_lock(&latest_lock);
+    memcpy(latest_report, own_report, sizeof latest_report);
+    pthread_mutex_unlock(&latest_lock);
+}
+
+ncclResult_t cc_nccl_report(const char *function, ncclResult_t result)
+{
+    if (!cc_nccl_is_error(result))
+        return result;
+    cc_nccl_remember(function);
+    if (is_logging(true))
+        fprintf(stderr, "ccomm[%d] NCCL WARN %s\n", (int)getpid(), own_report);
+    return result;
+}
+
+const char *cc_nccl_last_error(void)
+{
+    if (!has_reported) {
+        pthread_mutex_lock(&latest_lock);
+        memcpy(own_report, latest_report, sizeof own_report);
+        pthread_mutex_unlock(&latest_lock);
+    }
+    return own_report;
+}
+
+void cc_nccl_log_version(void)
+{
+    static atomic_bool has_logged;
+    if (is_logging(false) && !atomic_exchange(&has_logged, true))
+        fprintf(stderr, "ccomm[%d] NCCL version %d.%d.%d, served by ccomm %s\n", (int)getpid(),
+                NCCL_VERSION_CODE / 10000, NCCL_VERSION_CODE / 100 % 100, NCCL_VERSION_CODE % 100,
+                ccomm_version());
+}
+
+ncclResult_t ncclGetVersion(int *version)
+{
+    if (!version)
+        return cc_nccl_report(__func__, cc_nccl_fail_null("version"));
+    *version = NCCL_VERSION_CODE;
+    return ncclSuccess;
+}
+CC_NCCL_PROFILING_NAME(ncclGetVersion);
+
+const char *ncclGetErrorString(ncclResult_t result)
+{
+    static const char *const names[ncclNumResults] = {
+        [ncclSuccess] = "no error",
+        [ncclUnhandledCudaError] = "unhandled cuda error (NCCL_DEBUG=WARN prints the cause)",
+        [ncclSystemError] = "unhandled system error (NCCL_DEBUG=WARN prints the cause)",
+        [ncclInternalError] = "internal error (NCCL_DEBUG=WARN prints the cause)",
+        [ncclInvalidArgument] = "invalid argument (NCCL_DEBUG=WARN prints the cause)",
+        [ncclInvalidUsage] = "invalid usage (NCCL_DEBUG=WARN prints the cause)",
+        [ncclRemoteError] = "a remote rank was lost or late, or the network failed",
+        [ncclInProgress] = "operation in progress",
+    };
+    return (unsigned)result < ncclNumResults ? names[result] : "unknown result code";
+}
+CC_NCCL_PROFILING_NAME(ncclGetErrorString);
+
+/* NCCL_DEBUG is read whenever there is something to log, so there is nothing to read again. */
+void ncclResetDebugInit(void)
+{
+}
+CC_NCCL_PROFILING_NAME(ncclResetDebugInit);
+
+extern __typeof__(ncclResetDebugInit) ncclResetDebugInitInternal
+    __attribute__((alias("ncclResetDebugInit")));

@@ -1,0 +1,50 @@
+/* Whoever diagnoses a failure describes it for this thread. The exported function reports it. */
+#ifndef CC_NCCL_ERRORS_H
+#define CC_NCCL_ERRORS_H
+
+#include <ccomm/status.h>
+
+#include "types.h"
+
+#include "functions.h"
+
+/* A result with its description, on its way to another thread or a later call. */
+typedef struct cc_nccl_failure {
+    ncclResult_t result;
+    char text[1024];
+} cc_nccl_failure_t;
+
+__attribute__((format(printf, 1, 2))) void cc_nccl_describe(const char *format, ...);
+
+/* Macros, so that analysers see which result comes back. */
+#define cc_nccl_fail(result, ...) (cc_nccl_describe(__VA_ARGS__), (ncclResult_t)(result))
+#define cc_nccl_fail_null(name) cc_nccl_fail(ncclInvalidArgument, "`%s` is null", name)
+#define cc_nccl_fail_no_memory() cc_nccl_fail(ncclSystemError, "out of host memory")
+
+/* Translates the status of a ccomm call, and adopts its text. */
+ncclResult_t cc_nccl_check(ccomm_status_t status);
+
+static inline bool cc_nccl_is_error(ncclResult_t result)
+{
+    return result != ncclSuccess && result != ncclInProgress;
+}
+
+/* Keeps an error with this thread's description, unless `failure` holds one already. */
+void cc_nccl_keep(cc_nccl_failure_t *failure, ncclResult_t result);
+
+/* Gives the kept result, and makes its text this thread's description. */
+ncclResult_t cc_nccl_raise(const cc_nccl_failure_t *failure);
+
+/* Passes a result on. An error becomes the last one, and is logged if NCCL_DEBUG asks for it. */
+ncclResult_t cc_nccl_report(const char *function, ncclResult_t result);
+
+/* The same without the log, for an error that is polled. */
+void cc_nccl_remember(const char *function);
+
+/* This thread's last reported error, or if it has none, the process's. */
+const char *cc_nccl_last_error(void);
+
+/* Says once which library this is, if NCCL_DEBUG asks for it. */
+void cc_nccl_log_version(void);
+
+#endif

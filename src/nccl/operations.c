@@ -1,0 +1,168 @@
+/* The collectives, send and receive. Each is checked at its call, also within a group. */
+#include <ccomm/collectives/fold.h>
+
+#include "group.h"
+#include "operators.h"
+
+typedef struct request {
+    ccomm_collective_t collective;
+    const void *send;
+    void *receive;
+    size_t count;
+    ncclDataType_t type;
+    ncclRedOp_t op;
+    int root;
+} request_t;
+
+static ncclResult_t submit_collective(cc_nccl_comm_t *comm, const request_t *request,
+                                      cudaStream_t stream)
+{
+    cc_nccl_collective_t collective = {.call = CCOMM_COLL_CALL_INIT, .stream = stream};
+    collective.call.collective = request->collective;
+    collective.call.send = request->send;
+    collective.call.receive = request->receive;
+    collective.call.count = request->count;
+    collective.call.root = request->root;
+    ncclResult_t result = cc_nccl_read_type(request->type, &collective.call.type);
+    if (result == ncclSuccess)
+        result = cc_nccl_read_operator(comm, request->op, &collective);
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_enter(comm);
+    if (result != ncclSuccess)
+        return result;
+    bool defers = cc_nccl_is_in_group();
+    result = defers ? cc_nccl_check_collective(comm, &collective)
+                    : cc_nccl_launch_collective(comm, &collective);
+    cc_nccl_comm_leave(comm);
+    return defers && result == ncclSuccess ? cc_nccl_defer_collective(comm, &collective) : result;
+}
+
+static ncclResult_t call(const char *function, request_t request, ncclComm_t handle,
+                         cudaStream_t stream)
+{
+    cc_nccl_comm_t *comm;
+    ncclResult_t result = cc_nccl_comm_find(handle, &comm);
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_release(comm, submit_collective(comm, &request, stream));
+    return cc_nccl_end_call(function, result);
+}
+
+ncclResult_t ncclAllReduce(const void *send, void *receive, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+{
+    request_t request = {CCOMM_ALL_REDUCE, send, receive, count, type, op, 0};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclAllReduce);
+
+ncclResult_t ncclReduceScatter(const void *send, void *receive, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+{
+    request_t request = {CCOMM_REDUCE_SCATTER, send, receive, count, type, op, 0};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclReduceScatter);
+
+ncclResult_t ncclReduce(const void *send, void *receive, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
+{
+    request_t request = {CCOMM_REDUCE, send, receive, count, type, op, root};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclReduce);
+
+ncclResult_t ncclAllGather(const void *send, void *receive, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream)
+{
+    request_t request = {CCOMM_ALL_GATHER, send, receive, count, type, ncclSum, 0};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclAllGather);
+
+ncclResult_t ncclAlltoAll(const void *send, void *receive, size_t count, ncclDataType_t type,
+                          ncclComm_t comm, cudaStream_t stream)
+{
+    request_t request = {CCOMM_ALL_TO_ALL, send, receive, count, type, ncclSum, 0};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclAlltoAll);
+
+ncclResult_t ncclBroadcast(const void *send, void *receive, size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream)
+{
+    request_t request = {CCOMM_BROADCAST, send, receive, count, type, ncclSum, root};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclBroadcast);
+
+ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       cudaStream_t stream)
+{
+    request_t request = {CCOMM_BROADCAST, buffer, buffer, count, type, ncclSum, root};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclBcast);
+
+ncclResult_t ncclGather(const void *send, void *receive, size_t count, ncclDataType_t type,
+                        int root, ncclComm_t comm, cudaStream_t stream)
+{
+    request_t request = {CCOMM_GATHER, send, receive, count, type, ncclSum, root};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclGather);
+
+ncclResult_t ncclScatter(const void *send, void *receive, size_t count, ncclDataType_t type,
+                         int root, ncclComm_t comm, cudaStream_t stream)
+{
+    request_t request = {CCOMM_SCATTER, send, receive, count, type, ncclSum, root};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclScatter);
+
+static ncclResult_t submit_transfer(cc_nccl_comm_t *comm, ccomm_transfer_t transfer, size_t count,
+                                    ncclDataType_t given_type, cudaStream_t stream)
+{
+    cc_nccl_lock();
+    ncclResult_t result = cc_nccl_comm_check_ready(comm);
+    cc_nccl_unlock();
+    ccomm_type_t type;
+    if (result == ncclSuccess)
+        result = cc_nccl_read_type(given_type, &type);
+    if (result != ncclSuccess)
+        return result;
+    if (__builtin_mul_overflow(count, ccomm_type_bytes(type), &transfer.bytes) ||
+        transfer.bytes > PTRDIFF_MAX)
+        return cc_nccl_fail(ncclInvalidArgument, "a count of %zu is larger than any memory", count);
+    if (transfer.peer < 0 || transfer.peer >= comm->size)
+        return cc_nccl_fail(ncclInvalidArgument, "the peer is %d, but the ranks are 0 to %d",
+                            transfer.peer, comm->size - 1);
+    if (!transfer.data && count != 0)
+        return cc_nccl_fail_null(transfer.is_send ? "send" : "receive");
+    return cc_nccl_defer_transfer(comm, transfer, stream);
+}
+
+static ncclResult_t call_transfer(const char *function, ccomm_transfer_t transfer, size_t count,
+                                  ncclDataType_t type, ncclComm_t handle, cudaStream_t stream)
+{
+    cc_nccl_comm_t *comm;
+    ncclResult_t result = cc_nccl_comm_find(handle, &comm);
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_release(comm, submit_transfer(comm, transfer, count, type, stream));
+    return cc_nccl_end_call(function, result);
+}
+
+ncclResult_t ncclSend(const void *send, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream)
+{
+    ccomm_transfer_t transfer = {.data = (void *)send, .peer = peer, .is_send = 1};
+    return call_transfer(__func__, transfer, count, type, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclSend);
+
+ncclResult_t ncclRecv(void *receive, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream)
+{
+    ccomm_transfer_t transfer = {.data = receive, .peer = peer};
+    return call_transfer(__func__, transfer, count, type, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclRecv);

@@ -1,0 +1,176 @@
+/* What only streams, graphs and stuck kernels show. */
+#include "nccl/member.h"
+
+static ncclComm_t copy_of(const member_t *m)
+{
+    ncclComm_t copy;
+    check_nccl(ncclCommSplit(m->comm, 0, 0, &copy, NULL));
+    ranks_meet(m->rank);
+    return copy;
+}
+
+static void queue_sum(const member_t *m, ncclComm_t comm, cudaStream_t stream)
+{
+    check_nccl(ncclAllReduce(m->input, m->output, 1, ncclInt32, ncclSum, comm, stream));
+}
+
+static void abort_promptly(ncclComm_t comm)
+{
+    double start = seconds_now();
+    check_nccl(ncclCommAbort(comm));
+    check(seconds_now() - start < 2);
+}
+
+/* The second communicator's kernel is stuck beside the first one's, and then behind it. */
+static void an_abort_is_prompt_while_another_kernel_is_stuck(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    for (int stream = 1; stream >= 0; stream--) {
+        ncclComm_t first = copy_of(&m);
+        ncclComm_t second = copy_of(&m);
+        if (rank->index == 0) {
+            queue_sum(&m, first, m.streams[0]);
+            queue_sum(&m, second, m.streams[stream]);
+            sleep_us(50000);
+            abort_promptly(second);
+            if (stream == 1)
+                check_cuda(cudaStreamSynchronize(m.streams[1]));
+            check_equal(cudaStreamQuery(m.streams[0]), cudaErrorNotReady);
+            abort_promptly(first);
+            member_wait(&m);
+        }
+        ranks_meet(rank);
+        if (rank->index == 1) {
+            check_nccl(ncclCommDestroy(first));
+            check_nccl(ncclCommDestroy(second));
+        }
+    }
+    check_equal(member_sum(&m, m.comm, 1), 2);
+    member_close(&m);
+}
+
+static void a_window_is_deregistered_while_a_kernel_is_stuck(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    void *buffer;
+    ncclWindow_t window;
+    check_nccl(ncclMemAlloc(&buffer, 4096));
+    check_nccl(ncclCommWindowRegister(m.comm, buffer, 4096, &window, 0));
+    ranks_meet(rank);
+    if (rank->index == 0) {
+        queue_sum(&m, m.comm, m.stream);
+        check_nccl(ncclCommWindowDeregister(m.comm, window));
+        abort_promptly(m.comm);
+        m.comm = NULL;
+    }
+    member_close(&m);
+    check_nccl(ncclMemFree(buffer));
+}
+
+static cudaGraphExec_t capture_sum(const member_t *m, ncclComm_t comm)
+{
+    cudaGraph_t graph;
+    cudaGraphExec_t replay;
+    check_cuda(cudaStreamBeginCapture(m->stream, cudaStreamCaptureModeThreadLocal));
+    queue_sum(m, comm, m->stream);
+    check_cuda(cudaStreamEndCapture(m->stream, &graph));
+    check_cuda(cudaGraphInstantiate(&replay, graph, 0));
+    check_cuda(cudaGraphDestroy(graph));
+    ranks_meet(m->rank);
+    return replay;
+}
+
+/* The replay waits behind another communicator's kernel until long after its own is aborted. */
+static void a_queued_replay_outlives_an_abort(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    ncclComm_t copy = copy_of(&m);
+    cudaGraphExec_t replay = capture_sum(&m, copy);
+    *m.input = 4;
+    check_cuda(cudaGraphLaunch(replay, m.stream));
+    member_wait(&m);
+    check_equal(*m.output, 8);
+    ranks_meet(rank);
+    if (rank->index == 0) {
+        queue_sum(&m, m.comm, m.stream);
+        check_cuda(cudaGraphLaunch(replay, m.stream));
+        abort_promptly(copy);
+        sleep_us(100000);
+    }
+    ranks_meet(rank);
+    if (rank->index == 1)
+        queue_sum(&m, m.comm, m.stream);
+    member_wait(&m);
+    ranks_meet(rank);
+    if (rank->index == 1)
+        check_nccl(ncclCommDestroy(copy));
+    check_cuda(cudaGraphExecDestroy(replay));
+    ranks_meet(rank);
+    check_equal(member_sum(&m, m.comm, 1), 2);
+    member_close(&m);
+}
+
+static size_t free_bytes(void)
+{
+    size_t available, total;
+    check_cuda(cudaMemGetInfo(&available, &total));
+    return available;
+}
+
+/* Each has 64 MiB of scratch on each rank. */
+static void aborted_communicators_with_graphs_do_not_pile_up(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    size_t before = free_bytes();
+    for (int round = 0; round < 17; round++) {
+        ncclComm_t copy = copy_of(&m);
+        check_cuda(cudaGraphExecDestroy(capture_sum(&m, copy)));
+        check_nccl(ncclCommAbort(copy));
+        ranks_meet(rank);
+    }
+    check(free_bytes() + ((size_t)1 << 30) > before);
+    member_close(&m);
+}
+
+static void sleep_on_stream(void *word)
+{
+    sleep_us(50000);
+    *(int32_t *)word = 77;
+}
+
+/* The send's data comes late on one stream, and the result is read from the other. */
+static void a_groups_streams_wait_for_each_other(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    check_cuda(cudaLaunchHostFunc(m.streams[1], sleep_on_stream, m.input));
+    check_nccl(ncclGroupStart());
+    check_nccl(ncclSend(m.input + 1, 1, ncclInt32, rank->peer, m.comm, m.streams[0]));
+    check_nccl(ncclSend(m.input, 1, ncclInt32, rank->peer, m.comm, m.streams[1]));
+    check_nccl(ncclRecv(m.output + 1, 1, ncclInt32, rank->peer, m.comm, m.streams[0]));
+    check_nccl(ncclRecv(m.output, 1, ncclInt32, rank->peer, m.comm, m.streams[2]));
+    check_nccl(ncclGroupEnd());
+    check_cuda(cudaStreamSynchronize(m.streams[2]));
+    check_equal(*m.output, 77);
+    member_close(&m);
+}
+
+static void a_revoke_ends_a_stuck_kernel(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    if (rank->index == 0) {
+        queue_sum(&m, m.comm, m.stream);
+        check_nccl(ncclCommRevoke(m.comm, 0));
+        check_cuda(cudaStreamQuery(m.stream));
+    }
+    member_close(&m);
+}
+
+const rank_test_t gpu_tests[] = {
+    NCCL_TEST(an_abort_is_prompt_while_another_kernel_is_stuck, RANKS_ONLY_GPU),
+    NCCL_TEST(a_window_is_deregistered_while_a_kernel_is_stuck, RANKS_ONLY_GPU),
+    NCCL_TEST(a_queued_replay_outlives_an_abort, RANKS_ONLY_GPU),
+    NCCL_TEST(aborted_communicators_with_graphs_do_not_pile_up, RANKS_ONLY_GPU),
+    NCCL_TEST(a_groups_streams_wait_for_each_other, RANKS_ONLY_GPU),
+    NCCL_TEST(a_revoke_ends_a_stuck_kernel, RANKS_ONLY_GPU),
+    {0},
+};

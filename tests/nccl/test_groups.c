@@ -1,0 +1,132 @@
+#include "nccl/member.h"
+
+static void only_the_outermost_end_launches(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    check_nccl(ncclGroupStart());
+    check_nccl(ncclGroupStart());
+    check_nccl(ncclAllReduce(m.input, m.output, 1, ncclInt32, ncclSum, m.comm, m.stream));
+    check_nccl(ncclGroupEnd());
+    member_wait(&m);
+    *m.input = 21;
+    check_nccl(ncclGroupEnd());
+    member_wait(&m);
+    check_equal(*m.output, 42);
+    check_result(ncclGroupEnd(), ncclInvalidUsage, "in no group");
+    check_equal(member_sum(&m, m.comm, 1), 2);
+    member_close(&m);
+}
+
+/* Every rank sends first, more than any buffer holds, and in more pieces than one launch takes. */
+static void sends_and_receives_progress_together(rank_t *rank)
+{
+    const int pieces = 128;
+    const int words = MEMBER_WORDS / pieces;
+    member_t m = member_join(rank);
+    int previous = (rank->index + rank->size - 1) % rank->size;
+    for (int i = 0; i < MEMBER_WORDS; i++)
+        m.input[i] = i * 4 + rank->index;
+    check_nccl(ncclGroupStart());
+    check_nccl(ncclSend(NULL, 0, ncclInt32, rank->peer, m.comm, m.stream));
+    for (int i = 0; i < pieces; i++)
+        check_nccl(ncclSend(m.input + i * words, words, ncclInt32, rank->peer, m.comm,
+                            m.streams[i % MEMBER_STREAMS]));
+    check_nccl(ncclRecv(NULL, 0, ncclInt32, previous, m.comm, m.stream));
+    for (int i = 0; i < pieces; i++)
+        check_nccl(ncclRecv(m.output + i * words, words, ncclInt32, previous, m.comm, m.stream));
+    check_nccl(ncclGroupEnd());
+    member_wait(&m);
+    for (int i = 0; i < MEMBER_WORDS; i++)
+        check_equal(m.output[i], i * 4 + previous);
+    member_close(&m);
+}
+
+static void an_error_drops_the_whole_group(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    *m.input = 7;
+    ncclComm_t child;
+    check_nccl(ncclGroupStart());
+    check_nccl(ncclAllReduce(m.input, m.output, 1, ncclInt32, ncclSum, m.comm, m.stream));
+    check_nccl(ncclCommSplit(m.comm, 0, 0, &child, NULL));
+    check_result(ncclBcast(m.input, 1, ncclInt32, 9, m.comm, m.stream), ncclInvalidArgument,
+                 "ncclBcast: broadcast: the root is 9");
+    check_nccl(ncclSend(m.input, 1, ncclInt32, rank->peer, m.comm, m.stream));
+    check_result(ncclGroupEnd(), ncclInvalidArgument, "ncclGroupEnd: broadcast: the root is 9");
+    member_wait(&m);
+    check_equal(*m.output, 0);
+    check(!child);
+    check_equal(member_sum(&m, m.comm, 1), 2);
+    member_close(&m);
+}
+
+static void one_thread_drives_several_ranks(rank_t *rank)
+{
+    /* On a GPU, more than a stream holds. */
+    const int calls = rank->on_gpu ? 3000 : 100;
+    member_t m = member_open(rank);
+    ncclUniqueId id = shared_id(rank);
+    ncclComm_t comms[MEMBER_STREAMS], children[MEMBER_STREAMS];
+    check_nccl(ncclGroupStart());
+    for (int i = 0; i < MEMBER_STREAMS; i++)
+        check_nccl(ncclCommInitRank(&comms[i], MEMBER_STREAMS, id, i));
+    check_equal(state_of(comms[0]), ncclInProgress);
+    check_nccl(ncclGroupEnd());
+
+    check_nccl(ncclGroupStart());
+    for (int i = 0; i < MEMBER_STREAMS; i++)
+        check_nccl(ncclCommSplit(comms[i], 0, -i, &children[i], NULL));
+    check_nccl(ncclGroupEnd());
+    check_place(children[0], MEMBER_STREAMS - 1, MEMBER_STREAMS);
+
+    for (int i = 0; i < MEMBER_STREAMS * calls; i++)
+        m.input[i] = i;
+    check_nccl(ncclGroupStart());
+    for (int i = 0; i < MEMBER_STREAMS * calls; i++)
+        check_nccl(ncclAllReduce(m.input + i, m.output + i, 1, ncclInt32, ncclSum,
+                                 children[i / calls], m.streams[i / calls]));
+    for (int i = 0; i < MEMBER_STREAMS; i++) {
+        check_nccl(ncclCommDestroy(children[i]));
+        check_nccl(ncclCommFinalize(comms[i]));
+    }
+    check_nccl(ncclGroupEnd());
+    for (int i = 0; i < MEMBER_STREAMS * calls; i++)
+        check_equal(m.output[i], 3 * (i % calls + calls));
+    for (int i = 0; i < MEMBER_STREAMS; i++)
+        check_nccl(ncclCommDestroy(comms[i]));
+    member_close(&m);
+}
+
+static float simulate(const member_t *m, size_t count)
+{
+    ncclSimInfo_t info = {sizeof info, 0x74685283, NCCL_VERSION_CODE, -1};
+    check_nccl(ncclGroupStart());
+    check_nccl(ncclAllReduce(m->input, m->output, count, ncclInt32, ncclSum, m->comm, m->stream));
+    check_nccl(ncclGroupSimulateEnd(&info));
+    return info.estimatedTime;
+}
+
+/* Only one rank simulates, so a launch would hang. */
+static void a_simulation_estimates_and_launches_nothing(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    if (rank->index == 0) {
+        check(simulate(&m, 1) > 0);
+        check(simulate(&m, MEMBER_WORDS) > 2 * simulate(&m, 1));
+        check_nccl(ncclGroupStart());
+        check_nccl(ncclBcast(m.input, 1, ncclInt32, 0, m.comm, m.stream));
+        check_result(ncclGroupSimulateEnd(&(ncclSimInfo_t){0}), ncclInvalidArgument, "INITIALIZER");
+    }
+    check_equal(member_sum(&m, m.comm, 1), 2);
+    member_close(&m);
+}
+
+const rank_test_t group_tests[] = {
+    NCCL_TEST(only_the_outermost_end_launches, 0),
+    NCCL_TEST(sends_and_receives_progress_together, 0, .ranks = 3,
+              .environment = "CCOMM_COLL_SCRATCH=8M"),
+    NCCL_TEST(an_error_drops_the_whole_group, 0),
+    NCCL_TEST(one_thread_drives_several_ranks, 0, .ranks = 1),
+    NCCL_TEST(a_simulation_estimates_and_launches_nothing, 0),
+    {0},
+};

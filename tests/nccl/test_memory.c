@@ -1,0 +1,101 @@
+#include "nccl/member.h"
+
+static void allocations_are_freed_once(rank_t *rank)
+{
+    (void)rank;
+    void *address = &address;
+    check_nccl(ncclMemAlloc(&address, 0));
+    check(!address);
+    check_nccl(ncclMemFree(NULL));
+    check_result(ncclMemAlloc(NULL, 1), ncclInvalidArgument, "null");
+    check(ncclMemAlloc(&address, (size_t)1 << 60) != ncclSuccess && !address);
+    check_nccl(ncclMemAlloc(&address, 100));
+    check_equal((uintptr_t)address % 4096, 0);
+    check_result(ncclMemFree((char *)address + 1), ncclInvalidArgument, "not from ncclMemAlloc");
+    check_nccl(ncclMemFree(address));
+    check_result(ncclMemFree(address), ncclInvalidArgument, "already free");
+}
+
+static void one_rank_registers_alone(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    void *handle = NULL;
+    if (rank->index == 0) {
+        check_nccl(ncclCommRegister(m.comm, m.input, 64, &handle));
+        check_nccl(ncclCommRegister(m.comm, m.output, 64, &handle));
+        check_result(ncclCommRegister(m.comm, NULL, 64, &handle), ncclInvalidArgument, "null");
+        check_result(ncclCommWindowDeregister(m.comm, handle), ncclInvalidArgument, "window");
+    }
+    check_equal(member_sum(&m, m.comm, 1), 2);
+    check_nccl(ncclCommDeregister(m.comm, handle));
+    if (handle)
+        check_result(ncclCommDeregister(m.comm, handle), ncclInvalidArgument, "not registered");
+    member_close(&m);
+}
+
+static void check_sum_through(const member_t *m, void *buffer, int32_t base)
+{
+    for (int i = 0; i < MEMBER_WORDS; i++)
+        m->input[i] = base + i;
+    check_nccl(
+        ncclAllReduce(m->input, buffer, MEMBER_WORDS, ncclInt32, ncclSum, m->comm, m->stream));
+#if TESTS_HAVE_CUDA
+    if (m->rank->on_gpu)
+        check_cuda(cudaMemcpyAsync(m->output, buffer, sizeof(int32_t) * MEMBER_WORDS,
+                                   cudaMemcpyDefault, m->stream));
+#endif
+    member_wait(m);
+    const int32_t *output = m->rank->on_gpu ? m->output : buffer;
+    for (int i = 0; i < MEMBER_WORDS; i++)
+        check_equal(output[i], 2 * (base + i));
+    ranks_meet(m->rank);
+}
+
+/* The second allocation tends to get the first one's address. */
+static void a_window_serves_until_it_is_deregistered(rank_t *rank)
+{
+    const size_t bytes = sizeof(int32_t) * MEMBER_WORDS;
+    member_t m = member_join(rank);
+    void *buffer;
+    ncclWindow_t window;
+    check_nccl(ncclMemAlloc(&buffer, bytes));
+    check_result(ncclCommWindowRegister(m.comm, buffer, bytes, &window, 2), ncclInvalidArgument,
+                 "flags");
+    check_nccl(ncclCommWindowRegister(m.comm, buffer, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
+    ranks_meet(rank);
+    check_sum_through(&m, buffer, 1);
+    check_nccl(ncclCommWindowDeregister(m.comm, window));
+    check_result(ncclCommWindowDeregister(m.comm, window), ncclInvalidArgument, "not registered");
+    check_nccl(ncclMemFree(buffer));
+    check_nccl(ncclMemAlloc(&buffer, bytes));
+    ranks_meet(rank);
+    check_sum_through(&m, buffer, 2);
+    check_nccl(ncclMemFree(buffer));
+    member_close(&m);
+}
+
+static void windows_past_the_collectives_limit_still_work(rank_t *rank)
+{
+    const size_t bytes = sizeof(int32_t) * MEMBER_WORDS;
+    member_t m = member_join(rank);
+    char *buffer;
+    ncclWindow_t windows[70];
+    check_nccl(ncclMemAlloc((void **)&buffer, bytes + 70 * 4096));
+    check_nccl(ncclGroupStart());
+    for (int i = 0; i < 70; i++)
+        check_nccl(ncclCommWindowRegister(m.comm, buffer + i * 4096, bytes, &windows[i], 0));
+    check_nccl(ncclGroupEnd());
+    ranks_meet(rank);
+    check_sum_through(&m, buffer + 69 * 4096, 3);
+    check_nccl(ncclCommWindowDeregister(m.comm, windows[69]));
+    member_close(&m);
+    check_nccl(ncclMemFree(buffer));
+}
+
+const rank_test_t memory_tests[] = {
+    NCCL_TEST(allocations_are_freed_once, 0, .ranks = 1),
+    NCCL_TEST(one_rank_registers_alone, 0),
+    NCCL_TEST(a_window_serves_until_it_is_deregistered, 0),
+    NCCL_TEST(windows_past_the_collectives_limit_still_work, 0),
+    {0},
+};
