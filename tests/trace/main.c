@@ -1,8 +1,12 @@
-#include <ccomm/device/impl/layout.h>
+#include <ccomm/device.h>
 
+#include <signal.h>
+#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "support/launch.h"
@@ -194,6 +198,70 @@ static void ends_at_its_limit(rank_t *rank)
     timeline_free(&timeline);
 }
 
+/* Fails writes as a full disk does: the last one is cut short. */
+static void limit_files(rlim_t bytes)
+{
+    struct rlimit limit;
+    signal(SIGXFSZ, SIG_IGN);
+    check(getrlimit(RLIMIT_FSIZE, &limit) == 0);
+    limit.rlim_cur = bytes < limit.rlim_max ? bytes : limit.rlim_max;
+    check(setrlimit(RLIMIT_FSIZE, &limit) == 0);
+}
+
+static void stays_whole_on_a_full_disk(rank_t *rank)
+{
+    traced_t traced = start_tracing(rank);
+    traced.args.rounds = 5000;
+    limit_files(100000);
+    run(rank, &flood_kernel, 1, &traced.args);
+    timeline_t timeline = finish_tracing(rank, &traced);
+    check(timeline.count > 500 && timeline.count < 2000);
+    timeline_free(&timeline);
+
+    check(mkdtemp(strcpy(traced.folder, "/tmp/ccomm-trace-XXXXXX")));
+    setenv("CCOMM_TRACE_DIR", traced.folder, true);
+    limit_files(10);
+    ccomm_status_t status = create_context(rank);
+    limit_files(RLIM_INFINITY);
+    unsetenv("CCOMM_TRACE_DIR");
+    check_fails(status, CCOMM_ERR_SYSTEM, "CCOMM_TRACE_DIR*File too large");
+    check(rmdir(traced.folder) == 0);
+}
+
+/* As this program, with the argument `exit`. */
+static int mark_and_exit(void)
+{
+    static ccomm_context_t *context;
+    ccomm_context_config_t config = CCOMM_CONTEXT_CONFIG_INIT;
+    config.device_kind = CCOMM_DEVICE_CPU;
+    ccomm_trace_t trace;
+    check_ok(ccomm_context_create(&config, &context));
+    check_ok(ccomm_trace_handle(context, &trace));
+    for (int round = 0; round < ROUNDS; round++) {
+        usleep(1000);
+        ccomm_mark(ccomm_team_thread(), trace, "step", 0);
+    }
+    return EXIT_SUCCESS;
+}
+
+static void keeps_the_last_events_of_a_process_that_exits(rank_t *rank)
+{
+    (void)rank;
+    char folder[] = "/tmp/ccomm-trace-XXXXXX";
+    check(mkdtemp(folder));
+    setenv("CCOMM_TRACE_DIR", folder, true);
+    pid_t child;
+    int status;
+    char *arguments[] = {"test_trace", "exit", NULL};
+    check(posix_spawn(&child, "/proc/self/exe", NULL, NULL, arguments, environ) == 0);
+    unsetenv("CCOMM_TRACE_DIR");
+    check(waitpid(child, &status, 0) == child && status == 0);
+    timeline_t timeline = timeline_take(folder);
+    check(timeline.whole);
+    check_equal(timeline_count(&timeline, NAMED("step")), ROUNDS);
+    timeline_free(&timeline);
+}
+
 static bool shows(const char *folder, const char *pattern)
 {
     timeline_t timeline = timeline_read(folder);
@@ -228,7 +296,7 @@ static void is_off_by_default(rank_t *rank)
 
 static void refuses_a_folder_that_it_cannot_write(rank_t *rank)
 {
-    check_fails(create_context(rank), CCOMM_ERR_SYSTEM, "CCOMM_TRACE_DIR*/dev/null/traces");
+    check_fails(create_context(rank), CCOMM_ERR_SYSTEM, "CCOMM_TRACE_DIR*/dev/null/traces failed");
 }
 
 #define OWN_CONTEXT (RANKS_NO_CONTEXT | RANKS_ONLY_THREADS)
@@ -242,13 +310,18 @@ static const rank_test_t tests[] = {
     {RANK_TEST(ends_at_its_limit), .ranks = 1, .flags = OWN_CONTEXT,
      .environment = "CCOMM_TRACE_LIMIT=16K"},
     {RANK_TEST(shows_a_failed_port_while_the_context_lives), .flags = OWN_CONTEXT | RANKS_ONLY_CPU},
+    {RANK_TEST(stays_whole_on_a_full_disk), .ranks = 1, .flags = OWN_CONTEXT | RANKS_ONLY_CPU},
+    {RANK_TEST(keeps_the_last_events_of_a_process_that_exits), .ranks = 1,
+     .flags = OWN_CONTEXT | RANKS_ONLY_CPU},
     {RANK_TEST(is_off_by_default), .ranks = 1, .flags = RANKS_NO_COMM},
     {RANK_TEST(refuses_a_folder_that_it_cannot_write), .ranks = 1, .flags = OWN_CONTEXT,
-     .environment = "CCOMM_TRACE_DIR=/dev/null/traces"},
+     .environment = "CCOMM_TRACE_DIR=/dev/null/traces/new"},
     {0},
 };
 
 int main(int argc, char **argv)
 {
+    if (argc == 2 && strcmp(argv[1], "exit") == 0)
+        return mark_and_exit();
     return ranks_main(argc, argv, (const rank_test_t *[]){tests, NULL});
 }

@@ -1,6 +1,7 @@
 #include "core/trace/file.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -22,7 +23,7 @@
 enum {
     FORMAT_VERSION = 1,
     NOTES_TRACK = 1,
-    /* No entry is as long as the second, so stdio never writes a part of one by itself. */
+    /* No entry is as long as the second, so the buffer never overflows. */
     BUFFER_BYTES = 256 << 10,
     LONGEST_ENTRY = 1 << 10,
     ENTRIES_PER_COMMIT = BUFFER_BYTES / LONGEST_ENTRY - 1,
@@ -37,6 +38,9 @@ struct cc_trace_file {
     char path[PATH_MAX];
 
     pthread_mutex_t lock;
+    int fd;
+    off_t end; /* Of the last entry in the file. */
+    /* Into `buffer`. One into the file would be flushed by exit(), also in a forked child. */
     FILE *stream;
     uint32_t last_track;
     unsigned uncommitted;
@@ -87,21 +91,50 @@ static cc_event_t note(const char *name, const char *figure, uint64_t value)
     return (cc_event_t){name, CC_PHASE_INSTANT, NOTES_TRACK, cc_now(), 0, {{figure, value}}};
 }
 
+static bool write_at(int fd, const char *data, size_t bytes, off_t offset)
+{
+    for (size_t done = 0; done < bytes;) {
+        ssize_t written = pwrite(fd, data + done, bytes - done, offset + (off_t)done);
+        if (written < 0 && errno != EINTR)
+            return false;
+        done += written > 0 ? (size_t)written : 0;
+    }
+    return true;
+}
+
+static bool write_buffer(cc_trace_file_t *file)
+{
+    off_t bytes = ftello(file->stream);
+    fputs(ENDING, file->stream);
+    fseeko(file->stream, 0, SEEK_SET);
+    file->uncommitted = 0;
+    if (!write_at(file->fd, file->buffer, (size_t)bytes + strlen(ENDING), file->end))
+        return false;
+    file->end += bytes;
+    return true;
+}
+
+/* Takes back a write that was cut short. That needs no room, so it works on a full disk. */
+static bool restore_ending(cc_trace_file_t *file)
+{
+    return ftruncate(file->fd, file->end + (off_t)strlen(ENDING)) == 0 &&
+           write_at(file->fd, ENDING, strlen(ENDING), file->end);
+}
+
 static void commit(cc_trace_file_t *file)
 {
     if (file->has_ended || file->uncommitted == 0)
         return;
-    if ((uint64_t)ftello(file->stream) >= file->limit) {
+    if ((uint64_t)(file->end + ftello(file->stream)) >= file->limit) {
         cc_event_t last = note("the trace ends at CCOMM_TRACE_LIMIT", "bytes", file->limit);
         write_event(file, &last);
         cc_log(file->logger, CCOMM_LOG_WARN, "%s is full: raise CCOMM_TRACE_LIMIT", file->path);
         file->has_ended = true;
     }
-    file->uncommitted = 0;
-    fputs(ENDING, file->stream);
-    if (fflush(file->stream) != 0 || fseeko(file->stream, -(off_t)strlen(ENDING), SEEK_CUR) != 0) {
+    if (!write_buffer(file)) {
         cc_describe_errno("the trace ends here, because %s cannot be written", file->path);
-        cc_log(file->logger, CCOMM_LOG_ERROR, "%s", ccomm_last_error());
+        cc_log(file->logger, CCOMM_LOG_ERROR, "%s%s", ccomm_last_error(),
+               restore_ending(file) ? "" : "; its last line may be cut");
         file->has_ended = true;
     }
 }
@@ -113,31 +146,58 @@ static void unlock(cc_trace_file_t *file)
     pthread_mutex_unlock(&file->lock);
 }
 
-/* With its parents. A failure shows when the file is made. */
-static void make_folder(char *path)
+static ccomm_status_t fail_to_create(const char *path)
 {
-    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        mkdir(path, 0777);
-        *slash = '/';
-    }
+    return cc_fail_errno("CCOMM_TRACE_DIR must name a folder that can be written, but creating %s "
+                         "failed",
+                         path);
 }
 
-static ccomm_status_t create_stream(const char *folder, cc_trace_file_t *file)
+/* With its parents. */
+static ccomm_status_t make_folder(char *path)
+{
+    ccomm_status_t status = CCOMM_OK;
+    for (char *slash = path; status == CCOMM_OK && (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        if (access(path, F_OK) != 0 && mkdir(path, 0777) != 0 && errno != EEXIST)
+            status = fail_to_create(path);
+        *slash = '/';
+    }
+    return status;
+}
+
+static ccomm_status_t create_file(const char *folder, cc_trace_file_t *file)
 {
     for (unsigned number = 0;; number++) {
         snprintf(file->path, sizeof file->path, "%s/ccomm-%s-%d-%u.json", folder, file->host,
                  (int)getpid(), number);
-        if (number == 0)
-            make_folder(file->path);
-        file->stream = fopen(file->path, "wxe");
-        if (file->stream)
+        ccomm_status_t status = number == 0 ? make_folder(file->path) : CCOMM_OK;
+        if (status != CCOMM_OK)
+            return status;
+        file->fd = open(file->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        if (file->fd >= 0)
             return CCOMM_OK;
         if (errno != EEXIST)
-            return cc_fail_errno("CCOMM_TRACE_DIR must name a folder that can be written, but "
-                                 "creating %s failed",
-                                 file->path);
+            return fail_to_create(file->path);
     }
+}
+
+static ccomm_status_t start_file(const char *folder, cc_trace_file_t *file)
+{
+    ccomm_status_t status = create_file(folder, file);
+    if (status != CCOMM_OK)
+        return status;
+    fprintf(file->stream,
+            "[\n{\"ph\":\"M\",\"pid\":%" PRIu32 ",\"tid\":%d,\"name\":\"ccomm\","
+            "\"args\":{\"format\":%d,\"version\":\"%s\"}}",
+            file->process, NOTES_TRACK, FORMAT_VERSION, ccomm_version());
+    write_name(file, "thread_name", NOTES_TRACK, "notes");
+    if (write_buffer(file))
+        return CCOMM_OK;
+    status = fail_to_create(file->path);
+    unlink(file->path);
+    close(file->fd);
+    return status;
 }
 
 static uint64_t wall_offset(void)
@@ -160,27 +220,24 @@ ccomm_status_t cc_trace_file_open(const cc_settings_t *settings, const cc_logger
     if (!file)
         return cc_fail_no_memory("a trace");
     gethostname(file->host, sizeof file->host - 1);
-    ccomm_status_t status = cc_random(&file->process, sizeof file->process);
+    file->stream = fmemopen(file->buffer, sizeof file->buffer, "w");
+    ccomm_status_t status = file->stream ? cc_random(&file->process, sizeof file->process)
+                                         : cc_fail_no_memory("a trace");
+    /* Viewers take a track that has its process's number for the main thread. */
+    file->process = file->process >> 2 | UINT32_C(1) << 30;
     if (status == CCOMM_OK)
-        status = create_stream(settings->trace_dir, file);
+        status = start_file(settings->trace_dir, file);
     if (status != CCOMM_OK) {
+        if (file->stream)
+            fclose(file->stream);
         free(file);
         return status;
     }
     file->logger = logger;
     file->limit = settings->trace_limit;
     file->wall_offset = wall_offset();
-    /* Viewers take a track that has its process's number for the main thread. */
-    file->process = file->process >> 2 | UINT32_C(1) << 30;
     file->last_track = NOTES_TRACK;
     pthread_mutex_init(&file->lock, NULL);
-    setvbuf(file->stream, file->buffer, _IOFBF, sizeof file->buffer);
-    fprintf(file->stream,
-            "[\n{\"ph\":\"M\",\"pid\":%" PRIu32 ",\"tid\":%d,\"name\":\"ccomm\","
-            "\"args\":{\"format\":%d,\"version\":\"%s\"}}",
-            file->process, NOTES_TRACK, FORMAT_VERSION, ccomm_version());
-    write_name(file, "thread_name", NOTES_TRACK, "notes");
-    commit(file);
     cc_log(logger, CCOMM_LOG_INFO, "writing a trace to %s", file->path);
     *opened = file;
     return CCOMM_OK;
@@ -190,6 +247,7 @@ void cc_trace_file_close(cc_trace_file_t *file)
 {
     commit(file);
     fclose(file->stream);
+    close(file->fd);
     pthread_mutex_destroy(&file->lock);
     free(file);
 }

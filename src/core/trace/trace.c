@@ -5,13 +5,16 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/clock.h"
+#include "base/list.h"
 #include "base/thread.h"
 #include "core/trace/marks.h"
 
 #define COMMIT_INTERVAL (10 * CC_MILLISECOND)
 #define NAP CC_MILLISECOND
+#define EXIT_PATIENCE CC_SECOND
 
 enum {
     EVENT_SLOTS = 1 << 17,
@@ -25,6 +28,9 @@ struct cc_trace {
     cc_device_t *device;
     pthread_t thread;
     atomic_bool stopping;
+    atomic_bool has_stopped;
+    pid_t process;  /* A forked child has the list below, but not the threads. */
+    cc_list_t node; /* Among the open traces, until its thread is joined. */
 
     pthread_mutex_t marks_lock; /* Guards the setting of the next four. */
     cc_buffer_t *mark_ring;
@@ -38,6 +44,9 @@ struct cc_trace {
     _Atomic uint64_t head;
     _Atomic uint64_t lost;
 };
+
+static pthread_mutex_t open_traces_lock = PTHREAD_MUTEX_INITIALIZER;
+static cc_list_t open_traces = {&open_traces, &open_traces};
 
 bool cc_trace_record(cc_trace_t *trace, const cc_event_t *event)
 {
@@ -90,7 +99,33 @@ static void *run(void *argument)
     for (int turn = 0; turn < EVENT_SLOTS / EVENTS_PER_TURN && drain(trace); turn++)
         continue;
     commit(trace);
+    atomic_store(&trace->has_stopped, true);
     return NULL;
+}
+
+/*
+ * A program that meets an error often exits and destroys nothing, and its last events matter most.
+ * No wait here is unbounded, since exit() may have been called under any lock.
+ */
+__attribute__((destructor)) static void finish_open_traces(void)
+{
+    if (pthread_mutex_trylock(&open_traces_lock) != 0)
+        return;
+    uint64_t deadline = cc_deadline_after(EXIT_PATIENCE);
+    CC_LIST_EACH (node, &open_traces)
+        atomic_store(&CC_CONTAINER(node, cc_trace_t, node)->stopping, true);
+    CC_LIST_EACH (node, &open_traces) {
+        cc_trace_t *trace = CC_CONTAINER(node, cc_trace_t, node);
+        if (trace->process != getpid())
+            continue;
+        while (!atomic_load(&trace->has_stopped) && cc_now() < deadline)
+            cc_sleep(NAP);
+        if (atomic_load(&trace->has_stopped)) {
+            pthread_join(trace->thread, NULL);
+            cc_list_remove(node);
+        }
+    }
+    pthread_mutex_unlock(&open_traces_lock);
 }
 
 ccomm_status_t cc_trace_open(const cc_settings_t *settings, const cc_logger_t *logger,
@@ -110,6 +145,10 @@ ccomm_status_t cc_trace_open(const cc_settings_t *settings, const cc_logger_t *l
     if (status != CCOMM_OK)
         goto close_file;
     pthread_mutex_init(&trace->marks_lock, NULL);
+    trace->process = getpid();
+    pthread_mutex_lock(&open_traces_lock);
+    cc_list_append(&open_traces, &trace->node);
+    pthread_mutex_unlock(&open_traces_lock);
     *opened = trace;
     return CCOMM_OK;
 
@@ -124,8 +163,13 @@ void cc_trace_close(cc_trace_t *trace)
 {
     if (!trace)
         return;
+    pthread_mutex_lock(&open_traces_lock);
+    bool is_joined = cc_list_empty(&trace->node);
+    cc_list_remove(&trace->node);
+    pthread_mutex_unlock(&open_traces_lock);
     atomic_store(&trace->stopping, true);
-    pthread_join(trace->thread, NULL);
+    if (!is_joined)
+        pthread_join(trace->thread, NULL);
     cc_marks_finish(&trace->marks);
     if (trace->mark_ring)
         cc_buffer_retire(trace->mark_ring);
