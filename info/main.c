@@ -96,6 +96,8 @@ static info_options_t parse_options(int argc, char **argv)
         cc_describe("\"%s\" is not an option; --help lists them", argv[optind]);
         refuse(ccomm_last_error());
     }
+    if (options.check && options.ranks == 1)
+        refuse("--check needs a pair of ranks: give --ranks 2 or more");
     return options;
 }
 

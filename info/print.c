@@ -245,7 +245,9 @@ static void print_verdict(const info_rank_t *rank)
     const info_rows_t *pairs = &rank->report.sections[INFO_PAIRS];
     size_t failed = info_count_failed_pairs(&rank->report);
     if (failed == 0) {
-        if (rank->options->check)
+        if (rank->options->check && rank->report.sections[INFO_ERRORS].count > 0)
+            puts("\nThe check failed: see Errors");
+        else if (rank->options->check)
             printf("\nPairs that passed the check: %zu of %zu\n", pairs->count, pairs->count);
         return;
     }

@@ -105,6 +105,10 @@ names_each_mistake() {
     expect_text "$err" '"check" is not an option'
     expect_exit 2 info --ranks 0
     expect_exit 2 info --device tpu
+    expect_exit 2 info --check --ranks 1
+    CCOMM_TIMEOUT=soon expect_exit 1 info --check
+    expect_text "$out" '^The check failed'
+    expect_count 0 passed
     expect_exit 1 env CUDA_VISIBLE_DEVICES= "$program" --device gpu
     expect_text "$out" 'no usable GPU'
     CCOMM_TIMEOUT=soon expect_exit 1 info --json
