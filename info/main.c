@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "base/parse.h"
-#include "base/settings.h"
 #include "base/thread.h"
 #include "rank.h"
 
@@ -125,8 +124,7 @@ static void *run_thread(void *rank)
 static int open_devices(info_rank_t *first, rank_thread_t *others, int wanted, int devices)
 {
     int opened = 0;
-    cc_settings_t settings;
-    if (devices == 0 || !info_ok(&first->report, cc_settings_read(&settings)))
+    if (devices == 0)
         return 0;
     for (int i = 0; i < wanted; i++) {
         info_rank_t *rank = opened == 0 ? first : &others[opened].rank;

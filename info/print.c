@@ -122,7 +122,6 @@ static void print_json(const info_rank_t *rank)
 typedef struct line {
     const info_row_t *row;
     size_t count;
-    int last_rank;
     char owners[MOST_NAMED * 16 + 32];
 } line_t;
 
@@ -138,11 +137,6 @@ static void add_owner(const layout_t *layout, line_t *line, const info_row_t *ro
 {
     size_t used = strlen(line->owners);
     bool is_pair = layout->owners == 2;
-    /* One rank can meet the same error twice. */
-    int rank = info_number(row, INFO_RANK);
-    if (!is_pair && line->count > 0 && rank == line->last_rank)
-        return;
-    line->last_rank = rank;
     if (++line->count <= MOST_NAMED)
         snprintf(line->owners + used, sizeof line->owners - used, "%s%s%s%s", used ? " " : "",
                  info_cell(row, INFO_RANK), is_pair ? "-" : "",

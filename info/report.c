@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 static void *need(void *memory)
@@ -87,7 +88,15 @@ void info_warn(info_report_t *report, const char *id, const char *remedy, const 
 
 void info_error(info_report_t *report, const char *format, ...)
 {
-    SET_FROM_ARGUMENTS(info_add_row(report, INFO_ERRORS), ERROR_MESSAGE, format);
+    info_row_t *row = info_add_row(report, INFO_ERRORS);
+    SET_FROM_ARGUMENTS(row, ERROR_MESSAGE, format);
+    /* One cause can fail the same step for each device. */
+    info_rows_t *errors = &report->sections[INFO_ERRORS];
+    if (errors->count > 1 &&
+        strcmp(info_cell(row - 1, ERROR_MESSAGE), info_cell(row, ERROR_MESSAGE)) == 0) {
+        info_row_free(row);
+        errors->count--;
+    }
 }
 
 bool info_ok(info_report_t *report, ccomm_status_t status)
