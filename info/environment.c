@@ -9,6 +9,7 @@
 
 #include "base/parse.h"
 #include "base/settings.h"
+#include "collectives/config.h"
 #include "rank.h"
 
 #define PREFIX "CCOMM_"
@@ -102,6 +103,8 @@ void info_read_environment(info_report_t *report)
         list_setting(report, name, fallback);
     for (size_t i = 0; i < sizeof other_settings / sizeof *other_settings; i++)
         list_setting(report, other_settings[i][0], other_settings[i][1]);
+    ccomm_coll_config_t config;
+    info_ok(report, cc_coll_read_config(NULL, &config));
 
     for (char **entry = environ; *entry; entry++) {
         char variable[2 * LONGEST_NAME];

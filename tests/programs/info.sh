@@ -114,6 +114,8 @@ names_each_mistake() {
     CCOMM_TIMEOUT=soon expect_exit 1 info --json
     expect_json '(.errors | length) == 1 and (.errors[0].message | test("CCOMM_TIMEOUT.*soon"))'
     expect_json '.settings | length > 20'
+    CCOMM_COLL_SCRATCH=lots expect_exit 1 info
+    expect_text "$out" 'CCOMM_COLL_SCRATCH is "lots"'
     CCOMM_TRACE_DIR=/dev/null/traces expect_exit 1 info --json
     expect_json '(.errors | length) == 1'
     expect_exit 1 env RANK=0 WORLD_SIZE=2 LOCAL_RANK=0 CCOMM_ADDRESS="127.0.0.1:$((20000 + RANDOM % 10000))" \
