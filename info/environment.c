@@ -19,6 +19,7 @@
 enum {
     LONGEST_NAME = 64,
     MOST_TYPOS = 3,
+    LEAST_STEM = sizeof PREFIX - 1 + 4,
     USUAL_WORK_QUEUES = 8,
 };
 
@@ -71,6 +72,19 @@ static size_t count_typos(const char *typed, const char *known)
     return costs[length];
 }
 
+/* For a name that was guessed, such as CCOMM_TRACE. Null if no setting starts much like it. */
+static const char *find_same_stem(const info_rows_t *settings, const char *name)
+{
+    const char *found = NULL;
+    size_t stem = LEAST_STEM;
+    for (size_t i = 0; i < settings->count; i++) {
+        const char *known = info_cell(&settings->each[i], SETTING_NAME);
+        for (; stem <= strlen(known) && strncasecmp(name, known, stem) == 0; stem++)
+            found = known;
+    }
+    return found;
+}
+
 static void check_spelling(info_report_t *report, const char *name)
 {
     const info_rows_t *settings = &report->sections[INFO_SETTINGS];
@@ -90,6 +104,7 @@ static void check_spelling(info_report_t *report, const char *name)
     if (strncasecmp(name, PREFIX, strlen(PREFIX)) != 0 && fewest > 1)
         return;
     char remedy[LONGEST_NAME + 32] = "unset it, or find the name that you meant under Settings";
+    nearest = nearest ? nearest : find_same_stem(settings, name);
     if (nearest)
         snprintf(remedy, sizeof remedy, "rename it %s, if you meant that", nearest);
     info_warn(report, "unknown_variable", remedy, "%s is not a setting, so it has no effect", name);

@@ -93,9 +93,12 @@ static void describe_ends(info_rank_t *rank, cc_comm_t *comm, const pair_t *pair
                       link_of(connection) == CCOMM_LINK_TCP;
     }
     if (lacks_peer_access)
-        info_warn(&rank->report, "no_peer_access",
-                  "see the reason under Pairs and `nvidia-smi topo -p2p w`, or use port channels",
-                  "some GPUs of one node cannot map each other, so they get no memory channels");
+        info_warn(
+            &rank->report, "no_peer_access",
+            rank->on_cuda
+                ? "see the reason under Pairs and `nvidia-smi topo -p2p w`, or use port channels"
+                : "see the reason under Pairs, or use port channels",
+            "some GPUs of one node cannot map each other, so they get no memory channels");
     if (lacks_rdma)
         info_warn(&rank->report, "no_rdma",
                   "see the reason under Pairs; CCOMM_VERBS_DEVICE and CCOMM_VERBS_GID_INDEX choose "

@@ -88,10 +88,11 @@ warns_with_remedies() {
     expect_json '[.warnings[] | select(.id != "low_memlock")] == []'
     ulimit -l 64
     CCOMM_TIMOUT=5 ccomm_link=tcp CCOM_LOG=info CCOMM_FROBNICATE=1 CUDA_MODULE_LOADING=LAZY \
-        CUDA_DEVICE_MAX_CONNECTIONS=1 expect_exit 0 info --json
+        CCOMM_TRACE=1 CCOMM_SOCKET_IFNAME=lo CUDA_DEVICE_MAX_CONNECTIONS=1 expect_exit 0 info --json
     local wanted
     for wanted in 'CCOMM_TIMOUT .*CCOMM_TIMEOUT' 'ccomm_link .*CCOMM_LINK' 'CCOM_LOG .*CCOMM_LOG' \
-        'CCOMM_FROBNICATE .*unset it'; do
+        'CCOMM_FROBNICATE .*unset it' 'CCOMM_TRACE is [^,]*,[^,]* CCOMM_TRACE_DIR' \
+        'CCOMM_SOCKET_IFNAME .*CCOMM_SOCKET_INTERFACE'; do
         expect_json "$(warning unknown_variable) | test(\"$wanted\")"
     done
     expect_json "$(warning lazy_loading) | test(\"CUDA_MODULE_LOADING=EAGER\")"
