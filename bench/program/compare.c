@@ -190,6 +190,10 @@ int bench_compare(const bench_comparison_t *comparison, FILE *output)
     if (after->count > 0 && !same_text(before->each->device_name, after->each->device_name))
         bench_note("the devices differ: %s before, and %s after", before->each->device_name,
                    after->each->device_name);
+    for (const bench_result_t *row = before->each; row < before->each + before->count; row++)
+        if (row->wrong > 0)
+            bench_note("%s of %s bytes had wrong data before, so its earlier time means nothing",
+                       row->benchmark, bench_size_cell((uint64_t)row->bytes).text);
     size_t counts[VERDICTS] = {0};
     judge_rows(before, after, output, counts);
     fprintf(output,

@@ -126,9 +126,16 @@ bench_results_t bench_read_results(const char *path)
     bench_results_t results = {0};
     char *line = NULL;
     size_t capacity = 0;
-    for (size_t number = 1; getline(&line, &capacity, file) >= 0; number++)
-        if (line[strspn(line, SPACES)] != '\0')
-            bench_add_result(&results, line, path, number);
+    for (size_t number = 1; getline(&line, &capacity, file) >= 0; number++) {
+        if (line[strspn(line, SPACES)] == '\0')
+            continue;
+        bench_add_result(&results, line, path, number);
+        const bench_result_t *row = &results.each[results.count - 1];
+        if (!(row->wrong > 0 || (isnan(row->median_us) ? row->value : row->median_us) >= 0))
+            bench_exit(BENCH_EXIT_USAGE,
+                       "%s, line %zu, has no time or value to compare: run that benchmark again",
+                       path, number);
+    }
     if (ferror(file))
         bench_exit(BENCH_EXIT_USAGE, "cannot read %s: %s", path, strerror(errno));
     free(line);

@@ -42,6 +42,8 @@ finds_what_changed_beyond_noise() {
     change "$put" '.wrong = 1'
     compare 1
     expect_text "$out" 'wrong data$'
+    expect_exit 0 "$program" --compare "$changed" --with "$sample"
+    expect_text "$err" 'put of 1K bytes had wrong data before'
     change '.variant == "two-phase"' '.median_us *= 2 | .variant = "another algorithm"'
     compare 3
     expect_count 2 '^all-reduce .*\+100%  worse$'
@@ -89,6 +91,8 @@ refuses_what_is_no_result() {
     expect_refusal '--with runs nothing' put --compare "$sample" --with "$sample"
     change "$put" '.format = 2'
     expect_refusal 'has format 2.*later' --compare "$changed"
+    change "$put" '.median_us = null'
+    expect_refusal 'line 2, has no time or value' --compare "$sample" --with "$changed"
     local line
     for line in 'benchmark variant bytes' '{}' "{\"benchmark\": \"put\\" \
         "$(head -c 200 "$sample")" "$(head -1 "$sample") x"; do
