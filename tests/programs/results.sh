@@ -107,6 +107,12 @@ is_plotted() {
     command -v python3 >/dev/null || skip "python3 is not installed"
     expect_exit 2 "$plot" "$0" -o "$work/plot.svg"
     expect_text "$err" 'line 1, is not a result'
+    local damage
+    for damage in '.benchmark = 3' '.unit = 3' '.bytes = -5' '.median_us = -1'; do
+        change "$put" "$damage"
+        expect_exit 2 "$plot" "$changed" -o "$work/plot.svg"
+        expect_text "$err" 'line 2, is not a result'
+    done
     python3 -c 'import matplotlib' 2>/dev/null || skip "Matplotlib is not installed"
     expect_exit 0 "$plot" "$sample" -o "$work/plot.svg"
     local wanted
