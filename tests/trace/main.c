@@ -182,7 +182,8 @@ static void counts_each_mark_that_it_loses(rank_t *rank)
         if (strstr(timeline.lines[i], "marks lost"))
             lost += (size_t)entry_figure(timeline.lines[i], "count");
     }
-    check(kept >= CCOMM_IMPL_MARK_SLOTS);
+    /* Each writer, if held up, can spoil one mark of the last lap. */
+    check(kept + blocks >= CCOMM_IMPL_MARK_SLOTS);
     check_equal(kept + lost, marks);
     timeline_free(&timeline);
 }
@@ -270,6 +271,21 @@ static bool shows(const char *folder, const char *pattern)
     return found;
 }
 
+static void goes_on_past_a_mark_that_never_arrives(rank_t *rank)
+{
+    traced_t traced = start_tracing(rank);
+    ccomm_impl_take(traced.args.trace.head, 2);
+    ccomm_mark(ccomm_team_thread(), traced.args.trace, "first", 0);
+    await(shows(traced.folder, NAMED("first")));
+    ccomm_impl_take(traced.args.trace.head, 3);
+    ccomm_mark(ccomm_team_thread(), traced.args.trace, "last", 0);
+    timeline_t timeline = finish_tracing(rank, &traced);
+    timeline_find(&timeline, NAMED("last"), 0);
+    check_equal(entry_figure(timeline_find(&timeline, NAMED("marks lost"), 0), "count"), 2);
+    check_equal(entry_figure(timeline_find(&timeline, NAMED("marks lost"), 1), "count"), 3);
+    timeline_free(&timeline);
+}
+
 static void shows_a_failed_port_while_the_context_lives(rank_t *rank)
 {
     traced_t traced = start_tracing(rank);
@@ -312,6 +328,8 @@ static const rank_test_t tests[] = {
     {RANK_TEST(shows_a_failed_port_while_the_context_lives), .flags = OWN_CONTEXT | RANKS_ONLY_CPU},
     {RANK_TEST(stays_whole_on_a_full_disk), .ranks = 1, .flags = OWN_CONTEXT | RANKS_ONLY_CPU},
     {RANK_TEST(keeps_the_last_events_of_a_process_that_exits), .ranks = 1,
+     .flags = OWN_CONTEXT | RANKS_ONLY_CPU},
+    {RANK_TEST(goes_on_past_a_mark_that_never_arrives), .ranks = 1,
      .flags = OWN_CONTEXT | RANKS_ONLY_CPU},
     {RANK_TEST(is_off_by_default), .ranks = 1, .flags = RANKS_NO_COMM},
     {RANK_TEST(refuses_a_folder_that_it_cannot_write), .ranks = 1, .flags = OWN_CONTEXT,

@@ -10,8 +10,11 @@
 
 #include "base/clock.h"
 
+#define LOOK_INTERVAL (100 * CC_MILLISECOND)
+
 enum {
     BATCH = 256,
+    LOOK_AHEAD = 1024,
     LETTERS_PER_WORD = CCOMM_IMPL_MARK_LAP_SHIFT / 8,
     /* Two quartz clocks drift apart by less than one part in this. */
     DRIFT_DIVISOR = 10000,
@@ -41,17 +44,17 @@ typedef enum slot_state {
     SLOT_OVERWRITTEN,
 } slot_state_t;
 
-static slot_state_t read_slot(const cc_marks_t *marks, mark_t *mark)
+static slot_state_t read_slot(const cc_marks_t *marks, uint64_t position, mark_t *mark)
 {
-    const uint64_t *slot =
-        marks->ring + marks->position % CCOMM_IMPL_MARK_SLOTS * CCOMM_IMPL_MARK_WORDS;
+    const uint64_t *slot = marks->ring + position % CCOMM_IMPL_MARK_SLOTS * CCOMM_IMPL_MARK_WORDS;
     uint64_t words[CCOMM_IMPL_MARK_WORDS];
     for (unsigned i = 0; i < CCOMM_IMPL_MARK_WORDS; i++) {
         uint64_t word = __atomic_load_n(&slot[i], __ATOMIC_RELAXED);
         uint8_t laps_ahead =
-            (uint8_t)((word >> CCOMM_IMPL_MARK_LAP_SHIFT) - CCOMM_IMPL_MARK_LAP(marks->position));
+            (uint8_t)((word >> CCOMM_IMPL_MARK_LAP_SHIFT) - CCOMM_IMPL_MARK_LAP(position));
         if (laps_ahead != 0)
-            return laps_ahead == UINT8_MAX ? SLOT_AWAITED : SLOT_OVERWRITTEN;
+            return laps_ahead == UINT8_MAX && position >= marks->given_up ? SLOT_AWAITED
+                                                                          : SLOT_OVERWRITTEN;
         words[i] = word & CCOMM_IMPL_MARK_PAYLOAD;
     }
     *mark = (mark_t){.time = words[0],
@@ -136,19 +139,38 @@ static bool write_mark(cc_marks_t *marks, const mark_t *mark)
     return true;
 }
 
-bool cc_marks_drain(cc_marks_t *marks)
+/*
+ * A writer that was held up for a lap spoils a later mark, which then never arrives. So a slot is
+ * given up once it has had a mark behind it from one look to the next.
+ */
+static bool give_up_on_gaps(cc_marks_t *marks, bool is_closing)
+{
+    if (!is_closing && cc_now() < marks->next_look)
+        return false;
+    marks->next_look = cc_deadline_after(LOOK_INTERVAL);
+    uint64_t seen_before = marks->seen_ahead;
+    mark_t mark;
+    for (uint64_t ahead = marks->position + 1; ahead <= marks->position + LOOK_AHEAD; ahead++)
+        if (read_slot(marks, ahead, &mark) == SLOT_READ)
+            marks->seen_ahead = ahead;
+    marks->given_up = is_closing ? marks->seen_ahead : seen_before;
+    return marks->given_up > marks->position;
+}
+
+bool cc_marks_drain(cc_marks_t *marks, bool is_closing)
 {
     mark_t batch[BATCH];
     size_t count = 0;
     uint64_t lost = 0;
-    for (slot_state_t state; count < BATCH && lost < CCOMM_IMPL_MARK_SLOTS &&
-                             (state = read_slot(marks, &batch[count])) != SLOT_AWAITED;
+    for (slot_state_t state;
+         count < BATCH && lost < CCOMM_IMPL_MARK_SLOTS &&
+         (state = read_slot(marks, marks->position, &batch[count])) != SLOT_AWAITED;
          marks->position++) {
         count += state == SLOT_READ;
         lost += state == SLOT_OVERWRITTEN;
     }
     if (count == 0 && lost == 0)
-        return false;
+        return give_up_on_gaps(marks, is_closing);
 
     uint64_t seen = cc_now();
     for (size_t i = 0; i < count; i++)

@@ -60,7 +60,7 @@ bool cc_trace_record(cc_trace_t *trace, const cc_event_t *event)
     return true;
 }
 
-static bool drain(cc_trace_t *trace)
+static bool drain(cc_trace_t *trace, bool is_closing)
 {
     uint64_t tail = atomic_load_explicit(&trace->tail, memory_order_relaxed);
     uint64_t count = atomic_load_explicit(&trace->head, memory_order_acquire) - tail;
@@ -69,7 +69,8 @@ static bool drain(cc_trace_t *trace)
         cc_trace_file_write(trace->file, &trace->events[(tail + i) % EVENT_SLOTS]);
     if (count > 0)
         atomic_store_explicit(&trace->tail, tail + count, memory_order_release);
-    return (atomic_load(&trace->takes_marks) && cc_marks_drain(&trace->marks)) || count > 0;
+    return (atomic_load(&trace->takes_marks) && cc_marks_drain(&trace->marks, is_closing)) ||
+           count > 0;
 }
 
 static void commit(cc_trace_t *trace)
@@ -84,7 +85,7 @@ static void *run(void *argument)
     bool on_gpu = cc_device_info(trace->device)->kind != CCOMM_DEVICE_CPU;
     uint64_t next_commit = 0;
     while (!atomic_load(&trace->stopping)) {
-        bool worked = drain(trace);
+        bool worked = drain(trace, false);
         if (cc_now() >= next_commit) {
             commit(trace);
             next_commit = cc_deadline_after(COMMIT_INTERVAL);
@@ -96,7 +97,7 @@ static void *run(void *argument)
             cc_sleep(NAP);
     }
     /* Bounded, since a kernel may still be making marks. */
-    for (int turn = 0; turn < EVENT_SLOTS / EVENTS_PER_TURN && drain(trace); turn++)
+    for (int turn = 0; turn < EVENT_SLOTS / EVENTS_PER_TURN && drain(trace, true); turn++)
         continue;
     commit(trace);
     atomic_store(&trace->has_stopped, true);
