@@ -33,3 +33,7 @@ endfunction()
 
 ccomm_bench_program(ccomm-bench ${CCOMM_HAVE_CUDA})
 ccomm_install(ccomm-bench)
+
+if(CCOMM_HAVE_CUDA)
+    add_subdirectory(peers EXCLUDE_FROM_ALL)
+endif()
