@@ -200,7 +200,8 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
     if (result == ncclSuccess)
         result = cc_nccl_comm_find(comm, &found);
     if (result == ncclSuccess)
-        result = cc_nccl_comm_release(found, add_window(found, buffer, bytes, window));
+        result = cc_nccl_comm_release(found, bytes != 0 ? add_window(found, buffer, bytes, window)
+                                                        : ncclSuccess);
     return cc_nccl_end_call(__func__, result);
 }
 CC_NCCL_PROFILING_NAME(ncclCommWindowRegister);

@@ -61,6 +61,9 @@ static void a_window_serves_until_it_is_deregistered(rank_t *rank)
     check_nccl(ncclMemAlloc(&buffer, bytes));
     check_result(ncclCommWindowRegister(m.comm, buffer, bytes, &window, 2), ncclInvalidArgument,
                  "flags");
+    window = (ncclWindow_t)&window;
+    check_nccl(ncclCommWindowRegister(m.comm, buffer, 0, &window, 0));
+    check(!window);
     check_nccl(ncclCommWindowRegister(m.comm, buffer, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
     ranks_meet(rank);
     check_sum_through(&m, buffer, 1);
