@@ -4,6 +4,11 @@
 #include "group.h"
 #include "operators.h"
 
+enum {
+    /* Lets the peers hear of a death before they hear of this rank, so that they name the cause. */
+    GRACE_MS = 500
+};
+
 /* No call can begin once the phase has left READY. */
 static void await_calls(cc_nccl_comm_t *comm)
 {
@@ -156,6 +161,43 @@ void cc_nccl_revoke(cc_nccl_comm_t *comm)
         ccomm_comm_abort(comm->core);
 }
 
+/* A rank that has failed sends no more, and its peers may be waiting for it with no deadline. */
+static ncclResult_t give_up(cc_nccl_job_t *job)
+{
+    cc_nccl_comm_t *comm = job->comm;
+    struct timespec deadline = cc_nccl_deadline_after(GRACE_MS);
+    cc_nccl_lock();
+    while (comm->phase == CC_NCCL_READY && cc_nccl_await_change(&deadline))
+        continue;
+    while (comm->phase == CC_NCCL_READY && comm->shrinks != 0)
+        cc_nccl_await_change(NULL);
+    /* Under the lock, or it could end a shrink that starts now. A revoke has aborted already. */
+    if (comm->phase != CC_NCCL_REVOKED)
+        ccomm_comm_abort(comm->core);
+    cc_nccl_unlock();
+    return ncclSuccess;
+}
+
+void cc_nccl_notice_failure(cc_nccl_comm_t *comm)
+{
+    static const cc_nccl_job_type_t type = {.run = give_up};
+    if (ccomm_comm_error(comm->core, NULL) == CCOMM_OK)
+        return;
+    cc_nccl_lock();
+    /* In any other phase, the error may be this rank's own abort. */
+    bool is_new = comm->phase == CC_NCCL_READY && comm->failure.result == ncclSuccess;
+    if (is_new)
+        cc_nccl_keep(&comm->failure, cc_nccl_check(ccomm_comm_error(comm->core, NULL)));
+    is_new = is_new && comm->failure.result != ncclSuccess;
+    cc_nccl_unlock();
+    cc_nccl_job_t *job = is_new ? cc_nccl_job_new(&type, sizeof *job, comm, NULL) : NULL;
+    if (!job)
+        return;
+    if (cc_nccl_job_submit(job) != ncclSuccess)
+        give_up(job);
+    cc_nccl_job_release(job);
+}
+
 static ncclResult_t start_revoke(cc_nccl_job_t *job)
 {
     cc_nccl_lock();
@@ -192,6 +234,7 @@ CC_NCCL_PROFILING_NAME(ncclCommRevoke);
 static ncclResult_t start_destroy(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
+    cc_nccl_notice_failure(comm); /* Or its kernels could wait for a peer that waits here too. */
     cc_nccl_lock();
     bool is_forming = comm->phase == CC_NCCL_FORMING;
     ncclResult_t result = ncclSuccess;

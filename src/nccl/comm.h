@@ -47,6 +47,7 @@ typedef struct cc_nccl_comm {
     unsigned references;
     unsigned calls;           /* Threads that are launching on it. */
     unsigned in_progress;     /* Jobs whose callers got ncclInProgress. */
+    unsigned shrinks;         /* Of this parent, under way. */
     unsigned leaving_windows; /* Deregistered, but still known to the collectives. */
     atomic_bool was_captured;
     struct cc_nccl_job *jobs; /* The first is running. */

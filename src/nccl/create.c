@@ -146,6 +146,13 @@ static void settle(cc_nccl_comm_t *parent, bool always)
         cc_nccl_revoke(parent);
 }
 
+static void count_shrink(cc_nccl_comm_t *parent, int change)
+{
+    cc_nccl_lock();
+    parent->shrinks += (unsigned)change;
+    cc_nccl_unlock();
+}
+
 static ncclResult_t start_shrink(cc_nccl_job_t *job)
 {
     const creation_t *creation = (creation_t *)job;
@@ -159,11 +166,15 @@ static ncclResult_t start_shrink(cc_nccl_job_t *job)
                                 "it only on those that stay",
                                 parent->rank, parent->size, rank);
     }
+    count_shrink(job->parent, 1);
     settle(job->parent, creation->aborts_parent);
     ccomm_comm_t *core = NULL;
     ccomm_status_t status = ccomm_comm_shrink_start(parent->core, creation->excluded,
                                                     creation->excluded_count, NULL, &core);
-    return adopt(job->comm, status, core);
+    ncclResult_t result = adopt(job->comm, status, core);
+    if (result != ncclSuccess)
+        count_shrink(job->parent, -1);
+    return result;
 }
 
 static ncclResult_t form_shrunk(cc_nccl_job_t *job)
@@ -171,6 +182,7 @@ static ncclResult_t form_shrunk(cc_nccl_job_t *job)
     ncclResult_t result = form(job);
     if (result == ncclSuccess)
         settle(job->parent, false);
+    count_shrink(job->parent, -1);
     return result;
 }
 

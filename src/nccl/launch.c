@@ -1,5 +1,6 @@
 #include "launch.h"
 
+#include "close.h"
 #include "job.h"
 
 enum {
@@ -17,6 +18,14 @@ static void note_capture(cc_nccl_comm_t *comm, cudaStream_t stream)
         comm->was_captured = true;
 }
 
+static ncclResult_t check_call(cc_nccl_comm_t *comm, ccomm_status_t status)
+{
+    ncclResult_t result = cc_nccl_check(status);
+    if (result != ncclSuccess)
+        cc_nccl_notice_failure(comm);
+    return result;
+}
+
 static const ccomm_coll_call_t *call_of(cc_nccl_collective_t *collective)
 {
     if (!collective->call.scalar_on_device)
@@ -27,13 +36,13 @@ static const ccomm_coll_call_t *call_of(cc_nccl_collective_t *collective)
 ncclResult_t cc_nccl_check_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t *collective)
 {
     ccomm_plan_t plan;
-    return cc_nccl_check(ccomm_coll_plan(comm->coll, call_of(collective), &plan));
+    return check_call(comm, ccomm_coll_plan(comm->coll, call_of(collective), &plan));
 }
 
 ncclResult_t cc_nccl_launch_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t *collective)
 {
     note_capture(comm, collective->stream);
-    return cc_nccl_check(ccomm_coll_run(comm->coll, call_of(collective), collective->stream));
+    return check_call(comm, ccomm_coll_run(comm->coll, call_of(collective), collective->stream));
 }
 
 /* They must progress together, so they go to the first stream, which the others join. */
@@ -47,8 +56,8 @@ static ncclResult_t launch_transfers(const cc_nccl_queue_t *queue)
         result = cc_nccl_order_streams(&comm->device->gpu, streams[i], streams[0]);
     note_capture(comm, streams[0]);
     if (result == ncclSuccess)
-        result = cc_nccl_check(
-            ccomm_send_receive(comm->coll, queue->transfers, queue->transfer_count, streams[0]));
+        result = check_call(comm, ccomm_send_receive(comm->coll, queue->transfers,
+                                                     queue->transfer_count, streams[0]));
     for (size_t i = 1; i < joined && result == ncclSuccess; i++)
         result = cc_nccl_order_streams(&comm->device->gpu, streams[0], streams[i]);
     return result;

@@ -1,12 +1,10 @@
 /* What a caller can ask of a communicator. None of it calls CUDA or waits. */
-#include "comm.h"
+#include "close.h"
 
 static ncclResult_t state_of(cc_nccl_comm_t *comm)
 {
+    cc_nccl_notice_failure(comm);
     cc_nccl_lock();
-    /* This rank ends its own waits only after it has left this phase. */
-    if (comm->phase == CC_NCCL_READY && comm->failure.result == ncclSuccess)
-        cc_nccl_keep(&comm->failure, cc_nccl_check(ccomm_comm_error(comm->core, NULL)));
     ncclResult_t state =
         comm->phase == CC_NCCL_REVOKED ? ncclSuccess : cc_nccl_raise(&comm->failure);
     if (comm->in_progress != 0 || (comm->phase == CC_NCCL_FORMING && state == ncclSuccess))

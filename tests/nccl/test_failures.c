@@ -153,6 +153,91 @@ static void a_rank_that_leaves_is_an_error_only_to_those_that_wait_for_it(rank_t
     member_close(&m);
 }
 
+static ncclResult_t outcome_of_a_receive(const member_t *m, int peer)
+{
+    ncclResult_t result = ncclRecv(m->output, 1, ncclInt32, peer, m->comm, m->stream);
+    member_wait(m);
+    return result == ncclSuccess ? state_of(m->comm) : result;
+}
+
+/* A pipeline whose first stage leaves in an orderly way. No other rank aborts or closes. */
+static void a_failure_reaches_ranks_that_wait_only_for_a_survivor(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    if (rank->index == 0) {
+        check_nccl(ncclCommAbort(m.comm));
+        m.comm = NULL;
+    }
+    ranks_meet(rank);
+    if (rank->index == 1 || rank->index == 2)
+        check_result(outcome_of_a_receive(&m, rank->index - 1), ncclRemoteError,
+                     rank->index == 1 ? "rank 0" : "rank 1");
+    if (rank->index != 0)
+        await(state_of(m.comm) == ncclRemoteError);
+    ranks_meet(rank);
+    if (rank->index != 0) {
+        ncclComm_t child;
+        check_nccl(ncclCommShrink(m.comm, (int[]){0}, 1, &child, NULL, 0));
+        check_equal(member_sum(&m, child, 1), 3);
+        check_nccl(ncclCommDestroy(child));
+    }
+    member_close(&m);
+}
+
+/* Rank 0 polls the parent, as a watchdog does, for longer than it would wait to give up. */
+static void a_failure_does_not_end_a_shrink_that_is_under_way(rank_t *rank)
+{
+    member_t m = member_open(rank);
+    ncclComm_t child = NULL;
+    check_result(ncclCommInitRank(&m.comm, 3, shared_id(rank), rank->index), ncclInProgress, "");
+    check_equal(settled_state_of(m.comm), ncclSuccess);
+    if (rank->index == 0)
+        check_result(ncclCommShrink(m.comm, (int[]){2}, 1, &child, NULL, 0), ncclInProgress, "");
+    ranks_meet(rank);
+    if (rank->index == 2)
+        check_result(ncclCommRevoke(m.comm, 0), ncclInProgress, "");
+    if (rank->index == 1)
+        await(state_of(m.comm) == ncclRemoteError);
+    for (int i = 0; i < 14 && rank->index == 0; i++) {
+        sleep_us(50000);
+        check_equal(state_of(m.comm), ncclInProgress);
+    }
+    ranks_meet(rank);
+    if (rank->index == 1)
+        check_result(ncclCommShrink(m.comm, (int[]){2}, 1, &child, NULL, 0), ncclInProgress, "");
+    check_equal(settled_state_of(m.comm), ncclSuccess);
+    if (child)
+        check_equal(member_sum(&m, child, 1), 2);
+    check_nccl(ncclCommDestroy(child));
+    member_close(&m);
+}
+
+/* One thread drives ranks 0 and 1. Rank 0 waits for rank 1, and that for the one that is killed. */
+static void a_group_returns_when_one_of_its_ranks_gives_up(rank_t *rank)
+{
+    member_t m = member_open(rank);
+    ncclUniqueId id = shared_id(rank);
+    if (rank->index == 1) {
+        check_nccl(ncclCommInitRank(&m.comm, 3, id, 2));
+        ranks_meet(rank);
+        sleep_us(50000);
+        rank_end(rank, RANK_IS_KILLED);
+    }
+    ncclComm_t comms[2];
+    check_nccl(ncclGroupStart());
+    for (int i = 0; i < 2; i++)
+        check_nccl(ncclCommInitRank(&comms[i], 3, id, i));
+    check_nccl(ncclGroupEnd());
+    check_nccl(ncclGroupStart());
+    for (int i = 0; i < 2; i++)
+        check_nccl(ncclRecv(m.output + i, 1, ncclInt32, i + 1, comms[i], NULL));
+    ranks_meet(rank);
+    check_result(ncclGroupEnd(), ncclRemoteError, "rank 2");
+    for (int i = 0; i < 2; i++)
+        check_nccl(ncclCommDestroy(comms[i]));
+    member_close(&m);
+}
+
 #if !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
 /* Sanitizers take the threads and memory that such a child inherits for leaks. */
 static void a_forked_child_exits_without_closing_anything(rank_t *rank)
@@ -180,6 +265,12 @@ const rank_test_t failure_tests[] = {
     NCCL_TEST(survivors_learn_who_was_killed_and_shrink, RANKS_ONLY_PROCESSES, .ranks = 3),
     NCCL_TEST(a_rank_that_leaves_is_an_error_only_to_those_that_wait_for_it, RANKS_ONLY_PROCESSES,
               .ranks = 4),
+    NCCL_TEST(a_failure_reaches_ranks_that_wait_only_for_a_survivor, RANKS_ONLY_PROCESSES,
+              .ranks = 4),
+    NCCL_TEST(a_failure_does_not_end_a_shrink_that_is_under_way, RANKS_ONLY_CPU, .ranks = 3,
+              .environment = "NCCL_COMM_BLOCKING=0"),
+    NCCL_TEST(a_group_returns_when_one_of_its_ranks_gives_up,
+              RANKS_ONLY_PROCESSES | RANKS_ONLY_CPU),
 #if !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
     NCCL_TEST(a_forked_child_exits_without_closing_anything, RANKS_ONLY_PROCESSES | RANKS_ONLY_CPU),
 #endif
