@@ -70,9 +70,9 @@ static ncclResult_t abort_within(cc_nccl_comm_t *comm, long patience_ms)
     cc_nccl_job_t *job = cc_nccl_job_new(&type, sizeof *job, comm, NULL);
     ncclResult_t result = job ? cc_nccl_job_submit(job) : cc_nccl_fail_no_memory();
     struct timespec deadline = cc_nccl_deadline_after(patience_ms);
-    if (result == ncclSuccess)
-        cc_nccl_job_await(job, &deadline);
-    else
+    /* A job that another thread had started, but not yet queued, may have got in front. */
+    if (result != ncclSuccess ||
+        (cc_nccl_job_await(job, &deadline) == ncclInProgress && patience_ms != 0))
         ccomm_comm_abort(comm->core);
     if (job)
         cc_nccl_job_release(job);
