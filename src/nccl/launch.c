@@ -131,11 +131,47 @@ static ncclResult_t launch_on_threads(cc_nccl_queue_t *queues)
     return cc_nccl_raise(&failure);
 }
 
+/* The first of a rank's sends to itself, or of its receives, from `index` on. */
+static size_t find_own(const cc_nccl_queue_t *queue, size_t index, bool is_send)
+{
+    while (index < queue->transfer_count && (queue->transfers[index].peer != queue->comm->rank ||
+                                             (queue->transfers[index].is_send != 0) != is_send))
+        index++;
+    return index;
+}
+
+/* The collectives would refuse these too, but only after the rest of the group had been launched.
+ */
+static ncclResult_t check_own_transfers(const cc_nccl_queue_t *queue)
+{
+    size_t end = queue->transfer_count;
+    size_t send = find_own(queue, 0, true);
+    size_t receive = find_own(queue, 0, false);
+    while (send < end && receive < end &&
+           queue->transfers[send].bytes == queue->transfers[receive].bytes) {
+        send = find_own(queue, send + 1, true);
+        receive = find_own(queue, receive + 1, false);
+    }
+    if (send == end && receive == end)
+        return ncclSuccess;
+    return cc_nccl_fail(ncclInvalidUsage,
+                        "what rank %d sends to itself is not what it receives from itself: pair "
+                        "them in the same group, with equal lengths",
+                        queue->comm->rank);
+}
+
+static ncclResult_t enter_queue(const cc_nccl_queue_t *queue)
+{
+    cc_nccl_notice_failure(queue->comm);
+    ncclResult_t result = check_own_transfers(queue);
+    return result == ncclSuccess ? cc_nccl_comm_enter(queue->comm) : result;
+}
+
 ncclResult_t cc_nccl_launch_queues(cc_nccl_queue_t *queues)
 {
     ncclResult_t result = ncclSuccess;
     cc_nccl_queue_t *unentered = queues;
-    while (unentered && (result = cc_nccl_comm_enter(unentered->comm)) == ncclSuccess)
+    while (unentered && (result = enter_queue(unentered)) == ncclSuccess)
         unentered = unentered->next;
     if (queues && result == ncclSuccess)
         result = queues->next && !queues->comm->is_on_gpu ? launch_on_threads(queues)

@@ -60,6 +60,53 @@ static void an_error_drops_the_whole_group(rank_t *rank)
     member_close(&m);
 }
 
+/* Only the whole group shows these mistakes. Only one rank makes them, so a launch would hang. */
+static void an_unmatched_send_to_oneself_drops_the_whole_group(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    for (size_t received = 0; received < 2 && rank->index == 0; received++) {
+        check_nccl(ncclGroupStart());
+        check_nccl(ncclAllReduce(m.input, m.output, 1, ncclInt32, ncclSum, m.comm, m.stream));
+        check_nccl(ncclSend(m.input, 2, ncclInt32, 0, m.comm, m.stream));
+        if (received != 0)
+            check_nccl(ncclRecv(m.output, received, ncclInt32, 0, m.comm, m.stream));
+        check_result(ncclGroupEnd(), ncclInvalidUsage, "to itself");
+    }
+    m.input[1] = 8;
+    check_nccl(ncclGroupStart());
+    check_nccl(ncclRecv(m.output + 1, 1, ncclInt32, rank->index, m.comm, m.stream));
+    check_nccl(ncclSend(m.input + 1, 4, ncclInt8, rank->index, m.comm, m.stream));
+    check_nccl(ncclGroupEnd());
+    check_equal(member_sum(&m, m.comm, 1), 2);
+    check_equal(m.output[1], 8);
+    member_close(&m);
+}
+
+/* The first communicator is healthy, and its peer calls nothing, so a launch would hang. */
+static void a_failed_communicator_drops_the_whole_group(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    ncclComm_t copy;
+    check_nccl(ncclCommSplit(m.comm, 0, 0, &copy, NULL));
+    ranks_meet(rank);
+    if (rank->index == 0) {
+        check_nccl(ncclGroupStart());
+        check_nccl(ncclRecv(m.output, 1, ncclInt32, 1, m.comm, m.stream));
+        check_nccl(ncclRecv(m.output, 1, ncclInt32, 1, copy, m.stream));
+    }
+    ranks_meet(rank);
+    if (rank->index == 1)
+        check_nccl(ncclCommRevoke(copy, 0));
+    ranks_meet(rank);
+    if (rank->index == 0) {
+        sleep_us(200000); /* To poll for the notice would be to tell the library. */
+        check_result(ncclGroupEnd(), ncclRemoteError, "rank 1");
+    }
+    check_equal(member_sum(&m, m.comm, 1), 2);
+    check_nccl(ncclCommDestroy(copy));
+    member_close(&m);
+}
+
 static void one_thread_drives_several_ranks(rank_t *rank)
 {
     /* On a GPU, more than a stream holds. */
@@ -126,6 +173,8 @@ const rank_test_t group_tests[] = {
     NCCL_TEST(sends_and_receives_progress_together, 0, .ranks = 3,
               .environment = "CCOMM_COLL_SCRATCH=8M"),
     NCCL_TEST(an_error_drops_the_whole_group, 0),
+    NCCL_TEST(an_unmatched_send_to_oneself_drops_the_whole_group, 0),
+    NCCL_TEST(a_failed_communicator_drops_the_whole_group, RANKS_ONLY_CPU),
     NCCL_TEST(one_thread_drives_several_ranks, 0, .ranks = 1),
     NCCL_TEST(a_simulation_estimates_and_launches_nothing, 0),
     {0},
