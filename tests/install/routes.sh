@@ -18,6 +18,14 @@ run_programs() {
         [[ $said == "ccomm $version delivered 42" ]] || fail "that is not what it should say"
     done
     if readelf -d "$1/static" | grep libccomm; then fail "the static program is not"; fi
+    "$1/nccl" | grep -x "NCCL's API delivered 42" || fail "libccomm_nccl does not serve"
+}
+
+check_nccl_name() {
+    local name
+    name=$(find "$1" -name libnccl.so.2)
+    [[ $name == */ccomm-nccl/libnccl.so.2 && $name -ef ${name%/*}/../libccomm_nccl.so ]] ||
+        fail "ccomm-nccl/libnccl.so.2 should be the one such name, and lead to libccomm_nccl"
 }
 
 run_bench() {
@@ -34,6 +42,7 @@ through_cmake() {
 through_find_package() {
     through_cmake -DCMAKE_PREFIX_PATH="$1"
     grep "^ccomm_DIR:PATH=$1/" cmake/CMakeCache.txt || fail "it found another ccomm"
+    check_nccl_name "$1"
 }
 
 # shellcheck disable=SC2046 # pkg-config prints several words.
@@ -49,6 +58,10 @@ through_pkg_config() {
         -Wl,-rpath,"$libraries"
     "$CC" "$outside/program.c" -o plain/static -static \
         $(pkg-config --static --cflags --libs ccomm_collectives)
+    "$CC" "$outside/nccl_program.c" -o plain/nccl $(pkg-config --libs ccomm_nccl) \
+        -Wl,-rpath,"$libraries"
+    if pkg-config --print-requires ccomm_nccl | grep .; then fail "libccomm_nccl stands alone"; fi
+    check_nccl_name "$1"
     if [[ $CUDACXX ]]; then
         "$CUDACXX" -x cu "$outside/program.c" -o plain/cuda -arch="sm_$CUDAARCHS" \
             $(pkg-config --cflags --libs ccomm_collectives) -Xlinker -rpath="$libraries"

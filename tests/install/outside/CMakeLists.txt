@@ -17,6 +17,8 @@ add_executable(shared program.c)
 target_link_libraries(shared PRIVATE ccomm::ccomm ccomm::ccomm_collectives)
 add_executable(static program.c)
 target_link_libraries(static PRIVATE ccomm::ccomm_collectives_static)
+add_executable(nccl nccl_program.c)
+target_link_libraries(nccl PRIVATE ccomm::ccomm_nccl)
 
 if(WITH_CUDA)
     configure_file(program.c program.cu COPYONLY)
