@@ -153,7 +153,7 @@ static void shrink(rank_t *rank)
     for (int attempt = 0; attempt < SHRINK_ATTEMPTS && status != CCOMM_OK; attempt++) {
         int gone[RANKS];
         int count;
-        check(ccomm_comm_lost_ranks(rank->comm, CCOMM_LOST_GONE, RANKS, gone, &count));
+        check(ccomm_comm_lost_ranks(rank->comm, CCOMM_LOST_GONE, gone, RANKS, &count));
         require(size - count > size / 2, "this rank is not among a majority");
         status = ccomm_comm_shrink(rank->comm, gone, count, NULL, &smaller);
     }

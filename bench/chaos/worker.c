@@ -95,8 +95,8 @@ static int list_excluded(const worker_t *worker, const chaos_round_t *round, int
 {
     int count = 0;
     if (round->build == CHAOS_SHRINK_UNTOLD)
-        bench_must(ccomm_comm_lost_ranks(worker->parent.comm, CCOMM_LOST_DIED, CHAOS_MAX_RANKS,
-                                         excluded, &count));
+        bench_must(ccomm_comm_lost_ranks(worker->parent.comm, CCOMM_LOST_DIED, excluded,
+                                         CHAOS_MAX_RANKS, &count));
     else
         for (int rank = 0; rank < round->parent.size; rank++)
             if (chaos_rank_in(&round->group, round->parent.slots[rank]) < 0)

@@ -34,7 +34,7 @@ typedef struct ccomm_channel_config {
      */
     ccomm_memory_kind_t signal_memory;
     /** Where packets, or a pipe's rings, lie. Between a GPU and a CPU it is always host memory. */
-    ccomm_memory_kind_t packet_memory;
+    ccomm_memory_kind_t buffer_memory;
     /** Nonzero gives each port a stream of its own, or a queue pair if both ends ask for it. */
     int own_queue;
 } ccomm_channel_config_t;

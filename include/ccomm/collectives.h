@@ -121,7 +121,7 @@ typedef struct ccomm_coll_call {
     ccomm_op_t op;
     int root;
     int scalar_on_device; /**< If so, the kernel reads `scalar`. Otherwise the call does. */
-    const void *scalar;   /**< This rank's factor for CCOMM_PREMULTIPLIED_SUM: one of `type`. */
+    const void *scalar;   /**< This rank's factor for CCOMM_OP_PREMULTIPLIED_SUM: one of `type`. */
     const uint32_t *send_counts;
     uint32_t *receive_counts;
     size_t capacity;
@@ -135,7 +135,7 @@ typedef struct ccomm_coll_call {
      NULL,                      \
      0,                         \
      CCOMM_UINT8,               \
-     CCOMM_SUM,                 \
+     CCOMM_OP_SUM,              \
      0,                         \
      0,                         \
      NULL,                      \

@@ -73,8 +73,8 @@ CCOMM_API ccomm_status_t ccomm_comm_shrink_start(ccomm_comm_t *parent, const int
  * Gives, in ascending order, the ranks that this one knows to be lost in one of the ways in
  * `losses`. It writes at most `capacity`, and counts all. It asks nobody, so ranks may differ.
  */
-CCOMM_API ccomm_status_t ccomm_comm_lost_ranks(ccomm_comm_t *comm, unsigned losses, int capacity,
-                                               int *ranks, int *count);
+CCOMM_API ccomm_status_t ccomm_comm_lost_ranks(ccomm_comm_t *comm, unsigned losses, int *ranks,
+                                               int capacity, int *count);
 
 CCOMM_END_DECLS
 

@@ -113,7 +113,7 @@ static ccomm_status_t choose_kind(cc_set_t *set, const cc_connection_t *connecti
     if (config->kind == CCOMM_CHANNEL_AUTO)
         config->kind = connection->mappable ? CCOMM_CHANNEL_MEMORY : CCOMM_CHANNEL_PORT;
     if (connection->mixed && connection->same_node)
-        config->signal_memory = config->packet_memory = CCOMM_MEMORY_HOST;
+        config->signal_memory = config->buffer_memory = CCOMM_MEMORY_HOST;
     if (is_port(set))
         return cc_connection_check_linked(connection);
     if (cc_connection_check_mappable(connection) != CCOMM_OK)
@@ -156,9 +156,9 @@ static ccomm_status_t offer_inboxes(cc_set_t *set, cc_connection_t *connection, 
 static ccomm_status_t offer_store(cc_set_t *set, cc_connection_t *connection, cc_writer_t *offer)
 {
     size_t bytes = set->store_bytes * (size_t)set->config.count;
-    ccomm_status_t status = area_open(set, set->config.packet_memory, bytes, NULL, &set->store);
+    ccomm_status_t status = area_open(set, set->config.buffer_memory, bytes, NULL, &set->store);
     if (status == CCOMM_OK && is_port(set))
-        status = area_open(set, set->config.packet_memory, bytes, NULL, &set->staging);
+        status = area_open(set, set->config.buffer_memory, bytes, NULL, &set->staging);
     return status == CCOMM_OK ? cc_region_export(connection, &set->store.region, offer) : status;
 }
 
@@ -306,9 +306,9 @@ static ccomm_status_t resolve_config(const cc_settings_t *settings,
         return cc_fail(CCOMM_ERR_INVALID, "ring_depth is %d: give a power of two from 2 to %d",
                        depth, CCOMM_MAX_RING_DEPTH);
     if ((unsigned)config->signal_memory > CCOMM_MEMORY_HOST ||
-        (unsigned)config->packet_memory > CCOMM_MEMORY_HOST)
+        (unsigned)config->buffer_memory > CCOMM_MEMORY_HOST)
         return cc_fail(CCOMM_ERR_INVALID,
-                       "signal_memory or packet_memory is not a ccomm_memory_kind_t");
+                       "signal_memory or buffer_memory is not a ccomm_memory_kind_t");
     return CCOMM_OK;
 }
 

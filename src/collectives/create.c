@@ -106,7 +106,7 @@ static void request_pipe(cc_coll_t *coll, int peer)
     config.kind = is_mapped ? CCOMM_CHANNEL_MEMORY : CCOMM_CHANNEL_PORT;
     config.count = cc_coll_pipe_streams(coll);
     config.signal_memory = is_mapped ? CCOMM_MEMORY_DEVICE : CCOMM_MEMORY_HOST;
-    config.packet_memory = config.signal_memory;
+    config.buffer_memory = config.signal_memory;
     ccomm_setup_pipe(coll->setup, peer, cc_coll_pipe_capacity(coll, peer), &config,
                      &coll->peers[peer].pipe);
 }

@@ -92,7 +92,7 @@ static ccomm_status_t take_operator(const ccomm_coll_call_t *call, ccomm_plan_t 
     plan->type = CCOMM_UINT32;
     if (!ccoll_reduces(plan))
         return CCOMM_OK;
-    if ((unsigned)call->op > CCOMM_PREMULTIPLIED_SUM)
+    if ((unsigned)call->op > CCOMM_OP_PREMULTIPLIED_SUM)
         return cc_coll_fail(CCOMM_ERR_INVALID, "%d is not a ccomm_op_t", (int)call->op);
     plan->type = call->type;
     plan->op = call->op;

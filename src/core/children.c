@@ -95,8 +95,8 @@ ccomm_status_t ccomm_comm_shrink_start(ccomm_comm_t *parent, const int *excluded
     return divide(__func__, parent, division, config, false, child);
 }
 
-ccomm_status_t ccomm_comm_lost_ranks(ccomm_comm_t *handle, unsigned losses, int capacity,
-                                     int *ranks, int *count)
+ccomm_status_t ccomm_comm_lost_ranks(ccomm_comm_t *handle, unsigned losses, int *ranks,
+                                     int capacity, int *count)
 {
     if (!count)
         return cc_fail_null("count");

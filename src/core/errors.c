@@ -87,7 +87,8 @@ static const char *remedy_for_timeout(uint64_t cause)
     case CCOMM_IMPL_AWAIT_BULK:
         return "check that its arrival was initialised, and has one team at a time";
     case CCOMM_IMPL_AWAIT_TILE_CREDIT:
-        return "check that the peer receives, and use ccomm_pipe_sendrecv() if both ends send more "
+        return "check that the peer receives, and use ccomm_pipe_send_receive() if both ends send "
+               "more "
                "than the capacity, or raise CCOMM_TIMEOUT";
     case CCOMM_IMPL_AWAIT_ROOM:
     case CCOMM_IMPL_AWAIT_FLUSH:

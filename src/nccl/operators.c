@@ -57,8 +57,8 @@ ncclResult_t cc_nccl_read_operator(cc_nccl_comm_t *comm, ncclRedOp_t op,
                                    cc_nccl_collective_t *collective)
 {
     static const ccomm_op_t built_in[ncclNumOps] = {
-        [ncclSum] = CCOMM_SUM, [ncclProd] = CCOMM_PRODUCT, [ncclMax] = CCOMM_MAX,
-        [ncclMin] = CCOMM_MIN, [ncclAvg] = CCOMM_AVERAGE,
+        [ncclSum] = CCOMM_OP_SUM, [ncclProd] = CCOMM_OP_PRODUCT, [ncclMax] = CCOMM_OP_MAX,
+        [ncclMin] = CCOMM_OP_MIN, [ncclAvg] = CCOMM_OP_AVERAGE,
     };
     if ((unsigned)op < ncclNumOps) {
         collective->call.op = built_in[op];
@@ -74,7 +74,7 @@ ncclResult_t cc_nccl_read_operator(cc_nccl_comm_t *comm, ncclRedOp_t op,
         return cc_nccl_fail(ncclInvalidArgument,
                             "operator %d was created for another type: create one for this type",
                             (int)op);
-    collective->call.op = CCOMM_PREMULTIPLIED_SUM;
+    collective->call.op = CCOMM_OP_PREMULTIPLIED_SUM;
     collective->call.scalar_on_device = sum.device_scalar != NULL;
     collective->call.scalar = sum.device_scalar;
     collective->scalar = sum.host_scalar;

@@ -50,7 +50,7 @@ static void set_up(pair_t *pair, pair_options_t options)
     config.count = options.count;
     config.ring_depth = options.ring_depth;
     config.signal_memory = options.signal_memory;
-    config.packet_memory = options.packet_memory;
+    config.buffer_memory = options.buffer_memory;
     config.own_queue = options.own_queue;
 
     ccomm_setup_t *setup;

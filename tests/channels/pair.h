@@ -41,7 +41,7 @@ typedef struct pair_options {
     int own_queue;
     ccomm_memory_kind_t region_kind; /* Always host memory between a GPU and a CPU. */
     ccomm_memory_kind_t signal_memory;
-    ccomm_memory_kind_t packet_memory;
+    ccomm_memory_kind_t buffer_memory;
     size_t packet_bytes;    /* Opens a packet buffer too. */
     ccomm_memory_t *region; /* Instead of a new one. */
     bool with_self;

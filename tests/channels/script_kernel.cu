@@ -131,7 +131,7 @@ CCOMM_INLINE ccomm_status_t send_words(call_t call, ccomm_packets_t packets)
         uint64_t word = 0;
         for (uint32_t at = i * WORD_BYTES; at < (i + 1) * WORD_BYTES && at < range.bytes; at++)
             word |= (uint64_t)data[at] << at % WORD_BYTES * 8;
-        ccomm_packet_write(&round, i, word);
+        ccomm_packets_write(&round, i, word);
     }
     return ccomm_packets_end_send(call.team, &round);
 }
@@ -145,7 +145,7 @@ CCOMM_INLINE ccomm_status_t receive_words(call_t call, ccomm_packets_t packets)
     uint32_t bytes = word_count(call, range) * WORD_BYTES;
     for (uint32_t i = call.team.rank; i < bytes; i += call.team.size) {
         uint32_t at = bytes - 1 - i;
-        uint64_t word = ccomm_packet_read(&round, at / WORD_BYTES);
+        uint64_t word = ccomm_packets_read(&round, at / WORD_BYTES);
         if (at < range.bytes)
             data[at] = (unsigned char)(word >> at % WORD_BYTES * 8);
     }

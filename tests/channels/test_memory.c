@@ -30,7 +30,7 @@ static void regions_can_be_host_memory(rank_t *rank)
 static void signals_and_packets_can_lie_in_host_memory(rank_t *rank)
 {
     exchange_everything(rank, (pair_options_t){.signal_memory = CCOMM_MEMORY_HOST,
-                                               .packet_memory = CCOMM_MEMORY_HOST});
+                                               .buffer_memory = CCOMM_MEMORY_HOST});
 }
 
 static void each_end_chooses_its_own_options(rank_t *rank)
@@ -38,7 +38,7 @@ static void each_end_chooses_its_own_options(rank_t *rank)
     ccomm_memory_kind_t mine = rank->index == 0 ? CCOMM_MEMORY_HOST : CCOMM_MEMORY_DEVICE;
     exchange_everything(rank, (pair_options_t){.region_kind = mine,
                                                .signal_memory = mine,
-                                               .packet_memory = mine,
+                                               .buffer_memory = mine,
                                                .ring_depth = rank->index == 0 ? 2 : 64,
                                                .own_queue = rank->index});
 }

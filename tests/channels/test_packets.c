@@ -116,7 +116,7 @@ static void relay_sees_a_failed_read_before_it_writes(rank_t *rank)
     if (rank->index == 0) {
         ccomm_packet_round_t in = ccomm_packets_begin_receive(thread, pair.packets, sizeof word);
         ccomm_packet_round_t out = ccomm_packets_begin_send(thread, pair.packets, sizeof word);
-        ccomm_packet_read(&in, 0);
+        ccomm_packets_read(&in, 0);
         check_equal(in.status, CCOMM_ERR_TIMEOUT);
         check_equal(ccomm_packets_end_receive(thread, &in), CCOMM_ERR_TIMEOUT);
         ccomm_packets_end_send(thread, &out);

@@ -90,20 +90,21 @@ static int64_t signed_value(ccomm_type_t type, uint64_t bits)
 
 static uint64_t reduce_integers(ccomm_type_t type, ccomm_op_t op, const term_t *terms, int count)
 {
-    uint64_t result = op == CCOMM_MIN || op == CCOMM_MAX ? terms[0].bits : op == CCOMM_PRODUCT;
+    uint64_t result =
+        op == CCOMM_OP_MIN || op == CCOMM_OP_MAX ? terms[0].bits : op == CCOMM_OP_PRODUCT;
     for (const term_t *term = terms; term < terms + count; term++) {
         bool is_less = types[type].is_signed
                            ? signed_value(type, term->bits) < signed_value(type, result)
                            : term->bits < result;
-        if (op == CCOMM_MIN || op == CCOMM_MAX)
-            result = is_less == (op == CCOMM_MIN) ? term->bits : result;
-        else if (op == CCOMM_PRODUCT)
+        if (op == CCOMM_OP_MIN || op == CCOMM_OP_MAX)
+            result = is_less == (op == CCOMM_OP_MIN) ? term->bits : result;
+        else if (op == CCOMM_OP_PRODUCT)
             result *= term->bits;
         else
-            result += term->bits * (op == CCOMM_PREMULTIPLIED_SUM ? term->scalar : 1);
+            result += term->bits * (op == CCOMM_OP_PREMULTIPLIED_SUM ? term->scalar : 1);
     }
     result &= all_bits(type);
-    if (op == CCOMM_AVERAGE)
+    if (op == CCOMM_OP_AVERAGE)
         result = types[type].is_signed ? (uint64_t)(signed_value(type, result) / count)
                                        : result / (uint64_t)count;
     return result & all_bits(type);
@@ -116,19 +117,19 @@ static double in_accumulator(ccomm_type_t type, double value)
 
 static double apply(ccomm_type_t type, ccomm_op_t op, double held, double next)
 {
-    if (op != CCOMM_MIN && op != CCOMM_MAX)
-        return in_accumulator(type, op == CCOMM_PRODUCT ? held * next : held + next);
+    if (op != CCOMM_OP_MIN && op != CCOMM_OP_MAX)
+        return in_accumulator(type, op == CCOMM_OP_PRODUCT ? held * next : held + next);
     if (isnan(held) || isnan(next))
         return NAN;
-    return (op == CCOMM_MIN ? next < held : next > held) ? next : held;
+    return (op == CCOMM_OP_MIN ? next < held : next > held) ? next : held;
 }
 
 static double term_value(ccomm_type_t type, ccomm_op_t op, term_t term)
 {
     double value = float_value(type, term.bits);
-    if (op != CCOMM_PREMULTIPLIED_SUM)
+    if (op != CCOMM_OP_PREMULTIPLIED_SUM)
         return value;
-    double product = apply(type, CCOMM_PRODUCT, value, float_value(type, term.scalar));
+    double product = apply(type, CCOMM_OP_PRODUCT, value, float_value(type, term.scalar));
     return float_value(type, nearest_float(type, product));
 }
 
@@ -148,5 +149,6 @@ uint64_t reduce_terms(ccomm_type_t type, ccomm_op_t op, const term_t *terms, int
         result = group ? apply(type, op, result, partial) : partial;
         left -= members;
     }
-    return nearest_float(type, op == CCOMM_AVERAGE ? in_accumulator(type, result / count) : result);
+    return nearest_float(type,
+                         op == CCOMM_OP_AVERAGE ? in_accumulator(type, result / count) : result);
 }

@@ -9,20 +9,21 @@ static void bad_calls_are_refused_and_harm_nothing(rank_t *rank)
     player_t player = player_open(rank->comm, 1 << 20);
     ccomm_coll_t *coll = player.coll;
     char *data = player.base;
-    check_fails(ccomm_all_reduce(coll, NULL, data, 1, CCOMM_INT8, CCOMM_SUM, NULL),
+    check_fails(ccomm_all_reduce(coll, NULL, data, 1, CCOMM_INT8, CCOMM_OP_SUM, NULL),
                 CCOMM_ERR_INVALID, "all-reduce: `send` is null");
     check_fails(ccomm_all_gather(coll, data, NULL, 1, NULL), CCOMM_ERR_INVALID,
                 "`receive` is null");
-    check_fails(ccomm_all_reduce(coll, data, data + 1, 2, CCOMM_INT8, CCOMM_SUM, NULL),
+    check_fails(ccomm_all_reduce(coll, data, data + 1, 2, CCOMM_INT8, CCOMM_OP_SUM, NULL),
                 CCOMM_ERR_INVALID, "overlap");
-    check_fails(ccomm_all_reduce(coll, data, data, 1, 99, CCOMM_SUM, NULL), CCOMM_ERR_INVALID,
+    check_fails(ccomm_all_reduce(coll, data, data, 1, 99, CCOMM_OP_SUM, NULL), CCOMM_ERR_INVALID,
                 "ccomm_type_t");
     check_fails(ccomm_all_reduce(coll, data, data, 1, CCOMM_INT8, 99, NULL), CCOMM_ERR_INVALID,
                 "ccomm_op_t");
-    check_fails(ccomm_reduce(coll, data, data, 1, CCOMM_INT8, CCOMM_PREMULTIPLIED_SUM, 0, NULL),
+    check_fails(ccomm_reduce(coll, data, data, 1, CCOMM_INT8, CCOMM_OP_PREMULTIPLIED_SUM, 0, NULL),
                 CCOMM_ERR_INVALID, "scalar");
-    check_fails(ccomm_reduce_scatter(coll, data, data, SIZE_MAX / 2, CCOMM_INT64, CCOMM_SUM, NULL),
-                CCOMM_ERR_RANGE, "larger");
+    check_fails(
+        ccomm_reduce_scatter(coll, data, data, SIZE_MAX / 2, CCOMM_INT64, CCOMM_OP_SUM, NULL),
+        CCOMM_ERR_RANGE, "larger");
     check_fails(ccomm_broadcast(coll, data, data, 1, 2, NULL), CCOMM_ERR_RANGE, "root is 2");
     check_fails(ccomm_all_to_all_v(coll, data, NULL, data, NULL, 1, 1, NULL), CCOMM_ERR_INVALID,
                 "counts");
@@ -55,19 +56,19 @@ static void each_wrapper_makes_its_call(rank_t *rank)
     for (int collective = 0; collective <= CCOMM_ALL_TO_ALL_V; collective++) {
         trial_t trial = plain_trial((ccomm_collective_t)collective, 13, rank->seed);
         trial.call.root = 1;
-        trial.call.op = CCOMM_MAX;
+        trial.call.op = CCOMM_OP_MAX;
         trial_prepare(&player, &trial);
         const void *in = trial.call.send;
         void *out = trial.call.receive;
         if (collective == CCOMM_BARRIER)
             check_ok(ccomm_barrier(coll, stream));
         else if (collective == CCOMM_ALL_REDUCE)
-            check_ok(ccomm_all_reduce(coll, in, out, 13, CCOMM_FLOAT32, CCOMM_MAX, stream));
+            check_ok(ccomm_all_reduce(coll, in, out, 13, CCOMM_FLOAT32, CCOMM_OP_MAX, stream));
         else if (collective == CCOMM_REDUCE_SCATTER)
-            check_ok(ccomm_reduce_scatter(coll, in, out, 13, CCOMM_FLOAT32, CCOMM_MAX, stream));
+            check_ok(ccomm_reduce_scatter(coll, in, out, 13, CCOMM_FLOAT32, CCOMM_OP_MAX, stream));
         else if (collective == CCOMM_REDUCE)
-            check_ok(ccomm_reduce(coll, in, rank->index ? out : NULL, 13, CCOMM_FLOAT32, CCOMM_MAX,
-                                  1, stream));
+            check_ok(ccomm_reduce(coll, in, rank->index ? out : NULL, 13, CCOMM_FLOAT32,
+                                  CCOMM_OP_MAX, 1, stream));
         else if (collective == CCOMM_ALL_GATHER)
             check_ok(ccomm_all_gather(coll, in, out, 52, stream));
         else if (collective == CCOMM_ALL_TO_ALL)

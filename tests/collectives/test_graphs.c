@@ -19,7 +19,7 @@ static void *double_up(void *argument)
     const errand_t *errand = argument;
     const player_t *player = errand->player;
     check_ok(ccomm_all_reduce(player->coll, player->base, player->base,
-                              errand->turn % 3 ? 1 : 300000, CCOMM_UINT32, CCOMM_SUM,
+                              errand->turn % 3 ? 1 : 300000, CCOMM_UINT32, CCOMM_OP_SUM,
                               player->streams[errand->turn % 2]));
     return NULL;
 }
@@ -59,7 +59,7 @@ static cudaGraphExec_t capture(const player_t *player, const trial_t *trial)
 
 static void replay(rank_t *rank, const player_t *player, trial_t trial)
 {
-    trial.call.op = CCOMM_PREMULTIPLIED_SUM;
+    trial.call.op = CCOMM_OP_PREMULTIPLIED_SUM;
     trial.call.scalar_on_device = true;
     if (!trial_prepare(player, &trial))
         return;

@@ -134,7 +134,7 @@ static void old_packets_never_pass_for_new(rank_t *rank)
         trial_run(&player, trial);
         for (int i = 0; lap < 2 && i < 4095; i++)
             check_ok(ccomm_all_reduce(player.coll, player.base, player.base, 1, CCOMM_INT32,
-                                      CCOMM_MAX, player.streams[0]));
+                                      CCOMM_OP_MAX, player.streams[0]));
         player_wait(&player);
     }
     player_close(&player);
@@ -250,7 +250,8 @@ static void a_call_reaches_past_4_gib(rank_t *rank)
     uint32_t *end = data + head;
     for (uint32_t i = 0; i < tail; i++)
         end[i] = i << rank->index;
-    check_ok(ccomm_all_reduce(player.coll, data, data, head + tail, CCOMM_UINT32, CCOMM_SUM, NULL));
+    check_ok(
+        ccomm_all_reduce(player.coll, data, data, head + tail, CCOMM_UINT32, CCOMM_OP_SUM, NULL));
     for (uint32_t i = 0; i <= tail; i++)
         check_equal(end[i] + data[i], i < tail ? 3 * i : 0);
     munmap(data, body + tile);

@@ -166,7 +166,7 @@ static bool expected(const player_t *player, const trial_t *trial, int part, siz
     for (int rank = 0; rank < player->size; rank++)
         terms[rank] =
             (term_t){input(trial, rank, index),
-                     call->op == CCOMM_PREMULTIPLIED_SUM ? scalar_of(trial, rank) : 0,
+                     call->op == CCOMM_OP_PREMULTIPLIED_SUM ? scalar_of(trial, rank) : 0,
                      trial->chosen == CCOMM_ALGORITHM_HIERARCHICAL ? player->nodes[rank] : 0};
     *bits = reduce_terms(call->type, call->op, terms, player->size);
     return true;
@@ -242,7 +242,7 @@ static trial_t random_trial(const player_t *player, uint64_t *state, size_t most
     trial.seed = *state;
     call->algorithm = (ccomm_algorithm_t)below(state, CCOMM_ALGORITHM_HIERARCHICAL + 1);
     call->type = (ccomm_type_t)below(state, CCOMM_FLOAT64 + 1);
-    call->op = (ccomm_op_t)below(state, CCOMM_PREMULTIPLIED_SUM + 1);
+    call->op = (ccomm_op_t)below(state, CCOMM_OP_PREMULTIPLIED_SUM + 1);
     call->root = (int)below(state, (size_t)player->size);
     call->scalar_on_device = (int)below(state, 2);
     call->count = below(state, (most_bytes >> below(state, 4) * 4) / element_bytes(call->type) + 2);

@@ -119,7 +119,7 @@ static void bad_channel_config_is_named(rank_t *rank)
         {{.ring_depth = INT_MIN}, CCOMM_ERR_INVALID, "ring_depth"},
         {{.ring_depth = 2 * CCOMM_MAX_RING_DEPTH}, CCOMM_ERR_INVALID, "to 65536"},
         {{.signal_memory = 2}, CCOMM_ERR_INVALID, "signal_memory"},
-        {{.packet_memory = 2}, CCOMM_ERR_INVALID, "packet_memory"},
+        {{.buffer_memory = 2}, CCOMM_ERR_INVALID, "buffer_memory"},
     };
     ccomm_channel_set_t *set = NULL;
     ccomm_packet_buffer_t *buffer = NULL;

@@ -37,7 +37,7 @@ static void try_as_parent(void *handle, const char *why)
     refuses(ccomm_comm_split_start(handle, 0, 0, NULL, &child));
     refuses(ccomm_comm_shrink(handle, NULL, 0, NULL, &child));
     refuses(ccomm_comm_shrink_start(handle, NULL, 0, NULL, &child));
-    refuses(ccomm_comm_lost_ranks(handle, CCOMM_LOST_ANY, 0, NULL, &count));
+    refuses(ccomm_comm_lost_ranks(handle, CCOMM_LOST_ANY, NULL, 0, &count));
     check(!child);
 }
 

@@ -18,7 +18,7 @@ unsigned lost_ranks(ccomm_comm_t *comm, unsigned losses)
 {
     int ranks[MAX_TEST_RANKS];
     int count;
-    check_ok(ccomm_comm_lost_ranks(comm, losses, MAX_TEST_RANKS, ranks, &count));
+    check_ok(ccomm_comm_lost_ranks(comm, losses, ranks, MAX_TEST_RANKS, &count));
     unsigned bits = 0;
     for (int i = 0; i < count; i++)
         bits |= 1U << ranks[i];

@@ -14,7 +14,7 @@ static ccomm_comm_t *shrink_to_survivors(ccomm_comm_t *parent, uint64_t deadline
         int gone[MAX_TEST_RANKS];
         int count;
         ccomm_comm_t *child;
-        check_ok(ccomm_comm_lost_ranks(parent, CCOMM_LOST_GONE, MAX_TEST_RANKS, gone, &count));
+        check_ok(ccomm_comm_lost_ranks(parent, CCOMM_LOST_GONE, gone, MAX_TEST_RANKS, &count));
         if (ccomm_comm_shrink(parent, gone, count, &config, &child) == CCOMM_OK)
             return child;
     }
@@ -160,8 +160,8 @@ static void bad_arguments_are_refused(rank_t *rank)
                 "itself");
     check_fails(ccomm_comm_shrink(comm, NULL, 1, NULL, &child), CCOMM_ERR_INVALID, "null");
     check_fails(ccomm_comm_shrink(comm, &rank->peer, -1, NULL, &child), CCOMM_ERR_INVALID, "-1");
-    check_fails(ccomm_comm_lost_ranks(comm, 0, 0, NULL, &count), CCOMM_ERR_INVALID, "losses");
-    check_fails(ccomm_comm_lost_ranks(comm, CCOMM_LOST_ANY, 1, NULL, &count), CCOMM_ERR_INVALID,
+    check_fails(ccomm_comm_lost_ranks(comm, 0, NULL, 0, &count), CCOMM_ERR_INVALID, "losses");
+    check_fails(ccomm_comm_lost_ranks(comm, CCOMM_LOST_ANY, NULL, 1, &count), CCOMM_ERR_INVALID,
                 "null");
 }
 
@@ -187,7 +187,7 @@ static void losses_tell_death_from_abort_and_destroy(rank_t *rank)
 
     int first[2] = {-1, -1};
     int count;
-    check_ok(ccomm_comm_lost_ranks(rank->comm, CCOMM_LOST_GONE, 1, first, &count));
+    check_ok(ccomm_comm_lost_ranks(rank->comm, CCOMM_LOST_GONE, first, 1, &count));
     check(count == 2 && first[0] == 1 && first[1] == -1);
 }
 

@@ -26,7 +26,7 @@ static void queue_calls(const contest_t *contest, bool is_native)
     for (int i = 0; i < CALLS; i++)
         if (is_native)
             check_ok(ccomm_all_reduce(contest->coll, contest->input, contest->output,
-                                      contest->count, CCOMM_FLOAT32, CCOMM_SUM, m->stream));
+                                      contest->count, CCOMM_FLOAT32, CCOMM_OP_SUM, m->stream));
         else if (ncclAllReduce(contest->input, contest->output, contest->count, ncclFloat32,
                                ncclSum, m->comm, m->stream) != ncclSuccess)
             check_failed(__FILE__, __LINE__, "%s", ncclGetLastError(m->comm));

@@ -72,7 +72,7 @@ static void special_payloads_arrive_bit_for_bit(rank_t *rank)
     }
 }
 
-static void sendrecv_takes_unequal_directions_beyond_the_capacity(rank_t *rank)
+static void send_receive_takes_unequal_directions_beyond_the_capacity(rank_t *rank)
 {
     const uint64_t sizes[] = {MAX_MESSAGE_BYTES, 20001};
     ends_t ends = open_random(rank, SMALL, 2, 20);
@@ -180,7 +180,7 @@ const rank_test_t stream_tests[] = {
     {RANK_TEST(registers_and_memory_serve_each_other), .kinds = BOTH_KINDS},
     {RANK_TEST(sender_runs_many_laps_ahead_of_no_reply), .kinds = BOTH_KINDS},
     {RANK_TEST(special_payloads_arrive_bit_for_bit), .kinds = BOTH_KINDS},
-    {RANK_TEST(sendrecv_takes_unequal_directions_beyond_the_capacity), .kinds = BOTH_KINDS},
+    {RANK_TEST(send_receive_takes_unequal_directions_beyond_the_capacity), .kinds = BOTH_KINDS},
     {RANK_TEST(ring_of_unequal_pipes_sends_and_receives_at_once), .ranks = 3, .kinds = BOTH_KINDS},
     {RANK_TEST(values_travel_around_a_ring_in_registers), .ranks = 3, .kinds = BOTH_KINDS},
     {RANK_TEST(slices_share_a_message), .kinds = BOTH_KINDS},

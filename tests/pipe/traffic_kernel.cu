@@ -139,7 +139,8 @@ CCOMM_INLINE ccomm_status_t make_call(const turn_t *turn, call_t call)
     else if (call.kind == CALL_RECEIVE)
         status = ccomm_pipe_receive(team, turn->from, target, bytes);
     else if (call.kind == CALL_SENDRECV)
-        status = ccomm_pipe_sendrecv(team, turn->to, source, bytes, turn->from, target, received);
+        status =
+            ccomm_pipe_send_receive(team, turn->to, source, bytes, turn->from, target, received);
     else
         status = use_registers(turn, call, bytes);
     if (status == CCOMM_OK && call.kind != CALL_SEND && call.kind != CALL_WRITE)

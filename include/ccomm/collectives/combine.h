@@ -170,13 +170,13 @@ CCOLL_OUTLINE void ccoll_combine(ccoll_crew_t crew, const ccomm_plan_t *plan, cc
     bool adds = ccoll_adds(plan->op);
 
     if (adds && type == CCOMM_FLOAT32)
-        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_FLOAT32, CCOMM_SUM, divisor);
+        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_FLOAT32, CCOMM_OP_SUM, divisor);
     else if (adds && type == CCOMM_BFLOAT16)
-        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_BFLOAT16, CCOMM_SUM, divisor);
+        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_BFLOAT16, CCOMM_OP_SUM, divisor);
     else if (adds && type == CCOMM_FLOAT16)
-        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_FLOAT16, CCOMM_SUM, divisor);
-    else if (plan->op == CCOMM_SUM && (type == CCOMM_UINT32 || type == CCOMM_INT32))
-        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_UINT32, CCOMM_SUM, 1);
+        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_FLOAT16, CCOMM_OP_SUM, divisor);
+    else if (plan->op == CCOMM_OP_SUM && (type == CCOMM_UINT32 || type == CCOMM_INT32))
+        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_UINT32, CCOMM_OP_SUM, 1);
     else
         ccoll_combine_vectors(crew, &from, &to, body, 1, type, plan->op, divisor);
 

@@ -116,7 +116,7 @@ CCOMM_INLINE ccomm_status_t ccoll_reduce_cell(const ccoll_lane_t *lane, uint32_t
     for (uint32_t member = 0; member < node->size; member++) {
         ccomm_status_t status = CCOMM_OK;
         if (member == node->self)
-            data = ccoll_take_cell(lane->plan, work.own, start, op == CCOMM_PREMULTIPLIED_SUM);
+            data = ccoll_take_cell(lane->plan, work.own, start, op == CCOMM_OP_PREMULTIPLIED_SUM);
         else
             status = ccoll_receive_cell(lane, member, place, &data);
         if (status != CCOMM_OK)
@@ -175,8 +175,8 @@ CCOLL_OUTLINE ccomm_status_t ccoll_reduce_any_cells(ccoll_lane_t lane, ccoll_cel
 /* Whether a reduction has code of its own, which keeps a cell in registers. */
 CCOMM_INLINE bool ccoll_reduces_cells_quickly(const ccomm_plan_t *plan)
 {
-    return (plan->op == CCOMM_SUM || plan->op == CCOMM_AVERAGE) && plan->type >= CCOMM_FLOAT16 &&
-           plan->type <= CCOMM_FLOAT32;
+    return (plan->op == CCOMM_OP_SUM || plan->op == CCOMM_OP_AVERAGE) &&
+           plan->type >= CCOMM_FLOAT16 && plan->type <= CCOMM_FLOAT32;
 }
 
 CCOMM_INLINE ccomm_status_t ccoll_reduce_cells(const ccoll_lane_t *lane, ccoll_cells_t cells,
@@ -185,10 +185,10 @@ CCOMM_INLINE ccomm_status_t ccoll_reduce_cells(const ccoll_lane_t *lane, ccoll_c
     if (!ccoll_reduces_cells_quickly(lane->plan))
         return ccoll_reduce_any_cells(*lane, cells, work);
     if (lane->plan->type == CCOMM_FLOAT32)
-        return ccoll_reduce_cells_as(lane, cells, work, CCOMM_FLOAT32, CCOMM_SUM);
+        return ccoll_reduce_cells_as(lane, cells, work, CCOMM_FLOAT32, CCOMM_OP_SUM);
     if (lane->plan->type == CCOMM_BFLOAT16)
-        return ccoll_reduce_cells_as(lane, cells, work, CCOMM_BFLOAT16, CCOMM_SUM);
-    return ccoll_reduce_cells_as(lane, cells, work, CCOMM_FLOAT16, CCOMM_SUM);
+        return ccoll_reduce_cells_as(lane, cells, work, CCOMM_BFLOAT16, CCOMM_OP_SUM);
+    return ccoll_reduce_cells_as(lane, cells, work, CCOMM_FLOAT16, CCOMM_OP_SUM);
 }
 
 #endif

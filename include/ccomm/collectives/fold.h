@@ -45,7 +45,7 @@ CCOMM_INLINE bool ccoll_is_signed(ccomm_type_t type)
 
 CCOMM_INLINE bool ccoll_adds(ccomm_op_t op)
 {
-    return op == CCOMM_SUM || op >= CCOMM_AVERAGE;
+    return op == CCOMM_OP_SUM || op >= CCOMM_OP_AVERAGE;
 }
 
 /* A whole aligned word at once; otherwise the `left` bytes that there are, and zeros. */
@@ -120,7 +120,7 @@ CCOMM_INLINE uint64_t ccoll_narrow(ccomm_type_t type, ccoll_wide_t wide)
 }
 
 /* Whether `next` replaces `held` in a minimum or a maximum. */
-#define CCOLL_BEATS(op, next, held) ((op) == CCOMM_MIN ? (next) < (held) : (next) > (held))
+#define CCOLL_BEATS(op, next, held) ((op) == CCOMM_OP_MIN ? (next) < (held) : (next) > (held))
 
 CCOMM_INLINE uint64_t ccoll_fold_long(ccomm_type_t type, ccomm_op_t op, uint64_t held,
                                       uint64_t next)
@@ -129,13 +129,13 @@ CCOMM_INLINE uint64_t ccoll_fold_long(ccomm_type_t type, ccomm_op_t op, uint64_t
         double left = ccoll_double(held);
         double right = ccoll_double(next);
         bool is_nan = next << 1 > (uint64_t)0x7ff << 53;
-        if (ccoll_adds(op) || op == CCOMM_PRODUCT)
-            return ccoll_double_bits(op == CCOMM_PRODUCT ? left * right : left + right);
+        if (ccoll_adds(op) || op == CCOMM_OP_PRODUCT)
+            return ccoll_double_bits(op == CCOMM_OP_PRODUCT ? left * right : left + right);
         return is_nan || CCOLL_BEATS(op, right, left) ? next : held;
     }
     uint64_t sign = (uint64_t)ccoll_is_signed(type) << 63;
-    if (ccoll_adds(op) || op == CCOMM_PRODUCT)
-        return op == CCOMM_PRODUCT ? held * next : held + next;
+    if (ccoll_adds(op) || op == CCOMM_OP_PRODUCT)
+        return op == CCOMM_OP_PRODUCT ? held * next : held + next;
     return CCOLL_BEATS(op, next ^ sign, held ^ sign) ? next : held;
 }
 
@@ -143,7 +143,7 @@ CCOMM_INLINE void ccoll_fold_floats(ccomm_op_t op, uint32_t *held, const uint32_
 {
     if (ccoll_adds(op)) {
         CCOLL_EACH(8) held[i] = ccoll_float_bits(ccoll_float(held[i]) + ccoll_float(next[i]));
-    } else if (op == CCOMM_PRODUCT) {
+    } else if (op == CCOMM_OP_PRODUCT) {
         CCOLL_EACH(8) held[i] = ccoll_float_bits(ccoll_float(held[i]) * ccoll_float(next[i]));
     } else {
         CCOLL_EACH(8)
@@ -165,11 +165,11 @@ CCOMM_INLINE void ccoll_fold(ccomm_type_t type, ccomm_op_t op, ccoll_wide_t *hel
         ccoll_fold_floats(op, held->at, next.at);
     } else if (ccoll_adds(op)) {
         CCOLL_EACH(8) held->at[i] += next.at[i];
-    } else if (op == CCOMM_PRODUCT) {
+    } else if (op == CCOMM_OP_PRODUCT) {
         CCOLL_EACH(8) held->at[i] *= next.at[i];
     } else {
         /* These flips turn every order into the unsigned minimum's. */
-        uint32_t flip = (uint32_t)ccoll_is_signed(type) << 31 ^ (op == CCOMM_MAX ? ~0u : 0);
+        uint32_t flip = (uint32_t)ccoll_is_signed(type) << 31 ^ (op == CCOMM_OP_MAX ? ~0u : 0);
         CCOLL_EACH(8)
         held->at[i] = (next.at[i] ^ flip) < (held->at[i] ^ flip) ? next.at[i] : held->at[i];
     }
@@ -207,7 +207,7 @@ CCOMM_INLINE uint64_t ccoll_finish(ccomm_type_t type, ccoll_wide_t wide, uint32_
 
 CCOMM_INLINE uint32_t ccoll_divisor(const ccomm_plan_t *plan)
 {
-    return plan->op == CCOMM_AVERAGE ? plan->peers.size : 1;
+    return plan->op == CCOMM_OP_AVERAGE ? plan->peers.size : 1;
 }
 
 /* The pre-multiplied sum's scalar, in every element of a word. */
@@ -225,7 +225,7 @@ CCOMM_INLINE uint64_t ccoll_factor(const ccomm_plan_t *plan)
 CCOLL_OUTLINE uint64_t ccoll_scale(ccomm_type_t type, uint64_t word, uint64_t factor)
 {
     ccoll_wide_t wide = ccoll_widen(type, word);
-    ccoll_fold(type, CCOMM_PRODUCT, &wide, ccoll_widen(type, factor));
+    ccoll_fold(type, CCOMM_OP_PRODUCT, &wide, ccoll_widen(type, factor));
     return ccoll_narrow(type, wide);
 }
 

@@ -57,7 +57,7 @@ CCOLL_OUTLINE void ccoll_copy_scaled(ccoll_crew_t crew, const ccomm_plan_t *plan
 
 CCOMM_INLINE bool ccoll_scales(const ccomm_plan_t *plan)
 {
-    return plan->op == CCOMM_PREMULTIPLIED_SUM;
+    return plan->op == CCOMM_OP_PREMULTIPLIED_SUM;
 }
 
 /* Copies a range of the caller's input to an outbox. */

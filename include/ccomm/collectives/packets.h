@@ -159,7 +159,7 @@ CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_pa
     uint32_t size = plan->peers.size;
     uint32_t left = round->bytes - at;
     uint64_t own =
-        ccoll_word_for(plan, round, plan->peers.rank, at, use.op == CCOMM_PREMULTIPLIED_SUM);
+        ccoll_word_for(plan, round, plan->peers.rank, at, use.op == CCOMM_OP_PREMULTIPLIED_SUM);
     ccoll_wide_t held = {{0}};
     CCOLL_NO_UNROLL
     for (uint32_t first = 0; first < size; first += CCOLL_PACKET_BATCH) {
@@ -181,7 +181,7 @@ CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_pa
     }
     if (use.reduces)
         ccoll_store(round->receive + at, left,
-                    ccoll_finish(use.type, held, use.op == CCOMM_AVERAGE ? size : 1));
+                    ccoll_finish(use.type, held, use.op == CCOMM_OP_AVERAGE ? size : 1));
     return true;
 }
 
@@ -213,8 +213,8 @@ CCOLL_OUTLINE ccomm_status_t ccoll_finish_packets(ccoll_lane_t lane, ccoll_packe
 {
     const ccomm_plan_t *plan = lane.plan;
     uint32_t stride = lane.team.size * CCOLL_WORD_BYTES;
-    ccoll_use_t use = {round.reduces, plan->type, round.reduces ? plan->op : CCOMM_SUM};
-    bool scales = use.op == CCOMM_PREMULTIPLIED_SUM;
+    ccoll_use_t use = {round.reduces, plan->type, round.reduces ? plan->op : CCOMM_OP_SUM};
+    bool scales = use.op == CCOMM_OP_PREMULTIPLIED_SUM;
     ccomm_status_t status = CCOMM_OK;
     round.factor = scales ? ccoll_factor(plan) : 0;
     CCOLL_NO_UNROLL
@@ -244,19 +244,19 @@ CCOMM_INLINE ccomm_status_t ccoll_packet_round(ccoll_lane_t *lane, ccoll_packet_
     round.pitch = 2 * plan->packet_words;
     round.start = (2 * lane->index + (round.flag & 1)) * plan->peers.size * round.pitch;
 
-    ccoll_use_t floats = {true, CCOMM_FLOAT32, CCOMM_SUM};
-    ccoll_use_t bfloats = {true, CCOMM_BFLOAT16, CCOMM_SUM};
-    ccoll_use_t halves = {true, CCOMM_FLOAT16, CCOMM_SUM};
-    ccoll_use_t bytes = {false, CCOMM_UINT8, CCOMM_SUM};
+    ccoll_use_t floats = {true, CCOMM_FLOAT32, CCOMM_OP_SUM};
+    ccoll_use_t bfloats = {true, CCOMM_BFLOAT16, CCOMM_OP_SUM};
+    ccoll_use_t halves = {true, CCOMM_FLOAT16, CCOMM_OP_SUM};
+    ccoll_use_t bytes = {false, CCOMM_UINT8, CCOMM_OP_SUM};
     uint32_t at = lane->team.rank * CCOLL_WORD_BYTES;
     bool is_common = true;
     if (!round.reduces)
         at = ccoll_trade_packets(lane, &round, bytes);
-    else if (plan->op == CCOMM_SUM && plan->type == CCOMM_FLOAT32)
+    else if (plan->op == CCOMM_OP_SUM && plan->type == CCOMM_FLOAT32)
         at = ccoll_trade_packets(lane, &round, floats);
-    else if (plan->op == CCOMM_SUM && plan->type == CCOMM_BFLOAT16)
+    else if (plan->op == CCOMM_OP_SUM && plan->type == CCOMM_BFLOAT16)
         at = ccoll_trade_packets(lane, &round, bfloats);
-    else if (plan->op == CCOMM_SUM && plan->type == CCOMM_FLOAT16)
+    else if (plan->op == CCOMM_OP_SUM && plan->type == CCOMM_FLOAT16)
         at = ccoll_trade_packets(lane, &round, halves);
     else
         is_common = false;

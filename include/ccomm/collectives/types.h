@@ -42,12 +42,12 @@ typedef enum ccomm_type {
 
 /** Integers wrap, and a NaN wins a minimum or a maximum. */
 typedef enum ccomm_op {
-    CCOMM_SUM = 0,
-    CCOMM_PRODUCT = 1,
-    CCOMM_MIN = 2,
-    CCOMM_MAX = 3,
-    CCOMM_AVERAGE = 4,           /**< The sum over the ranks' number; integers round toward 0. */
-    CCOMM_PREMULTIPLIED_SUM = 5, /**< Each rank scales its input, and rounds that to the type. */
+    CCOMM_OP_SUM = 0,
+    CCOMM_OP_PRODUCT = 1,
+    CCOMM_OP_MIN = 2,
+    CCOMM_OP_MAX = 3,
+    CCOMM_OP_AVERAGE = 4,           /**< The sum over the ranks' number; integers round toward 0. */
+    CCOMM_OP_PREMULTIPLIED_SUM = 5, /**< Each rank scales its input, and rounds that to the type. */
 } ccomm_op_t;
 
 typedef enum ccomm_algorithm {

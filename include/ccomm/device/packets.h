@@ -64,7 +64,7 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_send(ccomm_team_t team,
                                                            ccomm_packets_t packets, uint64_t bytes);
 
 /** Sends one word. It does nothing once the round has failed. */
-CCOMM_INLINE void ccomm_packet_write(ccomm_packet_round_t *round, uint32_t index, uint64_t value);
+CCOMM_INLINE void ccomm_packets_write(ccomm_packet_round_t *round, uint32_t index, uint64_t value);
 
 /** Synchronises the team, and gives the first failure. Over a port, the round leaves only now. */
 CCOMM_INLINE ccomm_status_t ccomm_packets_end_send(ccomm_team_t team, ccomm_packet_round_t *round);
@@ -75,7 +75,7 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_receive(ccomm_team_t team,
                                                               uint64_t bytes);
 
 /** Blocks until the word has arrived. Gives 0 once the round has failed. */
-CCOMM_INLINE uint64_t ccomm_packet_read(ccomm_packet_round_t *round, uint32_t index);
+CCOMM_INLINE uint64_t ccomm_packets_read(ccomm_packet_round_t *round, uint32_t index);
 
 /** Synchronises the team, frees the round's room for the peer, and gives its first failure. */
 CCOMM_INLINE ccomm_status_t ccomm_packets_end_receive(ccomm_team_t team,

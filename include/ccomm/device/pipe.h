@@ -19,7 +19,7 @@
 #include <ccomm/device/team.h>
 
 #define CCOMM_PIPE_TILE_BYTES 512u
-#define CCOMM_PIPE_MAX_DEPTH 8u
+#define CCOMM_MAX_PIPE_DEPTH 8u
 
 /** The pipe from stream `index` on. An index past the end is as for ccomm_channel_at(). */
 CCOMM_INLINE ccomm_pipe_t ccomm_pipe_at(ccomm_pipe_t pipe, uint32_t index);
@@ -42,10 +42,10 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_receive(ccomm_team_t team, ccomm_pipe_t p
  * Sends on `to` and receives on `from` in turns, so that ranks in a pair or a ring can all call it
  * at once with messages of any length. The two may be one pipe. The buffers must not overlap.
  */
-CCOMM_INLINE ccomm_status_t ccomm_pipe_sendrecv(ccomm_team_t team, ccomm_pipe_t to,
-                                                const void *send_data, uint64_t send_bytes,
-                                                ccomm_pipe_t from, void *receive_data,
-                                                uint64_t receive_bytes);
+CCOMM_INLINE ccomm_status_t ccomm_pipe_send_receive(ccomm_team_t team, ccomm_pipe_t to,
+                                                    const void *send_data, uint64_t send_bytes,
+                                                    ccomm_pipe_t from, void *receive_data,
+                                                    uint64_t receive_bytes);
 
 /** Synchronises the team, and blocks until what it sent arrives even if this rank now exits. */
 CCOMM_INLINE ccomm_status_t ccomm_pipe_flush(ccomm_team_t team, ccomm_pipe_t pipe);

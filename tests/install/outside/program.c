@@ -82,7 +82,7 @@ int main(void)
 
     int32_t *on_device = (int32_t *)mine.address;
     put(gpus > 0, channel, theirs, mine);
-    must(ccomm_all_reduce(coll, on_device + 1, on_device + 2, 1, CCOMM_INT32, CCOMM_SUM, NULL));
+    must(ccomm_all_reduce(coll, on_device + 1, on_device + 2, 1, CCOMM_INT32, CCOMM_OP_SUM, NULL));
     must(ccomm_coll_destroy(coll));
     must(ccomm_memory_read(memory, 0, words, sizeof words));
     must(ccomm_context_destroy(context));

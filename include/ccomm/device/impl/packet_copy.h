@@ -226,7 +226,7 @@ CCOMM_INLINE void ccomm_impl_unpack_rest(ccomm_team_t team, ccomm_packet_round_t
         CCOMM_IMPL_NO_UNROLL
         for (uint32_t i = 0; i < CCOMM_IMPL_PACKET_DEPTH; i++)
             if (steps.first + i * stride < steps.end)
-                ccomm_packet_read(round, steps.first + i * stride);
+                ccomm_packets_read(round, steps.first + i * stride);
         if (round->status == CCOMM_OK)
             ccomm_impl_unpack_steps(team, round, data, &steps);
     }
@@ -234,7 +234,7 @@ CCOMM_INLINE void ccomm_impl_unpack_rest(ccomm_team_t team, ccomm_packet_round_t
     for (uint32_t next = whole + team.rank; next < round->count && round->status == CCOMM_OK;
          next += team.size) {
         ccomm_impl_check_data(round, data);
-        uint64_t value = ccomm_packet_read(round, next);
+        uint64_t value = ccomm_packets_read(round, next);
         if (round->status == CCOMM_OK)
             ccomm_impl_scatter_bytes((unsigned char *)data, round->bytes, next, value);
     }

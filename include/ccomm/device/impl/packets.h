@@ -154,7 +154,7 @@ CCOMM_INLINE bool ccomm_impl_packet_usable(ccomm_packet_round_t *round, uint32_t
     return round->status == CCOMM_OK;
 }
 
-CCOMM_INLINE void ccomm_packet_write(ccomm_packet_round_t *round, uint32_t index, uint64_t value)
+CCOMM_INLINE void ccomm_packets_write(ccomm_packet_round_t *round, uint32_t index, uint64_t value)
 {
     if (ccomm_impl_packet_usable(round, index))
         ccomm_impl_store_packet(round, index, value);
@@ -233,7 +233,7 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_packet(ccomm_impl_state_t *state
     return CCOMM_OK;
 }
 
-CCOMM_INLINE uint64_t ccomm_packet_read(ccomm_packet_round_t *round, uint32_t index)
+CCOMM_INLINE uint64_t ccomm_packets_read(ccomm_packet_round_t *round, uint32_t index)
 {
     if (!ccomm_impl_packet_usable(round, index))
         return 0;

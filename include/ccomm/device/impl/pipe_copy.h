@@ -32,7 +32,7 @@ CCOMM_INLINE ccomm_impl_transfer_t ccomm_impl_open_transfer(ccomm_team_t team, c
 CCOMM_INLINE bool ccomm_impl_transfer_step(ccomm_impl_transfer_t *transfer, ccomm_pipe_step_t step,
                                            uint32_t whole)
 {
-    ccomm_vector_t vectors[CCOMM_PIPE_MAX_DEPTH];
+    ccomm_vector_t vectors[CCOMM_MAX_PIPE_DEPTH];
     if (transfer->sends) {
         ccomm_impl_load_step(step, transfer->data, whole, vectors);
         ccomm_impl_write_step(&transfer->message, step, vectors);
@@ -132,10 +132,10 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_receive(ccomm_team_t team, ccomm_pipe_t p
 }
 
 /* Part n is sent before part n is awaited, and its sender needs only part n - 1 to be received. */
-CCOMM_INLINE ccomm_status_t ccomm_pipe_sendrecv(ccomm_team_t team, ccomm_pipe_t to,
-                                                const void *send_data, uint64_t send_bytes,
-                                                ccomm_pipe_t from, void *receive_data,
-                                                uint64_t receive_bytes)
+CCOMM_INLINE ccomm_status_t ccomm_pipe_send_receive(ccomm_team_t team, ccomm_pipe_t to,
+                                                    const void *send_data, uint64_t send_bytes,
+                                                    ccomm_pipe_t from, void *receive_data,
+                                                    uint64_t receive_bytes)
 {
     ccomm_impl_transfer_t out = ccomm_impl_open_transfer(team, to, send_data, send_bytes, true);
     ccomm_impl_transfer_t in =

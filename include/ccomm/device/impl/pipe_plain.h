@@ -40,7 +40,7 @@ CCOMM_INLINE bool ccomm_impl_advance(ccomm_pipe_step_t *step)
 CCOMM_INLINE bool ccomm_impl_send_plain(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                         const void *data)
 {
-    ccomm_vector_t vectors[CCOMM_PIPE_MAX_DEPTH];
+    ccomm_vector_t vectors[CCOMM_MAX_PIPE_DEPTH];
     ccomm_impl_place_part(message, step.bytes, true);
     ccomm_impl_load_step(step, data, step.bytes, vectors);
     if (CCOMM_IMPL_UNLIKELY(
@@ -64,9 +64,9 @@ CCOMM_INLINE uint32_t ccomm_impl_take_arrivals(const ccomm_pipe_message_t *messa
 {
     CCOMM_IMPL_NO_UNROLL
     do {
-        ccomm_impl_pair_t words[CCOMM_PIPE_MAX_DEPTH];
+        ccomm_impl_pair_t words[CCOMM_MAX_PIPE_DEPTH];
         ccomm_impl_pair_t trailer;
-        ccomm_vector_t vectors[CCOMM_PIPE_MAX_DEPTH];
+        ccomm_vector_t vectors[CCOMM_MAX_PIPE_DEPTH];
         uint32_t missing = ccomm_impl_poll_step(message, *step, words, &trailer);
         ccomm_impl_restore(*step, words, trailer, vectors);
         ccomm_impl_store_step(*step, data, step->bytes, vectors);

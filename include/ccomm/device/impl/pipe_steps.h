@@ -24,7 +24,7 @@ CCOMM_STATIC_ASSERT(CCOMM_PIPE_TILE_BYTES == CCOMM_IMPL_TILE_VECTORS * sizeof(cc
 /* The constant bound lets the compiler keep the vectors in registers. */
 #define CCOMM_IMPL_EACH_VECTOR(index, step)                             \
     CCOMM_IMPL_UNROLL                                                   \
-    for (uint32_t index = 0; (index) < CCOMM_PIPE_MAX_DEPTH; (index)++) \
+    for (uint32_t index = 0; (index) < CCOMM_MAX_PIPE_DEPTH; (index)++) \
         if ((index) < (step).depth)
 
 CCOMM_INLINE bool ccomm_impl_has_warps(ccomm_team_t team)
@@ -65,7 +65,7 @@ CCOMM_INLINE ccomm_pipe_step_t ccomm_pipe_first_step(ccomm_team_t team, uint64_t
     ccomm_range_t range = ccomm_slice_range(team, bytes);
     ccomm_pipe_step_t step = ccomm_impl_first_step(team, range.offset, (uint32_t)range.bytes, depth,
                                                    ccomm_impl_has_warps(team));
-    if (range.bytes > CCOMM_MAX_PIPE_BYTES || depth == 0 || CCOMM_PIPE_MAX_DEPTH % depth != 0)
+    if (range.bytes > CCOMM_MAX_PIPE_BYTES || depth == 0 || CCOMM_MAX_PIPE_DEPTH % depth != 0)
         step.vectors = 0;
     return step;
 }

@@ -335,7 +335,7 @@ CCOMM_INLINE void ccomm_impl_restore(ccomm_pipe_step_t step, const ccomm_impl_pa
 CCOMM_INLINE void ccomm_impl_read_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                        ccomm_vector_t *vectors)
 {
-    ccomm_impl_pair_t words[CCOMM_PIPE_MAX_DEPTH];
+    ccomm_impl_pair_t words[CCOMM_MAX_PIPE_DEPTH];
     ccomm_impl_pair_t trailer;
     CCOMM_IMPL_NO_UNROLL
     while (CCOMM_IMPL_UNLIKELY(ccomm_impl_poll_step(message, step, words, &trailer) != 0) &&
@@ -371,7 +371,7 @@ CCOMM_INLINE void ccomm_pipe_write(ccomm_pipe_message_t *message, ccomm_pipe_ste
 {
     if (!ccomm_impl_take_step(message, step))
         return;
-    ccomm_vector_t copies[CCOMM_PIPE_MAX_DEPTH];
+    ccomm_vector_t copies[CCOMM_MAX_PIPE_DEPTH];
     CCOMM_IMPL_EACH_VECTOR (i, step)
         copies[i] = vectors[i];
     if (CCOMM_IMPL_LIKELY(step.by_warps))
