@@ -4,12 +4,13 @@ function(ccomm_bench_program target with_cuda)
     file(GLOB with_kernels CONFIGURE_DEPENDS ${root}/benchmarks/*.c)
     list(APPEND with_kernels ${root}/chaos/traffic.c ${root}/harness/data.c)
     set(host_only harness/bare_socket.c harness/case.c harness/cpu.c harness/fixture.c
-                  harness/host.c harness/replay.c harness/trial.c
+                  harness/gauges.c harness/host.c harness/replay.c harness/trial.c
                   program/compare.c program/fail.c program/main.c program/options.c
                   program/output.c program/progress.c program/rank.c program/results.c
                   program/table.c)
     list(APPEND host_only chaos/audit.c chaos/chaos.c chaos/crew.c chaos/recovery.c
-                          chaos/saboteur.c chaos/script.c chaos/worker.c)
+                          chaos/saboteur.c chaos/script.c chaos/worker.c
+                          soak/growth.c soak/soak.c soak/traffic.c)
     list(TRANSFORM host_only PREPEND ${root}/)
 
     add_executable(${target} ${with_kernels} ${host_only})

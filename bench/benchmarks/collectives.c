@@ -6,12 +6,14 @@
 #include <ccomm/collectives.h>
 #include <stdlib.h>
 
+#include "benchmarks/checked.h"
 #include "harness/replay.h"
 #include "program/fail.h"
 #include "program/output.h"
 
 enum {
     CALLS = 20,
+    UNTIMED_CALLS = 3,
     SAMPLES = 5,
     ROTATION_BYTES = 64 << 20,
     PITCH_GRAIN = 256,
@@ -174,7 +176,8 @@ static void *allocate(const bench_rank_t *rank, size_t bytes, ccomm_memory_t **m
     return ref.address;
 }
 
-static workload_t open_workload(bench_rank_t *rank, ccomm_collective_t collective, uint64_t bytes)
+static workload_t open_workload(bench_rank_t *rank, ccomm_collective_t collective, uint64_t bytes,
+                                size_t calls)
 {
     size_t size = (size_t)rank->start->size;
     bool has_rows = collective == CCOMM_ALL_TO_ALL_V;
@@ -185,8 +188,8 @@ static workload_t open_workload(bench_rank_t *rank, ccomm_collective_t collectiv
                        .receive_parts = both || collective == CCOMM_ALL_GATHER ? size : 1};
     work.pitch = (work.elements * most_parts(&work) / PITCH_GRAIN + 1) * PITCH_GRAIN;
     work.pairs = ROTATION_BYTES / (work.pitch * sizeof(float)) + 1;
-    work.pairs = work.pairs < CALLS ? work.pairs : CALLS;
-    work.calls = rank->on_gpu ? CALLS : work.pairs;
+    work.pairs = work.pairs < calls ? work.pairs : calls;
+    work.calls = rank->on_gpu ? calls : work.pairs;
 
     size_t buffer_bytes = work.pairs * work.pitch * sizeof(float);
     uint32_t *counts = allocate(rank, 2 * size * sizeof *counts, &work.counts);
@@ -199,13 +202,43 @@ static workload_t open_workload(bench_rank_t *rank, ccomm_collective_t collectiv
                                     .send_counts = counts,
                                     .receive_counts = counts + size,
                                     .capacity = work.elements};
-    bench_must(ccomm_coll_create(rank->comm, NULL, &work.coll));
     return work;
+}
+
+static void close_workload(const workload_t *work)
+{
+    bench_must(ccomm_memory_close(work->send));
+    bench_must(ccomm_memory_close(work->receive));
+    bench_must(ccomm_memory_close(work->counts));
+    bench_must(ccomm_comm_barrier(work->rank->comm));
+}
+
+void bench_check_collective(bench_rank_t *rank, ccomm_coll_t *coll, ccomm_collective_t collective,
+                            uint64_t bytes)
+{
+    workload_t work = open_workload(rank, collective, bytes, UNTIMED_CALLS);
+    work.coll = coll;
+    if (!coll) {
+        bench_must(ccomm_coll_create(rank->comm, NULL, &work.coll));
+        bench_must(ccomm_coll_register(work.coll, work.receive));
+    }
+    fill(&work);
+    /* Between these barriers no rank makes a call that could wait for another's kernel. */
+    bench_must(ccomm_comm_barrier(rank->comm));
+    make_calls(&work, rank->device->copy_stream);
+    rank->device->ops->drain(rank->device);
+    bench_must(ccomm_comm_error(rank->comm, NULL));
+    bench_must(ccomm_comm_barrier(rank->comm));
+    rank->wrong += bench_tally(rank, count_wrong_bytes(&work)).sum;
+    if (!coll)
+        bench_must(ccomm_coll_destroy(work.coll));
+    close_workload(&work);
 }
 
 static void run(bench_rank_t *rank, ccomm_collective_t collective, uint64_t bytes)
 {
-    workload_t work = open_workload(rank, collective, bytes);
+    workload_t work = open_workload(rank, collective, bytes, CALLS);
+    bench_must(ccomm_coll_create(rank->comm, NULL, &work.coll));
     ccomm_plan_t plain = {0};
     ccomm_plan_t registered = {0};
     bench_must(ccomm_coll_plan(work.coll, &work.call, &plain));
@@ -217,10 +250,7 @@ static void run(bench_rank_t *rank, ccomm_collective_t collective, uint64_t byte
         measure(&work, registered);
 
     bench_must(ccomm_coll_destroy(work.coll));
-    bench_must(ccomm_memory_close(work.send));
-    bench_must(ccomm_memory_close(work.receive));
-    bench_must(ccomm_memory_close(work.counts));
-    bench_must(ccomm_comm_barrier(rank->comm));
+    close_workload(&work);
 }
 
 #define DEFINE(function, collective)  \

@@ -126,11 +126,11 @@ static double idle_percent(void)
 
 static void print_idle_rank(const bench_rank_t *rank)
 {
-    size_t (*free_gpu_bytes)(void) = rank->device->ops->free_gpu_bytes;
-    double free_before = free_gpu_bytes ? (double)free_gpu_bytes() : 0;
+    size_t (*used_gpu_bytes)(void) = rank->device->ops->used_gpu_bytes;
+    double used_before = used_gpu_bytes ? (double)used_gpu_bytes() : 0;
     ccomm_context_t *context = open_idle_rank(rank);
-    if (free_gpu_bytes)
-        print_cost(rank, "context and comm", (free_before - (double)free_gpu_bytes()) / (1 << 20),
+    if (used_gpu_bytes)
+        print_cost(rank, "context and comm", ((double)used_gpu_bytes() - used_before) / (1 << 20),
                    "MiB of GPU memory");
     print_cost(rank, "idle proxy", idle_percent(), "% of a core");
     bench_must(ccomm_context_destroy(context));

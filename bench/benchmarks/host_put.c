@@ -2,6 +2,7 @@
 #ifndef __CUDACC__
 #include <stdlib.h>
 
+#include "benchmarks/checked.h"
 #include "harness/data.h"
 #include "harness/fixture.h"
 #include "harness/host.h"
@@ -125,6 +126,22 @@ static void measure(transfer_t *transfer, const char *variant, move_fn *move)
     bench_print_row(rank, &row);
 }
 
+static transfer_t plan_transfer(const bench_fixture_t *fixture)
+{
+    transfer_t transfer = {fixture, bench_fixture_job(fixture, 0),
+                           shuffled_pages(fixture->spec->layout, fixture->rank->seed)};
+    transfer.job.leads = fixture->rank->number % 2 == 0;
+    return transfer;
+}
+
+void bench_check_host_put(const bench_fixture_t *fixture, bool on_stream)
+{
+    transfer_t transfer = plan_transfer(fixture);
+    double times[SAMPLES] = {0};
+    time_moves(&transfer, on_stream ? put_on_stream : put_immediately, times);
+    free(transfer.pages);
+}
+
 static void measure_kind(bench_rank_t *rank, bench_layout_t layout, ccomm_channel_kind_t kind)
 {
     bench_case_t spec = {.traffic = BENCH_BANDWIDTH, .layout = layout, .channel_kind = kind};
@@ -133,9 +150,7 @@ static void measure_kind(bench_rank_t *rank, bench_layout_t layout, ccomm_channe
         bench_print_skip(rank, "the ranks cannot map each other's memory; ports need no mapping");
         return;
     }
-    transfer_t transfer = {&fixture, bench_fixture_job(&fixture, 0),
-                           shuffled_pages(layout, rank->seed)};
-    transfer.job.leads = rank->number % 2 == 0;
+    transfer_t transfer = plan_transfer(&fixture);
     bool is_port = kind == CCOMM_CHANNEL_PORT;
     measure(&transfer, is_port ? "port, immediate" : "memory, immediate", put_immediately);
     measure(&transfer, is_port ? "port, stream" : "memory, stream", put_on_stream);

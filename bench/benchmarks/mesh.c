@@ -55,10 +55,10 @@ static double pinned_bytes(ccomm_comm_t *handle)
 }
 
 /* Read while every rank rests, since those that share the GPU all count in it. */
-static double free_gpu_bytes(const bench_rank_t *rank)
+static double used_gpu_bytes(const bench_rank_t *rank)
 {
     bench_must(ccomm_comm_barrier(rank->comm));
-    double bytes = rank->on_gpu ? (double)rank->device->ops->free_gpu_bytes() : 0;
+    double bytes = rank->on_gpu ? (double)rank->device->ops->used_gpu_bytes() : 0;
     bench_must(ccomm_comm_barrier(rank->comm));
     return bytes;
 }
@@ -77,7 +77,7 @@ static void take_sample(const bench_rank_t *rank, const ccomm_mesh_config_t *con
                                        .link = rank->start->options->link};
     ccomm_comm_t *comm = NULL;
     ccomm_mesh_t *mesh = NULL;
-    double free_before = free_gpu_bytes(rank);
+    double used_before = used_gpu_bytes(rank);
     uint64_t start = bench_now();
     bench_must(ccomm_comm_create(rank->context, &comm_config, &comm));
     uint64_t joined = bench_now();
@@ -86,7 +86,7 @@ static void take_sample(const bench_rank_t *rank, const ccomm_mesh_config_t *con
     figures[WITH_COMM] = slowest_ms(rank, end - start);
     figures[MESH_ALONE] = slowest_ms(rank, end - joined);
     figures[PINNED] = pinned_bytes(comm) / MEBIBYTE;
-    figures[ON_GPU] = (free_before - free_gpu_bytes(rank)) / rank->ranks_on_device / MEBIBYTE;
+    figures[ON_GPU] = (used_gpu_bytes(rank) - used_before) / rank->ranks_on_device / MEBIBYTE;
 
     start = bench_now();
     bench_must(ccomm_mesh_share(mesh, regions[1], &mesh));

@@ -155,7 +155,10 @@ FLOOR(packet_floor_ragged_2, 2, true)
 FLOOR(packet_floor_ragged_4, 4, true)
 
 #ifndef __CUDACC__
+#include "benchmarks/checked.h"
 #include "harness/case.h"
+
+const bench_kernel_t *const bench_checked_packets = &packet_checker;
 
 static void add_floor(const bench_rank_t *rank, bench_case_t *spec, uint32_t depth,
                       const bench_kernel_t *whole, const bench_kernel_t *ragged)

@@ -130,7 +130,10 @@ FLOOR(pipe_floor_depth_4, 4)
 FLOOR(pipe_floor_depth_8, 8)
 
 #ifndef __CUDACC__
+#include "benchmarks/checked.h"
 #include "harness/case.h"
+
+const bench_kernel_t *const bench_checked_pipe = &pipe_checker;
 
 enum {
     LEAST_CAPACITY = 64 << 10,

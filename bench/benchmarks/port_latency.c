@@ -28,8 +28,11 @@ BENCH_CHECKED_PING_PONG(port_put_checker, block_posts_put, bench_block_waits)
 BENCH_PING_PONG(port_floor, ask_host, bench_await_flag)
 
 #ifndef __CUDACC__
+#include "benchmarks/checked.h"
 #include "harness/bare_socket.h"
 #include "harness/case.h"
+
+const bench_kernel_t *const bench_checked_port_put = &port_put_checker;
 
 static void relay_by_dma(const bench_service_t *service, uint64_t bytes)
 {

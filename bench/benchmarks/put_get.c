@@ -57,7 +57,11 @@ FLOORS_OF_DEPTH(4)
 FLOORS_OF_DEPTH(8)
 
 #ifndef __CUDACC__
+#include "benchmarks/checked.h"
 #include "harness/case.h"
+
+const bench_kernel_t *const bench_checked_put = &put_checker;
+const bench_kernel_t *const bench_checked_get = &get_checker;
 
 enum {
     DEPTHS = 4

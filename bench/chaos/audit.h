@@ -11,9 +11,6 @@ typedef struct chaos_audit {
     int64_t baseline[CHAOS_GAUGES];
 } chaos_audit_t;
 
-/* As the summary spells them. */
-extern const char *const chaos_gauge_names[CHAOS_GAUGES];
-
 /* Fills in the report's growth and leaks. */
 void chaos_audit(chaos_audit_t *audit, const bench_rank_t *rank, bool alone,
                  chaos_report_t *report);

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "chaos/audit.h"
 #include "chaos/commands.h"
 #include "chaos/script.h"
 #include "chaos/worker.h"
@@ -83,7 +82,7 @@ static bool audit(chaos_t *chaos, unsigned slots, chaos_task_t task)
             chaos->tally.leaks++;
             bench_note("a leak in process %d, seen after round %" PRIu64 ": %s grew by %" PRId64,
                        (int)chaos->crew.processes[slot], chaos->tally.rounds,
-                       chaos_gauge_names[gauge], report->growth[gauge]);
+                       bench_gauge_names[gauge], report->growth[gauge]);
         }
     }
     return true;
@@ -291,7 +290,7 @@ static void print_summary(const chaos_t *chaos, uint64_t hangs, uint64_t elapsed
     for (size_t i = 0; i < sizeof counts / sizeof *counts; i++)
         printf(", \"%s\": %" PRIu64, counts[i].key, counts[i].value);
     for (int gauge = 0; gauge < CHAOS_GAUGES; gauge++)
-        printf(", \"growth_%s\": %" PRId64, chaos_gauge_names[gauge], tally->growth[gauge]);
+        printf(", \"growth_%s\": %" PRId64, bench_gauge_names[gauge], tally->growth[gauge]);
     printf(", \"seconds\": %.1f}\n", (double)elapsed / BENCH_SECOND);
     if (fflush(stdout) != 0)
         bench_fail("cannot write the results: %s", strerror(errno));

@@ -4,12 +4,15 @@
 
 #include <ccomm/comm.h>
 
+#include "harness/gauges.h"
+
 enum {
     /* A worker keeps its slot for life, whatever its rank. */
     CHAOS_SLOTS = 15,
     CHAOS_SPARES = 3,
     CHAOS_MAX_RANKS = CHAOS_SLOTS - CHAOS_SPARES,
     CHAOS_MESHES = 2,
+    CHAOS_GAUGES = BENCH_GPU_MEMORY + 1,
 };
 
 #define CHAOS_UNTIL_FAILURE UINT32_MAX
@@ -35,15 +38,6 @@ typedef enum chaos_build {
     CHAOS_SHRINK,        /* With the supervisor's list. */
     CHAOS_SHRINK_UNTOLD, /* The ranks find out who is dead. */
 } chaos_build_t;
-
-typedef enum chaos_gauge {
-    CHAOS_HEAP,
-    CHAOS_DESCRIPTORS,
-    CHAOS_THREADS,
-    CHAOS_MAPPINGS,
-    CHAOS_GPU_MEMORY,
-    CHAOS_GAUGES,
-} chaos_gauge_t;
 
 /* A communicator is known by the number of the round that built it, from 1. */
 typedef struct chaos_group {

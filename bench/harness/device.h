@@ -30,7 +30,7 @@ typedef struct bench_device_ops {
     void (*store)(bench_device_t *device, uint64_t *word, uint64_t value);
     void (*drain)(bench_device_t *device);
 
-    size_t (*free_gpu_bytes)(void); /* Null on a CPU. */
+    size_t (*used_gpu_bytes)(void); /* Null on a CPU. */
     void (*close)(bench_device_t *device);
 } bench_device_ops_t;
 

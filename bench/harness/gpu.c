@@ -100,12 +100,12 @@ static void drain(bench_device_t *device)
     must(cudaStreamSynchronize(((gpu_t *)device)->copies), "finish", "a floor's copies");
 }
 
-static size_t free_gpu_bytes(void)
+static size_t used_gpu_bytes(void)
 {
     size_t available = 0;
     size_t total = 0;
-    must(cudaMemGetInfo(&available, &total), "measure", "the GPU's free memory");
-    return available;
+    must(cudaMemGetInfo(&available, &total), "measure", "the GPU's memory");
+    return total - available;
 }
 
 static void close_gpu(bench_device_t *device)
@@ -128,7 +128,7 @@ static void find(void *driver, const char *name, void *function)
 bench_device_t *bench_open_gpu(int local_rank, const char **obstacle)
 {
     static const bench_device_ops_t ops = {load,  launch, join,           copy,
-                                           store, drain,  free_gpu_bytes, close_gpu};
+                                           store, drain,  used_gpu_bytes, close_gpu};
     void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NODELETE);
     if (!driver) {
         *obstacle = "no CUDA driver is installed";

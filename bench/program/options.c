@@ -16,6 +16,7 @@ enum {
     MAX_RANKS = 256,
     USUAL_ROUNDS = 100,
     USUAL_PATIENCE_SECONDS = 60,
+    USUAL_DURATION_SECONDS = 60,
 };
 
 const char *const bench_link_names[] = {"auto", "dma", "tcp", "verbs", NULL};
@@ -24,21 +25,14 @@ static const char *const device_names[] = {
     [CCOMM_DEVICE_AUTO] = "auto", [CCOMM_DEVICE_CPU] = "cpu", [CCOMM_DEVICE_CUDA] = "gpu", NULL};
 
 static const struct option flags[] = {
-    {"compare", required_argument, NULL, 'c'},
-    {"device", required_argument, NULL, 'd'},
-    {"help", no_argument, NULL, 'h'},
-    {"json", no_argument, NULL, 'j'},
-    {"link", required_argument, NULL, 'k'},
-    {"list", no_argument, NULL, 'l'},
-    {"nodes", required_argument, NULL, 'o'},
-    {"patience", required_argument, NULL, 't'},
-    {"procs", no_argument, NULL, 'p'},
-    {"ranks", required_argument, NULL, 'r'},
-    {"rounds", required_argument, NULL, 'n'},
-    {"seed", required_argument, NULL, 'e'},
-    {"sizes", required_argument, NULL, 's'},
-    {"with", required_argument, NULL, 'w'},
-    {NULL, 0, NULL, 0},
+    {"compare", required_argument, NULL, 'c'},  {"device", required_argument, NULL, 'd'},
+    {"duration", required_argument, NULL, 'u'}, {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},           {"link", required_argument, NULL, 'k'},
+    {"list", no_argument, NULL, 'l'},           {"nodes", required_argument, NULL, 'o'},
+    {"patience", required_argument, NULL, 't'}, {"procs", no_argument, NULL, 'p'},
+    {"ranks", required_argument, NULL, 'r'},    {"rounds", required_argument, NULL, 'n'},
+    {"seed", required_argument, NULL, 'e'},     {"sizes", required_argument, NULL, 's'},
+    {"with", required_argument, NULL, 'w'},     {NULL, 0, NULL, 0},
 };
 
 static void print_help(void)
@@ -57,11 +51,12 @@ static void print_help(void)
          "  --compare OLD.json      then show what changed beyond noise; runs that file's\n"
          "                          benchmarks unless some are named\n"
          "  --with NEW.json         compare with that file, and run nothing\n"
-         "  --rounds N, --seed S    for chaos: 100 rounds and seed 1 by default\n"
+         "  --rounds N              for chaos, 100 by default\n"
+         "  --duration 60s          for soak\n"
+         "  --seed S                for chaos and soak, 1 by default\n"
          "  --patience 60s          for chaos and recovery: when a rank counts as hung\n\n"
-         "Exit status: 0, 1 after a wrong byte or a failure, 2 after a mistake in the "
-         "command,\n"
-         "or 3 if --compare finds a row worse.\n\n"
+         "Exit status: 0, 1 after a wrong byte, a leak or a failure, 2 after a mistake in the\n"
+         "command, or 3 if --compare finds a row worse.\n\n"
          "Benchmarks:");
     for (const bench_benchmark_t *entry = bench_table; entry->name; entry++)
         printf("  %-15s %s%s\n", entry->name, entry->summary,
@@ -207,6 +202,9 @@ static void apply(bench_options_t *options, int flag, const char *value)
     case 't':
         must_parse(cc_parse_duration("--patience", value, &options->patience));
         break;
+    case 'u':
+        must_parse(cc_parse_duration("--duration", value, &options->duration));
+        break;
     case 's':
         options->sizes = bench_parse_sizes(value);
         break;
@@ -222,6 +220,7 @@ bench_options_t bench_parse_options(int argc, char **argv)
                                .link = CCOMM_LINK_AUTO,
                                .rounds = USUAL_ROUNDS,
                                .seed = 1,
+                               .duration = USUAL_DURATION_SECONDS * BENCH_SECOND,
                                .patience = USUAL_PATIENCE_SECONDS * BENCH_SECOND};
     const char *before = NULL;
     const char *after = NULL;

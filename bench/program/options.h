@@ -27,6 +27,7 @@ typedef struct bench_options {
     int nodes; /* Likewise. */
     uint64_t rounds;
     uint64_t seed;
+    uint64_t duration; /* Of a soak, in nanoseconds. */
     uint64_t patience; /* Nanoseconds until a rank that has not answered counts as hung. */
     bench_comparison_t *comparison; /* Null without --compare. It has an `after` with --with. */
     bool procs;

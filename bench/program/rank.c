@@ -139,11 +139,10 @@ static void run_benchmarks(bench_rank_t *rank)
 
 int bench_run_rank(const bench_start_t *start)
 {
-    int partner = start->rank ^ 1;
     bench_rank_t rank = {.start = start,
                          .context_info = CCOMM_CONTEXT_INFO_INIT,
                          .number = start->rank,
-                         .peer = partner < start->size ? partner : start->rank};
+                         .peer = bench_peer_of(start->rank, start->size)};
     bench_open_device(&rank);
     join(&rank);
     agree_on_facts(&rank);
@@ -154,6 +153,6 @@ int bench_run_rank(const bench_start_t *start)
     bench_must(ccomm_comm_barrier(rank.comm));
     bench_must(ccomm_context_destroy(rank.context));
     rank.device->ops->close(rank.device);
-    int code = rank.wrong == 0 ? EXIT_SUCCESS : BENCH_EXIT_FAILED;
+    int code = rank.wrong == 0 && !rank.leaked ? EXIT_SUCCESS : BENCH_EXIT_FAILED;
     return rank.number == 0 ? bench_print_comparison(start->options, code) : code;
 }

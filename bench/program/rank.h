@@ -34,7 +34,13 @@ typedef struct bench_rank {
     uint64_t seed;
     uint64_t launches;
     uint64_t wrong;
+    bool leaked;
 } bench_rank_t;
+
+static inline int bench_peer_of(int rank, int size)
+{
+    return (rank ^ 1) < size ? rank ^ 1 : rank;
+}
 
 /* Runs the chosen benchmarks, and returns an exit status. */
 int bench_run_rank(const bench_start_t *start);

@@ -30,7 +30,8 @@
     X("mesh", bench_mesh, NULL, "the time and memory that a mesh of all ranks takes", true)      \
     X("host-put", bench_host_put, "16K", "a list of up to 4096 pages, put by the host", false)   \
     X("mark", bench_mark, NULL, "a signal with two marks, beside one without", true)             \
-    X("cost", bench_cost, NULL, "registers, GPU memory and an idle proxy's CPU time", true)
+    X("cost", bench_cost, NULL, "registers, GPU memory and an idle proxy's CPU time", true)      \
+    X("soak", bench_soak, "1M", "mixed, checked traffic up to a size; looks for leaks", true)
 
 #define DECLARE(name, run, ...) bench_run_fn run;
 #define LIST(...) {__VA_ARGS__, NULL},

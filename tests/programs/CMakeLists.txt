@@ -37,6 +37,12 @@ if(CCOMM_HAVE_CUDA)
     program_tests(chaos.sh ccomm-bench gpu survives_chaos times_recovery)
 endif()
 
+program_tests(soak.sh ccomm-bench cpu soak_repeats_a_seed refuses_a_bad_soak)
+program_tests(soak.sh faulty-bench cpu soak_notices_wrong_data soak_notices_leaks)
+if(CCOMM_HAVE_CUDA)
+    program_tests(soak.sh ccomm-bench gpu soaks_for_three_seconds soaks_as_processes)
+endif()
+
 include(Diagnosis.cmake)
 
 foreach(test gives_each_peer_its_best drops_wrong_results_of_nccl_tests goes_on_after_a_peer_hangs)

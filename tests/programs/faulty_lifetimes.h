@@ -1,4 +1,5 @@
-/* Like faulty_transfers.h, for what chaos must notice: leaks, a hang, a crash and a stray error. */
+/* Like faulty_transfers.h, for what chaos and soak must notice: leaks, a hang, a crash and a stray
+ * error. */
 #ifndef TESTS_PROGRAMS_FAULTY_LIFETIMES_H
 #define TESTS_PROGRAMS_FAULTY_LIFETIMES_H
 
@@ -16,6 +17,11 @@ static inline bool faulty_by(const char *name)
     return fault && strcmp(fault, name) == 0;
 }
 
+static inline bool faulty_leaks(const char *name)
+{
+    return faulty_by(name) || faulty_by("leaks");
+}
+
 static inline void *faulty_idle(void *argument)
 {
     pause();
@@ -24,22 +30,24 @@ static inline void *faulty_idle(void *argument)
 
 static inline ccomm_status_t faulty_destroy(ccomm_comm_t *comm)
 {
-    static void **volatile hoard;
+    static void *hoard;
+    size_t bytes = faulty_by("leaks") ? 4 << 20 : 32 << 10;
     pthread_t thread;
     if (!comm)
         return CCOMM_OK;
-    if (faulty_by("heap")) {
-        void **block = (void **)malloc(32 << 10);
-        if (block)
-            *block = (void *)hoard;
-        hoard = block;
+    if (faulty_leaks("heap")) {
+        void **block = (void **)malloc(bytes);
+        if (!block)
+            abort();
+        memset((void *)block, 1, bytes);
+        *block = __atomic_exchange_n(&hoard, (void *)block, __ATOMIC_RELAXED);
     }
-    if (faulty_by("descriptor") && dup(STDERR_FILENO) < 0)
+    if (faulty_leaks("descriptor") && dup(STDERR_FILENO) < 0)
         abort();
-    if (faulty_by("thread") && pthread_create(&thread, NULL, faulty_idle, NULL) == 0)
+    if (faulty_leaks("thread") && pthread_create(&thread, NULL, faulty_idle, NULL) == 0)
         pthread_detach(thread);
-    if (faulty_by("mapping") &&
-        mmap(NULL, 1, PROT_READ, MAP_SHARED | MAP_ANONYMOUS, -1, 0) == MAP_FAILED)
+    if (faulty_leaks("mapping") &&
+        mmap(NULL, bytes, PROT_READ, MAP_SHARED | MAP_ANONYMOUS, -1, 0) == MAP_FAILED)
         abort();
     if (faulty_by("crash"))
         _exit(3);
