@@ -127,7 +127,9 @@ names_each_mistake() {
 warns_of_a_shared_gpu() {
     FAKE_CUDA_GPUS=1 launch 0 2 --json
     need_jq
-    [[ $(jq '.devices[0].pci == .devices[1].pci' "$out") == true ]] || skip "there are several GPUs"
+    local share
+    share=$(jq '.devices[0].pci == .devices[1].pci' "$out")
+    [[ $share == true ]] || skip "there are several GPUs"
     [[ -z ${CUDA_MPS_PIPE_DIRECTORY:-} && ! -e /tmp/nvidia-mps ]] || skip "MPS may be running"
     expect_json "$(warning shared_gpu) | test(\"without MPS.*nvidia-cuda-mps-control\")"
     expect_json "$(warning lazy_loading) != \"\""
