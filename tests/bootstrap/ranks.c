@@ -1,6 +1,5 @@
 #include "bootstrap/ranks.h"
 
-#include <dirent.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
@@ -277,28 +276,6 @@ void kill_child(pid_t child)
 {
     assert_int_equal(kill(child, SIGKILL), 0);
     assert_int_equal(waitpid(child, NULL, 0), child);
-}
-
-static int count_entries(const char *path)
-{
-    DIR *directory = opendir(path);
-    if (!directory)
-        abort();
-    int count = 0;
-    for (const struct dirent *entry; (entry = readdir(directory));)
-        count += entry->d_name[0] != '.';
-    closedir(directory);
-    return count;
-}
-
-int count_descriptors(void)
-{
-    return count_entries("/proc/self/fd");
-}
-
-int count_threads(void)
-{
-    return count_entries("/proc/self/task");
 }
 
 void assert_falls_to(int (*count)(void), int baseline)

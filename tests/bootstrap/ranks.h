@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "core/bootstrap/bootstrap.h"
+#include "support/holdings.h"
 #include "support/test.h"
 
 /* For waits that must not run out, and for those that must. */
@@ -80,9 +81,6 @@ ccomm_status_t gather_ranks(rank_t *rank);
 pid_t rank_fork(rank_t *rank, rank_body_t body);
 void assert_child_succeeds(pid_t child);
 void kill_child(pid_t child);
-
-int count_descriptors(void);
-int count_threads(void);
 
 /* An id's thread ends a moment after its ranks have met. */
 void assert_falls_to(int (*count)(void), int baseline);

@@ -1,11 +1,9 @@
 #include "core/footprint.h"
 
-#include <dirent.h>
 #include <malloc.h>
-#include <stdio.h>
-#include <string.h>
 
 #include "support/gpu.h"
+#include "support/holdings.h"
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 size_t __sanitizer_get_current_allocated_bytes(void);
@@ -17,32 +15,10 @@ size_t __sanitizer_get_current_allocated_bytes(void);
 #define HEAP_SLACK (256 << 10)
 #endif
 
-static int count_entries(const char *path)
-{
-    DIR *folder = opendir(path);
-    check(folder);
-    int count = 0;
-    while (readdir(folder))
-        count++;
-    closedir(folder);
-    return count;
-}
-
-static int count_shared_mappings(void)
-{
-    FILE *maps = fopen("/proc/self/maps", "r");
-    check(maps);
-    int count = 0;
-    for (char line[512]; fgets(line, sizeof line, maps);)
-        count += strstr(line, "memfd:") != NULL;
-    fclose(maps);
-    return count;
-}
-
 footprint_t footprint(const rank_t *rank)
 {
-    footprint_t now = {heap_bytes(), 0, count_shared_mappings(), count_entries("/proc/self/fd"),
-                       count_entries("/proc/self/task")};
+    footprint_t now = {heap_bytes(), 0, count_mappings_named("memfd:"), count_descriptors(),
+                       count_threads()};
 #if TESTS_HAVE_CUDA
     size_t total;
     if (rank->on_gpu)

@@ -1,6 +1,5 @@
 #include "device/fixture.h"
 
-#include <dirent.h>
 #include <stdio.h>
 
 #include "base/clock.h"
@@ -119,26 +118,7 @@ void copy_by_stream(cc_buffer_t *to, cc_buffer_t *from)
     cc_stream_destroy(stream);
 }
 
-int count_descriptors(void)
-{
-    DIR *folder = opendir("/proc/self/fd");
-    if (!folder)
-        abort();
-    int count = 0;
-    while (readdir(folder))
-        count++;
-    closedir(folder);
-    return count;
-}
-
 int count_shared_mappings(void)
 {
-    FILE *maps = fopen("/proc/self/maps", "re");
-    if (!maps)
-        abort();
-    int count = 0;
-    for (char line[512]; fgets(line, sizeof line, maps);)
-        count += strstr(line, "memfd:ccomm") != NULL;
-    fclose(maps);
-    return count;
+    return count_mappings_named("memfd:ccomm");
 }

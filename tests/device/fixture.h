@@ -3,6 +3,7 @@
 #define TESTS_DEVICE_FIXTURE_H
 
 #include "device/device.h"
+#include "support/holdings.h"
 #include "support/test.h"
 
 #define KIB ((size_t)1 << 10)
@@ -29,8 +30,6 @@ void finish_stream(cc_stream_t *stream);
 
 /* Copies on a stream of the target's device, and waits. */
 void copy_by_stream(cc_buffer_t *to, cc_buffer_t *from);
-
-int count_descriptors(void);
 
 /* Counts the mappings of the library's own host memory. */
 int count_shared_mappings(void);

@@ -1,18 +1,6 @@
 /* What a job that rebuilds its groups needs from the links. */
-#include <dirent.h>
-
 #include "groups/family.h"
-
-static int count_descriptors(void)
-{
-    DIR *directory = opendir("/proc/self/fd");
-    check(directory);
-    int count = 0;
-    while (readdir(directory))
-        count++;
-    closedir(directory);
-    return count;
-}
+#include "support/holdings.h"
 
 /* Ranks of one group in this thread. All but rank 0 force tcp. */
 static void start_group(ccomm_context_t *const *contexts, int size, ccomm_link_t first_link,

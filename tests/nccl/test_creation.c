@@ -1,6 +1,5 @@
-#include <dirent.h>
-
 #include "nccl/member.h"
+#include "support/holdings.h"
 
 static void init_all_makes_every_rank(rank_t *rank)
 {
@@ -53,17 +52,6 @@ static void a_non_blocking_rank_forms_without_being_polled(rank_t *rank)
     member_close(&m);
 }
 
-static int entries_in(const char *path)
-{
-    DIR *folder = opendir(path);
-    check(folder);
-    int count = 0;
-    while (readdir(folder))
-        count++;
-    closedir(folder);
-    return count;
-}
-
 static void join_scalably(member_t *m)
 {
     rank_t *rank = m->rank;
@@ -84,15 +72,15 @@ static void scalable_creation_and_every_end_leave_nothing_open(rank_t *rank)
     join_scalably(&m);
     check_nccl(ncclCommDestroy(m.comm));
     ranks_meet(rank);
-    int descriptors = entries_in("/proc/self/fd");
-    int threads = entries_in("/proc/self/task");
+    int descriptors = count_descriptors();
+    int threads = count_threads();
     for (int round = 0; round < 6; round++) {
         ranks_meet(rank);
         join_scalably(&m);
         check_nccl(round % 2 ? ncclCommDestroy(m.comm) : ncclCommAbort(m.comm));
     }
     m.comm = NULL;
-    await(entries_in("/proc/self/fd") <= descriptors && entries_in("/proc/self/task") <= threads);
+    await(count_descriptors() <= descriptors && count_threads() <= threads);
     member_close(&m);
 }
 
