@@ -239,7 +239,7 @@ std::vector<handles_t> open_pipes(ccomm_comm_t *comm, int slices, uint64_t capac
     set_up(comm, [&](ccomm_setup_t *setup) {
         ccomm_channel_config_t config = CCOMM_CHANNEL_CONFIG_INIT;
         config.kind = CCOMM_CHANNEL_MEMORY;
-        config.count = PEERS_PLACES * slices;
+        config.count = (int)PEERS_PLACES * slices;
         ccomm_setup_pipe(setup, 1 - rank, capacity, &config, &set);
     });
     ccomm_pipe_t first;

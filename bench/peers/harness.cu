@@ -126,7 +126,8 @@ double run_trial(const case_t &what, const entry_t &entry, uint32_t place, bool 
                    "the data is wrong, or a wait ended early");
     float milliseconds = 0;
     peers_check(cudaEventElapsedTime(&milliseconds, started, ended));
-    double round_us = (is_stream ? milliseconds * 1e3 : report->nanoseconds / 1e3) / entry.rounds;
+    double round_us =
+        (is_stream ? milliseconds * 1e3 : (double)report->nanoseconds / 1e3) / entry.rounds;
     peers_broadcast(&round_us, sizeof round_us);
     return round_us;
 }
@@ -148,7 +149,7 @@ double calibrate(const case_t &what, entry_t &entry)
     double round_us = 0;
     for (int i = 0; i < 2 && round_us < SLOW_ROUND_US; i++) {
         round_us = run_trial(what, entry, 0);
-        entry.rounds = std::clamp(allowed_us / round_us, 1.0, 4096.0);
+        entry.rounds = (uint32_t)std::clamp(allowed_us / round_us, 1.0, 4096.0);
     }
     return round_us;
 }
@@ -172,7 +173,7 @@ double in_unit(const case_t &what, double round_us)
     if (strcmp(what.unit, "us") == 0)
         return round_us / 2;
     if (strcmp(what.unit, "GB/s") == 0)
-        return what.layout.bytes / round_us / 1e3;
+        return (double)what.layout.bytes / round_us / 1e3;
     return what.layout.count / round_us;
 }
 
@@ -192,6 +193,8 @@ void measure(const case_t &what, std::vector<entry_t> entries)
             best_us = round_us;
         }
     }
+    if (!best)
+        peers_fail(std::string(what.benchmark) + " " + what.variant, "no contender gave a time");
     uint32_t places = best->contender->places;
     double round_us = sample(what, *best, places, places > 1 || best_us > SLOW_ROUND_US ? 3 : 7);
     if (rank != 0)
