@@ -32,8 +32,10 @@ typedef enum ccomm_loss {
     CCOMM_LOST_SILENT = 1 << 3,   /**< Frozen or cut off: it did not answer a split or shrink. */
     CCOMM_LOST_ABORTED = 1 << 4,  /**< It aborted, or one of the two gave up on the other. */
 
-    CCOMM_LOST_GONE = (1 << 4) - 1, /**< All but the aborted, which can still join a shrink. */
-    CCOMM_LOST_ANY = (1 << 5) - 1,
+    /** Every way, those that a later release adds too. */
+    CCOMM_LOST_ANY = 0x7fffffff,
+    /** The ranks to leave out of a shrink. Of these, a silent one may yet wake and answer. */
+    CCOMM_LOST_GONE = CCOMM_LOST_ANY & ~CCOMM_LOST_ABORTED,
 } ccomm_loss_t;
 
 /**
@@ -72,6 +74,7 @@ CCOMM_API ccomm_status_t ccomm_comm_shrink_start(ccomm_comm_t *parent, const int
 /**
  * Gives, in ascending order, the ranks that this one knows to be lost in one of the ways in
  * `losses`. It writes at most `capacity`, and counts all. It asks nobody, so ranks may differ.
+ * `losses` must not be 0, and a bit that this library does not know matches no rank.
  */
 CCOMM_API ccomm_status_t ccomm_comm_lost_ranks(ccomm_comm_t *comm, unsigned losses, int *ranks,
                                                int capacity, int *count);

@@ -104,8 +104,8 @@ ccomm_status_t ccomm_comm_lost_ranks(ccomm_comm_t *handle, unsigned losses, int 
         return cc_fail_null("ranks");
     if (capacity < 0)
         return cc_fail(CCOMM_ERR_INVALID, "`capacity` is %d: give 0 or more", capacity);
-    if (losses == 0 || (losses & ~(unsigned)CCOMM_LOST_ANY))
-        return cc_fail(CCOMM_ERR_INVALID, "`losses` is %u: combine values of ccomm_loss_t", losses);
+    if (losses == 0)
+        return cc_fail(CCOMM_ERR_INVALID, "`losses` is 0: combine values of ccomm_loss_t");
     cc_comm_t *comm;
     ccomm_status_t status = cc_comm_use(handle, &comm);
     if (status != CCOMM_OK)

@@ -185,6 +185,11 @@ static void losses_tell_death_from_abort_and_destroy(rank_t *rank)
     check_equal(lost_ranks(rank->comm, CCOMM_LOST_ABORTED), BIT(2));
     check_equal(lost_ranks(rank->comm, CCOMM_LOST_CLOSED), BIT(3));
 
+    const unsigned unknown = 1U << 30;
+    check_equal(CCOMM_LOST_ANY & CCOMM_LOST_GONE & unknown, unknown);
+    check_equal(lost_ranks(rank->comm, unknown), 0);
+    check_equal(lost_ranks(rank->comm, unknown | CCOMM_LOST_DIED), BIT(1));
+
     int first[2] = {-1, -1};
     int count;
     check_ok(ccomm_comm_lost_ranks(rank->comm, CCOMM_LOST_GONE, first, 1, &count));
