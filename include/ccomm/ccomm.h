@@ -8,7 +8,8 @@
  * - Objects are opaque. Using one after it was closed is an error that is reported, not a crash.
  *   Closing a null pointer does nothing.
  * - A config starts with its size, so initialise it with its macro. Zero in any other field, or a
- *   null config, asks for the default, which a CCOMM_ environment variable may set.
+ *   null config, asks for the default, which a CCOMM_ environment variable may set. A nonzero
+ *   field that this library does not know, `reserved` included, gives CCOMM_ERR_MISMATCH.
  * - A name that ends in _versioned is for its inline namesake to call.
  */
 #ifndef CCOMM_CCOMM_H

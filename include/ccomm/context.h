@@ -34,7 +34,7 @@ typedef struct ccomm_context_config {
     ccomm_log_fn log; /**< Null writes to standard error. */
     void *log_data;
     ccomm_log_level_t log_level;
-    int reserved;
+    int reserved; /**< Must be 0. */
 } ccomm_context_config_t;
 
 #define CCOMM_CONTEXT_CONFIG_INIT \

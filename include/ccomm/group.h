@@ -19,7 +19,7 @@ typedef struct ccomm_child_config {
     uint64_t timeout_ns;
     uint64_t setup_timeout_ns; /**< Also the deadline of the split or shrink itself. */
     ccomm_link_t link;
-    int reserved;
+    int reserved; /**< Must be 0. */
 } ccomm_child_config_t;
 
 #define CCOMM_CHILD_CONFIG_INIT {sizeof(ccomm_child_config_t), 0, 0, CCOMM_LINK_AUTO, 0}

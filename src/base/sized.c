@@ -19,6 +19,15 @@ static ccomm_status_t stated_size(const char *type, const void *given, size_t *b
     return CCOMM_OK;
 }
 
+static ccomm_status_t fail_unknown_field(const char *type)
+{
+    return cc_fail(CCOMM_ERR_MISMATCH,
+                   "the %s sets a field that libccomm %s does not know: initialise it with its "
+                   "_INIT macro, and load the library that the program was built with, or a later "
+                   "one",
+                   type, ccomm_version());
+}
+
 ccomm_status_t cc_sized_read(const char *type, const void *given, void *full, size_t full_bytes)
 {
     memset(full, 0, full_bytes);
@@ -31,12 +40,14 @@ ccomm_status_t cc_sized_read(const char *type, const void *given, void *full, si
         return status;
     for (size_t i = full_bytes; i < bytes; i++)
         if (((const unsigned char *)given)[i] != 0)
-            return cc_fail(CCOMM_ERR_MISMATCH,
-                           "the %s sets a field that libccomm %s does not know: load the library "
-                           "that the program was built with, or a later one",
-                           type, ccomm_version());
+            return fail_unknown_field(type);
     memcpy(full, given, bytes < full_bytes ? bytes : full_bytes);
     return CCOMM_OK;
+}
+
+ccomm_status_t cc_check_reserved(const char *type, int reserved)
+{
+    return reserved == 0 ? CCOMM_OK : fail_unknown_field(type);
 }
 
 ccomm_status_t cc_sized_write(const char *type, const void *full, size_t full_bytes, void *given)

@@ -10,6 +10,9 @@
  */
 ccomm_status_t cc_sized_read(const char *type, const void *given, void *full, size_t full_bytes);
 
+/* A config's `reserved` must be zero too, so that a later release can give it a meaning. */
+ccomm_status_t cc_check_reserved(const char *type, int reserved);
+
 /* Fills as much of the caller's struct as it has room for, and keeps its size field. */
 ccomm_status_t cc_sized_write(const char *type, const void *full, size_t full_bytes, void *given);
 

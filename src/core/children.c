@@ -10,6 +10,8 @@ static ccomm_status_t inherit_config(cc_comm_t *parent, const ccomm_child_config
 {
     ccomm_child_config_t own;
     ccomm_status_t status = cc_sized_read("ccomm_child_config_t", given, &own, sizeof own);
+    if (status == CCOMM_OK)
+        status = cc_check_reserved("ccomm_child_config_t", own.reserved);
     if (status != CCOMM_OK)
         return status;
     *config = (ccomm_comm_config_t)CCOMM_COMM_CONFIG_INIT;

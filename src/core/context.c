@@ -53,6 +53,8 @@ ccomm_status_t ccomm_context_create(const ccomm_context_config_t *given, ccomm_c
         return cc_fail_null("context");
     ccomm_context_config_t config;
     ccomm_status_t status = cc_sized_read("ccomm_context_config_t", given, &config, sizeof config);
+    if (status == CCOMM_OK)
+        status = cc_check_reserved("ccomm_context_config_t", config.reserved);
     if (status != CCOMM_OK)
         return status;
     cc_context_t *context = calloc(1, sizeof *context);

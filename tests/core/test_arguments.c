@@ -88,6 +88,8 @@ static void bad_context_or_communicator_config_is_named(rank_t *rank)
     check_invalid(ccomm_context_create(CONTEXT_WITH(.device_kind = 99), &context), "kind 99");
     check_invalid(ccomm_context_create(CONTEXT_WITH(.device_index = -1), &context), "index -1");
     check_invalid(ccomm_context_create(CONTEXT_WITH(.log_level = 99), &context), "log_level 99");
+    check_fails(ccomm_context_create(CONTEXT_WITH(.reserved = 1), &context), CCOMM_ERR_MISMATCH,
+                "ccomm_context_config_t*does not know");
 
     static const ccomm_id_t blank;
     context = rank->context;

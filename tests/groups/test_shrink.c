@@ -160,6 +160,10 @@ static void bad_arguments_are_refused(rank_t *rank)
                 "itself");
     check_fails(ccomm_comm_shrink(comm, NULL, 1, NULL, &child), CCOMM_ERR_INVALID, "null");
     check_fails(ccomm_comm_shrink(comm, &rank->peer, -1, NULL, &child), CCOMM_ERR_INVALID, "-1");
+    ccomm_child_config_t newer = {sizeof newer, .reserved = 1};
+    const char *unknown = "ccomm_child_config_t*does not know";
+    check_fails(ccomm_comm_shrink(comm, NULL, 0, &newer, &child), CCOMM_ERR_MISMATCH, unknown);
+    check_fails(ccomm_comm_split(comm, 0, 0, &newer, &child), CCOMM_ERR_MISMATCH, unknown);
     check_fails(ccomm_comm_lost_ranks(comm, 0, NULL, 0, &count), CCOMM_ERR_INVALID, "losses");
     check_fails(ccomm_comm_lost_ranks(comm, CCOMM_LOST_ANY, NULL, 1, &count), CCOMM_ERR_INVALID,
                 "null");
