@@ -4,6 +4,9 @@
  * Conventions of every function:
  * - It may be called from any thread, and leaves that thread's current GPU alone.
  * - On failure it returns a status, and ccomm_last_error() gives the cause and the remedy.
+ * - A rank or an index that names nothing, even a negative one, gives CCOMM_ERR_RANGE, as do bytes
+ *   past the end of a region. A size or a count above its documented maximum gives CCOMM_ERR_LIMIT.
+ *   Any other bad argument, and any bad environment variable, gives CCOMM_ERR_INVALID.
  * - Outputs come last, and are written only on success.
  * - Objects are opaque. Using one after it was closed is an error that is reported, not a crash.
  *   Closing a null pointer does nothing.

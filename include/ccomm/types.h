@@ -42,7 +42,7 @@ typedef enum ccomm_status {
     CCOMM_OK = 0,
     CCOMM_PENDING = 1,         /**< Not an error: a poll or test found the work unfinished. */
     CCOMM_ERR_INVALID = 2,     /**< A null, closed, foreign or malformed argument or setting. */
-    CCOMM_ERR_RANGE = 3,       /**< A transfer or an index reaches past the end. */
+    CCOMM_ERR_RANGE = 3,       /**< A rank, an index or a transfer is out of bounds. */
     CCOMM_ERR_TIMEOUT = 4,     /**< The deadline passed. */
     CCOMM_ERR_ABORTED = 5,     /**< This rank aborted or destroyed the communicator. */
     CCOMM_ERR_PEER_LOST = 6,   /**< The peer died, aborted, or closed its end. */

@@ -303,8 +303,9 @@ static ccomm_status_t resolve_config(const cc_settings_t *settings,
                        "count is %d: give 1 to %d channels, and open more sets for more",
                        config->count, CCOMM_MAX_SET_CHANNELS);
     if (depth < 2 || depth > CCOMM_MAX_RING_DEPTH || (depth & (depth - 1)) != 0)
-        return cc_fail(CCOMM_ERR_INVALID, "ring_depth is %d: give a power of two from 2 to %d",
-                       depth, CCOMM_MAX_RING_DEPTH);
+        return cc_fail(depth > CCOMM_MAX_RING_DEPTH ? CCOMM_ERR_LIMIT : CCOMM_ERR_INVALID,
+                       "ring_depth is %d: give a power of two from 2 to %d", depth,
+                       CCOMM_MAX_RING_DEPTH);
     if ((unsigned)config->signal_memory > CCOMM_MEMORY_HOST ||
         (unsigned)config->buffer_memory > CCOMM_MEMORY_HOST)
         return cc_fail(CCOMM_ERR_INVALID,

@@ -23,7 +23,7 @@ cc_card_t cc_comm_card(const cc_comm_t *comm, int rank)
 ccomm_status_t cc_comm_check_rank(const cc_comm_t *comm, int rank)
 {
     if (rank < 0 || rank >= comm->size)
-        return cc_fail(CCOMM_ERR_INVALID, "there is no rank %d: the communicator has ranks 0 to %d",
+        return cc_fail(CCOMM_ERR_RANGE, "there is no rank %d: the communicator has ranks 0 to %d",
                        rank, comm->size - 1);
     return CCOMM_OK;
 }

@@ -37,7 +37,7 @@ ccomm_status_t cc_check_gpu_index(int index, int count, const char *visibility_v
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s; or choose the CPU as the device",
                        ccomm_last_error());
     if (index >= count)
-        return cc_fail(CCOMM_ERR_INVALID, "there is no GPU %d: this process sees %d (check %s)",
+        return cc_fail(CCOMM_ERR_RANGE, "there is no GPU %d: this process sees %d (check %s)",
                        index, count, visibility_variable);
     return CCOMM_OK;
 }
@@ -57,7 +57,7 @@ ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logg
                               cc_device_t **device)
 {
     if (index < 0)
-        return cc_fail(CCOMM_ERR_INVALID, "device index %d is negative; the first is 0", index);
+        return cc_fail(CCOMM_ERR_RANGE, "device index %d is negative; the first is 0", index);
     const cc_backend_t *backend;
     ccomm_status_t status = choose_backend(kind, &backend);
     if (status != CCOMM_OK)

@@ -201,8 +201,8 @@ static void a_bad_config_is_refused_at_once(void **state)
         ccomm_status_t status;
         const char *mention;
     } cases[] = {
-        {{.rank = 2, .size = 2}, CCOMM_ERR_INVALID, "rank is 2"},
-        {{.rank = -1, .size = 2}, CCOMM_ERR_INVALID, "rank is -1"},
+        {{.rank = 2, .size = 2}, CCOMM_ERR_RANGE, "rank is 2"},
+        {{.rank = -1, .size = 2}, CCOMM_ERR_RANGE, "rank is -1"},
         {{.size = -3}, CCOMM_ERR_INVALID, "size is -3"},
         {{.size = CCOMM_MAX_RANKS + 1}, CCOMM_ERR_LIMIT, "65536"},
         {{.size = 2}, CCOMM_ERR_INVALID, "nowhere to meet"},

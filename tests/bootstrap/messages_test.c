@@ -90,8 +90,8 @@ static void bad_arguments_are_named(void **state)
     assert_fails(cc_bootstrap_all_gather(first, data, data, too_long), CCOMM_ERR_LIMIT, "64 MiB");
     assert_fails(cc_bootstrap_send(first, 1, 0, NULL, 1), CCOMM_ERR_INVALID, "null");
     assert_fails(cc_bootstrap_all_gather(first, data, NULL, 1), CCOMM_ERR_INVALID, "`all`");
-    assert_fails(send_int(&ranks[0], 2, 0, 0), CCOMM_ERR_INVALID, "rank 2");
-    assert_fails(expect_int(&ranks[0], -1, 0, 0), CCOMM_ERR_INVALID, "rank -1");
+    assert_fails(send_int(&ranks[0], 2, 0, 0), CCOMM_ERR_RANGE, "rank 2");
+    assert_fails(expect_int(&ranks[0], -1, 0, 0), CCOMM_ERR_RANGE, "rank -1");
     assert_fails(cc_bootstrap_post(first, 1, CC_SPACE_SETUP, 0, &(cc_writer_t){.failed = true}),
                  CCOMM_ERR_NO_MEMORY, "rank 1");
 

@@ -60,18 +60,18 @@ static void bad_rank_is_refused_with_the_valid_ones(rank_t *rank)
     const char *valid = "0 to 1";
     for (const int *bad = ranks; bad < ranks + COUNT_OF(ranks); bad++) {
         ccomm_comm_config_t config = {sizeof config, *bad, .size = 2, .address = "127.0.0.1:1"};
-        check_invalid(ccomm_comm_create(rank->context, &config, &comm), valid);
-        check_invalid(ccomm_comm_rank_info(rank->comm, *bad, &info), valid);
-        check_invalid(ccomm_comm_send(rank->comm, *bad, 0, &info, 1), valid);
-        check_invalid(ccomm_comm_receive(rank->comm, *bad, 0, &info, 1), valid);
-        check_fails_its_batch(ccomm_setup_share(setup, *bad, memory), CCOMM_ERR_INVALID, valid);
-        check_fails_its_batch(ccomm_setup_import(setup, *bad, &memory), CCOMM_ERR_INVALID, valid);
-        check_fails_its_batch(ccomm_setup_memory_channels(setup, *bad, 1, &set), CCOMM_ERR_INVALID,
+        check_fails(ccomm_comm_create(rank->context, &config, &comm), CCOMM_ERR_RANGE, valid);
+        check_fails(ccomm_comm_rank_info(rank->comm, *bad, &info), CCOMM_ERR_RANGE, valid);
+        check_fails(ccomm_comm_send(rank->comm, *bad, 0, &info, 1), CCOMM_ERR_RANGE, valid);
+        check_fails(ccomm_comm_receive(rank->comm, *bad, 0, &info, 1), CCOMM_ERR_RANGE, valid);
+        check_fails_its_batch(ccomm_setup_share(setup, *bad, memory), CCOMM_ERR_RANGE, valid);
+        check_fails_its_batch(ccomm_setup_import(setup, *bad, &memory), CCOMM_ERR_RANGE, valid);
+        check_fails_its_batch(ccomm_setup_memory_channels(setup, *bad, 1, &set), CCOMM_ERR_RANGE,
                               valid);
-        check_fails_its_batch(ccomm_setup_port_channels(setup, *bad, 1, &set), CCOMM_ERR_INVALID,
+        check_fails_its_batch(ccomm_setup_port_channels(setup, *bad, 1, &set), CCOMM_ERR_RANGE,
                               valid);
         check_fails_its_batch(ccomm_setup_packet_buffer(setup, *bad, 8, NULL, &buffer),
-                              CCOMM_ERR_INVALID, valid);
+                              CCOMM_ERR_RANGE, valid);
     }
     wire_t wire = wire_open(rank, rank->peer);
     wires_check(rank, &wire, 1);
@@ -86,7 +86,8 @@ static void bad_context_or_communicator_config_is_named(rank_t *rank)
     int count;
     check_invalid(ccomm_device_count(99, &count), "kind 99");
     check_invalid(ccomm_context_create(CONTEXT_WITH(.device_kind = 99), &context), "kind 99");
-    check_invalid(ccomm_context_create(CONTEXT_WITH(.device_index = -1), &context), "index -1");
+    check_fails(ccomm_context_create(CONTEXT_WITH(.device_index = -1), &context), CCOMM_ERR_RANGE,
+                "index -1");
     check_invalid(ccomm_context_create(CONTEXT_WITH(.log_level = 99), &context), "log_level 99");
     check_fails(ccomm_context_create(CONTEXT_WITH(.reserved = 1), &context), CCOMM_ERR_MISMATCH,
                 "ccomm_context_config_t*does not know");
@@ -119,7 +120,7 @@ static void bad_channel_config_is_named(rank_t *rank)
         {{.ring_depth = 1}, CCOMM_ERR_INVALID, "ring_depth is 1"},
         {{.ring_depth = 24}, CCOMM_ERR_INVALID, "power of two"},
         {{.ring_depth = INT_MIN}, CCOMM_ERR_INVALID, "ring_depth"},
-        {{.ring_depth = 2 * CCOMM_MAX_RING_DEPTH}, CCOMM_ERR_INVALID, "to 65536"},
+        {{.ring_depth = 2 * CCOMM_MAX_RING_DEPTH}, CCOMM_ERR_LIMIT, "to 65536"},
         {{.signal_memory = 2}, CCOMM_ERR_INVALID, "signal_memory"},
         {{.buffer_memory = 2}, CCOMM_ERR_INVALID, "buffer_memory"},
     };

@@ -51,7 +51,7 @@ static void bad_arguments_name_their_cause(void **state)
     assert_fails(cc_buffer_register(device, &byte, 0, &buffer), CCOMM_ERR_INVALID, "0 bytes");
     assert_fails(cc_buffer_register(device, &byte, SIZE_MAX, &buffer), CCOMM_ERR_RANGE, "end");
     assert_fails(cc_device_open(9, 0, NULL, &other), CCOMM_ERR_INVALID, "kind 9");
-    assert_fails(cc_device_open(device_kind, -1, NULL, &other), CCOMM_ERR_INVALID, "negative");
+    assert_fails(cc_device_open(device_kind, -1, NULL, &other), CCOMM_ERR_RANGE, "negative");
     assert_fails(ccomm_device_count(device_kind, NULL), CCOMM_ERR_INVALID, "count");
 }
 

@@ -36,7 +36,7 @@ static void the_gpu_is_described(void **state)
     assert_memory_not_equal(info->uuid, (char[16]){0}, sizeof info->uuid);
     assert_int_equal(strspn(info->pci_address, "0123456789abcdef:."), strlen("0000:00:00.0"));
     cc_device_t *other;
-    assert_fails(cc_device_open(CCOMM_DEVICE_AUTO, 99, NULL, &other), CCOMM_ERR_INVALID, "GPU 99");
+    assert_fails(cc_device_open(CCOMM_DEVICE_AUTO, 99, NULL, &other), CCOMM_ERR_RANGE, "GPU 99");
 }
 
 static void every_kind_registers_up_to_its_end_and_no_further(void **state)

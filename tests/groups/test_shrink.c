@@ -155,7 +155,7 @@ static void bad_arguments_are_refused(rank_t *rank)
     ccomm_comm_t *comm = rank->comm;
     ccomm_comm_t *child;
     int count;
-    check_fails(ccomm_comm_shrink(comm, LIST(2), NULL, &child), CCOMM_ERR_INVALID, "no rank 2");
+    check_fails(ccomm_comm_shrink(comm, LIST(2), NULL, &child), CCOMM_ERR_RANGE, "no rank 2");
     check_fails(ccomm_comm_shrink(comm, &rank->index, 1, NULL, &child), CCOMM_ERR_INVALID,
                 "itself");
     check_fails(ccomm_comm_shrink(comm, NULL, 1, NULL, &child), CCOMM_ERR_INVALID, "null");

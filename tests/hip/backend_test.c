@@ -62,7 +62,7 @@ static void missing_gpus_are_counted_and_explained(void **state)
     (void)state;
     cc_device_t *device;
     int count;
-    assert_fails(cc_device_open(CCOMM_DEVICE_HIP, 2, NULL, &device), CCOMM_ERR_INVALID,
+    assert_fails(cc_device_open(CCOMM_DEVICE_HIP, 2, NULL, &device), CCOMM_ERR_RANGE,
                  "sees 2 (check HIP_VISIBLE_DEVICES)");
     fake_hip()->gpus->gpus = 0;
     assert_ok(ccomm_device_count(CCOMM_DEVICE_HIP, &count));

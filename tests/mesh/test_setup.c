@@ -184,6 +184,7 @@ static void bad_arguments_are_refused(rank_t *rank)
         {{.channels = CCOMM_MAX_SET_CHANNELS + 1}, CCOMM_ERR_LIMIT, "give 1 to 4096"},
         {{.kind = 3}, CCOMM_ERR_INVALID, "kind 3"},
         {{.ring_depth = 3}, CCOMM_ERR_INVALID, "power of two"},
+        {{.ring_depth = 2 * CCOMM_MAX_RING_DEPTH}, CCOMM_ERR_LIMIT, "to 65536"},
         {{.port_signal_memory = 2}, CCOMM_ERR_INVALID, "port_signal_memory"},
     };
     ccomm_mesh_t *mesh;
@@ -203,7 +204,7 @@ static void bad_arguments_are_refused(rank_t *rank)
     ccomm_peer_info_t info = CCOMM_PEER_INFO_INIT;
     check_fails(ccomm_mesh_share(mesh, peer_info(mesh, rank->peer).memory, &other),
                 CCOMM_ERR_INVALID, "is an import");
-    check_fails(ccomm_mesh_peer_info(mesh, 2, &info), CCOMM_ERR_INVALID, "no rank 2");
+    check_fails(ccomm_mesh_peer_info(mesh, 2, &info), CCOMM_ERR_RANGE, "no rank 2");
     check_fails(ccomm_mesh_handle(mesh, NULL), CCOMM_ERR_INVALID, "is null");
     check_fails(ccomm_mesh_handle_versioned(mesh, 0, &peers), CCOMM_ERR_MISMATCH, "");
     check_ok(ccomm_mesh_close(mesh));

@@ -32,7 +32,7 @@ static ccomm_status_t check_rank(const cc_bootstrap_t *bootstrap, int rank)
 {
     int size = bootstrap->group.size;
     if (rank < 0 || rank >= size)
-        return cc_fail(CCOMM_ERR_INVALID, "the peer is rank %d: with %d ranks, give 0 to %d", rank,
+        return cc_fail(CCOMM_ERR_RANGE, "the peer is rank %d: with %d ranks, give 0 to %d", rank,
                        size, size - 1);
     return CCOMM_OK;
 }

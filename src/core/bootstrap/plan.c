@@ -36,7 +36,7 @@ static ccomm_status_t check_config(const ccomm_comm_config_t *config)
                        "the config's size is %d: give 1 to %d, or 0 to ask the launcher",
                        config->size, CCOMM_MAX_RANKS);
     if (config->size > 0 && (config->rank < 0 || config->rank >= config->size))
-        return cc_fail(CCOMM_ERR_INVALID, "the config's rank is %d: with size %d, give 0 to %d",
+        return cc_fail(CCOMM_ERR_RANGE, "the config's rank is %d: with size %d, give 0 to %d",
                        config->rank, config->size, config->size - 1);
     if (config->ranks_per_node < 0)
         return cc_fail(CCOMM_ERR_INVALID, "the config's ranks_per_node is %d: give 0 or more",
