@@ -20,10 +20,9 @@ typedef struct ccomm_mesh_config {
     int channels; /**< To each rank. 1 by default. */
     /** By default CCOMM_RING_DEPTH, halved down to 64 for each doubling of `channels` past 8. */
     int ring_depth;
-    /* These are as in ccomm_channel_config_t. */
-    int own_queue;
-    ccomm_memory_kind_t signal_memory;      /**< For memory channels. */
-    ccomm_memory_kind_t port_signal_memory; /**< For ports. */
+    int own_queue;                          /**< As in ccomm_channel_config_t. */
+    ccomm_memory_kind_t mem_signal_memory;  /**< The `signal_memory` of its memory channels. */
+    ccomm_memory_kind_t port_signal_memory; /**< The `signal_memory` of its ports. */
 } ccomm_mesh_config_t;
 
 #define CCOMM_MESH_CONFIG_INIT                                 \

@@ -57,10 +57,10 @@ static ccomm_status_t post_creation(cc_batch_t *batch, const void *given)
         cc_sized_read("ccomm_mesh_config_t", arguments->config, &config, sizeof config);
     if (status != CCOMM_OK)
         return status;
-    if ((unsigned)config.signal_memory > CCOMM_MEMORY_HOST ||
+    if ((unsigned)config.mem_signal_memory > CCOMM_MEMORY_HOST ||
         (unsigned)config.port_signal_memory > CCOMM_MEMORY_HOST)
         return cc_fail(CCOMM_ERR_INVALID,
-                       "signal_memory or port_signal_memory is not a ccomm_memory_kind_t");
+                       "mem_signal_memory or port_signal_memory is not a ccomm_memory_kind_t");
     if (config.channels < 0 || config.channels > CCOMM_MAX_SET_CHANNELS)
         return cc_fail(config.channels < 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
                        "channels is %d: give 1 to %d, and create more meshes for more",

@@ -48,7 +48,7 @@ static ccomm_status_t make_set(pairing_t *pairing, ccomm_channel_kind_t kind)
         .count = asked->channels,
         .ring_depth = asked->ring_depth,
         .signal_memory =
-            kind == CCOMM_CHANNEL_PORT ? asked->port_signal_memory : asked->signal_memory,
+            kind == CCOMM_CHANNEL_PORT ? asked->port_signal_memory : asked->mem_signal_memory,
         .own_queue = asked->own_queue,
     };
     cc_set_arguments_t arguments = {.type = &cc_channel_set_type,

@@ -185,6 +185,7 @@ static void bad_arguments_are_refused(rank_t *rank)
         {{.kind = 3}, CCOMM_ERR_INVALID, "kind 3"},
         {{.ring_depth = 3}, CCOMM_ERR_INVALID, "power of two"},
         {{.ring_depth = 2 * CCOMM_MAX_RING_DEPTH}, CCOMM_ERR_LIMIT, "to 65536"},
+        {{.mem_signal_memory = 2}, CCOMM_ERR_INVALID, "mem_signal_memory"},
         {{.port_signal_memory = 2}, CCOMM_ERR_INVALID, "port_signal_memory"},
     };
     ccomm_mesh_t *mesh;
