@@ -54,11 +54,11 @@ typedef struct ccomm_channel_info_s {
     ccomm_link_t link;         /**< CCOMM_LINK_AUTO for a memory channel, which needs none. */
     int peer;                  /**< -1 for a block barrier. */
     int count;                 /**< Channels in the set. */
-    int number;                /**< How errors name this channel. */
+    int channel;               /**< Its number in the communicator, as in ccomm_error_t. */
     ccomm_status_t status;     /**< Why its waits fail, or CCOMM_OK. */
     uint64_t posted;           /**< Port requests that the proxy has taken. */
     uint64_t completed;        /**< Of those, how many are known to have finished. */
-    uint64_t awaited;          /**< What the latest slow wait needed. */
+    uint64_t expected;         /**< What the latest slow wait needed. */
     uint64_t seen;             /**< What that wait last saw. */
     uint64_t waited_ns; /**< How long it had lasted by then. While it is stuck, this grows. */
     char name[64];      /**< As errors give it, such as "port channel 7 (tcp)". */

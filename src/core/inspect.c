@@ -28,11 +28,11 @@ ccomm_channel_info_t cc_inspect_channel(const cc_watch_t *watch, uint32_t index)
         .link = (ccomm_link_t)identity.link,
         .peer = is_barrier ? -1 : identity.peer,
         .count = (int)watch->count,
-        .number = (int)identity.number,
+        .channel = (int)identity.number,
         .status = (ccomm_status_t)(poison ? poison : peek(&monitor->stop)),
         .posted = peek(&monitor->tail) - watch->start,
         .completed = completed - watch->start,
-        .awaited = peek(&monitor->awaited),
+        .expected = peek(&monitor->awaited),
         .seen = peek(&monitor->seen),
         .waited_ns = peek(&monitor->waited_ns),
     };

@@ -228,7 +228,7 @@ static void timed_out_channel_stays_failed_when_the_signal_comes(rank_t *rank)
     check_fails(ccomm_comm_error(rank->comm, &error), CCOMM_ERR_TIMEOUT,
                 "rank 0*signal 3*rank 1*saw 2");
     check_equal(error.peer, 1);
-    check_equal(error.channel, pair_info(&pair, 0).number);
+    check_equal(error.channel, pair_info(&pair, 0).channel);
     check_equal(error.expected, 3);
     check_equal(error.seen, 2);
 }
@@ -243,7 +243,7 @@ static void host_sees_what_a_stuck_kernel_awaits(rank_t *rank)
     }
     ADD(script, OP_WAIT, .expect = CCOMM_ERR_ABORTED);
     launch_t *launch = script_start(&pair, &one_block, script);
-    await(pair_info(&pair, 0).awaited == 6 && pair_info(&pair, 0).seen == 5);
+    await(pair_info(&pair, 0).expected == 6 && pair_info(&pair, 0).seen == 5);
     check_equal(pair_info(&pair, 0).status, CCOMM_OK);
     check_ok(ccomm_comm_error(rank->comm, NULL));
     check_ok(ccomm_comm_abort(rank->comm));

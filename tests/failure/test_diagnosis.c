@@ -52,8 +52,8 @@ static void host_lists_every_open_channel_and_the_stuck_one_stands_out(rank_t *r
     listing_t listing = list_channels(rank->comm);
     const ccomm_channel_info_t *stuck = &listing.infos[0];
     check_equal(listing.count, 2);
-    check(stuck->number == 1 && stuck->peer == 1 && stuck->kind == rank->kind);
-    check(stuck->posted == requests && stuck->awaited == 1 && stuck->seen == 0);
+    check(stuck->channel == 1 && stuck->peer == 1 && stuck->kind == rank->kind);
+    check(stuck->posted == requests && stuck->expected == 1 && stuck->seen == 0);
     check(strstr(stuck->name, requests ? "port channel 1 (" : "memory channel 1"));
     check(listing.infos[1].peer == -1 && listing.infos[1].waited_ns == 0);
     check(strcmp(listing.infos[1].name, "block barrier 2") == 0);
@@ -81,7 +81,7 @@ static void abort_two_stuck_communicators(rank_t *rank, int first)
     if (rank->index == 0) {
         for (int i = 0; i < 2; i++)
             loops[i] = start_ungated(&groups[i], loops[i]);
-        await(channel_info(wires[0].set).awaited == 1 && channel_info(wires[1].set).awaited == 1);
+        await(channel_info(wires[0].set).expected == 1 && channel_info(wires[1].set).expected == 1);
         check_ok(ccomm_comm_abort(groups[first].comm));
         check_equal(loop_finish(&loops[first]), CCOMM_ERR_ABORTED);
         check(launch_is_running(loops[!first].launch));
@@ -191,7 +191,7 @@ static loop_t get_the_proxy_stuck(rank_t *rank, uint64_t timeout_ns)
 static void abort_ends_a_kernel_while_the_proxy_is_stuck_in_the_driver(rank_t *rank)
 {
     loop_t loop = get_the_proxy_stuck(rank, CCOMM_NEVER);
-    await(list_channels(rank->comm).infos[0].awaited == 1);
+    await(list_channels(rank->comm).infos[0].expected == 1);
     check_ok(ccomm_comm_abort(rank->comm));
     check_equal(loop_finish(&loop), CCOMM_ERR_ABORTED);
     check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_ABORTED, "aborted");

@@ -16,7 +16,7 @@ static end_t open_without_deadline(rank_t *rank)
 static void await_stall(const end_t *end)
 {
     ccomm_channel_info_t info = CCOMM_CHANNEL_INFO_INIT;
-    await(ccomm_channel_set_info(end->set, 0, &info) == CCOMM_OK && info.awaited == 1);
+    await(ccomm_channel_set_info(end->set, 0, &info) == CCOMM_OK && info.expected == 1);
 }
 
 /* A wait that has stalled, and a put behind it, whose ticket this is. */
