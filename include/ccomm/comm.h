@@ -151,7 +151,10 @@ CCOMM_API ccomm_status_t ccomm_comm_all_gather(ccomm_comm_t *comm, const void *m
 /** Blocks the calling thread until every rank has called it. It does not wait for kernels. */
 CCOMM_API ccomm_status_t ccomm_comm_barrier(ccomm_comm_t *comm);
 
-/** Changes the deadline of kernels' waits, those that are running too. */
+/**
+ * Changes the deadline of kernels' waits, those that are running too. Give nanoseconds, or
+ * CCOMM_NEVER. Unlike a config, it refuses 0, with CCOMM_ERR_INVALID.
+ */
 CCOMM_API ccomm_status_t ccomm_comm_set_timeout(ccomm_comm_t *comm, uint64_t timeout_ns);
 
 /**

@@ -11,7 +11,8 @@
  * - A channel has one waiter at a time, and a memory channel one signaller, be that a kernel, a
  *   stream or the ccomm_host_ calls.
  *
- * On a GPU they need a library that was built with nvcc, or they fail with CCOMM_ERR_UNSUPPORTED.
+ * On an NVIDIA GPU they need a library that was built with nvcc, and on an AMD GPU one that was
+ * built with that GPU in CCOMM_HIP_ARCHITECTURES. Otherwise they fail with CCOMM_ERR_UNSUPPORTED.
  */
 #ifndef CCOMM_TRANSFER_H
 #define CCOMM_TRANSFER_H

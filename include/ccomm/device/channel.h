@@ -77,7 +77,10 @@ CCOMM_INLINE ccomm_status_t ccomm_wait(ccomm_team_t team, ccomm_channel_t channe
  */
 CCOMM_INLINE ccomm_status_t ccomm_poll(ccomm_team_t team, ccomm_channel_t channel);
 
-/** Polls for up to `timeout_ns`, in place of the communicator's timeout. */
+/**
+ * Polls for up to `timeout_ns`, in place of the communicator's timeout. If no signal has come by
+ * then, it returns CCOMM_PENDING, which poisons nothing, and can be called again.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_try_wait(ccomm_team_t team, ccomm_channel_t channel,
                                            uint64_t timeout_ns);
 
