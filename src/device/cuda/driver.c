@@ -4,7 +4,8 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
+
+#include "device/symbol.h"
 
 #define OLDEST_VERSION 12040
 #define UPDATE_REMEDY "install NVIDIA driver 550 or later"
@@ -15,15 +16,6 @@ static void *library;
 static char load_error[256];
 static const char *missing_symbol;
 
-static void resolve(const char *symbol, void *member)
-{
-    void *function = dlsym(library, symbol);
-    if (!function && !missing_symbol)
-        missing_symbol = symbol;
-    /* ISO C has no cast from an object pointer to a function pointer. */
-    memcpy(member, &function, sizeof function);
-}
-
 static void load(void)
 {
     library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -31,7 +23,8 @@ static void load(void)
         snprintf(load_error, sizeof load_error, "%s", dlerror());
         return;
     }
-#define RESOLVE(symbol, ...) resolve(#symbol, (void *)&cc_cuda.symbol);
+#define RESOLVE(symbol, ...) \
+    cc_symbol_resolve(library, #symbol, (void *)&cc_cuda.symbol, &missing_symbol);
     CC_CUDA_CALLS(RESOLVE)
 #undef RESOLVE
 }

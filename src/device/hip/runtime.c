@@ -4,8 +4,9 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
+
+#include "device/symbol.h"
 
 #define INSTALL_REMEDY "install ROCm 5.2 or later, and put its lib folder in LD_LIBRARY_PATH"
 
@@ -38,15 +39,6 @@ bool cc_hip_is_absent(void)
     return !loaded;
 }
 
-static void resolve(const char *symbol, void *member)
-{
-    void *function = dlsym(library, symbol);
-    if (!function && !missing_symbol)
-        missing_symbol = symbol;
-    /* ISO C has no cast from an object pointer to a function pointer. */
-    memcpy(member, &function, sizeof function);
-}
-
 /* The application's own comes first: a second runtime would know none of its memory or streams. */
 static void load(void)
 {
@@ -57,7 +49,8 @@ static void load(void)
         snprintf(load_error, sizeof load_error, "%s", dlerror());
         return;
     }
-#define RESOLVE(result, symbol, ...) resolve(#symbol, (void *)&cc_hip.symbol);
+#define RESOLVE(result, symbol, ...) \
+    cc_symbol_resolve(library, #symbol, (void *)&cc_hip.symbol, &missing_symbol);
     CC_HIP_CALLS(RESOLVE)
 #undef RESOLVE
 }
