@@ -171,19 +171,11 @@ BULK_STREAM(floor, 4)
 BULK_STREAM(floor, 12)
 
 #ifndef __CUDACC__
-#include <stdio.h>
-
 #include "harness/case.h"
 
-enum {
-    MAX_BLOCKS = 32
-};
-
-static bench_contenders_t either(const bench_kernel_t *one, const bench_kernel_t *other,
-                                 uint32_t blocks)
+static bench_contenders_t either(const bench_kernel_t *one, const bench_kernel_t *other)
 {
-    return (bench_contenders_t){{{.kernel = one, .blocks = blocks, .threads = 1},
-                                 {.kernel = other, .blocks = blocks, .threads = 1}},
+    return (bench_contenders_t){{{.kernel = one, .threads = 1}, {.kernel = other, .threads = 1}},
                                 2};
 }
 
@@ -193,19 +185,12 @@ BENCH_DEFINE(bench_bulk)
         bench_print_skip(rank, "the floor takes only sizes that are positive multiples of 16");
         return;
     }
-    for (uint32_t blocks = 1; blocks <= MAX_BLOCKS; blocks *= 2) {
-        if (!rank->on_gpu && blocks > (uint32_t)rank->cores)
-            return;
-        char variant[32];
-        snprintf(variant, sizeof variant, "%u block%s", blocks, blocks == 1 ? "" : "s");
-        bench_case_t spec = {.variant = variant,
-                             .traffic = BENCH_BANDWIDTH,
-                             .layout = bench_adjacent(bytes, 1),
-                             .channel_kind = CCOMM_CHANNEL_MEMORY,
-                             .shared_bytes = SHARED_BYTES};
-        spec.library = either(&bulk_library_4, &bulk_library_6, blocks);
-        spec.floor = either(&bulk_floor_4, &bulk_floor_12, blocks);
-        bench_measure(rank, &spec);
-    }
+    bench_case_t spec = {.traffic = BENCH_BANDWIDTH,
+                         .layout = bench_adjacent(bytes, 1),
+                         .channel_kind = CCOMM_CHANNEL_MEMORY,
+                         .shared_bytes = SHARED_BYTES};
+    spec.library = either(&bulk_library_4, &bulk_library_6);
+    spec.floor = either(&bulk_floor_4, &bulk_floor_12);
+    bench_measure_by_blocks(rank, spec);
 }
 #endif

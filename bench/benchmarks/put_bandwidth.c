@@ -21,32 +21,20 @@ BENCH_STREAM(bandwidth_library, put_slice, bench_do_nothing)
 BENCH_STREAM(bandwidth_floor, copy_share, bench_do_nothing)
 
 #ifndef __CUDACC__
-#include <stdio.h>
-
 #include "harness/case.h"
 
 enum {
-    MAX_BLOCKS = 32,
-    THREADS = 256,
+    THREADS = 256
 };
 
 BENCH_DEFINE(bench_put_bandwidth)
 {
-    for (uint32_t blocks = 1; blocks <= MAX_BLOCKS; blocks *= 2) {
-        if (!rank->on_gpu && blocks > (uint32_t)rank->cores)
-            return;
-        char variant[32];
-        snprintf(variant, sizeof variant, "%u block%s", blocks, blocks == 1 ? "" : "s");
-        bench_case_t spec = {.variant = variant,
-                             .traffic = BENCH_BANDWIDTH,
-                             .layout = bench_adjacent(bytes, 1),
-                             .channel_kind = CCOMM_CHANNEL_MEMORY};
-        bench_contender_t grid = {
-            .kernel = &bandwidth_library, .blocks = blocks, .threads = THREADS};
-        spec.library = bench_only(grid);
-        grid.kernel = &bandwidth_floor;
-        spec.floor = bench_only(grid);
-        bench_measure(rank, &spec);
-    }
+    bench_case_t spec = {.traffic = BENCH_BANDWIDTH,
+                         .layout = bench_adjacent(bytes, 1),
+                         .channel_kind = CCOMM_CHANNEL_MEMORY};
+    spec.library =
+        bench_only((bench_contender_t){.kernel = &bandwidth_library, .threads = THREADS});
+    spec.floor = bench_only((bench_contender_t){.kernel = &bandwidth_floor, .threads = THREADS});
+    bench_measure_by_blocks(rank, spec);
 }
 #endif

@@ -5,6 +5,7 @@
  */
 #include "harness/case.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "harness/host.h"
@@ -22,6 +23,7 @@
 enum {
     WARP_THREADS = 32,
     MAX_THREADS = 1024,
+    MAX_BLOCKS = 32,
     CHECKER_THREADS = 256,
     MAX_ROUNDS = 4096,
     MIN_TRIALS = 3,
@@ -226,6 +228,20 @@ void bench_measure(bench_rank_t *rank, const bench_case_t *spec)
     }
     measure(&fixture);
     bench_fixture_close(&fixture);
+}
+
+void bench_measure_by_blocks(bench_rank_t *rank, bench_case_t spec)
+{
+    char variant[32];
+    spec.variant = variant;
+    for (uint32_t blocks = 1; blocks <= MAX_BLOCKS; blocks *= 2) {
+        if (!rank->on_gpu && blocks > (uint32_t)rank->cores)
+            return;
+        snprintf(variant, sizeof variant, "%u block%s", blocks, blocks == 1 ? "" : "s");
+        for (int i = 0; i < BENCH_MAX_CONTENDERS; i++)
+            spec.library.each[i].blocks = spec.floor.each[i].blocks = blocks;
+        bench_measure(rank, &spec);
+    }
 }
 
 void bench_measure_host_buffers(bench_rank_t *rank, bench_case_t spec, const char *variant)

@@ -68,6 +68,9 @@ typedef struct bench_case {
 /* Measures, checks and prints one row. All ranks call it with the same case. */
 void bench_measure(bench_rank_t *rank, const bench_case_t *spec);
 
+/* A row for each number of blocks, doubling from 1. It sets `variant`, and every `blocks`. */
+void bench_measure_by_blocks(bench_rank_t *rank, bench_case_t spec);
+
 /* A bare socket cannot reach GPU memory, so with `--link tcp` a GPU gets a row of host memory too.
  */
 void bench_measure_host_buffers(bench_rank_t *rank, bench_case_t spec, const char *variant);
