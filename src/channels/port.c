@@ -4,14 +4,17 @@
  */
 #include "channels/port.h"
 
+#include "base/clock.h"
 #include "channels/decode.h"
 #include "channels/port_trace.h"
 #include "channels/ring.h"
 
 enum {
-    SMALLEST_WINDOW = 16
+    SMALLEST_WINDOW = 16,
+    LONG_STREAK = 64,
 };
 
+#define REST (2 * CC_MICROSECOND)
 #define ALL_BYTES UINT64_MAX
 
 /* What was decoded from the front of a ring, all for one route. */
@@ -20,6 +23,7 @@ typedef struct front {
     uint32_t requests;
     int route;
     uint64_t touched;
+    bool is_urgent; /* It holds a signal, a value or packets, which a peer may be waiting for. */
 } front_t;
 
 static uint64_t key_bit(uint32_t key)
@@ -96,6 +100,7 @@ static void take_flush(cc_proxy_t *proxy, cc_port_t *port)
     if (CC_TRACING(proxy))
         cc_port_trace_flush(proxy, port);
     port->tail++;
+    port->streak = 0;
     port->flush_count += port->flush_count < 2;
     port->flushes[port->flush_count - 1] = (cc_milestone_t){port->tail, count_posted(port)};
     want_completion(port);
@@ -123,8 +128,7 @@ static inline ccomm_status_t add_transfer(cc_proxy_t *proxy, front_t *front, boo
         return CCOMM_PENDING;
     front->route = route;
     front->touched |= key_bit(remote->key) | (local ? key_bit(local->key) : 0);
-    proxy->scratch->origins[front->transfers].request = front->requests;
-    proxy->scratch->origins[front->transfers++].is_signal = is_signal;
+    proxy->scratch->origins[front->transfers++] = (cc_origin_t){front->requests, is_signal};
     return CCOMM_OK;
 }
 
@@ -154,6 +158,48 @@ static ccomm_status_t add_signal(cc_proxy_t *proxy, const cc_port_t *port, front
     return add_transfer(proxy, front, true);
 }
 
+static bool is_plain_copy(uint64_t command)
+{
+    return (uint8_t)command == CCOMM_IMPL_PUT || (uint8_t)command == CCOMM_IMPL_GET;
+}
+
+/*
+ * Adds the requests that differ only in their ranges from `model`, which gave the last transfer.
+ * They share its regions and its route, so nothing is looked up. It leaves any other to its caller,
+ * a bad one too.
+ */
+static void add_similar(cc_proxy_t *proxy, const cc_port_t *port, ccomm_impl_request_t model,
+                        front_t *front)
+{
+    /* Copies, which the compiler can keep in registers across the ring's acquiring loads. */
+    cc_port_scratch_t *scratch = proxy->scratch;
+    const uint64_t *ring = port->ring;
+    const uint64_t tail = port->tail;
+    const uint32_t depth = proxy->params.ring_depth;
+    const size_t window = port->window;
+    size_t count = front->transfers;
+    uint32_t requests = front->requests;
+    cc_region_t *remote = scratch->transfers[count - 1].remote;
+    cc_region_t *local = scratch->transfers[count - 1].local;
+    const cc_operation_t operation = scratch->transfers[count - 1].operation;
+    const uint64_t remote_bytes = remote->bytes, local_bytes = local->bytes;
+
+    ccomm_impl_request_t next;
+    for (; requests < depth && count < window && cc_ring_read(ring, depth, tail + requests, &next);
+         requests++, count++) {
+        uint64_t bytes = next.command >> CCOMM_IMPL_BYTES_SHIFT;
+        /* No word of a request has its top bit, so the sums cannot wrap. */
+        if (next.keys != model.keys || (uint8_t)next.command != (uint8_t)model.command ||
+            bytes == 0 || next.remote + bytes > remote_bytes || next.local + bytes > local_bytes)
+            break;
+        scratch->transfers[count] =
+            (cc_transfer_t){remote, local, next.remote, {next.local}, bytes, operation};
+        scratch->origins[count] = (cc_origin_t){requests, false};
+    }
+    front->transfers = count;
+    front->requests = requests;
+}
+
 /*
  * Decodes up to a flush, a change of route or a bad request. If that lies between the data and the
  * signal of one request, the data is among the transfers and the request is not counted.
@@ -165,6 +211,7 @@ static ccomm_status_t decode_front(cc_proxy_t *proxy, const cc_port_t *port,
     uint64_t bytes_taken = port->bytes_taken;
     uint64_t signals = port->signals;
     do {
+        size_t before = front->transfers;
         ccomm_status_t status =
             bytes_taken == ALL_BYTES ? CCOMM_OK : add_data(proxy, front, &request, bytes_taken);
         if (status == CCOMM_OK && (request.command & CCOMM_IMPL_THEN_SIGNAL))
@@ -173,6 +220,10 @@ static ccomm_status_t decode_front(cc_proxy_t *proxy, const cc_port_t *port,
             return status;
         bytes_taken = 0;
         front->requests++;
+        if (!is_plain_copy(request.command))
+            front->is_urgent = true;
+        else if (front->transfers > before)
+            add_similar(proxy, port, request, front);
     } while (front->requests < depth && front->transfers + 2 <= port->window &&
              cc_ring_read(port->ring, depth, port->tail + front->requests, &request) &&
              (request.command & CCOMM_IMPL_OPERATION_MASK) != CCOMM_IMPL_FLUSH);
@@ -183,8 +234,10 @@ static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port, cons
                          cc_accepted_t accepted)
 {
     size_t next = accepted.transfers;
+    uint64_t signals = 0;
     for (size_t i = 0; i < next; i++)
-        port->signals += scratch->origins[i].is_signal;
+        signals += scratch->origins[i].is_signal;
+    port->signals += signals;
 
     uint32_t requests = next < front->transfers ? scratch->origins[next].request : front->requests;
     if (next > 0 && scratch->origins[next - 1].request == requests)
@@ -197,6 +250,24 @@ static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port, cons
     size_t window = next == front->transfers ? 2 * port->window : next + next / 8;
     window = window < SMALLEST_WINDOW ? SMALLEST_WINDOW : window;
     port->window = (uint32_t)(window < CC_MAX_POSTED ? window : CC_MAX_POSTED);
+}
+
+/*
+ * A read of the line that a producer is filling makes each of its stores wait for this core's
+ * cache. So a proxy that has caught up with a long run of copies lets some more gather.
+ */
+static void pace(cc_port_t *port, const front_t *front)
+{
+    port->streak = front->is_urgent ? 0 : port->streak + front->requests;
+    if (port->streak >= LONG_STREAK && front->transfers + 2 <= port->window)
+        port->rests_until = cc_now() + REST;
+}
+
+static bool is_resting(cc_port_t *port)
+{
+    if (port->rests_until != 0 && cc_now() >= port->rests_until)
+        port->rests_until = 0;
+    return port->rests_until != 0;
 }
 
 static bool take_transfers(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_request_t first)
@@ -232,6 +303,8 @@ static bool take_transfers(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_reques
             want_completion(port);
         }
     }
+    if (accepted.transfers == front.transfers)
+        pace(port, &front);
     advance_tail(proxy->scratch, port, &front, accepted);
     return front.transfers == 0 || accepted.transfers > 0 || accepted.bytes_of_next > 0;
 }
@@ -257,8 +330,10 @@ static bool poll_ports(cc_task_t *task, bool drowsy)
     bool worked = false;
     for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
         ccomm_impl_request_t request;
-        if (!port->stopped &&
-            cc_ring_read(port->ring, proxy->params.ring_depth, port->tail, &request))
+        if (is_resting(port))
+            worked = true;
+        else if (!port->stopped &&
+                 cc_ring_read(port->ring, proxy->params.ring_depth, port->tail, &request))
             worked |= take_requests(proxy, port, request);
         if (!port->unsettled)
             continue;

@@ -13,13 +13,15 @@ typedef struct cc_milestone {
 typedef struct cc_port {
     const uint64_t *ring;
     uint64_t tail;
-    bool unsettled; /* Something posted is not known to have completed. */
+    uint64_t rests_until; /* Or 0. */
+    bool unsettled;       /* Something posted is not known to have completed. */
     bool stopped;
     bool shown_in_flight; /* In the trace. */
     uint8_t route;
     uint32_t window;      /* How many transfers to decode at once. */
     uint64_t bytes_taken; /* Of the request at the tail. */
     uint64_t signals;
+    uint64_t streak; /* Plain copies since the last request that anyone could be waiting for. */
     ccomm_impl_monitor_t *monitor;
     cc_lane_t *lanes[CC_ROUTES]; /* Only the one at `route` has unfinished work. */
     uint32_t track;              /* In the trace. */
@@ -30,13 +32,16 @@ typedef struct cc_port {
     uint64_t ticket_posted;
 } cc_port_t;
 
+/* The request that a transfer came from. */
+typedef struct cc_origin {
+    uint32_t request; /* From the tail. */
+    bool is_signal;
+} cc_origin_t;
+
 /* Transfers on their way from a ring to a link. One serves all ports of a context in turn. */
 typedef struct cc_port_scratch {
     cc_transfer_t transfers[CC_MAX_POSTED];
-    struct {
-        uint32_t request; /* From the tail. */
-        bool is_signal;
-    } origins[CC_MAX_POSTED];
+    cc_origin_t origins[CC_MAX_POSTED];
 } cc_port_scratch_t;
 
 struct cc_proxy {

@@ -199,7 +199,7 @@ static ccomm_status_t queue_run(dma_lane_t *lane, const cc_transfer_t *transfers
     return status;
 }
 
-static void run_on_cpu(const cc_transfer_t *transfer, uint64_t bytes)
+static inline void run_on_cpu(const cc_transfer_t *transfer, uint64_t bytes)
 {
     char *remote = transfer->remote->host + transfer->remote_offset;
     if (transfer->operation == CC_VALUE) {
@@ -215,34 +215,46 @@ static void run_on_cpu(const cc_transfer_t *transfer, uint64_t bytes)
         memmove(remote, local, bytes);
 }
 
+/* Carries out the transfers that need no GPU, from the front, and gives what is left of `turn`. */
+static uint64_t copy_run(cc_lane_t *lane, const cc_transfer_t *transfers, size_t count,
+                         uint64_t turn, cc_accepted_t *accepted)
+{
+    size_t at = accepted->transfers;
+    for (; at < count && turn > 0 && !needs_gpu(&transfers[at]); at++) {
+        uint64_t bytes = transfers[at].bytes;
+        if (bytes > CPU_BYTES_PER_TURN) {
+            run_on_cpu(&transfers[at], CPU_BYTES_PER_TURN);
+            accepted->bytes_of_next = CPU_BYTES_PER_TURN;
+            turn = 0;
+            break;
+        }
+        run_on_cpu(&transfers[at], bytes);
+        turn -= bytes < turn ? bytes : turn;
+    }
+    accepted->transfers = at;
+    lane->completed = ++lane->posted;
+    return turn;
+}
+
 static ccomm_status_t dma_post(cc_lane_t *base, const cc_transfer_t *transfers, size_t count,
                                cc_accepted_t *accepted)
 {
-    uint64_t cpu_bytes = 0;
-    while (accepted->transfers < count && cpu_bytes < CPU_BYTES_PER_TURN) {
+    ccomm_status_t status = CCOMM_OK;
+    uint64_t turn = CPU_BYTES_PER_TURN;
+    while (accepted->transfers < count && turn > 0 && status == CCOMM_OK) {
         const cc_transfer_t *next = &transfers[accepted->transfers];
         if (needs_gpu(next)) {
-            ccomm_status_t status = queue_run((dma_lane_t *)base, next, count - accepted->transfers,
-                                              &accepted->transfers);
-            if (status != CCOMM_OK)
-                return status;
-            continue;
-        }
-        /* The CPU must not overtake the stream. */
-        if (base->completed != base->posted) {
+            status = queue_run((dma_lane_t *)base, next, count - accepted->transfers,
+                               &accepted->transfers);
+        } else if (base->completed == base->posted) {
+            turn = copy_run(base, transfers, count, turn, accepted);
+        } else {
+            /* The CPU must not overtake the stream. */
             base->wanted = base->posted;
             break;
         }
-        uint64_t bytes = next->bytes < CPU_BYTES_PER_TURN ? next->bytes : CPU_BYTES_PER_TURN;
-        run_on_cpu(next, bytes);
-        base->completed = ++base->posted;
-        cpu_bytes += bytes;
-        if (bytes < next->bytes)
-            accepted->bytes_of_next = bytes;
-        else
-            accepted->transfers++;
     }
-    return CCOMM_OK;
+    return status;
 }
 
 const cc_link_ops_t cc_dma_link = {
