@@ -4,8 +4,11 @@
 
 #include <ccomm/device/impl/team.h>
 
-/* Loads that a thread keeps in flight: what it takes for 256 threads to fill an SM's path. */
-#define CCOMM_IMPL_COPY_DEPTH 8u
+/*
+ * Loads that a thread keeps in flight. With eight, 256 threads fill an SM's path only while the
+ * memory is idle; twelve would take all of a kernel's 64 registers.
+ */
+#define CCOMM_IMPL_COPY_DEPTH 10u
 #define CCOMM_IMPL_SKEWED_DEPTH 4u
 #define CCOMM_IMPL_FIRST_DEPTH 4u
 #define CCOMM_IMPL_VECTOR_BYTES 16u
