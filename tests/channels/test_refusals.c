@@ -54,8 +54,8 @@ static const refusal_t refusals[] = {
     {IN_A_BATCH, OP_PUT, CCOMM_CHANNEL_PORT, CCOMM_ERR_RANGE, "100 bytes*99"},
     {IN_A_BATCH, OP_SIGNAL, CCOMM_CHANNEL_MEMORY, CCOMM_ERR_INVALID, "kind"},
     {NO_SUCH_COMPARISON, OP_WAIT_UNTIL, CCOMM_CHANNEL_MEMORY, CCOMM_ERR_INVALID, "compar"},
-    {NO_SUCH_SLICE, OP_PUT, BOTH_KINDS, CCOMM_ERR_INVALID, "slice"},
-    {NO_SUCH_SLICE, OP_SEND, BOTH_KINDS, CCOMM_ERR_INVALID, "slice"},
+    {NO_SUCH_SLICE, OP_PUT, BOTH_KINDS, CCOMM_ERR_RANGE, "slice"},
+    {NO_SUCH_SLICE, OP_SEND, BOTH_KINDS, CCOMM_ERR_RANGE, "slice"},
     {ROUND_TOO_LONG, OP_SEND, BOTH_KINDS, CCOMM_ERR_RANGE, "1025*1024"},
     {ROUND_TOO_LONG, OP_RECEIVE, BOTH_KINDS, CCOMM_ERR_RANGE, "1025*1024"},
     {NO_SUCH_WORD, OP_SEND_WORDS, BOTH_KINDS, CCOMM_ERR_RANGE, "index 13"},
@@ -272,6 +272,28 @@ static void proxy_checks_the_range_of_a_miswritten_ref(rank_t *rank)
     check_proxy_refuses(&pair, put_of(remote, pair.local), CCOMM_ERR_RANGE, "100 bytes");
 }
 
+/* The proxy looks up no region for a request that is like the one before it. */
+static void proxy_checks_each_range_in_a_run_of_puts(rank_t *rank)
+{
+    pair_t pair = pair_open(rank, (pair_options_t){.count = 2});
+    for (uint32_t channel = 0; channel < 2 && rank->index == 0; channel++) {
+        script_t *script = script_new(&pair);
+        script->ends_with = CCOMM_ERR_RANGE;
+        ADD(script, OP_BATCH_BEGIN, .channel = channel, .value = 20);
+        step_t *last = NULL;
+        for (int i = 0; i < 20; i++) {
+            last = script_add(script, put_of(pair.remote, pair.local));
+            last->form = FORM_BATCH;
+        }
+        (channel == 0 ? &last->remote : &last->local)->offset = REGION_BYTES - 99;
+        ADD(script, OP_BATCH_END);
+        ADD(script, OP_FLUSH, .channel = channel);
+        script_run(&pair, &one_thread, script);
+        check_equal(pair_info(&pair, (int)channel).posted, 19);
+    }
+    ranks_meet(rank);
+}
+
 static void misaligned_value_is_refused_mapped_or_not(rank_t *rank)
 {
     pair_t pair = pair_open(rank, (pair_options_t){0});
@@ -288,6 +310,7 @@ const rank_test_t refusal_tests[] = {
     {RANK_TEST(released_key_is_refused_even_once_its_place_is_reused), .kinds = CCOMM_CHANNEL_PORT},
     {RANK_TEST(closed_import_is_refused), .kinds = CCOMM_CHANNEL_PORT},
     {RANK_TEST(proxy_checks_the_range_of_a_miswritten_ref), .kinds = CCOMM_CHANNEL_PORT},
+    {RANK_TEST(proxy_checks_each_range_in_a_run_of_puts), .kinds = CCOMM_CHANNEL_PORT},
     {RANK_TEST(misaligned_value_is_refused_mapped_or_not), .kinds = CCOMM_CHANNEL_PORT},
     {0},
 };

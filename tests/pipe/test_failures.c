@@ -80,8 +80,8 @@ static void more_slices_than_streams_are_refused(rank_t *rank)
     ends_t ends = ends_open(rank, CAPACITY, 2);
     ends.traffic.sliced = true;
     ends.blocks = 3;
-    RUN(&ends, {CALL_SEND, 1000, .expect = CCOMM_ERR_INVALID});
-    check_error(rank, CCOMM_ERR_INVALID, "no slice 2");
+    RUN(&ends, {CALL_SEND, 1000, .expect = CCOMM_ERR_RANGE});
+    check_error(rank, CCOMM_ERR_RANGE, "no slice 2");
 }
 
 static void receive_times_out_and_refuses_the_late_message(rank_t *rank)

@@ -31,9 +31,9 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_round(ccomm_impl_state_t *first
                                                        uint32_t slice_bytes, uint64_t bytes)
 {
     if (slice >= slices)
-        return ccomm_impl_fail(first, CCOMM_ERR_INVALID, CCOMM_IMPL_SLICE_INDEX, slice, slices);
+        return ccomm_impl_fail(first, CCOMM_ERR_RANGE, CCOMM_IMPL_SLICE_INDEX, slice, slices);
     if (slices > channels)
-        return ccomm_impl_fail(first, CCOMM_ERR_INVALID, CCOMM_IMPL_SLICE_INDEX, slices - 1,
+        return ccomm_impl_fail(first, CCOMM_ERR_RANGE, CCOMM_IMPL_SLICE_INDEX, slices - 1,
                                channels);
     return ccomm_impl_fail(first + slice, CCOMM_ERR_RANGE, CCOMM_IMPL_PACKET_BYTES, bytes,
                            (uint64_t)slice_bytes * slices);

@@ -48,7 +48,8 @@ CCOMM_INLINE uint32_t ccomm_impl_local_flaw(ccomm_channel_t channel, uint32_t ki
 CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_impl_state_t *state, uint32_t flaw,
                                               uint64_t wanted, uint64_t available)
 {
-    bool range = flaw == CCOMM_IMPL_REMOTE_RANGE || flaw == CCOMM_IMPL_LOCAL_RANGE;
+    bool range = flaw == CCOMM_IMPL_REMOTE_RANGE || flaw == CCOMM_IMPL_LOCAL_RANGE ||
+                 flaw == CCOMM_IMPL_SLICE_INDEX;
     ccomm_status_t status = range ? CCOMM_ERR_RANGE : CCOMM_ERR_INVALID;
     ccomm_impl_fail(state, status, flaw, wanted, available);
     return status;
