@@ -58,16 +58,18 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_destroy(ccomm_coll_t *coll);
 /**
  * Lets peers write results straight into `memory`. It may block until every rank has given a
  * region; these may differ in size. A call can go zero-copy if every rank's `receive` lies in a
- * registered region, at any multiple of 16, and otherwise goes through scratch.
+ * registered region, at any multiple of 16, and all ranks map each other. Otherwise it goes through
+ * scratch. Ranks register in the same order.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
-/** The same without waiting. Follow it with ccomm_coll_test(). */
+/** The same without waiting. Until ccomm_coll_test() succeeds, calls and registrations fail. */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
 /**
- * Waits for this rank's queued calls, but for no peer, so each rank may do it when it likes. Graphs
- * that were captured with the region must not run again.
+ * Waits for this rank's queued calls, but for no peer, so each rank may do it when it likes. No
+ * graph or plan that writes to the region may be running. When one runs again, it goes through
+ * scratch.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
@@ -166,17 +168,18 @@ typedef struct ccomm_transfer {
     size_t bytes;
     int peer;
     int is_send;
-} ccomm_transfer_t;
+} ccomm_coll_transfer_t;
 
 /**
  * Runs a group of sends and receives, in which no send waits for a receive. Only the ranks that it
  * names take part. The n-th send to a peer meets that peer's n-th receive from this rank, and fails
  * there with CCOMM_ERR_MISMATCH if the lengths differ. A send to this rank itself needs its receive
- * in the same group.
+ * in the same group. A group of more than 62 takes several launches, so its peers should post
+ * their side as one group too.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_send_receive(ccomm_coll_t *coll,
-                                                 const ccomm_transfer_t *transfers, size_t count,
-                                                 void *stream);
+                                                 const ccomm_coll_transfer_t *transfers,
+                                                 size_t count, void *stream);
 
 CCOMM_END_DECLS
 

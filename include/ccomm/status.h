@@ -5,8 +5,8 @@
 #include <ccomm/types.h>
 
 #define CCOMM_VERSION_MAJOR 0
-#define CCOMM_VERSION_MINOR 0
-#define CCOMM_VERSION_PATCH 1
+#define CCOMM_VERSION_MINOR 1
+#define CCOMM_VERSION_PATCH 0
 
 CCOMM_BEGIN_DECLS
 

@@ -121,6 +121,9 @@ typedef struct ccomm_peers {
 /** The largest capacity of a pipe's stream. */
 #define CCOMM_MAX_PIPE_BYTES ((size_t)1 << 26)
 
+/** A pipe's messages take up its capacity in tiles of this size. */
+#define CCOMM_PIPE_TILE_BYTES 512u
+
 /** One end of a pipe, from ccomm_pipe_set_handle(). */
 typedef struct ccomm_pipe {
     ccomm_channel_t channel; /**< Its `peer`, `kind` and `count` of streams may be read. */

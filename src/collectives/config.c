@@ -85,10 +85,11 @@ static ccomm_status_t read_algorithm(ccomm_algorithm_t *algorithm)
 static ccomm_status_t check_config(const ccomm_coll_config_t *config)
 {
     if (config->max_blocks < 0 || config->max_blocks > CCOMM_COLL_MAX_BLOCKS)
-        return cc_coll_fail(CCOMM_ERR_INVALID, "max_blocks is %d: give 1 to %d", config->max_blocks,
+        return cc_coll_fail(config->max_blocks < 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
+                            "max_blocks is %d: give 1 to %d", config->max_blocks,
                             CCOMM_COLL_MAX_BLOCKS);
     if (config->scratch_bytes > MAX_SCRATCH)
-        return cc_coll_fail(CCOMM_ERR_INVALID, "scratch_bytes is %zu: give at most 4 GiB",
+        return cc_coll_fail(CCOMM_ERR_LIMIT, "scratch_bytes is %zu: give at most 4 GiB",
                             config->scratch_bytes);
     return cc_coll_check_algorithm(config->algorithm);
 }

@@ -96,7 +96,8 @@ static cc_coll_layout_t lay_out(const cc_coll_t *coll, shares_t shares)
     layout.states = take(end, (coll->lanes + slots) * CCOLL_STATE_WORDS * sizeof(uint64_t));
     layout.extents = take(end, coll->lanes * size * sizeof(uint32_t));
     layout.targets = take(end, coll->lanes * nearby * sizeof(char *));
-    layout.regions = take(end, (1 + CCOMM_COLL_MAX_REGIONS * nearby) * sizeof(uint64_t));
+    layout.regions =
+        take(end, (CCOLL_REGION_ADDRESSES + CCOMM_COLL_MAX_REGIONS * nearby) * sizeof(uint64_t));
     layout.links = take(end, CCOLL_SCOPES * size * sizeof(ccoll_link_t));
     layout.routes = take(end, nearby * layout.positions * sizeof(ccoll_route_t));
     layout.pipes = take(end, size * sizeof(ccomm_pipe_t));
@@ -119,7 +120,7 @@ static size_t grains_in(const cc_coll_t *coll, size_t bytes, shares_t grain)
 static size_t fit_layout(cc_coll_t *coll, size_t budget)
 {
     shares_t shares = {0};
-    if (cc_coll_all_near(coll) && coll->size <= CCOMM_COLL_MAX_PACKET_RANKS) {
+    if (cc_coll_all_near(coll) && coll->size <= CCOLL_MAX_PACKET_RANKS) {
         const shares_t line = {.packet_words = CCOLL_ALIGNMENT / sizeof(uint64_t)};
         shares.packet_words = smaller(
             grains_in(coll, budget / PACKET_SHARE, line) * line.packet_words, MOST_PACKET_WORDS);

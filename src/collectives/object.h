@@ -22,6 +22,7 @@ typedef struct cc_coll_region {
     uintptr_t address;
     size_t bytes;
     ccomm_memory_t **imports; /* By rank, or null if the ranks are not all near. */
+    uint64_t serial;
 } cc_coll_region_t;
 
 /* Offsets and sizes that all ranks share. */
@@ -75,6 +76,7 @@ struct cc_coll {
     bool has_registered; /* It stays set, so that ranks agree whenever they deregister. */
     int registering;     /* The index of the region that `setup` is for, or -1. */
     uint64_t usable_regions;
+    uint64_t registrations;
     cc_coll_region_t regions[CCOMM_COLL_MAX_REGIONS];
 
     cc_coll_peer_t peers[];

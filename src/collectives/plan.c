@@ -73,13 +73,14 @@ static ccomm_status_t take_size(const ccomm_coll_call_t *call, ccomm_plan_t *pla
         return cc_coll_fail(CCOMM_ERR_INVALID, "%d is not a ccomm_type_t", (int)call->type);
     bool has_rows = call->collective == CCOMM_ALL_TO_ALL_V;
     size_t total;
-    if (__builtin_mul_overflow(call->count, ccomm_type_bytes(call->type), &plan->row_bytes) ||
+    if (__builtin_mul_overflow(call->count, ccoll_type_bytes(call->type), &plan->row_bytes) ||
         __builtin_mul_overflow(plan->row_bytes, has_rows ? call->capacity : 1, &plan->bytes) ||
         __builtin_mul_overflow(plan->bytes, plan->peers.size, &total) || total > MAX_BUFFER_BYTES)
         return cc_coll_fail(CCOMM_ERR_RANGE,
                             "a count of %zu makes the buffers larger than any memory", call->count);
     if (has_rows && (plan->row_bytes == 0 || plan->row_bytes > UINT32_MAX))
-        return cc_coll_fail(CCOMM_ERR_INVALID, "a row has %zu bytes: give from 1 to under 4 GiB",
+        return cc_coll_fail(plan->row_bytes == 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
+                            "a row has %zu bytes: give from 1 to under 4 GiB",
                             (size_t)plan->row_bytes);
     plan->send_pitch = traits[call->collective].sends_parts ? plan->bytes : 0;
     plan->receive_pitch = traits[call->collective].receives_parts ? plan->bytes : 0;
@@ -104,7 +105,7 @@ static ccomm_status_t take_operator(const ccomm_coll_call_t *call, ccomm_plan_t 
     if (call->scalar_on_device)
         plan->scalar_address = call->scalar;
     else
-        memcpy(&plan->scalar, call->scalar, ccomm_type_bytes(call->type));
+        memcpy(&plan->scalar, call->scalar, ccoll_type_bytes(call->type));
     return CCOMM_OK;
 }
 

@@ -1,5 +1,6 @@
 #include "regions.h"
 
+#include <ccomm/collectives/scratch_layout.h>
 #include <stdlib.h>
 
 void cc_coll_forget_region(cc_coll_t *coll, int index)
@@ -29,10 +30,15 @@ static int index_of(const cc_coll_t *coll, const ccomm_memory_t *memory)
     return -1;
 }
 
+static ccomm_status_t write_table(const cc_coll_t *coll, size_t index, uint64_t word)
+{
+    return ccomm_memory_write(coll->scratch, coll->layout.regions + index * sizeof word, &word,
+                              sizeof word);
+}
+
 static ccomm_status_t set_usable(cc_coll_t *coll, uint64_t mask)
 {
-    ccomm_status_t status =
-        ccomm_memory_write(coll->scratch, coll->layout.regions, &mask, sizeof mask);
+    ccomm_status_t status = write_table(coll, 0, mask);
     if (status == CCOMM_OK)
         coll->usable_regions = mask;
     return status;
@@ -87,19 +93,20 @@ static ccomm_status_t publish_region(cc_coll_t *coll)
     if (status != CCOMM_OK)
         return status;
     const cc_coll_region_t *region = &coll->regions[coll->registering];
-    size_t row = 1 + (size_t)coll->registering * (size_t)coll->size;
+    size_t row = CCOLL_REGION_ADDRESSES + (size_t)coll->registering * (size_t)coll->size;
     coll->has_registered = true;
     for (int peer = 0; peer < coll->size; peer++) {
         uint64_t address = peer == coll->rank ? region->address
                                               : (uintptr_t)cc_coll_address(region->imports[peer]);
         if (!address)
             return CCOMM_OK;
-        status =
-            ccomm_memory_write(coll->scratch, coll->layout.regions + (row + peer) * sizeof address,
-                               &address, sizeof address);
+        status = write_table(coll, row + (size_t)peer, address);
         if (status != CCOMM_OK)
             return status;
     }
+    status = write_table(coll, CCOLL_REGION_SERIALS + (size_t)coll->registering, region->serial);
+    if (status != CCOMM_OK)
+        return status;
     return set_usable(coll, coll->usable_regions | (uint64_t)1 << coll->registering);
 }
 
@@ -135,7 +142,8 @@ static ccomm_status_t begin_registration(cc_coll_t *coll, ccomm_memory_t *memory
     if (coll->registering < 0)
         return fail_full();
     cc_coll_region_t *region = &coll->regions[coll->registering];
-    *region = (cc_coll_region_t){memory, (uintptr_t)info.address, info.bytes, NULL};
+    *region = (cc_coll_region_t){memory, (uintptr_t)info.address, info.bytes, NULL,
+                                 ++coll->registrations};
     return cc_coll_all_near(coll) ? share_region(coll, region) : CCOMM_OK;
 }
 
@@ -197,6 +205,7 @@ void cc_coll_find_region(const cc_coll_t *coll, size_t bytes, ccomm_plan_t *plan
         if (offset < region->bytes && bytes <= region->bytes - offset &&
             cc_coll_address(region->memory)) {
             plan->region = i;
+            plan->region_serial = region->serial;
             plan->region_offset = offset;
             return;
         }

@@ -1,10 +1,12 @@
 /* Sorts a group of sends and receives into batches, by distance and then by the caller's order. */
+#include <ccomm/collectives/scratch_layout.h>
+
 #include "batch.h"
 #include "layout.h"
 
 typedef struct group {
     cc_coll_t *coll;
-    const ccomm_transfer_t *transfers;
+    const ccomm_coll_transfer_t *transfers;
     size_t count;
     void *stream;
     cc_coll_batch_t batch;
@@ -42,7 +44,7 @@ static ccomm_status_t check_group(const group_t *group)
     if (group->count != 0 && !group->transfers)
         return cc_coll_fail(CCOMM_ERR_INVALID, "ccomm_send_receive: `transfers` is null");
     for (size_t i = 0; i < group->count; i++) {
-        const ccomm_transfer_t *transfer = &group->transfers[i];
+        const ccomm_coll_transfer_t *transfer = &group->transfers[i];
         if (transfer->peer < 0 || transfer->peer >= group->coll->size)
             return cc_coll_fail(CCOMM_ERR_RANGE,
                                 "transfer %zu names rank %d, but the ranks are 0 to %d", i,
@@ -62,10 +64,10 @@ static ccomm_status_t launch(group_t *group)
     return cc_coll_explain(group->coll, status);
 }
 
-static void add(group_t *group, int distance, const ccomm_transfer_t *send,
-                const ccomm_transfer_t *receive)
+static void add(group_t *group, int distance, const ccomm_coll_transfer_t *send,
+                const ccomm_coll_transfer_t *receive)
 {
-    const ccomm_transfer_t *either = send ? send : receive;
+    const ccomm_coll_transfer_t *either = send ? send : receive;
     group->batch.entries[group->batch.count++] = (cc_coll_entry_t){
         .from = send ? send->data : NULL,
         .to = receive ? receive->data : NULL,
@@ -79,7 +81,7 @@ static void add(group_t *group, int distance, const ccomm_transfer_t *send,
 /* The n-th send and the n-th receive at one distance share a batch, or a ring would deadlock. */
 static ccomm_status_t add_distance(group_t *group, int distance)
 {
-    const ccomm_transfer_t *transfers = group->transfers;
+    const ccomm_coll_transfer_t *transfers = group->transfers;
     int size = group->coll->size;
     int to = (group->coll->rank + distance) % size;
     int from = (group->coll->rank + size - distance) % size;
@@ -114,7 +116,7 @@ static void shape_batch(const cc_coll_t *coll, cc_coll_batch_t *batch)
     batch->classes = workers > batch->streams ? workers / batch->streams : 1;
 }
 
-ccomm_status_t ccomm_send_receive(ccomm_coll_t *coll, const ccomm_transfer_t *transfers,
+ccomm_status_t ccomm_send_receive(ccomm_coll_t *coll, const ccomm_coll_transfer_t *transfers,
                                   size_t count, void *stream)
 {
     group_t group = {.transfers = transfers, .count = count, .stream = stream};

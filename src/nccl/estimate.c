@@ -32,7 +32,7 @@ static double estimate(const cc_nccl_queue_t *queue)
     double bytes = sent > received ? sent : received;
     for (size_t i = 0; i < queue->collective_count; i++) {
         const ccomm_coll_call_t *call = &queue->collectives[i].call;
-        bytes += (double)(call->count * ccomm_type_bytes(call->type)) *
+        bytes += (double)(call->count * ccoll_type_bytes(call->type)) *
                  parts_moved(call->collective, queue->comm->size);
     }
     size_t launches = queue->collective_count + (queue->transfer_count != 0);

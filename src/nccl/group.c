@@ -67,11 +67,11 @@ static bool note_stream(cc_nccl_queue_t *queue, cudaStream_t stream)
     return true;
 }
 
-ncclResult_t cc_nccl_defer_transfer(cc_nccl_comm_t *comm, ccomm_transfer_t transfer,
+ncclResult_t cc_nccl_defer_transfer(cc_nccl_comm_t *comm, ccomm_coll_transfer_t transfer,
                                     cudaStream_t stream)
 {
     cc_nccl_queue_t *queue = queue_of(comm);
-    ccomm_transfer_t *transfers =
+    ccomm_coll_transfer_t *transfers =
         queue && note_stream(queue, stream)
             ? grown(queue->transfers, queue->transfer_count, sizeof *transfers)
             : NULL;

@@ -14,7 +14,7 @@ bool cc_nccl_is_in_group(void);
 ncclResult_t cc_nccl_end_call(const char *function, ncclResult_t result);
 
 ncclResult_t cc_nccl_defer_collective(cc_nccl_comm_t *comm, const cc_nccl_collective_t *collective);
-ncclResult_t cc_nccl_defer_transfer(cc_nccl_comm_t *comm, ccomm_transfer_t transfer,
+ncclResult_t cc_nccl_defer_transfer(cc_nccl_comm_t *comm, ccomm_coll_transfer_t transfer,
                                     cudaStream_t stream);
 
 /* Takes over the caller's reference. */

@@ -15,7 +15,7 @@ typedef struct cc_nccl_queue {
     struct cc_nccl_queue *next;
     cc_nccl_comm_t *comm;
     cc_nccl_collective_t *collectives;
-    ccomm_transfer_t *transfers;
+    ccomm_coll_transfer_t *transfers;
     cudaStream_t *streams; /* The transfers', once each. */
     size_t collective_count;
     size_t transfer_count;

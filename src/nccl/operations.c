@@ -119,8 +119,8 @@ ncclResult_t ncclScatter(const void *send, void *receive, size_t count, ncclData
 }
 CC_NCCL_PROFILING_NAME(ncclScatter);
 
-static ncclResult_t submit_transfer(cc_nccl_comm_t *comm, ccomm_transfer_t transfer, size_t count,
-                                    ncclDataType_t given_type, cudaStream_t stream)
+static ncclResult_t submit_transfer(cc_nccl_comm_t *comm, ccomm_coll_transfer_t transfer,
+                                    size_t count, ncclDataType_t given_type, cudaStream_t stream)
 {
     cc_nccl_lock();
     ncclResult_t result = cc_nccl_comm_check_ready(comm);
@@ -130,7 +130,7 @@ static ncclResult_t submit_transfer(cc_nccl_comm_t *comm, ccomm_transfer_t trans
         result = cc_nccl_read_type(given_type, &type);
     if (result != ncclSuccess)
         return result;
-    if (__builtin_mul_overflow(count, ccomm_type_bytes(type), &transfer.bytes) ||
+    if (__builtin_mul_overflow(count, ccoll_type_bytes(type), &transfer.bytes) ||
         transfer.bytes > PTRDIFF_MAX)
         return cc_nccl_fail(ncclInvalidArgument, "a count of %zu is larger than any memory", count);
     if (transfer.peer < 0 || transfer.peer >= comm->size)
@@ -141,8 +141,9 @@ static ncclResult_t submit_transfer(cc_nccl_comm_t *comm, ccomm_transfer_t trans
     return cc_nccl_defer_transfer(comm, transfer, stream);
 }
 
-static ncclResult_t call_transfer(const char *function, ccomm_transfer_t transfer, size_t count,
-                                  ncclDataType_t type, ncclComm_t handle, cudaStream_t stream)
+static ncclResult_t call_transfer(const char *function, ccomm_coll_transfer_t transfer,
+                                  size_t count, ncclDataType_t type, ncclComm_t handle,
+                                  cudaStream_t stream)
 {
     cc_nccl_comm_t *comm;
     ncclResult_t result = cc_nccl_comm_find(handle, &comm);
@@ -154,7 +155,7 @@ static ncclResult_t call_transfer(const char *function, ccomm_transfer_t transfe
 ncclResult_t ncclSend(const void *send, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream)
 {
-    ccomm_transfer_t transfer = {.data = (void *)send, .peer = peer, .is_send = 1};
+    ccomm_coll_transfer_t transfer = {.data = (void *)send, .peer = peer, .is_send = 1};
     return call_transfer(__func__, transfer, count, type, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclSend);
@@ -162,7 +163,7 @@ CC_NCCL_PROFILING_NAME(ncclSend);
 ncclResult_t ncclRecv(void *receive, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream)
 {
-    ccomm_transfer_t transfer = {.data = receive, .peer = peer};
+    ccomm_coll_transfer_t transfer = {.data = receive, .peer = peer};
     return call_transfer(__func__, transfer, count, type, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclRecv);

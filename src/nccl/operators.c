@@ -126,7 +126,7 @@ static ncclResult_t create(ncclRedOp_t *op, const void *scalar, ncclDataType_t t
     if (residence == ncclScalarDevice)
         sum.device_scalar = scalar;
     else if (residence == ncclScalarHostImmediate)
-        memcpy(&sum.host_scalar, scalar, ccomm_type_bytes(sum.type));
+        memcpy(&sum.host_scalar, scalar, ccoll_type_bytes(sum.type));
     else
         return cc_nccl_fail(ncclInvalidArgument, "%d is not an ncclScalarResidence_t",
                             (int)residence);

@@ -37,10 +37,11 @@ static void bad_calls_are_refused_and_harm_nothing(rank_t *rank)
     check_fails(ccomm_coll_run(coll, &call, NULL), CCOMM_ERR_UNSUPPORTED, "barrier: the packets");
     check_fails(ccomm_coll_plan_versioned(coll, &call, 0, &(ccomm_plan_t){0}), CCOMM_ERR_MISMATCH,
                 "rebuild");
-    check_fails(ccomm_send_receive(coll, &(ccomm_transfer_t){data, 1, 2, true}, 1, NULL),
+    check_fails(ccomm_send_receive(coll, &(ccomm_coll_transfer_t){data, 1, 2, true}, 1, NULL),
                 CCOMM_ERR_RANGE, "rank 2");
-    check_fails(ccomm_send_receive(coll, &(ccomm_transfer_t){data, 1, rank->index, true}, 1, NULL),
-                CCOMM_ERR_MISMATCH, "counterpart");
+    check_fails(
+        ccomm_send_receive(coll, &(ccomm_coll_transfer_t){data, 1, rank->index, true}, 1, NULL),
+        CCOMM_ERR_MISMATCH, "counterpart");
     check_fails(ccomm_coll_deregister(coll, player.memory), CCOMM_ERR_INVALID, "not registered");
     trial_run(&player, plain_trial(CCOMM_ALL_REDUCE, 7, rank->seed));
     player_close(&player);
@@ -92,7 +93,7 @@ static void bad_configs_name_their_remedy(rank_t *rank)
 {
     ccomm_coll_t *coll;
     ccomm_coll_config_t config = {sizeof config, .max_blocks = 65};
-    check_fails(ccomm_coll_create(rank->comm, &config, &coll), CCOMM_ERR_INVALID, "1 to 64");
+    check_fails(ccomm_coll_create(rank->comm, &config, &coll), CCOMM_ERR_LIMIT, "1 to 64");
     config = (ccomm_coll_config_t){sizeof config, .scratch_bytes = 1000};
     check_fails(ccomm_coll_create(rank->comm, &config, &coll), CCOMM_ERR_LIMIT,
                 "raise scratch_bytes");

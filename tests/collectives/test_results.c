@@ -278,6 +278,26 @@ static void a_users_kernel_performs_plans(rank_t *rank)
     player_close(&player);
 }
 
+static void a_plan_outlives_its_region(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SMALL_SCRATCH);
+    check_ok(ccomm_coll_register(player.coll, player.memory));
+    trial_t trial = zero_copy_trial(rank);
+    check(trial_prepare(&player, &trial));
+    plan_args_t args = {0};
+    launch_finish(launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args));
+    check_ok(ccomm_coll_plan(player.coll, &trial.call, &args.plan));
+    check_ok(ccomm_coll_deregister(player.coll, player.memory));
+    char *base;
+    ccomm_memory_t *successor = new_region(rank, &base);
+    check_ok(ccomm_coll_register(player.coll, successor));
+    ranks_meet(rank);
+    shape_t shape = {.blocks = args.plan.blocks, .threads = {200}, .cpu_threads = 2};
+    launch_finish(launch_start(rank, &fused_kernel, shape, &args, sizeof args));
+    trial_check(&player, &trial);
+    player_close(&player);
+}
+
 /* A cell falls to another thread in each call, and to a different one at each end. */
 static void teams_differ_by_rank_and_by_call(rank_t *rank)
 {
@@ -398,6 +418,7 @@ const rank_test_t result_tests[] = {
     {RANK_TEST(a_users_kernel_performs_plans), .ranks = 3},
     {"a_users_kernel_performs_plans_across_nodes", a_users_kernel_performs_plans, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
+    {RANK_TEST(a_plan_outlives_its_region)},
     {RANK_TEST(teams_differ_by_rank_and_by_call), .ranks = 3},
     {"teams_differ_across_nodes", teams_differ_by_rank_and_by_call, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},

@@ -12,7 +12,7 @@ enum {
 
 typedef struct group {
     const player_t *player;
-    ccomm_transfer_t transfers[MOST_TRANSFERS];
+    ccomm_coll_transfer_t transfers[MOST_TRANSFERS];
     uint64_t seeds[MOST_TRANSFERS];
     size_t count;
     size_t used;
@@ -33,7 +33,7 @@ static void add(group_t *group, int peer, bool is_send, size_t bytes, uint64_t s
     player_write(group->player, data, image, bytes + 1);
     free(image);
     group->seeds[group->count] = seed;
-    group->transfers[group->count++] = (ccomm_transfer_t){data, bytes, peer, is_send};
+    group->transfers[group->count++] = (ccomm_coll_transfer_t){data, bytes, peer, is_send};
     group->used += bytes + 1;
 }
 
@@ -104,8 +104,8 @@ static void a_group_meets_separate_calls(rank_t *rank)
 static void unequal_lengths_fail_the_receiver(rank_t *rank)
 {
     player_t player = player_open(rank->comm, SCRATCH);
-    ccomm_transfer_t transfer = {player.base, 100 + (size_t)rank->index, rank->peer,
-                                 rank->index == 0};
+    ccomm_coll_transfer_t transfer = {player.base, 100 + (size_t)rank->index, rank->peer,
+                                      rank->index == 0};
     ccomm_send_receive(player.coll, &transfer, 1, player.streams[0]);
     player_wait(&player);
     if (rank->index == 1)

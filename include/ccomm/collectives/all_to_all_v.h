@@ -8,13 +8,6 @@
 
 #include <ccomm/collectives/move.h>
 
-#define CCOLL_HEADER_BYTES CCOLL_ALIGNMENT
-
-typedef struct CCOLL_ALIASES ccoll_header {
-    uint32_t rows;
-    uint32_t most_rows;
-} ccoll_header_t;
-
 CCOMM_INLINE bool ccoll_rows_fit(const ccomm_plan_t *plan, uint32_t rows)
 {
     return rows * plan->row_bytes <= plan->bytes;

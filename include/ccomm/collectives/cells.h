@@ -12,19 +12,6 @@
 
 #include <ccomm/collectives/combine.h>
 
-#define CCOLL_CELL_WORDS 8u
-#define CCOLL_CELL_BYTES 64u
-#define CCOLL_CELL_FLAG ((uint64_t)1 << 63)
-
-/* A tile interleaves eight cells by vectors, so that neighbouring threads fill whole lines. */
-#define CCOLL_TILE_CELLS 8u
-#define CCOLL_TILE_BYTES 512u
-#define CCOLL_TILE_ROW_BYTES 128u
-
-/* The tails lie after all the data of a slot. */
-#define CCOLL_TAIL_BYTES 2u
-#define CCOLL_TAIL_SHIFT 48
-
 typedef struct ccoll_cell {
     uint64_t words[CCOLL_CELL_WORDS];
 } ccoll_cell_t;

@@ -6,8 +6,7 @@
 #define CCOMM_COLLECTIVES_FOLD_H
 
 #include <ccomm/collectives/floats.h>
-
-#define CCOLL_WORD_BYTES 8u
+#include <ccomm/collectives/scratch_layout.h>
 
 /* A word's elements at 32 bits each. A 64-bit element takes two places. */
 typedef struct ccoll_wide {
@@ -16,8 +15,8 @@ typedef struct ccoll_wide {
 
 typedef uint64_t CCOLL_ALIASES ccoll_word_t;
 
-/** The size of one element. */
-CCOMM_INLINE uint32_t ccomm_type_bytes(ccomm_type_t type)
+/* The size of one element. */
+CCOMM_INLINE uint32_t ccoll_type_bytes(ccomm_type_t type)
 {
     if (type == CCOMM_UINT64 || type == CCOMM_INT64 || type == CCOMM_FLOAT64)
         return 8;
@@ -29,7 +28,7 @@ CCOMM_INLINE uint32_t ccomm_type_bytes(ccomm_type_t type)
 /* How many times larger the wide form is. */
 CCOMM_INLINE uint32_t ccoll_widening(ccomm_type_t type)
 {
-    uint32_t bytes = ccomm_type_bytes(type);
+    uint32_t bytes = ccoll_type_bytes(type);
     return bytes == 1 ? 4 : bytes == 2 ? 2 : 1;
 }
 
@@ -87,7 +86,7 @@ CCOMM_INLINE void ccoll_set_pair(ccoll_wide_t *wide, uint32_t index, uint64_t bi
 CCOMM_INLINE ccoll_wide_t ccoll_widen(ccomm_type_t type, uint64_t word)
 {
     ccoll_wide_t wide = {{0}};
-    if (ccomm_type_bytes(type) >= 4) {
+    if (ccoll_type_bytes(type) >= 4) {
         ccoll_set_pair(&wide, 0, word);
     } else if (type == CCOMM_BFLOAT16) {
         CCOLL_EACH(4) wide.at[i] = (uint32_t)(word >> 16 * i) << 16;
@@ -105,7 +104,7 @@ CCOMM_INLINE ccoll_wide_t ccoll_widen(ccomm_type_t type, uint64_t word)
 CCOMM_INLINE uint64_t ccoll_narrow(ccomm_type_t type, ccoll_wide_t wide)
 {
     uint64_t word = 0;
-    if (ccomm_type_bytes(type) >= 4) {
+    if (ccoll_type_bytes(type) >= 4) {
         word = ccoll_pair(&wide, 0);
     } else if (type == CCOMM_BFLOAT16) {
         CCOLL_EACH(4) word |= (uint64_t)ccoll_to_bfloat(wide.at[i]) << 16 * i;
@@ -158,7 +157,7 @@ CCOMM_INLINE void ccoll_fold_floats(ccomm_op_t op, uint32_t *held, const uint32_
 CCOMM_INLINE void ccoll_fold(ccomm_type_t type, ccomm_op_t op, ccoll_wide_t *held,
                              ccoll_wide_t next)
 {
-    if (ccomm_type_bytes(type) == 8) {
+    if (ccoll_type_bytes(type) == 8) {
         ccoll_set_pair(held, 0,
                        ccoll_fold_long(type, op, ccoll_pair(held, 0), ccoll_pair(&next, 0)));
     } else if (ccoll_is_float(type)) {
@@ -177,7 +176,7 @@ CCOMM_INLINE void ccoll_fold(ccomm_type_t type, ccomm_op_t op, ccoll_wide_t *hel
 
 CCOLL_OUTLINE uint64_t ccoll_divide_integers(ccomm_type_t type, uint64_t word, uint32_t divisor)
 {
-    uint32_t bits = 8 * ccomm_type_bytes(type);
+    uint32_t bits = 8 * ccoll_type_bytes(type);
     uint64_t mask = ~(uint64_t)0 >> (64 - bits);
     uint64_t quotients = 0;
     CCOLL_NO_UNROLL
@@ -213,7 +212,7 @@ CCOMM_INLINE uint32_t ccoll_divisor(const ccomm_plan_t *plan)
 /* The pre-multiplied sum's scalar, in every element of a word. */
 CCOMM_INLINE uint64_t ccoll_factor(const ccomm_plan_t *plan)
 {
-    uint32_t bytes = ccomm_type_bytes(plan->type);
+    uint32_t bytes = ccoll_type_bytes(plan->type);
     uint64_t word = plan->scalar_address ? ccoll_load(plan->scalar_address, bytes) : plan->scalar;
     CCOLL_NO_UNROLL
     for (; bytes < CCOLL_WORD_BYTES; bytes *= 2)

@@ -11,14 +11,6 @@
 
 #include <ccomm/collectives/fold.h>
 
-/*
- * A lane's state is one word in device memory, so that graphs replay. Its low bits say which slot
- * each scope uses next, and the highest ones count rounds of packets.
- */
-#define CCOLL_BUSY 16u
-#define CCOLL_FAILURE_SHIFT 8
-#define CCOLL_EPOCH_SHIFT 16
-
 typedef struct ccoll_lane {
     ccomm_team_t team;
     const ccomm_plan_t *plan;

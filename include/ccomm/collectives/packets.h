@@ -8,9 +8,6 @@
 
 #include <ccomm/collectives/move.h>
 
-/* Flags start again this often. It costs nanoseconds a round, and keeps that path in daily use. */
-#define CCOLL_LAST_EPOCH 4096u
-
 /* How many ranks' packets a thread loads at once. */
 #define CCOLL_PACKET_BATCH 4u
 

@@ -9,7 +9,7 @@
 
 #define CCOMM_COLL_MAX_BLOCKS 64
 #define CCOMM_COLL_MAX_REGIONS 64
-#define CCOMM_COLL_MAX_PACKET_RANKS 16
+#define CCOLL_MAX_PACKET_RANKS 16
 
 typedef enum ccomm_collective {
     CCOMM_BARRIER = 0,
@@ -117,7 +117,7 @@ typedef struct ccomm_plan {
     uint32_t cells;            /* Of each lane. */
     uint32_t cell_chunk_bytes; /* What a step of dense packets sends to each rank, or 0. */
     ccomm_peers_t peers;
-    uint64_t *packets[CCOMM_COLL_MAX_PACKET_RANKS]; /* Here, to save a trip to memory. */
+    uint64_t *packets[CCOLL_MAX_PACKET_RANKS]; /* Here, to save a trip to memory. */
 
     uint64_t scalar;
     const char *scalar_address;
@@ -125,20 +125,18 @@ typedef struct ccomm_plan {
     uint32_t *receive_counts;
     uint64_t row_bytes;
     uint64_t region_offset;
-    uint32_t region; /* That holds `receive`, or CCOMM_COLL_MAX_REGIONS. */
+    uint64_t region_serial; /* Tells the region from a later one in its place. */
+    uint32_t region;        /* That holds `receive`, or CCOMM_COLL_MAX_REGIONS. */
     uint32_t positions;
     ccoll_group_t groups[CCOLL_SCOPES];
     const ccomm_channel_t *channels; /* By rank, in a copy of the plan that one lane has made. */
     const ccoll_route_t *routes;     /* By local rank and position. */
     uint32_t *extents;       /* By lane and link: the bytes that this round has for a far member. */
     char **targets;          /* By lane and rank: its `receive`, during a zero-copy call. */
-    const uint64_t *regions; /* A mask of the usable ones, then addresses by region and rank. */
+    const uint64_t *regions; /* See CCOLL_REGION_SERIALS. */
 } ccomm_plan_t;
 
 CCOMM_STATIC_ASSERT(sizeof(ccoll_link_t) == 32);
-CCOMM_STATIC_ASSERT(sizeof(ccomm_plan_t) == 456);
-
-#define CCOLL_STATE_WORDS 16u
-#define CCOLL_ALIGNMENT 128u
+CCOMM_STATIC_ASSERT(sizeof(ccomm_plan_t) == 464);
 
 #endif

@@ -7,12 +7,6 @@
 
 #include <ccomm/collectives/move.h>
 
-typedef struct CCOLL_ALIASES ccoll_notice_s {
-    uint64_t region;
-    uint64_t offset;
-    uint64_t usable; /* The regions in which the sender reaches every rank. */
-} ccoll_notice_t;
-
 CCOMM_INLINE const ccoll_notice_t *ccoll_notice(const ccoll_lane_t *lane, uint32_t rank)
 {
     return (const ccoll_notice_t *)(const void *)ccoll_inbox(lane, CCOLL_ALL, rank);
@@ -24,6 +18,9 @@ CCOMM_INLINE ccomm_status_t ccoll_find_targets(ccoll_lane_t *lane, char *const *
     const ccomm_plan_t *plan = lane->plan;
     uint32_t size = plan->peers.size;
     ccoll_notice_t own = {plan->region, plan->region_offset, plan->regions[0]};
+    if (own.region < CCOMM_COLL_MAX_REGIONS &&
+        plan->regions[CCOLL_REGION_SERIALS + own.region] != plan->region_serial)
+        own.region = CCOMM_COLL_MAX_REGIONS;
     CCOLL_NO_UNROLL
     for (uint32_t rank = lane->team.rank; rank < size; rank += lane->team.size)
         *(ccoll_notice_t *)(void *)ccoll_outbox(lane, CCOLL_ALL, rank) = own;
@@ -39,7 +36,9 @@ CCOMM_INLINE ccomm_status_t ccoll_find_targets(ccoll_lane_t *lane, char *const *
         for (uint32_t other = 0; other < size; other++)
             notice.usable &= ccoll_notice(lane, other)->usable;
         if (notice.region < CCOMM_COLL_MAX_REGIONS && (notice.usable >> notice.region & 1))
-            found[rank] = (char *)(plan->regions[1 + notice.region * size + rank] + notice.offset);
+            found[rank] =
+                (char *)(plan->regions[CCOLL_REGION_ADDRESSES + notice.region * size + rank] +
+                         notice.offset);
         else
             status = CCOMM_PENDING;
     }

@@ -18,7 +18,6 @@
 
 #include <ccomm/device/team.h>
 
-#define CCOMM_PIPE_TILE_BYTES 512u
 #define CCOMM_MAX_PIPE_DEPTH 8u
 
 /** The pipe from stream `index` on. An index past the end is as for ccomm_channel_at(). */

@@ -10,7 +10,7 @@ if(REPOSITORY)
     FetchContent_Declare(ccomm GIT_REPOSITORY ${REPOSITORY} GIT_TAG main)
     FetchContent_MakeAvailable(ccomm)
 else()
-    find_package(ccomm 0.0 REQUIRED)
+    find_package(ccomm 0.1 REQUIRED)
 endif()
 
 add_executable(shared program.c)
