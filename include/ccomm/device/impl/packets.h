@@ -30,6 +30,8 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_round(ccomm_impl_state_t *first
                                                        uint32_t slices, uint32_t channels,
                                                        uint32_t slice_bytes, uint64_t bytes)
 {
+    if (!first)
+        return CCOMM_ERR_INVALID;
     if (slice >= slices)
         return ccomm_impl_fail(first, CCOMM_ERR_RANGE, CCOMM_IMPL_SLICE_INDEX, slice, slices);
     if (slices > channels)

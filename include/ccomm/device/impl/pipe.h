@@ -50,7 +50,7 @@ CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_message(ccomm_team_t team, cco
     }
 
     ccomm_impl_state_t *state = pipe.channel.state;
-    message.status = slices_fit && !has_data ? CCOMM_ERR_INVALID : CCOMM_ERR_RANGE;
+    message.status = !state || (slices_fit && !has_data) ? CCOMM_ERR_INVALID : CCOMM_ERR_RANGE;
     if (slices_fit) {
         ccomm_impl_fail(state + team.slice, message.status,
                         has_data ? CCOMM_IMPL_PIPE_BYTES : CCOMM_IMPL_NULL_POINTER, message.length,
