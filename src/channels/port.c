@@ -12,6 +12,7 @@
 enum {
     SMALLEST_WINDOW = 16,
     LONG_STREAK = 64,
+    POSTED_IN_A_REST = 256, /* By the fastest producers. */
 };
 
 #define REST (2 * CC_MICROSECOND)
@@ -254,12 +255,14 @@ static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port, cons
 
 /*
  * A read of the line that a producer is filling makes each of its stores wait for this core's
- * cache. So a proxy that has caught up with a long run of copies lets some more gather.
+ * cache. So a proxy that has caught up with a long run of copies lets some more gather, if
+ * the ring has room for them.
  */
-static void pace(cc_port_t *port, const front_t *front)
+static void pace(cc_port_t *port, const front_t *front, uint32_t depth)
 {
     port->streak = front->is_urgent ? 0 : port->streak + front->requests;
-    if (port->streak >= LONG_STREAK && front->transfers + 2 <= port->window)
+    bool has_caught_up = front->transfers + 2 <= port->window;
+    if (port->streak >= LONG_STREAK && has_caught_up && front->requests + POSTED_IN_A_REST <= depth)
         port->rests_until = cc_now() + REST;
 }
 
@@ -304,7 +307,7 @@ static bool take_transfers(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_reques
         }
     }
     if (accepted.transfers == front.transfers)
-        pace(port, &front);
+        pace(port, &front, proxy->params.ring_depth);
     advance_tail(proxy->scratch, port, &front, accepted);
     return front.transfers == 0 || accepted.transfers > 0 || accepted.bytes_of_next > 0;
 }

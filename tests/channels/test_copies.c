@@ -185,6 +185,23 @@ static void adjacent_puts_from_two_regions_stay_apart(rank_t *rank)
     script_run(&pair, &one_thread, script);
 }
 
+/* No link takes an empty transfer, so the proxy must drop it. */
+static void empty_puts_in_a_run_move_nothing(rank_t *rank)
+{
+    pair_t pair = pair_open(rank, (pair_options_t){0});
+    region_reset(&pair);
+    script_t *script = script_new(&pair);
+    ADD(script, OP_BATCH_BEGIN, .value = 16);
+    for (uint64_t at = 0; at < 8 * 256; at += 256) {
+        add_copy(script, &pair, OP_PUT, INBOX + at, SOURCE + at, 256)->form = FORM_BATCH;
+        add_copy(script, &pair, OP_PUT, INBOX, SOURCE + 8, 0)->form = FORM_BATCH;
+    }
+    ADD(script, OP_BATCH_END);
+    add_handshake(script);
+    add_verify(script, &pair, INBOX, 8 * 256);
+    script_run(&pair, &one_thread, script);
+}
+
 const rank_test_t copy_tests[] = {
     {RANK_TEST(odd_sizes_arrive_for_every_team), .kinds = BOTH_KINDS},
     {RANK_TEST(every_pair_of_alignments_arrives), .kinds = BOTH_KINDS},
@@ -192,5 +209,6 @@ const rank_test_t copy_tests[] = {
     {RANK_TEST(kind_named_forms_do_the_same), .kinds = BOTH_KINDS},
     {RANK_TEST(random_runs_of_copies_match_the_model), .kinds = BOTH_KINDS},
     {RANK_TEST(adjacent_puts_from_two_regions_stay_apart), .kinds = CCOMM_CHANNEL_PORT},
+    {RANK_TEST(empty_puts_in_a_run_move_nothing), .kinds = CCOMM_CHANNEL_PORT},
     {0},
 };
