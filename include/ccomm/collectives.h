@@ -67,9 +67,9 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memo
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
 /**
- * Waits for this rank's queued calls, but for no peer, so each rank may do it when it likes. No
- * graph or plan that writes to the region may be running. When one runs again, it goes through
- * scratch.
+ * Waits for this rank's queued calls, but for no peer, so each rank may do it when it likes. None
+ * of this rank's graphs or plans on `coll` may be running, whatever region it uses. One that used
+ * this region goes through scratch from then on.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
@@ -163,7 +163,7 @@ static inline ccomm_status_t ccomm_coll_plan(ccomm_coll_t *coll, const ccomm_col
 /** As CCOMM_COLL_ALGORITHM spells it, such as "two-phase". Never null. */
 CCOMM_COLL_API const char *ccomm_algorithm_name(ccomm_algorithm_t algorithm);
 
-typedef struct ccomm_transfer {
+typedef struct ccomm_coll_transfer {
     void *data; /**< A send only reads it. */
     size_t bytes;
     int peer;

@@ -150,7 +150,7 @@ ccomm_status_t cc_coll_lay_out(cc_coll_t *coll)
         if (least <= budget)
             return CCOMM_OK;
         if (coll->lanes == 1)
-            return cc_coll_fail(CCOMM_ERR_LIMIT,
+            return cc_coll_fail(CCOMM_ERR_INVALID,
                                 "%zu bytes of scratch are too few for %d ranks: raise "
                                 "scratch_bytes or CCOMM_COLL_SCRATCH to %zu",
                                 given, coll->size, least_pipes + 4 * least);

@@ -76,7 +76,7 @@ static ccomm_status_t take_size(const ccomm_coll_call_t *call, ccomm_plan_t *pla
     if (__builtin_mul_overflow(call->count, ccoll_type_bytes(call->type), &plan->row_bytes) ||
         __builtin_mul_overflow(plan->row_bytes, has_rows ? call->capacity : 1, &plan->bytes) ||
         __builtin_mul_overflow(plan->bytes, plan->peers.size, &total) || total > MAX_BUFFER_BYTES)
-        return cc_coll_fail(CCOMM_ERR_RANGE,
+        return cc_coll_fail(CCOMM_ERR_INVALID,
                             "a count of %zu makes the buffers larger than any memory", call->count);
     if (has_rows && (plan->row_bytes == 0 || plan->row_bytes > UINT32_MAX))
         return cc_coll_fail(plan->row_bytes == 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,

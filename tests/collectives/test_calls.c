@@ -23,7 +23,7 @@ static void bad_calls_are_refused_and_harm_nothing(rank_t *rank)
                 CCOMM_ERR_INVALID, "scalar");
     check_fails(
         ccomm_reduce_scatter(coll, data, data, SIZE_MAX / 2, CCOMM_INT64, CCOMM_OP_SUM, NULL),
-        CCOMM_ERR_RANGE, "larger");
+        CCOMM_ERR_INVALID, "larger");
     check_fails(ccomm_broadcast(coll, data, data, 1, 2, NULL), CCOMM_ERR_RANGE, "root is 2");
     check_fails(ccomm_all_to_all_v(coll, data, NULL, data, NULL, 1, 1, NULL), CCOMM_ERR_INVALID,
                 "counts");
@@ -95,7 +95,7 @@ static void bad_configs_name_their_remedy(rank_t *rank)
     ccomm_coll_config_t config = {sizeof config, .max_blocks = 65};
     check_fails(ccomm_coll_create(rank->comm, &config, &coll), CCOMM_ERR_LIMIT, "1 to 64");
     config = (ccomm_coll_config_t){sizeof config, .scratch_bytes = 1000};
-    check_fails(ccomm_coll_create(rank->comm, &config, &coll), CCOMM_ERR_LIMIT,
+    check_fails(ccomm_coll_create(rank->comm, &config, &coll), CCOMM_ERR_INVALID,
                 "raise scratch_bytes");
     config.scratch_bytes = (size_t)(1 + rank->index) << 20;
     check_fails(ccomm_coll_create(rank->comm, &config, &coll), CCOMM_ERR_MISMATCH, "");
@@ -114,7 +114,7 @@ static void any_scratch_that_is_accepted_serves_every_call(rank_t *rank)
     player_t player = player_open(rank->comm, 1 << 20);
     ccomm_coll_config_t config = {sizeof config, 24 << 10, .max_blocks = CCOMM_COLL_MAX_BLOCKS};
     check_ok(ccomm_coll_destroy(player.coll));
-    check_fails(ccomm_coll_create(rank->comm, &config, &player.coll), CCOMM_ERR_LIMIT,
+    check_fails(ccomm_coll_create(rank->comm, &config, &player.coll), CCOMM_ERR_INVALID,
                 "SCRATCH to ");
     size_t advised = strtoull(strstr(ccomm_last_error(), "SCRATCH to ") + 11, NULL, 10);
     const size_t scratches[] = {advised, 128 << 10, 4 << 20};
