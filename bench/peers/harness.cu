@@ -299,7 +299,9 @@ void peers_measure_messages(const char *benchmark, const peers_contenders_t &con
             for (uint32_t threads : contender.block_sizes)
                 if (threads >= bytes / 1024 && threads <= bytes / 4)
                     entries.push_back({&contender, 1, threads, 1});
-        measure({benchmark, "", adjacent(bytes, 1), "us"}, entries);
+        /* A contender with one block size does not suit every message. */
+        if (!entries.empty())
+            measure({benchmark, "", adjacent(bytes, 1), "us"}, entries);
     }
 }
 
