@@ -30,15 +30,9 @@ static const char *const other_settings[][2] = {
     {"CUDA_MODULE_LOADING", "LAZY"},  {"CUDA_VISIBLE_DEVICES", ""},
 };
 
-static const char *given(const char *name)
-{
-    const char *value = getenv(name);
-    return value && value[strspn(value, " \t\r\n")] ? value : NULL;
-}
-
 static void list_setting(info_report_t *report, const char *name, const char *fallback)
 {
-    const char *value = given(name);
+    const char *value = cc_getenv(name);
     info_row_t *row = info_add_row(report, INFO_SETTINGS);
     info_set(row, SETTING_NAME, "%s", name);
     info_set_flag(row, SETTING_IS_SET, value != NULL);
@@ -131,14 +125,14 @@ void info_read_environment(info_report_t *report)
 /* A variable that is set matters without a GPU too, as on a login node that passes it on. */
 static void check_cuda(info_rank_t *rank)
 {
-    const char *loading = given("CUDA_MODULE_LOADING");
+    const char *loading = cc_getenv("CUDA_MODULE_LOADING");
     if (loading ? strcmp(loading, "EAGER") != 0 : rank->on_cuda)
         info_warn(&rank->report, "lazy_loading",
                   "export CUDA_MODULE_LOADING=EAGER, or launch every kernel once beforehand",
                   "CUDA's loading is lazy: a kernel's first launch waits for running kernels, and "
                   "stalls the proxy, so one that awaits a peer can time out");
 
-    const char *text = given("CUDA_DEVICE_MAX_CONNECTIONS");
+    const char *text = cc_getenv("CUDA_DEVICE_MAX_CONNECTIONS");
     int64_t queues;
     if (text && cc_parse_integer("", text, 1, USUAL_WORK_QUEUES - 1, &queues) == CCOMM_OK)
         info_warn(&rank->report, "few_work_queues",

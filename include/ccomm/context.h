@@ -16,10 +16,10 @@ typedef enum ccomm_device_kind {
 } ccomm_device_kind_t;
 
 typedef enum ccomm_log_level {
-    CCOMM_LOG_DEFAULT = 0, /**< CCOMM_LOG; without it, warnings to a callback and nothing else. */
+    CCOMM_LOG_DEFAULT = 0, /**< CCOMM_LOG. Without it, warnings; a callback gets errors too. */
     CCOMM_LOG_OFF = 1,
-    CCOMM_LOG_ERROR = 2,
-    CCOMM_LOG_WARN = 3,
+    CCOMM_LOG_ERROR = 2, /**< Failures that a status reports as well. */
+    CCOMM_LOG_WARN = 3,  /**< What no status reports, such as a fall-back to a slower link. */
     CCOMM_LOG_INFO = 4,
     CCOMM_LOG_DEBUG = 5,
 } ccomm_log_level_t;
@@ -55,7 +55,8 @@ CCOMM_API ccomm_status_t ccomm_device_count(ccomm_device_kind_t kind, int *count
 
 /**
  * Creates a context, and reads the CCOMM_ environment variables for it and its communicators. On a
- * GPU it shares the primary context, which the CUDA runtime uses too.
+ * GPU it shares the primary context, which the CUDA runtime uses too. Gives CCOMM_ERR_INVALID if a
+ * variable is malformed, or names a NIC or a CPU that this process does not have.
  */
 CCOMM_API ccomm_status_t ccomm_context_create(const ccomm_context_config_t *config,
                                               ccomm_context_t **context);

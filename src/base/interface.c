@@ -4,33 +4,20 @@
 #include <net/if.h>
 #include <stdio.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
+#include "base/parse.h"
 #include "base/status.h"
 
 /* Bridges and tunnels for containers, which other hosts seldom reach. */
-static const char host_only_interfaces[] = "docker,br-,virbr,veth,cni,flannel,cali,lxc,podman";
-
-typedef enum match {
-    NO_MATCH,
-    PREFIX_MATCH,
-    EXACT_MATCH,
-} match_t;
-
-static match_t match_list(const char *list, const char *name)
+static bool is_host_only(const char *name)
 {
-    match_t best = NO_MATCH;
-    for (list += strspn(list, ", "); *list; list += strspn(list, ", ")) {
-        size_t length = strcspn(list, ", ");
-        if (strncasecmp(list, name, length) == 0) {
-            if (name[length] == '\0')
-                return EXACT_MATCH;
-            best = PREFIX_MATCH;
-        }
-        list += length;
-    }
-    return best;
+    static const char *const prefixes[] = {"docker",  "br-",  "virbr", "veth",  "cni",
+                                           "flannel", "cali", "lxc",   "podman"};
+    for (size_t i = 0; i < sizeof prefixes / sizeof *prefixes; i++)
+        if (strncmp(name, prefixes[i], strlen(prefixes[i])) == 0)
+            return true;
+    return false;
 }
 
 /* A link-local IPv6 address needs a scope that means nothing on another host. */
@@ -46,33 +33,40 @@ static bool usable_address(const struct ifaddrs *entry, cc_address_t *address)
     return family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr);
 }
 
-static match_t match_setting(const char *setting, const char *name, const cc_address_t *address)
+/* An entry of the list is a name, a prefix, or an IP address. */
+static cc_match_t match_interface(const cc_name_list_t *wanted, const char *name,
+                                  const cc_address_t *address)
 {
-    cc_address_t numeric;
-    if (cc_address_from_numbers(setting, &numeric))
-        return strcmp(cc_address_text(&numeric).text, cc_address_text(address).text) == 0
-                   ? EXACT_MATCH
-                   : NO_MATCH;
-    if (setting[0] == '^')
-        return match_list(setting + 1, name) == NO_MATCH ? PREFIX_MATCH : NO_MATCH;
-    return setting[0] ? match_list(setting, name) : PREFIX_MATCH;
+    for (int i = 0; i < wanted->count; i++) {
+        cc_address_t numeric;
+        if (cc_address_from_numbers(wanted->entries[i].name, &numeric) &&
+            strcmp(cc_address_text(&numeric).text, cc_address_text(address).text) == 0)
+            return wanted->excludes ? CC_NO_MATCH : CC_MATCH_EXACT;
+    }
+    return cc_name_list_match(wanted, name, 0);
 }
 
 /* Higher is better, and 0 is ruled out. */
-static int merit(const char *setting, const struct ifaddrs *entry, const cc_address_t *address)
+static int merit(const cc_name_list_t *wanted, const struct ifaddrs *entry,
+                 const cc_address_t *address)
 {
-    match_t match = match_setting(setting, entry->ifa_name, address);
-    if (match == NO_MATCH)
+    cc_match_t match = match_interface(wanted, entry->ifa_name, address);
+    if (match == CC_NO_MATCH)
         return 0;
     bool running = entry->ifa_flags & IFF_RUNNING;
     bool outward = !(entry->ifa_flags & IFF_LOOPBACK);
-    bool physical = match_list(host_only_interfaces, entry->ifa_name) == NO_MATCH;
+    bool physical = !is_host_only(entry->ifa_name);
     return (int)match * 16 + running * 8 + outward * 4 + physical * 2 +
            (address->any.sa_family == AF_INET);
 }
 
 static ccomm_status_t choose_by_merit(const char *setting, cc_address_t *chosen)
 {
+    cc_name_list_t wanted;
+    ccomm_status_t status =
+        cc_parse_name_list("CCOMM_SOCKET_INTERFACE", setting, CC_INTERFACE_LIST, &wanted);
+    if (status != CCOMM_OK)
+        return status;
     struct ifaddrs *list;
     if (getifaddrs(&list) != 0)
         return cc_fail_errno("cannot list the network interfaces");
@@ -86,7 +80,7 @@ static ccomm_status_t choose_by_merit(const char *setting, cc_address_t *chosen)
         size_t used = strlen(seen);
         snprintf(seen + used, sizeof seen - used, "%s%s (%s)", used ? ", " : "", entry->ifa_name,
                  cc_address_text(&address).text);
-        int score = merit(setting, entry, &address);
+        int score = merit(&wanted, entry, &address);
         if (score > best) {
             best = score;
             *chosen = address;
@@ -98,8 +92,10 @@ static ccomm_status_t choose_by_merit(const char *setting, cc_address_t *chosen)
     if (!seen[0])
         return cc_fail(CCOMM_ERR_SYSTEM,
                        "no network interface is up with an IP address: try `ip link set lo up`");
-    return cc_fail(CCOMM_ERR_INVALID, "CCOMM_SOCKET_INTERFACE is \"%s\": give one of %s", setting,
-                   seen);
+    return cc_fail(CCOMM_ERR_INVALID,
+                   "CCOMM_SOCKET_INTERFACE is \"%s\", which leaves no interface that is up with an "
+                   "IP address: give one of %s",
+                   setting, seen);
 }
 
 /* Connecting a datagram socket looks the route up, and sends nothing. */

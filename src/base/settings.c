@@ -2,16 +2,18 @@
 
 #include <ccomm/channel.h>
 
-#include <stdlib.h>
-#include <string.h>
-
-#include "base/parse.h"
 #include "base/status.h"
 
 typedef enum setting_type {
     CHOICE,
     DURATION,
+    FLAG,
+    FLAG_OR_AUTO,
     INTEGER,
+    INTEGER_OR_AUTO,
+    INTERFACES,
+    NICS,
+    PATH,
     POWER_OF_TWO,
     SIZE,
     TEXT,
@@ -29,32 +31,37 @@ typedef struct setting {
 } setting_t;
 
 const char *const cc_link_names[] = {"auto", "dma", "tcp", "verbs", NULL};
-static const char *const log_names[] = {"default", "off", "error", "warn", "info", "debug", NULL};
+
+static const char *const link_choices[] = {"auto", "dma", "tcp|socket", "verbs|rdma", NULL};
+static const char log_off[] = "off|none|quiet|silent|" CC_NO_SPELLINGS;
+static const char log_info[] = "info|verbose|" CC_YES_SPELLINGS;
+static const char *const log_choices[] = {
+    "default", log_off, "error|errors|err", "warn|warning|warnings", log_info, "debug|trace", NULL};
 
 #define FIELD(member) .offset = offsetof(cc_settings_t, member)
 
 static const setting_t table[] = {
     {"CCOMM_ADDRESS", "", FIELD(address), TEXT},
     {"CCOMM_COUNTER_START", "0", FIELD(counter_start), INTEGER, INT64_MIN, INT64_MAX},
-    {"CCOMM_LINK", "auto", FIELD(link), CHOICE, .choices = cc_link_names},
-    {"CCOMM_LOG", "default", FIELD(log), CHOICE, .choices = log_names},
-    {"CCOMM_PROXY_CPU", "-1", FIELD(proxy_cpu), INTEGER, -1, 1023},
+    {"CCOMM_LINK", "auto", FIELD(link), CHOICE, .choices = link_choices},
+    {"CCOMM_LOG", "default", FIELD(log), CHOICE, .choices = log_choices},
+    {"CCOMM_PROXY_CPU", "-1", FIELD(proxy_cpu), INTEGER_OR_AUTO, -1, 1023},
     {"CCOMM_PROXY_SPIN", "10ms", FIELD(proxy_spin), DURATION},
     {"CCOMM_RANKS_PER_NODE", "0", FIELD(ranks_per_node), INTEGER, 0, CCOMM_MAX_RANKS},
     {"CCOMM_RETIRED_LIMIT", "64MiB", FIELD(retired_limit), SIZE},
     {"CCOMM_RING_DEPTH", "512", FIELD(ring_depth), POWER_OF_TWO, 2, CCOMM_MAX_RING_DEPTH},
     {"CCOMM_SETUP_TIMEOUT", "2min", FIELD(setup_timeout), TIMEOUT},
-    {"CCOMM_SOCKET_INTERFACE", "", FIELD(socket_interface), TEXT},
+    {"CCOMM_SOCKET_INTERFACE", "", FIELD(socket_interface), INTERFACES},
     {"CCOMM_TIMEOUT", "1min", FIELD(timeout), TIMEOUT},
     {"CCOMM_TOKEN", "", FIELD(token), TEXT},
-    {"CCOMM_TRACE_DIR", "", FIELD(trace_dir), TEXT},
+    {"CCOMM_TRACE_DIR", "", FIELD(trace_dir), PATH},
     {"CCOMM_TRACE_LIMIT", "256MiB", FIELD(trace_limit), SIZE},
     {"CCOMM_VERBS_ACK_TIMEOUT", "18", FIELD(verbs_ack_timeout), INTEGER, 1, 31},
-    {"CCOMM_VERBS_ADAPTIVE_ROUTING", "-1", FIELD(verbs_adaptive_routing), INTEGER, -1, 1},
-    {"CCOMM_VERBS_DEVICE", "", FIELD(verbs_device), TEXT},
-    {"CCOMM_VERBS_GID_INDEX", "-1", FIELD(verbs_gid_index), INTEGER, -1, 255},
+    {"CCOMM_VERBS_ADAPTIVE_ROUTING", "-1", FIELD(verbs_adaptive_routing), FLAG_OR_AUTO},
+    {"CCOMM_VERBS_DEVICE", "", FIELD(verbs_device), NICS},
+    {"CCOMM_VERBS_GID_INDEX", "-1", FIELD(verbs_gid_index), INTEGER_OR_AUTO, -1, 255},
     {"CCOMM_VERBS_QUEUE_DEPTH", "256", FIELD(verbs_queue_depth), POWER_OF_TWO, 4, 16384},
-    {"CCOMM_VERBS_RELAXED_ORDERING", "0", FIELD(verbs_relaxed_ordering), INTEGER, 0, 1},
+    {"CCOMM_VERBS_RELAXED_ORDERING", "0", FIELD(verbs_relaxed_ordering), FLAG},
     {"CCOMM_VERBS_SERVICE_LEVEL", "0", FIELD(verbs_service_level), INTEGER, 0, 15},
     {"CCOMM_VERBS_TRAFFIC_CLASS", "0", FIELD(verbs_traffic_class), INTEGER, 0, 255},
 };
@@ -80,6 +87,37 @@ static ccomm_status_t parse_timeout(const char *name, const char *text, uint64_t
     return status;
 }
 
+static ccomm_status_t parse_flag_or_auto(const char *name, const char *text, int64_t *value)
+{
+    static const char *const choices[] = {"auto|-1", CC_NO_SPELLINGS, CC_YES_SPELLINGS, NULL};
+    int index;
+    ccomm_status_t status = cc_parse_choice(name, text, choices, &index);
+    if (status == CCOMM_OK)
+        *value = index - 1;
+    return status;
+}
+
+/* An IP address passes as a list of one name. */
+static ccomm_status_t parse_interfaces(const char *name, const char *text, char *value)
+{
+    cc_name_list_t list;
+    ccomm_status_t status = cc_parse_name_list(name, text, CC_INTERFACE_LIST, &list);
+    return status == CCOMM_OK ? cc_parse_text(name, text, value, CC_SETTING_TEXT_BYTES) : status;
+}
+
+static ccomm_status_t parse_nics(const char *name, const char *text, cc_nic_setting_t *nics)
+{
+    ccomm_status_t status = cc_parse_text(name, text, nics->text, sizeof nics->text);
+    if (status != CCOMM_OK)
+        return status;
+    if (!cc_spells(text, "none|off"))
+        return cc_parse_name_list(name, cc_spells(text, "all|auto") ? "" : text, CC_NIC_LIST,
+                                  &nics->list);
+    /* Every name starts with the empty prefix. */
+    nics->list = (cc_name_list_t){.syntax = CC_NIC_LIST, .excludes = true, .count = 1};
+    return CCOMM_OK;
+}
+
 static ccomm_status_t parse_setting(const setting_t *setting, const char *text, void *field)
 {
     switch (setting->type) {
@@ -87,8 +125,21 @@ static ccomm_status_t parse_setting(const setting_t *setting, const char *text, 
         return cc_parse_choice(setting->name, text, setting->choices, field);
     case DURATION:
         return cc_parse_duration(setting->name, text, field);
+    case FLAG:
+        return cc_parse_flag(setting->name, text, field);
+    case FLAG_OR_AUTO:
+        return parse_flag_or_auto(setting->name, text, field);
     case INTEGER:
         return cc_parse_integer(setting->name, text, setting->minimum, setting->maximum, field);
+    case INTEGER_OR_AUTO:
+        return cc_parse_integer(setting->name, cc_spells(text, "auto|any|none|off") ? "-1" : text,
+                                setting->minimum, setting->maximum, field);
+    case INTERFACES:
+        return parse_interfaces(setting->name, text, field);
+    case NICS:
+        return parse_nics(setting->name, text, field);
+    case PATH:
+        return cc_parse_path(setting->name, text, field, CC_SETTING_TEXT_BYTES);
     case POWER_OF_TWO:
         return parse_power_of_two(setting, text, field);
     case SIZE:
@@ -113,8 +164,8 @@ bool cc_settings_describe(size_t index, const char **name, const char **fallback
 ccomm_status_t cc_settings_read(cc_settings_t *settings)
 {
     for (size_t i = 0; i < sizeof table / sizeof *table; i++) {
-        const char *text = getenv(table[i].name);
-        if (!text || text[strspn(text, " \t\r\n")] == '\0')
+        const char *text = cc_getenv(table[i].name);
+        if (!text)
             text = table[i].fallback;
         ccomm_status_t status = parse_setting(&table[i], text, (char *)settings + table[i].offset);
         if (status != CCOMM_OK)

@@ -2,11 +2,17 @@
 #ifndef CC_BASE_SETTINGS_H
 #define CC_BASE_SETTINGS_H
 
-#include <ccomm/types.h>
+#include "base/parse.h"
 
 enum {
-    CC_SETTING_TEXT_BYTES = 272
+    CC_SETTING_TEXT_BYTES = 272,
+    CC_NIC_SETTING_BYTES = 1024,
 };
+
+typedef struct cc_nic_setting {
+    char text[CC_NIC_SETTING_BYTES]; /* As it was typed, for messages. */
+    cc_name_list_t list;
+} cc_nic_setting_t;
 
 typedef struct cc_settings {
     uint64_t timeout;
@@ -22,16 +28,16 @@ typedef struct cc_settings {
     int64_t verbs_adaptive_routing; /* -1 goes by the kind of port. */
     int64_t verbs_gid_index;        /* -1 chooses one. */
     int64_t verbs_queue_depth;
-    int64_t verbs_relaxed_ordering;
     int64_t verbs_service_level;
     int64_t verbs_traffic_class;
     int link; /* A ccomm_link_t. */
     int log;  /* A ccomm_log_level_t. */
+    bool verbs_relaxed_ordering;
     char address[CC_SETTING_TEXT_BYTES];
     char socket_interface[CC_SETTING_TEXT_BYTES];
     char token[CC_SETTING_TEXT_BYTES];
     char trace_dir[CC_SETTING_TEXT_BYTES];
-    char verbs_device[CC_SETTING_TEXT_BYTES];
+    cc_nic_setting_t verbs_device;
 } cc_settings_t;
 
 /* A variable that is unset or blank takes its default. */

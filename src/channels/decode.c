@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#include "core/region.h"
+
 __attribute__((cold)) static ccomm_status_t refuse_range(const cc_region_t *region, uint32_t owner,
                                                          const char *side, uint64_t offset,
                                                          uint64_t bytes)
@@ -81,17 +83,20 @@ ccomm_status_t cc_decode_request(const cc_connection_t *connection,
     return CCOMM_OK;
 }
 
-/* A region that was never shared meets the link only here, so no set-up has logged its refusal. */
-static ccomm_status_t admit_local(const cc_connection_t *connection, cc_link_t *link,
-                                  cc_region_t *local, bool explain)
+/* Set-up has registered all that it could, because doing so here would stall every port. */
+static ccomm_status_t check_local(const cc_connection_t *connection, cc_link_t *link,
+                                  cc_region_t *local, bool is_last_route)
 {
-    uint8_t refused_before = local->refused_by;
-    ccomm_status_t status = cc_link_admit(link, local, explain);
-    if (!explain && local->refused_by != refused_before)
-        cc_log(&connection->comm->context->logger, CCOMM_LOG_WARN,
-               "transfers of a local region go by tcp, not %s: %s", cc_link_names[link->ops->id],
-               ccomm_last_error());
-    return status;
+    if (!link->ops->registers_memory)
+        return cc_link_admit(link, local, is_last_route);
+    if (local->carried_by & cc_link_bit(link->ops->id))
+        return CCOMM_OK;
+    const char *reason =
+        local->why_unregistered ? local->why_unregistered : "the NIC has not registered it";
+    if (is_last_route)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s", reason);
+    cc_region_warn_unregistered(connection, local, reason);
+    return CCOMM_ERR_UNSUPPORTED;
 }
 
 static ccomm_status_t check_route(const cc_connection_t *connection, int route,
@@ -108,12 +113,12 @@ static ccomm_status_t check_route(const cc_connection_t *connection, int route,
         return !explain ? CCOMM_ERR_UNSUPPORTED
                         : cc_fail(CCOMM_ERR_UNSUPPORTED,
                                   "the %s link cannot reach the remote region, which is %s: leave "
-                                  "CCOMM_LINK unset, or see why with CCOMM_LOG=warn",
+                                  "CCOMM_LINK unset, or see the warning in the log",
                                   cc_link_names[link],
                                   !remote->imported ? "not an import"
                                   : remote->address ? "refused by it"
                                                     : "not mapped");
-    return transfer->local ? admit_local(connection, endpoint->link, transfer->local, explain)
+    return transfer->local ? check_local(connection, endpoint->link, transfer->local, explain)
                            : CCOMM_OK;
 }
 

@@ -141,7 +141,7 @@ static ccomm_status_t check_reach(pairing_t *pairing)
         return region->carried_by ? CCOMM_OK
                                   : cc_fail(CCOMM_ERR_UNSUPPORTED,
                                             "no link carries rank %d's region to rank %d: leave "
-                                            "CCOMM_LINK unset, or see why with CCOMM_LOG=warn",
+                                            "CCOMM_LINK unset, or see the warning in the log",
                                             pairing->peer, mesh->comm->rank);
     if (region->address)
         return CCOMM_OK;

@@ -35,8 +35,8 @@ static ccomm_status_t area_open(cc_set_t *set, ccomm_memory_kind_t kind, size_t 
                                            cc_deadline_after(comm->setup_timeout), &area->piece);
     if (status != CCOMM_OK)
         return status;
-    return cc_region_open(comm->context, area->piece.buffer, area->piece.address, bytes,
-                          &area->region);
+    return cc_region_open_private(comm->context, area->piece.buffer, area->piece.address, bytes,
+                                  &area->region);
 }
 
 static void area_close(cc_set_t *set, cc_area_t *area, uint64_t deadline, bool in_use)
@@ -159,6 +159,8 @@ static ccomm_status_t offer_store(cc_set_t *set, cc_connection_t *connection, cc
     ccomm_status_t status = area_open(set, set->config.buffer_memory, bytes, NULL, &set->store);
     if (status == CCOMM_OK && is_port(set))
         status = area_open(set, set->config.buffer_memory, bytes, NULL, &set->staging);
+    if (status == CCOMM_OK && is_port(set))
+        cc_region_register(connection, &set->staging.region);
     return status == CCOMM_OK ? cc_region_export(connection, &set->store.region, offer) : status;
 }
 

@@ -1,10 +1,8 @@
 #include "config.h"
 
-#include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
+#include "../base/parse.h"
 #include "fail.h"
 
 #define DEFAULT_SCRATCH ((size_t)64 << 20)
@@ -15,11 +13,12 @@ enum {
     LARGEST_STRUCT = 4096,
 };
 
+static const char *const algorithm_names[ALGORITHMS + 1] = {
+    "auto", "packets", "dense-packets", "direct", "two-phase", "zero-copy", "hierarchical", NULL};
+
 const char *ccomm_algorithm_name(ccomm_algorithm_t algorithm)
 {
-    static const char *const names[ALGORITHMS] = {
-        "auto", "packets", "dense-packets", "direct", "two-phase", "zero-copy", "hierarchical"};
-    return (unsigned)algorithm < ALGORITHMS ? names[algorithm] : "an unknown algorithm";
+    return (unsigned)algorithm < ALGORITHMS ? algorithm_names[algorithm] : "an unknown algorithm";
 }
 
 ccomm_status_t cc_coll_check_algorithm(ccomm_algorithm_t algorithm)
@@ -48,38 +47,39 @@ ccomm_status_t cc_coll_read_sized(const char *type, const void *given, void *ful
     return CCOMM_OK;
 }
 
-/* Takes a suffix of K, M or G, which B or iB may follow. An unset variable changes nothing. */
-static ccomm_status_t read_number(const char *name, size_t most, size_t *number)
+static ccomm_status_t read_scratch(size_t *scratch_bytes)
 {
-    static const char units[] = "KMG";
-    const char *text = getenv(name);
-    if (!text || !*text)
+    const char *text = cc_getenv("CCOMM_COLL_SCRATCH");
+    uint64_t bytes = DEFAULT_SCRATCH;
+    ccomm_status_t status = text ? cc_parse_size("CCOMM_COLL_SCRATCH", text, &bytes) : CCOMM_OK;
+    if (status == CCOMM_OK && (bytes == 0 || bytes > MAX_SCRATCH))
+        return cc_coll_fail(CCOMM_ERR_INVALID,
+                            "CCOMM_COLL_SCRATCH is \"%s\": give a size above 0, and at most 4GiB",
+                            text);
+    *scratch_bytes = bytes;
+    return status;
+}
+
+static ccomm_status_t read_blocks(int *max_blocks)
+{
+    const char *text = cc_getenv("CCOMM_COLL_BLOCKS");
+    if (!text || cc_spells(text, "auto"))
         return CCOMM_OK;
-    char *end;
-    unsigned long long value = strtoull(text, &end, 10);
-    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
-    int shift = unit ? 10 * (int)(unit - units + 1) : 0;
-    end += unit != NULL;
-    bool ends_well = !*end || (unit && (!strcasecmp(end, "B") || !strcasecmp(end, "iB")));
-    if (!isdigit((unsigned char)*text) || !ends_well || value == 0 || value > most >> shift)
-        return cc_coll_fail(CCOMM_ERR_INVALID, "%s is \"%s\": give a number from 1 to %zu", name,
-                            text, most);
-    *number = (size_t)value << shift;
-    return CCOMM_OK;
+    int64_t blocks = 0;
+    ccomm_status_t status =
+        cc_parse_integer("CCOMM_COLL_BLOCKS", text, 1, CCOMM_COLL_MAX_BLOCKS, &blocks);
+    *max_blocks = (int)blocks;
+    return status;
 }
 
 static ccomm_status_t read_algorithm(ccomm_algorithm_t *algorithm)
 {
-    const char *text = getenv("CCOMM_COLL_ALGORITHM");
-    if (!text || !*text)
-        return CCOMM_OK;
-    for (*algorithm = CCOMM_ALGORITHM_AUTO; (unsigned)*algorithm < ALGORITHMS; ++*algorithm)
-        if (strcasecmp(text, ccomm_algorithm_name(*algorithm)) == 0)
-            return CCOMM_OK;
-    return cc_coll_fail(CCOMM_ERR_INVALID,
-                        "CCOMM_COLL_ALGORITHM is \"%s\": give auto, packets, dense-packets, "
-                        "direct, two-phase, zero-copy or hierarchical",
-                        text);
+    const char *text = cc_getenv("CCOMM_COLL_ALGORITHM");
+    int index = CCOMM_ALGORITHM_AUTO;
+    ccomm_status_t status =
+        text ? cc_parse_choice("CCOMM_COLL_ALGORITHM", text, algorithm_names, &index) : CCOMM_OK;
+    *algorithm = (ccomm_algorithm_t)index;
+    return status;
 }
 
 static ccomm_status_t check_config(const ccomm_coll_config_t *config)
@@ -101,15 +101,10 @@ ccomm_status_t cc_coll_read_config(const ccomm_coll_config_t *given, ccomm_coll_
         cc_coll_read_sized("ccomm_coll_config_t", given ? given : &blank, config, sizeof *config);
     if (status == CCOMM_OK)
         status = check_config(config);
-    if (status == CCOMM_OK && config->scratch_bytes == 0) {
-        config->scratch_bytes = DEFAULT_SCRATCH;
-        status = read_number("CCOMM_COLL_SCRATCH", MAX_SCRATCH, &config->scratch_bytes);
-    }
-    if (status == CCOMM_OK && config->max_blocks == 0) {
-        size_t blocks = 0;
-        status = read_number("CCOMM_COLL_BLOCKS", CCOMM_COLL_MAX_BLOCKS, &blocks);
-        config->max_blocks = (int)blocks;
-    }
+    if (status == CCOMM_OK && config->scratch_bytes == 0)
+        status = read_scratch(&config->scratch_bytes);
+    if (status == CCOMM_OK && config->max_blocks == 0)
+        status = read_blocks(&config->max_blocks);
     if (status == CCOMM_OK && config->algorithm == CCOMM_ALGORITHM_AUTO)
         status = read_algorithm(&config->algorithm);
     return status;

@@ -283,7 +283,7 @@ static ccomm_status_t fill_tables(cc_coll_t *coll, tables_t tables)
         if (cc_coll_is_near(coll, peer) && !scratch_of(coll, peer))
             return cc_coll_fail(CCOMM_ERR_UNSUPPORTED,
                                 "rank %d has memory channels to rank %d, but cannot map its "
-                                "scratch: see why with CCOMM_LOG=warn",
+                                "scratch: see the warning in the log",
                                 coll->rank, peer);
         ccomm_status_t status = ccomm_pipe_set_handle(coll->peers[peer].pipe, &tables.pipes[peer]);
         if (status != CCOMM_OK)

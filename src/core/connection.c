@@ -4,8 +4,10 @@
  */
 #include "core/connection.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "core/errors.h"
 #include "core/outcome.h"
@@ -111,6 +113,7 @@ static void choose_candidates(cc_connection_t *connection)
     if (mine == CCOMM_LINK_AUTO && theirs == CCOMM_LINK_AUTO) {
         connection->candidates[0] = connection->mappable ? CCOMM_LINK_DMA : CCOMM_LINK_VERBS;
         connection->candidates[1] = CCOMM_LINK_TCP;
+        connection->preferred = connection->candidates[0];
         return;
     }
     connection->candidates[0] = mine != CCOMM_LINK_AUTO ? mine : theirs;
@@ -144,8 +147,57 @@ static ccomm_status_t open_endpoint(cc_connection_t *connection, int route, cc_w
     return link->ops->endpoint_open(link, &params, offer, &connection->endpoints[route]);
 }
 
+/* Which running kernel, and which of its network namespaces. Empty where that is unknown. */
+typedef struct network {
+    char boot_id[40];
+    char name[40];
+} network_t;
+
+static network_t own_network(void)
+{
+    network_t network = {0};
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file)
+        return network;
+    bool known = fgets(network.boot_id, sizeof network.boot_id, file) &&
+                 readlink("/proc/thread-self/ns/net", network.name, sizeof network.name - 1) > 0;
+    fclose(file);
+    return known ? network : (network_t){0};
+}
+
+/* Containers with networks of their own count as nodes, which costs their GPUs NVLink and PCIe. */
+static bool may_split_a_host(const cc_connection_t *connection)
+{
+    const cc_comm_t *comm = connection->comm;
+    return !connection->same_node && !connection->mixed &&
+           cc_comm_card(comm, comm->rank).device_kind != CCOMM_DEVICE_CPU;
+}
+
+static void offer_network(cc_writer_t *out)
+{
+    network_t mine = own_network();
+    cc_write_text(out, mine.boot_id);
+    cc_write_text(out, mine.name);
+}
+
+static void compare_networks(const cc_connection_t *connection, cc_reader_t *in)
+{
+    network_t mine = own_network();
+    network_t theirs = {0};
+    cc_read_text(in, theirs.boot_id, sizeof theirs.boot_id);
+    cc_read_text(in, theirs.name, sizeof theirs.name);
+    if (mine.boot_id[0] && strcmp(mine.boot_id, theirs.boot_id) == 0 &&
+        strcmp(mine.name, theirs.name) != 0)
+        cc_warn_once(&connection->comm->context->logger, CC_FALLBACK_SPLIT_HOST,
+                     "ranks %d and %d share a host but not a network namespace, so their GPUs "
+                     "talk over the network: run them in one container, or with --network=host",
+                     connection->comm->rank, connection->peer);
+}
+
 static void offer_links(cc_connection_t *connection, cc_writer_t *out)
 {
+    if (may_split_a_host(connection))
+        offer_network(out);
     choose_candidates(connection);
     for (int route = 0; route < CC_ROUTES; route++) {
         cc_writer_t offer = {0};
@@ -158,6 +210,8 @@ static void offer_links(cc_connection_t *connection, cc_writer_t *out)
 
 static void connect_links(cc_connection_t *connection, cc_reader_t *in, cc_writer_t *out)
 {
+    if (may_split_a_host(connection))
+        compare_networks(connection, in);
     for (int route = 0; route < CC_ROUTES; route++) {
         rule_out_link(connection, route, cc_read_outcome(in, connection->peer));
         cc_reader_t offer = cc_read_section(in);
@@ -295,6 +349,25 @@ static void log_choice(const cc_connection_t *connection)
            passed_over ? "; passed over " : "", passed_over ? passed_over : "");
 }
 
+static void warn_of_fallbacks(const cc_connection_t *connection)
+{
+    const cc_context_t *context = connection->comm->context;
+    int rank = connection->comm->rank;
+    if (connection->same_node && cc_connection_check_mappable(connection) != CCOMM_OK)
+        cc_warn_once(&context->logger, CC_FALLBACK_UNMAPPED_PAIR,
+                     "%s; so they get only ports, over the network: enable peer access, or choose "
+                     "GPUs that have it (`ccomm-info` lists the pairs)",
+                     ccomm_last_error());
+    if (connection->preferred == CCOMM_LINK_VERBS && connection->endpoint_count > 0 &&
+        cc_endpoint_link(connection->endpoints[0]) != CCOMM_LINK_VERBS &&
+        cc_link_has_hardware(CCOMM_LINK_VERBS, &context->settings))
+        cc_warn_once(&context->logger, CC_FALLBACK_NO_RDMA,
+                     "rank %d has an RDMA NIC, but reaches rank %d by tcp, having passed over %s; "
+                     "mend that, or set CCOMM_VERBS_DEVICE=none to do without RDMA",
+                     rank, connection->peer,
+                     connection->why_no_link ? connection->why_no_link : "verbs");
+}
+
 ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling,
                                  cc_connection_t **connected)
 {
@@ -315,8 +388,10 @@ ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling,
             connection->failure = status == CCOMM_PENDING ? CCOMM_OK : status;
             return status;
         }
-        if (connection->step == CONNECTED)
+        if (connection->step == CONNECTED) {
             log_choice(connection);
+            warn_of_fallbacks(connection);
+        }
     }
     *connected = connection;
     return CCOMM_OK;

@@ -27,6 +27,7 @@ typedef struct cc_connection {
 
     int step;
     cc_probe_t probe;
+    ccomm_link_t preferred; /* The first candidate, unless a link is forced. */
     ccomm_link_t candidates[CC_ROUTES];
     ccomm_status_t link_status;
     ccomm_status_t failure;

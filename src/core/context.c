@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/sized.h"
 #include "core/comm.h"
@@ -27,10 +28,29 @@ static ccomm_status_t choose_logger(const ccomm_context_config_t *config, cc_con
         return cc_fail(CCOMM_ERR_INVALID, "log_level %d is not a ccomm_log_level_t", (int)level);
     if (level == CCOMM_LOG_DEFAULT)
         level = (ccomm_log_level_t)context->settings.log;
-    if (level == CCOMM_LOG_DEFAULT)
-        level = config->log ? CCOMM_LOG_WARN : CCOMM_LOG_OFF;
-    context->logger = (cc_logger_t){level, config->log, config->log_data};
+    context->logger = (cc_logger_t){
+        .level = level == CCOMM_LOG_DEFAULT ? CCOMM_LOG_WARN : level,
+        .write = config->log,
+        .data = config->log_data,
+        .omits_errors = level == CCOMM_LOG_DEFAULT && !config->log,
+        /* All contexts share standard error, where each warning is therefore printed once. */
+        .fallbacks_logged = config->log ? &context->fallbacks_logged : NULL,
+    };
     return CCOMM_OK;
+}
+
+/* Warns if CCOMM_DEVICE_AUTO took the CPU on a machine with a GPU that nobody meant to hide. */
+static void warn_of_unused_gpu(const cc_context_t *context)
+{
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if ((visible && cc_spells(visible, "|-1|none")) || access("/dev/nvidiactl", F_OK) != 0)
+        return;
+    /* Counting none leaves the reason as the error text. */
+    ccomm_device_count(CCOMM_DEVICE_CUDA, &(int){0});
+    cc_warn_once(&context->logger, CC_FALLBACK_NO_GPU,
+                 "this machine has an NVIDIA device, but the context uses the CPU: %s; if that is "
+                 "meant, ask for CCOMM_DEVICE_CPU",
+                 ccomm_last_error());
 }
 
 static void context_free(cc_context_t *context)
@@ -65,6 +85,8 @@ ccomm_status_t ccomm_context_create(const ccomm_context_config_t *given, ccomm_c
     if (status == CCOMM_OK)
         status = choose_logger(&config, context);
     if (status == CCOMM_OK)
+        status = cc_progress_check_settings(&context->settings, &context->logger);
+    if (status == CCOMM_OK)
         status = cc_device_open(config.device_kind, config.device_index, &context->logger,
                                 &context->device);
     if (status != CCOMM_OK) {
@@ -80,6 +102,8 @@ ccomm_status_t ccomm_context_create(const ccomm_context_config_t *given, ccomm_c
     cc_list_init(&context->memories);
     if (cc_device_info(context->device)->kind != CCOMM_DEVICE_CPU)
         status = cc_stream_create(context->device, &context->stream);
+    else if (config.device_kind == CCOMM_DEVICE_AUTO)
+        warn_of_unused_gpu(context);
     if (status == CCOMM_OK)
         status =
             cc_trace_open(&context->settings, &context->logger, context->device, &context->trace);

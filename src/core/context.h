@@ -13,6 +13,7 @@ typedef struct cc_context {
     void *handle;
     cc_settings_t settings;
     cc_logger_t logger;
+    atomic_uint fallbacks_logged; /* Those that a callback has heard of. */
     cc_device_t *device;
     uint32_t owner;
     cc_progress_t progress;

@@ -84,19 +84,56 @@ static void nap(cc_progress_t *progress, uint64_t quiet)
     progress->asleep = false;
 }
 
+static bool pin_thread(int64_t cpu)
+{
+    cpu_set_t cpus;
+    CPU_ZERO(&cpus);
+    CPU_SET((size_t)cpu, &cpus);
+    return sched_setaffinity(0, sizeof cpus, &cpus) == 0;
+}
+
+static void *try_to_pin(void *cpu)
+{
+    return pin_thread(*(int64_t *)cpu) ? cpu : NULL;
+}
+
+/*
+ * Only a trial tells whether a CPU is allowed. The caller's own affinity does not: a launcher may
+ * bind the rank to one core, and the proxy may still take another of its cpuset.
+ */
+static ccomm_status_t check_proxy_cpu(int64_t cpu)
+{
+    pthread_t thread;
+    ccomm_status_t status = cc_thread_start("ccomm-pin", try_to_pin, &cpu, &thread);
+    if (status != CCOMM_OK)
+        return status;
+    void *pinned = NULL;
+    pthread_join(thread, &pinned);
+    if (!pinned)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "CCOMM_PROXY_CPU is %d, a CPU that is absent, offline or outside this "
+                       "process's cpuset: give one that `taskset -c N true` accepts, or -1",
+                       (int)cpu);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_progress_check_settings(const cc_settings_t *settings, const cc_logger_t *logger)
+{
+    ccomm_status_t status =
+        settings->proxy_cpu < 0 ? CCOMM_OK : check_proxy_cpu(settings->proxy_cpu);
+    return status == CCOMM_OK ? cc_links_check_settings(settings, logger) : status;
+}
+
 static void settle_thread(const cc_link_params_t *params)
 {
     if (cc_device_bind_thread(params->device) != CCOMM_OK)
-        cc_log(params->logger, CCOMM_LOG_ERROR, "the proxy has no GPU: %s", ccomm_last_error());
-    if (params->settings->proxy_cpu < 0)
-        return;
-    cpu_set_t cpus;
-    CPU_ZERO(&cpus);
-    CPU_SET((size_t)params->settings->proxy_cpu, &cpus);
-    if (sched_setaffinity(0, sizeof cpus, &cpus) != 0)
-        cc_log(params->logger, CCOMM_LOG_WARN,
-               "CCOMM_PROXY_CPU is %d, which this process may not use; the proxy is not pinned",
-               (int)params->settings->proxy_cpu);
+        cc_log(params->logger, CCOMM_LOG_WARN, "the proxy has no GPU: %s", ccomm_last_error());
+    int64_t cpu = params->settings->proxy_cpu;
+    if (cpu >= 0 && !pin_thread(cpu))
+        cc_warn_once(params->logger, CC_FALLBACK_UNPINNED_PROXY,
+                     "the proxy is not pinned, as this process may no longer use CPU %d: change "
+                     "CCOMM_PROXY_CPU",
+                     (int)cpu);
 }
 
 static void *run(void *argument)

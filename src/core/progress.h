@@ -43,9 +43,13 @@ typedef struct cc_progress {
     uint64_t tickets;
     cc_list_t tasks;
     cc_link_t *links[CC_LINK_COUNT];
+    cc_link_t *registering_link; /* Null until such a link has adopted a peer's region. */
     cc_keys_t keys;
     void *scratch; /* For the tasks, which take turns. Freed with the rest. */
 } cc_progress_t;
+
+/* Refuses a CPU or a NIC that the settings name and this process does not have. */
+ccomm_status_t cc_progress_check_settings(const cc_settings_t *settings, const cc_logger_t *logger);
 
 void cc_progress_init(cc_progress_t *progress, cc_device_t *device, const cc_settings_t *settings,
                       const cc_logger_t *logger);

@@ -1,9 +1,36 @@
 #include "core/region.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 #include "core/outcome.h"
 
-ccomm_status_t cc_region_open(cc_context_t *context, cc_buffer_t *buffer, char *address,
-                              size_t bytes, cc_region_t *region)
+/*
+ * A refusal is no failure yet, and earns no warning: the region may never travel by this link. The
+ * first transfer that needs it there gives the reason.
+ */
+static void register_ahead(cc_link_t *link, cc_region_t *region)
+{
+    if (!region->why_unregistered && cc_link_admit(link, region, true) != CCOMM_OK)
+        region->why_unregistered = strdup(ccomm_last_error());
+}
+
+/*
+ * Called while paused, once the link has adopted a peer's region, which every transfer needs. By
+ * then this rank has exported its own for the same batch, so those get the pinned memory first.
+ */
+static void start_registering(cc_progress_t *progress, cc_link_t *link)
+{
+    progress->registering_link = link;
+    for (uint32_t slot = 0; slot < progress->keys.count; slot++) {
+        cc_region_t *region = progress->keys.slots[slot].region;
+        if (region && region->is_general)
+            register_ahead(link, region);
+    }
+}
+
+ccomm_status_t cc_region_open_private(cc_context_t *context, cc_buffer_t *buffer, char *address,
+                                      size_t bytes, cc_region_t *region)
 {
     *region = (cc_region_t){
         .buffer = buffer,
@@ -19,6 +46,40 @@ ccomm_status_t cc_region_open(cc_context_t *context, cc_buffer_t *buffer, char *
     cc_progress_resume(&context->progress);
     region->remote_key = region->key;
     return status;
+}
+
+ccomm_status_t cc_region_open(cc_context_t *context, cc_buffer_t *buffer, char *address,
+                              size_t bytes, cc_region_t *region)
+{
+    cc_progress_t *progress = &context->progress;
+    ccomm_status_t status = cc_region_open_private(context, buffer, address, bytes, region);
+    if (status != CCOMM_OK)
+        return status;
+    cc_progress_pause(progress);
+    region->is_general = true;
+    cc_link_t *link = progress->registering_link;
+    cc_progress_resume(progress);
+    /* Pinning a large region takes long, so the proxy runs meanwhile. Nobody has the key yet. */
+    if (link)
+        register_ahead(link, region);
+    return CCOMM_OK;
+}
+
+void cc_region_register(cc_connection_t *connection, cc_region_t *region)
+{
+    for (int route = 0; route < connection->endpoint_count; route++)
+        if (connection->endpoints[route]->link->ops->registers_memory)
+            register_ahead(connection->endpoints[route]->link, region);
+}
+
+void cc_region_warn_unregistered(const cc_connection_t *connection, const cc_region_t *region,
+                                 const char *reason)
+{
+    cc_warn_once(&connection->comm->context->logger,
+                 region->on_gpu ? CC_FALLBACK_UNREGISTERED_GPU_MEMORY
+                                : CC_FALLBACK_UNREGISTERED_HOST_MEMORY,
+                 "%s memory of rank %d goes by tcp, not verbs: %s", region->on_gpu ? "GPU" : "host",
+                 connection->comm->rank, reason);
 }
 
 static ccomm_status_t export_mapping(cc_connection_t *connection, cc_region_t *region,
@@ -61,11 +122,9 @@ static ccomm_status_t expose_on_links(cc_connection_t *connection, cc_region_t *
     for (int route = 0; route < CC_ROUTES && connection->endpoints[route]; route++) {
         status = expose(connection->endpoints[route], region, writer);
         exposed |= status == CCOMM_OK;
-        if (status != CCOMM_OK && route + 1 < CC_ROUTES && connection->endpoints[route + 1])
-            cc_log(
-                &context->logger, CCOMM_LOG_WARN, "a region goes to rank %d by %s, not %s: %s",
-                connection->peer, cc_link_names[cc_endpoint_link(connection->endpoints[route + 1])],
-                cc_link_names[cc_endpoint_link(connection->endpoints[route])], ccomm_last_error());
+        if (status != CCOMM_OK && route + 1 < connection->endpoint_count &&
+            connection->endpoints[route]->link->ops->registers_memory)
+            cc_region_warn_unregistered(connection, region, ccomm_last_error());
     }
     cc_progress_resume(&context->progress);
     return exposed && status != CCOMM_ERR_NO_MEMORY ? CCOMM_OK : status;
@@ -112,6 +171,7 @@ static ccomm_status_t import_mapping(cc_connection_t *connection, cc_reader_t *r
 static ccomm_status_t adopt_on_links(cc_connection_t *connection, cc_reader_t *reader,
                                      cc_region_t *region)
 {
+    cc_progress_t *progress = &connection->comm->context->progress;
     for (int route = 0; route < connection->endpoint_count; route++) {
         cc_endpoint_t *endpoint = connection->endpoints[route];
         bool exposed = cc_read_outcome(reader, connection->peer) == CCOMM_OK;
@@ -124,6 +184,9 @@ static ccomm_status_t adopt_on_links(cc_connection_t *connection, cc_reader_t *r
             region->carried_by |= cc_link_bit(cc_endpoint_link(endpoint));
         else if (status != CCOMM_ERR_UNSUPPORTED)
             return status;
+        if (status == CCOMM_OK && endpoint->link->ops->registers_memory &&
+            !progress->registering_link)
+            start_registering(progress, endpoint->link);
     }
     return CCOMM_OK;
 }
@@ -140,9 +203,14 @@ ccomm_status_t cc_region_import(cc_connection_t *connection, cc_reader_t *reader
     ccomm_status_t status = import_mapping(connection, reader, region);
     if (status != CCOMM_OK && (must_map || status != CCOMM_ERR_UNSUPPORTED))
         return status;
-    if (status != CCOMM_OK && connection->same_node)
-        cc_log(&context->logger, CCOMM_LOG_WARN, "a region of rank %d is not mapped: %s",
-               connection->peer, ccomm_last_error());
+    /* GPUs that cannot map each other at all have had a warning of their own. */
+    if (status != CCOMM_OK && connection->same_node && (connection->mappable || !region->on_gpu))
+        cc_warn_once(&context->logger,
+                     region->on_gpu ? CC_FALLBACK_UNMAPPED_GPU_MEMORY
+                                    : CC_FALLBACK_UNMAPPED_HOST_MEMORY,
+                     "a region of rank %d is not mapped, so rank %d reaches it only through ports, "
+                     "over the network: %s",
+                     connection->peer, connection->comm->rank, ccomm_last_error());
 
     cc_progress_pause(&context->progress);
     status = cc_keys_add(&context->progress.keys, region);
@@ -167,6 +235,7 @@ bool cc_region_close(cc_context_t *context, cc_region_t *region, uint64_t deadli
         in_use = true;
     if (region->imported)
         cc_context_release(context, region->buffer, in_use);
+    free(region->why_unregistered);
     *region = (cc_region_t){0};
     return in_use;
 }

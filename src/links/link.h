@@ -3,7 +3,8 @@
  * one peer, and a lane to one port channel.
  *
  * No two calls into one context's links overlap: each is made by the progress thread, or while it
- * is paused. The device is current in all of them. None may wait for a peer.
+ * is paused. The device is current in all of them. None may wait for a peer. The one exception is
+ * admit() of a link that registers memory, which any thread may call for a region that is new.
  */
 #ifndef CC_LINKS_LINK_H
 #define CC_LINKS_LINK_H
@@ -31,10 +32,12 @@ typedef struct cc_region {
     bool imported;
     bool on_gpu;
     bool holds_signals;
+    bool is_general;      /* Any port may name it as the local end, without its being shared. */
     bool unmappable;      /* During expose(): that peer is sure to be unable to map it. */
     uint8_t misalignment; /* Of its start from a 64-bit word, at its owner. */
     uint8_t carried_by;   /* A bit for each ccomm_link_t. */
     uint8_t refused_by;   /* An own region is in neither mask until a link is asked to admit it. */
+    char *why_unregistered; /* Or null. Kept for the transfer that first finds it refused. */
     void *link_data[CC_LINK_COUNT];
 } cc_region_t;
 
@@ -116,6 +119,13 @@ typedef struct cc_lane_params {
  */
 struct cc_link_ops {
     ccomm_link_t id;
+    bool registers_memory; /* Its admit() is slow, so the progress thread never calls it. */
+
+    /* Optional. Refuses settings that name what this machine lacks. It is called before open(). */
+    ccomm_status_t (*check_settings)(const cc_settings_t *settings, const cc_logger_t *logger);
+
+    /* Optional. Whether this machine has hardware for the link that the settings allow. */
+    bool (*has_hardware)(const cc_settings_t *settings);
 
     /* CCOMM_ERR_UNSUPPORTED says why this machine lacks the link. */
     ccomm_status_t (*open)(const cc_link_params_t *params, cc_link_t **link);
@@ -169,6 +179,11 @@ struct cc_link_ops {
 };
 
 ccomm_status_t cc_link_open(ccomm_link_t id, const cc_link_params_t *params, cc_link_t **link);
+
+ccomm_status_t cc_links_check_settings(const cc_settings_t *settings, const cc_logger_t *logger);
+
+/* If so, doing without the link is a fall-back, and not just how this machine works. */
+bool cc_link_has_hardware(ccomm_link_t id, const cc_settings_t *settings);
 
 static inline uint8_t cc_link_bit(ccomm_link_t id)
 {

@@ -4,10 +4,10 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
+
+#include "../base/parse.h"
 
 enum {
     TEXT_BYTES = sizeof(((cc_nccl_failure_t *)0)->text),
@@ -82,10 +82,10 @@ ncclResult_t cc_nccl_raise(const cc_nccl_failure_t *failure)
 
 static bool is_logging(bool errors)
 {
-    const char *level = getenv("NCCL_DEBUG");
-    if (!level || !*level || strcasecmp(level, "NONE") == 0)
+    const char *level = cc_getenv("NCCL_DEBUG");
+    if (!level || cc_spells(level, "none|" CC_NO_SPELLINGS))
         return false;
-    return !errors || strcasecmp(level, "VERSION") != 0;
+    return !errors || !cc_spells(level, "version");
 }
 
 void cc_nccl_remember(const char *function)

@@ -1,7 +1,8 @@
 #include "options.h"
 
-#include <stdlib.h>
 #include <string.h>
+
+#include "../base/parse.h"
 
 static ncclResult_t read_config(const ncclConfig_t *given, cc_nccl_options_t *options)
 {
@@ -26,28 +27,18 @@ static ncclResult_t read_config(const ncclConfig_t *given, cc_nccl_options_t *op
     return ncclSuccess;
 }
 
-static const char *setting(const char *name)
-{
-    const char *text = getenv(name);
-    return text && *text ? text : NULL;
-}
-
 ncclResult_t cc_nccl_read_options(const ncclConfig_t *config, const cc_nccl_comm_t *parent,
                                   cc_nccl_options_t *options)
 {
     *options = parent && !config ? parent->options : (cc_nccl_options_t){.is_blocking = true};
     ncclResult_t result = config ? read_config(config, options) : ncclSuccess;
-    const char *blocking = setting("NCCL_COMM_BLOCKING");
+    const char *blocking = cc_getenv("NCCL_COMM_BLOCKING");
     if (result != ncclSuccess || !blocking)
         return result;
-    if (strcmp(blocking, "0") != 0 && strcmp(blocking, "1") != 0)
-        return cc_nccl_fail(ncclInvalidArgument, "NCCL_COMM_BLOCKING is \"%s\": give 0 or 1",
-                            blocking);
-    options->is_blocking = *blocking == '1';
-    return ncclSuccess;
+    return cc_nccl_check(cc_parse_flag("NCCL_COMM_BLOCKING", blocking, &options->is_blocking));
 }
 
 uint64_t cc_nccl_timeout(const char *variable)
 {
-    return setting(variable) ? 0 : CCOMM_NEVER;
+    return cc_getenv(variable) ? 0 : CCOMM_NEVER;
 }

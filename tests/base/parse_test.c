@@ -1,5 +1,6 @@
 /* Values as people type them, and the settings made of them. */
 #include <inttypes.h>
+#include <pwd.h>
 #include <stdio.h>
 
 #include <ccomm/comm.h>
@@ -8,6 +9,7 @@
 #include "base/parse.h"
 #include "base/seeded.h"
 #include "base/settings.h"
+#include "collectives/config.h"
 #include "support/test.h"
 
 typedef struct spelling {
@@ -139,6 +141,127 @@ static void a_malformed_setting_is_named(void **state)
     }
 }
 
+static ccomm_status_t read_with(const char *name, const char *value, cc_settings_t *settings)
+{
+    clearenv();
+    setenv("HOME", "/home/ada", 1);
+    setenv(name, value, 1);
+    return cc_settings_read(settings);
+}
+
+static void every_setting_survives_an_env_file(void **state)
+{
+    (void)state;
+    static cc_settings_t usual;
+    static cc_settings_t settings;
+    const char *name;
+    const char *fallback;
+    assert_ok(read_with("CCOMM_LOG", "", &usual));
+    for (size_t i = 0; cc_settings_describe(i, &name, &fallback); i++) {
+        char forms[3][64] = {"''"};
+        snprintf(forms[1], sizeof *forms, "\"%s\"\r", fallback);
+        snprintf(forms[2], sizeof *forms, "\t' %s '\r\n", fallback);
+        for (size_t j = 0; j < COUNT_OF(forms); j++) {
+            assert_ok(read_with(name, forms[j], &settings));
+            assert_memory_equal(&settings, &usual, sizeof usual);
+        }
+    }
+}
+
+static void synonyms_mean_what_they_say(void **state)
+{
+    (void)state;
+    const spelling_t levels[] = {{"WARNING", CCOMM_LOG_WARN},
+                                 {"trace", CCOMM_LOG_DEBUG},
+                                 {"0", CCOMM_LOG_OFF},
+                                 {"None", CCOMM_LOG_OFF},
+                                 {"on", CCOMM_LOG_INFO}};
+    const spelling_t flags[] = {{"True", 1}, {"on", 1},    {"YES", 1},
+                                {"1", 1},    {"false", 0}, {"0", 0}};
+    cc_settings_t settings;
+    for (size_t i = 0; i < COUNT_OF(levels); i++) {
+        assert_ok(read_with("CCOMM_LOG", levels[i].text, &settings));
+        assert_int_equal(settings.log, levels[i].value);
+    }
+    for (size_t i = 0; i < COUNT_OF(flags); i++) {
+        assert_ok(read_with("CCOMM_VERBS_RELAXED_ORDERING", flags[i].text, &settings));
+        assert_int_equal(settings.verbs_relaxed_ordering, flags[i].value);
+        assert_ok(read_with("CCOMM_VERBS_ADAPTIVE_ROUTING", flags[i].text, &settings));
+        assert_int_equal(settings.verbs_adaptive_routing, flags[i].value);
+    }
+    assert_ok(read_with("CCOMM_VERBS_ADAPTIVE_ROUTING", "auto", &settings));
+    assert_int_equal(settings.verbs_adaptive_routing, -1);
+    assert_ok(read_with("CCOMM_LINK", "RDMA", &settings));
+    assert_int_equal(settings.link, CCOMM_LINK_VERBS);
+}
+
+static void separators_in_numbers_are_never_guessed_at(void **state)
+{
+    (void)state;
+    const char *const names[] = {"CCOMM_TIMEOUT", "CCOMM_TRACE_LIMIT", "CCOMM_RANKS_PER_NODE"};
+    const char *const numbers[] = {"1,024", "1.000", "1 000", "1_000",
+                                   "1'000", "0,5",   "3.600", "1.500m"};
+    cc_settings_t settings;
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        for (size_t j = 0; j < COUNT_OF(numbers); j++) {
+            assert_fails(read_with(names[i], numbers[j], &settings), CCOMM_ERR_INVALID, names[i]);
+            assert_non_null(strstr(ccomm_last_error(), "separator"));
+        }
+    }
+    assert_ok(read_with("CCOMM_TRACE_LIMIT", "1.125G", &settings));
+    assert_int_equal(settings.trace_limit, 1152 << 20);
+    assert_ok(read_with("CCOMM_TIMEOUT", "0.500", &settings));
+    assert_int_equal(settings.timeout, CC_SECOND / 2);
+}
+
+static void a_path_gets_its_home_folder_or_is_refused(void **state)
+{
+    (void)state;
+    const char *const good[][2] = {
+        {"~/x", "/home/ada/x"}, {"'~'\r", "/home/ada"}, {"a b/~", "a b/~"}};
+    const char *const bad[] = {"~nobody-at-all/x", "$HOME/x", "traces/${JOB}"};
+    cc_settings_t settings;
+    for (size_t i = 0; i < COUNT_OF(good); i++) {
+        assert_ok(read_with("CCOMM_TRACE_DIR", good[i][0], &settings));
+        assert_string_equal(settings.trace_dir, good[i][1]);
+    }
+    for (size_t i = 0; i < COUNT_OF(bad); i++)
+        assert_fails(read_with("CCOMM_TRACE_DIR", bad[i], &settings), CCOMM_ERR_INVALID,
+                     "CCOMM_TRACE_DIR");
+    assert_ok(read_with("CCOMM_TRACE_DIR", "~root", &settings));
+    assert_string_equal(settings.trace_dir, getpwnam("root")->pw_dir);
+}
+
+static void the_collectives_read_their_settings_alike(void **state)
+{
+    (void)state;
+    ccomm_coll_config_t config;
+    clearenv();
+    setenv("CCOMM_COLL_SCRATCH", "0.5G", 1);
+    setenv("CCOMM_COLL_BLOCKS", " 8\r", 1);
+    setenv("CCOMM_COLL_ALGORITHM", "\"Two_Phase\"", 1);
+    assert_ok(cc_coll_read_config(NULL, &config));
+    assert_int_equal(config.scratch_bytes, 512 << 20);
+    assert_int_equal(config.max_blocks, 8);
+    assert_int_equal(config.algorithm, CCOMM_ALGORITHM_TWO_PHASE);
+    setenv("CCOMM_COLL_SCRATCH", "32 MiB", 1);
+    setenv("CCOMM_COLL_BLOCKS", " ", 1);
+    assert_ok(cc_coll_read_config(NULL, &config));
+    assert_int_equal(config.scratch_bytes, 32 << 20);
+    assert_int_equal(config.max_blocks, 0);
+
+    const char *const bad[][2] = {{"CCOMM_COLL_SCRATCH", "5G"},
+                                  {"CCOMM_COLL_SCRATCH", "0"},
+                                  {"CCOMM_COLL_SCRATCH", "0,5G"},
+                                  {"CCOMM_COLL_BLOCKS", "65"},
+                                  {"CCOMM_COLL_ALGORITHM", "ring"}};
+    for (size_t i = 0; i < COUNT_OF(bad); i++) {
+        clearenv();
+        setenv(bad[i][0], bad[i][1], 1);
+        assert_fails(cc_coll_read_config(NULL, &config), CCOMM_ERR_INVALID, bad[i][0]);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -148,6 +271,11 @@ int main(void)
         cmocka_unit_test(integers_choices_and_texts_state_what_is_allowed),
         cmocka_unit_test(settings_take_defaults_and_overrides),
         cmocka_unit_test(a_malformed_setting_is_named),
+        cmocka_unit_test(every_setting_survives_an_env_file),
+        cmocka_unit_test(synonyms_mean_what_they_say),
+        cmocka_unit_test(separators_in_numbers_are_never_guessed_at),
+        cmocka_unit_test(a_path_gets_its_home_folder_or_is_refused),
+        cmocka_unit_test(the_collectives_read_their_settings_alike),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -110,7 +110,8 @@ static void addresses_survive_text_and_wire(void **state)
 static void the_interface_follows_the_setting_and_then_the_route(void **state)
 {
     (void)state;
-    const char *const settings[] = {"lo", "LO", "absent7, lo", "127.0.0.1", ""};
+    const char *const settings[] = {"lo",  "LO", "absent7, lo",  "127.0.0.1",        "",
+                                    "=lo", "l",  "=absent7,=lo", "absent7,127.0.0.1"};
     cc_address_t toward = cc_address_loopback();
     cc_address_t chosen;
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
@@ -118,8 +119,11 @@ static void the_interface_follows_the_setting_and_then_the_route(void **state)
         assert_string_equal(cc_address_text(&chosen).text, "127.0.0.1");
     }
     assert_fails(cc_interface_choose("absent7", NULL, &chosen), CCOMM_ERR_INVALID, "lo (");
-    assert_true(cc_interface_choose("^lo", NULL, &chosen) == CCOMM_ERR_INVALID ||
-                !cc_address_is_loopback(&chosen));
+    assert_fails(cc_interface_choose("=l", NULL, &chosen), CCOMM_ERR_INVALID, "lo (");
+    const char *const exclusions[] = {"^lo", "^l", "^=lo", "^absent7,^lo"};
+    for (size_t i = 0; i < COUNT_OF(exclusions); i++)
+        assert_true(cc_interface_choose(exclusions[i], NULL, &chosen) == CCOMM_ERR_INVALID ||
+                    !cc_address_is_loopback(&chosen));
 }
 
 static void siphash_gives_its_reference_values(void **state)

@@ -1,4 +1,5 @@
 /* Settings, logging, and what ranks learn of each other's places. */
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,10 +32,14 @@ static void setting_takes_ordinary_spellings_and_names_a_malformed_one(rank_t *r
     } settings[] = {
         {"CCOMM_LINK", {"TCP", " dma ", ""}, {"udp", "tcp,dma", "1x"}},
         {"CCOMM_LOG", {"Warn", "off\n", " "}, {"loud", "warn info", "-"}},
+        {"CCOMM_LOG", {"warning", "TRACE\r", "\"0\""}, {"2", "\"warn", "warned"}},
+        {"CCOMM_VERBS_RELAXED_ORDERING", {"true", "Off", "yes"}, {"2", "auto", "1.0"}},
+        {"CCOMM_SOCKET_INTERFACE", {"=lo", "^=eth0", "''"}, {"^", "eth0,^lo", "eth*"}},
+        {"CCOMM_VERBS_DEVICE", {"none", "^mlx5", "all"}, {"mlx5_0:one", "=^mlx5", "a;b"}},
         {"CCOMM_TIMEOUT", {"500ms", " 2 s ", "never"}, {"0", "-1s", "5 parsecs"}},
         {"CCOMM_SETUP_TIMEOUT", {"1.5min", "10S", "Never"}, {"0ms", "soon", "1s1"}},
         {"CCOMM_PROXY_SPIN", {"0", "50us", "1ms"}, {"-1", "ms", "1kb"}},
-        {"CCOMM_PROXY_CPU", {"0", " -1", "1 "}, {"-2", "first", "99999"}},
+        {"CCOMM_PROXY_CPU", {"none", " -1", "Auto "}, {"-2", "first", "99999"}},
         {"CCOMM_RETIRED_LIMIT", {"64k", "64KiB", " 1 MB"}, {"-1", "64q", "99999999999T"}},
         {"CCOMM_RING_DEPTH", {"2", "1k", "64KiB"}, {"1", "100", "128k"}},
         {"CCOMM_RANKS_PER_NODE", {"0", " 8", "65536"}, {"-1", "two", "65537"}},
@@ -47,6 +52,64 @@ static void setting_takes_ordinary_spellings_and_names_a_malformed_one(rank_t *r
             check(strstr(ccomm_last_error(), settings[i].bad[j]));
         }
     }
+}
+
+static ccomm_status_t create_pinned_to(int cpu)
+{
+    char text[16];
+    snprintf(text, sizeof text, "%d", cpu);
+    return create_with("CCOMM_PROXY_CPU", text);
+}
+
+static void proxy_cpu_must_exist_but_need_not_be_the_callers(rank_t *rank)
+{
+    cpu_set_t allowed;
+    check_equal(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+    if (sysconf(_SC_NPROCESSORS_CONF) >= CPU_SETSIZE)
+        rank_skip(rank, "this machine has every CPU that can be named");
+    check_fails(create_pinned_to(CPU_SETSIZE - 1), CCOMM_ERR_INVALID, "CCOMM_PROXY_CPU is 1023");
+
+    /* As mpirun binds a rank. */
+    cpu_set_t one;
+    int current = sched_getcpu();
+    check(current >= 0);
+    CPU_ZERO(&one);
+    CPU_SET(current, &one);
+    check_equal(sched_setaffinity(0, sizeof one, &one), 0);
+    for (int cpu = 0, tried = 0; cpu < CPU_SETSIZE && tried < 2; cpu++) {
+        if (CPU_ISSET(cpu, &allowed)) {
+            check_ok(create_pinned_to(cpu));
+            tried++;
+        }
+    }
+}
+
+static void count_unmapped(void *count, ccomm_log_level_t level, const char *message)
+{
+    if (level == CCOMM_LOG_WARN && strstr(message, "is not mapped") &&
+        strstr(message, "ccomm_memory_alloc()"))
+        ++*(atomic_int *)count;
+}
+
+static void memory_that_cannot_be_mapped_is_warned_of_once(rank_t *rank)
+{
+    static char own[3][4096];
+    static atomic_int count;
+    ccomm_context_config_t config = {sizeof config, .device_kind = CCOMM_DEVICE_CPU,
+                                     .log = count_unmapped, .log_data = &count,
+                                     .log_level = CCOMM_LOG_WARN};
+    check_ok(ccomm_context_create(&config, &rank->context));
+    ranks_connect(rank);
+    for (size_t i = 0; i < COUNT_OF(own); i++) {
+        ccomm_memory_t *mine;
+        ccomm_memory_t *theirs;
+        check_ok(ccomm_memory_register(rank->context, own[i], sizeof own[i], &mine));
+        ccomm_setup_t *setup = begin_batch(rank, 0);
+        check_ok(ccomm_setup_share(setup, rank->peer, mine));
+        check_ok(ccomm_setup_import(setup, rank->peer, &theirs));
+        check_ok(ccomm_setup_finish(setup));
+    }
+    check_equal(count, 1);
 }
 
 static void setting_applies_unless_the_config_says_otherwise(rank_t *rank)
@@ -120,7 +183,7 @@ static const char *printed_by_connecting(rank_t *rank)
     return text;
 }
 
-static void library_prints_only_when_asked(rank_t *rank)
+static void healthy_run_prints_only_when_asked(rank_t *rank)
 {
     unsetenv("CCOMM_LOG");
     check_equal(strlen(printed_by_connecting(rank)), 0);
@@ -172,11 +235,14 @@ static void pretend_nodes_split_a_host_and_cannot_map_each_other(rank_t *rank)
 
 const rank_test_t setting_tests[] = {
     {RANK_TEST(setting_takes_ordinary_spellings_and_names_a_malformed_one), ALONE},
+    {RANK_TEST(proxy_cpu_must_exist_but_need_not_be_the_callers), ALONE},
+    {RANK_TEST(memory_that_cannot_be_mapped_is_warned_of_once),
+     .flags = RANKS_NO_CONTEXT | RANKS_FRESH | RANKS_ONLY_CPU | RANKS_ONLY_PROCESSES},
     {RANK_TEST(setting_applies_unless_the_config_says_otherwise), .ranks = 1,
      .flags = RANKS_NO_COMM | RANKS_ONLY_CPU,
      .environment = "CCOMM_LINK=DMA CCOMM_RING_DEPTH=4 CCOMM_TIMEOUT=20ms"},
     {RANK_TEST(callback_gets_the_lines_of_its_level), ALONE},
-    {RANK_TEST(library_prints_only_when_asked), ALONE},
+    {RANK_TEST(healthy_run_prints_only_when_asked), ALONE},
     {RANK_TEST(ranks_of_one_host_are_one_node), .ranks = 3},
     {RANK_TEST(pretend_nodes_split_a_host_and_cannot_map_each_other), .ranks = 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},

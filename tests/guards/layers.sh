@@ -6,7 +6,7 @@ source "$(dirname "$0")/../support/script.sh"
 needs python3
 
 mkdir -p include/ccomm src/{base,links/tcp,core,collectives,new}
-touch include/ccomm/{types,collectives}.h src/{base,core}/own.h
+touch include/ccomm/{types,collectives}.h src/{base,core}/own.h src/base/parse.h
 
 # check FILE HEADER
 check() {
@@ -28,11 +28,13 @@ accepts src/core/a.c '"own.h"'
 accepts src/links/tcp/a.c '<ccomm/types.h>'
 accepts src/base/a.c '<stdio.h>'
 accepts src/collectives/a.c '<ccomm/collectives.h>'
+accepts src/collectives/a.c '"../base/parse.h"'
 
 refuses src/links/tcp/a.c '"core/own.h"'
 refuses src/links/tcp/a.c '<core/own.h>'
 refuses src/base/a.c '"../core/own.h"'
 refuses src/core/a.c '<ccomm/collectives.h>'
 refuses src/collectives/a.c '"base/own.h"'
+refuses src/base/parse.c '"own.h"'
 refuses include/ccomm/a.h '"base/own.h"'
 refuses src/new/a.c '<stdio.h>'

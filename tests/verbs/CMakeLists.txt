@@ -34,6 +34,12 @@ add_dependencies(test_fake_nics fake_verbs)
 ccomm_fake_cuda_test(verbs-fake-nics COMMAND test_fake_nics)
 run_against(fake_verbs verbs-fake-nics)
 
+ccomm_ranks_program(test_warnings test_warnings.c fixture.c)
+target_link_options(test_warnings PRIVATE LINKER:--wrap=access,--wrap=readlink)
+add_dependencies(test_warnings fake_verbs)
+ccomm_fake_cuda_test(verbs-fake-warnings COMMAND test_warnings)
+run_against(fake_verbs verbs-fake-warnings)
+
 # With the shallowest queue, and a small max_msg_sz that is enforced.
 ccomm_test(verbs-fake-channels COMMAND test_channels --scale 10 /port)
 run_against(fake_verbs verbs-fake-channels CCOMM_LINK=verbs CCOMM_VERBS_QUEUE_DEPTH=4

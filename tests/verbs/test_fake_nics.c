@@ -94,6 +94,77 @@ static void ranks_share_out_the_nearest_nics(rank_t *rank)
     check_logged(rank, rank->index > 1 ? "uses fake3" : rank->index ? "uses fake2" : "uses fake0");
 }
 
+/* The two NICs on the GPU's switch are down. */
+static void farther_nic_in_place_of_a_dead_one_is_logged(rank_t *rank)
+{
+    fake_verbs_t *fake = fake_verbs();
+    if (rank->index == 0) {
+        build_topology();
+        fake->nics[0].port.state = fake->nics[2].port.state = IBV_PORT_DOWN;
+    }
+    start_with_a_port(rank, CCOMM_DEVICE_CUDA, 0);
+    ranks_meet(rank);
+    if (rank->index == 0)
+        check_equal(nftw(fake->sysfs, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
+    check_logged(rank, "makes do with fake1");
+    check_logged(rank, "since fake0 port 1 is not active");
+}
+
+static void name_nics(rank_t *rank)
+{
+    static const char *const names[] = {"mlx5_1", "mlx5_10", "mlx5_1b", "mlx5_20", "roceP2"};
+    fake_nic_t *nics = fake_verbs()->nics;
+    for (size_t i = 0; rank->index == 0 && i < sizeof names / sizeof *names; i++) {
+        nics[i] = nics[0];
+        snprintf(nics[i].device.name, sizeof nics[i].device.name, "%s", names[i]);
+    }
+}
+
+static void set_nic_list(rank_t *rank, const char *list)
+{
+    check_note("CCOMM_VERBS_DEVICE=%s", list);
+    ranks_meet(rank);
+    if (rank->index == 0)
+        setenv("CCOMM_VERBS_DEVICE", list, 1);
+    ranks_meet(rank);
+}
+
+/* The ranks take the first two of the allowed NICs, in the order of their names. */
+static void nic_list_has_the_syntax_of_nccl_and_exact_names_stay_exact(rank_t *rank)
+{
+    static const char *const cases[][3] = {
+        {"mlx5_1", "mlx5_1", "mlx5_1"},
+        {"mlx5_1:1, roceP2", "mlx5_1", "roceP2"},
+        {"roce,mlx5_20::0:1\r", "mlx5_20", "roceP2"},
+        {"\"=mlx5_10:1,mlx5_20:1\"", "mlx5_10", "mlx5_20"},
+        {"^mlx5_1", "mlx5_20", "roceP2"},
+        {"^=mlx5_1,mlx5_1b", "mlx5_10", "mlx5_20"},
+        {"^mlx5:1,roceP2:2,rocep", "roceP2", "roceP2"},
+    };
+    name_nics(rank);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        char line[64];
+        set_nic_list(rank, cases[i][0]);
+        start_with_a_port(rank, CCOMM_DEVICE_CPU, 0);
+        snprintf(line, sizeof line, "uses %s port", cases[i][1 + rank->index]);
+        check_logged(rank, line);
+        stop_rank(rank);
+    }
+}
+
+static void named_nic_that_is_absent_is_an_error(rank_t *rank)
+{
+    static const char *const lists[] = {"mxl5_1", "mlx5_2", "=mlx5", "mlx5_1:2", "ib0,ib1"};
+    name_nics(rank);
+    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) {
+        ccomm_context_config_t config = {sizeof config, .device_kind = CCOMM_DEVICE_CPU};
+        set_nic_list(rank, lists[i]);
+        check_fails(ccomm_context_create(&config, &rank->context), CCOMM_ERR_INVALID,
+                    "CCOMM_VERBS_DEVICE is*has no*its NICs are mlx5_1, mlx5_10");
+    }
+    check_equal(fake_verbs()->live_objects, 0);
+}
+
 static void faster_port_wins_among_equally_near(rank_t *rank)
 {
     if (rank->index == 0)
@@ -270,8 +341,60 @@ static void unshared_source_that_falls_back_to_tcp_is_logged(rank_t *rank)
     check_ok(ccomm_memory_ref(new_region(rank, 4096, CCOMM_MEMORY_DEVICE), &source));
     check_ok(ccomm_put(ME, ports.channel, ports.remote, source, 1000));
     check_ok(ccomm_flush(ME, ports.channel));
-    check_logged(rank, "local region go by tcp, not verbs: fake");
+    check_logged(rank, "goes by tcp, not verbs: fake");
     ranks_meet(rank);
+}
+
+static void send_by_verbs(const ports_t *ports, ccomm_memory_t *memory)
+{
+    ccomm_ref_t source;
+    check_ok(ccomm_memory_ref(memory, &source));
+    fake_verbs()->trace[0] = '\0';
+    check_ok(ccomm_put(ME, ports->channel, ports->remote, source, 1000));
+    check_ok(ccomm_flush(ME, ports->channel));
+    check(fake_verbs()->trace[0] == 'W');
+}
+
+static void unshared_regions_are_registered_at_set_up_in_any_order(rank_t *rank)
+{
+    static char own[2][2][4096];
+    ccomm_memory_t *regions[6];
+    ports_t ports;
+    start_rank(rank, CCOMM_DEVICE_CUDA, 0);
+    for (int late = 0; late < 2; late++) {
+        ccomm_memory_t **next = &regions[late ? 3 : 0];
+        next[0] = new_region(rank, 4096, CCOMM_MEMORY_HOST);
+        next[1] = new_region(rank, 4096, CCOMM_MEMORY_DEVICE);
+        check_ok(ccomm_memory_register(rank->context, own[rank->index][late], 4096, &next[2]));
+        if (!late)
+            ports = open_ports(rank, new_region(rank, 4096, CCOMM_MEMORY_HOST), USUAL);
+    }
+    ranks_meet(rank);
+    for (int i = 0; rank->index == 0 && i < 6; i++)
+        send_by_verbs(&ports, regions[i]);
+    stop_rank(rank);
+    check_equal(fake_verbs()->proxy_registrations, 0);
+    check_equal(fake_verbs()->live_objects, 0);
+}
+
+static void staging_of_packets_is_registered_at_set_up(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CPU, 0);
+    ccomm_channel_config_t config = {sizeof config, .kind = CCOMM_CHANNEL_PORT};
+    ccomm_setup_t *setup;
+    ccomm_packet_buffer_t *buffer;
+    ccomm_packets_t packets;
+    check_ok(ccomm_setup_begin(rank->comm, 0, &setup));
+    check_ok(ccomm_setup_packet_buffer(setup, rank->peer, 64, &config, &buffer));
+    check_ok(ccomm_setup_finish(setup));
+    check_ok(ccomm_packet_buffer_handle(buffer, &packets));
+    int word = rank->index;
+    check_ok(ccomm_packets_send(ME, packets, &word, sizeof word));
+    check_ok(ccomm_packets_receive(ME, packets, &word, sizeof word));
+    check_equal(word, rank->peer);
+    check_ok(ccomm_packets_flush(ME, packets));
+    stop_rank(rank);
+    check_equal(fake_verbs()->proxy_registrations, 0);
 }
 
 static void virtual_memory_that_is_not_marked_for_rdma_is_named(rank_t *rank)
@@ -402,6 +525,9 @@ static void roce_signal_waits_if_told_of_adaptive_routing(rank_t *rank)
 
 static const rank_test_t tests[] = {
     {FAKE_TEST(ranks_share_out_the_nearest_nics), .ranks = 4},
+    {FAKE_TEST(farther_nic_in_place_of_a_dead_one_is_logged)},
+    {FAKE_TEST(nic_list_has_the_syntax_of_nccl_and_exact_names_stay_exact)},
+    {FAKE_TEST(named_nic_that_is_absent_is_an_error), .ranks = 1},
     {FAKE_TEST(faster_port_wins_among_equally_near)},
     {FAKE_TEST(roce_takes_the_best_gid_the_lesser_mtu_and_the_settings),
      .environment = "CCOMM_VERBS_TRAFFIC_CLASS=106 CCOMM_VERBS_SERVICE_LEVEL=3"},
@@ -418,6 +544,8 @@ static const rank_test_t tests[] = {
      .environment = "CCOMM_LINK=verbs"},
     {FAKE_TEST(without_gpudirect_gpu_memory_gets_tcp)},
     {FAKE_TEST(unshared_source_that_falls_back_to_tcp_is_logged)},
+    {FAKE_TEST(unshared_regions_are_registered_at_set_up_in_any_order)},
+    {FAKE_TEST(staging_of_packets_is_registered_at_set_up), .environment = "CCOMM_LINK=verbs"},
     {FAKE_TEST(virtual_memory_that_is_not_marked_for_rdma_is_named),
      .environment = "CCOMM_LINK=verbs FAKE_CUDA_NO_DMABUF=1"},
     {FAKE_TEST(values_are_fenced_after_gets_and_flushed_across_paths)},

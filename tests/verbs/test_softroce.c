@@ -54,7 +54,9 @@ static void check_refused(rank_t *rank, const char *mention)
 
 static void unknown_device_is_named(rank_t *rank)
 {
-    check_refused(rank, "CCOMM_VERBS_DEVICE is \"rxe,rxe0:2\"*rxe1 is not listed");
+    ccomm_context_config_t config = {sizeof config, .device_kind = CCOMM_DEVICE_CPU};
+    check_fails(ccomm_context_create(&config, &rank->context), CCOMM_ERR_INVALID,
+                "CCOMM_VERBS_DEVICE is \"rxe7,rxe0:2\"*has no rxe7*rxe1");
 }
 
 static void dead_port_is_named(rank_t *rank)
@@ -132,12 +134,11 @@ static void low_memlock_limit_is_named_and_nothing_stays_pinned(rank_t *rank)
     check_equal(pinned_kib(), 0);
 }
 
-static void memory_is_pinned_only_while_shared(rank_t *rank)
+static void memory_is_pinned_from_the_first_connection_until_it_is_closed(rank_t *rank)
 {
     ccomm_memory_t *large = new_region(rank, 4 << 20, CCOMM_MEMORY_HOST);
-    open_sized(rank, 4096, USUAL);
     check(pinned_kib() < 4096);
-    open_ports(rank, large, USUAL);
+    open_sized(rank, 4096, USUAL);
     check(pinned_kib() >= 4096);
     check_ok(ccomm_memory_close(large));
     check(pinned_kib() < 4096);
@@ -198,7 +199,8 @@ static const rank_test_t tests[] = {
     {RANK_TEST(overrides_are_obeyed), .flags = RANKS_NO_CONTEXT,
      .environment = "CCOMM_VERBS_DEVICE=rxe2,rxe1:1 CCOMM_VERBS_GID_INDEX=1 "
                     "CCOMM_VERBS_TRAFFIC_CLASS=96 CCOMM_VERBS_RELAXED_ORDERING=1"},
-    {RANK_TEST(unknown_device_is_named), .environment = FORCED "CCOMM_VERBS_DEVICE=rxe,rxe0:2"},
+    {RANK_TEST(unknown_device_is_named), .flags = RANKS_NO_CONTEXT,
+     .environment = "CCOMM_VERBS_DEVICE=rxe7,rxe0:2"},
     {RANK_TEST(dead_port_is_named), .environment = FORCED "CCOMM_VERBS_DEVICE=rxe2"},
     {RANK_TEST(missing_gid_is_named), .environment = FORCED "CCOMM_VERBS_GID_INDEX=9"},
     {RANK_TEST(gid_that_reaches_nobody_is_named), .environment = FORCED "CCOMM_VERBS_GID_INDEX=0"},
@@ -210,7 +212,8 @@ static const rank_test_t tests[] = {
     {RANK_TEST(put_above_the_largest_message_precedes_its_signal)},
     {RANK_TEST(low_memlock_limit_is_named_and_nothing_stays_pinned),
      .flags = RANKS_ONLY_PROCESSES | RANKS_FRESH, .environment = "CCOMM_LINK=verbs"},
-    {RANK_TEST(memory_is_pinned_only_while_shared), .flags = RANKS_ONLY_PROCESSES},
+    {RANK_TEST(memory_is_pinned_from_the_first_connection_until_it_is_closed),
+     .flags = RANKS_ONLY_PROCESSES},
     {RANK_TEST(failed_completion_is_reported_and_spares_other_sets)},
     {RANK_TEST(failed_completion_spares_ports_with_their_own_queues)},
     {RANK_TEST(signal_to_a_destroyed_communicator_only_loses_the_peer),

@@ -133,7 +133,7 @@ static void commit(cc_trace_file_t *file)
     }
     if (!write_buffer(file)) {
         cc_describe_errno("the trace ends here, because %s cannot be written", file->path);
-        cc_log(file->logger, CCOMM_LOG_ERROR, "%s%s", ccomm_last_error(),
+        cc_log(file->logger, CCOMM_LOG_WARN, "%s%s", ccomm_last_error(),
                restore_ending(file) ? "" : "; its last line may be cut");
         file->has_ended = true;
     }

@@ -69,7 +69,7 @@ void cc_tcp_heat(cc_tcp_endpoint_t *endpoint)
 void cc_tcp_end(cc_tcp_endpoint_t *endpoint, ccomm_status_t status)
 {
     if (status != CCOMM_ERR_PEER_LOST)
-        cc_log(endpoint->link->params.logger, CCOMM_LOG_WARN, "tcp: %s", ccomm_last_error());
+        cc_log(endpoint->link->params.logger, CCOMM_LOG_ERROR, "tcp: %s", ccomm_last_error());
     cc_failure_keep(&endpoint->failure, status);
     close_sockets(endpoint);
     if (endpoint->queues)

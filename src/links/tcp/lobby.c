@@ -177,7 +177,7 @@ static void make_do(lobby_t *lobby)
         drop_caller(lobby, lobby->callers.next);
         return;
     }
-    cc_log(lobby->link->params.logger, CCOMM_LOG_ERROR, "tcp: %s", ccomm_last_error());
+    cc_log(lobby->link->params.logger, CCOMM_LOG_WARN, "tcp: %s", ccomm_last_error());
     stop_listening(lobby);
 }
 

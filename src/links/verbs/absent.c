@@ -1,4 +1,5 @@
 /* Stands in for the link in a build without rdma-core's headers. */
+#include "links/verbs/topology.h"
 #include "links/verbs/verbs.h"
 
 static ccomm_status_t refuse(const cc_link_params_t *params, cc_link_t **link)
@@ -21,4 +22,18 @@ ccomm_status_t cc_verbs_preview(const cc_link_params_t *params, int rank, const 
     return refuse(params, NULL);
 }
 
-const cc_link_ops_t cc_verbs_link = {.id = CCOMM_LINK_VERBS, .open = refuse};
+static ccomm_status_t check_settings(const cc_settings_t *settings, const cc_logger_t *logger)
+{
+    (void)logger;
+    if (!cc_nics_are_named(settings))
+        return CCOMM_OK;
+    refuse(NULL, NULL);
+    return cc_fail_named_nics(settings);
+}
+
+const cc_link_ops_t cc_verbs_link = {
+    .id = CCOMM_LINK_VERBS,
+    .check_settings = check_settings,
+    .has_hardware = cc_kernel_shows_nic,
+    .open = refuse,
+};

@@ -54,10 +54,10 @@ ccomm_status_t cc_verbs_lane_connect(cc_lane_t *base, cc_reader_t *offer)
     if (theirs.number != 0)
         return cc_queue_connect(lane->queue, &endpoint->address, theirs);
 
-    if (common->users == 1)
-        cc_log(cc_verbs_link_of(endpoint)->params->logger, CCOMM_LOG_WARN,
-               "ports to rank %d share a queue pair, since that rank does not ask for own_queue",
-               endpoint->peer);
+    cc_warn_once(cc_verbs_link_of(endpoint)->params->logger, CC_FALLBACK_SHARED_QUEUE,
+                 "ports to rank %d share a queue pair, since that rank does not ask for own_queue: "
+                 "set it at both ends",
+                 endpoint->peer);
     cc_queue_destroy(lane->queue);
     use_queue(lane, common);
     return CCOMM_OK;

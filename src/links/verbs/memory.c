@@ -79,8 +79,13 @@ ccomm_status_t cc_verbs_register(const cc_nic_t *nic, const cc_region_t *region,
 
     /* Any word of a user's region can be a flag, so relaxed ordering takes a second key. */
     struct ibv_mr *relaxed = NULL;
-    if (nic->settings->verbs_relaxed_ordering && !region->holds_signals)
-        enrol(nic, region, ACCESS | IBV_ACCESS_RELAXED_ORDERING, &relaxed);
+    if (nic->settings->verbs_relaxed_ordering && !region->holds_signals &&
+        enrol(nic, region, ACCESS | IBV_ACCESS_RELAXED_ORDERING, &relaxed) != CCOMM_OK)
+        cc_warn_once(
+            nic->logger, CC_FALLBACK_STRICT_ORDERING,
+            "puts do without CCOMM_VERBS_RELAXED_ORDERING, which registers a region twice: "
+            "%s",
+            ccomm_last_error());
     *memory = (cc_verbs_memory_t){
         .address = (uintptr_t)(region->on_gpu ? region->address : region->host),
         .ordered_key = ordered->lkey,

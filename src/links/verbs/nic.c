@@ -32,12 +32,15 @@ typedef struct candidate {
 /* The best ports so far, and why others were passed over. */
 typedef struct survey {
     const cc_link_params_t *params;
+    struct ibv_device **devices;
     cc_nic_port_fn *visit;
     void *visit_data;
     uint64_t merit;
     size_t count;
     candidate_t equals[MOST_EQUALS];
     char reasons[CC_MESSAGE_BYTES / 2];
+    int missed_nearness; /* Of the nearest unusable port, or INT_MAX if one was named. */
+    char why_missed[CC_MESSAGE_BYTES];
 } survey_t;
 
 static uint32_t at_most(uint32_t value, uint32_t limit)
@@ -56,19 +59,116 @@ static void pass_over(survey_t *survey, const char *device, int port)
     snprintf(survey->reasons + used, sizeof survey->reasons - used, "; %s", ccomm_last_error());
 }
 
-/* `list` is like "mlx5_0,mlx5_1:2", and an empty one allows all. Port 0 stands for any. */
-static bool is_allowed(const char *list, const char *device, long port)
+/*
+ * An entry that is a device's whole name means that device alone, and no prefix ends inside a
+ * number. So mlx5_1 never chooses mlx5_10, even where there is no mlx5_1. Port 0 stands for any.
+ */
+static bool entry_chooses(const cc_name_list_t *list, int entry, struct ibv_device **devices,
+                          const char *device, int port)
 {
-    if (!*list)
-        return true;
-    for (const char *item = list; *item; item += strcspn(item, ", ")) {
-        item += strspn(item, ", ");
-        size_t length = strcspn(item, ":, ");
-        if (length == strlen(device) && strncmp(item, device, length) == 0 &&
-            (port == 0 || item[length] != ':' || strtol(item + length + 1, NULL, 10) == port))
+    cc_match_t match = cc_name_list_match_entry(list, entry, device, port);
+    for (; match == CC_MATCH_PREFIX && *devices; devices++)
+        if (cc_name_list_match_entry(list, entry, (*devices)->name, 0) == CC_MATCH_EXACT)
+            return false;
+    return match >= CC_MATCH_PREFIX;
+}
+
+static bool is_allowed(const cc_settings_t *settings, struct ibv_device **devices,
+                       const char *device, int port)
+{
+    const cc_name_list_t *list = &settings->verbs_device.list;
+    if (!cc_nics_are_named(settings))
+        return cc_name_list_match(list, device, port) != CC_NO_MATCH;
+    for (int entry = 0; entry < list->count; entry++)
+        if (entry_chooses(list, entry, devices, device, port))
             return true;
-    }
     return false;
+}
+
+static ccomm_status_t list_devices(struct ibv_device ***listed)
+{
+    ccomm_status_t status = cc_verbs_load();
+    if (status != CCOMM_OK)
+        return status;
+    struct ibv_device **devices = cc_verbs.get_device_list(NULL);
+    if (devices && *devices) {
+        *listed = devices;
+        return CCOMM_OK;
+    }
+    if (devices)
+        cc_verbs.free_device_list(devices);
+    return cc_fail(CCOMM_ERR_UNSUPPORTED, "this machine shows no RDMA device (see "
+                                          "`ibv_devices`; a container needs /dev/infiniband)");
+}
+
+/* A device that cannot be asked may have the port. The choice of a NIC says why it is unusable. */
+static bool may_have_port(struct ibv_device *device, int port)
+{
+    struct ibv_context *context = port > 1 ? cc_verbs.open_device(device) : NULL;
+    if (!context)
+        return true;
+    struct ibv_device_attr limits;
+    bool may_have = cc_verbs.query_device(context, &limits) != 0 || port <= limits.phys_port_cnt;
+    cc_verbs.close_device(context);
+    return may_have;
+}
+
+static bool entry_is_present(const cc_name_list_t *list, int entry, struct ibv_device **devices)
+{
+    for (struct ibv_device **device = devices; *device; device++)
+        if (entry_chooses(list, entry, devices, (*device)->name, 0) &&
+            may_have_port(*device, list->entries[entry].port))
+            return true;
+    return false;
+}
+
+static void describe_absence(const cc_listed_t *absent, struct ibv_device **devices)
+{
+    char present[CC_MESSAGE_BYTES / 2] = "";
+    for (; *devices; devices++) {
+        size_t used = strlen(present);
+        snprintf(present + used, sizeof present - used, "%s%s", used ? ", " : "", (*devices)->name);
+    }
+    if (absent->port)
+        cc_describe("this machine has no %s with a port %d (its NICs are %s)", absent->name,
+                    absent->port, present);
+    else
+        cc_describe("this machine has no %s (its NICs are %s)", absent->name, present);
+}
+
+/* One list can serve hosts that differ, so it is refused only if none of its entries is here. */
+ccomm_status_t cc_nic_check_settings(const cc_settings_t *settings, const cc_logger_t *logger)
+{
+    if (!cc_nics_are_named(settings))
+        return CCOMM_OK;
+    struct ibv_device **devices;
+    if (list_devices(&devices) != CCOMM_OK)
+        return cc_fail_named_nics(settings);
+    const cc_name_list_t *list = &settings->verbs_device.list;
+    int absent = 0;
+    for (int entry = 0; entry < list->count; entry++)
+        if (!entry_is_present(list, entry, devices) && absent++ == 0)
+            describe_absence(&list->entries[entry], devices);
+    cc_verbs.free_device_list(devices);
+    if (absent == list->count)
+        return cc_fail_named_nics(settings);
+    if (absent > 0)
+        cc_warn_once(logger, CC_FALLBACK_ABSENT_NIC,
+                     "ranks share fewer NICs than CCOMM_VERBS_DEVICE lists, since %s: correct it",
+                     ccomm_last_error());
+    return CCOMM_OK;
+}
+
+bool cc_nic_is_present(const cc_settings_t *settings)
+{
+    struct ibv_device **devices;
+    if (list_devices(&devices) != CCOMM_OK)
+        return cc_kernel_shows_nic(settings);
+    bool found = false;
+    for (struct ibv_device **device = devices; *device; device++)
+        found |= is_allowed(settings, devices, (*device)->name, 0);
+    cc_verbs.free_device_list(devices);
+    return found;
 }
 
 static gid_grade_t grade_gid(const struct ibv_gid_entry *entry)
@@ -144,6 +244,29 @@ static int nearness(const cc_link_params_t *params, const struct ibv_device *dev
     return cc_pci_nearness(gpu, nic);
 }
 
+/* Whether CCOMM_VERBS_DEVICE gives this very port. A device's bare name gives its first. */
+static bool is_named(const cc_settings_t *settings, const char *device, int port)
+{
+    const cc_name_list_t *list = &settings->verbs_device.list;
+    for (int entry = 0; entry < list->count && !list->excludes; entry++)
+        if (cc_name_list_match_entry(list, entry, device, port) == CC_MATCH_EXACT &&
+            (port <= 1 || list->entries[entry].port == port))
+            return true;
+    return false;
+}
+
+/* Keeps this thread's error text for the unusable port that is missed the most. */
+static void note_unusable(survey_t *survey, const struct ibv_device *device, int port)
+{
+    int near = is_named(survey->params->settings, device->name, port)
+                   ? INT_MAX
+                   : nearness(survey->params, device);
+    if (near <= survey->missed_nearness)
+        return;
+    survey->missed_nearness = near;
+    snprintf(survey->why_missed, sizeof survey->why_missed, "%s", ccomm_last_error());
+}
+
 /* Fills in the address of `nic`, which has its context and port. */
 static ccomm_status_t examine_port(const survey_t *survey, cc_nic_t *nic, uint64_t *merit)
 {
@@ -180,10 +303,11 @@ static void survey_ports(survey_t *survey, struct ibv_context *context,
 {
     const cc_settings_t *settings = survey->params->settings;
     for (int port = 1; port <= limits->phys_port_cnt; port++) {
-        if (!is_allowed(settings->verbs_device, context->device->name, port))
+        if (!is_allowed(settings, survey->devices, context->device->name, port))
             continue;
         cc_nic_t nic = {
             .settings = settings,
+            .logger = survey->params->logger,
             .context = context,
             .port = (uint8_t)port,
             .reads_issued = at_most((uint32_t)limits->max_qp_init_rd_atom, MOST_READS),
@@ -192,6 +316,7 @@ static void survey_ports(survey_t *survey, struct ibv_context *context,
         };
         uint64_t merit;
         if (examine_port(survey, &nic, &merit) != CCOMM_OK) {
+            note_unusable(survey, context->device, port);
             pass_over(survey, context->device->name, port);
             continue;
         }
@@ -206,8 +331,6 @@ static void survey_ports(survey_t *survey, struct ibv_context *context,
 
 static ccomm_status_t survey_device(survey_t *survey, struct ibv_device *device)
 {
-    if (!is_allowed(survey->params->settings->verbs_device, device->name, 0))
-        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s is not listed", device->name);
     if (device->transport_type != IBV_TRANSPORT_IB)
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s is neither InfiniBand nor RoCE", device->name);
     struct ibv_context *context = cc_verbs.open_device(device);
@@ -242,16 +365,27 @@ static int by_name(const void *first, const void *second)
                       ((const candidate_t *)second)->nic.address.name);
 }
 
-static ccomm_status_t open_best(survey_t *survey, struct ibv_device **devices, int rank,
-                                cc_nic_t *nic)
+static void survey_devices(survey_t *survey)
 {
-    for (; *devices; devices++)
-        if (survey_device(survey, *devices) != CCOMM_OK)
-            pass_over(survey, (*devices)->name, 0);
-    const char *list = survey->params->settings->verbs_device;
+    for (struct ibv_device **each = survey->devices; *each; each++) {
+        struct ibv_device *device = *each;
+        if (!is_allowed(survey->params->settings, survey->devices, device->name, 0))
+            cc_describe("%s is not listed", device->name);
+        else if (survey_device(survey, device) != CCOMM_OK)
+            note_unusable(survey, device, 0);
+        else
+            continue;
+        pass_over(survey, device->name, 0);
+    }
+}
+
+static ccomm_status_t open_best(survey_t *survey, int rank, cc_nic_t *nic)
+{
+    survey_devices(survey);
+    const char *list = survey->params->settings->verbs_device.text;
     if (survey->count == 0 && *list)
         return cc_fail(CCOMM_ERR_UNSUPPORTED,
-                       "CCOMM_VERBS_DEVICE is \"%s\", which names no usable port (see "
+                       "CCOMM_VERBS_DEVICE is \"%.200s\", which names no usable port (see "
                        "`ibv_devinfo -v`)%s",
                        list, survey->reasons);
     if (survey->count == 0)
@@ -259,30 +393,31 @@ static ccomm_status_t open_best(survey_t *survey, struct ibv_device **devices, i
                        survey->reasons);
     /* The library's order can differ between hosts, whose like ranks should share a rail. */
     qsort(survey->equals, survey->count, sizeof *survey->equals, by_name);
-    return open_candidate(&survey->equals[(size_t)rank % survey->count], nic);
+    const candidate_t *chosen = &survey->equals[(size_t)rank % survey->count];
+    /* Many hosts have ports without a cable, which matter only if they would have been better. */
+    if (survey->missed_nearness > nearness(survey->params, chosen->device))
+        cc_warn_once(survey->params->logger, CC_FALLBACK_UNUSABLE_NIC,
+                     "rank %d makes do with %s, since %s: mend that (see `ibv_devinfo -v`), or "
+                     "leave it out of CCOMM_VERBS_DEVICE",
+                     rank, chosen->nic.address.name, survey->why_missed);
+    return open_candidate(chosen, nic);
 }
 
 ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_port_fn *visit,
                            void *data, cc_nic_t *nic)
 {
-    struct ibv_device **devices = cc_verbs.get_device_list(NULL);
     survey_t *survey = calloc(1, sizeof *survey);
-    ccomm_status_t status;
-    if (!devices || !*devices) {
-        status =
-            cc_fail(CCOMM_ERR_UNSUPPORTED, "this machine shows no RDMA device (see "
-                                           "`ibv_devices`; a container needs /dev/infiniband)");
-    } else if (!survey) {
-        status = cc_fail_no_memory("choosing a NIC");
-    } else {
-        survey->params = params;
-        survey->visit = visit;
-        survey->visit_data = data;
-        status = open_best(survey, devices, rank, nic);
+    if (!survey)
+        return cc_fail_no_memory("choosing a NIC");
+    survey->params = params;
+    survey->visit = visit;
+    survey->visit_data = data;
+    ccomm_status_t status = list_devices(&survey->devices);
+    if (status == CCOMM_OK) {
+        status = open_best(survey, rank, nic);
+        cc_verbs.free_device_list(survey->devices);
     }
     free(survey);
-    if (devices)
-        cc_verbs.free_device_list(devices);
     return status;
 }
 

@@ -19,6 +19,7 @@ typedef struct cc_nic_address {
 
 typedef struct cc_nic {
     const cc_settings_t *settings;
+    const cc_logger_t *logger;
     struct ibv_context *context;
     struct ibv_pd *domain;
     uint8_t port;
@@ -27,6 +28,10 @@ typedef struct cc_nic {
     uint32_t deepest_queue;
     cc_nic_address_t address;
 } cc_nic_t;
+
+/* These two are the link's check_settings() and has_hardware(). */
+ccomm_status_t cc_nic_check_settings(const cc_settings_t *settings, const cc_logger_t *logger);
+bool cc_nic_is_present(const cc_settings_t *settings);
 
 /* Opens the best port for the device. `rank` decides among equals. `visit` may be null. */
 ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_port_fn *visit,

@@ -6,9 +6,7 @@ ccomm_status_t cc_verbs_preview(const cc_link_params_t *params, int rank, const 
                                 cc_nic_port_fn *visit, void *data, cc_verbs_preview_t *preview)
 {
     cc_nic_t nic;
-    ccomm_status_t status = cc_verbs_load();
-    if (status == CCOMM_OK)
-        status = cc_nic_open(params, rank, visit, data, &nic);
+    ccomm_status_t status = cc_nic_open(params, rank, visit, data, &nic);
     if (status != CCOMM_OK)
         return status;
     *preview = (cc_verbs_preview_t){0};

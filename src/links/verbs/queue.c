@@ -61,6 +61,11 @@ static ccomm_status_t start_pair(cc_queue_t *queue)
 
 ccomm_status_t cc_queue_create(const cc_nic_t *nic, uint32_t depth, cc_queue_t **created)
 {
+    if (depth > nic->deepest_queue)
+        cc_warn_once(
+            nic->logger, CC_FALLBACK_SHALLOW_QUEUE,
+            "a queue of %s holds at most %u requests: lower CCOMM_VERBS_QUEUE_DEPTH from %u",
+            nic->address.name, nic->deepest_queue, depth);
     while (depth > nic->deepest_queue)
         depth /= 2;
     cc_queue_t *queue = calloc(1, sizeof *queue + depth * sizeof *queue->chains);

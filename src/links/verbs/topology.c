@@ -1,5 +1,6 @@
 #include "links/verbs/topology.h"
 
+#include <dirent.h>
 #include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -37,4 +38,21 @@ int cc_pci_nearness(const char *first, const char *second)
     long node = numa_node(first_path);
     bool same_node = node >= 0 && node == numa_node(second_path);
     return 2 * common_bridges(first_path, second_path) + same_node;
+}
+
+bool cc_kernel_shows_nic(const cc_settings_t *settings)
+{
+    /* libibverbs looks for sysfs in the same way. */
+    const char *sysfs = secure_getenv("SYSFS_PATH");
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/class/infiniband", sysfs ? sysfs : "/sys");
+    DIR *folder = opendir(path);
+    if (!folder)
+        return false;
+    bool found = false;
+    for (const struct dirent *entry; !found && (entry = readdir(folder));)
+        found = entry->d_name[0] != '.' && cc_name_list_match(&settings->verbs_device.list,
+                                                              entry->d_name, 0) >= CC_MATCH_PREFIX;
+    closedir(folder);
+    return found;
 }

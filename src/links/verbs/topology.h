@@ -1,10 +1,30 @@
 #ifndef CC_LINKS_VERBS_TOPOLOGY_H
 #define CC_LINKS_VERBS_TOPOLOGY_H
 
+#include "base/settings.h"
+
 /*
  * How near two devices are, given their sysfs folders. Each PCI bridge above both counts for more
  * than a common NUMA node. 0 if they share neither, or if one is unknown.
  */
 int cc_pci_nearness(const char *first, const char *second);
+
+/*
+ * Whether the kernel has an RDMA device that CCOMM_VERBS_DEVICE allows. It shows even those that
+ * libibverbs cannot open, for want of a provider or of /dev/infiniband.
+ */
+bool cc_kernel_shows_nic(const cc_settings_t *settings);
+
+/* Whether CCOMM_VERBS_DEVICE lists NICs to use, rather than ones to avoid. */
+static inline bool cc_nics_are_named(const cc_settings_t *settings)
+{
+    return settings->verbs_device.list.count > 0 && !settings->verbs_device.list.excludes;
+}
+
+/* Refuses CCOMM_VERBS_DEVICE, with this thread's error text as the reason. */
+#define cc_fail_named_nics(settings)                                             \
+    cc_fail(CCOMM_ERR_INVALID,                                                   \
+            "CCOMM_VERBS_DEVICE is \"%.200s\", but %s; correct it, or unset it", \
+            (settings)->verbs_device.text, ccomm_last_error())
 
 #endif

@@ -126,8 +126,6 @@ static ccomm_status_t need_nic(cc_verbs_link_t *link, int rank)
     ccomm_status_t status = cc_nic_open(params, rank, NULL, NULL, &link->nic);
     if (status == CCOMM_OK)
         cc_log(params->logger, CCOMM_LOG_INFO, "rank %d uses %s", rank, link->nic.address.name);
-    else if (*params->settings->verbs_device || params->settings->verbs_gid_index >= 0)
-        cc_log(params->logger, CCOMM_LOG_WARN, "rank %d has no RDMA: %s", rank, ccomm_last_error());
     return status;
 }
 
@@ -218,13 +216,11 @@ static ccomm_status_t verbs_endpoint_test(cc_endpoint_t *base)
     enum ibv_wc_status failure = endpoint->probe->failure;
     if (!failure && cc_now() < endpoint->probe_deadline)
         return CCOMM_PENDING;
-    cc_describe("%s cannot reach %s (%s): check the switches' MTU, CCOMM_VERBS_DEVICE and "
-                "CCOMM_VERBS_GID_INDEX",
-                endpoint->probe->nic->address.name, endpoint->address.name,
-                failure ? cc_verbs.wc_status_str(failure) : "no answer");
-    cc_log(cc_verbs_link_of(endpoint)->params->logger, CCOMM_LOG_WARN, "no RDMA to rank %d: %s",
-           endpoint->peer, ccomm_last_error());
-    return CCOMM_ERR_UNSUPPORTED;
+    return cc_fail(CCOMM_ERR_UNSUPPORTED,
+                   "%s cannot reach %s (%s): check the switches' MTU, CCOMM_VERBS_DEVICE and "
+                   "CCOMM_VERBS_GID_INDEX",
+                   endpoint->probe->nic->address.name, endpoint->address.name,
+                   failure ? cc_verbs.wc_status_str(failure) : "no answer");
 }
 
 static void verbs_endpoint_close(cc_endpoint_t *base)
@@ -237,6 +233,9 @@ static void verbs_endpoint_close(cc_endpoint_t *base)
 
 const cc_link_ops_t cc_verbs_link = {
     .id = CCOMM_LINK_VERBS,
+    .registers_memory = true,
+    .check_settings = cc_nic_check_settings,
+    .has_hardware = cc_nic_is_present,
     .open = verbs_open,
     .close = verbs_close,
     .admit = verbs_admit,

@@ -295,6 +295,14 @@ int ibv_dealloc_pd(struct ibv_pd *pd)
 static struct ibv_mr *add_region(struct ibv_pd *domain, uint64_t address, size_t bytes,
                                  unsigned access, atomic_int *count)
 {
+    char thread[16] = "";
+    pthread_getname_np(pthread_self(), thread, sizeof thread);
+    controls.proxy_registrations += strcmp(thread, "ccomm-proxy") == 0;
+    errno = ENOMEM;
+    if ((count == &controls.host_registrations && controls.largest_pin &&
+         bytes > controls.largest_pin) ||
+        (controls.no_relaxed_ordering && (access & IBV_ACCESS_RELAXED_ORDERING)))
+        return NULL;
     region_t *region = new_object(sizeof *region);
     if (!region)
         return NULL;

@@ -28,6 +28,8 @@ typedef struct fake_nic {
 typedef struct fake_verbs {
     fake_nic_t nics[FAKE_MAX_NICS];
     char sysfs[128];
+    size_t largest_pin; /* Unless it is 0, more host memory than this exceeds the memlock limit. */
+    bool no_relaxed_ordering;
     bool no_dmabuf;
     bool no_peermem;
     bool discards;         /* Requests complete, and nothing else happens. */
@@ -38,6 +40,7 @@ typedef struct fake_verbs {
     atomic_int host_registrations;
     atomic_int dmabuf_registrations;
     atomic_int peermem_registrations;
+    atomic_int proxy_registrations; /* Those that the proxy's thread asked for. */
     atomic_int eager_inlines;      /* Those posted before earlier requests were seen to complete. */
     struct ibv_qp_attr last_route; /* Of the last queue pair to reach RTR. */
 
