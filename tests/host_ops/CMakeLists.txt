@@ -11,4 +11,6 @@ set_property(TEST host-ops-tcp-cpu-threads host-ops-tcp-cpu-procs host-ops-tcp-g
 ccomm_test_program(test_host_ops_driver fake_driver_test.c)
 target_compile_definitions(test_host_ops_driver PRIVATE HAVE_KERNELS=$<BOOL:${CCOMM_HAVE_CUDA}>)
 target_link_libraries(test_host_ops_driver PRIVATE ccomm_static ${CMAKE_DL_LIBS})
+target_link_options(test_host_ops_driver PRIVATE
+                    LINKER:--wrap=cc_device_bind_thread,--wrap=cc_kernel_launch)
 ccomm_fake_cuda_test(host-ops-fake-driver COMMAND test_host_ops_driver)

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <ccomm/device.h>
+
 #include "base/thread.h"
 #include "channels/host/queue.h"
 
@@ -27,6 +29,7 @@ typedef struct engine {
     bool stopping;
     cc_buffer_t *reports; /* Null until the thread has started. */
     pthread_t thread;
+    uint64_t working_since; /* When the thread left the lock to call the driver, or 0. */
 
     /* The thread's own. */
     cc_list_t queues; /* Those with entries, the longest without a flight first. */
@@ -93,16 +96,17 @@ static void nap(engine_t *engine, uint64_t quiet)
 static void *run(void *argument)
 {
     engine_t *engine = argument;
-    /* If this fails so does every launch, and its ticket tells. */
-    cc_device_bind_thread(engine->context->device);
+    cc_failure_keep(&engine->runway.unbound, cc_device_bind_thread(engine->context->device));
     uint64_t quiet_since = cc_now();
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping) {
+        engine->working_since = 0;
         if (!cc_list_empty(&engine->submitted))
             quiet_since = cc_now();
         else if (cc_now() - quiet_since > YIELD_FOR)
             nap(engine, cc_now() - quiet_since);
         take_submitted(engine);
+        engine->working_since = cc_now();
         pthread_mutex_unlock(&engine->lock);
         if (sweep(engine))
             quiet_since = cc_now();
@@ -122,6 +126,7 @@ static ccomm_status_t start_thread(engine_t *engine)
     if (status != CCOMM_OK)
         return status;
     engine->runway.reports = (void *)reports->address;
+    engine->working_since = cc_now();
     status = cc_thread_start("ccomm-host-ops", run, engine, &engine->thread);
     if (status == CCOMM_OK)
         engine->reports = reports;
@@ -202,6 +207,16 @@ static ccomm_status_t open_queue(cc_set_t *set, int index)
     return CCOMM_OK;
 }
 
+/* With the lock. The failure that operation `number` shares with those before it, or CCOMM_OK. */
+static ccomm_status_t failure_of(cc_queue_t *queue, uint64_t number)
+{
+    uint64_t first_overdue = atomic_load(&queue->first_overdue);
+    if (first_overdue && number >= first_overdue)
+        return cc_failure_raise(&queue->overdue);
+    uint64_t first_failed = atomic_load(&queue->first_failed);
+    return first_failed && number >= first_failed ? cc_failure_raise(&queue->failure) : CCOMM_OK;
+}
+
 /* With the lock. */
 static ccomm_status_t enqueue(engine_t *engine, cc_entry_t *entry, uint64_t *number)
 {
@@ -213,8 +228,11 @@ static ccomm_status_t enqueue(engine_t *engine, cc_entry_t *entry, uint64_t *num
     if (status != CCOMM_OK)
         return status;
     entry->queue = set->queues[index];
-    if (atomic_load(&entry->queue->first_failed))
-        return cc_failure_raise(&entry->queue->failure);
+    status = failure_of(entry->queue, entry->queue->issued + 1);
+    if (status != CCOMM_OK)
+        return status;
+    if (atomic_load(&entry->queue->finished) == entry->queue->issued)
+        entry->queue->busy_since = cc_now();
     *number = entry->number = ++entry->queue->issued;
     cc_list_append(&engine->submitted, &entry->node);
     pthread_cond_signal(&engine->roused);
@@ -252,19 +270,58 @@ ccomm_status_t cc_engine_submit(const cc_host_op_t *operation, uint64_t *number)
     return status;
 }
 
+/*
+ * With the lock. The thread enforces every deadline, which it cannot do while a driver call blocks
+ * it. This gives the reason to stop waiting for it then, or CCOMM_OK. On a CPU, a long turn of the
+ * thread is only a long copy, so just an abort counts.
+ */
+static ccomm_status_t check_thread(const engine_t *engine, const cc_queue_t *queue)
+{
+    if (!engine->working_since)
+        return CCOMM_OK;
+    uint64_t since =
+        engine->working_since > queue->busy_since ? engine->working_since : queue->busy_since;
+    uint64_t blocked = cc_now() - since;
+    if (blocked < 2 * CC_LINGER)
+        return CCOMM_OK;
+    const ccomm_impl_monitor_t *monitor = &queue->set->watch.monitors[queue->index];
+    int rank = queue->set->comm->rank;
+    if (ccomm_impl_load_relaxed(&monitor->stop) == CCOMM_ERR_ABORTED)
+        return cc_fail(CCOMM_ERR_ABORTED, "rank %d aborted its communicator during the operation",
+                       rank);
+    if (!engine->launcher.on_gpu || blocked < ccomm_impl_load_relaxed(&monitor->timeout_ns))
+        return CCOMM_OK;
+    return cc_fail(CCOMM_ERR_TIMEOUT,
+                   "the GPU's driver has blocked the launch of rank %d's operation for %s: free no "
+                   "memory and load no kernel while a kernel waits for an operation of the host's",
+                   rank, cc_duration_text(blocked).text);
+}
+
+/* With the lock, so that no reader sees an operation succeed that another has seen overdue. */
+static ccomm_status_t find_result(const engine_t *engine, cc_queue_t *queue, uint64_t number)
+{
+    uint64_t finished = atomic_load(&queue->finished);
+    if (number <= finished || atomic_load(&queue->first_overdue))
+        return failure_of(queue, number);
+    ccomm_status_t status = check_thread(engine, queue);
+    if (status == CCOMM_OK)
+        return CCOMM_PENDING;
+    cc_failure_keep(&queue->overdue, status);
+    atomic_store(&queue->first_overdue, finished + 1);
+    return status;
+}
+
 ccomm_status_t cc_engine_result(cc_set_t *set, int index, uint64_t number)
 {
     engine_t *engine = engine_of(set->comm->context);
     pthread_mutex_lock(&engine->lock);
     cc_queue_t *queue = index >= 0 && index < set->config.count ? find_queue(set, index) : NULL;
-    bool was_issued = queue && number != 0 && number <= queue->issued;
+    ccomm_status_t status =
+        queue && number != 0 && number <= queue->issued
+            ? find_result(engine, queue, number)
+            : cc_fail(CCOMM_ERR_INVALID, "the ticket is not one that a ccomm_host_ call gave");
     pthread_mutex_unlock(&engine->lock);
-    if (!was_issued)
-        return cc_fail(CCOMM_ERR_INVALID, "the ticket is not one that a ccomm_host_ call gave");
-    if (number > atomic_load(&queue->finished))
-        return CCOMM_PENDING;
-    uint64_t first_failed = atomic_load(&queue->first_failed);
-    return first_failed && number >= first_failed ? cc_failure_raise(&queue->failure) : CCOMM_OK;
+    return status;
 }
 
 void cc_engine_forget(cc_set_t *set)

@@ -17,7 +17,7 @@ ccomm_status_t cc_engine_launcher(const cc_context_t *context, const cc_launcher
 /* Queues an operation with a copy of its pages, and closes it when it ends, or now on failure. */
 ccomm_status_t cc_engine_submit(const cc_host_op_t *operation, uint64_t *number);
 
-/* What has become of a channel's operation, or CCOMM_PENDING. */
+/* What has become of a channel's operation, or CCOMM_PENDING until its deadline at the latest. */
 ccomm_status_t cc_engine_result(cc_set_t *set, int index, uint64_t number);
 
 /* Frees the queues of a set whose handle nothing uses. */

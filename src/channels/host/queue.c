@@ -198,12 +198,18 @@ static void note_stall(cc_queue_t *queue, uint64_t now)
     queue->retry_at = now + (pause < LONGEST_RETRY ? pause : LONGEST_RETRY);
 }
 
+static bool has_reported(const cc_queue_t *queue, const cc_runway_t *runway)
+{
+    const cc_report_t *report = &runway->reports[queue->flight.slot];
+    return ccomm_impl_load_acquire(&report->serial) == queue->flight.serial;
+}
+
 /* Takes the flight's report, if it has come. Tells whether the flight achieved anything. */
 static bool collect(cc_queue_t *queue, cc_runway_t *runway)
 {
     cc_entry_t *entry = queue->flight.entry;
     const cc_report_t *report = &runway->reports[queue->flight.slot];
-    if (!entry || ccomm_impl_load_acquire(&report->serial) != queue->flight.serial)
+    if (!entry || !has_reported(queue, runway))
         return false;
     end_flight(queue, runway);
     ccomm_status_t status = (ccomm_status_t)report->status;
@@ -259,8 +265,17 @@ static ccomm_status_t inspect_flight(const cc_queue_t *queue, const cc_runway_t 
 {
     uint64_t age = now - queue->flight.since;
     ccomm_status_t status = cc_stream_test(runway->stream);
-    if (status != CCOMM_PENDING || age < CC_LINGER)
-        return status == CCOMM_PENDING ? CCOMM_OK : status;
+    if (status != CCOMM_OK && status != CCOMM_PENDING)
+        return status;
+    /* The report is read after the stream, because it may have come since collect() looked. */
+    if (age < CC_LINGER || has_reported(queue, runway))
+        return CCOMM_OK;
+    /* Nothing is left that could write the report, so no timeout is worth waiting for. */
+    if (status == CCOMM_OK)
+        return cc_fail(CCOMM_ERR_DEVICE,
+                       "the GPU's stream has ended, but rank %d's operation left no result: look "
+                       "for a fault of the GPU or its driver in `dmesg`",
+                       queue->set->comm->rank);
     status = verdict(queue, false, queue->flight.since + CC_LINGER, now);
     if (status == CCOMM_OK)
         return CCOMM_OK;
@@ -273,6 +288,10 @@ static ccomm_status_t inspect_flight(const cc_queue_t *queue, const cc_runway_t 
 /* Looks for the reasons to give up that no job would report. */
 static ccomm_status_t inspect(cc_queue_t *queue, const cc_runway_t *runway, uint64_t now)
 {
+    if (runway->unbound.status != CCOMM_OK)
+        return cc_failure_raise(&runway->unbound);
+    if (atomic_load(&queue->first_overdue))
+        return cc_failure_raise(&queue->overdue);
     if (now >= queue->inspect_at) {
         queue->inspect_at = now + INSPECTION_INTERVAL;
         uint64_t since = queue->unwanted_since ? queue->unwanted_since : now;

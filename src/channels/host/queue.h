@@ -17,6 +17,7 @@ enum {
 typedef struct cc_runway {
     const cc_launcher_t *launcher;
     cc_stream_t *stream; /* Null on the CPU. */
+    cc_failure_t unbound; /* Why the engine's thread could not be bound to the GPU. */
     cc_report_t *reports;
     uint32_t taken; /* A bit for each report. */
     uint64_t serial;
@@ -46,7 +47,17 @@ typedef struct cc_flight {
 typedef struct cc_queue {
     cc_set_t *set;
     int index;
-    uint64_t issued; /* Guarded by the engine's lock. */
+
+    /* Guarded by the engine's lock. */
+    uint64_t issued;
+    uint64_t busy_since; /* When an operation was last issued with none outstanding. */
+
+    /*
+     * While a driver call blocks the engine's thread, a ticket's reader may find the deadline past.
+     * It then fails the operations from this number on, with `overdue`, under the engine's lock.
+     */
+    atomic_uint_least64_t first_overdue;
+    cc_failure_t overdue;
 
     /* For tickets. Numbers start from 1, and `failure` is valid once `first_failed` is not 0. */
     atomic_uint_least64_t finished;

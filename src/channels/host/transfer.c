@@ -38,20 +38,12 @@ static ccomm_status_t issue(const cc_call_t *call, ccomm_ticket_t *ticket)
     return status;
 }
 
-/* The engine ends every operation unless it is stuck in the driver. Abort must work even then. */
 static ccomm_status_t await_result(cc_set_t *set, int index, uint64_t number)
 {
     uint64_t since = cc_now();
-    uint64_t last_unaborted = since;
     ccomm_status_t status;
-    while ((status = cc_engine_result(set, index, number)) == CCOMM_PENDING) {
-        uint64_t now = cc_now();
-        if (ccomm_impl_load_relaxed(&set->watch.monitors[index].stop) != CCOMM_ERR_ABORTED)
-            last_unaborted = now;
-        else if (now - last_unaborted > 2 * CC_LINGER)
-            return cc_fail_on_channel(set, index, CCOMM_ERR_ABORTED);
-        ccomm_impl_cpu_idle(now - since);
-    }
+    while ((status = cc_engine_result(set, index, number)) == CCOMM_PENDING)
+        ccomm_impl_cpu_idle(cc_now() - since);
     return status;
 }
 
