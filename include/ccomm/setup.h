@@ -1,5 +1,5 @@
 /*
- * Set-up: sharing memory and opening channels, pairwise and in batches.
+ * Set-up: sharing memory, opening channels and passing bytes, pairwise and in batches.
  *
  * Requests only post. Each is matched with one in the peer's batch of the same tag: the n-th import
  * with the n-th share, the n-th channel set with the n-th channel set, and other kinds likewise.
@@ -14,6 +14,9 @@
 CCOMM_BEGIN_DECLS
 
 typedef struct ccomm_setup ccomm_setup_t;
+
+/** The most that one batch's payloads may carry to one peer, and the most from it. */
+#define CCOMM_MAX_SETUP_BYTES ((size_t)1 << 20)
 
 /**
  * Begins an empty batch. Batches that run at the same time with the same peer need different tags,
@@ -30,6 +33,20 @@ CCOMM_API ccomm_status_t ccomm_setup_share(ccomm_setup_t *setup, int peer, ccomm
 /** Takes a region that the peer shares. ccomm_memory_info() tells whether it could be mapped. */
 CCOMM_API ccomm_status_t ccomm_setup_import(ccomm_setup_t *setup, int peer,
                                             ccomm_memory_t **memory);
+
+/**
+ * Sends a payload of host bytes, which the call copies. Unlike ccomm_comm_send(), it leaves nothing
+ * queued if the batch fails, so use it for whatever describes the batch's regions and channels.
+ */
+CCOMM_API ccomm_status_t ccomm_setup_send(ccomm_setup_t *setup, int peer, const void *data,
+                                          size_t bytes);
+
+/**
+ * Takes the peer's next payload. `data` is written only if the batch succeeds. Another length than
+ * `bytes` fails the batch at both ends, with CCOMM_ERR_MISMATCH.
+ */
+CCOMM_API ccomm_status_t ccomm_setup_receive(ccomm_setup_t *setup, int peer, void *data,
+                                             size_t bytes);
 
 /** Opens channels. Memory channels fail with CCOMM_ERR_UNSUPPORTED if the peer cannot be mapped. */
 CCOMM_API ccomm_status_t ccomm_setup_channels(ccomm_setup_t *setup, int peer,
@@ -66,8 +83,9 @@ CCOMM_API ccomm_status_t ccomm_setup_pipe(ccomm_setup_t *setup, int peer, size_t
  * the communicator's other started batches. Success means that the peers' ends are ready too.
  *
  * A failed batch opens nothing. After a disagreement, which both ends report, a corrected batch can
- * follow. A peer that misses the deadline is failed for good, because a retry could match its
- * abandoned offer.
+ * follow, and any third rank that the batch names may have succeeded. A batch with a request that
+ * was refused tells its peers nothing, so they wait for the corrected one. A peer that misses the
+ * deadline is failed for good, because a retry could match its abandoned offer.
  */
 CCOMM_API ccomm_status_t ccomm_setup_finish(ccomm_setup_t *setup);
 

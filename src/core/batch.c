@@ -1,5 +1,7 @@
 #include "core/batch.h"
 
+#include <ccomm/setup.h>
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,6 +26,7 @@ typedef struct partner {
     cc_connection_t *connection;
     cc_list_t requests[CC_REQUEST_CLASSES];
     uint32_t counts[CC_REQUEST_CLASSES];
+    size_t payload_bytes[CC_REQUEST_CLASSES];
 } partner_t;
 
 static const struct {
@@ -37,6 +40,8 @@ static const struct {
     [CC_REQUEST_PACKETS] = {CC_REQUEST_PACKETS, "opens", "packet buffers"},
     [CC_REQUEST_MESH] = {CC_REQUEST_MESH, "opens", "meshes"},
     [CC_REQUEST_PIPE] = {CC_REQUEST_PIPE, "opens", "pipes"},
+    [CC_REQUEST_SEND] = {CC_REQUEST_RECEIVE, "sends", "payloads"},
+    [CC_REQUEST_RECEIVE] = {CC_REQUEST_SEND, "receives", "payloads"},
 };
 
 typedef struct name {
@@ -73,6 +78,16 @@ static partner_t *find_partner(const cc_batch_t *batch, int peer)
     return NULL;
 }
 
+ccomm_status_t cc_check_payload_bytes(size_t bytes)
+{
+    if (bytes <= CCOMM_MAX_SETUP_BYTES)
+        return CCOMM_OK;
+    return cc_fail(CCOMM_ERR_LIMIT,
+                   "the batch would carry %zu bytes to or from one rank, and the limit is %zu: use "
+                   "several batches, or ccomm_comm_send()",
+                   bytes, CCOMM_MAX_SETUP_BYTES);
+}
+
 ccomm_status_t cc_batch_add(cc_batch_t *batch, int peer, cc_request_t *request)
 {
     partner_t *partner = find_partner(batch, peer);
@@ -87,9 +102,11 @@ ccomm_status_t cc_batch_add(cc_batch_t *batch, int peer, cc_request_t *request)
             cc_list_init(&partner->requests[i]);
         cc_list_append(&batch->partners, &partner->node);
     }
-    cc_list_append(&partner->requests[request->ops->request_class], &request->node);
-    partner->counts[request->ops->request_class]++;
-    return CCOMM_OK;
+    cc_request_class_t request_class = request->ops->request_class;
+    cc_list_append(&partner->requests[request_class], &request->node);
+    partner->counts[request_class]++;
+    partner->payload_bytes[request_class] += request->payload_bytes;
+    return cc_check_payload_bytes(partner->payload_bytes[request_class]);
 }
 
 static ccomm_status_t check_tag_is_free(const cc_batch_t *batch, int peer)

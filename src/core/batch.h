@@ -23,6 +23,9 @@ typedef struct cc_batch {
     cc_failure_t failure;
 } cc_batch_t;
 
+/* Refuses more than a batch may carry to or from one peer. */
+ccomm_status_t cc_check_payload_bytes(size_t bytes);
+
 /* Takes over the request, also when it fails. */
 ccomm_status_t cc_batch_add(cc_batch_t *batch, int peer, cc_request_t *request);
 

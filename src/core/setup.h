@@ -12,6 +12,8 @@ typedef enum cc_request_class {
     CC_REQUEST_PACKETS,
     CC_REQUEST_MESH,
     CC_REQUEST_PIPE,
+    CC_REQUEST_SEND,
+    CC_REQUEST_RECEIVE,
     CC_REQUEST_CLASSES,
 } cc_request_class_t;
 
@@ -33,6 +35,7 @@ typedef struct cc_request_ops {
 struct cc_request {
     cc_list_t node;
     const cc_request_ops_t *ops;
+    size_t payload_bytes; /* The user's bytes, which count towards CCOMM_MAX_SETUP_BYTES. */
     /*
      * If accept() sets this at either end, both ends offer and accept once more, with it set. The
      * peer has then finished with the first offer.

@@ -1,4 +1,7 @@
 /* Batches: their orders, their disagreements, and their ends. */
+#include <stdlib.h>
+#include <string.h>
+
 #include "core/suites.h"
 #include "core/wire.h"
 
@@ -186,6 +189,75 @@ static void both_ends_report_a_disagreement_and_can_correct_it(rank_t *rank)
     check_ok(ccomm_comm_error(rank->comm, NULL));
 }
 
+static void payloads_arrive_in_order_and_only_on_success(rank_t *rank)
+{
+    int sent = rank->index;
+    int received[3] = {-1, -1, -1};
+    ccomm_setup_t *setup = begin_batch(rank, 0);
+    for (int i = 0; i < 3; i++, sent += 10) {
+        int peer = i == 2 ? rank->index : rank->peer;
+        check_ok(ccomm_setup_send(setup, peer, &sent, sizeof sent));
+        check_ok(ccomm_setup_receive(setup, peer, &received[i], sizeof sent));
+    }
+    check_ok(ccomm_setup_send(setup, rank->peer, NULL, 0));
+    check_ok(ccomm_setup_receive(setup, rank->peer, NULL, 0));
+    check_ok(ccomm_setup_start(setup));
+    check_equal(received[2], -1);
+    finish_well(setup);
+    check_equal(received[0], rank->peer);
+    check_equal(received[1], rank->peer + 10);
+    check_equal(received[2], rank->index + 20);
+}
+
+/* Trades `value`, and with `extra` also posts a receive of that length and a send of one byte. */
+static ccomm_status_t trade(rank_t *rank, int value, size_t extra, int *received)
+{
+    char bytes[2] = "";
+    ccomm_setup_t *setup = begin_batch(rank, 0);
+    check_ok(ccomm_setup_send(setup, rank->peer, &value, sizeof value));
+    check_ok(ccomm_setup_receive(setup, rank->peer, received, sizeof *received));
+    if (extra) {
+        check_ok(ccomm_setup_send(setup, rank->peer, bytes, 1));
+        check_ok(ccomm_setup_receive(setup, rank->peer, bytes, extra));
+    }
+    return ccomm_setup_finish(setup);
+}
+
+static void payloads_of_a_failed_batch_are_never_delivered(rank_t *rank)
+{
+    int received = -1;
+    size_t index = (size_t)rank->index;
+    check_fails(trade(rank, 1, index, &received), CCOMM_ERR_MISMATCH, "payloads");
+    check_fails(trade(rank, 2, index + 1, &received), CCOMM_ERR_MISMATCH, "1 bytes*one of 2");
+    ccomm_setup_t *setup = begin_batch(rank, 0);
+    check_ok(ccomm_setup_send(setup, rank->peer, &received, sizeof received));
+    check_fails(ccomm_setup_receive(setup, rank->peer, NULL, 1), CCOMM_ERR_INVALID, "is null");
+    check_fails(ccomm_setup_finish(setup), CCOMM_ERR_INVALID, "is null");
+    check_equal(received, -1);
+    check_ok(trade(rank, 3, 0, &received));
+    check_equal(received, 3);
+}
+
+static void payloads_are_carried_up_to_their_limit(rank_t *rank)
+{
+    const size_t most = CCOMM_MAX_SETUP_BYTES;
+    char *data = malloc(most);
+    memset(data, rank->index, most);
+    ccomm_setup_t *setup = begin_batch(rank, 0);
+    check_fails(ccomm_setup_receive(setup, 0, data, SIZE_MAX), CCOMM_ERR_LIMIT, "the limit is");
+    check_ok(ccomm_setup_send(setup, 0, data, most));
+    check_fails(ccomm_setup_send(setup, 0, data, 1), CCOMM_ERR_LIMIT, "the limit is");
+    check_equal(ccomm_setup_finish(setup), CCOMM_ERR_LIMIT);
+
+    setup = begin_batch(rank, 0);
+    check_ok(ccomm_setup_send(setup, rank->peer, data, most));
+    check_ok(ccomm_setup_receive(setup, rank->peer, data, most));
+    finish_well(setup);
+    for (size_t i = 0; i < most; i++)
+        check_equal(data[i], rank->peer);
+    free(data);
+}
+
 static void ranks_that_force_different_links_open_no_port(rank_t *rank)
 {
     ccomm_comm_config_t config = ranks_comm_config(rank);
@@ -366,6 +438,9 @@ const rank_test_t setup_tests[] = {
     {RANK_TEST(uninvolved_rank_takes_no_part), .ranks = 3},
     {RANK_TEST(batch_can_name_its_own_rank_among_others), .kinds = BOTH_KINDS},
     {RANK_TEST(both_ends_report_a_disagreement_and_can_correct_it), .kinds = BOTH_KINDS},
+    {RANK_TEST(payloads_arrive_in_order_and_only_on_success)},
+    {RANK_TEST(payloads_of_a_failed_batch_are_never_delivered)},
+    {RANK_TEST(payloads_are_carried_up_to_their_limit)},
     {RANK_TEST(ranks_that_force_different_links_open_no_port), .kinds = CCOMM_CHANNEL_PORT,
      .flags = RANKS_NO_COMM},
     {RANK_TEST(peer_that_succeeded_learns_that_the_batch_failed_elsewhere), .ranks = 3,
