@@ -22,7 +22,7 @@ CCOMM_BEGIN_DECLS
 /** The channels and scratch that one communicator's collectives share. */
 typedef struct ccomm_coll ccomm_coll_t;
 
-/** Creation and registration use this tag for set-up batches and host messages. */
+/** Creation and registration use this tag for set-up batches. */
 #define CCOMM_COLL_TAG 0xcc011ec7u
 
 /** All ranks must give the same. */
@@ -35,7 +35,14 @@ typedef struct ccomm_coll_config {
 
 #define CCOMM_COLL_CONFIG_INIT {sizeof(ccomm_coll_config_t), 0, 0, CCOMM_ALGORITHM_AUTO}
 
-/** Blocks until every rank has called it. Create a communicator's objects one at a time. */
+/**
+ * Blocks until every rank has called it. A communicator runs one creation or registration at a
+ * time, and refuses a second.
+ *
+ * A call that is refused for its own arguments or settings returns at once, and the other ranks go
+ * on waiting for the corrected one. Any other failure is reported on all ranks, and all can call
+ * again, unless a rank was lost or missed the deadline.
+ */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_create(ccomm_comm_t *comm,
                                                 const ccomm_coll_config_t *config,
                                                 ccomm_coll_t **coll);
@@ -59,7 +66,8 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_destroy(ccomm_coll_t *coll);
  * Lets peers write results straight into `memory`. It may block until every rank has given a
  * region; these may differ in size. A call can go zero-copy if every rank's `receive` lies in a
  * registered region, at any multiple of 16, and all ranks map each other. Otherwise it goes through
- * scratch. Ranks register in the same order.
+ * scratch. Ranks register in the same order. It fails as ccomm_coll_create() does, and then
+ * registers nothing.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memory_t *memory);
 

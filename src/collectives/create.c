@@ -1,9 +1,9 @@
 /*
- * An object forms in three batches: channels, which show who can be mapped; pipes, beside which the
- * ranks trade their facts; and the scratch that those facts lay out. A request that fails fails its
- * batch, so only the batches are checked.
+ * An object forms in four stages, each of which ends with a vote of all ranks (see procedure.h).
+ * The ranks compare their configs and open channels; tell each other whom they can map; allocate
+ * and share the scratch that follows from that, and open pipes; and write the kernels' tables.
  */
-#include <stdio.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "config.h"
@@ -14,135 +14,6 @@ enum {
     BLOCKS_IN_A_NODE = 32,
     BLOCKS_ACROSS_NODES = 16,
 };
-
-typedef struct facts {
-    uint64_t version;
-    uint64_t scratch_bytes;
-    uint64_t algorithm;
-    uint32_t lanes;
-    uint32_t maps_its_node;
-} facts_t;
-
-static facts_t own_facts(const cc_coll_t *coll)
-{
-    facts_t facts = {CCOMM_COLL_LAYOUT_VERSION, coll->config.scratch_bytes, coll->config.algorithm,
-                     coll->lanes, coll->gpu_ranks == 0 || coll->gpu_ranks == coll->size};
-    for (int peer = 0; peer < coll->size; peer++)
-        if (coll->peers[peer].node == coll->peers[coll->rank].node)
-            facts.maps_its_node &= coll->peers[peer].is_mapped;
-    return facts;
-}
-
-/* Each rank sent them before it joined the batch that has just ended, so none is long in coming. */
-static ccomm_status_t agree_on_facts(cc_coll_t *coll)
-{
-    facts_t own = own_facts(coll);
-    int dissenter = -1;
-    coll->nodes_are_mapped = true;
-    for (int peer = 0; peer < coll->size; peer++) {
-        facts_t facts;
-        ccomm_status_t status =
-            ccomm_comm_receive(coll->comm, peer, CCOMM_COLL_TAG, &facts, sizeof facts);
-        if (status != CCOMM_OK)
-            return status;
-        if (facts.version != own.version || facts.scratch_bytes != own.scratch_bytes ||
-            facts.algorithm != own.algorithm)
-            dissenter = peer;
-        coll->lanes = facts.lanes < coll->lanes ? facts.lanes : coll->lanes;
-        coll->nodes_are_mapped &= facts.maps_its_node != 0;
-    }
-    if (dissenter >= 0)
-        return cc_coll_fail(CCOMM_ERR_MISMATCH,
-                            "ranks %d and %d differ in their scratch, algorithm or library",
-                            coll->rank, dissenter);
-    return CCOMM_OK;
-}
-
-static ccomm_status_t become_ready(cc_coll_t *coll)
-{
-    ccomm_status_t status = cc_coll_publish(coll);
-    coll->is_ready = status == CCOMM_OK;
-    return status;
-}
-
-static ccomm_status_t allocate_scratch(cc_coll_t *coll)
-{
-    ccomm_status_t status = cc_coll_lay_out(coll);
-    if (status == CCOMM_OK)
-        status = ccomm_memory_alloc(coll->context, coll->layout.scratch_bytes, CCOMM_MEMORY_DEVICE,
-                                    &coll->scratch);
-    if (status != CCOMM_OK)
-        return status;
-    coll->scratch_address = cc_coll_address(coll->scratch);
-    if (coll->layout.far_half == 0)
-        return CCOMM_OK;
-    return ccomm_memory_alloc(coll->context, 2 * coll->layout.far_half, CCOMM_MEMORY_HOST,
-                              &coll->far_region);
-}
-
-static ccomm_status_t share_scratch(cc_coll_t *coll)
-{
-    ccomm_status_t status = agree_on_facts(coll);
-    if (status == CCOMM_OK)
-        status = allocate_scratch(coll);
-    if (status == CCOMM_OK)
-        status = cc_coll_begin_setup(coll, become_ready);
-    if (status != CCOMM_OK)
-        return status;
-    for (int peer = 0; peer < coll->size; peer++)
-        if (peer != coll->rank && cc_coll_is_near(coll, peer)) {
-            ccomm_setup_share(coll->setup, peer, coll->scratch);
-            ccomm_setup_import(coll->setup, peer, &coll->peers[peer].scratch);
-        }
-    if (coll->far_region)
-        ccomm_setup_mesh_share(coll->setup, coll->channels, coll->far_region, &coll->far_mesh);
-    return CCOMM_OK;
-}
-
-static void request_pipe(cc_coll_t *coll, int peer)
-{
-    bool is_mapped = coll->peers[peer].is_mapped;
-    ccomm_channel_config_t config = CCOMM_CHANNEL_CONFIG_INIT;
-    config.kind = is_mapped ? CCOMM_CHANNEL_MEMORY : CCOMM_CHANNEL_PORT;
-    config.count = cc_coll_pipe_streams(coll);
-    config.signal_memory = is_mapped ? CCOMM_MEMORY_DEVICE : CCOMM_MEMORY_HOST;
-    config.buffer_memory = config.signal_memory;
-    ccomm_setup_pipe(coll->setup, peer, cc_coll_pipe_capacity(coll, peer), &config,
-                     &coll->peers[peer].pipe);
-}
-
-static ccomm_status_t open_pipes(cc_coll_t *coll)
-{
-    ccomm_status_t status = CCOMM_OK;
-    for (int peer = 0; peer < coll->size && status == CCOMM_OK; peer++) {
-        ccomm_peer_info_t info = CCOMM_PEER_INFO_INIT;
-        status = ccomm_mesh_peer_info(coll->channels, peer, &info);
-        coll->peers[peer].is_mapped = info.kind == CCOMM_CHANNEL_MEMORY;
-    }
-    facts_t facts = own_facts(coll);
-    for (int peer = 0; peer < coll->size && status == CCOMM_OK; peer++)
-        status = ccomm_comm_send(coll->comm, peer, CCOMM_COLL_TAG, &facts, sizeof facts);
-    if (status == CCOMM_OK)
-        status = cc_coll_begin_setup(coll, share_scratch);
-    for (int peer = 0; peer < coll->size && status == CCOMM_OK; peer++)
-        if (peer != coll->rank)
-            request_pipe(coll, peer);
-    return status;
-}
-
-static ccomm_status_t open_channels(cc_coll_t *coll)
-{
-    ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
-    config.channels = coll->config.max_blocks;
-    config.port_signal_memory = CCOMM_MEMORY_HOST;
-    /* A lane never has more than two rounds and a flush under way. */
-    config.ring_depth = 8;
-    ccomm_status_t status = cc_coll_begin_setup(coll, open_pipes);
-    if (status != CCOMM_OK)
-        return status;
-    ccomm_setup_mesh(coll->setup, NULL, &config, &coll->channels);
-    return ccomm_setup_start(coll->setup);
-}
 
 static ccomm_status_t locate_ranks(cc_coll_t *coll)
 {
@@ -204,18 +75,168 @@ static ccomm_status_t count_lanes(cc_coll_t *coll)
     return CCOMM_OK;
 }
 
+static ccomm_status_t state_config(cc_coll_t *coll, cc_coll_facts_t *facts)
+{
+    static atomic_uint_least64_t latest_id;
+    ccomm_status_t status = open_runner(coll);
+    if (status == CCOMM_OK)
+        status = count_lanes(coll);
+    *facts = (cc_coll_facts_t){.layout_version = CCOMM_COLL_LAYOUT_VERSION,
+                               .object_id = ++latest_id,
+                               .scratch_bytes = coll->config.scratch_bytes,
+                               .algorithm = coll->config.algorithm,
+                               .max_blocks = (uint32_t)coll->config.max_blocks,
+                               .lanes = coll->lanes};
+    return status;
+}
+
+static ccomm_status_t post_channels(cc_coll_t *coll, ccomm_setup_t *setup)
+{
+    ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
+    config.channels = coll->config.max_blocks;
+    config.port_signal_memory = CCOMM_MEMORY_HOST;
+    /* A lane never has more than two rounds and a flush under way. */
+    config.ring_depth = 8;
+    return ccomm_setup_mesh(setup, NULL, &config, &coll->channels);
+}
+
+static ccomm_status_t compare_with_first(const cc_coll_facts_t *facts, int rank)
+{
+    const cc_coll_facts_t *first = facts;
+    const cc_coll_facts_t *other = &facts[rank];
+    if (other->layout_version != first->layout_version)
+        return cc_coll_fail(CCOMM_ERR_MISMATCH,
+                            "ranks 0 and %d have different versions of libccomm_collectives: load "
+                            "the same on all ranks",
+                            rank);
+    if (other->scratch_bytes != first->scratch_bytes)
+        return cc_coll_fail(CCOMM_ERR_MISMATCH,
+                            "rank 0 asks for %zu bytes of scratch, and rank %d for %zu: give all "
+                            "ranks the same scratch_bytes and CCOMM_COLL_SCRATCH",
+                            (size_t)first->scratch_bytes, rank, (size_t)other->scratch_bytes);
+    if (other->max_blocks != first->max_blocks)
+        return cc_coll_fail(CCOMM_ERR_MISMATCH,
+                            "rank 0 asks for %u blocks, and rank %d for %u: give all ranks the "
+                            "same max_blocks and CCOMM_COLL_BLOCKS",
+                            first->max_blocks, rank, other->max_blocks);
+    if (other->algorithm != first->algorithm)
+        return cc_coll_fail(CCOMM_ERR_MISMATCH,
+                            "rank 0 asks for the algorithm %s, and rank %d for %s: give all ranks "
+                            "the same algorithm and CCOMM_COLL_ALGORITHM",
+                            ccomm_algorithm_name((ccomm_algorithm_t)first->algorithm), rank,
+                            ccomm_algorithm_name((ccomm_algorithm_t)other->algorithm));
+    return CCOMM_OK;
+}
+
+static ccomm_status_t agree_on_config(cc_coll_t *coll, const cc_coll_facts_t *facts)
+{
+    ccomm_status_t status = CCOMM_OK;
+    coll->id = facts[0].object_id;
+    for (int rank = 0; rank < coll->size && status == CCOMM_OK; rank++) {
+        status = compare_with_first(facts, rank);
+        coll->lanes = facts[rank].lanes < coll->lanes ? facts[rank].lanes : coll->lanes;
+    }
+    return status;
+}
+
+static ccomm_status_t state_reach(cc_coll_t *coll, cc_coll_facts_t *facts)
+{
+    facts->maps_its_node = coll->gpu_ranks == 0 || coll->gpu_ranks == coll->size;
+    for (int peer = 0; peer < coll->size; peer++) {
+        ccomm_peer_info_t info = CCOMM_PEER_INFO_INIT;
+        ccomm_status_t status = ccomm_mesh_peer_info(coll->channels, peer, &info);
+        if (status != CCOMM_OK)
+            return status;
+        coll->peers[peer].is_mapped = info.kind == CCOMM_CHANNEL_MEMORY;
+        if (coll->peers[peer].node == coll->peers[coll->rank].node)
+            facts->maps_its_node &= coll->peers[peer].is_mapped;
+    }
+    return CCOMM_OK;
+}
+
+static ccomm_status_t agree_on_reach(cc_coll_t *coll, const cc_coll_facts_t *facts)
+{
+    coll->nodes_are_mapped = true;
+    for (int rank = 0; rank < coll->size; rank++)
+        coll->nodes_are_mapped &= facts[rank].maps_its_node != 0;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t allocate_scratch(cc_coll_t *coll, cc_coll_facts_t *facts)
+{
+    (void)facts;
+    ccomm_status_t status = cc_coll_lay_out(coll);
+    if (status == CCOMM_OK)
+        status = ccomm_memory_alloc(coll->context, coll->layout.scratch_bytes, CCOMM_MEMORY_DEVICE,
+                                    &coll->scratch);
+    if (status != CCOMM_OK)
+        return status;
+    coll->scratch_address = cc_coll_address(coll->scratch);
+    if (coll->layout.far_half == 0)
+        return CCOMM_OK;
+    return ccomm_memory_alloc(coll->context, 2 * coll->layout.far_half, CCOMM_MEMORY_HOST,
+                              &coll->far_region);
+}
+
+static ccomm_status_t post_pipe(cc_coll_t *coll, ccomm_setup_t *setup, int peer)
+{
+    bool is_mapped = coll->peers[peer].is_mapped;
+    ccomm_channel_config_t config = CCOMM_CHANNEL_CONFIG_INIT;
+    config.kind = is_mapped ? CCOMM_CHANNEL_MEMORY : CCOMM_CHANNEL_PORT;
+    config.count = cc_coll_pipe_streams(coll);
+    config.signal_memory = is_mapped ? CCOMM_MEMORY_DEVICE : CCOMM_MEMORY_HOST;
+    config.buffer_memory = config.signal_memory;
+    return ccomm_setup_pipe(setup, peer, cc_coll_pipe_capacity(coll, peer), &config,
+                            &coll->peers[peer].pipe);
+}
+
+static ccomm_status_t post_pipes_and_scratch(cc_coll_t *coll, ccomm_setup_t *setup)
+{
+    ccomm_status_t status = CCOMM_OK;
+    for (int peer = 0; peer < coll->size && status == CCOMM_OK; peer++) {
+        if (peer == coll->rank)
+            continue;
+        status = post_pipe(coll, setup, peer);
+        if (status == CCOMM_OK && cc_coll_is_near(coll, peer))
+            status = cc_coll_post_swap(setup, peer, coll->scratch, &coll->peers[peer].scratch);
+    }
+    if (status != CCOMM_OK || !coll->far_region)
+        return status;
+    return ccomm_setup_mesh_share(setup, coll->channels, coll->far_region, &coll->far_mesh);
+}
+
+static ccomm_status_t publish(cc_coll_t *coll, cc_coll_facts_t *facts)
+{
+    (void)facts;
+    return cc_coll_publish(coll);
+}
+
+static void conclude_creation(cc_coll_t *coll, ccomm_status_t status)
+{
+    coll->is_ready = status == CCOMM_OK;
+}
+
+static const cc_coll_stage_t stages[] = {
+    {state_config, post_channels, agree_on_config},
+    {state_reach, NULL, agree_on_reach},
+    {allocate_scratch, post_pipes_and_scratch, NULL},
+    {publish, NULL, NULL},
+};
+
+static const cc_coll_procedure_t creation = {CC_COLL_CREATION, stages,
+                                             sizeof stages / sizeof *stages, conclude_creation};
+
 /* Closing fails harmlessly for what the communicator or the context has already closed. */
 static void free_object(cc_coll_t *coll)
 {
-    char callers_text[1024];
-    snprintf(callers_text, sizeof callers_text, "%s", ccomm_last_error());
-    ccomm_setup_cancel(coll->setup);
+    cc_coll_error_t error = cc_coll_save_error();
+    cc_coll_procedure_cancel(coll);
     if (coll->runner) {
         coll->runner->drain(coll->runner);
         coll->runner->close(coll->runner);
     }
     for (int i = 0; i < CCOMM_COLL_MAX_REGIONS; i++)
-        cc_coll_forget_region(coll, i);
+        cc_coll_forget_region(coll, &coll->regions[i]);
     for (int peer = 0; peer < coll->size; peer++) {
         ccomm_pipe_set_close(coll->peers[peer].pipe);
         ccomm_memory_close(coll->peers[peer].scratch);
@@ -226,7 +247,7 @@ static void free_object(cc_coll_t *coll)
     ccomm_memory_close(coll->scratch);
     pthread_mutex_destroy(&coll->lock);
     free(coll);
-    ccomm_set_last_error("%s", callers_text);
+    cc_coll_restore_error(&error);
 }
 
 static ccomm_status_t begin(cc_coll_t *coll, const ccomm_coll_config_t *config)
@@ -236,11 +257,7 @@ static ccomm_status_t begin(cc_coll_t *coll, const ccomm_coll_config_t *config)
         status = ccomm_comm_rank(coll->comm, &coll->rank);
     if (status == CCOMM_OK)
         status = locate_ranks(coll);
-    if (status == CCOMM_OK)
-        status = open_runner(coll);
-    if (status == CCOMM_OK)
-        status = count_lanes(coll);
-    return status == CCOMM_OK ? open_channels(coll) : status;
+    return status == CCOMM_OK ? cc_coll_procedure_start(coll, &creation) : status;
 }
 
 static ccomm_status_t create(ccomm_comm_t *comm, const ccomm_coll_config_t *config, bool wait,
@@ -258,10 +275,9 @@ static ccomm_status_t create(ccomm_comm_t *comm, const ccomm_coll_config_t *conf
     pthread_mutex_init(&coll->lock, NULL);
     coll->comm = comm;
     coll->size = size;
-    coll->registering = -1;
     status = begin(coll, config);
     if (status == CCOMM_OK && wait)
-        status = cc_coll_advance(coll, true);
+        status = cc_coll_procedure_advance(coll, true);
     if (status != CCOMM_OK) {
         free_object(coll);
         return status;
@@ -292,7 +308,7 @@ ccomm_status_t ccomm_coll_test(ccomm_coll_t *handle)
     if (!coll->is_ready && !coll->setup)
         status = cc_coll_fail(CCOMM_ERR_INVALID, "the ccomm_coll_t's creation failed: destroy it");
     else
-        status = cc_coll_settle_region(coll, cc_coll_advance(coll, false));
+        status = cc_coll_procedure_advance(coll, false);
     return cc_coll_unuse(coll, status);
 }
 

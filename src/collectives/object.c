@@ -87,28 +87,3 @@ ccomm_status_t cc_coll_explain(const cc_coll_t *coll, ccomm_status_t status)
     ccomm_status_t first = status == CCOMM_OK ? CCOMM_OK : ccomm_comm_error(coll->comm, NULL);
     return first != CCOMM_OK ? first : status;
 }
-
-ccomm_status_t cc_coll_begin_setup(cc_coll_t *coll, cc_coll_step_fn *after)
-{
-    coll->after_setup = after;
-    return ccomm_setup_begin(coll->comm, CCOMM_COLL_TAG, &coll->setup);
-}
-
-ccomm_status_t cc_coll_advance(cc_coll_t *coll, bool wait)
-{
-    ccomm_status_t status = CCOMM_OK;
-    while (coll->setup && status == CCOMM_OK) {
-        status = wait ? ccomm_setup_finish(coll->setup) : ccomm_setup_test(coll->setup);
-        if (status != CCOMM_PENDING)
-            coll->setup = NULL;
-        if (status == CCOMM_OK)
-            status = coll->after_setup(coll);
-    }
-    /* Unequal configs mostly show as unequal channels or pipes, which the caller never chose. */
-    if (status == CCOMM_ERR_MISMATCH && !coll->is_ready)
-        return cc_coll_fail(status,
-                            "give all ranks the same library, scratch_bytes, max_blocks, algorithm "
-                            "and CCOMM_COLL_ variables (%s)",
-                            ccomm_last_error());
-    return status;
-}

@@ -6,6 +6,7 @@
 #include <pthread.h>
 
 #include "fail.h"
+#include "procedure.h"
 #include "runner.h"
 
 typedef struct cc_coll_peer {
@@ -37,11 +38,6 @@ typedef struct cc_coll_layout {
     uint32_t positions;
 } cc_coll_layout_t;
 
-typedef struct cc_coll cc_coll_t;
-
-/* Follows a set-up batch that succeeded, and may begin another. */
-typedef ccomm_status_t cc_coll_step_fn(cc_coll_t *coll);
-
 struct cc_coll {
     cc_coll_t *next;
     ccomm_coll_t *handle;
@@ -52,10 +48,11 @@ struct cc_coll {
     ccomm_context_t *context;
     ccomm_coll_config_t config;
     cc_coll_runner_t *runner;
-    ccomm_setup_t *setup;
-    cc_coll_step_fn *after_setup;
+    struct cc_coll_run *run; /* The creation or registration in progress, or null. */
+    ccomm_setup_t *setup;    /* The batch that it waits for. */
     bool is_ready;
 
+    uint64_t id; /* The same on all ranks, and unlike that of the communicator's other objects. */
     int rank;
     int size;
     int node_count;
@@ -73,8 +70,13 @@ struct cc_coll {
     char *scratch_address;
     ccomm_plan_t blank_plan;
 
-    bool has_registered; /* It stays set, so that ranks agree whenever they deregister. */
-    int registering;     /* The index of the region that `setup` is for, or -1. */
+    /*
+     * It steers the choice of algorithm, so it is set only once all ranks have voted that a
+     * registration succeeded, and it stays set, since each deregisters when it likes.
+     */
+    bool has_registered;
+    cc_coll_region_t new_region; /* It enters `regions` when its registration succeeds. */
+    int new_index;               /* Where, or -1 until the ranks have agreed on that. */
     uint64_t usable_regions;
     uint64_t registrations;
     cc_coll_region_t regions[CCOMM_COLL_MAX_REGIONS];
@@ -99,11 +101,6 @@ void cc_coll_close(cc_coll_t *coll);
 
 /* Passes a runner's status on. A CPU rank's failure has its text in the communicator. */
 ccomm_status_t cc_coll_explain(const cc_coll_t *coll, ccomm_status_t status);
-
-/* Runs batches and their steps until none is left, or without `wait`, until one is pending. */
-ccomm_status_t cc_coll_advance(cc_coll_t *coll, bool wait);
-
-ccomm_status_t cc_coll_begin_setup(cc_coll_t *coll, cc_coll_step_fn *after);
 
 /* Whether two ranks write to each other's scratch. */
 static inline bool cc_coll_is_near(const cc_coll_t *coll, int peer)

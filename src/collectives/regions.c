@@ -3,23 +3,19 @@
 #include <ccomm/collectives/scratch_layout.h>
 #include <stdlib.h>
 
-void cc_coll_forget_region(cc_coll_t *coll, int index)
+void cc_coll_forget_region(const cc_coll_t *coll, cc_coll_region_t *region)
 {
-    cc_coll_region_t *region = &coll->regions[index];
     for (int peer = 0; region->imports && peer < coll->size; peer++)
         ccomm_memory_close(region->imports[peer]);
     free((void *)region->imports);
     *region = (cc_coll_region_t){0};
 }
 
-ccomm_status_t cc_coll_settle_region(cc_coll_t *coll, ccomm_status_t status)
+ccomm_status_t cc_coll_post_swap(ccomm_setup_t *setup, int peer, ccomm_memory_t *mine,
+                                 ccomm_memory_t **theirs)
 {
-    if (status == CCOMM_PENDING || coll->registering < 0)
-        return status;
-    if (status != CCOMM_OK)
-        cc_coll_forget_region(coll, coll->registering);
-    coll->registering = -1;
-    return status;
+    ccomm_status_t status = ccomm_setup_share(setup, peer, mine);
+    return status == CCOMM_OK ? ccomm_setup_import(setup, peer, theirs) : status;
 }
 
 static int index_of(const cc_coll_t *coll, const ccomm_memory_t *memory)
@@ -51,81 +47,101 @@ static ccomm_status_t fail_full(void)
                         CCOMM_COLL_MAX_REGIONS);
 }
 
-static ccomm_status_t offer_free_indices(const cc_coll_t *coll)
+static ccomm_status_t state_free_slots(cc_coll_t *coll, cc_coll_facts_t *facts)
 {
-    uint64_t mask = 0;
+    facts->object_id = coll->id;
     for (int i = 0; i < CCOMM_COLL_MAX_REGIONS; i++)
-        mask |= (uint64_t)(!coll->regions[i].memory || i == coll->registering) << i;
+        facts->free_slots |= (uint64_t)!coll->regions[i].memory << i;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t post_region(cc_coll_t *coll, ccomm_setup_t *setup)
+{
+    cc_coll_region_t *region = &coll->new_region;
+    region->imports = (ccomm_memory_t **)calloc((size_t)coll->size, sizeof(ccomm_memory_t *));
+    if (!region->imports)
+        return cc_coll_fail_no_memory();
     ccomm_status_t status = CCOMM_OK;
     for (int peer = 0; peer < coll->size && status == CCOMM_OK; peer++)
-        status = ccomm_comm_send(coll->comm, peer, CCOMM_COLL_TAG, &mask, sizeof mask);
+        if (peer != coll->rank)
+            status = cc_coll_post_swap(setup, peer, region->memory, &region->imports[peer]);
     return status;
 }
 
 /*
  * Kernels name a region by its index, and each rank deregisters when it likes, so the new region
- * moves to an index that is free on all. The offers were sent before the batch that has just ended.
+ * takes an index that is free on all.
  */
-static ccomm_status_t agree_on_index(cc_coll_t *coll)
+static ccomm_status_t agree_on_index(cc_coll_t *coll, const cc_coll_facts_t *facts)
 {
     uint64_t common = UINT64_MAX;
-    for (int peer = 0; peer < coll->size; peer++) {
-        uint64_t mask;
-        ccomm_status_t status =
-            ccomm_comm_receive(coll->comm, peer, CCOMM_COLL_TAG, &mask, sizeof mask);
-        if (status != CCOMM_OK)
-            return status;
-        common &= mask;
+    for (int rank = 0; rank < coll->size; rank++) {
+        if (facts[rank].object_id != facts[0].object_id)
+            return cc_coll_fail(CCOMM_ERR_MISMATCH,
+                                "ranks 0 and %d register with different ccomm_coll_t objects: "
+                                "register in the same order on all ranks",
+                                rank);
+        common &= facts[rank].free_slots;
     }
     if (common == 0)
         return fail_full();
-    cc_coll_region_t region = coll->regions[coll->registering];
-    coll->regions[coll->registering] = (cc_coll_region_t){0};
-    coll->registering = __builtin_ctzll(common);
-    coll->regions[coll->registering] = region;
+    coll->new_index = __builtin_ctzll(common);
     return CCOMM_OK;
 }
 
 /* A region that this rank cannot map everywhere stays unusable, and calls on it use scratch. */
-static ccomm_status_t publish_region(cc_coll_t *coll)
+static ccomm_status_t publish_region(cc_coll_t *coll, cc_coll_facts_t *facts)
 {
-    ccomm_status_t status = agree_on_index(coll);
-    if (status != CCOMM_OK)
-        return status;
-    const cc_coll_region_t *region = &coll->regions[coll->registering];
-    size_t row = CCOLL_REGION_ADDRESSES + (size_t)coll->registering * (size_t)coll->size;
-    coll->has_registered = true;
+    (void)facts;
+    const cc_coll_region_t *region = &coll->new_region;
+    size_t index = (size_t)coll->new_index;
+    size_t row = CCOLL_REGION_ADDRESSES + index * (size_t)coll->size;
     for (int peer = 0; peer < coll->size; peer++) {
         uint64_t address = peer == coll->rank ? region->address
                                               : (uintptr_t)cc_coll_address(region->imports[peer]);
         if (!address)
-            return CCOMM_OK;
-        status = write_table(coll, row + (size_t)peer, address);
+            return set_usable(coll, coll->usable_regions);
+        ccomm_status_t status = write_table(coll, row + (size_t)peer, address);
         if (status != CCOMM_OK)
             return status;
     }
-    status = write_table(coll, CCOLL_REGION_SERIALS + (size_t)coll->registering, region->serial);
+    ccomm_status_t status = write_table(coll, CCOLL_REGION_SERIALS + index, region->serial);
     if (status != CCOMM_OK)
         return status;
-    return set_usable(coll, coll->usable_regions | (uint64_t)1 << coll->registering);
+    return set_usable(coll, coll->usable_regions | (uint64_t)1 << index);
 }
 
-static ccomm_status_t share_region(cc_coll_t *coll, cc_coll_region_t *region)
+static void conclude_registration(cc_coll_t *coll, ccomm_status_t status)
 {
-    region->imports = (ccomm_memory_t **)calloc((size_t)coll->size, sizeof(ccomm_memory_t *));
-    if (!region->imports)
-        return cc_coll_fail_no_memory();
-    ccomm_status_t status = offer_free_indices(coll);
-    if (status == CCOMM_OK)
-        status = cc_coll_begin_setup(coll, publish_region);
-    if (status != CCOMM_OK)
-        return status;
-    for (int peer = 0; peer < coll->size; peer++)
-        if (peer != coll->rank) {
-            ccomm_setup_share(coll->setup, peer, region->memory);
-            ccomm_setup_import(coll->setup, peer, &region->imports[peer]);
-        }
-    return ccomm_setup_start(coll->setup);
+    if (status == CCOMM_OK) {
+        coll->regions[coll->new_index] = coll->new_region;
+        coll->has_registered = true;
+        return;
+    }
+    /* If this write fails, no plan names the index, and its next registration writes it again. */
+    if (coll->new_index >= 0) {
+        coll->usable_regions &= ~((uint64_t)1 << coll->new_index);
+        set_usable(coll, coll->usable_regions);
+    }
+    cc_coll_forget_region(coll, &coll->new_region);
+}
+
+static const cc_coll_stage_t stages[] = {
+    {state_free_slots, post_region, agree_on_index},
+    {publish_region, NULL, NULL},
+};
+
+static const cc_coll_procedure_t registration = {
+    CC_COLL_REGISTRATION, stages, sizeof stages / sizeof *stages, conclude_registration};
+
+/* Where ranks do not all map each other, no call goes zero-copy, so the peers need not know. */
+static ccomm_status_t register_locally(cc_coll_t *coll)
+{
+    int index = index_of(coll, NULL);
+    if (index < 0)
+        return fail_full();
+    coll->regions[index] = coll->new_region;
+    return CCOMM_OK;
 }
 
 static ccomm_status_t begin_registration(cc_coll_t *coll, ccomm_memory_t *memory)
@@ -138,13 +154,11 @@ static ccomm_status_t begin_registration(cc_coll_t *coll, ccomm_memory_t *memory
         return cc_coll_fail(CCOMM_ERR_INVALID,
                             "the region is %s: register each of this rank's once",
                             info.peer >= 0 ? "an import" : "already registered");
-    coll->registering = index_of(coll, NULL);
-    if (coll->registering < 0)
-        return fail_full();
-    cc_coll_region_t *region = &coll->regions[coll->registering];
-    *region = (cc_coll_region_t){memory, (uintptr_t)info.address, info.bytes, NULL,
-                                 ++coll->registrations};
-    return cc_coll_all_near(coll) ? share_region(coll, region) : CCOMM_OK;
+    coll->new_index = -1;
+    coll->new_region = (cc_coll_region_t){memory, (uintptr_t)info.address, info.bytes, NULL,
+                                          ++coll->registrations};
+    return cc_coll_all_near(coll) ? cc_coll_procedure_start(coll, &registration)
+                                  : register_locally(coll);
 }
 
 static ccomm_status_t register_region(ccomm_coll_t *handle, ccomm_memory_t *memory, bool wait)
@@ -155,8 +169,8 @@ static ccomm_status_t register_region(ccomm_coll_t *handle, ccomm_memory_t *memo
         return status;
     status = begin_registration(coll, memory);
     if (status == CCOMM_OK && wait)
-        status = cc_coll_advance(coll, true);
-    return cc_coll_unuse(coll, coll->setup ? status : cc_coll_settle_region(coll, status));
+        status = cc_coll_procedure_advance(coll, true);
+    return cc_coll_unuse(coll, status);
 }
 
 ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memory_t *memory)
@@ -172,13 +186,13 @@ ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *mem
 static ccomm_status_t deregister_region(cc_coll_t *coll, const ccomm_memory_t *memory)
 {
     int index = memory ? index_of(coll, memory) : -1;
-    if (index < 0 || index == coll->registering)
+    if (index < 0)
         return cc_coll_fail(CCOMM_ERR_INVALID,
                             "the region is not registered with this ccomm_coll_t");
     coll->runner->drain(coll->runner);
     ccomm_status_t status = set_usable(coll, coll->usable_regions & ~((uint64_t)1 << index));
     if (status == CCOMM_OK)
-        cc_coll_forget_region(coll, index);
+        cc_coll_forget_region(coll, &coll->regions[index]);
     return status;
 }
 

@@ -1,14 +1,15 @@
-/* The regions that peers may write results into. Ranks number them alike, by the order of calls. */
+/* The regions that peers may write results into. Each has the same index on all ranks. */
 #ifndef CC_COLLECTIVES_REGIONS_H
 #define CC_COLLECTIVES_REGIONS_H
 
 #include "object.h"
 
-/* Closes a region's imports, if it has any. */
-void cc_coll_forget_region(cc_coll_t *coll, int index);
+/* Closes a region's imports, if it has any, and empties it. */
+void cc_coll_forget_region(const cc_coll_t *coll, cc_coll_region_t *region);
 
-/* Ends a registration unless `status` is CCOMM_PENDING, undoes a failed one, and passes it on. */
-ccomm_status_t cc_coll_settle_region(cc_coll_t *coll, ccomm_status_t status);
+/* Posts the requests that share `mine` with a peer, and import the region that it shares. */
+ccomm_status_t cc_coll_post_swap(ccomm_setup_t *setup, int peer, ccomm_memory_t *mine,
+                                 ccomm_memory_t **theirs);
 
 /* Tells a plan which region holds its output of `bytes`. */
 void cc_coll_find_region(const cc_coll_t *coll, size_t bytes, ccomm_plan_t *plan);

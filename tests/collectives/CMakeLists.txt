@@ -1,5 +1,9 @@
 ccomm_ranks_program(test_collectives main.c fused_kernel.cu player.c reference.c test_calls.c
-                    test_failures.c test_graphs.c test_results.c test_transfers.c trial.c)
+                    test_failures.c test_graphs.c test_results.c test_retries.c test_transfers.c
+                    trial.c)
+foreach(call memory_alloc memory_write setup_import setup_mesh setup_share)
+    target_link_options(test_collectives PRIVATE LINKER:--wrap=ccomm_${call})
+endforeach()
 target_link_libraries(test_collectives PRIVATE ccomm_collectives_static m)
 ccomm_ranks_tests(collectives test_collectives DEVICES cpu ARGS --patience 60)
 ccomm_test(collectives-gpu-threads GPU COMMAND test_collectives --device gpu --scale 50)

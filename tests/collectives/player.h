@@ -7,7 +7,7 @@
 #include "support/ranks.h"
 
 extern const rank_test_t call_tests[], failure_tests[], graph_tests[], result_tests[],
-    transfer_tests[];
+    retry_tests[], transfer_tests[];
 
 enum {
     MOST_PLAYERS = 64,

@@ -16,7 +16,7 @@ enum {
 /* What the queues of a context share. */
 typedef struct cc_runway {
     const cc_launcher_t *launcher;
-    cc_stream_t *stream; /* Null on the CPU. */
+    cc_stream_t *stream;  /* Null on the CPU. */
     cc_failure_t unbound; /* Why the engine's thread could not be bound to the GPU. */
     cc_report_t *reports;
     uint32_t taken; /* A bit for each report. */

@@ -1,0 +1,224 @@
+#include "procedure.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "object.h"
+
+typedef struct ballot {
+    uint32_t kind;
+    uint32_t stage;
+    uint32_t status;
+    uint32_t reserved;
+    cc_coll_facts_t facts;
+    char error[CC_COLL_ERROR_BYTES];
+} ballot_t;
+
+/* A procedure in progress. The batch that is running is the object's `setup`. */
+typedef struct cc_coll_run {
+    struct cc_coll_run *next;
+    const ccomm_comm_t *comm;
+    const cc_coll_procedure_t *procedure;
+    uint32_t stage;
+    bool is_voting;
+    ccomm_setup_t *posted; /* The stage's batch, while it waits for the vote. */
+    cc_coll_facts_t *facts;
+    ballot_t ballots[]; /* By rank. */
+} run_t;
+
+static const char *const kind_names[] = {[CC_COLL_CREATION] = "creates an object",
+                                         [CC_COLL_REGISTRATION] = "registers a region"};
+
+/* All procedures have one tag, so two on one communicator would take each other's batches. */
+static pthread_mutex_t runs_lock = PTHREAD_MUTEX_INITIALIZER;
+static run_t *runs;
+
+static ccomm_status_t list_run(run_t *run)
+{
+    pthread_mutex_lock(&runs_lock);
+    const run_t *other = runs;
+    while (other && other->comm != run->comm)
+        other = other->next;
+    if (!other) {
+        run->next = runs;
+        runs = run;
+    }
+    pthread_mutex_unlock(&runs_lock);
+    if (!other)
+        return CCOMM_OK;
+    return cc_coll_fail(CCOMM_ERR_INVALID,
+                        "another ccomm_coll_t of this communicator is being created, or is "
+                        "registering a region: let that end first");
+}
+
+static void unlist_run(const run_t *run)
+{
+    pthread_mutex_lock(&runs_lock);
+    run_t **place = &runs;
+    while (*place && *place != run)
+        place = &(*place)->next;
+    if (*place)
+        *place = run->next;
+    pthread_mutex_unlock(&runs_lock);
+}
+
+static ccomm_status_t end_run(cc_coll_t *coll, ccomm_status_t status)
+{
+    run_t *run = coll->run;
+    cc_coll_error_t error = cc_coll_save_error();
+    ccomm_setup_cancel(coll->setup);
+    ccomm_setup_cancel(run->posted);
+    coll->setup = NULL;
+    coll->run = NULL;
+    run->procedure->conclude(coll, status);
+    unlist_run(run);
+    free(run->facts);
+    free(run);
+    cc_coll_restore_error(&error);
+    return status;
+}
+
+/* Does this rank's part of the stage, unless `status` says that the batch before it failed. */
+static ccomm_status_t fill_ballot(cc_coll_t *coll, ccomm_status_t status)
+{
+    run_t *run = coll->run;
+    const cc_coll_stage_t *stage = &run->procedure->stages[run->stage];
+    ballot_t *own = &run->ballots[coll->rank];
+    *own = (ballot_t){.kind = run->procedure->kind, .stage = run->stage};
+    if (status == CCOMM_OK && stage->work)
+        status = stage->work(coll, &own->facts);
+    if (status == CCOMM_OK && stage->post)
+        status = ccomm_setup_begin(coll->comm, CCOMM_COLL_TAG, &run->posted);
+    if (status == CCOMM_OK && stage->post)
+        status = stage->post(coll, run->posted);
+    own->status = status;
+    if (status != CCOMM_OK)
+        snprintf(own->error, sizeof own->error, "%s", ccomm_last_error());
+    return status;
+}
+
+static ccomm_status_t start_vote(cc_coll_t *coll)
+{
+    run_t *run = coll->run;
+    run->is_voting = true;
+    ccomm_status_t status = ccomm_setup_begin(coll->comm, CCOMM_COLL_TAG, &coll->setup);
+    for (int peer = 0; peer < coll->size && status == CCOMM_OK; peer++) {
+        if (peer == coll->rank)
+            continue;
+        status = ccomm_setup_send(coll->setup, peer, &run->ballots[coll->rank], sizeof(ballot_t));
+        if (status == CCOMM_OK)
+            status = ccomm_setup_receive(coll->setup, peer, &run->ballots[peer], sizeof(ballot_t));
+    }
+    return status == CCOMM_OK ? ccomm_setup_start(coll->setup) : status;
+}
+
+/* The failure in a rank's ballot, or CCOMM_OK. */
+static ccomm_status_t read_ballot(const cc_coll_t *coll, int rank)
+{
+    const ballot_t *own = &coll->run->ballots[coll->rank];
+    const ballot_t *ballot = &coll->run->ballots[rank];
+    ccomm_status_t status = (ccomm_status_t)ballot->status;
+    const int length = CC_COLL_ERROR_BYTES - 1;
+    if (ballot->kind != own->kind || ballot->stage != own->stage)
+        return cc_coll_fail(CCOMM_ERR_MISMATCH,
+                            "rank %d %s, and rank %d is in another call: create objects and "
+                            "register regions in the same order on all ranks",
+                            coll->rank, kind_names[own->kind], rank);
+    if (status == CCOMM_OK)
+        return CCOMM_OK;
+    if (rank == coll->rank)
+        return cc_coll_fail(status, "%.*s", length, ballot->error);
+    return cc_coll_fail(status, "rank %d reports: %.*s", rank, length, ballot->error);
+}
+
+static ccomm_status_t count_votes(cc_coll_t *coll)
+{
+    run_t *run = coll->run;
+    ccomm_status_t status = read_ballot(coll, coll->rank);
+    for (int rank = 0; rank < coll->size && status == CCOMM_OK; rank++) {
+        status = read_ballot(coll, rank);
+        run->facts[rank] = run->ballots[rank].facts;
+    }
+    const cc_coll_stage_t *stage = &run->procedure->stages[run->stage];
+    return status == CCOMM_OK && stage->decide ? stage->decide(coll, run->facts) : status;
+}
+
+/*
+ * A vote's own batch fails when a rank is lost or late, which the communicator records, or when
+ * this rank runs out of memory. The others would then wait, or go on without this rank, so it
+ * aborts. A failure that came before the vote is the better explanation.
+ */
+static ccomm_status_t fail_vote(cc_coll_t *coll, ccomm_status_t status)
+{
+    if (status == CCOMM_ERR_NO_MEMORY) {
+        cc_coll_error_t error = cc_coll_save_error();
+        ccomm_comm_abort(coll->comm);
+        cc_coll_restore_error(&error);
+    }
+    ccomm_status_t earlier = read_ballot(coll, coll->rank);
+    return earlier != CCOMM_OK ? earlier : status;
+}
+
+static ccomm_status_t begin_next_stage(cc_coll_t *coll, ccomm_status_t status)
+{
+    coll->run->stage++;
+    fill_ballot(coll, status);
+    status = start_vote(coll);
+    return status == CCOMM_OK ? CCOMM_OK : fail_vote(coll, status);
+}
+
+/* Follows the batch that has ended with `status`. Unless the procedure is over, it sets `setup`. */
+static ccomm_status_t follow_batch(cc_coll_t *coll, ccomm_status_t status)
+{
+    run_t *run = coll->run;
+    if (!run->is_voting)
+        return begin_next_stage(coll, status);
+    status = status == CCOMM_OK ? count_votes(coll) : fail_vote(coll, status);
+    if (status != CCOMM_OK || run->stage + 1 == run->procedure->stage_count)
+        return status;
+    if (!run->posted)
+        return begin_next_stage(coll, CCOMM_OK);
+    run->is_voting = false;
+    coll->setup = run->posted;
+    run->posted = NULL;
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_coll_procedure_start(cc_coll_t *coll, const cc_coll_procedure_t *procedure)
+{
+    run_t *run = calloc(1, sizeof *run + (size_t)coll->size * sizeof *run->ballots);
+    if (!run) {
+        procedure->conclude(coll, CCOMM_ERR_NO_MEMORY);
+        return cc_coll_fail_no_memory();
+    }
+    run->comm = coll->comm;
+    run->procedure = procedure;
+    run->facts = calloc((size_t)coll->size, sizeof *run->facts);
+    coll->run = run;
+    ccomm_status_t status = run->facts ? list_run(run) : cc_coll_fail_no_memory();
+    if (status == CCOMM_OK)
+        status =
+            fill_ballot(coll, CCOMM_OK) == CCOMM_ERR_INVALID ? CCOMM_ERR_INVALID : start_vote(coll);
+    return status == CCOMM_OK ? CCOMM_OK : end_run(coll, status);
+}
+
+ccomm_status_t cc_coll_procedure_advance(cc_coll_t *coll, bool wait)
+{
+    if (!coll->run)
+        return CCOMM_OK;
+    ccomm_status_t status = CCOMM_OK;
+    while (coll->setup && status == CCOMM_OK) {
+        status = wait ? ccomm_setup_finish(coll->setup) : ccomm_setup_test(coll->setup);
+        if (status == CCOMM_PENDING)
+            return status;
+        coll->setup = NULL;
+        status = follow_batch(coll, status);
+    }
+    return end_run(coll, status);
+}
+
+void cc_coll_procedure_cancel(cc_coll_t *coll)
+{
+    if (coll->run)
+        end_run(coll, CCOMM_ERR_ABORTED);
+}

@@ -1,0 +1,65 @@
+/*
+ * Creation and registration are procedures: lists of stages that all ranks go through together.
+ *
+ * A set-up batch is pairwise, so it can fail on some ranks and succeed on others, and the work
+ * between batches can fail on one rank alone. Each stage therefore ends with a vote: a batch in
+ * which every rank sends every other its status and its facts, as a payload. All ranks see the same
+ * ballots, so they all go on or all stop at the same stage, and nothing is left queued for a later
+ * call. An object changes what its calls depend on only after the last vote.
+ */
+#ifndef CC_COLLECTIVES_PROCEDURE_H
+#define CC_COLLECTIVES_PROCEDURE_H
+
+#include <ccomm/collectives.h>
+
+typedef struct cc_coll cc_coll_t;
+
+/* What a rank tells the others in a vote. Each stage uses some of the fields. */
+typedef struct cc_coll_facts {
+    uint64_t layout_version;
+    uint64_t object_id;
+    uint64_t scratch_bytes;
+    uint64_t free_slots; /* A bit for each index that holds no region. */
+    uint32_t algorithm;
+    uint32_t max_blocks;
+    uint32_t lanes;
+    uint32_t maps_its_node;
+} cc_coll_facts_t;
+
+/* Each function is optional. */
+typedef struct cc_coll_stage {
+    /* This rank's own work, which may fail here alone. */
+    ccomm_status_t (*work)(cc_coll_t *coll, cc_coll_facts_t *facts);
+    /* Posts the requests of a batch, which runs after the vote if that succeeds. */
+    ccomm_status_t (*post)(cc_coll_t *coll, ccomm_setup_t *setup);
+    /* Takes the facts of all ranks, by rank. If it fails on one rank, it must fail on all. */
+    ccomm_status_t (*decide)(cc_coll_t *coll, const cc_coll_facts_t *facts);
+} cc_coll_stage_t;
+
+typedef struct cc_coll_procedure {
+    uint32_t kind;                 /* A cc_coll_procedure_kind. */
+    const cc_coll_stage_t *stages; /* The last posts nothing. */
+    uint32_t stage_count;
+    /* Keeps or undoes the work, by the result. */
+    void (*conclude)(cc_coll_t *coll, ccomm_status_t status);
+} cc_coll_procedure_t;
+
+enum cc_coll_procedure_kind {
+    CC_COLL_CREATION,
+    CC_COLL_REGISTRATION,
+};
+
+/*
+ * Starts a procedure without waiting. If this fails, the other ranks have heard nothing and wait
+ * for a corrected call, and `conclude` has run. CCOMM_ERR_INVALID from the first stage counts as
+ * such a refusal of the caller's arguments.
+ */
+ccomm_status_t cc_coll_procedure_start(cc_coll_t *coll, const cc_coll_procedure_t *procedure);
+
+/* Runs the object's procedure, if it has one, to its end or without `wait` until it must wait. */
+ccomm_status_t cc_coll_procedure_advance(cc_coll_t *coll, bool wait);
+
+/* Ends the object's procedure, if it has one. The ranks that it still awaits fail for good. */
+void cc_coll_procedure_cancel(cc_coll_t *coll);
+
+#endif
