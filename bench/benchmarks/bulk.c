@@ -181,16 +181,14 @@ static bench_contenders_t either(const bench_kernel_t *one, const bench_kernel_t
 
 BENCH_DEFINE(bench_bulk)
 {
-    if (bytes == 0 || bytes % sizeof(bench_vector_t) != 0) {
-        bench_print_skip(rank, "the floor takes only sizes that are positive multiples of 16");
-        return;
-    }
     bench_case_t spec = {.traffic = BENCH_BANDWIDTH,
                          .layout = bench_adjacent(bytes, 1),
                          .channel_kind = CCOMM_CHANNEL_MEMORY,
                          .shared_bytes = SHARED_BYTES};
     spec.library = either(&bulk_library_4, &bulk_library_6);
-    spec.floor = either(&bulk_floor_4, &bulk_floor_12);
+    /* The bare instructions move only multiples of 16 bytes. */
+    if (bytes != 0 && bytes % sizeof(bench_vector_t) == 0)
+        spec.floor = either(&bulk_floor_4, &bulk_floor_12);
     bench_measure_by_blocks(rank, spec);
 }
 #endif

@@ -1,6 +1,7 @@
 /*
- * The collectives, on fp32 sums and out of place. A size is one rank's part. The calls of a run
- * take turns among several pairs of buffers, so that they do not all find their input in cache.
+ * The collectives, on sums and out of place. A size is one rank's part, which holds fp32 elements,
+ * or bytes if it is no multiple of 4. The calls of a run take turns among several pairs of buffers,
+ * so that they do not all find their input in cache.
  */
 #ifndef __CUDACC__
 #include <ccomm/collectives.h>
@@ -8,6 +9,7 @@
 
 #include "benchmarks/checked.h"
 #include "harness/replay.h"
+#include "kernel/pattern.h"
 #include "program/fail.h"
 #include "program/output.h"
 
@@ -25,6 +27,7 @@ typedef struct workload {
     ccomm_coll_t *coll;
     ccomm_coll_call_t call; /* On the first pair of buffers. */
     size_t elements;        /* In one part. */
+    size_t element_bytes;
     size_t send_parts;
     size_t receive_parts;
     size_t pitch; /* In elements, from one pair of buffers to the next. */
@@ -73,16 +76,32 @@ static float expected(const workload_t *work, size_t base, size_t part, size_t i
     }
 }
 
+/* A byte keeps the low bits of the number, as a sum of bytes does. */
+static void store(const workload_t *work, void *data, size_t at, float number)
+{
+    if (work->call.type == CCOMM_FLOAT32)
+        ((float *)data)[at] = number;
+    else
+        ((uint8_t *)data)[at] = (uint8_t)(uint32_t)number;
+}
+
+static bool differs(const workload_t *work, const void *data, size_t at, float number)
+{
+    if (work->call.type == CCOMM_FLOAT32)
+        return ((const float *)data)[at] != number;
+    return ((const uint8_t *)data)[at] != (uint8_t)(uint32_t)number;
+}
+
 static void fill(workload_t *work)
 {
     size_t size = (size_t)work->rank->start->size;
     size_t count = work->pairs * work->pitch;
     work->seed = (work->rank->seed + work->rank->launches++) % PERIOD;
-    float *data = bench_allocate(count, sizeof *data);
-    bench_must(ccomm_memory_write(work->receive, 0, data, count * sizeof *data));
+    void *data = bench_allocate(count, work->element_bytes);
+    bench_must(ccomm_memory_write(work->receive, 0, data, count * work->element_bytes));
     for (size_t i = 0; i < count; i++)
-        data[i] = input(work, (size_t)work->rank->number, i);
-    bench_must(ccomm_memory_write(work->send, 0, data, count * sizeof *data));
+        store(work, data, i, input(work, (size_t)work->rank->number, i));
+    bench_must(ccomm_memory_write(work->send, 0, data, count * work->element_bytes));
     free(data);
 
     uint32_t *counts = bench_allocate(2 * size, sizeof *counts);
@@ -108,19 +127,19 @@ static uint64_t count_wrong_counts(const workload_t *work)
 static uint64_t count_wrong_bytes(const workload_t *work)
 {
     size_t count = work->pairs * work->pitch;
-    float *data = bench_allocate(count, sizeof *data);
-    bench_must(ccomm_memory_read(work->receive, 0, data, count * sizeof *data));
+    void *data = bench_allocate(count, work->element_bytes);
+    bench_must(ccomm_memory_read(work->receive, 0, data, count * work->element_bytes));
     uint64_t wrong = count_wrong_counts(work);
     for (size_t base = 0; base < count; base += work->pitch) {
         size_t at = base;
         for (size_t part = 0; part < work->receive_parts; part++)
             for (size_t i = 0; i < work->elements; i++)
-                wrong += data[at++] != expected(work, base, part, i);
+                wrong += differs(work, data, at++, expected(work, base, part, i));
         while (at < base + work->pitch)
-            wrong += data[at++] != 0;
+            wrong += differs(work, data, at++, 0);
     }
     free(data);
-    return wrong * sizeof *data;
+    return wrong * work->element_bytes;
 }
 
 static void make_calls(const void *data, void *stream)
@@ -128,8 +147,9 @@ static void make_calls(const void *data, void *stream)
     const workload_t *work = data;
     for (size_t i = 0; i < work->calls; i++) {
         ccomm_coll_call_t call = work->call;
-        call.send = (const float *)call.send + i % work->pairs * work->pitch;
-        call.receive = (float *)call.receive + i % work->pairs * work->pitch;
+        size_t offset = i % work->pairs * work->pitch * work->element_bytes;
+        call.send = (const char *)call.send + offset;
+        call.receive = (char *)call.receive + offset;
         bench_must(ccomm_coll_run(work->coll, &call, stream));
     }
 }
@@ -156,9 +176,9 @@ static void measure(workload_t *work, ccomm_plan_t plan)
 
     bench_row_t row = bench_row(ccomm_algorithm_name(plan.algorithm));
     uint64_t slowest_ns = bench_tally(rank, (uint64_t)(run_us[SAMPLES / 2] * 1e3)).most;
-    row.bytes = work->elements * sizeof(float);
+    row.bytes = work->elements * work->element_bytes;
     row.median_us = (double)slowest_ns / 1e3 / (double)work->calls;
-    row.unit = "GB/s of the larger buffer";
+    row.unit = BENCH_COLLECTIVE_UNIT;
     row.value = row.bytes ? (double)(row.bytes * most_parts(work)) / row.median_us / 1e3 : 0;
     row.blocks = plan.blocks;
     row.threads = rank->on_gpu ? plan.threads : 1;
@@ -182,23 +202,26 @@ static workload_t open_workload(bench_rank_t *rank, ccomm_collective_t collectiv
     size_t size = (size_t)rank->start->size;
     bool has_rows = collective == CCOMM_ALL_TO_ALL_V;
     bool both = has_rows || collective == CCOMM_ALL_TO_ALL;
+    bool in_floats = bytes % sizeof(float) == 0;
+    size_t element_bytes = in_floats ? sizeof(float) : 1;
     workload_t work = {.rank = rank,
-                       .elements = (bytes + sizeof(float) - 1) / sizeof(float),
+                       .elements = bytes / element_bytes,
+                       .element_bytes = element_bytes,
                        .send_parts = both || collective == CCOMM_REDUCE_SCATTER ? size : 1,
                        .receive_parts = both || collective == CCOMM_ALL_GATHER ? size : 1};
     work.pitch = (work.elements * most_parts(&work) / PITCH_GRAIN + 1) * PITCH_GRAIN;
-    work.pairs = ROTATION_BYTES / (work.pitch * sizeof(float)) + 1;
+    work.pairs = ROTATION_BYTES / (work.pitch * element_bytes) + 1;
     work.pairs = work.pairs < calls ? work.pairs : calls;
     work.calls = rank->on_gpu ? calls : work.pairs;
 
-    size_t buffer_bytes = work.pairs * work.pitch * sizeof(float);
+    size_t buffer_bytes = work.pairs * work.pitch * element_bytes;
     uint32_t *counts = allocate(rank, 2 * size * sizeof *counts, &work.counts);
     work.call = (ccomm_coll_call_t){sizeof work.call,
                                     collective,
                                     .send = allocate(rank, buffer_bytes, &work.send),
                                     .receive = allocate(rank, buffer_bytes, &work.receive),
                                     .count = has_rows ? 1 : work.elements,
-                                    .type = CCOMM_FLOAT32,
+                                    .type = in_floats ? CCOMM_FLOAT32 : CCOMM_UINT8,
                                     .send_counts = counts,
                                     .receive_counts = counts + size,
                                     .capacity = work.elements};
@@ -216,6 +239,8 @@ static void close_workload(const workload_t *work)
 void bench_check_collective(bench_rank_t *rank, ccomm_coll_t *coll, ccomm_collective_t collective,
                             uint64_t bytes)
 {
+    /* Most random sizes would otherwise test only sums of bytes. */
+    bytes = bench_round_up(bytes, sizeof(float));
     workload_t work = open_workload(rank, collective, bytes, UNTIMED_CALLS);
     work.coll = coll;
     if (!coll) {

@@ -73,8 +73,12 @@ static void take_sample(const bench_rank_t *rank, const ccomm_mesh_config_t *con
                         ccomm_memory_t *const *regions, double *figures)
 {
     ccomm_id_t id = agree_on_id(rank);
-    ccomm_comm_config_t comm_config = {sizeof comm_config, rank->number, rank->start->size, &id,
-                                       .link = rank->start->options->link};
+    ccomm_comm_config_t comm_config = {sizeof comm_config,
+                                       rank->number,
+                                       rank->start->size,
+                                       &id,
+                                       .link = rank->start->options->link,
+                                       .ranks_per_node = bench_ranks_per_node(rank->start)};
     ccomm_comm_t *comm = NULL;
     ccomm_mesh_t *mesh = NULL;
     double used_before = used_gpu_bytes(rank);

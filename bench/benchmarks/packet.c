@@ -5,6 +5,7 @@
 #include "kernel/ping_pong.h"
 
 #define MAX_DEPTH 4u
+#define ROUND_BYTES ((uint64_t)16 << 20)
 
 BENCH_STEP(send_packets, ccomm_packets_send(ccomm_team_block(), job->packets, job->local.address,
                                             job->layout.bytes))
@@ -20,6 +21,27 @@ BENCH_STEP(warp_receives, ccomm_packets_receive(bench_warp_slice(), job->packets
                                                 job->local.address, job->layout.bytes))
 
 BENCH_PING_PONG_BY_WARPS(packet_by_warps, warp_sends, warp_receives)
+
+/* A message that no packet buffer could hold takes several rounds. */
+CCOMM_INLINE ccomm_status_t move_rounds(const bench_job_t *job, bool send)
+{
+    ccomm_status_t status = CCOMM_OK;
+    BENCH_NO_UNROLL
+    for (uint64_t at = 0; at < job->layout.bytes && status == CCOMM_OK; at += ROUND_BYTES) {
+        char *data = (char *)job->local.address + at;
+        uint64_t left = job->layout.bytes - at;
+        uint64_t bytes = left < ROUND_BYTES ? left : ROUND_BYTES;
+        status = send ? ccomm_packets_send(ccomm_team_block(), job->packets, data, bytes)
+                      : ccomm_packets_receive(ccomm_team_block(), job->packets, data, bytes);
+    }
+    return status;
+}
+
+BENCH_STEP(send_rounds, move_rounds(job, true))
+BENCH_STEP(receive_rounds, move_rounds(job, false))
+
+BENCH_PING_PONG(packet_rounds, send_rounds, receive_rounds)
+BENCH_CHECKED_PING_PONG(packet_rounds_checker, send_rounds, receive_rounds)
 
 CCOMM_INLINE uint32_t count_vectors(const bench_job_t *job)
 {
@@ -165,6 +187,9 @@ static void add_floor(const bench_rank_t *rank, bench_case_t *spec, uint32_t dep
 {
     uint32_t thread_bytes = depth * sizeof(bench_vector_t);
     int first = spec->floor.count;
+    /* With no word to wait for, the floor would do nothing. */
+    if (spec->layout.bytes == 0)
+        return;
     bench_add_block_sizes(rank, &spec->floor, ragged, spec->layout.bytes, thread_bytes, 2);
     for (int i = first; i < spec->floor.count; i++)
         if (spec->layout.bytes % ((uint64_t)spec->floor.each[i].threads * thread_bytes) == 0)
@@ -176,7 +201,7 @@ static void measure(bench_rank_t *rank, uint64_t bytes)
     bench_case_t spec = {.variant = "whole calls",
                          .layout = bench_adjacent(bytes, 1),
                          .channel_kind = CCOMM_CHANNEL_MEMORY,
-                         .uses_packets = true,
+                         .packet_bytes = bytes ? bytes : 1,
                          .checker = &packet_checker};
     bench_add_block_sizes(rank, &spec.library, &packet_library, bytes, BENCH_WORD_BYTES, 4);
     add_floor(rank, &spec, 1, &packet_floor_depth_1, &packet_floor_ragged_1);
@@ -186,13 +211,22 @@ static void measure(bench_rank_t *rank, uint64_t bytes)
     bench_measure_by_warps(rank, spec, &packet_by_warps, &packet_by_warps_checker);
 }
 
+static void measure_in_rounds(bench_rank_t *rank, uint64_t bytes)
+{
+    bench_case_t spec = {.variant = "16M a round",
+                         .layout = bench_adjacent(bytes, 1),
+                         .channel_kind = CCOMM_CHANNEL_MEMORY,
+                         .packet_bytes = ROUND_BYTES,
+                         .checker = &packet_rounds_checker};
+    bench_add_block_sizes(rank, &spec.library, &packet_rounds, bytes, BENCH_WORD_BYTES, 1);
+    bench_measure(rank, &spec);
+}
+
 BENCH_DEFINE(bench_packet)
 {
-    if (bytes == 0 || bytes > CCOMM_MAX_PACKET_BYTES) {
-        bench_print_skip(rank, bytes == 0 ? "0 bytes make no packet to wait for"
-                                          : "a size is over CCOMM_MAX_PACKET_BYTES");
-        return;
-    }
-    measure(rank, bytes);
+    if (bytes <= CCOMM_MAX_PACKET_BYTES)
+        measure(rank, bytes);
+    else
+        measure_in_rounds(rank, bytes);
 }
 #endif

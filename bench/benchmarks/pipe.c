@@ -140,7 +140,7 @@ enum {
     MOST_CAPACITY = 1 << 20,
 };
 
-/* The floor moves whole steps alone, which only the shallowest has at every size. */
+/* The floor moves whole steps alone, so only positive multiples of 16 bytes have one. */
 static void add_floor(const bench_rank_t *rank, bench_case_t *spec, uint32_t depth,
                       const bench_kernel_t *kernel)
 {
@@ -150,17 +150,13 @@ static void add_floor(const bench_rank_t *rank, bench_case_t *spec, uint32_t dep
     bench_add_block_sizes(rank, &sizes, kernel, bytes, thread_bytes, 2);
     for (int i = 0; i < sizes.count; i++) {
         uint64_t step_bytes = (uint64_t)(depth == 1 ? 1 : sizes.each[i].threads) * thread_bytes;
-        if (bytes % step_bytes == 0)
+        if (bytes != 0 && bytes % step_bytes == 0)
             spec->floor.each[spec->floor.count++] = sizes.each[i];
     }
 }
 
 BENCH_DEFINE(bench_pipe)
 {
-    if (bytes == 0 || bytes % sizeof(bench_vector_t) != 0) {
-        bench_print_skip(rank, "the floor takes only sizes that are positive multiples of 16");
-        return;
-    }
     uint64_t capacity = bytes < LEAST_CAPACITY ? LEAST_CAPACITY : bytes;
     bench_case_t spec = {.variant = "unpacked",
                          .layout = bench_adjacent(bytes, 1),

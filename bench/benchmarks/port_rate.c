@@ -24,7 +24,9 @@ enum {
     MERGING_PIECES = 4096,
     SCATTERED_PIECES = 512,
     USUAL_TOTAL_BYTES = 4 << 20,
-    MAX_PIECE_BYTES = 16 << 20,
+    /* Longer pieces have fewer producers, since each needs a piece of its own. */
+    LONG_PIECE_BYTES = 16 << 20,
+    LONG_PIECE_PRODUCERS = 2,
 };
 
 static void copy_each_by_dma(const bench_service_t *service)
@@ -96,31 +98,33 @@ static void measure(bench_rank_t *rank, const char *pattern, bench_layout_t layo
     bench_measure_host_buffers(rank, spec, variant);
 }
 
+static uint32_t count_producers(uint64_t bytes)
+{
+    return bytes > LONG_PIECE_BYTES ? LONG_PIECE_PRODUCERS : PRODUCERS;
+}
+
 /* Every producer gets the same number. */
 static uint32_t count_pieces(uint64_t bytes, uint32_t most)
 {
     uint32_t count = most;
-    while (count > PRODUCERS && count * bytes > USUAL_TOTAL_BYTES)
+    while (count > count_producers(bytes) && count * bytes > USUAL_TOTAL_BYTES)
         count /= 2;
     return count;
 }
 
 BENCH_DEFINE(bench_port_rate)
 {
-    if (bytes > MAX_PIECE_BYTES) {
-        bench_print_skip(rank, "sizes over 16M are for port-put");
-        return;
-    }
+    uint32_t most = count_producers(bytes);
     uint64_t padded = bench_round_up(bytes + 1, sizeof(bench_vector_t));
     bench_layout_t adjacent = bench_adjacent(bytes, count_pieces(bytes, MERGING_PIECES));
     bench_layout_t strided = {bytes, bench_round_up(2 * bytes, 256), adjacent.count, false};
     bench_layout_t scattered = {bytes, padded + BENCH_SCATTER_BYTES,
                                 count_pieces(bytes, SCATTERED_PIECES), true};
-    for (uint32_t producers = 1; producers <= PRODUCERS; producers *= PRODUCERS) {
+    for (uint32_t producers = 1; producers <= most; producers *= most) {
         measure(rank, "scattered", scattered, &rate_unbatched, producers);
         measure(rank, "adjacent", adjacent, &rate_batched, producers);
         measure(rank, "strided", strided, &rate_batched, producers);
     }
-    measure(rank, "interleaved", adjacent, &rate_unbatched, PRODUCERS);
+    measure(rank, "interleaved", adjacent, &rate_unbatched, most);
 }
 #endif

@@ -256,7 +256,8 @@ void bench_measure_host_buffers(bench_rank_t *rank, bench_case_t spec, const cha
 void bench_measure_by_warps(bench_rank_t *rank, bench_case_t spec, const bench_kernel_t *kernel,
                             const bench_kernel_t *checker)
 {
-    if (!rank->on_gpu || spec.layout.bytes % (BENCH_SLICED_WARPS << 10) != 0)
+    uint64_t bytes = spec.layout.bytes;
+    if (!rank->on_gpu || bytes == 0 || bytes % (BENCH_SLICED_WARPS << 10) != 0)
         return;
     spec.variant = "a slice a warp";
     spec.slices = BENCH_SLICED_WARPS;

@@ -54,7 +54,7 @@ typedef struct bench_case {
     ccomm_channel_kind_t channel_kind;
     ccomm_memory_kind_t signal_memory; /* For the floor's flag too. */
     int ring_depth;
-    bool uses_packets;
+    uint64_t packet_bytes;  /* Of one round; 0 for no packet buffer. */
     uint64_t pipe_capacity; /* 0 for no pipe. */
     uint32_t slices;        /* Of the packets or the pipe; 0 for one. */
     uint32_t shared_bytes;

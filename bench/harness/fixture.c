@@ -57,7 +57,8 @@ static void open_memory(bench_fixture_t *fixture)
 {
     const bench_case_t *spec = fixture->spec;
     uint64_t span = bench_span(spec->layout);
-    uint64_t wire_bytes = LINE_BYTES + (spec->uses_packets || spec->pipe_capacity ? 2 * span : 0);
+    bool floor_sends_data = spec->floor.count != 0 && (spec->packet_bytes || spec->pipe_capacity);
+    uint64_t wire_bytes = LINE_BYTES + (floor_sends_data ? 2 * span : 0);
     ccomm_setup_t *setup = begin_setup(fixture->rank);
     request_region(fixture, setup, span, spec->data_memory, &fixture->data);
     request_region(fixture, setup, wire_bytes, spec->signal_memory, &fixture->wire);
@@ -82,8 +83,8 @@ static void open_channels(bench_fixture_t *fixture)
 
     ccomm_setup_t *setup = begin_setup(fixture->rank);
     config.count = (int)count_slices(spec);
-    for (uint32_t i = 0; spec->uses_packets && i < fixture->places; i++)
-        bench_must(ccomm_setup_packet_buffer(setup, peer, spec->layout.bytes, &config,
+    for (uint32_t i = 0; spec->packet_bytes && i < fixture->places; i++)
+        bench_must(ccomm_setup_packet_buffer(setup, peer, spec->packet_bytes, &config,
                                              &fixture->packets[i]));
     config.count = (int)(fixture->places * count_slices(spec));
     if (spec->pipe_capacity)
@@ -150,7 +151,7 @@ bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t place)
                        .mailbox = describe(fixture->mailbox).address,
                        .report = describe(fixture->report).address};
     bench_must(ccomm_channel_set_handle(fixture->channels, (int)place * PLACE_LINES, &job.channel));
-    if (fixture->spec->uses_packets)
+    if (fixture->spec->packet_bytes)
         bench_must(ccomm_packet_buffer_handle(fixture->packets[place], &job.packets));
     if (fixture->pipes) {
         bench_must(ccomm_pipe_set_handle(fixture->pipes, &job.pipe));

@@ -20,6 +20,7 @@ typedef struct bench_sizes {
 typedef struct bench_options {
     const struct bench_benchmark *benchmarks[BENCH_MAX_NAMES];
     int benchmark_count;
+    bool are_named;      /* On the command line, so each must give a result. */
     bench_sizes_t sizes; /* None leaves the choice to each benchmark. */
     ccomm_device_kind_t device;
     ccomm_link_t link;

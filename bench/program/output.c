@@ -13,6 +13,8 @@
 
 #define TABLE_LINE "%-14s %-20s %6s %7s %9s %9s %9s %6s %5s%s%s\n"
 
+static size_t rows_printed;
+
 bench_row_t bench_row(const char *variant)
 {
     return (bench_row_t){.variant = variant,
@@ -182,6 +184,7 @@ void bench_print_row(const bench_rank_t *rank, const bench_row_t *row)
 {
     if (rank->number != 0)
         return;
+    rows_printed++;
     bench_progress_clear();
     if (rank->start->options->json)
         write_json_row(stdout, rank, row);
@@ -190,6 +193,11 @@ void bench_print_row(const bench_rank_t *rank, const bench_row_t *row)
     flush_output();
     if (rank->start->options->comparison)
         keep_row(rank, row, &rank->start->options->comparison->after);
+}
+
+size_t bench_count_rows(void)
+{
+    return rows_printed;
 }
 
 void bench_print_skip(const bench_rank_t *rank, const char *reason)

@@ -41,6 +41,9 @@ void bench_print_heading(const bench_rank_t *rank);
 void bench_print_columns(void);
 void bench_print_row(const bench_rank_t *rank, const bench_row_t *row);
 
+/* How many rows this process has printed. Only rank 0 may ask. */
+size_t bench_count_rows(void);
+
 /* For the process that printed the rows. Turns the run's exit status into the program's. */
 int bench_print_comparison(const bench_options_t *options, int code);
 

@@ -69,8 +69,7 @@ void bench_open_device(bench_rank_t *rank)
     bench_must(ccomm_context_info(rank->context, &rank->context_info));
 }
 
-/* All nodes but the last are equal. 0 leaves the ranks where they are. */
-static int ranks_per_node(const bench_start_t *start)
+int bench_ranks_per_node(const bench_start_t *start)
 {
     int nodes = start->options->nodes;
     int each = nodes ? (start->size + nodes - 1) / nodes : 0;
@@ -85,7 +84,7 @@ static void join(bench_rank_t *rank)
     const bench_start_t *start = rank->start;
     ccomm_comm_config_t config = CCOMM_COMM_CONFIG_INIT;
     config.link = start->options->link;
-    config.ranks_per_node = ranks_per_node(start);
+    config.ranks_per_node = bench_ranks_per_node(start);
     if (start->id) {
         config.id = start->id;
         config.rank = start->rank;
@@ -113,6 +112,20 @@ static void agree_on_facts(bench_rank_t *rank)
     rank->seed = bench_tally(rank, seed).sum;
 }
 
+/* Of the usual set, which nobody named, only what these ranks can run is wanted. */
+static void run_size(bench_rank_t *rank, uint64_t bytes)
+{
+    const bench_benchmark_t *benchmark = rank->benchmark;
+    bool must_print = rank->number == 0 && rank->start->options->are_named;
+    size_t rows_before = must_print ? bench_count_rows() : 0;
+    benchmark->run(rank, bytes);
+    if (!must_print || bench_count_rows() > rows_before)
+        return;
+    rank->left_out = true;
+    bench_note("%s measured nothing: leave it out, or run it where it is not skipped",
+               benchmark->name);
+}
+
 static void run_benchmark(bench_rank_t *rank, const bench_benchmark_t *benchmark)
 {
     bench_sizes_t sizes = rank->start->options->sizes;
@@ -122,7 +135,7 @@ static void run_benchmark(bench_rank_t *rank, const bench_benchmark_t *benchmark
         sizes = bench_parse_sizes(benchmark->sizes);
     rank->benchmark = benchmark;
     for (int i = 0; i < sizes.count; i++)
-        benchmark->run(rank, sizes.bytes[i]);
+        run_size(rank, sizes.bytes[i]);
 }
 
 static void run_benchmarks(bench_rank_t *rank)
@@ -153,6 +166,7 @@ int bench_run_rank(const bench_start_t *start)
     bench_must(ccomm_comm_barrier(rank.comm));
     bench_must(ccomm_context_destroy(rank.context));
     rank.device->ops->close(rank.device);
-    int code = rank.wrong == 0 && !rank.leaked ? EXIT_SUCCESS : BENCH_EXIT_FAILED;
+    bool failed = rank.wrong != 0 || rank.leaked || rank.left_out;
+    int code = failed ? BENCH_EXIT_FAILED : EXIT_SUCCESS;
     return rank.number == 0 ? bench_print_comparison(start->options, code) : code;
 }

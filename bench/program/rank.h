@@ -28,6 +28,7 @@ typedef struct bench_rank {
     int peer; /* The last of an odd number of ranks has itself, and launches nothing. */
     int ranks_on_device;
     bool on_gpu;
+    bool left_out; /* Something that was asked for gave no row. Only rank 0 knows. */
 
     /* These stay equal on all ranks, so all take the same steps. */
     int cores;
@@ -41,6 +42,9 @@ static inline int bench_peer_of(int rank, int size)
 {
     return (rank ^ 1) < size ? rank ^ 1 : rank;
 }
+
+/* For --nodes. All nodes but the last are equal, and 0 leaves the ranks where they are. */
+int bench_ranks_per_node(const bench_start_t *start);
 
 /* Runs the chosen benchmarks, and returns an exit status. */
 int bench_run_rank(const bench_start_t *start);

@@ -4,6 +4,9 @@
 
 #include <stddef.h>
 
+/* The unit of the collectives, whose variant is the algorithm that the library chose. */
+#define BENCH_COLLECTIVE_UNIT "GB/s of the larger buffer"
+
 enum {
     /* Rises only when a member goes, or changes its meaning. */
     BENCH_FORMAT = 1,

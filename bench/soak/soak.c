@@ -15,9 +15,11 @@ enum {
 BENCH_DEFINE(bench_soak)
 {
     const bench_options_t *options = rank->start->options;
-    if (bytes == 0 || bytes > MOST_BYTES)
-        bench_exit(BENCH_EXIT_USAGE, "--sizes: give soak a largest size from 1 to %s",
-                   bench_size_cell(MOST_BYTES).text);
+    /* All sizes at once, so that a bad one is not found after the others have soaked. */
+    for (int i = 0; i < options->sizes.count; i++)
+        if (options->sizes.bytes[i] == 0 || options->sizes.bytes[i] > MOST_BYTES)
+            bench_exit(BENCH_EXIT_USAGE, "--sizes: give soak a largest size from 1 to %s",
+                       bench_size_cell(MOST_BYTES).text);
     rank->seed = options->seed;
     rank->launches = 0;
 

@@ -75,9 +75,10 @@ static const kind_t *draw_kind(soak_traffic_t *traffic)
 static bool open_link(soak_link_t *link, bench_rank_t *rank, ccomm_channel_kind_t channel,
                       uint64_t largest)
 {
-    link->spec = (bench_case_t){.layout = bench_adjacent(largest + MOST_PAGES * PAGE_GRAIN, 1),
+    uint64_t bytes = largest + MOST_PAGES * PAGE_GRAIN;
+    link->spec = (bench_case_t){.layout = bench_adjacent(bytes, 1),
                                 .channel_kind = channel,
-                                .uses_packets = true,
+                                .packet_bytes = bytes,
                                 .pipe_capacity = PIPE_CAPACITY};
     return bench_fixture_open(rank, &link->spec, &link->fixture);
 }

@@ -66,5 +66,9 @@ static inline const ccomm_page_t *faulty_pages(const ccomm_page_t *pages, size_t
     ccomm_port_batch_put_strided(b, to, to_pitch, from, from_pitch, faulty_outbound(n), count)
 #define ccomm_packets_send(t, p, from, n) ccomm_packets_send(t, p, from, faulty_outbound(n))
 #define ccomm_packets_receive(t, p, to, n) ccomm_packets_receive(t, p, to, faulty_inbound(n))
+#define ccomm_pipe_send(t, p, from, n) ccomm_pipe_send(t, p, from, faulty_outbound(n))
+#define ccomm_pipe_receive(t, p, to, n) ccomm_pipe_receive(t, p, to, faulty_inbound(n))
+#define ccomm_bulk_store(t, c, to, from, n) \
+    ccomm_bulk_store(t, c, to, from, (uint32_t)faulty_outbound(n))
 
 #endif
