@@ -23,6 +23,7 @@ typedef enum verdict {
     WORSE_WITH_FLOOR,
     WRONG,
     NEW,
+    GONE,
     VERDICTS,
 } verdict_t;
 
@@ -69,7 +70,7 @@ static const bench_result_t *find_counterpart(const bench_results_t *own,
                                               const bench_result_t *row)
 {
     const bench_result_t *found = find_row(others, row);
-    if (found)
+    if (found || !same_text(row->unit, BENCH_COLLECTIVE_UNIT))
         return found;
     for (size_t i = 0; i < own->count; i++)
         if (same_case(&own->each[i], row) && !same_row(&own->each[i], row) &&
@@ -109,7 +110,8 @@ static void widen(summary_t *summary, double figure)
 static summary_t summarise(const bench_results_t *results, const bench_result_t *row)
 {
     summary_t summary = {.least = INFINITY, .most = -INFINITY};
-    for (const bench_result_t *run = results->each; run < results->each + results->count; run++) {
+    for (size_t i = 0; i < results->count; i++) {
+        const bench_result_t *run = &results->each[i];
         if (!same_row(run, row))
             continue;
         double cost = is_timed(run) ? run->median_us : run->value;
@@ -127,6 +129,8 @@ static summary_t summarise(const bench_results_t *results, const bench_result_t 
 
 static verdict_t judge(const summary_t *before, const summary_t *after)
 {
+    if (after->runs == 0)
+        return GONE;
     if (after->wrong)
         return WRONG;
     if (before->runs == 0)
@@ -137,49 +141,59 @@ static verdict_t judge(const summary_t *before, const summary_t *after)
     return floor_explains_it ? WORSE_WITH_FLOOR : WORSE;
 }
 
+static bench_cell_t cost_cell(const summary_t *summary)
+{
+    return summary->runs ? bench_cell("%.4g", summary->cost) : bench_cell("-");
+}
+
 static void print_change(FILE *output, const bench_result_t *row, const summary_t *before,
                          const summary_t *after, verdict_t verdict)
 {
     static const char *const words[VERDICTS] = {[BETTER] = "better",
                                                 [WORSE] = "worse",
                                                 [WORSE_WITH_FLOOR] = "worse, as is its floor",
-                                                [WRONG] = "wrong data"};
-    double percent = 100 * (after->cost / before->cost - 1);
+                                                [WRONG] = "wrong data",
+                                                [GONE] = "gone"};
+    double percent = after->runs ? 100 * (after->cost / before->cost - 1) : NAN;
     fprintf(output, TABLE_LINE, row->benchmark, row->variant, row->link[0] ? row->link : "-",
-            bench_size_cell((uint64_t)row->bytes).text,
-            (before->runs ? bench_cell("%.4g", before->cost) : bench_cell("-")).text,
-            bench_cell("%.4g", after->cost).text,
+            bench_size_cell((uint64_t)row->bytes).text, cost_cell(before).text,
+            cost_cell(after).text,
             (isfinite(percent) ? bench_cell("%+.0f%%", percent) : bench_cell("-")).text,
             words[verdict], is_timed(row) ? "" : ", in ", is_timed(row) ? "" : row->unit);
 }
 
-static size_t count_unmeasured(const bench_results_t *before, const bench_results_t *after)
+/* Counts the row's verdict, and prints it if it is a change, below a heading if it is the first. */
+static void report(FILE *output, const bench_result_t *row, summary_t before, summary_t after,
+                   size_t counts[VERDICTS])
 {
-    size_t count = 0;
-    for (const bench_result_t *row = before->each; row < before->each + before->count; row++)
-        count += find_row(before, row) == row && !find_counterpart(before, after, row);
-    return count;
+    size_t printed = 0;
+    for (int i = 0; i < VERDICTS; i++)
+        printed += i == SAME || i == NEW ? 0 : counts[i];
+    verdict_t verdict = judge(&before, &after);
+    counts[verdict]++;
+    if (verdict == SAME || verdict == NEW)
+        return;
+    if (printed == 0)
+        fprintf(output, TABLE_LINE, "benchmark", "variant", "link", "bytes", "before us",
+                "after us", "change", "verdict", "", "");
+    print_change(output, row, &before, &after, verdict);
 }
 
 static void judge_rows(const bench_results_t *before, const bench_results_t *after, FILE *output,
                        size_t counts[VERDICTS])
 {
-    bool has_heading = false;
-    for (const bench_result_t *row = after->each; row < after->each + after->count; row++) {
+    for (size_t i = 0; i < after->count; i++) {
+        const bench_result_t *row = &after->each[i];
         if (find_row(after, row) != row)
             continue;
         const bench_result_t *earlier = find_counterpart(after, before, row);
-        summary_t old_runs = summarise(before, earlier ? earlier : row);
-        summary_t new_runs = summarise(after, row);
-        verdict_t verdict = judge(&old_runs, &new_runs);
-        counts[verdict]++;
-        if (verdict == SAME || verdict == NEW)
-            continue;
-        if (!has_heading)
-            fprintf(output, TABLE_LINE, "benchmark", "variant", "link", "bytes", "before us",
-                    "after us", "change", "verdict", "", "");
-        has_heading = true;
-        print_change(output, row, &old_runs, &new_runs, verdict);
+        report(output, row, summarise(before, earlier ? earlier : row), summarise(after, row),
+               counts);
+    }
+    for (size_t i = 0; i < before->count; i++) {
+        const bench_result_t *row = &before->each[i];
+        if (find_row(before, row) == row && !find_counterpart(before, after, row))
+            report(output, row, summarise(before, row), (summary_t){0}, counts);
     }
 }
 
@@ -187,20 +201,24 @@ int bench_compare(const bench_comparison_t *comparison, FILE *output)
 {
     const bench_results_t *before = &comparison->before;
     const bench_results_t *after = &comparison->after;
-    if (after->count > 0 && !same_text(before->each->device_name, after->each->device_name))
+    if (before->count > 0 && after->count > 0 &&
+        !same_text(before->each->device_name, after->each->device_name))
         bench_note("the devices differ: %s before, and %s after", before->each->device_name,
                    after->each->device_name);
     for (const bench_result_t *row = before->each; row < before->each + before->count; row++)
         if (row->wrong > 0)
             bench_note("%s of %s bytes had wrong data before, so its earlier time means nothing",
                        row->benchmark, bench_size_cell((uint64_t)row->bytes).text);
+    if (comparison->unasked > 0)
+        bench_note("%zu earlier results are of benchmarks that were not named, and are left out",
+                   comparison->unasked);
     size_t counts[VERDICTS] = {0};
     judge_rows(before, after, output, counts);
     fprintf(output,
             "%zu worse, %zu worse with their floors, %zu better, %zu within noise; %zu only "
             "before, %zu only after\n",
             counts[WORSE] + counts[WRONG], counts[WORSE_WITH_FLOOR], counts[BETTER], counts[SAME],
-            count_unmeasured(before, after), counts[NEW]);
+            counts[GONE], counts[NEW]);
 
     if (fflush(output) != 0 || counts[WRONG] > 0)
         return BENCH_EXIT_FAILED;
@@ -209,5 +227,9 @@ int bench_compare(const bench_comparison_t *comparison, FILE *output)
                    "--procs as before");
         return BENCH_EXIT_USAGE;
     }
-    return counts[WORSE] > 0 ? BENCH_EXIT_WORSE : EXIT_SUCCESS;
+    if (counts[GONE] > 0)
+        bench_note("%zu earlier rows were not measured again: give the same options as before, or "
+                   "remove those rows from the earlier file",
+                   counts[GONE]);
+    return counts[WORSE] + counts[GONE] > 0 ? BENCH_EXIT_WORSE : EXIT_SUCCESS;
 }

@@ -9,9 +9,10 @@
 typedef struct bench_comparison {
     bench_results_t before;
     bench_results_t after;
+    size_t unasked; /* Rows that were dropped from `before`, since other benchmarks were named. */
 } bench_comparison_t;
 
-/* Prints the changes, and returns an exit status. */
+/* Prints the changes and the rows that have gone, and returns an exit status. */
 int bench_compare(const bench_comparison_t *comparison, FILE *output);
 
 #endif

@@ -1,6 +1,8 @@
 #include "program/options.h"
 
+#include <ctype.h>
 #include <getopt.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +13,7 @@
 #include "program/table.h"
 
 #define MAX_BYTES ((uint64_t)16 << 30)
+#define DIGITS "0123456789"
 
 enum {
     MAX_RANKS = 256,
@@ -53,10 +56,11 @@ static void print_help(void)
          "  --with NEW.json         compare with that file, and run nothing\n"
          "  --rounds N              for chaos, 100 by default\n"
          "  --duration 60s          for soak\n"
-         "  --seed S                for chaos and soak, 1 by default\n"
+         "  --seed S                for chaos, recovery and soak, 1 by default\n"
          "  --patience 60s          for chaos and recovery: when a rank counts as hung\n\n"
-         "Exit status: 0, 1 after a wrong byte, a leak or a failure, 2 after a mistake in the\n"
-         "command, or 3 if --compare finds a row worse.\n\n"
+         "Exit status: 0; 1 after a wrong byte, a leak, a failure, or a named benchmark that\n"
+         "measured nothing; 2 after a mistake in the command, or if nothing could be compared;\n"
+         "3 if --compare finds a row worse or gone.\n\n"
          "Benchmarks:");
     for (const bench_benchmark_t *entry = bench_table; entry->name; entry++)
         printf("  %-15s %s%s\n", entry->name, entry->summary,
@@ -82,17 +86,50 @@ static int parse_choice(const char *name, const char *text, const char *const *c
     return index;
 }
 
+/* It is the rest of a number with a thousands separator, or was meant as octal. */
+static bool has_leading_zero(const char *text)
+{
+    text += strspn(text, " \t+\"'");
+    return text[0] == '0' && isdigit((unsigned char)text[1]);
+}
+
+static void refuse_leading_zero(const char *name, const char *whole, const char *number)
+{
+    if (has_leading_zero(number))
+        bench_exit(BENCH_EXIT_USAGE,
+                   "%s is \"%s\": write numbers with no leading zero or thousands separator", name,
+                   whole);
+}
+
 static uint64_t parse_count(const char *name, const char *text, int64_t least, int64_t most)
 {
     int64_t count = 0;
+    refuse_leading_zero(name, text, text);
     must_parse(cc_parse_integer(name, text, least, most, &count));
     return (uint64_t)count;
 }
 
-static uint64_t parse_size(const char *text, size_t length)
+static uint64_t parse_duration(const char *name, const char *text)
+{
+    uint64_t nanoseconds = 0;
+    refuse_leading_zero(name, text, text);
+    must_parse(cc_parse_duration(name, text, &nanoseconds));
+    return nanoseconds;
+}
+
+static uint64_t parse_size(const char *list, const char *text, size_t length)
 {
     char *item = bench_allocate(length + 1, 1);
     memcpy(item, text, length);
+    if (item[strspn(item, " \t")] == '\0')
+        bench_exit(BENCH_EXIT_USAGE,
+                   "--sizes is \"%s\", which has an empty item: give a list such as 1,19,64K",
+                   list);
+    refuse_leading_zero("--sizes", list, item);
+    /* Bytes have no fraction, so the point in 1.000 separates thousands. */
+    if (strchr(item, '.') && !strpbrk(item, "kKmMgGtT"))
+        bench_exit(BENCH_EXIT_USAGE,
+                   "--sizes has \"%s\": write bytes with no fraction or thousands separator", item);
     uint64_t bytes = 0;
     must_parse(cc_parse_size("--sizes", item, &bytes));
     if (bytes > MAX_BYTES)
@@ -102,16 +139,55 @@ static uint64_t parse_size(const char *text, size_t length)
     return bytes;
 }
 
+/* The length of the item at `text` if it is only digits, or else 0. */
+static size_t count_digits(const char *text)
+{
+    size_t digits = strspn(text, DIGITS);
+    return text[digits] == ',' || text[digits] == '\0' ? digits : 0;
+}
+
+/*
+ * Commas separate sizes, so 16,384 could be one size or two. Lists of powers of two, such as
+ * 64,512, are taken as lists. Others are refused if the items from `item` on would also spell a
+ * usual size, which is a multiple of 512. Returns whether they would spell an unusual one.
+ */
+static bool check_thousands(const char *item)
+{
+    size_t digits = count_digits(item);
+    if (digits == 0 || digits > 3 || item[0] == '0')
+        return false;
+    uint64_t joined = strtoull(item, NULL, 10);
+    bool is_doubtful = false;
+    for (const char *end = item + digits; *end == ',' && count_digits(end + 1) == 3; end += 4) {
+        uint64_t group = strtoull(end + 1, NULL, 10);
+        joined = 1000 * joined + group;
+        if (joined > MAX_BYTES)
+            break;
+        is_doubtful |= (group & (group - 1)) != 0;
+        if (is_doubtful && joined % 512 == 0)
+            bench_exit(BENCH_EXIT_USAGE,
+                       "--sizes has \"%.*s\", which may have a thousands separator: write %" PRIu64
+                       " for one size, or end each of several with B",
+                       (int)(end + 4 - item), item, joined);
+    }
+    return is_doubtful;
+}
+
 bench_sizes_t bench_parse_sizes(const char *list)
 {
     bench_sizes_t sizes = {.count = 0};
+    const char *item = list;
+    bool is_doubtful = false;
     do {
         if (sizes.count == BENCH_MAX_SIZES)
             bench_exit(BENCH_EXIT_USAGE, "--sizes takes at most %d sizes", BENCH_MAX_SIZES);
-        size_t length = strcspn(list, ",");
-        sizes.bytes[sizes.count++] = parse_size(list, length);
-        list += length;
-    } while (*list++ == ',');
+        size_t length = strcspn(item, ",");
+        sizes.bytes[sizes.count++] = parse_size(list, item, length);
+        is_doubtful |= check_thousands(item);
+        item += length;
+    } while (*item++ == ',');
+    if (is_doubtful)
+        bench_note("--sizes %s is %d sizes, since every comma separates two", list, sizes.count);
     return sizes;
 }
 
@@ -148,19 +224,79 @@ static void choose_stored(bench_options_t *options, const bench_results_t *resul
     }
 }
 
+static bool is_chosen(const bench_options_t *options, const char *name)
+{
+    for (int i = 0; i < options->benchmark_count; i++)
+        if (strcmp(options->benchmarks[i]->name, name) == 0)
+            return true;
+    return false;
+}
+
+/* The rows of benchmarks that were not named have not gone: they were not asked for. */
+static void drop_unasked(const bench_options_t *options)
+{
+    bench_results_t *results = &options->comparison->before;
+    size_t kept = 0;
+    for (size_t i = 0; i < results->count; i++)
+        if (is_chosen(options, results->each[i].benchmark))
+            results->each[kept++] = results->each[i];
+    options->comparison->unasked = results->count - kept;
+    results->count = kept;
+}
+
 static void read_comparison(bench_options_t *options, const char *before, const char *after)
 {
     if (!before)
         bench_exit(BENCH_EXIT_USAGE, "--with needs --compare, to name the earlier results");
-    if (after && (options->benchmark_count > 0 || options->json))
-        bench_exit(BENCH_EXIT_USAGE, "--with runs nothing, so it takes no benchmark and no --json");
     static bench_comparison_t comparison; /* It lasts as long as each process does. */
     options->comparison = &comparison;
     options->comparison->before = bench_read_results(before);
-    if (after)
+    if (after) {
         options->comparison->after = bench_read_results(after);
-    else if (options->benchmark_count == 0)
+        return;
+    }
+    if (options->are_named)
+        drop_unasked(options);
+    else
         choose_stored(options, &options->comparison->before);
+    if (options->benchmark_count == 0 || options->comparison->before.count == 0)
+        bench_exit(BENCH_EXIT_USAGE, "%s has no row of %s, so nothing would be compared", before,
+                   options->are_named ? "the benchmarks named" : "a benchmark that --list shows");
+}
+
+static void refuse_unless(bool is_used, const char *given, int flag, const char *remedy)
+{
+    for (const struct option *option = flags; option->name; option++)
+        if (option->val == flag && !is_used && strchr(given, flag))
+            bench_exit(BENCH_EXIT_USAGE, "--%s would have no effect: %s", option->name, remedy);
+}
+
+/* `given` has the letter of each option on the command line. */
+static void refuse_unused(const bench_options_t *options, const char *given)
+{
+    bool any_sizes = false;
+    bool is_supervised = false;
+    for (int i = 0; i < options->benchmark_count; i++) {
+        any_sizes |= options->benchmarks[i]->sizes != NULL;
+        is_supervised |= options->benchmarks[i]->supervise != NULL;
+    }
+    bool has_soak = is_chosen(options, "soak");
+    bool has_chaos = is_chosen(options, "chaos");
+    /* Scripts give one list of sizes to each benchmark in turn. */
+    if (!any_sizes && options->sizes.count > 0)
+        bench_note("--sizes has no effect: none of these benchmarks takes a size");
+    refuse_unless(has_chaos, given, 'n', "it is for chaos");
+    refuse_unless(has_soak, given, 'u', "it is for soak");
+    refuse_unless(has_soak || is_supervised, given, 'e', "it is for chaos, recovery and soak");
+    refuse_unless(is_supervised, given, 't', "it is for chaos and recovery");
+    refuse_unless(!is_supervised, given, 'o', "set CCOMM_RANKS_PER_NODE for chaos and recovery");
+}
+
+static void take_file(const char *name, const char **file)
+{
+    if (*file)
+        bench_exit(BENCH_EXIT_USAGE, "%s is given twice: join the files with cat", name);
+    *file = optarg;
 }
 
 static void apply(bench_options_t *options, int flag, const char *value)
@@ -200,10 +336,10 @@ static void apply(bench_options_t *options, int flag, const char *value)
         options->seed = parse_count("--seed", value, 0, INT64_MAX);
         break;
     case 't':
-        must_parse(cc_parse_duration("--patience", value, &options->patience));
+        options->patience = parse_duration("--patience", value);
         break;
     case 'u':
-        must_parse(cc_parse_duration("--duration", value, &options->duration));
+        options->duration = parse_duration("--duration", value);
         break;
     case 's':
         options->sizes = bench_parse_sizes(value);
@@ -224,17 +360,24 @@ bench_options_t bench_parse_options(int argc, char **argv)
                                .patience = USUAL_PATIENCE_SECONDS * BENCH_SECOND};
     const char *before = NULL;
     const char *after = NULL;
+    char given[sizeof flags / sizeof *flags + 1] = "";
     /* The leading dash delivers names in place, as flag 1. */
     for (int flag; (flag = getopt_long(argc, argv, "-h", flags, NULL)) != -1;) {
         if (flag == 'c')
-            before = optarg;
+            take_file("--compare", &before);
         else if (flag == 'w')
-            after = optarg;
+            take_file("--with", &after);
         else
             apply(&options, flag, optarg);
+        if (!strchr(given, flag))
+            given[strlen(given)] = (char)flag;
     }
     for (int i = optind; i < argc; i++)
         choose(&options, find_benchmark(argv[i]));
+    options.are_named = options.benchmark_count > 0;
+    if (after && (options.are_named || given[strspn(given, "cw")] != '\0'))
+        bench_exit(BENCH_EXIT_USAGE,
+                   "--with runs nothing, so it takes no benchmark, and no option but --compare");
     if (before || after)
         read_comparison(&options, before, after);
     if (options.benchmark_count == 0)
@@ -243,5 +386,6 @@ bench_options_t bench_parse_options(int argc, char **argv)
         if (options.benchmarks[i]->supervise && options.benchmark_count > 1)
             bench_exit(BENCH_EXIT_USAGE, "%s starts its own ranks, so name it alone",
                        options.benchmarks[i]->name);
+    refuse_unused(&options, given);
     return options;
 }

@@ -9,6 +9,7 @@
 #include "program/fail.h"
 
 #define SPACES " \t\r\n"
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 typedef struct member {
     const char *key;
@@ -126,10 +127,19 @@ bench_results_t bench_read_results(const char *path)
     bench_results_t results = {0};
     char *line = NULL;
     size_t capacity = 0;
-    for (size_t number = 1; getline(&line, &capacity, file) >= 0; number++) {
-        if (line[strspn(line, SPACES)] == '\0')
+    ssize_t length;
+    for (size_t number = 1; (length = getline(&line, &capacity, file)) >= 0; number++) {
+        if (strlen(line) != (size_t)length)
+            bench_exit(BENCH_EXIT_USAGE,
+                       "%s, line %zu, has zero bytes: it is damaged or in UTF-16, so save it again "
+                       "in UTF-8",
+                       path, number);
+        /* On any line, since files are joined. */
+        const char *text = line;
+        take(&text, BYTE_ORDER_MARK);
+        if (text[strspn(text, SPACES)] == '\0')
             continue;
-        bench_add_result(&results, line, path, number);
+        bench_add_result(&results, text, path, number);
         const bench_result_t *row = &results.each[results.count - 1];
         if (!(row->wrong > 0 || (isnan(row->median_us) ? row->value : row->median_us) >= 0))
             bench_exit(BENCH_EXIT_USAGE,

@@ -17,7 +17,7 @@ endfunction()
 
 set(on_each_device measures_odd_sizes_as_threads measures_as_processes takes_zero_bytes
                    pairs_any_number_of_ranks reports_costs reports_the_cost_of_a_mesh
-                   measures_whole_vectors_through_pipes_and_bulk_copies measures_collectives)
+                   measures_any_size_through_pipes_and_bulk_copies measures_collectives)
 program_tests(bench.sh ccomm-bench cpu ${on_each_device}
               lists_and_explains_itself names_each_mistake accepts_ordinary_spellings
               prints_a_table_by_default skips_memory_channels_between_nodes joins_mpirun
@@ -25,7 +25,9 @@ program_tests(bench.sh ccomm-bench cpu ${on_each_device}
 program_tests(bench.sh faulty-bench cpu
               notices_a_missing_byte notices_a_byte_too_many notices_one_stale_round)
 if(CCOMM_HAVE_CUDA)
-    program_tests(bench.sh ccomm-bench gpu ${on_each_device})
+    # Sizes this large take a CPU too long.
+    program_tests(bench.sh ccomm-bench gpu ${on_each_device}
+                  measures_more_than_a_packet_buffer_holds)
 endif()
 
 program_tests(chaos.sh ccomm-bench cpu survives_chaos survives_chaos_over_tcp

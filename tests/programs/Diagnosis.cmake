@@ -8,6 +8,7 @@ endif()
 
 program_tests(results.sh ccomm-bench cpu finds_what_changed_beyond_noise
               learns_noise_from_repeated_runs compares_a_live_run refuses_what_is_no_result
+              fails_when_rows_have_gone reads_results_that_windows_saved
               is_plotted writes_traces_that_join)
 
 add_executable(faulty-info faulty_info.c)

@@ -51,7 +51,15 @@ names_each_mistake() {
     expect_refusal '--ranks.*two' --ranks two
     expect_refusal '--sizes.*-1' --sizes -1
     expect_refusal '--sizes.*12q' --sizes 1,12q
-    expect_refusal '--sizes' --sizes 1,,2
+    local sizes
+    for sizes in 1,,2 '1,' ,1 '' '1, ,2'; do expect_refusal '--sizes.*empty item' --sizes "$sizes"; done
+    for sizes in 1,024 4,096K 1,048,576 010 1.000 16,384 1K,65,536 8,192,1M 16,777,216; do
+        expect_refusal '--sizes.*thousands separator' --sizes "$sizes"
+    done
+    expect_refusal '--ranks.*leading zero' --ranks 010
+    expect_refusal '--rounds would have no effect' put --rounds 5
+    expect_refusal '--duration would have no effect' put --duration 1s
+    expect_refusal '--nodes would have no effect' recovery --nodes 2
     expect_refusal '--sizes.*limit' --sizes 17G
     expect_refusal '--sizes.*at most' --sizes "$(seq -s, 65)"
     expect_exit 1 env CCOMM_TIMEOUT=soon "$program" signal
@@ -64,6 +72,9 @@ accepts_ordinary_spellings() {
     expect_exit 0 bench ' Port-Put' --device=' CPU ' --link DMA --sizes ' 2k, 2 KiB ' --json
     expect_good_rows 2
     expect_count 2 '"bytes": 2048,'
+    expect_exit 0 bench reduce --sizes 64,512,16B,384B,1,100 --json
+    expect_count 6 '"bytes": (64|512|16|384|1|100),'
+    expect_text "$err" 'is 6 sizes'
 }
 
 prints_a_table_by_default() {
@@ -76,31 +87,48 @@ prints_a_table_by_default() {
 }
 
 measures_odd_sizes_as_threads() {
-    expect_exit 0 bench --json --sizes 1,4099
+    expect_exit 0 bench "${usual[@]}" --json --sizes 1,4099
     expect_good_rows 2
     expect_all_usual
     expect_count 1 '"benchmark": "packet".*"bytes": 4099,'
 }
 
-measures_whole_vectors_through_pipes_and_bulk_copies() {
-    expect_exit 0 bench pipe bulk --json --sizes 19,20016
+expect_floorless() {
+    local name
+    for name in "$@"; do expect_text "$out" "\"benchmark\": \"$name\""; done
+    expect_every_line '"median_us": [0-9].*"floor_us": null.*"wrong": 0,'
+}
+
+measures_any_size_through_pipes_and_bulk_copies() {
+    expect_exit 0 bench pipe bulk --json --sizes 20016
     expect_good_rows 2
     expect_count 1 '"benchmark": "pipe".*"bytes": 20016,'
     expect_text "$out" '"benchmark": "bulk"'
-    expect_text "$err" 'skipped in pipe'
+    expect_exit 0 bench pipe bulk --json --sizes 1,63,100003
+    expect_floorless pipe bulk
+    expect_count 3 '"benchmark": "pipe".*"bytes": (1|63|100003),'
+    expect_count 3 '"variant": "1 block".*"bytes": (1|63|100003),'
+}
+
+measures_more_than_a_packet_buffer_holds() {
+    expect_exit 0 bench packet --json --sizes 268435457
+    expect_floorless packet
+    expect_exit 0 bench port-rate --json --sizes 16777217
+    expect_good_rows 2
 }
 
 measures_as_processes() {
-    expect_exit 0 bench --json --procs --sizes 19
+    expect_exit 0 bench "${usual[@]}" --json --procs --sizes 19
     expect_good_rows 2
     expect_all_usual
     expect_every_line '"started_as": "processes"'
 }
 
 takes_zero_bytes() {
-    expect_exit 0 bench put get packet port-put --json --sizes 0
+    expect_exit 0 bench put get port-put --json --sizes 0
     expect_good_rows 2
-    expect_text "$err" 'skipped in packet'
+    expect_exit 0 bench packet pipe bulk --json --sizes 0
+    expect_floorless packet pipe bulk
 }
 
 pairs_any_number_of_ranks() {
@@ -116,9 +144,12 @@ pairs_any_number_of_ranks() {
 }
 
 skips_memory_channels_between_nodes() {
-    expect_exit 0 env CCOMM_RANKS_PER_NODE=1 "$program" --device "$device" signal --json
+    expect_exit 1 env CCOMM_RANKS_PER_NODE=1 "$program" --device "$device" signal --json
     expect_text "$err" 'skipped in signal.*cannot map'
     [[ ! -s $out ]] || fail "a skipped benchmark printed results"
+    expect_exit 1 bench put reduce --sizes 8 --nodes 2 --procs --json
+    expect_text "$err" 'put measured nothing'
+    expect_count 1 '"benchmark": "reduce"'
 }
 
 reports_costs() {
@@ -132,7 +163,8 @@ reports_costs() {
 measures_collectives() {
     local names=(all-reduce reduce-scatter all-gather broadcast reduce all-to-all all-to-all-v) nodes
     for nodes in 1 2; do
-        expect_exit 0 bench "${names[@]}" --ranks 3 --nodes "$nodes" --sizes 0,4099 --json
+        expect_exit 0 bench "${names[@]}" --ranks 3 --nodes "$nodes" --sizes 0,4099,4100 --json
+        expect_count 7 '"bytes": 4099,.*"wrong": 0,'
         expect_count 7 '"bytes": 4100,.*"wrong": 0,'
     done
     expect_text "$out" '"variant": "hierarchical"'
@@ -224,7 +256,7 @@ expect_noticed() {
 
 notices_a_missing_byte() {
     expect_exit 0 bench put --json --sizes 19
-    expect_noticed short
+    expect_noticed short "${usual[@]}" pipe bulk
     expect_all_usual
     expect_noticed short put --procs
 }

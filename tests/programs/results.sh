@@ -47,13 +47,39 @@ finds_what_changed_beyond_noise() {
     change '.variant == "two-phase"' '.median_us *= 2 | .variant = "another algorithm"'
     compare 3
     expect_count 2 '^all-reduce .*\+100%  worse$'
-    change "$put" '.bytes = 1025'
-    compare 0
-    expect_text "$out" '1 only before, 1 only after'
     change "$put" '.median_us = null | .p25_us = null | .p75_us = null | .unit = "registers" | .value = 55'
     sed 's/"value":55/"value":56/' "$changed" >"$work/more.json"
     expect_exit 3 "$program" --compare "$changed" --with "$work/more.json"
     expect_text "$out" ' 55 +56 .*worse, in registers$'
+}
+
+fails_when_rows_have_gone() {
+    change "$put" empty
+    compare 3
+    expect_text "$out" '^put .* 1K .* gone$'
+    expect_exit 0 "$program" --compare "$changed" --with "$sample"
+    expect_text "$out" '0 only before, 1 only after'
+    local update
+    for update in '.bytes = 1025' '.variant = "another"'; do
+        change "$put" "$update"
+        compare 3
+        expect_text "$out" '1 only before, 1 only after'
+    done
+    change true '.ranks += 1'
+    compare 2
+    expect_text "$err" 'no row is in both'
+}
+
+reads_results_that_windows_saved() {
+    {
+        printf '\xef\xbb\xbf'
+        sed 's/$/\r/' "$sample"
+    } >"$changed"
+    compare 0
+    expect_text "$out" " $(wc -l <"$sample") within noise"
+    printf '\0\0%s\n' "$(head -1 "$sample")" >>"$changed"
+    compare 2
+    expect_text "$err" 'has zero bytes'
 }
 
 learns_noise_from_repeated_runs() {
@@ -76,6 +102,16 @@ compares_a_live_run() {
     expect_text "$err" '^put .* 19 .*worse$'
     expect_exit 2 "${run[@]}" --compare "$changed" --procs
     expect_text "$err" 'no row is in both'
+
+    jq -c '(.median_us, .p25_us, .p75_us) *= 1e12' "$changed" >"$work/slow.json"
+    jq -c '., (.benchmark = "get")' "$work/slow.json" >"$changed"
+    expect_exit 0 "${run[@]}" put --compare "$changed"
+    expect_text "$err" '1 earlier results .* not named'
+    jq -c '., (.bytes = 20)' "$work/slow.json" >"$changed"
+    expect_exit 3 "${run[@]}" --compare "$changed"
+    expect_text "$out" '^put .* 20 .* gone$'
+    expect_exit 2 "${run[@]}" get --compare "$changed"
+    expect_text "$err" 'nothing would be compared'
 }
 
 expect_refusal() {
@@ -89,6 +125,8 @@ refuses_what_is_no_result() {
     expect_refusal 'holds no results' --compare /dev/null
     expect_refusal '--with needs --compare' --with "$sample"
     expect_refusal '--with runs nothing' put --compare "$sample" --with "$sample"
+    expect_refusal '--with runs nothing' --sizes 1K --compare "$sample" --with "$sample"
+    expect_refusal '--compare is given twice' --compare "$sample" --compare "$sample"
     change "$put" '.format = 2'
     expect_refusal 'has format 2.*later' --compare "$changed"
     change "$put" '.median_us = null'
