@@ -33,6 +33,18 @@ static const char *const kind_names[] = {[CC_COLL_CREATION] = "creates an object
 static pthread_mutex_t runs_lock = PTHREAD_MUTEX_INITIALIZER;
 static run_t *runs;
 
+/* A forked child has none of its parent's procedures, and lacks any thread that held the lock. */
+static void forget_runs(void)
+{
+    pthread_mutex_init(&runs_lock, NULL);
+    runs = NULL;
+}
+
+__attribute__((constructor)) static void register_fork_handler(void)
+{
+    pthread_atfork(NULL, NULL, forget_runs);
+}
+
 static ccomm_status_t list_run(run_t *run)
 {
     pthread_mutex_lock(&runs_lock);

@@ -11,7 +11,9 @@ static _Thread_local bool forgets_an_import;
 
 static bool fails_now(void)
 {
-    if (calls_until_failure == 0 || --calls_until_failure != 0)
+    bool is_due = calls_until_failure == 1;
+    calls_until_failure -= calls_until_failure > 0;
+    if (!is_due)
         return false;
     ccomm_set_last_error("the test's failure");
     return true;
