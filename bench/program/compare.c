@@ -42,10 +42,16 @@ static bool same_text(const char *left, const char *right)
     return strcmp(left, right) == 0;
 }
 
+/* A soak's unit states an allowance, which can differ between runs of the same row. */
+static bool same_unit(const bench_result_t *left, const bench_result_t *right)
+{
+    return same_text(left->benchmark, "soak") || same_text(left->unit, right->unit);
+}
+
 static bool same_case(const bench_result_t *left, const bench_result_t *right)
 {
     return same_text(left->benchmark, right->benchmark) && same_text(left->device, right->device) &&
-           same_text(left->link, right->link) && same_text(left->unit, right->unit) &&
+           same_text(left->link, right->link) && same_unit(left, right) &&
            same_text(left->started_as, right->started_as) && left->ranks == right->ranks &&
            left->bytes == right->bytes;
 }

@@ -65,6 +65,9 @@ fails_when_rows_have_gone() {
         compare 3
         expect_text "$out" '1 only before, 1 only after'
     done
+    change "$put" '.benchmark = "soak" | .unit = "more, of 1 allowed"'
+    sed 's/of 1 allowed/of 2 allowed/' "$changed" >"$work/more.json"
+    expect_exit 0 "$program" --compare "$changed" --with "$work/more.json"
     change true '.ranks += 1'
     compare 2
     expect_text "$err" 'no row is in both'
