@@ -17,17 +17,44 @@ function(ccomm_test_program name)
     target_link_libraries(${name} PRIVATE ${CMOCKA_LIBRARY} Threads::Threads)
 endfunction()
 
+# Only these tests get ThreadSanitizer's wide suppressions, which tsan_processes.supp explains. Add
+# one only if all its ranks are separate processes, and another test does the same with threads.
+set(ordered_through_other_processes
+    "(channels|tcp-forced|tcp-nodes|host-ops-tcp)-[a-z]+-procs"
+    "tcp-two-hosts-ipv[46]"
+    "ccomm-bench[.][a-z]+[.]measures_as_processes")
+list(JOIN ordered_through_other_processes "|" ordered_through_other_processes)
+
+# These have the label `repeat`, which CI leaves out, in a build whose sanitizer has nothing to add.
+set(repeats "")
+if(CCOMM_SANITIZE)
+    list(APPEND repeats
+         # They run no code of the build, or only compare declarations.
+         "peers[.].*" "hip-declarations"
+         # tcp-forced-cpu-threads and tcp-nodes-cpu-procs run the same tests on the same link.
+         "tcp-forced-cpu-procs" "tcp-nodes-cpu-threads")
+endif()
+if(CCOMM_SANITIZE STREQUAL thread)
+    list(APPEND repeats
+         # They have one thread.
+         "gpu-copy-code" "collectives-floats"
+         # They start the same threads as other tests of ccomm-bench.
+         "faulty-bench[.]cpu[.].*" "ccomm-bench[.]cpu[.]prints_a_table_by_default")
+endif()
+list(JOIN repeats "|" repeats)
+
 # ccomm_test(NAME [GPU] COMMAND ARG...) adds a test that stays on loopback, and off any real NIC.
 # A program that cannot run here says why and exits with 77. `ctest -L gpu` runs those marked GPU.
+# CI runs several tests at once, so none may use a fixed port or a shared path.
 function(ccomm_test name)
     cmake_parse_arguments(PARSE_ARGV 1 test "GPU" "" "COMMAND")
     add_test(NAME ${name} COMMAND ${test_COMMAND})
     set_tests_properties(${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77
                          ENVIRONMENT "CCOMM_SOCKET_INTERFACE=lo;CCOMM_VERBS_DEVICE=none")
     if(CCOMM_SANITIZE STREQUAL thread)
-        set(ranks processes)
-        if(name MATCHES "-threads$")
-            set(ranks threads)
+        set(ranks threads)
+        if(name MATCHES "^(${ordered_through_other_processes})$")
+            set(ranks processes)
         endif()
         set(suppressions ${PROJECT_SOURCE_DIR}/tests/support/tsan_${ranks}.supp)
         # By default it sleeps for a second in every process that exits.
@@ -36,11 +63,17 @@ function(ccomm_test name)
     endif()
     if(test_GPU)
         set_tests_properties(${name} PROPERTIES LABELS gpu RESOURCE_LOCK gpu)
+    elseif(repeats AND name MATCHES "^(${repeats})$")
+        set_tests_properties(${name} PROPERTIES LABELS repeat)
+    endif()
+    # Two that start together can fail to make Open MPI's folder in /tmp.
+    if(name MATCHES mpirun)
+        set_property(TEST ${name} APPEND PROPERTY RESOURCE_LOCK mpirun)
     endif()
 endfunction()
 
-# ccomm_tools_test(NAME COMMAND ARG...) is ccomm_test() for one that keeps a compiler busy and waits
-# for no rank. `ctest -L tools -j N` runs those side by side.
+# ccomm_tools_test(NAME COMMAND ARG...) is ccomm_test() for one that spends most of its time in a
+# compiler. `ctest -L tools -j N` runs those side by side.
 function(ccomm_tools_test name)
     ccomm_test(${name} ${ARGN})
     set_tests_properties(${name} PROPERTIES LABELS tools TIMEOUT 900)
@@ -73,5 +106,7 @@ if(NOT CCOMM_SANITIZE)
     add_subdirectory(fuzz)
     add_subdirectory(guards)
     add_subdirectory(install)
+    add_subdirectory(ptx)
+    add_subdirectory(release)
     add_subdirectory(toolchains)
 endif()

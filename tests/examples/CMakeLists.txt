@@ -1,5 +1,5 @@
 # example_test(TARGET DEVICE RANKS TEST [ARGUMENT...]) runs a function of example.sh. RANKS is
-# threads or processes, which decides what ThreadSanitizer suppresses.
+# threads or processes, for the test's name.
 function(example_test target device ranks test)
     if(device STREQUAL gpu)
         set(mark GPU)

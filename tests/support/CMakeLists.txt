@@ -25,13 +25,24 @@ endfunction()
 # NAME-DEVICE-threads and NAME-DEVICE-procs.
 function(ccomm_ranks_tests name program)
     cmake_parse_arguments(PARSE_ARGV 2 ranks "" "" "DEVICES;ARGS")
+    # Many rounds give a rare interleaving its chance, which the plain build does at less cost. A
+    # sanitizer needs only to see each path, and processes repeat the threads' rounds and seeds.
+    if(CCOMM_SANITIZE)
+        set(process_scale --scale 10)
+    endif()
+    if(CCOMM_SANITIZE STREQUAL thread)
+        set(thread_scale --scale 20)
+    endif()
     foreach(device ${ranks_DEVICES})
         set(label GPU)
         if(device STREQUAL "cpu")
             set(label "")
         endif()
         set(command ${program} --device ${device} ${ranks_ARGS})
-        ccomm_test(${name}-${device}-threads ${label} COMMAND ${command})
-        ccomm_test(${name}-${device}-procs ${label} COMMAND ${command} --procs)
+        ccomm_test(${name}-${device}-threads ${label} COMMAND ${command} ${thread_scale})
+        ccomm_test(${name}-${device}-procs ${label} COMMAND ${command} --procs ${process_scale})
+        # Their ranks keep two cores busy, where most other tests wait or have one thread.
+        set_tests_properties(${name}-${device}-threads ${name}-${device}-procs
+                             PROPERTIES PROCESSORS 2)
     endforeach()
 endfunction()
