@@ -32,7 +32,9 @@ soak_repeats_a_seed() {
     soak 0 --seed 5
     expect_all_kinds
     grep -o '"steps", "value": [0-9]*' "$out" >"$work/steps"
-    soak 0 --seed 5 --procs
+    # Only this run has its ranks in separate processes.
+    TSAN_OPTIONS+=" suppressions=$(dirname "$0")/../support/tsan_processes.supp" \
+        soak 0 --seed 5 --procs
     grep -o '"steps", "value": [0-9]*' "$out" | cmp - "$work/steps" || fail "the steps differ"
 }
 

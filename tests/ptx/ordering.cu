@@ -119,6 +119,7 @@ KERNEL_OF(ccomm_team_warp(), wait_by_warp, ccomm_wait(team, channel))
 KERNEL_OF(ccomm_team_warps(0, 2, 1), wait_by_warps, ccomm_wait(team, channel))
 KERNEL(wait_relaxed, ccomm_wait_relaxed(team, channel))
 KERNEL(poll_once, ccomm_poll(team, channel))
+KERNEL(poll_done, ccomm_poll_done(team, channel, nullptr))
 KERNEL(try_wait, ccomm_try_wait(team, channel, number))
 KERNEL(wait_until, ccomm_wait_until(team, channel, user.word, CCOMM_CMP_GE, number))
 
