@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/interface.h"
-#include "base/settings.h"
 #include "base/socket.h"
+#include "core/comm.h"
+#include "core/handle.h"
 #include "harness/host.h"
 #include "program/fail.h"
 
@@ -39,12 +39,14 @@ void bench_socket_receive(int socket, void *data, uint64_t bytes)
         done += count_moved(recv(socket, (char *)data + done, bytes - done, 0), &pauses);
 }
 
-static int listen_at(cc_address_t *address)
+/* The floor uses the same interface as the link that it is compared with. */
+static int listen_at(const bench_rank_t *rank, cc_address_t *address)
 {
-    cc_settings_t settings;
+    cc_comm_t *comm;
     int listener = -1;
-    bench_must(cc_settings_read(&settings));
-    bench_must(cc_interface_choose(settings.socket_interface, NULL, address));
+    bench_must(cc_comm_use(rank->comm, &comm));
+    *address = cc_bootstrap_address(comm->bootstrap, comm->rank);
+    cc_handle_unuse(rank->comm);
     bench_must(cc_socket_listen(address, &listener));
     return listener;
 }
@@ -67,7 +69,7 @@ static int accept_partner(const bench_rank_t *rank, int listener)
 int bench_socket_open(const bench_rank_t *rank)
 {
     cc_address_t mine = {0};
-    int listener = rank->number < rank->peer ? listen_at(&mine) : -1;
+    int listener = rank->number < rank->peer ? listen_at(rank, &mine) : -1;
     cc_address_t *all = bench_allocate((size_t)rank->start->size, sizeof *all);
     bench_must(ccomm_comm_all_gather(rank->comm, &mine, all, sizeof mine));
     int socket = listener >= 0 ? accept_partner(rank, listener) : -1;

@@ -32,6 +32,10 @@ typedef int (*ccomm_all_gather_fn)(void *data, const void *mine, void *all, size
 /**
  * Ranks meet by `id`, by `address` or through `all_gather`: give at most one. With none, they meet
  * where the launcher's variables say (torchrun, Open MPI, Slurm), or at CCOMM_ADDRESS.
+ *
+ * At an address or under a launcher, only this user's processes can join, and several hosts must
+ * share ~/.ccomm-token. With CCOMM_TOKEN, whoever has its value can join instead. A rank that is
+ * refused gets CCOMM_ERR_MISMATCH.
  */
 typedef struct ccomm_comm_config {
     size_t struct_size;

@@ -1,7 +1,10 @@
 #include "base/address.h"
 
 #include <arpa/inet.h>
+#include <errno.h>
+#include <ifaddrs.h>
 #include <inttypes.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <string.h>
@@ -61,6 +64,115 @@ bool cc_address_is_wildcard(const cc_address_t *address)
     if (address->any.sa_family == AF_INET)
         return address->v4.sin_addr.s_addr == htonl(INADDR_ANY);
     return address->any.sa_family == AF_INET6 && IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
+}
+
+bool cc_address_same_host(const cc_address_t *one, const cc_address_t *other)
+{
+    if (one->any.sa_family != other->any.sa_family)
+        return false;
+    if (one->any.sa_family == AF_INET)
+        return one->v4.sin_addr.s_addr == other->v4.sin_addr.s_addr;
+    return one->any.sa_family == AF_INET6 &&
+           IN6_ARE_ADDR_EQUAL(&one->v6.sin6_addr, &other->v6.sin6_addr);
+}
+
+static cc_address_t interface_address(const struct ifaddrs *entry)
+{
+    cc_address_t address = {0};
+    if (entry->ifa_addr && entry->ifa_addr->sa_family == AF_INET)
+        memcpy(&address, entry->ifa_addr, sizeof address.v4);
+    else if (entry->ifa_addr && entry->ifa_addr->sa_family == AF_INET6)
+        memcpy(&address, entry->ifa_addr, sizeof address.v6);
+    return address;
+}
+
+bool cc_address_is_own(const cc_address_t *address)
+{
+    if (address->any.sa_family == AF_UNIX || cc_address_is_loopback(address) ||
+        cc_address_is_wildcard(address))
+        return true;
+    struct ifaddrs *list;
+    if (getifaddrs(&list) != 0)
+        return false;
+    bool found = false;
+    for (const struct ifaddrs *entry = list; entry && !found; entry = entry->ifa_next) {
+        cc_address_t own = interface_address(entry);
+        found = cc_address_same_host(&own, address);
+    }
+    freeifaddrs(list);
+    return found;
+}
+
+bool cc_address_is_routable(const cc_address_t *address)
+{
+    if (cc_address_is_loopback(address) || cc_address_is_wildcard(address))
+        return false;
+    return address->any.sa_family == AF_INET ||
+           (address->any.sa_family == AF_INET6 && !IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr));
+}
+
+ccomm_status_t cc_address_list_own(cc_address_t *addresses, size_t capacity, size_t *count)
+{
+    static const int families[] = {AF_INET, AF_INET6};
+    struct ifaddrs *list;
+    if (getifaddrs(&list) != 0)
+        return cc_fail_errno("cannot list the network interfaces");
+    *count = 0;
+    for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
+        for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next) {
+            cc_address_t address = interface_address(entry);
+            if (*count < capacity && address.any.sa_family == families[i] &&
+                (entry->ifa_flags & IFF_RUNNING) && cc_address_is_routable(&address))
+                addresses[(*count)++] = address;
+        }
+    }
+    freeifaddrs(list);
+    return CCOMM_OK;
+}
+
+static cc_address_t unmapped(const cc_address_t *address)
+{
+    if (address->any.sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&address->v6.sin6_addr))
+        return *address;
+    cc_address_t v4 = {0};
+    v4.v4.sin_family = AF_INET;
+    v4.v4.sin_port = address->v6.sin6_port;
+    memcpy(&v4.v4.sin_addr, &address->v6.sin6_addr.s6_addr[12], sizeof v4.v4.sin_addr);
+    return v4;
+}
+
+cc_address_t cc_address_of_socket(int fd)
+{
+    cc_address_t address = {0};
+    socklen_t length = sizeof address;
+    return getsockname(fd, &address.any, &length) == 0 ? unmapped(&address) : (cc_address_t){0};
+}
+
+cc_address_t cc_address_of_peer(int fd)
+{
+    cc_address_t address = {0};
+    socklen_t length = sizeof address;
+    return getpeername(fd, &address.any, &length) == 0 ? unmapped(&address) : (cc_address_t){0};
+}
+
+static bool all_users_have_numbers(void)
+{
+    FILE *map = fopen("/proc/self/uid_map", "re");
+    if (!map)
+        return errno == ENOENT;
+    char line[64];
+    bool complete = fgets(line, sizeof line, map) && strstr(line, "4294967295");
+    fclose(map);
+    return complete;
+}
+
+bool cc_peer_is_user(int fd, uid_t user)
+{
+    struct ucred peer;
+    socklen_t length = sizeof peer;
+    return cc_address_of_socket(fd).any.sa_family == AF_UNIX &&
+           getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == user &&
+           (peer.uid != CC_OVERFLOW_UID || all_users_have_numbers());
 }
 
 cc_address_text_t cc_address_text(const cc_address_t *address)

@@ -10,6 +10,8 @@
 enum {
     CC_HOST_BYTES = 256,
     CC_ADDRESS_WIRE_BYTES = 24,
+    /* The kernel's default for a user that has no number in the caller's user namespace. */
+    CC_OVERFLOW_UID = 65534,
 };
 
 typedef union cc_address {
@@ -37,6 +39,28 @@ uint16_t cc_address_port(const cc_address_t *address);
 cc_address_t cc_address_with_port(const cc_address_t *address, uint16_t port);
 bool cc_address_is_loopback(const cc_address_t *address);
 bool cc_address_is_wildcard(const cc_address_t *address);
+
+/* Whether two IP addresses are equal but for their ports. */
+bool cc_address_same_host(const cc_address_t *one, const cc_address_t *other);
+
+/* Whether a connection to the address stays within this host's network namespace. */
+bool cc_address_is_own(const cc_address_t *address);
+
+/* Whether other hosts could use it: an IP address that is not loopback, wildcard or link-local. */
+bool cc_address_is_routable(const cc_address_t *address);
+
+/* Gives up to `capacity` routable addresses of this host's running interfaces, IPv4 first. */
+ccomm_status_t cc_address_list_own(cc_address_t *addresses, size_t capacity, size_t *count);
+
+/*
+ * The two ends of a socket, with the family AF_UNSPEC if there is none. An IPv4 connection to an
+ * IPv6 listener gives IPv4 addresses.
+ */
+cc_address_t cc_address_of_socket(int fd);
+cc_address_t cc_address_of_peer(int fd);
+
+/* Whether the other end of a Unix socket belongs to `user`. False for a TCP socket. */
+bool cc_peer_is_user(int fd, uid_t user);
 
 /* Such as "10.0.0.1:80" or "[::1]:80". Port 0 is left out. */
 cc_address_text_t cc_address_text(const cc_address_t *address);

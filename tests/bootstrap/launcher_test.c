@@ -1,29 +1,8 @@
 /* Ranks that meet where torchrun, Open MPI or Slurm says. */
-#include <stdio.h>
 #include <unistd.h>
 
 #include "bootstrap/ranks.h"
 #include "core/bootstrap/launcher.h"
-
-static void set_number(const char *name, long value)
-{
-    char text[24];
-    snprintf(text, sizeof text, "%ld", value);
-    setenv(name, text, 1);
-}
-
-/* Sets variables given as "A=1 B=2". */
-static void set_variables(const char *assignments)
-{
-    char copy[256];
-    char *rest = copy;
-    snprintf(copy, sizeof copy, "%s", assignments);
-    for (char *value; (value = strsep(&rest, " "));) {
-        const char *name = strsep(&value, "=");
-        if (value)
-            setenv(name, value, 1);
-    }
-}
 
 /* The environment is read as a rank starts, so one process can play all of them. */
 static rank_t *start_launched(const char *rank_variable)

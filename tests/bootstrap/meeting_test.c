@@ -286,7 +286,7 @@ static cc_line_t *say_hello(const cc_place_t *place, uint32_t version)
 {
     cc_line_t *line = NULL;
     cc_hello_t hello = {.version = version, .rank = 1, .size = 2};
-    assert_ok(cc_line_dial(&place->address, place->key, &hello, &line));
+    assert_ok(cc_line_dial(place->addresses, place->key, &hello, &line));
     while (!cc_list_empty(&line->output))
         cc_line_flush(line);
     return line;
@@ -303,7 +303,7 @@ static void another_protocol_version_is_named(void **state)
     rank_t rank;
     rank_init(&rank, 0, 2);
     rank.config.id = &id;
-    assert_fails(rank_meet(&rank), CCOMM_ERR_MISMATCH, "rank 1 speaks protocol version 2");
+    assert_fails(rank_meet(&rank), CCOMM_ERR_MISMATCH, "rank 1 speaks protocol version 3");
     rank_close(&rank);
     cc_line_close(&stranger);
 }
@@ -322,7 +322,7 @@ static void strangers_at_the_root_delay_nothing(void **state)
         {header, 0}, {header, 5}, {header, sizeof header}, {"GET / HTTP/1.1\r\n\r\n", 18}};
     int clients[COUNT_OF(openings)];
     for (size_t i = 0; i < COUNT_OF(openings); i++) {
-        clients[i] = connect_to(&place.address);
+        clients[i] = connect_to(place.addresses);
         assert_int_equal(cc_socket_send(clients[i], &openings[i], 1, NULL, 0), openings[i].iov_len);
     }
     cc_line_t *never_joins = say_hello(&place, CC_PROTOCOL_VERSION);
@@ -351,9 +351,8 @@ static void a_rank_with_another_token_is_kept_out(void **state)
     rank_t *ranks = ranks_create(2, ports.address);
     rank_t intruder = ranks[1];
     snprintf(intruder.settings.token, sizeof intruder.settings.token, "another job");
-    intruder.config.setup_timeout_ns = 200 * CC_MILLISECOND;
     assert_ok(rank_start(&ranks[0]));
-    assert_fails(rank_meet(&intruder), CCOMM_ERR_TIMEOUT, "CCOMM_TOKEN");
+    assert_fails(rank_meet(&intruder), CCOMM_ERR_MISMATCH, "CCOMM_TOKEN is set for only one");
     assert_ok(rank_meet(&ranks[1]));
     assert_ok(rank_await(&ranks[0]));
     rank_close(&intruder);
@@ -434,7 +433,7 @@ static void a_used_or_discarded_id_is_refused(void **state)
         rank_close(&rank);
 
         /* Keeps other programs off the port, unless a closed connection still does. */
-        ports_reserve(&ports, "127.0.0.1", cc_address_port(&place.address), 1);
+        ports_reserve(&ports, "127.0.0.1", cc_address_port(place.addresses), 1);
         assert_fails(rank_meet(&rank), CCOMM_ERR_PEER_LOST, "serves one communicator");
         assert_ok(ccomm_id_discard(&id));
         rank_close(&rank);

@@ -27,6 +27,29 @@ static void a_hello_with_any_bit_changed_is_refused(void **state)
     cc_writer_free(&body);
 }
 
+static void a_sealed_frame_fits_no_other_bytes_type_or_key(void **state)
+{
+    (void)state;
+    cc_writer_t body = {0};
+    cc_write_text(&body, "the roster");
+    size_t bytes = body.bytes;
+    cc_seal(&body, CC_FRAME_ROSTER, key);
+    cc_reader_t reader = cc_reader_of(&body);
+    assert_true(cc_unseal(&reader, CC_FRAME_ROSTER, key));
+    assert_int_equal(reader.bytes, bytes);
+    reader = cc_reader_of(&body);
+    assert_false(cc_unseal(&reader, CC_FRAME_NODES, key));
+    reader = cc_reader_of(&body);
+    assert_false(cc_unseal(&reader, CC_FRAME_ROSTER, (const unsigned char[CC_KEY_BYTES]){0}));
+    for (size_t bit = 0; bit < 8 * body.bytes; bit++) {
+        body.data[bit / 8] ^= 1 << bit % 8;
+        reader = cc_reader_of(&body);
+        assert_false(cc_unseal(&reader, CC_FRAME_ROSTER, key));
+        body.data[bit / 8] ^= 1 << bit % 8;
+    }
+    cc_writer_free(&body);
+}
+
 static void check_header(const unsigned char *data)
 {
     cc_header_t header;
@@ -46,7 +69,7 @@ static void check_bodies(cc_reader_t body)
     cc_refusal_t refusal;
     cc_departure_t how;
     cc_member_t members[2];
-    unsigned char token[CC_TOKEN_BYTES];
+    cc_address_t reached;
     char reason[CC_MESSAGE_BYTES];
     assert_false(cc_hello_parse(body, key, &hello));
     if (cc_join_parse(body, &join))
@@ -55,8 +78,8 @@ static void check_bodies(cc_reader_t body)
         assert_in_range(refusal.failure.status, CCOMM_ERR_INVALID, CCOMM_ERR_LINK);
     if (cc_goodbye_parse(body, &how, reason))
         assert_in_range(how, CC_PEER_CLOSED, CC_PEER_ABORTED);
-    if (cc_roster_parse(body, 1, token, members))
-        assert_int_equal(body.bytes, CC_TOKEN_BYTES + CC_MEMBER_BYTES);
+    if (cc_roster_parse(body, 1, &reached, members))
+        assert_int_equal(body.bytes, CC_ADDRESS_WIRE_BYTES + CC_MEMBER_BYTES);
     if (cc_nodes_parse(body, 2, members))
         assert_true(members[0].node == 0 && members[1].node <= 1);
 }
@@ -114,6 +137,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_hello_with_any_bit_changed_is_refused),
+        cmocka_unit_test(a_sealed_frame_fits_no_other_bytes_type_or_key),
         cmocka_unit_test(parsers_accept_only_sound_values_from_random_bytes),
         cmocka_unit_test(only_a_reachable_beacon_makes_a_neighbour),
         cmocka_unit_test(nodes_are_numbered_by_their_lowest_ranks),

@@ -10,7 +10,7 @@ static bool steers_the_bootstrap(const char *entry)
 {
     static const char *const prefixes[] = {
         "CCOMM_",        "RANK=", "WORLD_SIZE=", "LOCAL_RANK=", "MASTER_",
-        "TORCHELASTIC_", "OMPI_", "PMIX_",       "SLURM_"};
+        "TORCHELASTIC_", "OMPI_", "PMIX_",       "SLURM_",      "HOME="};
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
         if (strncmp(entry, prefixes[i], strlen(prefixes[i])) == 0)
             return true;
@@ -30,6 +30,25 @@ int reset_environment(void **state)
         free(name);
     }
     return setenv("CCOMM_SOCKET_INTERFACE", "lo", 1);
+}
+
+void set_number(const char *name, long value)
+{
+    char text[24];
+    snprintf(text, sizeof text, "%ld", value);
+    setenv(name, text, 1);
+}
+
+void set_variables(const char *assignments)
+{
+    char copy[256];
+    char *rest = copy;
+    snprintf(copy, sizeof copy, "%s", assignments);
+    for (char *value; (value = strsep(&rest, " "));) {
+        const char *name = strsep(&value, "=");
+        if (value)
+            setenv(name, value, 1);
+    }
 }
 
 static bool reserve_next(ports_t *ports, const cc_address_t *host)
@@ -110,6 +129,7 @@ ccomm_status_t rank_start(rank_t *rank)
     cc_bootstrap_params_t params = {
         .config = &rank->config,
         .settings = &rank->settings,
+        .logger = &rank->logger,
         .callbacks = {rank, on_departure, on_notice, NULL},
     };
     memset(params.card, rank->config.rank + 1, sizeof params.card);

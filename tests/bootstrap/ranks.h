@@ -20,6 +20,7 @@
 typedef struct rank {
     ccomm_comm_config_t config;
     cc_settings_t settings;
+    cc_logger_t logger;
     cc_bootstrap_t *bootstrap;
 
     atomic_int departures; /* The next three describe the first. */
@@ -44,9 +45,14 @@ typedef struct ports {
     char address[64];
 } ports_t;
 
-/* Clears the launchers' variables and ccomm's, and keeps to loopback. A CMocka fixture. */
+/* Clears HOME, the launchers' variables and ccomm's, and keeps to loopback. A CMocka fixture. */
 int reset_environment(void **state);
 #define bootstrap_test(name) cmocka_unit_test_setup(name, reset_environment)
+
+void set_number(const char *name, long value);
+
+/* Sets variables given as "A=1 B=2". */
+void set_variables(const char *assignments);
 
 /* With `first` 0, any free ones. Returns false if they cannot be had. */
 bool ports_reserve(ports_t *ports, const char *host, uint16_t first, int count);

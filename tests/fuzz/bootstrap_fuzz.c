@@ -36,10 +36,10 @@ static void fuzz_hello(cc_reader_t body)
 
 static void fuzz_members(cc_reader_t body, int size)
 {
-    unsigned char token[CC_TOKEN_BYTES];
+    cc_address_t reached;
     cc_member_t *members = calloc((size_t)size, sizeof *members);
     require(members);
-    if (cc_roster_parse(body, size, token, members))
+    if (cc_roster_parse(body, size, &reached, members))
         for (int i = 0; i < size; i++)
             require(cc_address_text(&members[i].address).text[0] != '\0');
     if (cc_nodes_parse(body, size, members))
@@ -78,6 +78,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (int ranks = 1; ranks <= 3; ranks++)
         fuzz_members(body, ranks);
 
+    cc_reader_t sealed = body;
+    require(!cc_unseal(&sealed, CC_FRAME_JOIN, (const unsigned char *)"a session's key"));
+    cc_challenge_t challenge;
+    if (cc_challenge_parse(body, &challenge)) {
+        cc_writer_t again = {0};
+        cc_challenge_write(&again, &challenge);
+        require(again.bytes == size && memcmp(again.data, data, size) == 0);
+        cc_writer_free(&again);
+    }
     cc_join_t join;
     if (cc_join_parse(body, &join))
         require(cc_address_text(&join.member.address).text[0] != '\0');

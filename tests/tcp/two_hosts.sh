@@ -22,9 +22,12 @@ else
     exit 77
 fi
 
+# The ranks make their token file here.
+HOME=$(mktemp -d)
+export HOME
 unshare -n sleep 300 &
 holder=$!
-trap 'kill $holder' EXIT
+trap 'kill $holder; rm -r "$HOME"' EXIT
 while [ "$(readlink /proc/$holder/ns/net)" = "$(readlink /proc/$$/ns/net)" ]; do
     sleep 0.01
 done

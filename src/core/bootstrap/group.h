@@ -23,7 +23,8 @@ enum {
     CC_LISTENER_COUNT,
 };
 
-/* Listens at the member's address, and fills in its port and local name. The caller closes. */
+/* Listens at the member's address, and fills in its port, local name and user. The caller closes.
+ */
 ccomm_status_t cc_group_listen(cc_member_t *self, int listeners[CC_LISTENER_COUNT]);
 
 bool cc_group_shares_node(const cc_group_t *group, int rank);

@@ -9,6 +9,48 @@
 
 #define ID_MAGIC UINT64_C(0x0064696d6d6f6363)
 
+enum {
+    /* What ends the list of addresses, and the checksum. */
+    ID_TAIL_BYTES = 1 + 8
+};
+
+/* Writes the port, and as many addresses as fit: each is a byte with its length, and its bytes. */
+static void write_addresses(cc_writer_t *writer, const cc_place_t *place)
+{
+    cc_write_u32(writer, cc_address_port(&place->addresses[0]));
+    for (size_t i = 0; i < place->address_count; i++) {
+        const cc_address_t *address = &place->addresses[i];
+        bool v6 = address->any.sa_family == AF_INET6;
+        unsigned char length = v6 ? sizeof address->v6.sin6_addr : sizeof address->v4.sin_addr;
+        if (writer->bytes + 1 + length + ID_TAIL_BYTES > sizeof(ccomm_id_t))
+            continue;
+        cc_write_bytes(writer, &length, 1);
+        cc_write_bytes(writer, v6 ? (const void *)&address->v6.sin6_addr : &address->v4.sin_addr,
+                       length);
+    }
+    cc_write_bytes(writer, &(unsigned char){0}, 1);
+}
+
+static void read_addresses(cc_reader_t *reader, cc_place_t *place)
+{
+    uint16_t port = (uint16_t)cc_read_u32(reader);
+    unsigned char length;
+    cc_read_bytes(reader, &length, 1);
+    while (length != 0 && place->address_count < CC_MAX_PLACE_ADDRESSES) {
+        cc_address_t address = {0};
+        if (length == sizeof address.v6.sin6_addr) {
+            address.v6.sin6_family = AF_INET6;
+            cc_read_bytes(reader, &address.v6.sin6_addr, sizeof address.v6.sin6_addr);
+        } else {
+            address.v4.sin_family = AF_INET;
+            cc_read_bytes(reader, &address.v4.sin_addr, sizeof address.v4.sin_addr);
+        }
+        place->addresses[place->address_count++] = cc_address_with_port(&address, port);
+        cc_read_bytes(reader, &length, 1);
+    }
+    reader->failed |= place->address_count == 0;
+}
+
 /* A root that serves an id. It ends by itself, and is listed so that it can be discarded. */
 typedef struct server {
     cc_list_t node;
@@ -26,7 +68,7 @@ ccomm_status_t cc_id_encode(const cc_place_t *place, ccomm_id_t *id)
     cc_write_u64(&writer, ID_MAGIC);
     cc_write_u64(&writer, cc_process_id());
     cc_write_bytes(&writer, place->key, sizeof place->key);
-    cc_write_address(&writer, &place->address);
+    write_addresses(&writer, place);
     cc_write_u64(&writer, cc_siphash(place->key, writer.data, writer.bytes));
     bool failed = writer.failed;
     if (!failed) {
@@ -40,16 +82,17 @@ ccomm_status_t cc_id_encode(const cc_place_t *place, ccomm_id_t *id)
 static ccomm_status_t parse(const ccomm_id_t *id, cc_place_t *place, uint64_t *creator)
 {
     cc_reader_t reader = {.data = id->bytes, .bytes = sizeof id->bytes};
-    *place = (cc_place_t){.port_count = 1, .one_off = true};
     uint64_t magic = cc_read_u64(&reader);
     *creator = cc_read_u64(&reader);
-    cc_read_bytes(&reader, place->key, sizeof place->key);
-    place->address = cc_read_address(&reader);
+    unsigned char key[CC_KEY_BYTES];
+    cc_read_bytes(&reader, key, sizeof key);
+    cc_place_init_one_off(place, key);
+    read_addresses(&reader, place);
     uint64_t checksum = cc_siphash(place->key, id->bytes, sizeof id->bytes - reader.bytes);
     if (cc_read_u64(&reader) != checksum || reader.failed || magic != ID_MAGIC)
         return cc_fail(CCOMM_ERR_INVALID,
-                       "the id is damaged or did not come from ccomm_id_create(): copy all of its "
-                       "%zu bytes to every rank",
+                       "the id is damaged or did not come from ccomm_id_create() of this version: "
+                       "copy all of its %zu bytes to every rank, and load one library in all",
                        sizeof id->bytes);
     return CCOMM_OK;
 }
@@ -106,7 +149,7 @@ ccomm_status_t ccomm_id_create(ccomm_id_t *id)
     if (status == CCOMM_OK)
         status = cc_place_open(settings.socket_interface, &place, &listener);
     if (status == CCOMM_OK)
-        status = cc_root_create(listener, place.key, 0, &root);
+        status = cc_root_create(listener, &place, 0, NULL, &root);
     if (status != CCOMM_OK)
         return status;
 

@@ -84,7 +84,8 @@ static ccomm_status_t open_mpi_place(cc_place_t *place)
                        "give the config an all_gather that calls MPI_Allgather");
     if (!variable("PMIX_NAMESPACE") && !variable("OMPI_MCA_ess_base_jobid"))
         return fail_unset("PMIX_NAMESPACE");
-    place->address = cc_address_local(cc_siphash(place->key, "name", 4));
+    place->addresses[0] = cc_address_local(cc_place_digest(place));
+    place->address_count = 1;
     place->port_count = 1;
     return CCOMM_OK;
 }
@@ -133,7 +134,12 @@ static ccomm_status_t slurm_place(cc_place_t *place)
     return CCOMM_OK;
 }
 
-/* Innermost first: srun may start mpirun, and either may start torchrun. */
+/*
+ * Innermost first: srun may start mpirun, and either may start torchrun.
+ *
+ * No job variable can serve as a secret. Open MPI's key for its transports is random, but it is
+ * handed to the network's libraries, of which PSM shows it in the name of a file in /dev/shm.
+ */
 static const launcher_t launchers[] = {
     {"torchrun",
      "RANK",

@@ -9,7 +9,7 @@
 /* Mixes the launcher's name for this job into the place's key. Does nothing without a launcher. */
 void cc_launcher_mix_job(cc_place_t *place);
 
-/* Fills in where the launcher's ranks meet. The key must be complete. */
+/* Fills in where the launcher's ranks meet. The key and the secret must be complete. */
 ccomm_status_t cc_launcher_place(cc_place_t *place);
 
 /* The first host of a Slurm node list such as "gpu[07-09,12],cpu3". */

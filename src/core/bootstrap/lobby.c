@@ -21,10 +21,10 @@ void cc_lobby_init(cc_lobby_t *lobby, const unsigned char *key, cc_admit_fn admi
     cc_list_init(&lobby->strangers);
 }
 
-static uint64_t expiry(const cc_lobby_t *lobby, const cc_line_t *stranger)
+uint64_t cc_lobby_expiry(const cc_lobby_t *lobby, const cc_line_t *line)
 {
-    bool crowded = lobby->stranger_count > CROWD || lobby->paused_until;
-    return stranger->opened_at + (crowded ? CROWDED_STRANGER_TIMEOUT : STRANGER_TIMEOUT);
+    bool crowded = lobby->stranger_count + lobby->unproven_count > CROWD || lobby->paused_until;
+    return line->opened_at + (crowded ? CROWDED_STRANGER_TIMEOUT : STRANGER_TIMEOUT);
 }
 
 void cc_lobby_watch(cc_lobby_t *lobby, cc_poller_t *poller)
@@ -39,7 +39,7 @@ void cc_lobby_watch(cc_lobby_t *lobby, cc_poller_t *poller)
     CC_LIST_EACH (node, &lobby->strangers) {
         cc_line_t *stranger = CC_CONTAINER(node, cc_line_t, node);
         cc_line_watch(stranger, poller);
-        cc_poller_until(poller, expiry(lobby, stranger));
+        cc_poller_until(poller, cc_lobby_expiry(lobby, stranger));
     }
 }
 
@@ -68,7 +68,7 @@ static ccomm_status_t hear(cc_lobby_t *lobby, cc_line_t *stranger, bool ready)
 {
     cc_frame_t *frame = NULL;
     ccomm_status_t status = ready ? cc_line_receive(stranger, &frame) : CCOMM_PENDING;
-    if (status == CCOMM_PENDING && cc_now() < expiry(lobby, stranger))
+    if (status == CCOMM_PENDING && cc_now() < cc_lobby_expiry(lobby, stranger))
         return CCOMM_OK;
 
     cc_list_remove(&stranger->node);

@@ -13,6 +13,7 @@ typedef struct cc_lobby {
     uint64_t paused_until;
     cc_list_t strangers; /* Oldest first. */
     size_t stranger_count;
+    size_t unproven_count; /* Admitted lines that the owner has yet to trust. It keeps the count. */
     const unsigned char *key;
     cc_admit_fn admit;
     void *data;
@@ -20,6 +21,9 @@ typedef struct cc_lobby {
 
 /* The caller then sets `listener`, which the lobby owns. */
 void cc_lobby_init(cc_lobby_t *lobby, const unsigned char *key, cc_admit_fn admit, void *data);
+
+/* When to drop a stranger or an unproven line. It is sooner while they are many. */
+uint64_t cc_lobby_expiry(const cc_lobby_t *lobby, const cc_line_t *line);
 
 void cc_lobby_watch(cc_lobby_t *lobby, cc_poller_t *poller);
 

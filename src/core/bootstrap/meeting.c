@@ -1,7 +1,9 @@
 #include "core/bootstrap/meeting.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/interface.h"
@@ -14,6 +16,18 @@
 #define ROOT_ALLOWANCE CC_SECOND
 
 #define LONGEST_REDIAL_PAUSE (200 * CC_MILLISECOND)
+
+/* After one listener's refusal, the time that the root has to answer at another address or port. */
+#define REFUSAL_GRACE CC_SECOND
+
+/*
+ * A one-off place's addresses are dialled in order, so that ranks that can all reach one agree on
+ * it. One that does not connect gets a short lead over the next, and one that does a longer lead.
+ * If some fail, the rest get time for TCP's first three retransmissions.
+ */
+#define SILENT_ADDRESS_LEAD (250 * CC_MILLISECOND)
+#define CONNECTED_ADDRESS_LEAD (2 * CC_SECOND)
+#define LAST_ADDRESS_TIMEOUT (8 * CC_SECOND)
 
 void cc_meeting_init(cc_meeting_t *meeting, cc_group_t *group)
 {
@@ -31,11 +45,11 @@ static void *run_root(void *root)
 ccomm_status_t cc_meeting_host(cc_meeting_t *meeting, int listener)
 {
     cc_root_t *root;
-    ccomm_status_t status =
-        cc_root_create(listener, meeting->place.key, meeting->hello.attempt, &root);
+    ccomm_status_t status = cc_root_create(listener, &meeting->place, meeting->hello.attempt,
+                                           meeting->group->logger, &root);
     if (status != CCOMM_OK)
         return status;
-    status = cc_root_connect(root, &meeting->hello, &meeting->dials[0]);
+    status = cc_root_connect(root, &meeting->hello, &meeting->session, &meeting->line);
     if (status == CCOMM_OK)
         status = cc_thread_start("ccomm-root", run_root, root, &meeting->root_thread);
     if (status != CCOMM_OK) {
@@ -101,12 +115,72 @@ static cc_address_t dial_address(const cc_meeting_t *meeting, size_t dial)
         address, (uint16_t)(cc_address_port(address) + dial / meeting->address_count));
 }
 
-/* Rank 0 may be yet to listen, but a one-off root that does not answer never will. */
-static ccomm_status_t note_obstacle(cc_meeting_t *meeting)
+static void note_obstacle(cc_meeting_t *meeting)
 {
     snprintf(meeting->obstacle, sizeof meeting->obstacle, "%s", ccomm_last_error());
-    if (!meeting->place.one_off && !meeting->root)
+}
+
+static size_t open_dials(const cc_meeting_t *meeting)
+{
+    size_t open = 0;
+    for (size_t i = 0; meeting->dials && i < dial_count(meeting); i++)
+        open += meeting->dials[i].line != NULL;
+    return open;
+}
+
+/* A dial has connected if its hello has left. */
+static bool has_connected(const cc_meeting_t *meeting)
+{
+    for (size_t i = 0; meeting->dials && i < dial_count(meeting); i++) {
+        const cc_handshake_t *dial = &meeting->dials[i];
+        if (dial->line && (dial->challenged || cc_list_empty(&dial->line->output)))
+            return true;
+    }
+    return false;
+}
+
+static uint64_t next_dial_time(const cc_meeting_t *meeting)
+{
+    size_t open = open_dials(meeting);
+    if (!meeting->place.one_off) {
+        if (meeting->dialled_at == 0)
+            return 0;
+        if (open > 0 && open == dial_count(meeting))
+            return CCOMM_NEVER;
+        /* The wait grows with the time waited, so it is never a large part of it. */
+        uint64_t pause = CC_MILLISECOND / 2 + (meeting->dialled_at - meeting->started_at) / 8;
+        return meeting->dialled_at + (pause < LONGEST_REDIAL_PAUSE ? pause : LONGEST_REDIAL_PAUSE);
+    }
+    bool connected = has_connected(meeting);
+    if (open == 0)
+        return 0;
+    if (meeting->dials_started < dial_count(meeting))
+        return meeting->dialled_at + (connected ? CONNECTED_ADDRESS_LEAD : SILENT_ADDRESS_LEAD);
+    return connected || open == dial_count(meeting) ? CCOMM_NEVER
+                                                    : meeting->dialled_at + LAST_ADDRESS_TIMEOUT;
+}
+
+static ccomm_status_t start_dial(cc_meeting_t *meeting, size_t dial)
+{
+    cc_address_t address = dial_address(meeting, dial);
+    ccomm_status_t status =
+        cc_handshake_start(&meeting->dials[dial], &meeting->place, &meeting->hello, &address);
+    /* With several addresses, this host may lack the family of one. */
+    if (status == CCOMM_ERR_PEER_LOST ||
+        (status == CCOMM_ERR_SYSTEM && meeting->address_count > 1)) {
+        note_obstacle(meeting);
         return CCOMM_OK;
+    }
+    return status == CCOMM_PENDING ? CCOMM_OK : status;
+}
+
+/* Rank 0 may be yet to listen, but a one-off root that does not answer never will. */
+static ccomm_status_t dial_next_address(cc_meeting_t *meeting)
+{
+    if (meeting->dials_started < dial_count(meeting))
+        return start_dial(meeting, meeting->dials_started++);
+    if (meeting->refusal.status != CCOMM_OK)
+        return cc_failure_raise(&meeting->refusal);
     return cc_fail(CCOMM_ERR_PEER_LOST,
                    "rank %d found no meeting at %s (%s). An id serves one communicator, until its "
                    "meeting ends or times out, and its creator must be alive and reachable: make "
@@ -115,33 +189,33 @@ static ccomm_status_t note_obstacle(cc_meeting_t *meeting)
 }
 
 /* Dials every port at once, so that a foreign listener that stays silent holds nothing up. */
-static ccomm_status_t redial(cc_meeting_t *meeting)
+static ccomm_status_t dial_all(cc_meeting_t *meeting)
 {
-    /* The wait grows with the time waited, so it is never a large part of it. */
-    uint64_t pause = CC_MILLISECOND / 2 + (cc_now() - meeting->started_at) / 8;
-    meeting->redial_at =
-        cc_deadline_after(pause < LONGEST_REDIAL_PAUSE ? pause : LONGEST_REDIAL_PAUSE);
-    /* A scheduler may publish rank 0's name only after the others have started. */
-    if (meeting->address_count == 0 &&
-        cc_place_resolve(&meeting->place, meeting->addresses, &meeting->address_count) != CCOMM_OK)
-        return note_obstacle(meeting);
-
     ccomm_status_t status = CCOMM_OK;
-    if (meeting->hello.nonce == 0)
-        status = cc_random(&meeting->hello.nonce, sizeof meeting->hello.nonce);
-    for (size_t i = 0; i < dial_count(meeting) && status == CCOMM_OK; i++) {
-        if (meeting->dials[i])
-            continue;
-        cc_address_t address = dial_address(meeting, i);
-        status = cc_line_dial(&address, meeting->place.key, &meeting->hello, &meeting->dials[i]);
-        if (status == CCOMM_PENDING)
-            status = CCOMM_OK;
-        /* With several addresses, this host may lack the family of one. */
-        else if (status == CCOMM_ERR_PEER_LOST ||
-                 (status == CCOMM_ERR_SYSTEM && meeting->address_count > 1))
-            status = note_obstacle(meeting);
-    }
+    for (size_t i = 0; i < dial_count(meeting) && status == CCOMM_OK; i++)
+        if (!meeting->dials[i].line)
+            status = start_dial(meeting, i);
     return status;
+}
+
+static ccomm_status_t dial_more(cc_meeting_t *meeting)
+{
+    meeting->dialled_at = cc_now();
+    /* A scheduler may publish rank 0's name only after the others have started. */
+    if (meeting->address_count == 0 && cc_place_resolve(&meeting->place, meeting->addresses,
+                                                        &meeting->address_count) != CCOMM_OK) {
+        note_obstacle(meeting);
+        return CCOMM_OK;
+    }
+    if (!meeting->dials) {
+        meeting->dials = calloc(dial_count(meeting), sizeof *meeting->dials);
+        if (!meeting->dials)
+            return cc_fail_no_memory("a meeting");
+        ccomm_status_t status = cc_random(&meeting->hello.nonce, sizeof meeting->hello.nonce);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    return meeting->place.one_off ? dial_next_address(meeting) : dial_all(meeting);
 }
 
 static ccomm_status_t open_listeners(cc_meeting_t *meeting, const cc_address_t *root,
@@ -156,30 +230,35 @@ static ccomm_status_t open_listeners(cc_meeting_t *meeting, const cc_address_t *
 
 static void close_dials(cc_meeting_t *meeting)
 {
-    for (size_t i = 0; i < CC_MAX_DIALS; i++)
-        cc_line_close(&meeting->dials[i]);
+    for (size_t i = 0; meeting->dials && i < dial_count(meeting); i++)
+        cc_line_close(&meeting->dials[i].line);
+    free(meeting->dials);
+    meeting->dials = NULL;
 }
 
-static ccomm_status_t join(cc_meeting_t *meeting, size_t dial, uint64_t challenge)
+static ccomm_status_t send_sealed(cc_meeting_t *meeting, cc_frame_type_t type, cc_writer_t *body)
+{
+    cc_seal(body, type, meeting->session.key);
+    return cc_line_queue(meeting->line, type, body);
+}
+
+/* The meeting has its line and its session. `root` is the address that was dialled. */
+static ccomm_status_t join(cc_meeting_t *meeting, cc_address_t root)
 {
     cc_group_t *group = meeting->group;
     meeting->stage = CC_MEETING_JOINED;
-    meeting->line = meeting->dials[dial];
     meeting->line->body_limit += (size_t)group->size * CC_MEMBER_BYTES;
-    meeting->dials[dial] = NULL;
+    meeting->may_move = !group->settings->socket_interface[0] && cc_address_is_own(&root);
+    memcpy(group->token, meeting->session.token, sizeof group->token);
     close_dials(meeting);
 
     cc_member_t *self = &group->members[group->rank];
-    cc_address_t root = dial_address(meeting, dial);
     ccomm_status_t status = open_listeners(meeting, &root, self);
     if (status != CCOMM_OK)
         return status;
-    cc_log(group->logger, CCOMM_LOG_DEBUG, "rank %d joins at %s, and awaits peers at %s",
-           group->rank, cc_place_text(&meeting->place).text, cc_address_text(&self->address).text);
 
     uint64_t now = cc_now();
     cc_join_t request = {
-        .proof = cc_proof(meeting->place.key, CC_FRAME_JOIN, challenge),
         .process = cc_process_id(),
         .timeout = group->timeout,
         .time_left = meeting->deadline > now ? meeting->deadline - now : 0,
@@ -192,76 +271,108 @@ static ccomm_status_t join(cc_meeting_t *meeting, size_t dial, uint64_t challeng
         request.time_left = CCOMM_NEVER;
     cc_writer_t body = {0};
     cc_join_write(&body, &request);
-    return cc_line_queue(meeting->line, CC_FRAME_JOIN, &body);
+    return send_sealed(meeting, CC_FRAME_JOIN, &body);
 }
 
-/* Returns CCOMM_OK if the frame is no refusal. */
-static ccomm_status_t heed_refusal(cc_meeting_t *meeting, const cc_frame_t *frame)
+static const char *root_name(const cc_meeting_t *meeting)
 {
-    cc_refusal_t refusal;
-    if (frame->header.type != CC_FRAME_REFUSAL ||
-        !cc_refusal_parse(cc_reader_of(&frame->body), &refusal))
+    return meeting->place.one_off ? "the id's creator (rank 0, with all_gather)" : "rank 0";
+}
+
+/*
+ * In a range of ports, the root may be yet to listen beside the listener that refused. On this
+ * host the true root would have recognised its user. Of one elsewhere there is only its own word.
+ */
+static bool may_be_another_jobs(const cc_meeting_t *meeting, const cc_handshake_t *dial)
+{
+    if (meeting->place.port_count == 1)
+        return meeting->place.one_off;
+    return cc_address_is_own(&dial->address) ||
+           (dial->challenged && dial->challenge.user != geteuid() && !dial->lacks_token_file);
+}
+
+/* A refusal that is not sealed may be a stranger's, so it counts only where no root can follow. */
+static ccomm_status_t weigh_refusal(cc_meeting_t *meeting, const cc_handshake_t *dial)
+{
+    meeting->refusal.status = CCOMM_OK;
+    cc_failure_keep(&meeting->refusal,
+                    cc_fail(CCOMM_ERR_MISMATCH, "rank %d cannot join %s at %s, because %s",
+                            meeting->group->rank, root_name(meeting),
+                            cc_address_text(&dial->address).text, ccomm_last_error()));
+    if (may_be_another_jobs(meeting, dial))
         return CCOMM_OK;
-    meeting->next_attempt = refusal.next_attempt;
-    return cc_failure_raise(&refusal.failure);
+    if (meeting->refusal_counts_at == 0)
+        meeting->refusal_counts_at = cc_deadline_after(REFUSAL_GRACE);
+    if (dial_count(meeting) > 1 && cc_now() < meeting->refusal_counts_at)
+        return CCOMM_OK;
+    /* The root's meeting goes on, so this rank's next try belongs to the same attempt. */
+    meeting->next_attempt = meeting->hello.attempt;
+    return cc_failure_raise(&meeting->refusal);
 }
 
-static ccomm_status_t hear_answer(cc_meeting_t *meeting, size_t dial, const cc_frame_t *frame)
+static ccomm_status_t serve_dial(cc_meeting_t *meeting, cc_handshake_t *dial)
 {
-    cc_reader_t body = cc_reader_of(&frame->body);
-    uint64_t proof = cc_read_u64(&body);
-    uint64_t challenge = cc_read_u64(&body);
-    if (frame->header.type == CC_FRAME_WELCOME && !body.failed &&
-        proof == cc_proof(meeting->place.key, CC_FRAME_WELCOME, meeting->hello.nonce))
-        return join(meeting, dial, challenge);
-
-    ccomm_status_t status = heed_refusal(meeting, frame);
-    if (status != CCOMM_OK)
-        return status;
-    cc_line_close(&meeting->dials[dial]);
-    cc_describe("another program or job answered");
-    return note_obstacle(meeting);
-}
-
-static ccomm_status_t serve_dial(cc_meeting_t *meeting, size_t dial)
-{
-    cc_frame_t *frame;
-    cc_line_flush(meeting->dials[dial]);
-    ccomm_status_t status = cc_line_receive(meeting->dials[dial], &frame);
+    ccomm_status_t status = cc_handshake_step(dial, &meeting->place, &meeting->hello);
+    if (status == CCOMM_PENDING)
+        return CCOMM_OK;
     if (status == CCOMM_OK) {
-        status = hear_answer(meeting, dial, frame);
-        cc_frame_free(frame);
-    } else if (status == CCOMM_PENDING) {
-        status = CCOMM_OK;
-    } else if (status != CCOMM_ERR_NO_MEMORY) {
-        cc_line_close(&meeting->dials[dial]);
-        status = note_obstacle(meeting);
+        meeting->session = dial->session;
+        meeting->line = dial->line;
+        dial->line = NULL;
+        return join(meeting, dial->address);
     }
-    return status;
+    cc_line_close(&dial->line);
+    if (dial->refused)
+        return weigh_refusal(meeting, dial);
+    note_obstacle(meeting);
+    return status == CCOMM_ERR_NO_MEMORY ? status : CCOMM_OK;
 }
 
 static ccomm_status_t find_root(cc_meeting_t *meeting)
 {
+    if (meeting->root)
+        return join(meeting, meeting->addresses[0]);
     ccomm_status_t status = CCOMM_OK;
-    if (!meeting->root && cc_now() >= meeting->redial_at)
-        status = redial(meeting);
-    for (size_t i = 0; i < dial_count(meeting) && status == CCOMM_OK; i++)
-        if (meeting->dials[i])
-            status = serve_dial(meeting, i);
+    for (size_t i = 0; meeting->dials && i < dial_count(meeting) && status == CCOMM_OK; i++)
+        if (meeting->dials[i].line)
+            status = serve_dial(meeting, &meeting->dials[i]);
+    if (status == CCOMM_OK && !meeting->line && cc_now() >= next_dial_time(meeting))
+        status = dial_more(meeting);
     return status;
 }
 
-static ccomm_status_t locate(cc_meeting_t *meeting)
+/*
+ * A rank on the root's host reached the root without the network, so it could only guess which
+ * interface the other hosts reach. Now that they have come, it moves to the one that they used.
+ */
+static ccomm_status_t move_listener(cc_meeting_t *meeting, const cc_address_t *reached)
 {
+    cc_address_t *address = &meeting->group->members[meeting->group->rank].address;
+    if (!meeting->may_move || !cc_address_is_routable(reached) ||
+        cc_address_same_host(address, reached) || !cc_address_is_own(reached))
+        return CCOMM_OK;
+    cc_socket_close(&meeting->listeners[CC_LISTENER_TCP]);
+    *address = *reached;
+    return cc_socket_listen(address, &meeting->listeners[CC_LISTENER_TCP]);
+}
+
+static ccomm_status_t locate(cc_meeting_t *meeting, const cc_address_t *reached)
+{
+    const cc_group_t *group = meeting->group;
     int lowest;
-    ccomm_status_t status =
-        cc_lowest_neighbour(meeting->group->members, meeting->group->rank, &lowest);
+    ccomm_status_t status = move_listener(meeting, reached);
+    if (status == CCOMM_OK)
+        status = cc_lowest_neighbour(group->members, group->rank, &lowest);
     if (status != CCOMM_OK)
         return status;
+    const cc_address_t *address = &group->members[group->rank].address;
+    cc_log(group->logger, CCOMM_LOG_DEBUG, "rank %d joins at %s, and awaits peers at %s",
+           group->rank, cc_place_text(&meeting->place).text, cc_address_text(address).text);
     meeting->stage = CC_MEETING_LOCATED;
     cc_writer_t body = {0};
     cc_write_u32(&body, (uint32_t)lowest);
-    status = cc_line_queue(meeting->line, CC_FRAME_LOCATED, &body);
+    cc_write_address(&body, address);
+    status = send_sealed(meeting, CC_FRAME_LOCATED, &body);
     return status == CCOMM_OK ? CCOMM_PENDING : status;
 }
 
@@ -269,26 +380,29 @@ static ccomm_status_t hear_root(cc_meeting_t *meeting, const cc_frame_t *frame)
 {
     cc_group_t *group = meeting->group;
     cc_reader_t body = cc_reader_of(&frame->body);
+    if (!cc_unseal(&body, frame->header.type, group->token))
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "a message from the meeting at %s was altered on its way: find what "
+                       "forwards that address, or give every rank another",
+                       cc_place_text(&meeting->place).text);
+    cc_address_t reached;
     if (meeting->stage == CC_MEETING_JOINED && frame->header.type == CC_FRAME_ROSTER &&
-        cc_roster_parse(body, group->size, group->token, group->members))
-        return locate(meeting);
+        cc_roster_parse(body, group->size, &reached, group->members))
+        return locate(meeting, &reached);
     if (meeting->stage == CC_MEETING_LOCATED && frame->header.type == CC_FRAME_NODES &&
         cc_nodes_parse(body, group->size, group->members)) {
         meeting->next_attempt = 0;
         cc_line_reset(&meeting->line);
         return CCOMM_OK;
     }
-    ccomm_status_t status = heed_refusal(meeting, frame);
-    if (status != CCOMM_OK)
-        return status;
+    cc_refusal_t refusal;
+    if (frame->header.type == CC_FRAME_REFUSAL && cc_refusal_parse(body, &refusal)) {
+        meeting->next_attempt = refusal.next_attempt;
+        return cc_failure_raise(&refusal.failure);
+    }
     return cc_fail(CCOMM_ERR_MISMATCH,
                    "the meeting at %s sent a malformed message: load the same libccomm everywhere",
                    cc_place_text(&meeting->place).text);
-}
-
-static const char *root_name(const cc_meeting_t *meeting)
-{
-    return meeting->place.one_off ? "the id's creator (rank 0, with all_gather)" : "rank 0";
 }
 
 static ccomm_status_t follow_root(cc_meeting_t *meeting)
@@ -315,6 +429,9 @@ static ccomm_status_t fail_at_deadline(const cc_meeting_t *meeting)
                        "communicators in one order on all ranks, and give each rank its own number",
                        group->rank, cc_duration_text(group->timeout).text,
                        cc_place_text(&meeting->place).text);
+    if (meeting->stage == CC_MEETING_DIALLING && meeting->refusal.status != CCOMM_OK)
+        return cc_fail(CCOMM_ERR_TIMEOUT, "no other listener answered within %s, and %s",
+                       cc_duration_text(group->timeout).text, meeting->refusal.message);
     bool explained = meeting->stage == CC_MEETING_DIALLING && meeting->obstacle[0];
     return cc_fail(CCOMM_ERR_TIMEOUT,
                    "rank %d waited %s for %s at %s (%s): check that it runs, can be reached and "
@@ -348,15 +465,10 @@ void cc_meeting_watch(cc_meeting_t *meeting, cc_poller_t *poller)
     if (meeting->stage != CC_MEETING_DIALLING)
         return;
 
-    size_t open = 0;
-    for (size_t i = 0; i < dial_count(meeting); i++) {
-        if (meeting->dials[i]) {
-            cc_line_watch(meeting->dials[i], poller);
-            open++;
-        }
-    }
-    if (!meeting->root && (open == 0 || open < dial_count(meeting)))
-        cc_poller_until(poller, meeting->redial_at);
+    for (size_t i = 0; meeting->dials && i < dial_count(meeting); i++)
+        if (meeting->dials[i].line)
+            cc_line_watch(meeting->dials[i].line, poller);
+    cc_poller_until(poller, next_dial_time(meeting));
 }
 
 void cc_meeting_end(cc_meeting_t *meeting)

@@ -9,10 +9,6 @@
 #include "core/bootstrap/root.h"
 #include "core/bootstrap/turn.h"
 
-enum {
-    CC_MAX_DIALS = CC_MAX_HOST_ADDRESSES * CC_PORT_RANGE
-};
-
 typedef enum cc_meeting_stage {
     CC_MEETING_QUEUED,
     CC_MEETING_DIALLING,
@@ -34,12 +30,18 @@ typedef struct cc_meeting {
     cc_root_t *root; /* Rank 0's, unless the ranks meet by id. */
     pthread_t root_thread;
 
-    cc_address_t addresses[CC_MAX_HOST_ADDRESSES];
+    cc_address_t addresses[CC_MAX_PLACE_ADDRESSES];
     size_t address_count;
-    cc_line_t *dials[CC_MAX_DIALS]; /* One for each address and port, until the root answers. */
-    uint64_t redial_at;
+    cc_handshake_t *dials; /* One for each address and port, until the root has been found. */
+    size_t dials_started;  /* At a one-off place, where each address is dialled once. */
+    uint64_t dialled_at;
     char obstacle[CC_MESSAGE_BYTES / 2]; /* Why the latest dial failed. */
+    cc_failure_t refusal; /* The latest, from a listener that may or may not be the root. */
+    uint64_t refusal_counts_at;
+
     cc_line_t *line;
+    cc_session_t session;
+    bool may_move; /* It is on the root's host, and its interface was left to ccomm. */
 
     int beacon;
     int listeners[CC_LISTENER_COUNT]; /* The caller takes these after a success. */

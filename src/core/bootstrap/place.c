@@ -1,6 +1,5 @@
 #include "core/bootstrap/place.h"
 
-#include <endian.h>
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,22 +9,47 @@
 #include "base/random.h"
 #include "base/socket.h"
 #include "base/status.h"
+#include "core/bootstrap/protocol.h"
+
+static const cc_address_t wildcards[2] = {{.v6.sin6_family = AF_INET6},
+                                          {.v6.sin6_family = AF_INET}};
 
 void cc_place_mix(cc_place_t *place, const char *text)
 {
-    uint64_t halves[2];
-    for (size_t i = 0; i < 2; i++) {
-        halves[i] = htole64(cc_siphash(place->key, text, strlen(text)));
-        place->key[0] ^= 1;
-    }
-    memcpy(place->key, halves, sizeof halves);
+    cc_key_mix(place->key, text, strlen(text));
+}
+
+void cc_place_guard(cc_place_t *place, const char *token)
+{
+    place->has_secret = token[0] != '\0';
+    if (place->has_secret)
+        cc_key_mix(place->secret, token, strlen(token));
+    else
+        cc_token_file_locate(&place->token_file);
+}
+
+void cc_place_init_one_off(cc_place_t *place, const unsigned char key[CC_KEY_BYTES])
+{
+    *place = (cc_place_t){.has_secret = true, .port_count = 1, .one_off = true};
+    memcpy(place->key, key, sizeof place->key);
+    memcpy(place->secret, key, sizeof place->secret);
+}
+
+uint64_t cc_place_digest(const cc_place_t *place)
+{
+    unsigned char key[CC_KEY_BYTES];
+    memcpy(key, place->secret, sizeof key);
+    cc_key_mix(key, "digest", strlen("digest"));
+    return cc_siphash(key, place->key, sizeof place->key);
 }
 
 cc_place_text_t cc_place_text(const cc_place_t *place)
 {
     cc_place_text_t result;
     if (!place->host[0])
-        snprintf(result.text, sizeof result.text, "%s", cc_address_text(&place->address).text);
+        snprintf(result.text, sizeof result.text, "%s%s",
+                 cc_address_text(&place->addresses[0]).text,
+                 place->address_count > 1 ? " or another address of that host" : "");
     else if (place->port_count > 1)
         snprintf(result.text, sizeof result.text, "%s, ports %u to %u", place->host,
                  place->first_port, (uint16_t)(place->first_port + place->port_count - 1));
@@ -36,11 +60,11 @@ cc_place_text_t cc_place_text(const cc_place_t *place)
 }
 
 ccomm_status_t cc_place_resolve(const cc_place_t *place,
-                                cc_address_t addresses[CC_MAX_HOST_ADDRESSES], size_t *count)
+                                cc_address_t addresses[CC_MAX_PLACE_ADDRESSES], size_t *count)
 {
     if (!place->host[0]) {
-        addresses[0] = place->address;
-        *count = 1;
+        memcpy(addresses, place->addresses, sizeof place->addresses);
+        *count = place->address_count;
         return CCOMM_OK;
     }
     ccomm_status_t status =
@@ -81,7 +105,6 @@ static ccomm_status_t listen_at_port(const cc_address_t *addresses, size_t count
 ccomm_status_t cc_place_listen(const cc_place_t *place, const char *interface,
                                const cc_address_t *addresses, size_t count, int *listener)
 {
-    cc_address_t wildcards[2] = {{.v6.sin6_family = AF_INET6}, {.v6.sin6_family = AF_INET}};
     if (varies_by_host(place) && !confined_to_loopback(interface)) {
         addresses = wildcards;
         count = 2;
@@ -101,15 +124,37 @@ ccomm_status_t cc_place_listen(const cc_place_t *place, const char *interface,
                    cc_place_text(place).text);
 }
 
+static ccomm_status_t add_other_addresses(cc_place_t *place)
+{
+    cc_address_t own[CC_MAX_PLACE_ADDRESSES];
+    size_t count = 0;
+    ccomm_status_t status = cc_address_list_own(own, CC_MAX_PLACE_ADDRESSES, &count);
+    for (size_t i = 0; i < count && place->address_count < CC_MAX_PLACE_ADDRESSES; i++)
+        if (!cc_address_same_host(&own[i], &place->addresses[0]))
+            place->addresses[place->address_count++] = own[i];
+    return status;
+}
+
 ccomm_status_t cc_place_open(const char *interface, cc_place_t *place, int *listener)
 {
-    *place = (cc_place_t){.port_count = 1, .one_off = true};
-    ccomm_status_t status = cc_random(place->key, sizeof place->key);
+    unsigned char key[CC_KEY_BYTES];
+    ccomm_status_t status = cc_random(key, sizeof key);
+    if (status != CCOMM_OK)
+        return status;
+    cc_place_init_one_off(place, key);
+    place->address_count = 1;
+    status = cc_interface_choose(interface, NULL, &place->addresses[0]);
+    if (status == CCOMM_OK && !interface[0])
+        status = add_other_addresses(place);
     if (status == CCOMM_OK)
-        status = cc_interface_choose(interface, NULL, &place->address);
-    if (status == CCOMM_OK)
-        status = cc_socket_listen(&place->address, listener);
-    return status;
+        status = place->address_count > 1 ? listen_at_port(wildcards, 2, 0, listener)
+                                          : listen_at_port(place->addresses, 1, 0, listener);
+    if (status != CCOMM_OK)
+        return status;
+    cc_address_t bound = cc_address_of_socket(*listener);
+    for (size_t i = 0; i < place->address_count; i++)
+        place->addresses[i] = cc_address_with_port(&place->addresses[i], cc_address_port(&bound));
+    return CCOMM_OK;
 }
 
 ccomm_status_t cc_place_choose_interface(const cc_place_t *place, const char *interface,

@@ -101,7 +101,9 @@ static ccomm_status_t find_standing_place(const ccomm_comm_config_t *config,
                                           const cc_settings_t *settings, cc_place_t *place)
 {
     bool has_address = config->address || settings->address[0];
-    cc_place_mix(place, settings->token);
+    cc_place_guard(place, settings->token);
+    /* Every version starts the key so, which lets ranks of two versions report their difference. */
+    cc_place_mix(place, "");
     /* Ranks that name themselves and their address may come from several launches. */
     if (!has_address || config->size == 0)
         cc_launcher_mix_job(place);

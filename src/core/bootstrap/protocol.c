@@ -43,10 +43,38 @@ bool cc_header_parse(const unsigned char bytes[CC_HEADER_BYTES], cc_header_t *he
     return !reader.failed;
 }
 
-uint64_t cc_proof(const unsigned char key[CC_KEY_BYTES], cc_frame_type_t type, uint64_t nonce)
+void cc_key_mix(unsigned char key[CC_KEY_BYTES], const void *data, size_t bytes)
 {
-    uint64_t words[] = {htole64(type), htole64(nonce)};
-    return cc_siphash(key, words, sizeof words);
+    uint64_t halves[2];
+    for (size_t i = 0; i < 2; i++) {
+        halves[i] = htole64(cc_siphash(key, data, bytes));
+        key[0] ^= 1;
+    }
+    memcpy(key, halves, sizeof halves);
+}
+
+static uint64_t authentication_code(const unsigned char *data, size_t bytes, cc_frame_type_t type,
+                                    const unsigned char key[CC_KEY_BYTES])
+{
+    unsigned char key_of_type[CC_KEY_BYTES];
+    uint32_t label = htole32(type);
+    memcpy(key_of_type, key, sizeof key_of_type);
+    cc_key_mix(key_of_type, &label, sizeof label);
+    return cc_siphash(key_of_type, data, bytes);
+}
+
+void cc_seal(cc_writer_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES])
+{
+    cc_write_u64(body, authentication_code(body->data, body->bytes, type, key));
+}
+
+bool cc_unseal(cc_reader_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES])
+{
+    if (body->bytes < sizeof(uint64_t))
+        return false;
+    body->bytes -= sizeof(uint64_t);
+    cc_reader_t code = {.data = body->data + body->bytes, .bytes = sizeof(uint64_t)};
+    return cc_read_u64(&code) == authentication_code(body->data, body->bytes, type, key);
 }
 
 void cc_hello_write(cc_writer_t *body, const unsigned char key[CC_KEY_BYTES],
@@ -76,10 +104,31 @@ bool cc_hello_parse(cc_reader_t body, const unsigned char key[CC_KEY_BYTES], cc_
            hello->rank < hello->size;
 }
 
+void cc_challenge_write(cc_writer_t *body, const cc_challenge_t *challenge)
+{
+    cc_write_u64(body, challenge->nonce);
+    cc_write_u64(body, challenge->local_seed);
+    cc_write_u32(body, challenge->user);
+    cc_write_u32(body, challenge->port);
+    cc_write_u32(body, challenge->has_secret);
+}
+
+bool cc_challenge_parse(cc_reader_t body, cc_challenge_t *challenge)
+{
+    challenge->nonce = cc_read_u64(&body);
+    challenge->local_seed = cc_read_u64(&body);
+    challenge->user = cc_read_u32(&body);
+    challenge->port = (uint16_t)read_at_most(&body, UINT16_MAX);
+    challenge->has_secret = read_at_most(&body, 1);
+    return read_exactly(&body);
+}
+
 void cc_member_write(cc_writer_t *body, const cc_member_t *member)
 {
     cc_write_address(body, &member->address);
     cc_write_u64(body, member->local_name);
+    cc_write_u32(body, member->user);
+    cc_write_u32(body, member->user_namespace);
     cc_write_bytes(body, member->card, sizeof member->card);
 }
 
@@ -88,12 +137,13 @@ void cc_member_read(cc_reader_t *body, cc_member_t *member)
     member->address = cc_read_address(body);
     member->node = 0;
     member->local_name = cc_read_u64(body);
+    member->user = cc_read_u32(body);
+    member->user_namespace = cc_read_u32(body);
     cc_read_bytes(body, member->card, sizeof member->card);
 }
 
 void cc_join_write(cc_writer_t *body, const cc_join_t *join)
 {
-    cc_write_u64(body, join->proof);
     cc_write_u64(body, join->process);
     cc_write_u64(body, join->timeout);
     cc_write_u64(body, join->time_left);
@@ -103,7 +153,6 @@ void cc_join_write(cc_writer_t *body, const cc_join_t *join)
 
 bool cc_join_parse(cc_reader_t body, cc_join_t *join)
 {
-    join->proof = cc_read_u64(&body);
     join->process = cc_read_u64(&body);
     join->timeout = cc_read_u64(&body);
     join->time_left = cc_read_u64(&body);
@@ -112,10 +161,9 @@ bool cc_join_parse(cc_reader_t body, cc_join_t *join)
     return read_exactly(&body);
 }
 
-bool cc_roster_parse(cc_reader_t body, int size, unsigned char token[CC_TOKEN_BYTES],
-                     cc_member_t *members)
+bool cc_roster_parse(cc_reader_t body, int size, cc_address_t *reached, cc_member_t *members)
 {
-    cc_read_bytes(&body, token, CC_TOKEN_BYTES);
+    *reached = cc_read_address(&body);
     for (int rank = 0; rank < size; rank++)
         cc_member_read(&body, &members[rank]);
     return read_exactly(&body);
@@ -127,6 +175,7 @@ bool cc_nodes_parse(cc_reader_t body, int size, cc_member_t *members)
     for (int rank = 0; rank < size; rank++) {
         members[rank].node = read_at_most(&body, (uint32_t)node_count);
         node_count += members[rank].node == node_count;
+        members[rank].address = cc_read_address(&body);
     }
     return read_exactly(&body);
 }

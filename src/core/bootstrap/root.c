@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/random.h"
@@ -21,7 +22,15 @@ enum {
     MOST_RANKS_NAMED = 16
 };
 
+/* The second is the Unix socket of the handshake, if the first is TCP and there is no secret. */
+enum {
+    MAIN_LOBBY,
+    LOCAL_LOBBY,
+    LOBBY_COUNT,
+};
+
 typedef enum guest_stage {
+    CHALLENGED, /* It may be anybody, so nothing that it says may affect the meeting. */
     WELCOMED,
     JOINED,
     LOCATED,
@@ -31,7 +40,9 @@ typedef struct guest {
     cc_list_t node;
     cc_line_t *line; /* Null once it has left. */
     guest_stage_t stage;
-    uint64_t challenge;
+    cc_challenge_t challenge;
+    cc_session_t session;
+    cc_address_t reached; /* Where it found the root, if it is on another host. */
     cc_hello_t hello;
     cc_join_t join;
     int lowest_neighbour;
@@ -39,10 +50,13 @@ typedef struct guest {
 } guest_t;
 
 struct cc_root {
-    unsigned char key[CC_KEY_BYTES];
+    cc_place_t place;
     uint32_t attempt;
+    const cc_logger_t *logger;
+    cc_challenge_t challenge; /* All but the nonce. */
+    unsigned char token[CC_TOKEN_BYTES];
     cc_poller_t poller;
-    cc_lobby_t lobby;
+    cc_lobby_t lobbies[LOBBY_COUNT];
     _Atomic(const char *) cancelled;
 
     cc_list_t guests;
@@ -54,6 +68,7 @@ struct cc_root {
     int largest_size;
     uint64_t deadline;
     uint64_t timeout;
+    char first_refused[CC_MESSAGE_BYTES / 2]; /* Who was kept out, and why. */
 
     cc_writer_t roster;
     cc_writer_t outcome;
@@ -97,18 +112,35 @@ static void count_arrival(cc_root_t *root, const cc_hello_t *hello)
         root->largest_size = hello->size;
 }
 
-static void refuse_straggler(const cc_root_t *root, cc_line_t *line, int rank)
+/* Sends this thread's error text. `key` seals it, and is null for a rank that was not welcomed. */
+static void refuse(const cc_root_t *root, cc_line_t *line, const unsigned char *key)
 {
     cc_refusal_t refusal = {.next_attempt = root->attempt};
-    cc_failure_keep(&refusal.failure,
-                    cc_fail(CCOMM_ERR_MISMATCH,
-                            "rank %d is late: the others gave up on its group and are forming a "
-                            "new one. Create the communicator again to join them",
-                            rank));
+    cc_failure_keep(&refusal.failure, CCOMM_ERR_MISMATCH);
     cc_writer_t body = {0};
     cc_refusal_write(&body, &refusal);
+    if (key)
+        cc_seal(&body, CC_FRAME_REFUSAL, key);
     if (cc_line_queue(line, CC_FRAME_REFUSAL, &body) == CCOMM_OK)
         cc_line_flush(line);
+}
+
+/*
+ * Refuses a process for the cause in this thread's error text. It may be a stranger, so the meeting
+ * goes on. It may also be a rank that the others will wait for in vain, so the user is told.
+ */
+static void keep_out(cc_root_t *root, cc_line_t *line, int rank, const char *remedy)
+{
+    cc_address_t peer = cc_address_of_peer(line->fd);
+    refuse(root, line, NULL);
+    if (root->first_refused[0])
+        return;
+    peer = cc_address_with_port(&peer, 0);
+    snprintf(root->first_refused, sizeof root->first_refused,
+             "a process on %s was refused as rank %d, because %s",
+             cc_address_is_own(&peer) ? "the root's host" : cc_address_text(&peer).text, rank,
+             ccomm_last_error());
+    cc_log(root->logger, CCOMM_LOG_WARN, "%s%s", root->first_refused, remedy);
 }
 
 /* The rank that is ahead is not answered, so it goes on dialling until the next root listens. */
@@ -123,52 +155,74 @@ static void yield_to_newer_group(cc_root_t *root, const cc_hello_t *hello)
                        hello->rank));
 }
 
-static ccomm_status_t welcome(cc_root_t *root, guest_t *guest)
-{
-    ccomm_status_t status = cc_random(&guest->challenge, sizeof guest->challenge);
-    if (status != CCOMM_OK)
-        return status;
-    cc_writer_t body = {0};
-    cc_write_u64(&body, cc_proof(root->key, CC_FRAME_WELCOME, guest->hello.nonce));
-    cc_write_u64(&body, guest->challenge);
-    return cc_line_queue(guest->line, CC_FRAME_WELCOME, &body);
-}
-
-static void add_guest(cc_root_t *root, cc_line_t *line, const cc_hello_t *hello)
+/* Takes over the line. Gives null if memory ran out. */
+static guest_t *add_guest(cc_root_t *root, cc_line_t *line, const cc_hello_t *hello,
+                          guest_stage_t stage)
 {
     guest_t *guest = calloc(1, sizeof *guest);
     if (!guest) {
         cc_line_close(&line);
         fail_locally(root, cc_fail_no_memory("a rank that joins"));
-        return;
+        return NULL;
     }
     guest->line = line;
     guest->hello = *hello;
+    guest->stage = stage;
+    memcpy(guest->session.token, root->token, sizeof root->token);
     cc_list_append(&root->guests, &guest->node);
-    if (hello->version == CC_PROTOCOL_VERSION) {
-        fail_locally(root, welcome(root, guest));
-        return;
-    }
-    count_arrival(root, hello);
-    fail_after(root, GRACE,
-               cc_fail(CCOMM_ERR_MISMATCH,
-                       "rank %d speaks protocol version %u, and the meeting's libccomm %s speaks "
-                       "%d: load the same library in every rank",
-                       hello->rank, hello->version, ccomm_version(), CC_PROTOCOL_VERSION));
+    root->lobbies[MAIN_LOBBY].unproven_count += stage == CHALLENGED;
+    return guest;
 }
 
-static void admit(void *data, cc_line_t *line, const cc_hello_t *hello)
+static ccomm_status_t challenge(const cc_root_t *root, guest_t *guest)
+{
+    guest->challenge = root->challenge;
+    ccomm_status_t status = cc_random(&guest->challenge.nonce, sizeof guest->challenge.nonce);
+    if (status != CCOMM_OK)
+        return status;
+    cc_writer_t body = {0};
+    cc_challenge_write(&body, &guest->challenge);
+    return cc_line_queue(guest->line, CC_FRAME_CHALLENGE, &body);
+}
+
+static void hear_hello(void *data, cc_line_t *line, const cc_hello_t *hello)
 {
     cc_root_t *root = data;
-    if (hello->attempt == root->attempt) {
-        add_guest(root, line, hello);
+    if (hello->version == CC_PROTOCOL_VERSION) {
+        guest_t *guest = add_guest(root, line, hello, CHALLENGED);
+        if (guest)
+            fail_locally(root, challenge(root, guest));
         return;
     }
-    if (hello->attempt < root->attempt)
-        refuse_straggler(root, line, hello->rank);
-    else
-        yield_to_newer_group(root, hello);
+    cc_describe("rank %d speaks protocol version %u, and the meeting's libccomm %s speaks %d: "
+                "load the same library in every rank",
+                hello->rank, hello->version, ccomm_version(), CC_PROTOCOL_VERSION);
+    /* Only at a one-off place does a hello show that its sender belongs to the job. */
+    if (root->place.one_off) {
+        count_arrival(root, hello);
+        fail_after(root, GRACE, CCOMM_ERR_MISMATCH);
+    }
+    keep_out(root, line, hello->rank, "");
     cc_line_close(&line);
+}
+
+/* Returns whether the guest stays. */
+static bool hear_proof(cc_root_t *root, guest_t *guest, cc_reader_t body)
+{
+    ccomm_status_t status = cc_handshake_admit(&root->place, &guest->hello, &guest->challenge, body,
+                                               guest->line, &guest->session);
+    if (status == CCOMM_ERR_MISMATCH)
+        keep_out(root, guest->line, guest->hello.rank,
+                 ". If it belongs to this job, " CC_HANDSHAKE_REMEDY);
+    if (status != CCOMM_OK)
+        return false;
+    if (guest->hello.attempt > root->attempt) {
+        yield_to_newer_group(root, &guest->hello);
+        return false;
+    }
+    guest->stage = WELCOMED;
+    root->lobbies[MAIN_LOBBY].unproven_count--;
+    return true;
 }
 
 static ccomm_status_t check_agreement(const cc_root_t *root, const guest_t *guest)
@@ -194,16 +248,42 @@ static ccomm_status_t check_agreement(const cc_root_t *root, const guest_t *gues
     return CCOMM_OK;
 }
 
+static void note_route(guest_t *guest)
+{
+    cc_address_t here = cc_address_of_socket(guest->line->fd);
+    cc_address_t peer = cc_address_of_peer(guest->line->fd);
+    if (cc_address_is_routable(&here) && !cc_address_is_own(&peer))
+        guest->reached = cc_address_with_port(&here, 0);
+}
+
+/*
+ * The address at which ranks on other hosts found the root, or loopback if there are none. Should
+ * they differ, Boyer and Moore's vote finds the majority's.
+ */
+static cc_address_t reached_address(const cc_root_t *root)
+{
+    cc_address_t leader = cc_address_loopback();
+    int lead = 0;
+    for (int rank = 0; rank < root->first->hello.size; rank++) {
+        const cc_address_t *reached = &root->seats[rank]->reached;
+        if (reached->any.sa_family == AF_UNSPEC)
+            continue;
+        if (lead == 0)
+            leader = *reached;
+        lead += cc_address_same_host(&leader, reached) ? 1 : -1;
+    }
+    return leader;
+}
+
 static ccomm_status_t send_roster(cc_root_t *root)
 {
     int size = root->first->hello.size;
-    unsigned char token[CC_TOKEN_BYTES];
-    ccomm_status_t status = cc_random(token, sizeof token);
-    if (status != CCOMM_OK)
-        return status;
-    cc_write_bytes(&root->roster, token, sizeof token);
+    cc_address_t reached = reached_address(root);
+    cc_write_address(&root->roster, &reached);
     for (int rank = 0; rank < size; rank++)
         cc_member_write(&root->roster, &root->seats[rank]->join.member);
+    cc_seal(&root->roster, CC_FRAME_ROSTER, root->token);
+    ccomm_status_t status = CCOMM_OK;
     for (int rank = 0; rank < size && status == CCOMM_OK; rank++)
         status = cc_line_lend(root->seats[rank]->line, CC_FRAME_ROSTER, &root->roster);
     return status;
@@ -230,34 +310,58 @@ static void seat(cc_root_t *root, guest_t *guest)
         return;
     root->seats[guest->hello.rank] = guest;
     guest->seated = true;
+    note_route(guest);
     if (++root->joined == guest->hello.size)
         fail_locally(root, send_roster(root));
 }
 
-static bool handle_frame(cc_root_t *root, guest_t *guest, const cc_frame_t *frame)
+static bool hear_join(cc_root_t *root, guest_t *guest, cc_reader_t body)
 {
-    cc_reader_t body = cc_reader_of(&frame->body);
-    if (frame->header.type == CC_FRAME_JOIN && guest->stage == WELCOMED) {
-        if (!cc_join_parse(body, &guest->join) ||
-            guest->join.proof != cc_proof(root->key, CC_FRAME_JOIN, guest->challenge))
-            return false;
-        guest->stage = JOINED;
-        seat(root, guest);
-        return true;
+    if (!cc_join_parse(body, &guest->join))
+        return false;
+    if (guest->hello.attempt < root->attempt) {
+        cc_describe("rank %d is late: the others gave up on its group and are forming a new one. "
+                    "Create the communicator again to join them",
+                    guest->hello.rank);
+        refuse(root, guest->line, root->token);
+        return false;
     }
+    guest->stage = JOINED;
+    seat(root, guest);
+    return true;
+}
+
+static bool hear_location(cc_root_t *root, guest_t *guest, cc_reader_t body)
+{
     uint32_t lowest = cc_read_u32(&body);
-    if (frame->header.type != CC_FRAME_LOCATED || guest->stage != JOINED || !guest->seated ||
-        root->joined < guest->hello.size || body.failed || lowest > (uint32_t)guest->hello.rank)
+    cc_address_t address = cc_read_address(&body);
+    if (!guest->seated || root->joined < guest->hello.size || body.failed ||
+        lowest > (uint32_t)guest->hello.rank)
         return false;
     guest->stage = LOCATED;
     guest->lowest_neighbour = (int)lowest;
+    guest->join.member.address = address;
     root->located++;
     return true;
+}
+
+static bool handle_frame(cc_root_t *root, guest_t *guest, const cc_frame_t *frame)
+{
+    cc_frame_type_t type = frame->header.type;
+    cc_reader_t body = cc_reader_of(&frame->body);
+    if (guest->stage == CHALLENGED)
+        return type == CC_FRAME_PROOF && hear_proof(root, guest, body);
+    if (!cc_unseal(&body, type, guest->session.key))
+        return false;
+    if (guest->stage == WELCOMED)
+        return type == CC_FRAME_JOIN && hear_join(root, guest, body);
+    return guest->stage == JOINED && type == CC_FRAME_LOCATED && hear_location(root, guest, body);
 }
 
 static void lose_guest(cc_root_t *root, guest_t *guest)
 {
     cc_line_close(&guest->line);
+    root->lobbies[MAIN_LOBBY].unproven_count -= guest->stage == CHALLENGED;
     if (guest->seated) {
         fail_after(root, 0,
                    cc_fail(CCOMM_ERR_PEER_LOST,
@@ -267,6 +371,16 @@ static void lose_guest(cc_root_t *root, guest_t *guest)
         cc_list_remove(&guest->node);
         free(guest);
     }
+}
+
+/* An id's ranks dial only once, and their hello has shown the secret, so they may take long. */
+static uint64_t expiry(const cc_root_t *root, const guest_t *guest)
+{
+    if (guest->stage != CHALLENGED || root->place.one_off)
+        return CCOMM_NEVER;
+    uint64_t at_main = cc_lobby_expiry(&root->lobbies[MAIN_LOBBY], guest->line);
+    uint64_t at_local = cc_lobby_expiry(&root->lobbies[LOCAL_LOBBY], guest->line);
+    return at_main < at_local ? at_main : at_local;
 }
 
 static void serve_guest(cc_root_t *root, guest_t *guest)
@@ -280,7 +394,7 @@ static void serve_guest(cc_root_t *root, guest_t *guest)
     }
     if (status == CCOMM_ERR_NO_MEMORY)
         fail_locally(root, status);
-    else if (status != CCOMM_PENDING)
+    else if (status != CCOMM_PENDING || cc_now() >= expiry(root, guest))
         lose_guest(root, guest);
 }
 
@@ -301,33 +415,53 @@ static ccomm_status_t name_absent_ranks(const cc_root_t *root)
                  absent - MOST_RANKS_NAMED);
     return cc_fail(CCOMM_ERR_TIMEOUT,
                    "rank%s %s of %d did not %s within %s: check that every rank runs and has the "
-                   "same id, address and CCOMM_TOKEN, or raise CCOMM_SETUP_TIMEOUT",
+                   "same id, address and CCOMM_TOKEN, or raise CCOMM_SETUP_TIMEOUT%s%s",
                    absent > 1 ? "s" : "", names, size, all_joined ? "finish joining" : "join",
-                   cc_duration_text(root->timeout).text);
+                   cc_duration_text(root->timeout).text,
+                   root->first_refused[0] ? ". Meanwhile, " : "", root->first_refused);
 }
 
 static void watch_guests(cc_root_t *root)
 {
     CC_LIST_EACH (node, &root->guests) {
         guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        if (guest->line)
-            cc_line_watch(guest->line, &root->poller);
+        if (!guest->line)
+            continue;
+        cc_line_watch(guest->line, &root->poller);
+        cc_poller_until(&root->poller, expiry(root, guest));
     }
+}
+
+static bool has_strangers(const cc_root_t *root)
+{
+    size_t count = root->place.one_off ? 0 : root->lobbies[MAIN_LOBBY].unproven_count;
+    for (int i = 0; i < LOBBY_COUNT; i++)
+        count += root->lobbies[i].stranger_count;
+    return count > 0;
+}
+
+static void close_lobbies(cc_root_t *root)
+{
+    for (int i = 0; i < LOBBY_COUNT; i++)
+        cc_lobby_close(&root->lobbies[i]);
 }
 
 static void serve_round(cc_root_t *root)
 {
     cc_poller_begin(&root->poller);
-    cc_lobby_watch(&root->lobby, &root->poller);
+    for (int i = 0; i < LOBBY_COUNT; i++)
+        cc_lobby_watch(&root->lobbies[i], &root->poller);
     watch_guests(root);
     cc_poller_until(&root->poller, root->deadline);
     cc_poller_until(&root->poller, root->refuse_at);
     cc_poller_wait(&root->poller);
 
     /* While strangers hold descriptors, a shortage may pass when they are dropped. */
-    ccomm_status_t status = cc_lobby_serve(&root->lobby, &root->poller);
-    if (status == CCOMM_ERR_NO_MEMORY || root->lobby.stranger_count == 0)
-        fail_locally(root, status);
+    for (int i = 0; i < LOBBY_COUNT; i++) {
+        ccomm_status_t status = cc_lobby_serve(&root->lobbies[i], &root->poller);
+        if (status == CCOMM_ERR_NO_MEMORY || !has_strangers(root))
+            fail_locally(root, status);
+    }
     CC_LIST_EACH (node, &root->guests) {
         guest_t *guest = CC_CONTAINER(node, guest_t, node);
         if (guest->line)
@@ -357,8 +491,11 @@ static ccomm_status_t write_nodes(cc_root_t *root)
     for (int rank = 0; rank < size; rank++)
         nodes[rank] = root->seats[rank]->lowest_neighbour;
     ccomm_status_t status = cc_number_nodes(nodes, size, root->first->join.ranks_per_node);
-    for (int rank = 0; rank < size; rank++)
+    for (int rank = 0; rank < size; rank++) {
         cc_write_u32(&root->outcome, (uint32_t)nodes[rank]);
+        cc_write_address(&root->outcome, &root->seats[rank]->join.member.address);
+    }
+    cc_seal(&root->outcome, CC_FRAME_NODES, root->token);
     free(nodes);
     return root->outcome.failed ? cc_fail_no_memory("the list of nodes") : status;
 }
@@ -394,7 +531,7 @@ static void tell_guests(cc_root_t *root, bool in_this_process)
     uint64_t process = cc_process_id();
     CC_LIST_EACH (node, &root->guests) {
         guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        if (guest->line && (guest->seated || has_failed(root)) &&
+        if (guest->line && guest->stage != CHALLENGED && (guest->seated || has_failed(root)) &&
             (guest->join.process == process) == in_this_process &&
             cc_line_lend(guest->line, type, &root->outcome) != CCOMM_OK)
             cc_line_close(&guest->line);
@@ -409,7 +546,7 @@ void cc_root_run(cc_root_t *root)
     while (!is_decided(root))
         serve_round(root);
     /* First, so that a rank that hears the outcome and starts again cannot reach this root. */
-    cc_lobby_close(&root->lobby);
+    close_lobbies(root);
 
     if (!has_failed(root))
         fail_locally(root, write_nodes(root));
@@ -418,6 +555,7 @@ void cc_root_run(cc_root_t *root)
         if (root->refusal.next_attempt == 0)
             root->refusal.next_attempt = root->attempt + 1;
         cc_refusal_write(&root->outcome, &root->refusal);
+        cc_seal(&root->outcome, CC_FRAME_REFUSAL, root->token);
     }
     /* A rank in this process may exit as soon as it hears, and take this thread with it. */
     tell_guests(root, false);
@@ -426,8 +564,24 @@ void cc_root_run(cc_root_t *root)
         cc_line_close(&CC_CONTAINER(node, guest_t, node)->line);
 }
 
-ccomm_status_t cc_root_create(int listener, const unsigned char key[CC_KEY_BYTES], uint32_t attempt,
-                              cc_root_t **root)
+/* The Unix socket's name is random, so that nobody can take it first. */
+static ccomm_status_t prepare_handshakes(cc_root_t *root)
+{
+    cc_address_t bound = cc_address_of_socket(root->lobbies[MAIN_LOBBY].listener);
+    root->challenge = (cc_challenge_t){
+        .user = geteuid(), .port = cc_address_port(&bound), .has_secret = root->place.has_secret};
+    ccomm_status_t status = cc_random(root->token, sizeof root->token);
+    if (status != CCOMM_OK || root->place.has_secret || bound.any.sa_family == AF_UNIX)
+        return status;
+    status = cc_random(&root->challenge.local_seed, sizeof root->challenge.local_seed);
+    if (status != CCOMM_OK)
+        return status;
+    cc_address_t local = cc_handshake_local_address(&root->place, &root->challenge);
+    return cc_socket_listen(&local, &root->lobbies[LOCAL_LOBBY].listener);
+}
+
+ccomm_status_t cc_root_create(int listener, const cc_place_t *place, uint32_t attempt,
+                              const cc_logger_t *logger, cc_root_t **root)
 {
     cc_root_t *created = calloc(1, sizeof *created);
     ccomm_status_t status =
@@ -437,17 +591,25 @@ ccomm_status_t cc_root_create(int listener, const unsigned char key[CC_KEY_BYTES
         free(created);
         return status;
     }
-    memcpy(created->key, key, CC_KEY_BYTES);
+    created->place = *place;
+    created->logger = logger;
     created->attempt = attempt;
     created->deadline = created->refuse_at = CCOMM_NEVER;
     cc_list_init(&created->guests);
-    cc_lobby_init(&created->lobby, created->key, admit, created);
-    created->lobby.listener = listener;
+    for (int i = 0; i < LOBBY_COUNT; i++)
+        cc_lobby_init(&created->lobbies[i], created->place.key, hear_hello, created);
+    created->lobbies[MAIN_LOBBY].listener = listener;
+    status = prepare_handshakes(created);
+    if (status != CCOMM_OK) {
+        cc_root_destroy(created);
+        return status;
+    }
     *root = created;
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_line_t **line)
+ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_session_t *session,
+                               cc_line_t **line)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
@@ -455,7 +617,10 @@ ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_line
     cc_line_t *guest_line;
     ccomm_status_t status = cc_line_create(ends[0], &guest_line);
     if (status == CCOMM_OK) {
-        add_guest(root, guest_line, hello);
+        /* The session's key stays zero, since nobody else can reach these sockets. */
+        const guest_t *guest = add_guest(root, guest_line, hello, WELCOMED);
+        if (guest)
+            *session = guest->session;
         status = cc_failure_raise(&root->refusal.failure);
     }
     if (status == CCOMM_OK)
@@ -472,7 +637,7 @@ void cc_root_cancel(cc_root_t *root, const char *reason)
 
 void cc_root_destroy(cc_root_t *root)
 {
-    cc_lobby_close(&root->lobby);
+    close_lobbies(root);
     for (cc_list_t *node; (node = cc_list_take(&root->guests));) {
         guest_t *guest = CC_CONTAINER(node, guest_t, node);
         cc_line_close(&guest->line);

@@ -22,7 +22,7 @@ static uint64_t queue_name(const cc_place_t *place, int rank, int size)
 {
     cc_place_text_t where = cc_place_text(place);
     uint64_t words[] = {cc_siphash(place->key, where.text, strlen(where.text)), (uint64_t)rank,
-                        (uint64_t)size, cc_process_id()};
+                        (uint64_t)size, cc_process_id(), cc_place_digest(place)};
     return cc_siphash(place->key, words, sizeof words);
 }
 
