@@ -11,6 +11,15 @@ typedef struct ccomm_comm ccomm_comm_t;
 /** The most that a rank may pass to one ccomm_comm_send() or ccomm_comm_all_gather(). */
 #define CCOMM_MAX_MESSAGE_BYTES ((size_t)64 << 20)
 
+/**
+ * The most that one rank may have sent to another, or to itself, with ccomm_comm_send() and that
+ * has not been received yet. Each message counts as its length plus CCOMM_MESSAGE_OVERHEAD_BYTES.
+ */
+#define CCOMM_MAX_UNRECEIVED_BYTES ((size_t)256 << 20)
+
+/** What each host message adds to its length, towards CCOMM_MAX_UNRECEIVED_BYTES. */
+#define CCOMM_MESSAGE_OVERHEAD_BYTES ((size_t)1024)
+
 #define CCOMM_MAX_RANKS 65536
 
 /** Names a meeting place and carries the job's secret. Copy its bytes to every rank. */
@@ -104,7 +113,10 @@ CCOMM_API ccomm_status_t ccomm_launcher_info(ccomm_launcher_info_t *info);
  */
 CCOMM_API ccomm_status_t ccomm_id_create(ccomm_id_t *id);
 
-/** Closes a meeting place that will not be used, in the process that opened it. */
+/**
+ * Closes a meeting place that will not be used, in the process that opened it. In a forked child of
+ * that process it does nothing.
+ */
 CCOMM_API ccomm_status_t ccomm_id_discard(const ccomm_id_t *id);
 
 /** Blocks until every rank has joined. An error names ranks that are missing or disagree. */
@@ -135,8 +147,13 @@ CCOMM_API ccomm_status_t ccomm_comm_rank_info(ccomm_comm_t *comm, int rank,
                                               ccomm_rank_info_t *info);
 
 /**
- * Sends host bytes to a rank, itself included. It does not wait for the matching receive. Messages
- * with one tag to one peer arrive in order.
+ * Sends host bytes to a rank, itself included. It returns once the message has reached the peer, so
+ * this process may then exit, but it does not wait for the matching receive. Messages with one tag
+ * to one peer arrive in order.
+ *
+ * Past CCOMM_MAX_UNRECEIVED_BYTES it sends nothing and returns CCOMM_ERR_LIMIT, until the peer has
+ * received enough. If a frozen or unreachable peer has not taken the message by the set-up timeout,
+ * it returns CCOMM_ERR_TIMEOUT and that peer is failed for good, so a retry cannot arrive twice.
  */
 CCOMM_API ccomm_status_t ccomm_comm_send(ccomm_comm_t *comm, int peer, uint32_t tag,
                                          const void *data, size_t bytes);
@@ -176,9 +193,9 @@ CCOMM_API ccomm_status_t ccomm_comm_abort(ccomm_comm_t *comm);
 
 /**
  * Ends the communicator's waits, and closes its batches, channels, packet buffers, pipes, meshes,
- * barriers and imports. It gives posted requests and host messages a short, bounded time to leave,
- * but only flushed port operations are sure to arrive. GPU kernels may still be queued, and it does
- * not wait for them. No CPU code may be in a call of <ccomm/device.h> on its channels.
+ * barriers and imports. It gives posted requests a short, bounded time to leave, but only flushed
+ * port operations are sure to arrive. GPU kernels may still be queued, and it does not wait for
+ * them. No CPU code may be in a call of <ccomm/device.h> on its channels.
  */
 CCOMM_API ccomm_status_t ccomm_comm_destroy(ccomm_comm_t *comm);
 

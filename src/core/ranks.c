@@ -3,6 +3,7 @@
 
 #include "base/sized.h"
 #include "core/comm.h"
+#include "core/connection.h"
 #include "core/handle.h"
 
 /* A child learns both as it forms. Any other communicator has them from the start. */
@@ -86,6 +87,9 @@ ccomm_status_t ccomm_comm_send(ccomm_comm_t *handle, int peer, uint32_t tag, con
     if (status != CCOMM_OK)
         return status;
     status = cc_bootstrap_send(comm->bootstrap, peer, tag, data, bytes);
+    /* The message may yet arrive, and a second try would then be taken for the next one. */
+    if (status == CCOMM_ERR_TIMEOUT)
+        cc_comm_drop_peer(comm, peer, status);
     cc_handle_unuse(handle);
     return status;
 }

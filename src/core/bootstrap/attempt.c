@@ -202,12 +202,24 @@ static ccomm_status_t decide(cc_attempt_t *attempt)
     for (int rank = 0; rank < attempt->contact_count && status == CCOMM_OK; rank++)
         if (attempt->contacts[rank].visit)
             cc_visit_grant(attempt->contacts[rank].visit, attempt->contacts[rank].roster);
+    attempt->decided = status == CCOMM_OK;
     return status;
+}
+
+/*
+ * The leader's process may end as soon as it has its child. The kernel still sends what has been
+ * written by then, because a follower says nothing after its proposal, so no input is left unread.
+ */
+static ccomm_status_t test_rosters_written(const cc_attempt_t *attempt)
+{
+    return cc_desk_sending(attempt->desk) ? CCOMM_PENDING : CCOMM_OK;
 }
 
 /* Once a follower has called, a rank that is gone may be one that the leader told first. */
 static ccomm_status_t advance(cc_attempt_t *attempt, const cc_poller_t *poller)
 {
+    if (attempt->decided)
+        return test_rosters_written(attempt);
     if (!attempt->begun || leads(attempt)) {
         ccomm_status_t status = cc_attempt_check_ranks(attempt->desk, proposal_of(attempt));
         if (status != CCOMM_OK)
@@ -229,7 +241,8 @@ static ccomm_status_t advance(cc_attempt_t *attempt, const cc_poller_t *poller)
         if (status != CCOMM_PENDING)
             return status;
     }
-    return complete ? decide(attempt) : CCOMM_PENDING;
+    ccomm_status_t status = complete ? decide(attempt) : CCOMM_PENDING;
+    return status == CCOMM_OK ? test_rosters_written(attempt) : status;
 }
 
 /* A call opened just now has had no time to be answered: this rank may be the one that slept. */
@@ -247,6 +260,11 @@ static ccomm_status_t fail_at_deadline(cc_attempt_t *attempt)
     if (!attempt->begun)
         return cc_fail(CCOMM_ERR_TIMEOUT, "rank %d waited %s for its earlier shrink to end", self,
                        waited.text);
+    if (attempt->decided)
+        return cc_fail(CCOMM_ERR_TIMEOUT,
+                       "rank %d waited %s for the result of a %s to leave: a rank is frozen or cut "
+                       "off",
+                       self, waited.text, name);
 
     int late[CC_MOST_RANKS_NAMED];
     int late_count = 0;

@@ -18,6 +18,7 @@ typedef struct cc_attempt {
     cc_petition_t *petition;
     int leader;
     bool begun;
+    bool decided; /* The leader has queued every roster, and waits for them to leave. */
     bool must_redial;
     cc_failure_t failure; /* What a visit has shown. */
     int contact_count;

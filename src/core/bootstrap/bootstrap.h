@@ -27,6 +27,7 @@ typedef enum cc_space {
     CC_SPACE_SETUP,
     CC_SPACE_OWN_SETUP, /* Batches that the library runs for a call of the user's. */
     CC_SPACE_NOTICE,    /* Given to on_notice() instead of being queued. */
+    CC_SPACE_RECEIPT,   /* The control threads' own: see switchboard.c. */
     CC_SPACE_COUNT,
 } cc_space_t;
 
@@ -109,6 +110,13 @@ ccomm_status_t cc_bootstrap_post(cc_bootstrap_t *bootstrap, int peer, cc_space_t
                                  uint32_t tag, cc_writer_t *message);
 
 /*
+ * CCOMM_PENDING while a message that was posted to the peer in this space would be lost if this
+ * process ended. A call must not report success before then. It gives CCOMM_OK too if the peer has
+ * left, which cc_bootstrap_poll() reports. Delivery does not depend on any call of the peer's.
+ */
+ccomm_status_t cc_bootstrap_test_delivery(cc_bootstrap_t *bootstrap, int peer, cc_space_t space);
+
+/*
  * Takes the oldest matching message, to be freed with cc_writer_free(), or returns CCOMM_PENDING.
  * Returns CCOMM_ERR_PEER_LOST if none can come. Asking opens the socket that reveals a death.
  */
@@ -117,7 +125,8 @@ ccomm_status_t cc_bootstrap_poll(cc_bootstrap_t *bootstrap, int peer, cc_space_t
 
 /*
  * Sleeping without missing anything: read the event count, poll, then wait with that count. It
- * rises when the meeting ends, a message arrives, a peer departs, and on abort or wake.
+ * rises when the meeting ends, a message arrives or is delivered, a peer departs, and on abort or
+ * wake.
  */
 uint64_t cc_bootstrap_events(cc_bootstrap_t *bootstrap);
 void cc_bootstrap_wait(cc_bootstrap_t *bootstrap, uint64_t events, uint64_t deadline);

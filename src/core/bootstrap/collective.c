@@ -1,7 +1,8 @@
 /*
  * All-gather and barrier over a binomial tree, so a rank has at most log2(size) + 1 neighbours.
  * Data flows up to rank 0 and down again. A rank listens to all its neighbours throughout, and
- * passes any failure on to them, so one rank's error promptly becomes everyone's.
+ * passes any failure on to them, so one rank's error promptly becomes everyone's. A rank
+ * returns only once its children have the result, since its process may end straight afterwards.
  */
 #include <stdio.h>
 #include <string.h>
@@ -206,6 +207,16 @@ static ccomm_status_t spread_failure(const collective_t *collective, ccomm_statu
     return cc_failure_raise(&failure);
 }
 
+static ccomm_status_t fail_late(const collective_t *collective, int late)
+{
+    const cc_group_t *group = collective->group;
+    return cc_fail(CCOMM_ERR_TIMEOUT,
+                   "rank %d waited %s for rank %d in %s: check that every rank makes the call, or "
+                   "raise CCOMM_SETUP_TIMEOUT",
+                   group->rank, cc_duration_text(group->timeout).text, late,
+                   shape_text(collective->shape).text);
+}
+
 static const neighbour_t *first_incomplete(const collective_t *collective, int count)
 {
     for (int i = 0; i < count; i++)
@@ -217,7 +228,6 @@ static const neighbour_t *first_incomplete(const collective_t *collective, int c
 /* Waits for all the data of the first `count` neighbours. */
 static ccomm_status_t await_neighbours(collective_t *collective, int count)
 {
-    const cc_group_t *group = collective->group;
     for (;;) {
         uint64_t events = cc_bootstrap_events(collective->bootstrap);
         for (int i = 0; i < collective->neighbour_count; i++) {
@@ -231,16 +241,26 @@ static ccomm_status_t await_neighbours(collective_t *collective, int count)
 
         uint64_t now = cc_now();
         if (now >= collective->deadline)
-            return cc_fail(CCOMM_ERR_TIMEOUT,
-                           "rank %d waited %s for rank %d in %s: check that every rank makes the "
-                           "call, or raise CCOMM_SETUP_TIMEOUT",
-                           group->rank, cc_duration_text(group->timeout).text, awaited->suspect,
-                           shape_text(collective->shape).text);
+            return fail_late(collective, awaited->suspect);
         bool suspicious = now >= collective->suspect_at;
         if (suspicious)
             spread_suspicion(collective, awaited);
         cc_bootstrap_wait(collective->bootstrap, events,
                           suspicious ? collective->deadline : collective->suspect_at);
+    }
+}
+
+static ccomm_status_t await_delivery(const collective_t *collective, int child, uint64_t deadline)
+{
+    cc_bootstrap_t *bootstrap = collective->bootstrap;
+    for (;;) {
+        uint64_t events = cc_bootstrap_events(bootstrap);
+        ccomm_status_t status = cc_bootstrap_test_delivery(bootstrap, child, CC_SPACE_COLLECTIVE);
+        if (status != CCOMM_PENDING)
+            return status;
+        if (cc_now() >= deadline)
+            return fail_late(collective, child);
+        cc_bootstrap_wait(bootstrap, events, deadline);
     }
 }
 
@@ -256,6 +276,10 @@ static ccomm_status_t exchange(collective_t *collective)
     for (int step = reach(rank) / 2; step > 0 && status == CCOMM_OK; step /= 2)
         if (rank + step < collective->group->size)
             status = send_span(collective, rank + step, subtree(collective, 0));
+    /* A new deadline, or a rank that came just in time could fail this one and no other. */
+    uint64_t deadline = cc_deadline_after(collective->group->timeout);
+    for (int i = 0; i < collective->child_count && status == CCOMM_OK; i++)
+        status = await_delivery(collective, collective->neighbours[i].rank, deadline);
     return status;
 }
 

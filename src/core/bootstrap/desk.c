@@ -71,7 +71,8 @@ static ccomm_status_t judge(cc_desk_t *desk, cc_visit_t *visit)
         return cc_fail(CCOMM_ERR_PEER_LOST, "rank %d has %s: see its error", desk->group->rank,
                        desk->stopped ? "aborted or destroyed the parent of the split"
                                      : "given up on the split");
-    if (!attempt || !cc_proposal_includes(&attempt->petition->proposal, visit->rank))
+    if (!attempt || attempt->decided ||
+        !cc_proposal_includes(&attempt->petition->proposal, visit->rank))
         return CCOMM_OK;
     if (cc_proposals_match(&attempt->petition->proposal, theirs))
         cc_attempt_seat(attempt, visit);

@@ -165,6 +165,8 @@ void cc_line_flush(cc_line_t *line)
         line->sent_at = cc_now();
         line->sent += (size_t)count;
         if (line->sent == body_offset(frame) + frame->body.bytes) {
+            if (frame->number != 0)
+                line->written = frame->number;
             cc_frame_free(CC_CONTAINER(cc_list_take(&line->output), cc_frame_t, node));
             line->sent = 0;
         }

@@ -10,7 +10,8 @@ typedef struct cc_frame {
     cc_list_t node;
     cc_header_t header;
     cc_writer_t body;
-    bool borrowed; /* The body is someone else's, and outlives the frame. */
+    bool borrowed;   /* The body is someone else's, and outlives the frame. */
+    uint64_t number; /* Counts the messages to one peer from 1. Other frames have 0. */
 } cc_frame_t;
 
 typedef struct cc_line {
@@ -26,6 +27,7 @@ typedef struct cc_line {
     size_t sent;    /* Of the first frame in `output`. */
     bool congested; /* The kernel is short of something that poll() cannot wait for. */
     int send_error;
+    uint64_t written; /* The number of the last message that the socket has taken whole. */
 
     unsigned char header[CC_HEADER_BYTES];
     size_t header_bytes;

@@ -23,13 +23,19 @@ ccomm_status_t cc_mailbox_init(cc_mailbox_t *mailbox, int size, const cc_poller_
     return CCOMM_OK;
 }
 
+void cc_peer_clear_inboxes(cc_peer_t *peer)
+{
+    for (int space = 0; space < CC_SPACE_COUNT; space++)
+        cc_frames_free(&peer->inboxes[space]);
+}
+
 void cc_mailbox_destroy(cc_mailbox_t *mailbox)
 {
     for (int rank = 0; rank < mailbox->size; rank++) {
         cc_peer_t *peer = mailbox->peers[rank];
         if (!peer)
             continue;
-        cc_frames_free(&peer->inbox);
+        cc_peer_clear_inboxes(peer);
         cc_frames_free(&peer->outbox);
         free(peer);
     }
@@ -47,7 +53,8 @@ cc_peer_t *cc_mailbox_peer(cc_mailbox_t *mailbox, int rank)
     if (!peer)
         return NULL;
     peer->rank = rank;
-    cc_list_init(&peer->inbox);
+    for (int space = 0; space < CC_SPACE_COUNT; space++)
+        cc_list_init(&peer->inboxes[space]);
     cc_list_init(&peer->outbox);
     cc_list_init(&peer->request);
     cc_list_init(&peer->active);

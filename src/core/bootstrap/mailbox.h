@@ -13,22 +13,43 @@ typedef enum cc_peer_state {
     CC_PEER_DROPPED,
 } cc_peer_state_t;
 
+/* The tags of CC_SPACE_RECEIPT. */
+enum {
+    CC_TAG_RECEIPT,
+    CC_TAG_RECEIPT_REQUEST,
+};
+
 /* Made when a rank is first named or heard from, and kept until the bootstrap closes. */
 typedef struct cc_peer {
     int rank;
 
     /* Under the lock. */
-    cc_list_t inbox;
+    cc_list_t inboxes[CC_SPACE_COUNT];
     cc_list_t outbox;
     cc_list_t request; /* In `requests`, while the control thread has something to look at. */
     bool wanted;
     cc_peer_state_t state;
     char reason[CC_MESSAGE_BYTES]; /* Never changes once the state has left CC_PEER_PRESENT. */
 
+    /* Numbers of messages to the peer, under the lock. Only the control thread sets the last three.
+     */
+    uint64_t posted;
+    uint64_t latest[CC_SPACE_COUNT]; /* The last one posted in each space. */
+    uint64_t written;                /* Into the socket. */
+    uint64_t delivered;              /* So far that the end of this process cannot lose it. */
+    uint64_t acknowledged;           /* By a receipt. */
+
+    /* Totals of users' messages, counted as for CCOMM_MAX_UNRECEIVED_BYTES, under the lock. */
+    uint64_t bytes_sent;     /* To the peer. */
+    uint64_t bytes_credited; /* Those of them that its last receipt gave as received. */
+    uint64_t bytes_received; /* From the peer, by this rank's application. */
+
     /* The control thread's. See switchboard.c. */
     cc_list_t active;
     cc_line_t *sender;
     cc_line_t *spare;
+    uint64_t arrived; /* How many messages have come from the peer. */
+    bool owes_receipt;
     bool said_goodbye;
     bool finished; /* Nothing more will be delivered from it. */
 } cc_peer_t;
@@ -61,6 +82,9 @@ void cc_mailbox_destroy(cc_mailbox_t *mailbox);
 cc_peer_t *cc_mailbox_peer(cc_mailbox_t *mailbox, int rank);
 void cc_mailbox_announce(cc_mailbox_t *mailbox);
 void cc_mailbox_request(cc_mailbox_t *mailbox, cc_peer_t *peer);
+
+/* Frees the messages from the peer that nobody has taken. */
+void cc_peer_clear_inboxes(cc_peer_t *peer);
 
 /* Returns false if the peer had already left CC_PEER_PRESENT. */
 bool cc_mailbox_part(cc_mailbox_t *mailbox, cc_peer_t *peer, cc_peer_state_t state,

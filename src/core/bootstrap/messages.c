@@ -1,10 +1,14 @@
 /* Tagged messages between two ranks, on the caller's side of the mailbox. */
+#include <inttypes.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "core/bootstrap/state.h"
 
 #define ANY_LENGTH SIZE_MAX
+
+/* How long a send that is at the limit waits to hear what a frozen peer has received. */
+#define CREDIT_PATIENCE (2 * CC_SECOND)
 
 static ccomm_status_t check_usable(const cc_bootstrap_t *bootstrap)
 {
@@ -64,24 +68,31 @@ static ccomm_status_t fail_lost(const cc_peer_t *peer)
     return cc_fail(CCOMM_ERR_PEER_LOST, "%s", peer->reason);
 }
 
+/* Needs the lock. */
+static ccomm_status_t check_reachable(const cc_bootstrap_t *bootstrap, const cc_peer_t *peer)
+{
+    ccomm_status_t status = check_usable(bootstrap);
+    return status == CCOMM_OK && peer->state != CC_PEER_PRESENT ? fail_lost(peer) : status;
+}
+
 /* Needs the lock. Takes over the frame on success. */
-static ccomm_status_t queue_frame(cc_bootstrap_t *bootstrap, int rank, cc_frame_t *frame)
+static ccomm_status_t queue_frame(cc_bootstrap_t *bootstrap, cc_peer_t *peer, cc_frame_t *frame)
 {
     int self = bootstrap->group.rank;
-    cc_peer_t *peer;
-    ccomm_status_t status = find_peer(bootstrap, rank, &peer);
+    int rank = peer->rank;
+    ccomm_status_t status = check_reachable(bootstrap, peer);
     if (status != CCOMM_OK)
         return status;
-    if (peer->state != CC_PEER_PRESENT)
-        return fail_lost(peer);
     if (frame->body.fd_count > 0 &&
         cc_bootstrap_node(bootstrap, rank) != cc_bootstrap_node(bootstrap, self))
         return cc_fail(CCOMM_ERR_UNSUPPORTED,
                        "rank %d cannot pass descriptors to rank %d, which is on another node", self,
                        rank);
 
+    if (rank != self)
+        frame->number = peer->latest[frame->header.space] = ++peer->posted;
     if (rank == self && frame->header.space != CC_SPACE_NOTICE) {
-        cc_list_append(&peer->inbox, &frame->node);
+        cc_list_append(&peer->inboxes[frame->header.space], &frame->node);
         cc_mailbox_announce(&bootstrap->mailbox);
     } else {
         cc_list_append(&peer->outbox, &frame->node);
@@ -90,36 +101,72 @@ static ccomm_status_t queue_frame(cc_bootstrap_t *bootstrap, int rank, cc_frame_
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_bootstrap_post(cc_bootstrap_t *bootstrap, int peer, cc_space_t space,
-                                 uint32_t tag, cc_writer_t *message)
+/* Takes over the message whatever the result. */
+static ccomm_status_t create_frame(int rank, cc_space_t space, uint32_t tag, cc_writer_t *message,
+                                   cc_frame_t **frame)
 {
-    ccomm_status_t status = cc_check_message_bytes(message->bytes);
-    if (status != CCOMM_OK) {
-        cc_writer_free(message);
-        return status;
-    }
-    cc_frame_t *frame = cc_frame_create(CC_FRAME_MESSAGE, message);
-    if (!frame)
+    *frame = cc_frame_create(CC_FRAME_MESSAGE, message);
+    if (!*frame)
         return cc_fail(CCOMM_ERR_NO_MEMORY,
                        "out of host memory or descriptors for a message to rank %d (check `ulimit "
                        "-n`)",
-                       peer);
-    frame->header.space = space;
-    frame->header.tag = tag;
+                       rank);
+    (*frame)->header.space = space;
+    (*frame)->header.tag = tag;
+    return CCOMM_OK;
+}
 
-    pthread_mutex_lock(&bootstrap->mailbox.lock);
-    status = queue_frame(bootstrap, peer, frame);
-    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+/* Needs the lock. Takes over the message whatever the result. */
+static ccomm_status_t post(cc_bootstrap_t *bootstrap, cc_peer_t *peer, cc_space_t space,
+                           uint32_t tag, cc_writer_t *message)
+{
+    cc_frame_t *frame;
+    ccomm_status_t status = create_frame(peer->rank, space, tag, message, &frame);
+    if (status == CCOMM_OK)
+        status = queue_frame(bootstrap, peer, frame);
     if (status != CCOMM_OK)
         cc_frame_free(frame);
     return status;
 }
 
+ccomm_status_t cc_bootstrap_post(cc_bootstrap_t *bootstrap, int peer, cc_space_t space,
+                                 uint32_t tag, cc_writer_t *message)
+{
+    cc_peer_t *receiver;
+    ccomm_status_t status = cc_check_message_bytes(message->bytes);
+    pthread_mutex_lock(&bootstrap->mailbox.lock);
+    if (status == CCOMM_OK)
+        status = find_peer(bootstrap, peer, &receiver);
+    if (status == CCOMM_OK)
+        status = post(bootstrap, receiver, space, tag, message);
+    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    cc_writer_free(message);
+    return status;
+}
+
+ccomm_status_t cc_bootstrap_test_delivery(cc_bootstrap_t *bootstrap, int peer, cc_space_t space)
+{
+    cc_peer_t *receiver;
+    pthread_mutex_lock(&bootstrap->mailbox.lock);
+    ccomm_status_t status = find_peer(bootstrap, peer, &receiver);
+    if (status == CCOMM_OK && receiver->state == CC_PEER_PRESENT &&
+        receiver->delivered < receiver->latest[space])
+        status = CCOMM_PENDING;
+    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    return status;
+}
+
+/* What a user's message counts as, towards CCOMM_MAX_UNRECEIVED_BYTES. */
+static uint64_t charge_for(size_t bytes)
+{
+    return bytes + CCOMM_MESSAGE_OVERHEAD_BYTES;
+}
+
 static cc_frame_t *oldest_match(const cc_peer_t *peer, cc_space_t space, uint32_t tag)
 {
-    CC_LIST_EACH (node, &peer->inbox) {
+    CC_LIST_EACH (node, &peer->inboxes[space]) {
         cc_frame_t *frame = CC_CONTAINER(node, cc_frame_t, node);
-        if (frame->header.space == space && frame->header.tag == tag)
+        if (frame->header.tag == tag)
             return frame;
     }
     return NULL;
@@ -142,6 +189,8 @@ static ccomm_status_t take_from(cc_mailbox_t *mailbox, cc_peer_t *peer, cc_space
                        "the message with tag %u from rank %d has %zu bytes, not %zu: receive it "
                        "with that length",
                        tag, peer->rank, frame->body.bytes, bytes);
+    if (space == CC_SPACE_USER)
+        peer->bytes_received += charge_for(frame->body.bytes);
     cc_list_remove(&frame->node);
     *message = frame->body;
     frame->body = (cc_writer_t){0};
@@ -174,15 +223,114 @@ static ccomm_status_t check_buffer(const void *data, size_t bytes)
     return cc_check_message_bytes(bytes);
 }
 
+/*
+ * Needs the lock, and releases it while it waits for `*count`, one of the peer's, to reach
+ * `number`. Returns CCOMM_PENDING at the deadline.
+ */
+static ccomm_status_t await_count(cc_bootstrap_t *bootstrap, const cc_peer_t *peer,
+                                  const uint64_t *count, uint64_t number, uint64_t deadline)
+{
+    while (*count < number) {
+        ccomm_status_t status = check_reachable(bootstrap, peer);
+        if (status != CCOMM_OK)
+            return status;
+        if (cc_now() >= deadline)
+            return CCOMM_PENDING;
+        cc_cond_wait_until(&bootstrap->mailbox.changed, &bootstrap->mailbox.lock, deadline);
+    }
+    return CCOMM_OK;
+}
+
+/*
+ * Needs the lock. Asks the peer what it has received, so that a send is not refused for messages
+ * that were received before it began. Requests to a frozen peer do not pile up.
+ */
+static ccomm_status_t refresh_credit(cc_bootstrap_t *bootstrap, cc_peer_t *peer)
+{
+    uint64_t timeout = bootstrap->group.timeout;
+    uint64_t deadline = cc_deadline_after(timeout < CREDIT_PATIENCE ? timeout : CREDIT_PATIENCE);
+    const uint64_t *request = &peer->latest[CC_SPACE_RECEIPT];
+    ccomm_status_t status = await_count(bootstrap, peer, &peer->acknowledged, *request, deadline);
+    if (status == CCOMM_OK)
+        status = post(bootstrap, peer, CC_SPACE_RECEIPT, CC_TAG_RECEIPT_REQUEST, &(cc_writer_t){0});
+    if (status == CCOMM_OK)
+        status = await_count(bootstrap, peer, &peer->acknowledged, *request, deadline);
+    return status == CCOMM_PENDING ? CCOMM_OK : status;
+}
+
+static bool has_credit(const cc_peer_t *peer, size_t bytes)
+{
+    return peer->bytes_sent - peer->bytes_credited + charge_for(bytes) <=
+           CCOMM_MAX_UNRECEIVED_BYTES;
+}
+
+/* Needs the lock. Counts a message as sent, unless that would pass the limit. */
+static ccomm_status_t take_credit(cc_bootstrap_t *bootstrap, cc_peer_t *peer, size_t bytes)
+{
+    ccomm_status_t status = CCOMM_OK;
+    if (peer->rank == bootstrap->group.rank)
+        peer->bytes_credited = peer->bytes_received;
+    else if (!has_credit(peer, bytes))
+        status = refresh_credit(bootstrap, peer);
+    if (status != CCOMM_OK)
+        return status;
+    if (!has_credit(peer, bytes))
+        return cc_fail(CCOMM_ERR_LIMIT,
+                       "rank %d has yet to receive %" PRIu64
+                       " bytes of host messages from rank %d, "
+                       "counting %zu more for each, so a message of %zu bytes would pass the limit "
+                       "of %zu MiB and was not sent: have it receive them and send again, or use a "
+                       "channel",
+                       peer->rank, peer->bytes_sent - peer->bytes_credited, bootstrap->group.rank,
+                       CCOMM_MESSAGE_OVERHEAD_BYTES, bytes, CCOMM_MAX_UNRECEIVED_BYTES >> 20);
+    peer->bytes_sent += charge_for(bytes);
+    return CCOMM_OK;
+}
+
+/* Needs the lock. Waits for the user's message that was posted last. */
+static ccomm_status_t await_delivery(cc_bootstrap_t *bootstrap, const cc_peer_t *peer)
+{
+    const cc_group_t *group = &bootstrap->group;
+    uint64_t number = peer->latest[CC_SPACE_USER];
+    ccomm_status_t status =
+        await_count(bootstrap, peer, &peer->delivered, number, cc_deadline_after(group->timeout));
+    /* A peer may take the message and exit before its receipt has left. */
+    if (status == CCOMM_ERR_PEER_LOST && peer->state == CC_PEER_DEPARTED && peer->written >= number)
+        return CCOMM_OK;
+    if (status == CCOMM_PENDING)
+        return cc_fail(CCOMM_ERR_TIMEOUT,
+                       "rank %d waited %s for a host message to reach rank %d, which is frozen or "
+                       "cut off: shrink the communicator, or raise CCOMM_SETUP_TIMEOUT",
+                       group->rank, cc_duration_text(group->timeout).text, peer->rank);
+    return status;
+}
+
 ccomm_status_t cc_bootstrap_send(cc_bootstrap_t *bootstrap, int peer, uint32_t tag,
                                  const void *data, size_t bytes)
 {
     ccomm_status_t status = check_buffer(data, bytes);
     if (status != CCOMM_OK)
         return status;
+    cc_peer_t *receiver;
+    pthread_mutex_lock(&bootstrap->mailbox.lock);
+    status = find_peer(bootstrap, peer, &receiver);
+    if (status == CCOMM_OK)
+        status = take_credit(bootstrap, receiver, bytes);
+    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    if (status != CCOMM_OK)
+        return status;
+
+    /* The copy can be long, so it is made without the lock, and only for a message that may go. */
     cc_writer_t message = {0};
     cc_write_bytes(&message, data, bytes);
-    return cc_bootstrap_post(bootstrap, peer, CC_SPACE_USER, tag, &message);
+    pthread_mutex_lock(&bootstrap->mailbox.lock);
+    status = post(bootstrap, receiver, CC_SPACE_USER, tag, &message);
+    if (status == CCOMM_OK)
+        status = await_delivery(bootstrap, receiver);
+    else
+        receiver->bytes_sent -= charge_for(bytes);
+    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    return status;
 }
 
 static ccomm_status_t await_message(cc_bootstrap_t *bootstrap, int peer, uint32_t tag, size_t bytes,
@@ -224,10 +372,9 @@ void cc_bootstrap_discard_stale(cc_bootstrap_t *bootstrap, int peer, uint32_t ta
     pthread_mutex_lock(&bootstrap->mailbox.lock);
     const cc_peer_t *sender = bootstrap->mailbox.peers[peer];
     if (sender) {
-        CC_LIST_EACH (node, &sender->inbox) {
+        CC_LIST_EACH (node, &sender->inboxes[CC_SPACE_COLLECTIVE]) {
             cc_frame_t *frame = CC_CONTAINER(node, cc_frame_t, node);
-            if (frame->header.space != CC_SPACE_COLLECTIVE ||
-                (int32_t)(frame->header.tag - tag) >= 0)
+            if ((int32_t)(frame->header.tag - tag) >= 0)
                 continue;
             cc_list_remove(node);
             cc_frame_free(frame);
@@ -247,7 +394,7 @@ void cc_bootstrap_drop(cc_bootstrap_t *bootstrap, int peer, const char *reason)
     if (dropped && cc_mailbox_part(mailbox, dropped, CC_PEER_DROPPED, reason))
         cc_mailbox_request(mailbox, dropped);
     else if (dropped)
-        cc_frames_free(&dropped->inbox);
+        cc_peer_clear_inboxes(dropped);
     pthread_mutex_unlock(&mailbox->lock);
     /* With no memory to remember one peer, the only way to keep it out is to give up on all. */
     if (!dropped)

@@ -3,12 +3,21 @@
  * both dial at once, each also gets a `spare`, on which it only receives. Nothing is negotiated,
  * and order is kept. A goodbye is the last frame on the sender; the spare stays open until the
  * sender has delivered, so a peer that sees every line end has missed nothing.
+ *
+ * A message is delivered once the end of this process can no longer lose it. On a Unix socket that
+ * is so when it has been written, since it then lies in the peer's queue. TCP discards what it has
+ * not sent if the process ends with input unread, so there the peer's control thread answers
+ * messages with a receipt. A frozen peer sends none, and then its kernel's acknowledgement serves.
+ *
+ * A receipt holds the number of messages that have arrived, and the bytes that the application has
+ * received. A sender that has reached CCOMM_MAX_UNRECEIVED_BYTES asks for one, on any socket.
  */
 #include "core/bootstrap/switchboard.h"
 
 #include <stdio.h>
 
 #include "base/clock.h"
+#include "base/socket.h"
 #include "core/bootstrap/visit.h"
 
 /* Closing waits this long for a peer that takes nothing, and this long in all. */
@@ -17,6 +26,9 @@
 
 /* For what poll() cannot wait for: room in a listener's queue, and acknowledgements. */
 #define RETRY_PAUSE CC_MILLISECOND
+
+/* How long a receipt may take before the kernel is asked what it has had acknowledged. */
+#define RECEIPT_PATIENCE (10 * CC_MILLISECOND)
 
 enum {
     /* So that one busy peer cannot hide another's death. */
@@ -155,7 +167,7 @@ static void deliver(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *frame)
     pthread_mutex_lock(&mailbox->lock);
     bool wanted = peer->state == CC_PEER_PRESENT && !mailbox->stopped;
     if (wanted && !is_notice) {
-        cc_list_append(&peer->inbox, &frame->node);
+        cc_list_append(&peer->inboxes[frame->header.space], &frame->node);
         cc_mailbox_announce(mailbox);
         frame = NULL;
     }
@@ -166,10 +178,51 @@ static void deliver(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *frame)
     cc_frame_free(frame);
 }
 
+static void refuse_malformed(cc_switchboard_t *board, cc_peer_t *peer)
+{
+    cc_describe("it sent a malformed message");
+    give_up(board, peer);
+}
+
+static void take_receipt(cc_switchboard_t *board, cc_peer_t *peer, cc_reader_t body)
+{
+    uint64_t arrived = cc_read_u64(&body);
+    uint64_t bytes_received = cc_read_u64(&body);
+    pthread_mutex_lock(&board->mailbox->lock);
+    bool valid = !body.failed && arrived <= peer->written && bytes_received <= peer->bytes_sent;
+    if (valid) {
+        peer->acknowledged = arrived;
+        peer->bytes_credited = bytes_received;
+        if (arrived > peer->delivered)
+            peer->delivered = arrived;
+        cc_mailbox_announce(board->mailbox);
+    }
+    pthread_mutex_unlock(&board->mailbox->lock);
+    if (!valid)
+        refuse_malformed(board, peer);
+}
+
+static void handle_message(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *frame)
+{
+    if (frame->header.space != CC_SPACE_RECEIPT) {
+        peer->arrived++;
+        peer->owes_receipt |= !cc_group_shares_node(board->group, peer->rank);
+        deliver(board, peer, frame);
+        return;
+    }
+    if (frame->header.tag == CC_TAG_RECEIPT_REQUEST) {
+        peer->arrived++;
+        peer->owes_receipt = true;
+    } else {
+        take_receipt(board, peer, cc_reader_of(&frame->body));
+    }
+    cc_frame_free(frame);
+}
+
 static void handle_frame(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *frame)
 {
     if (frame->header.type == CC_FRAME_MESSAGE) {
-        deliver(board, peer, frame);
+        handle_message(board, peer, frame);
         return;
     }
     cc_departure_t how;
@@ -180,8 +233,7 @@ static void handle_frame(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *f
         cc_line_reset(&peer->spare);
         depart(board, peer, how, reason);
     } else {
-        cc_describe("it sent a malformed message");
-        give_up(board, peer);
+        refuse_malformed(board, peer);
     }
     cc_frame_free(frame);
 }
@@ -237,8 +289,47 @@ static cc_peer_state_t take_outbox(cc_switchboard_t *board, cc_peer_t *peer, cc_
     return state;
 }
 
+/* Without memory it stays owed, and is tried again shortly. */
+static void queue_receipt(cc_switchboard_t *board, cc_peer_t *peer)
+{
+    pthread_mutex_lock(&board->mailbox->lock);
+    uint64_t bytes_received = peer->bytes_received;
+    pthread_mutex_unlock(&board->mailbox->lock);
+    cc_writer_t body = {0};
+    cc_write_u64(&body, peer->arrived);
+    cc_write_u64(&body, bytes_received);
+    cc_frame_t *frame = cc_frame_create(CC_FRAME_MESSAGE, &body);
+    if (!frame)
+        return;
+    frame->header.space = CC_SPACE_RECEIPT;
+    frame->header.tag = CC_TAG_RECEIPT;
+    cc_list_append(&peer->sender->output, &frame->node);
+    peer->owes_receipt = false;
+}
+
+static void flush_sender(cc_switchboard_t *board, cc_peer_t *peer)
+{
+    cc_line_t *line = peer->sender;
+    cc_line_flush(line);
+    /* A spare that has replaced the sender carries no messages, and so has written none. */
+    if (line->written <= peer->delivered)
+        return;
+    bool delivered =
+        cc_group_shares_node(board->group, peer->rank) ||
+        (cc_now() - line->sent_at >= RECEIPT_PATIENCE && cc_socket_delivered(line->fd));
+    pthread_mutex_lock(&board->mailbox->lock);
+    peer->written = line->written;
+    if (delivered) {
+        peer->delivered = line->written;
+        cc_mailbox_announce(board->mailbox);
+    }
+    pthread_mutex_unlock(&board->mailbox->lock);
+}
+
 static void fill_sender(cc_switchboard_t *board, cc_peer_t *peer)
 {
+    if (peer->owes_receipt)
+        queue_receipt(board, peer);
     cc_peer_state_t state = take_outbox(board, peer, &peer->sender->output);
     if (state == CC_PEER_PRESENT && !board->stopped)
         return;
@@ -274,7 +365,7 @@ static void serve_peer(cc_switchboard_t *board, cc_peer_t *peer)
     if (peer->sender && !peer->said_goodbye)
         fill_sender(board, peer);
     if (peer->sender)
-        cc_line_flush(peer->sender);
+        flush_sender(board, peer);
     else if (peer->finished)
         cc_list_remove(&peer->active);
 }
@@ -330,8 +421,10 @@ static void await_work(cc_switchboard_t *board)
             cc_line_watch(peer->sender, poller);
         if (peer->spare)
             cc_line_watch(peer->spare, poller);
-        if (!peer->sender)
+        if (!peer->sender || (peer->owes_receipt && !peer->said_goodbye))
             cc_poller_until(poller, cc_deadline_after(RETRY_PAUSE));
+        else if (peer->sender->written > peer->delivered)
+            cc_poller_until(poller, cc_deadline_after(RECEIPT_PATIENCE));
         /* It was admitted too late in the round to be served. */
         if (peer->sender && board->stopped && !peer->said_goodbye)
             cc_poller_until(poller, 0);
