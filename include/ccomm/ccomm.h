@@ -10,6 +10,8 @@
  * - Outputs come last, and are written only on success.
  * - Objects are opaque. Using one after it was closed is an error that is reported, not a crash.
  *   Closing a null pointer does nothing.
+ * - Objects belong to the process that created them. In a forked child, closing one does nothing,
+ *   and any other use gives CCOMM_ERR_INVALID.
  * - A config starts with its size, so initialise it with its macro. Zero in any other field, or a
  *   null config, asks for the default, which a CCOMM_ environment variable may set. A nonzero
  *   field that this library does not know, `reserved` included, gives CCOMM_ERR_MISMATCH.

@@ -9,4 +9,7 @@ ccomm_status_t cc_random(void *data, size_t bytes);
 /* Differs between any two processes, across hosts, PID namespaces and fork(). */
 uint64_t cc_process_id(void);
 
+/* Whether this process was forked, directly or not, from the one that gave out this id. */
+bool cc_process_is_ancestor(uint64_t id);
+
 #endif

@@ -1,12 +1,14 @@
 #include "base/socket.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "base/fork.h"
 #include "base/status.h"
 
 typedef union fd_control {
@@ -19,10 +21,29 @@ static void set_option(int fd, int level, int option, int value)
     setsockopt(fd, level, option, &value, sizeof value);
 }
 
+/* Needs the fork lock, held since before they were made. If it fails, it closes them all. */
+static bool keep_all_from_children(const int *fds, size_t count)
+{
+    bool kept = true;
+    for (size_t i = 0; i < count && kept; i++)
+        kept = cc_fork_close_in_child(fds[i]);
+    for (size_t i = 0; i < count && !kept; i++)
+        close(fds[i]);
+    return kept;
+}
+
+/* The same for the result of a call that gives one descriptor, or -1. */
+static int keep_from_children(int fd)
+{
+    return fd >= 0 && keep_all_from_children(&fd, 1) ? fd : -1;
+}
+
 static ccomm_status_t open_socket(const cc_address_t *address, int *fd)
 {
     int family = address->any.sa_family;
-    *fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    cc_fork_lock();
+    *fd = keep_from_children(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    cc_fork_unlock();
     if (*fd < 0)
         return cc_fail_errno("cannot create a socket for %s", cc_address_text(address).text);
     if (family == AF_UNIX)
@@ -82,14 +103,33 @@ ccomm_status_t cc_socket_connect(const cc_address_t *address, int *fd)
 ccomm_status_t cc_socket_accept(int listener, int *fd)
 {
     int accepted;
+    cc_fork_lock();
     do
-        accepted = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        accepted = keep_from_children(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
     while (accepted < 0 && (errno == EINTR || errno == ECONNABORTED));
+    cc_fork_unlock();
     if (accepted >= 0) {
         *fd = accepted;
         return CCOMM_OK;
     }
     return errno == EAGAIN ? CCOMM_PENDING : cc_fail_errno("cannot accept a connection");
+}
+
+ccomm_status_t cc_socket_pair(int ends[2])
+{
+    cc_fork_lock();
+    bool made = socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) == 0 &&
+                keep_all_from_children(ends, 2);
+    cc_fork_unlock();
+    return made ? CCOMM_OK : cc_fail_errno("cannot create a socket pair");
+}
+
+int cc_duplicate_fd(int fd)
+{
+    cc_fork_lock();
+    int duplicate = keep_from_children(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+    cc_fork_unlock();
+    return duplicate;
 }
 
 ssize_t cc_socket_send(int fd, const struct iovec *parts, size_t part_count, const int *fds,
@@ -123,7 +163,7 @@ ssize_t cc_socket_receive(int fd, void *data, size_t bytes)
     return received;
 }
 
-ssize_t cc_socket_receive_fds(int fd, int *fds, size_t fd_count)
+static ssize_t receive_fds(int fd, int *fds, size_t fd_count)
 {
     unsigned char carrier;
     fd_control_t control;
@@ -148,12 +188,20 @@ ssize_t cc_socket_receive_fds(int fd, int *fds, size_t fd_count)
     }
     if (count == fd_count) {
         memcpy(fds, arrived, count * sizeof *fds);
-        return received;
+        return keep_all_from_children(fds, count) ? received : -1;
     }
     for (size_t i = 0; i < count; i++)
         close(arrived[i]);
     errno = message.msg_flags & MSG_CTRUNC ? EMFILE : EPROTO;
     return -1;
+}
+
+ssize_t cc_socket_receive_fds(int fd, int *fds, size_t fd_count)
+{
+    cc_fork_lock();
+    ssize_t received = receive_fds(fd, fds, fd_count);
+    cc_fork_unlock();
+    return received;
 }
 
 bool cc_socket_delivered(int fd)

@@ -1,6 +1,7 @@
 /*
- * Stream sockets that never block, close on exec, and raise no SIGPIPE. After a failure errno is
- * that of the call that failed.
+ * Stream sockets that never block and raise no SIGPIPE. They close on exec and in a forked child,
+ * whose copy would hide this process's death from its peers. After a failure errno is that of the
+ * call that failed.
  */
 #ifndef CC_BASE_SOCKET_H
 #define CC_BASE_SOCKET_H
@@ -28,6 +29,12 @@ ccomm_status_t cc_socket_connect(const cc_address_t *address, int *fd);
 /* Returns CCOMM_PENDING if nobody is waiting. */
 ccomm_status_t cc_socket_accept(int listener, int *fd);
 
+/* Makes two Unix sockets that are connected to each other. */
+ccomm_status_t cc_socket_pair(int ends[2]);
+
+/* As dup(), for any descriptor. The copy closes on exec, and a socket's also in a forked child. */
+int cc_duplicate_fd(int fd);
+
 /* As sendmsg(). The descriptors, at most CC_SOCKET_MAX_FDS, travel with the first byte. */
 ssize_t cc_socket_send(int fd, const struct iovec *parts, size_t part_count, const int *fds,
                        size_t fd_count);
@@ -44,7 +51,7 @@ ssize_t cc_socket_receive_fds(int fd, int *fds, size_t fd_count);
 /* Whether all that was sent is in the peer's kernel, where closing this end cannot lose it. */
 bool cc_socket_delivered(int fd);
 
-/* Ends the socket even if a forked child holds a copy. Sets `*fd` to -1, and ignores -1. */
+/* Ends the socket even if another descriptor refers to it. Sets `*fd` to -1, and ignores -1. */
 void cc_socket_close(int *fd);
 
 /*

@@ -1,10 +1,11 @@
 #include "base/wire.h"
 
 #include <endian.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "base/socket.h"
 
 void cc_write_bytes(cc_writer_t *writer, const void *data, size_t bytes)
 {
@@ -57,7 +58,7 @@ static void adopt_fd(cc_writer_t *writer, int fd)
 
 void cc_write_fd(cc_writer_t *writer, int fd)
 {
-    int duplicate = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    int duplicate = cc_duplicate_fd(fd);
     if (duplicate < 0)
         writer->failed = true;
     else

@@ -5,6 +5,26 @@ static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t user_left = PTHREAD_COND_INITIALIZER;
 static cc_coll_t *objects;
 static uintptr_t latest_handle;
+static uintptr_t latest_inherited_handle;
+
+/* A forked child leaves its parent's objects alone, and lacks any thread that held the lock. */
+static void disown_objects(void)
+{
+    pthread_mutex_init(&list_lock, NULL);
+    pthread_cond_init(&user_left, NULL);
+    objects = NULL;
+    latest_inherited_handle = latest_handle;
+}
+
+__attribute__((constructor)) static void register_fork_handler(void)
+{
+    pthread_atfork(NULL, NULL, disown_objects);
+}
+
+bool cc_coll_is_inherited(const ccomm_coll_t *handle)
+{
+    return handle && (uintptr_t)handle <= latest_inherited_handle;
+}
 
 void cc_coll_open(cc_coll_t *coll)
 {
@@ -30,6 +50,10 @@ static ccomm_status_t fail_unknown(void)
 
 ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used)
 {
+    if (cc_coll_is_inherited(handle))
+        return cc_coll_fail(CCOMM_ERR_INVALID,
+                            "the ccomm_coll_t belongs to the process that forked this one: use it "
+                            "there, or create a new context in this process");
     pthread_mutex_lock(&list_lock);
     cc_coll_t *coll = *find(handle);
     if (coll)

@@ -287,7 +287,7 @@ void cc_comm_free(cc_comm_t *comm)
 
 ccomm_status_t ccomm_comm_destroy(ccomm_comm_t *handle)
 {
-    if (!handle)
+    if (cc_handle_needs_no_close(handle, CC_KIND_COMM))
         return CCOMM_OK;
     cc_comm_t *comm = cc_handle_take(handle, CC_KIND_COMM);
     if (!comm)

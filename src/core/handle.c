@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "base/fork.h"
 #include "base/status.h"
 
 /* A handle is tag, generation and slot, from the top. No address has the tag's bits. */
@@ -28,6 +29,15 @@ static slot_t *slots;
 static uint32_t slot_count;
 static uint32_t slot_capacity;
 static uint32_t first_free = NO_SLOT;
+static uint32_t inherited_slots; /* The first slots, in a forked child, are its parent's. */
+
+CC_IN_FORKED_CHILD(disown_handles)
+{
+    pthread_mutex_init(&lock, NULL);
+    pthread_cond_init(&unused, NULL);
+    inherited_slots = slot_count;
+    first_free = NO_SLOT;
+}
 
 static const char *const kind_names[CC_KIND_COUNT] = {
     [CC_KIND_CONTEXT] = "context",
@@ -46,6 +56,20 @@ static uint32_t slot_of(const void *handle)
     return handle ? (uint32_t)((uintptr_t)handle & NO_SLOT) : NO_SLOT;
 }
 
+/* Under the fork lock, so that a child never finds the table half moved. */
+static bool grow_table(void)
+{
+    uint32_t capacity = slot_capacity ? 2 * slot_capacity : 64;
+    cc_fork_lock();
+    slot_t *grown = capacity < NO_SLOT ? realloc(slots, capacity * sizeof *slots) : NULL;
+    if (grown) {
+        slots = grown;
+        slot_capacity = capacity;
+    }
+    cc_fork_unlock();
+    return grown != NULL;
+}
+
 static uint32_t take_slot(void)
 {
     if (first_free != NO_SLOT) {
@@ -53,14 +77,8 @@ static uint32_t take_slot(void)
         first_free = slots[index].parent;
         return index;
     }
-    if (slot_count == slot_capacity) {
-        uint32_t capacity = slot_capacity ? 2 * slot_capacity : 64;
-        slot_t *grown = capacity < NO_SLOT ? realloc(slots, capacity * sizeof *slots) : NULL;
-        if (!grown)
-            return NO_SLOT;
-        slots = grown;
-        slot_capacity = capacity;
-    }
+    if (slot_count == slot_capacity && !grow_table())
+        return NO_SLOT;
     slots[slot_count].generation = 0;
     return slot_count++;
 }
@@ -79,9 +97,24 @@ ccomm_status_t cc_handle_open(cc_kind_t kind, const void *parent, void *object, 
     return index == NO_SLOT ? cc_fail_no_memory("a handle") : CCOMM_OK;
 }
 
+static uintptr_t kind_of(const void *handle)
+{
+    return ((uintptr_t)handle >> TAG_SHIFT) - FIRST_TAG;
+}
+
+static bool is_inherited(const void *handle)
+{
+    return slot_of(handle) < inherited_slots;
+}
+
+bool cc_handle_needs_no_close(const void *handle, cc_kind_t kind)
+{
+    return !handle || (kind_of(handle) == kind && is_inherited(handle));
+}
+
 static bool has_kind(const char *function, const void *handle, cc_kind_t kind)
 {
-    uintptr_t actual = ((uintptr_t)handle >> TAG_SHIFT) - FIRST_TAG;
+    uintptr_t actual = kind_of(handle);
     if (actual == kind)
         return true;
     if (!handle)
@@ -111,6 +144,12 @@ static void *use(const char *function, const void *handle, cc_kind_t kind, bool 
 {
     if (!has_kind(function, handle, kind))
         return NULL;
+    if (is_inherited(handle)) {
+        cc_describe("%s: the %s belongs to the process that forked this one: use it there, or "
+                    "create a new context in this process",
+                    function, kind_names[kind]);
+        return NULL;
+    }
     void *object = NULL;
     pthread_mutex_lock(&lock);
     if (is_open(handle)) {

@@ -30,6 +30,9 @@ ccomm_status_t cc_handle_open(cc_kind_t kind, const void *parent, void *object, 
 void *cc_handle_use_in(const char *function, const void *handle, cc_kind_t kind);
 #define cc_handle_use(handle, kind) cc_handle_use_in(__func__, handle, kind)
 
+/* Whether closing it succeeds and does nothing: it is null, or it came through fork(). */
+bool cc_handle_needs_no_close(const void *handle, cc_kind_t kind);
+
 void cc_handle_unuse(const void *handle);
 
 /* Refuses new uses of a handle in use, and of its descendants. Only one caller gets true. */

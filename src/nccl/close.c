@@ -91,7 +91,7 @@ void cc_nccl_abandon(cc_nccl_comm_t *comm)
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
-    if (!comm)
+    if (!comm || cc_nccl_is_inherited(comm))
         return ncclSuccess;
     cc_nccl_comm_t *found;
     ncclResult_t result = cc_nccl_comm_find(comm, &found);
@@ -103,6 +103,8 @@ CC_NCCL_PROFILING_NAME(ncclCommAbort);
 
 static ncclResult_t defer(const cc_nccl_job_type_t *type, ncclComm_t handle, bool always_blocks)
 {
+    if (cc_nccl_is_inherited(handle))
+        return ncclSuccess;
     cc_nccl_comm_t *comm;
     ncclResult_t result = cc_nccl_comm_find(handle, &comm);
     if (result != ncclSuccess)
@@ -279,7 +281,6 @@ static ccomm_comm_t *take_idle_core(void)
 /* With NCCL, a rank may exit without destroying anything. Its peers must not take it for dead. */
 __attribute__((destructor)) static void say_goodbye(void)
 {
-    if (cc_nccl_is_first_process())
-        for (ccomm_comm_t *core; (core = take_idle_core());)
-            ccomm_comm_destroy(core);
+    for (ccomm_comm_t *core; (core = take_idle_core());)
+        ccomm_comm_destroy(core);
 }

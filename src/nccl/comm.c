@@ -2,15 +2,23 @@
 
 #include <pthread.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static cc_nccl_comm_t *comms;
-static _Atomic(pid_t) first_process;
 
 /* Handles are never reused, and no address has their top bits. */
-static uintptr_t latest_handle = (uintptr_t)0xcc << 56;
+#define HANDLE_TAG ((uintptr_t)0xcc << 56)
+static uintptr_t latest_handle = HANDLE_TAG;
+static uintptr_t latest_inherited_handle;
+
+CC_NCCL_IN_FORKED_CHILD(disown_comms)
+{
+    pthread_mutex_init(&lock, NULL);
+    pthread_cond_init(&changed, NULL);
+    comms = NULL;
+    latest_inherited_handle = latest_handle;
+}
 
 void cc_nccl_lock(void)
 {
@@ -38,9 +46,9 @@ struct timespec cc_nccl_deadline_after(long milliseconds)
     return (struct timespec){now.tv_sec + nanoseconds / second, nanoseconds % second};
 }
 
-bool cc_nccl_is_first_process(void)
+bool cc_nccl_is_inherited(ncclComm_t handle)
 {
-    return first_process == getpid();
+    return (uintptr_t)handle > HANDLE_TAG && (uintptr_t)handle <= latest_inherited_handle;
 }
 
 ncclResult_t cc_nccl_comm_open(int ordinal, cc_nccl_options_t options, cc_nccl_comm_t **opened)
@@ -53,8 +61,6 @@ ncclResult_t cc_nccl_comm_open(int ordinal, cc_nccl_options_t options, cc_nccl_c
         free(comm);
         return result;
     }
-    pid_t none = 0;
-    atomic_compare_exchange_strong(&first_process, &none, getpid());
     comm->context = comm->device->context;
     comm->options = options;
     comm->ordinal = ordinal;
@@ -84,6 +90,10 @@ static cc_nccl_comm_t **place_of(ncclComm_t handle)
 
 ncclResult_t cc_nccl_comm_find(ncclComm_t handle, cc_nccl_comm_t **found)
 {
+    if (cc_nccl_is_inherited(handle))
+        return cc_nccl_fail(ncclInvalidArgument,
+                            "the communicator belongs to the process that forked this one: use it "
+                            "there, or create a new one in this process");
     pthread_mutex_lock(&lock);
     cc_nccl_comm_t *comm = *place_of(handle);
     if (comm)

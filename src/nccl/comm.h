@@ -10,6 +10,7 @@
 #include <time.h>
 
 #include "device.h"
+#include "fork.h"
 
 typedef enum cc_nccl_phase {
     CC_NCCL_FORMING, /* Also if it has failed to. */
@@ -65,8 +66,8 @@ bool cc_nccl_await_change(const struct timespec *deadline);
 
 struct timespec cc_nccl_deadline_after(long milliseconds);
 
-/* Whether this process made the first communicator. A forked child must leave them all alone. */
-bool cc_nccl_is_first_process(void);
+/* Whether the handle came through fork(). Closing it, or what it owns, then does nothing. */
+bool cc_nccl_is_inherited(ncclComm_t handle);
 
 /* Gives a communicator that has a handle, and a reference for the caller. */
 ncclResult_t cc_nccl_comm_open(int ordinal, cc_nccl_options_t options, cc_nccl_comm_t **opened);

@@ -11,6 +11,11 @@ enum {
 
 static unsigned workers;
 
+CC_NCCL_IN_FORKED_CHILD(forget_workers)
+{
+    workers = 0;
+}
+
 void *cc_nccl_job_new(const cc_nccl_job_type_t *type, size_t bytes, cc_nccl_comm_t *comm,
                       cc_nccl_comm_t *parent)
 {
@@ -82,8 +87,6 @@ static void *work(void *first)
 /* An abort may have left a job behind, which must not be in CUDA while CUDA shuts down. */
 static void await_workers(void)
 {
-    if (!cc_nccl_is_first_process())
-        return;
     struct timespec deadline = cc_nccl_deadline_after(EXIT_PATIENCE_MS);
     cc_nccl_lock();
     while (workers != 0 && cc_nccl_await_change(&deadline))

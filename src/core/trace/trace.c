@@ -5,9 +5,9 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/clock.h"
+#include "base/fork.h"
 #include "base/list.h"
 #include "base/thread.h"
 #include "core/trace/marks.h"
@@ -29,7 +29,6 @@ struct cc_trace {
     pthread_t thread;
     atomic_bool stopping;
     atomic_bool has_stopped;
-    pid_t process;  /* A forked child has the list below, but not the threads. */
     cc_list_t node; /* Among the open traces, until its thread is joined. */
 
     pthread_mutex_t marks_lock; /* Guards the setting of the next four. */
@@ -47,6 +46,13 @@ struct cc_trace {
 
 static pthread_mutex_t open_traces_lock = PTHREAD_MUTEX_INITIALIZER;
 static cc_list_t open_traces = {&open_traces, &open_traces};
+
+/* The child has none of the traces' threads, so it must not wait for them when it exits. */
+CC_IN_FORKED_CHILD(disown_traces)
+{
+    pthread_mutex_init(&open_traces_lock, NULL);
+    cc_list_init(&open_traces);
+}
 
 bool cc_trace_record(cc_trace_t *trace, const cc_event_t *event)
 {
@@ -117,8 +123,6 @@ __attribute__((destructor)) static void finish_open_traces(void)
         atomic_store(&CC_CONTAINER(node, cc_trace_t, node)->stopping, true);
     CC_LIST_EACH (node, &open_traces) {
         cc_trace_t *trace = CC_CONTAINER(node, cc_trace_t, node);
-        if (trace->process != getpid())
-            continue;
         while (!atomic_load(&trace->has_stopped) && cc_now() < deadline)
             cc_sleep(NAP);
         if (atomic_load(&trace->has_stopped)) {
@@ -146,7 +150,6 @@ ccomm_status_t cc_trace_open(const cc_settings_t *settings, const cc_logger_t *l
     if (status != CCOMM_OK)
         goto close_file;
     pthread_mutex_init(&trace->marks_lock, NULL);
-    trace->process = getpid();
     pthread_mutex_lock(&open_traces_lock);
     cc_list_append(&open_traces, &trace->node);
     pthread_mutex_unlock(&open_traces_lock);

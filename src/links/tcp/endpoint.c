@@ -1,5 +1,4 @@
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -28,7 +27,7 @@ static void close_sockets(cc_tcp_endpoint_t *endpoint)
 {
     if (endpoint->in_fd < 0)
         return;
-    /* A forked child's copy would keep a closed socket in the epoll. */
+    /* A child that is being forked has a copy, which would keep a closed socket in the epoll. */
     watch(endpoint, EPOLL_CTL_DEL, endpoint->in_fd, 0);
     if (endpoint->out_fd != endpoint->in_fd) {
         watch(endpoint, EPOLL_CTL_DEL, endpoint->out_fd, 0);
@@ -151,8 +150,9 @@ ccomm_status_t cc_tcp_equip(cc_tcp_endpoint_t *endpoint)
 static ccomm_status_t offer_pair(cc_tcp_endpoint_t *endpoint, cc_writer_t *offer)
 {
     int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
-        return cc_fail_errno("cannot create a socket pair");
+    ccomm_status_t status = cc_socket_pair(ends);
+    if (status != CCOMM_OK)
+        return status;
     if (endpoint->peer == endpoint->rank)
         return cc_tcp_attach(endpoint, ends[0], ends[1]);
     cc_write_fd(offer, ends[1]);
@@ -238,7 +238,7 @@ ccomm_status_t cc_tcp_endpoint_connect(cc_endpoint_t *base, cc_reader_t *offer)
     if (endpoint->rank <= endpoint->peer)
         return CCOMM_OK;
     if (endpoint->is_local) {
-        int fd = fcntl(cc_read_fd(offer), F_DUPFD_CLOEXEC, 0);
+        int fd = cc_duplicate_fd(cc_read_fd(offer));
         return fd < 0 ? cc_fail_errno("cannot keep the socket from rank %d", endpoint->peer)
                       : cc_tcp_attach(endpoint, fd, fd);
     }

@@ -1,0 +1,66 @@
+/*
+ * What fork() does to the library.
+ *
+ * A child gets copies of the parent's descriptors, memory and locks, but none of its threads. So
+ * before fork() returns in the child, the library closes its copies of the sockets, replaces each
+ * shared mapping with a private one, and starts each global table afresh. Objects that existed at
+ * the fork are never used or freed there, because another thread may have been changing them.
+ */
+#ifndef CC_BASE_FORK_H
+#define CC_BASE_FORK_H
+
+#include <ccomm/types.h>
+
+#include "base/list.h"
+
+/*
+ * Defines a function that runs in every forked child, before the application's own handlers. A file
+ * with a global lock needs one, since a thread that the child lacks may have held that lock.
+ */
+#define CC_IN_FORKED_CHILD(name)                                   \
+    static void name(void);                                        \
+    __attribute__((constructor)) static void register_##name(void) \
+    {                                                              \
+        cc_fork_register(name);                                    \
+    }                                                              \
+    static void name(void)
+
+void cc_fork_register(void (*in_child)(void));
+
+/* No thread forks between these two. They do not nest, and nothing between them may block. */
+void cc_fork_lock(void);
+void cc_fork_unlock(void);
+
+/*
+ * Has forked children close `fd`, if it is a socket. Call it under the same cc_fork_lock() as the
+ * call that made the descriptor. Nothing need be done to close it. Without memory it returns false
+ * and sets errno.
+ */
+bool cc_fork_close_in_child(int fd);
+
+/* Work that the next child does for one object. Hooks run in the order in which they were added. */
+typedef struct cc_fork_hook {
+    cc_list_t node;
+    void (*in_child)(struct cc_fork_hook *hook);
+} cc_fork_hook_t;
+
+/* Needs cc_fork_lock(). So does removing it, which is cc_list_remove() of its node. */
+void cc_fork_add_hook(cc_fork_hook_t *hook, void (*in_child)(cc_fork_hook_t *hook));
+
+/* A MAP_SHARED mapping that a forked child can read, but in which its writes stay its own. */
+typedef struct cc_shared_mapping {
+    cc_fork_hook_t hook;
+    void *base;
+    size_t bytes;
+    int fd;             /* Or -1, if the caller does not keep it open. */
+    void *private_view; /* Without a descriptor: the mapping that a child moves to `base`. */
+} cc_shared_mapping_t;
+
+/* Returns false and sets errno on failure. The struct must not move until it is unmapped. */
+bool cc_map_shared(int fd, bool keeps_fd, size_t bytes, cc_shared_mapping_t *mapping);
+void cc_unmap_shared(cc_shared_mapping_t *mapping);
+
+/* For a hook. False if the kernel had no memory to commit, which leaves some mappings read-only. */
+bool cc_fork_mappings_are_writable(void);
+
+#endif
