@@ -13,6 +13,12 @@ ccomm_ranks_tests(core test_core DEVICES cpu gpu ARGS ${arguments})
 ccomm_fake_cuda_test(core-fake-threads COMMAND test_core --fake-driver)
 ccomm_fake_cuda_test(core-fake-procs COMMAND test_core --fake-driver --procs)
 
+ccomm_ranks_program(test_leaving leaving.c test_exit.c test_fork.c test_unreceived.c)
+target_link_libraries(test_leaving PRIVATE ccomm_collectives_static ccomm_nccl)
+ccomm_test(leaving-cpu-procs COMMAND test_leaving --device cpu --procs)
+# The NCCL layer takes a GPU wherever it sees one.
+set_property(TEST leaving-cpu-procs APPEND PROPERTY ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+
 ccomm_test_program(test_core_properties test_properties.c)
 target_link_libraries(test_core_properties PRIVATE ccomm_static)
 ccomm_test(core-properties COMMAND test_core_properties)
