@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "bootstrap/ranks.h"
+#include "core/bootstrap/protocol.h"
 
 /* The call that brings this from 1 to 0 fails. */
 static atomic_int countdown;
@@ -42,14 +43,30 @@ WRAP(int, eventfd, EMFILE, -1, (unsigned count, int flags), (count, flags))
 WRAP(int, getifaddrs, ENOMEM, -1, (struct ifaddrs **list), (list))
 WRAP(ssize_t, getrandom, ENOSYS, -1, (void *data, size_t bytes, unsigned flags),
      (data, bytes, flags))
-WRAP(ssize_t, sendmsg, ENOBUFS, -1, (int fd, const struct msghdr *message, int flags),
-     (fd, message, flags))
 WRAP(ssize_t, recv, EINTR, -1, (int fd, void *data, size_t bytes, int flags),
      (fd, data, bytes, flags))
 WRAP(int, pthread_create, EAGAIN, EAGAIN,
      (pthread_t *thread, const pthread_attr_t *options, void *(*run)(void *), void *argument),
      (thread, options, run, argument))
 /* clang-format on */
+
+/* While set, no roster leaves, as if a large one had filled its socket. */
+static atomic_bool holds_rosters;
+static atomic_int rosters_held;
+
+__typeof__(sendmsg) __real_sendmsg, __wrap_sendmsg;
+
+ssize_t __wrap_sendmsg(int fd, const struct msghdr *message, int flags)
+{
+    cc_header_t header;
+    if (atomic_load(&holds_rosters) && message->msg_iov[0].iov_len == CC_HEADER_BYTES &&
+        cc_header_parse(message->msg_iov[0].iov_base, &header) && header.type == CC_FRAME_ROSTER) {
+        atomic_fetch_add(&rosters_held, 1);
+        errno = ENOBUFS;
+        return -1;
+    }
+    return fails_now(ENOBUFS) ? -1 : __real_sendmsg(fd, message, flags);
+}
 
 /* Stops at the first error of either rank, since the other may rightly wait for its deadline. */
 static ccomm_status_t await_both(rank_t *ranks)
@@ -122,12 +139,12 @@ static void every_fault_ends_in_a_status_and_leaks_nothing(void **state)
     }
 }
 
-static ccomm_status_t start_shrink(const rank_t *parent, rank_t *child)
+static ccomm_status_t start_shrink(const rank_t *parent, uint64_t timeout, rank_t *child)
 {
     cc_bootstrap_params_t params = {.config = &child->config, .settings = &child->settings};
     cc_division_t division = {
         .parent = parent->bootstrap, .excluded = (const int[]){2}, .excluded_count = 1};
-    child->config.setup_timeout_ns = CC_SECOND;
+    child->config.setup_timeout_ns = timeout;
     return cc_bootstrap_divide(&params, &division, &child->bootstrap);
 }
 
@@ -137,9 +154,9 @@ static bool shrink_with_fault(int call)
     rank_t *parents = ranks_open(3, 0, PATIENT);
     rank_t *children = ranks_create(2, NULL);
     atomic_store(&countdown, call);
-    ccomm_status_t status = start_shrink(&parents[0], &children[0]);
+    ccomm_status_t status = start_shrink(&parents[0], CC_SECOND, &children[0]);
     if (status == CCOMM_OK)
-        status = start_shrink(&parents[1], &children[1]);
+        status = start_shrink(&parents[1], CC_SECOND, &children[1]);
     if (status == CCOMM_OK)
         status = await_both(children);
     bool reached = atomic_exchange(&countdown, 0) <= 0;
@@ -160,11 +177,32 @@ static void every_fault_in_a_shrink_ends_in_a_status_and_leaks_nothing(void **st
     assert_true(call > 40);
 }
 
+/* Otherwise the leader could exit with success, and leave the others without their child. */
+static void the_leader_of_a_shrink_waits_until_the_result_has_left(void **state)
+{
+    (void)state;
+    rank_t *parents = ranks_open(3, 0, PATIENT);
+    rank_t *children = ranks_create(2, NULL);
+    atomic_store(&holds_rosters, true);
+    for (int i = 0; i < 2; i++)
+        assert_ok(start_shrink(&parents[i], PATIENT, &children[i]));
+    uint64_t deadline = cc_deadline_after(PROMPTLY);
+    while (atomic_load(&rosters_held) < 20 && cc_now() < deadline)
+        cc_sleep(CC_MILLISECOND);
+    ccomm_status_t while_held = cc_bootstrap_test(children[0].bootstrap);
+    atomic_store(&holds_rosters, false);
+    assert_int_equal(while_held, CCOMM_PENDING);
+    assert_ok(await_both(children));
+    ranks_close(parents, 3);
+    ranks_close(children, 2);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         bootstrap_test(every_fault_ends_in_a_status_and_leaks_nothing),
         bootstrap_test(every_fault_in_a_shrink_ends_in_a_status_and_leaks_nothing),
+        bootstrap_test(the_leader_of_a_shrink_waits_until_the_result_has_left),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -135,12 +135,16 @@ static void freeze(pid_t child)
 static rank_t *send_to_a_frozen_peer(int ranks_per_node, pid_t *child)
 {
     static unsigned char data[32 << 20];
+    cc_writer_t message = {0};
     rank_t *ranks = create_ranks(2, ranks_per_node);
     *child = rank_fork(&ranks[1], gather_and_idle);
     assert_ok(rank_meet(&ranks[0]));
     assert_ok(gather_ranks(&ranks[0]));
     freeze(*child);
-    assert_ok(cc_bootstrap_send(ranks[0].bootstrap, 1, 0, data, sizeof data));
+    cc_write_bytes(&message, data, sizeof data);
+    assert_ok(cc_bootstrap_post(ranks[0].bootstrap, 1, CC_SPACE_SETUP, 0, &message));
+    assert_int_equal(cc_bootstrap_test_delivery(ranks[0].bootstrap, 1, CC_SPACE_SETUP),
+                     CCOMM_PENDING);
     return ranks;
 }
 
@@ -152,6 +156,32 @@ static void a_peer_killed_mid_write_raises_no_signal(void **state)
         rank_t *ranks = send_to_a_frozen_peer(ranks_per_node, &child);
         kill_child(child);
         rank_await_departure(&ranks[0], 1, CC_PEER_DIED, "rank 1");
+        destroy_ranks(ranks, 2);
+    }
+}
+
+static ccomm_status_t send_much_to_rank_1(rank_t *rank)
+{
+    static unsigned char data[32 << 20];
+    return cc_bootstrap_send(rank->bootstrap, 1, 0, data, sizeof data);
+}
+
+static void a_death_or_an_abort_ends_a_send_to_a_frozen_peer(void **state)
+{
+    (void)state;
+    for (int aborts = 0; aborts < 2; aborts++) {
+        pid_t child;
+        rank_t *ranks = send_to_a_frozen_peer(1, &child);
+        rank_spawn(&ranks[0], send_much_to_rank_1);
+        cc_sleep(50 * CC_MILLISECOND);
+        if (aborts)
+            cc_bootstrap_stop(ranks[0].bootstrap, CC_PEER_ABORTED);
+        else
+            kill_child(child);
+        assert_fails(rank_join(&ranks[0]), aborts ? CCOMM_ERR_ABORTED : CCOMM_ERR_PEER_LOST,
+                     aborts ? "aborted" : "rank 1");
+        if (aborts)
+            kill_child(child);
         destroy_ranks(ranks, 2);
     }
 }
@@ -246,6 +276,7 @@ int main(void)
         bootstrap_test(an_ids_creator_may_exit_as_soon_as_it_has_met),
         bootstrap_test(a_killed_rank_ends_everyones_barrier),
         bootstrap_test(a_peer_killed_mid_write_raises_no_signal),
+        bootstrap_test(a_death_or_an_abort_ends_a_send_to_a_frozen_peer),
         bootstrap_test(closing_does_not_wait_for_a_frozen_peer),
         bootstrap_test(a_receiver_out_of_descriptors_names_the_limit_at_both_ends),
         bootstrap_test(a_process_may_exit_without_closing_or_close_as_it_exits),

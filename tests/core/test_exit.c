@@ -1,4 +1,6 @@
 /* A host call that has returned CCOMM_OK has its effect, though the process ends straight after. */
+#include <ccomm/collectives.h>
+
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -151,6 +153,16 @@ static void every_rank_may_exit_after_a_split(rank_t *rank)
     leave(rank);
 }
 
+static void every_rank_may_exit_after_an_all_reduce(rank_t *rank)
+{
+    ccomm_coll_t *coll;
+    int32_t word = 1;
+    check_ok(ccomm_coll_create(rank->comm, NULL, &coll));
+    check_ok(ccomm_all_reduce(coll, &word, &word, 1, CCOMM_INT32, CCOMM_OP_SUM, NULL));
+    check_equal(word, rank->size);
+    leave(rank);
+}
+
 static void a_flushed_put_and_signal_outlive_their_sender(rank_t *rank)
 {
     ccomm_team_t me = ccomm_team_thread();
@@ -177,6 +189,7 @@ const rank_test_t exit_tests[] = {
     ON_BOTH_SOCKETS(every_rank_may_exit_after_an_all_gather, 4),
     ON_BOTH_SOCKETS(every_rank_may_exit_after_a_batch, 4),
     ON_BOTH_SOCKETS(every_rank_may_exit_after_a_split, 4),
+    EVERY_WAY(every_rank_may_exit_after_an_all_reduce, 5),
     EVERY_WAY(a_flushed_put_and_signal_outlive_their_sender, 2),
     {0},
 };

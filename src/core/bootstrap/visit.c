@@ -54,9 +54,10 @@ static bool take_proposal(const cc_desk_t *desk, cc_visit_t *visit, cc_frame_t *
 
 void cc_visit_listen(cc_desk_t *desk, cc_visit_t *visit, const cc_poller_t *poller)
 {
+    /* Whether ready or not, since no event ends a shortage in the kernel. */
+    cc_line_flush(visit->line);
     if (!cc_poller_ready(poller, visit->line->slot))
         return;
-    cc_line_flush(visit->line);
     cc_frame_t *frame;
     ccomm_status_t status;
     do
