@@ -1,7 +1,6 @@
 #include "base/fork.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -88,6 +87,15 @@ __attribute__((constructor)) static void register_handlers(void)
 void cc_fork_register(void (*in_child)(void))
 {
     pthread_atfork(NULL, NULL, in_child);
+}
+
+void cc_fork_reset_lock(pthread_mutex_t *inherited)
+{
+    /* Taking it, where that works, tells ThreadSanitizer that its earlier holders have finished. */
+    if (pthread_mutex_trylock(inherited) == 0)
+        pthread_mutex_unlock(inherited);
+    else
+        pthread_mutex_init(inherited, NULL);
 }
 
 /* It takes address space alone until it is made writable, and then a page for each one written. */

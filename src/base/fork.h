@@ -11,6 +11,8 @@
 
 #include <ccomm/types.h>
 
+#include <pthread.h>
+
 #include "base/list.h"
 
 /*
@@ -26,6 +28,9 @@
     static void name(void)
 
 void cc_fork_register(void (*in_child)(void));
+
+/* For such a function: leaves a lock free, whoever held it. Call it before resetting the data. */
+void cc_fork_reset_lock(pthread_mutex_t *inherited);
 
 /* No thread forks between these two. They do not nest, and nothing between them may block. */
 void cc_fork_lock(void);

@@ -10,7 +10,11 @@ static uintptr_t latest_inherited_handle;
 /* A forked child leaves its parent's objects alone, and lacks any thread that held the lock. */
 static void disown_objects(void)
 {
-    pthread_mutex_init(&list_lock, NULL);
+    /* Taking it, where that works, tells ThreadSanitizer that its earlier holders have finished. */
+    if (pthread_mutex_trylock(&list_lock) == 0)
+        pthread_mutex_unlock(&list_lock);
+    else
+        pthread_mutex_init(&list_lock, NULL);
     pthread_cond_init(&user_left, NULL);
     objects = NULL;
     latest_inherited_handle = latest_handle;

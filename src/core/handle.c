@@ -33,7 +33,7 @@ static uint32_t inherited_slots; /* The first slots, in a forked child, are its 
 
 CC_IN_FORKED_CHILD(disown_handles)
 {
-    pthread_mutex_init(&lock, NULL);
+    cc_fork_reset_lock(&lock);
     pthread_cond_init(&unused, NULL);
     inherited_slots = slot_count;
     first_free = NO_SLOT;

@@ -14,7 +14,7 @@ static uintptr_t latest_inherited_handle;
 
 CC_NCCL_IN_FORKED_CHILD(disown_comms)
 {
-    pthread_mutex_init(&lock, NULL);
+    cc_nccl_reset_lock(&lock);
     pthread_cond_init(&changed, NULL);
     comms = NULL;
     latest_inherited_handle = latest_handle;

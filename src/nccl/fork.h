@@ -15,4 +15,14 @@
     }                                                              \
     static void name(void)
 
+/* Leaves a lock free, whoever held it. Call it before resetting the data that it guards. */
+static inline void cc_nccl_reset_lock(pthread_mutex_t *inherited)
+{
+    /* Taking it, where that works, tells ThreadSanitizer that its earlier holders have finished. */
+    if (pthread_mutex_trylock(inherited) == 0)
+        pthread_mutex_unlock(inherited);
+    else
+        pthread_mutex_init(inherited, NULL);
+}
+
 #endif

@@ -50,7 +50,7 @@ static cc_list_t open_traces = {&open_traces, &open_traces};
 /* The child has none of the traces' threads, so it must not wait for them when it exits. */
 CC_IN_FORKED_CHILD(disown_traces)
 {
-    pthread_mutex_init(&open_traces_lock, NULL);
+    cc_fork_reset_lock(&open_traces_lock);
     cc_list_init(&open_traces);
 }
 
