@@ -19,6 +19,13 @@
     LEAVING_TEST(function, "/unix", NULL, count), \
         LEAVING_TEST(function, "/tcp", "CCOMM_RANKS_PER_NODE=1", count)
 
+/* For tests that move hundreds of MiB, which ThreadSanitizer does slowly. */
+#ifdef __SANITIZE_THREAD__
+#define HEAVY_TEST(function, count) LEAVING_TEST(function, "/tcp", "CCOMM_RANKS_PER_NODE=1", count)
+#else
+#define HEAVY_TEST(function, count) ON_BOTH_SOCKETS(function, count)
+#endif
+
 /* A region at each end, and one channel between two ranks. */
 typedef struct connection {
     ccomm_memory_t *mine;

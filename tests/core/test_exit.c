@@ -180,7 +180,7 @@ static void a_flushed_put_and_signal_outlive_their_sender(rank_t *rank)
 
 const rank_test_t exit_tests[] = {
     EVERY_WAY(a_first_message_outlives_its_sender, 2),
-    ON_BOTH_SOCKETS(the_longest_message_outlives_a_sender_with_unread_input, 2),
+    HEAVY_TEST(the_longest_message_outlives_a_sender_with_unread_input, 2),
     ON_BOTH_SOCKETS(a_send_succeeds_though_its_receiver_exits_at_once, 4),
     ON_BOTH_SOCKETS(a_frozen_peer_gets_the_messages_of_a_rank_that_has_gone, 3),
     LEAVING_TEST(a_send_that_a_frozen_peer_cannot_take_times_out_for_good, "",

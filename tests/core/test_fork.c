@@ -42,7 +42,7 @@ static void skip_under_sanitizers(rank_t *rank)
 {
     (void)rank;
 #if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
-    rank_skip(rank, "a sanitizer's runtime cannot allocate or start threads after such a fork");
+    rank_skip(rank, "sanitizers do not support new threads in the child of a threaded process");
 #endif
 }
 

@@ -56,7 +56,7 @@ static void tiny_messages_to_oneself_are_limited_too(rank_t *rank)
 }
 
 const rank_test_t unreceived_tests[] = {
-    ON_BOTH_SOCKETS(a_send_past_the_limit_fails_until_the_peer_receives, 2),
+    HEAVY_TEST(a_send_past_the_limit_fails_until_the_peer_receives, 2),
     LEAVING_TEST(tiny_messages_to_oneself_are_limited_too, "", NULL, 1),
     {0},
 };
