@@ -79,7 +79,7 @@ ccomm_status_t ccomm_block_barrier_handle_versioned(ccomm_block_barrier_t *handl
 
 ccomm_status_t ccomm_block_barrier_close(ccomm_block_barrier_t *handle)
 {
-    if (!handle)
+    if (cc_handle_needs_no_close(handle, CC_KIND_BLOCK_BARRIER))
         return CCOMM_OK;
     barrier_t *barrier = cc_handle_take(handle, CC_KIND_BLOCK_BARRIER);
     if (!barrier)

@@ -161,7 +161,7 @@ static void close_parts(const cc_mesh_t *mesh, bool with_channels)
 
 ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
 {
-    if (!handle)
+    if (cc_handle_needs_no_close(handle, CC_KIND_MESH))
         return CCOMM_OK;
     cc_mesh_t *mesh = cc_handle_take(handle, CC_KIND_MESH);
     if (!mesh)

@@ -376,7 +376,7 @@ ccomm_channel_t cc_set_channel(const cc_set_t *set)
 
 ccomm_status_t cc_set_close(const char *function, const void *handle, cc_kind_t kind)
 {
-    if (!handle)
+    if (cc_handle_needs_no_close(handle, kind))
         return CCOMM_OK;
     cc_set_t *set = cc_handle_take_in(function, handle, kind);
     if (!set)

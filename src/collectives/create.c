@@ -314,7 +314,7 @@ ccomm_status_t ccomm_coll_test(ccomm_coll_t *handle)
 
 ccomm_status_t ccomm_coll_destroy(ccomm_coll_t *handle)
 {
-    if (!handle)
+    if (!handle || cc_coll_is_inherited(handle))
         return CCOMM_OK;
     cc_coll_t *coll;
     ccomm_status_t status = cc_coll_use(handle, &coll);

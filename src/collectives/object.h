@@ -87,6 +87,9 @@ struct cc_coll {
 /* Lists a new object, and gives it its handle. */
 void cc_coll_open(cc_coll_t *coll);
 
+/* Whether the handle came through fork(). Closing it then succeeds and does nothing. */
+bool cc_coll_is_inherited(const ccomm_coll_t *handle);
+
 /* Locks the object behind a handle, or says why there is none. */
 ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used);
 

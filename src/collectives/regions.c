@@ -198,6 +198,8 @@ static ccomm_status_t deregister_region(cc_coll_t *coll, const ccomm_memory_t *m
 
 ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *handle, ccomm_memory_t *memory)
 {
+    if (cc_coll_is_inherited(handle))
+        return CCOMM_OK;
     cc_coll_t *coll;
     ccomm_status_t status = cc_coll_use(handle, &coll);
     return status == CCOMM_OK ? cc_coll_unuse(coll, deregister_region(coll, memory)) : status;

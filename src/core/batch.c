@@ -250,11 +250,17 @@ static ccomm_status_t take_step(cc_batch_t *batch, partner_t *partner, bool *pol
     cc_comm_t *comm = batch->comm;
     cc_writer_t received = {0};
     cc_writer_t body = {0};
+    /* This process may exit once the batch has ended, so its own verdict must have left it. */
     ccomm_status_t status =
-        partner->stage == CONNECTING
-            ? cc_connection_get(comm, partner->peer, polling, &partner->connection)
-            : cc_bootstrap_poll(comm->bootstrap, partner->peer, space_of(batch), batch->tag,
-                                &received);
+        partner->stage == AWAITING_VERDICT
+            ? cc_bootstrap_test_delivery(comm->bootstrap, partner->peer, space_of(batch))
+            : CCOMM_OK;
+    if (status != CCOMM_OK)
+        return status;
+    status = partner->stage == CONNECTING
+                 ? cc_connection_get(comm, partner->peer, polling, &partner->connection)
+                 : cc_bootstrap_poll(comm->bootstrap, partner->peer, space_of(batch), batch->tag,
+                                     &received);
     if (status != CCOMM_OK)
         return status;
 

@@ -201,7 +201,7 @@ void cc_context_release(cc_context_t *context, cc_buffer_t *buffer, bool in_use)
 
 ccomm_status_t ccomm_context_destroy(ccomm_context_t *handle)
 {
-    if (!handle)
+    if (cc_handle_needs_no_close(handle, CC_KIND_CONTEXT))
         return CCOMM_OK;
     cc_context_t *context = cc_handle_take(handle, CC_KIND_CONTEXT);
     if (!context)

@@ -155,7 +155,7 @@ ccomm_status_t ccomm_memory_read(ccomm_memory_t *memory, size_t offset, void *da
 
 ccomm_status_t ccomm_memory_close(ccomm_memory_t *handle)
 {
-    if (!handle)
+    if (cc_handle_needs_no_close(handle, CC_KIND_MEMORY))
         return CCOMM_OK;
     cc_memory_t *memory = cc_handle_take(handle, CC_KIND_MEMORY);
     if (!memory)

@@ -178,7 +178,7 @@ ccomm_status_t ccomm_setup_finish(ccomm_setup_t *handle)
 
 ccomm_status_t ccomm_setup_cancel(ccomm_setup_t *handle)
 {
-    if (!handle)
+    if (cc_handle_needs_no_close(handle, CC_KIND_SETUP))
         return CCOMM_OK;
     cc_batch_t *batch = cc_handle_take(handle, CC_KIND_SETUP);
     if (!batch)

@@ -102,9 +102,27 @@ static ccomm_status_t open_states(cc_watch_t *watch, uint64_t start, uint64_t de
     return status;
 }
 
+/*
+ * Makes a forked child's calls on a CPU rank's channels fail at once. By now the child has private
+ * copies of these words, so the parent's channels go on. A child cannot run GPU kernels at all.
+ */
+static void poison_in_child(cc_fork_hook_t *hook)
+{
+    cc_watch_t *watch = CC_CONTAINER(hook, cc_watch_t, fork_hook);
+    if (cc_device_info(watch->comm->context->device)->kind != CCOMM_DEVICE_CPU ||
+        !cc_fork_mappings_are_writable())
+        return;
+    stop_watch(watch, CCOMM_ERR_ABORTED, true);
+    for (uint32_t i = 0; i < watch->count; i++)
+        watch->states[i].poison = CCOMM_ERR_INVALID;
+}
+
 static void enlist(cc_watch_t *watch)
 {
     cc_comm_t *comm = watch->comm;
+    cc_fork_lock();
+    cc_fork_add_hook(&watch->fork_hook, poison_in_child);
+    cc_fork_unlock();
     pthread_mutex_lock(&comm->lock);
     comm->fault = (const void *)comm->fault_record.address;
     cc_list_append(&comm->watches, &watch->node);
@@ -147,6 +165,9 @@ void cc_watch_close(cc_watch_t *watch, bool in_use)
 {
     if (!watch->comm)
         return;
+    cc_fork_lock();
+    cc_list_remove(&watch->fork_hook.node);
+    cc_fork_unlock();
     pthread_mutex_lock(&watch->comm->lock);
     /* While what is known about this channel can still go into the message. */
     cc_comm_collect_fault(watch->comm);

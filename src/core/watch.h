@@ -5,6 +5,7 @@
 #ifndef CC_CORE_WATCH_H
 #define CC_CORE_WATCH_H
 
+#include "base/fork.h"
 #include "core/comm.h"
 
 /* What error messages call a channel. */
@@ -35,6 +36,7 @@ typedef struct cc_watch {
     cc_piece_t monitor_piece;
     ccomm_impl_state_t *states; /* Only kernels can reach these. */
     ccomm_impl_monitor_t *monitors;
+    cc_fork_hook_t fork_hook;
     /* Guarded by the communicator's lock. */
     bool closed; /* It is kept only until the peer has closed too. */
     bool peer_closed;

@@ -3,10 +3,18 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "base/fork.h"
 #include "base/random.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cc_list_t blocks = {&blocks, &blocks};
+
+/* The inherited mappings are private now, so an import of the same memory must map it again. */
+CC_IN_FORKED_CHILD(disown_blocks)
+{
+    cc_fork_reset_lock(&lock);
+    cc_list_init(&blocks);
+}
 
 cc_block_id_t cc_block_new_id(void)
 {

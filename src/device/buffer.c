@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/fork.h"
 #include "base/random.h"
 #include "device/backend.h"
 #include "device/host/host_memory.h"
@@ -20,6 +21,11 @@ typedef struct offer {
 
 /* Held from a failed search to the new block, so that racing importers map once. */
 static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER;
+
+CC_IN_FORKED_CHILD(reset_import_lock)
+{
+    cc_fork_reset_lock(&import_lock);
+}
 
 /* Takes over the reference to `block`, also when it fails. */
 static ccomm_status_t view_create(cc_device_t *device, cc_block_t *block, size_t offset,

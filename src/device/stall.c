@@ -3,6 +3,7 @@
 #include <time.h>
 
 #include "base/clock.h"
+#include "base/fork.h"
 
 /* Above a tick of the coarse clock. */
 #define SHORTEST_STALL (20 * CC_MILLISECOND)
@@ -12,6 +13,12 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cc_list_t meters = {&meters, &meters};
+
+CC_IN_FORKED_CHILD(disown_meters)
+{
+    cc_fork_reset_lock(&lock);
+    cc_list_init(&meters);
+}
 
 /* A few nanoseconds, which the proxy can spare on each call. */
 static uint64_t coarse_now(void)

@@ -97,6 +97,8 @@ CC_NCCL_PROFILING_NAME(ncclCommRegister);
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void *registration)
 {
+    if (cc_nccl_is_inherited(comm))
+        return ncclSuccess;
     cc_nccl_comm_t *found;
     ncclResult_t result = cc_nccl_comm_find(comm, &found);
     if (result == ncclSuccess)
@@ -141,6 +143,8 @@ static ncclResult_t remove_window(cc_nccl_comm_t *comm, const void *handle)
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window)
 {
+    if (cc_nccl_is_inherited(comm))
+        return ncclSuccess;
     cc_nccl_comm_t *found;
     ncclResult_t result = cc_nccl_comm_find(comm, &found);
     if (result == ncclSuccess)

@@ -3,6 +3,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "fork.h"
+
 enum {
     MOST_RETIRED = 3
 };
@@ -14,6 +16,12 @@ typedef struct cc_nccl_retired {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cc_nccl_device_t *devices;
+
+CC_NCCL_IN_FORKED_CHILD(disown_devices)
+{
+    cc_nccl_reset_lock(&lock);
+    devices = NULL;
+}
 
 static cc_nccl_device_t **find(int ordinal)
 {

@@ -13,6 +13,17 @@ typedef struct group {
 
 static _Thread_local group_t own_group;
 
+/* The calls that an open group holds are the parent's to carry out. */
+CC_NCCL_IN_FORKED_CHILD(disown_group)
+{
+    if (own_group.queues || own_group.jobs)
+        cc_nccl_keep(&own_group.failure,
+                     cc_nccl_fail(ncclInvalidUsage, "the group's calls belong to the process that "
+                                                    "forked this one: end the group there"));
+    own_group.queues = NULL;
+    own_group.jobs = NULL;
+}
+
 bool cc_nccl_is_in_group(void)
 {
     return own_group.depth != 0;

@@ -15,6 +15,29 @@ typedef struct allocation {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static allocation_t *allocations;
 
+static void lock_list(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void unlock_list(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+/* A forked child keeps the list, so that it can free an inherited address without an error. */
+static void disown_allocations(void)
+{
+    for (allocation_t *allocation = allocations; allocation; allocation = allocation->next)
+        allocation->device = NULL;
+    unlock_list();
+}
+
+__attribute__((constructor)) static void register_fork_handlers(void)
+{
+    pthread_atfork(lock_list, unlock_list, disown_allocations);
+}
+
 static void free_allocation(allocation_t *allocation)
 {
     ccomm_memory_close(allocation->memory);
@@ -81,7 +104,8 @@ ncclResult_t ncclMemFree(void *address)
             __func__, cc_nccl_fail(ncclInvalidArgument,
                                    "%p is not from ncclMemAlloc(), or is already free", address));
     /* As with cudaFree(), callers count on queued kernels to finish first. */
-    cc_nccl_device_drain(allocation->device);
+    if (allocation->device)
+        cc_nccl_device_drain(allocation->device);
     free_allocation(allocation);
     return ncclSuccess;
 }

@@ -158,6 +158,8 @@ static ncclResult_t remove_operator(cc_nccl_comm_t *comm, ncclRedOp_t op)
 
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm)
 {
+    if (cc_nccl_is_inherited(comm))
+        return ncclSuccess;
     cc_nccl_comm_t *found;
     ncclResult_t result = cc_nccl_comm_find(comm, &found);
     if (result == ncclSuccess)

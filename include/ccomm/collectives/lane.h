@@ -189,9 +189,13 @@ CCOMM_INLINE ccomm_status_t ccoll_flush(ccoll_lane_t lane)
     const ccoll_group_t *group = &lane.plan->groups[by_nodes ? CCOLL_RAIL : CCOLL_ALL];
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
-    for (uint32_t i = lane.team.rank; i < group->size; i += lane.team.size)
+    for (uint32_t i = lane.team.rank; i < group->size; i += lane.team.size) {
         if (group->links[i].is_far && status == CCOMM_OK)
             status = ccomm_flush(ccomm_team_thread(), ccoll_channel(&lane, group->links[i].rank));
+        /* This rank's result is complete, and a peer may finish and exit before it confirms. */
+        if (status == CCOMM_ERR_PEER_LOST)
+            status = CCOMM_OK;
+    }
     return status;
 }
 

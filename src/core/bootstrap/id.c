@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/fork.h"
 #include "base/random.h"
 #include "base/thread.h"
 #include "core/bootstrap/root.h"
@@ -61,6 +62,13 @@ typedef struct server {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t server_ended = PTHREAD_COND_INITIALIZER;
 static cc_list_t servers = {&servers, &servers};
+
+CC_IN_FORKED_CHILD(disown_servers)
+{
+    cc_fork_reset_lock(&lock);
+    pthread_cond_init(&server_ended, NULL);
+    cc_list_init(&servers);
+}
 
 ccomm_status_t cc_id_encode(const cc_place_t *place, ccomm_id_t *id)
 {
@@ -182,7 +190,7 @@ ccomm_status_t ccomm_id_discard(const ccomm_id_t *id)
     cc_place_t place;
     uint64_t creator;
     ccomm_status_t status = parse(id, &place, &creator);
-    if (status != CCOMM_OK)
+    if (status != CCOMM_OK || cc_process_is_ancestor(creator))
         return status;
     if (creator != cc_process_id())
         return cc_fail(CCOMM_ERR_INVALID, "another process created this id: discard it there");

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/fork.h"
 #include "base/random.h"
 #include "base/status.h"
 
@@ -16,6 +17,12 @@ typedef struct cc_turn_queue {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cc_list_t queues = {&queues, &queues};
+
+CC_IN_FORKED_CHILD(disown_turns)
+{
+    cc_fork_reset_lock(&lock);
+    cc_list_init(&queues);
+}
 
 /* The process is part of the name, so that a forked child does not wait for its parent's turns. */
 static uint64_t queue_name(const cc_place_t *place, int rank, int size)

@@ -8,6 +8,7 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include "base/fork.h"
 #include "device/backend.h"
 #include "device/host/host_memory.h"
 
@@ -17,6 +18,7 @@
 typedef struct shared_block {
     cc_block_t block;
     int fd; /* -1 in an importer. */
+    cc_shared_mapping_t mapping;
 } shared_block_t;
 
 static ccomm_status_t share(cc_block_t *block, cc_writer_t *writer)
@@ -28,7 +30,7 @@ static ccomm_status_t share(cc_block_t *block, cc_writer_t *writer)
 static void destroy(cc_block_t *block)
 {
     shared_block_t *shared = CC_CONTAINER(block, shared_block_t, block);
-    munmap(block->base, block->bytes);
+    cc_unmap_shared(&shared->mapping);
     if (shared->fd >= 0)
         close(shared->fd);
     free(shared);
@@ -81,13 +83,13 @@ static ccomm_status_t map(int fd, bool keep_fd, cc_block_id_t id, size_t bytes, 
     shared_block_t *shared = malloc(sizeof *shared);
     if (!shared)
         return cc_fail_no_memory("a mapping");
-    char *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (base == MAP_FAILED) {
+    if (!cc_map_shared(fd, keep_fd, bytes, &shared->mapping)) {
         ccomm_status_t status = fail_system("map", bytes);
         free(shared);
         return status;
     }
-    shared->block = (cc_block_t){.type = &shared_type, .base = base, .bytes = bytes};
+    shared->block =
+        (cc_block_t){.type = &shared_type, .base = shared->mapping.base, .bytes = bytes};
     shared->fd = keep_fd ? fd : -1;
     cc_block_publish(&shared->block, id);
     *block = &shared->block;
