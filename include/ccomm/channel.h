@@ -22,6 +22,9 @@ typedef struct ccomm_block_barrier ccomm_block_barrier_t;
 #define CCOMM_MAX_RING_DEPTH 65536
 #define CCOMM_MAX_PACKET_BYTES ((size_t)1 << 28)
 
+/** A closed channel stays poisoned until its communicator has closed at least this many more. */
+#define CCOMM_QUARANTINED_CHANNELS 4096
+
 /** Both ends must ask for the same `kind` and `count`. The rest is each end's own choice. */
 typedef struct ccomm_channel_config {
     size_t struct_size;
@@ -107,7 +110,7 @@ CCOMM_API ccomm_status_t ccomm_comm_list_channels(ccomm_comm_t *comm, ccomm_chan
 /**
  * Closes this end. This rank's kernels must have finished with it, and only flushed port operations
  * are sure to arrive. The peer can still take the signals that it was sent; a wait for another one
- * fails with CCOMM_ERR_PEER_LOST.
+ * fails with CCOMM_ERR_PEER_LOST. A kernel that still uses this end gets CCOMM_ERR_INVALID.
  */
 CCOMM_API ccomm_status_t ccomm_channel_set_close(ccomm_channel_set_t *set);
 

@@ -73,6 +73,13 @@ CCOMM_API ccomm_status_t ccomm_context_info(ccomm_context_t *context, ccomm_cont
  */
 CCOMM_API ccomm_status_t ccomm_context_trim(ccomm_context_t *context);
 
+/**
+ * Waits for all that is queued on the GPU, as a trim does. Unlike cudaDeviceSynchronize(), it
+ * spares a graph that another thread is capturing, except on a GPU that uses the CPU's page tables,
+ * as those beside a Grace CPU do. On the CPU it does nothing.
+ */
+CCOMM_API ccomm_status_t ccomm_context_synchronize(ccomm_context_t *context);
+
 /** Destroys the context's communicators, closes its memory, and trims. */
 CCOMM_API ccomm_status_t ccomm_context_destroy(ccomm_context_t *context);
 

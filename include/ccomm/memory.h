@@ -11,6 +11,10 @@ typedef struct ccomm_memory ccomm_memory_t;
 /** How many regions, its own and imported, a context can have open. */
 #define CCOMM_MAX_REGIONS 65535
 
+/** A context keeps the addresses of the last so many closed regions, and bytes, from other uses. */
+#define CCOMM_QUARANTINED_REGIONS 1024
+#define CCOMM_QUARANTINED_BYTES ((size_t)64 << 30)
+
 typedef enum ccomm_memory_kind {
     CCOMM_MEMORY_DEVICE = 0, /**< GPU memory. A CPU context takes host memory for it. */
     CCOMM_MEMORY_HOST = 1,   /**< Host memory, which a GPU context pins. */
@@ -65,7 +69,8 @@ CCOMM_API ccomm_status_t ccomm_memory_read(ccomm_memory_t *memory, size_t offset
 /**
  * Frees, unregisters or unmaps the region. Kernels must have finished with it. Port transfers that
  * have started finish first, and later requests that name it fail. Closing plain host memory that
- * a GPU context registered waits for the GPU's queued kernels, as the driver demands.
+ * a GPU context registered waits for the GPU's queued kernels, as the driver demands. A stale ref
+ * reaches no later region while the addresses are in quarantine, unless you registered the memory.
  *
  * If a transfer outlasts CCOMM_SETUP_TIMEOUT, it returns CCOMM_ERR_TIMEOUT, and has closed too.
  */

@@ -3,14 +3,14 @@
 #define CCOMM_TYPES_H
 
 #ifdef __CUDACC_RTC__
-/* NVRTC has no libc. */
+/* NVRTC has no libc. These are the very types that libcu++ declares, so either may come first. */
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
 typedef unsigned int uint32_t;
 typedef int int32_t;
-typedef unsigned long uint64_t;
-typedef long int64_t;
-typedef unsigned long uintptr_t;
+typedef unsigned long long uint64_t;
+typedef long long int64_t;
+typedef unsigned long long uintptr_t;
 #else
 #include <stdbool.h>
 #include <stddef.h>
@@ -30,10 +30,11 @@ typedef unsigned long uintptr_t;
 #define CCOMM_API __attribute__((visibility("default")))
 
 /**
- * The version of every layout that inline code reads. The getters of handles pass it to the
- * library, which refuses a program whose headers it cannot serve.
+ * The version of the layouts that inline code reads, which grow only by addition. A library serves
+ * the headers of its own version and of earlier ones. Newer headers get CCOMM_ERR_MISMATCH: from a
+ * handle's getter, or from the kernel's first call if other code fetched the handle.
  */
-#define CCOMM_LAYOUT_VERSION 1
+#define CCOMM_LAYOUT_VERSION 2
 
 /** A timeout that never expires. Abort and the loss of the peer still end the wait. */
 #define CCOMM_NEVER (~(uint64_t)0)
@@ -63,7 +64,7 @@ typedef enum ccomm_channel_kind {
 
 /**
  * A position in a region of memory. Get one from ccomm_memory_ref() or ccomm_local(), and move it
- * with ccomm_ref_at(). It is valid until the region is closed.
+ * with ccomm_ref_at(). It is valid until the region is closed: see ccomm_memory_close().
  */
 typedef struct ccomm_ref {
     void *address;   /**< Where this rank's kernels reach it, or null if it is not mapped. */
@@ -80,9 +81,9 @@ typedef struct ccomm_ref {
  */
 typedef struct ccomm_channel {
     struct ccomm_channel_state *state;
-    uint64_t *inbox;  /* Counts the peer's signals. */
-    uint64_t *outbox; /* The peer's inbox, or a port's request ring. */
-    uint32_t local_owner;
+    uint64_t *inbox;      /* Counts the peer's signals. */
+    uint64_t *outbox;     /* The peer's inbox, or a port's request ring. */
+    uint32_t local_owner; /* Its top byte is the library's CCOMM_LAYOUT_VERSION. */
     uint32_t remote_owner;
     int32_t peer;   /**< The rank at the other end. */
     uint32_t count; /**< How many channels ccomm_channel_at() reaches from this one. */
@@ -115,8 +116,12 @@ typedef struct ccomm_peers {
     uint32_t node_count;
     uint32_t local_rank;
     uint32_t local_size;
-    uint32_t reserved;
+    uint16_t layout_version;
+    uint16_t plan_version; /* 0, unless this is part of a collective's plan. */
 } ccomm_peers_t;
+
+/** The size of the sink, into which a mesh's look-up outside a region points. */
+#define CCOMM_SINK_BYTES ((size_t)1 << 20)
 
 /** The largest capacity of a pipe's stream. */
 #define CCOMM_MAX_PIPE_BYTES ((size_t)1 << 26)
@@ -142,7 +147,7 @@ typedef struct ccomm_pipe {
 typedef struct ccomm_blocks {
     struct ccomm_channel_state *state;
     uint32_t count; /**< How many teams meet at it. */
-    uint32_t reserved;
+    uint32_t layout_version;
 } ccomm_blocks_t;
 
 /** Where a kernel's marks go, from ccomm_trace_handle(). Zeros turn them off. */

@@ -155,12 +155,11 @@ bool cc_map_shared(int fd, bool keeps_fd, size_t bytes, cc_shared_mapping_t *map
 }
 
 /* Unmapping can be slow, so it is outside the lock. No valid handle leads there by now. */
-void cc_unmap_shared(cc_shared_mapping_t *mapping)
+void cc_forget_shared(cc_shared_mapping_t *mapping)
 {
     cc_fork_lock();
     cc_list_remove(&mapping->hook.node);
     cc_fork_unlock();
-    munmap(mapping->base, mapping->bytes);
     if (mapping->private_view)
         munmap(mapping->private_view, mapping->bytes);
 }

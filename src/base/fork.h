@@ -61,9 +61,11 @@ typedef struct cc_shared_mapping {
     void *private_view; /* Without a descriptor: the mapping that a child moves to `base`. */
 } cc_shared_mapping_t;
 
-/* Returns false and sets errno on failure. The struct must not move until it is unmapped. */
+/* Returns false and sets errno on failure. The struct must not move until it is forgotten. */
 bool cc_map_shared(int fd, bool keeps_fd, size_t bytes, cc_shared_mapping_t *mapping);
-void cc_unmap_shared(cc_shared_mapping_t *mapping);
+
+/* Leaves the mapping at `base` for the caller to unmap or replace. */
+void cc_forget_shared(cc_shared_mapping_t *mapping);
 
 /* For a hook. False if the kernel had no memory to commit, which leaves some mappings read-only. */
 bool cc_fork_mappings_are_writable(void);

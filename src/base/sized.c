@@ -67,7 +67,7 @@ ccomm_status_t cc_sized_write(const char *type, const void *full, size_t full_by
 
 ccomm_status_t cc_check_layout_version(int layout_version)
 {
-    if (layout_version != CCOMM_LAYOUT_VERSION)
+    if (layout_version < 1 || layout_version > CCOMM_LAYOUT_VERSION)
         return cc_fail(CCOMM_ERR_MISMATCH,
                        "the program's headers have layout version %d, and libccomm %s has %d: "
                        "rebuild the program and its kernels against this library",

@@ -72,7 +72,7 @@ ccomm_status_t ccomm_block_barrier_handle_versioned(ccomm_block_barrier_t *handl
         cc_handle_use_in("ccomm_block_barrier_handle", handle, CC_KIND_BLOCK_BARRIER);
     if (!barrier)
         return CCOMM_ERR_INVALID;
-    *blocks = (ccomm_blocks_t){barrier->watch.states, barrier->count, 0};
+    *blocks = (ccomm_blocks_t){barrier->watch.states, barrier->count, CCOMM_LAYOUT_VERSION};
     cc_handle_unuse(handle);
     return CCOMM_OK;
 }
@@ -88,6 +88,7 @@ ccomm_status_t ccomm_block_barrier_close(ccomm_block_barrier_t *handle)
     cc_comm_t *comm = barrier->watch.comm;
     pthread_mutex_lock(&comm->setup_lock);
     cc_list_remove(&barrier->member.node);
+    cc_watch_mark_closed(&barrier->watch, false);
     cc_watch_close(&barrier->watch, false);
     pthread_mutex_unlock(&comm->setup_lock);
     cc_handle_close(handle);

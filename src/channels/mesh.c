@@ -178,6 +178,7 @@ ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
     if (last)
         cc_wiring_close(mesh->wiring);
     cc_list_remove(&mesh->member.node);
+    cc_piece_quarantine(&mesh->table);
     cc_mesh_free(mesh, false);
     pthread_mutex_unlock(&comm->setup_lock);
     /* Last, since its use of the communicator is what keeps that from being freed. */

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "channels/mesh.h"
+#include "core/errors.h"
 #include "core/handle.h"
 
 static size_t row_count(const cc_wiring_t *wiring)
@@ -58,7 +59,9 @@ static cc_wiring_t *wiring_new(cc_comm_t *comm)
     wiring->member.destroy = destroy_wiring;
     wiring->number = ++comm->wirings;
     wiring->rows = rows;
-    wiring->peers = (ccomm_peers_t){.rank = (uint32_t)comm->rank, .size = (uint32_t)size};
+    wiring->peers = (ccomm_peers_t){.rank = (uint32_t)comm->rank,
+                                    .size = (uint32_t)size,
+                                    .layout_version = CCOMM_LAYOUT_VERSION};
     locate_ranks(comm, rows, &wiring->peers);
     return wiring;
 }
@@ -80,6 +83,7 @@ static void destroy_mesh(cc_member_t *member)
 void cc_wiring_close(cc_wiring_t *wiring)
 {
     cc_list_remove(&wiring->member.node);
+    cc_piece_quarantine(&wiring->table);
     wiring_free(wiring, false);
 }
 
@@ -133,8 +137,8 @@ static void repeat_own_node(cc_mesh_t *mesh)
 static ccomm_status_t upload(cc_comm_t *comm, const void *contents, size_t bytes, cc_piece_t *table)
 {
     cc_piece_free(table, false);
-    return cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_DEVICE], bytes, contents,
-                          cc_deadline_after(comm->setup_timeout), table);
+    return cc_arena_alloc_state(&comm->arenas[CCOMM_MEMORY_DEVICE], bytes, contents,
+                                cc_deadline_after(comm->setup_timeout), table);
 }
 
 ccomm_status_t cc_mesh_publish(cc_mesh_t *mesh)
@@ -142,8 +146,9 @@ ccomm_status_t cc_mesh_publish(cc_mesh_t *mesh)
     cc_wiring_t *wiring = mesh->wiring;
     size_t count = row_count(wiring);
     repeat_own_node(mesh);
-    ccomm_status_t status =
-        upload(mesh->comm, mesh->refs, count * sizeof *mesh->refs, &mesh->table);
+    ccomm_status_t status = cc_comm_open_sink(mesh->comm);
+    if (status == CCOMM_OK)
+        status = upload(mesh->comm, mesh->refs, count * sizeof *mesh->refs, &mesh->table);
     if (status != CCOMM_OK || mesh->borrows_wiring)
         return status;
     status = upload(mesh->comm, wiring->rows, count * sizeof *wiring->rows, &wiring->table);

@@ -331,6 +331,8 @@ static bool poll_ports(cc_task_t *task, bool drowsy)
 {
     cc_proxy_t *proxy = CC_CONTAINER(task, cc_proxy_t, task);
     bool worked = false;
+    if (drowsy)
+        cc_watch_note_health(proxy->params.watch);
     for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
         ccomm_impl_request_t request;
         if (is_resting(port))

@@ -15,7 +15,9 @@ static ccomm_status_t open_lanes(cc_proxy_t *proxy, cc_port_t *port, cc_writer_t
     const cc_connection_t *connection = proxy->params.connection;
     for (int route = 0; route < connection->endpoint_count; route++) {
         cc_endpoint_t *endpoint = connection->endpoints[route];
-        cc_lane_params_t params = {proxy->params.own_queues, &port->monitor->markers[route],
+        uint64_t *marker = &port->monitor->markers[route];
+        cc_lane_params_t params = {proxy->params.own_queues, marker,
+                                   cc_watch_device_address(proxy->params.watch, marker),
                                    proxy->ports[0].lanes[route]};
         cc_writer_t section = {0};
         ccomm_status_t status =

@@ -103,7 +103,7 @@ static void linger(cc_set_t *set)
     bool may_write = has_stray_kernels || set->has_stray_copies;
     cc_watch_announce_close(&set->watch, set->peer_number, may_write);
     set->handle = NULL;
-    cc_watch_mark_closed(&set->watch);
+    cc_watch_mark_closed(&set->watch, has_stray_kernels);
     cc_list_append(&set->comm->lingering, &set->member.node);
 }
 
@@ -173,12 +173,9 @@ static ccomm_status_t offer_ports(cc_set_t *set, cc_connection_t *connection, cc
                                            CCOMM_NEVER, &set->rings);
     if (status != CCOMM_OK)
         return status;
-    cc_proxy_params_t params = {connection,
-                                &set->watch,
-                                (void *)set->rings.address,
-                                depth,
-                                set->config.own_queue != 0,
-                                counter_start(set)};
+    cc_proxy_params_t params = {
+        connection,        &set->watch, (void *)set->rings.host, depth, set->config.own_queue != 0,
+        counter_start(set)};
     return cc_proxy_open(&params, offer, &set->proxy);
 }
 

@@ -49,8 +49,11 @@ CCOMM_INLINE ccomm_status_t cc_coll_move_entry(ccomm_team_t team, const cc_coll_
         return CCOMM_OK;
     }
     ccomm_pipe_t pipe = batch->pipes[entry->peer];
-    if (!entry->is_send)
+    if (!entry->is_send) {
+        ccomm_name_call(ccomm_channel_at(pipe.channel, team.slice), CCOMM_CALL_RECEIVE,
+                        entry->bytes);
         return ccomm_pipe_receive(team, pipe, entry->to, entry->bytes);
+    }
     ccomm_status_t status = ccomm_pipe_send(team, pipe, entry->from, entry->bytes);
     return status == CCOMM_OK && pipe.channel.kind == CCOMM_CHANNEL_PORT
                ? ccomm_pipe_flush(team, pipe)

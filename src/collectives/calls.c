@@ -33,7 +33,7 @@ ccomm_status_t ccomm_coll_plan_versioned(ccomm_coll_t *handle, const ccomm_coll_
 {
     if (!plan)
         return cc_coll_fail(CCOMM_ERR_INVALID, "ccomm_coll_plan: `plan` is null");
-    if (layout_version != CCOMM_COLL_LAYOUT_VERSION)
+    if (layout_version % 1000 != CCOLL_PLAN_VERSION || layout_version > CCOMM_COLL_LAYOUT_VERSION)
         return cc_coll_fail(CCOMM_ERR_MISMATCH,
                             "the program's plans have layout version %d, and the library's have "
                             "%d: rebuild the program and its kernels against this library",

@@ -291,8 +291,10 @@ static ccomm_status_t fill_tables(cc_coll_t *coll, tables_t tables)
     }
     connect_scopes(coll, tables);
     point_plan_at_scratch(coll);
-    return ccomm_mesh_handle(coll->far_mesh ? coll->far_mesh : coll->channels,
-                             &coll->blank_plan.peers);
+    ccomm_status_t status = ccomm_mesh_handle(coll->far_mesh ? coll->far_mesh : coll->channels,
+                                              &coll->blank_plan.peers);
+    coll->blank_plan.peers.plan_version = CCOLL_PLAN_VERSION;
+    return status;
 }
 
 ccomm_status_t cc_coll_publish(cc_coll_t *coll)

@@ -1,5 +1,7 @@
 #include "core/arena.h"
 
+#include <ccomm/channel.h>
+
 #include <stdlib.h>
 
 enum {
@@ -8,7 +10,15 @@ enum {
     HOST_SLAB_BYTES = 256 << 10,
     LARGEST_GROWTH = 16 << 20,
     ZEROS_BYTES = 1 << 20,
+    LARGEST_STATE_SLAB = GPU_SLAB_BYTES,
+    /* The most for each channel is its state and the two tables of a mesh of one rank. */
+    QUARANTINE_BYTES = CCOMM_QUARANTINED_CHANNELS * 3 * ALIGNMENT,
 };
+
+typedef struct quarantined {
+    cc_list_t node;
+    cc_piece_t piece;
+} quarantined_t;
 
 typedef struct cc_slab {
     cc_list_t node;
@@ -29,6 +39,7 @@ void cc_arena_init(cc_arena_t *arena, cc_context_t *context, ccomm_memory_kind_t
 {
     *arena = (cc_arena_t){.context = context, .kind = kind};
     cc_list_init(&arena->slabs);
+    cc_list_init(&arena->quarantine);
 }
 
 static void slab_free(cc_slab_t *slab, bool in_use)
@@ -41,15 +52,17 @@ static void slab_free(cc_slab_t *slab, bool in_use)
 
 void cc_arena_finish(cc_arena_t *arena)
 {
+    for (cc_list_t *node; (node = cc_list_take(&arena->quarantine));)
+        free(CC_CONTAINER(node, quarantined_t, node));
     CC_LIST_EACH (node, &arena->slabs)
         slab_free(CC_CONTAINER(node, cc_slab_t, node), true);
 }
 
-static ccomm_status_t slab_add(cc_arena_t *arena, size_t needed, cc_slab_t **added)
+static ccomm_status_t slab_add(cc_arena_t *arena, size_t needed, size_t largest, cc_slab_t **added)
 {
     bool on_gpu = arena->kind == CCOMM_MEMORY_DEVICE &&
                   cc_device_info(arena->context->device)->kind != CCOMM_DEVICE_CPU;
-    size_t growth = arena->bytes < LARGEST_GROWTH ? arena->bytes : LARGEST_GROWTH;
+    size_t growth = arena->bytes < largest ? arena->bytes : largest;
     size_t bytes =
         round_up(needed > growth ? needed : growth, on_gpu ? GPU_SLAB_BYTES : HOST_SLAB_BYTES);
 
@@ -80,7 +93,9 @@ static bool place(cc_slab_t *slab, size_t bytes, cc_piece_t *piece)
         cc_piece_t *before = first ? NULL : CC_CONTAINER(after->previous, cc_piece_t, node);
         char *start = first ? slab->buffer->address : before->address + before->bytes;
         if ((size_t)(end - start) >= bytes) {
-            *piece = (cc_piece_t){.slab = slab, slab->buffer, start, bytes};
+            char *host = slab->buffer->host;
+            host = host ? host + (start - slab->buffer->address) : NULL;
+            *piece = (cc_piece_t){.slab = slab, slab->buffer, start, host, bytes};
             cc_list_append(after, &piece->node);
             slab->free_bytes -= bytes;
             return true;
@@ -116,16 +131,24 @@ static ccomm_status_t fill(cc_piece_t *piece, size_t bytes, const void *contents
                     : write_zeros(slab->buffer, offset, used_end, deadline);
 }
 
-ccomm_status_t cc_arena_alloc(cc_arena_t *arena, size_t bytes, const void *contents,
-                              uint64_t deadline, cc_piece_t *piece)
+static bool place_in_any(cc_arena_t *arena, size_t bytes, bool is_state, cc_piece_t *piece)
+{
+    CC_LIST_EACH (node, &arena->slabs) {
+        cc_slab_t *slab = CC_CONTAINER(node, cc_slab_t, node);
+        if ((!is_state || slab->buffer->bytes <= LARGEST_STATE_SLAB) && place(slab, bytes, piece))
+            return true;
+    }
+    return false;
+}
+
+static ccomm_status_t alloc(cc_arena_t *arena, size_t bytes, bool is_state, const void *contents,
+                            uint64_t deadline, cc_piece_t *piece)
 {
     size_t padded = round_up(bytes, ALIGNMENT);
-    cc_list_t *node = arena->slabs.next;
-    while (node != &arena->slabs && !place(CC_CONTAINER(node, cc_slab_t, node), padded, piece))
-        node = node->next;
-    if (node == &arena->slabs) {
+    if (!place_in_any(arena, padded, is_state, piece)) {
         cc_slab_t *slab;
-        ccomm_status_t status = slab_add(arena, padded, &slab);
+        ccomm_status_t status =
+            slab_add(arena, padded, is_state ? LARGEST_STATE_SLAB : LARGEST_GROWTH, &slab);
         if (status != CCOMM_OK)
             return status;
         place(slab, padded, piece);
@@ -135,6 +158,48 @@ ccomm_status_t cc_arena_alloc(cc_arena_t *arena, size_t bytes, const void *conte
     if (status != CCOMM_OK)
         cc_piece_free(piece, true);
     return status;
+}
+
+ccomm_status_t cc_arena_alloc(cc_arena_t *arena, size_t bytes, const void *contents,
+                              uint64_t deadline, cc_piece_t *piece)
+{
+    return alloc(arena, bytes, false, contents, deadline, piece);
+}
+
+ccomm_status_t cc_arena_alloc_state(cc_arena_t *arena, size_t bytes, const void *contents,
+                                    uint64_t deadline, cc_piece_t *piece)
+{
+    return alloc(arena, bytes, true, contents, deadline, piece);
+}
+
+static void shorten_quarantine(cc_arena_t *arena)
+{
+    CC_LIST_EACH (node, &arena->quarantine) {
+        quarantined_t *oldest = CC_CONTAINER(node, quarantined_t, node);
+        if (arena->quarantined_bytes - oldest->piece.bytes < QUARANTINE_BYTES)
+            return;
+        arena->quarantined_bytes -= oldest->piece.bytes;
+        cc_list_remove(node);
+        cc_piece_free(&oldest->piece, false);
+        free(oldest);
+    }
+}
+
+void cc_piece_quarantine(cc_piece_t *piece)
+{
+    quarantined_t *held = piece->slab ? malloc(sizeof *held) : NULL;
+    if (!held) {
+        cc_piece_free(piece, true);
+        return;
+    }
+    cc_arena_t *arena = piece->slab->arena;
+    held->piece = *piece;
+    cc_list_append(&piece->node, &held->piece.node);
+    cc_list_remove(&piece->node);
+    *piece = (cc_piece_t){0};
+    cc_list_append(&arena->quarantine, &held->node);
+    arena->quarantined_bytes += held->piece.bytes;
+    shorten_quarantine(arena);
 }
 
 void cc_piece_free(cc_piece_t *piece, bool in_use)

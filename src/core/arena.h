@@ -12,6 +12,8 @@ typedef struct cc_arena {
     ccomm_memory_kind_t kind;
     cc_list_t slabs;
     size_t bytes;
+    cc_list_t quarantine; /* Closed pieces that are not reused yet, oldest first. */
+    size_t quarantined_bytes;
 } cc_arena_t;
 
 /* Starts zeroed, and must not move. */
@@ -19,7 +21,8 @@ typedef struct cc_piece {
     cc_list_t node;
     struct cc_slab *slab;
     cc_buffer_t *buffer; /* The slab's. */
-    char *address;
+    char *address;       /* For the device. */
+    char *host;          /* For the CPU, or null in GPU memory. */
     size_t bytes;
 } cc_piece_t;
 
@@ -31,6 +34,19 @@ void cc_arena_finish(cc_arena_t *arena);
 /* The piece is aligned to 128 bytes, and holds `contents`, or zeros if that is null. */
 ccomm_status_t cc_arena_alloc(cc_arena_t *arena, size_t bytes, const void *contents,
                               uint64_t deadline, cc_piece_t *piece);
+
+/*
+ * The same for what a kernel's handle leads to. Such a piece can end in quarantine, so it comes
+ * from a small slab, which costs little to keep.
+ */
+ccomm_status_t cc_arena_alloc_state(cc_arena_t *arena, size_t bytes, const void *contents,
+                                    uint64_t deadline, cc_piece_t *piece);
+
+/*
+ * Frees such a piece, but leaves its contents alone until CCOMM_QUARANTINED_CHANNELS more channels
+ * have been closed. A stale handle thus finds its own closed channel, and not a new one.
+ */
+void cc_piece_quarantine(cc_piece_t *piece);
 
 /* Ignores a piece that was never allocated. If it is `in_use`, its slab is never used again. */
 void cc_piece_free(cc_piece_t *piece, bool in_use);

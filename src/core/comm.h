@@ -44,6 +44,7 @@ typedef struct cc_comm {
     cc_arena_t arenas[2]; /* By ccomm_memory_kind_t. */
     cc_piece_t election;
     cc_piece_t fault_record;
+    cc_piece_t sink;
     struct cc_connection **connections; /* By rank, once there is one. */
     cc_list_t batches;
     cc_list_t members;
@@ -57,6 +58,7 @@ typedef struct cc_comm {
     cc_list_t watches;
     cc_list_t departures;
     const ccomm_impl_fault_t *fault;
+    const uint64_t *canary; /* The sink's first words, once there is one. */
     ccomm_error_t error;
     cc_failure_t failure;
 } cc_comm_t;

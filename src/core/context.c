@@ -6,6 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include <ccomm/device/impl/layout.h>
+
 #include "base/sized.h"
 #include "core/comm.h"
 #include "core/handle.h"
@@ -14,11 +16,8 @@
 uint32_t cc_new_owner(void)
 {
     static atomic_uint_least32_t last;
-    uint32_t owner;
-    do
-        owner = atomic_fetch_add(&last, 1) + 1;
-    while (owner == 0);
-    return owner;
+    uint32_t number = atomic_fetch_add(&last, 1) % (1U << CCOMM_IMPL_VERSION_SHIFT);
+    return (uint32_t)CCOMM_LAYOUT_VERSION << CCOMM_IMPL_VERSION_SHIFT | number;
 }
 
 static ccomm_status_t choose_logger(const ccomm_context_config_t *config, cc_context_t *context)
@@ -171,6 +170,16 @@ ccomm_status_t ccomm_context_trim(ccomm_context_t *handle)
     trim(context);
     cc_handle_unuse(handle);
     return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_context_synchronize(ccomm_context_t *handle)
+{
+    cc_context_t *context = cc_handle_use(handle, CC_KIND_CONTEXT);
+    if (!context)
+        return CCOMM_ERR_INVALID;
+    ccomm_status_t status = cc_device_drain(context->device);
+    cc_handle_unuse(handle);
+    return status;
 }
 
 void cc_context_trim_excess(cc_context_t *context)

@@ -4,9 +4,17 @@
 #include <stdio.h>
 #include <string.h>
 
+#include <ccomm/device.h>
+
 #include "base/sized.h"
 #include "core/handle.h"
 #include "device/stall.h"
+
+/* The sink starts with these words, so that a store shows. As floats they are NaNs. */
+#define CANARY UINT64_C(0xfffdfffefffbffff)
+enum {
+    CANARY_WORDS = 16
+};
 
 typedef struct phrase {
     char text[320];
@@ -31,10 +39,54 @@ cc_identity_text_t cc_identity_text(cc_identity_t identity)
     return result;
 }
 
-static phrase_t awaited(const ccomm_impl_fault_t *fault, int peer)
+/* Gives null unless the kernel has named its call. */
+static const char *call_name(const ccomm_impl_fault_t *fault)
+{
+    static const char *const names[] = {
+        [CCOMM_CALL_BARRIER] = "a barrier",
+        [CCOMM_CALL_ALL_REDUCE] = "an all-reduce",
+        [CCOMM_CALL_REDUCE_SCATTER] = "a reduce-scatter",
+        [CCOMM_CALL_REDUCE] = "a reduce",
+        [CCOMM_CALL_ALL_GATHER] = "an all-gather",
+        [CCOMM_CALL_ALL_TO_ALL] = "an all-to-all",
+        [CCOMM_CALL_BROADCAST] = "a broadcast",
+        [CCOMM_CALL_GATHER] = "a gather",
+        [CCOMM_CALL_SCATTER] = "a scatter",
+        [CCOMM_CALL_ALL_TO_ALL_V] = "an all-to-all-v",
+        [CCOMM_CALL_RECEIVE] = "a receive",
+    };
+    uint64_t call = fault->call >> CCOMM_IMPL_CALL_SHIFT;
+    bool is_sending = fault->cause == CCOMM_IMPL_AWAIT_TILE_CREDIT ||
+                      fault->cause == CCOMM_IMPL_AWAIT_ROOM ||
+                      fault->cause == CCOMM_IMPL_AWAIT_FLUSH;
+    if (call == CCOMM_CALL_RECEIVE && is_sending)
+        return NULL;
+    return call < sizeof names / sizeof *names ? names[call] : NULL;
+}
+
+static uint64_t call_bytes(const ccomm_impl_fault_t *fault)
+{
+    return fault->call & ((UINT64_C(1) << CCOMM_IMPL_CALL_SHIFT) - 1);
+}
+
+static phrase_t peer_in_call(const ccomm_impl_fault_t *fault, int peer)
 {
     phrase_t phrase;
-    switch (fault->cause) {
+    if (fault->call >> CCOMM_IMPL_CALL_SHIFT == CCOMM_CALL_BARRIER)
+        PHRASE(phrase, "rank %d in %s", peer, call_name(fault));
+    else
+        PHRASE(phrase, "rank %d in %s of %" PRIu64 " bytes", peer, call_name(fault),
+               call_bytes(fault));
+    return phrase;
+}
+
+static phrase_t awaited(const ccomm_impl_fault_t *fault, cc_identity_t identity)
+{
+    phrase_t phrase;
+    int peer = identity.peer;
+    /* Over a port, a signal announces each part of a pipe's message. */
+    bool for_part = identity.medium == CC_MEDIUM_PIPE && fault->cause == CCOMM_IMPL_AWAIT_SIGNAL;
+    switch (for_part ? CCOMM_IMPL_AWAIT_TILE : fault->cause) {
     case CCOMM_IMPL_AWAIT_VALUE:
         PHRASE(phrase, "a word to meet the value %" PRIu64 " from rank %d", fault->expected, peer);
         break;
@@ -45,10 +97,13 @@ static phrase_t awaited(const ccomm_impl_fault_t *fault, int peer)
         PHRASE(phrase, "credit for packet round %" PRIu64 " from rank %d", fault->expected, peer);
         break;
     case CCOMM_IMPL_AWAIT_TILE:
-        PHRASE(phrase, "the message up to tile %" PRIu64 " from rank %d", fault->expected, peer);
+        PHRASE(phrase, "a message from rank %d", peer);
+        break;
+    case CCOMM_IMPL_AWAIT_MESSAGE:
+        PHRASE(phrase, "a message of %" PRIu64 " bytes from rank %d", fault->expected, peer);
         break;
     case CCOMM_IMPL_AWAIT_TILE_CREDIT:
-        PHRASE(phrase, "credit for tile %" PRIu64 " from rank %d", fault->expected, peer);
+        PHRASE(phrase, "room to send to rank %d", peer);
         break;
     case CCOMM_IMPL_AWAIT_BULK:
         PHRASE(phrase, "a bulk load");
@@ -77,9 +132,12 @@ static const char *remedy_for_stall(const cc_comm_t *comm)
            "CUDA_DEVICE_MAX_CONNECTIONS=32";
 }
 
-static const char *remedy_for_timeout(uint64_t cause)
+static const char *remedy_for_timeout(const ccomm_impl_fault_t *fault)
 {
-    switch (cause) {
+    if (call_name(fault))
+        return "check that the peer makes the matching call and has not failed, or raise "
+               "CCOMM_TIMEOUT";
+    switch (fault->cause) {
     case CCOMM_IMPL_AWAIT_BLOCKS:
         return "launch as many blocks as the barrier counts, and no more than fit the GPU at once";
     case CCOMM_IMPL_AWAIT_PACKET:
@@ -98,24 +156,43 @@ static const char *remedy_for_timeout(uint64_t cause)
     }
 }
 
+/* How long a stall held up a wait that timed out, or 0 if none can have been its cause. */
+static uint64_t stall_behind(const cc_comm_t *comm, const ccomm_impl_fault_t *fault,
+                             cc_identity_t identity)
+{
+    bool calls_driver = identity.link == CCOMM_LINK_DMA || identity.link == CCOMM_LINK_TCP;
+    if (fault->status != CCOMM_ERR_TIMEOUT || !calls_driver)
+        return 0;
+    /* The wait began at most one timeout before the channel was last seen to be healthy. */
+    uint64_t healthy_at = cc_watch_healthy_at(comm, identity);
+    uint64_t margin = fault->timeout_ns / 4 * 3;
+    uint64_t stall = cc_longest_stall(healthy_at > margin ? healthy_at - margin : 0);
+    return stall >= fault->timeout_ns / 4 ? stall : 0;
+}
+
 static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault,
                           cc_identity_t identity)
 {
     phrase_t length = {""};
     if (fault->status == CCOMM_ERR_TIMEOUT)
         PHRASE(length, " %s", cc_duration_text(fault->timeout_ns).text);
-    cc_describe("rank %d waited%s for %s on %s, saw %" PRIu64, comm->rank, length.text,
-                awaited(fault, identity.peer).text, cc_identity_text(identity).text, fault->seen);
+    phrase_t what =
+        call_name(fault) ? peer_in_call(fault, identity.peer) : awaited(fault, identity);
+    cc_describe("rank %d waited%s for %s on %s", comm->rank, length.text, what.text,
+                cc_identity_text(identity).text);
+    /* A pipe's counts are of tiles and parts, which its user never sees. */
+    if (!call_name(fault) && identity.medium != CC_MEDIUM_PIPE)
+        cc_describe("%s, saw %" PRIu64, ccomm_last_error(), fault->seen);
 
     const char *loss = cc_watch_loss(comm, identity);
-    uint64_t stall = cc_longest_stall(comm->created_at);
-    if (fault->status == CCOMM_ERR_TIMEOUT && stall != 0 && stall >= fault->timeout_ns / 4)
+    uint64_t stall = stall_behind(comm, fault, identity);
+    if (stall != 0)
         cc_describe(
             "%s: a proxy of this process was stalled in the GPU driver for %s. While a "
             "kernel waits on a port, %s; or keep the port's data and signals in host memory",
             ccomm_last_error(), cc_duration_text(stall).text, remedy_for_stall(comm));
     else if (fault->status == CCOMM_ERR_TIMEOUT)
-        cc_describe("%s: %s", ccomm_last_error(), remedy_for_timeout(fault->cause));
+        cc_describe("%s: %s", ccomm_last_error(), remedy_for_timeout(fault));
     else if (fault->status != CCOMM_ERR_PEER_LOST)
         cc_describe("%s, and was stopped", ccomm_last_error());
     else if (loss)
@@ -223,6 +300,31 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
         PHRASE(phrase, "another call is still using the channel: order the streams and graphs that "
                        "share it");
         break;
+    case CCOMM_IMPL_REGION_OFFSET:
+        PHRASE(phrase, "offset %" PRIu64 " is out of range: rank %d's region has %" PRIu64 " bytes",
+               fault->expected, peer, fault->seen);
+        break;
+    case CCOMM_IMPL_OUTSIDE_REGION:
+        PHRASE(phrase,
+               "the pointer to mirror is out of range: it lies at offset %" PRId64
+               " from this rank's region, which has %" PRIu64 " bytes",
+               (int64_t)fault->expected, fault->seen);
+        break;
+    case CCOMM_IMPL_CLOSED:
+        PHRASE(phrase, "it has been closed: give the kernel the handle of an open one");
+        break;
+    case CCOMM_IMPL_NEWER_HEADERS:
+        PHRASE(phrase,
+               "the kernel's headers have layout version %" PRIu64
+               ", and libccomm %s has %d: compile the kernel with this library's headers",
+               fault->expected, ccomm_version(), CCOMM_LAYOUT_VERSION);
+        break;
+    case CCOMM_IMPL_OTHER_PLAN:
+        PHRASE(phrase,
+               "the kernel's headers have plans of version %" PRIu64
+               ", and libccomm %s makes another: compile the kernel with this library's headers",
+               fault->expected, ccomm_version());
+        break;
     case CCOMM_IMPL_COMPARISON:
         PHRASE(phrase, "comparison %" PRIu64 " is not a ccomm_compare_t", fault->expected);
         break;
@@ -232,30 +334,82 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
     return phrase;
 }
 
-void cc_comm_collect_fault(cc_comm_t *comm)
+ccomm_status_t cc_comm_open_sink(cc_comm_t *comm)
 {
-    if (comm->failure.status != CCOMM_OK || !comm->fault ||
-        __atomic_load_n(&comm->fault->status, __ATOMIC_ACQUIRE) == CCOMM_OK)
-        return;
-    const ccomm_impl_fault_t *fault = comm->fault;
+    if (comm->sink.address)
+        return CCOMM_OK;
+    ccomm_status_t status = cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_HOST], CCOMM_SINK_BYTES, NULL,
+                                           CCOMM_NEVER, &comm->sink);
+    if (status != CCOMM_OK)
+        return status;
+    uint64_t *canary = (void *)comm->sink.host;
+    for (int i = 0; i < CANARY_WORDS; i++)
+        canary[i] = CANARY;
+    ((ccomm_impl_fault_t *)(void *)comm->fault_record.host)->sink = comm->sink.address;
+    pthread_mutex_lock(&comm->lock);
+    comm->canary = canary;
+    pthread_mutex_unlock(&comm->lock);
+    return CCOMM_OK;
+}
+
+static bool sink_was_written(const cc_comm_t *comm)
+{
+    bool written = false;
+    for (int i = 0; comm->canary && i < CANARY_WORDS; i++)
+        written |= __atomic_load_n(&comm->canary[i], __ATOMIC_RELAXED) != CANARY;
+    return written;
+}
+
+/* A look-up outside a region leaves a fault, so this store came through a ref to a region's end. */
+static ccomm_error_t describe_store_in_sink(const cc_comm_t *comm)
+{
+    cc_describe("rank %d stored through a mesh's ref to the very end of a region, which is out of "
+                "range: check the offset, or the pointer that was mirrored",
+                comm->rank);
+    return (ccomm_error_t){.status = CCOMM_ERR_RANGE, .peer = -1, .channel = -1};
+}
+
+static ccomm_error_t describe_fault(const cc_comm_t *comm, const ccomm_impl_fault_t *fault)
+{
     cc_identity_t identity;
     memcpy(&identity, &fault->identity, sizeof identity);
-
-    char callers_text[CC_MESSAGE_BYTES];
-    snprintf(callers_text, sizeof callers_text, "%s", ccomm_last_error());
-    if (fault->cause < CCOMM_IMPL_REMOTE_RANGE)
+    bool is_wait = fault->cause < CCOMM_IMPL_REMOTE_RANGE;
+    bool is_barrier = identity.medium == CC_MEDIUM_BARRIER;
+    if (is_wait)
         describe_wait(comm, fault, identity);
+    else if (fault->cause >= CCOMM_IMPL_RANK_INDEX && fault->cause <= CCOMM_IMPL_OUTSIDE_REGION)
+        cc_describe("rank %d's look-up in a mesh was refused: %s", comm->rank,
+                    misuse(fault, identity.peer).text);
+    else if (is_barrier)
+        cc_describe("rank %d's call on %s was refused: %s", comm->rank,
+                    cc_identity_text(identity).text, misuse(fault, identity.peer).text);
     else
         cc_describe("rank %d's call on %s to rank %d was refused: %s", comm->rank,
                     cc_identity_text(identity).text, identity.peer,
                     misuse(fault, identity.peer).text);
-    comm->error = (ccomm_error_t){
+    bool in_call = is_wait && call_name(fault);
+    return (ccomm_error_t){
         .status = (ccomm_status_t)fault->status,
-        .peer = identity.medium == CC_MEDIUM_BARRIER ? -1 : identity.peer,
+        .peer = is_barrier ? -1 : identity.peer,
         .channel = (int)identity.number,
-        .expected = fault->expected,
-        .seen = fault->seen,
+        .expected = in_call ? call_bytes(fault) : fault->expected,
+        .seen = in_call ? 0 : fault->seen,
     };
+}
+
+void cc_comm_collect_fault(cc_comm_t *comm)
+{
+    if (comm->failure.status != CCOMM_OK || !comm->fault)
+        return;
+    /* Before the fault, which a look-up records ahead of any store through its result. */
+    bool has_stray_store = sink_was_written(comm);
+    bool has_fault = __atomic_load_n(&comm->fault->status, __ATOMIC_ACQUIRE) != CCOMM_OK;
+    if (!has_fault && !has_stray_store)
+        return;
+
+    char callers_text[CC_MESSAGE_BYTES];
+    snprintf(callers_text, sizeof callers_text, "%s", ccomm_last_error());
+    comm->error = has_fault ? describe_fault(comm, comm->fault) : describe_store_in_sink(comm);
     cc_failure_keep(&comm->failure, comm->error.status);
     cc_describe("%s", callers_text);
 }

@@ -14,6 +14,12 @@ cc_identity_text_t cc_identity_text(cc_identity_t identity);
 /* Keeps the error with this thread's error text, unless an earlier one is known. */
 void cc_comm_record(cc_comm_t *comm, ccomm_error_t error);
 
+/*
+ * Makes the sink, into which a mesh's look-ups point when they find nothing. It needs the set-up
+ * lock and an open channel, and can be repeated.
+ */
+ccomm_status_t cc_comm_open_sink(cc_comm_t *comm);
+
 /* With the communicator's lock: takes up a kernel's fault, if that came first. */
 void cc_comm_collect_fault(cc_comm_t *comm);
 

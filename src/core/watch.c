@@ -9,6 +9,17 @@
 CCOMM_STATIC_ASSERT(sizeof(cc_identity_t) == sizeof(uint64_t));
 CCOMM_STATIC_ASSERT(CCOMM_MAX_RANKS - 1 <= UINT16_MAX);
 
+#define CHECK_FIXED_WORD(type, field, word) \
+    CCOMM_STATIC_ASSERT(offsetof(ccomm_impl_##type##_t, field) == (word) * sizeof(uint64_t))
+CHECK_FIXED_WORD(state, poison, CCOMM_IMPL_STATE_POISON);
+CHECK_FIXED_WORD(state, identity, CCOMM_IMPL_STATE_IDENTITY);
+CHECK_FIXED_WORD(state, fault, CCOMM_IMPL_STATE_FAULT);
+CHECK_FIXED_WORD(state, election, CCOMM_IMPL_STATE_ELECTION);
+CHECK_FIXED_WORD(fault, status, CCOMM_IMPL_FAULT_STATUS);
+CHECK_FIXED_WORD(fault, cause, CCOMM_IMPL_FAULT_CAUSE);
+CHECK_FIXED_WORD(fault, identity, CCOMM_IMPL_FAULT_IDENTITY);
+CHECK_FIXED_WORD(fault, expected, CCOMM_IMPL_FAULT_EXPECTED);
+
 typedef struct departure {
     cc_list_t node;
     int peer;
@@ -70,33 +81,48 @@ static ccomm_status_t open_fault_record(cc_comm_t *comm, uint64_t deadline)
     return status;
 }
 
-static ccomm_status_t open_states(cc_watch_t *watch, uint64_t start, uint64_t deadline)
+uint64_t *cc_watch_device_address(const cc_watch_t *watch, const uint64_t *word)
 {
-    cc_comm_t *comm = watch->comm;
+    const cc_piece_t *piece = &watch->monitor_piece;
+    return (void *)(piece->address + ((const char *)word - piece->host));
+}
+
+/* Gives the channels' states as they start, or null. The caller frees them. */
+static ccomm_impl_state_t *make_states(const cc_watch_t *watch, uint64_t poison)
+{
     ccomm_impl_state_t *states = malloc(watch->count * sizeof *states);
-    if (!states)
-        return cc_fail_no_memory("channels");
-    for (uint32_t i = 0; i < watch->count; i++) {
+    ccomm_impl_monitor_t *monitors = (void *)watch->monitor_piece.address;
+    for (uint32_t i = 0; states && i < watch->count; i++) {
         states[i] = (ccomm_impl_state_t){
-            .signals_sent = start,
-            .signals_taken = start,
-            .rounds_sent = start,
-            .rounds_taken = start,
-            .known_credit = start,
-            .head = start,
-            .known_tail = start,
-            .monitor = &watch->monitors[i],
-            .fault = (void *)comm->fault_record.address,
-            .election = (void *)comm->election.address,
+            .poison = poison,
+            .signals_sent = watch->start,
+            .signals_taken = watch->start,
+            .rounds_sent = watch->start,
+            .rounds_taken = watch->start,
+            .known_credit = watch->start,
+            .head = watch->start,
+            .known_tail = watch->start,
+            .monitor = &monitors[i],
+            .fault = (void *)watch->comm->fault_record.address,
+            .election = (void *)watch->comm->election.address,
         };
         cc_identity_t identity = watch->identity;
         identity.number += i;
         memcpy(&states[i].identity, &identity, sizeof identity);
-        watch->monitors[i].tail = watch->monitors[i].completed = start;
     }
+    return states;
+}
+
+static ccomm_status_t open_states(cc_watch_t *watch, uint64_t deadline)
+{
+    for (uint32_t i = 0; i < watch->count; i++)
+        watch->monitors[i].tail = watch->monitors[i].completed = watch->start;
+    ccomm_impl_state_t *states = make_states(watch, CCOMM_OK);
+    if (!states)
+        return cc_fail_no_memory("channels");
     ccomm_status_t status =
-        cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_DEVICE], watch->count * sizeof *states, states,
-                       deadline, &watch->state_piece);
+        cc_arena_alloc_state(&watch->comm->arenas[CCOMM_MEMORY_DEVICE],
+                             watch->count * sizeof *states, states, deadline, &watch->state_piece);
     watch->states = (void *)watch->state_piece.address;
     free(states);
     return status;
@@ -117,6 +143,18 @@ static void poison_in_child(cc_fork_hook_t *hook)
         watch->states[i].poison = CCOMM_ERR_INVALID;
 }
 
+/* If this fails, closing the watch sets its slab aside for good, which is as safe. */
+static void poison_states(cc_watch_t *watch)
+{
+    const cc_piece_t *piece = &watch->state_piece;
+    ccomm_impl_state_t *states = make_states(watch, CCOMM_IMPL_CLOSED_POISON);
+    watch->is_poisoned =
+        states &&
+        cc_buffer_write(piece->buffer, (size_t)(piece->address - piece->buffer->address), states,
+                        watch->count * sizeof *states, cc_deadline_after(CC_LINGER)) == CCOMM_OK;
+    free(states);
+}
+
 static void enlist(cc_watch_t *watch)
 {
     cc_comm_t *comm = watch->comm;
@@ -124,7 +162,7 @@ static void enlist(cc_watch_t *watch)
     cc_fork_add_hook(&watch->fork_hook, poison_in_child);
     cc_fork_unlock();
     pthread_mutex_lock(&comm->lock);
-    comm->fault = (const void *)comm->fault_record.address;
+    comm->fault = (const void *)comm->fault_record.host;
     cc_list_append(&comm->watches, &watch->node);
     set_timeout(watch, comm->timeout);
     const departure_t *departure = find_departure(comm, watch->identity.peer);
@@ -141,16 +179,18 @@ ccomm_status_t cc_watch_open(cc_comm_t *comm, cc_identity_t identity, uint32_t c
     if (comm->next_channel > INT32_MAX - count)
         comm->next_channel = 0;
     identity.number = comm->next_channel;
-    *watch = (cc_watch_t){.comm = comm, .identity = identity, .count = count, .start = start};
+    *watch = (cc_watch_t){
+        .comm = comm, .identity = identity, .count = count, .start = start, .healthy_at = cc_now()};
 
     uint64_t deadline = cc_deadline_after(comm->setup_timeout);
     ccomm_status_t status = open_fault_record(comm, deadline);
     if (status == CCOMM_OK)
-        status = cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_HOST], count * sizeof *watch->monitors,
-                                NULL, deadline, &watch->monitor_piece);
-    watch->monitors = (void *)watch->monitor_piece.address;
+        status =
+            cc_arena_alloc_state(&comm->arenas[CCOMM_MEMORY_HOST], count * sizeof *watch->monitors,
+                                 NULL, deadline, &watch->monitor_piece);
+    watch->monitors = (void *)watch->monitor_piece.host;
     if (status == CCOMM_OK)
-        status = open_states(watch, start, deadline);
+        status = open_states(watch, deadline);
     if (status != CCOMM_OK) {
         cc_piece_free(&watch->monitor_piece, false);
         *watch = (cc_watch_t){0};
@@ -173,14 +213,21 @@ void cc_watch_close(cc_watch_t *watch, bool in_use)
     cc_comm_collect_fault(watch->comm);
     cc_list_remove(&watch->node);
     pthread_mutex_unlock(&watch->comm->lock);
-    cc_piece_free(&watch->state_piece, in_use);
-    cc_piece_free(&watch->monitor_piece, in_use);
+    if (watch->is_poisoned && !in_use) {
+        cc_piece_quarantine(&watch->state_piece);
+        cc_piece_quarantine(&watch->monitor_piece);
+    } else {
+        cc_piece_free(&watch->state_piece, in_use || watch->closed);
+        cc_piece_free(&watch->monitor_piece, in_use || watch->closed);
+    }
     free(watch->loss);
     *watch = (cc_watch_t){0};
 }
 
-void cc_watch_mark_closed(cc_watch_t *watch)
+void cc_watch_mark_closed(cc_watch_t *watch, bool in_use)
 {
+    if (!in_use)
+        poison_states(watch);
     pthread_mutex_lock(&watch->comm->lock);
     watch->closed = true;
     pthread_mutex_unlock(&watch->comm->lock);
@@ -292,6 +339,20 @@ void cc_comm_forget_departures(cc_comm_t *comm)
 {
     for (cc_list_t *node; (node = cc_list_take(&comm->departures));)
         free(CC_CONTAINER(node, departure_t, node));
+}
+
+void cc_watch_note_health(cc_watch_t *watch)
+{
+    const ccomm_impl_fault_t *fault = (const void *)watch->comm->fault_record.host;
+    uint64_t now = cc_now();
+    if (__atomic_load_n(&fault->status, __ATOMIC_RELAXED) == CCOMM_OK)
+        atomic_store_explicit(&watch->healthy_at, now, memory_order_relaxed);
+}
+
+uint64_t cc_watch_healthy_at(const cc_comm_t *comm, cc_identity_t identity)
+{
+    const cc_watch_t *watch = find_watch(comm, identity.peer, identity.number);
+    return watch ? watch->healthy_at : comm->created_at;
 }
 
 const char *cc_watch_loss(const cc_comm_t *comm, cc_identity_t identity)

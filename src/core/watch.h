@@ -34,9 +34,11 @@ typedef struct cc_watch {
     uint64_t start; /* Of its counters. */
     cc_piece_t state_piece;
     cc_piece_t monitor_piece;
-    ccomm_impl_state_t *states; /* Only kernels can reach these. */
-    ccomm_impl_monitor_t *monitors;
     cc_fork_hook_t fork_hook;
+    ccomm_impl_state_t *states;       /* Only kernels can reach these. */
+    ccomm_impl_monitor_t *monitors;   /* At the CPU's address. */
+    bool is_poisoned;                 /* Its states say that it is closed. */
+    atomic_uint_least64_t healthy_at; /* When its proxy last saw that no kernel had failed. */
     /* Guarded by the communicator's lock. */
     bool closed; /* It is kept only until the peer has closed too. */
     bool peer_closed;
@@ -50,7 +52,8 @@ ccomm_status_t cc_watch_open(cc_comm_t *comm, cc_identity_t identity, uint32_t c
 /* Ignores a watch that was never opened. `in_use` is as for cc_piece_free(). */
 void cc_watch_close(cc_watch_t *watch, bool in_use);
 
-void cc_watch_mark_closed(cc_watch_t *watch);
+/* Its user has closed it. Unless kernels may still be queued, later calls on the channels fail. */
+void cc_watch_mark_closed(cc_watch_t *watch, bool in_use);
 
 /* Whether the peer has closed its end, after which it writes to this one no more. */
 bool cc_watch_peer_closed(cc_watch_t *watch);
@@ -74,6 +77,15 @@ void cc_watch_stop_all(cc_comm_t *comm, bool ports);
 /* Ends the waits for a peer. It is the communicator's error, unless the peer only closed. */
 void cc_comm_lose_peer(cc_comm_t *comm, int peer, cc_departure_t how, const char *reason);
 void cc_comm_forget_departures(cc_comm_t *comm);
+
+/* The kernels' address of a word in the watch's monitors. */
+uint64_t *cc_watch_device_address(const cc_watch_t *watch, const uint64_t *word);
+
+/* For the proxy to call when it is idle. A kernel that fails does not know the host's time. */
+void cc_watch_note_health(cc_watch_t *watch);
+
+/* With the communicator's lock: a time before which no wait on the channel had failed. */
+uint64_t cc_watch_healthy_at(const cc_comm_t *comm, cc_identity_t identity);
 
 /* With the communicator's lock: why a channel's peer is gone, or null if it only closed its end. */
 const char *cc_watch_loss(const cc_comm_t *comm, cc_identity_t identity);

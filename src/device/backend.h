@@ -7,6 +7,7 @@
 
 #include "device/block.h"
 #include "device/device.h"
+#include "device/quarantine.h"
 #include "device/staging.h"
 #include "device/stall.h"
 
@@ -96,6 +97,8 @@ struct cc_device {
     pthread_mutex_t retired_lock;
     cc_list_t retired;
     size_t retired_bytes;
+
+    cc_quarantine_t quarantine;
     cc_staging_t staging; /* A GPU's. */
 };
 

@@ -52,13 +52,18 @@ cc_block_t *cc_block_find(cc_block_id_t id)
     return found;
 }
 
-void cc_block_drop(cc_block_t *block)
+bool cc_block_let_go(cc_block_t *block)
 {
     pthread_mutex_lock(&lock);
     bool last = --block->references == 0;
     if (last)
         cc_list_remove(&block->node);
     pthread_mutex_unlock(&lock);
-    if (last)
+    return last;
+}
+
+void cc_block_drop(cc_block_t *block)
+{
+    if (cc_block_let_go(block))
         block->type->destroy(block);
 }

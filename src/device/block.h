@@ -18,6 +18,16 @@ typedef struct cc_block_id {
     uint64_t scope; /* 0, unless a back end numbers the memory in a way of its own. */
 } cc_block_id_t;
 
+struct cc_device;
+
+/* Addresses that a device keeps from other uses. */
+typedef struct cc_reservation {
+    char *base;
+    size_t bytes;
+    size_t mapped_bytes; /* How many of them, from the start, have spare pages behind them. */
+    void (*end)(struct cc_device *device, const struct cc_reservation *reservation);
+} cc_reservation_t;
+
 typedef struct cc_block_type {
     bool on_gpu;
     bool borrowed; /* The application's memory, which ending the block leaves alone. */
@@ -25,6 +35,9 @@ typedef struct cc_block_type {
     /* Writes what another process needs to map it. */
     ccomm_status_t (*share)(cc_block_t *block, cc_writer_t *writer);
     void (*destroy)(cc_block_t *block);
+
+    /* Optional. Destroys the block but keeps its addresses, or gives zeros if it could not. */
+    cc_reservation_t (*vacate)(cc_block_t *block, struct cc_device *device);
 } cc_block_type_t;
 
 struct cc_block {
@@ -52,5 +65,8 @@ cc_block_t *cc_block_find(cc_block_id_t id);
 
 /* Dropping the last reference destroys the block, which can wait for a GPU's kernels. */
 void cc_block_drop(cc_block_t *block);
+
+/* Drops a reference. After the last it returns true, and the caller must end the block. */
+bool cc_block_let_go(cc_block_t *block);
 
 #endif

@@ -78,6 +78,7 @@ ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logg
     pthread_mutex_init(&opened->retired_lock, NULL);
     cc_list_init(&opened->retired);
     opened->retired_bytes = 0;
+    cc_quarantine_open(opened);
     cc_log(logger, CCOMM_LOG_INFO, "using device %d: %s", opened->info.index, opened->info.name);
     *device = opened;
     return CCOMM_OK;
@@ -87,6 +88,7 @@ void cc_device_close(cc_device_t *device)
 {
     if (!device)
         return;
+    cc_quarantine_close(device);
     cc_device_trim(device);
     pthread_mutex_destroy(&device->retired_lock);
     if (device->backend->gpu)

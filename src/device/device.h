@@ -96,6 +96,12 @@ ccomm_status_t cc_buffer_prepare_peermem(cc_buffer_t *buffer);
 /* Counts what waits for a trim, in bytes of mappings. */
 size_t cc_device_retired_bytes(cc_device_t *device);
 
+/*
+ * Waits for the GPU's queued kernels and copies. On a GPU that uses the CPU's page tables, as those
+ * beside a Grace CPU do, this ends a graph capture in any thread with an error.
+ */
+ccomm_status_t cc_device_drain(cc_device_t *device);
+
 /* If anything is retired, waits for the GPU's queued kernels and then releases it. */
 void cc_device_trim(cc_device_t *device);
 

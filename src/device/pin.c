@@ -21,7 +21,8 @@ typedef struct range {
 typedef struct span {
     cc_list_t node;
     range_t range;
-    size_t holders; /* 0 while it is being unpinned. */
+    uintptr_t mapped; /* The device's address of its start. */
+    size_t holders;   /* 0 while it is being unpinned. */
     cc_pinner_t pinner;
     struct span *next_to_end;
 } span_t;
@@ -70,6 +71,11 @@ static ccomm_status_t span_create(cc_pins_t *pins, cc_device_t *device, range_t 
     *span = (span_t){.range = range, .holders = 1};
     ccomm_status_t status =
         pins->begin(device, (void *)range.start, range.end - range.start, &span->pinner);
+    if (status == CCOMM_OK) {
+        status = pins->translate((void *)range.start, &span->mapped);
+        if (status != CCOMM_OK)
+            pins->end((void *)range.start, span->pinner);
+    }
     if (status != CCOMM_OK) {
         free(span);
         return status;
@@ -195,9 +201,14 @@ void cc_unpin(cc_pins_t *pins, cc_view_t *view)
 
 static size_t bytes_within_span(cc_pins_t *pins, const void *address, size_t bytes)
 {
-    uintptr_t start = (uintptr_t)address;
-    const span_t *span = lowest_span_in(pins, (range_t){start, start + 1});
-    return span && span->range.end - start < bytes ? span->range.end - start : bytes;
+    CC_LIST_EACH (node, &pins->spans) {
+        const span_t *span = CC_CONTAINER(node, span_t, node);
+        size_t length = span->range.end - span->range.start;
+        size_t offset = (uintptr_t)address - span->mapped;
+        if (offset < length)
+            return length - offset < bytes ? length - offset : bytes;
+    }
+    return bytes;
 }
 
 size_t cc_bytes_within_pins(cc_pins_t *pins, const void *to, const void *from, size_t bytes)

@@ -34,7 +34,8 @@ ccomm_status_t cc_pin(cc_pins_t *pins, cc_view_t *view);
 /* Needs no device entered. Ending a pin waits for the GPU's queued kernels. */
 void cc_unpin(cc_pins_t *pins, cc_view_t *view);
 
-/* Cuts a copy's `bytes` short where one of the library's pins ends, at either side. */
+/* Cuts a copy's `bytes` short where one of the library's pins ends, at either side. The
+ * addresses are the device's. */
 size_t cc_bytes_within_pins(cc_pins_t *pins, const void *to, const void *from, size_t bytes);
 
 #endif

@@ -6,7 +6,8 @@
 static void view_destroy(cc_view_t *view)
 {
     view->buffer.device->backend->detach(view);
-    cc_block_drop(view->block);
+    if (cc_block_let_go(view->block))
+        cc_quarantine_add(view->buffer.device, view->block);
     free(view);
 }
 
@@ -71,8 +72,10 @@ static void take_retired(cc_device_t *device, cc_list_t *taken)
     pthread_mutex_unlock(&device->retired_lock);
 }
 
-static ccomm_status_t drain(cc_device_t *device)
+ccomm_status_t cc_device_drain(cc_device_t *device)
 {
+    if (!device->backend->gpu)
+        return CCOMM_OK;
     int saved;
     ccomm_status_t status = cc_device_enter(device, &saved);
     if (status != CCOMM_OK)
@@ -90,7 +93,7 @@ void cc_device_trim(cc_device_t *device)
         return;
 
     /* Draining fails once the GPU has faulted or its driver is gone, and then nothing runs. */
-    if (drain(device) != CCOMM_OK)
+    if (cc_device_drain(device) != CCOMM_OK)
         cc_log(&device->logger, CCOMM_LOG_DEBUG, "trimming anyway: %s", ccomm_last_error());
     for (cc_list_t *node; (node = cc_list_take(&taken));)
         view_destroy(CC_CONTAINER(node, cc_view_t, retired_node));

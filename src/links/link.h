@@ -108,8 +108,8 @@ typedef struct cc_endpoint_params {
 
 typedef struct cc_lane_params {
     bool own_queue;
-    uint64_t
-        *marker; /* A zeroed word that the CPU and the device both reach, for the link's use. */
+    uint64_t *marker;        /* A zeroed word of pinned memory, for the link's use. */
+    uint64_t *device_marker; /* The same word, as the device reaches it. */
     cc_lane_t *first_of_set; /* Null for that lane itself. A set's lanes all close in one pause. */
 } cc_lane_params_t;
 

@@ -122,12 +122,7 @@ void cc_nccl_device_release(cc_nccl_device_t *device, bool may_wait)
         close_device(device);
 }
 
-/* Closing plain host memory waits for the GPU, and unlike cuCtxSynchronize() breaks no capture. */
 void cc_nccl_device_drain(const cc_nccl_device_t *device)
 {
-    uint64_t word = 0;
-    ccomm_memory_t *memory;
-    if (cc_nccl_is_gpu(device) &&
-        ccomm_memory_register(device->context, &word, sizeof word, &memory) == CCOMM_OK)
-        ccomm_memory_close(memory);
+    ccomm_context_synchronize(device->context);
 }

@@ -34,7 +34,8 @@ static void a_missing_rank_is_named_and_later_calls_fail(rank_t *rank)
         trial_t trial = prepared(&player, (ccomm_algorithm_t)algorithm);
         check_ok(ccomm_comm_set_timeout(rank->comm, 20000000));
         if (rank->index == 0) {
-            check_fails(outcome(&player, &trial), CCOMM_ERR_TIMEOUT, "rank 1");
+            check_fails(outcome(&player, &trial), CCOMM_ERR_TIMEOUT,
+                        "waited 20 ms for rank 1 in an all-reduce of 400 bytes on memory channel");
             check_fails(ccomm_barrier(player.coll, player.streams[0]), CCOMM_ERR_TIMEOUT, "rank 1");
         }
         ranks_meet(rank);
@@ -152,6 +153,19 @@ static void overlapping_work_is_refused(rank_t *rank)
     player_close(&player);
 }
 
+static void a_kernel_refuses_a_plan_of_another_version(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SCRATCH);
+    trial_t trial = prepared(&player, CCOMM_ALGORITHM_AUTO);
+    plan_args_t args = {.may_fail = true};
+    check_ok(ccomm_coll_plan(player.coll, &trial.call, &args.plan));
+    args.plan.peers.plan_version++;
+    launch_finish(launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args));
+    check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_MISMATCH, "plans of version");
+    ranks_meet(rank);
+    player_close(&player);
+}
+
 const rank_test_t failure_tests[] = {
     {RANK_TEST(a_missing_rank_is_named_and_later_calls_fail), .flags = RANKS_NO_COMM},
     {RANK_TEST(abort_ends_a_call_at_both_ends), .ranks = 3},
@@ -166,5 +180,6 @@ const rank_test_t failure_tests[] = {
     {RANK_TEST(a_barrier_holds_every_rank_for_the_last), 4, RANKS_ONLY_THREADS,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
     {RANK_TEST(overlapping_work_is_refused)},
+    {RANK_TEST(a_kernel_refuses_a_plan_of_another_version)},
     {0},
 };

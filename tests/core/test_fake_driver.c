@@ -233,6 +233,39 @@ static void retired_memory_stays_within_its_limit(rank_t *rank)
     end_and_check_for_leaks(rank);
 }
 
+static void pinned_memory_has_an_address_for_each_side(rank_t *rank)
+{
+    start_on(rank, 0);
+    ccomm_memory_info_t info = region_info(alloc_region(rank, 100, CCOMM_MEMORY_HOST));
+    check(info.address != info.host_address && fake_cuda_on_cpu(info.address) == info.host_address);
+
+    wire_t wire = wire_open(rank, 0);
+    ccomm_channel_t channel;
+    check_ok(ccomm_channel_set_handle(wire.set, 0, &channel));
+    check((uintptr_t)channel.outbox & (uintptr_t)channel.state->monitor &
+          (uintptr_t)channel.state->fault & FAKE_CUDA_PIN_BIT);
+    wires_check(rank, &wire, 1);
+}
+
+static void check_waits_for_the_gpu(ccomm_status_t status)
+{
+    check_ok(status);
+    check(atomic_exchange(&fake_cuda()->blocking_calls, 0) > 0);
+}
+
+static void waits_for_the_gpu_do_not_rest_on_a_pin_where_none_is_needed(rank_t *rank)
+{
+    static uint64_t own_words[8];
+    start_on(rank, 0);
+    ccomm_memory_t *own;
+    check_ok(ccomm_memory_register(rank->context, own_words, sizeof own_words, &own));
+    check_ok(ccomm_memory_close(alloc_region(rank, 100, CCOMM_MEMORY_HOST)));
+    fake_cuda()->blocking_calls = 0;
+    check_waits_for_the_gpu(ccomm_context_trim(rank->context));
+    check_waits_for_the_gpu(ccomm_memory_close(own));
+    check_waits_for_the_gpu(ccomm_context_synchronize(rank->context));
+}
+
 /* The driver's settings and counts last as long as its process. */
 #define FRESH (RANKS_NO_CONTEXT | RANKS_FRESH)
 #define ON_DMA "CCOMM_LINK=dma "
@@ -258,6 +291,9 @@ const rank_test_t fake_driver_tests[] = {
     {RANK_TEST(strided_puts_become_one_copy_of_rows), LONE_PORT},
     {RANK_TEST(refused_pitch_falls_back_to_single_copies), LONE_PORT},
     {RANK_TEST(each_driver_call_can_fail_and_leak_nothing), LONE_PORT},
+    {RANK_TEST(waits_for_the_gpu_do_not_rest_on_a_pin_where_none_is_needed),
+     LONE_PORT "FAKE_CUDA_HOST_PAGE_TABLES=1"},
+    {RANK_TEST(pinned_memory_has_an_address_for_each_side), LONE_PORT},
     {RANK_TEST(retired_memory_stays_within_its_limit), LONE_PORT "CCOMM_RETIRED_LIMIT=10M"},
     {0},
 };

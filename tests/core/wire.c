@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/seeded.h"
+#include "device/fake_cuda/stand_in.h"
 #include "support/launch.h"
 
 ccomm_setup_t *begin_batch(const rank_t *rank, uint32_t tag)
@@ -30,6 +31,7 @@ ccomm_ref_t region_ref(ccomm_memory_t *memory)
 {
     ccomm_ref_t ref;
     check_ok(ccomm_memory_ref(memory, &ref));
+    ref.address = fake_cuda_on_cpu(ref.address);
     return ref;
 }
 
@@ -37,7 +39,7 @@ ccomm_channel_t first_channel(ccomm_channel_set_t *set)
 {
     ccomm_channel_t channel;
     check_ok(ccomm_channel_set_handle(set, 0, &channel));
-    return channel;
+    return stand_in_channel(channel);
 }
 
 ccomm_channel_info_t channel_info(ccomm_channel_set_t *set)

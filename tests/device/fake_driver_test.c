@@ -206,8 +206,9 @@ static void only_a_trim_waits_for_kernels(void **state)
 {
     (void)state;
     cc_device_trim(gpus[0]);
-    cc_buffer_release(alloc_buffer(gpus[0], 100, CCOMM_MEMORY_DEVICE));
+    cc_buffer_t *buffer = alloc_buffer(gpus[0], 100, CCOMM_MEMORY_DEVICE);
     assert_int_equal(fake->rdma_capable_chunks, 1);
+    cc_buffer_release(buffer);
     assert_int_equal(cc_device_retired_bytes(gpus[0]), 0);
     cc_buffer_release(alloc_buffer(gpus[0], MIB, CCOMM_MEMORY_HOST));
     cc_buffer_retire(alloc_buffer(gpus[0], 100, CCOMM_MEMORY_DEVICE));

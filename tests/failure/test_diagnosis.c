@@ -245,6 +245,35 @@ static void timeout_names_the_remedy_after_the_call_has_returned(rank_t *rank)
     check_timeout_names_the_remedy(rank, false);
 }
 
+/* The proxy stalls for a while, but its transfer has finished before the wait begins. */
+static void check_earlier_stall_is_not_blamed(rank_t *rank, ccomm_channel_kind_t kind)
+{
+    loop_t stalled = get_the_proxy_stuck(rank, CCOMM_NEVER);
+    sleep_us(100000);
+    fake_cuda()->block_copies = 0;
+    check_equal(loop_finish(&stalled), CCOMM_OK);
+
+    rank->kind = kind;
+    wire_t wire = wire_open(rank, 0);
+    if (kind == CCOMM_CHANNEL_PORT)
+        sleep_us(200000);
+    check_ok(ccomm_comm_set_timeout(rank->comm, 100 * MILLISECOND));
+    loop_t loop = start_ungated(rank, loop_prepare(rank, &wire, 0));
+    check_equal(loop_finish(&loop), CCOMM_ERR_TIMEOUT);
+    check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_TIMEOUT,
+                "saw 0: check that the peer's kernel runs");
+}
+
+static void timeout_of_a_memory_channel_blames_no_proxy(rank_t *rank)
+{
+    check_earlier_stall_is_not_blamed(rank, CCOMM_CHANNEL_MEMORY);
+}
+
+static void timeout_of_a_port_blames_no_stall_that_ended_before_the_wait(rank_t *rank)
+{
+    check_earlier_stall_is_not_blamed(rank, CCOMM_CHANNEL_PORT);
+}
+
 #define LONE_PORT .ranks = 1, .kinds = CCOMM_CHANNEL_PORT, .flags = RANKS_NO_CONTEXT | RANKS_FRESH
 
 const rank_test_t stuck_driver_tests[] = {
@@ -252,5 +281,7 @@ const rank_test_t stuck_driver_tests[] = {
     {RANK_TEST(destroy_ends_the_flush_that_the_proxy_is_stuck_behind), LONE_PORT},
     {RANK_TEST(timeout_behind_a_stuck_driver_call_names_the_remedy), LONE_PORT},
     {RANK_TEST(timeout_names_the_remedy_after_the_call_has_returned), LONE_PORT},
+    {RANK_TEST(timeout_of_a_memory_channel_blames_no_proxy), LONE_PORT},
+    {RANK_TEST(timeout_of_a_port_blames_no_stall_that_ended_before_the_wait), LONE_PORT},
     {0},
 };

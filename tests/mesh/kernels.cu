@@ -84,8 +84,6 @@ CCOMM_INLINE void facts(kernel_self_t self, const facts_args_t *args)
         KERNEL_CHECK(self, last.peer, rank, rank);
         KERNEL_CHECK(self, last.kind, args->ranks[rank].kind, rank);
         KERNEL_CHECK(self, last.count, 1, rank);
-        KERNEL_CHECK(self, ccomm_peer_mirror(peers, rank, (const void *)(start - 1)).bytes, 0,
-                     rank);
         KERNEL_CHECK(self, ccomm_peer_mirror(peers, rank, (const void *)(start + own.bytes)).bytes,
                      0, rank);
         if (own.bytes != 0 && args->ranks[rank].bytes != 0)

@@ -105,7 +105,7 @@ static void send_times_out_without_a_receiver(rank_t *rank)
     ends_t ends = ends_open(rank, CAPACITY, 1);
     check_ok(ccomm_comm_set_timeout(rank->comm, SHORT_TIMEOUT_NS));
     RUN(&ends, {CALL_SEND, MAX_MESSAGE_BYTES, .expect = CCOMM_ERR_TIMEOUT});
-    check_error(rank, CCOMM_ERR_TIMEOUT, "credit for tile*ccomm_pipe_send_receive");
+    check_error(rank, CCOMM_ERR_TIMEOUT, "room to send to rank*ccomm_pipe_send_receive");
 }
 
 static void abort_ends_traffic_that_never_stalls(rank_t *rank)

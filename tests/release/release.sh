@@ -89,7 +89,7 @@ build() {
     # A program that was linked with the release's library asks for the release's symbol versions.
     local version
     for version in $(readelf -V "$1"/{examples/,test_}* | grep -o 'CCOMM_[0-9.]*' | sort -u); do
-        grep -q "^$version " old/abi/versions.map || fail "a released function is now in $version"
+        grep -q "^$version " old/abi/*.map || fail "a released function is now in $version"
     done
 }
 

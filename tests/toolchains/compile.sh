@@ -47,6 +47,10 @@ compile_nvrtc() {
     "$here/every_call.sh" "${@:3}" >every_call.cu
     ./nvrtc "$PWD/every_call.cu" "$2"
     ./nvrtc "$here/nvrtc_kernel.cu" "$2"
+    local order
+    for order in -D -U; do
+        ./nvrtc "$here/nvrtc_neighbours.cu" "$2" "${order}CCOMM_FIRST" -I"${target[0]}"/include{,/cccl}
+    done
 }
 
 "compile_$1" "${@:2}"

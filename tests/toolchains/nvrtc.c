@@ -6,6 +6,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+enum {
+    MOST_OPTIONS = 8
+};
+
 static bool succeeded(nvrtcResult result)
 {
     if (result != NVRTC_SUCCESS)
@@ -38,18 +42,21 @@ static char *take_cubin(nvrtcProgram program)
     return NULL;
 }
 
-char *compile_with_nvrtc(const char *path, int architecture)
+char *compile_with_nvrtc(const char *path, int architecture, const char *const *more_options)
 {
     char source[PATH_MAX + 16];
     char target[32];
     snprintf(source, sizeof source, "#include \"%s\"\n", path);
     snprintf(target, sizeof target, "-arch=sm_%d", architecture);
-    const char *options[] = {target, "-std=c++17", "-I" SOURCE_ROOT "/include"};
+    const char *options[MOST_OPTIONS] = {target, "-std=c++17", "-I" SOURCE_ROOT "/include"};
+    int count = 3;
+    while (more_options && *more_options && count < MOST_OPTIONS)
+        options[count++] = *more_options++;
 
     nvrtcProgram program;
     if (!succeeded(nvrtcCreateProgram(&program, source, "main.cu", 0, NULL, NULL)))
         return NULL;
-    nvrtcResult result = nvrtcCompileProgram(program, sizeof options / sizeof *options, options);
+    nvrtcResult result = nvrtcCompileProgram(program, count, options);
     char *cubin = log_is_empty(program) && succeeded(result) ? take_cubin(program) : NULL;
     nvrtcDestroyProgram(&program);
     return cubin;

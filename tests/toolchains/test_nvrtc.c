@@ -32,8 +32,8 @@ static CUfunction load_kernel(void)
     check_cuda(cudaSetDevice(0));
     check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0));
     check_cuda(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, 0));
-    char *cubin =
-        compile_with_nvrtc(SOURCE_ROOT "/tests/toolchains/nvrtc_kernel.cu", major * 10 + minor);
+    char *cubin = compile_with_nvrtc(SOURCE_ROOT "/tests/toolchains/nvrtc_kernel.cu",
+                                     major * 10 + minor, NULL);
     check(cubin);
 
     CUmodule module;

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "device/fake_cuda/stand_in.h"
+
 static pthread_mutex_t log_lock = PTHREAD_MUTEX_INITIALIZER;
 static char logs[MAX_TEST_RANKS][8192];
 
@@ -71,7 +73,10 @@ ccomm_status_t try_ports(rank_t *rank, ccomm_memory_t *mine, ccomm_channel_confi
     ports->mine = mine;
     check_ok(ccomm_memory_ref(mine, &ports->local));
     check_ok(ccomm_memory_ref(theirs, &ports->remote));
-    return ccomm_channel_set_handle(ports->set, 0, &ports->channel);
+    check_ok(ccomm_channel_set_handle(ports->set, 0, &ports->channel));
+    ports->channel = stand_in_channel(ports->channel);
+    ports->local.address = fake_cuda_on_cpu(ports->local.address);
+    return CCOMM_OK;
 }
 
 ports_t open_ports(rank_t *rank, ccomm_memory_t *mine, ccomm_channel_config_t config)

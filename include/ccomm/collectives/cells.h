@@ -128,7 +128,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_await_cell(const ccomm_plan_t *plan, uint32_t
 {
     const ccoll_lane_t lane = {ccomm_team_thread(), plan, index, 0};
     const ccoll_link_t *link = &plan->groups[CCOLL_NODE].links[member];
-    ccomm_channel_t channel = ccoll_channel(&lane, link->rank);
+    ccomm_channel_t channel = ccoll_waiting_channel(&lane, link->rank);
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
     for (uint32_t i = 0; i < CCOLL_CELL_WORDS && status == CCOMM_OK; i++)

@@ -75,6 +75,9 @@ CCOMM_INLINE ccomm_status_t ccomm_coll_perform(ccomm_team_t team, const ccomm_pl
 {
     if (block >= plan->blocks)
         return CCOMM_OK;
+    if (plan->peers.layout_version < CCOMM_LAYOUT_VERSION ||
+        plan->peers.plan_version != CCOLL_PLAN_VERSION)
+        return ccomm_refuse_plan(ccomm_peer_channel(plan->peers, 0, 0), CCOLL_PLAN_VERSION);
     ccomm_team_sync(team);
     ccomm_status_t status;
     if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)

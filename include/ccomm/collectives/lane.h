@@ -38,6 +38,17 @@ CCOMM_INLINE ccomm_channel_t ccoll_channel(const ccoll_lane_t *lane, uint32_t ra
                           : ccomm_peer_channel(plan->peers, rank, lane->index);
 }
 
+CCOMM_STATIC_ASSERT((int)CCOMM_CALL_BARRIER == CCOMM_BARRIER + 1);
+CCOMM_STATIC_ASSERT((int)CCOMM_CALL_ALL_TO_ALL_V == CCOMM_ALL_TO_ALL_V + 1);
+
+/* The channel on which to wait for a rank, whose failure will name the caller's call. */
+CCOMM_INLINE ccomm_channel_t ccoll_waiting_channel(const ccoll_lane_t *lane, uint32_t rank)
+{
+    ccomm_channel_t channel = ccoll_channel(lane, rank);
+    ccomm_name_call(channel, (ccomm_call_t)(lane->plan->collective + 1), lane->plan->bytes);
+    return channel;
+}
+
 CCOLL_OUTLINE ccomm_status_t ccoll_refuse_claim(const ccomm_peers_t *peers, uint32_t state)
 {
     ccomm_status_t failure = (ccomm_status_t)(uint8_t)(state >> CCOLL_FAILURE_SHIFT);
@@ -163,7 +174,8 @@ CCOLL_OUTLINE ccomm_status_t ccoll_send_and_wait(const ccomm_plan_t *plan, uint3
     CCOLL_NO_UNROLL
     for (uint32_t i = first; i < group->size && status == CCOMM_OK; i += stride)
         if (i != group->self)
-            status = ccomm_wait(ccomm_team_thread(), ccoll_channel(&lane, group->links[i].rank));
+            status =
+                ccomm_wait(ccomm_team_thread(), ccoll_waiting_channel(&lane, group->links[i].rank));
     return status;
 }
 

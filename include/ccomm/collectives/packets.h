@@ -41,7 +41,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_clear_packets(ccoll_lane_t lane)
     CCOLL_NO_UNROLL
     for (uint32_t rank = lane.team.rank; rank < plan->peers.size; rank += lane.team.size)
         if (status == CCOMM_OK)
-            status = ccomm_wait(ccomm_team_thread(), ccoll_channel(&lane, rank));
+            status = ccomm_wait(ccomm_team_thread(), ccoll_waiting_channel(&lane, rank));
     return ccomm_team_agree(lane.team, status);
 }
 
@@ -66,7 +66,7 @@ CCOMM_INLINE ccomm_status_t ccoll_await_packets(const ccoll_lane_t *lane,
     CCOLL_NO_UNROLL
     for (uint32_t i = 0; i < 2 * plan->peers.size && status == CCOMM_OK; i++)
         if (i / 2 != plan->peers.rank)
-            status = ccomm_wait_until(ccomm_team_thread(), ccoll_channel(lane, i / 2),
+            status = ccomm_wait_until(ccomm_team_thread(), ccoll_waiting_channel(lane, i / 2),
                                       ccoll_packet_from(plan, round, i / 2, at) + i % 2,
                                       CCOMM_CMP_GE, (uint64_t)round->flag << 32);
     return status;

@@ -4,8 +4,11 @@
 
 #include <ccomm/types.h>
 
-/** The version of a plan, and of the scratch and channels behind it. */
-#define CCOMM_COLL_LAYOUT_VERSION (CCOMM_LAYOUT_VERSION * 1000 + 1)
+/* The version of a plan and of the scratch behind it, which library and kernel must both have. */
+#define CCOLL_PLAN_VERSION 1
+
+/** The versions of the channels and of a plan, in one number. */
+#define CCOMM_COLL_LAYOUT_VERSION (CCOMM_LAYOUT_VERSION * 1000 + CCOLL_PLAN_VERSION)
 
 #define CCOMM_COLL_MAX_BLOCKS 64
 #define CCOMM_COLL_MAX_REGIONS 64
@@ -116,7 +119,7 @@ typedef struct ccomm_plan {
     uint8_t *cell_counts;
     uint32_t cells;            /* Of each lane. */
     uint32_t cell_chunk_bytes; /* What a step of dense packets sends to each rank, or 0. */
-    ccomm_peers_t peers;
+    ccomm_peers_t peers;       /* It holds both versions, so it keeps this offset in every one. */
     uint64_t *packets[CCOLL_MAX_PACKET_RANKS]; /* Here, to save a trip to memory. */
 
     uint64_t scalar;

@@ -74,8 +74,17 @@ CCOMM_INLINE ccomm_status_t ccomm_wait(ccomm_team_t team, ccomm_channel_t channe
 /**
  * Like ccomm_wait() if a signal has arrived. Otherwise it returns CCOMM_PENDING, and can be called
  * again. Polling has no deadline, but it reports an abort or a lost peer within 256 calls.
+ * Success is 0, so for a condition use ccomm_poll_done().
  */
 CCOMM_INLINE ccomm_status_t ccomm_poll(ccomm_team_t team, ccomm_channel_t channel);
+
+/**
+ * ccomm_poll() as a condition: true once the signal is taken, and also once the channel has failed,
+ * so that `while (!ccomm_poll_done(team, channel, &status))` always ends. `status` gets the result
+ * of ccomm_poll(), and may be null. The data has arrived only if that is CCOMM_OK.
+ */
+CCOMM_INLINE bool ccomm_poll_done(ccomm_team_t team, ccomm_channel_t channel,
+                                  ccomm_status_t *status);
 
 /**
  * Polls for up to `timeout_ns`, in place of the communicator's timeout. If no signal has come by

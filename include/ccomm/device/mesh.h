@@ -1,8 +1,10 @@
 /*
  * Reaching the ranks of a mesh. Include <ccomm/device.h>.
  *
- * Any thread may look anything up. A rank, node or index that does not exist is recorded as the
- * communicator's error, CCOMM_ERR_RANGE, and gives a result on which every later call fails.
+ * Any thread may look anything up. A rank, node, index or place that does not exist is recorded as
+ * the communicator's error, CCOMM_ERR_RANGE, and gives a result on which every later call fails.
+ * Such a ref points into a sink of CCOMM_SINK_BYTES, where loads and stores harm nothing. So does a
+ * ref to a region's very end, which is valid for empty transfers: there a store is the error.
  */
 #include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
 
@@ -25,7 +27,7 @@ CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint
 
 /**
  * The place in a rank's region that `own` has in this rank's, for regions that are laid out alike.
- * If `own` lies outside this rank's region, any transfer on the result is out of range.
+ * An `own` that lies outside this rank's region is an error.
  */
 CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, const void *own);
 

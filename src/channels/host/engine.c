@@ -125,7 +125,8 @@ static ccomm_status_t start_thread(engine_t *engine)
         engine->context->device, CC_MAX_FLIGHTS * sizeof(cc_report_t), CCOMM_MEMORY_HOST, &reports);
     if (status != CCOMM_OK)
         return status;
-    engine->runway.reports = (void *)reports->address;
+    engine->runway.reports = (void *)reports->host;
+    engine->runway.device_reports = (void *)reports->address;
     engine->working_since = cc_now();
     status = cc_thread_start("ccomm-host-ops", run, engine, &engine->thread);
     if (status == CCOMM_OK)

@@ -105,7 +105,7 @@ static ccomm_status_t take_off(cc_queue_t *queue, cc_runway_t *runway, cc_entry_
 {
     uint32_t slot = (uint32_t)__builtin_ctz(~runway->taken);
     runway->taken |= UINT32_C(1) << slot;
-    runway->job.report = &runway->reports[slot];
+    runway->job.report = &runway->device_reports[slot];
     runway->job.serial = ++runway->serial;
     queue->flight = (cc_flight_t){entry, slot, runway->serial, cc_now(), copied};
     return cc_launch_step(runway->launcher, &runway->job, stream_of(runway));

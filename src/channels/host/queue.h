@@ -19,7 +19,8 @@ typedef struct cc_runway {
     cc_stream_t *stream;  /* Null on the CPU. */
     cc_failure_t unbound; /* Why the engine's thread could not be bound to the GPU. */
     cc_report_t *reports;
-    uint32_t taken; /* A bit for each report. */
+    cc_report_t *device_reports; /* The same, as the device reaches them. */
+    uint32_t taken;              /* A bit for each report. */
     uint64_t serial;
     cc_job_t job;
 } cc_runway_t;

@@ -23,12 +23,6 @@ typedef struct launcher {
 } launcher_t;
 
 /* Null if it is unset or blank. */
-static const char *variable(const char *name)
-{
-    const char *text = getenv(name);
-    return text && text[strspn(text, " \t\r\n")] ? text : NULL;
-}
-
 static ccomm_status_t fail_unset(const char *name)
 {
     return cc_fail(CCOMM_ERR_INVALID,
@@ -40,13 +34,13 @@ static ccomm_status_t fail_unset(const char *name)
 static ccomm_status_t read_integer(const char *name, int64_t minimum, int64_t maximum,
                                    int64_t *value)
 {
-    const char *text = variable(name);
+    const char *text = cc_getenv(name);
     return text ? cc_parse_integer(name, text, minimum, maximum, value) : fail_unset(name);
 }
 
 static ccomm_status_t torchrun_place(cc_place_t *place)
 {
-    const char *host = variable("MASTER_ADDR");
+    const char *host = cc_getenv("MASTER_ADDR");
     if (!host)
         return fail_unset("MASTER_ADDR");
     int64_t port;
@@ -82,7 +76,7 @@ static ccomm_status_t open_mpi_place(cc_place_t *place)
                        "this Open MPI job spans several hosts, and Open MPI does not say where "
                        "rank 0 is: run `mpirun -x CCOMM_ADDRESS=host:port` with rank 0's host, or "
                        "give the config an all_gather that calls MPI_Allgather");
-    if (!variable("PMIX_NAMESPACE") && !variable("OMPI_MCA_ess_base_jobid"))
+    if (!cc_getenv("PMIX_NAMESPACE") && !cc_getenv("OMPI_MCA_ess_base_jobid"))
         return fail_unset("PMIX_NAMESPACE");
     place->addresses[0] = cc_address_local(cc_place_digest(place));
     place->address_count = 1;
@@ -116,7 +110,7 @@ static ccomm_status_t slurm_place(cc_place_t *place)
 {
     int64_t job;
     int64_t step = 0;
-    const char *list = variable("SLURM_STEP_NODELIST");
+    const char *list = cc_getenv("SLURM_STEP_NODELIST");
     if (!list)
         return fail_unset("SLURM_STEP_NODELIST");
     if (!cc_first_slurm_host(list, place->host))
@@ -124,7 +118,7 @@ static ccomm_status_t slurm_place(cc_place_t *place)
                        "SLURM_STEP_NODELIST is \"%s\": give a node list, such as gpu[07-09],cpu3",
                        list);
     ccomm_status_t status = read_integer("SLURM_JOB_ID", 0, UINT32_MAX, &job);
-    if (status == CCOMM_OK && variable("SLURM_STEP_ID"))
+    if (status == CCOMM_OK && cc_getenv("SLURM_STEP_ID"))
         status = read_integer("SLURM_STEP_ID", INT32_MIN, UINT32_MAX, &step);
     if (status != CCOMM_OK)
         return status;
@@ -165,7 +159,7 @@ static const launcher_t launchers[] = {
 static const launcher_t *find_launcher(void)
 {
     for (size_t i = 0; i < sizeof launchers / sizeof *launchers; i++)
-        if (variable(launchers[i].rank) && variable(launchers[i].size))
+        if (cc_getenv(launchers[i].rank) && cc_getenv(launchers[i].size))
             return &launchers[i];
     return NULL;
 }
@@ -174,7 +168,7 @@ static const launcher_t *find_launcher(void)
 static ccomm_status_t check_no_size_lacks_its_rank(void)
 {
     for (size_t i = 0; i < sizeof launchers / sizeof *launchers; i++)
-        if (variable(launchers[i].size))
+        if (cc_getenv(launchers[i].size))
             return cc_fail(CCOMM_ERR_INVALID, "%s is set and %s is not: set both, or neither",
                            launchers[i].size, launchers[i].rank);
     return CCOMM_OK;
@@ -188,7 +182,7 @@ static ccomm_status_t read_launcher(const launcher_t *launcher, ccomm_launcher_i
     ccomm_status_t status = read_integer(launcher->size, 1, CCOMM_MAX_RANKS, &size);
     if (status == CCOMM_OK)
         status = read_integer(launcher->rank, 0, size - 1, &rank);
-    if (status == CCOMM_OK && variable(launcher->local_rank))
+    if (status == CCOMM_OK && cc_getenv(launcher->local_rank))
         status = read_integer(launcher->local_rank, 0, CCOMM_MAX_RANKS - 1, &local_rank);
     if (status != CCOMM_OK)
         return status;
@@ -214,7 +208,7 @@ void cc_launcher_mix_job(cc_place_t *place)
 {
     const launcher_t *launcher = find_launcher();
     for (size_t i = 0; launcher && launcher->job[i]; i++) {
-        const char *text = variable(launcher->job[i]);
+        const char *text = cc_getenv(launcher->job[i]);
         cc_place_mix(place, text ? text : "");
     }
 }

@@ -612,10 +612,11 @@ ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_sess
                                cc_line_t **line)
 {
     int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
-        return cc_fail_errno("cannot create a socket pair");
+    ccomm_status_t status = cc_socket_pair(ends);
+    if (status != CCOMM_OK)
+        return status;
     cc_line_t *guest_line;
-    ccomm_status_t status = cc_line_create(ends[0], &guest_line);
+    status = cc_line_create(ends[0], &guest_line);
     if (status == CCOMM_OK) {
         /* The session's key stays zero, since nobody else can reach these sockets. */
         const guest_t *guest = add_guest(root, guest_line, hello, WELCOMED);

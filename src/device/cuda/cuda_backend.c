@@ -45,6 +45,8 @@ static ccomm_status_t describe_gpu(int index, cc_cuda_device_t *device, CUdevice
         supports(*gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
     device->exports_dmabuf = supports(*gpu, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
     device->supports_peermem = supports(*gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED);
+    device->uses_host_page_tables =
+        supports(*gpu, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES);
     /* Every level above 0 orders them at least for the GPU that owns the memory. */
     device->device.info.orders_rdma_writes =
         supports(*gpu, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING);
@@ -107,6 +109,7 @@ static ccomm_status_t open_device(int index, cc_device_t **device)
 static void close_device(cc_device_t *device)
 {
     cc_cuda_device_t *cuda = cc_cuda_device_of(device);
+    cc_cuda_vmm_free_spare_page(cuda);
     cc_cuda_context_release(&cuda->context);
     free(cuda);
 }
@@ -120,20 +123,26 @@ static ccomm_status_t attach(cc_view_t *view)
 
 static void detach(cc_view_t *view)
 {
+    /* The application may free its memory next, and ending the pin would not wait: see drain(). */
+    cc_device_t *device = view->buffer.device;
+    if (view->pinned && view->block->type->borrowed &&
+        cc_cuda_device_of(device)->uses_host_page_tables)
+        cc_device_drain(device);
     cc_unpin(&cc_cuda_pins, view);
 }
 
 /*
- * cuCtxSynchronize() invalidates a graph capture in any thread, whatever this thread's mode.
- * Ending a pin waits for the same work and spares the capture, so synchronising is a last resort.
+ * cuCtxSynchronize() invalidates a graph capture in any thread, whatever this thread's mode. To end
+ * a pin, the driver must change the GPU's page tables, and so waits for the same work but spares
+ * the capture. A GPU that uses the CPU's page tables needs no pin, so there that proves nothing.
  */
 static ccomm_status_t drain(cc_device_t *device)
 {
     uint64_t word = 0;
-    CUresult result =
-        cc_cuda.cuMemHostRegister_v2(&word, sizeof word, CU_MEMHOSTREGISTER_DEVICEMAP);
-    result =
-        result == CUDA_SUCCESS ? cc_cuda.cuMemHostUnregister(&word) : cc_cuda.cuCtxSynchronize();
+    bool is_pinned = !cc_cuda_device_of(device)->uses_host_page_tables &&
+                     cc_cuda.cuMemHostRegister_v2(&word, sizeof word,
+                                                  CU_MEMHOSTREGISTER_DEVICEMAP) == CUDA_SUCCESS;
+    CUresult result = is_pinned ? cc_cuda.cuMemHostUnregister(&word) : cc_cuda.cuCtxSynchronize();
     if (result != CUDA_SUCCESS)
         return cc_cuda_fail(result, "cannot wait for GPU %d", device->info.index);
     return CCOMM_OK;

@@ -13,6 +13,11 @@ typedef struct cc_cuda_device {
     bool rdma_capable;
     bool exports_dmabuf;
     bool supports_peermem;
+    bool uses_host_page_tables;
+
+    /* The page that lies behind all quarantined addresses. The quarantine's lock guards it. */
+    CUmemGenericAllocationHandle spare_page;
+    size_t spare_page_bytes; /* 0 until there is one. */
 } cc_cuda_device_t;
 
 static inline cc_cuda_device_t *cc_cuda_device_of(cc_device_t *device)

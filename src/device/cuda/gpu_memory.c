@@ -50,7 +50,22 @@ static void destroy(cc_block_t *generic)
     free(block);
 }
 
-static const cc_block_type_t own_type = {.on_gpu = true, .share = share, .destroy = destroy};
+static cc_reservation_t vacate(cc_block_t *generic, cc_device_t *device)
+{
+    cc_cuda_block_t *block = cuda_block_of(generic);
+    cc_reservation_t kept = {0};
+    int saved;
+    if (cc_cuda_push(&block->context, &saved) == CUDA_SUCCESS) {
+        kept = cc_cuda_vmm_vacate(cc_cuda_device_of(device), block);
+        block->unmap = NULL;
+        cc_cuda_pop(saved);
+    }
+    destroy(generic);
+    return kept;
+}
+
+static const cc_block_type_t own_type = {
+    .on_gpu = true, .share = share, .destroy = destroy, .vacate = vacate};
 
 static const cc_block_type_t borrowed_type = {
     .on_gpu = true, .borrowed = true, .share = share, .destroy = destroy};

@@ -4,6 +4,8 @@
 
 #include "device/cuda/cuda_device.h"
 
+#define CC_CUDA_PAGE_BYTES ((size_t)2 << 20)
+
 /* Decides how memory reaches another GPU or process. The first two are wire constants. */
 typedef enum cc_cuda_family {
     CC_CUDA_VIRTUAL = 1, /* cuMemCreate() */
@@ -45,6 +47,12 @@ ccomm_status_t cc_cuda_vmm_measure(char *address, size_t bytes, cc_cuda_block_t 
 ccomm_status_t cc_cuda_vmm_share(const cc_cuda_block_t *block, cc_writer_t *writer);
 ccomm_status_t cc_cuda_vmm_import(cc_reader_t *reader, cc_cuda_block_t *block);
 ccomm_status_t cc_cuda_vmm_grant(const cc_cuda_block_t *block, CUdevice gpu);
+
+/* Undoes the mapping of a block of either family, and keeps its addresses if the driver allows. */
+cc_reservation_t cc_cuda_vmm_vacate(cc_cuda_device_t *device, cc_cuda_block_t *block);
+
+/* It needs no device entered. */
+void cc_cuda_vmm_free_spare_page(cc_cuda_device_t *device);
 
 ccomm_status_t cc_cuda_ipc_alloc(size_t bytes, cc_cuda_block_t *block);
 ccomm_status_t cc_cuda_ipc_share(const cc_cuda_block_t *block, cc_writer_t *writer);

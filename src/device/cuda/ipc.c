@@ -1,9 +1,6 @@
 /* Memory from cudaMalloc(), which other processes map by CUDA IPC. */
 #include "device/cuda/gpu_memory.h"
 
-/* The driver packs smaller allocations together, unaligned, and would share their neighbours. */
-#define WHOLE_PAGE_BYTES ((size_t)2 << 20)
-
 static void free_allocation(cc_cuda_block_t *block)
 {
     cc_cuda.cuMemFree_v2((CUdeviceptr)block->block.base);
@@ -11,7 +8,9 @@ static void free_allocation(cc_cuda_block_t *block)
 
 ccomm_status_t cc_cuda_ipc_alloc(size_t bytes, cc_cuda_block_t *block)
 {
-    bytes = cc_round_up(bytes, WHOLE_PAGE_BYTES);
+    /* The driver packs smaller allocations together, unaligned, and would share their neighbours.
+     */
+    bytes = cc_round_up(bytes, CC_CUDA_PAGE_BYTES);
     CUdeviceptr base;
     CUresult result = cc_cuda.cuMemAlloc_v2(&base, bytes);
     if (result != CUDA_SUCCESS)

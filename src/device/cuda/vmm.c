@@ -3,6 +3,9 @@
 
 #include "device/cuda/gpu_memory.h"
 
+/* Each mapping of the spare page costs the driver some time, so a long reservation gets no more. */
+#define MOST_SPARE_BYTES ((size_t)32 << 20)
+
 static CUdeviceptr base_of(const cc_cuda_block_t *block)
 {
     return (CUdeviceptr)block->block.base;
@@ -20,11 +23,16 @@ static void unmap_and_release(cc_cuda_block_t *block)
     cc_cuda.cuMemRelease(block->handle);
 }
 
-ccomm_status_t cc_cuda_vmm_grant(const cc_cuda_block_t *block, CUdevice gpu)
+static CUresult set_access(CUdeviceptr base, size_t bytes, CUdevice gpu)
 {
     CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, gpu},
                               CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    CUresult result = cc_cuda.cuMemSetAccess(base_of(block), block->block.bytes, &access, 1);
+    return cc_cuda.cuMemSetAccess(base, bytes, &access, 1);
+}
+
+ccomm_status_t cc_cuda_vmm_grant(const cc_cuda_block_t *block, CUdevice gpu)
+{
+    CUresult result = set_access(base_of(block), block->block.bytes, gpu);
     if (result != CUDA_SUCCESS)
         return cc_cuda_refuse(result,
                               "cannot give GPU %d access to the memory, which takes peer "
@@ -33,7 +41,8 @@ ccomm_status_t cc_cuda_vmm_grant(const cc_cuda_block_t *block, CUdevice gpu)
     return CCOMM_OK;
 }
 
-static CUresult create_chunk(const cc_cuda_device_t *device, size_t bytes, cc_cuda_block_t *block)
+static CUresult create_chunk(const cc_cuda_device_t *device, size_t bytes,
+                             CUmemGenericAllocationHandle *handle, size_t *chunk_bytes)
 {
     CUmemAllocationProp properties = {
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -46,8 +55,10 @@ static CUresult create_chunk(const cc_cuda_device_t *device, size_t bytes, cc_cu
                                                             CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     if (result != CUDA_SUCCESS)
         return result;
-    block->block.bytes = cc_round_up(bytes, granularity);
-    return cc_cuda.cuMemCreate(&block->handle, block->block.bytes, &properties, 0);
+    result = cc_cuda.cuMemCreate(handle, cc_round_up(bytes, granularity), &properties, 0);
+    if (result == CUDA_SUCCESS)
+        *chunk_bytes = cc_round_up(bytes, granularity);
+    return result;
 }
 
 static CUresult map_own_chunk(cc_cuda_block_t *block)
@@ -67,7 +78,7 @@ static CUresult map_own_chunk(cc_cuda_block_t *block)
 ccomm_status_t cc_cuda_vmm_alloc(cc_cuda_device_t *device, size_t bytes, cc_cuda_block_t *block)
 {
     CUdevice gpu = device->context.gpu;
-    CUresult result = create_chunk(device, bytes, block);
+    CUresult result = create_chunk(device, bytes, &block->handle, &block->block.bytes);
     /* Some virtual machines advertise descriptors and then refuse them. */
     if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NOT_PERMITTED)
         return cc_cuda_refuse(result, "GPU %d cannot allocate memory with a descriptor", gpu);
@@ -80,6 +91,78 @@ ccomm_status_t cc_cuda_vmm_alloc(cc_cuda_device_t *device, size_t bytes, cc_cuda
     }
     block->unmap = unmap_and_release;
     return cc_cuda_vmm_grant(block, gpu);
+}
+
+static void end_reservation(cc_device_t *device, const cc_reservation_t *reservation)
+{
+    int saved;
+    if (cc_cuda_push(&cc_cuda_device_of(device)->context, &saved) != CUDA_SUCCESS)
+        return;
+    if (reservation->mapped_bytes > 0)
+        cc_cuda.cuMemUnmap((CUdeviceptr)reservation->base, reservation->mapped_bytes);
+    cc_cuda.cuMemAddressFree((CUdeviceptr)reservation->base, reservation->bytes);
+    cc_cuda_pop(saved);
+}
+
+/* A kernel that touches an address with no page behind it loses the CUDA context. */
+static size_t map_spare_page(cc_cuda_device_t *device, CUdeviceptr base, size_t bytes)
+{
+    bool is_new = device->spare_page_bytes == 0;
+    if (is_new &&
+        create_chunk(device, 1, &device->spare_page, &device->spare_page_bytes) != CUDA_SUCCESS)
+        return 0;
+    size_t page = device->spare_page_bytes;
+    size_t mapped = 0;
+    while (mapped + page <= bytes && mapped < MOST_SPARE_BYTES &&
+           cc_cuda.cuMemMap(base + mapped, page, 0, device->spare_page, 0) == CUDA_SUCCESS)
+        mapped += page;
+    /* A channel's state must read as zeros there, and not as what the page last held. */
+    int saved;
+    if (mapped > 0 && set_access(base, mapped, device->context.gpu) == CUDA_SUCCESS && is_new &&
+        cc_cuda_push(&device->context, &saved) == CUDA_SUCCESS) {
+        cc_staging_zero(&device->device, (char *)base, page);
+        cc_cuda_pop(saved);
+    }
+    return mapped;
+}
+
+/* The driver takes an address as a hint, and may give another. */
+static bool reserve_at(CUdeviceptr wanted, size_t bytes)
+{
+    CUdeviceptr base;
+    if (cc_cuda.cuMemAddressReserve(&base, bytes, 0, wanted, 0) != CUDA_SUCCESS)
+        return false;
+    if (base != wanted)
+        cc_cuda.cuMemAddressFree(base, bytes);
+    return base == wanted;
+}
+
+cc_reservation_t cc_cuda_vmm_vacate(cc_cuda_device_t *device, cc_cuda_block_t *block)
+{
+    CUdeviceptr base = base_of(block);
+    size_t bytes = block->block.bytes;
+    if (block->family == CC_CUDA_VIRTUAL) {
+        cc_cuda.cuMemUnmap(base, bytes);
+        if (block->unmap == unmap_and_release)
+            cc_cuda.cuMemRelease(block->handle);
+    } else {
+        block->unmap(block);
+        bytes = cc_round_up(base % CC_CUDA_PAGE_BYTES + bytes, CC_CUDA_PAGE_BYTES);
+        base -= base % CC_CUDA_PAGE_BYTES;
+        if (!reserve_at(base, bytes))
+            return (cc_reservation_t){0};
+    }
+    return (cc_reservation_t){(char *)base, bytes, map_spare_page(device, base, bytes),
+                              end_reservation};
+}
+
+void cc_cuda_vmm_free_spare_page(cc_cuda_device_t *device)
+{
+    int saved;
+    if (device->spare_page_bytes > 0 && cc_cuda_push(&device->context, &saved) == CUDA_SUCCESS) {
+        cc_cuda.cuMemRelease(device->spare_page);
+        cc_cuda_pop(saved);
+    }
 }
 
 /* The pointer attributes cannot say this: their range is the whole reservation. */

@@ -27,16 +27,43 @@ static ccomm_status_t share(cc_block_t *block, cc_writer_t *writer)
     return CCOMM_OK;
 }
 
-static void destroy(cc_block_t *block)
+static void free_block(cc_block_t *block)
 {
     shared_block_t *shared = CC_CONTAINER(block, shared_block_t, block);
-    cc_unmap_shared(&shared->mapping);
     if (shared->fd >= 0)
         close(shared->fd);
     free(shared);
 }
 
-static const cc_block_type_t shared_type = {.share = share, .destroy = destroy};
+static void destroy(cc_block_t *block)
+{
+    cc_forget_shared(&CC_CONTAINER(block, shared_block_t, block)->mapping);
+    munmap(block->base, block->bytes);
+    free_block(block);
+}
+
+static void end_reservation(cc_device_t *device, const cc_reservation_t *reservation)
+{
+    (void)device;
+    munmap(reservation->base, reservation->bytes);
+}
+
+/* Private pages take the memory's place, and cost nothing until a stale ref writes to them. */
+static cc_reservation_t vacate(cc_block_t *block, cc_device_t *device)
+{
+    (void)device;
+    cc_forget_shared(&CC_CONTAINER(block, shared_block_t, block)->mapping);
+    cc_reservation_t kept = {block->base, block->bytes, block->bytes, end_reservation};
+    if (mmap(block->base, block->bytes, PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) == MAP_FAILED) {
+        munmap(block->base, block->bytes);
+        kept = (cc_reservation_t){0};
+    }
+    free_block(block);
+    return kept;
+}
+
+static const cc_block_type_t shared_type = {.share = share, .destroy = destroy, .vacate = vacate};
 
 static ccomm_status_t fail_system(const char *action, size_t bytes)
 {

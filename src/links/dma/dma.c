@@ -33,6 +33,7 @@ typedef struct dma_lane {
     cc_stream_t *stream; /* Null on the CPU. */
     bool owns_stream;
     uint64_t *marker;
+    uint64_t *device_marker;
     uint64_t marked;
     uint64_t next_check;
 } dma_lane_t;
@@ -110,6 +111,7 @@ static ccomm_status_t dma_lane_open(cc_endpoint_t *endpoint, const cc_lane_param
     lane->base.endpoint = endpoint;
     lane->owns_stream = params->own_queue;
     lane->marker = params->marker;
+    lane->device_marker = params->device_marker;
     ccomm_status_t status = choose_stream(lane);
     if (status != CCOMM_OK) {
         free(lane);
@@ -145,7 +147,7 @@ static ccomm_status_t dma_poll(cc_lane_t *base)
     if (base->wanted > lane->marked) {
         lane->marked = base->posted;
         lane->next_check = now + STREAM_CHECK_INTERVAL;
-        return cc_stream_store(lane->stream, lane->marker, lane->marked);
+        return cc_stream_store(lane->stream, lane->device_marker, lane->marked);
     }
     if (now < lane->next_check)
         return CCOMM_OK;

@@ -46,6 +46,7 @@ ccomm_status_t cc_pool_grow(cc_pool_t *pool, cc_device_t *device)
         /* Adding the size keeps the ids of two pools apart. */
         slab->chunks[i] = (cc_chunk_t){.pool = pool,
                                        .data = slab->buffer->host + i * bytes,
+                                       .device_data = slab->buffer->address + i * bytes,
                                        .id = pool->chunk_bytes + pool->chunk_count++,
                                        .bytes = pool->chunk_bytes};
         cc_list_append(&pool->idle, &slab->chunks[i].node);

@@ -12,6 +12,7 @@ typedef struct cc_chunk {
     cc_list_t node;
     struct cc_pool *pool;
     char *data;
+    char *device_data; /* The same bytes, as the GPU's copies reach them. */
     uint32_t id;
     uint32_t bytes;
     uint32_t used;   /* By the outbox, as is the next. */

@@ -162,8 +162,9 @@ static void deliver(cc_tcp_endpoint_t *endpoint, size_t bytes)
     const char *from = in->chunk->data + in->parsed;
     uint64_t offset = in->target_offset + in->taken;
     if (target->on_gpu) {
-        in->chunk->ticket = cc_copier_copy(&endpoint->link->copier, target, in->chunk->id,
-                                           target->address + offset, from, bytes);
+        in->chunk->ticket =
+            cc_copier_copy(&endpoint->link->copier, target, in->chunk->id, target->address + offset,
+                           in->chunk->device_data + in->parsed, bytes);
         if (in->frame.type != CC_TCP_ANSWER)
             in->ticket = in->chunk->ticket;
     } else if (in->frame.type == CC_TCP_PACKETS) {

@@ -82,12 +82,13 @@ static bool stage(cc_tcp_endpoint_t *endpoint, cc_tcp_outgoing_t *outgoing, cc_r
     if (outgoing->frame.bytes > chunk->bytes)
         outgoing->frame.bytes = chunk->bytes;
 
-    char *place = chunk->data + chunk->used;
+    size_t at = chunk->used;
     chunk->used += outgoing->frame.bytes;
-    chunk->ticket = cc_copier_copy(&endpoint->link->copier, source, chunk->id, place,
-                                   source->address + offset, outgoing->frame.bytes);
+    chunk->ticket =
+        cc_copier_copy(&endpoint->link->copier, source, chunk->id, chunk->device_data + at,
+                       source->address + offset, outgoing->frame.bytes);
     out->filling = outgoing->chunk = chunk;
-    outgoing->payload = place;
+    outgoing->payload = chunk->data + at;
     outgoing->ticket = chunk->ticket;
     return true;
 }

@@ -39,6 +39,7 @@ __attribute__((constructor)) static void read_settings(void)
     controls.no_vmm = setting("FAKE_CUDA_NO_VMM", 0);
     controls.no_dmabuf = setting("FAKE_CUDA_NO_DMABUF", 0);
     controls.mps = setting("FAKE_CUDA_MPS", 0);
+    controls.host_page_tables = setting("FAKE_CUDA_HOST_PAGE_TABLES", 0);
     controls.unordered_rdma = setting("FAKE_CUDA_UNORDERED_RDMA", 0);
     controls.foreign_kernels = setting("FAKE_CUDA_FOREIGN_KERNELS", 0);
     controls.block_copies = setting("FAKE_CUDA_BLOCK_COPIES", 0);
@@ -187,6 +188,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     *value = attribute == CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING || controls.no_vmm != 1;
     if (attribute == CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)
         *value = !controls.no_dmabuf;
+    if (attribute == CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES)
+        *value = controls.host_page_tables;
     if (attribute == CU_DEVICE_ATTRIBUTE_MPS_ENABLED)
         *value = controls.mps;
     if (attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)

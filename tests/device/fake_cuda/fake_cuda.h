@@ -5,17 +5,28 @@
  * Its "GPU memory" is shared host memory, so CPU code can stand in for kernels. Streams do their
  * work within the call. Like the real driver, it wants a current context, refuses a copy that
  * crosses the end of a pin, and faults on another GPU's memory until access has been granted.
+ * As CUDA and HIP allow, pinned memory has another address on the device, at which the CPU faults.
  */
 #ifndef TESTS_DEVICE_FAKE_CUDA_FAKE_CUDA_H
 #define TESTS_DEVICE_FAKE_CUDA_FAKE_CUDA_H
 
 #include <dlfcn.h>
 #include <stdatomic.h>
+#include <stdint.h>
 #include <stdlib.h>
 
 enum {
     FAKE_CUDA_MAX_GPUS = 8
 };
+
+/* What the device's address of pinned memory has, and no address of the CPU's does. */
+#define FAKE_CUDA_PIN_BIT ((uintptr_t)1 << 62)
+
+/* For CPU code that stands in for a kernel. It leaves any other address as it is. */
+static inline void *fake_cuda_on_cpu(const void *address)
+{
+    return (void *)((uintptr_t)address & ~FAKE_CUDA_PIN_BIT);
+}
 
 typedef struct fake_cuda {
     /*
@@ -32,6 +43,7 @@ typedef struct fake_cuda {
     atomic_int no_dmabuf;        /* As with the proprietary kernel modules. */
     atomic_int mps;              /* Claims that processes share each GPU through MPS. */
     atomic_int unordered_rdma;   /* As before Ampere. */
+    atomic_int host_page_tables; /* As beside a Grace CPU: ending a pin waits for nothing. */
     atomic_int foreign_kernels;  /* No image has code for the GPU. */
     atomic_int stall;            /* Streams still do their work, but never report it done. */
     atomic_int block_copies;     /* A copy does not return while this is set. */

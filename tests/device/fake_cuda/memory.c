@@ -89,7 +89,8 @@ static CUresult allocate(region_kind_t kind, CUdeviceptr *base, size_t bytes)
 /* Ending what was never begun is a bug that a caller's unchecked cleanup would hide. */
 static CUresult end_region(CUdeviceptr base, region_kind_t first, region_kind_t last)
 {
-    CALL(CLEANUP | NEEDS_CONTEXT | UNSAFE | BLOCKS);
+    bool waits = first != HOST_PIN || !controls.host_page_tables;
+    CALL(CLEANUP | NEEDS_CONTEXT | UNSAFE | (waits ? BLOCKS : PLAIN));
     region_t *region = region_at(base);
     if (!region || region->base != base || region->kind < first || region->kind > last)
         abort();
@@ -156,8 +157,8 @@ CUresult cuMemHostGetDevicePointer_v2(CUdeviceptr *mapped, void *address, unsign
 {
     (void)flags;
     CALL(NEEDS_CONTEXT);
-    *mapped = (CUdeviceptr)address;
-    const region_t *region = region_at(*mapped);
+    const region_t *region = region_at((CUdeviceptr)address);
+    *mapped = (CUdeviceptr)address | (region && region->kind == HOST_PIN ? FAKE_CUDA_PIN_BIT : 0);
     return region && is_on_host(region) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 

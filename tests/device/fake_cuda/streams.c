@@ -47,15 +47,16 @@ static bool is_mapped_for(const region_t *region, CUdevice gpu)
 }
 
 /* Stricter than the real driver, which would stage pageable memory and block while it did. */
-static CUresult check_range(CUstream stream, CUdeviceptr base, size_t bytes)
+static CUresult check_range(CUstream stream, CUdeviceptr address, size_t bytes)
 {
+    CUdeviceptr base = address & ~FAKE_CUDA_PIN_BIT;
     if (stream->gpu != current_gpu())
         return CUDA_ERROR_INVALID_CONTEXT;
     for (CUdeviceptr at = base; at < base + bytes;) {
         const region_t *region = region_at(at);
         if (!region || (at != base && region->kind != CHUNK))
             return CUDA_ERROR_INVALID_VALUE;
-        if (!is_mapped_for(region, stream->gpu))
+        if (!is_mapped_for(region, stream->gpu) || (region->kind == HOST_PIN) != (address != base))
             return CUDA_ERROR_ILLEGAL_ADDRESS;
         at = region->base + region->bytes;
     }
@@ -79,6 +80,8 @@ static bool write_vanishes(CUstream stream, CUdeviceptr to)
 /* A copy engine never tears an aligned word, so a receiver may poll what is being copied. */
 static void move(CUdeviceptr to, CUdeviceptr from, size_t bytes)
 {
+    to &= ~FAKE_CUDA_PIN_BIT;
+    from &= ~FAKE_CUDA_PIN_BIT;
     if ((to | from | bytes) % sizeof(uint64_t) != 0) {
         memmove((void *)to, (const void *)from, bytes);
         return;
@@ -139,6 +142,6 @@ CUresult cuStreamWriteValue64_v2(CUstream stream, CUdeviceptr word, cuuint64_t v
         return result;
     controls.stores++;
     if (!write_vanishes(stream, word))
-        __atomic_store_n((uint64_t *)word, value, __ATOMIC_RELEASE);
+        __atomic_store_n((uint64_t *)(word & ~FAKE_CUDA_PIN_BIT), value, __ATOMIC_RELEASE);
     return CUDA_SUCCESS;
 }

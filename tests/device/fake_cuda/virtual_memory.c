@@ -33,10 +33,10 @@ static void handle_drop(handle_t *handle)
     free_object(handle);
 }
 
-static void *reserve(CUdeviceptr base, size_t bytes)
+static void *reserve(CUdeviceptr base, size_t bytes, int flags)
 {
-    return mmap((void *)base, bytes, PROT_NONE,
-                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (base ? MAP_FIXED : 0), -1, 0);
+    return mmap((void *)base, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags,
+                -1, 0);
 }
 
 CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocationProp *properties,
@@ -136,11 +136,10 @@ CUresult cuMemAddressReserve(CUdeviceptr *base, size_t bytes, size_t alignment, 
                              unsigned long long flags)
 {
     (void)alignment;
-    (void)hint;
     CALL(PLAIN);
     if (bytes % GRANULARITY != 0 || flags != 0)
         return CUDA_ERROR_INVALID_VALUE;
-    void *address = reserve(0, bytes);
+    void *address = reserve(hint, bytes, 0);
     if (address == MAP_FAILED)
         return CUDA_ERROR_OUT_OF_MEMORY;
     controls.live_objects++;
@@ -187,7 +186,7 @@ static bool is_whole_chunks(CUdeviceptr base, size_t bytes)
 CUresult cuMemUnmap(CUdeviceptr base, size_t bytes)
 {
     CALL(CLEANUP | UNSAFE);
-    if (!is_whole_chunks(base, bytes) || reserve(base, bytes) == MAP_FAILED)
+    if (!is_whole_chunks(base, bytes) || reserve(base, bytes, MAP_FIXED) == MAP_FAILED)
         abort();
     for (CUdeviceptr at = base; at < base + bytes;) {
         region_t *region = region_at(at);

@@ -97,7 +97,9 @@ CCOMM_INLINE void ccomm_impl_batch_post(ccomm_port_batch_t *batch, ccomm_status_
 CCOMM_INLINE ccomm_port_batch_t ccomm_port_batch_begin(ccomm_channel_t channel, uint32_t count)
 {
     ccomm_port_batch_t batch = {channel, 0, 0, 0, 0, 0, count, CCOMM_ERR_INVALID};
-    if (ccomm_impl_has_kind(channel, CCOMM_CHANNEL_PORT)) {
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_CHANNEL_PORT))) {
+        batch.status = ccomm_impl_refuse_kind(channel);
+    } else {
         if (CCOMM_IMPL_LOCKSTEP) {
             batch.status = (ccomm_status_t)ccomm_impl_load_shared(&channel.state->poison);
             batch.writable = batch.status == CCOMM_OK;
@@ -186,12 +188,11 @@ CCOMM_INLINE void ccomm_port_batch_signal(ccomm_port_batch_t *batch)
 
 CCOMM_INLINE ccomm_status_t ccomm_port_batch_end(ccomm_port_batch_t *batch)
 {
-    if (CCOMM_IMPL_LOCKSTEP)
-        return batch->status;
     CCOMM_IMPL_NO_UNROLL
-    while ((batch->writable | batch->reserved) != 0 && batch->status == CCOMM_OK)
+    while (!CCOMM_IMPL_LOCKSTEP && (batch->writable | batch->reserved) != 0 &&
+           batch->status == CCOMM_OK)
         ccomm_impl_batch_post(batch, CCOMM_OK, ccomm_impl_bare_request(CCOMM_IMPL_NOTHING));
-    return batch->status;
+    return ccomm_impl_note_poison(batch->channel.state, batch->status);
 }
 
 #endif

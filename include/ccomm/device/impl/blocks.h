@@ -11,7 +11,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_blocks_sync_alone(ccomm_blocks_t blocks)
     ccomm_impl_state_t *state = blocks.state;
     ccomm_status_t poison = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
     if (poison != CCOMM_OK)
-        return poison;
+        return ccomm_impl_note_poison(state, poison);
     uint64_t meeting = ccomm_impl_arrive(&state->head) / blocks.count + 1;
     ccomm_status_t status = ccomm_impl_admit(state, CCOMM_OK, CCOMM_IMPL_AWAIT_BLOCKS, meeting);
     if (status != CCOMM_OK)
@@ -22,8 +22,9 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_blocks_sync_alone(ccomm_blocks_t blocks)
 
 CCOMM_INLINE ccomm_status_t ccomm_blocks_sync(ccomm_team_t team, ccomm_blocks_t blocks)
 {
-    if (CCOMM_IMPL_UNLIKELY(!blocks.state))
-        return CCOMM_ERR_INVALID;
+    if (CCOMM_IMPL_UNLIKELY(blocks.layout_version < CCOMM_LAYOUT_VERSION))
+        return ccomm_impl_refuse_version(blocks.state, CCOMM_IMPL_NEWER_HEADERS,
+                                         CCOMM_LAYOUT_VERSION);
     ccomm_team_sync(team);
     return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_blocks_sync_alone(blocks) : CCOMM_OK);
 }

@@ -30,12 +30,13 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_bulk(ccomm_channel_t channel, ccomm
     bool local = (ref.owner == channel.local_owner) | (ref.owner == 0);
     bool mapped = ((ref.address != 0) & (shared != 0)) | (bytes == 0);
     bool known = local | (ref.owner == channel.remote_owner);
-    if (CCOMM_IMPL_LIKELY((channel.state != 0) & known & mapped & (bytes <= ref.bytes)))
+    bool usable = (channel.state != 0) & ccomm_impl_is_served(channel);
+    if (CCOMM_IMPL_LIKELY(usable & known & mapped & (bytes <= ref.bytes)))
         return CCOMM_OK;
 
     uint32_t flaw = local ? ccomm_impl_local_flaw(channel, CCOMM_CHANNEL_MEMORY, ref, bytes)
                           : ccomm_impl_remote_flaw(channel, CCOMM_CHANNEL_MEMORY, ref, bytes);
-    return ccomm_impl_refuse(channel.state, flaw ? flaw : (uint32_t)CCOMM_IMPL_NULL_POINTER, bytes,
+    return ccomm_impl_refuse(channel, flaw ? flaw : (uint32_t)CCOMM_IMPL_NULL_POINTER, bytes,
                              ref.bytes);
 }
 
@@ -98,8 +99,8 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_await_arrival(ccomm_impl_state_t *state,
 CCOMM_INLINE ccomm_status_t ccomm_bulk_wait(ccomm_team_t team, ccomm_channel_t channel,
                                             ccomm_bulk_arrival_t *arrival)
 {
-    if (!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
-        return CCOMM_ERR_INVALID;
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
+        return ccomm_impl_refuse_kind(channel);
     return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_await_arrival(channel.state, arrival)
                                                  : CCOMM_OK);
 }
@@ -136,9 +137,10 @@ CCOMM_INLINE ccomm_status_t ccomm_bulk_flush(ccomm_team_t team, ccomm_channel_t 
         ccomm_impl_async_await_stores();
         ccomm_impl_async_fence();
     }
-    return ccomm_team_agree(team, ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)
-                                      ? ccomm_impl_poison(channel.state)
-                                      : CCOMM_ERR_INVALID);
+    return ccomm_team_agree(
+        team, CCOMM_IMPL_LIKELY(ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
+                  ? ccomm_impl_note_poison(channel.state, ccomm_impl_poison(channel.state))
+                  : ccomm_impl_refuse_kind(channel));
 }
 
 #endif

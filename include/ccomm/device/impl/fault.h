@@ -5,11 +5,35 @@
 #include <ccomm/device/impl/arch.h>
 #include <ccomm/device/impl/layout.h>
 
-/* Records the communicator's first failure. Later ones are dropped. */
+/* Records that the kernel was compiled for `version` of something that the library has another of.
+ */
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_version(ccomm_impl_state_t *state, uint32_t cause,
+                                                         uint32_t version)
+{
+    if (!state)
+        return CCOMM_ERR_INVALID;
+    uint64_t *words = (uint64_t *)state;
+    uint64_t *election = (uint64_t *)ccomm_impl_load_shared(words + CCOMM_IMPL_STATE_ELECTION);
+    uint64_t *fault = (uint64_t *)ccomm_impl_load_shared(words + CCOMM_IMPL_STATE_FAULT);
+    ccomm_impl_claim(words + CCOMM_IMPL_STATE_POISON, CCOMM_ERR_MISMATCH);
+    if (election && ccomm_impl_claim(election, 1) == 0) {
+        ccomm_impl_store_relaxed(fault + CCOMM_IMPL_FAULT_CAUSE, cause);
+        ccomm_impl_store_relaxed(fault + CCOMM_IMPL_FAULT_IDENTITY,
+                                 ccomm_impl_load_shared(words + CCOMM_IMPL_STATE_IDENTITY));
+        ccomm_impl_store_relaxed(fault + CCOMM_IMPL_FAULT_EXPECTED, version);
+        ccomm_impl_store_release(fault + CCOMM_IMPL_FAULT_STATUS, CCOMM_ERR_MISMATCH);
+    }
+    return CCOMM_ERR_MISMATCH;
+}
+
+/*
+ * Records the communicator's first failure. Later ones are dropped. The state of a destroyed
+ * communicator reads as zeros, and has nowhere to record it.
+ */
 CCOMM_IMPL_COLD void ccomm_impl_report(ccomm_impl_state_t *state, ccomm_status_t status,
                                        uint32_t cause, uint64_t expected, uint64_t seen)
 {
-    if (!state || ccomm_impl_claim(state->election, 1) != 0)
+    if (!state || !state->election || ccomm_impl_claim(state->election, 1) != 0)
         return;
     ccomm_impl_fault_t *fault = state->fault;
     ccomm_impl_store_relaxed(&fault->cause, cause);
@@ -18,17 +42,37 @@ CCOMM_IMPL_COLD void ccomm_impl_report(ccomm_impl_state_t *state, ccomm_status_t
     ccomm_impl_store_relaxed(&fault->seen, seen);
     ccomm_impl_store_relaxed(&fault->timeout_ns,
                              ccomm_impl_load_relaxed(&state->monitor->timeout_ns));
+    ccomm_impl_store_relaxed(&fault->call, ccomm_impl_load_shared(&state->call));
     ccomm_impl_store_release(&fault->status, status);
 }
 
-/* Returns `status`, whatever poisoned the channel first, so that members need not compare notes. */
+/*
+ * Returns `status`, whatever poisoned the channel first, so that members need not exchange their
+ * results. A closed channel was poisoned by the host, so its first use is what gets recorded.
+ */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fail(ccomm_impl_state_t *state, ccomm_status_t status,
                                                uint32_t cause, uint64_t expected, uint64_t seen)
 {
-    if (state && ccomm_impl_claim(&state->poison, status) == 0) {
+    if (cause == CCOMM_IMPL_NEWER_HEADERS)
+        return ccomm_impl_refuse_version(state, cause, CCOMM_LAYOUT_VERSION);
+    if (!state)
+        return status;
+    uint64_t poison = ccomm_impl_claim(&state->poison, status);
+    if (poison == CCOMM_IMPL_CLOSED_POISON) {
+        ccomm_impl_report(state, CCOMM_ERR_INVALID, CCOMM_IMPL_CLOSED, 0, 0);
+    } else if (poison == CCOMM_OK && state->monitor) {
         ccomm_impl_store_relaxed(&state->monitor->poison, status);
         ccomm_impl_report(state, status, cause, expected, seen);
     }
+    return status;
+}
+
+/* Returns the status of a call that may have met poison, and records the use of a closed channel.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_impl_note_poison(ccomm_impl_state_t *state, ccomm_status_t status)
+{
+    if (CCOMM_IMPL_UNLIKELY(status == CCOMM_ERR_INVALID))
+        ccomm_impl_fail(state, CCOMM_ERR_INVALID, CCOMM_IMPL_CLOSED, 0, 0);
     return status;
 }
 
@@ -39,13 +83,39 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_poison(const ccomm_impl_state_t *state)
 
 #define CCOMM_IMPL_EITHER_KIND ((uint32_t)CCOMM_CHANNEL_MEMORY | (uint32_t)CCOMM_CHANNEL_PORT)
 
-/* Also catches a zeroed handle, which has no kind. */
+/* Whether the library that made the handle has all that these headers rely on. */
+CCOMM_INLINE bool ccomm_impl_is_served(ccomm_channel_t channel)
+{
+    return channel.local_owner >= (uint64_t)CCOMM_LAYOUT_VERSION << CCOMM_IMPL_VERSION_SHIFT;
+}
+
+/* False for a zeroed handle, which has no kind. */
 CCOMM_INLINE bool ccomm_impl_has_kind(ccomm_channel_t channel, uint32_t kinds)
 {
-    if (CCOMM_IMPL_LIKELY(channel.kind & kinds))
-        return true;
-    ccomm_impl_fail(channel.state, CCOMM_ERR_INVALID, CCOMM_IMPL_WRONG_KIND, kinds, channel.kind);
-    return false;
+    bool fits =
+        kinds == CCOMM_IMPL_EITHER_KIND ? (channel.kind & kinds) != 0 : channel.kind == kinds;
+    return fits & ccomm_impl_is_served(channel);
+}
+
+/* Fails a call for its `flaw`, unless the handle is from an older library, which explains more. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_channel_t channel, uint32_t flaw,
+                                              uint64_t wanted, uint64_t available)
+{
+    bool range = flaw == CCOMM_IMPL_REMOTE_RANGE || flaw == CCOMM_IMPL_LOCAL_RANGE ||
+                 flaw == CCOMM_IMPL_SLICE_INDEX || flaw == CCOMM_IMPL_OVER_CAPACITY;
+    ccomm_status_t status = range ? CCOMM_ERR_RANGE : CCOMM_ERR_INVALID;
+    if (channel.state && !ccomm_impl_is_served(channel)) {
+        status = CCOMM_ERR_MISMATCH;
+        flaw = CCOMM_IMPL_NEWER_HEADERS;
+    }
+    ccomm_impl_fail(channel.state, status, flaw, wanted, available);
+    return status;
+}
+
+/* For a channel that ccomm_impl_has_kind() has turned down. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_refuse_kind(ccomm_channel_t channel)
+{
+    return ccomm_impl_refuse(channel, CCOMM_IMPL_WRONG_KIND, 0, channel.kind);
 }
 
 #endif

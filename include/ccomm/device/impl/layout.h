@@ -1,4 +1,7 @@
-/* What inline code and the library share in memory. Any change needs a new CCOMM_LAYOUT_VERSION. */
+/*
+ * What inline code and the library share in memory. Programs have it compiled in, so nothing here
+ * ever moves. An addition that kernels rely on needs a new CCOMM_LAYOUT_VERSION.
+ */
 #ifndef CCOMM_DEVICE_IMPL_LAYOUT_H
 #define CCOMM_DEVICE_IMPL_LAYOUT_H
 
@@ -17,6 +20,7 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_AWAIT_TILE = 16,
     CCOMM_IMPL_AWAIT_TILE_CREDIT = 17,
     CCOMM_IMPL_AWAIT_BULK = 18,
+    CCOMM_IMPL_AWAIT_MESSAGE = 19,
     CCOMM_IMPL_REMOTE_RANGE = 32,
     CCOMM_IMPL_LOCAL_RANGE = 33,
     CCOMM_IMPL_WRONG_PEER = 34,
@@ -31,9 +35,14 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_PACKET_BYTES = 43,
     CCOMM_IMPL_PACKET_INDEX = 44,
     CCOMM_IMPL_COMPARISON = 45,
+    CCOMM_IMPL_NEWER_HEADERS = 46,
+    CCOMM_IMPL_CLOSED = 47,
+    CCOMM_IMPL_OTHER_PLAN = 48,
     CCOMM_IMPL_RANK_INDEX = 56,
     CCOMM_IMPL_NODE_INDEX = 57,
     CCOMM_IMPL_LOCAL_RANK_INDEX = 58,
+    CCOMM_IMPL_REGION_OFFSET = 59,
+    CCOMM_IMPL_OUTSIDE_REGION = 60,
     CCOMM_IMPL_PIPE_LENGTH = 64,
     CCOMM_IMPL_PIPE_BYTES = 65,
     CCOMM_IMPL_PIPE_STEPS = 66,
@@ -49,7 +58,8 @@ typedef struct ccomm_impl_fault {
     uint64_t expected;
     uint64_t seen;
     uint64_t timeout_ns;
-    uint64_t unused[2];
+    uint64_t call; /* The channel state's. */
+    char *sink;    /* Set by the host, once the communicator has a mesh. */
 } ccomm_impl_fault_t;
 
 /* A channel's words in pinned memory, which the host reads and writes with no GPU call. */
@@ -88,8 +98,31 @@ typedef struct ccomm_channel_state {
     uint64_t *election; /* Chooses who writes `fault`. Atomics cannot rely on pinned memory. */
     uint64_t value_waits;
     uint64_t tail_watched; /* Set while a producer reads the monitor's tail for all of them. */
-    uint64_t unused;
+    uint64_t call;         /* A ccomm_call_t above 56 bits of size, or 0. */
 } ccomm_impl_state_t;
+
+#define CCOMM_IMPL_CALL_SHIFT 56u
+
+/* Where an owner's number has the library's CCOMM_LAYOUT_VERSION. */
+#define CCOMM_IMPL_VERSION_SHIFT 24u
+
+/* The poison of a closed channel. As with any poison, its low half is the status. */
+#define CCOMM_IMPL_CLOSED_POISON ((uint64_t)1 << 32 | CCOMM_ERR_INVALID)
+
+/*
+ * A kernel whose headers are not the library's cannot trust its structs. It says so through these
+ * words of the state and the fault, which have the same numbers in every version.
+ */
+enum ccomm_impl_fixed_word {
+    CCOMM_IMPL_STATE_POISON = 0,
+    CCOMM_IMPL_STATE_IDENTITY = 7,
+    CCOMM_IMPL_STATE_FAULT = 11,
+    CCOMM_IMPL_STATE_ELECTION = 12,
+    CCOMM_IMPL_FAULT_STATUS = 0,
+    CCOMM_IMPL_FAULT_CAUSE = 1,
+    CCOMM_IMPL_FAULT_IDENTITY = 2,
+    CCOMM_IMPL_FAULT_EXPECTED = 3,
+};
 
 /*
  * A mesh has a row and a ref for each rank. If it spans nodes, those of this rank's node follow

@@ -35,7 +35,7 @@ CCOMM_INLINE uint64_t *ccomm_impl_sent_word(ccomm_channel_t channel)
  */
 CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_signal_state(ccomm_channel_t channel)
 {
-    bool is_memory = channel.kind == CCOMM_CHANNEL_MEMORY;
+    bool is_memory = ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY);
     ccomm_impl_pair_t words;
     words.first = ccomm_impl_load_own_if(is_memory, (uint64_t *)channel.state, CCOMM_ERR_INVALID);
     words.second = ccomm_impl_load_own_if(is_memory, ccomm_impl_sent_word(channel), 0);
@@ -65,7 +65,9 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_mem_signal_alone(ccomm_channel_t channel,
     ccomm_status_t poison = (ccomm_status_t)((uint32_t)words.first | zero);
     ccomm_impl_publish_count_if(poison == CCOMM_OK, outbox, ccomm_impl_sent_word(channel),
                                 words.second + (zero | 1), release);
-    ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY);
+    /* On a closed channel, any refusal is recorded as the use of a closed channel. */
+    if (CCOMM_IMPL_UNLIKELY(poison == CCOMM_ERR_INVALID))
+        return ccomm_impl_refuse_kind(channel);
     return poison;
 }
 
@@ -106,7 +108,8 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_put_signal(ccomm_team_t team, ccomm_channe
         return CCOMM_OK;
     ccomm_status_t flaw =
         ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
-    return ccomm_team_agree(team, flaw != CCOMM_OK ? flaw : poison);
+    return ccomm_team_agree(team, flaw != CCOMM_OK ? flaw
+                                                   : ccomm_impl_note_poison(channel.state, poison));
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_mem_put_value(ccomm_team_t team, ccomm_channel_t channel,
@@ -117,8 +120,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_mem_put_value(ccomm_team_t team, ccomm_ch
     if (status != CCOMM_OK)
         return status;
     status = ccomm_team_agree(team, ccomm_impl_poison(channel.state));
-    if (team.rank != 0 || status != CCOMM_OK)
-        return status;
+    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
+        return ccomm_impl_note_poison(channel.state, status);
+    if (team.rank != 0)
+        return CCOMM_OK;
     if (release)
         ccomm_impl_store_release((uint64_t *)remote.address, value);
     else
@@ -140,9 +145,10 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_put_value_relaxed(ccomm_team_t team, ccomm
 
 CCOMM_INLINE ccomm_status_t ccomm_mem_flush(ccomm_team_t team, ccomm_channel_t channel)
 {
-    if (!ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY))
-        return CCOMM_ERR_INVALID;
-    return ccomm_team_agree(team, ccomm_impl_poison(channel.state));
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY)))
+        return ccomm_impl_refuse_kind(channel);
+    return ccomm_impl_note_poison(channel.state,
+                                  ccomm_team_agree(team, ccomm_impl_poison(channel.state)));
 }
 
 #endif

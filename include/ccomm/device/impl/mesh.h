@@ -4,16 +4,45 @@
 #include <ccomm/device/impl/channel.h>
 #include <ccomm/device/mesh.h>
 
-/* A zeroed handle has no rows, and fails without a record. */
+CCOMM_INLINE bool ccomm_impl_mesh_is_served(ccomm_peers_t peers)
+{
+    return peers.layout_version >= CCOMM_LAYOUT_VERSION;
+}
+
+/*
+ * Records on the channel to `rank` why a look-up found nothing, unless `cause` is 0, and gives the
+ * sink. Only the first row lies at the same place in every version. A zeroed handle has no rows.
+ */
+CCOMM_IMPL_COLD void *ccomm_impl_mesh_miss(const ccomm_impl_peer_row_t *rows, uint32_t version,
+                                           uint32_t rank, uint32_t cause, uint64_t wanted,
+                                           uint64_t available)
+{
+    if (!rows)
+        return 0;
+    if (version < CCOMM_LAYOUT_VERSION) {
+        ccomm_impl_refuse_version(rows->channel.state, CCOMM_IMPL_NEWER_HEADERS,
+                                  CCOMM_LAYOUT_VERSION);
+        return 0;
+    }
+    ccomm_impl_state_t *state = rows[rank].channel.state;
+    if (cause)
+        ccomm_impl_report(state, CCOMM_ERR_RANGE, cause, wanted, available);
+    return state && state->fault ? state->fault->sink : 0;
+}
+
 CCOMM_INLINE bool ccomm_impl_mesh_has(ccomm_peers_t peers, uint32_t cause, uint32_t index,
                                       uint32_t count)
 {
-    if (CCOMM_IMPL_LIKELY(index < count))
+    if (CCOMM_IMPL_LIKELY((index < count) & ccomm_impl_mesh_is_served(peers)))
         return true;
-    if (peers.size != 0)
-        ccomm_impl_report(peers.rows[peers.rank].channel.state, CCOMM_ERR_RANGE, cause, index,
-                          count);
+    ccomm_impl_mesh_miss(peers.rows, peers.layout_version, peers.rank, cause, index, count);
     return false;
+}
+
+/* The status of a call on a mesh that has no such channel. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_mesh_refusal(ccomm_peers_t peers)
+{
+    return peers.rows && !ccomm_impl_mesh_is_served(peers) ? CCOMM_ERR_MISMATCH : CCOMM_ERR_RANGE;
 }
 
 CCOMM_INLINE bool ccomm_impl_mesh_has_rank(ccomm_peers_t peers, uint32_t rank)
@@ -37,6 +66,9 @@ CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t ra
     if (ccomm_impl_mesh_has_rank(peers, rank) && ccomm_impl_mesh_has_channel(peers, index))
         return ccomm_impl_peer_channel(peers, rank, index);
     ccomm_channel_t none = {0, 0, 0, 0, 0, -1, 0, CCOMM_CHANNEL_AUTO, 0};
+    /* With a state and no version, every call on it gives CCOMM_ERR_MISMATCH. */
+    if (peers.rows && !ccomm_impl_mesh_is_served(peers))
+        none.state = peers.rows->channel.state;
     return none;
 }
 
@@ -47,20 +79,49 @@ CCOMM_IMPL_TARGETS void *ccomm_impl_unanalysed(void *address);
 #define ccomm_impl_unanalysed(address) (address)
 #endif
 
-CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset)
+/*
+ * The ref at `offset` in a rank's region, if that is below `limit` too. A region's end is where its
+ * neighbour starts, so a ref to the end points into the sink, although it is no error.
+ */
+CCOMM_INLINE ccomm_ref_t ccomm_impl_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset,
+                                             uint64_t limit)
 {
+    bool has_rank = (rank < peers.size) & ccomm_impl_mesh_is_served(peers);
     ccomm_ref_t ref = {0, 0, 0, 0, 0};
-    if (ccomm_impl_mesh_has_rank(peers, rank))
-        ref = ccomm_ref_at(peers.refs[rank], offset);
+    if (has_rank)
+        ref = peers.refs[rank];
+    if (CCOMM_IMPL_LIKELY((offset < ref.bytes) & (offset < limit))) {
+        ref = ccomm_ref_at(ref, offset);
+    } else {
+        uint32_t cause = !has_rank        ? (uint32_t)CCOMM_IMPL_RANK_INDEX
+                         : offset > limit ? (uint32_t)CCOMM_IMPL_OUTSIDE_REGION
+                         : offset > ref.bytes && offset != limit
+                             ? (uint32_t)CCOMM_IMPL_REGION_OFFSET
+                             : 0;
+        uint64_t available = !has_rank ? peers.size : offset > limit ? limit : ref.bytes;
+        void *sink =
+            ccomm_impl_mesh_miss(peers.rows, peers.layout_version, has_rank ? rank : peers.rank,
+                                 cause, has_rank ? offset : rank, available);
+        ref.address = cause || ref.address ? sink : 0;
+        ref.offset += ref.bytes;
+        ref.bytes = 0;
+    }
     ref.address = ccomm_impl_unanalysed(ref.address);
     return ref;
 }
 
+CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset)
+{
+    return ccomm_impl_peer_ref(peers, rank, offset, ~(uint64_t)0);
+}
+
 CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, const void *own)
 {
-    ccomm_ref_t region = ccomm_peer_ref(peers, peers.rank, 0);
-    uint64_t offset = (uintptr_t)own - (uintptr_t)region.address;
-    return ccomm_peer_ref(peers, rank, offset < region.bytes ? offset : ~(uint64_t)0);
+    ccomm_ref_t region = {0, 0, 0, 0, 0};
+    if (ccomm_impl_mesh_is_served(peers))
+        region = peers.refs[peers.rank];
+    return ccomm_impl_peer_ref(peers, rank, (uintptr_t)own - (uintptr_t)region.address,
+                               region.bytes);
 }
 
 CCOMM_INLINE ccomm_ref_t ccomm_own_ref(ccomm_peers_t peers, const void *own)
@@ -158,7 +219,7 @@ CCOMM_INLINE ccomm_status_t ccomm_peers_signal(ccomm_team_t team, ccomm_peers_t 
                                                uint32_t index)
 {
     if (!ccomm_impl_mesh_has_channel(peers, index))
-        return CCOMM_ERR_RANGE;
+        return ccomm_impl_mesh_refusal(peers);
     ccomm_team_sync(team);
     return ccomm_team_agree(team, ccomm_impl_signal_share(team, peers, index));
 }
@@ -166,14 +227,14 @@ CCOMM_INLINE ccomm_status_t ccomm_peers_signal(ccomm_team_t team, ccomm_peers_t 
 CCOMM_INLINE ccomm_status_t ccomm_peers_wait(ccomm_team_t team, ccomm_peers_t peers, uint32_t index)
 {
     if (!ccomm_impl_mesh_has_channel(peers, index))
-        return CCOMM_ERR_RANGE;
+        return ccomm_impl_mesh_refusal(peers);
     return ccomm_team_agree(team, ccomm_impl_wait_share(team, peers, index));
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_peers_sync(ccomm_team_t team, ccomm_peers_t peers, uint32_t index)
 {
     if (!ccomm_impl_mesh_has_channel(peers, index))
-        return CCOMM_ERR_RANGE;
+        return ccomm_impl_mesh_refusal(peers);
     ccomm_team_sync(team);
     ccomm_status_t status = ccomm_impl_signal_share(team, peers, index);
     status = ccomm_impl_worse(status, ccomm_impl_wait_share(team, peers, index));
@@ -184,7 +245,7 @@ CCOMM_INLINE ccomm_status_t ccomm_peers_flush(ccomm_team_t team, ccomm_peers_t p
                                               uint32_t index)
 {
     if (!ccomm_impl_mesh_has_channel(peers, index))
-        return CCOMM_ERR_RANGE;
+        return ccomm_impl_mesh_refusal(peers);
     ccomm_status_t status = CCOMM_OK;
     ccomm_team_sync(team);
     CCOMM_IMPL_NO_UNROLL

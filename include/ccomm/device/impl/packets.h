@@ -23,15 +23,17 @@ CCOMM_INLINE uint32_t ccomm_impl_half_words(ccomm_packets_t packets)
 CCOMM_INLINE bool ccomm_impl_round_fits(ccomm_team_t team, ccomm_packets_t packets, uint64_t bytes)
 {
     return (team.slice < team.slices) & (team.slices <= packets.channel.count) &
-           (bytes <= (uint64_t)packets.slice_bytes * team.slices);
+           (bytes <= (uint64_t)packets.slice_bytes * team.slices) &
+           ccomm_impl_is_served(packets.channel);
 }
 
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_round(ccomm_impl_state_t *first, uint32_t slice,
                                                        uint32_t slices, uint32_t channels,
-                                                       uint32_t slice_bytes, uint64_t bytes)
+                                                       uint32_t slice_bytes, uint64_t bytes,
+                                                       bool is_served)
 {
-    if (!first)
-        return CCOMM_ERR_INVALID;
+    if (!first || !is_served)
+        return ccomm_impl_refuse_version(first, CCOMM_IMPL_NEWER_HEADERS, CCOMM_LAYOUT_VERSION);
     if (slice >= slices)
         return ccomm_impl_fail(first, CCOMM_ERR_RANGE, CCOMM_IMPL_SLICE_INDEX, slice, slices);
     if (slices > channels)
@@ -74,14 +76,16 @@ CCOMM_INLINE void ccomm_impl_check_round(ccomm_team_t team, ccomm_packets_t pack
 {
     if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_round_fits(team, packets, bytes)))
         round->status = ccomm_impl_refuse_round(packets.channel.state, team.slice, team.slices,
-                                                packets.channel.count, packets.slice_bytes, bytes);
+                                                packets.channel.count, packets.slice_bytes, bytes,
+                                                ccomm_impl_is_served(packets.channel));
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_packets_flush(ccomm_team_t team, ccomm_packets_t packets)
 {
     if (!ccomm_impl_round_fits(team, packets, 0))
         return ccomm_impl_refuse_round(packets.channel.state, team.slice, team.slices,
-                                       packets.channel.count, packets.slice_bytes, 0);
+                                       packets.channel.count, packets.slice_bytes, 0,
+                                       ccomm_impl_is_served(packets.channel));
     return ccomm_flush(team, ccomm_impl_channel_at(packets.channel, team.slice));
 }
 
@@ -193,7 +197,7 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_end_send(ccomm_team_t team, ccomm_pack
 {
     ccomm_status_t status = ccomm_team_agree(team, round->status);
     if (status != CCOMM_OK)
-        return status;
+        return ccomm_impl_note_poison(round->packets.channel.state, status);
     return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_finish_sending(round) : CCOMM_OK);
 }
 
@@ -295,7 +299,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_end_receive_slowly(ccomm_team_t team,
     bool wraps = ccomm_impl_round_wraps(round);
     ccomm_status_t status = ccomm_team_agree(team, round->status);
     if (status != CCOMM_OK)
-        return status;
+        return ccomm_impl_note_poison(round->packets.channel.state, status);
     if (wraps) {
         CCOMM_IMPL_NO_UNROLL
         for (uint32_t i = team.rank; i < ccomm_impl_half_words(round->packets); i += team.size)

@@ -30,7 +30,7 @@ CCOMM_INLINE ccomm_pipe_t ccomm_impl_pipe_at(ccomm_pipe_t pipe, uint32_t index)
 
 CCOMM_INLINE ccomm_pipe_t ccomm_pipe_at(ccomm_pipe_t pipe, uint32_t index)
 {
-    if (CCOMM_IMPL_LIKELY(index < pipe.channel.count))
+    if (CCOMM_IMPL_LIKELY((index < pipe.channel.count) & ccomm_impl_is_served(pipe.channel)))
         return ccomm_impl_pipe_at(pipe, index);
     pipe.channel = ccomm_channel_at(pipe.channel, index);
     return pipe;
@@ -44,14 +44,17 @@ CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_message(ccomm_team_t team, cco
     ccomm_pipe_message_t message = {
         pipe, ccomm_slice_range(team, bytes).bytes, 0, 0, 0, 0, {0, 0}, CCOMM_OK};
     bool slices_fit = (team.slice < team.slices) & (team.slices <= pipe.channel.count);
-    if (CCOMM_IMPL_LIKELY(slices_fit & (message.length <= limit) & has_data)) {
+    bool is_served = ccomm_impl_is_served(pipe.channel);
+    if (CCOMM_IMPL_LIKELY(slices_fit & (message.length <= limit) & has_data & is_served)) {
         message.pipe = ccomm_impl_pipe_at(pipe, team.slice);
         return message;
     }
 
     ccomm_impl_state_t *state = pipe.channel.state;
     message.status = !state || (slices_fit && !has_data) ? CCOMM_ERR_INVALID : CCOMM_ERR_RANGE;
-    if (slices_fit) {
+    if (!is_served) {
+        message.status = ccomm_impl_refuse_kind(pipe.channel);
+    } else if (slices_fit) {
         ccomm_impl_fail(state + team.slice, message.status,
                         has_data ? CCOMM_IMPL_PIPE_BYTES : CCOMM_IMPL_NULL_POINTER, message.length,
                         limit);
@@ -185,7 +188,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_end_sending(ccomm_team_t team,
 {
     ccomm_status_t status = ccomm_team_agree(team, message->status);
     if (status != CCOMM_OK)
-        return status;
+        return ccomm_impl_note_poison(message->pipe.channel.state, status);
     return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_note_sent(message) : CCOMM_OK);
 }
 
@@ -234,8 +237,11 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_note_awaited(const ccomm_pipe_message_t *
 CCOMM_INLINE void ccomm_impl_claim_part(ccomm_team_t team, ccomm_pipe_message_t *message)
 {
     ccomm_team_sync(team);
-    if (team.rank == 0 && message->status == CCOMM_OK)
-        message->status = ccomm_impl_note_awaited(message);
+    if (team.rank == 0)
+        message->status =
+            CCOMM_IMPL_LIKELY(message->status == CCOMM_OK)
+                ? ccomm_impl_note_awaited(message)
+                : ccomm_impl_note_poison(message->pipe.channel.state, message->status);
     if (message->pipe.channel.kind == CCOMM_CHANNEL_PORT)
         message->status = ccomm_team_agree(team, message->status);
 }

@@ -246,8 +246,9 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_vector(ccomm_impl_state_t *state
                                                               ccomm_impl_high(seen.second)));
         if (arrived)
             return CCOMM_OK;
-    } while (ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_TILE,
-                                   ccomm_impl_load_own(&state->rounds_taken), 0));
+    } while (ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_MESSAGE,
+                                   ccomm_impl_labelled_length(trailer.labels[0], trailer.labels[1]),
+                                   0));
     return spin.status;
 }
 

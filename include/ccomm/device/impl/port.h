@@ -78,8 +78,8 @@ CCOMM_INLINE ccomm_status_t ccomm_port_put_value_relaxed(ccomm_team_t team, ccom
 CCOMM_INLINE ccomm_status_t ccomm_impl_port_signal(ccomm_team_t team, ccomm_channel_t channel,
                                                    bool release)
 {
-    if (!ccomm_impl_has_kind(channel, CCOMM_CHANNEL_PORT))
-        return CCOMM_ERR_INVALID;
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_CHANNEL_PORT)))
+        return ccomm_impl_refuse_kind(channel);
     return ccomm_impl_port_post(team, channel, ccomm_impl_bare_request(CCOMM_IMPL_THEN_SIGNAL),
                                 release);
 }
@@ -96,17 +96,19 @@ CCOMM_INLINE ccomm_status_t ccomm_port_signal_relaxed(ccomm_team_t team, ccomm_c
 
 CCOMM_INLINE ccomm_status_t ccomm_port_flush(ccomm_team_t team, ccomm_channel_t channel)
 {
-    if (!ccomm_impl_has_kind(channel, CCOMM_CHANNEL_PORT))
-        return CCOMM_ERR_INVALID;
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_CHANNEL_PORT)))
+        return ccomm_impl_refuse_kind(channel);
     ccomm_status_t status = CCOMM_OK;
     ccomm_team_sync(team);
     if (team.rank == 0) {
         uint64_t position;
         status =
             ccomm_impl_post(channel, ccomm_impl_bare_request(CCOMM_IMPL_FLUSH), false, &position);
+        const ccomm_impl_monitor_t *monitor = channel.state->monitor;
         if (status == CCOMM_OK)
-            status = ccomm_impl_await_count(channel.state, CCOMM_IMPL_AWAIT_FLUSH,
-                                            &channel.state->monitor->completed, position + 1, true);
+            status = monitor ? ccomm_impl_await_count(channel.state, CCOMM_IMPL_AWAIT_FLUSH,
+                                                      &monitor->completed, position + 1, true)
+                             : CCOMM_ERR_INVALID;
     }
     return ccomm_team_agree(team, status);
 }

@@ -22,16 +22,28 @@ CCOMM_INLINE void ccomm_store_words(uint64_t *words, uint64_t first, uint64_t se
     ccomm_impl_store_pair(words, first, second);
 }
 
+CCOMM_INLINE void ccomm_name_call(ccomm_channel_t channel, ccomm_call_t call, uint64_t bytes)
+{
+    const uint64_t most = ((uint64_t)1 << CCOMM_IMPL_CALL_SHIFT) - 1;
+    if (ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
+        ccomm_impl_store_shared(&channel.state->call,
+                                (uint64_t)call << CCOMM_IMPL_CALL_SHIFT | (bytes & most));
+}
+
 CCOMM_INLINE ccomm_status_t ccomm_refuse_count(ccomm_channel_t channel, uint64_t count,
                                                uint64_t capacity)
 {
-    return ccomm_impl_fail(channel.state, CCOMM_ERR_RANGE, CCOMM_IMPL_OVER_CAPACITY, count,
-                           capacity);
+    return ccomm_impl_refuse(channel, CCOMM_IMPL_OVER_CAPACITY, count, capacity);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_refuse_overlap(ccomm_channel_t channel)
 {
-    return ccomm_impl_fail(channel.state, CCOMM_ERR_INVALID, CCOMM_IMPL_OVERLAP, 0, 0);
+    return ccomm_impl_refuse(channel, CCOMM_IMPL_OVERLAP, 0, 0);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_refuse_plan(ccomm_channel_t channel, uint32_t version)
+{
+    return ccomm_impl_refuse_version(channel.state, CCOMM_IMPL_OTHER_PLAN, version);
 }
 
 #endif

@@ -45,16 +45,6 @@ CCOMM_INLINE uint32_t ccomm_impl_local_flaw(ccomm_channel_t channel, uint32_t ki
     return bytes > local.bytes ? CCOMM_IMPL_LOCAL_RANGE : 0;
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_impl_state_t *state, uint32_t flaw,
-                                              uint64_t wanted, uint64_t available)
-{
-    bool range = flaw == CCOMM_IMPL_REMOTE_RANGE || flaw == CCOMM_IMPL_LOCAL_RANGE ||
-                 flaw == CCOMM_IMPL_SLICE_INDEX;
-    ccomm_status_t status = range ? CCOMM_ERR_RANGE : CCOMM_ERR_INVALID;
-    ccomm_impl_fail(state, status, flaw, wanted, available);
-    return status;
-}
-
 CCOMM_INLINE bool ccomm_impl_refs_fit(ccomm_channel_t channel, uint32_t kind, ccomm_ref_t remote,
                                       ccomm_ref_t local, uint64_t bytes)
 {
@@ -69,7 +59,7 @@ CCOMM_INLINE bool ccomm_impl_refs_fit(ccomm_channel_t channel, uint32_t kind, cc
 CCOMM_INLINE bool ccomm_impl_may_copy(ccomm_team_t team, ccomm_channel_t channel, uint32_t kind,
                                       ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
-    return (channel.kind == kind) & (team.slice < team.slices) &
+    return ccomm_impl_has_kind(channel, kind) & (team.slice < team.slices) &
            ccomm_impl_refs_fit(channel, kind, remote, local, bytes);
 }
 
@@ -92,7 +82,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_copy(ccomm_team_t team, ccomm_chann
         bytes = team.slice;
         available = team.slices;
     }
-    return ccomm_impl_refuse(channel.state, flaw, bytes, available);
+    return ccomm_impl_refuse(channel, flaw, bytes, available);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_check_word(ccomm_channel_t channel, uint32_t kind,
@@ -103,11 +93,11 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_word(ccomm_channel_t channel, uint3
     uint64_t position = remote.address ? (uintptr_t)remote.address : 0;
     if (!flaw && position % sizeof(uint64_t) != 0)
         flaw = CCOMM_IMPL_MISALIGNED;
-    if (channel.kind != kind)
+    if (!ccomm_impl_has_kind(channel, kind))
         flaw = CCOMM_IMPL_WRONG_KIND;
     if (CCOMM_IMPL_LIKELY(!flaw))
         return CCOMM_OK;
-    return ccomm_impl_refuse(channel.state, flaw, sizeof(uint64_t), remote.bytes);
+    return ccomm_impl_refuse(channel, flaw, sizeof(uint64_t), remote.bytes);
 }
 
 #endif

@@ -54,6 +54,8 @@ CCOMM_INLINE int64_t ccomm_impl_room(ccomm_channel_t channel, uint64_t position,
 CCOMM_INLINE ccomm_status_t ccomm_impl_watch_tail(ccomm_impl_state_t *state, uint64_t needed)
 {
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    if (!state->monitor)
+        return ccomm_impl_fail(state, CCOMM_ERR_INVALID, CCOMM_IMPL_CLOSED, 0, 0);
     CCOMM_IMPL_NO_UNROLL
     for (;;) {
         uint64_t tail = ccomm_impl_load_acquire(&state->monitor->tail);
@@ -147,7 +149,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_
             pending = false;
         }
         if (CCOMM_IMPL_LIKELY(!ccomm_impl_lockstep_any(pending)))
-            return status;
+            return ccomm_impl_note_poison(state, status);
         if (pending && !ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_ROOM, needed, tail)) {
             status = spin.status;
             pending = false;
@@ -167,6 +169,8 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_
     ccomm_status_t status = ccomm_impl_take_slot(channel, release, position);
     if (CCOMM_IMPL_LIKELY(status == CCOMM_OK))
         ccomm_impl_post_at(channel, *position, request);
+    else
+        ccomm_impl_note_poison(channel.state, status);
     return status;
 }
 #endif

@@ -34,6 +34,9 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check(ccomm_impl_state_t *state, uint3
         return (ccomm_status_t)poison;
 
     ccomm_impl_monitor_t *monitor = state->monitor;
+    /* The state of a destroyed communicator reads as zeros. */
+    if (!monitor)
+        return CCOMM_ERR_INVALID;
     ccomm_impl_store_relaxed(&monitor->awaited, expected);
     ccomm_impl_store_relaxed(&monitor->seen, seen);
     ccomm_impl_store_relaxed(&monitor->waited_ns, waited_ns);
@@ -119,6 +122,8 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_await_count(ccomm_impl_state_t *state, ui
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check_abort(ccomm_impl_state_t *state, uint32_t cause,
                                                       uint64_t count)
 {
+    if (!state->monitor)
+        return CCOMM_ERR_INVALID;
     if (ccomm_impl_load_relaxed(&state->monitor->stop) != CCOMM_ERR_ABORTED)
         return CCOMM_OK;
     return ccomm_impl_fail(state, CCOMM_ERR_ABORTED, cause, count, count - 1);

@@ -7,22 +7,23 @@
 #include <ccomm/device/impl/team.h>
 
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_finish_wait(ccomm_impl_state_t *state,
-                                                      const uint64_t *inbox)
+                                                      const uint64_t *inbox, bool is_usable)
 {
-    if (!state)
-        return CCOMM_ERR_INVALID;
+    if (!is_usable)
+        return ccomm_impl_refuse_version(state, CCOMM_IMPL_NEWER_HEADERS, CCOMM_LAYOUT_VERSION);
     uint64_t expected = ccomm_impl_load_own(&state->signals_taken);
     ccomm_status_t status =
         ccomm_impl_admit(state, ccomm_impl_poison(state), CCOMM_IMPL_AWAIT_SIGNAL, expected);
     if (status != CCOMM_OK)
-        return status;
+        return ccomm_impl_note_poison(state, status);
     return ccomm_impl_await_slowly(state, CCOMM_IMPL_AWAIT_SIGNAL, inbox, expected);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_wait_alone(ccomm_channel_t channel, bool acquire)
 {
     ccomm_impl_state_t *state = channel.state;
-    if (CCOMM_IMPL_LIKELY(state != 0)) {
+    bool is_usable = (state != 0) & ccomm_impl_is_served(channel);
+    if (CCOMM_IMPL_LIKELY(is_usable)) {
         ccomm_status_t poison = ccomm_impl_poison(state);
         uint64_t expected = ccomm_impl_load_own(&state->signals_taken) + 1;
         /* Counted now, while there is time. If the wait fails, no later one needs the count. */
@@ -33,7 +34,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_wait_alone(ccomm_channel_t channel, bool 
             if (ccomm_impl_has_reached(channel.inbox, expected, acquire))
                 return CCOMM_OK;
     }
-    return ccomm_impl_finish_wait(state, channel.inbox);
+    return ccomm_impl_finish_wait(state, channel.inbox, is_usable);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_wait(ccomm_team_t team, ccomm_channel_t channel,
@@ -62,7 +63,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_poll_alone(ccomm_channel_t channel, uint6
     uint64_t polls = ccomm_impl_load_own(&state->polls) + 1;
     uint64_t seen = ccomm_impl_load_acquire(channel.inbox);
     if (poison != CCOMM_OK)
-        return poison;
+        return ccomm_impl_note_poison(state, poison);
 
     if (!ccomm_impl_reached(seen, expected)) {
         ccomm_impl_store_own(&state->polls, polls);
@@ -84,17 +85,26 @@ CCOMM_INLINE ccomm_status_t ccomm_poll(ccomm_team_t team, ccomm_channel_t channe
 {
     /* Long enough that a CPU rank which polls in a loop yields, and too short for it to sleep. */
     const uint64_t assumed_wait_ns = 100000;
-    if (!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
-        return CCOMM_ERR_INVALID;
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
+        return ccomm_impl_refuse_kind(channel);
     return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_poll_alone(channel, assumed_wait_ns)
                                                  : CCOMM_OK);
+}
+
+CCOMM_INLINE bool ccomm_poll_done(ccomm_team_t team, ccomm_channel_t channel,
+                                  ccomm_status_t *status)
+{
+    ccomm_status_t result = ccomm_poll(team, channel);
+    if (status)
+        *status = result;
+    return result != CCOMM_PENDING;
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_try_wait(ccomm_team_t team, ccomm_channel_t channel,
                                            uint64_t timeout_ns)
 {
-    if (!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
-        return CCOMM_ERR_INVALID;
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
+        return ccomm_impl_refuse_kind(channel);
     ccomm_status_t status = CCOMM_OK;
     if (team.rank == 0) {
         uint64_t since = ccomm_impl_clock();
@@ -134,7 +144,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_wait_until_alone(ccomm_impl_state_t *stat
     ccomm_status_t status =
         ccomm_impl_admit(state, ccomm_impl_poison(state), CCOMM_IMPL_AWAIT_VALUE, waits);
     if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
-        return status;
+        return ccomm_impl_note_poison(state, status);
     ccomm_impl_store_own(&state->value_waits, waits);
 
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
@@ -152,8 +162,8 @@ CCOMM_INLINE ccomm_status_t ccomm_wait_until(ccomm_team_t team, ccomm_channel_t 
                                              const uint64_t *word, ccomm_compare_t compare,
                                              uint64_t value)
 {
-    if (!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
-        return CCOMM_ERR_INVALID;
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
+        return ccomm_impl_refuse_kind(channel);
     uint32_t flaw = (uint32_t)compare > CCOMM_CMP_LT ? CCOMM_IMPL_COMPARISON : 0;
     if ((uintptr_t)word % sizeof *word != 0)
         flaw = CCOMM_IMPL_MISALIGNED;

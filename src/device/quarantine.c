@@ -1,0 +1,66 @@
+#include "device/quarantine.h"
+
+#include <sys/resource.h>
+
+#include "device/backend.h"
+
+enum {
+    /* The part of a limited address space that the quarantine may take. */
+    ADDRESS_SPACE_DIVISOR = 16
+};
+
+void cc_quarantine_open(cc_device_t *device)
+{
+    cc_quarantine_t *quarantine = &device->quarantine;
+    quarantine->is_open = true;
+    pthread_mutex_init(&quarantine->lock, NULL);
+    quarantine->oldest = quarantine->count = quarantine->bytes = 0;
+}
+
+static void end_oldest(cc_device_t *device)
+{
+    cc_quarantine_t *quarantine = &device->quarantine;
+    const cc_reservation_t *oldest = &quarantine->ring[quarantine->oldest];
+    oldest->end(device, oldest);
+    quarantine->bytes -= oldest->bytes;
+    quarantine->oldest = (quarantine->oldest + 1) % CCOMM_QUARANTINED_REGIONS;
+    quarantine->count--;
+}
+
+static size_t byte_limit(void)
+{
+    struct rlimit space;
+    if (getrlimit(RLIMIT_AS, &space) == 0 &&
+        space.rlim_cur / ADDRESS_SPACE_DIVISOR < CCOMM_QUARANTINED_BYTES)
+        return space.rlim_cur / ADDRESS_SPACE_DIVISOR;
+    return CCOMM_QUARANTINED_BYTES;
+}
+
+void cc_quarantine_add(cc_device_t *device, cc_block_t *block)
+{
+    if (!block->type->vacate || !device->quarantine.is_open) {
+        block->type->destroy(block);
+        return;
+    }
+    cc_quarantine_t *quarantine = &device->quarantine;
+    size_t limit = byte_limit();
+    pthread_mutex_lock(&quarantine->lock);
+    cc_reservation_t kept = block->type->vacate(block, device);
+    if (kept.end) {
+        while (quarantine->count == CCOMM_QUARANTINED_REGIONS ||
+               (quarantine->count > 0 && quarantine->bytes + kept.bytes > limit))
+            end_oldest(device);
+        size_t place = (quarantine->oldest + quarantine->count++) % CCOMM_QUARANTINED_REGIONS;
+        quarantine->ring[place] = kept;
+        quarantine->bytes += kept.bytes;
+    }
+    pthread_mutex_unlock(&quarantine->lock);
+}
+
+void cc_quarantine_close(cc_device_t *device)
+{
+    while (device->quarantine.count > 0)
+        end_oldest(device);
+    device->quarantine.is_open = false;
+    pthread_mutex_destroy(&device->quarantine.lock);
+}
