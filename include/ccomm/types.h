@@ -120,8 +120,8 @@ typedef struct ccomm_peers {
     uint16_t plan_version; /* 0, unless this is part of a collective's plan. */
 } ccomm_peers_t;
 
-/** The size of the sink, into which a mesh's look-up outside a region points. */
-#define CCOMM_SINK_BYTES ((size_t)1 << 20)
+/** A ref outside its region points into a sink, which reaches this far in each direction. */
+#define CCOMM_SINK_BYTES ((size_t)256 << 10)
 
 /** The largest capacity of a pipe's stream. */
 #define CCOMM_MAX_PIPE_BYTES ((size_t)1 << 26)

@@ -191,9 +191,9 @@ static bool has_separator(span_t number)
 
 static const char *hint_on_separators(const char *text)
 {
-    return has_separator(value_of(text))
-               ? "; write 1500 or 1.5, as a separator could mean either thousands or decimals"
-               : "";
+    return has_separator(value_of(text)) ? "; a separator could mean thousands or decimals, so "
+                                           "leave it out, or give other than three decimals"
+                                         : "";
 }
 
 static bool read_integer(span_t span, int64_t minimum, int64_t maximum, int64_t *value)
@@ -345,6 +345,9 @@ ccomm_status_t cc_parse_path(const char *name, const char *text, char *value, si
         return refuse(name, text, "no shell has expanded its variable, so give the path in full");
     char storage[ACCOUNT_BYTES];
     span_t rest = value_of(text);
+    /* Whoever types this wants no folder, and not one of that name. */
+    if (is_any_word(rest, "none|" CC_NO_SPELLINGS))
+        rest.start = rest.end;
     const char *home = take_one_of(&rest, "~") ? find_home(take_until(&rest, "/"), storage) : "";
     if (!home)
         return refuse(name, text, "that home folder is unknown, so give the path in full");

@@ -169,6 +169,7 @@ ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
     cc_handle_await_sole(handle);
     cc_comm_t *comm = mesh->comm;
     pthread_mutex_lock(&comm->setup_lock);
+    cc_mesh_quarantine_refs(mesh);
     bool last = --mesh->wiring->users == 0;
     pthread_mutex_unlock(&comm->setup_lock);
 
@@ -178,7 +179,6 @@ ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
     if (last)
         cc_wiring_close(mesh->wiring);
     cc_list_remove(&mesh->member.node);
-    cc_piece_quarantine(&mesh->table);
     cc_mesh_free(mesh, false);
     pthread_mutex_unlock(&comm->setup_lock);
     /* Last, since its use of the communicator is what keeps that from being freed. */

@@ -48,6 +48,9 @@ void cc_mesh_discard(cc_mesh_t *mesh);
 void cc_mesh_free(cc_mesh_t *mesh, bool in_use);
 void cc_wiring_close(cc_wiring_t *wiring);
 
+/* Leaves every region empty for a kernel that still has the mesh's handle. */
+void cc_mesh_quarantine_refs(cc_mesh_t *mesh);
+
 /* Copies the refs to the device, and the rows too unless they are borrowed. It can be repeated. */
 ccomm_status_t cc_mesh_publish(cc_mesh_t *mesh);
 

@@ -156,3 +156,15 @@ ccomm_status_t cc_mesh_publish(cc_mesh_t *mesh)
     wiring->peers.channels = wiring->rows[0].channel.count;
     return status;
 }
+
+void cc_mesh_quarantine_refs(cc_mesh_t *mesh)
+{
+    size_t count = row_count(mesh->wiring);
+    for (size_t i = 0; i < count; i++)
+        mesh->refs[i] = (ccomm_ref_t){cc_comm_sink(mesh->comm), .owner = mesh->refs[i].owner};
+    if (cc_piece_write(&mesh->table, mesh->refs, count * sizeof *mesh->refs,
+                       cc_deadline_after(CC_LINGER)) == CCOMM_OK)
+        cc_piece_quarantine(&mesh->table);
+    else
+        cc_piece_free(&mesh->table, true);
+}

@@ -55,9 +55,9 @@ CCOMM_INLINE ccomm_status_t cc_coll_move_entry(ccomm_team_t team, const cc_coll_
         return ccomm_pipe_receive(team, pipe, entry->to, entry->bytes);
     }
     ccomm_status_t status = ccomm_pipe_send(team, pipe, entry->from, entry->bytes);
-    return status == CCOMM_OK && pipe.channel.kind == CCOMM_CHANNEL_PORT
-               ? ccomm_pipe_flush(team, pipe)
-               : status;
+    if (status == CCOMM_OK && pipe.channel.kind == CCOMM_CHANNEL_PORT)
+        status = ccoll_after_last_flush(ccomm_pipe_flush(team, pipe));
+    return status;
 }
 
 #endif

@@ -75,6 +75,7 @@ static ccomm_status_t slab_add(cc_arena_t *arena, size_t needed, size_t largest,
         free(slab);
         return status;
     }
+    cc_buffer_mark_as_state(slab->buffer);
     cc_list_init(&slab->pieces);
     cc_list_append(&arena->slabs, &slab->node);
     arena->bytes += bytes;
@@ -119,6 +120,13 @@ static ccomm_status_t write_zeros(cc_buffer_t *buffer, size_t from, size_t to, u
     return status;
 }
 
+ccomm_status_t cc_piece_write(const cc_piece_t *piece, const void *contents, size_t bytes,
+                              uint64_t deadline)
+{
+    size_t offset = (size_t)(piece->address - piece->buffer->address);
+    return cc_buffer_write(piece->buffer, offset, contents, bytes, deadline);
+}
+
 static ccomm_status_t fill(cc_piece_t *piece, size_t bytes, const void *contents, uint64_t deadline)
 {
     cc_slab_t *slab = piece->slab;
@@ -127,7 +135,7 @@ static ccomm_status_t fill(cc_piece_t *piece, size_t bytes, const void *contents
     size_t used_end = end < slab->fresh_from ? end : slab->fresh_from;
     if (end > slab->fresh_from)
         slab->fresh_from = end;
-    return contents ? cc_buffer_write(slab->buffer, offset, contents, bytes, deadline)
+    return contents ? cc_piece_write(piece, contents, bytes, deadline)
                     : write_zeros(slab->buffer, offset, used_end, deadline);
 }
 

@@ -42,6 +42,10 @@ ccomm_status_t cc_arena_alloc(cc_arena_t *arena, size_t bytes, const void *conte
 ccomm_status_t cc_arena_alloc_state(cc_arena_t *arena, size_t bytes, const void *contents,
                                     uint64_t deadline, cc_piece_t *piece);
 
+/* Overwrites the start of a piece, as cc_buffer_write() does. */
+ccomm_status_t cc_piece_write(const cc_piece_t *piece, const void *contents, size_t bytes,
+                              uint64_t deadline);
+
 /*
  * Frees such a piece, but leaves its contents alone until CCOMM_QUARANTINED_CHANNELS more channels
  * have been closed. A stale handle thus finds its own closed channel, and not a new one.

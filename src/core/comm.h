@@ -58,7 +58,7 @@ typedef struct cc_comm {
     cc_list_t watches;
     cc_list_t departures;
     const ccomm_impl_fault_t *fault;
-    const uint64_t *canary; /* The sink's first words, once there is one. */
+    const uint64_t *canary; /* The words around the sink's middle, once there is one. */
     ccomm_error_t error;
     cc_failure_t failure;
 } cc_comm_t;

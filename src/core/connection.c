@@ -380,8 +380,10 @@ ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling,
 
     cc_connection_t *connection = comm->connections[peer];
     if (connection->failure != CCOMM_OK)
-        return cc_fail(CCOMM_ERR_PEER_LOST, "connecting to rank %d failed earlier, with %s", peer,
-                       ccomm_status_name(connection->failure));
+        return cc_fail(CCOMM_ERR_PEER_LOST,
+                       "connecting to rank %d failed earlier, with %s: ccomm_comm_error() has the "
+                       "cause; to go on, shrink the communicator or create another",
+                       peer, ccomm_status_name(connection->failure));
     while (connection->step != CONNECTED) {
         ccomm_status_t status = take_step(connection, polling);
         if (status != CCOMM_OK) {

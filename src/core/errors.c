@@ -10,10 +10,10 @@
 #include "core/handle.h"
 #include "device/stall.h"
 
-/* The sink starts with these words, so that a store shows. As floats they are NaNs. */
+/* These words lie around the sink's middle, so that a store shows. As floats they are NaNs. */
 #define CANARY UINT64_C(0xfffdfffefffbffff)
 enum {
-    CANARY_WORDS = 16
+    CANARY_WORDS = 32
 };
 
 typedef struct phrase {
@@ -203,6 +203,7 @@ static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault
 
 static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
 {
+    const char *closed = fault->seen == 0 ? ", since it gave none or the mesh is closed" : "";
     phrase_t phrase;
     switch (fault->cause) {
     case CCOMM_IMPL_REMOTE_RANGE:
@@ -300,15 +301,21 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
         PHRASE(phrase, "another call is still using the channel: order the streams and graphs that "
                        "share it");
         break;
+    case CCOMM_IMPL_MESH_CHANNEL_INDEX:
+        PHRASE(phrase,
+               "index %" PRIu64 " is out of range: the mesh has %" PRIu64 " channels to each rank",
+               fault->expected, fault->seen);
+        break;
     case CCOMM_IMPL_REGION_OFFSET:
-        PHRASE(phrase, "offset %" PRIu64 " is out of range: rank %d's region has %" PRIu64 " bytes",
-               fault->expected, peer, fault->seen);
+        PHRASE(phrase,
+               "offset %" PRId64 " is out of range: rank %d's region has %" PRIu64 " bytes%s",
+               (int64_t)fault->expected, peer, fault->seen, closed);
         break;
     case CCOMM_IMPL_OUTSIDE_REGION:
         PHRASE(phrase,
-               "the pointer to mirror is out of range: it lies at offset %" PRId64
-               " from this rank's region, which has %" PRIu64 " bytes",
-               (int64_t)fault->expected, fault->seen);
+               "the pointer is out of range: it lies at offset %" PRId64
+               " from this rank's region, which has %" PRIu64 " bytes%s",
+               (int64_t)fault->expected, fault->seen, closed);
         break;
     case CCOMM_IMPL_CLOSED:
         PHRASE(phrase, "it has been closed: give the kernel the handle of an open one");
@@ -334,18 +341,23 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
     return phrase;
 }
 
+char *cc_comm_sink(const cc_comm_t *comm)
+{
+    return comm->sink.address + CCOMM_SINK_BYTES;
+}
+
 ccomm_status_t cc_comm_open_sink(cc_comm_t *comm)
 {
     if (comm->sink.address)
         return CCOMM_OK;
-    ccomm_status_t status = cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_HOST], CCOMM_SINK_BYTES, NULL,
-                                           CCOMM_NEVER, &comm->sink);
+    ccomm_status_t status = cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_HOST], 2 * CCOMM_SINK_BYTES,
+                                           NULL, CCOMM_NEVER, &comm->sink);
     if (status != CCOMM_OK)
         return status;
-    uint64_t *canary = (void *)comm->sink.host;
+    uint64_t *canary = (uint64_t *)(void *)(comm->sink.host + CCOMM_SINK_BYTES) - CANARY_WORDS / 2;
     for (int i = 0; i < CANARY_WORDS; i++)
         canary[i] = CANARY;
-    ((ccomm_impl_fault_t *)(void *)comm->fault_record.host)->sink = comm->sink.address;
+    ((ccomm_impl_fault_t *)(void *)comm->fault_record.host)->sink = cc_comm_sink(comm);
     pthread_mutex_lock(&comm->lock);
     comm->canary = canary;
     pthread_mutex_unlock(&comm->lock);
@@ -377,7 +389,7 @@ static ccomm_error_t describe_fault(const cc_comm_t *comm, const ccomm_impl_faul
     bool is_barrier = identity.medium == CC_MEDIUM_BARRIER;
     if (is_wait)
         describe_wait(comm, fault, identity);
-    else if (fault->cause >= CCOMM_IMPL_RANK_INDEX && fault->cause <= CCOMM_IMPL_OUTSIDE_REGION)
+    else if (fault->cause >= CCOMM_IMPL_RANK_INDEX && fault->cause <= CCOMM_IMPL_MESH_CHANNEL_INDEX)
         cc_describe("rank %d's look-up in a mesh was refused: %s", comm->rank,
                     misuse(fault, identity.peer).text);
     else if (is_barrier)

@@ -20,6 +20,9 @@ void cc_comm_record(cc_comm_t *comm, ccomm_error_t error);
  */
 ccomm_status_t cc_comm_open_sink(cc_comm_t *comm);
 
+/* Where kernels reach its middle. */
+char *cc_comm_sink(const cc_comm_t *comm);
+
 /* With the communicator's lock: takes up a kernel's fault, if that came first. */
 void cc_comm_collect_fault(cc_comm_t *comm);
 

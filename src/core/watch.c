@@ -146,12 +146,10 @@ static void poison_in_child(cc_fork_hook_t *hook)
 /* If this fails, closing the watch sets its slab aside for good, which is as safe. */
 static void poison_states(cc_watch_t *watch)
 {
-    const cc_piece_t *piece = &watch->state_piece;
     ccomm_impl_state_t *states = make_states(watch, CCOMM_IMPL_CLOSED_POISON);
     watch->is_poisoned =
-        states &&
-        cc_buffer_write(piece->buffer, (size_t)(piece->address - piece->buffer->address), states,
-                        watch->count * sizeof *states, cc_deadline_after(CC_LINGER)) == CCOMM_OK;
+        states && cc_piece_write(&watch->state_piece, states, watch->count * sizeof *states,
+                                 cc_deadline_after(CC_LINGER)) == CCOMM_OK;
     free(states);
 }
 

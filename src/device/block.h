@@ -46,6 +46,7 @@ struct cc_block {
     char *base;
     size_t bytes;
     bool ends_at_once; /* Destroying it never waits for a GPU's kernels. */
+    bool holds_state;  /* See cc_buffer_mark_as_state(). */
     size_t references;
     cc_list_t node;
 };

@@ -100,6 +100,11 @@ ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_k
     return status;
 }
 
+void cc_buffer_mark_as_state(cc_buffer_t *buffer)
+{
+    cc_view_of(buffer)->block->holds_state = true;
+}
+
 ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t bytes,
                                   cc_buffer_t **buffer)
 {

@@ -54,6 +54,9 @@ const cc_device_info_t *cc_device_info(const cc_device_t *device);
 ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
                                cc_buffer_t **buffer);
 
+/* Says that kernels follow pointers in the buffer, so no stale put may land in its addresses. */
+void cc_buffer_mark_as_state(cc_buffer_t *buffer);
+
 /*
  * Any of the kinds that ccomm_memory_register() lists. A GPU device pins plain host memory. Ranges
  * that overlap share a pin, so the memory of each must last until all of them have ended.

@@ -38,12 +38,12 @@ static size_t byte_limit(void)
 
 void cc_quarantine_add(cc_device_t *device, cc_block_t *block)
 {
-    if (!block->type->vacate || !device->quarantine.is_open) {
+    size_t limit = byte_limit();
+    if (!block->type->vacate || !device->quarantine.is_open || block->bytes > limit) {
         block->type->destroy(block);
         return;
     }
     cc_quarantine_t *quarantine = &device->quarantine;
-    size_t limit = byte_limit();
     pthread_mutex_lock(&quarantine->lock);
     cc_reservation_t kept = block->type->vacate(block, device);
     if (kept.end) {

@@ -218,7 +218,8 @@ static void a_path_gets_its_home_folder_or_is_refused(void **state)
 {
     (void)state;
     const char *const good[][2] = {
-        {"~/x", "/home/ada/x"}, {"'~'\r", "/home/ada"}, {"a b/~", "a b/~"}};
+        {"~/x", "/home/ada/x"}, {"'~'\r", "/home/ada"}, {"a b/~", "a b/~"}, {"Off", ""}, {"0", ""},
+        {"./off", "./off"}};
     const char *const bad[] = {"~nobody-at-all/x", "$HOME/x", "traces/${JOB}"};
     cc_settings_t settings;
     for (size_t i = 0; i < COUNT_OF(good); i++) {

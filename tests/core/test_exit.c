@@ -163,6 +163,17 @@ static void every_rank_may_exit_after_an_all_reduce(rank_t *rank)
     leave(rank);
 }
 
+static void the_receiver_may_exit_as_soon_as_it_has_its_message(rank_t *rank)
+{
+    ccomm_coll_t *coll;
+    int32_t word = rank->index;
+    check_ok(ccomm_coll_create(rank->comm, NULL, &coll));
+    ccomm_coll_transfer_t transfer = {&word, sizeof word, rank->peer, .is_send = rank->index == 1};
+    check_ok(ccomm_send_receive(coll, &transfer, 1, NULL));
+    check_equal(word, 1);
+    leave(rank);
+}
+
 static void a_flushed_put_and_signal_outlive_their_sender(rank_t *rank)
 {
     ccomm_team_t me = ccomm_team_thread();
@@ -190,6 +201,7 @@ const rank_test_t exit_tests[] = {
     ON_BOTH_SOCKETS(every_rank_may_exit_after_a_batch, 4),
     ON_BOTH_SOCKETS(every_rank_may_exit_after_a_split, 4),
     EVERY_WAY(every_rank_may_exit_after_an_all_reduce, 5),
+    EVERY_WAY(the_receiver_may_exit_as_soon_as_it_has_its_message, 2),
     EVERY_WAY(a_flushed_put_and_signal_outlive_their_sender, 2),
     {0},
 };

@@ -62,6 +62,9 @@ CCOMM_INLINE ccomm_status_t make_call(const call_args_t *args)
         return store(ccomm_peer_ref(with->peers, args->peer, args->offset), args->bytes);
     case CALL_STORE_IN_MIRROR:
         return store(ccomm_peer_mirror(with->peers, args->peer, own), args->bytes);
+    case CALL_STORE_IN_MOVED_REF:
+        return store(ccomm_ref_at(ccomm_peer_ref(with->peers, args->peer, 0), args->offset),
+                     args->bytes);
     case CALL_PUT_TO_MIRROR:
         break;
     }

@@ -28,6 +28,7 @@ typedef enum call {
     CALL_PUT,
     CALL_STORE_IN_PEER, /* At `offset` of rank `peer`. */
     CALL_STORE_IN_MIRROR,
+    CALL_STORE_IN_MOVED_REF,
     CALL_PUT_TO_MIRROR,
 } call_t;
 

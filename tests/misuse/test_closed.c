@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum {
@@ -137,6 +138,17 @@ static void addresses_are_kept_for_the_stated_number_of_regions_and_no_more(rank
           before + (size_t)CCOMM_QUARANTINED_REGIONS / 8 * SMALL_REGION_BYTES);
 }
 
+static void a_limited_address_space_is_not_taken_up_by_closed_regions(rank_t *rank)
+{
+    const size_t bytes = 64 << 20;
+    struct rlimit limit = {address_space_bytes() + 3 * bytes / 2, RLIM_INFINITY};
+    if (limit.rlim_cur / 16 >= bytes)
+        rank_skip(rank, "a sanitizer or a driver has reserved too many addresses");
+    check_equal(setrlimit(RLIMIT_AS, &limit), 0);
+    for (int i = 0; i < 2; i++)
+        check_ok(ccomm_memory_close(region_alloc(rank, bytes, CCOMM_MEMORY_HOST)));
+}
+
 static void a_destroyed_communicator_s_handles_reach_no_new_one(rank_t *rank)
 {
     objects_t old = open_on_new_region(rank);
@@ -146,11 +158,12 @@ static void a_destroyed_communicator_s_handles_reach_no_new_one(rank_t *rank)
     ranks_meet(rank);
     objects_t fresh = open_on_new_region(rank);
     if (rank->index == 0) {
-        run_call(rank, &call_kernel, (call_args_t){old.handles, .call = CALL_SIGNAL});
+        run_call(rank, &call_kernel,
+                 (call_args_t){old.handles, CALL_STORE_IN_PEER, .peer = 1, .bytes = 8});
         run_call(rank, &call_kernel,
                  (call_args_t){old.handles, CALL_WAIT, .status = CCOMM_ERR_INVALID});
         run_call(rank, &call_kernel,
-                 (call_args_t){old.handles, CALL_FLUSH, .status = CCOMM_ERR_INVALID});
+                 (call_args_t){old.handles, CALL_SIGNAL, .status = CCOMM_ERR_INVALID});
     }
     check_nothing_arrived(rank, &fresh);
     check_ok(ccomm_comm_error(rank->comm, NULL));
@@ -185,6 +198,8 @@ const rank_test_t closed_tests[] = {
     {RANK_TEST(a_closed_ref_reaches_no_new_region), .kinds = BOTH_KINDS},
     {RANK_TEST(addresses_are_kept_for_the_stated_number_of_regions_and_no_more), .ranks = 1,
      .flags = RANKS_ONLY_THREADS},
+    {RANK_TEST(a_limited_address_space_is_not_taken_up_by_closed_regions), .ranks = 1,
+     .flags = RANKS_ONLY_CPU | RANKS_FRESH | RANKS_NO_COMM},
     {RANK_TEST(a_destroyed_communicator_s_handles_reach_no_new_one), .kinds = CCOMM_CHANNEL_MEMORY},
     {RANK_TEST(a_loop_of_polls_ends_on_a_signal_or_a_close_and_not_before),
      .kinds = CCOMM_CHANNEL_MEMORY},

@@ -7,11 +7,11 @@ static void every_call_from_newer_headers_is_refused_and_recorded(rank_t *rank)
     for (call_t call = CALL_SIGNAL; call <= CALL_PUT_TO_MIRROR; call++) {
         check_note("call %d", call);
         ranks_connect(rank);
-        /* A look-up gives no status, and cannot trust the library to have a sink. */
-        bool stores = call == CALL_STORE_IN_PEER || call == CALL_STORE_IN_MIRROR;
+        /* A look-up gives no status. */
+        bool stores = call >= CALL_STORE_IN_PEER && call <= CALL_STORE_IN_MOVED_REF;
         run_call(rank, &newer_call_kernel,
                  (call_args_t){objects_open(rank, mine).handles, call,
-                               stores ? CCOMM_ERR_INVALID : CCOMM_ERR_MISMATCH, .bytes = 16});
+                               stores ? CCOMM_OK : CCOMM_ERR_MISMATCH, .bytes = 16});
         check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_MISMATCH,
                     "layout version*compile the kernel with this library's headers");
         check_zeros(mine, 0, REGION_BYTES);

@@ -192,6 +192,12 @@ CCOMM_INLINE ccomm_status_t ccoll_meet(ccoll_lane_t *lane, uint32_t scope)
     return ccomm_team_agree(team, status);
 }
 
+/* This rank's part is complete by now, and a peer may finish and exit before it confirms. */
+CCOMM_INLINE ccomm_status_t ccoll_after_last_flush(ccomm_status_t status)
+{
+    return status == CCOMM_ERR_PEER_LOST ? CCOMM_OK : status;
+}
+
 /* So that a rank may exit as soon as its own call has ended. Gives one member's status. */
 CCOMM_INLINE ccomm_status_t ccoll_flush(ccoll_lane_t lane)
 {
@@ -201,13 +207,10 @@ CCOMM_INLINE ccomm_status_t ccoll_flush(ccoll_lane_t lane)
     const ccoll_group_t *group = &lane.plan->groups[by_nodes ? CCOLL_RAIL : CCOLL_ALL];
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
-    for (uint32_t i = lane.team.rank; i < group->size; i += lane.team.size) {
+    for (uint32_t i = lane.team.rank; i < group->size; i += lane.team.size)
         if (group->links[i].is_far && status == CCOMM_OK)
-            status = ccomm_flush(ccomm_team_thread(), ccoll_channel(&lane, group->links[i].rank));
-        /* This rank's result is complete, and a peer may finish and exit before it confirms. */
-        if (status == CCOMM_ERR_PEER_LOST)
-            status = CCOMM_OK;
-    }
+            status = ccoll_after_last_flush(
+                ccomm_flush(ccomm_team_thread(), ccoll_channel(&lane, group->links[i].rank)));
     return status;
 }
 

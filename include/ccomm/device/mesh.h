@@ -3,8 +3,9 @@
  *
  * Any thread may look anything up. A rank, node, index or place that does not exist is recorded as
  * the communicator's error, CCOMM_ERR_RANGE, and gives a result on which every later call fails.
- * Such a ref points into a sink of CCOMM_SINK_BYTES, where loads and stores harm nothing. So does a
- * ref to a region's very end, which is valid for empty transfers: there a store is the error.
+ * Such a ref points into a sink, where loads and stores within CCOMM_SINK_BYTES harm nothing. So
+ * does a ref to a region's very end, which is valid for empty transfers: there a store is the
+ * error.
  */
 #include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
 

@@ -12,7 +12,10 @@
  */
 CCOMM_INLINE ccomm_ref_t ccomm_local(const void *address);
 
-/** Moves a ref forward. At or past the region's end, any transfer of a byte or more is refused. */
+/**
+ * Moves a ref forward. At or past the region's end, any transfer of a byte or more is refused. Past
+ * the end, the address lies in a sink. Unlike ccomm_peer_ref(), this has nowhere to record that.
+ */
 CCOMM_INLINE ccomm_ref_t ccomm_ref_at(ccomm_ref_t ref, uint64_t offset);
 
 #endif

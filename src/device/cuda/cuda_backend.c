@@ -109,7 +109,7 @@ static ccomm_status_t open_device(int index, cc_device_t **device)
 static void close_device(cc_device_t *device)
 {
     cc_cuda_device_t *cuda = cc_cuda_device_of(device);
-    cc_cuda_vmm_free_spare_page(cuda);
+    cc_cuda_vmm_free_spare_pages(cuda);
     cc_cuda_context_release(&cuda->context);
     free(cuda);
 }

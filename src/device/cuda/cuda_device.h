@@ -6,6 +6,12 @@
 #include "device/cuda/driver.h"
 #include "device/pin.h"
 
+/* What lies behind quarantined addresses. */
+typedef struct cc_spare_page {
+    CUmemGenericAllocationHandle handle;
+    size_t bytes; /* 0 until it is needed. */
+} cc_spare_page_t;
+
 typedef struct cc_cuda_device {
     cc_device_t device;
     cc_cuda_context_t context;
@@ -15,9 +21,9 @@ typedef struct cc_cuda_device {
     bool supports_peermem;
     bool uses_host_page_tables;
 
-    /* The page that lies behind all quarantined addresses. The quarantine's lock guards it. */
-    CUmemGenericAllocationHandle spare_page;
-    size_t spare_page_bytes; /* 0 until there is one. */
+    /* One for the blocks that held state, and one for the rest. The quarantine's lock guards them.
+     */
+    cc_spare_page_t spare_pages[2];
 } cc_cuda_device_t;
 
 static inline cc_cuda_device_t *cc_cuda_device_of(cc_device_t *device)

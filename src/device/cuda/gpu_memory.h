@@ -52,7 +52,7 @@ ccomm_status_t cc_cuda_vmm_grant(const cc_cuda_block_t *block, CUdevice gpu);
 cc_reservation_t cc_cuda_vmm_vacate(cc_cuda_device_t *device, cc_cuda_block_t *block);
 
 /* It needs no device entered. */
-void cc_cuda_vmm_free_spare_page(cc_cuda_device_t *device);
+void cc_cuda_vmm_free_spare_pages(cc_cuda_device_t *device);
 
 ccomm_status_t cc_cuda_ipc_alloc(size_t bytes, cc_cuda_block_t *block);
 ccomm_status_t cc_cuda_ipc_share(const cc_cuda_block_t *block, cc_writer_t *writer);

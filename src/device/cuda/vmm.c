@@ -105,16 +105,16 @@ static void end_reservation(cc_device_t *device, const cc_reservation_t *reserva
 }
 
 /* A kernel that touches an address with no page behind it loses the CUDA context. */
-static size_t map_spare_page(cc_cuda_device_t *device, CUdeviceptr base, size_t bytes)
+static size_t map_spare_page(cc_cuda_device_t *device, cc_spare_page_t *spare, CUdeviceptr base,
+                             size_t bytes)
 {
-    bool is_new = device->spare_page_bytes == 0;
-    if (is_new &&
-        create_chunk(device, 1, &device->spare_page, &device->spare_page_bytes) != CUDA_SUCCESS)
+    bool is_new = spare->bytes == 0;
+    if (is_new && create_chunk(device, 1, &spare->handle, &spare->bytes) != CUDA_SUCCESS)
         return 0;
-    size_t page = device->spare_page_bytes;
+    size_t page = spare->bytes;
     size_t mapped = 0;
     while (mapped + page <= bytes && mapped < MOST_SPARE_BYTES &&
-           cc_cuda.cuMemMap(base + mapped, page, 0, device->spare_page, 0) == CUDA_SUCCESS)
+           cc_cuda.cuMemMap(base + mapped, page, 0, spare->handle, 0) == CUDA_SUCCESS)
         mapped += page;
     /* A channel's state must read as zeros there, and not as what the page last held. */
     int saved;
@@ -152,17 +152,20 @@ cc_reservation_t cc_cuda_vmm_vacate(cc_cuda_device_t *device, cc_cuda_block_t *b
         if (!reserve_at(base, bytes))
             return (cc_reservation_t){0};
     }
-    return (cc_reservation_t){(char *)base, bytes, map_spare_page(device, base, bytes),
+    cc_spare_page_t *spare = &device->spare_pages[block->block.holds_state];
+    return (cc_reservation_t){(char *)base, bytes, map_spare_page(device, spare, base, bytes),
                               end_reservation};
 }
 
-void cc_cuda_vmm_free_spare_page(cc_cuda_device_t *device)
+void cc_cuda_vmm_free_spare_pages(cc_cuda_device_t *device)
 {
     int saved;
-    if (device->spare_page_bytes > 0 && cc_cuda_push(&device->context, &saved) == CUDA_SUCCESS) {
-        cc_cuda.cuMemRelease(device->spare_page);
-        cc_cuda_pop(saved);
-    }
+    if (cc_cuda_push(&device->context, &saved) != CUDA_SUCCESS)
+        return;
+    for (size_t i = 0; i < sizeof device->spare_pages / sizeof *device->spare_pages; i++)
+        if (device->spare_pages[i].bytes > 0)
+            cc_cuda.cuMemRelease(device->spare_pages[i].handle);
+    cc_cuda_pop(saved);
 }
 
 /* The pointer attributes cannot say this: their range is the whole reservation. */

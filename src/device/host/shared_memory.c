@@ -54,8 +54,11 @@ static cc_reservation_t vacate(cc_block_t *block, cc_device_t *device)
     (void)device;
     cc_forget_shared(&CC_CONTAINER(block, shared_block_t, block)->mapping);
     cc_reservation_t kept = {block->base, block->bytes, block->bytes, end_reservation};
-    if (mmap(block->base, block->bytes, PROT_READ | PROT_WRITE,
-             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) == MAP_FAILED) {
+    /* In steps, because after mlockall() a mapping that is writable at once gets all its pages. */
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    bool is_mapped = mmap(block->base, block->bytes, PROT_NONE, flags, -1, 0) != MAP_FAILED;
+    munlock(block->base, block->bytes);
+    if (!is_mapped || mprotect(block->base, block->bytes, PROT_READ | PROT_WRITE) != 0) {
         munmap(block->base, block->bytes);
         kept = (cc_reservation_t){0};
     }

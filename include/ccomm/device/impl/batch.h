@@ -114,10 +114,21 @@ CCOMM_INLINE ccomm_port_batch_t ccomm_port_batch_begin(ccomm_channel_t channel, 
     return batch;
 }
 
+/* The handle's kind and version were checked when the batch began. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_batch_check(const ccomm_port_batch_t *batch,
+                                                   ccomm_ref_t remote, ccomm_ref_t local,
+                                                   uint64_t bytes)
+{
+    if (CCOMM_IMPL_LIKELY(
+            ccomm_impl_refs_fit(batch->channel, CCOMM_CHANNEL_PORT, remote, local, bytes)))
+        return CCOMM_OK;
+    return ccomm_impl_refuse_copy(ccomm_team_thread(), batch->channel, CCOMM_CHANNEL_PORT, remote,
+                                  local, bytes);
+}
+
 CCOMM_INLINE void ccomm_impl_batch_copy(ccomm_port_batch_t *batch, uint32_t command,
                                         ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
-    ccomm_team_t thread = ccomm_team_thread();
     /* One branch a request, since a lone thread takes as long over two as the stores do. */
     bool usual = ccomm_impl_refs_fit(batch->channel, CCOMM_CHANNEL_PORT, remote, local, bytes) &
                  (batch->writable != 0);
@@ -125,9 +136,7 @@ CCOMM_INLINE void ccomm_impl_batch_copy(ccomm_port_batch_t *batch, uint32_t comm
         ccomm_impl_batch_fill(batch, ccomm_impl_copy_request(command, remote, local, bytes));
         return;
     }
-    if (ccomm_impl_batch_admit(batch,
-                               ccomm_impl_check_copy(thread, batch->channel, CCOMM_CHANNEL_PORT,
-                                                     remote, local, bytes)))
+    if (ccomm_impl_batch_admit(batch, ccomm_impl_batch_check(batch, remote, local, bytes)))
         ccomm_impl_batch_fill(batch, ccomm_impl_copy_request(command, remote, local, bytes));
 }
 
@@ -152,9 +161,8 @@ CCOMM_INLINE void ccomm_port_batch_put_strided(ccomm_port_batch_t *batch, ccomm_
     if (count == 0)
         return;
     ccomm_status_t check =
-        ccomm_impl_check_copy(ccomm_team_thread(), batch->channel, CCOMM_CHANNEL_PORT,
-                              ccomm_impl_piece_at(remote, remote_pitch, count - 1),
-                              ccomm_impl_piece_at(local, local_pitch, count - 1), bytes);
+        ccomm_impl_batch_check(batch, ccomm_impl_piece_at(remote, remote_pitch, count - 1),
+                               ccomm_impl_piece_at(local, local_pitch, count - 1), bytes);
     ccomm_impl_request_t request = ccomm_impl_copy_request(CCOMM_IMPL_PUT, remote, local, bytes);
     CCOMM_IMPL_NO_UNROLL
     while (count != 0 && ccomm_impl_batch_admit(batch, check)) {

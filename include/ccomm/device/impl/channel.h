@@ -30,6 +30,7 @@ CCOMM_INLINE ccomm_channel_t ccomm_channel_at(ccomm_channel_t channel, uint32_t 
     ccomm_impl_report(channel.state, CCOMM_ERR_RANGE, CCOMM_IMPL_CHANNEL_INDEX, index,
                       channel.count);
     channel.state = 0;
+    channel.local_owner = 0;
     channel.count = 0;
     channel.kind = CCOMM_CHANNEL_AUTO;
     return channel;

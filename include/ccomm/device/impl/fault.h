@@ -53,8 +53,6 @@ CCOMM_IMPL_COLD void ccomm_impl_report(ccomm_impl_state_t *state, ccomm_status_t
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fail(ccomm_impl_state_t *state, ccomm_status_t status,
                                                uint32_t cause, uint64_t expected, uint64_t seen)
 {
-    if (cause == CCOMM_IMPL_NEWER_HEADERS)
-        return ccomm_impl_refuse_version(state, cause, CCOMM_LAYOUT_VERSION);
     if (!state)
         return status;
     uint64_t poison = ccomm_impl_claim(&state->poison, status);
@@ -83,7 +81,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_poison(const ccomm_impl_state_t *state)
 
 #define CCOMM_IMPL_EITHER_KIND ((uint32_t)CCOMM_CHANNEL_MEMORY | (uint32_t)CCOMM_CHANNEL_PORT)
 
-/* Whether the library that made the handle has all that these headers rely on. */
+/*
+ * Whether the library that made the handle has all that these headers rely on. A handle without a
+ * state has no version either.
+ */
 CCOMM_INLINE bool ccomm_impl_is_served(ccomm_channel_t channel)
 {
     return channel.local_owner >= (uint64_t)CCOMM_LAYOUT_VERSION << CCOMM_IMPL_VERSION_SHIFT;
@@ -97,25 +98,43 @@ CCOMM_INLINE bool ccomm_impl_has_kind(ccomm_channel_t channel, uint32_t kinds)
     return fits & ccomm_impl_is_served(channel);
 }
 
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_slowly(ccomm_impl_state_t *state, uint32_t owner,
+                                                        uint32_t flaw, uint64_t wanted,
+                                                        uint64_t available)
+{
+    if (state && owner >> CCOMM_IMPL_VERSION_SHIFT < CCOMM_LAYOUT_VERSION)
+        return ccomm_impl_refuse_version(state, CCOMM_IMPL_NEWER_HEADERS, CCOMM_LAYOUT_VERSION);
+    bool range = flaw == CCOMM_IMPL_REMOTE_RANGE || flaw == CCOMM_IMPL_LOCAL_RANGE ||
+                 flaw == CCOMM_IMPL_SLICE_INDEX || flaw == CCOMM_IMPL_OVER_CAPACITY;
+    return ccomm_impl_fail(state, range ? CCOMM_ERR_RANGE : CCOMM_ERR_INVALID, flaw, wanted,
+                           available);
+}
+
 /* Fails a call for its `flaw`, unless the handle is from an older library, which explains more. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_channel_t channel, uint32_t flaw,
                                               uint64_t wanted, uint64_t available)
 {
-    bool range = flaw == CCOMM_IMPL_REMOTE_RANGE || flaw == CCOMM_IMPL_LOCAL_RANGE ||
-                 flaw == CCOMM_IMPL_SLICE_INDEX || flaw == CCOMM_IMPL_OVER_CAPACITY;
-    ccomm_status_t status = range ? CCOMM_ERR_RANGE : CCOMM_ERR_INVALID;
-    if (channel.state && !ccomm_impl_is_served(channel)) {
-        status = CCOMM_ERR_MISMATCH;
-        flaw = CCOMM_IMPL_NEWER_HEADERS;
-    }
-    ccomm_impl_fail(channel.state, status, flaw, wanted, available);
-    return status;
+    ccomm_status_t status =
+        ccomm_impl_refuse_slowly(channel.state, channel.local_owner, flaw, wanted, available);
+    /* This tells the compiler that the call has failed. */
+    return status == CCOMM_OK ? CCOMM_ERR_INVALID : status;
 }
 
 /* For a channel that ccomm_impl_has_kind() has turned down. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_refuse_kind(ccomm_channel_t channel)
 {
     return ccomm_impl_refuse(channel, CCOMM_IMPL_WRONG_KIND, 0, channel.kind);
+}
+
+/*
+ * The status of a call that stopped at `poison`, or at the handle's kind or version. It records the
+ * last two, and the use of a closed channel. Any other poison has been recorded already.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_impl_explain_poison(ccomm_channel_t channel,
+                                                      ccomm_status_t poison)
+{
+    ccomm_status_t refusal = ccomm_impl_refuse_kind(channel);
+    return refusal == CCOMM_ERR_MISMATCH ? refusal : poison;
 }
 
 #endif

@@ -30,8 +30,8 @@ CCOMM_INLINE uint64_t *ccomm_impl_sent_word(ccomm_channel_t channel)
 }
 
 /*
- * The poison and the count of signals sent. A channel of another kind reads as poisoned. One load
- * of both would have the assembler split them, and so wait for it, before a fence.
+ * The poison and the count of signals sent. A channel of another kind or version reads as poisoned.
+ * One load of both would have the assembler split them, and so wait for it, before a fence.
  */
 CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_signal_state(ccomm_channel_t channel)
 {
@@ -65,10 +65,9 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_mem_signal_alone(ccomm_channel_t channel,
     ccomm_status_t poison = (ccomm_status_t)((uint32_t)words.first | zero);
     ccomm_impl_publish_count_if(poison == CCOMM_OK, outbox, ccomm_impl_sent_word(channel),
                                 words.second + (zero | 1), release);
-    /* On a closed channel, any refusal is recorded as the use of a closed channel. */
-    if (CCOMM_IMPL_UNLIKELY(poison == CCOMM_ERR_INVALID))
-        return ccomm_impl_refuse_kind(channel);
-    return poison;
+    if (CCOMM_IMPL_LIKELY(poison == CCOMM_OK))
+        return CCOMM_OK;
+    return ccomm_impl_explain_poison(channel, poison);
 }
 
 /* The poison is read after the barrier, since any member's own put may have just failed. */

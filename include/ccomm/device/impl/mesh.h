@@ -18,16 +18,16 @@ CCOMM_IMPL_COLD void *ccomm_impl_mesh_miss(const ccomm_impl_peer_row_t *rows, ui
                                            uint64_t available)
 {
     if (!rows)
-        return 0;
+        return ccomm_impl_module_sink();
     if (version < CCOMM_LAYOUT_VERSION) {
         ccomm_impl_refuse_version(rows->channel.state, CCOMM_IMPL_NEWER_HEADERS,
                                   CCOMM_LAYOUT_VERSION);
-        return 0;
+        return ccomm_impl_module_sink();
     }
     ccomm_impl_state_t *state = rows[rank].channel.state;
     if (cause)
         ccomm_impl_report(state, CCOMM_ERR_RANGE, cause, wanted, available);
-    return state && state->fault ? state->fault->sink : 0;
+    return state && state->fault ? state->fault->sink : ccomm_impl_module_sink();
 }
 
 CCOMM_INLINE bool ccomm_impl_mesh_has(ccomm_peers_t peers, uint32_t cause, uint32_t index,
@@ -52,7 +52,7 @@ CCOMM_INLINE bool ccomm_impl_mesh_has_rank(ccomm_peers_t peers, uint32_t rank)
 
 CCOMM_INLINE bool ccomm_impl_mesh_has_channel(ccomm_peers_t peers, uint32_t index)
 {
-    return ccomm_impl_mesh_has(peers, CCOMM_IMPL_CHANNEL_INDEX, index, peers.channels);
+    return ccomm_impl_mesh_has(peers, CCOMM_IMPL_MESH_CHANNEL_INDEX, index, peers.channels);
 }
 
 CCOMM_INLINE ccomm_channel_t ccomm_impl_peer_channel(ccomm_peers_t peers, uint32_t rank,
@@ -79,6 +79,8 @@ CCOMM_IMPL_TARGETS void *ccomm_impl_unanalysed(void *address);
 #define ccomm_impl_unanalysed(address) (address)
 #endif
 
+#define CCOMM_IMPL_NO_LIMIT (~(uint64_t)0)
+
 /*
  * The ref at `offset` in a rank's region, if that is below `limit` too. A region's end is where its
  * neighbour starts, so a ref to the end points into the sink, although it is no error.
@@ -93,16 +95,18 @@ CCOMM_INLINE ccomm_ref_t ccomm_impl_peer_ref(ccomm_peers_t peers, uint32_t rank,
     if (CCOMM_IMPL_LIKELY((offset < ref.bytes) & (offset < limit))) {
         ref = ccomm_ref_at(ref, offset);
     } else {
+        /* The mirror of this rank's end is a region's end, even if that region is shorter. */
+        bool is_end = offset == ref.bytes || (offset == limit && limit != CCOMM_IMPL_NO_LIMIT);
         uint32_t cause = !has_rank        ? (uint32_t)CCOMM_IMPL_RANK_INDEX
                          : offset > limit ? (uint32_t)CCOMM_IMPL_OUTSIDE_REGION
-                         : offset > ref.bytes && offset != limit
-                             ? (uint32_t)CCOMM_IMPL_REGION_OFFSET
-                             : 0;
+                         : !is_end        ? (uint32_t)CCOMM_IMPL_REGION_OFFSET
+                                          : 0;
         uint64_t available = !has_rank ? peers.size : offset > limit ? limit : ref.bytes;
         void *sink =
             ccomm_impl_mesh_miss(peers.rows, peers.layout_version, has_rank ? rank : peers.rank,
                                  cause, has_rank ? offset : rank, available);
-        ref.address = cause || ref.address ? sink : 0;
+        /* Null says that an open region cannot be mapped, or that the rank gave none. */
+        ref.address = cause || ref.address || !ref.owner ? sink : 0;
         ref.offset += ref.bytes;
         ref.bytes = 0;
     }
@@ -112,7 +116,7 @@ CCOMM_INLINE ccomm_ref_t ccomm_impl_peer_ref(ccomm_peers_t peers, uint32_t rank,
 
 CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset)
 {
-    return ccomm_impl_peer_ref(peers, rank, offset, ~(uint64_t)0);
+    return ccomm_impl_peer_ref(peers, rank, offset, CCOMM_IMPL_NO_LIMIT);
 }
 
 CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, const void *own)

@@ -23,17 +23,15 @@ CCOMM_INLINE uint32_t ccomm_impl_half_words(ccomm_packets_t packets)
 CCOMM_INLINE bool ccomm_impl_round_fits(ccomm_team_t team, ccomm_packets_t packets, uint64_t bytes)
 {
     return (team.slice < team.slices) & (team.slices <= packets.channel.count) &
-           (bytes <= (uint64_t)packets.slice_bytes * team.slices) &
-           ccomm_impl_is_served(packets.channel);
+           (bytes <= (uint64_t)packets.slice_bytes * team.slices);
 }
 
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_round(ccomm_impl_state_t *first, uint32_t slice,
                                                        uint32_t slices, uint32_t channels,
-                                                       uint32_t slice_bytes, uint64_t bytes,
-                                                       bool is_served)
+                                                       uint32_t slice_bytes, uint64_t bytes)
 {
-    if (!first || !is_served)
-        return ccomm_impl_refuse_version(first, CCOMM_IMPL_NEWER_HEADERS, CCOMM_LAYOUT_VERSION);
+    if (!first)
+        return CCOMM_ERR_INVALID;
     if (slice >= slices)
         return ccomm_impl_fail(first, CCOMM_ERR_RANGE, CCOMM_IMPL_SLICE_INDEX, slice, slices);
     if (slices > channels)
@@ -61,6 +59,10 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_impl_open_round(ccomm_team_t team, ccomm
         if (sending)
             round.credit = ccomm_impl_load_own(&state->known_credit);
     }
+    /* The version is checked beside the loads, where it delays nothing. */
+    if (!ccomm_impl_is_served(packets.channel))
+        round.status = CCOMM_ERR_INVALID;
+
     ccomm_range_t range = ccomm_slice_range(team, bytes);
     round.start = (uint32_t)range.offset;
     round.bytes = fits ? (uint32_t)range.bytes : 0;
@@ -76,16 +78,23 @@ CCOMM_INLINE void ccomm_impl_check_round(ccomm_team_t team, ccomm_packets_t pack
 {
     if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_round_fits(team, packets, bytes)))
         round->status = ccomm_impl_refuse_round(packets.channel.state, team.slice, team.slices,
-                                                packets.channel.count, packets.slice_bytes, bytes,
-                                                ccomm_impl_is_served(packets.channel));
+                                                packets.channel.count, packets.slice_bytes, bytes);
+}
+
+/* Gives the status of a round that has failed, and records a cause that lies in its handle. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_explain_round(const ccomm_packet_round_t *round,
+                                                     ccomm_status_t status)
+{
+    if (status == CCOMM_ERR_INVALID)
+        return ccomm_impl_refuse_kind(round->packets.channel);
+    return status;
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_packets_flush(ccomm_team_t team, ccomm_packets_t packets)
 {
     if (!ccomm_impl_round_fits(team, packets, 0))
         return ccomm_impl_refuse_round(packets.channel.state, team.slice, team.slices,
-                                       packets.channel.count, packets.slice_bytes, 0,
-                                       ccomm_impl_is_served(packets.channel));
+                                       packets.channel.count, packets.slice_bytes, 0);
     return ccomm_flush(team, ccomm_impl_channel_at(packets.channel, team.slice));
 }
 
@@ -197,7 +206,7 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_end_send(ccomm_team_t team, ccomm_pack
 {
     ccomm_status_t status = ccomm_team_agree(team, round->status);
     if (status != CCOMM_OK)
-        return ccomm_impl_note_poison(round->packets.channel.state, status);
+        return ccomm_impl_explain_round(round, status);
     return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_finish_sending(round) : CCOMM_OK);
 }
 
@@ -299,7 +308,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_end_receive_slowly(ccomm_team_t team,
     bool wraps = ccomm_impl_round_wraps(round);
     ccomm_status_t status = ccomm_team_agree(team, round->status);
     if (status != CCOMM_OK)
-        return ccomm_impl_note_poison(round->packets.channel.state, status);
+        return ccomm_impl_explain_round(round, status);
     if (wraps) {
         CCOMM_IMPL_NO_UNROLL
         for (uint32_t i = team.rank; i < ccomm_impl_half_words(round->packets); i += team.size)

@@ -12,10 +12,17 @@ CCOMM_INLINE ccomm_ref_t ccomm_local(const void *address)
     return ref;
 }
 
+/* The sink of each module, for the refs that have no communicator at hand to lend its own. */
+CCOMM_INLINE void *ccomm_impl_module_sink(void)
+{
+    __attribute__((aligned(128))) static char sink[2 * CCOMM_SINK_BYTES];
+    return sink + CCOMM_SINK_BYTES;
+}
+
 CCOMM_INLINE ccomm_ref_t ccomm_ref_at(ccomm_ref_t ref, uint64_t offset)
 {
     if (ref.address)
-        ref.address = (char *)ref.address + (offset < ref.bytes ? offset : ref.bytes);
+        ref.address = offset <= ref.bytes ? (char *)ref.address + offset : ccomm_impl_module_sink();
     ref.bytes = offset < ref.bytes ? ref.bytes - offset : 0;
     ref.offset += offset;
     return ref;
@@ -63,14 +70,10 @@ CCOMM_INLINE bool ccomm_impl_may_copy(ccomm_team_t team, ccomm_channel_t channel
            ccomm_impl_refs_fit(channel, kind, remote, local, bytes);
 }
 
-/* These checks depend on the arguments alone, so members reach one verdict without meeting. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_check_copy(ccomm_team_t team, ccomm_channel_t channel,
-                                                  uint32_t kind, ccomm_ref_t remote,
-                                                  ccomm_ref_t local, uint64_t bytes)
+CCOMM_INLINE ccomm_status_t ccomm_impl_refuse_copy(ccomm_team_t team, ccomm_channel_t channel,
+                                                   uint32_t kind, ccomm_ref_t remote,
+                                                   ccomm_ref_t local, uint64_t bytes)
 {
-    if (CCOMM_IMPL_LIKELY(ccomm_impl_may_copy(team, channel, kind, remote, local, bytes)))
-        return CCOMM_OK;
-
     uint32_t flaw = ccomm_impl_remote_flaw(channel, kind, remote, bytes);
     uint64_t available = flaw ? remote.bytes : local.bytes;
     if (!flaw)
@@ -83,6 +86,16 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_copy(ccomm_team_t team, ccomm_chann
         available = team.slices;
     }
     return ccomm_impl_refuse(channel, flaw, bytes, available);
+}
+
+/* These checks depend on the arguments alone, so members reach one verdict without meeting. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_check_copy(ccomm_team_t team, ccomm_channel_t channel,
+                                                  uint32_t kind, ccomm_ref_t remote,
+                                                  ccomm_ref_t local, uint64_t bytes)
+{
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_may_copy(team, channel, kind, remote, local, bytes)))
+        return CCOMM_OK;
+    return ccomm_impl_refuse_copy(team, channel, kind, remote, local, bytes);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_check_word(ccomm_channel_t channel, uint32_t kind,

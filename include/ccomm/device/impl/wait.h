@@ -7,9 +7,9 @@
 #include <ccomm/device/impl/team.h>
 
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_finish_wait(ccomm_impl_state_t *state,
-                                                      const uint64_t *inbox, bool is_usable)
+                                                      const uint64_t *inbox, uint32_t owner)
 {
-    if (!is_usable)
+    if (owner >> CCOMM_IMPL_VERSION_SHIFT < CCOMM_LAYOUT_VERSION)
         return ccomm_impl_refuse_version(state, CCOMM_IMPL_NEWER_HEADERS, CCOMM_LAYOUT_VERSION);
     uint64_t expected = ccomm_impl_load_own(&state->signals_taken);
     ccomm_status_t status =
@@ -22,8 +22,7 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_finish_wait(ccomm_impl_state_t *state,
 CCOMM_INLINE ccomm_status_t ccomm_impl_wait_alone(ccomm_channel_t channel, bool acquire)
 {
     ccomm_impl_state_t *state = channel.state;
-    bool is_usable = (state != 0) & ccomm_impl_is_served(channel);
-    if (CCOMM_IMPL_LIKELY(is_usable)) {
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_is_served(channel))) {
         ccomm_status_t poison = ccomm_impl_poison(state);
         uint64_t expected = ccomm_impl_load_own(&state->signals_taken) + 1;
         /* Counted now, while there is time. If the wait fails, no later one needs the count. */
@@ -34,7 +33,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_wait_alone(ccomm_channel_t channel, bool 
             if (ccomm_impl_has_reached(channel.inbox, expected, acquire))
                 return CCOMM_OK;
     }
-    return ccomm_impl_finish_wait(state, channel.inbox, is_usable);
+    return ccomm_impl_finish_wait(state, channel.inbox, channel.local_owner);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_wait(ccomm_team_t team, ccomm_channel_t channel,
