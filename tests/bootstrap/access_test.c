@@ -208,15 +208,6 @@ static cc_address_t first_port(const job_t *job)
     return cc_address_with_port(&loopback, job->ports.first);
 }
 
-static int accept_one(int listener)
-{
-    struct pollfd waiting = {listener, POLLIN, 0};
-    assert_int_equal(poll(&waiting, 1, PROMPTLY / CC_MILLISECOND), 1);
-    int fd = -1;
-    assert_ok(cc_socket_accept(listener, &fd));
-    return fd;
-}
-
 /* What passed a relay: from the rank, and from the root. */
 typedef struct recording {
     cc_writer_t from[2];
@@ -389,12 +380,11 @@ static void a_user_who_takes_a_departed_ranks_socket_is_sent_nothing(void **stat
     assert_ok(status);
 
     char byte = 0;
-    assert_ok(cc_bootstrap_send(ranks[1].bootstrap, 0, 0, "x", 1));
+    assert_fails(cc_bootstrap_send(ranks[1].bootstrap, 0, 0, "x", 1), CCOMM_ERR_PEER_LOST,
+                 "another user");
     struct pollfd taken = {accept_one(listener), POLLIN, 0};
     assert_int_equal(poll(&taken, 1, PROMPTLY / CC_MILLISECOND), 1);
     assert_true(cc_socket_receive(taken.fd, &byte, 1) <= 0);
-    assert_fails(cc_bootstrap_receive(ranks[1].bootstrap, 0, 0, &byte, 1), CCOMM_ERR_PEER_LOST,
-                 "rank 0");
     cc_socket_close(&taken.fd);
     cc_socket_close(&listener);
     ranks_close(ranks, 2);

@@ -199,6 +199,81 @@ static void closing_does_not_wait_for_a_frozen_peer(void **state)
     }
 }
 
+static unsigned char long_message[(16 << 20) - CCOMM_MESSAGE_OVERHEAD_BYTES];
+
+static ccomm_status_t stop_and_then_receive(rank_t *rank)
+{
+    ccomm_status_t status = rank_meet(rank);
+    raise(SIGSTOP);
+    for (int i = 0; i < 300 && status == CCOMM_OK; i++) {
+        int word;
+        status = cc_bootstrap_receive(rank->bootstrap, 0, (uint32_t)i % 3, &word, sizeof word);
+        if (status == CCOMM_OK && word != i)
+            status = cc_fail(CCOMM_ERR_RANGE, "received %d, not %d", word, i);
+    }
+    if (status == CCOMM_OK)
+        status = cc_bootstrap_receive(rank->bootstrap, 0, 0, long_message, sizeof long_message);
+    return status == CCOMM_OK && long_message[sizeof long_message - 1] != 7 ? CCOMM_ERR_RANGE
+                                                                            : status;
+}
+
+/* The short messages leave before the peer has proved who it is, and the long one afterwards. */
+static void a_first_send_does_not_wait_for_a_stopped_peer(void **state)
+{
+    (void)state;
+    for (int ranks_per_node = 0; ranks_per_node < 2; ranks_per_node++) {
+        rank_t *ranks = create_ranks(2, ranks_per_node);
+        long_message[sizeof long_message - 1] = 0;
+        pid_t child = rank_fork(&ranks[1], stop_and_then_receive);
+        assert_ok(rank_meet(&ranks[0]));
+        assert_int_equal(waitpid(child, NULL, WUNTRACED), child);
+        assert_ok(cc_bootstrap_send(ranks[0].bootstrap, 1, 0, &(int){0}, sizeof(int)));
+        for (int i = 1; i < 300; i++) {
+            cc_writer_t message = {0};
+            cc_write_bytes(&message, &i, sizeof i);
+            assert_ok(
+                cc_bootstrap_post(ranks[0].bootstrap, 1, CC_SPACE_USER, (uint32_t)i % 3, &message));
+        }
+        assert_int_equal(kill(child, SIGCONT), 0);
+        long_message[sizeof long_message - 1] = 7;
+        assert_ok(cc_bootstrap_send(ranks[0].bootstrap, 1, 0, long_message, sizeof long_message));
+        assert_child_succeeds(child);
+        destroy_ranks(ranks, 2);
+    }
+}
+
+enum {
+    MESSAGES_IN_THE_LIMIT =
+        CCOMM_MAX_UNRECEIVED_BYTES / (sizeof long_message + CCOMM_MESSAGE_OVERHEAD_BYTES)
+};
+
+static ccomm_status_t receive_the_limit_and_idle(rank_t *rank)
+{
+    ccomm_status_t status = rank_meet(rank);
+    for (int i = 0; i < MESSAGES_IN_THE_LIMIT && status == CCOMM_OK; i++)
+        status = cc_bootstrap_receive(rank->bootstrap, 0, 0, long_message, sizeof long_message);
+    if (status == CCOMM_OK)
+        status = cc_bootstrap_send(rank->bootstrap, 0, 0, NULL, 0);
+    if (status == CCOMM_OK)
+        cc_sleep(PATIENT);
+    return status;
+}
+
+static void messages_that_a_stopped_peer_has_received_do_not_count_against_the_limit(void **state)
+{
+    (void)state;
+    rank_t *ranks = create_ranks(2, 0);
+    pid_t child = rank_fork(&ranks[1], receive_the_limit_and_idle);
+    assert_ok(rank_meet(&ranks[0]));
+    for (int i = 0; i < MESSAGES_IN_THE_LIMIT; i++)
+        assert_ok(cc_bootstrap_send(ranks[0].bootstrap, 1, 0, long_message, sizeof long_message));
+    assert_ok(cc_bootstrap_receive(ranks[0].bootstrap, 1, 0, NULL, 0));
+    freeze(child);
+    assert_ok(cc_bootstrap_send(ranks[0].bootstrap, 1, 0, "x", 1));
+    kill_child(child);
+    destroy_ranks(ranks, 2);
+}
+
 static ccomm_status_t receive_without_room_for_descriptors(rank_t *rank)
 {
     char byte;
@@ -278,6 +353,8 @@ int main(void)
         bootstrap_test(a_peer_killed_mid_write_raises_no_signal),
         bootstrap_test(a_death_or_an_abort_ends_a_send_to_a_frozen_peer),
         bootstrap_test(closing_does_not_wait_for_a_frozen_peer),
+        bootstrap_test(a_first_send_does_not_wait_for_a_stopped_peer),
+        bootstrap_test(messages_that_a_stopped_peer_has_received_do_not_count_against_the_limit),
         bootstrap_test(a_receiver_out_of_descriptors_names_the_limit_at_both_ends),
         bootstrap_test(a_process_may_exit_without_closing_or_close_as_it_exits),
     };

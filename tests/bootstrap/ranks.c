@@ -1,10 +1,13 @@
 #include "bootstrap/ranks.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "base/socket.h"
 
 static bool steers_the_bootstrap(const char *entry)
 {
@@ -94,6 +97,15 @@ void ports_release(ports_t *ports)
 {
     while (ports->count > 0)
         close(ports->fds[--ports->count]);
+}
+
+int accept_one(int listener)
+{
+    struct pollfd waiting = {listener, POLLIN, 0};
+    assert_int_equal(poll(&waiting, 1, PROMPTLY / CC_MILLISECOND), 1);
+    int fd = -1;
+    assert_ok(cc_socket_accept(listener, &fd));
+    return fd;
 }
 
 static void on_departure(void *data, int peer, cc_departure_t how, const char *reason)

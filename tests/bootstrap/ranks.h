@@ -58,6 +58,9 @@ void set_variables(const char *assignments);
 bool ports_reserve(ports_t *ports, const char *host, uint16_t first, int count);
 void ports_release(ports_t *ports);
 
+/* Waits for a connection, and gives its socket. */
+int accept_one(int listener);
+
 void rank_init(rank_t *rank, int number, int size);
 ccomm_status_t rank_start(rank_t *rank);
 ccomm_status_t rank_await(rank_t *rank);

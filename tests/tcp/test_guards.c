@@ -174,6 +174,43 @@ static void listener_admits_only_its_peer_and_then_closes(void **state)
     }
 }
 
+/* The listener lacks the token, so it can only send back what it hears, or use another token. */
+static void caller_refuses_a_listener_that_is_not_its_peer(void **state)
+{
+    (void)state;
+    for (int echoes = 0; echoes < 2; echoes++) {
+        cc_address_t loopback = cc_address_loopback();
+        cc_address_t address = loopback;
+        int listener = -1;
+        assert_ok(cc_socket_listen(&address, &listener));
+        cc_writer_t offer = {0};
+        cc_endpoint_t *caller = node_offer(&nodes[1], 1, 0, &loopback, &offer);
+        cc_write_u32(&offer, cc_address_port(&address));
+        cc_write_u64(&offer, 7);
+        cc_reader_t reader = cc_reader_of(&offer);
+        assert_ok(tcp->endpoint_connect(caller, &reader));
+        cc_writer_free(&offer);
+
+        cc_greeter_t impostor = {.fd = -1};
+        UNTIL(cc_socket_accept(listener, &impostor.fd) == CCOMM_OK);
+        UNTIL(tcp->endpoint_test(caller) == CCOMM_PENDING &&
+              cc_greeter_hear(&impostor) == CCOMM_OK);
+        cc_greeting_t heard = {.from = 1, .to = 0};
+        assert_true(cc_greeting_parse(impostor.bytes, node_token, &heard));
+        static const unsigned char guess[CC_KEY_BYTES] = "a guess";
+        if (!echoes)
+            cc_greeting_encode(&(cc_greeting_t){heard.offer, heard.challenge, 0, 1}, guess,
+                               impostor.bytes);
+        assert_int_equal(write(impostor.fd, impostor.bytes, CC_GREETING_BYTES), CC_GREETING_BYTES);
+        ccomm_status_t status;
+        UNTIL((status = tcp->endpoint_test(caller)) != CCOMM_PENDING);
+        assert_fails(status, CCOMM_ERR_LINK, "is not rank 0");
+        tcp->endpoint_close(caller);
+        cc_socket_close(&impostor.fd);
+        cc_socket_close(&listener);
+    }
+}
+
 int run_guard_tests(void)
 {
     const struct CMUnitTest tests[] = {
@@ -182,6 +219,7 @@ int run_guard_tests(void)
         TEST(peer_that_asks_too_much_at_once_is_cut_off),
         TEST(region_forgotten_within_a_payload_takes_no_more_of_it),
         TEST(listener_admits_only_its_peer_and_then_closes),
+        TEST(caller_refuses_a_listener_that_is_not_its_peer),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

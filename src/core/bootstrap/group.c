@@ -1,5 +1,7 @@
 #include "core/bootstrap/group.h"
 
+#include <endian.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -26,8 +28,9 @@ bool cc_group_shares_node(const cc_group_t *group, int rank)
 }
 
 /*
- * Once a rank has gone, anybody can take its socket's name, and would be sent descriptors of this
- * rank's memory. A uid from another user namespace, or the overflow uid, cannot be checked.
+ * On a Unix socket the kernel shows at once that another user has taken the name, where the
+ * handshake would leave a silent listener looking like a stopped rank. A uid from another user
+ * namespace, or the overflow uid, cannot be checked.
  */
 static bool leads_to_member(const cc_group_t *group, const cc_member_t *member,
                             const cc_line_t *line)
@@ -37,17 +40,49 @@ static bool leads_to_member(const cc_group_t *group, const cc_member_t *member,
            cc_peer_is_user(line->fd, member->user);
 }
 
+void cc_group_hello_key(const cc_group_t *group, int rank, unsigned char key[CC_KEY_BYTES])
+{
+    uint64_t word = htole64((uint64_t)rank);
+    memcpy(key, group->token, CC_KEY_BYTES);
+    cc_key_mix(key, &word, sizeof word);
+}
+
+static void derive_session_key(const cc_group_t *group, int listener, const cc_hello_t *hello,
+                               unsigned char key[CC_KEY_BYTES])
+{
+    uint64_t words[] = {htole64((uint64_t)hello->rank), htole64(hello->attempt),
+                        htole64(hello->nonce)};
+    cc_group_hello_key(group, listener, key);
+    cc_key_mix(key, words, sizeof words);
+}
+
 ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_errand_t errand,
                              cc_line_t **line)
 {
     const cc_member_t *member = &group->members[rank];
-    cc_address_t address =
-        cc_group_shares_node(group, rank) ? cc_address_local(member->local_name) : member->address;
-    cc_hello_t hello = {CC_PROTOCOL_VERSION, group->rank, group->size, errand, (uint64_t)rank};
-    ccomm_status_t status = cc_line_dial(&address, group->token, &hello, line);
-    if (status != CCOMM_OK || !cc_group_shares_node(group, rank) ||
-        leads_to_member(group, member, *line))
+    bool is_local = cc_group_shares_node(group, rank);
+    cc_address_t address = is_local ? cc_address_local(member->local_name) : member->address;
+    cc_hello_t hello = {CC_PROTOCOL_VERSION, group->rank, group->size, errand, 0};
+    unsigned char key[CC_KEY_BYTES];
+    cc_group_hello_key(group, rank, key);
+    ccomm_status_t status = cc_random(&hello.nonce, sizeof hello.nonce);
+    if (status == CCOMM_OK)
+        status = cc_line_dial(&address, key, &hello, line);
+    if (status != CCOMM_OK)
         return status;
-    cc_line_close(line);
-    return cc_fail(CCOMM_ERR_PEER_LOST, "another user has taken the socket of rank %d", rank);
+    if (is_local && !leads_to_member(group, member, *line)) {
+        cc_line_close(line);
+        return cc_fail(CCOMM_ERR_PEER_LOST, "another user has taken the socket of rank %d", rank);
+    }
+    derive_session_key(group, rank, &hello, (*line)->session_key);
+    (*line)->awaits_welcome = true;
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello, cc_line_t *line)
+{
+    derive_session_key(group, group->rank, hello, line->session_key);
+    cc_writer_t body = {0};
+    cc_seal(&body, CC_FRAME_WELCOME, line->session_key);
+    return cc_line_queue(line, CC_FRAME_WELCOME, &body);
 }

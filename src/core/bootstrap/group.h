@@ -1,4 +1,18 @@
-/* A rank's view of its group: what it brings to the meeting, and what it learns there. */
+/*
+ * A rank's view of its group, and how two of its ranks connect once they have met.
+ *
+ * Any program can take the address of a rank that has ended. So both ends of a connection prove
+ * that they know the group's token, which itself is never sent:
+ *
+ *   dialler:  HELLO    with a nonce, under a key made of the token and the listener's rank
+ *   listener: WELCOME  sealed with the session key, which is made of that key and the HELLO
+ *
+ * A HELLO is therefore of no use at another rank, nor a WELCOME on another connection.
+ *
+ * The dialler believes nothing before the WELCOME. But it does send, because a send to a rank that
+ * is stopped must not wait for that rank to run. These early frames are encrypted with the session
+ * key. Descriptors cannot be encrypted, so they wait for the WELCOME, as long frames do.
+ */
 #ifndef CC_CORE_BOOTSTRAP_GROUP_H
 #define CC_CORE_BOOTSTRAP_GROUP_H
 
@@ -23,14 +37,22 @@ enum {
     CC_LISTENER_COUNT,
 };
 
-/* Listens at the member's address, and fills in its port, local name and user. The caller closes.
+/*
+ * Listens at the member's address, and fills in its port, local name and user. The caller closes
+ * the listeners, whatever the result.
  */
 ccomm_status_t cc_group_listen(cc_member_t *self, int listeners[CC_LISTENER_COUNT]);
 
 bool cc_group_shares_node(const cc_group_t *group, int rank);
 
-/* As cc_line_dial(). */
+/* The key of the HELLOs that are meant for `rank`. */
+void cc_group_hello_key(const cc_group_t *group, int rank, unsigned char key[CC_KEY_BYTES]);
+
+/* As cc_line_dial(). The line then awaits its WELCOME, which is the first frame that it gives. */
 ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_errand_t errand,
                              cc_line_t **line);
+
+/* Queues the answer to a HELLO that was parsed with this rank's key. */
+ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello, cc_line_t *line);
 
 #endif

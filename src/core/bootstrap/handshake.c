@@ -26,16 +26,6 @@ static void derive_session_key(const cc_place_t *place, cc_credential_t credenti
     cc_key_mix(key, words, sizeof words);
 }
 
-/* Encrypts or decrypts. The pad is used once, since the root's nonce is new for each session. */
-static void apply_pad(const unsigned char key[CC_KEY_BYTES], unsigned char token[CC_TOKEN_BYTES])
-{
-    unsigned char pad[CC_KEY_BYTES];
-    memcpy(pad, key, sizeof pad);
-    cc_key_mix(pad, "token", strlen("token"));
-    for (size_t i = 0; i < CC_TOKEN_BYTES; i++)
-        token[i] ^= pad[i];
-}
-
 /* With the port in the name, no listener can send a rank to the root of another job. */
 cc_address_t cc_handshake_local_address(const cc_place_t *place, const cc_challenge_t *challenge)
 {
@@ -120,7 +110,7 @@ static bool take_token(cc_handshake_t *handshake, cc_reader_t body)
         !cc_unseal(&body, CC_FRAME_WELCOME, session->key) || body.bytes != CC_TOKEN_BYTES)
         return false;
     cc_read_bytes(&body, session->token, CC_TOKEN_BYTES);
-    apply_pad(session->key, session->token);
+    cc_cipher(session->key, 0, session->token, CC_TOKEN_BYTES);
     return true;
 }
 
@@ -209,7 +199,8 @@ ccomm_status_t cc_handshake_admit(cc_place_t *place, const cc_hello_t *hello,
 
     unsigned char encrypted[CC_TOKEN_BYTES];
     memcpy(encrypted, session->token, sizeof encrypted);
-    apply_pad(session->key, encrypted);
+    /* The key encrypts nothing else, since the root's nonce is new for each session. */
+    cc_cipher(session->key, 0, encrypted, sizeof encrypted);
     cc_writer_t body = {0};
     cc_write_bytes(&body, encrypted, sizeof encrypted);
     cc_seal(&body, CC_FRAME_WELCOME, session->key);

@@ -4,6 +4,7 @@
  */
 #include "core/bootstrap/line.h"
 
+#include <endian.h>
 #include <errno.h>
 #include <stdlib.h>
 
@@ -152,11 +153,35 @@ static void note_send_error(cc_line_t *line, int error)
     shutdown(line->fd, SHUT_WR);
 }
 
+/* Encrypts the next frame that is sent before the WELCOME, or at the other end decrypts it. */
+static void cipher_early_frame(cc_line_t *line, cc_frame_t *frame)
+{
+    uint64_t number = 2 * line->early_frames++;
+    uint32_t tag = htole32(frame->header.tag);
+    cc_cipher(line->session_key, number, &tag, sizeof tag);
+    cc_cipher(line->session_key, number + 1, frame->body.data, frame->body.bytes);
+    frame->header.tag = le32toh(tag);
+    frame->header.encrypted = !frame->header.encrypted;
+}
+
+/* Gives null if nothing is queued, or if the first frame must wait for the WELCOME. */
+static cc_frame_t *next_to_send(const cc_line_t *line)
+{
+    if (cc_list_empty(&line->output))
+        return NULL;
+    cc_frame_t *frame = CC_CONTAINER(line->output.next, cc_frame_t, node);
+    bool can_encrypt =
+        !frame->borrowed && frame->body.fd_count == 0 && frame->body.bytes <= CC_MAX_EARLY_BYTES;
+    return can_encrypt || !line->awaits_welcome ? frame : NULL;
+}
+
 void cc_line_flush(cc_line_t *line)
 {
     line->congested = false;
-    while (!line->send_error && !cc_list_empty(&line->output)) {
-        cc_frame_t *frame = CC_CONTAINER(line->output.next, cc_frame_t, node);
+    for (cc_frame_t *frame; !line->send_error && (frame = next_to_send(line));) {
+        if (line->awaits_welcome && frame->header.type != CC_FRAME_HELLO &&
+            !frame->header.encrypted)
+            cipher_early_frame(line, frame);
         ssize_t count = send_from(line->fd, frame, line->sent);
         if (count < 0) {
             note_send_error(line, errno);
@@ -201,14 +226,23 @@ static ccomm_status_t fill(cc_line_t *line, unsigned char *data, size_t wanted, 
     return CCOMM_OK;
 }
 
+/* A rank keeps its address for as long as it lives, so it has ended if another answers there. */
+static ccomm_status_t fail_impostor(void)
+{
+    return cc_fail(CCOMM_ERR_PEER_LOST, "another program now listens at its address");
+}
+
 static ccomm_status_t receive_header(cc_line_t *line)
 {
     ccomm_status_t status = fill(line, line->header, CC_HEADER_BYTES, &line->header_bytes);
     if (status != CCOMM_OK)
         return status;
     cc_header_t header;
-    if (!cc_header_parse(line->header, &header) || header.bytes > line->body_limit ||
-        (header.fd_count > 0 && !line->takes_fds))
+    bool parsed = cc_header_parse(line->header, &header);
+    if (line->awaits_welcome &&
+        (!parsed || header.type != CC_FRAME_WELCOME || header.bytes != CC_SEAL_BYTES))
+        return fail_impostor();
+    if (!parsed || header.bytes > line->body_limit || (header.fd_count > 0 && !line->takes_fds))
         return cc_fail(CCOMM_ERR_MISMATCH, "the other end does not speak ccomm's protocol");
 
     cc_writer_t body = {.capacity = header.bytes};
@@ -249,6 +283,15 @@ ccomm_status_t cc_line_receive(cc_line_t *line, cc_frame_t **frame)
         status = fill(line, input->body.data, input->header.bytes, &input->body.bytes);
     if (status != CCOMM_OK)
         return status;
+
+    if (line->awaits_welcome) {
+        cc_reader_t proof = cc_reader_of(&input->body);
+        if (!cc_unseal(&proof, CC_FRAME_WELCOME, line->session_key))
+            return fail_impostor();
+        line->awaits_welcome = false;
+    } else if (input->header.encrypted) {
+        cipher_early_frame(line, input);
+    }
     line->input = NULL;
     *frame = input;
     return CCOMM_OK;
@@ -256,7 +299,7 @@ ccomm_status_t cc_line_receive(cc_line_t *line, cc_frame_t **frame)
 
 void cc_line_watch(cc_line_t *line, cc_poller_t *poller)
 {
-    bool sending = !cc_list_empty(&line->output) && !line->congested;
+    bool sending = next_to_send(line) && !line->congested;
     line->slot = cc_poller_watch(poller, line->fd, sending ? POLLIN | POLLOUT : POLLIN);
     if (line->congested)
         cc_poller_until(poller, cc_deadline_after(CC_MILLISECOND));

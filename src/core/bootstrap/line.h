@@ -6,6 +6,11 @@
 #include "base/poller.h"
 #include "core/bootstrap/protocol.h"
 
+enum {
+    /* The longest body that is sent before the WELCOME. Few sockets' buffers would take more. */
+    CC_MAX_EARLY_BYTES = 1 << 20
+};
+
 typedef struct cc_frame {
     cc_list_t node;
     cc_header_t header;
@@ -22,6 +27,11 @@ typedef struct cc_line {
     bool takes_fds;
     uint64_t opened_at;
     uint64_t sent_at;
+
+    /* For a line between two ranks, whose handshake group.h describes. */
+    unsigned char session_key[CC_KEY_BYTES];
+    bool awaits_welcome;   /* This end dialled, and the other has yet to prove who it is. */
+    uint64_t early_frames; /* How many the dialler has encrypted, or the other end decrypted. */
 
     cc_list_t output;
     size_t sent;    /* Of the first frame in `output`. */
@@ -58,12 +68,17 @@ ccomm_status_t cc_line_queue(cc_line_t *line, cc_frame_type_t type, cc_writer_t 
 /* Queues a body that many lines share. */
 ccomm_status_t cc_line_lend(cc_line_t *line, cc_frame_type_t type, const cc_writer_t *body);
 
-/* Sends what the socket takes. A failure shows in cc_line_receive(), after the last frame. */
+/*
+ * Sends what the socket takes. A failure shows in cc_line_receive(), after the last frame. While
+ * the line awaits its WELCOME, it encrypts each frame, and stops at one that is long or has
+ * descriptors.
+ */
 void cc_line_flush(cc_line_t *line);
 
 /*
  * Gives the next frame, or CCOMM_PENDING. The line is over after CCOMM_ERR_PEER_LOST, for its
- * end, and after any other error, for a bad frame or a shortage in this process.
+ * end, and after any other error, for a bad frame or a shortage in this process. A line that awaits
+ * its WELCOME ends at any frame but that one.
  */
 ccomm_status_t cc_line_receive(cc_line_t *line, cc_frame_t **frame);
 

@@ -23,6 +23,11 @@ ccomm_status_t cc_mailbox_init(cc_mailbox_t *mailbox, int size, const cc_poller_
     return CCOMM_OK;
 }
 
+bool cc_peer_receipt_is_due(const cc_peer_t *peer)
+{
+    return peer->bytes_received - peer->bytes_reported >= CCOMM_MAX_UNRECEIVED_BYTES / 64;
+}
+
 void cc_peer_clear_inboxes(cc_peer_t *peer)
 {
     for (int space = 0; space < CC_SPACE_COUNT; space++)

@@ -31,8 +31,7 @@ typedef struct cc_peer {
     cc_peer_state_t state;
     char reason[CC_MESSAGE_BYTES]; /* Never changes once the state has left CC_PEER_PRESENT. */
 
-    /* Numbers of messages to the peer, under the lock. Only the control thread sets the last three.
-     */
+    /* Numbers of messages to the peer, under the lock. The control thread sets the last three. */
     uint64_t posted;
     uint64_t latest[CC_SPACE_COUNT]; /* The last one posted in each space. */
     uint64_t written;                /* Into the socket. */
@@ -43,6 +42,7 @@ typedef struct cc_peer {
     uint64_t bytes_sent;     /* To the peer. */
     uint64_t bytes_credited; /* Those of them that its last receipt gave as received. */
     uint64_t bytes_received; /* From the peer, by this rank's application. */
+    uint64_t bytes_reported; /* Those of them that this rank's last receipt gave. */
 
     /* The control thread's. See switchboard.c. */
     cc_list_t active;
@@ -78,10 +78,13 @@ typedef struct cc_mailbox {
 ccomm_status_t cc_mailbox_init(cc_mailbox_t *mailbox, int size, const cc_poller_t *poller);
 void cc_mailbox_destroy(cc_mailbox_t *mailbox);
 
-/* These four need the lock. The first gives null if memory ran out. */
+/* The rest need the lock. The first gives null if memory ran out. */
 cc_peer_t *cc_mailbox_peer(cc_mailbox_t *mailbox, int rank);
 void cc_mailbox_announce(cc_mailbox_t *mailbox);
 void cc_mailbox_request(cc_mailbox_t *mailbox, cc_peer_t *peer);
+
+/* Whether the application has received so much that the peer should be told without asking. */
+bool cc_peer_receipt_is_due(const cc_peer_t *peer);
 
 /* Frees the messages from the peer that nobody has taken. */
 void cc_peer_clear_inboxes(cc_peer_t *peer);

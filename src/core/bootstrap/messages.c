@@ -1,4 +1,10 @@
-/* Tagged messages between two ranks, on the caller's side of the mailbox. */
+/*
+ * Tagged messages between two ranks, on the caller's side of the mailbox.
+ *
+ * A user's send first takes credit, which is room under CCOMM_MAX_UNRECEIVED_BYTES, then posts its
+ * message, and then waits until it is delivered. The peer's receipts give credit back and confirm
+ * delivery: see switchboard.c.
+ */
 #include <inttypes.h>
 #include <string.h>
 
@@ -7,7 +13,8 @@
 
 #define ANY_LENGTH SIZE_MAX
 
-/* How long a send that is at the limit waits to hear what a frozen peer has received. */
+/* How long a send that is at the limit waits to hear what the peer has received since it last said.
+ */
 #define CREDIT_PATIENCE (2 * CC_SECOND)
 
 static ccomm_status_t check_usable(const cc_bootstrap_t *bootstrap)
@@ -173,7 +180,7 @@ static cc_frame_t *oldest_match(const cc_peer_t *peer, cc_space_t space, uint32_
 }
 
 /* Needs the lock. */
-static ccomm_status_t take_from(cc_mailbox_t *mailbox, cc_peer_t *peer, cc_space_t space,
+static ccomm_status_t take_from(cc_bootstrap_t *bootstrap, cc_peer_t *peer, cc_space_t space,
                                 uint32_t tag, size_t bytes, cc_writer_t *message)
 {
     cc_frame_t *frame = peer->state == CC_PEER_DROPPED ? NULL : oldest_match(peer, space, tag);
@@ -181,7 +188,7 @@ static ccomm_status_t take_from(cc_mailbox_t *mailbox, cc_peer_t *peer, cc_space
         if (peer->state != CC_PEER_PRESENT)
             return fail_lost(peer);
         if (!peer->wanted)
-            cc_mailbox_request(mailbox, peer);
+            cc_mailbox_request(&bootstrap->mailbox, peer);
         return CCOMM_PENDING;
     }
     if (bytes != ANY_LENGTH && bytes != frame->body.bytes)
@@ -191,6 +198,8 @@ static ccomm_status_t take_from(cc_mailbox_t *mailbox, cc_peer_t *peer, cc_space
                        tag, peer->rank, frame->body.bytes, bytes);
     if (space == CC_SPACE_USER)
         peer->bytes_received += charge_for(frame->body.bytes);
+    if (peer->rank != bootstrap->group.rank && cc_peer_receipt_is_due(peer))
+        cc_mailbox_request(&bootstrap->mailbox, peer);
     cc_list_remove(&frame->node);
     *message = frame->body;
     frame->body = (cc_writer_t){0};
@@ -205,7 +214,7 @@ static ccomm_status_t take(cc_bootstrap_t *bootstrap, int rank, cc_space_t space
     pthread_mutex_lock(&bootstrap->mailbox.lock);
     ccomm_status_t status = find_peer(bootstrap, rank, &peer);
     if (status == CCOMM_OK)
-        status = take_from(&bootstrap->mailbox, peer, space, tag, bytes, message);
+        status = take_from(bootstrap, peer, space, tag, bytes, message);
     pthread_mutex_unlock(&bootstrap->mailbox.lock);
     return status;
 }

@@ -8,6 +8,14 @@
 
 #include "base/random.h"
 
+/*
+ * A child's token is made of its parent's token and a random seed in its roster. Whoever sees the
+ * roster pass lacks the first, and the parent's ranks outside the child lack the second.
+ */
+enum {
+    SEED_BYTES = 16
+};
+
 static int compare(int one, int other)
 {
     return (one > other) - (one < other);
@@ -137,13 +145,13 @@ void cc_entrants_sort(cc_entrant_t *entrants, int count)
 
 ccomm_status_t cc_child_roster_write(cc_writer_t *body, const cc_entrant_t *entrants, int count)
 {
-    unsigned char token[CC_TOKEN_BYTES];
-    ccomm_status_t status = cc_random(token, sizeof token);
+    unsigned char seed[SEED_BYTES];
+    ccomm_status_t status = cc_random(seed, sizeof seed);
     if (status != CCOMM_OK)
         return status;
     if (entrants[0].proposal->colour == CCOMM_NO_COLOR)
         count = 0;
-    cc_write_bytes(body, token, sizeof token);
+    cc_write_bytes(body, seed, sizeof seed);
     cc_write_u32(body, (uint32_t)count);
     for (int i = 0; i < count; i++) {
         cc_write_u32(body, (uint32_t)entrants[i].rank);
@@ -180,7 +188,10 @@ static ccomm_status_t fail_malformed(void)
 
 ccomm_status_t cc_child_roster_read(cc_reader_t body, const cc_group_t *parent, cc_group_t *child)
 {
-    cc_read_bytes(&body, child->token, sizeof child->token);
+    unsigned char seed[SEED_BYTES];
+    cc_read_bytes(&body, seed, sizeof seed);
+    memcpy(child->token, parent->token, sizeof child->token);
+    cc_key_mix(child->token, seed, sizeof seed);
     uint32_t size = cc_read_u32(&body);
     if (body.failed || size > (uint32_t)parent->size)
         return fail_malformed();

@@ -5,6 +5,9 @@
 
 #define HELLO_MAGIC UINT64_C(0x00696e6d6d6f6363)
 
+/* In a header's first word, above the type and the space. */
+#define ENCRYPTED_BIT (UINT32_C(1) << 31)
+
 _Static_assert((int)CC_TOKEN_BYTES == (int)CC_KEY_BYTES, "the token is the key between peers");
 
 static bool read_exactly(const cc_reader_t *body)
@@ -21,8 +24,10 @@ static int read_at_most(cc_reader_t *body, uint32_t maximum)
 
 void cc_header_encode(const cc_header_t *header, unsigned char bytes[CC_HEADER_BYTES])
 {
-    uint32_t words[] = {htole32((uint32_t)header->type | (uint32_t)header->space << 16),
-                        htole32(header->tag), htole32(header->bytes), htole32(header->fd_count)};
+    uint32_t kind = (uint32_t)header->type | (uint32_t)header->space << 16 |
+                    (header->encrypted ? ENCRYPTED_BIT : 0);
+    uint32_t words[] = {htole32(kind), htole32(header->tag), htole32(header->bytes),
+                        htole32(header->fd_count)};
     memcpy(bytes, words, sizeof words);
 }
 
@@ -31,11 +36,12 @@ bool cc_header_parse(const unsigned char bytes[CC_HEADER_BYTES], cc_header_t *he
     cc_reader_t reader = {.data = bytes, .bytes = CC_HEADER_BYTES};
     uint32_t kind = cc_read_u32(&reader);
     uint32_t type = kind & 0xffff;
-    uint32_t space = kind >> 16;
+    uint32_t space = (kind & ~ENCRYPTED_BIT) >> 16;
     if (type < CC_FRAME_HELLO || type > CC_FRAME_VETO || space >= CC_SPACE_COUNT)
         return false;
     header->type = (cc_frame_type_t)type;
     header->space = (cc_space_t)space;
+    header->encrypted = kind & ENCRYPTED_BIT;
     header->tag = cc_read_u32(&reader);
     header->bytes = (uint32_t)read_at_most(&reader, CCOMM_MAX_MESSAGE_BYTES);
     header->fd_count =
@@ -70,11 +76,22 @@ void cc_seal(cc_writer_t *body, cc_frame_type_t type, const unsigned char key[CC
 
 bool cc_unseal(cc_reader_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES])
 {
-    if (body->bytes < sizeof(uint64_t))
+    if (body->bytes < CC_SEAL_BYTES)
         return false;
-    body->bytes -= sizeof(uint64_t);
-    cc_reader_t code = {.data = body->data + body->bytes, .bytes = sizeof(uint64_t)};
+    body->bytes -= CC_SEAL_BYTES;
+    cc_reader_t code = {.data = body->data + body->bytes, .bytes = CC_SEAL_BYTES};
     return cc_read_u64(&code) == authentication_code(body->data, body->bytes, type, key);
+}
+
+void cc_cipher(const unsigned char key[CC_KEY_BYTES], uint64_t number, void *data, size_t bytes)
+{
+    unsigned char *text = data;
+    for (size_t offset = 0; offset < bytes; offset += sizeof(uint64_t)) {
+        uint64_t counter[] = {htole64(number), htole64(offset)};
+        uint64_t pad = cc_siphash(key, counter, sizeof counter);
+        for (size_t i = 0; i < sizeof pad && offset + i < bytes; i++)
+            text[offset + i] ^= (unsigned char)(pad >> 8 * i);
+    }
 }
 
 void cc_hello_write(cc_writer_t *body, const unsigned char key[CC_KEY_BYTES],

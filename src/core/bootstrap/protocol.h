@@ -3,7 +3,7 @@
  *
  *   to meet   the handshake of handshake.h, and then, all sealed:
  *             rank: JOIN    root: ROSTER    rank: LOCATED    root: NODES, or at any time REFUSAL
- *   to a peer HELLO, and then both ways MESSAGE... GOODBYE
+ *   to a peer HELLO and WELCOME as in group.h, and then both ways MESSAGE... GOODBYE
  *   to split or shrink, see desk.h
  *
  * The header, HELLO and an unsealed REFUSAL never change, so that two versions can report their
@@ -19,6 +19,7 @@ enum {
     CC_PROTOCOL_VERSION = 2,
     CC_HEADER_BYTES = 16,
     CC_HELLO_BYTES = 40,
+    CC_SEAL_BYTES = 8,
     CC_MEMBER_BYTES = CC_ADDRESS_WIRE_BYTES + 16 + CC_CARD_BYTES,
     /* Enough for any frame but ROSTER, NODES and MESSAGE. */
     CC_SMALL_FRAME_BYTES = 1024,
@@ -54,6 +55,7 @@ typedef struct cc_header {
     uint32_t tag;
     uint32_t bytes;
     uint32_t fd_count;
+    bool encrypted; /* The tag and the body are. See group.h. */
 } cc_header_t;
 
 typedef struct cc_hello {
@@ -61,7 +63,7 @@ typedef struct cc_hello {
     int rank;
     int size;
     uint32_t attempt; /* To the root see turn.h; to a peer a cc_errand_t. */
-    uint64_t nonce;   /* To the root a random number; to a peer that peer's rank. */
+    uint64_t nonce;
 } cc_hello_t;
 
 typedef struct cc_challenge {
@@ -115,6 +117,12 @@ void cc_key_mix(unsigned char key[CC_KEY_BYTES], const void *data, size_t bytes)
  */
 void cc_seal(cc_writer_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES]);
 bool cc_unseal(cc_reader_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES]);
+
+/*
+ * Encrypts or decrypts in place, with SipHash in counter mode. No two texts may be encrypted with
+ * the same key and `number`.
+ */
+void cc_cipher(const unsigned char key[CC_KEY_BYTES], uint64_t number, void *data, size_t bytes);
 
 /* The parser also refuses a hello that was written with another key. */
 void cc_hello_write(cc_writer_t *body, const unsigned char key[CC_KEY_BYTES],

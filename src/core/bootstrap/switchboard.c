@@ -1,8 +1,8 @@
 /*
  * A rank sends all its frames to a peer on the first line that it has with it, its `sender`. If
- * both dial at once, each also gets a `spare`, on which it only receives. Nothing is negotiated,
- * and order is kept. A goodbye is the last frame on the sender; the spare stays open until the
- * sender has delivered, so a peer that sees every line end has missed nothing.
+ * both dial at once, each also gets a `spare`, on which it sends only its WELCOME. Nothing is
+ * negotiated, and order is kept. A goodbye is the last frame on the sender; the spare stays open
+ * until the sender has delivered, so a peer that sees every line end has missed nothing.
  *
  * A message is delivered once the end of this process can no longer lose it. On a Unix socket that
  * is so when it has been written, since it then lies in the peer's queue. TCP discards what it has
@@ -10,7 +10,8 @@
  * messages with a receipt. A frozen peer sends none, and then its kernel's acknowledgement serves.
  *
  * A receipt holds the number of messages that have arrived, and the bytes that the application has
- * received. A sender that has reached CCOMM_MAX_UNRECEIVED_BYTES asks for one, on any socket.
+ * received. On any socket, a sender that has reached CCOMM_MAX_UNRECEIVED_BYTES asks for one. A
+ * receiver also sends one unasked every few MiB, since it may be stopped by the time it is asked.
  */
 #include "core/bootstrap/switchboard.h"
 
@@ -61,18 +62,18 @@ static void admit(void *data, cc_line_t *line, const cc_hello_t *hello)
 {
     cc_switchboard_t *board = data;
     const cc_group_t *group = board->group;
-    bool is_peer = hello->size == group->size && hello->rank != group->rank &&
-                   hello->nonce == (uint64_t)group->rank;
-    if (is_peer && hello->attempt == CC_ERRAND_DESK) {
+    bool is_peer = hello->size == group->size && hello->rank != group->rank;
+    if (!is_peer || cc_group_welcome(group, hello, line) != CCOMM_OK) {
+        cc_line_close(&line);
+        return;
+    }
+    if (hello->attempt == CC_ERRAND_DESK) {
         cc_visit_open(&board->desk, line, hello->rank);
         return;
     }
-    cc_peer_t *peer = NULL;
-    if (is_peer) {
-        pthread_mutex_lock(&board->mailbox->lock);
-        peer = cc_mailbox_peer(board->mailbox, hello->rank);
-        pthread_mutex_unlock(&board->mailbox->lock);
-    }
+    pthread_mutex_lock(&board->mailbox->lock);
+    cc_peer_t *peer = cc_mailbox_peer(board->mailbox, hello->rank);
+    pthread_mutex_unlock(&board->mailbox->lock);
     if (peer && !peer->spare)
         attach(board, peer, line);
     else
@@ -232,7 +233,7 @@ static void handle_frame(cc_switchboard_t *board, cc_peer_t *peer, cc_frame_t *f
         cc_line_reset(&peer->sender);
         cc_line_reset(&peer->spare);
         depart(board, peer, how, reason);
-    } else {
+    } else if (frame->header.type != CC_FRAME_WELCOME) {
         refuse_malformed(board, peer);
     }
     cc_frame_free(frame);
@@ -293,7 +294,7 @@ static cc_peer_state_t take_outbox(cc_switchboard_t *board, cc_peer_t *peer, cc_
 static void queue_receipt(cc_switchboard_t *board, cc_peer_t *peer)
 {
     pthread_mutex_lock(&board->mailbox->lock);
-    uint64_t bytes_received = peer->bytes_received;
+    uint64_t bytes_received = peer->bytes_reported = peer->bytes_received;
     pthread_mutex_unlock(&board->mailbox->lock);
     cc_writer_t body = {0};
     cc_write_u64(&body, peer->arrived);
@@ -362,6 +363,8 @@ static void serve_peer(cc_switchboard_t *board, cc_peer_t *peer)
         dial(board, peer);
     receive_frames(board, peer, &peer->spare);
     receive_frames(board, peer, &peer->sender);
+    if (peer->spare)
+        cc_line_flush(peer->spare);
     if (peer->sender && !peer->said_goodbye)
         fill_sender(board, peer);
     if (peer->sender)
@@ -374,8 +377,11 @@ static void read_mailbox(cc_switchboard_t *board)
 {
     cc_mailbox_t *mailbox = board->mailbox;
     pthread_mutex_lock(&mailbox->lock);
-    for (cc_list_t *node; (node = cc_list_take(&mailbox->requests));)
-        activate(board, CC_CONTAINER(node, cc_peer_t, request));
+    for (cc_list_t *node; (node = cc_list_take(&mailbox->requests));) {
+        cc_peer_t *peer = CC_CONTAINER(node, cc_peer_t, request);
+        peer->owes_receipt |= cc_peer_receipt_is_due(peer);
+        activate(board, peer);
+    }
     board->stopped = mailbox->stopped;
     board->how = mailbox->how;
     if (mailbox->closing && !board->closing_since)
@@ -440,8 +446,9 @@ void cc_switchboard_init(cc_switchboard_t *board, const cc_group_t *group, cc_ma
         .group = group, .mailbox = mailbox, .poller = poller, .callbacks = *callbacks};
     cc_list_init(&board->active);
     cc_desk_init(&board->desk, group, mailbox);
+    cc_group_hello_key(group, group->rank, board->hello_key);
     for (int i = 0; i < CC_LISTENER_COUNT; i++) {
-        cc_lobby_init(&board->lobbies[i], group->token, admit, board);
+        cc_lobby_init(&board->lobbies[i], board->hello_key, admit, board);
         board->lobbies[i].listener = listeners[i];
         listeners[i] = -1;
     }

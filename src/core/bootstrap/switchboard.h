@@ -10,6 +10,7 @@ typedef struct cc_switchboard {
     cc_mailbox_t *mailbox;
     cc_poller_t *poller;
     cc_bootstrap_callbacks_t callbacks;
+    unsigned char hello_key[CC_KEY_BYTES];
     cc_lobby_t lobbies[CC_LISTENER_COUNT];
     cc_list_t active; /* Peers that have a socket, or need one. */
     cc_desk_t desk;

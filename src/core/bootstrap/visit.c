@@ -10,8 +10,7 @@ size_t cc_desk_body_limit(const cc_group_t *group)
 void cc_visit_open(cc_desk_t *desk, cc_line_t *line, int rank)
 {
     cc_visit_t *visit = calloc(1, sizeof *visit);
-    if (!visit || cc_line_queue(line, CC_FRAME_WELCOME, &(cc_writer_t){0}) != CCOMM_OK) {
-        free(visit);
+    if (!visit) {
         cc_line_close(&line);
         return;
     }

@@ -7,7 +7,7 @@
 /* The longest frame between the desks of a group. */
 size_t cc_desk_body_limit(const cc_group_t *group);
 
-/* Takes over the line. Without memory it hangs up. */
+/* Takes over the line, whose WELCOME is queued. Without memory it hangs up. */
 void cc_visit_open(cc_desk_t *desk, cc_line_t *line, int rank);
 void cc_visit_close(cc_visit_t *visit);
 
