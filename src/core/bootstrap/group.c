@@ -1,6 +1,7 @@
 #include "core/bootstrap/group.h"
 
 #include <endian.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -85,4 +86,19 @@ ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello
     cc_writer_t body = {0};
     cc_seal(&body, CC_FRAME_WELCOME, line->session_key);
     return cc_line_queue(line, CC_FRAME_WELCOME, &body);
+}
+
+cc_ranks_text_t cc_ranks_text(const int *ranks, int count)
+{
+    cc_ranks_text_t result = {"no rank"};
+    size_t used = 0;
+    for (int i = 0; i < count && i < CC_MOST_RANKS_NAMED; i++) {
+        const char *first = count > 1 ? "ranks" : "rank";
+        used += (size_t)snprintf(result.text + used, sizeof result.text - used, "%s %d",
+                                 i == 0 ? first : ",", ranks[i]);
+    }
+    if (count > CC_MOST_RANKS_NAMED)
+        snprintf(result.text + used, sizeof result.text - used, " and %d more",
+                 count - CC_MOST_RANKS_NAMED);
+    return result;
 }

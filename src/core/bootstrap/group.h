@@ -55,4 +55,15 @@ ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_errand_t erra
 /* Queues the answer to a HELLO that was parsed with this rank's key. */
 ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello, cc_line_t *line);
 
+enum {
+    CC_MOST_RANKS_NAMED = 16
+};
+
+typedef struct cc_ranks_text {
+    char text[CC_MOST_RANKS_NAMED * 7 + 32];
+} cc_ranks_text_t;
+
+/* Such as "rank 3", "ranks 1, 4" or "no rank". It reads at most CC_MOST_RANKS_NAMED. */
+cc_ranks_text_t cc_ranks_text(const int *ranks, int count);
+
 #endif

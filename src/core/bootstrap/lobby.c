@@ -66,9 +66,11 @@ static ccomm_status_t accept_strangers(cc_lobby_t *lobby, size_t most)
 
 static ccomm_status_t hear(cc_lobby_t *lobby, cc_line_t *stranger, bool ready)
 {
+    /* A last look before it is dropped, since this process may be the one that was stopped. */
+    bool expired = cc_now() >= cc_lobby_expiry(lobby, stranger);
     cc_frame_t *frame = NULL;
-    ccomm_status_t status = ready ? cc_line_receive(stranger, &frame) : CCOMM_PENDING;
-    if (status == CCOMM_PENDING && cc_now() < cc_lobby_expiry(lobby, stranger))
+    ccomm_status_t status = ready || expired ? cc_line_receive(stranger, &frame) : CCOMM_PENDING;
+    if (status == CCOMM_PENDING && !expired)
         return CCOMM_OK;
 
     cc_list_remove(&stranger->node);

@@ -1,9 +1,6 @@
 #include "core/bootstrap/meeting.h"
 
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/interface.h"
@@ -12,28 +9,15 @@
 #include "base/thread.h"
 #include "core/bootstrap/locality.h"
 
-/* The root keeps the deadline, because it knows who is missing. This is for its word to arrive. */
+/* The root keeps the deadline, because it knows who is missing. A rank waits this much longer. */
 #define ROOT_ALLOWANCE CC_SECOND
-
-#define LONGEST_REDIAL_PAUSE (200 * CC_MILLISECOND)
-
-/* After one listener's refusal, the time that the root has to answer at another address or port. */
-#define REFUSAL_GRACE CC_SECOND
-
-/*
- * A one-off place's addresses are dialled in order, so that ranks that can all reach one agree on
- * it. One that does not connect gets a short lead over the next, and one that does a longer lead.
- * If some fail, the rest get time for TCP's first three retransmissions.
- */
-#define SILENT_ADDRESS_LEAD (250 * CC_MILLISECOND)
-#define CONNECTED_ADDRESS_LEAD (2 * CC_SECOND)
-#define LAST_ADDRESS_TIMEOUT (8 * CC_SECOND)
 
 void cc_meeting_init(cc_meeting_t *meeting, cc_group_t *group)
 {
     *meeting = (cc_meeting_t){.group = group, .beacon = -1, .listeners = {-1, -1}};
     meeting->hello =
         (cc_hello_t){.version = CC_PROTOCOL_VERSION, .rank = group->rank, .size = group->size};
+    meeting->search = (cc_search_t){.place = &meeting->place, .hello = &meeting->hello};
 }
 
 static void *run_root(void *root)
@@ -63,7 +47,7 @@ ccomm_status_t cc_meeting_host(cc_meeting_t *meeting, int listener)
 ccomm_status_t cc_meeting_begin(cc_meeting_t *meeting, const cc_poller_t *poller)
 {
     const cc_group_t *group = meeting->group;
-    meeting->started_at = cc_now();
+    meeting->search.started_at = cc_now();
     meeting->deadline = cc_deadline_after(group->timeout);
     if (meeting->alone || meeting->place.one_off)
         return CCOMM_OK;
@@ -93,129 +77,15 @@ static ccomm_status_t take_turn(cc_meeting_t *meeting)
     if (meeting->group->rank != 0 && !meeting->place.one_off)
         return CCOMM_OK;
 
+    cc_search_t *search = &meeting->search;
     ccomm_status_t status =
-        cc_place_resolve(&meeting->place, meeting->addresses, &meeting->address_count);
+        cc_place_resolve(&meeting->place, search->addresses, &search->address_count);
     if (status != CCOMM_OK || meeting->place.one_off)
         return status;
     int listener;
     status = cc_place_listen(&meeting->place, meeting->group->settings->socket_interface,
-                             meeting->addresses, meeting->address_count, &listener);
+                             search->addresses, search->address_count, &listener);
     return status == CCOMM_OK ? cc_meeting_host(meeting, listener) : status;
-}
-
-static size_t dial_count(const cc_meeting_t *meeting)
-{
-    return meeting->address_count * (size_t)meeting->place.port_count;
-}
-
-static cc_address_t dial_address(const cc_meeting_t *meeting, size_t dial)
-{
-    const cc_address_t *address = &meeting->addresses[dial % meeting->address_count];
-    return cc_address_with_port(
-        address, (uint16_t)(cc_address_port(address) + dial / meeting->address_count));
-}
-
-static void note_obstacle(cc_meeting_t *meeting)
-{
-    snprintf(meeting->obstacle, sizeof meeting->obstacle, "%s", ccomm_last_error());
-}
-
-static size_t open_dials(const cc_meeting_t *meeting)
-{
-    size_t open = 0;
-    for (size_t i = 0; meeting->dials && i < dial_count(meeting); i++)
-        open += meeting->dials[i].line != NULL;
-    return open;
-}
-
-/* A dial has connected if its hello has left. */
-static bool has_connected(const cc_meeting_t *meeting)
-{
-    for (size_t i = 0; meeting->dials && i < dial_count(meeting); i++) {
-        const cc_handshake_t *dial = &meeting->dials[i];
-        if (dial->line && (dial->challenged || cc_list_empty(&dial->line->output)))
-            return true;
-    }
-    return false;
-}
-
-static uint64_t next_dial_time(const cc_meeting_t *meeting)
-{
-    size_t open = open_dials(meeting);
-    if (!meeting->place.one_off) {
-        if (meeting->dialled_at == 0)
-            return 0;
-        if (open > 0 && open == dial_count(meeting))
-            return CCOMM_NEVER;
-        /* The wait grows with the time waited, so it is never a large part of it. */
-        uint64_t pause = CC_MILLISECOND / 2 + (meeting->dialled_at - meeting->started_at) / 8;
-        return meeting->dialled_at + (pause < LONGEST_REDIAL_PAUSE ? pause : LONGEST_REDIAL_PAUSE);
-    }
-    bool connected = has_connected(meeting);
-    if (open == 0)
-        return 0;
-    if (meeting->dials_started < dial_count(meeting))
-        return meeting->dialled_at + (connected ? CONNECTED_ADDRESS_LEAD : SILENT_ADDRESS_LEAD);
-    return connected || open == dial_count(meeting) ? CCOMM_NEVER
-                                                    : meeting->dialled_at + LAST_ADDRESS_TIMEOUT;
-}
-
-static ccomm_status_t start_dial(cc_meeting_t *meeting, size_t dial)
-{
-    cc_address_t address = dial_address(meeting, dial);
-    ccomm_status_t status =
-        cc_handshake_start(&meeting->dials[dial], &meeting->place, &meeting->hello, &address);
-    /* With several addresses, this host may lack the family of one. */
-    if (status == CCOMM_ERR_PEER_LOST ||
-        (status == CCOMM_ERR_SYSTEM && meeting->address_count > 1)) {
-        note_obstacle(meeting);
-        return CCOMM_OK;
-    }
-    return status == CCOMM_PENDING ? CCOMM_OK : status;
-}
-
-/* Rank 0 may be yet to listen, but a one-off root that does not answer never will. */
-static ccomm_status_t dial_next_address(cc_meeting_t *meeting)
-{
-    if (meeting->dials_started < dial_count(meeting))
-        return start_dial(meeting, meeting->dials_started++);
-    if (meeting->refusal.status != CCOMM_OK)
-        return cc_failure_raise(&meeting->refusal);
-    return cc_fail(CCOMM_ERR_PEER_LOST,
-                   "rank %d found no meeting at %s (%s). An id serves one communicator, until its "
-                   "meeting ends or times out, and its creator must be alive and reachable: make "
-                   "a new one, and check CCOMM_SOCKET_INTERFACE",
-                   meeting->group->rank, cc_place_text(&meeting->place).text, meeting->obstacle);
-}
-
-/* Dials every port at once, so that a foreign listener that stays silent holds nothing up. */
-static ccomm_status_t dial_all(cc_meeting_t *meeting)
-{
-    ccomm_status_t status = CCOMM_OK;
-    for (size_t i = 0; i < dial_count(meeting) && status == CCOMM_OK; i++)
-        if (!meeting->dials[i].line)
-            status = start_dial(meeting, i);
-    return status;
-}
-
-static ccomm_status_t dial_more(cc_meeting_t *meeting)
-{
-    meeting->dialled_at = cc_now();
-    /* A scheduler may publish rank 0's name only after the others have started. */
-    if (meeting->address_count == 0 && cc_place_resolve(&meeting->place, meeting->addresses,
-                                                        &meeting->address_count) != CCOMM_OK) {
-        note_obstacle(meeting);
-        return CCOMM_OK;
-    }
-    if (!meeting->dials) {
-        meeting->dials = calloc(dial_count(meeting), sizeof *meeting->dials);
-        if (!meeting->dials)
-            return cc_fail_no_memory("a meeting");
-        ccomm_status_t status = cc_random(&meeting->hello.nonce, sizeof meeting->hello.nonce);
-        if (status != CCOMM_OK)
-            return status;
-    }
-    return meeting->place.one_off ? dial_next_address(meeting) : dial_all(meeting);
 }
 
 static ccomm_status_t open_listeners(cc_meeting_t *meeting, const cc_address_t *root,
@@ -226,14 +96,6 @@ static ccomm_status_t open_listeners(cc_meeting_t *meeting, const cc_address_t *
     if (status == CCOMM_OK)
         status = cc_group_listen(self, meeting->listeners);
     return status == CCOMM_OK ? cc_beacon_open(self->local_name, &meeting->beacon) : status;
-}
-
-static void close_dials(cc_meeting_t *meeting)
-{
-    for (size_t i = 0; meeting->dials && i < dial_count(meeting); i++)
-        cc_line_close(&meeting->dials[i].line);
-    free(meeting->dials);
-    meeting->dials = NULL;
 }
 
 static ccomm_status_t send_sealed(cc_meeting_t *meeting, cc_frame_type_t type, cc_writer_t *body)
@@ -250,7 +112,7 @@ static ccomm_status_t join(cc_meeting_t *meeting, cc_address_t root)
     meeting->line->body_limit += (size_t)group->size * CC_MEMBER_BYTES;
     meeting->may_move = !group->settings->socket_interface[0] && cc_address_is_own(&root);
     memcpy(group->token, meeting->session.token, sizeof group->token);
-    close_dials(meeting);
+    cc_search_end(&meeting->search);
 
     cc_member_t *self = &group->members[group->rank];
     ccomm_status_t status = open_listeners(meeting, &root, self);
@@ -274,71 +136,19 @@ static ccomm_status_t join(cc_meeting_t *meeting, cc_address_t root)
     return send_sealed(meeting, CC_FRAME_JOIN, &body);
 }
 
-static const char *root_name(const cc_meeting_t *meeting)
-{
-    return meeting->place.one_off ? "the id's creator (rank 0, with all_gather)" : "rank 0";
-}
-
-/*
- * In a range of ports, the root may be yet to listen beside the listener that refused. On this
- * host the true root would have recognised its user. Of one elsewhere there is only its own word.
- */
-static bool may_be_another_jobs(const cc_meeting_t *meeting, const cc_handshake_t *dial)
-{
-    if (meeting->place.port_count == 1)
-        return meeting->place.one_off;
-    return cc_address_is_own(&dial->address) ||
-           (dial->challenged && dial->challenge.user != geteuid() && !dial->lacks_token_file);
-}
-
-/* A refusal that is not sealed may be a stranger's, so it counts only where no root can follow. */
-static ccomm_status_t weigh_refusal(cc_meeting_t *meeting, const cc_handshake_t *dial)
-{
-    meeting->refusal.status = CCOMM_OK;
-    cc_failure_keep(&meeting->refusal,
-                    cc_fail(CCOMM_ERR_MISMATCH, "rank %d cannot join %s at %s, because %s",
-                            meeting->group->rank, root_name(meeting),
-                            cc_address_text(&dial->address).text, ccomm_last_error()));
-    if (may_be_another_jobs(meeting, dial))
-        return CCOMM_OK;
-    if (meeting->refusal_counts_at == 0)
-        meeting->refusal_counts_at = cc_deadline_after(REFUSAL_GRACE);
-    if (dial_count(meeting) > 1 && cc_now() < meeting->refusal_counts_at)
-        return CCOMM_OK;
-    /* The root's meeting goes on, so this rank's next try belongs to the same attempt. */
-    meeting->next_attempt = meeting->hello.attempt;
-    return cc_failure_raise(&meeting->refusal);
-}
-
-static ccomm_status_t serve_dial(cc_meeting_t *meeting, cc_handshake_t *dial)
-{
-    ccomm_status_t status = cc_handshake_step(dial, &meeting->place, &meeting->hello);
-    if (status == CCOMM_PENDING)
-        return CCOMM_OK;
-    if (status == CCOMM_OK) {
-        meeting->session = dial->session;
-        meeting->line = dial->line;
-        dial->line = NULL;
-        return join(meeting, dial->address);
-    }
-    cc_line_close(&dial->line);
-    if (dial->refused)
-        return weigh_refusal(meeting, dial);
-    note_obstacle(meeting);
-    return status == CCOMM_ERR_NO_MEMORY ? status : CCOMM_OK;
-}
-
 static ccomm_status_t find_root(cc_meeting_t *meeting)
 {
+    cc_search_t *search = &meeting->search;
     if (meeting->root)
-        return join(meeting, meeting->addresses[0]);
-    ccomm_status_t status = CCOMM_OK;
-    for (size_t i = 0; meeting->dials && i < dial_count(meeting) && status == CCOMM_OK; i++)
-        if (meeting->dials[i].line)
-            status = serve_dial(meeting, &meeting->dials[i]);
-    if (status == CCOMM_OK && !meeting->line && cc_now() >= next_dial_time(meeting))
-        status = dial_more(meeting);
-    return status;
+        return join(meeting, search->addresses[0]);
+    cc_address_t root;
+    ccomm_status_t status = cc_search_step(search, &meeting->line, &meeting->session, &root);
+    /* The root's meeting goes on, so this rank's next try belongs to the same attempt. */
+    if (search->kept_out)
+        meeting->next_attempt = meeting->hello.attempt;
+    if (status == CCOMM_OK)
+        return join(meeting, root);
+    return status == CCOMM_PENDING ? CCOMM_OK : status;
 }
 
 /*
@@ -412,7 +222,8 @@ static ccomm_status_t follow_root(cc_meeting_t *meeting)
     ccomm_status_t status = cc_line_receive(meeting->line, &frame);
     if (status == CCOMM_ERR_PEER_LOST)
         return cc_fail(status, "%s died while the ranks were meeting at %s (%s)",
-                       root_name(meeting), cc_place_text(&meeting->place).text, ccomm_last_error());
+                       cc_place_root_name(&meeting->place), cc_place_text(&meeting->place).text,
+                       ccomm_last_error());
     if (status != CCOMM_OK)
         return status;
     status = hear_root(meeting, frame);
@@ -429,16 +240,16 @@ static ccomm_status_t fail_at_deadline(const cc_meeting_t *meeting)
                        "communicators in one order on all ranks, and give each rank its own number",
                        group->rank, cc_duration_text(group->timeout).text,
                        cc_place_text(&meeting->place).text);
-    if (meeting->stage == CC_MEETING_DIALLING && meeting->refusal.status != CCOMM_OK)
+    if (meeting->stage == CC_MEETING_DIALLING && meeting->search.refusal.status != CCOMM_OK)
         return cc_fail(CCOMM_ERR_TIMEOUT, "no other listener answered within %s, and %s",
-                       cc_duration_text(group->timeout).text, meeting->refusal.message);
-    bool explained = meeting->stage == CC_MEETING_DIALLING && meeting->obstacle[0];
+                       cc_duration_text(group->timeout).text, meeting->search.refusal.message);
+    bool explained = meeting->stage == CC_MEETING_DIALLING && meeting->search.obstacle[0];
     return cc_fail(CCOMM_ERR_TIMEOUT,
                    "rank %d waited %s for %s at %s (%s): check that it runs, can be reached and "
                    "has the same CCOMM_TOKEN, or raise CCOMM_SETUP_TIMEOUT",
-                   group->rank, cc_duration_text(group->timeout).text, root_name(meeting),
-                   cc_place_text(&meeting->place).text,
-                   explained ? meeting->obstacle : "no answer");
+                   group->rank, cc_duration_text(group->timeout).text,
+                   cc_place_root_name(&meeting->place), cc_place_text(&meeting->place).text,
+                   explained ? meeting->search.obstacle : "no answer");
 }
 
 ccomm_status_t cc_meeting_step(cc_meeting_t *meeting)
@@ -462,13 +273,8 @@ void cc_meeting_watch(cc_meeting_t *meeting, cc_poller_t *poller)
     cc_poller_until(poller, meeting->deadline);
     if (meeting->line)
         cc_line_watch(meeting->line, poller);
-    if (meeting->stage != CC_MEETING_DIALLING)
-        return;
-
-    for (size_t i = 0; meeting->dials && i < dial_count(meeting); i++)
-        if (meeting->dials[i].line)
-            cc_line_watch(meeting->dials[i].line, poller);
-    cc_poller_until(poller, next_dial_time(meeting));
+    if (meeting->stage == CC_MEETING_DIALLING)
+        cc_search_watch(&meeting->search, poller);
 }
 
 void cc_meeting_end(cc_meeting_t *meeting)
@@ -479,7 +285,7 @@ void cc_meeting_end(cc_meeting_t *meeting)
         cc_root_destroy(meeting->root);
         meeting->root = NULL;
     }
-    close_dials(meeting);
+    cc_search_end(&meeting->search);
     cc_line_close(&meeting->line);
     cc_socket_close(&meeting->beacon);
     for (int i = 0; i < CC_LISTENER_COUNT; i++)

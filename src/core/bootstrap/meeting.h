@@ -7,6 +7,7 @@
 #include "core/bootstrap/group.h"
 #include "core/bootstrap/place.h"
 #include "core/bootstrap/root.h"
+#include "core/bootstrap/search.h"
 #include "core/bootstrap/turn.h"
 
 typedef enum cc_meeting_stage {
@@ -24,21 +25,12 @@ typedef struct cc_meeting {
     cc_meeting_stage_t stage;
     cc_hello_t hello;
     uint32_t next_attempt;
-    uint64_t started_at;
     uint64_t deadline;
 
     cc_root_t *root; /* Rank 0's, unless the ranks meet by id. */
     pthread_t root_thread;
 
-    cc_address_t addresses[CC_MAX_PLACE_ADDRESSES];
-    size_t address_count;
-    cc_handshake_t *dials; /* One for each address and port, until the root has been found. */
-    size_t dials_started;  /* At a one-off place, where each address is dialled once. */
-    uint64_t dialled_at;
-    char obstacle[CC_MESSAGE_BYTES / 2]; /* Why the latest dial failed. */
-    cc_failure_t refusal; /* The latest, from a listener that may or may not be the root. */
-    uint64_t refusal_counts_at;
-
+    cc_search_t search;
     cc_line_t *line;
     cc_session_t session;
     bool may_move; /* It is on the root's host, and its interface was left to ccomm. */

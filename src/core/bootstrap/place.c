@@ -43,6 +43,11 @@ uint64_t cc_place_digest(const cc_place_t *place)
     return cc_siphash(key, place->key, sizeof place->key);
 }
 
+const char *cc_place_root_name(const cc_place_t *place)
+{
+    return place->one_off ? "the id's creator (rank 0, with all_gather)" : "rank 0";
+}
+
 cc_place_text_t cc_place_text(const cc_place_t *place)
 {
     cc_place_text_t result;

@@ -45,6 +45,9 @@ uint64_t cc_place_digest(const cc_place_t *place);
 
 cc_place_text_t cc_place_text(const cc_place_t *place);
 
+/* Who serves the meeting there, for error texts. */
+const char *cc_place_root_name(const cc_place_t *place);
+
 /* Gives the place's addresses, with its first port. It may block on a name server. */
 ccomm_status_t cc_place_resolve(const cc_place_t *place,
                                 cc_address_t addresses[CC_MAX_PLACE_ADDRESSES], size_t *count);

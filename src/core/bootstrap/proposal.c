@@ -2,7 +2,6 @@
 
 #include <ccomm/group.h>
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -73,21 +72,6 @@ int cc_proposal_leader(const cc_proposal_t *proposal)
 const char *cc_proposal_name(const cc_proposal_t *proposal)
 {
     return proposal->split ? "split" : "shrink";
-}
-
-cc_ranks_text_t cc_ranks_text(const int *ranks, int count)
-{
-    cc_ranks_text_t result = {"no rank"};
-    size_t used = 0;
-    for (int i = 0; i < count && i < CC_MOST_RANKS_NAMED; i++) {
-        const char *first = count > 1 ? "ranks" : "rank";
-        used += (size_t)snprintf(result.text + used, sizeof result.text - used, "%s %d",
-                                 i == 0 ? first : ",", ranks[i]);
-    }
-    if (count > CC_MOST_RANKS_NAMED)
-        snprintf(result.text + used, sizeof result.text - used, " and %d more",
-                 count - CC_MOST_RANKS_NAMED);
-    return result;
 }
 
 void cc_proposal_write(cc_writer_t *body, const cc_proposal_t *proposal)

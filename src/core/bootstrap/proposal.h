@@ -21,14 +21,6 @@ typedef struct cc_entrant {
     const cc_proposal_t *proposal;
 } cc_entrant_t;
 
-enum {
-    CC_MOST_RANKS_NAMED = 12
-};
-
-typedef struct cc_ranks_text {
-    char text[128];
-} cc_ranks_text_t;
-
 /* Copies the ranks, which may be in any order and repeat. */
 ccomm_status_t cc_proposal_exclude(cc_proposal_t *proposal, const int *ranks, int count);
 void cc_proposal_free(cc_proposal_t *proposal);
@@ -42,9 +34,6 @@ int cc_proposal_leader(const cc_proposal_t *proposal);
 /* "split" or "shrink". */
 const char *cc_proposal_name(const cc_proposal_t *proposal);
 
-/* Such as "rank 3", "ranks 1, 4" or "no rank". It reads at most CC_MOST_RANKS_NAMED. */
-cc_ranks_text_t cc_ranks_text(const int *ranks, int count);
-
 void cc_proposal_write(cc_writer_t *body, const cc_proposal_t *proposal);
 
 /* `size` is the parent's. Free the proposal whatever the result. */
@@ -53,7 +42,7 @@ bool cc_proposal_read(cc_reader_t *body, int size, cc_proposal_t *proposal);
 /* Sorts by colour, then key, then rank. */
 void cc_entrants_sort(cc_entrant_t *entrants, int count);
 
-/* The roster of one child, with a new token. Without a colour, it is empty. */
+/* The roster of one child, with the seed of its token. Without a colour, it is empty. */
 ccomm_status_t cc_child_roster_write(cc_writer_t *body, const cc_entrant_t *entrants, int count);
 
 /* Fills in the child's rank, size, token and members, which keep the parent's nodes. */
