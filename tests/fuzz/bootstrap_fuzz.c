@@ -16,6 +16,7 @@ static void fuzz_header(cc_reader_t body)
     cc_header_encode(&header, bytes);
     require(cc_header_parse(bytes, &again));
     require(again.type == header.type && again.tag == header.tag && again.bytes == header.bytes);
+    require(again.space == header.space && again.encrypted == header.encrypted);
 }
 
 /* No fuzzer can guess a proof, so the fields are also tried under a true one. */
