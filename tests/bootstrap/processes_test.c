@@ -262,6 +262,10 @@ static ccomm_status_t receive_the_limit_and_idle(rank_t *rank)
 static void messages_that_a_stopped_peer_has_received_do_not_count_against_the_limit(void **state)
 {
     (void)state;
+#ifdef __SANITIZE_THREAD__
+    print_message("skipped: ThreadSanitizer needs many seconds to pass 256 MiB\n");
+    skip();
+#endif
     rank_t *ranks = create_ranks(2, 0);
     pid_t child = rank_fork(&ranks[1], receive_the_limit_and_idle);
     assert_ok(rank_meet(&ranks[0]));

@@ -13,8 +13,7 @@
 
 #define ANY_LENGTH SIZE_MAX
 
-/* How long a send that is at the limit waits to hear what the peer has received since it last said.
- */
+/* How long a send that is at the limit waits for a new receipt from a frozen peer. */
 #define CREDIT_PATIENCE (2 * CC_SECOND)
 
 static ccomm_status_t check_usable(const cc_bootstrap_t *bootstrap)
