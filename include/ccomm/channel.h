@@ -108,9 +108,13 @@ CCOMM_API ccomm_status_t ccomm_comm_list_channels(ccomm_comm_t *comm, ccomm_chan
                                                   void *data);
 
 /**
- * Closes this end. This rank's kernels must have finished with it, and only flushed port operations
- * are sure to arrive. The peer can still take the signals that it was sent; a wait for another one
- * fails with CCOMM_ERR_PEER_LOST. A kernel that still uses this end gets CCOMM_ERR_INVALID.
+ * Closes this end. This rank's kernels must have finished with it. The peer can still take the
+ * signals that it was sent; a wait for another one fails with CCOMM_ERR_PEER_LOST. A kernel that
+ * still uses this end gets CCOMM_ERR_INVALID.
+ *
+ * Unflushed port requests and immediate transfers get 250 ms. If that is not enough, it returns
+ * CCOMM_ERR_TIMEOUT, and has closed too. It does not report them once the communicator has an error
+ * or the peer has closed its end.
  */
 CCOMM_API ccomm_status_t ccomm_channel_set_close(ccomm_channel_set_t *set);
 

@@ -75,9 +75,9 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memo
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
 /**
- * Waits for this rank's queued calls, but for no peer, so each rank may do it when it likes. None
- * of this rank's graphs or plans on `coll` may be running, whatever region it uses. One that used
- * this region goes through scratch from then on.
+ * Waits for this rank's queued calls, and for a call that one of its graphs or plans is in. Peers
+ * take no part, so each rank may do it when it likes. A graph or a plan that used this region goes
+ * through scratch from then on.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
@@ -183,7 +183,7 @@ typedef struct ccomm_coll_transfer {
  * names take part. The n-th send to a peer meets that peer's n-th receive from this rank, and fails
  * there with CCOMM_ERR_MISMATCH if the lengths differ. A send to this rank itself needs its receive
  * in the same group. A group of more than 62 takes several launches, so its peers should post
- * their side as one group too.
+ * their side as one group too. A receive must not overlap another of the group's transfers.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_send_receive(ccomm_coll_t *coll,
                                                  const ccomm_coll_transfer_t *transfers,

@@ -193,9 +193,10 @@ CCOMM_API ccomm_status_t ccomm_comm_abort(ccomm_comm_t *comm);
 
 /**
  * Ends the communicator's waits, and closes its batches, channels, packet buffers, pipes, meshes,
- * barriers and imports. It gives posted requests a short, bounded time to leave, but only flushed
- * port operations are sure to arrive. GPU kernels may still be queued, and it does not wait for
- * them. No CPU code may be in a call of <ccomm/device.h> on its channels.
+ * barriers and imports. GPU kernels may still be queued, and it does not wait for them. No CPU code
+ * may be in a call of <ccomm/device.h> on its channels.
+ *
+ * It reports unfinished transfers as ccomm_channel_set_close() does, and has destroyed then too.
  */
 CCOMM_API ccomm_status_t ccomm_comm_destroy(ccomm_comm_t *comm);
 

@@ -80,7 +80,10 @@ CCOMM_API ccomm_status_t ccomm_context_trim(ccomm_context_t *context);
  */
 CCOMM_API ccomm_status_t ccomm_context_synchronize(ccomm_context_t *context);
 
-/** Destroys the context's communicators, closes its memory, and trims. */
+/**
+ * Destroys the context's communicators, closes its memory, and trims. It passes on a failure of
+ * ccomm_comm_destroy(), and has destroyed everything then too.
+ */
 CCOMM_API ccomm_status_t ccomm_context_destroy(ccomm_context_t *context);
 
 CCOMM_END_DECLS

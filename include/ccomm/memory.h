@@ -39,6 +39,10 @@ CCOMM_API ccomm_status_t ccomm_memory_alloc(ccomm_context_t *context, size_t byt
  * Registers the caller's memory: any part of a cudaMalloc() allocation, virtual memory over one or
  * more chunks, or host memory, pinned or not. No other rank takes part. The memory must outlive
  * this handle and every import of it. Host memory can be mapped only within this process.
+ *
+ * Host calls that name the region give CCOMM_ERR_INVALID if its allocation has had a cudaFree().
+ * Peers' ports and host calls fail once they hear that it is closed, or that this rank has left.
+ * Kernels on memory channels are not checked for either.
  */
 CCOMM_API ccomm_status_t ccomm_memory_register(ccomm_context_t *context, void *address,
                                                size_t bytes, ccomm_memory_t **memory);
@@ -71,6 +75,7 @@ CCOMM_API ccomm_status_t ccomm_memory_read(ccomm_memory_t *memory, size_t offset
  * have started finish first, and later requests that name it fail. Closing plain host memory that
  * a GPU context registered waits for the GPU's queued kernels, as the driver demands. A stale ref
  * reaches no later region while the addresses are in quarantine, unless you registered the memory.
+ * A mesh that was given the region finds it empty from then on.
  *
  * If a transfer outlasts CCOMM_SETUP_TIMEOUT, it returns CCOMM_ERR_TIMEOUT, and has closed too.
  */

@@ -29,12 +29,13 @@ typedef struct ccomm_mesh_config {
     {sizeof(ccomm_mesh_config_t), CCOMM_CHANNEL_AUTO, 0, 0, 0, \
      CCOMM_MEMORY_DEVICE,         CCOMM_MEMORY_DEVICE}
 
-/** What a mesh holds for one rank. The two objects stay the mesh's: use them, but close neither. */
+/** What a mesh holds for one rank. Closing its channels or an import gives CCOMM_ERR_INVALID. */
 typedef struct ccomm_peer_info {
     size_t struct_size;
     ccomm_channel_set_t *channels;
-    ccomm_memory_t *memory; /**< Null if that rank gave no region. */
-    size_t bytes;           /**< Of its region. */
+    ccomm_memory_t
+        *memory;  /**< Null if that rank gave no region, or for this rank's once closed. */
+    size_t bytes; /**< Of its region. */
     ccomm_channel_kind_t kind;
     int reserved;
 } ccomm_peer_info_t;
@@ -43,7 +44,8 @@ typedef struct ccomm_peer_info {
 
 /**
  * Shares `memory` with every rank and opens the channels. Regions may differ in size, and any rank
- * may give null. The region stays the caller's, and must be open while kernels use the mesh.
+ * may give null. The region stays the caller's. Once it is closed, this rank's kernels find it
+ * empty.
  *
  * It blocks and fails as ccomm_setup_finish() does, and uses none of the caller's tags. All ranks
  * make their calls of this and ccomm_mesh_share() in the same order, one at a time.

@@ -32,7 +32,7 @@ static inline ccomm_status_t find_range(const cc_connection_t *connection, bool 
         (bytes != 0 && (offset > region->bytes || bytes > region->bytes - offset)))
         return refuse_range(region, owner, remote ? "remote" : "local", offset, bytes);
     *found = region;
-    return CCOMM_OK;
+    return remote ? cc_region_check_revoked(region, connection->peer) : CCOMM_OK;
 }
 
 static bool is_aligned(const cc_region_t *region, uint64_t offset, uint64_t bytes)

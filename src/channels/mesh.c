@@ -26,6 +26,8 @@ static ccomm_status_t post(cc_batch_t *batch, const arguments_t *arguments, cc_w
     ccomm_ref_t own = {0};
     ccomm_status_t status =
         arguments->memory ? cc_memory_check_shareable(comm, arguments->memory, &own) : CCOMM_OK;
+    if (status == CCOMM_OK && arguments->memory)
+        status = cc_memory_notify_members(arguments->memory, comm);
     cc_mesh_t *mesh;
     if (status == CCOMM_OK)
         status = cc_mesh_new(comm, wiring, &mesh);
@@ -149,14 +151,27 @@ ccomm_status_t ccomm_mesh_peer_info(ccomm_mesh_t *handle, int rank, ccomm_peer_i
     return status;
 }
 
-/* Channels first, so that ports drain while the regions that they name are still open. */
-static void close_parts(const cc_mesh_t *mesh, bool with_channels)
+/* Any other failure means that another thread destroys the communicator, which closes the part. */
+static void keep_timeout(cc_failure_t *failure, ccomm_status_t status)
 {
-    for (int rank = 0; with_channels && rank < mesh->comm->size; rank++)
-        ccomm_channel_set_close(mesh->wiring->wires[rank].set);
-    for (int rank = 0; rank < mesh->comm->size; rank++)
-        if (rank != mesh->comm->rank)
-            ccomm_memory_close(mesh->regions[rank]);
+    if (status == CCOMM_ERR_TIMEOUT)
+        cc_failure_keep(failure, status);
+}
+
+/* Channels first, so that ports drain while the regions that they name are still open. */
+static void close_parts(const cc_mesh_t *mesh, bool with_channels, cc_failure_t *failure)
+{
+    for (int rank = 0; with_channels && rank < mesh->comm->size; rank++) {
+        ccomm_channel_set_t *set = mesh->wiring->wires[rank].set;
+        cc_handle_set_held_by_mesh(set, false);
+        keep_timeout(failure, ccomm_channel_set_close(set));
+    }
+    for (int rank = 0; rank < mesh->comm->size; rank++) {
+        if (rank == mesh->comm->rank)
+            continue;
+        cc_handle_set_held_by_mesh(mesh->regions[rank], false);
+        keep_timeout(failure, ccomm_memory_close(mesh->regions[rank]));
+    }
 }
 
 ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
@@ -169,19 +184,20 @@ ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
     cc_handle_await_sole(handle);
     cc_comm_t *comm = mesh->comm;
     pthread_mutex_lock(&comm->setup_lock);
+    cc_list_remove(&mesh->member.node);
     cc_mesh_quarantine_refs(mesh);
     bool last = --mesh->wiring->users == 0;
     pthread_mutex_unlock(&comm->setup_lock);
 
-    close_parts(mesh, last);
+    cc_failure_t failure = {0};
+    close_parts(mesh, last, &failure);
 
     pthread_mutex_lock(&comm->setup_lock);
     if (last)
         cc_wiring_close(mesh->wiring);
-    cc_list_remove(&mesh->member.node);
     cc_mesh_free(mesh, false);
     pthread_mutex_unlock(&comm->setup_lock);
     /* Last, since its use of the communicator is what keeps that from being freed. */
     cc_handle_close(handle);
-    return CCOMM_OK;
+    return cc_failure_raise(&failure);
 }

@@ -187,9 +187,12 @@ static void pairing_commit(cc_request_t *request)
     pairing_t *pairing = (pairing_t *)request;
     cc_mesh_t *mesh = pairing->mesh;
     cc_list_t *members = &mesh->comm->members;
-    if (pairing->set)
+    if (pairing->set) {
         pairing->set->ops->commit(pairing->set);
+        cc_handle_set_held_by_mesh(mesh->wiring->wires[pairing->peer].set, true);
+    }
     if (pairing->import) {
+        cc_handle_set_held_by_mesh(pairing->import->handle, true);
         cc_list_append(members, &pairing->import->member.node);
         mesh->regions[pairing->peer] = pairing->import->handle;
     }

@@ -80,6 +80,21 @@ static void destroy_mesh(cc_member_t *member)
     cc_mesh_free(mesh, true);
 }
 
+/* Kernels then find an empty region, so transfers are refused and stores land in the sink. */
+static void forget_own_region(cc_member_t *member, const void *memory)
+{
+    cc_mesh_t *mesh = CC_CONTAINER(member, cc_mesh_t, member);
+    const ccomm_peers_t *peers = &mesh->wiring->peers;
+    if (mesh->regions[peers->rank] != memory)
+        return;
+    mesh->regions[peers->rank] = NULL;
+    mesh->refs[peers->rank].bytes = 0;
+    mesh->refs[peers->size + peers->local_rank].bytes = 0;
+    /* A write that gives up is still queued, and lands before any later one. */
+    cc_piece_write(&mesh->table, mesh->refs, row_count(mesh->wiring) * sizeof *mesh->refs,
+                   cc_deadline_after(CC_LINGER));
+}
+
 void cc_wiring_close(cc_wiring_t *wiring)
 {
     cc_list_remove(&wiring->member.node);
@@ -105,6 +120,7 @@ ccomm_status_t cc_mesh_new(cc_comm_t *comm, cc_wiring_t *wiring, cc_mesh_t **mad
     if (!mesh)
         return cc_fail_no_memory("a mesh");
     mesh->member.destroy = destroy_mesh;
+    mesh->member.on_region_closed = forget_own_region;
     mesh->comm = comm;
     mesh->borrows_wiring = wiring != NULL;
     mesh->wiring = wiring ? wiring : wiring_new(comm);

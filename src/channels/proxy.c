@@ -98,16 +98,59 @@ ccomm_status_t cc_proxy_start(cc_proxy_t *proxy, cc_reader_t *offer, cc_region_t
     return status;
 }
 
-bool cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline)
+/* Whether a kernel has had a failure on the port, or waits for room in its ring and will have one.
+ */
+static bool kernel_will_hear(const cc_proxy_t *proxy, const cc_port_t *port)
+{
+    uint32_t depth = proxy->params.ring_depth;
+    uint64_t awaited = __atomic_load_n(&port->monitor->awaited, __ATOMIC_RELAXED);
+    ccomm_impl_request_t last;
+    return __atomic_load_n(&port->monitor->poison, __ATOMIC_RELAXED) != CCOMM_OK ||
+           ((int64_t)(awaited - port->tail) > 0 &&
+            cc_ring_read(port->ring, depth, port->tail + depth - 1, &last));
+}
+
+/*
+ * Whether closing loses requests that no flush follows. Those behind a slot that a batch reserved
+ * and never filled are always lost. Others count only if the drain `is_late`, because kernels that
+ * are still queued when their communicator is destroyed may post more.
+ */
+static bool drops_requests(const cc_proxy_t *proxy, const cc_port_t *port, bool is_late)
+{
+    if (!proxy->inboxes || kernel_will_hear(proxy, port))
+        return false;
+    const cc_lane_t *lane = port->lanes[port->route];
+    /* Copies that the dma link has queued on the device still land. */
+    bool unflushed =
+        lane->completed != lane->posted && cc_endpoint_link(lane->endpoint) != CCOMM_LINK_DMA &&
+        (port->flush_count == 0 || port->flushes[port->flush_count - 1].position != port->tail);
+    bool has_gap = false;
+    bool is_blocked = false;
+    for (uint32_t i = 0; i < proxy->params.ring_depth; i++) {
+        ccomm_impl_request_t request;
+        if (!cc_ring_read(port->ring, proxy->params.ring_depth, port->tail + i, &request)) {
+            has_gap = true;
+        } else if (request.command != CCOMM_IMPL_NOTHING) {
+            unflushed = (request.command & CCOMM_IMPL_OPERATION_MASK) != CCOMM_IMPL_FLUSH;
+            is_blocked = has_gap;
+        }
+    }
+    return unflushed && (is_late || is_blocked);
+}
+
+bool cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline, bool *dropped)
 {
     if (!proxy)
         return true;
     cc_progress_t *progress = progress_of(proxy);
-    cc_progress_drain(progress, &proxy->task, deadline);
+    bool is_late = deadline == 0 ? atomic_load(&proxy->params.connection->comm->is_undrained)
+                                 : !cc_progress_drain(progress, &proxy->task, deadline);
 
     bool finished = true;
     cc_progress_pause(progress);
     cc_list_remove(&proxy->task.node);
+    for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++)
+        *dropped |= drops_requests(proxy, port, is_late);
     for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++)
         for (int route = 0; route < CC_ROUTES && port->lanes[route]; route++)
             finished &= port->lanes[route]->endpoint->link->ops->lane_close(port->lanes[route]);

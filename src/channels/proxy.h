@@ -26,8 +26,9 @@ ccomm_status_t cc_proxy_start(cc_proxy_t *proxy, cc_reader_t *offer, cc_region_t
 
 /*
  * Gives posted requests until the deadline, and closes. Returns false if the device may still touch
- * the monitors or the memory that requests named. Ignores null.
+ * the monitors or the memory that requests named. Ignores null. A deadline of 0 says that they have
+ * had their time. It sets `*dropped` if it gave up requests whose kernel will not hear of it.
  */
-bool cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline);
+bool cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline, bool *dropped);
 
 #endif

@@ -7,6 +7,7 @@
 #include "base/sized.h"
 #include "channels/host/engine.h"
 #include "channels/ring.h"
+#include "core/errors.h"
 #include "core/outcome.h"
 
 static const char *const kind_names[] = {"channels of either kind", "memory channels",
@@ -45,16 +46,28 @@ static void area_close(cc_set_t *set, cc_area_t *area, uint64_t deadline, bool i
                   cc_region_close(set->comm->context, &area->region, deadline, in_use));
 }
 
-/* Ends all that writes to the peer. `in_use` says that kernels may still be queued. */
-static void close_outward(cc_set_t *set, uint64_t deadline, bool in_use)
+/*
+ * Ends all that writes to the peer. `in_use` says that kernels may still be queued. It fails if
+ * that lost transfers, and has closed then too.
+ */
+static ccomm_status_t close_outward(cc_set_t *set, uint64_t deadline, bool in_use)
 {
-    set->has_stray_copies |= !cc_proxy_close(set->proxy, deadline);
+    bool dropped = atomic_exchange(&set->has_dropped_work, false);
+    set->has_stray_copies |= !cc_proxy_close(set->proxy, deadline, &dropped);
     set->proxy = NULL;
     in_use |= set->has_stray_copies;
     cc_region_close(set->comm->context, &set->peer_inboxes, deadline, in_use);
     cc_region_close(set->comm->context, &set->peer_store, deadline, in_use);
     area_close(set, &set->staging, deadline, in_use);
     cc_piece_free(&set->rings, in_use);
+    if (!dropped || !cc_watch_is_healthy(&set->watch))
+        return CCOMM_OK;
+    return cc_fail(CCOMM_ERR_TIMEOUT,
+                   "rank %d has closed the %s that starts at %s, but its last transfers with rank "
+                   "%d had not finished, and may be lost: end every batch, and flush or wait for "
+                   "the ticket before you close or destroy",
+                   set->comm->rank, set->arguments.type->name,
+                   cc_identity_text(set->watch.identity).text, set->watch.identity.peer);
 }
 
 /* The handle is the caller's to close. */
@@ -62,7 +75,7 @@ static void set_free(cc_set_t *set, bool in_use)
 {
     in_use |= atomic_load(&set->has_stray_kernels);
     cc_engine_forget(set);
-    close_outward(set, 0, in_use);
+    cc_failure_keep(&set->comm->dropped, close_outward(set, 0, in_use));
     uint64_t deadline = cc_deadline_after(CC_LINGER);
     area_close(set, &set->inboxes, deadline, in_use);
     area_close(set, &set->store, deadline, in_use);
@@ -90,12 +103,12 @@ static void free_those_closed_by_peers(cc_comm_t *comm)
 
 /* What the peer writes to is reused only once it has closed too, or a late signal would land in it.
  */
-static void linger(cc_set_t *set)
+static void linger(cc_set_t *set, cc_failure_t *failure)
 {
     bool has_stray_kernels = atomic_load(&set->has_stray_kernels);
     if (has_stray_kernels)
         cc_watch_stop(&set->watch, false);
-    close_outward(set, cc_deadline_after(CC_LINGER), has_stray_kernels);
+    cc_failure_keep(failure, close_outward(set, cc_deadline_after(CC_LINGER), has_stray_kernels));
     if (has_stray_kernels)
         cc_watch_stop(&set->watch, true);
     /* A copy that is still queued could be such a signal, so the peer must then keep its inboxes.
@@ -270,7 +283,7 @@ static void set_discard(cc_request_t *request, bool peer_may_use)
     cc_set_t *set = (cc_set_t *)request;
     cc_handle_close(set->handle);
     if (peer_may_use)
-        linger(set);
+        linger(set, &(cc_failure_t){0});
     else
         set_free(set, false);
 }
@@ -382,9 +395,10 @@ ccomm_status_t cc_set_close(const char *function, const void *handle, cc_kind_t 
     cc_comm_t *comm = set->comm;
     pthread_mutex_lock(&comm->setup_lock);
     cc_list_remove(&set->member.node);
-    linger(set);
+    cc_failure_t failure = {0};
+    linger(set, &failure);
     free_those_closed_by_peers(comm);
     pthread_mutex_unlock(&comm->setup_lock);
     cc_handle_close(handle);
-    return CCOMM_OK;
+    return cc_failure_raise(&failure);
 }

@@ -59,6 +59,7 @@ typedef struct cc_set {
     cc_piece_t rings;
     cc_proxy_t *proxy;
     bool has_stray_copies;
+    atomic_bool has_dropped_work;  /* Closing it has ended transfers that had not finished. */
     atomic_bool has_stray_kernels; /* The library's own may be queued on it, or be replayed. */
     struct cc_queue **queues;      /* Of immediate operations, by channel. Made on first use. */
 } cc_set_t;

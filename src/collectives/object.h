@@ -122,11 +122,11 @@ static inline bool cc_coll_has_two_levels(const cc_coll_t *coll)
     return coll->nodes_are_mapped && coll->node_count > 1;
 }
 
-/* Where this rank's kernels reach a region, or null. */
+/* Where this rank's kernels reach a region, or null. Each plan asks, so it calls no driver. */
 static inline char *cc_coll_address(ccomm_memory_t *memory)
 {
-    ccomm_ref_t ref = {0};
-    return ccomm_memory_ref(memory, &ref) == CCOMM_OK ? ref.address : NULL;
+    ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
+    return ccomm_memory_info(memory, &info) == CCOMM_OK ? info.address : NULL;
 }
 
 #endif

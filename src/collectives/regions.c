@@ -2,6 +2,7 @@
 
 #include <ccomm/collectives/scratch_layout.h>
 #include <stdlib.h>
+#include <time.h>
 
 void cc_coll_forget_region(const cc_coll_t *coll, cc_coll_region_t *region)
 {
@@ -183,6 +184,39 @@ ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *mem
     return register_region(coll, memory, false);
 }
 
+static bool is_in_a_call(uint64_t state)
+{
+    return (state & CCOLL_BUSY) && (uint8_t)(state >> CCOLL_FAILURE_SHIFT) == CCOMM_OK;
+}
+
+/*
+ * A graph or a kernel of the user's may have found the region usable just before, and would write
+ * to imports that are gone. So wait until each lane has left the call that it is in. That call's
+ * own deadline bounds the wait.
+ */
+static ccomm_status_t await_running_calls(const cc_coll_t *coll)
+{
+    size_t words = (size_t)coll->lanes * CCOLL_STATE_WORDS;
+    size_t bytes = words * sizeof(uint64_t);
+    uint64_t *first = malloc(2 * bytes);
+    if (!first)
+        return cc_coll_fail_no_memory();
+    uint64_t *latest = first + words;
+    ccomm_status_t status = ccomm_memory_read(coll->scratch, coll->layout.states, first, bytes);
+    for (size_t lane = 0; lane < coll->lanes && status == CCOMM_OK;) {
+        size_t word = lane * CCOLL_STATE_WORDS;
+        if (!is_in_a_call(first[word])) {
+            lane++;
+            continue;
+        }
+        nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+        status = ccomm_memory_read(coll->scratch, coll->layout.states, latest, bytes);
+        lane += status == CCOMM_OK && latest[word] != first[word];
+    }
+    free(first);
+    return status;
+}
+
 static ccomm_status_t deregister_region(cc_coll_t *coll, const ccomm_memory_t *memory)
 {
     int index = memory ? index_of(coll, memory) : -1;
@@ -191,6 +225,8 @@ static ccomm_status_t deregister_region(cc_coll_t *coll, const ccomm_memory_t *m
                             "the region is not registered with this ccomm_coll_t");
     coll->runner->drain(coll->runner);
     ccomm_status_t status = set_usable(coll, coll->usable_regions & ~((uint64_t)1 << index));
+    if (status == CCOMM_OK && coll->regions[index].imports)
+        status = await_running_calls(coll);
     if (status == CCOMM_OK)
         cc_coll_forget_region(coll, &coll->regions[index]);
     return status;

@@ -9,6 +9,7 @@
 #include "core/connection.h"
 #include "core/errors.h"
 #include "core/handle.h"
+#include "core/memory.h"
 #include "core/watch.h"
 
 CCOMM_STATIC_ASSERT(sizeof(cc_card_t) <= CC_CARD_BYTES);
@@ -69,13 +70,17 @@ static ccomm_status_t resolve_config(const cc_settings_t *settings,
 
 static void on_departure(void *comm, int peer, cc_departure_t how, const char *reason)
 {
+    cc_memory_note_departure(comm, peer);
     cc_comm_lose_peer(comm, peer, how, reason);
 }
 
-/* The only notice so far says that the peer has closed its end of the channels numbered `tag`. */
 static void on_notice(void *comm, int peer, uint32_t tag, cc_reader_t body)
 {
-    cc_watch_note_closed(comm, peer, tag, body);
+    uint32_t notice = cc_read_u32(&body);
+    if (notice == CC_NOTICE_REGION_CLOSED)
+        cc_memory_note_closed(comm, peer, tag);
+    else
+        cc_watch_note_closed(comm, peer, tag, notice != CC_NOTICE_SET_CLOSED);
 }
 
 static void on_formed(void *data, int rank, int size)
@@ -107,6 +112,7 @@ static cc_comm_t *comm_new(cc_context_t *context, const ccomm_comm_config_t *con
     cc_list_init(&comm->lingering);
     cc_list_init(&comm->watches);
     cc_list_init(&comm->departures);
+    cc_list_init(&comm->borrowed_imports);
     return comm;
 }
 
@@ -250,7 +256,8 @@ ccomm_status_t ccomm_comm_abort(ccomm_comm_t *handle)
 void cc_comm_shut(cc_comm_t *comm)
 {
     cc_watch_stop_all(comm, false);
-    cc_progress_drain(&comm->context->progress, comm, cc_deadline_after(CC_LINGER));
+    if (!cc_progress_drain(&comm->context->progress, comm, cc_deadline_after(CC_LINGER)))
+        atomic_store(&comm->is_undrained, true);
     cc_watch_stop_all(comm, true);
     cc_bootstrap_stop(comm->bootstrap, CC_PEER_CLOSED);
 }
@@ -263,7 +270,7 @@ static void destroy_members(cc_list_t *members)
     }
 }
 
-void cc_comm_free(cc_comm_t *comm)
+ccomm_status_t cc_comm_free(cc_comm_t *comm)
 {
     pthread_mutex_lock(&comm->context->lock);
     cc_list_remove(&comm->node);
@@ -282,7 +289,9 @@ void cc_comm_free(cc_comm_t *comm)
     pthread_mutex_destroy(&comm->lock);
     pthread_mutex_destroy(&comm->setup_lock);
     cc_handle_close(comm->handle);
+    ccomm_status_t status = cc_failure_raise(&comm->dropped);
     free(comm);
+    return status;
 }
 
 ccomm_status_t ccomm_comm_destroy(ccomm_comm_t *handle)
@@ -294,6 +303,5 @@ ccomm_status_t ccomm_comm_destroy(ccomm_comm_t *handle)
         return CCOMM_ERR_INVALID;
     cc_comm_shut(comm);
     cc_handle_await_sole(handle);
-    cc_comm_free(comm);
-    return CCOMM_OK;
+    return cc_comm_free(comm);
 }

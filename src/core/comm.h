@@ -27,7 +27,18 @@ typedef struct cc_member {
     cc_list_t node;
     /* Kernels may still be queued, and no other thread can reach the communicator. */
     void (*destroy)(struct cc_member *member);
+    /* Optional. Called with the set-up lock: see cc_memory_notify_members(). */
+    void (*on_region_closed)(struct cc_member *member, const void *memory);
 } cc_member_t;
+
+/* The first word of a notice. Its tag is the number of the receiver's channels, or a region's key.
+ */
+typedef enum cc_notice {
+    CC_NOTICE_SET_CLOSED,
+    CC_NOTICE_SET_CLOSED_WITH_WRITES, /* Copies or kernels that write to the receiver may be queued.
+                                       */
+    CC_NOTICE_REGION_CLOSED,
+} cc_notice_t;
 
 typedef struct cc_comm {
     cc_list_t node;
@@ -50,13 +61,16 @@ typedef struct cc_comm {
     cc_list_t members;
     cc_list_t lingering; /* Members that are closed here, but that a peer may still write to. */
     uint32_t next_channel;
-    uint32_t wirings; /* How many sets of channels meshes have numbered. */
+    uint32_t wirings;         /* How many sets of channels meshes have numbered. */
+    atomic_bool is_undrained; /* When it was shut, its ports did not drain in time. */
+    cc_failure_t dropped;     /* Says what destroying its members has left undelivered. */
 
     pthread_mutex_t lock;
     uint64_t timeout;
     bool stopped;
     cc_list_t watches;
     cc_list_t departures;
+    cc_list_t borrowed_imports; /* Those of memory that a peer registered. */
     const ccomm_impl_fault_t *fault;
     const uint64_t *canary; /* The words around the sink's middle, once there is one. */
     ccomm_error_t error;
@@ -83,7 +97,10 @@ ccomm_status_t cc_comm_check_rank(const cc_comm_t *comm, int rank);
 /* The first half of destroying: ends every wait, and says goodbye. It can be repeated. */
 void cc_comm_shut(cc_comm_t *comm);
 
-/* The second half, once no other thread is in a call on the communicator or its members. */
-void cc_comm_free(cc_comm_t *comm);
+/*
+ * The second half, once no other thread is in a call on the communicator or its members. It fails
+ * if it dropped transfers, and has freed the communicator then too.
+ */
+ccomm_status_t cc_comm_free(cc_comm_t *comm);
 
 #endif

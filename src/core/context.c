@@ -223,10 +223,11 @@ ccomm_status_t ccomm_context_destroy(ccomm_context_t *handle)
     pthread_mutex_unlock(&context->lock);
     cc_handle_await_sole(handle);
 
+    cc_failure_t failure = {0};
     CC_LIST_EACH (node, &context->comms)
-        cc_comm_free(CC_CONTAINER(node, cc_comm_t, node));
+        cc_failure_keep(&failure, cc_comm_free(CC_CONTAINER(node, cc_comm_t, node)));
     CC_LIST_EACH (node, &context->memories)
         cc_memory_free(CC_CONTAINER(node, cc_memory_t, member.node), true);
     context_free(context);
-    return CCOMM_OK;
+    return cc_failure_raise(&failure);
 }

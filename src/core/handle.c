@@ -21,6 +21,7 @@ typedef struct slot {
     uint32_t parent; /* Or the next free slot. */
     uint32_t users;  /* Of this object and of its descendants. */
     bool claimed;
+    bool held_by_mesh;
 } slot_t;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -89,7 +90,7 @@ ccomm_status_t cc_handle_open(cc_kind_t kind, const void *parent, void *object, 
     uint32_t index = take_slot();
     if (index != NO_SLOT) {
         uint32_t generation = slots[index].generation;
-        slots[index] = (slot_t){object, generation, slot_of(parent), 0, false};
+        slots[index] = (slot_t){object, generation, slot_of(parent), 0, false, false};
         *handle = (void *)((uintptr_t)(FIRST_TAG + kind) << TAG_SHIFT |
                            (uintptr_t)generation << SLOT_BITS | index);
     }
@@ -152,14 +153,18 @@ static void *use(const char *function, const void *handle, cc_kind_t kind, bool 
     }
     void *object = NULL;
     pthread_mutex_lock(&lock);
-    if (is_open(handle)) {
+    bool is_refused = claim && is_open(handle) && slots[slot_of(handle)].held_by_mesh;
+    if (is_open(handle) && !is_refused) {
         object = slots[slot_of(handle)].object;
         slots[slot_of(handle)].claimed = claim;
         for (uint32_t index = slot_of(handle); index != NO_SLOT; index = slots[index].parent)
             slots[index].users++;
     }
     pthread_mutex_unlock(&lock);
-    if (!object)
+    if (is_refused)
+        cc_describe("%s: the %s belongs to a mesh, and stays open: close the mesh instead",
+                    function, kind_names[kind]);
+    else if (!object)
         cc_describe("%s: the %s is closed, or what owned it was destroyed", function,
                     kind_names[kind]);
     return object;
@@ -196,6 +201,14 @@ bool cc_handle_claim(const void *handle)
     slots[slot_of(handle)].claimed = true;
     pthread_mutex_unlock(&lock);
     return first;
+}
+
+void cc_handle_set_held_by_mesh(const void *handle, bool is_held)
+{
+    pthread_mutex_lock(&lock);
+    if (is_open(handle))
+        slots[slot_of(handle)].held_by_mesh = is_held;
+    pthread_mutex_unlock(&lock);
 }
 
 bool cc_handle_is_closing(const void *handle)

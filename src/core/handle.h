@@ -42,6 +42,9 @@ bool cc_handle_claim(const void *handle);
 void *cc_handle_take_in(const char *function, const void *handle, cc_kind_t kind);
 #define cc_handle_take(handle, kind) cc_handle_take_in(__func__, handle, kind)
 
+/* While a mesh holds the object, cc_handle_take() refuses it, so that only the mesh closes it. */
+void cc_handle_set_held_by_mesh(const void *handle, bool is_held);
+
 /* Whether a handle that the caller uses, or an ancestor of it, has been claimed. */
 bool cc_handle_is_closing(const void *handle);
 

@@ -9,6 +9,11 @@ bool cc_memory_free(cc_memory_t *memory, bool in_use)
 {
     cc_context_t *context = memory->context;
     cc_buffer_t *own = memory->comm ? NULL : memory->region.buffer;
+    if (memory->comm && memory->is_borrowed) {
+        pthread_mutex_lock(&memory->comm->lock);
+        cc_list_remove(&memory->borrowed_node);
+        pthread_mutex_unlock(&memory->comm->lock);
+    }
     /* When its owner is destroyed, the ports have had their time already. */
     uint64_t deadline = cc_deadline_after(in_use ? CC_LINGER : context->settings.setup_timeout);
     bool settled = cc_region_revoke(context, &memory->region, deadline);
@@ -17,12 +22,15 @@ bool cc_memory_free(cc_memory_t *memory, bool in_use)
     cc_region_close(context, &memory->region, deadline, in_use);
     cc_context_release(context, own, in_use);
     cc_handle_close(memory->handle);
+    if (!memory->comm)
+        pthread_mutex_destroy(&memory->listener_lock);
+    free(memory->listeners);
     free(memory);
     return unfinished;
 }
 
 /* Takes over the buffer, also when it fails. */
-static ccomm_status_t memory_open(cc_context_t *context, cc_buffer_t *buffer,
+static ccomm_status_t memory_open(cc_context_t *context, cc_buffer_t *buffer, bool is_borrowed,
                                   ccomm_memory_t **opened)
 {
     cc_memory_t *memory = calloc(1, sizeof *memory);
@@ -32,6 +40,8 @@ static ccomm_status_t memory_open(cc_context_t *context, cc_buffer_t *buffer,
     }
     memory->context = context;
     memory->peer = -1;
+    memory->is_borrowed = is_borrowed;
+    pthread_mutex_init(&memory->listener_lock, NULL);
     ccomm_status_t status =
         cc_region_open(context, buffer, buffer->address, buffer->bytes, &memory->region);
     if (status == CCOMM_OK)
@@ -59,7 +69,7 @@ ccomm_status_t ccomm_memory_alloc(ccomm_context_t *handle, size_t bytes, ccomm_m
     cc_buffer_t *buffer;
     ccomm_status_t status = cc_context_alloc(context, bytes, kind, &buffer);
     if (status == CCOMM_OK)
-        status = memory_open(context, buffer, memory);
+        status = memory_open(context, buffer, false, memory);
     cc_handle_unuse(handle);
     return status;
 }
@@ -75,7 +85,7 @@ ccomm_status_t ccomm_memory_register(ccomm_context_t *handle, void *address, siz
     cc_buffer_t *buffer;
     ccomm_status_t status = cc_buffer_register(context->device, address, bytes, &buffer);
     if (status == CCOMM_OK)
-        status = memory_open(context, buffer, memory);
+        status = memory_open(context, buffer, true, memory);
     cc_handle_unuse(handle);
     return status;
 }
@@ -97,6 +107,12 @@ ccomm_status_t ccomm_memory_info(ccomm_memory_t *handle, ccomm_memory_info_t *in
     return cc_sized_write("ccomm_memory_info_t", &full, sizeof full, info);
 }
 
+ccomm_status_t cc_memory_check_alive(const cc_memory_t *memory)
+{
+    return memory->comm ? cc_region_check_revoked(&memory->region, memory->peer)
+                        : cc_buffer_check_alive(memory->region.buffer);
+}
+
 ccomm_ref_t cc_memory_ref(const cc_memory_t *memory)
 {
     const cc_region_t *region = &memory->region;
@@ -114,9 +130,13 @@ ccomm_status_t ccomm_memory_ref_versioned(ccomm_memory_t *handle, int layout_ver
     cc_memory_t *memory = cc_handle_use_in("ccomm_memory_ref", handle, CC_KIND_MEMORY);
     if (!memory)
         return CCOMM_ERR_INVALID;
-    *ref = cc_memory_ref(memory);
+    /* A peer may close its region while this rank still prepares a kernel that will not touch it.
+     */
+    status = memory->comm ? CCOMM_OK : cc_memory_check_alive(memory);
+    if (status == CCOMM_OK)
+        *ref = cc_memory_ref(memory);
     cc_handle_unuse(handle);
-    return CCOMM_OK;
+    return status;
 }
 
 /* One of `source` and `target` is the caller's data, and the other is null. */
@@ -130,14 +150,13 @@ static ccomm_status_t copy(const char *function, ccomm_memory_t *handle, size_t 
         return CCOMM_ERR_INVALID;
     cc_buffer_t *buffer = memory->region.buffer;
     uint64_t deadline = cc_deadline_after(memory->context->settings.setup_timeout);
-    ccomm_status_t status;
-    if (!buffer)
-        status = cc_fail(CCOMM_ERR_UNSUPPORTED, "%s: rank %d's region is not mapped: use a port",
+    ccomm_status_t status =
+        buffer ? cc_memory_check_alive(memory)
+               : cc_fail(CCOMM_ERR_UNSUPPORTED, "%s: rank %d's region is not mapped: use a port",
                          function, memory->peer);
-    else if (source)
-        status = cc_buffer_write(buffer, offset, source, bytes, deadline);
-    else
-        status = cc_buffer_read(buffer, offset, target, bytes, deadline);
+    if (status == CCOMM_OK)
+        status = source ? cc_buffer_write(buffer, offset, source, bytes, deadline)
+                        : cc_buffer_read(buffer, offset, target, bytes, deadline);
     cc_handle_unuse(handle);
     return status;
 }
@@ -161,6 +180,7 @@ ccomm_status_t ccomm_memory_close(ccomm_memory_t *handle)
     if (!memory)
         return CCOMM_ERR_INVALID;
     cc_handle_await_sole(handle);
+    cc_memory_announce_close(memory);
     pthread_mutex_t *lock = memory->comm ? &memory->comm->setup_lock : &memory->context->lock;
     pthread_mutex_lock(lock);
     cc_list_remove(&memory->member.node);

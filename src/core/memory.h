@@ -4,6 +4,12 @@
 
 #include "core/region.h"
 
+/* Who must hear when one of the context's regions is closed. */
+typedef struct cc_listener {
+    const void *comm; /* A handle, since the communicator may be destroyed first. */
+    int peer;         /* An importer, or -1 for the communicator's own members. */
+} cc_listener_t;
+
 typedef struct cc_memory {
     cc_member_t member; /* Of the communicator for an import, and otherwise of the context. */
     void *handle;
@@ -13,6 +19,11 @@ typedef struct cc_memory {
     cc_region_t region;
     atomic_bool has_stray_kernels;  /* The library's own may be queued on it, or be replayed. */
     atomic_bool has_abandoned_work; /* An immediate operation gave up, and may still run. */
+    bool is_borrowed; /* Its owner registered it, and so frees it. Imports do not keep it alive. */
+    cc_list_t borrowed_node;       /* Of such an import, under the communicator's lock. */
+    pthread_mutex_t listener_lock; /* Several communicators can share an own region at once. */
+    cc_listener_t *listeners;
+    size_t listener_count;
 } cc_memory_t;
 
 /*
@@ -31,6 +42,23 @@ ccomm_status_t cc_memory_offer(const char *function, const void *handle,
 /* The import is in no list yet. Free `*imported`, if it is set, even if this fails. */
 ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
                                 cc_memory_t **imported);
+
+/* Fails if the memory behind the region is known to be gone, or to be its owner's to reuse. */
+ccomm_status_t cc_memory_check_alive(const cc_memory_t *memory);
+
+/* Has the region's close call on_region_closed() of the communicator's members. */
+ccomm_status_t cc_memory_notify_members(const void *handle, const cc_comm_t *comm);
+
+/* Tells all who asked, and the importers of registered memory. The caller is the sole user. */
+void cc_memory_announce_close(const cc_memory_t *memory);
+
+/* For the control thread. These revoke one, or all, of the imports of a peer's registered memory.
+ */
+void cc_memory_note_closed(cc_comm_t *comm, int peer, uint32_t key);
+void cc_memory_note_departure(cc_comm_t *comm, int peer);
+
+/* Adds a listener, unless the region has it already. */
+ccomm_status_t cc_memory_add_listener(cc_memory_t *memory, const cc_comm_t *comm, int peer);
 
 ccomm_ref_t cc_memory_ref(const cc_memory_t *memory);
 

@@ -222,6 +222,16 @@ ccomm_status_t cc_region_import(cc_connection_t *connection, cc_reader_t *reader
     return status;
 }
 
+ccomm_status_t cc_region_fail_revoked(const cc_region_t *region, int peer)
+{
+    ccomm_status_t status = (ccomm_status_t)__atomic_load_n(&region->revoked, __ATOMIC_RELAXED);
+    return cc_fail(
+        status,
+        "rank %d has %s, and may have freed the memory that it registered: keep a region "
+        "open until its importers have flushed",
+        peer, status == CCOMM_ERR_PEER_LOST ? "left" : "closed its region");
+}
+
 bool cc_region_revoke(cc_context_t *context, cc_region_t *region, uint64_t deadline)
 {
     bool settled = region->key == 0 || cc_progress_revoke(&context->progress, region, deadline);

@@ -31,6 +31,16 @@ ccomm_status_t cc_region_import(cc_connection_t *connection, cc_reader_t *reader
 void cc_region_warn_unregistered(const cc_connection_t *connection, const cc_region_t *region,
                                  const char *reason);
 
+/* Says why an import whose `revoked` is set can no longer be the end of a transfer. */
+ccomm_status_t cc_region_fail_revoked(const cc_region_t *region, int peer);
+
+static inline ccomm_status_t cc_region_check_revoked(const cc_region_t *region, int peer)
+{
+    return __atomic_load_n(&region->revoked, __ATOMIC_RELAXED) == CCOMM_OK
+               ? CCOMM_OK
+               : cc_region_fail_revoked(region, peer);
+}
+
 /* The first half of cc_region_close(). Returns false if a transfer outlasts the deadline. */
 bool cc_region_revoke(cc_context_t *context, cc_region_t *region, uint64_t deadline);
 

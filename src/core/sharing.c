@@ -28,7 +28,12 @@ ccomm_status_t cc_memory_offer(const char *function, const void *handle,
     cc_memory_t *memory = cc_handle_use_in(function, handle, CC_KIND_MEMORY);
     if (!memory)
         return CCOMM_ERR_INVALID;
-    ccomm_status_t status = cc_region_export(connection, &memory->region, offer);
+    ccomm_status_t status = cc_memory_check_alive(memory);
+    if (status == CCOMM_OK && memory->is_borrowed)
+        status = cc_memory_add_listener(memory, connection->comm, connection->peer);
+    cc_write_u32(offer, memory->is_borrowed);
+    if (status == CCOMM_OK)
+        status = cc_region_export(connection, &memory->region, offer);
     cc_handle_unuse(handle);
     return status;
 }
@@ -107,9 +112,15 @@ ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
                             .comm = comm,
                             .peer = connection->peer};
     *imported = memory;
+    bool is_borrowed = cc_read_u32(offer) != 0;
     ccomm_status_t status = cc_region_import(connection, offer, false, &memory->region);
     if (status != CCOMM_OK)
         return status;
+    memory->is_borrowed = is_borrowed;
+    pthread_mutex_lock(&comm->lock);
+    if (is_borrowed)
+        cc_list_append(&comm->borrowed_imports, &memory->borrowed_node);
+    pthread_mutex_unlock(&comm->lock);
     return cc_handle_open(CC_KIND_MEMORY, comm->handle, memory, &memory->handle);
 }
 

@@ -243,9 +243,9 @@ bool cc_watch_peer_closed(cc_watch_t *watch)
 void cc_watch_announce_close(const cc_watch_t *watch, uint32_t peer_number, bool may_write)
 {
     cc_writer_t notice = {0};
-    /* Told by a notice that is not empty, so that the usual one needs no memory. */
+    /* The usual notice is empty, which reads as CC_NOTICE_SET_CLOSED and needs no memory. */
     if (may_write)
-        cc_write_u32(&notice, 1);
+        cc_write_u32(&notice, CC_NOTICE_SET_CLOSED_WITH_WRITES);
     cc_bootstrap_post(watch->comm->bootstrap, watch->identity.peer, CC_SPACE_NOTICE, peer_number,
                       &notice);
 }
@@ -260,15 +260,27 @@ static cc_watch_t *find_watch(const cc_comm_t *comm, int peer, uint32_t number)
     return NULL;
 }
 
-void cc_watch_note_closed(cc_comm_t *comm, int peer, uint32_t number, cc_reader_t notice)
+void cc_watch_note_closed(cc_comm_t *comm, int peer, uint32_t number, bool may_write)
 {
     pthread_mutex_lock(&comm->lock);
     cc_watch_t *watch = find_watch(comm, peer, number);
     if (watch) {
-        watch->peer_closed = cc_read_u32(&notice) == 0;
+        watch->peer_closed = !may_write;
         stop_watch(watch, CCOMM_ERR_PEER_LOST, false);
     }
     pthread_mutex_unlock(&comm->lock);
+}
+
+bool cc_watch_is_healthy(cc_watch_t *watch)
+{
+    cc_comm_t *comm = watch->comm;
+    pthread_mutex_lock(&comm->lock);
+    cc_comm_collect_fault(comm);
+    bool only_stopped = comm->error.status == CCOMM_ERR_ABORTED && comm->error.channel >= 0;
+    bool healthy = (comm->failure.status == CCOMM_OK || only_stopped) && !watch->peer_closed &&
+                   !cc_watch_loss(comm, watch->identity);
+    pthread_mutex_unlock(&comm->lock);
+    return healthy;
 }
 
 void cc_watch_fail_port(cc_watch_t *watch, uint32_t index, ccomm_status_t status)

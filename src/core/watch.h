@@ -63,7 +63,13 @@ bool cc_watch_peer_closed(cc_watch_t *watch);
  * all the same, the peer ends its waits but does not count it as closed.
  */
 void cc_watch_announce_close(const cc_watch_t *watch, uint32_t peer_number, bool may_write);
-void cc_watch_note_closed(cc_comm_t *comm, int peer, uint32_t number, cc_reader_t notice);
+void cc_watch_note_closed(cc_comm_t *comm, int peer, uint32_t number, bool may_write);
+
+/*
+ * Whether the peer's end is open, and the communicator has no error but for waits that closing has
+ * ended. Otherwise the user has no reason to expect that unfinished transfers arrive.
+ */
+bool cc_watch_is_healthy(cc_watch_t *watch);
 
 /* cc_watch_stop_all() for one watch. */
 void cc_watch_stop(cc_watch_t *watch, bool ports);

@@ -36,6 +36,9 @@ typedef struct cc_block_type {
     ccomm_status_t (*share)(cc_block_t *block, cc_writer_t *writer);
     void (*destroy)(cc_block_t *block);
 
+    /* Optional. Fails if the application has freed the borrowed memory. The device is entered. */
+    ccomm_status_t (*check_alive)(cc_block_t *block);
+
     /* Optional. Destroys the block but keeps its addresses, or gives zeros if it could not. */
     cc_reservation_t (*vacate)(cc_block_t *block, struct cc_device *device);
 } cc_block_type_t;

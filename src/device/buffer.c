@@ -128,6 +128,20 @@ ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t byt
     return status;
 }
 
+ccomm_status_t cc_buffer_check_alive(cc_buffer_t *buffer)
+{
+    cc_block_t *block = cc_view_of(buffer)->block;
+    if (!block->type->check_alive)
+        return CCOMM_OK;
+    int saved;
+    ccomm_status_t status = cc_device_enter(buffer->device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    status = block->type->check_alive(block);
+    cc_device_leave(buffer->device, saved);
+    return status;
+}
+
 static void write_offer(cc_writer_t *writer, const cc_view_t *view)
 {
     const cc_block_t *block = view->block;

@@ -64,6 +64,9 @@ void cc_buffer_mark_as_state(cc_buffer_t *buffer);
 ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t bytes,
                                   cc_buffer_t **buffer);
 
+/* Fails if the application has freed memory that it registered, where the driver can tell. */
+ccomm_status_t cc_buffer_check_alive(cc_buffer_t *buffer);
+
 /*
  * Describes an allocated or registered buffer, which must stay open until the import is done.
  * CCOMM_ERR_UNSUPPORTED says why it cannot be mapped from that distance, and harms nothing.

@@ -37,6 +37,11 @@ typedef struct cc_region {
     uint8_t misalignment; /* Of its start from a 64-bit word, at its owner. */
     uint8_t carried_by;   /* A bit for each ccomm_link_t. */
     uint8_t refused_by;   /* An own region is in neither mask until a link is asked to admit it. */
+    /*
+     * A status, once the owner of this import may have freed its memory. The control thread sets
+     * it without a pause, so access it atomically.
+     */
+    uint8_t revoked;
     char *why_unregistered; /* Or null. Kept for the transfer that first finds it refused. */
     void *link_data[CC_LINK_COUNT];
 } cc_region_t;

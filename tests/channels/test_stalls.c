@@ -92,6 +92,9 @@ static void stall_until(const pair_t *pair, const stall_t *stall, ending_t endin
     check_ok(ccomm_comm_set_timeout(rank->comm, CCOMM_NEVER));
     launch_t *launch = start_stall(pair, stall->op, status);
     sleep_us(SETTLE_US);
+    /* Until the kernel waits for room, a destroy would report its signals as lost. */
+    if (stall->op == OP_SIGNAL)
+        await(pair_info(pair, 0).waited_ns != 0);
     check(launch_is_running(launch));
     ranks_meet(rank);
     if (ending == DEADLINE)

@@ -298,6 +298,42 @@ static void a_plan_outlives_its_region(rank_t *rank)
     player_close(&player);
 }
 
+static void note_a_wait(void *is_waiting, const ccomm_channel_info_t *info)
+{
+    *(bool *)is_waiting |= info->waited_ns != 0;
+}
+
+/* Rank 0's kernel has found the region usable, and waits for the others, when it deregisters. */
+static void deregistering_waits_for_a_plan_that_is_running(rank_t *rank)
+{
+#ifdef __SANITIZE_THREAD__
+    rank_skip(rank, "the host's accesses to the running plan's words are races on purpose");
+#endif
+    player_t player = player_open(rank->comm, SMALL_SCRATCH);
+    check_ok(ccomm_coll_register(player.coll, player.memory));
+    trial_t trial = zero_copy_trial(rank);
+    check(trial_prepare(&player, &trial));
+    plan_args_t args = {0};
+    launch_finish(launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args));
+    check_ok(ccomm_coll_plan(player.coll, &trial.call, &args.plan));
+    ranks_meet(rank);
+    shape_t shape = {.blocks = args.plan.blocks, .threads = {200}};
+    if (rank->index != 0) {
+        ranks_meet(rank);
+        sleep_us(50000);
+    }
+    launch_t *launch = launch_start(rank, &fused_kernel, shape, &args, sizeof args);
+    if (rank->index == 0) {
+        for (bool is_waiting = false; !is_waiting; sleep_us(100))
+            check_ok(ccomm_comm_list_channels(rank->comm, note_a_wait, &is_waiting));
+        ranks_meet(rank);
+        check_ok(ccomm_coll_deregister(player.coll, player.memory));
+    }
+    launch_finish(launch);
+    trial_check(&player, &trial);
+    player_close(&player);
+}
+
 /* A cell falls to another thread in each call, and to a different one at each end. */
 static void teams_differ_by_rank_and_by_call(rank_t *rank)
 {
@@ -419,6 +455,7 @@ const rank_test_t result_tests[] = {
     {"a_users_kernel_performs_plans_across_nodes", a_users_kernel_performs_plans, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
     {RANK_TEST(a_plan_outlives_its_region)},
+    {RANK_TEST(deregistering_waits_for_a_plan_that_is_running)},
     {RANK_TEST(teams_differ_by_rank_and_by_call), .ranks = 3},
     {"teams_differ_across_nodes", teams_differ_by_rank_and_by_call, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},

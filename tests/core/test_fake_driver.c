@@ -106,6 +106,35 @@ static void callers_current_context_is_left_alone(rank_t *rank)
     check_current_context(callers);
 }
 
+static void a_region_whose_allocation_was_freed_is_refused(rank_t *rank)
+{
+    start_on(rank, 0);
+    CUcontext context;
+    CUdeviceptr first, second;
+    check_equal(cc_cuda.cuDevicePrimaryCtxRetain(&context, 0), CUDA_SUCCESS);
+    check_equal(cc_cuda.cuCtxSetCurrent(context), CUDA_SUCCESS);
+    check_equal(cc_cuda.cuMemAlloc_v2(&first, WIRE_BYTES), CUDA_SUCCESS);
+    ccomm_memory_t *memory, *import;
+    ccomm_ref_t ref;
+    check_ok(ccomm_memory_register(rank->context, (void *)first, WIRE_BYTES, &memory));
+    check_ok(ccomm_memory_ref(memory, &ref));
+    wire_t wire = wire_open(rank, 0);
+
+    check_equal(cc_cuda.cuMemFree_v2(first), CUDA_SUCCESS);
+    check_equal(cc_cuda.cuMemAlloc_v2(&second, WIRE_BYTES), CUDA_SUCCESS);
+    const char *cause = "was freed after it was registered";
+    check_fails(ccomm_memory_ref(memory, &ref), CCOMM_ERR_INVALID, cause);
+    check_fails(ccomm_memory_write(memory, 0, "stale", 5), CCOMM_ERR_INVALID, cause);
+    check_fails(ccomm_host_get(wire.set, 0, memory, wire.theirs, &(ccomm_page_t){0, 0, 8}, 1, NULL),
+                CCOMM_ERR_INVALID, cause);
+    ccomm_setup_t *setup = begin_batch(rank, 0);
+    ccomm_setup_share(setup, 0, memory);
+    ccomm_setup_import(setup, 0, &import);
+    check_fails(ccomm_setup_finish(setup), CCOMM_ERR_INVALID, cause);
+    check_ok(ccomm_memory_close(memory));
+    check_equal(cc_cuda.cuMemFree_v2(second), CUDA_SUCCESS);
+}
+
 static void nothing_up_to_the_destroy_blocks_or_breaks_a_capture(rank_t *rank)
 {
     start_on(rank, rank->index);
@@ -286,6 +315,7 @@ const rank_test_t fake_driver_tests[] = {
     {RANK_TEST(nothing_up_to_the_destroy_blocks_or_breaks_a_capture), .kinds = BOTH_KINDS,
      .flags = FRESH},
     {RANK_TEST(callers_current_context_is_left_alone), LONE_PORT},
+    {RANK_TEST(a_region_whose_allocation_was_freed_is_refused), LONE_PORT},
     {RANK_TEST(requests_for_host_memory_make_no_driver_call), LONE_PORT},
     {RANK_TEST(adjacent_puts_become_one_copy), LONE_PORT},
     {RANK_TEST(strided_puts_become_one_copy_of_rows), LONE_PORT},

@@ -37,6 +37,11 @@ objects_t objects_open(rank_t *rank, ccomm_memory_t *mine)
     return made;
 }
 
+objects_t open_on_new_region(rank_t *rank)
+{
+    return objects_open(rank, region_alloc(rank, REGION_BYTES, CCOMM_MEMORY_DEVICE));
+}
+
 void objects_close(rank_t *rank, const objects_t *objects)
 {
     ranks_meet(rank);

@@ -9,7 +9,7 @@ enum {
     REGION_BYTES = 4096
 };
 
-extern const rank_test_t closed_tests[], look_up_tests[], version_tests[];
+extern const rank_test_t closed_tests[], closing_tests[], look_up_tests[], version_tests[];
 
 typedef struct objects {
     ccomm_channel_set_t *set;
@@ -26,6 +26,7 @@ ccomm_memory_t *region_alloc(const rank_t *rank, size_t bytes, ccomm_memory_kind
 
 /* Opens them to rank->peer, with channels of the run's kind, over a region of the caller's. */
 objects_t objects_open(rank_t *rank, ccomm_memory_t *mine);
+objects_t open_on_new_region(rank_t *rank);
 
 /* Closes all but the two regions, and returns once both ranks have. */
 void objects_close(rank_t *rank, const objects_t *objects);

@@ -3,6 +3,7 @@
 
 int main(int argc, char **argv)
 {
-    return ranks_main(argc, argv,
-                      (const rank_test_t *[]){closed_tests, look_up_tests, version_tests, NULL});
+    return ranks_main(
+        argc, argv,
+        (const rank_test_t *[]){closed_tests, closing_tests, look_up_tests, version_tests, NULL});
 }

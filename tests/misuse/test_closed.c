@@ -10,11 +10,6 @@ enum {
     SMALL_REGION_BYTES = 64 << 10
 };
 
-static objects_t open_on_new_region(rank_t *rank)
-{
-    return objects_open(rank, region_alloc(rank, REGION_BYTES, CCOMM_MEMORY_DEVICE));
-}
-
 static void check_nothing_arrived(rank_t *rank, const objects_t *objects)
 {
     ranks_meet(rank);

@@ -41,7 +41,7 @@ static ccomm_status_t check_remote(const cc_host_op_t *operation)
                        "`remote` is not mapped: use a port channel, or have rank %d take it from "
                        "ccomm_memory_alloc()",
                        peer);
-    return CCOMM_OK;
+    return cc_memory_check_alive(operation->remote);
 }
 
 static ccomm_status_t check_word(const cc_host_op_t *operation)
@@ -87,7 +87,7 @@ static ccomm_status_t check_pages(const cc_host_op_t *operation)
         if (!fits(operation->local, page.local_offset, page.bytes))
             return refuse_page(i, page.local_offset, page.bytes, "local", operation->local);
     }
-    return CCOMM_OK;
+    return cc_memory_check_alive(operation->local);
 }
 
 /* A failure that the host can already see is better told now. */

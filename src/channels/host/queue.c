@@ -64,6 +64,10 @@ static void fail_all(cc_queue_t *queue, ccomm_status_t status)
 {
     if (atomic_load(&queue->first_failed))
         return;
+    /* No ticket can be read after the close, so the close must tell. Ending a wait is its job. */
+    if (status == CCOMM_ERR_ABORTED && front_of(queue)->operation.call.verb != CC_VERB_WAIT &&
+        cc_handle_is_closing(queue->set->handle))
+        atomic_store(&queue->set->has_dropped_work, true);
     cc_failure_keep(&queue->failure, status);
     atomic_store(&queue->first_failed, front_of(queue)->number);
 }

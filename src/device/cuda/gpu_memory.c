@@ -64,11 +64,30 @@ static cc_reservation_t vacate(cc_block_t *generic, cc_device_t *device)
     return kept;
 }
 
+/* An address proves nothing, because the next cudaMalloc() usually gets the same one. */
+static ccomm_status_t check_alive(cc_block_t *generic)
+{
+    const cc_cuda_block_t *block = cuda_block_of(generic);
+    if (block->family != CC_CUDA_CLASSIC)
+        return CCOMM_OK;
+    cc_cuda_pointer_t pointer;
+    ccomm_status_t status = cc_cuda_inspect(generic->base, &pointer);
+    if (status != CCOMM_OK || pointer.buffer_id == block->buffer_id)
+        return status;
+    return cc_fail(CCOMM_ERR_INVALID,
+                   "the allocation at %p was freed after it was registered: close a region before "
+                   "cudaFree(), and register the new allocation",
+                   (void *)generic->base);
+}
+
 static const cc_block_type_t own_type = {
     .on_gpu = true, .share = share, .destroy = destroy, .vacate = vacate};
 
-static const cc_block_type_t borrowed_type = {
-    .on_gpu = true, .borrowed = true, .share = share, .destroy = destroy};
+static const cc_block_type_t borrowed_type = {.on_gpu = true,
+                                              .borrowed = true,
+                                              .share = share,
+                                              .destroy = destroy,
+                                              .check_alive = check_alive};
 
 static ccomm_status_t block_begin(cc_device_t *device, const cc_block_type_t *type,
                                   cc_cuda_block_t **block)
@@ -150,6 +169,7 @@ static ccomm_status_t measure(char *address, size_t bytes, const cc_cuda_pointer
         return cc_fail_past_allocation(address, bytes, room);
     block->block.base = (char *)pointer->range_start;
     block->block.bytes = pointer->range_bytes;
+    block->buffer_id = pointer->buffer_id;
     return CCOMM_OK;
 }
 

@@ -25,6 +25,9 @@ struct cc_cuda_block {
     /* Set for the library's own virtual allocation alone. */
     CUmemGenericAllocationHandle handle;
 
+    /* The driver's number for a registered cudaMalloc() allocation, which no later one has. */
+    unsigned long long buffer_id;
+
     /* Undoes the mapping, with `context` current. Null for the application's memory. */
     void (*unmap)(cc_cuda_block_t *block);
 };
