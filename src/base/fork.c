@@ -84,20 +84,6 @@ __attribute__((constructor)) static void register_handlers(void)
     pthread_atfork(cc_fork_lock, cc_fork_unlock, detach_from_parent);
 }
 
-void cc_fork_register(void (*in_child)(void))
-{
-    pthread_atfork(NULL, NULL, in_child);
-}
-
-void cc_fork_reset_lock(pthread_mutex_t *inherited)
-{
-    /* Taking it, where that works, tells ThreadSanitizer that its earlier holders have finished. */
-    if (pthread_mutex_trylock(inherited) == 0)
-        pthread_mutex_unlock(inherited);
-    else
-        pthread_mutex_init(inherited, NULL);
-}
-
 /* It takes address space alone until it is made writable, and then a page for each one written. */
 static void *map_private(void *address, size_t bytes, int fd)
 {
@@ -135,12 +121,10 @@ static bool map_views(int fd, cc_shared_mapping_t *mapping)
         return false;
     if (mapping->fd < 0)
         mapping->private_view = map_private(NULL, mapping->bytes, fd);
-    if (mapping->private_view != MAP_FAILED)
-        return true;
-    int error = errno;
-    munmap(mapping->base, mapping->bytes);
-    errno = error;
-    return false;
+    /* If addresses are short, a child gets the shared mapping, and may only read it. */
+    if (mapping->private_view == MAP_FAILED)
+        mapping->private_view = NULL;
+    return true;
 }
 
 bool cc_map_shared(int fd, bool keeps_fd, size_t bytes, cc_shared_mapping_t *mapping)

@@ -13,24 +13,8 @@
 
 #include <pthread.h>
 
+#include "base/atfork.h"
 #include "base/list.h"
-
-/*
- * Defines a function that runs in every forked child, before the application's own handlers. A file
- * with a global lock needs one, since a thread that the child lacks may have held that lock.
- */
-#define CC_IN_FORKED_CHILD(name)                                   \
-    static void name(void);                                        \
-    __attribute__((constructor)) static void register_##name(void) \
-    {                                                              \
-        cc_fork_register(name);                                    \
-    }                                                              \
-    static void name(void)
-
-void cc_fork_register(void (*in_child)(void));
-
-/* For such a function: leaves a lock free, whoever held it. Call it before resetting the data. */
-void cc_fork_reset_lock(pthread_mutex_t *inherited);
 
 /* No thread forks between these two. They do not nest, and nothing between them may block. */
 void cc_fork_lock(void);

@@ -1,5 +1,6 @@
 /* Handles are numbers that are never reused, so a destroyed object's is recognised. */
 #include "object.h"
+#include "../base/atfork.h"
 
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t user_left = PTHREAD_COND_INITIALIZER;
@@ -8,21 +9,12 @@ static uintptr_t latest_handle;
 static uintptr_t latest_inherited_handle;
 
 /* A forked child leaves its parent's objects alone, and lacks any thread that held the lock. */
-static void disown_objects(void)
+CC_IN_FORKED_CHILD(disown_objects)
 {
-    /* Taking it, where that works, tells ThreadSanitizer that its earlier holders have finished. */
-    if (pthread_mutex_trylock(&list_lock) == 0)
-        pthread_mutex_unlock(&list_lock);
-    else
-        pthread_mutex_init(&list_lock, NULL);
+    cc_fork_reset_lock(&list_lock);
     pthread_cond_init(&user_left, NULL);
     objects = NULL;
     latest_inherited_handle = latest_handle;
-}
-
-__attribute__((constructor)) static void register_fork_handler(void)
-{
-    pthread_atfork(NULL, NULL, disown_objects);
 }
 
 bool cc_coll_is_inherited(const ccomm_coll_t *handle)

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "../base/atfork.h"
 #include "object.h"
 
 typedef struct ballot {
@@ -34,15 +35,10 @@ static pthread_mutex_t runs_lock = PTHREAD_MUTEX_INITIALIZER;
 static run_t *runs;
 
 /* A forked child has none of its parent's procedures, and lacks any thread that held the lock. */
-static void forget_runs(void)
+CC_IN_FORKED_CHILD(forget_runs)
 {
-    pthread_mutex_init(&runs_lock, NULL);
+    cc_fork_reset_lock(&runs_lock);
     runs = NULL;
-}
-
-__attribute__((constructor)) static void register_fork_handler(void)
-{
-    pthread_atfork(NULL, NULL, forget_runs);
 }
 
 static ccomm_status_t list_run(run_t *run)

@@ -12,9 +12,9 @@ static cc_nccl_comm_t *comms;
 static uintptr_t latest_handle = HANDLE_TAG;
 static uintptr_t latest_inherited_handle;
 
-CC_NCCL_IN_FORKED_CHILD(disown_comms)
+CC_IN_FORKED_CHILD(disown_comms)
 {
-    cc_nccl_reset_lock(&lock);
+    cc_fork_reset_lock(&lock);
     pthread_cond_init(&changed, NULL);
     comms = NULL;
     latest_inherited_handle = latest_handle;

@@ -9,8 +9,8 @@
 #include <stdatomic.h>
 #include <time.h>
 
+#include "../base/atfork.h"
 #include "device.h"
-#include "fork.h"
 
 typedef enum cc_nccl_phase {
     CC_NCCL_FORMING, /* Also if it has failed to. */

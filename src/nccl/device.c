@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "fork.h"
+#include "../base/atfork.h"
 
 enum {
     MOST_RETIRED = 3
@@ -17,9 +17,9 @@ typedef struct cc_nccl_retired {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cc_nccl_device_t *devices;
 
-CC_NCCL_IN_FORKED_CHILD(disown_devices)
+CC_IN_FORKED_CHILD(disown_devices)
 {
-    cc_nccl_reset_lock(&lock);
+    cc_fork_reset_lock(&lock);
     devices = NULL;
 }
 

@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "../base/atfork.h"
 #include "../base/parse.h"
-#include "fork.h"
 
 enum {
     TEXT_BYTES = sizeof(((cc_nccl_failure_t *)0)->text),
@@ -22,9 +22,9 @@ static _Thread_local bool has_reported;
 static pthread_mutex_t latest_lock = PTHREAD_MUTEX_INITIALIZER;
 static char latest_report[REPORT_BYTES];
 
-CC_NCCL_IN_FORKED_CHILD(reset_latest_lock)
+CC_IN_FORKED_CHILD(reset_latest_lock)
 {
-    cc_nccl_reset_lock(&latest_lock);
+    cc_fork_reset_lock(&latest_lock);
 }
 
 void cc_nccl_describe(const char *format, ...)

@@ -14,7 +14,7 @@ typedef struct group {
 static _Thread_local group_t own_group;
 
 /* The calls that an open group holds are the parent's to carry out. */
-CC_NCCL_IN_FORKED_CHILD(disown_group)
+CC_IN_FORKED_CHILD(disown_group)
 {
     if (own_group.queues || own_group.jobs)
         cc_nccl_keep(&own_group.failure,

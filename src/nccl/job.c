@@ -11,7 +11,7 @@ enum {
 
 static unsigned workers;
 
-CC_NCCL_IN_FORKED_CHILD(forget_workers)
+CC_IN_FORKED_CHILD(forget_workers)
 {
     workers = 0;
 }

@@ -17,9 +17,10 @@ CCOMM_INLINE bool ccomm_impl_looks_plain(ccomm_team_t team, ccomm_pipe_t pipe, c
 {
     uint32_t odd = (uint32_t)((uintptr_t)data | bytes) % CCOMM_IMPL_VECTOR_BYTES |
                    team.size % CCOMM_IMPL_WARP_SIZE;
-    return !CCOMM_IMPL_ON_CPU & ccomm_impl_has_kind(pipe.channel, CCOMM_CHANNEL_MEMORY) &
-           (team.slice < team.slices) & (team.slices <= pipe.channel.count) & (data != 0) &
-           (odd == 0) & (ccomm_slice_range(team, bytes).bytes - 1 < pipe.capacity);
+    bool is_mapped = ccomm_impl_has_kind(pipe.channel, CCOMM_CHANNEL_MEMORY);
+    return !CCOMM_IMPL_ON_CPU & is_mapped & (team.slice < team.slices) &
+           (team.slices <= pipe.channel.count) & (data != 0) & (odd == 0) &
+           (ccomm_slice_range(team, bytes).bytes - 1 < pipe.capacity);
 }
 
 /* Those after the part, up to the ring's end. Negative if the part wraps. */

@@ -66,7 +66,8 @@ CCOMM_INLINE bool ccomm_impl_refs_fit(ccomm_channel_t channel, uint32_t kind, cc
 CCOMM_INLINE bool ccomm_impl_may_copy(ccomm_team_t team, ccomm_channel_t channel, uint32_t kind,
                                       ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
-    return ccomm_impl_has_kind(channel, kind) & (team.slice < team.slices) &
+    bool has_kind = ccomm_impl_has_kind(channel, kind);
+    return has_kind & (team.slice < team.slices) &
            ccomm_impl_refs_fit(channel, kind, remote, local, bytes);
 }
 
