@@ -22,7 +22,7 @@ if [ "$target" = bootstrap ]; then
     sources+=("$root"/src/core/bootstrap/{losses,proposal,protocol}.c)
 else
     mapfile -t below < <(find "$root"/src/{device,links} -name '*.c' -not -path '*/verbs/*')
-    sources+=("$root/tests/tcp/node.c" "$root/src/links/verbs/absent.c" "${below[@]}")
+    sources+=("$root/tests/tcp/node.c" "$root"/src/links/verbs/{absent,topology}.c "${below[@]}")
 fi
 "${compile[@]}" "${sources[@]}" -o "$target"
 exec "./$target" -use_value_profile=1 -len_control=0 -max_len=1024 "$@"
