@@ -13,6 +13,7 @@ enum {
     LARGEST_STATE_SLAB = GPU_SLAB_BYTES,
     /* The most for each channel is its state and the two tables of a mesh of one rank. */
     QUARANTINE_BYTES = CCOMM_QUARANTINED_CHANNELS * 3 * ALIGNMENT,
+    LONGEST_QUARANTINED_RUN = 32 << 10,
 };
 
 typedef struct quarantined {
@@ -193,20 +194,42 @@ static void shorten_quarantine(cc_arena_t *arena)
     }
 }
 
+/* Pieces that are closed one after another mostly lie side by side, and then need one record. */
+static bool join_newest(cc_arena_t *arena, cc_piece_t *piece)
+{
+    if (cc_list_empty(&arena->quarantine))
+        return false;
+    cc_piece_t *newest = &CC_CONTAINER(arena->quarantine.previous, quarantined_t, node)->piece;
+    if (newest->slab != piece->slab || newest->address + newest->bytes != piece->address ||
+        newest->bytes >= LONGEST_QUARANTINED_RUN)
+        return false;
+    newest->bytes += piece->bytes;
+    return true;
+}
+
+static bool add_record(cc_arena_t *arena, cc_piece_t *piece)
+{
+    quarantined_t *held = malloc(sizeof *held);
+    if (!held)
+        return false;
+    held->piece = *piece;
+    cc_list_append(&piece->node, &held->piece.node);
+    cc_list_append(&arena->quarantine, &held->node);
+    return true;
+}
+
 void cc_piece_quarantine(cc_piece_t *piece)
 {
-    quarantined_t *held = piece->slab ? malloc(sizeof *held) : NULL;
-    if (!held) {
+    if (!piece->slab)
+        return;
+    cc_arena_t *arena = piece->slab->arena;
+    if (!join_newest(arena, piece) && !add_record(arena, piece)) {
         cc_piece_free(piece, true);
         return;
     }
-    cc_arena_t *arena = piece->slab->arena;
-    held->piece = *piece;
-    cc_list_append(&piece->node, &held->piece.node);
+    arena->quarantined_bytes += piece->bytes;
     cc_list_remove(&piece->node);
     *piece = (cc_piece_t){0};
-    cc_list_append(&arena->quarantine, &held->node);
-    arena->quarantined_bytes += held->piece.bytes;
     shorten_quarantine(arena);
 }
 

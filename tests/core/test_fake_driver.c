@@ -175,6 +175,9 @@ static void requests_for_host_memory_make_no_driver_call(rank_t *rank)
     check_ok(ccomm_setup_channels(setup, 0, &config, &wire.set));
     check_ok(ccomm_setup_finish(setup));
 
+    /* The proxy makes its GPU current when it starts, which is over once it has served a put. */
+    wires_check(rank, &wire, 1);
+
     /* Any call that does work counts this down. */
     enum {
         MANY = 1000000

@@ -121,7 +121,7 @@ static void a_gpu_that_runs_nothing_meets_the_deadline_and_the_close(void **stat
 
     assert_ok(ccomm_comm_set_timeout(rank.comm, CCOMM_NEVER));
     assert_ok(ccomm_host_signal(rank.set, 1, NULL));
-    assert_ok(ccomm_channel_set_close(rank.set));
+    assert_fails(ccomm_channel_set_close(rank.set), CCOMM_ERR_TIMEOUT, "had not finished");
     fake_cuda()->stall = 0;
     assert_ok(ccomm_context_destroy(rank.context));
     assert_int_equal(fake_cuda()->live_objects, 0);

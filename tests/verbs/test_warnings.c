@@ -183,7 +183,7 @@ static void warns_once_of_nic_that_only_the_kernel_shows(rank_t *rank)
         check(mkdtemp(paths[0]));
         setenv("SYSFS_PATH", paths[0], 1);
         for (int i = 1; i < 4; i++) {
-            snprintf(paths[i], sizeof *paths, "%.30s%s", paths[0], parts[i]);
+            snprintf(paths[i], sizeof *paths, "%.30s%s", getenv("SYSFS_PATH"), parts[i]);
             check_equal(mkdir(paths[i], 0700), 0);
         }
     }
