@@ -8,7 +8,8 @@ static int64_t slack(const bench_rank_t *rank, bench_gauge_t gauge)
     static const int64_t on_cpu[CHAOS_GAUGES] = {[BENCH_HEAP] = 64 << 10};
     static const int64_t on_gpu[CHAOS_GAUGES] = {[BENCH_HEAP] = 256 << 10,
                                                  [BENCH_GPU_MEMORY] = 16 << 20};
-    return (rank->on_gpu ? on_gpu : on_cpu)[gauge];
+    return (rank->on_gpu ? on_gpu : on_cpu)[gauge] +
+           (gauge == BENCH_HEAP ? bench_quarantine_heap(rank) : 0);
 }
 
 /* A thread stays listed, and a dead peer's GPU memory stays taken, for a moment after its end. */

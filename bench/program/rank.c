@@ -170,3 +170,12 @@ int bench_run_rank(const bench_start_t *start)
     int code = failed ? BENCH_EXIT_FAILED : EXIT_SUCCESS;
     return rank.number == 0 ? bench_print_comparison(start->options, code) : code;
 }
+
+int64_t bench_quarantine_heap(const bench_rank_t *rank)
+{
+    /* NVIDIA's driver 580 takes about 5.5 KiB. */
+    const int64_t bytes_for_each = 8 << 10;
+    ccomm_context_info_t info = CCOMM_CONTEXT_INFO_INIT;
+    bench_must(ccomm_context_info(rank->context, &info));
+    return rank->on_gpu ? bytes_for_each * (int64_t)info.quarantined_regions : 0;
+}

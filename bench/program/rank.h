@@ -64,4 +64,7 @@ void bench_open_device(bench_rank_t *rank);
 /* A new context on the rank's device. */
 ccomm_context_t *bench_create_context(const bench_rank_t *rank);
 
+/* The most heap that the GPU's driver needs for the addresses which the rank has in quarantine. */
+int64_t bench_quarantine_heap(const bench_rank_t *rank);
+
 #endif

@@ -58,7 +58,8 @@ static int64_t allowance(const soak_growth_t *growth, const bench_rank_t *rank, 
     int64_t caches = bench_is_sanitized() ? 0 : growth->first[BENCH_THREADS] * MEBIBYTE / 4;
     switch (gauge) {
     case BENCH_HEAP:
-        return caches + ranks * (rank->on_gpu ? 2 * MEBIBYTE : MEBIBYTE / 8);
+        return caches +
+               ranks * (rank->on_gpu ? 2 * MEBIBYTE + bench_quarantine_heap(rank) : MEBIBYTE / 8);
     case BENCH_THREADS:
         return ranks;
     case BENCH_DESCRIPTORS:

@@ -45,10 +45,11 @@ typedef struct ccomm_context_info_s {
     ccomm_device_kind_t device_kind; /**< Never CCOMM_DEVICE_AUTO. */
     int device_index;
     char device_name[128];
-    size_t retired_bytes; /**< What ccomm_context_trim() would release. */
+    size_t retired_bytes;       /**< What ccomm_context_trim() would release. */
+    size_t quarantined_regions; /**< Closed ones whose addresses it keeps from other uses. */
 } ccomm_context_info_t;
 
-#define CCOMM_CONTEXT_INFO_INIT {sizeof(ccomm_context_info_t), CCOMM_DEVICE_AUTO, 0, {0}, 0}
+#define CCOMM_CONTEXT_INFO_INIT {sizeof(ccomm_context_info_t), CCOMM_DEVICE_AUTO, 0, {0}, 0, 0}
 
 /** Counts the devices of a kind. A machine without a GPU driver has 0 GPUs, which is no error. */
 CCOMM_API ccomm_status_t ccomm_device_count(ccomm_device_kind_t kind, int *count);

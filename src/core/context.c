@@ -125,6 +125,7 @@ ccomm_status_t ccomm_context_info(ccomm_context_t *handle, ccomm_context_info_t 
         .device_kind = device->kind,
         .device_index = device->index,
         .retired_bytes = cc_device_retired_bytes(context->device),
+        .quarantined_regions = cc_device_quarantined_regions(context->device),
     };
     memcpy(full.device_name, device->name, sizeof full.device_name);
     cc_handle_unuse(handle);

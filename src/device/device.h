@@ -102,6 +102,8 @@ ccomm_status_t cc_buffer_prepare_peermem(cc_buffer_t *buffer);
 /* Counts what waits for a trim, in bytes of mappings. */
 size_t cc_device_retired_bytes(cc_device_t *device);
 
+size_t cc_device_quarantined_regions(cc_device_t *device);
+
 /*
  * Waits for the GPU's queued kernels and copies. On a GPU that uses the CPU's page tables, as those
  * beside a Grace CPU do, this ends a graph capture in any thread with an error.

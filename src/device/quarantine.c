@@ -57,6 +57,14 @@ void cc_quarantine_add(cc_device_t *device, cc_block_t *block)
     pthread_mutex_unlock(&quarantine->lock);
 }
 
+size_t cc_device_quarantined_regions(cc_device_t *device)
+{
+    pthread_mutex_lock(&device->quarantine.lock);
+    size_t count = device->quarantine.count;
+    pthread_mutex_unlock(&device->quarantine.lock);
+    return count;
+}
+
 void cc_quarantine_close(cc_device_t *device)
 {
     while (device->quarantine.count > 0)

@@ -123,6 +123,9 @@ static void addresses_are_kept_for_the_stated_number_of_regions_and_no_more(rank
     void *first = address_of_closed_region(rank);
     for (int i = 0; i < CCOMM_QUARANTINED_REGIONS; i++)
         check(address_of_closed_region(rank) != first);
+    ccomm_context_info_t info = CCOMM_CONTEXT_INFO_INIT;
+    check_ok(ccomm_context_info(rank->context, &info));
+    check_equal(info.quarantined_regions, CCOMM_QUARANTINED_REGIONS);
     /* The GPU's driver reserves addresses in steps of its own. */
     if (rank->on_gpu)
         return;

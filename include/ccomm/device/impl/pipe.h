@@ -53,7 +53,8 @@ CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_message(ccomm_team_t team, cco
     ccomm_impl_state_t *state = pipe.channel.state;
     message.status = !state || (slices_fit && !has_data) ? CCOMM_ERR_INVALID : CCOMM_ERR_RANGE;
     if (!is_served) {
-        message.status = ccomm_impl_refuse_kind(pipe.channel);
+        message.status = state ? CCOMM_ERR_MISMATCH : CCOMM_ERR_INVALID;
+        ccomm_impl_refuse_version(state, CCOMM_IMPL_NEWER_HEADERS, CCOMM_LAYOUT_VERSION);
     } else if (slices_fit) {
         ccomm_impl_fail(state + team.slice, message.status,
                         has_data ? CCOMM_IMPL_PIPE_BYTES : CCOMM_IMPL_NULL_POINTER, message.length,
