@@ -32,8 +32,8 @@ static ccomm_status_t area_open(cc_set_t *set, ccomm_memory_kind_t kind, size_t 
                                 const void *contents, cc_area_t *area)
 {
     cc_comm_t *comm = set->comm;
-    ccomm_status_t status = cc_arena_alloc(&comm->arenas[kind], bytes, contents,
-                                           cc_deadline_after(comm->setup_timeout), &area->piece);
+    ccomm_status_t status = (area == &set->inboxes ? cc_arena_alloc_state : cc_arena_alloc)(
+        &comm->arenas[kind], bytes, contents, cc_deadline_after(comm->setup_timeout), &area->piece);
     if (status != CCOMM_OK)
         return status;
     return cc_region_open_private(comm->context, area->piece.buffer, area->piece.address, bytes,
@@ -77,9 +77,17 @@ static void set_free(cc_set_t *set, bool in_use)
     cc_engine_forget(set);
     cc_failure_keep(&set->comm->dropped, close_outward(set, 0, in_use));
     uint64_t deadline = cc_deadline_after(CC_LINGER);
-    area_close(set, &set->inboxes, deadline, in_use);
+    bool inboxes_in_use =
+        cc_region_close(set->comm->context, &set->inboxes.region, deadline, in_use);
+    /* A stale poll reads its inbox, which lies right behind the states and so joins their record.
+     */
+    bool quarantines = set->watch.is_poisoned && !inboxes_in_use;
     area_close(set, &set->store, deadline, in_use);
     cc_watch_close(&set->watch, in_use || set->has_stray_copies);
+    if (quarantines)
+        cc_piece_quarantine(&set->inboxes.piece);
+    else
+        cc_piece_free(&set->inboxes.piece, inboxes_in_use);
     free(set);
 }
 

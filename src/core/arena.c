@@ -11,8 +11,9 @@ enum {
     LARGEST_GROWTH = 16 << 20,
     ZEROS_BYTES = 1 << 20,
     LARGEST_STATE_SLAB = GPU_SLAB_BYTES,
-    /* The most for each channel is its state and the two tables of a mesh of one rank. */
-    QUARANTINE_BYTES = CCOMM_QUARANTINED_CHANNELS * 3 * ALIGNMENT,
+    /* The most for each channel is its state, its inbox and the two tables of a mesh of one rank.
+     */
+    QUARANTINE_BYTES = CCOMM_QUARANTINED_CHANNELS * 4 * ALIGNMENT,
     LONGEST_QUARANTINED_RUN = 32 << 10,
 };
 

@@ -54,9 +54,11 @@ static void a_store_through_a_ref_that_was_moved_too_far_overwrites_nothing(rank
 {
     ccomm_memory_t *pool = region_alloc(rank, POOL_BYTES, CCOMM_MEMORY_DEVICE);
     objects_t objects = objects_open(rank, register_middle(rank, pool));
-    run_call(rank, &call_kernel,
-             (call_args_t){objects.handles, CALL_STORE_IN_MOVED_REF, CCOMM_OK, (uint32_t)rank->peer,
-                           REGION_BYTES + 4, CCOMM_SINK_BYTES});
+    /* One rank alone, since the ranks of a process share their module's sink. */
+    if (rank->index == 0)
+        run_call(rank, &call_kernel,
+                 (call_args_t){objects.handles, CALL_STORE_IN_MOVED_REF, CCOMM_OK,
+                               (uint32_t)rank->peer, REGION_BYTES + 4, CCOMM_SINK_BYTES});
     ranks_meet(rank);
     check_zeros(pool, 0, POOL_BYTES);
 }
