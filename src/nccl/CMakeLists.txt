@@ -1,18 +1,31 @@
-# Like the collectives, it sees the public headers alone. It holds its own copy of ccomm and exports
-# none of it, so that the one file can be preloaded, or copied over a libnccl.so.2.
-add_library(ccomm_nccl SHARED buffers.c close.c comm.c create.c device.c device_api.c errors.c
-                              estimate.c gpu.c group.c job.c launch.c memory.c operations.c
-                              operators.c options.c queries.c)
-target_link_libraries(ccomm_nccl PRIVATE ccomm_collectives_static Threads::Threads ${CMAKE_DL_LIBS})
-target_link_options(ccomm_nccl PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
-set_target_properties(ccomm_nccl PROPERTIES C_VISIBILITY_PRESET hidden LINKER_LANGUAGE C
-                      VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+# Like the collectives, it sees the public headers alone.
+add_library(ccomm_nccl_objects OBJECT
+            buffers.c close.c comm.c create.c device.c device_api.c errors.c estimate.c gpu.c
+            group.c job.c launch.c memory.c operations.c operators.c options.c queries.c)
+target_include_directories(ccomm_nccl_objects PRIVATE ${PROJECT_SOURCE_DIR}/include)
+set_target_properties(ccomm_nccl_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
+                                                    C_VISIBILITY_PRESET hidden)
+
+# The two libraries differ only in their sonames. Each holds its own copy of ccomm and exports none
+# of it, so that it can be preloaded, or copied over a libnccl.so.2.
+foreach(library ccomm_nccl ccomm_as_nccl)
+    add_library(${library} SHARED $<TARGET_OBJECTS:ccomm_nccl_objects>)
+    target_link_libraries(${library} PRIVATE ccomm_collectives_static Threads::Threads
+                                             ${CMAKE_DL_LIBS})
+    target_link_options(${library} PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete
+                                           LINKER:-Bsymbolic-functions)
+    set_target_properties(${library} PROPERTIES LINKER_LANGUAGE C)
+endforeach()
+
+set_target_properties(ccomm_nccl PROPERTIES VERSION ${PROJECT_VERSION}
+                                            SOVERSION ${PROJECT_VERSION_MAJOR})
 ccomm_install(ccomm_nccl DESCRIPTION "NCCL's host API over ccomm")
 
-# NCCL's names lie in a folder of their own, where only those who ask for them find them.
-set(folder ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/ccomm-nccl)
-file(MAKE_DIRECTORY ${folder})
-file(CREATE_LINK ../libccomm_nccl.so.${PROJECT_VERSION_MAJOR} ${folder}/libnccl.so.2 SYMBOLIC)
+# Once a file with NCCL's soname is loaded, the loader gives it to all who ask for that name. It
+# lies in a folder of its own, because ldconfig would otherwise make it the whole system's NCCL.
+set_target_properties(ccomm_as_nccl PROPERTIES OUTPUT_NAME nccl SUFFIX .so.2 SKIP_BUILD_RPATH ON
+                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/ccomm-nccl)
+add_dependencies(ccomm_nccl ccomm_as_nccl)
 if(CCOMM_INSTALL)
-    install(DIRECTORY ${folder} DESTINATION ${CMAKE_INSTALL_LIBDIR})
+    install(TARGETS ccomm_as_nccl DESTINATION ${CMAKE_INSTALL_LIBDIR}/ccomm-nccl)
 endif()

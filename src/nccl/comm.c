@@ -9,8 +9,19 @@ static cc_nccl_comm_t *comms;
 
 /* Handles are never reused, and no address has their top bits. */
 #define HANDLE_TAG ((uintptr_t)0xcc << 56)
-static uintptr_t latest_handle = HANDLE_TAG;
+static uintptr_t first_handle;
+static uintptr_t latest_handle;
 static uintptr_t latest_inherited_handle;
+
+/*
+ * A process may load this library under both of its names. Each copy counts from its own address,
+ * so neither takes the other's handles for its own.
+ */
+__attribute__((constructor)) static void choose_first_handle(void)
+{
+    uintptr_t page = (uintptr_t)&first_handle >> 12;
+    first_handle = latest_handle = HANDLE_TAG | (page & 0xffffff) << 32;
+}
 
 CC_IN_FORKED_CHILD(disown_comms)
 {
@@ -48,7 +59,7 @@ struct timespec cc_nccl_deadline_after(long milliseconds)
 
 bool cc_nccl_is_inherited(ncclComm_t handle)
 {
-    return (uintptr_t)handle > HANDLE_TAG && (uintptr_t)handle <= latest_inherited_handle;
+    return (uintptr_t)handle > first_handle && (uintptr_t)handle <= latest_inherited_handle;
 }
 
 ncclResult_t cc_nccl_comm_open(int ordinal, cc_nccl_options_t options, cc_nccl_comm_t **opened)

@@ -24,8 +24,8 @@ run_programs() {
 check_nccl_name() {
     local name
     name=$(find "$1" -name libnccl.so.2)
-    [[ $name == */ccomm-nccl/libnccl.so.2 && $name -ef ${name%/*}/../libccomm_nccl.so ]] ||
-        fail "ccomm-nccl/libnccl.so.2 should be the one such name, and lead to libccomm_nccl"
+    [[ $name == */ccomm-nccl/libnccl.so.2 && $(readelf -d "$name") == *"[libnccl.so.2]"* ]] ||
+        fail "ccomm-nccl/libnccl.so.2 should be the one such name, and have NCCL's soname"
 }
 
 run_bench() {

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# run.sh LIBRARY PROGRAM runs one of these programs with libccomm_nccl.so preloaded.
+# run.sh LIBRARY PROGRAM runs one of these programs on the libnccl.so.2 beside libccomm_nccl.so.
 set -euo pipefail
-library=$1 program=$(dirname "$(readlink -f "$0")")/$2.py
+library=$(dirname "$1")/ccomm-nccl/libnccl.so.2 program=$(dirname "$(readlink -f "$0")")/$2.py
 
 if ! nvidia-smi -L >/dev/null 2>&1; then
     echo "skipped: there is no GPU"

@@ -1,0 +1,22 @@
+# How clients find, configure and call the NCCL layer. ../nccl tests its collectives.
+
+# A sanitizer's runtime must be the first library to load, so nothing can be preloaded before it.
+if(NOT CCOMM_SANITIZE)
+    add_library(other_nccl SHARED other_nccl.c)
+    set_target_properties(other_nccl PROPERTIES OUTPUT_NAME nccl SUFFIX .so.2
+                          LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/other_nccl)
+    ccomm_test_program(test_nccl_loading test_loading.c)
+    target_link_libraries(test_nccl_loading PRIVATE other_nccl ${CMAKE_DL_LIBS})
+    # PyTorch has an RPATH, which comes before LD_LIBRARY_PATH.
+    target_link_options(test_nccl_loading PRIVATE LINKER:--disable-new-dtags)
+    target_compile_definitions(test_nccl_loading PRIVATE OTHER_NCCL="$<TARGET_FILE:other_nccl>"
+                               CCOMM_NCCL="$<TARGET_FILE:ccomm_nccl>")
+    add_dependencies(test_nccl_loading ccomm_nccl)
+    ccomm_test(nccl-loading COMMAND env LD_PRELOAD=$<TARGET_FILE:ccomm_as_nccl>
+               CUDA_VISIBLE_DEVICES= $<TARGET_FILE:test_nccl_loading>)
+endif()
+
+foreach(client cupy jax)
+    ccomm_test(nccl-${client} GPU COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/clients/run.sh
+               $<TARGET_FILE:ccomm_as_nccl> ${client})
+endforeach()
