@@ -2,6 +2,7 @@
 
 #include <ccomm/status.h>
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <pwd.h>
@@ -111,10 +112,19 @@ __attribute__((format(printf, 3, 4))) static void describe(const char *name, con
 /* A macro, so that analysers see which status comes back. */
 #define refuse(...) (describe(__VA_ARGS__), CCOMM_ERR_INVALID)
 
+static const char *(*unset_variable_handler)(const char *name);
+
+void cc_set_unset_variable_handler(const char *(*handler)(const char *name))
+{
+    unset_variable_handler = handler;
+}
+
 const char *cc_getenv(const char *name)
 {
     const char *text = getenv(name);
-    return text && length_of(value_of(text)) > 0 ? text : NULL;
+    if (text && length_of(value_of(text)) > 0)
+        return text;
+    return unset_variable_handler ? unset_variable_handler(name) : NULL;
 }
 
 static bool is_word(span_t typed, span_t word)
@@ -313,6 +323,41 @@ ccomm_status_t cc_parse_text(const char *name, const char *text, char *value, si
     span_t span = value_of(text);
     return copy_span(span, value, capacity) ? CCOMM_OK
                                             : refuse_length(name, length_of(span), capacity);
+}
+
+ccomm_status_t cc_parse_subnet(const char *name, const char *text, cc_subnet_t *subnet)
+{
+    enum {
+        V4_OFFSET = 12,
+        V6_BITS = 128,
+    };
+    span_t rest = value_of(text);
+    if (length_of(rest) == 0) {
+        *subnet = (cc_subnet_t){0};
+        return CCOMM_OK;
+    }
+    char host[INET6_ADDRSTRLEN];
+    char length[8];
+    cc_subnet_t parsed = {.address = {[V4_OFFSET - 2] = 0xff, 0xff}};
+    bool fits = copy_span(without_spaces(take_until(&rest, "/")), host, sizeof host);
+    bool is_v4 = fits && inet_pton(AF_INET, host, parsed.address + V4_OFFSET) == 1;
+    int implied_bits = is_v4 ? 8 * V4_OFFSET : 0;
+    int64_t bits = V6_BITS - implied_bits;
+    if (!(is_v4 || (fits && inet_pton(AF_INET6, host, parsed.address) == 1)) ||
+        (take_one_of(&rest, "/") && (!copy_span(rest, length, sizeof length) ||
+                                     cc_parse_integer(name, length, 0, bits, &bits) != CCOMM_OK)))
+        return refuse(name, text, "give a subnet such as 192.0.2.0/24 or 2001:db8::/32");
+    parsed.bits = implied_bits + (int)bits;
+    *subnet = parsed;
+    return CCOMM_OK;
+}
+
+bool cc_subnet_has(const cc_subnet_t *subnet, const unsigned char address[16])
+{
+    for (int bit = 0; bit < subnet->bits; bit++)
+        if ((subnet->address[bit / 8] ^ address[bit / 8]) & 0x80 >> bit % 8)
+            return false;
+    return true;
 }
 
 /* An empty user is this one. The result may point into `storage`, and is null if there is none. */

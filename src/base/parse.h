@@ -13,11 +13,18 @@
 /* Gives an environment variable, or null if it is unset, blank, or a pair of empty quotes. */
 const char *cc_getenv(const char *name);
 
+/*
+ * Lets a library that holds its own copy of ccomm answer for the variables that are unset. Call it
+ * from a constructor. The handler gives null, or a text that lasts.
+ */
+void cc_set_unset_variable_handler(const char *(*handler)(const char *name));
+
 /* Whether the text is one of the words in `spellings`, such as "warn|warning". */
 bool cc_spells(const char *text, const char *spellings);
 
 #define CC_YES_SPELLINGS "1|true|on|yes|y|enable|enabled"
 #define CC_NO_SPELLINGS "0|false|off|no|n|disable|disabled"
+#define CC_SILENT_SPELLINGS "off|none|quiet|silent|" CC_NO_SPELLINGS
 
 ccomm_status_t cc_parse_flag(const char *name, const char *text, bool *value);
 
@@ -43,6 +50,17 @@ ccomm_status_t cc_parse_text(const char *name, const char *text, char *value, si
 
 /* The same, and expands a leading ~ or ~user, which only a shell would have done. */
 ccomm_status_t cc_parse_path(const char *name, const char *text, char *value, size_t capacity);
+
+/* An IPv4 subnet is held as its mapping into IPv6. With 0 bits it has every address. */
+typedef struct cc_subnet {
+    unsigned char address[16];
+    int bits;
+} cc_subnet_t;
+
+/* "192.0.2.0/24", "2001:db8::/32", one address, or a blank for all. */
+ccomm_status_t cc_parse_subnet(const char *name, const char *text, cc_subnet_t *subnet);
+
+bool cc_subnet_has(const cc_subnet_t *subnet, const unsigned char address[16]);
 
 enum {
     CC_MAX_LISTED = 64,

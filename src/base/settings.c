@@ -16,6 +16,7 @@ typedef enum setting_type {
     PATH,
     POWER_OF_TWO,
     SIZE,
+    SUBNET,
     TEXT,
     TIMEOUT,
 } setting_type_t;
@@ -33,7 +34,8 @@ typedef struct setting {
 const char *const cc_link_names[] = {"auto", "dma", "tcp", "verbs", NULL};
 
 static const char *const link_choices[] = {"auto", "dma", "tcp|socket", "verbs|rdma", NULL};
-static const char log_off[] = "off|none|quiet|silent|" CC_NO_SPELLINGS;
+static const char *const family_choices[] = {"auto", "ipv4|af_inet", "ipv6|af_inet6", NULL};
+static const char log_off[] = CC_SILENT_SPELLINGS;
 static const char log_info[] = "info|verbose|" CC_YES_SPELLINGS;
 static const char *const log_choices[] = {
     "default", log_off, "error|errors|err", "warn|warning|warnings", log_info, "debug|trace", NULL};
@@ -45,6 +47,7 @@ static const setting_t table[] = {
     {"CCOMM_COUNTER_START", "0", FIELD(counter_start), INTEGER, INT64_MIN, INT64_MAX},
     {"CCOMM_LINK", "auto", FIELD(link), CHOICE, .choices = link_choices},
     {"CCOMM_LOG", "default", FIELD(log), CHOICE, .choices = log_choices},
+    {"CCOMM_PEER_ACCESS", "1", FIELD(peer_access), FLAG},
     {"CCOMM_PROXY_CPU", "-1", FIELD(proxy_cpu), INTEGER_OR_AUTO, -1, 1023},
     {"CCOMM_PROXY_SPIN", "10ms", FIELD(proxy_spin), DURATION},
     {"CCOMM_RANKS_PER_NODE", "0", FIELD(ranks_per_node), INTEGER, 0, CCOMM_MAX_RANKS},
@@ -59,9 +62,15 @@ static const setting_t table[] = {
     {"CCOMM_VERBS_ACK_TIMEOUT", "18", FIELD(verbs_ack_timeout), INTEGER, 1, 31},
     {"CCOMM_VERBS_ADAPTIVE_ROUTING", "-1", FIELD(verbs_adaptive_routing), FLAG_OR_AUTO},
     {"CCOMM_VERBS_DEVICE", "", FIELD(verbs_device), NICS},
+    {"CCOMM_VERBS_GID_FAMILY", "auto", FIELD(verbs_gid_family), CHOICE, .choices = family_choices},
     {"CCOMM_VERBS_GID_INDEX", "-1", FIELD(verbs_gid_index), INTEGER_OR_AUTO, -1, 255},
+    {"CCOMM_VERBS_GID_SUBNET", "", FIELD(verbs_gid_subnet), SUBNET},
+    {"CCOMM_VERBS_PKEY_INDEX", "0", FIELD(verbs_pkey_index), INTEGER, 0, UINT16_MAX},
     {"CCOMM_VERBS_QUEUE_DEPTH", "256", FIELD(verbs_queue_depth), POWER_OF_TWO, 4, 16384},
     {"CCOMM_VERBS_RELAXED_ORDERING", "0", FIELD(verbs_relaxed_ordering), FLAG},
+    /* Soft-RoCE takes 7 to mean for ever. */
+    {"CCOMM_VERBS_RETRIES", "6", FIELD(verbs_retries), INTEGER, 0, 7},
+    {"CCOMM_VERBS_ROCE_VERSION", "2", FIELD(verbs_roce_version), INTEGER, 1, 2},
     {"CCOMM_VERBS_SERVICE_LEVEL", "0", FIELD(verbs_service_level), INTEGER, 0, 15},
     {"CCOMM_VERBS_TRAFFIC_CLASS", "0", FIELD(verbs_traffic_class), INTEGER, 0, 255},
 };
@@ -144,6 +153,8 @@ static ccomm_status_t parse_setting(const setting_t *setting, const char *text, 
         return parse_power_of_two(setting, text, field);
     case SIZE:
         return cc_parse_size(setting->name, text, field);
+    case SUBNET:
+        return cc_parse_subnet(setting->name, text, field);
     case TIMEOUT:
         return parse_timeout(setting->name, text, field);
     case TEXT:

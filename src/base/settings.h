@@ -14,6 +14,12 @@ typedef struct cc_nic_setting {
     cc_name_list_t list;
 } cc_nic_setting_t;
 
+typedef enum cc_ip_family {
+    CC_ANY_FAMILY,
+    CC_IPV4,
+    CC_IPV6,
+} cc_ip_family_t;
+
 typedef struct cc_settings {
     uint64_t timeout;
     uint64_t setup_timeout;
@@ -27,11 +33,17 @@ typedef struct cc_settings {
     int64_t verbs_ack_timeout;
     int64_t verbs_adaptive_routing; /* -1 goes by the kind of port. */
     int64_t verbs_gid_index;        /* -1 chooses one. */
+    int64_t verbs_pkey_index;
     int64_t verbs_queue_depth;
+    int64_t verbs_retries;
+    int64_t verbs_roce_version;
     int64_t verbs_service_level;
     int64_t verbs_traffic_class;
-    int link; /* A ccomm_link_t. */
-    int log;  /* A ccomm_log_level_t. */
+    int link;             /* A ccomm_link_t. */
+    int log;              /* A ccomm_log_level_t. */
+    int verbs_gid_family; /* A cc_ip_family_t. */
+    cc_subnet_t verbs_gid_subnet;
+    bool peer_access;
     bool verbs_relaxed_ordering;
     char address[CC_SETTING_TEXT_BYTES];
     char socket_interface[CC_SETTING_TEXT_BYTES];

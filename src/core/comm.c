@@ -121,7 +121,8 @@ static ccomm_status_t start_meeting(cc_comm_t *comm, const ccomm_comm_config_t *
 {
     cc_context_t *context = comm->context;
     const cc_device_info_t *device = cc_device_info(context->device);
-    cc_card_t card = {cc_process_id(), device->kind, config->link, {0}};
+    cc_card_t card = {
+        cc_process_id(), device->kind, config->link, {0}, context->settings.peer_access};
     memcpy(card.device_uuid, device->uuid, sizeof card.device_uuid);
     cc_bootstrap_params_t params = {config,
                                     &context->settings,

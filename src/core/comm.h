@@ -20,6 +20,7 @@ typedef struct cc_card {
     ccomm_device_kind_t device_kind;
     ccomm_link_t forced_link;
     unsigned char device_uuid[16];
+    uint64_t allows_peer_access; /* A whole word, so that no padding is sent. */
 } cc_card_t;
 
 /* Something that a communicator closes when it is destroyed. */

@@ -312,6 +312,15 @@ static ccomm_status_t take_step(cc_connection_t *connection, bool *polling)
     return status;
 }
 
+/* Both ends read it from the cards, so they agree even if only one has the setting. */
+static bool peer_access_is_off(const cc_connection_t *connection)
+{
+    const cc_comm_t *comm = connection->comm;
+    return connection->peer != comm->rank &&
+           !(cc_comm_card(comm, comm->rank).allows_peer_access &&
+             cc_comm_card(comm, connection->peer).allows_peer_access);
+}
+
 static cc_connection_t *connection_new(cc_comm_t *comm, int peer)
 {
     cc_connection_t *connection = calloc(1, sizeof *connection);
@@ -330,10 +339,13 @@ static cc_connection_t *connection_new(cc_comm_t *comm, int peer)
     connection->mappable = true;
     if (!connection->same_node)
         rule_out_mapping(connection, cc_fail(CCOMM_ERR_UNSUPPORTED, "they are on different nodes"));
+    if (peer_access_is_off(connection))
+        rule_out_mapping(connection,
+                         cc_fail(CCOMM_ERR_UNSUPPORTED, "CCOMM_PEER_ACCESS turns peer access off"));
 
     bool two_gpus = !connection->mixed &&
                     memcmp(mine.device_uuid, theirs.device_uuid, sizeof mine.device_uuid) != 0;
-    connection->step = connection->same_node && two_gpus ? OFFER_PROBE : OFFER_LINKS;
+    connection->step = connection->mappable && two_gpus ? OFFER_PROBE : OFFER_LINKS;
     return connection;
 }
 
@@ -353,7 +365,8 @@ static void warn_of_fallbacks(const cc_connection_t *connection)
 {
     const cc_context_t *context = connection->comm->context;
     int rank = connection->comm->rank;
-    if (connection->same_node && cc_connection_check_mappable(connection) != CCOMM_OK)
+    if (connection->same_node && !peer_access_is_off(connection) &&
+        cc_connection_check_mappable(connection) != CCOMM_OK)
         cc_warn_once(&context->logger, CC_FALLBACK_UNMAPPED_PAIR,
                      "%s; so they get only ports, over the network: enable peer access, or choose "
                      "GPUs that have it (`ccomm-info` lists the pairs)",

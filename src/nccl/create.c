@@ -4,9 +4,8 @@
 
 #include "close.h"
 #include "group.h"
+#include "id.h"
 #include "options.h"
-
-CCOMM_STATIC_ASSERT(sizeof(ncclUniqueId) == sizeof(ccomm_id_t));
 
 typedef struct creation {
     cc_nccl_job_t job;
@@ -115,11 +114,14 @@ static ncclResult_t start_meeting(cc_nccl_job_t *job)
     ccomm_comm_config_t config = CCOMM_COMM_CONFIG_INIT;
     config.rank = creation->rank;
     config.size = creation->size;
-    config.id = &creation->id;
+    config.address = cc_nccl_id_address(&creation->id);
+    config.id = config.address ? NULL : &creation->id;
     config.timeout_ns = cc_nccl_timeout("CCOMM_TIMEOUT");
     config.setup_timeout_ns = cc_nccl_timeout("CCOMM_SETUP_TIMEOUT");
     ccomm_comm_t *core = NULL;
     ccomm_status_t status = ccomm_comm_start(job->comm->context, &config, &core);
+    if (status != CCOMM_OK && config.address)
+        ccomm_set_last_error("cannot meet at NCCL_COMM_ID: %s", ccomm_last_error());
     return adopt(job->comm, status, core);
 }
 
@@ -201,7 +203,6 @@ typedef struct origin {
 /* Gives the caller a handle, and the group a job, whose details the caller then fills in. */
 static ncclResult_t begin(origin_t origin, ncclComm_t *handle, creation_t **begun)
 {
-    cc_nccl_log_version();
     cc_nccl_options_t options;
     cc_nccl_comm_t *comm;
     ncclResult_t result = cc_nccl_read_options(origin.config, origin.parent, &options);
@@ -252,16 +253,6 @@ static ncclResult_t join(ncclComm_t *handle, int size, int rank, const void *id,
     return ncclSuccess;
 }
 
-ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
-{
-    ccomm_id_t made;
-    ncclResult_t result = id ? cc_nccl_check(ccomm_id_create(&made)) : cc_nccl_fail_null("id");
-    if (id && result == ncclSuccess)
-        memcpy(id, &made, sizeof *id);
-    return cc_nccl_report(__func__, result);
-}
-CC_NCCL_PROFILING_NAME(ncclGetUniqueId);
-
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank)
 {
     return cc_nccl_end_call(__func__, join(comm, size, rank, &id, cc_nccl_current_gpu(), NULL));
@@ -305,7 +296,9 @@ static ncclResult_t join_all(ncclComm_t *handles, int size, const int *devices)
     if (size < 1)
         return cc_nccl_fail(ncclInvalidArgument, "%d devices: give at least 1", size);
     ccomm_id_t id;
-    ncclResult_t result = cc_nccl_check(ccomm_id_create(&id));
+    ncclResult_t result = cc_nccl_prepare_process();
+    if (result == ncclSuccess)
+        result = cc_nccl_check(ccomm_id_create(&id));
     if (result != ncclSuccess)
         return result;
     for (int rank = 0; rank < size && result == ncclSuccess; rank++)

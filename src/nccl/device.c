@@ -4,6 +4,9 @@
 #include <stdlib.h>
 
 #include "../base/atfork.h"
+#include "log.h"
+#include "options.h"
+#include "settings.h"
 
 enum {
     MOST_RETIRED = 3
@@ -77,16 +80,38 @@ static void close_device(cc_nccl_device_t *device)
     free(device);
 }
 
+/*
+ * ccomm refuses a list of NICs of which the host has none. One nccl.conf often serves hosts that
+ * differ, and NCCL then uses sockets, so this does too if the list is all that is wrong.
+ */
+static ncclResult_t create_context(cc_nccl_device_t *device)
+{
+    static atomic_bool has_warned;
+    ccomm_context_config_t config = CCOMM_CONTEXT_CONFIG_INIT;
+    config.device_index = device->ordinal;
+    config.log = cc_nccl_log_callback();
+    ncclResult_t result = cc_nccl_check(ccomm_context_create(&config, &device->context));
+    if (result != ncclInvalidArgument || !cc_nccl_lists_nics())
+        return result;
+
+    cc_nccl_failure_t refusal = {0};
+    cc_nccl_keep(&refusal, result);
+    cc_nccl_ignore_listed_nics(true);
+    result = cc_nccl_check(ccomm_context_create(&config, &device->context));
+    cc_nccl_ignore_listed_nics(false);
+    if (result == ncclSuccess && !atomic_exchange(&has_warned, true))
+        cc_nccl_warn("nodes will talk by tcp, since %s", refusal.text);
+    return result;
+}
+
 static ncclResult_t open_device(int ordinal, cc_nccl_device_t **opened)
 {
     cc_nccl_device_t *device = calloc(1, sizeof *device);
     if (!device)
         return cc_nccl_fail_no_memory();
     device->ordinal = ordinal;
-    ccomm_context_config_t config = CCOMM_CONTEXT_CONFIG_INIT;
-    config.device_index = ordinal;
     ccomm_context_info_t info = CCOMM_CONTEXT_INFO_INIT;
-    ncclResult_t result = cc_nccl_check(ccomm_context_create(&config, &device->context));
+    ncclResult_t result = create_context(device);
     if (result == ncclSuccess)
         result = cc_nccl_check(ccomm_context_info(device->context, &info));
     if (result == ncclSuccess && info.device_kind != CCOMM_DEVICE_CPU)
@@ -100,9 +125,12 @@ static ncclResult_t open_device(int ordinal, cc_nccl_device_t **opened)
 
 ncclResult_t cc_nccl_device_acquire(int ordinal, cc_nccl_device_t **acquired)
 {
+    ncclResult_t result = cc_nccl_prepare_process();
+    if (result != ncclSuccess)
+        return result;
     pthread_mutex_lock(&lock);
     cc_nccl_device_t **place = find(ordinal);
-    ncclResult_t result = *place ? ncclSuccess : open_device(ordinal, place);
+    result = *place ? ncclSuccess : open_device(ordinal, place);
     if (*place) {
         (*place)->users++;
         *acquired = *place;

@@ -5,10 +5,10 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "../base/atfork.h"
-#include "../base/parse.h"
+#include "log.h"
+#include "settings.h"
 
 enum {
     TEXT_BYTES = sizeof(((cc_nccl_failure_t *)0)->text),
@@ -66,8 +66,12 @@ static ncclResult_t result_of(ccomm_status_t status)
 ncclResult_t cc_nccl_check(ccomm_status_t status)
 {
     ncclResult_t result = result_of(status);
-    if (cc_nccl_is_error(result))
-        cc_nccl_describe("%s", ccomm_last_error());
+    if (cc_nccl_is_error(result)) {
+        /* Reading the settings' files may itself set ccomm's text. */
+        char text[TEXT_BYTES];
+        snprintf(text, sizeof text, "%s", ccomm_last_error());
+        cc_nccl_rename_settings(text, description, sizeof description);
+    }
     return result;
 }
 
@@ -86,14 +90,6 @@ ncclResult_t cc_nccl_raise(const cc_nccl_failure_t *failure)
     return failure->result;
 }
 
-static bool is_logging(bool errors)
-{
-    const char *level = cc_getenv("NCCL_DEBUG");
-    if (!level || cc_spells(level, "none|" CC_NO_SPELLINGS))
-        return false;
-    return !errors || !cc_spells(level, "version");
-}
-
 void cc_nccl_remember(const char *function)
 {
     snprintf(own_report, sizeof own_report, "%s: %s", function, description);
@@ -108,8 +104,7 @@ ncclResult_t cc_nccl_report(const char *function, ncclResult_t result)
     if (!cc_nccl_is_error(result))
         return result;
     cc_nccl_remember(function);
-    if (is_logging(true))
-        fprintf(stderr, "ccomm[%d] NCCL WARN %s\n", (int)getpid(), own_report);
+    cc_nccl_log_error(own_report);
     return result;
 }
 
@@ -121,15 +116,6 @@ const char *cc_nccl_last_error(void)
         pthread_mutex_unlock(&latest_lock);
     }
     return own_report;
-}
-
-void cc_nccl_log_version(void)
-{
-    static atomic_bool has_logged;
-    if (is_logging(false) && !atomic_exchange(&has_logged, true))
-        fprintf(stderr, "ccomm[%d] NCCL version %d.%d.%d, served by ccomm %s\n", (int)getpid(),
-                NCCL_VERSION_CODE / 10000, NCCL_VERSION_CODE / 100 % 100, NCCL_VERSION_CODE % 100,
-                ccomm_version());
 }
 
 ncclResult_t ncclGetVersion(int *version)
@@ -156,12 +142,3 @@ const char *ncclGetErrorString(ncclResult_t result)
     return (unsigned)result < ncclNumResults ? names[result] : "unknown result code";
 }
 CC_NCCL_PROFILING_NAME(ncclGetErrorString);
-
-/* NCCL_DEBUG is read whenever there is something to log, so there is nothing to read again. */
-void ncclResetDebugInit(void)
-{
-}
-CC_NCCL_PROFILING_NAME(ncclResetDebugInit);
-
-extern __typeof__(ncclResetDebugInit) ncclResetDebugInitInternal
-    __attribute__((alias("ncclResetDebugInit")));

@@ -44,7 +44,4 @@ void cc_nccl_remember(const char *function);
 /* This thread's last reported error, or if it has none, the process's. */
 const char *cc_nccl_last_error(void);
 
-/* Says once which library this is, if NCCL_DEBUG asks for it. */
-void cc_nccl_log_version(void);
-
 #endif

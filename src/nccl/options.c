@@ -1,8 +1,33 @@
 #include "options.h"
 
 #include <string.h>
+#include <sys/resource.h>
 
 #include "../base/parse.h"
+#include "log.h"
+#include "settings.h"
+
+/* Programs make dozens of groups, and each holds sockets to its peers. NCCL does this too. */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < limit.rlim_max) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+ncclResult_t cc_nccl_prepare_process(void)
+{
+    cc_nccl_log_version();
+    raise_descriptor_limit();
+    return cc_nccl_check_settings();
+}
+
+static void limit_blocks(cc_nccl_options_t *options, int64_t most)
+{
+    options->max_blocks = most < CCOMM_COLL_MAX_BLOCKS ? (int)most : CCOMM_COLL_MAX_BLOCKS;
+}
 
 static ncclResult_t read_config(const ncclConfig_t *given, cc_nccl_options_t *options)
 {
@@ -22,9 +47,25 @@ static ncclResult_t read_config(const ncclConfig_t *given, cc_nccl_options_t *op
         return cc_nccl_fail(ncclInvalidArgument,
                             "the config's `maxCTAs` is %d: give at least 1, and at least `minCTAs`",
                             config.maxCTAs);
-    options->max_blocks =
-        config.maxCTAs < CCOMM_COLL_MAX_BLOCKS ? config.maxCTAs : CCOMM_COLL_MAX_BLOCKS;
+    limit_blocks(options, config.maxCTAs);
     return ncclSuccess;
+}
+
+/* As in NCCL, they take precedence over the config. */
+static ccomm_status_t read_variables(cc_nccl_options_t *options)
+{
+    ccomm_status_t status = CCOMM_OK;
+    const char *text = cc_nccl_setting("NCCL_COMM_BLOCKING");
+    if (text)
+        status = cc_parse_flag("NCCL_COMM_BLOCKING", text, &options->is_blocking);
+
+    int64_t most = 0;
+    text = cc_nccl_setting("NCCL_MAX_CTAS");
+    if (status == CCOMM_OK && text && !cc_nccl_setting("CCOMM_COLL_BLOCKS"))
+        status = cc_parse_integer("NCCL_MAX_CTAS", text, INT_MIN, INT_MAX, &most);
+    if (most > 0)
+        limit_blocks(options, most);
+    return status;
 }
 
 ncclResult_t cc_nccl_read_options(const ncclConfig_t *config, const cc_nccl_comm_t *parent,
@@ -32,10 +73,7 @@ ncclResult_t cc_nccl_read_options(const ncclConfig_t *config, const cc_nccl_comm
 {
     *options = parent && !config ? parent->options : (cc_nccl_options_t){.is_blocking = true};
     ncclResult_t result = config ? read_config(config, options) : ncclSuccess;
-    const char *blocking = cc_getenv("NCCL_COMM_BLOCKING");
-    if (result != ncclSuccess || !blocking)
-        return result;
-    return cc_nccl_check(cc_parse_flag("NCCL_COMM_BLOCKING", blocking, &options->is_blocking));
+    return result == ncclSuccess ? cc_nccl_check(read_variables(options)) : result;
 }
 
 uint64_t cc_nccl_timeout(const char *variable)

@@ -4,6 +4,9 @@
 
 #include "comm.h"
 
+/* Comes before anything that opens a descriptor or reads ccomm's settings. */
+ncclResult_t cc_nccl_prepare_process(void);
+
 /* With no config, a child has its parent's options, and any other communicator the defaults. */
 ncclResult_t cc_nccl_read_options(const ncclConfig_t *config, const cc_nccl_comm_t *parent,
                                   cc_nccl_options_t *options);

@@ -1,5 +1,20 @@
 # How clients find, configure and call the NCCL layer. ../nccl tests its collectives.
 
+ccomm_ranks_program(test_nccl_api main.c ../nccl/member.c test_settings.c)
+target_link_libraries(test_nccl_api PRIVATE ccomm_nccl)
+ccomm_ranks_tests(nccl-api test_nccl_api DEVICES cpu)
+# The library takes a GPU wherever it sees one.
+set_property(TEST nccl-api-cpu-threads nccl-api-cpu-procs
+             APPEND PROPERTY ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+
+if(CCOMM_HAVE_VERBS)
+    ccomm_ranks_program(test_nccl_nics test_nics.c ../nccl/member.c)
+    target_link_libraries(test_nccl_nics PRIVATE ccomm_nccl)
+    add_dependencies(test_nccl_nics fake_verbs)
+    ccomm_test(nccl-nics COMMAND test_nccl_nics)
+    run_against(fake_verbs nccl-nics CUDA_VISIBLE_DEVICES= CCOMM_COLL_SCRATCH=4M)
+endif()
+
 # A sanitizer's runtime must be the first library to load, so nothing can be preloaded before it.
 if(NOT CCOMM_SANITIZE)
     add_library(other_nccl SHARED other_nccl.c)

@@ -24,6 +24,13 @@ typedef enum gid_grade {
     GID_BEST, /* InfiniBand, or RoCE v2 with a routable IPv4 address. */
 } gid_grade_t;
 
+/* Each preference that a GID meets counts for more than its grade. */
+enum {
+    GRADES = GID_BEST + 1,
+    PREFERENCES = 3,
+    TOP_SCORE = PREFERENCES * GRADES + GID_BEST,
+};
+
 typedef struct candidate {
     struct ibv_device *device;
     cc_nic_t nic;
@@ -184,16 +191,32 @@ static gid_grade_t grade_gid(const struct ibv_gid_entry *entry)
     return IN6_IS_ADDR_LINKLOCAL(&ip) ? GID_LINK_LOCAL : GID_IPV6;
 }
 
+/* As in NCCL, the settings that describe a GID are preferences, and none excludes a GID. */
+static int count_preferences(const cc_settings_t *settings, const struct ibv_gid_entry *entry)
+{
+    struct in6_addr ip;
+    memcpy(&ip, entry->gid.raw, sizeof ip);
+    int family = IN6_IS_ADDR_V4MAPPED(&ip) ? CC_IPV4 : CC_IPV6;
+    return cc_subnet_has(&settings->verbs_gid_subnet, entry->gid.raw) +
+           (settings->verbs_gid_family == CC_ANY_FAMILY || settings->verbs_gid_family == family) +
+           (settings->verbs_roce_version == 2 || entry->gid_type == IBV_GID_TYPE_ROCE_V1);
+}
+
 static gid_grade_t choose_gid(cc_nic_t *nic, const struct ibv_port_attr *port)
 {
     int64_t forced = nic->settings->verbs_gid_index;
     uint32_t end = forced < 0 ? at_most((uint32_t)port->gid_tbl_len, MOST_GIDS) : forced + 1;
     gid_grade_t best = GID_ABSENT;
-    for (uint32_t index = forced < 0 ? 0 : forced; index < end && best != GID_BEST; index++) {
+    int best_score = 0;
+    for (uint32_t index = forced < 0 ? 0 : forced; index < end && best_score < TOP_SCORE; index++) {
         struct ibv_gid_entry entry;
         if (cc_verbs.query_gid(nic->context, nic->port, index, &entry, 0, sizeof entry) != 0 ||
-            grade_gid(&entry) <= best)
+            grade_gid(&entry) == GID_ABSENT)
             continue;
+        int score = count_preferences(nic->settings, &entry) * GRADES + (int)grade_gid(&entry);
+        if (score <= best_score)
+            continue;
+        best_score = score;
         best = grade_gid(&entry);
         nic->gid_index = (uint8_t)index;
         nic->address.gid = entry.gid;

@@ -9,7 +9,6 @@ enum {
     USUAL_INLINE_BYTES = 64,
     PACKET_NUMBER_MASK = 0xffffff,
     HOP_LIMIT = 255,
-    RETRIES = 6, /* Soft-RoCE takes 7 to mean for ever. */
     COMPLETIONS_PER_POLL = 16,
     REQUEST_BYTES = 128, /* Roughly, for messages. */
 };
@@ -44,6 +43,7 @@ static ccomm_status_t start_pair(cc_queue_t *queue)
 
     struct ibv_qp_attr init = {
         .qp_state = IBV_QPS_INIT,
+        .pkey_index = (uint16_t)nic->settings->verbs_pkey_index,
         .port_num = nic->port,
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
     };
@@ -129,7 +129,7 @@ ccomm_status_t cc_queue_connect(cc_queue_t *queue, const cc_nic_address_t *peer,
         .qp_state = IBV_QPS_RTS,
         .sq_psn = queue->name.first_packet,
         .timeout = (uint8_t)nic->settings->verbs_ack_timeout,
-        .retry_cnt = RETRIES,
+        .retry_cnt = (uint8_t)nic->settings->verbs_retries,
         .max_rd_atomic = (uint8_t)(nic->reads_issued < peer->reads_served ? nic->reads_issued
                                                                           : peer->reads_served),
     };

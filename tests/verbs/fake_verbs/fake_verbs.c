@@ -401,6 +401,8 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
     if (attr_mask & IBV_QP_DEST_QPN) {
         ((pair_t *)qp)->peer = attr->dest_qp_num;
         controls.last_route = *attr;
+    } else {
+        *(attr->qp_state == IBV_QPS_INIT ? &controls.last_init : &controls.last_sending) = *attr;
     }
     pthread_mutex_unlock(&lock);
     return 0;

@@ -43,6 +43,8 @@ typedef struct fake_verbs {
     atomic_int proxy_registrations; /* Those that the proxy's thread asked for. */
     atomic_int eager_inlines;      /* Those posted before earlier requests were seen to complete. */
     struct ibv_qp_attr last_route; /* Of the last queue pair to reach RTR. */
+    struct ibv_qp_attr last_init;
+    struct ibv_qp_attr last_sending; /* Of the last to reach RTS. */
 
     /*
      * A word for each request: W or R, then h or g for the remote memory. Then f if it is fenced, i

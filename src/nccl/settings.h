@@ -1,0 +1,30 @@
+/*
+ * NCCL's variables and files. Where a CCOMM_ variable is unset, this library's copy of ccomm gets
+ * the value of the NCCL_ variable that means the same. libccomm itself reads none of them.
+ */
+#ifndef CC_NCCL_SETTINGS_H
+#define CC_NCCL_SETTINGS_H
+
+#include <stdbool.h>
+
+#include "errors.h"
+
+/*
+ * Gives a variable as NCCL finds it: in the environment, then in NCCL_CONF_FILE or ~/.nccl.conf,
+ * then in /etc/nccl.conf. Null if it is unset or blank. Read the text with base/parse.h.
+ */
+const char *cc_nccl_setting(const char *name);
+
+/* Refuses a malformed switch. ccomm itself refuses the values that are passed on to it. */
+ncclResult_t cc_nccl_check_settings(void);
+
+/* Whether NCCL_IB_HCA, and not a CCOMM_ variable, chooses the NICs. */
+bool cc_nccl_lists_nics(void);
+
+/* While this is on, a context that this thread creates does without the NICs of NCCL_IB_HCA. */
+void cc_nccl_ignore_listed_nics(bool ignores);
+
+/* Copies one of ccomm's messages, with the NCCL_ variable in place of each that it stands for. */
+void cc_nccl_rename_settings(const char *message, char *renamed, size_t capacity);
+
+#endif

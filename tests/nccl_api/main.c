@@ -1,0 +1,7 @@
+#include "nccl_api/suites.h"
+
+int main(int argc, char **argv)
+{
+    hide_nccl_files();
+    return ranks_main(argc, argv, (const rank_test_t *[]){setting_tests, NULL});
+}
