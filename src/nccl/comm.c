@@ -164,13 +164,22 @@ ncclResult_t cc_nccl_comm_check_ready(const cc_nccl_comm_t *comm)
     return cc_nccl_raise(&comm->failure);
 }
 
+ncclResult_t cc_nccl_comm_check_active(const cc_nccl_comm_t *comm)
+{
+    ncclResult_t result = cc_nccl_comm_check_ready(comm);
+    if (result == ncclSuccess && comm->is_suspended)
+        return cc_nccl_fail(ncclInvalidUsage,
+                            "the communicator is suspended: call ncclCommResume() first");
+    return result;
+}
+
 ncclResult_t cc_nccl_comm_enter(cc_nccl_comm_t *comm)
 {
     pthread_mutex_lock(&lock);
     /* Another buffer may lie where a window was, and peers must not write to the old one. */
     while (comm->leaving_windows != 0 && comm->phase == CC_NCCL_READY)
         cc_nccl_await_change(NULL);
-    ncclResult_t result = cc_nccl_comm_check_ready(comm);
+    ncclResult_t result = cc_nccl_comm_check_active(comm);
     comm->calls += result == ncclSuccess;
     pthread_mutex_unlock(&lock);
     return result;

@@ -40,9 +40,13 @@ typedef struct cc_nccl_comm {
         coll; /* With the rank and size, it is set before the phase leaves FORMING. */
     int rank;
     int size;
+    uint64_t hash; /* Random, and the same on all ranks. */
 
     cc_nccl_phase_t phase;
     bool was_revoked_by_name; /* By ncclCommRevoke(), and not just by a shrink. */
+    bool is_suspended;        /* If so, `coll` may be null. */
+    bool has_grow_id;
+    ccomm_id_t grow_id; /* From ncclCommGetUniqueId(), until ncclCommGrow() takes it. */
     cc_nccl_failure_t failure;
     atomic_bool has_logged_failure;
     unsigned references;
@@ -92,6 +96,9 @@ void cc_nccl_comm_unlist(cc_nccl_comm_t *comm);
 
 /* Says why the communicator cannot take operations now. */
 ncclResult_t cc_nccl_comm_check_ready(const cc_nccl_comm_t *comm);
+
+/* The same, and it must not be suspended either. A suspended one can still be finalized. */
+ncclResult_t cc_nccl_comm_check_active(const cc_nccl_comm_t *comm);
 
 /* The same for a parent, which may be revoked or have failed. */
 ncclResult_t cc_nccl_comm_check_divisible(const cc_nccl_comm_t *comm);

@@ -1,11 +1,22 @@
 /* Every way to make a communicator. The call gives the handle at once, and a job forms it. */
+#include "create.h"
+
 #include <ccomm/group.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 
 #include "close.h"
 #include "group.h"
 #include "id.h"
 #include "options.h"
+
+/* How well a rank of a growing communicator knows the id, from worst to best. */
+typedef enum id_source {
+    NO_ID,
+    REMEMBERED_ID,
+    GIVEN_ID,
+} id_source_t;
 
 typedef struct creation {
     cc_nccl_job_t job;
@@ -14,6 +25,7 @@ typedef struct creation {
     ccomm_id_t id;
     int rank;
     int size;
+    id_source_t id_source;
 
     int color;
     int key;
@@ -53,19 +65,38 @@ static ncclResult_t await_core(ccomm_comm_t *core)
     return cc_nccl_check(status);
 }
 
-static ncclResult_t open_collectives(cc_nccl_comm_t *comm)
+ncclResult_t cc_nccl_open_collectives(cc_nccl_comm_t *comm)
 {
     cc_nccl_device_trim(comm->device);
     ccomm_coll_config_t config = CCOMM_COLL_CONFIG_INIT;
     config.max_blocks = comm->options.max_blocks;
+    ccomm_coll_t *coll = NULL;
+    ccomm_status_t status = ccomm_coll_create(comm->core, &config, &coll);
+    comm->coll = coll;
+    return cc_nccl_check(status);
+}
+
+static ncclResult_t agree_on_hash(cc_nccl_comm_t *comm)
+{
+    uint64_t *offers = calloc((size_t)comm->size, sizeof *offers);
+    if (!offers)
+        return cc_nccl_fail_no_memory();
+    uint64_t own;
+    if (getrandom(&own, sizeof own, GRND_NONBLOCK) != sizeof own)
+        own = (uintptr_t)comm->handle;
+    ccomm_status_t status = ccomm_comm_all_gather(comm->core, &own, offers, sizeof own);
+    comm->hash = offers[0];
+    free(offers);
+    return cc_nccl_check(status);
+}
+
+static ncclResult_t equip(cc_nccl_comm_t *comm)
+{
     ccomm_status_t status = ccomm_comm_rank(comm->core, &comm->rank);
     if (status == CCOMM_OK)
         status = ccomm_comm_size(comm->core, &comm->size);
-    ccomm_coll_t *coll = NULL;
-    if (status == CCOMM_OK)
-        status = ccomm_coll_create(comm->core, &config, &coll);
-    comm->coll = coll;
-    return cc_nccl_check(status);
+    ncclResult_t result = status == CCOMM_OK ? agree_on_hash(comm) : cc_nccl_check(status);
+    return result == ncclSuccess ? cc_nccl_open_collectives(comm) : result;
 }
 
 static ncclResult_t split_copy(const creation_t *creation, ccomm_comm_t *copy)
@@ -86,7 +117,7 @@ static ncclResult_t form(cc_nccl_job_t *job)
     if (result == ncclSuccess && creation->splits_a_copy)
         result = split_copy(creation, first);
     if (result == ncclSuccess && creation->color != CCOMM_NO_COLOR)
-        result = open_collectives(comm);
+        result = equip(comm);
     cc_nccl_await_jobs_at_exit();
     if (first != comm->core)
         ccomm_comm_destroy(first);
@@ -188,6 +219,73 @@ static ncclResult_t form_shrunk(cc_nccl_job_t *job)
     return result;
 }
 
+/*
+ * A communicator grows by a new meeting of all ranks, old and new. Only one of the old ranks need
+ * have the id, so they first pass it around. They do that on a copy of the parent, which works
+ * even if the parent is revoked, and which an abort of the new communicator ends.
+ */
+static ncclResult_t start_copy(cc_nccl_job_t *job)
+{
+    creation_t *creation = (creation_t *)job;
+    cc_nccl_lock();
+    if (creation->id_source == NO_ID && job->parent->has_grow_id) {
+        creation->id = job->parent->grow_id;
+        creation->id_source = REMEMBERED_ID;
+    }
+    job->parent->has_grow_id = false;
+    cc_nccl_unlock();
+    ccomm_comm_t *core = NULL;
+    ccomm_status_t status = ccomm_comm_shrink_start(job->parent->core, NULL, 0, NULL, &core);
+    return adopt(job->comm, status, core);
+}
+
+static ncclResult_t agree_on_id(creation_t *creation, ccomm_comm_t *copy)
+{
+    typedef struct offer {
+        id_source_t source;
+        ccomm_id_t id;
+    } offer_t;
+    int size = creation->job.parent->size;
+    offer_t *offers = calloc((size_t)size, sizeof *offers);
+    if (!offers)
+        return cc_nccl_fail_no_memory();
+    offer_t best = {creation->id_source, creation->id};
+    ncclResult_t result = cc_nccl_check(ccomm_comm_all_gather(copy, &best, offers, sizeof best));
+    best = offers[0];
+    for (int rank = 1; rank < size; rank++)
+        if (offers[rank].source > best.source)
+            best = offers[rank];
+    free(offers);
+    if (result == ncclSuccess && best.source == NO_ID)
+        return cc_nccl_fail(ncclInvalidUsage, "no rank has an id for the new ranks: call "
+                                              "ncclCommGetUniqueId() on one of them first");
+    if (result == ncclSuccess)
+        creation->id = best.id;
+    return result;
+}
+
+static ncclResult_t form_grown(cc_nccl_job_t *job)
+{
+    creation_t *creation = (creation_t *)job;
+    ccomm_comm_t *copy = job->comm->core;
+    ncclResult_t result = await_core(copy);
+    if (result == ncclSuccess)
+        result = agree_on_id(creation, copy);
+    if (result == ncclSuccess)
+        result = start_meeting(job);
+    if (result != ncclSuccess) {
+        /* The other ranks may have no deadline. Without an id, all have failed alike. */
+        if (result != ncclInvalidUsage)
+            ccomm_comm_abort(copy);
+        ccomm_id_discard(&creation->id);
+        return result;
+    }
+    result = form(job);
+    ccomm_comm_destroy(copy);
+    return result;
+}
+
+static const cc_nccl_job_type_t growth = {start_copy, form_grown, take_back};
 static const cc_nccl_job_type_t meeting = {start_meeting, form, take_back};
 static const cc_nccl_job_type_t split = {start_split, form, take_back};
 static const cc_nccl_job_type_t shrink = {start_shrink, form_shrunk, take_back};
@@ -386,3 +484,68 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int count, ncclComm_
     return cc_nccl_end_call(__func__, ask_shrink(comm, excluded, count, child, config, flags));
 }
 CC_NCCL_PROFILING_NAME(ncclCommShrink);
+
+/* NCCL_COMM_ID plays no part: its address is that of the first rank 0, which may be long gone. */
+static ncclResult_t make_grow_id(cc_nccl_comm_t *comm, ncclUniqueId *id)
+{
+    cc_nccl_lock();
+    ncclResult_t result = cc_nccl_comm_check_divisible(comm);
+    cc_nccl_unlock();
+    ccomm_id_t made;
+    if (result == ncclSuccess)
+        result = cc_nccl_check(ccomm_id_create(&made));
+    if (result != ncclSuccess)
+        return result;
+    cc_nccl_lock();
+    comm->grow_id = made;
+    comm->has_grow_id = true;
+    cc_nccl_unlock();
+    memcpy(id, &made, sizeof *id);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id)
+{
+    cc_nccl_comm_t *found;
+    ncclResult_t result = id ? cc_nccl_comm_find(comm, &found) : cc_nccl_fail_null("id");
+    if (result == ncclSuccess)
+        result = cc_nccl_comm_release(found, make_grow_id(found, id));
+    return cc_nccl_report(__func__, result);
+}
+CC_NCCL_PROFILING_NAME(ncclCommGetUniqueId);
+
+static ncclResult_t ask_growth(ncclComm_t parent, int size, const ncclUniqueId *id, int rank,
+                               ncclComm_t *grown, const ncclConfig_t *config)
+{
+    ncclResult_t result = clear(grown);
+    if (result != ncclSuccess)
+        return result;
+    if (!parent)
+        return id ? join(grown, size, rank, id, cc_nccl_current_gpu(), config)
+                  : cc_nccl_fail(ncclInvalidArgument,
+                                 "a new rank needs the id from ncclCommGetUniqueId()");
+    if (rank != -1)
+        return cc_nccl_fail(ncclInvalidArgument,
+                            "the rank is %d: an existing rank keeps its number, so give -1", rank);
+    creation_t *creation;
+    result = begin_child((origin_t){&growth, .config = config}, parent, grown, &creation);
+    if (result != ncclSuccess)
+        return result;
+    /* After an error the group takes the job back. */
+    if (size <= creation->job.parent->size)
+        return cc_nccl_fail(ncclInvalidArgument, "the new size is %d: give more than the old %d",
+                            size, creation->job.parent->size);
+    creation->rank = creation->job.parent->rank;
+    creation->size = size;
+    creation->id_source = id ? GIVEN_ID : NO_ID;
+    if (id)
+        memcpy(&creation->id, id, sizeof creation->id);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId *id, int rank,
+                          ncclComm_t *grown, ncclConfig_t *config)
+{
+    return cc_nccl_end_call(__func__, ask_growth(comm, size, id, rank, grown, config));
+}
+CC_NCCL_PROFILING_NAME(ncclCommGrow);

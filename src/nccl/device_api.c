@@ -58,6 +58,48 @@ ncclResult_t ncclLLA2ACreateRequirement(int blocks, int slots, void *handle, voi
 }
 CC_NCCL_PROFILING_NAME(ncclLLA2ACreateRequirement);
 
+ncclResult_t ncclGinInboxA2ACreateRequirement(ncclTeam_t team, int blocks, int size_log2,
+                                              void *handle, void *requirement)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclGinInboxA2ACreateRequirement);
+
+ncclResult_t ncclGinOutboxCreateRequirement(int blocks, int size_log2, void *handle,
+                                            void *requirement)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclGinOutboxCreateRequirement);
+
+ncclResult_t ncclGetMultimemDevicePointer(ncclWindow_t window, size_t offset,
+                                          ncclMultimemHandle_t multimem, void **address)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclGetMultimemDevicePointer);
+
+ncclResult_t ncclGetMultimemDeviceLeInfo(ncclWindow_t window, size_t offset, void *endpoint,
+                                         size_t *endpoint_offset)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclGetMultimemDeviceLeInfo);
+
+ncclResult_t ncclGetCftDeviceLeInfo(ncclWindow_t window, size_t offset, int member, ncclTeam_t team,
+                                    void *endpoint, size_t *endpoint_offset)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclGetCftDeviceLeInfo);
+
+ncclResult_t ncclGetPeerDeviceLeInfo(ncclWindow_t window, size_t offset, int peer, void *endpoint,
+                                     size_t *endpoint_offset)
+{
+    return refuse(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclGetPeerDeviceLeInfo);
+
 int ncclLLA2ACalcSlots(int elements, int element_bytes)
 {
     return refuse_number(__func__);
@@ -81,6 +123,18 @@ ncclTeam_t ncclTeamRail(ncclComm_t comm)
     return refuse_team(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclTeamRail);
+
+ncclTeam_t ncclTeamCft(ncclComm_t comm, int mode)
+{
+    return refuse_team(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclTeamCft);
+
+ncclTeam_t ncclTeamCftMultimem(ncclComm_t comm)
+{
+    return refuse_team(__func__);
+}
+CC_NCCL_PROFILING_NAME(ncclTeamCftMultimem);
 
 int ncclTeamRankToWorld(ncclComm_t comm, ncclTeam_t team, int rank)
 {

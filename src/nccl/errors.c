@@ -138,6 +138,7 @@ const char *ncclGetErrorString(ncclResult_t result)
         [ncclInvalidUsage] = "invalid usage (NCCL_DEBUG=WARN prints the cause)",
         [ncclRemoteError] = "a remote rank was lost or late, or the network failed",
         [ncclInProgress] = "operation in progress",
+        [ncclTimeout] = "timeout",
     };
     return (unsigned)result < ncclNumResults ? names[result] : "unknown result code";
 }

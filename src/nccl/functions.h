@@ -1,4 +1,4 @@
-/* The functions of NCCL 2.28's host API. Include types.h first, or nccl.h to compare with it. */
+/* The functions of NCCL 2.32's host API. Include types.h first, or nccl.h to compare with it. */
 #ifndef CC_NCCL_FUNCTIONS_H
 #define CC_NCCL_FUNCTIONS_H
 
@@ -75,6 +75,74 @@ ncclResult_t ncclRecv(void *receive, size_t count, ncclDataType_t type, int peer
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info);
+
+/* A test compares the functions above with NCCL 2.28's header too, which lacks the types below. */
+#if NCCL_VERSION_CODE >= 23200
+
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id);
+ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId *id, int rank,
+                          ncclComm_t *grown, ncclConfig_t *config);
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
+ncclResult_t ncclCommResume(ncclComm_t comm);
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t statistic, uint64_t *value);
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *properties);
+
+ncclResult_t ncclAllReduceConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                                 ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config);
+ncclResult_t ncclReduceScatterConfig(const void *send, void *receive, size_t count,
+                                     ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                                     cudaStream_t stream, const ncclCollConfig_t *config);
+ncclResult_t ncclReduceConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                              ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream,
+                              const ncclCollConfig_t *config);
+ncclResult_t ncclAllGatherConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                                 ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config);
+ncclResult_t ncclAlltoAllConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                                ncclComm_t comm, cudaStream_t stream,
+                                const ncclCollConfig_t *config);
+ncclResult_t ncclBroadcastConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                                 int root, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config);
+ncclResult_t ncclGatherConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                              int root, ncclComm_t comm, cudaStream_t stream,
+                              const ncclCollConfig_t *config);
+ncclResult_t ncclScatterConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                               int root, ncclComm_t comm, cudaStream_t stream,
+                               const ncclCollConfig_t *config);
+
+ncclResult_t ncclPutSignal(const void *source, size_t count, ncclDataType_t type, int peer,
+                           ncclWindow_t window, size_t offset, int signal, int context,
+                           unsigned flags, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclSignal(int peer, int signal, int context, unsigned flags, ncclComm_t comm,
+                        cudaStream_t stream);
+ncclResult_t ncclWaitSignal(int count, ncclWaitSignalDesc_t *signals, ncclComm_t comm,
+                            cudaStream_t stream);
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **address);
+ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer, void **address);
+ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int member,
+                                     void **address);
+ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void **address);
+
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config);
+
+ncclResult_t ncclParamBind(ncclParamHandle_t *handle, const char *key);
+ncclResult_t ncclParamGetI8(ncclParamHandle_t handle, int8_t *value);
+ncclResult_t ncclParamGetI16(ncclParamHandle_t handle, int16_t *value);
+ncclResult_t ncclParamGetI32(ncclParamHandle_t handle, int32_t *value);
+ncclResult_t ncclParamGetI64(ncclParamHandle_t handle, int64_t *value);
+ncclResult_t ncclParamGetU8(ncclParamHandle_t handle, uint8_t *value);
+ncclResult_t ncclParamGetU16(ncclParamHandle_t handle, uint16_t *value);
+ncclResult_t ncclParamGetU32(ncclParamHandle_t handle, uint32_t *value);
+ncclResult_t ncclParamGetU64(ncclParamHandle_t handle, uint64_t *value);
+ncclResult_t ncclParamGetStr(ncclParamHandle_t handle, const char **value);
+ncclResult_t ncclParamGet(ncclParamHandle_t handle, void *value, int capacity, int *length);
+ncclResult_t ncclParamGetParameter(const char *key, const char **value, int *length);
+ncclResult_t ncclParamGetAllParameterKeys(const char ***keys, int *count);
+void ncclParamDumpAll(void);
+
+#endif
 
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 #pragma GCC visibility pop

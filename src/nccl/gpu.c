@@ -132,6 +132,14 @@ ncclResult_t cc_nccl_order_streams(const cc_nccl_gpu_t *gpu, cudaStream_t earlie
                         "all in one capture or none");
 }
 
+ncclResult_t cc_nccl_record_event(const cc_nccl_gpu_t *gpu, cudaEvent_t event, cudaStream_t stream)
+{
+    int error = cuda.cuCtxPushCurrent_v2(gpu->context);
+    if (error == 0)
+        error = leave(cuda.cuEventRecord(event, stream));
+    return check(error, "record the event, which like the stream must be the communicator's GPU's");
+}
+
 bool cc_nccl_is_capturing(cudaStream_t stream)
 {
     int status = CAPTURE_STATUS_NONE;

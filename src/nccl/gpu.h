@@ -22,6 +22,8 @@ void cc_nccl_gpu_close(cc_nccl_gpu_t *gpu);
 ncclResult_t cc_nccl_order_streams(const cc_nccl_gpu_t *gpu, cudaStream_t earlier,
                                    cudaStream_t later);
 
+ncclResult_t cc_nccl_record_event(const cc_nccl_gpu_t *gpu, cudaEvent_t event, cudaStream_t stream);
+
 bool cc_nccl_is_capturing(cudaStream_t stream);
 
 #endif

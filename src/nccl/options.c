@@ -31,7 +31,7 @@ static void limit_blocks(cc_nccl_options_t *options, int64_t most)
 
 static ncclResult_t read_config(const ncclConfig_t *given, cc_nccl_options_t *options)
 {
-    if (given->magic != CC_NCCL_CONFIG_MAGIC || given->size <= offsetof(ncclConfig_t, blocking))
+    if (given->magic != NCCL_API_MAGIC || given->size <= offsetof(ncclConfig_t, blocking))
         return cc_nccl_fail(ncclInvalidArgument,
                             "give an ncclConfig_t that starts as NCCL_CONFIG_INITIALIZER");
     /* An older NCCL's struct is shorter. */

@@ -1,20 +1,29 @@
-/* The types of NCCL 2.28's binary interface. A test compares them with an installed nccl.h. */
+/* The types of NCCL 2.32's binary interface. A test compares them with its nccl.h. */
 #ifndef CC_NCCL_TYPES_H
 #define CC_NCCL_TYPES_H
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
-#define NCCL_VERSION_CODE 22809
+#define NCCL_VERSION_CODE 23207
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
 #define NCCL_SPLIT_NOCOLOR (-1)
 #define NCCL_WIN_COLL_SYMMETRIC 1
+#define NCCL_WIN_STRICT_ORDERING 2
+#define NCCL_WIN_GIN_ONLY 4
+#define NCCL_WIN_CFT_COUNTED 8
 #define NCCL_SHRINK_ABORT 1
+#define NCCL_SUSPEND_MEM 1
+#define NCCL_ENCRYPTION_MODE_NONE 0
 
-#define CC_NCCL_CONFIG_MAGIC 0xcafebeefu
+#define NCCL_API_MAGIC 0xcafebeefu
 #define CC_NCCL_SIM_INFO_MAGIC 0x74685283u
 
 typedef struct CUstream_st *cudaStream_t;
+typedef struct CUevent_st *cudaEvent_t;
+typedef struct ncclParamHandle *ncclParamHandle_t;
 typedef struct ncclComm *ncclComm_t;
 typedef struct ncclWindow_vidmem *ncclWindow_t;
 
@@ -31,6 +40,7 @@ typedef enum {
     ncclInvalidUsage,
     ncclRemoteError,
     ncclInProgress,
+    ncclTimeout,
     ncclNumResults,
 } ncclResult_t;
 
@@ -83,5 +93,67 @@ typedef struct {
     unsigned version;
     float estimatedTime;
 } ncclSimInfo_t;
+
+typedef struct {
+    size_t size;
+    unsigned magic;
+    unsigned version;
+    void *ext;
+    int minCTAs;
+    int maxCTAs;
+    int nvlsCTAs;
+    int cgaClusterSize;
+    const char *algSelection;
+    int forceAlgSelection;
+    int CTAPolicy;
+    uint64_t userProfilerTag;
+    cudaEvent_t launchCompletionEvent;
+} ncclCollConfig_t;
+
+typedef struct {
+    size_t size;
+    unsigned magic;
+    unsigned version;
+    int mode;
+    const char *psk;
+} ncclEncryptionConfig_t;
+
+typedef struct {
+    size_t size;
+    unsigned magic;
+    unsigned version;
+    int rank;
+    int nRanks;
+    int cudaDev;
+    int nvmlDev;
+    bool deviceApiSupport;
+    bool multimemSupport;
+    int ginType;
+    int nLsaTeams;
+    bool hostRmaSupport;
+    int railedGinType;
+    uint64_t commHash;
+    int ginMinStride;
+    int ginConnectionType;
+    bool ginSupport[64];
+    size_t devCommRuntimeVersionSize;
+    bool cftSupport;
+    bool cftMulticastSupport;
+    bool cftCountedSupport;
+} ncclCommProperties_t;
+
+typedef enum {
+    ncclStatGpuMemSuspend,
+    ncclStatGpuMemSuspended,
+    ncclStatGpuMemPersist,
+    ncclStatGpuMemTotal,
+} ncclCommMemStat_t;
+
+typedef struct {
+    int opCnt;
+    int peer;
+    int sigIdx;
+    int ctx;
+} ncclWaitSignalDesc_t;
 
 #endif

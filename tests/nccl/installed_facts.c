@@ -1,16 +1,18 @@
 /* This compiles only if the library's prototypes agree with the installed header's. */
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 #include <nccl.h>
+#ifdef HEADER_IS_AT_LEVEL
+#include <nccl_device/core.h>
+#include <nccl_device/host.h>
+#endif
 
 #include "nccl/facts.h"
 #include "nccl/functions.h"
 
-#define CC_NCCL_CONFIG_MAGIC config.magic
 #define CC_NCCL_SIM_INFO_MAGIC info.magic
 
 long long installed_fact(size_t index)
 {
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     ncclSimInfo_t info = NCCL_SIM_INFO_INITIALIZER;
     const long long facts[] = {NCCL_FACTS(FACT_VALUE)};
     return facts[index];

@@ -7,8 +7,10 @@ exports() {
     nm -D --defined-only "$1" | awk '{ print $3 }' | sort
 }
 
-echo "== It exports what NCCL does, and nothing else"
-diff <(exports "$real" | grep -E '^p?nccl') <(exports "$ours" | grep -v '^_')
+echo "== It exports all that this NCCL does"
+if comm -23 <(exports "$real" | grep -E '^p?nccl') <(exports "$ours") | grep .; then
+    exit 1
+fi
 
 export CUDA_VISIBLE_DEVICES='' NCCL_DEBUG=VERSION
 

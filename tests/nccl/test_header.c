@@ -1,5 +1,6 @@
 #include "nccl/types.h"
 
+#include "nccl/device_api.h"
 #include "nccl/facts.h"
 #include "nccl/functions.h"
 #include "support/test.h"
@@ -21,7 +22,7 @@ static void the_version_is_the_level_that_is_served(void **state)
     (void)state;
     int version = 0;
     assert_int_equal(ncclGetVersion(&version), ncclSuccess);
-    assert_int_equal(version, 22809);
+    assert_int_equal(version, NCCL_VERSION_CODE);
 }
 
 int main(void)

@@ -1,8 +1,8 @@
 # How clients find, configure and call the NCCL layer. ../nccl tests its collectives.
 
-ccomm_ranks_program(test_nccl_api main.c ../nccl/member.c test_settings.c)
+ccomm_ranks_program(test_nccl_api main.c ../nccl/member.c test_calls.c test_settings.c)
 target_link_libraries(test_nccl_api PRIVATE ccomm_nccl)
-ccomm_ranks_tests(nccl-api test_nccl_api DEVICES cpu)
+ccomm_ranks_tests(nccl-api test_nccl_api DEVICES cpu gpu)
 # The library takes a GPU wherever it sees one.
 set_property(TEST nccl-api-cpu-threads nccl-api-cpu-procs
              APPEND PROPERTY ENVIRONMENT CUDA_VISIBLE_DEVICES=)
@@ -29,6 +29,10 @@ if(NOT CCOMM_SANITIZE)
     add_dependencies(test_nccl_loading ccomm_nccl)
     ccomm_test(nccl-loading COMMAND env LD_PRELOAD=$<TARGET_FILE:ccomm_as_nccl>
                CUDA_VISIBLE_DEVICES= $<TARGET_FILE:test_nccl_loading>)
+
+    set(CCOMM_TEST_NCCL_LEVEL "" CACHE PATH "What scripts/fetch-nccl prints, to compare with it")
+    ccomm_tools_test(nccl-level COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/level.sh ${CMAKE_C_COMPILER}
+                     $<TARGET_FILE:ccomm_nccl> $<TARGET_FILE:ccomm_as_nccl> ${CCOMM_TEST_NCCL_LEVEL})
 endif()
 
 foreach(client cupy jax)

@@ -1,0 +1,163 @@
+/*
+ * Suspending a communicator destroys its collectives, and resuming creates them again. Graphs and
+ * registrations refer to the collectives, so while any rank has one, all ranks keep their memory.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "../base/parse.h"
+#include "create.h"
+#include "group.h"
+
+/* As <ccomm/collectives.h> documents it. */
+#define DEFAULT_SCRATCH_BYTES ((uint64_t)64 << 20)
+
+/* Needs the lock. */
+static bool must_keep_memory(const cc_nccl_comm_t *comm)
+{
+    return comm->was_captured || comm->buffers;
+}
+
+static ncclResult_t change_state(cc_nccl_comm_t *comm, bool suspends)
+{
+    cc_nccl_lock();
+    ncclResult_t result = cc_nccl_comm_check_ready(comm);
+    if (result == ncclSuccess && comm->is_suspended == suspends)
+        result = cc_nccl_fail(ncclInvalidUsage, "the communicator is %s",
+                              suspends ? "suspended already" : "not suspended");
+    if (result == ncclSuccess && suspends)
+        comm->is_suspended = true;
+    cc_nccl_unlock();
+    return result;
+}
+
+static ncclResult_t start_suspend(cc_nccl_job_t *job)
+{
+    return change_state(job->comm, true);
+}
+
+static ncclResult_t start_resume(cc_nccl_job_t *job)
+{
+    return change_state(job->comm, false);
+}
+
+/* The peers may have no deadline, so a rank that cannot go on fails the communicator. */
+static ncclResult_t conclude(cc_nccl_comm_t *comm, ncclResult_t result)
+{
+    if (result == ncclSuccess)
+        return result;
+    cc_nccl_lock();
+    cc_nccl_keep(&comm->failure, result);
+    if (comm->phase == CC_NCCL_READY)
+        ccomm_comm_abort(comm->core);
+    cc_nccl_unlock();
+    return result;
+}
+
+static ncclResult_t suspend(cc_nccl_job_t *job)
+{
+    cc_nccl_comm_t *comm = job->comm;
+    cc_nccl_lock();
+    while (comm->calls != 0)
+        cc_nccl_await_change(NULL);
+    bool keeps = must_keep_memory(comm);
+    cc_nccl_unlock();
+    bool *all_keep = calloc((size_t)comm->size, sizeof *all_keep);
+    if (!all_keep)
+        return conclude(comm, cc_nccl_fail_no_memory());
+
+    /* Once all ranks are past the all-gather, no kernel of any of them uses the scratch. */
+    cc_nccl_device_drain(comm->device);
+    ccomm_status_t status = ccomm_comm_all_gather(comm->core, &keeps, all_keep, sizeof keeps);
+    if (status == CCOMM_OK && !memchr(all_keep, true, (size_t)comm->size)) {
+        ccomm_coll_destroy(atomic_exchange(&comm->coll, NULL));
+        /* A rank's scratch is free only once its peers have unmapped it. */
+        ccomm_context_trim(comm->context);
+        status = ccomm_comm_barrier(comm->core);
+    }
+    free(all_keep);
+    return conclude(comm, cc_nccl_check(status));
+}
+
+static ncclResult_t resume(cc_nccl_job_t *job)
+{
+    cc_nccl_comm_t *comm = job->comm;
+    ncclResult_t result = comm->coll ? ncclSuccess : cc_nccl_open_collectives(comm);
+    cc_nccl_lock();
+    comm->is_suspended = false;
+    cc_nccl_keep(&comm->failure, result);
+    cc_nccl_unlock();
+    return conclude(comm, result);
+}
+
+static ncclResult_t defer(const cc_nccl_job_type_t *type, ncclComm_t handle)
+{
+    cc_nccl_comm_t *comm;
+    ncclResult_t result = cc_nccl_comm_find(handle, &comm);
+    if (result != ncclSuccess)
+        return result;
+    if (!type)
+        return cc_nccl_comm_release(comm, ncclSuccess);
+    cc_nccl_job_t *job = cc_nccl_job_new(type, sizeof *job, comm, NULL);
+    if (job) {
+        job->is_in_progress = !comm->options.is_blocking;
+        cc_nccl_defer_job(job);
+    }
+    return cc_nccl_comm_release(comm, job ? ncclSuccess : cc_nccl_fail_no_memory());
+}
+
+/* As in NCCL, it does nothing without NCCL_SUSPEND_MEM. */
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
+{
+    static const cc_nccl_job_type_t type = {.start = start_suspend, .run = suspend};
+    return cc_nccl_end_call(__func__, defer(flags & NCCL_SUSPEND_MEM ? &type : NULL, comm));
+}
+CC_NCCL_PROFILING_NAME(ncclCommSuspend);
+
+ncclResult_t ncclCommResume(ncclComm_t comm)
+{
+    static const cc_nccl_job_type_t type = {.start = start_resume, .run = resume};
+    return cc_nccl_end_call(__func__, defer(&type, comm));
+}
+CC_NCCL_PROFILING_NAME(ncclCommResume);
+
+/* Needs the lock. As in NCCL, the sizes stay as they are while the memory is released. */
+static ncclResult_t read_statistic(const cc_nccl_comm_t *comm, ncclCommMemStat_t statistic,
+                                   uint64_t *value)
+{
+    uint64_t bytes = DEFAULT_SCRATCH_BYTES;
+    const char *setting = cc_getenv("CCOMM_COLL_SCRATCH");
+    if (setting)
+        cc_parse_size("CCOMM_COLL_SCRATCH", setting, &bytes);
+    bool persists = must_keep_memory(comm) || (comm->is_suspended && comm->coll);
+    switch (statistic) {
+    case ncclStatGpuMemSuspend:
+        *value = persists ? 0 : bytes;
+        return ncclSuccess;
+    case ncclStatGpuMemSuspended:
+        *value = comm->is_suspended;
+        return ncclSuccess;
+    case ncclStatGpuMemPersist:
+        *value = persists ? bytes : 0;
+        return ncclSuccess;
+    case ncclStatGpuMemTotal:
+        *value = bytes;
+        return ncclSuccess;
+    }
+    return cc_nccl_fail(ncclInvalidArgument, "%d is not an ncclCommMemStat_t", (int)statistic);
+}
+
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t statistic, uint64_t *value)
+{
+    cc_nccl_comm_t *found;
+    ncclResult_t result = value ? cc_nccl_comm_find(comm, &found) : cc_nccl_fail_null("value");
+    if (result != ncclSuccess)
+        return cc_nccl_report(__func__, result);
+    cc_nccl_lock();
+    result = cc_nccl_comm_check_divisible(found);
+    if (result == ncclSuccess)
+        result = read_statistic(found, statistic, value);
+    cc_nccl_unlock();
+    return cc_nccl_report(__func__, cc_nccl_comm_release(found, result));
+}
+CC_NCCL_PROFILING_NAME(ncclCommMemStats);
