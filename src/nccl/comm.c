@@ -3,6 +3,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "one_sided.h"
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static cc_nccl_comm_t *comms;
@@ -123,8 +125,10 @@ ncclResult_t cc_nccl_comm_release(cc_nccl_comm_t *comm, ncclResult_t result)
     pthread_mutex_lock(&lock);
     bool was_last = --comm->references == 0;
     pthread_mutex_unlock(&lock);
-    if (was_last)
+    if (was_last) {
+        cc_nccl_free_one_sided(comm);
         free(comm);
+    }
     return result;
 }
 

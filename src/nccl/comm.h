@@ -23,6 +23,8 @@ typedef enum cc_nccl_phase {
 typedef struct cc_nccl_options {
     bool is_blocking;
     int max_blocks; /* 0 leaves it to the collectives. */
+    int contexts;   /* Of the one-sided calls. */
+    int signals;    /* In each context. */
 } cc_nccl_options_t;
 
 typedef struct cc_nccl_comm {
@@ -58,6 +60,7 @@ typedef struct cc_nccl_comm {
     struct cc_nccl_job *jobs; /* The first is running. */
     struct cc_nccl_operator *operators;
     struct cc_nccl_buffer *buffers;
+    struct cc_nccl_one_sided *_Atomic one_sided;
 } cc_nccl_comm_t;
 
 void cc_nccl_lock(void);

@@ -22,6 +22,7 @@ enum {
     X(cuThreadExchangeStreamCaptureMode, int *)                       \
     X(cuEventCreate, struct CUevent_st **, unsigned)                  \
     X(cuEventRecord, struct CUevent_st *, cudaStream_t)               \
+    X(cuEventSynchronize, struct CUevent_st *)                        \
     X(cuEventDestroy_v2, struct CUevent_st *)                         \
     X(cuStreamWaitEvent, cudaStream_t, struct CUevent_st *, unsigned) \
     X(cuStreamIsCapturing, cudaStream_t, int *)
@@ -138,6 +139,44 @@ ncclResult_t cc_nccl_record_event(const cc_nccl_gpu_t *gpu, cudaEvent_t event, c
     if (error == 0)
         error = leave(cuda.cuEventRecord(event, stream));
     return check(error, "record the event, which like the stream must be the communicator's GPU's");
+}
+
+ncclResult_t cc_nccl_sequence_follow(const cc_nccl_gpu_t *gpu, const cc_nccl_sequence_t *sequence,
+                                     cudaStream_t stream)
+{
+    if (!sequence->end)
+        return ncclSuccess;
+    int error = cuda.cuCtxPushCurrent_v2(gpu->context);
+    if (error == 0)
+        error = leave(cuda.cuStreamWaitEvent(stream, sequence->end, 0));
+    return check(error, "order the stream, which must be the communicator's GPU's");
+}
+
+ncclResult_t cc_nccl_sequence_extend(const cc_nccl_gpu_t *gpu, cc_nccl_sequence_t *sequence,
+                                     cudaStream_t stream)
+{
+    if (!sequence->end) {
+        cudaEvent_t event = NULL;
+        int error = cuda.cuCtxPushCurrent_v2(gpu->context);
+        if (error == 0)
+            error = leave(cuda.cuEventCreate(&event, EVENT_DISABLE_TIMING));
+        if (error != 0)
+            return check(error, "create an event");
+        sequence->end = event;
+    }
+    return cc_nccl_record_event(gpu, sequence->end, stream);
+}
+
+void cc_nccl_sequence_await(const cc_nccl_gpu_t *gpu, const cc_nccl_sequence_t *sequence)
+{
+    if (sequence->end && cuda.cuCtxPushCurrent_v2(gpu->context) == 0)
+        leave(cuda.cuEventSynchronize(sequence->end));
+}
+
+void cc_nccl_sequence_close(cc_nccl_sequence_t *sequence)
+{
+    if (sequence->end)
+        cuda.cuEventDestroy_v2(sequence->end);
 }
 
 bool cc_nccl_is_capturing(cudaStream_t stream)

@@ -24,6 +24,22 @@ ncclResult_t cc_nccl_order_streams(const cc_nccl_gpu_t *gpu, cudaStream_t earlie
 
 ncclResult_t cc_nccl_record_event(const cc_nccl_gpu_t *gpu, cudaEvent_t event, cudaStream_t stream);
 
+/* Launches that run one after another, whatever their streams. It starts zeroed. */
+typedef struct cc_nccl_sequence {
+    _Atomic(cudaEvent_t) end; /* Recorded after the latest launch. */
+} cc_nccl_sequence_t;
+
+/* Bracket a launch on a stream that is not being captured. */
+ncclResult_t cc_nccl_sequence_follow(const cc_nccl_gpu_t *gpu, const cc_nccl_sequence_t *sequence,
+                                     cudaStream_t stream);
+ncclResult_t cc_nccl_sequence_extend(const cc_nccl_gpu_t *gpu, cc_nccl_sequence_t *sequence,
+                                     cudaStream_t stream);
+
+/* Blocks until its launches have finished. */
+void cc_nccl_sequence_await(const cc_nccl_gpu_t *gpu, const cc_nccl_sequence_t *sequence);
+
+void cc_nccl_sequence_close(cc_nccl_sequence_t *sequence);
+
 bool cc_nccl_is_capturing(cudaStream_t stream);
 
 #endif

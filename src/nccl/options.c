@@ -7,6 +7,12 @@
 #include "log.h"
 #include "settings.h"
 
+/* Versions of NCCL. */
+enum {
+    FIRST_WITH_CONTEXTS = 22900,
+    FIRST_WITH_SIGNALS = 23100,
+};
+
 /* Programs make dozens of groups, and each holds sockets to its peers. NCCL does this too. */
 static void raise_descriptor_limit(void)
 {
@@ -35,8 +41,15 @@ static ncclResult_t read_config(const ncclConfig_t *given, cc_nccl_options_t *op
         return cc_nccl_fail(ncclInvalidArgument,
                             "give an ncclConfig_t that starts as NCCL_CONFIG_INITIALIZER");
     /* An older NCCL's struct is shorter. */
-    ncclConfig_t config = {.minCTAs = NCCL_CONFIG_UNDEF_INT, .maxCTAs = NCCL_CONFIG_UNDEF_INT};
-    memcpy(&config, given, given->size < sizeof config ? given->size : sizeof config);
+    cc_nccl_whole_config_t whole = {
+        .head = {.minCTAs = NCCL_CONFIG_UNDEF_INT, .maxCTAs = NCCL_CONFIG_UNDEF_INT}};
+    memcpy(&whole, given, given->size < sizeof whole ? given->size : sizeof whole);
+    /* An older struct's padding may lie where a later one has a field. */
+    if (whole.numRmaCtx > 0 && whole.head.version >= FIRST_WITH_CONTEXTS)
+        options->contexts = whole.numRmaCtx;
+    if (whole.numRmaSig > 0 && whole.head.version >= FIRST_WITH_SIGNALS)
+        options->signals = whole.numRmaSig;
+    const ncclConfig_t config = whole.head;
     if (config.blocking != NCCL_CONFIG_UNDEF_INT && config.blocking != 0 && config.blocking != 1)
         return cc_nccl_fail(ncclInvalidArgument, "the config's `blocking` is %d: give 0 or 1",
                             config.blocking);
@@ -65,15 +78,31 @@ static ccomm_status_t read_variables(cc_nccl_options_t *options)
         status = cc_parse_integer("NCCL_MAX_CTAS", text, INT_MIN, INT_MAX, &most);
     if (most > 0)
         limit_blocks(options, most);
+
+    int64_t contexts = 0;
+    text = cc_nccl_setting("NCCL_NUM_RMA_CTX");
+    if (status == CCOMM_OK && text)
+        status = cc_parse_integer("NCCL_NUM_RMA_CTX", text, 0, INT_MAX, &contexts);
+    if (contexts > 0)
+        options->contexts = (int)contexts;
     return status;
 }
 
 ncclResult_t cc_nccl_read_options(const ncclConfig_t *config, const cc_nccl_comm_t *parent,
                                   cc_nccl_options_t *options)
 {
-    *options = parent && !config ? parent->options : (cc_nccl_options_t){.is_blocking = true};
+    const cc_nccl_options_t defaults = {.is_blocking = true, .contexts = 1, .signals = 1};
+    *options = parent && !config ? parent->options : defaults;
     ncclResult_t result = config ? read_config(config, options) : ncclSuccess;
-    return result == ncclSuccess ? cc_nccl_check(read_variables(options)) : result;
+    if (result == ncclSuccess)
+        result = cc_nccl_check(read_variables(options));
+    if (result == ncclSuccess && options->contexts > CCOMM_MAX_SET_CHANNELS / options->signals)
+        return cc_nccl_fail(
+            ncclInvalidArgument,
+            "%d contexts have %d signals each: lower `numRmaCtx` or `numRmaSig`, to "
+            "at most %d signals in all",
+            options->contexts, options->signals, CCOMM_MAX_SET_CHANNELS);
+    return result;
 }
 
 uint64_t cc_nccl_timeout(const char *variable)

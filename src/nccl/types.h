@@ -18,6 +18,8 @@
 #define NCCL_SUSPEND_MEM 1
 #define NCCL_ENCRYPTION_MODE_NONE 0
 
+#define CC_NCCL_WINDOW_FLAGS \
+    (NCCL_WIN_COLL_SYMMETRIC | NCCL_WIN_STRICT_ORDERING | NCCL_WIN_GIN_ONLY | NCCL_WIN_CFT_COUNTED)
 #define NCCL_API_MAGIC 0xcafebeefu
 #define CC_NCCL_SIM_INFO_MAGIC 0x74685283u
 
@@ -76,7 +78,7 @@ typedef enum {
     ncclScalarHostImmediate,
 } ncclScalarResidence_t;
 
-/* The head of the caller's struct. The fields that follow tune what only NCCL has. */
+/* The head of the caller's struct. Its `size` tells how many fields follow. */
 typedef struct {
     size_t size;
     unsigned magic;
@@ -86,6 +88,16 @@ typedef struct {
     int minCTAs;
     int maxCTAs;
 } ncclConfig_t;
+
+/* The whole of it. The fields without a name here tune what only NCCL has. */
+typedef struct {
+    ncclConfig_t head;
+    char before_contexts[52];
+    int numRmaCtx;
+    char before_signals[12];
+    int numRmaSig;
+    char rest[16];
+} cc_nccl_whole_config_t;
 
 typedef struct {
     size_t size;

@@ -41,6 +41,8 @@
     FIELD(X, ncclCommProperties_t, cudaDev) FIELD(X, ncclCommProperties_t, nvmlDev)                \
     FIELD(X, ncclCommProperties_t, nLsaTeams) FIELD(X, ncclCommProperties_t, hostRmaSupport)       \
     FIELD(X, ncclCommProperties_t, commHash)                                                       \
+    X(sizeof(cc_nccl_whole_config_t)) FIELD(X, cc_nccl_whole_config_t, numRmaCtx)                  \
+    FIELD(X, cc_nccl_whole_config_t, numRmaSig)                                                    \
     X(sizeof(ncclTeam_t)) X(sizeof(ncclMultimemHandle_t))
 // clang-format on
 

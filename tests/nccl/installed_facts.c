@@ -9,6 +9,7 @@
 #include "nccl/facts.h"
 #include "nccl/functions.h"
 
+#define cc_nccl_whole_config_t ncclConfig_t
 #define CC_NCCL_SIM_INFO_MAGIC info.magic
 
 long long installed_fact(size_t index)

@@ -1,6 +1,7 @@
 # How clients find, configure and call the NCCL layer. ../nccl tests its collectives.
 
-ccomm_ranks_program(test_nccl_api main.c ../nccl/member.c test_calls.c test_settings.c)
+ccomm_ranks_program(test_nccl_api main.c ../nccl/member.c test_calls.c test_one_sided.c
+                    test_settings.c)
 target_link_libraries(test_nccl_api PRIVATE ccomm_nccl)
 ccomm_ranks_tests(nccl-api test_nccl_api DEVICES cpu gpu)
 # The library takes a GPU wherever it sees one.

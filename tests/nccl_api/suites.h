@@ -5,7 +5,7 @@
 
 #include "nccl/member.h"
 
-extern const rank_test_t setting_tests[], call_tests[];
+extern const rank_test_t setting_tests[], call_tests[], one_sided_tests[], window_tests[];
 
 /* Keeps the machine's and the user's nccl.conf away, also where CTest does not run the program. */
 static inline void hide_nccl_files(void)
