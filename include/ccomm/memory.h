@@ -38,7 +38,8 @@ CCOMM_API ccomm_status_t ccomm_memory_alloc(ccomm_context_t *context, size_t byt
 /**
  * Registers the caller's memory: any part of a cudaMalloc() allocation, virtual memory over one or
  * more chunks, or host memory, pinned or not. No other rank takes part. The memory must outlive
- * this handle and every import of it. Host memory can be mapped only within this process.
+ * this handle and every import of it. Host memory can be mapped only within this process, unless
+ * a CPU context registers a part of what ccomm_memory_alloc() gave.
  *
  * Host calls that name the region give CCOMM_ERR_INVALID if its allocation has had a cudaFree().
  * Peers' ports and host calls fail once they hear that it is closed, or that this rank has left.

@@ -76,7 +76,8 @@ typedef struct cc_backend {
     ccomm_status_t (*enter)(cc_device_t *device, int *saved);
     void (*leave)(cc_device_t *device, int saved);
 
-    /* Makes a borrowed block that contains the range. The device is entered. */
+    /* Gives a block, usually a new and borrowed one, that contains the range. The device is
+     * entered. */
     ccomm_status_t (*borrow)(cc_device_t *device, char *address, size_t bytes, cc_block_t **block);
 
     /* Lets the entered device reach the view, and corrects its address if the block's will not do.

@@ -52,6 +52,24 @@ cc_block_t *cc_block_find(cc_block_id_t id)
     return found;
 }
 
+cc_block_t *cc_block_find_host_allocation(const char *address, size_t bytes)
+{
+    uint64_t process = cc_process_id();
+    cc_block_t *found = NULL;
+    pthread_mutex_lock(&lock);
+    for (cc_list_t *node = blocks.previous; node != &blocks && !found; node = node->previous) {
+        cc_block_t *block = CC_CONTAINER(node, cc_block_t, node);
+        size_t offset = (uintptr_t)address - (uintptr_t)block->base;
+        if (!block->type->on_gpu && !block->type->borrowed && block->id.process == process &&
+            offset < block->bytes && bytes <= block->bytes - offset) {
+            block->references++;
+            found = block;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
 bool cc_block_let_go(cc_block_t *block)
 {
     pthread_mutex_lock(&lock);

@@ -67,6 +67,9 @@ void cc_block_publish(cc_block_t *block, cc_block_id_t id);
 /* Gives a new reference, or null. */
 cc_block_t *cc_block_find(cc_block_id_t id);
 
+/* The same for host memory that this process allocated through ccomm, and that holds the range. */
+cc_block_t *cc_block_find_host_allocation(const char *address, size_t bytes);
+
 /* Dropping the last reference destroys the block, which can wait for a GPU's kernels. */
 void cc_block_drop(cc_block_t *block);
 

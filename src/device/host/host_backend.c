@@ -49,7 +49,9 @@ static void leave(cc_device_t *device, int saved)
 static ccomm_status_t borrow(cc_device_t *device, char *address, size_t bytes, cc_block_t **block)
 {
     (void)device;
-    return cc_host_memory_borrow(address, bytes, block);
+    /* Other processes can map ccomm's own memory, so they can map a part of it too. */
+    *block = cc_block_find_host_allocation(address, bytes);
+    return *block ? CCOMM_OK : cc_host_memory_borrow(address, bytes, block);
 }
 
 static ccomm_status_t attach(cc_view_t *view)
