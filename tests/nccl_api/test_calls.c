@@ -157,6 +157,34 @@ static void a_window_on_any_rank_keeps_all_memory_through_a_suspension(rank_t *r
     check_nccl(ncclMemFree(buffer));
 }
 
+#if TESTS_HAVE_CUDA
+/* vLLM sleeps and wakes with its graphs in hand. */
+static void a_graph_replays_after_a_suspension(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    cudaGraph_t graph;
+    cudaGraphExec_t replay;
+    check_equal(member_sum(&m, m.comm, 1), 2);
+    ranks_meet(rank);
+    check_cuda(cudaStreamBeginCapture(m.stream, cudaStreamCaptureModeThreadLocal));
+    check_nccl(ncclAllReduce(m.input, m.output, 1, ncclInt32, ncclSum, m.comm, m.stream));
+    check_cuda(cudaStreamEndCapture(m.stream, &graph));
+    check_cuda(cudaGraphInstantiate(&replay, graph, 0));
+    ranks_meet(rank);
+    check_nccl(ncclCommSuspend(m.comm, NCCL_SUSPEND_MEM));
+    check_nccl(ncclCommResume(m.comm));
+    *m.input = 21;
+    ranks_meet(rank);
+    check_cuda(cudaGraphLaunch(replay, m.stream));
+    member_wait(&m);
+    check_equal(*m.output, 42);
+    ranks_meet(rank);
+    check_cuda(cudaGraphExecDestroy(replay));
+    check_cuda(cudaGraphDestroy(graph));
+    member_close(&m);
+}
+#endif
+
 static void properties_describe_the_ranks_and_deny_the_device_api(rank_t *rank)
 {
     member_t m = member_join(rank);
@@ -255,6 +283,9 @@ const rank_test_t call_tests[] = {
     NCCL_TEST(a_mistaken_growth_is_refused_and_spares_the_parent, 0),
     NCCL_TEST(suspending_releases_the_scratch_until_the_resume, 0),
     NCCL_TEST(a_window_on_any_rank_keeps_all_memory_through_a_suspension, 0),
+#if TESTS_HAVE_CUDA
+    NCCL_TEST(a_graph_replays_after_a_suspension, RANKS_ONLY_GPU),
+#endif
     NCCL_TEST(properties_describe_the_ranks_and_deny_the_device_api, RANKS_FRESH, .ranks = 4,
               .environment = "CCOMM_RANKS_PER_NODE=2"),
     NCCL_TEST(each_config_form_does_what_its_plain_one_does, 0),
