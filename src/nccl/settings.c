@@ -13,6 +13,7 @@
 enum {
     PATH_BYTES = 4096,
     LONGEST_ACK_TIMEOUT = 31,
+    MOST_RETRIES = 7,
 };
 
 /* A line of a file. They are read once, and never freed. */
@@ -138,11 +139,22 @@ static const char *relaxed_ordering(const char *text)
     return cc_spells(text, "2") ? NULL : text;
 }
 
+/* As NCCL reads a number. ccomm's parser still gets to judge any text that is passed on. */
+static long long leading_number(const char *text)
+{
+    return strtoll(text + strspn(text, BLANKS "\"'"), NULL, 0);
+}
+
+/* NCCL does not refuse a count that the queue pair's three bits cannot hold. */
+static const char *retries(const char *text)
+{
+    return leading_number(text) > MOST_RETRIES ? "7" : text;
+}
+
 /* NCCL takes 0, or more than 31, to mean for ever. ccomm's longest lasts for hours. */
 static const char *ack_timeout(const char *text)
 {
-    long long exponent = strtoll(text + strspn(text, BLANKS "\"'"), NULL, 0);
-    return cc_spells(text, "0") || exponent > LONGEST_ACK_TIMEOUT ? "31" : text;
+    return cc_spells(text, "0") || leading_number(text) > LONGEST_ACK_TIMEOUT ? "31" : text;
 }
 
 static const char *listed_nics(const char *text)
@@ -205,7 +217,7 @@ static const equivalent_t equivalents[] = {
     {"CCOMM_VERBS_GID_SUBNET", "NCCL_IB_ADDR_RANGE", NULL},
     {"CCOMM_VERBS_PKEY_INDEX", "NCCL_IB_PKEY", NULL},
     {"CCOMM_VERBS_RELAXED_ORDERING", "NCCL_IB_PCI_RELAXED_ORDERING", relaxed_ordering},
-    {"CCOMM_VERBS_RETRIES", "NCCL_IB_RETRY_CNT", NULL},
+    {"CCOMM_VERBS_RETRIES", "NCCL_IB_RETRY_CNT", retries},
     {"CCOMM_VERBS_ROCE_VERSION", "NCCL_IB_ROCE_VERSION_NUM", NULL},
     {"CCOMM_VERBS_SERVICE_LEVEL", "NCCL_IB_SL", unless_automatic},
     {"CCOMM_VERBS_TRAFFIC_CLASS", "NCCL_IB_TC", unless_automatic},

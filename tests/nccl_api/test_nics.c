@@ -66,6 +66,11 @@ static void the_variables_choose_the_gid(rank_t *rank)
     check_equal(fake_verbs()->last_route.ah_attr.grh.sgid_index, 2);
 }
 
+static void infiniband_does_without_a_gid_index_that_it_lacks(rank_t *rank)
+{
+    check(run_a_sum(rank) > 0);
+}
+
 static void hca_chooses_the_nic_and_two_variables_turn_rdma_off(rank_t *rank)
 {
     for (int nic = 0; nic < 2; nic++) {
@@ -106,6 +111,8 @@ static const rank_test_t tests[] = {
               .environment = "NCCL_IB_PKEY=2 NCCL_IB_TC=106 NCCL_IB_SL=3 NCCL_IB_TIMEOUT=22 "
                              "NCCL_IB_RETRY_CNT=4"),
     NCCL_TEST(the_variables_choose_the_gid, FAKE),
+    NCCL_TEST(infiniband_does_without_a_gid_index_that_it_lacks, FAKE,
+              .environment = "NCCL_IB_GID_INDEX=3"),
     NCCL_TEST(hca_chooses_the_nic_and_two_variables_turn_rdma_off, FAKE),
     NCCL_TEST(adaptive_routing_holds_a_signal_until_its_data_has_landed, FAKE),
     {0},

@@ -116,7 +116,7 @@ static void nccls_own_defaults_are_taken_and_mistakes_are_refused_by_name(rank_t
         {"NCCL_IB_SL", "-1", "16"},
         {"NCCL_IB_TIMEOUT", "0", "long"},
         {"NCCL_IB_TIMEOUT", "32", "-3"},
-        {"NCCL_IB_RETRY_CNT", "7", "many"},
+        {"NCCL_IB_RETRY_CNT", "13", "many"},
         {"NCCL_IB_ADAPTIVE_ROUTING", "-2", "maybe"},
         {"NCCL_IB_PCI_RELAXED_ORDERING", "2", "maybe"},
         {"NCCL_IB_ADDR_FAMILY", "AF_INET", "AF_UNIX"},

@@ -202,9 +202,8 @@ static int count_preferences(const cc_settings_t *settings, const struct ibv_gid
            (settings->verbs_roce_version == 2 || entry->gid_type == IBV_GID_TYPE_ROCE_V1);
 }
 
-static gid_grade_t choose_gid(cc_nic_t *nic, const struct ibv_port_attr *port)
+static gid_grade_t choose_gid(cc_nic_t *nic, const struct ibv_port_attr *port, int64_t forced)
 {
-    int64_t forced = nic->settings->verbs_gid_index;
     uint32_t end = forced < 0 ? at_most((uint32_t)port->gid_tbl_len, MOST_GIDS) : forced + 1;
     gid_grade_t best = GID_ABSENT;
     int best_score = 0;
@@ -301,7 +300,10 @@ static ccomm_status_t examine_port(const survey_t *survey, cc_nic_t *nic, uint64
         return cc_fail_errno("cannot query %s port %d", device, nic->port);
     if (port.state != IBV_PORT_ACTIVE)
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s port %d is not active", device, nic->port);
-    gid_grade_t grade = choose_gid(nic, &port);
+    gid_grade_t grade = choose_gid(nic, &port, params->settings->verbs_gid_index);
+    /* An index that was meant for RoCE must not cost an InfiniBand port, where NCCL ignores it. */
+    if (grade == GID_ABSENT && port.link_layer == IBV_LINK_LAYER_INFINIBAND)
+        grade = choose_gid(nic, &port, -1);
     if (grade == GID_ABSENT && params->settings->verbs_gid_index >= 0)
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s port %d has no GID %d (CCOMM_VERBS_GID_INDEX)",
                        device, nic->port, (int)params->settings->verbs_gid_index);
