@@ -8,6 +8,7 @@
 
 #include "close.h"
 #include "group.h"
+#include "one_sided.h"
 
 typedef struct cc_nccl_buffer {
     struct cc_nccl_buffer *next;
@@ -30,7 +31,7 @@ static ncclResult_t add(cc_nccl_comm_t *comm, ccomm_memory_t *memory, void **han
     if (!buffer)
         return cc_nccl_fail_no_memory();
     cc_nccl_lock();
-    ncclResult_t result = cc_nccl_comm_check_ready(comm);
+    ncclResult_t result = cc_nccl_comm_check_active(comm);
     if (result == ncclSuccess) {
         *handle = (void *)++latest_handle;
         *buffer = (buffer_t){comm->buffers, *handle, memory};
@@ -111,6 +112,7 @@ CC_NCCL_PROFILING_NAME(ncclCommDeregister);
 static ncclResult_t drop_window(cc_nccl_job_t *job)
 {
     ccomm_memory_t *memory = ((window_job_t *)job)->memory;
+    cc_nccl_withdraw_window(job->comm, memory);
     ccomm_coll_deregister(job->comm->coll, memory);
     ccomm_memory_close(memory);
     cc_nccl_lock();
@@ -156,8 +158,11 @@ CC_NCCL_PROFILING_NAME(ncclCommWindowDeregister);
 /* Past the collectives' limit, which all ranks reach together, a window works through scratch. */
 static ncclResult_t share_window(cc_nccl_job_t *job)
 {
-    ccomm_status_t status = ccomm_coll_register(job->comm->coll, ((window_job_t *)job)->memory);
-    return status == CCOMM_ERR_LIMIT ? ncclSuccess : cc_nccl_check(status);
+    const window_job_t *window = (window_job_t *)job;
+    ccomm_status_t status = ccomm_coll_register(job->comm->coll, window->memory);
+    return status == CCOMM_OK || status == CCOMM_ERR_LIMIT
+               ? cc_nccl_expose_window(job->comm, window->handle, window->memory)
+               : cc_nccl_check(status);
 }
 
 static void take_window_back(cc_nccl_job_t *job)
@@ -197,10 +202,10 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes,
         *window = NULL;
     cc_nccl_comm_t *found;
     ncclResult_t result = check_range(buffer, bytes, (const void *)window);
-    if (result == ncclSuccess && (flags & ~NCCL_WIN_COLL_SYMMETRIC))
-        result = cc_nccl_fail(ncclInvalidArgument,
-                              "the flags are %d: give NCCL_WIN_DEFAULT or NCCL_WIN_COLL_SYMMETRIC",
-                              flags);
+    if (result == ncclSuccess && (flags & ~CC_NCCL_WINDOW_FLAGS))
+        result =
+            cc_nccl_fail(ncclInvalidArgument,
+                         "the flags are %d: give NCCL_WIN_DEFAULT or other NCCL_WIN_ flags", flags);
     if (result == ncclSuccess)
         result = cc_nccl_comm_find(comm, &found);
     if (result == ncclSuccess)

@@ -2,6 +2,7 @@
 
 #include "buffers.h"
 #include "group.h"
+#include "one_sided.h"
 #include "operators.h"
 
 enum {
@@ -22,6 +23,7 @@ static void await_calls(cc_nccl_comm_t *comm)
 static void quiesce(cc_nccl_comm_t *comm)
 {
     await_calls(comm);
+    cc_nccl_await_one_sided(comm);
     /* Only the first time, for after that an abort may have released the device. */
     if (atomic_exchange(&comm->was_captured, false))
         cc_nccl_device_drain(comm->device);

@@ -59,7 +59,7 @@ static void a_window_serves_until_it_is_deregistered(rank_t *rank)
     void *buffer;
     ncclWindow_t window;
     check_nccl(ncclMemAlloc(&buffer, bytes));
-    check_result(ncclCommWindowRegister(m.comm, buffer, bytes, &window, 2), ncclInvalidArgument,
+    check_result(ncclCommWindowRegister(m.comm, buffer, bytes, &window, 16), ncclInvalidArgument,
                  "flags");
     window = (ncclWindow_t)&window;
     check_nccl(ncclCommWindowRegister(m.comm, buffer, 0, &window, 0));
