@@ -21,7 +21,7 @@ endfunction()
 # one only if all its ranks are separate processes, and another test does the same with threads.
 set(ordered_through_other_processes
     "(channels|tcp-forced|tcp-nodes|host-ops-tcp)-[a-z]+-procs"
-    "tcp-two-hosts-ipv[46]" "bootstrap[.]own_name"
+    "tcp-two-hosts-ipv[46]" "bootstrap[.]own_name" "nccl-api-[a-z]+-procs"
     "ccomm-bench[.][a-z]+[.]measures_as_processes")
 list(JOIN ordered_through_other_processes "|" ordered_through_other_processes)
 
