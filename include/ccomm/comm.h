@@ -101,6 +101,18 @@ typedef struct ccomm_error {
 
 #define CCOMM_ERROR_INIT {sizeof(ccomm_error_t), CCOMM_OK, -1, -1, 0, 0, 0}
 
+/** What a library that queues work on a communicator needs to know of its state. */
+typedef struct ccomm_health {
+    size_t struct_size;
+    ccomm_status_t status; /**< What ccomm_comm_error() would return. */
+    int is_aborted;
+    int is_acknowledged; /**< ccomm_comm_error() has returned an error, or this rank has aborted. */
+    int peer_has_aborted;      /**< As opposed to having died or closed. */
+    uint64_t acknowledgements; /**< Grows as any communicator is acknowledged or destroyed. */
+} ccomm_health_t;
+
+#define CCOMM_HEALTH_INIT {sizeof(ccomm_health_t), CCOMM_OK, 0, 0, 0, 0}
+
 /**
  * Reads the launcher's environment variables. Having no launcher is no error, but having malformed
  * ones is.
@@ -184,6 +196,9 @@ CCOMM_API ccomm_status_t ccomm_comm_set_timeout(ccomm_comm_t *comm, uint64_t tim
  * case. It makes no GPU call, so it works while a kernel is stuck.
  */
 CCOMM_API ccomm_status_t ccomm_comm_error(ccomm_comm_t *comm, ccomm_error_t *error);
+
+/** Looks at the communicator's state, which does not count as the program having seen an error. */
+CCOMM_API ccomm_status_t ccomm_comm_health(ccomm_comm_t *comm, ccomm_health_t *health);
 
 /**
  * Ends this rank's waits, in kernels and on the host, with CCOMM_ERR_ABORTED, and tells the peers.

@@ -69,6 +69,8 @@ typedef struct cc_comm {
     pthread_mutex_t lock;
     uint64_t timeout;
     bool stopped;
+    bool peer_has_aborted;
+    bool is_acknowledged; /* The program has read its error, or has aborted or destroyed it. */
     cc_list_t watches;
     cc_list_t departures;
     cc_list_t borrowed_imports; /* Those of memory that a peer registered. */

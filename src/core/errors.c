@@ -1,6 +1,7 @@
 #include "core/errors.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -39,8 +40,7 @@ cc_identity_text_t cc_identity_text(cc_identity_t identity)
     return result;
 }
 
-/* Gives null unless the kernel has named its call. */
-static const char *call_name(const ccomm_impl_fault_t *fault)
+static const char *name_of_call(uint64_t call)
 {
     static const char *const names[] = {
         [CCOMM_CALL_BARRIER] = "a barrier",
@@ -54,14 +54,19 @@ static const char *call_name(const ccomm_impl_fault_t *fault)
         [CCOMM_CALL_SCATTER] = "a scatter",
         [CCOMM_CALL_ALL_TO_ALL_V] = "an all-to-all-v",
         [CCOMM_CALL_RECEIVE] = "a receive",
+        [CCOMM_CALL_SEND] = "a send",
     };
+    return call < sizeof names / sizeof *names ? names[call] : NULL;
+}
+
+/* Gives null unless the kernel has named its call. */
+static const char *call_name(const ccomm_impl_fault_t *fault)
+{
     uint64_t call = fault->call >> CCOMM_IMPL_CALL_SHIFT;
     bool is_sending = fault->cause == CCOMM_IMPL_AWAIT_TILE_CREDIT ||
                       fault->cause == CCOMM_IMPL_AWAIT_ROOM ||
                       fault->cause == CCOMM_IMPL_AWAIT_FLUSH;
-    if (call == CCOMM_CALL_RECEIVE && is_sending)
-        return NULL;
-    return call < sizeof names / sizeof *names ? names[call] : NULL;
+    return call == (is_sending ? CCOMM_CALL_RECEIVE : CCOMM_CALL_SEND) ? NULL : name_of_call(call);
 }
 
 static uint64_t call_bytes(const ccomm_impl_fault_t *fault)
@@ -341,6 +346,65 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
     return phrase;
 }
 
+/* A call as ccomm_refuse_call() describes it, with what sets it apart from the `other`. */
+static phrase_t collective_call(uint32_t call, uint64_t bytes, uint32_t other, uint64_t other_bytes)
+{
+    static const char *const types[16] = {"uint8",  "int8",  "uint32",   "int32",
+                                          "uint64", "int64", "fp8 e4m3", "fp8 e5m2",
+                                          "fp16",   "bf16",  "fp32",     "fp64"};
+    static const char *const ops[8] = {"sum", "product", "min",
+                                       "max", "average", "pre-multiplied sum"};
+    static const char *const algorithms[8] = {"auto",      "packets",   "dense-packets", "direct",
+                                              "two-phase", "zero-copy", "hierarchical"};
+    uint32_t kind = (call >> CCOMM_CALL_COLLECTIVE_SHIFT & 15) + 1;
+    const char *type = types[call >> CCOMM_CALL_TYPE_SHIFT & 15];
+    const char *op = ops[call >> CCOMM_CALL_OP_SHIFT & 7];
+    const char *algorithm = algorithms[call >> CCOMM_CALL_ALGORITHM_SHIFT & 7];
+    uint32_t differences = bytes == other_bytes ? call ^ other : 0;
+    char size[48] = "";
+    char reduction[48] = "";
+    char detail[48] = "";
+    if (kind != CCOMM_CALL_BARRIER)
+        snprintf(size, sizeof size, " of %" PRIu64 " bytes", bytes);
+    if (kind >= CCOMM_CALL_ALL_REDUCE && kind <= CCOMM_CALL_REDUCE && type && op)
+        snprintf(reduction, sizeof reduction, " (%s, %s)", type, op);
+    if (differences != 0 && (differences & ~(7u << CCOMM_CALL_ALGORITHM_SHIFT)) == 0 && algorithm)
+        snprintf(detail, sizeof detail, " by the %s algorithm", algorithm);
+    else if (kind == CCOMM_CALL_REDUCE ||
+             (kind >= CCOMM_CALL_BROADCAST && kind <= CCOMM_CALL_SCATTER))
+        snprintf(detail, sizeof detail, " with root %u", (uint16_t)call);
+    else if (kind == CCOMM_CALL_ALL_TO_ALL_V && differences != 0 && differences <= UINT16_MAX)
+        snprintf(detail, sizeof detail, " in rows of its own size");
+    phrase_t phrase;
+    PHRASE(phrase, "%s%s%s%s%s", name_of_call(kind) ? name_of_call(kind) : "a call", size,
+           reduction, detail, call >> CCOMM_CALL_PLANNED_SHIFT & 1 ? " from a plan" : "");
+    return phrase;
+}
+
+/* The failures that a protocol of collective calls reports by itself. */
+static void describe_protocol_failure(const cc_comm_t *comm, const ccomm_impl_fault_t *fault,
+                                      int peer)
+{
+    uint32_t own = (uint32_t)fault->expected;
+    uint32_t theirs = (uint32_t)(fault->expected >> 32);
+    if (fault->cause == CCOMM_IMPL_OTHER_CALL)
+        cc_describe("rank %d called %s, but rank %d called %s: make the same calls in the same "
+                    "order on all ranks",
+                    comm->rank, collective_call(own, call_bytes(fault), theirs, fault->seen).text,
+                    peer, collective_call(theirs, fault->seen, own, call_bytes(fault)).text);
+    else if (fault->cause == CCOMM_IMPL_SKIPPED_CALL)
+        cc_describe("ranks %d and %d are out of step, because a call was refused on only one of "
+                    "them: see the error that it got",
+                    comm->rank, peer);
+    else if (fault->cause == CCOMM_IMPL_FAILED_PEER)
+        cc_describe("rank %d needs rank %d, whose own call has failed (%s): see the error there",
+                    comm->rank, peer, ccomm_status_name((ccomm_status_t)fault->seen));
+    else
+        cc_describe("rank %d's call was queued behind one that failed on another communicator, so "
+                    "it sent nothing: see that communicator's error",
+                    comm->rank);
+}
+
 char *cc_comm_sink(const cc_comm_t *comm)
 {
     return comm->sink.address + CCOMM_SINK_BYTES;
@@ -389,6 +453,8 @@ static ccomm_error_t describe_fault(const cc_comm_t *comm, const ccomm_impl_faul
     bool is_barrier = identity.medium == CC_MEDIUM_BARRIER;
     if (is_wait)
         describe_wait(comm, fault, identity);
+    else if (fault->cause >= CCOMM_IMPL_OTHER_CALL && fault->cause <= CCOMM_IMPL_AFTER_FAILURE)
+        describe_protocol_failure(comm, fault, identity.peer);
     else if (fault->cause >= CCOMM_IMPL_RANK_INDEX && fault->cause <= CCOMM_IMPL_MESH_CHANNEL_INDEX)
         cc_describe("rank %d's look-up in a mesh was refused: %s", comm->rank,
                     misuse(fault, identity.peer).text);
@@ -402,9 +468,10 @@ static ccomm_error_t describe_fault(const cc_comm_t *comm, const ccomm_impl_faul
     bool in_call = is_wait && call_name(fault);
     return (ccomm_error_t){
         .status = (ccomm_status_t)fault->status,
-        .peer = is_barrier ? -1 : identity.peer,
+        .peer = is_barrier || fault->cause == CCOMM_IMPL_AFTER_FAILURE ? -1 : identity.peer,
         .channel = (int)identity.number,
-        .expected = in_call ? call_bytes(fault) : fault->expected,
+        .expected =
+            in_call || fault->cause == CCOMM_IMPL_OTHER_CALL ? call_bytes(fault) : fault->expected,
         .seen = in_call ? 0 : fault->seen,
     };
 }
@@ -450,7 +517,34 @@ ccomm_status_t ccomm_comm_error(ccomm_comm_t *handle, ccomm_error_t *error)
         error ? cc_sized_write("ccomm_error_t", &comm->error, sizeof comm->error, error) : CCOMM_OK;
     if (status == CCOMM_OK)
         status = cc_failure_raise(&comm->failure);
+    if (comm->failure.status != CCOMM_OK)
+        cc_comm_acknowledge(comm);
     pthread_mutex_unlock(&comm->lock);
     cc_handle_unuse(handle);
     return status;
+}
+
+static atomic_uint_least64_t acknowledgements;
+
+void cc_comm_acknowledge(cc_comm_t *comm)
+{
+    if (!comm->is_acknowledged)
+        acknowledgements++;
+    comm->is_acknowledged = true;
+}
+
+ccomm_status_t ccomm_comm_health(ccomm_comm_t *handle, ccomm_health_t *health)
+{
+    if (!health)
+        return cc_fail(CCOMM_ERR_INVALID, "ccomm_comm_health: `health` is null");
+    cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
+    if (!comm)
+        return CCOMM_ERR_INVALID;
+    pthread_mutex_lock(&comm->lock);
+    cc_comm_collect_fault(comm);
+    ccomm_health_t full = {sizeof full,           comm->failure.status,   comm->stopped,
+                           comm->is_acknowledged, comm->peer_has_aborted, acknowledgements};
+    pthread_mutex_unlock(&comm->lock);
+    cc_handle_unuse(handle);
+    return cc_sized_write("ccomm_health_t", &full, sizeof full, health);
 }

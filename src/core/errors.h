@@ -26,4 +26,7 @@ char *cc_comm_sink(const cc_comm_t *comm);
 /* With the communicator's lock: takes up a kernel's fault, if that came first. */
 void cc_comm_collect_fault(cc_comm_t *comm);
 
+/* Notes that the program knows the communicator to be finished. It needs the lock. */
+void cc_comm_acknowledge(cc_comm_t *comm);
+
 #endif

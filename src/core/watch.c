@@ -315,6 +315,7 @@ void cc_watch_stop_all(cc_comm_t *comm, bool ports)
 {
     pthread_mutex_lock(&comm->lock);
     comm->stopped = true;
+    cc_comm_acknowledge(comm);
     CC_LIST_EACH (node, &comm->watches)
         stop_watch(CC_CONTAINER(node, cc_watch_t, node), CCOMM_ERR_ABORTED, ports);
     pthread_mutex_unlock(&comm->lock);
@@ -328,6 +329,9 @@ void cc_comm_lose_peer(cc_comm_t *comm, int peer, cc_departure_t how, const char
         *departure = (departure_t){.peer = peer, .how = how};
         memcpy(departure->reason, reason, reason_bytes);
     }
+    pthread_mutex_lock(&comm->lock);
+    comm->peer_has_aborted |= how == CC_PEER_ABORTED;
+    pthread_mutex_unlock(&comm->lock);
     if (how != CC_PEER_CLOSED) {
         cc_describe("%s", reason);
         cc_comm_record(comm,

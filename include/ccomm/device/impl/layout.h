@@ -49,6 +49,10 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_PIPE_STEPS = 66,
     CCOMM_IMPL_OVER_CAPACITY = 96,
     CCOMM_IMPL_OVERLAP = 97,
+    CCOMM_IMPL_OTHER_CALL = 98,
+    CCOMM_IMPL_SKIPPED_CALL = 99,
+    CCOMM_IMPL_FAILED_PEER = 100,
+    CCOMM_IMPL_AFTER_FAILURE = 101,
 };
 
 /* A communicator's first failure in a kernel. In pinned memory, and valid once `status` is set. */
