@@ -2,12 +2,15 @@
  * The host API of libccomm_collectives. It keeps the conventions of <ccomm/ccomm.h>.
  *
  * - All ranks make the same collective calls on an object in the same order, with the same size,
- *   type, operator, root and algorithm. Buffers may have any alignment.
+ *   type, operator, root and algorithm. A rank that would take data from a call unlike its own
+ *   fails with CCOMM_ERR_MISMATCH. Buffers may have any alignment.
+ * - A call that is refused keeps its place in that order, so the peers that made it fail. If all
+ *   ranks were refused, the object stays usable.
  * - `stream` is a cudaStream_t. A call queues its work, allocates nothing, and can be captured. The
- *   kernel's failure becomes ccomm_comm_error(), which every later call returns.
+ *   kernel's failure becomes ccomm_coll_error(), which every later call returns.
  * - On a CPU rank a call ignores `stream`, and returns when it is done.
- * - Calls on one object run in the order they were made, whatever their threads and streams. Order
- *   a graph's replays with other calls yourself: work that overlaps fails with CCOMM_ERR_INVALID.
+ * - Calls on one object run in the order they were made, whatever their threads and streams. A
+ *   graph's replay takes its place in that order when it is launched.
  */
 #ifndef CCOMM_COLLECTIVES_H
 #define CCOMM_COLLECTIVES_H
@@ -25,15 +28,25 @@ typedef struct ccomm_coll ccomm_coll_t;
 /** Creation and registration use this tag for set-up batches. */
 #define CCOMM_COLL_TAG 0xcc011ec7u
 
-/** All ranks must give the same. */
+/** Whether a graph's replays are ordered with the object's other calls. */
+typedef enum ccomm_graph_mixing {
+    CCOMM_GRAPH_MIXING_AUTO = 0, /**< As CCOMM_COLL_GRAPH_MIXING says, and on without it. */
+    CCOMM_GRAPH_MIXING_ON = 1,
+    CCOMM_GRAPH_MIXING_OFF = 2, /**< You order them. Work that overlaps gets CCOMM_ERR_INVALID. */
+} ccomm_graph_mixing_t;
+
+/** All ranks must give the same, but for `graph_mixing`. */
 typedef struct ccomm_coll_config {
     size_t struct_size;
     size_t scratch_bytes; /**< GPU and pinned memory together: CCOMM_COLL_SCRATCH, or 64 MiB. */
     int max_blocks;       /**< CCOMM_COLL_BLOCKS; or 32, 16 across nodes, and 1 on CPUs. */
     ccomm_algorithm_t algorithm; /**< For the calls that it can serve: CCOMM_COLL_ALGORITHM. */
+    ccomm_graph_mixing_t graph_mixing;
+    int reserved;
 } ccomm_coll_config_t;
 
-#define CCOMM_COLL_CONFIG_INIT {sizeof(ccomm_coll_config_t), 0, 0, CCOMM_ALGORITHM_AUTO}
+#define CCOMM_COLL_CONFIG_INIT \
+    {sizeof(ccomm_coll_config_t), 0, 0, CCOMM_ALGORITHM_AUTO, CCOMM_GRAPH_MIXING_AUTO, 0}
 
 /**
  * Blocks until every rank has called it. A communicator runs one creation or registration at a
@@ -56,9 +69,20 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_start(ccomm_comm_t *comm,
 CCOMM_COLL_API ccomm_status_t ccomm_coll_test(ccomm_coll_t *coll);
 
 /**
+ * Gives the error that has ended the object's calls, or CCOMM_OK. It is ccomm_comm_error(), except
+ * that the death of a rank counts only once a call has needed that rank. It makes no GPU call and
+ * waits for no other, so it works while a call is stuck.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_error(ccomm_coll_t *coll);
+
+/** Waits for this rank's queued calls and ordered replays, and then gives ccomm_coll_error(). */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_synchronize(ccomm_coll_t *coll);
+
+/**
  * Waits for this rank's queued calls, which ccomm_comm_abort() ends, but for no peer. Graphs and
  * kernels of your own must have finished with it. It may come before or after the communicator's
- * destruction.
+ * destruction. A graph that is replayed afterwards does nothing, and ccomm_coll_error() then gives
+ * CCOMM_ERR_INVALID for the context's other objects.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_destroy(ccomm_coll_t *coll);
 
@@ -161,7 +185,10 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_plan_versioned(ccomm_coll_t *coll,
                                                         const ccomm_coll_call_t *call,
                                                         int layout_version, ccomm_plan_t *plan);
 
-/** Says how a call would run. A kernel of your own can pass the plan to ccomm_coll_perform(). */
+/**
+ * Says how a call would run. A kernel of your own can pass the plan to ccomm_coll_perform(). An
+ * error here is no call, and the peers do not hear of it.
+ */
 static inline ccomm_status_t ccomm_coll_plan(ccomm_coll_t *coll, const ccomm_coll_call_t *call,
                                              ccomm_plan_t *plan)
 {
@@ -179,15 +206,42 @@ typedef struct ccomm_coll_transfer {
 } ccomm_coll_transfer_t;
 
 /**
- * Runs a group of sends and receives, in which no send waits for a receive. Only the ranks that it
- * names take part. The n-th send to a peer meets that peer's n-th receive from this rank, and fails
- * there with CCOMM_ERR_MISMATCH if the lengths differ. A send to this rank itself needs its receive
- * in the same group. A group of more than 62 takes several launches, so its peers should post
- * their side as one group too. A receive must not overlap another of the group's transfers.
+ * Runs a group of any number of sends and receives. Those with one peer in one direction go in
+ * order, and all others progress independently. Only the ranks that it names take part. The n-th
+ * send to a peer meets that peer's n-th receive from this rank, and fails there with
+ * CCOMM_ERR_MISMATCH if the lengths differ. A send to this rank itself needs its receive in the
+ * same group. A receive that overlaps another of the group's transfers is refused.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_send_receive(ccomm_coll_t *coll,
                                                  const ccomm_coll_transfer_t *transfers,
                                                  size_t count, void *stream);
+
+enum ccomm_transfers_flag {
+    /** The object's next calls run beside the group, until ccomm_send_receive_join(). */
+    CCOMM_TRANSFERS_BESIDE = 1,
+    /** Overlapping buffers are accepted, as NCCL does. What they deliver is undefined. */
+    CCOMM_TRANSFERS_MAY_OVERLAP = 2,
+};
+
+/** ccomm_send_receive() with flags of enum ccomm_transfers_flag. */
+CCOMM_COLL_API ccomm_status_t ccomm_send_receive_with(ccomm_coll_t *coll,
+                                                      const ccomm_coll_transfer_t *transfers,
+                                                      size_t count, unsigned flags, void *stream);
+
+/**
+ * Makes `stream` wait for the group that was started with CCOMM_TRANSFERS_BESIDE, if there is one.
+ * A CPU rank waits itself, and gets the group's status. A capture must join what it has started.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_send_receive_join(ccomm_coll_t *coll, void *stream);
+
+/**
+ * Leaves out this rank's next `calls` collective calls, and these transfers, of which only the peer
+ * and the direction count. It is for a layer that refuses calls by itself: peers that make them
+ * fail with CCOMM_ERR_MISMATCH, and peers that leave them out too stay in step. It waits for none.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_skip(ccomm_coll_t *coll, size_t calls,
+                                              const ccomm_coll_transfer_t *transfers, size_t count,
+                                              void *stream);
 
 CCOMM_END_DECLS
 

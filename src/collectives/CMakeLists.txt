@@ -1,6 +1,6 @@
 # Not a layer of the core: it sees the public headers alone, and has a hidden copy of the parser.
-add_library(ccomm_collectives_objects OBJECT calls.c config.c cpu.c create.c layout.c object.c plan.c
-                                             procedure.c regions.c transfers.c)
+add_library(ccomm_collectives_objects OBJECT calls.c config.c cpu.c create.c layout.c object.c
+                                             outcomes.c plan.c procedure.c regions.c transfers.c)
 target_sources(ccomm_collectives_objects PRIVATE ../base/parse.c)
 target_include_directories(ccomm_collectives_objects PRIVATE ${PROJECT_SOURCE_DIR}/include)
 set_target_properties(ccomm_collectives_objects PROPERTIES

@@ -1,16 +1,28 @@
 /*
- * One launch of sends and receives, over a pipe to each rank. Half of the blocks send and half
- * receive. Within a half, a block has one stream of every pipe, for one class of distances around
- * the ring of ranks. All ranks take distances in the same order, so none waits in a circle.
+ * One launch of sends and receives, over a pipe to each rank.
+ *
+ * The transfers with one peer in one direction form a queue, and a long message is sliced over the
+ * pipe's streams. One stream of one queue is a flow. A team polls all its flows, and moves one part
+ * of whichever is ready, so no flow ever waits for another. Each part's label has the whole
+ * message's length and number, which the receiver compares with its own.
+ *
+ * The flows are dealt into a share for each block. A block that stalls takes over the shares of the
+ * blocks that have not started, since those may be waiting for its place on the GPU. So a launch
+ * ends even if only one block can run at a time.
  */
 #ifndef CC_COLLECTIVES_BATCH_H
 #define CC_COLLECTIVES_BATCH_H
 
 #include <ccomm/collectives/lane.h>
 
+#include "runner.h"
+
 enum {
     CC_COLL_BATCH_ENTRIES = 64,
     CC_COLL_STREAM_BYTES = 16 << 10, /* A message takes a stream for each, while there are more. */
+    CC_COLL_LABEL_SHIFT = 48,        /* Above the length lie 14 bits of the message's number. */
+    CC_COLL_LABEL_NUMBERS = 1 << 14,
+    CC_COLL_SWEEPS_PER_CHECK = 64,
 };
 
 /* A send has no `to`, and a receive no `from`. A copy within the rank is a receive with both. */
@@ -18,20 +30,75 @@ typedef struct cc_coll_entry {
     const char *from;
     char *to;
     uint64_t bytes;
-    uint32_t peer;
-    uint16_t distance_class;
-    uint16_t is_send;
+    uint32_t queue_start; /* In entry q, the first entry of queue q. */
+    uint16_t peer;
+    uint8_t is_send;
+    uint8_t ends_queue;
 } cc_coll_entry_t;
 
+/* How far a flow has come. It lies in scratch, and only `messages` outlasts a launch. */
+typedef struct cc_coll_cursor {
+    uint64_t messages; /* That have ended or were skipped, whether or not they used this stream. */
+    uint64_t launch;   /* The one to which the other fields belong. */
+    uint64_t done;     /* Of this stream's slice of the current message. */
+    uint32_t entry;    /* The current message, or CCOMM_NOWHERE after the last. */
+    uint32_t has_moved;
+} cc_coll_cursor_t;
+
 typedef struct cc_coll_batch {
-    ccomm_peers_t peers;
+    cc_coll_launch_t launch; /* Its plan has no call, and gives the grid. */
     const ccomm_pipe_t *pipes;
-    uint64_t *states;
+    cc_coll_cursor_t *cursors;
+    cc_coll_entry_t *table; /* For the kernel, null if `entries` has them all. */
+    uint64_t table_entries;
+    uint64_t skipped_calls;
     uint32_t streams;
-    uint32_t classes;
+    uint32_t queues;
     uint32_t count;
+    bool skips; /* It only counts its entries and `skipped_calls`, and tells the peers. */
+    bool runs_beside;
     cc_coll_entry_t entries[CC_COLL_BATCH_ENTRIES];
 } cc_coll_batch_t;
+
+/* What a team's members tell each other. On a GPU it lies in shared memory. */
+typedef struct cc_coll_board {
+    volatile uint64_t launch;     /* This one's number. */
+    volatile uint64_t unfinished; /* The latest sweep that found a flow waiting. */
+    volatile uint64_t ready;      /* The latest that found one ready, */
+    volatile uint32_t flow;       /* and any of those flows. */
+    volatile uint32_t status;
+    volatile bool owns[CCOMM_COLL_MAX_BLOCKS]; /* By share. */
+} cc_coll_board_t;
+
+typedef struct cc_coll_flow_s {
+    cc_coll_cursor_t *cursor;
+    uint32_t first; /* Of its queue's entries. */
+    uint32_t peer;
+    uint32_t stream;
+    bool is_send;
+} cc_coll_flow_t;
+
+CCOMM_INLINE const cc_coll_entry_t *cc_coll_entries(const cc_coll_batch_t *batch)
+{
+    return batch->table ? batch->table : batch->entries;
+}
+
+CCOMM_INLINE cc_coll_cursor_t *cc_coll_cursors(const cc_coll_batch_t *batch,
+                                               const cc_coll_entry_t *entry)
+{
+    return batch->cursors + (2u * entry->peer + entry->is_send) * batch->streams;
+}
+
+/* The first streams come first, so that short messages fall to different blocks. */
+CCOMM_INLINE cc_coll_flow_t cc_coll_flow(const cc_coll_batch_t *batch, uint32_t index)
+{
+    const cc_coll_entry_t *entries = cc_coll_entries(batch);
+    uint32_t first = entries[index % batch->queues].queue_start;
+    uint32_t stream = index / batch->queues;
+    cc_coll_flow_t flow = {cc_coll_cursors(batch, &entries[first]) + stream, first,
+                           entries[first].peer, stream, entries[first].is_send != 0};
+    return flow;
+}
 
 CCOMM_INLINE uint32_t cc_coll_entry_streams(const cc_coll_batch_t *batch,
                                             const cc_coll_entry_t *entry)
@@ -40,24 +107,293 @@ CCOMM_INLINE uint32_t cc_coll_entry_streams(const cc_coll_batch_t *batch,
     return wanted < batch->streams ? (uint32_t)wanted : batch->streams;
 }
 
-CCOMM_INLINE ccomm_status_t cc_coll_move_entry(ccomm_team_t team, const cc_coll_batch_t *batch,
-                                               const cc_coll_entry_t *entry)
+/* What remains of the flow's slice of its current message. */
+CCOMM_INLINE ccomm_range_t cc_coll_rest(const cc_coll_batch_t *batch, const cc_coll_entry_t *entry,
+                                        uint32_t stream, uint64_t done)
 {
-    if (entry->peer == batch->peers.rank) {
-        if (entry->to != entry->from)
-            ccomm_copy(team, entry->to, entry->from, entry->bytes);
+    ccomm_range_t slice = ccomm_slice_range(
+        ccomm_team_slice(ccomm_team_thread(), stream, cc_coll_entry_streams(batch, entry)),
+        entry->bytes);
+    slice.offset += done;
+    slice.bytes -= done;
+    return slice;
+}
+
+CCOMM_INLINE uint32_t cc_coll_part_bytes(ccomm_pipe_t pipe, ccomm_range_t rest)
+{
+    return rest.bytes < pipe.capacity ? (uint32_t)rest.bytes : pipe.capacity;
+}
+
+CCOMM_INLINE uint64_t cc_coll_label(const cc_coll_cursor_t *cursor, const cc_coll_entry_t *entry)
+{
+    return cursor->messages % CC_COLL_LABEL_NUMBERS << CC_COLL_LABEL_SHIFT | entry->bytes;
+}
+
+CCOMM_INLINE void cc_coll_end_message(cc_coll_cursor_t *cursor, const cc_coll_entry_t *entry)
+{
+    cursor->messages++;
+    cursor->done = 0;
+    cursor->entry = entry->ends_queue ? CCOMM_NOWHERE : cursor->entry + 1;
+}
+
+/* Brings the cursor to the next message that uses the flow's stream, and gives it or null. */
+CCOMM_INLINE const cc_coll_entry_t *cc_coll_next_message(const cc_coll_batch_t *batch,
+                                                         cc_coll_flow_t flow, uint64_t launch)
+{
+    cc_coll_cursor_t *cursor = flow.cursor;
+    if (cursor->launch != launch) {
+        cc_coll_cursor_t fresh = {cursor->messages, launch, 0, flow.first, false};
+        *cursor = fresh;
+    }
+    CCOLL_NO_UNROLL
+    while (cursor->entry != CCOMM_NOWHERE) {
+        const cc_coll_entry_t *entry = cc_coll_entries(batch) + cursor->entry;
+        if (flow.stream < cc_coll_entry_streams(batch, entry))
+            return entry;
+        cc_coll_end_message(cursor, entry);
+    }
+    return 0;
+}
+
+/* Gives CCOMM_OK if the flow's next part can move now, and CCOMM_PENDING if not. */
+CCOMM_INLINE ccomm_status_t cc_coll_poll(const cc_coll_batch_t *batch, cc_coll_flow_t flow,
+                                         const cc_coll_entry_t *entry)
+{
+    if (flow.peer == batch->launch.plan.peers.rank)
         return CCOMM_OK;
+    ccomm_pipe_t pipe = ccomm_pipe_at(batch->pipes[flow.peer], flow.stream);
+    if (flow.is_send) {
+        ccomm_range_t rest = cc_coll_rest(batch, entry, flow.stream, flow.cursor->done);
+        return ccomm_pipe_has_room(pipe, cc_coll_part_bytes(pipe, rest)) ? CCOMM_OK : CCOMM_PENDING;
     }
-    ccomm_pipe_t pipe = batch->pipes[entry->peer];
-    if (!entry->is_send) {
-        ccomm_name_call(ccomm_channel_at(pipe.channel, team.slice), CCOMM_CALL_RECEIVE,
-                        entry->bytes);
-        return ccomm_pipe_receive(team, pipe, entry->to, entry->bytes);
+    uint64_t wanted = cc_coll_label(flow.cursor, entry);
+    uint64_t label;
+    if (!ccomm_pipe_peek(pipe, &label))
+        return CCOMM_PENDING;
+    if (label == wanted)
+        return CCOMM_OK;
+    if ((label ^ wanted) >> CC_COLL_LABEL_SHIFT == 0)
+        return ccomm_refuse_length(pipe.channel, entry->bytes, label & CC_COLL_MAX_BYTES);
+    /* Only the first stream carries every message, so only it can tell what went wrong. */
+    return flow.stream == 0 ? ccomm_refuse_skipped(pipe.channel) : CCOMM_PENDING;
+}
+
+/* cc_coll_poll() for a flow that has stalled, which also looks for reasons to give up. */
+CCOLL_OUTLINE ccomm_status_t cc_coll_poll_stalled(const cc_coll_batch_t *batch, cc_coll_flow_t flow,
+                                                  const cc_coll_entry_t *entry, uint64_t *since)
+{
+    const ccomm_plan_t *plan = &batch->launch.plan;
+    ccomm_status_t status = ccoll_failure_of(plan, plan->peers.rank);
+    if (status != CCOMM_OK || flow.peer == plan->peers.rank)
+        return status;
+    ccomm_channel_t channel = ccomm_channel_at(batch->pipes[flow.peer].channel, flow.stream);
+    ccoll_stall_t stall = {*since, 0, CCOMM_OK, CCOMM_OK};
+    bool ends = ccoll_find_reasons(plan, channel, flow.peer, &stall);
+    *since = stall.since;
+    bool is_past = ccoll_told(plan, flow.peer,
+                              flow.is_send ? CCOLL_CONTROL_NEXT_RECEIVE : CCOLL_CONTROL_NEXT_SEND) >
+                   flow.cursor->messages;
+    status = cc_coll_poll(batch, flow, entry);
+    if (status != CCOMM_PENDING || !(ends || is_past))
+        return status;
+    if (is_past)
+        return ccomm_refuse_skipped(channel);
+    return ccoll_give_up(plan, channel, &stall, flow.is_send ? CCOMM_CALL_SEND : CCOMM_CALL_RECEIVE,
+                         entry->bytes);
+}
+
+/* The whole team moves the next part of a flow that is ready. It ends synchronised. */
+CCOMM_INLINE ccomm_status_t cc_coll_move(ccomm_team_t team, const cc_coll_batch_t *batch,
+                                         cc_coll_flow_t flow)
+{
+    cc_coll_cursor_t *cursor = flow.cursor;
+    const cc_coll_entry_t *entry = cc_coll_entries(batch) + cursor->entry;
+    ccomm_range_t rest = cc_coll_rest(batch, entry, flow.stream, cursor->done);
+    uint64_t bytes = rest.bytes;
+    ccomm_status_t status = CCOMM_OK;
+    if (flow.peer == batch->launch.plan.peers.rank) {
+        if (entry->to != entry->from && bytes != 0)
+            ccomm_copy(team, entry->to + rest.offset, entry->from + rest.offset, bytes);
+        ccomm_team_sync(team);
+    } else {
+        ccomm_pipe_t pipe = ccomm_pipe_at(batch->pipes[flow.peer], flow.stream);
+        bytes = cc_coll_part_bytes(pipe, rest);
+        char *data = flow.is_send ? (char *)entry->from : entry->to;
+        if (team.rank == 0)
+            ccomm_name_call(pipe.channel, flow.is_send ? CCOMM_CALL_SEND : CCOMM_CALL_RECEIVE,
+                            entry->bytes);
+        status = ccomm_pipe_move_part(team, pipe, data ? data + rest.offset : data, (uint32_t)bytes,
+                                      cc_coll_label(cursor, entry), flow.is_send);
     }
-    ccomm_status_t status = ccomm_pipe_send(team, pipe, entry->from, entry->bytes);
-    if (status == CCOMM_OK && pipe.channel.kind == CCOMM_CHANNEL_PORT)
-        status = ccoll_after_last_flush(ccomm_pipe_flush(team, pipe));
+    if (team.rank == 0) {
+        cursor->done += bytes;
+        cursor->has_moved = true;
+        if (bytes == rest.bytes)
+            cc_coll_end_message(cursor, entry);
+    }
+    ccomm_team_sync(team);
     return status;
+}
+
+/*
+ * A member polls its flows until one is ready, and notes what it found on the board. `since` is
+ * null unless the team has stalled.
+ */
+CCOMM_INLINE void cc_coll_sweep(ccomm_team_t team, const cc_coll_batch_t *batch,
+                                cc_coll_board_t *board, uint64_t sweep, uint64_t *since)
+{
+    uint32_t flows = batch->queues * batch->streams;
+    CCOLL_NO_UNROLL
+    for (uint32_t turn = team.rank; turn < flows; turn += team.size) {
+        /* A team of one starts elsewhere each time, so that its flows take turns. */
+        uint32_t index = team.size == 1 ? (uint32_t)((turn + sweep) % flows) : turn;
+        if (!board->owns[index % batch->launch.plan.blocks])
+            continue;
+        cc_coll_flow_t flow = cc_coll_flow(batch, index);
+        const cc_coll_entry_t *entry = cc_coll_next_message(batch, flow, board->launch);
+        if (!entry)
+            continue;
+        ccomm_status_t status = since ? cc_coll_poll_stalled(batch, flow, entry, since)
+                                      : cc_coll_poll(batch, flow, entry);
+        if (status == CCOMM_PENDING) {
+            board->unfinished = sweep;
+            continue;
+        }
+        board->ready = sweep;
+        board->flow = index;
+        if (status != CCOMM_OK)
+            board->status = status;
+        return;
+    }
+}
+
+CCOMM_INLINE uint64_t *cc_coll_share_state(const cc_coll_batch_t *batch, uint32_t share)
+{
+    return ccoll_lane_state(&batch->launch.plan, batch->launch.plan.blocks + share);
+}
+
+/*
+ * A share's word counts its block's launches in twos, and is odd while another block has taken the
+ * share of the next. Every launch has all the blocks, so the counts of all shares agree.
+ */
+CCOMM_INLINE void cc_coll_take_shares(ccomm_team_t team, const cc_coll_batch_t *batch,
+                                      cc_coll_board_t *board)
+{
+    uint64_t unstarted = 2 * (board->launch - 1);
+    CCOLL_NO_UNROLL
+    for (uint32_t share = team.rank; share < batch->launch.plan.blocks; share += team.size)
+        if (!board->owns[share])
+            board->owns[share] = ccoll_replace(
+                cc_coll_share_state(batch, share) + CCOLL_STATE_LAUNCHES, unstarted, unstarted + 1);
+    ccomm_team_sync(team);
+}
+
+/* So that a rank may exit as soon as its call has ended. Gives one member's status. */
+CCOMM_INLINE ccomm_status_t cc_coll_flush(ccomm_team_t team, const cc_coll_batch_t *batch,
+                                          const cc_coll_board_t *board)
+{
+    const ccomm_plan_t *plan = &batch->launch.plan;
+    uint32_t flows = plan->groups[CCOLL_ALL].has_far ? batch->queues * batch->streams : 0;
+    ccomm_status_t status = CCOMM_OK;
+    CCOLL_NO_UNROLL
+    for (uint32_t index = team.rank; index < flows && status == CCOMM_OK; index += team.size) {
+        cc_coll_flow_t flow = cc_coll_flow(batch, index);
+        if (board->owns[index % plan->blocks] && flow.is_send && flow.cursor->has_moved)
+            status = ccoll_after_last_flush(ccomm_pipe_flush(
+                ccomm_team_thread(), ccomm_pipe_at(batch->pipes[flow.peer], flow.stream)));
+    }
+    return status;
+}
+
+CCOMM_INLINE ccomm_status_t cc_coll_run_flows(ccomm_team_t team, const cc_coll_batch_t *batch,
+                                              cc_coll_board_t *board)
+{
+    uint64_t since = 0;
+    uint32_t idle = 0;
+    CCOLL_NO_UNROLL
+    for (uint64_t sweep = 1;; sweep++) {
+        bool has_stalled = idle % CC_COLL_SWEEPS_PER_CHECK == CC_COLL_SWEEPS_PER_CHECK - 1;
+        if (idle == CC_COLL_SWEEPS_PER_CHECK - 1)
+            cc_coll_take_shares(team, batch, board);
+        cc_coll_sweep(team, batch, board, sweep, has_stalled ? &since : 0);
+        ccomm_team_sync(team);
+        bool is_unfinished = board->unfinished == sweep;
+        ccomm_status_t status = (ccomm_status_t)board->status;
+        if (status != CCOMM_OK)
+            return status;
+        if (board->ready == sweep) {
+            status = cc_coll_move(team, batch, cc_coll_flow(batch, board->flow));
+            if (status != CCOMM_OK)
+                return status;
+            since = idle = 0;
+        } else if (is_unfinished) {
+            /* No member may read this sweep's findings once those of the next are written. */
+            ccomm_team_sync(team);
+            idle++;
+        } else {
+            return cc_coll_flush(team, batch, board);
+        }
+    }
+}
+
+/* One block's work in a launch. A CPU rank runs the blocks in turn, as a crowded GPU would. */
+CCOMM_INLINE ccomm_status_t cc_coll_run_batch(ccomm_team_t team, const cc_coll_batch_t *batch,
+                                              uint32_t block, cc_coll_board_t *board)
+{
+    const ccomm_plan_t *plan = &batch->launch.plan;
+    uint64_t *state = cc_coll_share_state(batch, block);
+    CCOLL_NO_UNROLL
+    for (uint32_t share = team.rank; share < plan->blocks; share += team.size)
+        if (share != block)
+            board->owns[share] = false;
+    /* By the last member, so that it overlaps the claim, whose vote also publishes the board. */
+    if (ccoll_rank_from_last(team) == 0) {
+        uint64_t before = ccoll_add(state + CCOLL_STATE_LAUNCHES, 2);
+        if (before & 1)
+            ccoll_add(state + CCOLL_STATE_LAUNCHES, ~(uint64_t)0);
+        board->owns[block] = !(before & 1);
+        board->launch = before / 2 + 1;
+        board->ready = 0;
+        board->unfinished = 0;
+        board->status = CCOMM_OK;
+    }
+    ccomm_words_t words;
+    ccomm_status_t status = ccoll_claim(team, plan, state, batch->launch.ticket, &words);
+    if (status != CCOMM_OK)
+        return status;
+    return ccoll_release(team, plan, state, 0, 0, cc_coll_run_flows(team, batch, board));
+}
+
+CCOMM_INLINE void cc_coll_skip_transfers(const cc_coll_batch_t *batch)
+{
+    CCOLL_NO_UNROLL
+    for (uint32_t i = 0; i < batch->count; i++) {
+        const cc_coll_entry_t *entry = cc_coll_entries(batch) + i;
+        cc_coll_cursor_t *cursors = cc_coll_cursors(batch, entry);
+        for (uint32_t stream = 0; stream < batch->streams; stream++)
+            cursors[stream].messages++;
+        if (entry->ends_queue)
+            ccoll_tell(&batch->launch.plan, entry->peer,
+                       entry->is_send ? CCOLL_CONTROL_NEXT_SEND : CCOLL_CONTROL_NEXT_RECEIVE,
+                       cursors->messages);
+    }
+}
+
+/* One thread's work in a batch that `skips`, for one lane. It waits for no peer. */
+CCOMM_INLINE void cc_coll_skip_batch(const cc_coll_batch_t *batch, uint32_t lane)
+{
+    const ccomm_plan_t *plan = &batch->launch.plan;
+    uint64_t *state = ccoll_lane_state(plan, lane);
+    uint64_t calls = batch->skipped_calls;
+    ccomm_words_t words;
+    if (ccoll_claim(ccomm_team_thread(), plan, state, batch->launch.ticket, &words) != CCOMM_OK)
+        return;
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = 0; lane == 0 && calls != 0 && rank < plan->peers.size; rank++)
+        ccoll_tell(plan, rank, CCOLL_CONTROL_NEXT_CALL, words.second + calls + 1);
+    if (lane == 0)
+        cc_coll_skip_transfers(batch);
+    ccoll_release(ccomm_team_thread(), plan, state, (uint32_t)words.first, calls, CCOMM_OK);
 }
 
 #endif

@@ -1,19 +1,10 @@
 /* The public calls of the collectives. */
 #include "config.h"
+#include "outcomes.h"
 #include "plan.h"
+#include "transfers.h"
 
-static ccomm_status_t run(ccomm_coll_t *handle, ccomm_coll_call_t call, void *stream)
-{
-    cc_coll_t *coll;
-    ccomm_status_t status = cc_coll_use_ready(handle, &coll);
-    if (status != CCOMM_OK)
-        return status;
-    ccomm_plan_t plan;
-    status = cc_coll_make_plan(coll, &call, &plan);
-    if (status == CCOMM_OK && plan.blocks != 0)
-        status = cc_coll_explain(coll, coll->runner->perform(coll->runner, &plan, stream));
-    return cc_coll_unuse(coll, status);
-}
+#include <ccomm/device.h>
 
 static ccomm_status_t read_call(const ccomm_coll_call_t *given, ccomm_coll_call_t *call)
 {
@@ -21,11 +12,41 @@ static ccomm_status_t read_call(const ccomm_coll_call_t *given, ccomm_coll_call_
                  : cc_coll_fail(CCOMM_ERR_INVALID, "the ccomm_coll_call_t is null");
 }
 
-ccomm_status_t ccomm_coll_run(ccomm_coll_t *coll, const ccomm_coll_call_t *call, void *stream)
+ccomm_status_t ccomm_coll_run(ccomm_coll_t *handle, const ccomm_coll_call_t *call, void *stream)
 {
+    cc_coll_t *coll;
+    ccomm_status_t status = cc_coll_use_set_up(handle, &coll);
+    if (status != CCOMM_OK)
+        return status;
     ccomm_coll_call_t full;
-    ccomm_status_t status = read_call(call, &full);
-    return status == CCOMM_OK ? run(coll, full, stream) : status;
+    cc_coll_launch_t launch;
+    status = cc_coll_check(coll, &launch.ticket);
+    if (status == CCOMM_OK)
+        status = read_call(call, &full);
+    if (status == CCOMM_OK)
+        status = cc_coll_make_plan(coll, &full, &launch.plan);
+    if (status == CCOMM_OK)
+        status = cc_coll_explain(coll, coll->runner->perform(coll->runner, &launch, stream));
+    else
+        cc_coll_skip_refused(coll, 1, NULL, 0, stream);
+    return cc_coll_unuse(coll, status);
+}
+
+ccomm_status_t ccomm_coll_synchronize(ccomm_coll_t *handle)
+{
+    cc_coll_t *coll;
+    ccomm_status_t status = cc_coll_use_set_up(handle, &coll);
+    if (status != CCOMM_OK)
+        return status;
+    coll->runner->drain(coll->runner);
+    uint64_t ticket;
+    return cc_coll_unuse(coll, cc_coll_check(coll, &ticket));
+}
+
+static ccomm_status_t run(ccomm_coll_t *coll, ccomm_coll_call_t call, void *stream)
+{
+    call.struct_size = sizeof call;
+    return ccomm_coll_run(coll, &call, stream);
 }
 
 ccomm_status_t ccomm_coll_plan_versioned(ccomm_coll_t *handle, const ccomm_coll_call_t *call,
@@ -47,8 +68,11 @@ ccomm_status_t ccomm_coll_plan_versioned(ccomm_coll_t *handle, const ccomm_coll_
         return status;
     ccomm_plan_t made;
     status = cc_coll_make_plan(coll, &full, &made);
-    if (status == CCOMM_OK)
+    if (status == CCOMM_OK) {
+        /* The library may come to run a call in ways that a kernel's inline code does not know. */
+        made.description |= 1u << CCOMM_CALL_PLANNED_SHIFT;
         *plan = made;
+    }
     return cc_coll_unuse(coll, status);
 }
 

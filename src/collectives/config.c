@@ -82,8 +82,21 @@ static ccomm_status_t read_algorithm(ccomm_algorithm_t *algorithm)
     return status;
 }
 
+static ccomm_status_t read_graph_mixing(ccomm_graph_mixing_t *mixing)
+{
+    const char *text = cc_getenv("CCOMM_COLL_GRAPH_MIXING");
+    bool is_on = true;
+    ccomm_status_t status =
+        text ? cc_parse_flag("CCOMM_COLL_GRAPH_MIXING", text, &is_on) : CCOMM_OK;
+    *mixing = is_on ? CCOMM_GRAPH_MIXING_ON : CCOMM_GRAPH_MIXING_OFF;
+    return status;
+}
+
 static ccomm_status_t check_config(const ccomm_coll_config_t *config)
 {
+    if ((unsigned)config->graph_mixing > CCOMM_GRAPH_MIXING_OFF)
+        return cc_coll_fail(CCOMM_ERR_INVALID, "%d is not a ccomm_graph_mixing_t",
+                            (int)config->graph_mixing);
     if (config->max_blocks < 0 || config->max_blocks > CCOMM_COLL_MAX_BLOCKS)
         return cc_coll_fail(config->max_blocks < 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
                             "max_blocks is %d: give 1 to %d", config->max_blocks,
@@ -107,5 +120,7 @@ ccomm_status_t cc_coll_read_config(const ccomm_coll_config_t *given, ccomm_coll_
         status = read_blocks(&config->max_blocks);
     if (status == CCOMM_OK && config->algorithm == CCOMM_ALGORITHM_AUTO)
         status = read_algorithm(&config->algorithm);
+    if (status == CCOMM_OK && config->graph_mixing == CCOMM_GRAPH_MIXING_AUTO)
+        status = read_graph_mixing(&config->graph_mixing);
     return status;
 }

@@ -1,82 +1,109 @@
 /* A CPU rank is a team of one, which takes the blocks in turn. */
 #include <ccomm/collectives/device.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "batch.h"
 #include "fail.h"
 #include "runner.h"
 
-typedef struct half {
-    const cc_coll_batch_t *batch;
-    bool sends;
+typedef struct cpu {
+    cc_coll_runner_t runner;
+    cc_coll_batch_t beside; /* It runs on `thread`, while it has a table. */
+    pthread_t thread;
     ccomm_status_t status;
-} half_t;
+} cpu_t;
 
-static ccomm_status_t perform(cc_coll_runner_t *runner, const ccomm_plan_t *plan, void *stream)
+/* The blocks after a failure still run: they stop at once, and fill their output with NaN. */
+static ccomm_status_t perform(cc_coll_runner_t *runner, cc_coll_launch_t *launch, void *stream)
 {
     (void)runner;
     (void)stream;
+    ccomm_status_t first = CCOMM_OK;
+    for (uint32_t block = 0; block < launch->plan.blocks; block++) {
+        ccomm_status_t status =
+            ccoll_perform(ccomm_team_thread(), &launch->plan, block, CCOLL_TICKET_UNQUEUED);
+        first = first == CCOMM_OK ? status : first;
+    }
+    return first;
+}
+
+static ccomm_status_t run_batch(const cc_coll_batch_t *batch)
+{
     ccomm_status_t status = CCOMM_OK;
-    for (uint32_t block = 0; block < plan->blocks && status == CCOMM_OK; block++)
-        status = ccomm_coll_perform(ccomm_team_thread(), plan, block);
+    cc_coll_board_t board;
+    for (uint32_t block = 0; block < batch->launch.plan.blocks && status == CCOMM_OK; block++)
+        if (batch->skips)
+            cc_coll_skip_batch(batch, block);
+        else
+            status = cc_coll_run_batch(ccomm_team_thread(), batch, block, &board);
     return status;
 }
 
-/* Each message in full before the next, because the peer's batches may end elsewhere. */
-static void *run_half(void *argument)
+static void *run_beside(void *argument)
 {
-    half_t *half = argument;
-    const cc_coll_batch_t *batch = half->batch;
-    for (const cc_coll_entry_t *entry = batch->entries; entry < batch->entries + batch->count;
-         entry++) {
-        uint32_t streams = entry->is_send == half->sends ? cc_coll_entry_streams(batch, entry) : 0;
-        for (uint32_t i = 0; i < streams && half->status == CCOMM_OK; i++)
-            half->status =
-                cc_coll_move_entry(ccomm_team_slice(ccomm_team_thread(), i, streams), batch, entry);
-    }
+    cpu_t *cpu = argument;
+    cpu->status = run_batch(&cpu->beside);
     return NULL;
 }
 
-static bool goes_both_ways(const cc_coll_batch_t *batch)
+static ccomm_status_t start_beside(cpu_t *cpu, const cc_coll_batch_t *batch)
 {
-    for (uint32_t i = 1; i < batch->count; i++)
-        if (batch->entries[i].is_send != batch->entries[0].is_send)
-            return true;
-    return false;
+    cc_coll_entry_t *table = calloc(batch->count, sizeof *table);
+    if (!table)
+        return cc_coll_fail_no_memory();
+    cpu->beside = *batch;
+    cpu->beside.table = memcpy(table, batch->table, batch->count * sizeof *table);
+    int error = pthread_create(&cpu->thread, NULL, run_beside, cpu);
+    if (error == 0)
+        return CCOMM_OK;
+    cpu->beside.table = NULL;
+    free(table);
+    return cc_coll_fail(CCOMM_ERR_SYSTEM,
+                        "cannot start a thread to send and receive beside other calls: %s (raise "
+                        "`ulimit -u`)",
+                        strerror(error));
 }
 
-static ccomm_status_t transfer(cc_coll_runner_t *runner, const cc_coll_batch_t *batch, void *stream)
+static ccomm_status_t transfer(cc_coll_runner_t *runner, cc_coll_batch_t *batch,
+                               const cc_coll_entry_t *entries, void *stream)
 {
-    (void)runner;
     (void)stream;
-    half_t own = {batch, batch->entries[0].is_send, CCOMM_OK};
-    half_t other = {batch, !own.sends, CCOMM_OK};
-    if (!goes_both_ways(batch)) {
-        run_half(&own);
-        return own.status;
-    }
-    pthread_t thread;
-    int error = pthread_create(&thread, NULL, run_half, &other);
-    if (error != 0)
-        return cc_coll_fail(CCOMM_ERR_SYSTEM,
-                            "cannot start a thread to send while this one receives: %s (raise "
-                            "`ulimit -u`)",
-                            strerror(error));
-    run_half(&own);
-    pthread_join(thread, NULL);
-    return own.status != CCOMM_OK ? own.status : other.status;
+    batch->launch.ticket = CCOLL_TICKET_UNQUEUED;
+    batch->table = (cc_coll_entry_t *)entries;
+    return batch->runs_beside ? start_beside((cpu_t *)runner, batch) : run_batch(batch);
 }
 
-/* Calls have finished when they return, and the runner owns nothing. */
-static void do_nothing(cc_coll_runner_t *runner)
+static ccomm_status_t join(cc_coll_runner_t *runner, void *stream)
 {
-    (void)runner;
+    (void)stream;
+    cpu_t *cpu = (cpu_t *)runner;
+    if (!cpu->beside.table)
+        return CCOMM_OK;
+    pthread_join(cpu->thread, NULL);
+    free(cpu->beside.table);
+    cpu->beside.table = NULL;
+    return cpu->status;
 }
 
-cc_coll_runner_t *cc_coll_cpu_runner(void)
+static void drain(cc_coll_runner_t *runner)
 {
-    static cc_coll_runner_t runner = {perform, transfer, do_nothing, do_nothing,
-                                      CCOMM_COLL_MAX_BLOCKS};
-    return &runner;
+    join(runner, NULL);
+}
+
+static void close_cpu(cc_coll_runner_t *runner)
+{
+    free(runner);
+}
+
+ccomm_status_t cc_coll_open_cpu_runner(cc_coll_runner_t **runner)
+{
+    cpu_t *cpu = calloc(1, sizeof *cpu);
+    if (!cpu)
+        return cc_coll_fail_no_memory();
+    cpu->runner =
+        (cc_coll_runner_t){perform, transfer, join, drain, close_cpu, CCOMM_COLL_MAX_BLOCKS};
+    *runner = &cpu->runner;
+    return CCOMM_OK;
 }

@@ -8,6 +8,7 @@
 
 #include "config.h"
 #include "layout.h"
+#include "outcomes.h"
 #include "regions.h"
 
 enum {
@@ -49,9 +50,9 @@ static ccomm_status_t open_runner(cc_coll_t *coll)
     if (status != CCOMM_OK)
         return status;
     if (info.device_kind != CCOMM_DEVICE_CPU)
-        return cc_coll_open_gpu_runner(info.device_index, &coll->runner);
-    coll->runner = cc_coll_cpu_runner();
-    return CCOMM_OK;
+        return cc_coll_open_gpu_runner(
+            info.device_index, coll->config.graph_mixing == CCOMM_GRAPH_MIXING_ON, &coll->runner);
+    return cc_coll_open_cpu_runner(&coll->runner);
 }
 
 /* Blocks wait for other ranks' blocks, so all ranks on a GPU must fit it together. */
@@ -81,6 +82,8 @@ static ccomm_status_t state_config(cc_coll_t *coll, cc_coll_facts_t *facts)
     ccomm_status_t status = open_runner(coll);
     if (status == CCOMM_OK)
         status = count_lanes(coll);
+    if (status == CCOMM_OK)
+        status = cc_coll_join_outcomes(coll);
     *facts = (cc_coll_facts_t){.layout_version = CCOMM_COLL_LAYOUT_VERSION,
                                .object_id = ++latest_id,
                                .scratch_bytes = coll->config.scratch_bytes,
@@ -93,9 +96,9 @@ static ccomm_status_t state_config(cc_coll_t *coll, cc_coll_facts_t *facts)
 static ccomm_status_t post_channels(cc_coll_t *coll, ccomm_setup_t *setup)
 {
     ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
-    config.channels = coll->config.max_blocks;
+    config.channels = coll->config.max_blocks + 1; /* The last is for control words. */
     config.port_signal_memory = CCOMM_MEMORY_HOST;
-    /* A lane never has more than two rounds and a flush under way. */
+    /* A lane never has more than a signature, two rounds and a flush under way. */
     config.ring_depth = 8;
     return ccomm_setup_mesh(setup, NULL, &config, &coll->channels);
 }
@@ -235,6 +238,7 @@ static void free_object(cc_coll_t *coll)
         coll->runner->drain(coll->runner);
         coll->runner->close(coll->runner);
     }
+    cc_coll_leave_outcomes(coll);
     for (int i = 0; i < CCOMM_COLL_MAX_REGIONS; i++)
         cc_coll_forget_region(coll, &coll->regions[i]);
     for (int peer = 0; peer < coll->size; peer++) {

@@ -5,9 +5,22 @@
 #include "runner.h"
 
 static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
-    ccomm_collective_in_packets(const __grid_constant__ ccomm_plan_t plan)
+    ccomm_collective_in_packets(const __grid_constant__ cc_coll_launch_t launch)
 {
-    ccoll_perform_in_packets(ccomm_team_block(), &plan, blockIdx.x);
+    ccoll_perform_in_packets(ccomm_team_block(), &launch.plan, blockIdx.x, launch.ticket);
+}
+
+static __device__ __noinline__ void perform_in_full(const cc_coll_launch_t *launch)
+{
+    ccoll_perform_in_packets(ccomm_team_block(), &launch->plan, blockIdx.x, launch->ticket);
+}
+
+/* A kernel of its own, in which no value lives across a call, and so none is spilled. */
+static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
+    ccomm_collective_short(const __grid_constant__ cc_coll_launch_t launch)
+{
+    if (ccoll_try_short_call(ccomm_team_block(), &launch.plan, blockIdx.x) == CCOMM_PENDING)
+        perform_in_full(&launch);
 }
 
 enum {
@@ -41,37 +54,39 @@ static __device__ __forceinline__ void fill_cache(cache_t *cache, const ccomm_pl
 }
 
 static __global__ void __launch_bounds__(CC_COLL_THREADS)
-    ccomm_collective_in_rounds(const __grid_constant__ ccomm_plan_t plan)
+    ccomm_collective_in_rounds(const __grid_constant__ cc_coll_launch_t launch)
 {
     __shared__ __align__(16) cache_t cache;
-    fill_cache(&cache, &plan);
-    ccoll_perform_in_rounds(ccomm_team_block(), &plan, &cache.plan, blockIdx.x);
+    fill_cache(&cache, &launch.plan);
+    ccoll_perform_in_rounds(ccomm_team_block(), &launch.plan, &cache.plan, blockIdx.x,
+                            launch.ticket);
 }
 
 static __global__ void __launch_bounds__(CC_COLL_THREADS, 1)
     ccomm_transfers(const __grid_constant__ cc_coll_batch_t batch)
 {
-    ccomm_team_t team = ccomm_team_block();
-    uint32_t sends = blockIdx.x % 2;
-    uint32_t stream = blockIdx.x / 2 % batch.streams;
-    uint32_t distance_class = blockIdx.x / 2 / batch.streams;
-    uint64_t *word = batch.states + blockIdx.x * CCOLL_STATE_WORDS;
-    uint32_t state;
-    ccomm_status_t status = ccoll_claim(team, &batch.peers, word, &state);
-    if (status != CCOMM_OK)
-        return;
-    CCOLL_NO_UNROLL
-    for (uint32_t i = 0; i < batch.count && status == CCOMM_OK; i++) {
-        const cc_coll_entry_t *entry = &batch.entries[i];
-        uint32_t streams = cc_coll_entry_streams(&batch, entry);
-        if (entry->is_send == sends && entry->distance_class == distance_class && stream < streams)
-            status = cc_coll_move_entry(ccomm_team_slice(team, stream, streams), &batch, entry);
-    }
-    ccoll_release(team, word, state, status);
+    __shared__ cc_coll_board_t board;
+    cc_coll_run_batch(ccomm_team_block(), &batch, blockIdx.x, &board);
+}
+
+static __global__ void ccomm_skip(const __grid_constant__ cc_coll_batch_t batch)
+{
+    cc_coll_skip_batch(&batch, blockIdx.x);
+}
+
+static __global__ void ccomm_store_entries(const __grid_constant__ cc_coll_batch_t batch)
+{
+    batch.table[threadIdx.x] = batch.entries[threadIdx.x];
 }
 
 const void *cc_coll_kernel(cc_coll_kernel_t kernel)
 {
+    if (kernel == CC_COLL_SHORT)
+        return (const void *)ccomm_collective_short;
+    if (kernel == CC_COLL_SKIP)
+        return (const void *)ccomm_skip;
+    if (kernel == CC_COLL_STORE_ENTRIES)
+        return (const void *)ccomm_store_entries;
     if (kernel == CC_COLL_TRANSFER)
         return (const void *)ccomm_transfers;
     if (kernel == CC_COLL_IN_CELLS || kernel == CC_COLL_WITH_ZERO_COPY)

@@ -2,11 +2,14 @@
 #define CC_COLLECTIVES_KERNELS_H
 
 typedef enum cc_coll_kernel {
-    CC_COLL_IN_PACKETS, /* These four take a ccomm_plan_t. */
+    CC_COLL_SHORT, /* These five take a cc_coll_launch_t. */
+    CC_COLL_IN_PACKETS,
     CC_COLL_IN_CELLS,
     CC_COLL_WITH_ZERO_COPY,
     CC_COLL_IN_ROUNDS,
-    CC_COLL_TRANSFER, /* Takes a cc_coll_batch_t. */
+    CC_COLL_TRANSFER, /* These two take a cc_coll_batch_t. */
+    CC_COLL_SKIP,
+    CC_COLL_STORE_ENTRIES, /* Takes one too, and copies its `entries` to its `table`. */
     CC_COLL_KERNELS,
 } cc_coll_kernel_t;
 

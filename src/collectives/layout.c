@@ -3,10 +3,14 @@
 #include <ccomm/collectives/cells.h>
 #include <stdlib.h>
 
+#include "batch.h"
+
 enum {
     PIPE_SHARE = 8,   /* Pipes take this fraction of the scratch, */
     PACKET_SHARE = 6, /* packets this one of the rest, */
     CELL_SHARE = 2,   /* and cells at most this one. */
+    TABLE_SHARE =
+        256, /* The table of a long group of transfers takes this fraction of the whole. */
     LEAST_PIPE_BYTES = 512,
     MOST_PIPE_BYTES = 256 << 10,
     MOST_STREAMS = 8,
@@ -62,6 +66,18 @@ static uint32_t fan_in(const cc_coll_t *coll)
     return (uint32_t)((coll->largest_node + coll->smallest_node - 1) / coll->smallest_node);
 }
 
+/* One for each lane, and then one for each block that sends and receives. */
+static size_t count_states(const cc_coll_t *coll)
+{
+    return 2 * (size_t)coll->lanes;
+}
+
+/* The control words from one rank to another. */
+static size_t control_bytes(const cc_coll_t *coll)
+{
+    return ccoll_signature_word(coll->lanes, 0) * sizeof(uint64_t);
+}
+
 /* What the scratch is divided into. The layout's size grows at most linearly with each. */
 typedef struct shares {
     size_t packet_words;
@@ -93,11 +109,18 @@ static cc_coll_layout_t lay_out(const cc_coll_t *coll, shares_t shares)
         layout.near_areas[scope] = take(end, near_members[scope] * member_bytes);
         layout.far_areas[scope] = take(&layout.far_half, far_members[scope] * member_bytes);
     }
-    layout.states = take(end, (coll->lanes + slots) * CCOLL_STATE_WORDS * sizeof(uint64_t));
+    layout.near_controls = take(end, nearby * control_bytes(coll));
+    layout.far_controls = take(&layout.far_half, far_members[CCOLL_ALL] * control_bytes(coll));
+    layout.cursors =
+        take(end, 2 * size * (size_t)cc_coll_pipe_streams(coll) * sizeof(cc_coll_cursor_t));
+    layout.table_entries = coll->config.scratch_bytes / TABLE_SHARE / sizeof(cc_coll_entry_t);
+    layout.table = take(end, layout.table_entries * sizeof(cc_coll_entry_t));
     layout.extents = take(end, coll->lanes * size * sizeof(uint32_t));
     layout.targets = take(end, coll->lanes * nearby * sizeof(char *));
     layout.regions =
         take(end, (CCOLL_REGION_ADDRESSES + CCOMM_COLL_MAX_REGIONS * nearby) * sizeof(uint64_t));
+    layout.states = take(end, count_states(coll) * CCOLL_STATE_WORDS * sizeof(uint64_t));
+    layout.controls = take(end, size * sizeof(ccoll_control_t));
     layout.links = take(end, CCOLL_SCOPES * size * sizeof(ccoll_link_t));
     layout.routes = take(end, nearby * layout.positions * sizeof(ccoll_route_t));
     layout.pipes = take(end, size * sizeof(ccomm_pipe_t));
@@ -189,6 +212,15 @@ static char *scratch_of(const cc_coll_t *coll, int rank)
     return rank == coll->rank ? coll->scratch_address : cc_coll_address(coll->peers[rank].scratch);
 }
 
+/* Null unless the peer is mapped. */
+static char *far_region_of(const cc_coll_t *coll, int peer)
+{
+    ccomm_peer_info_t info = CCOMM_PEER_INFO_INIT;
+    bool is_mapped = coll->peers[peer].is_mapped &&
+                     ccomm_mesh_peer_info(coll->far_mesh, peer, &info) == CCOMM_OK;
+    return is_mapped ? cc_coll_address(info.memory) : NULL;
+}
+
 static ccoll_link_t link_to(const cc_coll_t *coll, int scope, int peer)
 {
     bool is_near = cc_coll_is_near(coll, peer);
@@ -199,16 +231,34 @@ static ccoll_link_t link_to(const cc_coll_t *coll, int scope, int peer)
                               (uint32_t)peer, false};
 
     char *in = cc_coll_address(coll->far_region) + inbound;
-    ccomm_peer_info_t info = CCOMM_PEER_INFO_INIT;
-    if (coll->peers[peer].is_mapped &&
-        ccomm_mesh_peer_info(coll->far_mesh, peer, &info) == CCOMM_OK)
-        return (ccoll_link_t){in, cc_coll_address(info.memory) + outbound, 0, (uint32_t)peer,
-                              false};
+    char *theirs = far_region_of(coll, peer);
+    if (theirs)
+        return (ccoll_link_t){in, theirs + outbound, 0, (uint32_t)peer, false};
     return (ccoll_link_t){in, in + coll->layout.far_half, outbound, (uint32_t)peer, true};
+}
+
+static size_t controls_at(const cc_coll_t *coll, bool is_near, int writer)
+{
+    if (!is_near)
+        return coll->layout.far_controls + (size_t)writer * control_bytes(coll);
+    size_t member = coll->nodes_are_mapped ? (size_t)coll->peers[writer].local_rank : 0;
+    return coll->layout.near_controls + member * control_bytes(coll);
+}
+
+static ccoll_control_t control_of(const cc_coll_t *coll, int peer)
+{
+    bool is_near = cc_coll_is_near(coll, peer);
+    char *own = is_near ? coll->scratch_address : cc_coll_address(coll->far_region);
+    char *theirs = is_near ? scratch_of(coll, peer) : far_region_of(coll, peer);
+    size_t outbound = controls_at(coll, is_near, coll->rank);
+    return (ccoll_control_t){(void *)(own + controls_at(coll, is_near, peer)),
+                             theirs ? (void *)(theirs + outbound) : NULL, outbound};
 }
 
 /* The host's copy of the tables that end the scratch. */
 typedef struct tables {
+    uint64_t *states;
+    ccoll_control_t *controls;
     ccoll_link_t *links;
     ccoll_route_t *routes;
     ccomm_pipe_t *pipes;
@@ -258,6 +308,7 @@ static void point_plan_at_scratch(cc_coll_t *coll)
     ccomm_plan_t *plan = &coll->blank_plan;
     char *scratch = coll->scratch_address;
     plan->states = (void *)(scratch + layout->states);
+    plan->controls = (void *)(scratch + layout->controls);
     plan->routes = (void *)(scratch + layout->routes);
     plan->extents = (void *)(scratch + layout->extents);
     plan->targets = (void *)(scratch + layout->targets);
@@ -289,6 +340,10 @@ static ccomm_status_t fill_tables(cc_coll_t *coll, tables_t tables)
         if (status != CCOMM_OK)
             return status;
     }
+    for (size_t i = 0; i < count_states(coll); i++)
+        tables.states[i * CCOLL_STATE_WORDS] = (uint64_t)coll->blank_plan.serial << 32;
+    for (int peer = 0; peer < coll->size; peer++)
+        tables.controls[peer] = control_of(coll, peer);
     connect_scopes(coll, tables);
     point_plan_at_scratch(coll);
     ccomm_status_t status = ccomm_mesh_handle(coll->far_mesh ? coll->far_mesh : coll->channels,
@@ -300,15 +355,17 @@ static ccomm_status_t fill_tables(cc_coll_t *coll, tables_t tables)
 ccomm_status_t cc_coll_publish(cc_coll_t *coll)
 {
     const cc_coll_layout_t *layout = &coll->layout;
-    size_t bytes = layout->scratch_bytes - layout->links;
+    size_t bytes = layout->scratch_bytes - layout->states;
     char *image = calloc(1, bytes);
     if (!image)
         return cc_coll_fail_no_memory();
-    tables_t tables = {(void *)image, (void *)(image + (layout->routes - layout->links)),
-                       (void *)(image + (layout->pipes - layout->links))};
+    tables_t tables = {(void *)image, (void *)(image + (layout->controls - layout->states)),
+                       (void *)(image + (layout->links - layout->states)),
+                       (void *)(image + (layout->routes - layout->states)),
+                       (void *)(image + (layout->pipes - layout->states))};
     ccomm_status_t status = fill_tables(coll, tables);
     if (status == CCOMM_OK)
-        status = ccomm_memory_write(coll->scratch, layout->links, image, bytes);
+        status = ccomm_memory_write(coll->scratch, layout->states, image, bytes);
     free(image);
     return status;
 }

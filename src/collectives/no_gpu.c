@@ -1,8 +1,9 @@
 #include "fail.h"
 #include "runner.h"
 
-ccomm_status_t cc_coll_open_gpu_runner(int device, cc_coll_runner_t **runner)
+ccomm_status_t cc_coll_open_gpu_runner(int device, bool orders_replays, cc_coll_runner_t **runner)
 {
+    (void)orders_replays;
     (void)runner;
     return cc_coll_fail(CCOMM_ERR_UNSUPPORTED,
                         "libccomm_collectives has no kernels for GPU %d: build it with nvcc, or "

@@ -1,6 +1,7 @@
 /* Handles are numbers that are never reused, so a destroyed object's is recognised. */
 #include "object.h"
 #include "../base/atfork.h"
+#include "outcomes.h"
 
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t user_left = PTHREAD_COND_INITIALIZER;
@@ -44,7 +45,8 @@ static ccomm_status_t fail_unknown(void)
     return cc_coll_fail(CCOMM_ERR_INVALID, "the ccomm_coll_t is null or was destroyed");
 }
 
-ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used)
+/* Keeps the object from being freed, without its lock. */
+static ccomm_status_t hold(const ccomm_coll_t *handle, cc_coll_t **held)
 {
     if (cc_coll_is_inherited(handle))
         return cc_coll_fail(CCOMM_ERR_INVALID,
@@ -57,6 +59,36 @@ ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used)
     pthread_mutex_unlock(&list_lock);
     if (!coll)
         return fail_unknown();
+    *held = coll;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t let_go(cc_coll_t *coll, ccomm_status_t status)
+{
+    pthread_mutex_lock(&list_lock);
+    coll->users--;
+    pthread_cond_broadcast(&user_left);
+    pthread_mutex_unlock(&list_lock);
+    return status;
+}
+
+ccomm_status_t ccomm_coll_error(ccomm_coll_t *handle)
+{
+    cc_coll_t *coll;
+    ccomm_status_t status = hold(handle, &coll);
+    if (status != CCOMM_OK)
+        return status;
+    uint64_t ticket;
+    return let_go(coll, coll->outcomes ? cc_coll_check(coll, &ticket)
+                                       : ccomm_comm_error(coll->comm, NULL));
+}
+
+ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used)
+{
+    cc_coll_t *coll;
+    ccomm_status_t status = hold(handle, &coll);
+    if (status != CCOMM_OK)
+        return status;
     pthread_mutex_lock(&coll->lock);
     if (!coll->handle) {
         cc_coll_unuse(coll, CCOMM_OK);
@@ -66,16 +98,24 @@ ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used)
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_coll_use_ready(const ccomm_coll_t *handle, cc_coll_t **used)
+ccomm_status_t cc_coll_use_set_up(const ccomm_coll_t *handle, cc_coll_t **used)
 {
     ccomm_status_t status = cc_coll_use(handle, used);
+    if (status != CCOMM_OK || ((*used)->is_ready && !(*used)->setup))
+        return status;
+    cc_coll_unuse(*used, CCOMM_OK);
+    return cc_coll_fail(CCOMM_ERR_INVALID,
+                        "the ccomm_coll_t is not set up: call ccomm_coll_test() until it returns "
+                        "CCOMM_OK, and destroy it if its creation fails");
+}
+
+ccomm_status_t cc_coll_use_ready(const ccomm_coll_t *handle, cc_coll_t **used)
+{
+    ccomm_status_t status = cc_coll_use_set_up(handle, used);
     if (status != CCOMM_OK)
         return status;
-    status = (*used)->is_ready && !(*used)->setup
-                 ? ccomm_comm_error((*used)->comm, NULL)
-                 : cc_coll_fail(CCOMM_ERR_INVALID,
-                                "the ccomm_coll_t is not set up: call ccomm_coll_test() until it "
-                                "returns CCOMM_OK, and destroy it if its creation fails");
+    uint64_t ticket;
+    status = cc_coll_check(*used, &ticket);
     if (status != CCOMM_OK)
         cc_coll_unuse(*used, status);
     return status;
@@ -84,11 +124,7 @@ ccomm_status_t cc_coll_use_ready(const ccomm_coll_t *handle, cc_coll_t **used)
 ccomm_status_t cc_coll_unuse(cc_coll_t *coll, ccomm_status_t status)
 {
     pthread_mutex_unlock(&coll->lock);
-    pthread_mutex_lock(&list_lock);
-    coll->users--;
-    pthread_cond_broadcast(&user_left);
-    pthread_mutex_unlock(&list_lock);
-    return status;
+    return let_go(coll, status);
 }
 
 void cc_coll_close(cc_coll_t *coll)
@@ -102,8 +138,9 @@ void cc_coll_close(cc_coll_t *coll)
     pthread_mutex_unlock(&list_lock);
 }
 
-ccomm_status_t cc_coll_explain(const cc_coll_t *coll, ccomm_status_t status)
+ccomm_status_t cc_coll_explain(cc_coll_t *coll, ccomm_status_t status)
 {
-    ccomm_status_t first = status == CCOMM_OK ? CCOMM_OK : ccomm_comm_error(coll->comm, NULL);
+    uint64_t ticket;
+    ccomm_status_t first = status == CCOMM_OK ? CCOMM_OK : cc_coll_check(coll, &ticket);
     return first != CCOMM_OK ? first : status;
 }

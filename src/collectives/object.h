@@ -4,6 +4,7 @@
 
 #include <ccomm/collectives.h>
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "fail.h"
 #include "procedure.h"
@@ -33,8 +34,10 @@ typedef struct cc_coll_layout {
     size_t far_areas[CCOLL_SCOPES];  /* In each half of the far region: inboxes, then outboxes. */
     size_t far_half;
     size_t packet_words;
-    size_t tiles; /* Of each lane's cells. */
-    size_t states, links, routes, pipes, regions, extents, targets, scratch_bytes;
+    size_t tiles;                         /* Of each lane's cells. */
+    size_t near_controls, far_controls;   /* In scratch, and in the far region's inboxes. */
+    size_t cursors, table, table_entries; /* For sends and receives. See batch.h. */
+    size_t states, links, controls, routes, pipes, regions, extents, targets, scratch_bytes;
     uint32_t positions;
 } cc_coll_layout_t;
 
@@ -51,6 +54,8 @@ struct cc_coll {
     struct cc_coll_run *run; /* The creation or registration in progress, or null. */
     ccomm_setup_t *setup;    /* The batch that it waits for. */
     bool is_ready;
+    struct cc_coll_outcomes *outcomes;
+    atomic_bool saw_stale_replay;
 
     uint64_t id; /* The same on all ranks, and unlike that of the communicator's other objects. */
     int rank;
@@ -93,7 +98,10 @@ bool cc_coll_is_inherited(const ccomm_coll_t *handle);
 /* Locks the object behind a handle, or says why there is none. */
 ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used);
 
-/* The same, for an object that is ready and whose communicator has not failed. */
+/* The same, for an object that is set up. */
+ccomm_status_t cc_coll_use_set_up(const ccomm_coll_t *handle, cc_coll_t **used);
+
+/* The same, for one that has not failed either. */
 ccomm_status_t cc_coll_use_ready(const ccomm_coll_t *handle, cc_coll_t **used);
 
 /* Unlocks it, and passes `status` on. */
@@ -103,7 +111,7 @@ ccomm_status_t cc_coll_unuse(cc_coll_t *coll, ccomm_status_t status);
 void cc_coll_close(cc_coll_t *coll);
 
 /* Passes a runner's status on. A CPU rank's failure has its text in the communicator. */
-ccomm_status_t cc_coll_explain(const cc_coll_t *coll, ccomm_status_t status);
+ccomm_status_t cc_coll_explain(cc_coll_t *coll, ccomm_status_t status);
 
 /* Whether two ranks write to each other's scratch. */
 static inline bool cc_coll_is_near(const cc_coll_t *coll, int peer)

@@ -7,7 +7,6 @@
 #include "config.h"
 #include "regions.h"
 
-#define MAX_BUFFER_BYTES ((size_t)1 << 56)
 #define ONE(algorithm) (1u << CCOMM_ALGORITHM_##algorithm)
 #define EITHER_PACKETS (ONE(PACKETS) | ONE(DENSE_PACKETS))
 
@@ -75,7 +74,7 @@ static ccomm_status_t take_size(const ccomm_coll_call_t *call, ccomm_plan_t *pla
     size_t total;
     if (__builtin_mul_overflow(call->count, ccoll_type_bytes(call->type), &plan->row_bytes) ||
         __builtin_mul_overflow(plan->row_bytes, has_rows ? call->capacity : 1, &plan->bytes) ||
-        __builtin_mul_overflow(plan->bytes, plan->peers.size, &total) || total > MAX_BUFFER_BYTES)
+        __builtin_mul_overflow(plan->bytes, plan->peers.size, &total) || total > CC_COLL_MAX_BYTES)
         return cc_coll_fail(CCOMM_ERR_INVALID,
                             "a count of %zu makes the buffers larger than any memory", call->count);
     if (has_rows && (plan->row_bytes == 0 || plan->row_bytes > UINT32_MAX))
@@ -237,6 +236,9 @@ static ccomm_status_t choose_algorithm(const cc_coll_t *coll, ccomm_algorithm_t 
     if (asked == CCOMM_ALGORITHM_AUTO)
         asked = coll->config.algorithm;
     plan->algorithm = usable >> asked & 1 ? asked : best_algorithm(coll, plan, usable);
+    /* An empty call only compares signatures, and with this algorithm it waits for none. */
+    if (plan->bytes == 0)
+        plan->algorithm = CCOMM_ALGORITHM_DIRECT;
     if (plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY)
         cc_coll_find_region(coll, buffer_bytes(plan, plan->receive_pitch), plan);
     return CCOMM_OK;
@@ -262,7 +264,7 @@ static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
     const uint32_t warp = 32;
     bool in_packets = plan->algorithm == CCOMM_ALGORITHM_PACKETS;
     plan->threads = CC_COLL_THREADS;
-    plan->blocks = plan->collective == CCOMM_BARRIER || plan->collective == CCOMM_ALL_TO_ALL_V;
+    plan->blocks = 1;
     if (plan->bytes == 0)
         return;
     bool has_cells = usable_algorithms(coll, plan->collective) & ONE(DENSE_PACKETS);
@@ -286,8 +288,22 @@ static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
     plan->packet_hops = packet_hops(coll, plan);
     uint64_t chunk =
         plan->packet_hops == 2 ? plan->lane_bytes / plan->peers.size : plan->lane_bytes;
-    plan->threads = (uint32_t)at_most(parts_of(chunk, (uint64_t)warp * CCOLL_WORD_BYTES) * warp,
-                                      CC_COLL_PACKET_THREADS);
+    /* One more warp has no data, and compares the signatures while the others exchange theirs. */
+    plan->threads = (uint32_t)at_most(
+        (parts_of(chunk, (uint64_t)warp * CCOLL_WORD_BYTES) + 1) * warp, CC_COLL_PACKET_THREADS);
+}
+
+static uint32_t describe(const ccomm_plan_t *plan)
+{
+    const uint32_t largest_short_prime = 65521;
+    uint32_t root = plan->collective == CCOMM_ALL_TO_ALL_V
+                        ? (uint32_t)(plan->row_bytes % largest_short_prime)
+                        : plan->root;
+    return root << CCOMM_CALL_ROOT_SHIFT |
+           (uint32_t)plan->collective << CCOMM_CALL_COLLECTIVE_SHIFT |
+           (uint32_t)plan->type << CCOMM_CALL_TYPE_SHIFT |
+           (uint32_t)plan->op << CCOMM_CALL_OP_SHIFT |
+           (uint32_t)plan->algorithm << CCOMM_CALL_ALGORITHM_SHIFT;
 }
 
 ccomm_status_t cc_coll_make_plan(const cc_coll_t *coll, const ccomm_coll_call_t *call,
@@ -308,5 +324,6 @@ ccomm_status_t cc_coll_make_plan(const cc_coll_t *coll, const ccomm_coll_call_t 
     if (status != CCOMM_OK)
         return cc_coll_fail(status, "%s: %s", traits[call->collective].name, ccomm_last_error());
     choose_grid(coll, plan);
+    plan->description = describe(plan);
     return CCOMM_OK;
 }

@@ -184,11 +184,6 @@ ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *mem
     return register_region(coll, memory, false);
 }
 
-static bool is_in_a_call(uint64_t state)
-{
-    return (state & CCOLL_BUSY) && (uint8_t)(state >> CCOLL_FAILURE_SHIFT) == CCOMM_OK;
-}
-
 /*
  * A graph or a kernel of the user's may have found the region usable just before, and would write
  * to imports that are gone. So wait until each lane has left the call that it is in. That call's
@@ -205,7 +200,7 @@ static ccomm_status_t await_running_calls(const cc_coll_t *coll)
     ccomm_status_t status = ccomm_memory_read(coll->scratch, coll->layout.states, first, bytes);
     for (size_t lane = 0; lane < coll->lanes && status == CCOMM_OK;) {
         size_t word = lane * CCOLL_STATE_WORDS;
-        if (!is_in_a_call(first[word])) {
+        if (!(first[word] & CCOLL_BUSY)) {
             lane++;
             continue;
         }

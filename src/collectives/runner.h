@@ -11,23 +11,36 @@ enum {
     CC_COLL_THREADS = 512,
 };
 
+/* A signature and a message's label have 48 bits for a size. */
+#define CC_COLL_MAX_BYTES (((size_t)1 << 48) - 1)
+
+/* The private plan, which the library's own kernels take. No program has it, so it can grow. */
+typedef struct cc_coll_launch {
+    ccomm_plan_t plan;
+    uint64_t ticket; /* See collectives/failure.h. A runner replaces it where it does not apply. */
+} cc_coll_launch_t;
+
 struct cc_coll_batch;
+struct cc_coll_entry;
 
 typedef struct cc_coll_runner {
-    ccomm_status_t (*perform)(struct cc_coll_runner *runner, const ccomm_plan_t *plan,
+    ccomm_status_t (*perform)(struct cc_coll_runner *runner, cc_coll_launch_t *launch,
                               void *stream);
-    ccomm_status_t (*transfer)(struct cc_coll_runner *runner, const struct cc_coll_batch *batch,
-                               void *stream);
-    /* Waits for what was queued outside graphs. */
+    /* Takes a batch whose `table` is the room in scratch. The entries may be freed afterwards. */
+    ccomm_status_t (*transfer)(struct cc_coll_runner *runner, struct cc_coll_batch *batch,
+                               const struct cc_coll_entry *entries, void *stream);
+    /* Ends the batch that runs beside other calls, if there is one. */
+    ccomm_status_t (*join)(struct cc_coll_runner *runner, void *stream);
+    /* Waits for what was queued, but not for replays that it does not order. */
     void (*drain)(struct cc_coll_runner *runner);
     void (*close)(struct cc_coll_runner *runner);
     uint32_t resident_blocks; /* How many can surely run at once. */
 } cc_coll_runner_t;
 
-cc_coll_runner_t *cc_coll_cpu_runner(void);
+ccomm_status_t cc_coll_open_cpu_runner(cc_coll_runner_t **runner);
 
 /* Loads the kernels now: doing so at their first launch would wait for other ranks' kernels. */
-ccomm_status_t cc_coll_open_gpu_runner(int device, cc_coll_runner_t **runner);
+ccomm_status_t cc_coll_open_gpu_runner(int device, bool orders_replays, cc_coll_runner_t **runner);
 
 CCOMM_END_DECLS
 

@@ -1,15 +1,17 @@
-/* Sorts a group of sends and receives into batches, by distance and then by the caller's order. */
-#include <ccomm/collectives/scratch_layout.h>
+/* Checks a group of sends and receives, and sorts it into the queues of a batch. */
+#include "transfers.h"
+
+#include <stdlib.h>
 
 #include "batch.h"
 #include "layout.h"
+#include "outcomes.h"
 
 typedef struct group {
     cc_coll_t *coll;
     const ccomm_coll_transfer_t *transfers;
     size_t count;
     void *stream;
-    cc_coll_batch_t batch;
 } group_t;
 
 /* The first transfer of that kind from `index` on, or `count`. */
@@ -39,10 +41,21 @@ static ccomm_status_t check_copies(const group_t *group)
                         send < receive ? send : receive);
 }
 
-static ccomm_status_t check_group(const group_t *group)
+static ccomm_status_t check_list(const group_t *group)
 {
+    if (group->count >= UINT32_MAX)
+        return cc_coll_fail(CCOMM_ERR_LIMIT, "the group has %zu transfers: give fewer than %u",
+                            group->count, UINT32_MAX);
     if (group->count != 0 && !group->transfers)
         return cc_coll_fail(CCOMM_ERR_INVALID, "ccomm_send_receive: `transfers` is null");
+    return CCOMM_OK;
+}
+
+static ccomm_status_t check_group(const group_t *group)
+{
+    ccomm_status_t status = check_list(group);
+    if (status != CCOMM_OK)
+        return status;
     for (size_t i = 0; i < group->count; i++) {
         const ccomm_coll_transfer_t *transfer = &group->transfers[i];
         if (transfer->peer < 0 || transfer->peer >= group->coll->size)
@@ -51,81 +64,220 @@ static ccomm_status_t check_group(const group_t *group)
                                 transfer->peer, group->coll->size - 1);
         if (!transfer->data && transfer->bytes != 0)
             return cc_coll_fail(CCOMM_ERR_INVALID, "transfer %zu's `data` is null", i);
+        if (transfer->bytes > CC_COLL_MAX_BYTES)
+            return cc_coll_fail(CCOMM_ERR_INVALID,
+                                "transfer %zu has %zu bytes, which is larger than any memory", i,
+                                transfer->bytes);
     }
     return check_copies(group);
 }
 
-static ccomm_status_t launch(group_t *group)
+static int by_address(const void *one, const void *other)
 {
-    cc_coll_runner_t *runner = group->coll->runner;
-    ccomm_status_t status =
-        group->batch.count != 0 ? runner->transfer(runner, &group->batch, group->stream) : CCOMM_OK;
-    group->batch.count = 0;
-    return cc_coll_explain(group->coll, status);
+    uintptr_t left = (uintptr_t)((const ccomm_coll_transfer_t *)one)->data;
+    uintptr_t right = (uintptr_t)((const ccomm_coll_transfer_t *)other)->data;
+    return (left > right) - (left < right);
 }
 
-static void add(group_t *group, int distance, const ccomm_coll_transfer_t *send,
-                const ccomm_coll_transfer_t *receive)
+/* Lists the ranges that a group reads and writes. A copy onto itself does neither. */
+static size_t list_ranges(const cc_coll_entry_t *entries, size_t count,
+                          ccomm_coll_transfer_t *ranges)
 {
-    const ccomm_coll_transfer_t *either = send ? send : receive;
-    group->batch.entries[group->batch.count++] = (cc_coll_entry_t){
-        .from = send ? send->data : NULL,
-        .to = receive ? receive->data : NULL,
-        .bytes = either->bytes,
-        .peer = (uint32_t)either->peer,
-        .distance_class = (uint16_t)((uint32_t)distance % group->batch.classes),
-        .is_send = !receive,
-    };
-}
-
-/* The n-th send and the n-th receive at one distance share a batch, or a ring would deadlock. */
-static ccomm_status_t add_distance(group_t *group, int distance)
-{
-    const ccomm_coll_transfer_t *transfers = group->transfers;
-    int size = group->coll->size;
-    int to = (group->coll->rank + distance) % size;
-    int from = (group->coll->rank + size - distance) % size;
-    size_t send = find(group, 0, to, true);
-    size_t receive = find(group, 0, from, false);
-    while (send < group->count || receive < group->count) {
-        if (group->batch.count + 2 > CC_COLL_BATCH_ENTRIES) {
-            ccomm_status_t status = launch(group);
-            if (status != CCOMM_OK)
-                return status;
-        }
-        if (send < group->count)
-            add(group, distance, &transfers[send], distance == 0 ? &transfers[receive] : NULL);
-        if (receive < group->count && distance != 0)
-            add(group, distance, NULL, &transfers[receive]);
-        send = find(group, send + 1, to, true);
-        receive = find(group, receive + 1, from, false);
+    size_t listed = 0;
+    for (const cc_coll_entry_t *entry = entries; entry < entries + count; entry++) {
+        if (entry->bytes == 0 || entry->from == entry->to)
+            continue;
+        if (entry->from)
+            ranges[listed++] =
+                (ccomm_coll_transfer_t){(void *)entry->from, entry->bytes, entry->peer, true};
+        if (entry->to)
+            ranges[listed++] = (ccomm_coll_transfer_t){entry->to, entry->bytes, entry->peer, false};
     }
-    return CCOMM_OK;
+    return listed;
 }
 
+static ccomm_status_t check_overlap(const group_t *group, const cc_coll_entry_t *entries,
+                                    size_t count)
+{
+    ccomm_coll_transfer_t few[CC_COLL_BATCH_ENTRIES];
+    ccomm_coll_transfer_t *ranges =
+        group->count <= CC_COLL_BATCH_ENTRIES ? few : calloc(group->count, sizeof *ranges);
+    if (!ranges)
+        return cc_coll_fail_no_memory();
+    size_t listed = list_ranges(entries, count, ranges);
+    qsort(ranges, listed, sizeof *ranges, by_address);
+    uintptr_t used_end = 0;
+    uintptr_t written_end = 0;
+    ccomm_status_t status = CCOMM_OK;
+    for (size_t i = 0; i < listed && status == CCOMM_OK; i++) {
+        uintptr_t start = (uintptr_t)ranges[i].data;
+        uintptr_t end = start + ranges[i].bytes;
+        if (start < (ranges[i].is_send ? written_end : used_end))
+            status = cc_coll_fail(CCOMM_ERR_INVALID,
+                                  "a receive overlaps another of the group's transfers at %p: give "
+                                  "each receive a buffer of its own",
+                                  ranges[i].data);
+        used_end = end > used_end ? end : used_end;
+        written_end = ranges[i].is_send ? written_end : end;
+    }
+    if (ranges != few)
+        free(ranges);
+    return status;
+}
+
+/* While they are sorted, `queue_start` has the caller's order. */
+static int by_queue(const void *one, const void *other)
+{
+    const cc_coll_entry_t *left = one;
+    const cc_coll_entry_t *right = other;
+    int order = (2 * left->peer + left->is_send) - (2 * right->peer + right->is_send);
+    return order != 0 ? order
+                      : (left->queue_start > right->queue_start) -
+                            (left->queue_start < right->queue_start);
+}
+
+/* A batch that skips takes only the transfers that name another rank. */
+static void fill_entries(const group_t *group, cc_coll_batch_t *batch, cc_coll_entry_t *entries)
+{
+    int rank = group->coll->rank;
+    size_t own_send = 0;
+    for (size_t i = 0; i < group->count; i++) {
+        const ccomm_coll_transfer_t *transfer = &group->transfers[i];
+        bool is_own = transfer->peer == rank;
+        if (transfer->peer < 0 || transfer->peer >= group->coll->size ||
+            (is_own && (transfer->is_send || batch->skips)))
+            continue;
+        cc_coll_entry_t *entry = &entries[batch->count++];
+        *entry = (cc_coll_entry_t){.from = transfer->is_send ? transfer->data : NULL,
+                                   .to = transfer->is_send ? NULL : transfer->data,
+                                   .bytes = transfer->bytes,
+                                   .queue_start = (uint32_t)i,
+                                   .peer = (uint16_t)transfer->peer,
+                                   .is_send = transfer->is_send != 0};
+        if (is_own) {
+            own_send = find(group, own_send, rank, true);
+            entry->from = group->transfers[own_send++].data;
+        }
+    }
+    qsort(entries, batch->count, sizeof *entries, by_queue);
+    for (uint32_t i = 0; i < batch->count; i++) {
+        if (i == 0 || entries[i - 1].ends_queue)
+            entries[batch->queues++].queue_start = i;
+        entries[i].ends_queue = i + 1 == batch->count || entries[i + 1].peer != entries[i].peer ||
+                                entries[i + 1].is_send != entries[i].is_send;
+    }
+}
+
+/* It leaves out `entries`, which is long and mostly unused. */
 static void shape_batch(const cc_coll_t *coll, cc_coll_batch_t *batch)
 {
-    uint32_t workers = coll->lanes / 2;
     uint32_t streams = (uint32_t)cc_coll_pipe_streams(coll);
-    batch->peers = coll->blank_plan.peers;
+    uint32_t each_way = (coll->lanes + 1) / 2;
+    batch->launch = (cc_coll_launch_t){coll->blank_plan, CCOLL_TICKET_UNQUEUED};
+    batch->launch.plan.blocks = coll->lanes;
     batch->pipes = (void *)(coll->scratch_address + coll->layout.pipes);
-    batch->states = coll->blank_plan.states + coll->lanes * CCOLL_STATE_WORDS;
-    batch->streams = streams < workers ? streams : workers;
-    if (batch->streams == 0)
-        batch->streams = 1;
-    batch->classes = workers > batch->streams ? workers / batch->streams : 1;
+    batch->cursors = (void *)(coll->scratch_address + coll->layout.cursors);
+    batch->table = (void *)(coll->scratch_address + coll->layout.table);
+    batch->table_entries = coll->layout.table_entries;
+    batch->skipped_calls = 0;
+    batch->streams = streams < each_way ? streams : each_way;
+    batch->queues = batch->count = 0;
+    batch->skips = batch->runs_beside = false;
+}
+
+/* `is_refused` stays set if the group never reached the runner. */
+static ccomm_status_t launch(const group_t *group, cc_coll_batch_t *batch, bool may_overlap,
+                             bool *is_refused)
+{
+    cc_coll_runner_t *runner = group->coll->runner;
+    cc_coll_entry_t *entries = group->count <= CC_COLL_BATCH_ENTRIES
+                                   ? batch->entries
+                                   : calloc(group->count, sizeof *entries);
+    if (!entries)
+        return cc_coll_fail_no_memory();
+    fill_entries(group, batch, entries);
+    ccomm_status_t status = may_overlap ? CCOMM_OK : check_overlap(group, entries, batch->count);
+    *is_refused = status != CCOMM_OK;
+    if (status == CCOMM_OK && (batch->count != 0 || batch->skipped_calls != 0)) {
+        /* Two batches would share the cursors. */
+        status = batch->count != 0 ? runner->join(runner, group->stream) : CCOMM_OK;
+        if (status == CCOMM_OK)
+            status = runner->transfer(runner, batch, entries, group->stream);
+        status = cc_coll_explain(group->coll, status);
+    }
+    if (entries != batch->entries)
+        free(entries);
+    return status;
+}
+
+static ccomm_status_t skip(const group_t *group, size_t calls)
+{
+    ccomm_health_t health = CCOMM_HEALTH_INIT;
+    ccomm_status_t status = ccomm_comm_health(group->coll->comm, &health);
+    if (status != CCOMM_OK || health.is_aborted) /* Then the peers have heard already. */
+        return status;
+    status = check_list(group);
+    if (status != CCOMM_OK)
+        return status;
+    cc_coll_batch_t batch;
+    shape_batch(group->coll, &batch);
+    batch.skips = true;
+    batch.skipped_calls = calls;
+    bool is_refused;
+    return launch(group, &batch, true, &is_refused);
+}
+
+void cc_coll_skip_refused(cc_coll_t *coll, size_t calls, const ccomm_coll_transfer_t *transfers,
+                          size_t count, void *stream)
+{
+    cc_coll_error_t error = cc_coll_save_error();
+    skip(&(group_t){coll, transfers, count, stream}, calls);
+    cc_coll_restore_error(&error);
+}
+
+ccomm_status_t ccomm_coll_skip(ccomm_coll_t *coll, size_t calls,
+                               const ccomm_coll_transfer_t *transfers, size_t count, void *stream)
+{
+    group_t group = {.transfers = transfers, .count = count, .stream = stream};
+    ccomm_status_t status = cc_coll_use_set_up(coll, &group.coll);
+    return status == CCOMM_OK ? cc_coll_unuse(group.coll, skip(&group, calls)) : status;
+}
+
+ccomm_status_t ccomm_send_receive_with(ccomm_coll_t *coll, const ccomm_coll_transfer_t *transfers,
+                                       size_t count, unsigned flags, void *stream)
+{
+    group_t group = {.transfers = transfers, .count = count, .stream = stream};
+    ccomm_status_t status = cc_coll_use_set_up(coll, &group.coll);
+    if (status != CCOMM_OK)
+        return status;
+    cc_coll_batch_t batch;
+    shape_batch(group.coll, &batch);
+    batch.runs_beside = flags & CCOMM_TRANSFERS_BESIDE;
+    bool is_refused = true;
+    status = cc_coll_check(group.coll, &batch.launch.ticket);
+    if (status == CCOMM_OK && flags > (CCOMM_TRANSFERS_BESIDE | CCOMM_TRANSFERS_MAY_OVERLAP))
+        status = cc_coll_fail(CCOMM_ERR_INVALID, "%u has flags outside enum ccomm_transfers_flag",
+                              flags);
+    if (status == CCOMM_OK)
+        status = check_group(&group);
+    if (status == CCOMM_OK)
+        status = launch(&group, &batch, flags & CCOMM_TRANSFERS_MAY_OVERLAP, &is_refused);
+    if (is_refused)
+        cc_coll_skip_refused(group.coll, 0, transfers, count, stream);
+    return cc_coll_unuse(group.coll, status);
 }
 
 ccomm_status_t ccomm_send_receive(ccomm_coll_t *coll, const ccomm_coll_transfer_t *transfers,
                                   size_t count, void *stream)
 {
-    group_t group = {.transfers = transfers, .count = count, .stream = stream};
-    ccomm_status_t status = cc_coll_use_ready(coll, &group.coll);
+    return ccomm_send_receive_with(coll, transfers, count, 0, stream);
+}
+
+ccomm_status_t ccomm_send_receive_join(ccomm_coll_t *handle, void *stream)
+{
+    cc_coll_t *coll;
+    ccomm_status_t status = cc_coll_use_set_up(handle, &coll);
     if (status != CCOMM_OK)
         return status;
-    shape_batch(group.coll, &group.batch);
-    status = check_group(&group);
-    for (int distance = 0; distance < group.coll->size && status == CCOMM_OK; distance++)
-        status = add_distance(&group, distance);
-    return cc_coll_unuse(group.coll, status == CCOMM_OK ? launch(&group) : status);
+    return cc_coll_unuse(coll, cc_coll_explain(coll, coll->runner->join(coll->runner, stream)));
 }

@@ -13,7 +13,7 @@
 typedef struct cc_nccl_buffer {
     struct cc_nccl_buffer *next;
     void *handle;
-    ccomm_memory_t *memory; /* Null unless it is a window. */
+    ccomm_memory_t *memory; /* Null unless it is a window. It is closed once the memory is freed. */
 } buffer_t;
 
 typedef struct window_job {
@@ -74,6 +74,37 @@ void cc_nccl_free_buffers(cc_nccl_comm_t *comm)
         next = buffer->next;
         ccomm_memory_close(buffer->memory);
         free(buffer);
+    }
+}
+
+static bool overlaps(ccomm_memory_t *memory, uintptr_t address, size_t bytes)
+{
+    ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
+    return memory && ccomm_memory_info(memory, &info) == CCOMM_OK &&
+           (uintptr_t)info.address < address + bytes &&
+           address < (uintptr_t)info.address + info.bytes;
+}
+
+/* Both handles are refused once they are stale, so they can be used without the lock. */
+static ccomm_memory_t *find_window_in(uintptr_t address, size_t bytes, ccomm_coll_t **coll)
+{
+    ccomm_memory_t *found = NULL;
+    cc_nccl_lock();
+    for (const cc_nccl_comm_t *comm = cc_nccl_comms(); comm && !found; comm = comm->next) {
+        *coll = comm->coll;
+        for (const buffer_t *buffer = comm->buffers; buffer && !found; buffer = buffer->next)
+            found = overlaps(buffer->memory, address, bytes) ? buffer->memory : NULL;
+    }
+    cc_nccl_unlock();
+    return found;
+}
+
+void cc_nccl_drop_windows_in(const void *address, size_t bytes)
+{
+    ccomm_coll_t *coll;
+    for (ccomm_memory_t *memory; (memory = find_window_in((uintptr_t)address, bytes, &coll));) {
+        ccomm_coll_deregister(coll, memory);
+        ccomm_memory_close(memory);
     }
 }
 

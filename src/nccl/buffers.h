@@ -7,4 +7,7 @@
 /* For a closed communicator, whose collectives are destroyed. */
 void cc_nccl_free_buffers(cc_nccl_comm_t *comm);
 
+/* Takes the windows in memory that is about to be freed out of use. Their handles stay valid. */
+void cc_nccl_drop_windows_in(const void *address, size_t bytes);
+
 #endif

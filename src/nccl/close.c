@@ -19,7 +19,7 @@ static void await_calls(cc_nccl_comm_t *comm)
     cc_nccl_unlock();
 }
 
-/* Lets all that is queued finish, and frees the collectives. */
+/* Lets all that is queued finish. */
 static void quiesce(cc_nccl_comm_t *comm)
 {
     await_calls(comm);
@@ -27,7 +27,6 @@ static void quiesce(cc_nccl_comm_t *comm)
     /* Only the first time, for after that an abort may have released the device. */
     if (atomic_exchange(&comm->was_captured, false))
         cc_nccl_device_drain(comm->device);
-    ccomm_coll_destroy(comm->coll);
 }
 
 static void free_the_rest(cc_nccl_comm_t *comm, bool may_wait)
@@ -66,7 +65,10 @@ static ncclResult_t abort_within(cc_nccl_comm_t *comm, long patience_ms)
     cc_nccl_unlock();
     if (was_closed)
         return ncclSuccess;
-    if (patience_ms != 0 && (is_busy || ccomm_comm_error(comm->core, NULL) != CCOMM_OK))
+    /* A peer's exit is the core's error, but no failure unless a call has needed that peer. */
+    bool has_failed =
+        ccomm_comm_error(comm->core, NULL) != CCOMM_OK && ccomm_coll_error(comm->coll) != CCOMM_OK;
+    if (patience_ms != 0 && (is_busy || has_failed))
         ccomm_comm_abort(comm->core);
 
     cc_nccl_job_t *job = cc_nccl_job_new(&type, sizeof *job, comm, NULL);
@@ -137,10 +139,11 @@ static ncclResult_t finalize(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
     quiesce(comm);
+    ncclResult_t result = cc_nccl_check(ccomm_coll_synchronize(comm->coll));
+    ccomm_coll_destroy(comm->coll);
     cc_nccl_lock();
-    ncclResult_t result = comm->phase == CC_NCCL_REVOKED
-                              ? ncclSuccess
-                              : cc_nccl_check(ccomm_comm_error(comm->core, NULL));
+    if (comm->phase == CC_NCCL_REVOKED)
+        result = ncclSuccess;
     cc_nccl_keep(&comm->failure, result);
     cc_nccl_unlock();
     return result;
@@ -165,7 +168,7 @@ void cc_nccl_revoke(cc_nccl_comm_t *comm)
         ccomm_comm_abort(comm->core);
 }
 
-/* A rank that has failed sends no more, and its peers may be waiting for it with no deadline. */
+/* The peers' calls hear of a failure by themselves, but a split or a registration would not. */
 static ncclResult_t give_up(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
@@ -185,13 +188,13 @@ static ncclResult_t give_up(cc_nccl_job_t *job)
 void cc_nccl_notice_failure(cc_nccl_comm_t *comm)
 {
     static const cc_nccl_job_type_t type = {.run = give_up};
-    if (ccomm_comm_error(comm->core, NULL) == CCOMM_OK)
+    if (!comm->coll || ccomm_coll_error(comm->coll) == CCOMM_OK)
         return;
     cc_nccl_lock();
     /* In any other phase, the error may be this rank's own abort. */
     bool is_new = comm->phase == CC_NCCL_READY && comm->failure.result == ncclSuccess;
     if (is_new)
-        cc_nccl_keep(&comm->failure, cc_nccl_check(ccomm_comm_error(comm->core, NULL)));
+        cc_nccl_keep(&comm->failure, cc_nccl_check(ccomm_coll_error(comm->coll)));
     is_new = is_new && comm->failure.result != ncclSuccess;
     cc_nccl_unlock();
     cc_nccl_job_t *job = is_new ? cc_nccl_job_new(&type, sizeof *job, comm, NULL) : NULL;
@@ -255,6 +258,7 @@ static ncclResult_t start_destroy(cc_nccl_job_t *job)
 static ncclResult_t destroy(cc_nccl_job_t *job)
 {
     quiesce(job->comm);
+    ccomm_coll_destroy(job->comm->coll);
     free_the_rest(job->comm, true);
     return ncclSuccess;
 }

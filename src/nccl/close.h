@@ -7,7 +7,10 @@
 /* How long a call that must be prompt waits for a job, which may be behind a stuck kernel. */
 #define CC_NCCL_PATIENCE_MS 200
 
-/* Records a new failure of the core, if there is one. This rank then soon ends all waits for it. */
+/*
+ * Records a new failure, if there is one, and this rank then soon ends all waits for it. As with
+ * NCCL, a rank that has gone is no failure until a call needs it.
+ */
 void cc_nccl_notice_failure(cc_nccl_comm_t *comm);
 
 /* Ends this rank's waits and tells the peers, but leaves it fit to be split or shrunk. */

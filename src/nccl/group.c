@@ -175,6 +175,8 @@ static ncclResult_t carry_out(group_t *group)
 {
     if (group->failure.result == ncclSuccess)
         cc_nccl_keep(&group->failure, cc_nccl_launch_queues(group->queues));
+    if (group->failure.result != ncclSuccess)
+        cc_nccl_skip_queues(group->queues);
     bool goes_on = run_jobs(group);
     ncclResult_t result = group->failure.result;
     discard(group);
@@ -220,9 +222,13 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
         (!info || info->magic != CC_NCCL_SIM_INFO_MAGIC || info->size < sizeof *info))
         result = cc_nccl_fail(ncclInvalidArgument,
                               "give an ncclSimInfo_t that starts as NCCL_SIM_INFO_INITIALIZER");
-    if (result == ncclSuccess && group->depth == 0 && group->failure.result == ncclSuccess) {
+    if (result == ncclSuccess && group->depth == 0 && group->failure.result == ncclSuccess)
         info->estimatedTime = cc_nccl_estimate_microseconds(group->queues);
+    /* Simulated calls were never meant for the peers, so even a failed simulation skips none. */
+    if (group->depth == 0) {
+        cc_nccl_failure_t failure = group->failure;
         discard(group);
+        group->failure = failure;
     }
     return cc_nccl_end_call(__func__, result);
 }

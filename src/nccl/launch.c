@@ -11,11 +11,17 @@ enum {
     LAUNCHES_IN_A_TURN = 64
 };
 
-/* The collectives cannot see a graph's replays, so closing must allow for them. */
+/*
+ * Closing must allow for a graph's replays. One may even come after the last communicator is gone,
+ * and needs the context's memory to find that out, so a reference to the device stays for good.
+ */
 static void note_capture(cc_nccl_comm_t *comm, cudaStream_t stream)
 {
-    if (comm->is_on_gpu && !comm->was_captured && cc_nccl_is_capturing(stream))
-        comm->was_captured = true;
+    if (!comm->is_on_gpu || comm->was_captured || !cc_nccl_is_capturing(stream))
+        return;
+    cc_nccl_device_t *kept;
+    cc_nccl_device_acquire(comm->ordinal, &kept);
+    comm->was_captured = true;
 }
 
 static ncclResult_t check_call(cc_nccl_comm_t *comm, ccomm_status_t status)
@@ -45,50 +51,96 @@ ncclResult_t cc_nccl_launch_collective(cc_nccl_comm_t *comm, cc_nccl_collective_
     return check_call(comm, ccomm_coll_run(comm->coll, call_of(collective), collective->stream));
 }
 
-/* They must progress together, so they go to the first stream, which the others join. */
-static ncclResult_t launch_transfers(const cc_nccl_queue_t *queue)
+static bool uses_stream(const cc_nccl_queue_t *queue, cudaStream_t stream)
+{
+    bool uses = false;
+    for (size_t i = 0; i < queue->stream_count; i++)
+        uses |= queue->streams[i] == stream;
+    for (size_t i = 0; i < queue->collective_count; i++)
+        uses |= queue->collectives[i].stream == stream;
+    return uses;
+}
+
+/* Whether a queue's transfers would hold up the rest of the group, or be held up by it. */
+static bool must_run_beside(const cc_nccl_queue_t *queue, const cc_nccl_queue_t *queues)
+{
+    bool must = queue->collective_count != 0;
+    for (const cc_nccl_queue_t *other = queues; other && queue->comm->is_on_gpu;
+         other = other->next)
+        for (size_t i = 0; i < queue->stream_count && !must; i++)
+            must = other != queue && other->comm->device == queue->comm->device &&
+                   uses_stream(other, queue->streams[i]);
+    return must;
+}
+
+/* The transfers must progress together, so they go to the first stream, which the others join. */
+static ncclResult_t order_streams(const cc_nccl_queue_t *queue, bool first_follows)
+{
+    const cudaStream_t *streams = queue->streams;
+    size_t count = queue->comm->is_on_gpu ? queue->stream_count : 1;
+    ncclResult_t result = ncclSuccess;
+    for (size_t i = 1; i < count && result == ncclSuccess; i++)
+        result = cc_nccl_order_streams(&queue->comm->device->gpu, streams[first_follows ? i : 0],
+                                       streams[first_follows ? 0 : i]);
+    return result;
+}
+
+static ncclResult_t start_transfers(cc_nccl_queue_t *queue, bool runs_beside)
 {
     cc_nccl_comm_t *comm = queue->comm;
-    const cudaStream_t *streams = queue->streams;
-    size_t joined = comm->is_on_gpu ? queue->stream_count : 1;
+    ncclResult_t result = order_streams(queue, true);
+    if (result != ncclSuccess)
+        return result;
+    note_capture(comm, queue->streams[0]);
+    queue->has_started_transfers = true;
+    queue->must_join_transfers = runs_beside;
+    unsigned flags = CCOMM_TRANSFERS_MAY_OVERLAP | (runs_beside ? CCOMM_TRANSFERS_BESIDE : 0);
+    result =
+        check_call(comm, ccomm_send_receive_with(comm->coll, queue->transfers,
+                                                 queue->transfer_count, flags, queue->streams[0]));
+    return result == ncclSuccess && !runs_beside ? order_streams(queue, false) : result;
+}
+
+static ncclResult_t join_transfers(const cc_nccl_queue_t *queue)
+{
+    cc_nccl_comm_t *comm = queue->comm;
+    ncclResult_t result = check_call(comm, ccomm_send_receive_join(comm->coll, queue->streams[0]));
+    return result == ncclSuccess ? order_streams(queue, false) : result;
+}
+
+static ncclResult_t launch_some(cc_nccl_queue_t *queue)
+{
     ncclResult_t result = ncclSuccess;
-    for (size_t i = 1; i < joined && result == ncclSuccess; i++)
-        result = cc_nccl_order_streams(&comm->device->gpu, streams[i], streams[0]);
-    note_capture(comm, streams[0]);
-    if (result == ncclSuccess)
-        result = check_call(comm, ccomm_send_receive(comm->coll, queue->transfers,
-                                                     queue->transfer_count, streams[0]));
-    for (size_t i = 1; i < joined && result == ncclSuccess; i++)
-        result = cc_nccl_order_streams(&comm->device->gpu, streams[0], streams[i]);
+    for (int i = 0; i < LAUNCHES_IN_A_TURN && queue->launched < queue->collective_count &&
+                    result == ncclSuccess;
+         i++)
+        result = cc_nccl_launch_collective(queue->comm, &queue->collectives[queue->launched++]);
     return result;
 }
 
-static bool has_more(const cc_nccl_queue_t *queue)
-{
-    return queue->launched < queue->collective_count + (queue->transfer_count != 0);
-}
-
-static ncclResult_t launch_some(cc_nccl_queue_t *queue, size_t most)
+/* Launches the queues before `end`. All transfers start first, so that nothing can hold them up. */
+static ncclResult_t launch_in_turns(cc_nccl_queue_t *queues, const cc_nccl_queue_t *end)
 {
     ncclResult_t result = ncclSuccess;
-    for (; most != 0 && has_more(queue) && result == ncclSuccess; most--, queue->launched++)
-        result = queue->launched < queue->collective_count
-                     ? cc_nccl_launch_collective(queue->comm, &queue->collectives[queue->launched])
-                     : launch_transfers(queue);
-    return result;
-}
-
-static ncclResult_t launch_in_turns(cc_nccl_queue_t *queues)
-{
-    ncclResult_t result = ncclSuccess;
+    for (cc_nccl_queue_t *queue = queues; queue != end && result == ncclSuccess;
+         queue = queue->next)
+        if (queue->transfer_count != 0)
+            result = start_transfers(queue, must_run_beside(queue, queues));
     for (bool again = true; again && result == ncclSuccess;) {
         again = false;
-        for (cc_nccl_queue_t *queue = queues; queue && result == ncclSuccess; queue = queue->next) {
-            result = launch_some(queue, LAUNCHES_IN_A_TURN);
-            again |= has_more(queue);
+        for (cc_nccl_queue_t *queue = queues; queue != end && result == ncclSuccess;
+             queue = queue->next) {
+            result = launch_some(queue);
+            again |= queue->launched < queue->collective_count;
         }
     }
-    return result;
+    cc_nccl_failure_t failure;
+    failure.result = ncclSuccess;
+    cc_nccl_keep(&failure, result);
+    for (cc_nccl_queue_t *queue = queues; queue != end; queue = queue->next)
+        if (queue->must_join_transfers)
+            cc_nccl_keep(&failure, join_transfers(queue));
+    return cc_nccl_raise(&failure);
 }
 
 typedef struct queue_job {
@@ -98,7 +150,8 @@ typedef struct queue_job {
 
 static ncclResult_t run_queue(cc_nccl_job_t *job)
 {
-    return launch_some(((queue_job_t *)job)->queue, SIZE_MAX);
+    cc_nccl_queue_t *queue = ((queue_job_t *)job)->queue;
+    return launch_in_turns(queue, queue->next);
 }
 
 /* A CPU rank's call returns when it is done, so each communicator needs a thread. */
@@ -175,8 +228,23 @@ ncclResult_t cc_nccl_launch_queues(cc_nccl_queue_t *queues)
         unentered = unentered->next;
     if (queues && result == ncclSuccess)
         result = queues->next && !queues->comm->is_on_gpu ? launch_on_threads(queues)
-                                                          : launch_in_turns(queues);
+                                                          : launch_in_turns(queues, NULL);
     for (cc_nccl_queue_t *queue = queues; queue != unentered; queue = queue->next)
         cc_nccl_comm_leave(queue->comm);
     return result;
+}
+
+void cc_nccl_skip_queues(const cc_nccl_queue_t *queues)
+{
+    for (const cc_nccl_queue_t *queue = queues; queue; queue = queue->next) {
+        size_t calls = queue->collective_count - queue->launched;
+        size_t transfers = queue->has_started_transfers ? 0 : queue->transfer_count;
+        if ((calls == 0 && transfers == 0) || cc_nccl_comm_enter(queue->comm) != ncclSuccess)
+            continue;
+        cudaStream_t stream =
+            calls != 0 ? queue->collectives[queue->launched].stream : queue->streams[0];
+        note_capture(queue->comm, stream);
+        ccomm_coll_skip(queue->comm->coll, calls, queue->transfers, transfers, stream);
+        cc_nccl_comm_leave(queue->comm);
+    }
 }

@@ -20,7 +20,9 @@ typedef struct cc_nccl_queue {
     size_t collective_count;
     size_t transfer_count;
     size_t stream_count;
-    size_t launched; /* The transfers count as one, which follows the collectives. */
+    size_t launched; /* Of the collectives. */
+    bool has_started_transfers;
+    bool must_join_transfers;
 } cc_nccl_queue_t;
 
 /* These need a communicator that the caller has entered. */
@@ -31,5 +33,9 @@ ncclResult_t cc_nccl_check_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t
 
 /* Launches a list of queues. If any communicator is not ready, it launches nothing. */
 ncclResult_t cc_nccl_launch_queues(cc_nccl_queue_t *queues);
+
+/* Tells the peers of all that a failed group has left unlaunched, so that they do not wait for it.
+ */
+void cc_nccl_skip_queues(const cc_nccl_queue_t *queues);
 
 #endif

@@ -3,11 +3,12 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "device.h"
+#include "buffers.h"
 
 typedef struct allocation {
     struct allocation *next;
     void *address;
+    size_t bytes;
     ccomm_memory_t *memory;
     cc_nccl_device_t *device;
 } allocation_t;
@@ -68,6 +69,7 @@ static ncclResult_t allocate(void **address, size_t bytes)
         return result;
     }
     *address = allocation->address = info.address;
+    allocation->bytes = bytes;
     pthread_mutex_lock(&lock);
     allocation->next = allocations;
     allocations = allocation;
@@ -104,8 +106,11 @@ ncclResult_t ncclMemFree(void *address)
             __func__, cc_nccl_fail(ncclInvalidArgument,
                                    "%p is not from ncclMemAlloc(), or is already free", address));
     /* As with cudaFree(), callers count on queued kernels to finish first. */
-    if (allocation->device)
+    if (allocation->device) {
         cc_nccl_device_drain(allocation->device);
+        /* Peers would go on writing to the old pages, for a later buffer at the same address. */
+        cc_nccl_drop_windows_in(address, allocation->bytes);
+    }
     free_allocation(allocation);
     return ncclSuccess;
 }

@@ -23,18 +23,20 @@ static ncclResult_t submit_collective(cc_nccl_comm_t *comm, const request_t *req
     collective.call.receive = request->receive;
     collective.call.count = request->count;
     collective.call.root = request->root;
-    ncclResult_t result = cc_nccl_read_type(request->type, &collective.call.type);
-    if (result == ncclSuccess)
-        result = cc_nccl_read_operator(comm, request->op, &collective);
-    if (result == ncclSuccess)
-        result = cc_nccl_comm_enter(comm);
+    ncclResult_t result = cc_nccl_comm_enter(comm);
     if (result != ncclSuccess)
         return result;
-    bool defers = cc_nccl_is_in_group();
-    result = defers ? cc_nccl_check_collective(comm, &collective)
-                    : cc_nccl_launch_collective(comm, &collective);
+    result = cc_nccl_read_type(request->type, &collective.call.type);
+    if (result == ncclSuccess)
+        result = cc_nccl_read_operator(comm, request->op, &collective);
+    /* A call that is refused here is queued too, so that its failed group tells the peers of it. */
+    bool defers = cc_nccl_is_in_group() || result != ncclSuccess;
+    if (result == ncclSuccess)
+        result = defers ? cc_nccl_check_collective(comm, &collective)
+                        : cc_nccl_launch_collective(comm, &collective);
     cc_nccl_comm_leave(comm);
-    return defers && result == ncclSuccess ? cc_nccl_defer_collective(comm, &collective) : result;
+    ncclResult_t queued = defers ? cc_nccl_defer_collective(comm, &collective) : ncclSuccess;
+    return queued != ncclSuccess ? queued : result;
 }
 
 static ncclResult_t call(const char *function, request_t request, ncclComm_t handle,
@@ -119,26 +121,36 @@ ncclResult_t ncclScatter(const void *send, void *receive, size_t count, ncclData
 }
 CC_NCCL_PROFILING_NAME(ncclScatter);
 
+static ncclResult_t check_transfer(const cc_nccl_comm_t *comm, size_t count,
+                                   ncclDataType_t given_type, ccomm_coll_transfer_t *transfer)
+{
+    ccomm_type_t type;
+    ncclResult_t result = cc_nccl_read_type(given_type, &type);
+    if (result != ncclSuccess)
+        return result;
+    if (__builtin_mul_overflow(count, ccoll_type_bytes(type), &transfer->bytes) ||
+        transfer->bytes > PTRDIFF_MAX)
+        return cc_nccl_fail(ncclInvalidArgument, "a count of %zu is larger than any memory", count);
+    if (transfer->peer < 0 || transfer->peer >= comm->size)
+        return cc_nccl_fail(ncclInvalidArgument, "the peer is %d, but the ranks are 0 to %d",
+                            transfer->peer, comm->size - 1);
+    if (!transfer->data && count != 0)
+        return cc_nccl_fail_null(transfer->is_send ? "send" : "receive");
+    return ncclSuccess;
+}
+
+/* As with a collective, one that is refused is queued too. */
 static ncclResult_t submit_transfer(cc_nccl_comm_t *comm, ccomm_coll_transfer_t transfer,
-                                    size_t count, ncclDataType_t given_type, cudaStream_t stream)
+                                    size_t count, ncclDataType_t type, cudaStream_t stream)
 {
     cc_nccl_lock();
     ncclResult_t result = cc_nccl_comm_check_ready(comm);
     cc_nccl_unlock();
-    ccomm_type_t type;
-    if (result == ncclSuccess)
-        result = cc_nccl_read_type(given_type, &type);
     if (result != ncclSuccess)
         return result;
-    if (__builtin_mul_overflow(count, ccoll_type_bytes(type), &transfer.bytes) ||
-        transfer.bytes > PTRDIFF_MAX)
-        return cc_nccl_fail(ncclInvalidArgument, "a count of %zu is larger than any memory", count);
-    if (transfer.peer < 0 || transfer.peer >= comm->size)
-        return cc_nccl_fail(ncclInvalidArgument, "the peer is %d, but the ranks are 0 to %d",
-                            transfer.peer, comm->size - 1);
-    if (!transfer.data && count != 0)
-        return cc_nccl_fail_null(transfer.is_send ? "send" : "receive");
-    return cc_nccl_defer_transfer(comm, transfer, stream);
+    result = check_transfer(comm, count, type, &transfer);
+    ncclResult_t queued = cc_nccl_defer_transfer(comm, transfer, stream);
+    return queued != ncclSuccess ? queued : result;
 }
 
 static ncclResult_t call_transfer(const char *function, ccomm_coll_transfer_t transfer,

@@ -10,6 +10,7 @@ CCOMM_BEGIN_DECLS
 typedef struct plan_args {
     ccomm_plan_t plan;
     bool may_fail;
+    ccomm_status_t expected; /* Unless it may fail. */
 } plan_args_t;
 
 extern const kernel_t fused_kernel;

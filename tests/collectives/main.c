@@ -8,5 +8,6 @@ int main(int argc, char **argv)
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
     return ranks_main(argc, argv,
                       (const rank_test_t *[]){result_tests, transfer_tests, graph_tests, call_tests,
-                                              retry_tests, failure_tests, NULL});
+                                              retry_tests, failure_tests, average_tests,
+                                              disagreement_tests, spreading_tests, NULL});
 }

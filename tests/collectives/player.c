@@ -47,6 +47,12 @@ void player_wait(const player_t *player)
 #endif
 }
 
+ccomm_status_t player_outcome(const player_t *player, ccomm_status_t status)
+{
+    player_wait(player);
+    return status == CCOMM_OK ? ccomm_coll_error(player->coll) : status;
+}
+
 void player_close(player_t *player)
 {
     check_ok(ccomm_coll_destroy(player->coll));

@@ -6,8 +6,8 @@
 
 #include "support/ranks.h"
 
-extern const rank_test_t call_tests[], failure_tests[], graph_tests[], result_tests[],
-    retry_tests[], transfer_tests[];
+extern const rank_test_t average_tests[], call_tests[], disagreement_tests[], spreading_tests[],
+    failure_tests[], graph_tests[], result_tests[], retry_tests[], transfer_tests[];
 
 enum {
     MOST_PLAYERS = 64,
@@ -31,6 +31,9 @@ player_t player_open(ccomm_comm_t *comm, size_t scratch_bytes);
 
 /* Waits for both streams. */
 void player_wait(const player_t *player);
+
+/* Gives the failure of a call that returned `status`, or on a GPU that of its kernel. */
+ccomm_status_t player_outcome(const player_t *player, ccomm_status_t status);
 
 void player_close(player_t *player);
 

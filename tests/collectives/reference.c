@@ -149,6 +149,12 @@ uint64_t reduce_terms(ccomm_type_t type, ccomm_op_t op, const term_t *terms, int
         result = group ? apply(type, op, result, partial) : partial;
         left -= members;
     }
+    if (op == CCOMM_OP_AVERAGE && !isfinite(result)) {
+        long double sum = 0;
+        for (int i = 0; i < count; i++)
+            sum += term_value(type, op, terms[i]);
+        return nearest_float(type, in_accumulator(type, (double)(sum / count)));
+    }
     return nearest_float(type,
                          op == CCOMM_OP_AVERAGE ? in_accumulator(type, result / count) : result);
 }

@@ -150,7 +150,7 @@ static ccomm_plan_t plan_for(const player_t *player, ccomm_collective_t collecti
 static void the_choice_follows_size_and_registration(rank_t *rank)
 {
     player_t player = player_open(rank->comm, 0);
-    check_equal(plan_for(&player, CCOMM_ALL_REDUCE, 0).blocks, 0);
+    check_equal(plan_for(&player, CCOMM_ALL_REDUCE, 0).blocks, 1);
     check_equal(plan_for(&player, CCOMM_ALL_REDUCE, 1024).algorithm, CCOMM_ALGORITHM_PACKETS);
     check_equal(plan_for(&player, CCOMM_ALL_REDUCE, REGION_BYTES).algorithm,
                 CCOMM_ALGORITHM_TWO_PHASE);

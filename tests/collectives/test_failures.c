@@ -12,9 +12,7 @@ enum {
 /* Gives the call's failure, or on a GPU its kernel's. */
 static ccomm_status_t outcome(const player_t *player, const trial_t *trial)
 {
-    ccomm_status_t status = ccomm_coll_run(player->coll, &trial->call, player->streams[0]);
-    player_wait(player);
-    return status == CCOMM_OK ? ccomm_comm_error(player->comm, NULL) : status;
+    return player_outcome(player, ccomm_coll_run(player->coll, &trial->call, player->streams[0]));
 }
 
 static trial_t prepared(const player_t *player, ccomm_algorithm_t algorithm)
@@ -84,23 +82,97 @@ static void a_killed_rank_ends_a_call(rank_t *rank)
     player_close(&player);
 }
 
-/* Rank 0 waits for rank 1, whose own call is refused because rank 2 has died. */
-static void a_survivors_abort_frees_those_who_wait_for_it(rank_t *rank)
+static ccomm_status_t transfer(const player_t *player, int peer, bool is_send, size_t bytes)
+{
+    ccomm_coll_transfer_t one = {player->base, bytes, peer, is_send};
+    return player_outcome(player, ccomm_send_receive(player->coll, &one, 1, player->streams[0]));
+}
+
+/* Each rank receives from the one before it, and rank 0 dies. Nobody aborts. */
+static void a_failure_reaches_those_who_wait_for_a_survivor(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SCRATCH);
+    check_ok(ccomm_comm_set_timeout(rank->comm, CCOMM_NEVER));
+    ranks_meet(rank);
+    if (rank->index == 0)
+        rank_end(rank, RANK_IS_KILLED);
+    check_fails(transfer(&player, rank->index - 1, false, 4), CCOMM_ERR_PEER_LOST, "rank");
+    ranks_meet(rank);
+    player_close(&player);
+}
+
+/* Rank 0 broadcasts and sends, and is gone before any other rank has made a call. */
+static void only_a_call_that_needs_a_departed_rank_fails(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SCRATCH);
+    trial_t trial = plain_trial(CCOMM_BROADCAST, 100, rank->seed);
+    trial_prepare(&player, &trial);
+    if (rank->index == 0) {
+        check_ok(outcome(&player, &trial));
+        check_ok(transfer(&player, 1, true, 4));
+        rank_end(rank, RANK_EXITS_AT_ONCE);
+    }
+    rank_await_end(0);
+    await(ccomm_comm_error(rank->comm, NULL) != CCOMM_OK);
+    /* One after the other, since neither needs the other. */
+    for (int turn = 1; turn < rank->size; turn++) {
+        if (turn == rank->index)
+            check_ok(outcome(&player, &trial));
+        ranks_meet(rank);
+    }
+    trial_check(&player, &trial);
+    if (rank->index == 1)
+        check_ok(transfer(&player, 0, false, 4));
+    check_ok(transfer(&player, 3 - rank->index, rank->index == 1, 100000));
+    ranks_meet(rank);
+    check_fails(player_outcome(&player, ccomm_barrier(player.coll, player.streams[0])),
+                CCOMM_ERR_PEER_LOST, "rank 0");
+    player_close(&player);
+}
+
+static void a_rank_that_only_sends_does_not_wait_for_its_peers(rank_t *rank)
+{
+    static const ccomm_collective_t collectives[] = {CCOMM_BROADCAST, CCOMM_SCATTER, CCOMM_REDUCE,
+                                                     CCOMM_GATHER, CCOMM_ALL_REDUCE};
+    player_t player = player_open(rank->comm, SCRATCH);
+    for (int i = 0; i < 5; i++) {
+        trial_t trial = plain_trial(collectives[i], i < 4 ? 100 : 0, rank->seed);
+        trial.call.root = i >= 2;
+        trial_prepare(&player, &trial);
+        for (int turn = 0; turn < rank->size; turn++) {
+            if (turn == rank->index)
+                check_ok(outcome(&player, &trial));
+            ranks_meet(rank);
+        }
+        trial_check(&player, &trial);
+    }
+    player_close(&player);
+}
+
+static void a_send_that_times_out_names_its_size(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SCRATCH);
+    check_ok(ccomm_comm_set_timeout(rank->comm, 20000000));
+    if (rank->index == 0)
+        check_fails(transfer(&player, 1, true, REGION_BYTES), CCOMM_ERR_TIMEOUT,
+                    "waited 20 ms for rank 1 in a send of 16777216 bytes");
+    ranks_meet(rank);
+    player_close(&player);
+}
+
+static void a_plan_of_a_destroyed_object_fails(rank_t *rank)
 {
     player_t player = player_open(rank->comm, SCRATCH);
     trial_t trial = prepared(&player, CCOMM_ALGORITHM_AUTO);
-    check_ok(ccomm_comm_set_timeout(rank->comm, CCOMM_NEVER));
+    plan_args_t args = {.expected = CCOMM_ERR_INVALID};
+    check_ok(ccomm_coll_plan(player.coll, &trial.call, &args.plan));
+    check_ok(ccomm_coll_destroy(player.coll));
+    player_t successor = player_open(rank->comm, SCRATCH);
+    launch_finish(launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args));
     ranks_meet(rank);
-    if (rank->index == 2) {
-        sleep_us(50000);
-        rank_end(rank, RANK_IS_KILLED);
-    }
-    if (rank->index == 1)
-        await(ccomm_comm_error(rank->comm, NULL) != CCOMM_OK);
-    check_fails(outcome(&player, &trial), CCOMM_ERR_PEER_LOST, "");
-    if (rank->index == 1)
-        check_ok(ccomm_comm_abort(rank->comm));
-    ranks_meet(rank);
+    trial_run(&successor, plain_trial(CCOMM_ALL_REDUCE, 7, rank->seed));
+    player.coll = NULL;
+    player_close(&successor);
     player_close(&player);
 }
 
@@ -174,8 +246,16 @@ const rank_test_t failure_tests[] = {
     {RANK_TEST(a_killed_rank_ends_a_call), .flags = RANKS_ONLY_PROCESSES},
     {"a_killed_node_ends_a_call", a_killed_rank_ends_a_call, 2, RANKS_ONLY_PROCESSES,
      .environment = "CCOMM_RANKS_PER_NODE=1"},
-    {RANK_TEST(a_survivors_abort_frees_those_who_wait_for_it), 3,
-     RANKS_ONLY_PROCESSES | RANKS_ONLY_CPU},
+    {RANK_TEST(a_failure_reaches_those_who_wait_for_a_survivor), 4, RANKS_ONLY_PROCESSES,
+     .environment = "CCOMM_RANKS_PER_NODE=3"},
+    {RANK_TEST(only_a_call_that_needs_a_departed_rank_fails), 3, .flags = RANKS_ONLY_PROCESSES},
+    {"only_a_call_that_needs_a_departed_node_fails", only_a_call_that_needs_a_departed_rank_fails,
+     3, RANKS_ONLY_PROCESSES, .environment = "CCOMM_RANKS_PER_NODE=1"},
+    {RANK_TEST(a_rank_that_only_sends_does_not_wait_for_its_peers)},
+    {"a_node_that_only_sends_does_not_wait", a_rank_that_only_sends_does_not_wait_for_its_peers,
+     .environment = "CCOMM_RANKS_PER_NODE=1"},
+    {RANK_TEST(a_send_that_times_out_names_its_size)},
+    {RANK_TEST(a_plan_of_a_destroyed_object_fails)},
     {RANK_TEST(a_count_over_the_capacity_fails_both_ends_and_writes_nothing), .ranks = 3},
     {RANK_TEST(a_barrier_holds_every_rank_for_the_last), 4, RANKS_ONLY_THREADS,
      .environment = "CCOMM_RANKS_PER_NODE=2"},

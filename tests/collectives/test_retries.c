@@ -100,9 +100,10 @@ static void all_ranks_hear_of_one_unlike_config_and_can_correct_it(rank_t *rank)
         const char *mention;
         ccomm_coll_config_t config;
     } cases[] = {
-        {"scratch_bytes", {sizeof(ccomm_coll_config_t), (size_t)8 * SCRATCH, 2, 0}},
-        {"max_blocks", {sizeof(ccomm_coll_config_t), SCRATCH, 3, 0}},
-        {"algorithm", {sizeof(ccomm_coll_config_t), SCRATCH, 2, CCOMM_ALGORITHM_DIRECT}},
+        {"scratch_bytes", {sizeof(ccomm_coll_config_t), (size_t)8 * SCRATCH, .max_blocks = 2}},
+        {"max_blocks", {sizeof(ccomm_coll_config_t), SCRATCH, .max_blocks = 3}},
+        {"algorithm",
+         {sizeof(ccomm_coll_config_t), SCRATCH, 2, .algorithm = CCOMM_ALGORITHM_DIRECT}},
     };
     player_t player = open_without_object(rank);
     ccomm_coll_config_t config = small_config();

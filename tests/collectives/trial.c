@@ -137,7 +137,8 @@ bool trial_prepare(const player_t *player, trial_t *trial)
     if (status == CCOMM_ERR_UNSUPPORTED)
         return false;
     check_ok(status);
-    check(call->algorithm == CCOMM_ALGORITHM_AUTO || plan.algorithm == call->algorithm);
+    check(call->algorithm == CCOMM_ALGORITHM_AUTO || plan.bytes == 0 ||
+          plan.algorithm == call->algorithm);
     trial->chosen = plan.algorithm;
     char *image = first_image(player, trial);
     player_write(player, player->base, image, image_bytes(player, trial));

@@ -1,5 +1,5 @@
 ccomm_ranks_program(test_nccl main.c member.c test_creation.c test_failures.c test_groups.c
-                    test_memory.c test_operations.c)
+                    test_memory.c test_operations.c test_programs.c)
 target_link_libraries(test_nccl PRIVATE ccomm_nccl)
 ccomm_ranks_tests(nccl test_nccl DEVICES cpu gpu)
 # The library takes a GPU wherever it sees one.

@@ -55,6 +55,6 @@ void check_place(ncclComm_t comm, int rank, int size);
 double seconds_now(void);
 
 extern const rank_test_t operation_tests[], group_tests[], creation_tests[], failure_tests[],
-    memory_tests[], gpu_tests[];
+    memory_tests[], program_tests[], gpu_tests[];
 
 #endif

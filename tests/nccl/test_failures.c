@@ -127,7 +127,7 @@ static void survivors_learn_who_was_killed_and_shrink(rank_t *rank)
     member_close(&m);
 }
 
-/* Rank 0 aborts and rank 1 just exits, as programs do that are done. */
+/* Rank 0 aborts and exits, and rank 1 leaves by _exit(), as programs do that are done. */
 static void a_rank_that_leaves_is_an_error_only_to_those_that_wait_for_it(rank_t *rank)
 {
     member_t m = member_join(rank);
@@ -140,7 +140,7 @@ static void a_rank_that_leaves_is_an_error_only_to_those_that_wait_for_it(rank_t
     if (me == 0)
         check_nccl(ncclCommAbort(m.comm));
     if (me < 2)
-        rank_end(rank, RANK_EXITS);
+        rank_end(rank, me == 0 ? RANK_EXITS : RANK_EXITS_AT_ONCE);
     rank_await_end(0);
     rank_await_end(1);
     sleep_us(50000);

@@ -165,7 +165,86 @@ static void a_revoke_ends_a_stuck_kernel(rank_t *rank)
     member_close(&m);
 }
 
+static cudaGraphExec_t captured_sum(const member_t *m, ncclComm_t comm, int32_t *data)
+{
+    cudaGraph_t graph;
+    cudaGraphExec_t instance;
+    check_cuda(cudaStreamBeginCapture(m->stream, cudaStreamCaptureModeThreadLocal));
+    for (int i = 0; i < 2; i++)
+        check_nccl(ncclAllReduce(data, data, 1, ncclInt32, ncclSum, comm, m->stream));
+    check_cuda(cudaStreamEndCapture(m->stream, &graph));
+    check_cuda(cudaGraphInstantiateWithFlags(&instance, graph, 0));
+    check_cuda(cudaGraphUpload(instance, m->stream));
+    check_cuda(cudaGraphDestroy(graph));
+    member_wait(m);
+    ranks_meet(m->rank);
+    return instance;
+}
+
+/* Rank 0 queues everything before rank 1 starts, so its first launch is still waiting. */
+static void replays_and_eager_calls_run_in_the_order_of_their_launches(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    cudaGraphExec_t instance = captured_sum(&m, m.comm, m.output);
+    *m.output = 1;
+    if (rank->index == 1)
+        ranks_meet(rank);
+    for (int i = 0; i < 3; i++) {
+        check_nccl(ncclAllReduce(m.output, m.output, 1, ncclInt32, ncclProd, m.comm, m.streams[1]));
+        if (i < 2)
+            check_cuda(cudaGraphLaunch(instance, m.streams[2 * i]));
+    }
+    if (rank->index == 0)
+        ranks_meet(rank);
+    member_wait(&m);
+    check_equal(state_of(m.comm), ncclSuccess);
+    check_equal(*m.output, 64 * 64);
+    check_cuda(cudaGraphExecDestroy(instance));
+    member_close(&m);
+}
+
+static void a_replay_after_destroy_is_an_error_and_no_crash(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    ncclComm_t copy = copy_of(&m);
+    cudaGraphExec_t instance = captured_sum(&m, copy, m.output);
+    check_nccl(ncclCommDestroy(copy));
+    ranks_meet(rank);
+    *m.output = 1;
+    check_cuda(cudaGraphLaunch(instance, m.stream));
+    member_wait(&m);
+    check_equal(*m.output, 1);
+    check_result(state_of(m.comm), ncclInvalidArgument, "capture it again");
+    check_cuda(cudaGraphExecDestroy(instance));
+    member_close(&m);
+}
+
+/* Rank 1 has a receive from rank 0 queued, and then a send of its result on another communicator.
+ */
+static void a_send_behind_a_failed_receive_fails_its_receiver(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    ncclComm_t copy = copy_of(&m);
+    if (rank->index == 1) {
+        check_nccl(ncclRecv(m.output, 1, ncclInt32, 0, m.comm, m.stream));
+        check_nccl(ncclSend(m.output, 1, ncclInt32, 2, copy, m.stream));
+    }
+    if (rank->index == 2)
+        check_nccl(ncclRecv(m.output, 1, ncclInt32, 1, copy, m.stream));
+    ranks_meet(rank);
+    if (rank->index == 0)
+        rank_end(rank, RANK_IS_KILLED);
+    member_wait(&m);
+    check_equal(state_of(copy), ncclRemoteError);
+    check_nccl(ncclCommDestroy(copy));
+    member_close(&m);
+}
+
 const rank_test_t gpu_tests[] = {
+    NCCL_TEST(replays_and_eager_calls_run_in_the_order_of_their_launches, RANKS_ONLY_GPU),
+    NCCL_TEST(a_replay_after_destroy_is_an_error_and_no_crash, RANKS_ONLY_GPU | RANKS_FRESH),
+    NCCL_TEST(a_send_behind_a_failed_receive_fails_its_receiver,
+              RANKS_ONLY_GPU | RANKS_ONLY_PROCESSES, .ranks = 3),
     NCCL_TEST(an_abort_is_prompt_while_another_kernel_is_stuck, RANKS_ONLY_GPU),
     NCCL_TEST(a_window_is_deregistered_while_a_kernel_is_stuck, RANKS_ONLY_GPU),
     NCCL_TEST(a_queued_replay_outlives_an_abort, RANKS_ONLY_GPU),

@@ -60,18 +60,21 @@ static void an_error_drops_the_whole_group(rank_t *rank)
     member_close(&m);
 }
 
-/* Only the whole group shows these mistakes. Only one rank makes them, so a launch would hang. */
+/* Only the whole group shows these mistakes. The dropped all-reduces leave no result. */
 static void an_unmatched_send_to_oneself_drops_the_whole_group(rank_t *rank)
 {
     member_t m = member_join(rank);
-    for (size_t received = 0; received < 2 && rank->index == 0; received++) {
+    *m.input = 1;
+    for (size_t received = 0; received < 2; received++) {
         check_nccl(ncclGroupStart());
         check_nccl(ncclAllReduce(m.input, m.output, 1, ncclInt32, ncclSum, m.comm, m.stream));
-        check_nccl(ncclSend(m.input, 2, ncclInt32, 0, m.comm, m.stream));
+        check_nccl(ncclSend(m.input, 2, ncclInt32, rank->index, m.comm, m.stream));
         if (received != 0)
-            check_nccl(ncclRecv(m.output, received, ncclInt32, 0, m.comm, m.stream));
+            check_nccl(ncclRecv(m.output, received, ncclInt32, rank->index, m.comm, m.stream));
         check_result(ncclGroupEnd(), ncclInvalidUsage, "to itself");
     }
+    member_wait(&m);
+    check_equal(*m.output, 0);
     m.input[1] = 8;
     check_nccl(ncclGroupStart());
     check_nccl(ncclRecv(m.output + 1, 1, ncclInt32, rank->index, m.comm, m.stream));
@@ -168,7 +171,74 @@ static void a_simulation_estimates_and_launches_nothing(rank_t *rank)
     member_close(&m);
 }
 
+/* Rank 1 makes separate calls, in both orders. The message is more than a pipe holds. */
+static void a_groups_send_and_collective_progress_independently(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    for (int turn = 0; turn < 2; turn++) {
+        m.input[0] = m.input[MEMBER_WORDS - 1] = turn + 1;
+        if (rank->index == 0) {
+            check_nccl(ncclGroupStart());
+            check_nccl(ncclSend(m.input + 1, MEMBER_WORDS - 1, ncclInt32, 1, m.comm, m.stream));
+        }
+        for (int step = 0; step < 2; step++)
+            if (step == turn)
+                check_nccl(
+                    ncclAllReduce(m.input, m.output, 1, ncclInt32, ncclSum, m.comm, m.stream));
+            else if (rank->index == 1)
+                check_nccl(
+                    ncclRecv(m.output + 1, MEMBER_WORDS - 1, ncclInt32, 0, m.comm, m.stream));
+        if (rank->index == 0)
+            check_nccl(ncclGroupEnd());
+        member_wait(&m);
+        check_equal(m.output[0], 2 * (turn + 1));
+        check_equal(m.output[MEMBER_WORDS - 1], rank->index * (turn + 1));
+    }
+    member_close(&m);
+}
+
+/* nccl-tests does this, and does not check the result. */
+static void an_exchange_in_place_runs(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    check_nccl(ncclGroupStart());
+    check_nccl(ncclSend(m.input, 1000, ncclInt32, rank->peer, m.comm, m.stream));
+    check_nccl(ncclRecv(m.input, 1000, ncclInt32, rank->peer, m.comm, m.stream));
+    check_nccl(ncclGroupEnd());
+    check_equal(member_sum(&m, m.comm, 1), 2);
+    member_close(&m);
+}
+
+/* Rank 0 is refused: for an argument that only the layer reads, and then with its whole group. */
+static void the_peer_of_a_refused_call_or_group_fails(rank_t *rank)
+{
+    for (int is_grouped = 0; is_grouped < 2; is_grouped++) {
+        member_t m = member_join(rank);
+        if (rank->index == 0) {
+            check_nccl(ncclGroupStart());
+            if (is_grouped)
+                check_nccl(ncclSend(m.input, 1, ncclInt32, 1, m.comm, m.stream));
+            check_result(
+                ncclAllReduce(m.input, m.output, 1, ncclNumTypes, ncclSum, m.comm, m.stream),
+                ncclInvalidArgument, "ncclDataType_t");
+            check_result(ncclGroupEnd(), ncclInvalidArgument, "ncclDataType_t");
+        } else {
+            ncclResult_t result = is_grouped ? ncclRecv(m.output, 1, ncclInt32, 0, m.comm, m.stream)
+                                             : ncclAllReduce(m.input, m.output, 1, ncclInt32,
+                                                             ncclSum, m.comm, m.stream);
+            member_wait(&m);
+            check_result(result == ncclSuccess ? state_of(m.comm) : result, ncclInvalidUsage,
+                         "refused");
+        }
+        member_close(&m);
+    }
+}
+
 const rank_test_t group_tests[] = {
+    NCCL_TEST(a_groups_send_and_collective_progress_independently, 0,
+              .environment = "CCOMM_COLL_SCRATCH=8M"),
+    NCCL_TEST(an_exchange_in_place_runs, 0),
+    NCCL_TEST(the_peer_of_a_refused_call_or_group_fails, 0),
     NCCL_TEST(only_the_outermost_end_launches, 0),
     NCCL_TEST(sends_and_receives_progress_together, 0, .ranks = 3,
               .environment = "CCOMM_COLL_SCRATCH=8M"),

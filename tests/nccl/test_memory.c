@@ -77,6 +77,30 @@ static void a_window_serves_until_it_is_deregistered(rank_t *rank)
     member_close(&m);
 }
 
+static void a_window_whose_memory_is_freed_is_not_written(rank_t *rank)
+{
+    const size_t bytes = sizeof(int32_t) * MEMBER_WORDS;
+    member_t m = member_join(rank);
+    void *buffer;
+    ncclWindow_t window;
+    check_nccl(ncclMemAlloc(&buffer, bytes));
+    check_nccl(ncclCommWindowRegister(m.comm, buffer, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
+    ranks_meet(rank);
+    check_sum_through(&m, buffer, 1);
+    check_nccl(ncclMemFree(buffer));
+    /* The old address is given out again only once this many regions have closed after it. */
+    for (int i = 0; !rank->on_gpu && i < CCOMM_QUARANTINED_REGIONS; i++) {
+        check_nccl(ncclMemAlloc(&buffer, 1));
+        check_nccl(ncclMemFree(buffer));
+    }
+    check_nccl(ncclMemAlloc(&buffer, bytes));
+    ranks_meet(rank);
+    check_sum_through(&m, buffer, 2);
+    check_nccl(ncclCommWindowDeregister(m.comm, window));
+    check_nccl(ncclMemFree(buffer));
+    member_close(&m);
+}
+
 static void windows_past_the_collectives_limit_still_work(rank_t *rank)
 {
     const size_t bytes = sizeof(int32_t) * MEMBER_WORDS;
@@ -99,6 +123,7 @@ const rank_test_t memory_tests[] = {
     NCCL_TEST(allocations_are_freed_once, 0, .ranks = 1),
     NCCL_TEST(one_rank_registers_alone, 0),
     NCCL_TEST(a_window_serves_until_it_is_deregistered, 0),
+    NCCL_TEST(a_window_whose_memory_is_freed_is_not_written, 0),
     NCCL_TEST(windows_past_the_collectives_limit_still_work, 0),
     {0},
 };

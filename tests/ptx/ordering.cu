@@ -73,6 +73,9 @@ POINTER(plan, ccomm_plan_t, channels, channel);
 POINTER(plan, ccomm_plan_t, peers.rows, row);
 POINTER(plan, ccomm_plan_t, packets, slots);
 POINTER(plan, ccomm_plan_t, groups[CCOLL_NODE].links, link);
+POINTER(plan, ccomm_plan_t, controls, control);
+POINTER(plan, ccomm_plan_t, states, lane_state);
+POINTER(control, ccoll_control_t, in, control_words);
 POINTER(link, ccoll_link_t, in, slots);
 // NOLINTEND(bugprone-sizeof-expression)
 

@@ -34,6 +34,9 @@
 #define CCOLL_ALIASES __attribute__((may_alias))
 #endif
 
+/* A check of a stalled wait crosses PCIe on a GPU, and is where a CPU yields. */
+#define CCOLL_POLLS_PER_CHECK (CCOLL_POLLS > 256u ? 256u : 4 * CCOLL_POLLS)
+
 #define CCOLL_DEFINE_CAST(name, to_type, from_type) \
     CCOMM_INLINE to_type name(from_type from)       \
     {                                               \
@@ -54,6 +57,56 @@ CCOMM_INLINE uint64_t ccoll_set_bits(uint64_t *word, uint64_t bits)
     return atomicOr((unsigned long long *)word, bits);
 #else
     return __atomic_fetch_or(word, bits, __ATOMIC_RELAXED);
+#endif
+}
+
+CCOMM_INLINE uint64_t ccoll_add(uint64_t *word, uint64_t amount)
+{
+#ifdef __CUDA_ARCH__
+    return atomicAdd((unsigned long long *)word, amount);
+#else
+    return __atomic_fetch_add(word, amount, __ATOMIC_ACQ_REL);
+#endif
+}
+
+/* Replaces such a word if it holds `expected`, and says whether it did. */
+CCOMM_INLINE bool ccoll_replace(uint64_t *word, uint64_t expected, uint64_t value)
+{
+#ifdef __CUDA_ARCH__
+    return atomicCAS((unsigned long long *)word, expected, value) == expected;
+#else
+    return __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_ACQ_REL,
+                                       __ATOMIC_ACQUIRE);
+#endif
+}
+
+/* These three serve words that a peer or the host shares too. */
+CCOMM_INLINE uint64_t ccoll_load_acquire(const uint64_t *word)
+{
+#ifdef __CUDA_ARCH__
+    uint64_t value;
+    asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+#else
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+#endif
+}
+
+CCOMM_INLINE void ccoll_store_release(uint64_t *word, uint64_t value)
+{
+#ifdef __CUDA_ARCH__
+    asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
+#else
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+#endif
+}
+
+CCOMM_INLINE void ccoll_store_relaxed(uint64_t *word, uint64_t value)
+{
+#ifdef __CUDA_ARCH__
+    asm volatile("st.relaxed.sys.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
+#else
+    __atomic_store_n(word, value, __ATOMIC_RELAXED);
 #endif
 }
 

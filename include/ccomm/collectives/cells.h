@@ -109,49 +109,45 @@ CCOMM_INLINE bool ccoll_read_cell(char *slots, ccoll_place_t place, ccoll_cell_t
     return (late & CCOLL_CELL_FLAG) == 0;
 }
 
-/* Four tails share a word, so this may return for a neighbour's. */
-CCOMM_INLINE ccomm_status_t ccoll_await_tail(ccomm_channel_t channel, char *slots,
-                                             ccoll_place_t place)
-{
-    const uint64_t *pair = ccoll_word_in(slots, place.tail & ~15u);
-    uint32_t which = place.tail / CCOLL_WORD_BYTES % 2;
-    ccomm_words_t words = ccomm_load_words(pair);
-    uint64_t seen = which ? words.second : words.first;
-    uint64_t tail = seen >> place.tail % CCOLL_WORD_BYTES * 8;
-    if ((tail << CCOLL_TAIL_SHIFT & CCOLL_CELL_FLAG) == place.flag)
-        return CCOMM_OK;
-    return ccomm_wait_until(ccomm_team_thread(), channel, pair + which, CCOMM_CMP_NE, seen);
-}
-
+/* Waits for a cell with checks, once polling alone has gone on for too long. */
 CCOLL_OUTLINE ccomm_status_t ccoll_await_cell(const ccomm_plan_t *plan, uint32_t index,
                                               uint32_t member, ccoll_place_t place)
 {
-    const ccoll_lane_t lane = {ccomm_team_thread(), plan, index, 0};
     const ccoll_link_t *link = &plan->groups[CCOLL_NODE].links[member];
-    ccomm_channel_t channel = ccoll_waiting_channel(&lane, link->rank);
+    uint32_t flags = (uint32_t)ccomm_load_words(ccoll_lane_state(plan, index)).first;
+    ccoll_call_t call = ccoll_current_call(plan, index, flags);
+    ccoll_stall_t stall = {0, 0, CCOMM_OK, CCOMM_OK};
+    ccoll_cell_t cell;
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
-    for (uint32_t i = 0; i < CCOLL_CELL_WORDS && status == CCOMM_OK; i++)
-        status = ccomm_wait_until(lane.team, channel,
-                                  ccoll_word_in(link->in, ccoll_cell_word_at(place.data, i)),
-                                  place.flag ? CCOMM_CMP_GE : CCOMM_CMP_LT, CCOLL_CELL_FLAG);
-    return status == CCOMM_OK ? ccoll_await_tail(channel, link->in, place) : status;
+    for (uint32_t polls = 1; status == CCOMM_OK && !ccoll_read_cell(link->in, place, &cell);
+         polls++)
+        if (polls % CCOLL_POLLS_PER_CHECK == 0)
+            status = ccoll_check_stall(plan, &call, link->rank, &stall);
+    return status;
 }
 
-/* Polls for a while, and then lets the channel's bounded wait take over. */
-CCOMM_INLINE ccomm_status_t ccoll_receive_cell(const ccoll_lane_t *lane, uint32_t member,
-                                               ccoll_place_t place, ccoll_cell_t *cell)
+/* Gives false if the cell is late. */
+CCOMM_INLINE bool ccoll_poll_cell(const ccoll_lane_t *lane, uint32_t member, ccoll_place_t place,
+                                  ccoll_cell_t *cell)
 {
     char *slots = lane->plan->groups[CCOLL_NODE].links[member].in;
     CCOLL_NO_UNROLL
-    for (uint32_t polls = 0; !ccoll_read_cell(slots, place, cell); polls++) {
-        if (polls < CCOLL_POLLS)
-            continue;
-        ccomm_status_t status = ccoll_await_cell(lane->plan, lane->index, member, place);
-        if (status != CCOMM_OK)
-            return status;
-    }
-    return CCOMM_OK;
+    for (uint32_t polls = 0; !ccoll_read_cell(slots, place, cell); polls++)
+        if (polls == CCOLL_POLLS)
+            return false;
+    return true;
+}
+
+/* Polls for a while, and then lets a bounded wait take over. */
+CCOMM_INLINE ccomm_status_t ccoll_receive_cell(const ccoll_lane_t *lane, uint32_t member,
+                                               ccoll_place_t place, ccoll_cell_t *cell)
+{
+    ccomm_status_t status = CCOMM_OK;
+    CCOLL_NO_UNROLL
+    while (status == CCOMM_OK && !ccoll_poll_cell(lane, member, place, cell))
+        status = ccoll_await_cell(lane->plan, lane->index, member, place);
+    return status;
 }
 
 CCOMM_INLINE bool ccoll_is_whole_cell(const char *buffer, uint32_t bytes, uint32_t start)

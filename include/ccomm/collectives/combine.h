@@ -75,8 +75,8 @@ CCOMM_INLINE void ccoll_store_stripe(ccoll_stripe_t stripe, char *to, const ccol
     }
 }
 
-/* Loads each source while it folds the one before. */
-CCOMM_INLINE void ccoll_combine_stripe(ccoll_stripe_t stripe, const ccoll_side_t *from,
+/* Loads each source while it folds the one before. If an average overflows, it stores nothing. */
+CCOMM_INLINE bool ccoll_combine_stripe(ccoll_stripe_t stripe, const ccoll_side_t *from,
                                        const ccoll_side_t *to, ccomm_type_t type, ccomm_op_t op,
                                        uint32_t divisor)
 {
@@ -98,21 +98,31 @@ CCOMM_INLINE void ccoll_combine_stripe(ccoll_stripe_t stripe, const ccoll_side_t
                 ccoll_fold(type, op, &held[i], wide);
         }
     }
+    bool has_overflowed = false;
+    if (ccoll_may_overflow(type, divisor)) {
+        CCOLL_EACH(2 * stripe.depth) has_overflowed |= ccoll_has_overflowed(type, held[i], divisor);
+    }
+    if (has_overflowed)
+        return false;
     CCOLL_EACH(2 * stripe.depth) next[i / 2].words[i % 2] = ccoll_finish(type, held[i], divisor);
     CCOLL_NO_UNROLL
     for (uint32_t member = to->first; member < to->end; member++)
         ccoll_store_stripe(stripe, ccoll_sink(to, member), next);
+    return true;
 }
 
-CCOMM_INLINE void ccoll_combine_vectors(ccoll_crew_t crew, const ccoll_side_t *from,
-                                        const ccoll_side_t *to, uint32_t bytes, uint32_t depth,
-                                        ccomm_type_t type, ccomm_op_t op, uint32_t divisor)
+/* Gives the place of the member's first vector that it has left undone, if that is below `bytes`.
+ */
+CCOMM_INLINE uint32_t ccoll_combine_vectors(ccoll_crew_t crew, const ccoll_side_t *from,
+                                            const ccoll_side_t *to, uint32_t bytes, uint32_t depth,
+                                            ccomm_type_t type, ccomm_op_t op, uint32_t divisor)
 {
     const uint32_t vector = sizeof(ccoll_vector_t);
     ccoll_stripe_t stripe = {crew.rank * vector, crew.size * vector, bytes, depth};
     CCOLL_NO_UNROLL
-    for (; stripe.at < bytes; stripe.at += depth * stripe.stride)
-        ccoll_combine_stripe(stripe, from, to, type, op, divisor);
+    while (stripe.at < bytes && ccoll_combine_stripe(stripe, from, to, type, op, divisor))
+        stripe.at += depth * stripe.stride;
+    return stripe.at;
 }
 
 CCOMM_INLINE ccoll_wide_t ccoll_load_wide(const char *from, uint32_t at, uint32_t widening)
@@ -136,24 +146,38 @@ CCOMM_INLINE void ccoll_store_wide(char *to, uint32_t at, uint32_t widening, cco
     }
 }
 
-/* For any alignment, a chunk's tail, and partial results. */
+CCOMM_INLINE ccoll_wide_t ccoll_source_word(ccomm_type_t type, const ccoll_side_t *from,
+                                            uint32_t member, uint32_t at, uint32_t left)
+{
+    const char *source = ccoll_source(from, member);
+    return from->is_partial ? ccoll_load_wide(source, at, ccoll_widening(type))
+                            : ccoll_widen(type, ccoll_load(source + at, left));
+}
+
+/* For any alignment, a chunk's tail, partial results, and averages that overflow. */
 CCOMM_INLINE void ccoll_combine_word(const ccomm_plan_t *plan, const ccoll_side_t *from,
                                      const ccoll_side_t *to, uint32_t at, uint32_t left)
 {
     ccomm_type_t type = plan->type;
-    uint32_t widening = ccoll_widening(type);
+    uint32_t divisor = ccoll_divisor(plan);
     ccoll_wide_t held = {{0}};
     CCOLL_NO_UNROLL
     for (uint32_t member = from->first; member < from->end; member++) {
-        const char *source = ccoll_source(from, member);
-        ccoll_wide_t wide = from->is_partial ? ccoll_load_wide(source, at, widening)
-                                             : ccoll_widen(type, ccoll_load(source + at, left));
+        ccoll_wide_t wide = ccoll_source_word(type, from, member, at, left);
         if (member == from->first)
             held = wide;
         else
             ccoll_fold(type, plan->op, &held, wide);
     }
-    uint64_t word = ccoll_finish(type, held, ccoll_divisor(plan));
+    uint64_t word = ccoll_finish(type, held, divisor);
+    if (ccoll_has_overflowed(type, held, divisor)) {
+        ccoll_scaled_t scaled = {{0}};
+        CCOLL_NO_UNROLL
+        for (uint32_t member = from->first; member < from->end; member++)
+            scaled = ccoll_add_scaled(type, scaled, ccoll_source_word(type, from, member, at, left),
+                                      divisor, from->is_partial);
+        word = ccoll_finish_mean(type, held, scaled, divisor);
+    }
     CCOLL_NO_UNROLL
     for (uint32_t member = to->first; member < to->end; member++)
         ccoll_store(ccoll_sink(to, member) + at, left, word);
@@ -169,21 +193,34 @@ CCOLL_OUTLINE void ccoll_combine(ccoll_crew_t crew, const ccomm_plan_t *plan, cc
     uint32_t body = is_plain ? bytes - bytes % (uint32_t)sizeof(ccoll_vector_t) : 0;
     bool adds = ccoll_adds(plan->op);
 
+    uint32_t undone;
     if (adds && type == CCOMM_FLOAT32)
-        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_FLOAT32, CCOMM_OP_SUM, divisor);
+        undone =
+            ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_FLOAT32, CCOMM_OP_SUM, divisor);
     else if (adds && type == CCOMM_BFLOAT16)
-        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_BFLOAT16, CCOMM_OP_SUM, divisor);
+        undone =
+            ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_BFLOAT16, CCOMM_OP_SUM, divisor);
     else if (adds && type == CCOMM_FLOAT16)
-        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_FLOAT16, CCOMM_OP_SUM, divisor);
+        undone =
+            ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_FLOAT16, CCOMM_OP_SUM, divisor);
     else if (plan->op == CCOMM_OP_SUM && (type == CCOMM_UINT32 || type == CCOMM_INT32))
-        ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_UINT32, CCOMM_OP_SUM, 1);
+        undone = ccoll_combine_vectors(crew, &from, &to, body, 4, CCOMM_UINT32, CCOMM_OP_SUM, 1);
     else
-        ccoll_combine_vectors(crew, &from, &to, body, 1, type, plan->op, divisor);
+        undone = ccoll_combine_vectors(crew, &from, &to, body, 1, type, plan->op, divisor);
 
+    /* Word by word: the member's vectors from the first that overflowed on, and then the tail. */
+    const uint32_t word = CCOLL_WORD_BYTES;
+    uint32_t tail = body + crew.rank * word;
     CCOLL_NO_UNROLL
-    for (uint32_t at = body + crew.rank * CCOLL_WORD_BYTES; at < bytes;
-         at += crew.size * CCOLL_WORD_BYTES)
+    for (uint32_t at = undone < body ? undone : tail; at < bytes;) {
         ccoll_combine_word(plan, &from, &to, at, bytes - at);
+        if (at >= body) {
+            at += crew.size * word;
+        } else {
+            at += at % (2 * word) == 0 ? word : (2 * crew.size - 1) * word;
+            at = at < body ? at : tail;
+        }
+    }
 }
 
 /* Every rank's input to this one, from the latest meeting of all. */

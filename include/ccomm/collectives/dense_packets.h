@@ -83,7 +83,8 @@ CCOMM_INLINE ccomm_status_t ccoll_run_cells(ccoll_lane_t *lane, const ccoll_cut_
 }
 
 CCOMM_INLINE ccomm_status_t ccoll_perform_in_cells(ccomm_team_t team, const ccomm_plan_t *plan,
-                                                   uint32_t block, bool is_zero_copy)
+                                                   uint32_t block, uint64_t ticket,
+                                                   bool is_zero_copy)
 {
     ccoll_lane_t lane = {ccomm_team_slice(team, 0, 1), plan, block, 0};
     ccoll_cut_t cut = {ccoll_lane_range(&lane), 0, plan->cell_chunk_bytes,
@@ -91,10 +92,12 @@ CCOMM_INLINE ccomm_status_t ccoll_perform_in_cells(ccomm_team_t team, const ccom
     ccoll_prefetch_turn(&lane, &cut, 0, 0);
     ccoll_prefetch((const char *)ccoll_cell_counts(&lane) + team.rank % plan->cells);
     ccoll_prefetch((const char *)&plan->groups[CCOLL_NODE].links[team.rank % plan->peers.size]);
-    ccomm_status_t status = ccoll_enter(&lane);
+    ccomm_status_t status = ccoll_enter(&lane, ticket);
     if (status != CCOMM_OK)
         return status;
     status = ccoll_run_cells(&lane, &cut, is_zero_copy);
+    if (status == CCOMM_OK)
+        status = ccoll_verify(&lane, CCOLL_ALL);
     return ccoll_leave(&lane, status);
 }
 

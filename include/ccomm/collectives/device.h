@@ -39,20 +39,37 @@ CCOMM_INLINE ccomm_status_t ccoll_run_rounds(ccoll_lane_t *lane)
  * read `copy`, which is the plan or a nearer copy of it that the members have just written.
  */
 CCOMM_INLINE ccomm_status_t ccoll_perform_in_rounds(ccomm_team_t team, const ccomm_plan_t *plan,
-                                                    const ccomm_plan_t *copy, uint32_t block)
+                                                    const ccomm_plan_t *copy, uint32_t block,
+                                                    uint64_t ticket)
 {
     ccoll_lane_t lane = {ccomm_team_slice(team, 0, 1), plan, block, 0};
-    ccomm_status_t status = ccoll_enter(&lane);
+    ccomm_status_t status = ccoll_enter(&lane, ticket);
     if (status != CCOMM_OK)
         return status;
     lane.plan = copy;
     status = ccoll_run_rounds(&lane);
     if (status == CCOMM_OK)
         status = ccoll_flush(lane);
-    /* The last, since a CPU rank runs its lanes in turn and stops at a failure. */
+    /* The last, since a CPU rank runs its lanes in turn, and none starts after a failure. */
     if (status == CCOMM_OK && plan->collective == CCOMM_ALL_TO_ALL_V && block == plan->blocks - 1)
         status = ccoll_report_counts(&lane);
     return ccoll_leave(&lane, status);
+}
+
+CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t *plan,
+                                          uint32_t block, uint64_t ticket)
+{
+    ccomm_status_t status = ccoll_is_short_call(plan, team.size)
+                                ? ccoll_try_short_call(team, plan, block)
+                                : CCOMM_PENDING;
+    if (status != CCOMM_PENDING)
+        return status;
+    if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
+        return ccoll_perform_in_packets(team, plan, block, ticket);
+    if (plan->cell_chunk_bytes != 0)
+        return ccoll_perform_in_cells(team, plan, block, ticket,
+                                      plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY);
+    return ccoll_perform_in_rounds(team, plan, plan, block, ticket);
 }
 
 /**
@@ -68,7 +85,8 @@ CCOMM_INLINE ccomm_range_t ccomm_plan_range(const ccomm_plan_t *plan, uint32_t b
  * Does the share of block `block` in a plan. One team of any size calls it for each block below
  * `plan->blocks`, and others do nothing. The teams run at once, or in ascending order on every
  * rank. It synchronises the team before it reads and after it writes. It takes its place among the
- * object's other calls, with which the caller must order it.
+ * object's other calls, with which the caller must order it. All ranks perform a call from a
+ * plan, or none does. Once the object is destroyed, it gives CCOMM_ERR_INVALID.
  */
 CCOMM_INLINE ccomm_status_t ccomm_coll_perform(ccomm_team_t team, const ccomm_plan_t *plan,
                                                uint32_t block)
@@ -79,14 +97,7 @@ CCOMM_INLINE ccomm_status_t ccomm_coll_perform(ccomm_team_t team, const ccomm_pl
         plan->peers.plan_version != CCOLL_PLAN_VERSION)
         return ccomm_refuse_plan(ccomm_peer_channel(plan->peers, 0, 0), CCOLL_PLAN_VERSION);
     ccomm_team_sync(team);
-    ccomm_status_t status;
-    if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
-        status = ccoll_perform_in_packets(team, plan, block);
-    else if (plan->cell_chunk_bytes != 0)
-        status =
-            ccoll_perform_in_cells(team, plan, block, plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY);
-    else
-        status = ccoll_perform_in_rounds(team, plan, plan, block);
+    ccomm_status_t status = ccoll_perform(team, plan, block, CCOLL_TICKET_OF_PLAN);
     ccomm_team_sync(team);
     return status;
 }

@@ -17,6 +17,8 @@ CCOMM_INLINE ccomm_status_t ccoll_direct(ccoll_lane_t *lane)
             ccoll_push_chunks(lane, &cut, step, !ccoll_takes(plan, CCOMM_NOWHERE));
         if (gives && takes && chunk.bytes != 0 && !ccoll_reduces(plan))
             ccoll_keep(lane, chunk);
+        if (step == cut.steps - 1)
+            ccoll_defer_needless_waits(lane);
         ccomm_status_t status = ccoll_meet(lane, CCOLL_ALL);
         if (status != CCOMM_OK)
             return status;

@@ -102,10 +102,32 @@ typedef struct ccoll_reduction {
     ccoll_fate_t fate;
 } ccoll_reduction_t;
 
-/* Its loops over words are left to the compiler, which unrolls them only for a constant type. */
-CCOMM_INLINE ccomm_status_t ccoll_reduce_cell(const ccoll_lane_t *lane, uint32_t cell,
-                                              uint32_t start, ccoll_reduction_t work,
-                                              ccomm_type_t type, ccomm_op_t op)
+/* Sums one word of a cell again, for an average that has overflowed. All members' have arrived. */
+CCOLL_OUTLINE ccoll_scaled_t ccoll_scaled_cell_word(const ccomm_plan_t *plan, ccoll_place_t place,
+                                                    uint64_t own, uint32_t index)
+{
+    const ccoll_group_t *node = &plan->groups[CCOLL_NODE];
+    ccoll_scaled_t scaled = {{0}};
+    CCOLL_NO_UNROLL
+    for (uint32_t member = 0; member < node->size; member++) {
+        ccoll_cell_t cell;
+        cell.words[index] = own;
+        if (member != node->self)
+            ccoll_read_cell(node->links[member].in, place, &cell);
+        scaled = ccoll_add_scaled(plan->type, scaled, ccoll_widen(plan->type, cell.words[index]),
+                                  plan->peers.size, false);
+    }
+    return scaled;
+}
+
+/*
+ * Its loops over words are left to the compiler, which unrolls them only for a constant type. It
+ * gives false, and has had no effect, if a cell is late, or if an average overflows unless it
+ * `mends`. The caller handles both, since a call in the loop would spill the sums.
+ */
+CCOMM_INLINE bool ccoll_reduce_cell(const ccoll_lane_t *lane, uint32_t cell, uint32_t start,
+                                    ccoll_reduction_t work, ccomm_type_t type, ccomm_op_t op,
+                                    bool mends)
 {
     const ccoll_group_t *node = &lane->plan->groups[CCOLL_NODE];
     uint32_t round = ccoll_cell_counts(lane)[cell];
@@ -114,13 +136,10 @@ CCOMM_INLINE ccomm_status_t ccoll_reduce_cell(const ccoll_lane_t *lane, uint32_t
     ccoll_cell_t data;
     CCOLL_NO_UNROLL
     for (uint32_t member = 0; member < node->size; member++) {
-        ccomm_status_t status = CCOMM_OK;
         if (member == node->self)
             data = ccoll_take_cell(lane->plan, work.own, start, op == CCOMM_OP_PREMULTIPLIED_SUM);
-        else
-            status = ccoll_receive_cell(lane, member, place, &data);
-        if (status != CCOMM_OK)
-            return status;
+        else if (!ccoll_poll_cell(lane, member, place, &data))
+            return false;
         for (uint32_t i = 0; i < CCOLL_CELL_WORDS; i++) {
             ccoll_wide_t wide = ccoll_widen(type, data.words[i]);
             if (member == 0)
@@ -129,15 +148,35 @@ CCOMM_INLINE ccomm_status_t ccoll_reduce_cell(const ccoll_lane_t *lane, uint32_t
                 ccoll_fold(type, op, &held[i], wide);
         }
     }
+    uint32_t divisor = ccoll_divisor(lane->plan);
+    if (!mends && ccoll_may_overflow(type, divisor)) {
+        bool has_overflowed = false;
+        for (uint32_t i = 0; i < CCOLL_CELL_WORDS; i++)
+            has_overflowed |= ccoll_has_overflowed(type, held[i], divisor);
+        if (has_overflowed)
+            return false;
+    }
+    for (uint32_t i = 0; i < CCOLL_CELL_WORDS; i++) {
+        uint32_t at = ccoll_cell_word_at(start, i);
+        if (mends && ccoll_has_overflowed(type, held[i], divisor)) {
+            uint64_t own = ccoll_load_ragged(work.own.address, work.own.bytes, at);
+            ccoll_scaled_t scaled = ccoll_scaled_cell_word(lane->plan, place, own, i);
+            if (work.fate == CCOLL_PARTIAL)
+                held[i] = ccoll_mend_partial(type, held[i], scaled);
+            else
+                data.words[i] = ccoll_finish_mean(type, held[i], scaled, divisor);
+        } else if (mends && work.fate != CCOLL_PARTIAL) {
+            data.words[i] = ccoll_finish(type, held[i], divisor);
+        }
+    }
     if (work.fate == CCOLL_PARTIAL) {
         for (uint32_t i = 0; i < CCOLL_CELL_WORDS; i++)
             if (ccoll_cell_word_at(start, i) < work.own.bytes)
                 ccoll_store_wide(work.to, ccoll_cell_word_at(start, i), ccoll_widening(type),
                                  held[i]);
-        return CCOMM_OK;
+        return true;
     }
-    uint32_t divisor = ccoll_divisor(lane->plan);
-    for (uint32_t i = 0; i < CCOLL_CELL_WORDS; i++)
+    for (uint32_t i = 0; !mends && i < CCOLL_CELL_WORDS; i++)
         data.words[i] = ccoll_finish(type, held[i], divisor);
     place = ccoll_place(lane, cell, round + 1);
     CCOLL_NO_UNROLL
@@ -149,27 +188,37 @@ CCOMM_INLINE ccomm_status_t ccoll_reduce_cell(const ccoll_lane_t *lane, uint32_t
                              (work.to - lane->plan->receive),
                          work.own.bytes, start, &data);
     ccoll_store_cell(work.to, work.own.bytes, start, &data);
-    return CCOMM_OK;
+    return true;
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_reduce_cells_as(const ccoll_lane_t *lane, ccoll_cells_t cells,
-                                                  ccoll_reduction_t work, ccomm_type_t type,
-                                                  ccomm_op_t op)
+/* Sums the member's cells from `*cell` on, and leaves that at the first that it could not do. */
+CCOMM_INLINE void ccoll_sum_cells(const ccoll_lane_t *lane, ccoll_cells_t cells, uint32_t *cell,
+                                  ccoll_reduction_t work, ccomm_type_t type)
 {
-    CCOLL_EACH_OWN_CELL(*lane, cells)
-    {
-        ccomm_status_t status =
-            ccoll_reduce_cell(lane, cell, ccoll_cell_start(cell - cells.first), work, type, op);
-        if (status != CCOMM_OK)
-            return status;
+    CCOLL_NO_UNROLL
+    while (*cell < cells.end &&
+           ccoll_reduce_cell(lane, *cell, ccoll_cell_start(*cell - cells.first), work, type,
+                             CCOMM_OP_SUM, false))
+        *cell += lane->team.size;
+}
+
+/* Waits for all members' cells, and reduces them, for any type, operator and value. */
+CCOLL_OUTLINE ccomm_status_t ccoll_reduce_any_cell(ccoll_lane_t lane, uint32_t cell, uint32_t start,
+                                                   ccoll_reduction_t work)
+{
+    const ccomm_plan_t *plan = lane.plan;
+    const ccoll_group_t *node = &plan->groups[CCOLL_NODE];
+    ccoll_place_t place = ccoll_place(&lane, cell, ccoll_cell_counts(&lane)[cell]);
+    ccomm_status_t status = CCOMM_OK;
+    CCOLL_NO_UNROLL
+    while (status == CCOMM_OK &&
+           !ccoll_reduce_cell(&lane, cell, start, work, plan->type, plan->op, true)) {
+        CCOLL_NO_UNROLL
+        for (uint32_t member = 0; member < node->size && status == CCOMM_OK; member++)
+            if (member != node->self)
+                status = ccoll_await_cell(plan, lane.index, member, place);
     }
-    return CCOMM_OK;
-}
-
-CCOLL_OUTLINE ccomm_status_t ccoll_reduce_any_cells(ccoll_lane_t lane, ccoll_cells_t cells,
-                                                    ccoll_reduction_t work)
-{
-    return ccoll_reduce_cells_as(&lane, cells, work, lane.plan->type, lane.plan->op);
+    return status;
 }
 
 /* Whether a reduction has code of its own, which keeps a cell in registers. */
@@ -182,13 +231,22 @@ CCOMM_INLINE bool ccoll_reduces_cells_quickly(const ccomm_plan_t *plan)
 CCOMM_INLINE ccomm_status_t ccoll_reduce_cells(const ccoll_lane_t *lane, ccoll_cells_t cells,
                                                ccoll_reduction_t work)
 {
-    if (!ccoll_reduces_cells_quickly(lane->plan))
-        return ccoll_reduce_any_cells(*lane, cells, work);
-    if (lane->plan->type == CCOMM_FLOAT32)
-        return ccoll_reduce_cells_as(lane, cells, work, CCOMM_FLOAT32, CCOMM_OP_SUM);
-    if (lane->plan->type == CCOMM_BFLOAT16)
-        return ccoll_reduce_cells_as(lane, cells, work, CCOMM_BFLOAT16, CCOMM_OP_SUM);
-    return ccoll_reduce_cells_as(lane, cells, work, CCOMM_FLOAT16, CCOMM_OP_SUM);
+    ccomm_type_t type = lane->plan->type;
+    bool is_quick = ccoll_reduces_cells_quickly(lane->plan);
+    uint32_t cell = ccoll_first_own_cell(lane->team, cells);
+    ccomm_status_t status = CCOMM_OK;
+    CCOLL_NO_UNROLL
+    for (; cell < cells.end && status == CCOMM_OK; cell += lane->team.size) {
+        if (is_quick && type == CCOMM_FLOAT32)
+            ccoll_sum_cells(lane, cells, &cell, work, CCOMM_FLOAT32);
+        else if (is_quick && type == CCOMM_BFLOAT16)
+            ccoll_sum_cells(lane, cells, &cell, work, CCOMM_BFLOAT16);
+        else if (is_quick)
+            ccoll_sum_cells(lane, cells, &cell, work, CCOMM_FLOAT16);
+        if (cell < cells.end)
+            status = ccoll_reduce_any_cell(*lane, cell, ccoll_cell_start(cell - cells.first), work);
+    }
+    return status;
 }
 
 #endif

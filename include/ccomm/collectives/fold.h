@@ -209,6 +209,132 @@ CCOMM_INLINE uint32_t ccoll_divisor(const ccomm_plan_t *plan)
     return plan->op == CCOMM_OP_AVERAGE ? plan->peers.size : 1;
 }
 
+/*
+ * An average's sum can overflow where its mean would not. Such an element is summed again from
+ * inputs that were first divided by a power of two, which is exact. The others keep their bits.
+ */
+CCOMM_INLINE bool ccoll_may_overflow(ccomm_type_t type, uint32_t divisor)
+{
+    return divisor != 1 && type >= CCOMM_BFLOAT16;
+}
+
+/* A 64-bit element has its exponent in its second place. */
+CCOMM_INLINE bool ccoll_is_finite(ccomm_type_t type, const ccoll_wide_t *wide, uint32_t place)
+{
+    const uint32_t long_infinity = 0x7ff00000u;
+    return type == CCOMM_FLOAT64 ? (wide->at[1] & long_infinity) != long_infinity
+                                 : (wide->at[place] & CCOLL_INFINITY) != CCOLL_INFINITY;
+}
+
+/* Whether the sum of a word must be formed again. */
+CCOMM_INLINE bool ccoll_has_overflowed(ccomm_type_t type, ccoll_wide_t sum, uint32_t divisor)
+{
+    bool is_finite = true;
+    CCOLL_EACH(4) is_finite &= i >= 2 * ccoll_widening(type) || ccoll_is_finite(type, &sum, i);
+    return ccoll_may_overflow(type, divisor) && !is_finite;
+}
+
+/* The sums of a word's elements, each divided by ccoll_mean_scale(). */
+typedef struct ccoll_scaled {
+    double at[4];
+} ccoll_scaled_t;
+
+/* Twice the least power of two that is enough, so that rounding cannot overflow either. */
+CCOMM_INLINE double ccoll_mean_scale(uint32_t ranks)
+{
+    uint32_t scale = 2;
+    while (scale < 2 * ranks)
+        scale *= 2;
+    return scale;
+}
+
+/*
+ * A node's sum that has overflowed travels to other nodes as a NaN, whose payload is the scaled sum
+ * in these units of the largest numbers' last place. A payload of all ones is a true NaN.
+ */
+CCOMM_INLINE double ccoll_payload_unit(ccomm_type_t type)
+{
+    return ccoll_double((uint64_t)(type == CCOMM_FLOAT64 ? 1023 + 971 : 1023 + 104) << 52);
+}
+
+CCOMM_INLINE uint64_t ccoll_payload_mask(ccomm_type_t type)
+{
+    return ((uint64_t)1 << (type == CCOMM_FLOAT64 ? 52 : 23)) - 1;
+}
+
+CCOLL_OUTLINE ccoll_scaled_t ccoll_add_scaled(ccomm_type_t type, ccoll_scaled_t sums,
+                                              ccoll_wide_t next, uint32_t ranks, bool is_partial)
+{
+    bool is_long = type == CCOMM_FLOAT64;
+    uint64_t mask = ccoll_payload_mask(type);
+    double share = 1 / ccoll_mean_scale(ranks);
+    CCOLL_NO_UNROLL
+    for (uint32_t i = 0; i < 4; i++) {
+        uint64_t bits = is_long ? ccoll_pair(&next, 0) : next.at[i];
+        double value = (is_long ? ccoll_double(bits) : ccoll_float(next.at[i])) * share;
+        uint64_t payload = bits & mask;
+        if (is_partial && !ccoll_is_finite(type, &next, i) && payload != 0 && payload != mask)
+            value =
+                (double)payload * (bits >> (is_long ? 63 : 31) ? -1 : 1) * ccoll_payload_unit(type);
+        sums.at[i] += value;
+    }
+    return sums;
+}
+
+/* Gives a node's `sum` in the form that travels, with the elements that are not finite replaced. */
+CCOLL_OUTLINE ccoll_wide_t ccoll_mend_partial(ccomm_type_t type, ccoll_wide_t sum,
+                                              ccoll_scaled_t scaled)
+{
+    bool is_long = type == CCOMM_FLOAT64;
+    uint64_t mask = ccoll_payload_mask(type);
+    uint64_t sign = (uint64_t)1 << (is_long ? 63 : 31);
+    CCOLL_NO_UNROLL
+    for (uint32_t i = 0; i < 4; i++) {
+        if (ccoll_is_finite(type, &sum, i) || (is_long && i != 0))
+            continue;
+        bool is_negative = scaled.at[i] < 0;
+        double units = (is_negative ? -scaled.at[i] : scaled.at[i]) / ccoll_payload_unit(type);
+        uint64_t payload = units > 2.0 * (double)mask ? 0 : mask; /* An infinity, or a NaN. */
+        if (units <= 2.0 * (double)mask)
+            payload = units < (double)(mask - 1) ? (uint64_t)(units + 0.5) : mask - 1;
+        uint64_t bits = ((sign - 1) & ~mask) | payload | (is_negative ? sign : 0);
+        if (units < 0.5)
+            bits = 0;
+        if (is_long)
+            ccoll_set_pair(&sum, 0, bits);
+        else
+            sum.at[i] = (uint32_t)bits;
+    }
+    return sum;
+}
+
+/* ccoll_finish() for an average that has overflowed, which takes the elements that are not finite
+ * from `scaled`. */
+CCOLL_OUTLINE uint64_t ccoll_finish_mean(ccomm_type_t type, ccoll_wide_t sum, ccoll_scaled_t scaled,
+                                         uint32_t ranks)
+{
+    bool is_long = type == CCOMM_FLOAT64;
+    double largest = is_long ? ccoll_double(~(uint64_t)0 >> 1 ^ (uint64_t)1 << 52)
+                             : ccoll_float(CCOLL_INFINITY - 1);
+    uint32_t bits = 8 * ccoll_type_bytes(type);
+    uint64_t word = 0;
+    CCOLL_NO_UNROLL
+    for (uint32_t i = 0; i * bits < 64; i++) {
+        /* An input that is not finite decides the result, whatever else has overflowed. */
+        bool has_mean = scaled.at[i] - scaled.at[i] == 0;
+        double mean = scaled.at[i] / ranks * ccoll_mean_scale(ranks);
+        if (has_mean && (mean > largest || mean < -largest))
+            mean = mean < 0 ? -largest : largest;
+        if (is_long)
+            return ccoll_double_bits(mean);
+        if (ccoll_is_finite(type, &sum, i))
+            mean = ccoll_float(sum.at[i]) * (1.0 / ranks);
+        uint32_t single = ccoll_float_bits((float)mean);
+        word |= (uint64_t)(type == CCOMM_BFLOAT16 ? ccoll_to_bfloat(single) : single) << i * bits;
+    }
+    return word;
+}
+
 /* The pre-multiplied sum's scalar, in every element of a word. */
 CCOMM_INLINE uint64_t ccoll_factor(const ccomm_plan_t *plan)
 {

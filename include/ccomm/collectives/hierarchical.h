@@ -71,11 +71,12 @@ CCOMM_INLINE ccoll_side_t ccoll_delegates(const ccomm_plan_t *plan, uint64_t off
     return side;
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_end_node_round(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
+CCOMM_INLINE ccomm_status_t ccoll_end_node_round(ccoll_lane_t *lane, const ccoll_cut_t *cut,
                                                  ccomm_status_t status)
 {
     ccoll_count_cells(lane, ccoll_cells_at(cut, 0, lane->plan->positions));
-    return ccomm_team_agree(lane->team, status);
+    return ccomm_team_agree(lane->team,
+                            status == CCOMM_OK ? ccoll_verify(lane, CCOLL_NODE) : status);
 }
 
 /* Leaves this rank's chunk in its output, or for an all-reduce in its delegates' outboxes. */

@@ -5,11 +5,15 @@
  * Lanes work in rounds: write to the outboxes of a scope's members, meet them, read the inboxes.
  * Rounds use two slots in turn. A member has read round n before it meets for n + 1, so round n + 2
  * can overwrite it with no credit and no flush.
+ *
+ * A call need not wait for ranks that it takes nothing from, as a broadcast's root takes nothing at
+ * all. Its last round defers those waits to the start of the lane's next call.
  */
 #ifndef CCOMM_COLLECTIVES_LANE_H
 #define CCOMM_COLLECTIVES_LANE_H
 
 #include <ccomm/collectives/fold.h>
+#include <ccomm/collectives/signature.h>
 
 typedef struct ccoll_lane {
     ccomm_team_t team;
@@ -38,59 +42,178 @@ CCOMM_INLINE ccomm_channel_t ccoll_channel(const ccoll_lane_t *lane, uint32_t ra
                           : ccomm_peer_channel(plan->peers, rank, lane->index);
 }
 
-CCOMM_STATIC_ASSERT((int)CCOMM_CALL_BARRIER == CCOMM_BARRIER + 1);
-CCOMM_STATIC_ASSERT((int)CCOMM_CALL_ALL_TO_ALL_V == CCOMM_ALL_TO_ALL_V + 1);
+CCOMM_INLINE bool ccoll_reduces(const ccomm_plan_t *plan)
+{
+    return plan->collective >= CCOMM_ALL_REDUCE && plan->collective <= CCOMM_REDUCE;
+}
 
-/* The channel on which to wait for a rank, whose failure will name the caller's call. */
-CCOMM_INLINE ccomm_channel_t ccoll_waiting_channel(const ccoll_lane_t *lane, uint32_t rank)
+CCOMM_INLINE bool ccoll_gives(const ccomm_plan_t *plan, uint32_t rank)
+{
+    return rank == plan->root ||
+           (plan->collective != CCOMM_BROADCAST && plan->collective != CCOMM_SCATTER);
+}
+
+CCOMM_INLINE bool ccoll_takes(const ccomm_plan_t *plan, uint32_t rank)
+{
+    return rank == plan->root ||
+           (plan->collective != CCOMM_REDUCE && plan->collective != CCOMM_GATHER);
+}
+
+CCOMM_INLINE ccoll_call_t ccoll_lane_call(const ccoll_lane_t *lane)
+{
+    return ccoll_current_call(lane->plan, lane->index, lane->state);
+}
+
+/* One thread takes a rank's next signal. */
+CCOMM_INLINE ccomm_status_t ccoll_wait(const ccoll_lane_t *lane, uint32_t rank)
 {
     ccomm_channel_t channel = ccoll_channel(lane, rank);
+    /* For the failures that the channel finds by itself, as in a later flush. */
     ccomm_name_call(channel, (ccomm_call_t)(lane->plan->collective + 1), lane->plan->bytes);
-    return channel;
+    ccomm_status_t status = ccomm_wait_briefly(channel);
+    return status == CCOMM_PENDING ? ccoll_await_signal(lane->plan, ccoll_lane_call(lane), rank)
+                                   : status;
 }
 
-CCOLL_OUTLINE ccomm_status_t ccoll_refuse_claim(const ccomm_peers_t *peers, uint32_t state)
+/* Whether this round waits for a rank. */
+CCOMM_INLINE bool ccoll_waits_for(const ccoll_lane_t *lane, uint32_t rank)
 {
-    ccomm_status_t failure = (ccomm_status_t)(uint8_t)(state >> CCOLL_FAILURE_SHIFT);
-    if (failure != CCOMM_OK)
-        return failure;
-    return ccomm_refuse_overlap(ccomm_peer_channel(*peers, peers->rank, 0));
+    return !(lane->state & CCOLL_DEFERRED) ||
+           ccoll_needs(ccoll_signature(lane->plan, 0), lane->plan->peers.rank, rank);
 }
 
-/* Marks a state word as busy, unless it is, and gives every member the rest of it. */
-CCOMM_INLINE ccomm_status_t ccoll_claim(ccomm_team_t team, const ccomm_peers_t *peers,
-                                        uint64_t *word, uint32_t *state)
+/* Members handle signatures from the last one down, since the first ones have other work. */
+CCOMM_INLINE uint32_t ccoll_rank_from_last(ccomm_team_t team)
 {
-    uint32_t before = team.rank == 0 ? (uint32_t)ccoll_set_bits(word, CCOLL_BUSY) : 0;
-    *state = (uint32_t)ccomm_load_words(word).first & ~CCOLL_BUSY;
-    return ccomm_team_agree(team,
-                            before & CCOLL_BUSY ? ccoll_refuse_claim(peers, before) : CCOMM_OK);
+    return team.size - 1 - team.rank;
 }
 
-/* After a failure the word stays busy, because its counts no longer match the peers'. */
-CCOMM_INLINE ccomm_status_t ccoll_release(ccomm_team_t team, uint64_t *word, uint32_t state,
-                                          ccomm_status_t status)
+/* Compares the signatures of a scope's members, once in a call. Gives one member's status. */
+CCOMM_INLINE ccomm_status_t ccoll_verify(ccoll_lane_t *lane, uint32_t scope)
 {
-    status = ccomm_team_agree(team, status);
-    uint32_t failure = CCOLL_BUSY | (uint32_t)status << CCOLL_FAILURE_SHIFT;
-    if (team.rank == 0)
-        ccomm_store_words(word, status == CCOMM_OK ? state : failure, 0);
+    const ccomm_plan_t *plan = lane->plan;
+    const ccoll_group_t *group = &plan->groups[scope];
+    uint32_t size = lane->state & CCOLL_VERIFIED << scope ? 0 : group->size;
+    lane->state |= CCOLL_VERIFIED << scope;
+    ccomm_status_t status = CCOMM_OK;
+    CCOLL_NO_UNROLL
+    for (uint32_t i = ccoll_rank_from_last(lane->team); i < size && status == CCOMM_OK;
+         i += lane->team.size) {
+        if (i == group->self)
+            continue;
+        uint32_t rank = scope == CCOLL_ALL ? i : group->links[i].rank;
+        ccoll_call_t call = ccoll_lane_call(lane);
+        status = ccoll_compare(plan, &call, rank);
+        if (status == CCOMM_PENDING)
+            status =
+                ccoll_waits_for(lane, rank) ? ccoll_await_signature(plan, call, rank) : CCOMM_OK;
+    }
     return status;
 }
 
-CCOMM_INLINE uint64_t *ccoll_state_word(const ccoll_lane_t *lane)
+/* One thread's share of the waits that the lane's latest call deferred. */
+CCOLL_OUTLINE ccomm_status_t ccoll_catch_up(const ccomm_plan_t *plan, uint32_t index,
+                                            uint32_t state, uint32_t first, uint32_t stride)
 {
-    return lane->plan->states + lane->index * CCOLL_STATE_WORDS;
+    ccoll_call_t call = ccoll_deferred_call(plan, index, state);
+    ccomm_status_t status = CCOMM_OK;
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = first; rank < plan->peers.size && status == CCOMM_OK; rank += stride) {
+        if (rank == plan->peers.rank || ccoll_needs(call.signature, plan->peers.rank, rank))
+            continue;
+        status = ccoll_await_signature(plan, call, rank);
+        if (status == CCOMM_OK)
+            status = ccoll_await_signal(plan, call, rank);
+    }
+    return status;
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_enter(ccoll_lane_t *lane)
+CCOMM_INLINE void ccoll_post_signature(const ccoll_lane_t *lane, uint64_t number)
 {
-    return ccoll_claim(lane->team, &lane->plan->peers, ccoll_state_word(lane), &lane->state);
+    const ccomm_plan_t *plan = lane->plan;
+    bool by_nodes = plan->algorithm == CCOMM_ALGORITHM_HIERARCHICAL;
+    ccomm_words_t signature = ccoll_signature(plan, number);
+    uint32_t word = ccoll_signature_word(lane->index, lane->state);
+    CCOLL_NO_UNROLL
+    for (uint32_t i = ccoll_rank_from_last(lane->team); i < ccoll_count_partners(plan, by_nodes);
+         i += lane->team.size) {
+        uint32_t rank = ccoll_partner(plan, by_nodes, i);
+        uint64_t *out = plan->controls[rank].out;
+        if (out) {
+            ccomm_store_words(out + word, signature.first, signature.second);
+        } else {
+            /* The word with more of the number comes last, since the other may be very old. */
+            ccoll_put_control(plan, rank, lane->index, word + 1, signature.second);
+            ccoll_put_control(plan, rank, lane->index, word, signature.first);
+        }
+    }
+}
+
+/*
+ * A member's share of making a failed reduction's output NaN, as bytes of all ones are in every
+ * floating type. After an abort, a destroy or an overlap, the output may not be this call's.
+ */
+CCOLL_OUTLINE void ccoll_fill_with_nan(const ccomm_plan_t *plan, uint32_t index, uint32_t first,
+                                       uint32_t stride, ccomm_status_t status)
+{
+    uint32_t self = plan->peers.rank;
+    if (status == CCOMM_ERR_INVALID || !ccoll_reduces(plan) || !ccoll_is_float(plan->type) ||
+        !ccoll_takes(plan, self) || ccomm_is_aborted(ccoll_control_channel(plan, self)))
+        return;
+    ccomm_range_t range = ccoll_clip(index * plan->lane_bytes, plan->lane_bytes, plan->bytes);
+    CCOLL_NO_UNROLL
+    for (uint64_t at = first * CCOLL_WORD_BYTES; at < range.bytes; at += stride * CCOLL_WORD_BYTES)
+        ccoll_store(plan->receive + range.offset + at, range.bytes - at, ~(uint64_t)0);
 }
 
 CCOMM_INLINE ccomm_status_t ccoll_leave(const ccoll_lane_t *lane, ccomm_status_t status)
 {
-    return ccoll_release(lane->team, ccoll_state_word(lane), lane->state, status);
+    const uint32_t verified = ((1u << CCOLL_SCOPES) - 1) * CCOLL_VERIFIED;
+    status = ccoll_release(lane->team, lane->plan, ccoll_lane_state(lane->plan, lane->index),
+                           (lane->state & ~verified) ^ CCOLL_ODD_CALL, 1, status);
+    if (status != CCOMM_OK)
+        ccoll_fill_with_nan(lane->plan, lane->index, lane->team.rank, lane->team.size, status);
+    return status;
+}
+
+/* Starts a call. If this fails, the call is over, and does not leave. */
+CCOMM_INLINE ccomm_status_t ccoll_enter(ccoll_lane_t *lane, uint64_t ticket)
+{
+    const ccomm_plan_t *plan = lane->plan;
+    ccomm_team_t team = lane->team;
+    if (ccoll_rank_from_last(team) < plan->peers.size)
+        ccoll_prefetch((const char *)&plan->controls[ccoll_rank_from_last(team)]);
+    ccomm_words_t words;
+    ccomm_status_t status =
+        ccoll_claim(team, plan, ccoll_lane_state(plan, lane->index), ticket, &words);
+    if (status != CCOMM_OK) {
+        ccoll_fill_with_nan(plan, lane->index, team.rank, team.size, status);
+        return status;
+    }
+    lane->state = (uint32_t)words.first & ~CCOLL_DEFERRED;
+    if (words.first & CCOLL_DEFERRED) {
+        if (team.rank < plan->peers.size)
+            status = ccoll_catch_up(plan, lane->index, lane->state, team.rank, team.size);
+        status = ccomm_team_agree(team, status);
+        if (status != CCOMM_OK)
+            return ccoll_leave(lane, status);
+    }
+    ccoll_post_signature(lane, words.second + 1);
+    return CCOMM_OK;
+}
+
+/* Lets the call's last round leave out the ranks that it does not need, if there can be any. */
+CCOMM_INLINE void ccoll_defer_needless_waits(ccoll_lane_t *lane)
+{
+    const ccomm_plan_t *plan = lane->plan;
+    if (ccoll_needs(ccoll_signature(plan, 0), plan->peers.rank, CCOMM_NOWHERE))
+        return;
+    lane->state |= CCOLL_DEFERRED;
+    if (ccoll_rank_from_last(lane->team) != 0)
+        return;
+    ccomm_words_t signature = ccoll_lane_call(lane).signature;
+    ccomm_store_words(ccoll_lane_state(plan, lane->index) + CCOLL_STATE_DEFERRED, signature.first,
+                      signature.second);
 }
 
 /* Where the next meeting's data goes, from a link's `out`. */
@@ -173,13 +296,12 @@ CCOLL_OUTLINE ccomm_status_t ccoll_send_and_wait(const ccomm_plan_t *plan, uint3
     }
     CCOLL_NO_UNROLL
     for (uint32_t i = first; i < group->size && status == CCOMM_OK; i += stride)
-        if (i != group->self)
-            status =
-                ccomm_wait(ccomm_team_thread(), ccoll_waiting_channel(&lane, group->links[i].rank));
+        if (i != group->self && ccoll_waits_for(&lane, group->links[i].rank))
+            status = ccoll_wait(&lane, group->links[i].rank);
     return status;
 }
 
-/* Ends a round: the members' outboxes to this rank become its inboxes. */
+/* Ends a round: the members' outboxes to this rank become its inboxes, from calls like its own. */
 CCOMM_INLINE ccomm_status_t ccoll_meet(ccoll_lane_t *lane, uint32_t scope)
 {
     ccomm_team_t team = lane->team;
@@ -188,6 +310,8 @@ CCOMM_INLINE ccomm_status_t ccoll_meet(ccoll_lane_t *lane, uint32_t scope)
     if (team.rank < lane->plan->groups[scope].size)
         status =
             ccoll_send_and_wait(lane->plan, lane->index, lane->state, scope, team.rank, team.size);
+    if (status == CCOMM_OK)
+        status = ccoll_verify(lane, scope);
     lane->state ^= 1u << scope;
     return ccomm_team_agree(team, status);
 }

@@ -70,23 +70,6 @@ CCOMM_INLINE void ccoll_stage(ccoll_crew_t crew, const ccomm_plan_t *plan, char 
         ccoll_copy(crew, to, plan->send + range.offset, range.bytes);
 }
 
-CCOMM_INLINE bool ccoll_reduces(const ccomm_plan_t *plan)
-{
-    return plan->collective >= CCOMM_ALL_REDUCE && plan->collective <= CCOMM_REDUCE;
-}
-
-CCOMM_INLINE bool ccoll_gives(const ccomm_plan_t *plan, uint32_t rank)
-{
-    return rank == plan->root ||
-           (plan->collective != CCOMM_BROADCAST && plan->collective != CCOMM_SCATTER);
-}
-
-CCOMM_INLINE bool ccoll_takes(const ccomm_plan_t *plan, uint32_t rank)
-{
-    return rank == plan->root ||
-           (plan->collective != CCOMM_REDUCE && plan->collective != CCOMM_GATHER);
-}
-
 /* A lane's range as steps, in each of which every one of `shares` ranks has a chunk. */
 typedef struct ccoll_cut_s {
     ccomm_range_t range;

@@ -41,7 +41,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_clear_packets(ccoll_lane_t lane)
     CCOLL_NO_UNROLL
     for (uint32_t rank = lane.team.rank; rank < plan->peers.size; rank += lane.team.size)
         if (status == CCOMM_OK)
-            status = ccomm_wait(ccomm_team_thread(), ccoll_waiting_channel(&lane, rank));
+            status = ccoll_wait(&lane, rank);
     return ccomm_team_agree(lane.team, status);
 }
 
@@ -57,18 +57,31 @@ CCOMM_INLINE const uint64_t *ccoll_packet_from(const ccomm_plan_t *plan,
     return plan->packets[plan->peers.rank] + (round->start + rank * round->pitch + at / 4);
 }
 
-/* Flags only grow between clearings, so the channels' bounded wait can take over from polling. */
+/* Waits for a rank's packet with checks, once polling alone has gone on for too long. */
+CCOLL_OUTLINE ccomm_status_t ccoll_await_packet(const ccomm_plan_t *plan, ccoll_call_t call,
+                                                uint32_t rank, const uint64_t *packet,
+                                                uint32_t flag)
+{
+    ccoll_stall_t stall = {0, 0, CCOMM_OK, CCOMM_OK};
+    ccomm_status_t status = CCOMM_OK;
+    CCOLL_NO_UNROLL
+    for (uint32_t polls = 1;
+         status == CCOMM_OK && !ccoll_has_arrived(ccomm_load_words(packet), flag); polls++)
+        if (polls % CCOLL_POLLS_PER_CHECK == 0)
+            status = ccoll_check_stall(plan, &call, rank, &stall);
+    return status;
+}
+
 CCOMM_INLINE ccomm_status_t ccoll_await_packets(const ccoll_lane_t *lane,
                                                 const ccoll_packet_round_t *round, uint32_t at)
 {
     const ccomm_plan_t *plan = lane->plan;
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
-    for (uint32_t i = 0; i < 2 * plan->peers.size && status == CCOMM_OK; i++)
-        if (i / 2 != plan->peers.rank)
-            status = ccomm_wait_until(ccomm_team_thread(), ccoll_waiting_channel(lane, i / 2),
-                                      ccoll_packet_from(plan, round, i / 2, at) + i % 2,
-                                      CCOMM_CMP_GE, (uint64_t)round->flag << 32);
+    for (uint32_t rank = 0; rank < plan->peers.size && status == CCOMM_OK; rank++)
+        if (rank != plan->peers.rank)
+            status = ccoll_await_packet(plan, ccoll_lane_call(lane), rank,
+                                        ccoll_packet_from(plan, round, rank, at), round->flag);
     return status;
 }
 
@@ -149,6 +162,22 @@ typedef struct ccoll_use {
     ccomm_op_t op;
 } ccoll_use_t;
 
+/* Forms an average again, once all its packets have arrived and their `sum` has overflowed. */
+CCOLL_OUTLINE uint64_t ccoll_mean_of_packets(const ccomm_plan_t *plan, const uint64_t *packets,
+                                             uint32_t pitch, uint64_t own, ccoll_wide_t sum)
+{
+    ccoll_scaled_t scaled = {{0}};
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = 0; rank < plan->peers.size; rank++) {
+        ccomm_words_t packet = ccomm_load_words(packets + rank * pitch);
+        uint64_t word =
+            rank == plan->peers.rank ? own : (uint32_t)packet.first | packet.second << 32;
+        scaled = ccoll_add_scaled(plan->type, scaled, ccoll_widen(plan->type, word),
+                                  plan->peers.size, false);
+    }
+    return ccoll_finish_mean(plan->type, sum, scaled, plan->peers.size);
+}
+
 /* Returns false if a packet is late, and can then be called again. */
 CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
                                         uint32_t at, ccoll_use_t use)
@@ -176,9 +205,13 @@ CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_pa
                 ccoll_fold(use.type, use.op, &held, ccoll_widen(use.type, word));
         }
     }
+    uint32_t divisor = use.op == CCOMM_OP_AVERAGE ? size : 1;
     if (use.reduces)
         ccoll_store(round->receive + at, left,
-                    ccoll_finish(use.type, held, use.op == CCOMM_OP_AVERAGE ? size : 1));
+                    ccoll_has_overflowed(use.type, held, divisor)
+                        ? ccoll_mean_of_packets(plan, ccoll_packet_from(plan, round, 0, at),
+                                                round->pitch, own, held)
+                        : ccoll_finish(use.type, held, divisor));
     return true;
 }
 
@@ -202,71 +235,15 @@ CCOMM_INLINE uint32_t ccoll_trade_packets(const ccoll_lane_t *lane,
 }
 
 /*
- * The same from `start` on, for any type and any wait. It is one call, outside the loops above,
- * because a call inside them makes a block of 1024 threads spill its registers.
- */
-CCOLL_OUTLINE ccomm_status_t ccoll_finish_packets(ccoll_lane_t lane, ccoll_packet_round_t round,
-                                                  uint32_t start, bool has_sent)
-{
-    const ccomm_plan_t *plan = lane.plan;
-    uint32_t stride = lane.team.size * CCOLL_WORD_BYTES;
-    ccoll_use_t use = {round.reduces, plan->type, round.reduces ? plan->op : CCOMM_OP_SUM};
-    bool scales = use.op == CCOMM_OP_PREMULTIPLIED_SUM;
-    ccomm_status_t status = CCOMM_OK;
-    round.factor = scales ? ccoll_factor(plan) : 0;
-    CCOLL_NO_UNROLL
-    for (uint32_t at = start; !has_sent && at < round.bytes; at += stride)
-        ccoll_send_packets(plan, &round, at, scales);
-    CCOLL_NO_UNROLL
-    for (uint32_t at = start; at < round.bytes && status == CCOMM_OK;) {
-        if (ccoll_receive_packets(plan, &round, at, use))
-            at += stride;
-        else
-            status = ccoll_await_packets(&lane, &round, at);
-    }
-    return status;
-}
-
-CCOMM_INLINE ccomm_status_t ccoll_packet_round(ccoll_lane_t *lane, ccoll_packet_round_t round)
-{
-    const ccomm_plan_t *plan = lane->plan;
-    if (lane->state >> CCOLL_EPOCH_SHIFT == CCOLL_LAST_EPOCH) {
-        ccomm_status_t status = ccoll_clear_packets(*lane);
-        if (status != CCOMM_OK)
-            return status;
-        lane->state -= CCOLL_LAST_EPOCH << CCOLL_EPOCH_SHIFT;
-    }
-    lane->state += 1u << CCOLL_EPOCH_SHIFT;
-    round.flag = lane->state >> CCOLL_EPOCH_SHIFT;
-    round.pitch = 2 * plan->packet_words;
-    round.start = (2 * lane->index + (round.flag & 1)) * plan->peers.size * round.pitch;
-
-    ccoll_use_t floats = {true, CCOMM_FLOAT32, CCOMM_OP_SUM};
-    ccoll_use_t bfloats = {true, CCOMM_BFLOAT16, CCOMM_OP_SUM};
-    ccoll_use_t halves = {true, CCOMM_FLOAT16, CCOMM_OP_SUM};
-    ccoll_use_t bytes = {false, CCOMM_UINT8, CCOMM_OP_SUM};
-    uint32_t at = lane->team.rank * CCOLL_WORD_BYTES;
-    bool is_common = true;
-    if (!round.reduces)
-        at = ccoll_trade_packets(lane, &round, bytes);
-    else if (plan->op == CCOMM_OP_SUM && plan->type == CCOMM_FLOAT32)
-        at = ccoll_trade_packets(lane, &round, floats);
-    else if (plan->op == CCOMM_OP_SUM && plan->type == CCOMM_BFLOAT16)
-        at = ccoll_trade_packets(lane, &round, bfloats);
-    else if (plan->op == CCOMM_OP_SUM && plan->type == CCOMM_FLOAT16)
-        at = ccoll_trade_packets(lane, &round, halves);
-    else
-        is_common = false;
-    return at < round.bytes ? ccoll_finish_packets(*lane, round, at, is_common) : CCOMM_OK;
-}
-
-/*
  * Takes the next round from what is `left`. An all-reduce in two hops is a reduce-scatter and then,
  * with `gathers` set, an all-gather of the same chunks. What does not divide takes one hop.
  */
-CCOMM_INLINE ccoll_packet_round_t ccoll_next_round(const ccomm_plan_t *plan, ccomm_range_t *left,
+CCOMM_INLINE ccoll_packet_round_t ccoll_next_round(const ccoll_lane_t *lane, ccomm_range_t *left,
                                                    bool *gathers)
 {
+    const ccomm_plan_t *plan = lane->plan;
+    uint32_t flag = lane->state >> CCOLL_EPOCH_SHIFT;
+    uint32_t pitch = 2 * plan->packet_words;
     uint32_t room = plan->packet_words * CCOLL_WORD_BYTES;
     uint32_t size = plan->peers.size;
     ccoll_packet_round_t round = {plan->send + left->offset,
@@ -275,9 +252,9 @@ CCOMM_INLINE ccoll_packet_round_t ccoll_next_round(const ccomm_plan_t *plan, cco
                                   plan->receive_pitch,
                                   left->bytes < room ? (uint32_t)left->bytes : room,
                                   ccoll_reduces(plan),
-                                  0,
-                                  0,
-                                  0,
+                                  flag,
+                                  (2 * lane->index + (flag & 1)) * size * pitch,
+                                  pitch,
                                   0};
     uint32_t done = round.bytes;
     if (plan->packet_hops == 2 && left->bytes >= size * CCOLL_WORD_BYTES) {
@@ -301,23 +278,176 @@ CCOMM_INLINE ccoll_packet_round_t ccoll_next_round(const ccomm_plan_t *plan, cco
     return round;
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_perform_in_packets(ccomm_team_t team, const ccomm_plan_t *plan,
-                                                     uint32_t block)
+/*
+ * ccoll_trade_packets() from `start` on, for any type and any wait. A block of 1024 threads spills
+ * whatever lives across a call, so this is one call, and it works out the round for itself.
+ */
+CCOLL_OUTLINE ccomm_status_t ccoll_finish_packets(ccoll_lane_t lane, ccomm_range_t left,
+                                                  bool gathers, uint32_t start, bool has_sent)
+{
+    const ccomm_plan_t *plan = lane.plan;
+    ccoll_packet_round_t round = ccoll_next_round(&lane, &left, &gathers);
+    uint32_t stride = lane.team.size * CCOLL_WORD_BYTES;
+    ccoll_use_t use = {round.reduces, plan->type, round.reduces ? plan->op : CCOMM_OP_SUM};
+    bool scales = use.op == CCOMM_OP_PREMULTIPLIED_SUM;
+    ccomm_status_t status = CCOMM_OK;
+    round.factor = scales ? ccoll_factor(plan) : 0;
+    CCOLL_NO_UNROLL
+    for (uint32_t at = start; !has_sent && at < round.bytes; at += stride)
+        ccoll_send_packets(plan, &round, at, scales);
+    CCOLL_NO_UNROLL
+    for (uint32_t at = start; at < round.bytes && status == CCOMM_OK;) {
+        if (ccoll_receive_packets(plan, &round, at, use))
+            at += stride;
+        else
+            status = ccoll_await_packets(&lane, &round, at);
+    }
+    return status;
+}
+
+/* Whether a round has code of its own. The others are all left to ccoll_finish_packets(). */
+CCOMM_INLINE bool ccoll_is_common_round(const ccomm_plan_t *plan, bool reduces)
+{
+    return !reduces ||
+           (plan->op == CCOMM_OP_SUM && plan->type >= CCOMM_FLOAT16 && plan->type <= CCOMM_FLOAT32);
+}
+
+CCOMM_INLINE uint32_t ccoll_trade_common_round(const ccoll_lane_t *lane,
+                                               const ccoll_packet_round_t *round)
+{
+    ccoll_use_t floats = {true, CCOMM_FLOAT32, CCOMM_OP_SUM};
+    ccoll_use_t bfloats = {true, CCOMM_BFLOAT16, CCOMM_OP_SUM};
+    ccoll_use_t halves = {true, CCOMM_FLOAT16, CCOMM_OP_SUM};
+    ccoll_use_t bytes = {false, CCOMM_UINT8, CCOMM_OP_SUM};
+    if (!round->reduces)
+        return ccoll_trade_packets(lane, round, bytes);
+    if (lane->plan->type == CCOMM_FLOAT32)
+        return ccoll_trade_packets(lane, round, floats);
+    if (lane->plan->type == CCOMM_BFLOAT16)
+        return ccoll_trade_packets(lane, round, bfloats);
+    return ccoll_trade_packets(lane, round, halves);
+}
+
+CCOMM_INLINE ccomm_status_t ccoll_packet_round(ccoll_lane_t *lane, ccomm_range_t *left,
+                                               bool *gathers)
+{
+    const ccomm_plan_t *plan = lane->plan;
+    if (lane->state >> CCOLL_EPOCH_SHIFT == CCOLL_LAST_EPOCH) {
+        ccomm_status_t status = ccoll_clear_packets(*lane);
+        if (status != CCOMM_OK)
+            return status;
+        lane->state -= CCOLL_LAST_EPOCH << CCOLL_EPOCH_SHIFT;
+    }
+    lane->state += 1u << CCOLL_EPOCH_SHIFT;
+    ccomm_range_t was_left = *left;
+    bool gathered = *gathers;
+    ccoll_packet_round_t round = ccoll_next_round(lane, left, gathers);
+
+    bool is_common = ccoll_is_common_round(plan, round.reduces);
+    uint32_t at =
+        is_common ? ccoll_trade_common_round(lane, &round) : lane->team.rank * CCOLL_WORD_BYTES;
+    return at < round.bytes ? ccoll_finish_packets(*lane, was_left, gathered, at, is_common)
+                            : CCOMM_OK;
+}
+
+/* The first words travel from memory while the lane is claimed. */
+CCOMM_INLINE void ccoll_prefetch_input(const ccoll_lane_t *lane)
+{
+    ccomm_range_t range = ccoll_lane_range(lane);
+    if (lane->team.rank * CCOLL_WORD_BYTES < range.bytes)
+        ccoll_prefetch(lane->plan->send + range.offset + lane->team.rank * CCOLL_WORD_BYTES);
+}
+
+/* Ends a short call in which some member's packet or signature was late, or was not as expected. */
+CCOLL_OUTLINE ccomm_status_t ccoll_finish_short_call(ccoll_lane_t lane, uint32_t at)
+{
+    ccomm_status_t status = ccoll_finish_packets(lane, ccoll_lane_range(&lane), false, at, true);
+    return ccoll_leave(&lane, status == CCOMM_OK ? ccoll_verify(&lane, CCOLL_ALL) : status);
+}
+
+CCOMM_INLINE bool ccoll_poll_signature(const uint64_t *theirs, ccomm_words_t own)
+{
+    CCOLL_NO_UNROLL
+    for (uint32_t polls = 0; polls < CCOLL_POLLS; polls++) {
+        ccomm_words_t seen = ccomm_load_words(theirs);
+        if ((seen.first == own.first) & (seen.second == own.second))
+            return true;
+    }
+    return false;
+}
+
+/*
+ * A call of one common round, as ccoll_enter(), ccoll_packet_round() and ccoll_leave() would make
+ * it. Those keep values across calls for their rare cases, and the spills would add to the latency.
+ * If anything is unusual at the start, this gives CCOMM_PENDING and has had no effect.
+ */
+CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_plan_t *plan,
+                                                 uint32_t block)
 {
     ccoll_lane_t lane = {team, plan, block, 0};
     ccomm_range_t left = ccoll_lane_range(&lane);
-    /* The first words travel from memory while the lane is claimed. */
-    if (team.rank * CCOLL_WORD_BYTES < left.bytes)
-        ccoll_prefetch(plan->send + left.offset + team.rank * CCOLL_WORD_BYTES);
-    ccomm_status_t status = ccoll_enter(&lane);
+    ccoll_prefetch_input(&lane);
+    uint64_t *state = ccoll_lane_state(plan, lane.index);
+    uint32_t rank = ccoll_rank_from_last(team);
+    bool signs = (rank < plan->peers.size) & (rank != plan->peers.rank);
+    ccoll_control_t control = {0, 0, 0};
+    if (signs)
+        control = plan->controls[rank];
+    uint64_t before;
+    ccomm_words_t words;
+    bool is_usual = ccoll_try_claim(team, plan, state, &before, &words);
+    lane.state = (uint32_t)words.first;
+    is_usual &=
+        !(lane.state & CCOLL_DEFERRED) & (lane.state >> CCOLL_EPOCH_SHIFT != CCOLL_LAST_EPOCH);
+    if (ccomm_team_agree(team, is_usual ? CCOMM_OK : CCOMM_PENDING) != CCOMM_OK) {
+        if (team.rank == 0 && !(before & CCOLL_BUSY))
+            ccoll_store_relaxed(state, before);
+        return CCOMM_PENDING;
+    }
+
+    ccomm_words_t signature = ccoll_signature(plan, words.second + 1);
+    uint32_t word = ccoll_signature_word(lane.index, lane.state);
+    if (signs)
+        ccomm_store_words(control.out + word, signature.first, signature.second);
+    lane.state += 1u << CCOLL_EPOCH_SHIFT;
+    bool gathers = false;
+    ccoll_packet_round_t round = ccoll_next_round(&lane, &left, &gathers);
+    uint32_t at = ccoll_trade_common_round(&lane, &round);
+    bool is_done =
+        at >= round.bytes && (!signs || ccoll_poll_signature(control.in + word, signature));
+    if (ccomm_team_agree(team, is_done ? CCOMM_OK : CCOMM_PENDING) != CCOMM_OK)
+        return ccoll_finish_short_call(lane, at);
+    if (team.rank == 0)
+        ccomm_store_words(state, (uint64_t)plan->serial << 32 | (lane.state ^ CCOLL_ODD_CALL),
+                          words.second + 1);
+    return CCOMM_OK;
+}
+
+CCOMM_INLINE bool ccoll_is_short_call(const ccomm_plan_t *plan, uint32_t members)
+{
+    return plan->algorithm == CCOMM_ALGORITHM_PACKETS && plan->packet_hops == 1 &&
+           plan->lane_bytes <= plan->packet_words * CCOLL_WORD_BYTES &&
+           plan->peers.size <= members && ccoll_is_common_round(plan, ccoll_reduces(plan));
+}
+
+CCOMM_INLINE ccomm_status_t ccoll_perform_in_packets(ccomm_team_t team, const ccomm_plan_t *plan,
+                                                     uint32_t block, uint64_t ticket)
+{
+    ccoll_lane_t lane = {team, plan, block, 0};
+    ccoll_prefetch_input(&lane);
+    ccomm_status_t status = ccoll_enter(&lane, ticket);
     if (status != CCOMM_OK)
         return status;
+    ccomm_range_t left = ccoll_lane_range(&lane);
     CCOLL_NO_UNROLL
     for (bool gathers = false;;) {
-        status = ccoll_packet_round(&lane, ccoll_next_round(plan, &left, &gathers));
-        if (left.bytes == 0 || ccomm_team_agree(team, status) != CCOMM_OK)
-            return ccoll_leave(&lane, status);
+        status = ccoll_packet_round(&lane, &left, &gathers);
+        if (left.bytes == 0 || (status = ccomm_team_agree(team, status)) != CCOMM_OK)
+            break;
     }
+    if (status == CCOMM_OK)
+        status = ccoll_verify(&lane, CCOLL_ALL);
+    return ccoll_leave(&lane, status);
 }
 
 #endif

@@ -11,13 +11,43 @@
 #define CCOLL_WORD_BYTES 8u
 
 /*
- * A lane's state is one word in device memory, so that graphs replay. Its low bits say which slot
- * each scope uses next, and the highest ones count rounds of packets.
+ * A lane's state is a cache line in device memory, so that graphs replay. The high half of its
+ * first word is the object's serial number. The low half has a bit for each scope, which says what
+ * slot that uses next, then the flags below, and at the top a count of rounds of packets.
  */
 #define CCOLL_STATE_WORDS 16u
+#define CCOLL_STATE_CALLS 1u /* The calls that the lane has finished or skipped. */
+#define CCOLL_STATE_FAILURES                                                                      \
+    2u                          /* The context's count of failures, when none concerned the lane. \
+                                 */
+#define CCOLL_STATE_DEFERRED 4u /* The signature of the call that set CCOLL_DEFERRED. */
+#define CCOLL_STATE_LAUNCHES 6u /* Only in the states of the blocks that send and receive. */
+
+#define CCOLL_ODD_CALL 8u /* Which of its two places the next signature takes. */
 #define CCOLL_BUSY 16u
-#define CCOLL_FAILURE_SHIFT 8
+#define CCOLL_DEFERRED 32u  /* The latest call did not wait for the ranks that it did not need. */
+#define CCOLL_VERIFIED 256u /* Shifted by a scope, whose signatures this call has compared. */
 #define CCOLL_EPOCH_SHIFT 16
+
+/*
+ * The control words that a rank writes for another: its failure's status; the number of its next
+ * call, send and receive, whenever it has skipped one; and two signatures for each lane.
+ */
+#define CCOLL_CONTROL_FAILURE 0u
+#define CCOLL_CONTROL_NEXT_CALL 1u
+#define CCOLL_CONTROL_NEXT_SEND 2u
+#define CCOLL_CONTROL_NEXT_RECEIVE 3u
+#define CCOLL_CONTROL_ANNOUNCED 2u /* Only among a rank's own, which count no sends. */
+#define CCOLL_CONTROL_SIGNATURES 4u
+#define CCOLL_SIGNATURE_WORDS 2u
+
+/*
+ * A context's table of outcomes, in pinned memory, has two words for each object: the status of its
+ * failure, and the first ticket that was given out after the program saw it, or 0. Entry 0 has a
+ * flag for replays of destroyed objects, and the number of entries that were ever used.
+ */
+#define CCOLL_OUTCOME_WORDS 2u
+#define CCOLL_OUTCOME_IS_CONSEQUENCE 256u /* Beside a status: it came from another's failure. */
 
 /* Packets' flags start again this often, which costs little and keeps that path in daily use. */
 #define CCOLL_LAST_EPOCH 4096u

@@ -5,7 +5,7 @@
 #include <ccomm/types.h>
 
 /* The version of a plan and of the scratch behind it, which library and kernel must both have. */
-#define CCOLL_PLAN_VERSION 1
+#define CCOLL_PLAN_VERSION 2
 
 /** The versions of the channels and of a plan, in one number. */
 #define CCOMM_COLL_LAYOUT_VERSION (CCOMM_LAYOUT_VERSION * 1000 + CCOLL_PLAN_VERSION)
@@ -91,6 +91,13 @@ typedef struct ccoll_group {
     uint32_t has_far;
 } ccoll_group_t;
 
+/* The control words between this rank and another. scratch_layout.h lists them. */
+typedef struct ccoll_control {
+    uint64_t *in;
+    uint64_t *out;      /* The rank's own `in`, or null if only a port reaches that. */
+    uint64_t far_inbox; /* Where it then lies, in the rank's region of the mesh. */
+} ccoll_control_t;
+
 /* Whose chunk a rank of this node handles, at one of its positions. */
 typedef struct ccoll_route_s {
     uint32_t rank;
@@ -101,7 +108,7 @@ typedef struct ccoll_route_s {
 /** How a call runs. Read the first three fields; the rest belongs to the library. */
 typedef struct ccomm_plan {
     ccomm_algorithm_t algorithm; /**< Never CCOMM_ALGORITHM_AUTO. */
-    uint32_t blocks;             /**< 0 if there is nothing to do. */
+    uint32_t blocks;             /**< At least 1, since ranks compare an empty call too. */
     uint32_t threads;            /**< Of each block, when the library launches it. */
     ccomm_collective_t collective;
     ccomm_type_t type;
@@ -137,9 +144,17 @@ typedef struct ccomm_plan {
     uint32_t *extents;       /* By lane and link: the bytes that this round has for a far member. */
     char **targets;          /* By lane and rank: its `receive`, during a zero-copy call. */
     const uint64_t *regions; /* See CCOLL_REGION_SERIALS. */
+
+    const ccoll_control_t *controls; /* By rank. */
+    uint64_t *failure_count;         /* These two belong to the context. See failure.h. */
+    uint64_t *outcomes;
+    uint32_t outcome;     /* The object's index among those. */
+    uint32_t serial;      /* The object's. Its scratch shows it, until that is freed. */
+    uint32_t description; /* The call, as ccomm_refuse_call() takes it. */
+    uint32_t reserved;
 } ccomm_plan_t;
 
 CCOMM_STATIC_ASSERT(sizeof(ccoll_link_t) == 32);
-CCOMM_STATIC_ASSERT(sizeof(ccomm_plan_t) == 464);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_plan_t) == 504);
 
 #endif

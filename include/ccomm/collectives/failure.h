@@ -1,0 +1,176 @@
+/*
+ * Starting and ending a block's work, and keeping a failure from spreading as data.
+ *
+ * The first block of an object that fails tells three parties: every peer, through a control word
+ * that their stalled waits read; the host, through the context's table of outcomes; and the
+ * context's later kernels, by raising its count of failures. A block that starts compares that
+ * count with the one that it last found harmless, and reads the table only if they differ.
+ *
+ * Each launch has a ticket, which orders it among the moments at which the program saw errors. A
+ * launch that is older than the sight of a failure may have that call's output as its input, so it
+ * fails too, and sends nothing.
+ */
+#ifndef CCOMM_COLLECTIVES_FAILURE_H
+#define CCOMM_COLLECTIVES_FAILURE_H
+
+#include <ccomm/collectives/scratch_layout.h>
+
+/* A plan or a graph can run at any time, so it fails only while an error has not been seen. */
+#define CCOLL_TICKET_OF_PLAN (~(uint64_t)2)
+#define CCOLL_TICKET_OF_GRAPH (~(uint64_t)1)
+
+/* For work that is behind nothing, as a CPU rank's own call is, or that moves no data. */
+#define CCOLL_TICKET_UNQUEUED (~(uint64_t)0)
+
+/* No wait ever uses the last channel to a rank, so no failure has poisoned it. */
+CCOMM_INLINE ccomm_channel_t ccoll_control_channel(const ccomm_plan_t *plan, uint32_t rank)
+{
+    return ccomm_peer_channel(plan->peers, rank, plan->peers.channels - 1);
+}
+
+/* If a port fails to carry it, the rank is lost, which the waits for that rank find out. */
+CCOLL_OUTLINE void ccoll_put_control(const ccomm_plan_t *plan, uint32_t rank, uint32_t channel,
+                                     uint32_t word, uint64_t value)
+{
+    uint64_t offset = plan->controls[rank].far_inbox + word * sizeof value;
+    ccomm_put_value(ccomm_team_thread(), ccomm_peer_channel(plan->peers, rank, channel),
+                    ccomm_peer_ref(plan->peers, rank, offset), value);
+}
+
+/* Sets one of a peer's control words, after all that this rank's earlier calls sent to it. */
+CCOMM_INLINE void ccoll_tell(const ccomm_plan_t *plan, uint32_t rank, uint32_t word, uint64_t value)
+{
+    uint64_t *out = plan->controls[rank].out;
+    if (out)
+        ccoll_store_release(out + word, value);
+    else
+        ccoll_put_control(plan, rank, plan->peers.channels - 1, word, value);
+}
+
+CCOMM_INLINE uint64_t ccoll_told(const ccomm_plan_t *plan, uint32_t rank, uint32_t word)
+{
+    return ccoll_load_acquire(plan->controls[rank].in + word);
+}
+
+/* The status with which a rank has said that it failed. It may be this rank. */
+CCOMM_INLINE ccomm_status_t ccoll_failure_of(const ccomm_plan_t *plan, uint32_t rank)
+{
+    return (ccomm_status_t)ccoll_told(plan, rank, CCOLL_CONTROL_FAILURE);
+}
+
+/*
+ * Ends this rank's stalled waits, in every block. A wait that fails does only this, since a deep
+ * call would take registers from the loops around it. ccoll_release() does the rest.
+ */
+CCOMM_INLINE ccomm_status_t ccoll_halt(const ccomm_plan_t *plan, ccomm_status_t status)
+{
+    ccoll_replace(plan->controls[plan->peers.rank].in + CCOLL_CONTROL_FAILURE, 0, status);
+    return status;
+}
+
+/* One thread fails the object for good. Only the first failure has any effect. */
+CCOLL_OUTLINE ccomm_status_t ccoll_fail_object(const ccomm_plan_t *plan, ccomm_status_t status,
+                                               uint32_t flags)
+{
+    ccoll_halt(plan, status);
+    if (!ccoll_replace(plan->controls[plan->peers.rank].in + CCOLL_CONTROL_ANNOUNCED, 0, 1))
+        return status;
+    ccoll_store_release(plan->outcomes + plan->outcome * CCOLL_OUTCOME_WORDS, status | flags);
+    ccoll_add(plan->failure_count, 1);
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = 0; rank < plan->peers.size; rank++)
+        if (rank != plan->peers.rank)
+            ccoll_tell(plan, rank, CCOLL_CONTROL_FAILURE, status);
+    return status;
+}
+
+/* The failure on another object that a launch with this ticket was queued behind, or CCOMM_OK. */
+CCOMM_INLINE ccomm_status_t ccoll_failure_ahead(const ccomm_plan_t *plan, uint64_t ticket)
+{
+    uint64_t used = ccomm_load_words(plan->outcomes).second;
+    CCOLL_NO_UNROLL
+    for (uint64_t i = 1; i < used; i++) {
+        ccomm_words_t outcome = ccomm_load_words(plan->outcomes + i * CCOLL_OUTCOME_WORDS);
+        bool is_cause = outcome.first != CCOMM_OK && outcome.first < CCOLL_OUTCOME_IS_CONSEQUENCE;
+        if (is_cause && (outcome.second == 0 || ticket < outcome.second))
+            return (ccomm_status_t)outcome.first;
+    }
+    return CCOMM_OK;
+}
+
+/* Decides on a claim that found something unusual. `before` is what the state's first word held. */
+CCOLL_OUTLINE ccomm_status_t ccoll_examine_claim(const ccomm_plan_t *plan, uint64_t *state,
+                                                 uint64_t before, uint64_t ticket)
+{
+    /* The object was destroyed, and only the context's words can still be trusted. */
+    if (before >> 32 != plan->serial) {
+        if (ticket == CCOLL_TICKET_OF_GRAPH)
+            ccoll_store_release(plan->outcomes, 1);
+        return CCOMM_ERR_INVALID;
+    }
+    ccomm_channel_t own = ccomm_peer_channel(plan->peers, plan->peers.rank, 0);
+    if (before & CCOLL_BUSY)
+        return ccoll_fail_object(plan, ccomm_refuse_overlap(own), 0);
+
+    uint64_t failures = ccoll_load_acquire(plan->failure_count);
+    ccomm_status_t status = ccoll_failure_of(plan, plan->peers.rank);
+    if (status == CCOMM_OK && ticket != CCOLL_TICKET_UNQUEUED) {
+        status = ccoll_failure_ahead(plan, ticket);
+        if (status == CCOMM_OK)
+            ccoll_store_relaxed(state + CCOLL_STATE_FAILURES, failures);
+        else
+            ccoll_fail_object(plan, ccomm_refuse_after_failure(own, status),
+                              CCOLL_OUTCOME_IS_CONSEQUENCE);
+    }
+    if (status != CCOMM_OK)
+        ccoll_store_relaxed(state, before);
+    return status;
+}
+
+/*
+ * Marks a block's state as busy, and gives every member its first two words. None of the accesses
+ * depends on another, so they cost one trip to memory together. The first member may give false,
+ * and `before` is then what ccoll_examine_claim() needs.
+ */
+CCOMM_INLINE bool ccoll_try_claim(ccomm_team_t team, const ccomm_plan_t *plan, uint64_t *state,
+                                  uint64_t *before, ccomm_words_t *words)
+{
+    uint64_t failures = 0;
+    uint64_t harmless = 0;
+    *before = (uint64_t)plan->serial << 32;
+    if (team.rank == 0) {
+        *before = ccoll_set_bits(state, CCOLL_BUSY);
+        failures = ccomm_load_words(plan->failure_count).first;
+        harmless = ccomm_load_words(state + CCOLL_STATE_FAILURES).first;
+    }
+    *words = ccomm_load_words(state);
+    words->first &= ~(uint64_t)CCOLL_BUSY;
+    return (*before >> 32 == plan->serial) & ((*before & CCOLL_BUSY) == 0) & (failures == harmless);
+}
+
+/* The same, with the whole team's verdict on whether the work may start. */
+CCOMM_INLINE ccomm_status_t ccoll_claim(ccomm_team_t team, const ccomm_plan_t *plan,
+                                        uint64_t *state, uint64_t ticket, ccomm_words_t *words)
+{
+    uint64_t before;
+    bool is_usual = ccoll_try_claim(team, plan, state, &before, words);
+    return ccomm_team_agree(team,
+                            is_usual ? CCOMM_OK : ccoll_examine_claim(plan, state, before, ticket));
+}
+
+/* Ends the work that ccoll_claim() let start, leaves `flags`, and counts `calls`. */
+CCOMM_INLINE ccomm_status_t ccoll_release(ccomm_team_t team, const ccomm_plan_t *plan,
+                                          uint64_t *state, uint32_t flags, uint64_t calls,
+                                          ccomm_status_t status)
+{
+    status = ccomm_team_agree(team, status);
+    if (team.rank == 0) {
+        ccoll_add(state + CCOLL_STATE_CALLS, calls);
+        ccoll_store_relaxed(state, (uint64_t)plan->serial << 32 | flags);
+        if (status != CCOMM_OK)
+            ccoll_fail_object(plan, status, 0);
+    }
+    return status;
+}
+
+#endif

@@ -1,0 +1,248 @@
+#include "outcomes.h"
+
+#include <ccomm/collectives/scratch_layout.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "../base/atfork.h"
+
+enum {
+    ENTRIES = 4096 /* Entry 0 is no object's. */
+};
+
+/*
+ * A table lives as long as its context, which frees its memory, because a graph that outlives its
+ * object reports there.
+ */
+typedef struct cc_coll_outcomes {
+    struct cc_coll_outcomes *next;
+    ccomm_context_t *context;
+    ccomm_memory_t *count;
+    ccomm_memory_t *memory;
+    uint64_t *words; /* Of `memory`, for the CPU. */
+    atomic_uint_least64_t ticket;
+    atomic_uint_least64_t
+        acknowledgements; /* The core's count, when the entries were last updated. */
+    uint32_t used;
+    cc_coll_t *objects[ENTRIES];
+} table_t;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static table_t *tables;
+static uint32_t latest_serial;
+
+CC_IN_FORKED_CHILD(reset_tables_lock)
+{
+    cc_fork_reset_lock(&lock);
+}
+
+static uint64_t *status_word(const table_t *table, uint32_t entry)
+{
+    return table->words + (size_t)entry * CCOLL_OUTCOME_WORDS;
+}
+
+static uint64_t *ticket_word(const table_t *table, uint32_t entry)
+{
+    return status_word(table, entry) + 1;
+}
+
+static void mark_seen(table_t *table, uint32_t entry)
+{
+    if (ccoll_load_acquire(ticket_word(table, entry)) == 0)
+        ccoll_store_release(ticket_word(table, entry), ++table->ticket);
+}
+
+/* A replay of a destroyed object has nobody else to tell, so all that live then report it. */
+static void report_stale_replay(table_t *table)
+{
+    if (ccoll_load_acquire(status_word(table, 0)) == 0)
+        return;
+    for (uint32_t i = 1; i < table->used; i++)
+        if (table->objects[i])
+            table->objects[i]->saw_stale_replay = true;
+    ccoll_store_release(status_word(table, 0), 0);
+}
+
+/* Notes which errors the program has seen. Usually nothing has changed, and it takes no lock. */
+static void update(table_t *table, uint64_t acknowledgements)
+{
+    if (table->acknowledgements >= acknowledgements && !ccoll_load_acquire(status_word(table, 0)))
+        return;
+    cc_coll_error_t error = cc_coll_save_error();
+    pthread_mutex_lock(&lock);
+    report_stale_replay(table);
+    for (uint32_t i = 1; i < table->used; i++) {
+        ccomm_health_t health = CCOMM_HEALTH_INIT;
+        if (table->objects[i] && (ccomm_comm_health(table->objects[i]->comm, &health) != CCOMM_OK ||
+                                  health.is_acknowledged))
+            mark_seen(table, i);
+    }
+    if (table->acknowledgements < acknowledgements)
+        table->acknowledgements = acknowledgements;
+    pthread_mutex_unlock(&lock);
+    cc_coll_restore_error(&error);
+}
+
+static bool is_abandoned(const table_t *table)
+{
+    for (uint32_t i = 1; i < table->used; i++)
+        if (table->objects[i])
+            return false;
+    return !cc_coll_address(table->count);
+}
+
+/* It also drops the tables of contexts that are gone. */
+static table_t *find_table(const ccomm_context_t *context)
+{
+    table_t *found = NULL;
+    for (table_t **place = &tables; *place;) {
+        table_t *table = *place;
+        if (is_abandoned(table)) {
+            *place = table->next;
+            free(table);
+            continue;
+        }
+        found = table->context == context ? table : found;
+        place = &table->next;
+    }
+    return found;
+}
+
+static void free_table(table_t *table)
+{
+    cc_coll_error_t error = cc_coll_save_error();
+    ccomm_memory_close(table->memory);
+    ccomm_memory_close(table->count);
+    free(table);
+    cc_coll_restore_error(&error);
+}
+
+static ccomm_status_t make_table(ccomm_context_t *context, table_t **made)
+{
+    table_t *table = calloc(1, sizeof *table);
+    if (!table)
+        return cc_coll_fail_no_memory();
+    ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
+    ccomm_status_t status =
+        ccomm_memory_alloc(context, CCOLL_ALIGNMENT, CCOMM_MEMORY_DEVICE, &table->count);
+    if (status == CCOMM_OK)
+        status = ccomm_memory_alloc(context, sizeof(uint64_t) * CCOLL_OUTCOME_WORDS * ENTRIES,
+                                    CCOMM_MEMORY_HOST, &table->memory);
+    if (status == CCOMM_OK)
+        status = ccomm_memory_info(table->memory, &info);
+    if (status != CCOMM_OK) {
+        free_table(table);
+        return status;
+    }
+    table->context = context;
+    table->words = info.host_address;
+    table->used = 1;
+    *made = table;
+    return CCOMM_OK;
+}
+
+/* An entry that holds a failure is taken last, since queued launches may have yet to read it. */
+static uint32_t find_free_entry(const table_t *table)
+{
+    uint32_t failed = 0;
+    for (uint32_t i = 1; i < ENTRIES; i++) {
+        if (table->objects[i])
+            continue;
+        if (ccoll_load_acquire(status_word(table, i)) == CCOMM_OK)
+            return i;
+        failed = failed ? failed : i;
+    }
+    return failed;
+}
+
+static ccomm_status_t take_entry(table_t *table, cc_coll_t *coll)
+{
+    uint32_t entry = find_free_entry(table);
+    if (entry == 0)
+        return cc_coll_fail(CCOMM_ERR_LIMIT,
+                            "the context has %d ccomm_coll_t objects: destroy one first",
+                            ENTRIES - 1);
+    report_stale_replay(table);
+    ccoll_store_release(status_word(table, entry), CCOMM_OK);
+    ccoll_store_release(ticket_word(table, entry), 0);
+    if (entry >= table->used)
+        ccoll_store_release(ticket_word(table, 0), table->used = entry + 1);
+    table->objects[entry] = coll;
+    table->acknowledgements = 0; /* Its communicator may have been acknowledged already. */
+    coll->outcomes = table;
+    latest_serial += latest_serial == UINT32_MAX ? 2 : 1;
+    coll->blank_plan.serial = latest_serial;
+    coll->blank_plan.outcome = entry;
+    coll->blank_plan.outcomes = (void *)cc_coll_address(table->memory);
+    coll->blank_plan.failure_count = (void *)cc_coll_address(table->count);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_coll_join_outcomes(cc_coll_t *coll)
+{
+    pthread_mutex_lock(&lock);
+    table_t *table = find_table(coll->context);
+    table_t *made = NULL;
+    ccomm_status_t status = CCOMM_OK;
+    if (!table) {
+        /* The driver may hold an allocation back, and ccomm_coll_error() must not wait for it. */
+        pthread_mutex_unlock(&lock);
+        status = make_table(coll->context, &made);
+        pthread_mutex_lock(&lock);
+        table = find_table(coll->context);
+    }
+    if (!table && made) {
+        made->next = tables;
+        table = tables = made;
+        made = NULL;
+    }
+    if (table)
+        status = take_entry(table, coll);
+    pthread_mutex_unlock(&lock);
+    if (made)
+        free_table(made);
+    return status;
+}
+
+void cc_coll_leave_outcomes(cc_coll_t *coll)
+{
+    table_t *table = coll->outcomes;
+    if (!table)
+        return;
+    pthread_mutex_lock(&lock);
+    if (cc_coll_address(table->memory)) /* Or the context has gone first. */
+        mark_seen(table, coll->blank_plan.outcome);
+    table->objects[coll->blank_plan.outcome] = NULL;
+    pthread_mutex_unlock(&lock);
+}
+
+ccomm_status_t cc_coll_check(cc_coll_t *coll, uint64_t *ticket)
+{
+    table_t *table = coll->outcomes;
+    ccomm_health_t health = CCOMM_HEALTH_INIT;
+    ccomm_status_t status = ccomm_comm_health(coll->comm, &health);
+    if (status != CCOMM_OK)
+        return status;
+    update(table, health.acknowledgements);
+    *ticket = table->ticket;
+    ccomm_status_t own =
+        (ccomm_status_t)(ccoll_load_acquire(status_word(table, coll->blank_plan.outcome)) &
+                         ~(uint64_t)CCOLL_OUTCOME_IS_CONSEQUENCE);
+    bool is_usable = health.status == CCOMM_OK ||
+                     (health.status == CCOMM_ERR_PEER_LOST && !health.peer_has_aborted);
+    if (own == CCOMM_OK && is_usable && !health.is_aborted)
+        return !coll->saw_stale_replay
+                   ? CCOMM_OK
+                   : cc_coll_fail(CCOMM_ERR_INVALID,
+                                  "a graph was replayed after its collectives had been destroyed, "
+                                  "and did nothing: capture it again, on a new communicator");
+
+    status = ccomm_comm_error(coll->comm, NULL);
+    if (status == CCOMM_OK)
+        status = cc_coll_fail(own, "a collective call of rank %d has failed: %s", coll->rank,
+                              ccomm_status_name(own));
+    pthread_mutex_lock(&lock);
+    mark_seen(table, coll->blank_plan.outcome);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
