@@ -70,8 +70,8 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_test(ccomm_coll_t *coll);
 
 /**
  * Gives the error that has ended the object's calls, or CCOMM_OK. It is ccomm_comm_error(), except
- * that the death of a rank counts only once a call has needed that rank. It makes no GPU call and
- * waits for no other, so it works while a call is stuck.
+ * that the death of a rank counts only once a call or a wait has needed it. It makes no GPU call
+ * and waits for no other, so it works while a call is stuck.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_error(ccomm_coll_t *coll);
 

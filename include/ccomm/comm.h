@@ -107,7 +107,8 @@ typedef struct ccomm_health {
     ccomm_status_t status; /**< What ccomm_comm_error() would return. */
     int is_aborted;
     int is_acknowledged; /**< ccomm_comm_error() has returned an error, or this rank has aborted. */
-    int peer_has_aborted;      /**< As opposed to having died or closed. */
+    int is_only_departure; /**< The error is that a peer has gone. None aborted, and no wait failed.
+                            */
     uint64_t acknowledgements; /**< Grows as any communicator is acknowledged or destroyed. */
 } ccomm_health_t;
 

@@ -228,8 +228,7 @@ ccomm_status_t cc_coll_check(cc_coll_t *coll, uint64_t *ticket)
     ccomm_status_t own =
         (ccomm_status_t)(ccoll_load_acquire(status_word(table, coll->blank_plan.outcome)) &
                          ~(uint64_t)CCOLL_OUTCOME_IS_CONSEQUENCE);
-    bool is_usable = health.status == CCOMM_OK ||
-                     (health.status == CCOMM_ERR_PEER_LOST && !health.peer_has_aborted);
+    bool is_usable = health.status == CCOMM_OK || health.is_only_departure;
     if (own == CCOMM_OK && is_usable && !health.is_aborted)
         return !coll->saw_stale_replay
                    ? CCOMM_OK

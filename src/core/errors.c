@@ -533,6 +533,18 @@ void cc_comm_acknowledge(cc_comm_t *comm)
     comm->is_acknowledged = true;
 }
 
+/* A protocol that names its calls may send to a peer that has finished, and judges that itself. */
+static bool is_only_departure(const cc_comm_t *comm)
+{
+    const ccomm_impl_fault_t *fault = comm->fault;
+    if (comm->failure.status != CCOMM_ERR_PEER_LOST || comm->peer_has_aborted)
+        return false;
+    if (!fault || __atomic_load_n(&fault->status, __ATOMIC_ACQUIRE) == CCOMM_OK)
+        return true;
+    return fault->status == CCOMM_ERR_PEER_LOST && fault->call != 0 &&
+           (fault->cause == CCOMM_IMPL_AWAIT_FLUSH || fault->cause == CCOMM_IMPL_AWAIT_ROOM);
+}
+
 ccomm_status_t ccomm_comm_health(ccomm_comm_t *handle, ccomm_health_t *health)
 {
     if (!health)
@@ -542,8 +554,8 @@ ccomm_status_t ccomm_comm_health(ccomm_comm_t *handle, ccomm_health_t *health)
         return CCOMM_ERR_INVALID;
     pthread_mutex_lock(&comm->lock);
     cc_comm_collect_fault(comm);
-    ccomm_health_t full = {sizeof full,           comm->failure.status,   comm->stopped,
-                           comm->is_acknowledged, comm->peer_has_aborted, acknowledgements};
+    ccomm_health_t full = {sizeof full,           comm->failure.status,    comm->stopped,
+                           comm->is_acknowledged, is_only_departure(comm), acknowledgements};
     pthread_mutex_unlock(&comm->lock);
     cc_handle_unuse(handle);
     return cc_sized_write("ccomm_health_t", &full, sizeof full, health);

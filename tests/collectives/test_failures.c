@@ -1,4 +1,5 @@
 /* Every way in which a collective ends early. */
+#include <ccomm/device.h>
 #include <pthread.h>
 
 #include "collectives/fused_kernel.h"
@@ -130,6 +131,27 @@ static void only_a_call_that_needs_a_departed_rank_fails(rank_t *rank)
     player_close(&player);
 }
 
+/* NCCL's layer counts on this for its signals, which are waits on channels of its own. */
+static void a_death_counts_once_any_wait_has_met_it(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SCRATCH);
+    ccomm_setup_t *setup;
+    ccomm_channel_set_t *set;
+    ccomm_channel_t channel;
+    check_ok(ccomm_setup_begin(rank->comm, 0, &setup));
+    check_ok(ccomm_setup_memory_channels(setup, rank->peer, 1, &set));
+    check_ok(ccomm_setup_finish(setup));
+    check_ok(ccomm_channel_set_handle(set, 0, &channel));
+    ranks_meet(rank);
+    if (rank->index == 1)
+        rank_end(rank, RANK_IS_KILLED);
+    await(ccomm_comm_error(rank->comm, NULL) != CCOMM_OK);
+    check_ok(ccomm_coll_error(player.coll));
+    check_equal(ccomm_wait(ccomm_team_thread(), channel), CCOMM_ERR_PEER_LOST);
+    check_fails(ccomm_coll_error(player.coll), CCOMM_ERR_PEER_LOST, "rank 1");
+    player_close(&player);
+}
+
 static void a_rank_that_only_sends_does_not_wait_for_its_peers(rank_t *rank)
 {
     static const ccomm_collective_t collectives[] = {CCOMM_BROADCAST, CCOMM_SCATTER, CCOMM_REDUCE,
@@ -251,6 +273,8 @@ const rank_test_t failure_tests[] = {
     {RANK_TEST(only_a_call_that_needs_a_departed_rank_fails), 3, .flags = RANKS_ONLY_PROCESSES},
     {"only_a_call_that_needs_a_departed_node_fails", only_a_call_that_needs_a_departed_rank_fails,
      3, RANKS_ONLY_PROCESSES, .environment = "CCOMM_RANKS_PER_NODE=1"},
+    {RANK_TEST(a_death_counts_once_any_wait_has_met_it),
+     .flags = RANKS_ONLY_PROCESSES | RANKS_ONLY_CPU},
     {RANK_TEST(a_rank_that_only_sends_does_not_wait_for_its_peers)},
     {"a_node_that_only_sends_does_not_wait", a_rank_that_only_sends_does_not_wait_for_its_peers,
      .environment = "CCOMM_RANKS_PER_NODE=1"},

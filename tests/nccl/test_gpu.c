@@ -165,32 +165,19 @@ static void a_revoke_ends_a_stuck_kernel(rank_t *rank)
     member_close(&m);
 }
 
-static cudaGraphExec_t captured_sum(const member_t *m, ncclComm_t comm, int32_t *data)
-{
-    cudaGraph_t graph;
-    cudaGraphExec_t instance;
-    check_cuda(cudaStreamBeginCapture(m->stream, cudaStreamCaptureModeThreadLocal));
-    for (int i = 0; i < 2; i++)
-        check_nccl(ncclAllReduce(data, data, 1, ncclInt32, ncclSum, comm, m->stream));
-    check_cuda(cudaStreamEndCapture(m->stream, &graph));
-    check_cuda(cudaGraphInstantiateWithFlags(&instance, graph, 0));
-    check_cuda(cudaGraphUpload(instance, m->stream));
-    check_cuda(cudaGraphDestroy(graph));
-    member_wait(m);
-    ranks_meet(m->rank);
-    return instance;
-}
-
 /* Rank 0 queues everything before rank 1 starts, so its first launch is still waiting. */
 static void replays_and_eager_calls_run_in_the_order_of_their_launches(rank_t *rank)
 {
     member_t m = member_join(rank);
-    cudaGraphExec_t instance = captured_sum(&m, m.comm, m.output);
+    cudaGraphExec_t instance = capture_sum(&m, m.comm);
+    check_cuda(cudaGraphLaunch(instance, m.stream));
+    member_wait(&m);
     *m.output = 1;
+    ranks_meet(rank);
     if (rank->index == 1)
         ranks_meet(rank);
     for (int i = 0; i < 3; i++) {
-        check_nccl(ncclAllReduce(m.output, m.output, 1, ncclInt32, ncclProd, m.comm, m.streams[1]));
+        check_nccl(ncclAllReduce(m.output, m.input, 1, ncclInt32, ncclProd, m.comm, m.streams[1]));
         if (i < 2)
             check_cuda(cudaGraphLaunch(instance, m.streams[2 * i]));
     }
@@ -198,7 +185,7 @@ static void replays_and_eager_calls_run_in_the_order_of_their_launches(rank_t *r
         ranks_meet(rank);
     member_wait(&m);
     check_equal(state_of(m.comm), ncclSuccess);
-    check_equal(*m.output, 64 * 64);
+    check_equal(*m.input, 64);
     check_cuda(cudaGraphExecDestroy(instance));
     member_close(&m);
 }
@@ -207,7 +194,7 @@ static void a_replay_after_destroy_is_an_error_and_no_crash(rank_t *rank)
 {
     member_t m = member_join(rank);
     ncclComm_t copy = copy_of(&m);
-    cudaGraphExec_t instance = captured_sum(&m, copy, m.output);
+    cudaGraphExec_t instance = capture_sum(&m, copy);
     check_nccl(ncclCommDestroy(copy));
     ranks_meet(rank);
     *m.output = 1;

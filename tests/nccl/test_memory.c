@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include "nccl/member.h"
 
 static void allocations_are_freed_once(rank_t *rank)
@@ -77,6 +79,19 @@ static void a_window_serves_until_it_is_deregistered(rank_t *rank)
     member_close(&m);
 }
 
+/* Closes so many regions that the addresses of those before them leave the quarantine. */
+static void release_addresses(void)
+{
+    void *last[2];
+    for (int i = 0; i < CCOMM_QUARANTINED_REGIONS; i += 2) {
+        for (int j = 0; j < 2; j++)
+            check_nccl(ncclMemAlloc(&last[j], 1));
+        for (int j = 0; j < 2; j++)
+            check_nccl(ncclMemFree(last[j]));
+    }
+}
+
+/* A CPU rank can ask for the very address of the freed window. */
 static void a_window_whose_memory_is_freed_is_not_written(rank_t *rank)
 {
     const size_t bytes = sizeof(int32_t) * MEMBER_WORDS;
@@ -88,16 +103,19 @@ static void a_window_whose_memory_is_freed_is_not_written(rank_t *rank)
     ranks_meet(rank);
     check_sum_through(&m, buffer, 1);
     check_nccl(ncclMemFree(buffer));
-    /* The old address is given out again only once this many regions have closed after it. */
-    for (int i = 0; !rank->on_gpu && i < CCOMM_QUARANTINED_REGIONS; i++) {
-        check_nccl(ncclMemAlloc(&buffer, 1));
-        check_nccl(ncclMemFree(buffer));
-    }
-    check_nccl(ncclMemAlloc(&buffer, bytes));
+    ranks_meet(rank);
+    if (!rank->on_gpu && (rank->index == 0 || rank->own_process))
+        release_addresses();
+    ranks_meet(rank);
+    if (rank->on_gpu)
+        check_nccl(ncclMemAlloc(&buffer, bytes));
+    else
+        buffer = mmap(buffer, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    check(buffer != MAP_FAILED);
     ranks_meet(rank);
     check_sum_through(&m, buffer, 2);
     check_nccl(ncclCommWindowDeregister(m.comm, window));
-    check_nccl(ncclMemFree(buffer));
+    check(rank->on_gpu ? ncclMemFree(buffer) == ncclSuccess : munmap(buffer, bytes) == 0);
     member_close(&m);
 }
 

@@ -184,6 +184,7 @@ static void check_output(const program_t *program, int index)
 static ncclResult_t call_run(const program_t *program, const operation_t *operations, int first,
                              int end)
 {
+    check(first >= 0 && first < end && end <= OPERATIONS);
     if (end - first == 1)
         return call(program, first, operations[first]);
     check_nccl(ncclGroupStart());

@@ -296,7 +296,7 @@ CCOLL_OUTLINE ccoll_wide_t ccoll_mend_partial(ccomm_type_t type, ccoll_wide_t su
         double units = (is_negative ? -scaled.at[i] : scaled.at[i]) / ccoll_payload_unit(type);
         uint64_t payload = units > 2.0 * (double)mask ? 0 : mask; /* An infinity, or a NaN. */
         if (units <= 2.0 * (double)mask)
-            payload = units < (double)(mask - 1) ? (uint64_t)(units + 0.5) : mask - 1;
+            payload = units < (double)(mask - 1) ? ((uint64_t)(2 * units) + 1) / 2 : mask - 1;
         uint64_t bits = ((sign - 1) & ~mask) | payload | (is_negative ? sign : 0);
         if (units < 0.5)
             bits = 0;
@@ -321,7 +321,7 @@ CCOLL_OUTLINE uint64_t ccoll_finish_mean(ccomm_type_t type, ccoll_wide_t sum, cc
     CCOLL_NO_UNROLL
     for (uint32_t i = 0; i * bits < 64; i++) {
         /* An input that is not finite decides the result, whatever else has overflowed. */
-        bool has_mean = scaled.at[i] - scaled.at[i] == 0;
+        bool has_mean = scaled.at[i] <= largest && scaled.at[i] >= -largest;
         double mean = scaled.at[i] / ranks * ccoll_mean_scale(ranks);
         if (has_mean && (mean > largest || mean < -largest))
             mean = mean < 0 ? -largest : largest;

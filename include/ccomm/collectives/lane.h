@@ -64,13 +64,18 @@ CCOMM_INLINE ccoll_call_t ccoll_lane_call(const ccoll_lane_t *lane)
     return ccoll_current_call(lane->plan, lane->index, lane->state);
 }
 
+/* The channel on which to wait for a rank, whose own errors will then name the caller's call. */
+CCOMM_INLINE ccomm_channel_t ccoll_waiting_channel(const ccoll_lane_t *lane, uint32_t rank)
+{
+    ccomm_channel_t channel = ccoll_channel(lane, rank);
+    ccomm_name_call(channel, (ccomm_call_t)(lane->plan->collective + 1), lane->plan->bytes);
+    return channel;
+}
+
 /* One thread takes a rank's next signal. */
 CCOMM_INLINE ccomm_status_t ccoll_wait(const ccoll_lane_t *lane, uint32_t rank)
 {
-    ccomm_channel_t channel = ccoll_channel(lane, rank);
-    /* For the failures that the channel finds by itself, as in a later flush. */
-    ccomm_name_call(channel, (ccomm_call_t)(lane->plan->collective + 1), lane->plan->bytes);
-    ccomm_status_t status = ccomm_wait_briefly(channel);
+    ccomm_status_t status = ccomm_wait_briefly(ccoll_waiting_channel(lane, rank));
     return status == CCOMM_PENDING ? ccoll_await_signal(lane->plan, ccoll_lane_call(lane), rank)
                                    : status;
 }
@@ -333,8 +338,8 @@ CCOMM_INLINE ccomm_status_t ccoll_flush(ccoll_lane_t lane)
     CCOLL_NO_UNROLL
     for (uint32_t i = lane.team.rank; i < group->size; i += lane.team.size)
         if (group->links[i].is_far && status == CCOMM_OK)
-            status = ccoll_after_last_flush(
-                ccomm_flush(ccomm_team_thread(), ccoll_channel(&lane, group->links[i].rank)));
+            status = ccoll_after_last_flush(ccomm_flush(
+                ccomm_team_thread(), ccoll_waiting_channel(&lane, group->links[i].rank)));
     return status;
 }
 

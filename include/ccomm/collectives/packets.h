@@ -442,7 +442,9 @@ CCOMM_INLINE ccomm_status_t ccoll_perform_in_packets(ccomm_team_t team, const cc
     CCOLL_NO_UNROLL
     for (bool gathers = false;;) {
         status = ccoll_packet_round(&lane, &left, &gathers);
-        if (left.bytes == 0 || (status = ccomm_team_agree(team, status)) != CCOMM_OK)
+        if (left.bytes != 0)
+            status = ccomm_team_agree(team, status);
+        if (left.bytes == 0 || status != CCOMM_OK)
             break;
     }
     if (status == CCOMM_OK)

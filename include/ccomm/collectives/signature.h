@@ -242,12 +242,15 @@ CCOLL_OUTLINE ccomm_status_t ccoll_await_signal(const ccomm_plan_t *plan, ccoll_
 {
     ccomm_channel_t channel = ccomm_peer_channel(plan->peers, rank, call.lane);
     ccoll_stall_t stall = {0, 0, CCOMM_OK, CCOMM_OK};
-    ccomm_status_t status;
     CCOLL_NO_UNROLL
-    while ((status = ccomm_wait_briefly(channel)) == CCOMM_PENDING)
-        if ((status = ccoll_check_stall(plan, &call, rank, &stall)) != CCOMM_OK)
-            break;
-    return status;
+    for (;;) {
+        ccomm_status_t status = ccomm_wait_briefly(channel);
+        if (status != CCOMM_PENDING)
+            return status;
+        status = ccoll_check_stall(plan, &call, rank, &stall);
+        if (status != CCOMM_OK)
+            return status;
+    }
 }
 
 #endif
