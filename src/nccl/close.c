@@ -139,7 +139,8 @@ static ncclResult_t finalize(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
     quiesce(comm);
-    ncclResult_t result = cc_nccl_check(ccomm_coll_synchronize(comm->coll));
+    ncclResult_t result = cc_nccl_check(comm->coll ? ccomm_coll_synchronize(comm->coll)
+                                                   : ccomm_comm_error(comm->core, NULL));
     ccomm_coll_destroy(comm->coll);
     cc_nccl_lock();
     if (comm->phase == CC_NCCL_REVOKED)
@@ -185,16 +186,23 @@ static ncclResult_t give_up(cc_nccl_job_t *job)
     return ncclSuccess;
 }
 
+/* A suspended communicator may have no collectives, or be destroying them. */
+static ccomm_status_t error_of(const cc_nccl_comm_t *comm, bool is_suspended)
+{
+    ccomm_coll_t *coll = comm->coll;
+    return coll && !is_suspended ? ccomm_coll_error(coll) : ccomm_comm_error(comm->core, NULL);
+}
+
 void cc_nccl_notice_failure(cc_nccl_comm_t *comm)
 {
     static const cc_nccl_job_type_t type = {.run = give_up};
-    if (!comm->coll || ccomm_coll_error(comm->coll) == CCOMM_OK)
+    if (error_of(comm, false) == CCOMM_OK)
         return;
     cc_nccl_lock();
     /* In any other phase, the error may be this rank's own abort. */
     bool is_new = comm->phase == CC_NCCL_READY && comm->failure.result == ncclSuccess;
     if (is_new)
-        cc_nccl_keep(&comm->failure, cc_nccl_check(ccomm_coll_error(comm->coll)));
+        cc_nccl_keep(&comm->failure, cc_nccl_check(error_of(comm, comm->is_suspended)));
     is_new = is_new && comm->failure.result != ncclSuccess;
     cc_nccl_unlock();
     cc_nccl_job_t *job = is_new ? cc_nccl_job_new(&type, sizeof *job, comm, NULL) : NULL;

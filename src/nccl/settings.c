@@ -203,6 +203,7 @@ typedef struct equivalent {
 
 /* Of the rows for one CCOMM_ variable, the first that gives a value counts. */
 static const equivalent_t equivalents[] = {
+    {"CCOMM_COLL_GRAPH_MIXING", "NCCL_GRAPH_MIXING_SUPPORT", NULL},
     {"CCOMM_LOG", "NCCL_DEBUG", log_level},
     {"CCOMM_PEER_ACCESS", "NCCL_P2P_DISABLE", off_if_on},
     {"CCOMM_PEER_ACCESS", "NCCL_P2P_LEVEL", off_if_local},
