@@ -25,9 +25,13 @@ enum {
 
 /* Those that the core library does not read itself. A test finds any that is missing here. */
 static const char *const other_settings[][2] = {
-    {"CCOMM_COLL_ALGORITHM", "auto"},     {"CCOMM_COLL_BLOCKS", ""},
-    {"CCOMM_COLL_SCRATCH", "64MiB"},      {"CCOMM_NCCL_SYSTEM_CONF", "/etc/nccl.conf"},
-    {"CUDA_DEVICE_MAX_CONNECTIONS", "8"}, {"CUDA_MODULE_LOADING", "LAZY"},
+    {"CCOMM_COLL_ALGORITHM", "auto"},
+    {"CCOMM_COLL_BLOCKS", ""},
+    {"CCOMM_COLL_GRAPH_MIXING", "1"},
+    {"CCOMM_COLL_SCRATCH", "64MiB"},
+    {"CCOMM_NCCL_SYSTEM_CONF", "/etc/nccl.conf"},
+    {"CUDA_DEVICE_MAX_CONNECTIONS", "8"},
+    {"CUDA_MODULE_LOADING", "LAZY"},
     {"CUDA_VISIBLE_DEVICES", ""},
 };
 
