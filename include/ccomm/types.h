@@ -91,6 +91,10 @@ typedef struct ccomm_channel {
     uint32_t ring_depth;
 } ccomm_channel_t;
 
+/** The words of a channel's mailbox, and the words from one channel's mailbox to the next's. */
+#define CCOMM_MAILBOX_WORDS 8u
+#define CCOMM_MAILBOX_PITCH 16u
+
 /** One end of a packet buffer, from ccomm_packet_buffer_handle(). */
 typedef struct ccomm_packets {
     ccomm_channel_t channel; /* One for each slice. Its signals return credit. */

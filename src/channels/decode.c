@@ -62,7 +62,7 @@ ccomm_status_t cc_decode_request(const cc_connection_t *connection,
     case CCOMM_IMPL_VALUE:
         transfer->operation = CC_VALUE;
         transfer->bytes = sizeof(uint64_t);
-        transfer->value |= request->command & CCOMM_IMPL_VALUE_TOP_BIT ? CCOMM_IMPL_LAP_BIT : 0;
+        transfer->value = cc_request_value(request);
         break;
     default:
         return cc_fail(CCOMM_ERR_INVALID, "its ring holds an unknown request: check the kernel for "

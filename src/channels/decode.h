@@ -12,4 +12,10 @@ ccomm_status_t cc_decode_request(const cc_connection_t *connection,
 ccomm_status_t cc_choose_route(const cc_connection_t *connection, const cc_transfer_t *transfer,
                                int *route);
 
+/* The ring's lap displaces the top bit of a request's value, which travels in its command. */
+static inline uint64_t cc_request_value(const ccomm_impl_request_t *request)
+{
+    return request->local | (request->command & CCOMM_IMPL_VALUE_TOP_BIT ? CCOMM_IMPL_LAP_BIT : 0);
+}
+
 #endif

@@ -133,9 +133,27 @@ static inline ccomm_status_t add_transfer(cc_proxy_t *proxy, front_t *front, boo
     return CCOMM_OK;
 }
 
-static ccomm_status_t add_data(cc_proxy_t *proxy, front_t *front,
+static ccomm_status_t add_inbox_word(cc_proxy_t *proxy, const cc_port_t *port, front_t *front,
+                                     uint64_t word, uint64_t value)
+{
+    uint64_t inbox = (uint64_t)(port - proxy->ports) * CCOMM_IMPL_INBOX_WORDS;
+    proxy->scratch->transfers[front->transfers] = (cc_transfer_t){
+        .remote = proxy->inboxes,
+        .remote_offset = (inbox + word) * sizeof value,
+        .value = value,
+        .bytes = sizeof value,
+        .operation = CC_VALUE,
+    };
+    return add_transfer(proxy, front, word == 0);
+}
+
+static ccomm_status_t add_data(cc_proxy_t *proxy, const cc_port_t *port, front_t *front,
                                const ccomm_impl_request_t *request, uint64_t bytes_taken)
 {
+    if ((request->command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_MAILBOX_VALUE)
+        return add_inbox_word(proxy, port, front,
+                              CCOMM_IMPL_MAILBOX_WORD + request->remote % CCOMM_MAILBOX_WORDS,
+                              cc_request_value(request));
     cc_transfer_t *transfer = &proxy->scratch->transfers[front->transfers];
     ccomm_status_t status = cc_decode_request(proxy->params.connection, request, transfer);
     if (status != CCOMM_OK || transfer->bytes <= bytes_taken)
@@ -144,19 +162,6 @@ static ccomm_status_t add_data(cc_proxy_t *proxy, front_t *front,
     transfer->local_offset += bytes_taken;
     transfer->bytes -= bytes_taken;
     return add_transfer(proxy, front, false);
-}
-
-static ccomm_status_t add_signal(cc_proxy_t *proxy, const cc_port_t *port, front_t *front,
-                                 uint64_t number)
-{
-    proxy->scratch->transfers[front->transfers] = (cc_transfer_t){
-        .remote = proxy->inboxes,
-        .remote_offset = (uint64_t)(port - proxy->ports) * CCOMM_IMPL_INBOX_WORDS * sizeof number,
-        .value = number,
-        .bytes = sizeof number,
-        .operation = CC_VALUE,
-    };
-    return add_transfer(proxy, front, true);
 }
 
 static bool is_plain_copy(uint64_t command)
@@ -213,10 +218,11 @@ static ccomm_status_t decode_front(cc_proxy_t *proxy, const cc_port_t *port,
     uint64_t signals = port->signals;
     do {
         size_t before = front->transfers;
-        ccomm_status_t status =
-            bytes_taken == ALL_BYTES ? CCOMM_OK : add_data(proxy, front, &request, bytes_taken);
+        ccomm_status_t status = bytes_taken == ALL_BYTES
+                                    ? CCOMM_OK
+                                    : add_data(proxy, port, front, &request, bytes_taken);
         if (status == CCOMM_OK && (request.command & CCOMM_IMPL_THEN_SIGNAL))
-            status = add_signal(proxy, port, front, ++signals);
+            status = add_inbox_word(proxy, port, front, 0, ++signals);
         if (status != CCOMM_OK)
             return status;
         bytes_taken = 0;

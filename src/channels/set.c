@@ -163,7 +163,8 @@ static ccomm_status_t offer_inboxes(cc_set_t *set, cc_connection_t *connection, 
         if (!counts)
             return cc_fail_no_memory("channels");
         for (size_t i = 0; i < inboxes_bytes(set) / sizeof *counts; i++)
-            counts[i] = counter_start(set);
+            if (i % CCOMM_IMPL_INBOX_WORDS < CCOMM_IMPL_MAILBOX_WORD)
+                counts[i] = counter_start(set);
     }
     ccomm_status_t status =
         area_open(set, set->config.signal_memory, inboxes_bytes(set), counts, &set->inboxes);

@@ -183,7 +183,7 @@ CCOLL_OUTLINE ccomm_status_t cc_coll_poll_stalled(const cc_coll_batch_t *batch, 
                                                   const cc_coll_entry_t *entry, uint64_t *since)
 {
     const ccomm_plan_t *plan = &batch->launch.plan;
-    ccomm_status_t status = ccoll_failure_of(plan, plan->peers.rank);
+    ccomm_status_t status = ccoll_own_failure(plan);
     if (status != CCOMM_OK || flow.peer == plan->peers.rank)
         return status;
     ccomm_channel_t channel = ccomm_channel_at(batch->pipes[flow.peer].channel, flow.stream);

@@ -72,12 +72,6 @@ static size_t count_states(const cc_coll_t *coll)
     return 2 * (size_t)coll->lanes;
 }
 
-/* The control words from one rank to another. */
-static size_t control_bytes(const cc_coll_t *coll)
-{
-    return ccoll_signature_word(coll->lanes, 0) * sizeof(uint64_t);
-}
-
 /* What the scratch is divided into. The layout's size grows at most linearly with each. */
 typedef struct shares {
     size_t packet_words;
@@ -109,8 +103,6 @@ static cc_coll_layout_t lay_out(const cc_coll_t *coll, shares_t shares)
         layout.near_areas[scope] = take(end, near_members[scope] * member_bytes);
         layout.far_areas[scope] = take(&layout.far_half, far_members[scope] * member_bytes);
     }
-    layout.near_controls = take(end, nearby * control_bytes(coll));
-    layout.far_controls = take(&layout.far_half, far_members[CCOLL_ALL] * control_bytes(coll));
     layout.cursors =
         take(end, 2 * size * (size_t)cc_coll_pipe_streams(coll) * sizeof(cc_coll_cursor_t));
     layout.table_entries = coll->config.scratch_bytes / TABLE_SHARE / sizeof(cc_coll_entry_t);
@@ -237,22 +229,16 @@ static ccoll_link_t link_to(const cc_coll_t *coll, int scope, int peer)
     return (ccoll_link_t){in, in + coll->layout.far_half, outbound, (uint32_t)peer, true};
 }
 
-static size_t controls_at(const cc_coll_t *coll, bool is_near, int writer)
+static ccomm_status_t find_mailboxes(const cc_coll_t *coll, int peer, ccoll_control_t *control)
 {
-    if (!is_near)
-        return coll->layout.far_controls + (size_t)writer * control_bytes(coll);
-    size_t member = coll->nodes_are_mapped ? (size_t)coll->peers[writer].local_rank : 0;
-    return coll->layout.near_controls + member * control_bytes(coll);
-}
-
-static ccoll_control_t control_of(const cc_coll_t *coll, int peer)
-{
-    bool is_near = cc_coll_is_near(coll, peer);
-    char *own = is_near ? coll->scratch_address : cc_coll_address(coll->far_region);
-    char *theirs = is_near ? scratch_of(coll, peer) : far_region_of(coll, peer);
-    size_t outbound = controls_at(coll, is_near, coll->rank);
-    return (ccoll_control_t){(void *)(own + controls_at(coll, is_near, peer)),
-                             theirs ? (void *)(theirs + outbound) : NULL, outbound};
+    ccomm_peer_info_t info = CCOMM_PEER_INFO_INIT;
+    ccomm_channel_t channel;
+    ccomm_status_t status = ccomm_mesh_peer_info(coll->channels, peer, &info);
+    if (status == CCOMM_OK)
+        status = ccomm_channel_set_handle(info.channels, 0, &channel);
+    if (status == CCOMM_OK)
+        *control = (ccoll_control_t){ccomm_mailbox(channel), ccomm_peer_mailbox(channel)};
+    return status;
 }
 
 /* The host's copy of the tables that end the scratch. */
@@ -337,13 +323,13 @@ static ccomm_status_t fill_tables(cc_coll_t *coll, tables_t tables)
                                 "scratch: see the warning in the log",
                                 coll->rank, peer);
         ccomm_status_t status = ccomm_pipe_set_handle(coll->peers[peer].pipe, &tables.pipes[peer]);
+        if (status == CCOMM_OK)
+            status = find_mailboxes(coll, peer, &tables.controls[peer]);
         if (status != CCOMM_OK)
             return status;
     }
     for (size_t i = 0; i < count_states(coll); i++)
         tables.states[i * CCOLL_STATE_WORDS] = (uint64_t)coll->blank_plan.serial << 32;
-    for (int peer = 0; peer < coll->size; peer++)
-        tables.controls[peer] = control_of(coll, peer);
     connect_scopes(coll, tables);
     point_plan_at_scratch(coll);
     ccomm_status_t status = ccomm_mesh_handle(coll->far_mesh ? coll->far_mesh : coll->channels,

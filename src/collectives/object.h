@@ -35,7 +35,6 @@ typedef struct cc_coll_layout {
     size_t far_half;
     size_t packet_words;
     size_t tiles;                         /* Of each lane's cells. */
-    size_t near_controls, far_controls;   /* In scratch, and in the far region's inboxes. */
     size_t cursors, table, table_entries; /* For sends and receives. See batch.h. */
     size_t states, links, controls, routes, pipes, regions, extents, targets, scratch_bytes;
     uint32_t positions;

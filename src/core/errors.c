@@ -250,6 +250,10 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
         PHRASE(phrase, "index %" PRIu64 " is out of range: the handle reaches %" PRIu64 " channels",
                fault->expected, fault->seen);
         break;
+    case CCOMM_IMPL_MAILBOX_INDEX:
+        PHRASE(phrase, "index %" PRIu64 " is out of range: a mailbox has %" PRIu64 " words",
+               fault->expected, fault->seen);
+        break;
     case CCOMM_IMPL_RANK_INDEX:
         PHRASE(phrase, "there is no rank %" PRIu64 ": the mesh has %" PRIu64, fault->expected,
                fault->seen);

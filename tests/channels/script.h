@@ -20,6 +20,7 @@ typedef enum op {
     OP_SIGNAL_RELAXED,
     OP_FLUSH,
 
+    OP_PUT_MAILBOX, /* To word `bytes`, by the team's first member. */
     OP_WAIT,
     OP_WAIT_RELAXED,
     OP_WAIT_UNTIL, /* For the word at `local`. */

@@ -188,6 +188,10 @@ CCOMM_INLINE ccomm_status_t run_call(kernel_self_t self, const script_t *script,
     const step_t *step = call.step;
     ccomm_team_t team = call.team;
     switch (step->op) {
+    case OP_PUT_MAILBOX:
+        return ccomm_team_agree(
+            team, team.rank == 0 ? ccomm_put_mailbox(call.channel, (uint32_t)call.bytes, call.value)
+                                 : CCOMM_OK);
     case OP_WAIT:
         return ccomm_wait(team, call.channel);
     case OP_WAIT_RELAXED:

@@ -131,6 +131,30 @@ static void signal_as_set_up_ends_arrives_on_a_recycled_semaphore(rank_t *rank)
     }
 }
 
+static void mailboxes_start_empty_and_keep_all_64_bits(rank_t *rank)
+{
+    pair_t pair = pair_open(rank, (pair_options_t){.count = 2});
+    const uint64_t *mailbox = ccomm_mailbox(pair.channel);
+    for (uint64_t is_set = 0; is_set < 2; is_set++) {
+        script_t *script = script_new(&pair);
+        for (uint32_t i = 0; i < 2 * CCOMM_MAILBOX_WORDS; i++) {
+            uint32_t channel = i / CCOMM_MAILBOX_WORDS;
+            uint32_t index = i % CCOMM_MAILBOX_WORDS;
+            uint64_t value = is_set * ~(uint64_t)i;
+            ccomm_ref_t word = {(void *)&mailbox[channel * CCOMM_MAILBOX_PITCH + index],
+                                .bytes = 8};
+            if (is_set)
+                ADD(script, OP_PUT_MAILBOX, .channel = channel, .bytes = index, .value = value);
+            ADD(script, OP_WAIT_UNTIL, .local = word, .compare = CCOMM_CMP_EQ, .value = value);
+        }
+        ADD(script, OP_POLL, .expect = CCOMM_PENDING);
+        script_run(&pair, &one_block, script);
+        ranks_meet(rank);
+    }
+    RUN(&pair, &one_block, OP_PUT_MAILBOX, .bytes = CCOMM_MAILBOX_WORDS, .expect = CCOMM_ERR_RANGE);
+    check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_RANGE, "a mailbox has 8 words");
+}
+
 static void team_agrees_on_the_highest_status(rank_t *rank)
 {
     pair_t pair = {.rank = rank};
@@ -150,6 +174,8 @@ const rank_test_t signal_tests[] = {
     {RANK_TEST(poll_and_try_wait_can_be_retried), .kinds = BOTH_KINDS},
     {RANK_TEST(channels_of_a_set_count_apart), .kinds = BOTH_KINDS},
     {RANK_TEST(values_keep_all_64_bits), .kinds = BOTH_KINDS},
+    {RANK_TEST(mailboxes_start_empty_and_keep_all_64_bits), .kinds = BOTH_KINDS,
+     .environment = "CCOMM_COUNTER_START=1000"},
     {RANK_TEST(wait_until_compares_unsigned_words), .kinds = BOTH_KINDS},
     {RANK_TEST(signal_as_set_up_ends_arrives_on_a_recycled_semaphore), .kinds = BOTH_KINDS},
     {0},

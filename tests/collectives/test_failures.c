@@ -171,6 +171,30 @@ static void a_rank_that_only_sends_does_not_wait_for_its_peers(rank_t *rank)
     player_close(&player);
 }
 
+/* Rank 0 has closed its scratch, though not its communicator, before the others start the call. */
+static void a_sender_may_destroy_before_its_peers_call(rank_t *rank)
+{
+    static const ccomm_collective_t collectives[] = {CCOMM_BROADCAST, CCOMM_GATHER};
+    for (int i = 0; i < 2; i++) {
+        player_t player = player_open(rank->comm, SCRATCH);
+        trial_t trial = plain_trial(collectives[i], 100, rank->seed);
+        trial.call.root = i;
+        trial_prepare(&player, &trial);
+        if (rank->index == 0) {
+            check_ok(outcome(&player, &trial));
+            check_ok(ccomm_coll_destroy(player.coll));
+            player.coll = NULL;
+        }
+        ranks_meet(rank);
+        if (rank->index != 0)
+            check_ok(outcome(&player, &trial));
+        ranks_meet(rank);
+        trial_check(&player, &trial);
+        check_ok(ccomm_comm_error(rank->comm, NULL));
+        player_close(&player);
+    }
+}
+
 static void a_send_that_times_out_names_its_size(rank_t *rank)
 {
     player_t player = player_open(rank->comm, SCRATCH);
@@ -278,6 +302,9 @@ const rank_test_t failure_tests[] = {
     {RANK_TEST(a_rank_that_only_sends_does_not_wait_for_its_peers)},
     {"a_node_that_only_sends_does_not_wait", a_rank_that_only_sends_does_not_wait_for_its_peers,
      .environment = "CCOMM_RANKS_PER_NODE=1"},
+    {RANK_TEST(a_sender_may_destroy_before_its_peers_call), .ranks = 3},
+    {"a_sending_node_may_destroy_before_its_peers_call", a_sender_may_destroy_before_its_peers_call,
+     3, .environment = "CCOMM_RANKS_PER_NODE=1"},
     {RANK_TEST(a_send_that_times_out_names_its_size)},
     {RANK_TEST(a_plan_of_a_destroyed_object_fails)},
     {RANK_TEST(a_count_over_the_capacity_fails_both_ends_and_writes_nothing), .ranks = 3},

@@ -112,6 +112,7 @@ KERNEL(port_batch, ccomm_port_batch_t batch = ccomm_port_batch_begin(channel, nu
        ccomm_port_batch_put(&batch, remote_ref, local_ref, number); ccomm_port_batch_signal(&batch);
        ccomm_port_batch_end(&batch))
 
+KERNEL(put_mailbox, ccomm_put_mailbox(channel, 0, 1))
 KERNEL(signal_of_any_kind, ccomm_signal(team, channel))
 KERNEL(put_value_of_any_kind, ccomm_put_value(team, channel, remote_ref, 1))
 KERNEL_OF(ccomm_team_warp(), signal_by_warp, ccomm_mem_signal(team, channel))

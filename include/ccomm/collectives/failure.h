@@ -32,30 +32,25 @@ CCOMM_INLINE ccomm_channel_t ccoll_control_channel(const ccomm_plan_t *plan, uin
 CCOLL_OUTLINE void ccoll_put_control(const ccomm_plan_t *plan, uint32_t rank, uint32_t channel,
                                      uint32_t word, uint64_t value)
 {
-    uint64_t offset = plan->controls[rank].far_inbox + word * sizeof value;
-    ccomm_put_value(ccomm_team_thread(), ccomm_peer_channel(plan->peers, rank, channel),
-                    ccomm_peer_ref(plan->peers, rank, offset), value);
+    ccomm_put_mailbox(ccomm_peer_channel(plan->peers, rank, channel), word, value);
 }
 
 /* Sets one of a peer's control words, after all that this rank's earlier calls sent to it. */
 CCOMM_INLINE void ccoll_tell(const ccomm_plan_t *plan, uint32_t rank, uint32_t word, uint64_t value)
 {
-    uint64_t *out = plan->controls[rank].out;
-    if (out)
-        ccoll_store_release(out + word, value);
-    else
+    if (rank != plan->peers.rank)
         ccoll_put_control(plan, rank, plan->peers.channels - 1, word, value);
 }
 
 CCOMM_INLINE uint64_t ccoll_told(const ccomm_plan_t *plan, uint32_t rank, uint32_t word)
 {
-    return ccoll_load_acquire(plan->controls[rank].in + word);
+    return ccoll_load_acquire(plan->controls[rank].in +
+                              ((plan->peers.channels - 1) * CCOMM_MAILBOX_PITCH + word));
 }
 
-/* The status with which a rank has said that it failed. It may be this rank. */
-CCOMM_INLINE ccomm_status_t ccoll_failure_of(const ccomm_plan_t *plan, uint32_t rank)
+CCOMM_INLINE ccomm_status_t ccoll_own_failure(const ccomm_plan_t *plan)
 {
-    return (ccomm_status_t)ccoll_told(plan, rank, CCOLL_CONTROL_FAILURE);
+    return (ccomm_status_t)ccoll_load_acquire(plan->states + CCOLL_STATE_FAILURE);
 }
 
 /*
@@ -64,7 +59,7 @@ CCOMM_INLINE ccomm_status_t ccoll_failure_of(const ccomm_plan_t *plan, uint32_t 
  */
 CCOMM_INLINE ccomm_status_t ccoll_halt(const ccomm_plan_t *plan, ccomm_status_t status)
 {
-    ccoll_replace(plan->controls[plan->peers.rank].in + CCOLL_CONTROL_FAILURE, 0, status);
+    ccoll_replace(plan->states + CCOLL_STATE_FAILURE, 0, status);
     return status;
 }
 
@@ -73,14 +68,13 @@ CCOLL_OUTLINE ccomm_status_t ccoll_fail_object(const ccomm_plan_t *plan, ccomm_s
                                                uint32_t flags)
 {
     ccoll_halt(plan, status);
-    if (!ccoll_replace(plan->controls[plan->peers.rank].in + CCOLL_CONTROL_ANNOUNCED, 0, 1))
+    if (!ccoll_replace(plan->states + CCOLL_STATE_ANNOUNCED, 0, 1))
         return status;
     ccoll_store_release(plan->outcomes + plan->outcome * CCOLL_OUTCOME_WORDS, status | flags);
     ccoll_add(plan->failure_count, 1);
     CCOLL_NO_UNROLL
     for (uint32_t rank = 0; rank < plan->peers.size; rank++)
-        if (rank != plan->peers.rank)
-            ccoll_tell(plan, rank, CCOLL_CONTROL_FAILURE, status);
+        ccoll_tell(plan, rank, CCOLL_CONTROL_FAILURE, status);
     return status;
 }
 
@@ -113,7 +107,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_examine_claim(const ccomm_plan_t *plan, uint6
         return ccoll_fail_object(plan, ccomm_refuse_overlap(own), 0);
 
     uint64_t failures = ccoll_load_acquire(plan->failure_count);
-    ccomm_status_t status = ccoll_failure_of(plan, plan->peers.rank);
+    ccomm_status_t status = ccoll_own_failure(plan);
     if (status == CCOMM_OK && ticket != CCOLL_TICKET_UNQUEUED) {
         status = ccoll_failure_ahead(plan, ticket);
         if (status == CCOMM_OK)

@@ -143,13 +143,16 @@ CCOMM_INLINE void ccoll_post_signature(const ccoll_lane_t *lane, uint64_t number
     for (uint32_t i = ccoll_rank_from_last(lane->team); i < ccoll_count_partners(plan, by_nodes);
          i += lane->team.size) {
         uint32_t rank = ccoll_partner(plan, by_nodes, i);
+        if (rank == plan->peers.rank)
+            continue;
         uint64_t *out = plan->controls[rank].out;
         if (out) {
             ccomm_store_words(out + word, signature.first, signature.second);
         } else {
             /* The word with more of the number comes last, since the other may be very old. */
-            ccoll_put_control(plan, rank, lane->index, word + 1, signature.second);
-            ccoll_put_control(plan, rank, lane->index, word, signature.first);
+            uint32_t first = word % CCOMM_MAILBOX_PITCH;
+            ccoll_put_control(plan, rank, lane->index, first + 1, signature.second);
+            ccoll_put_control(plan, rank, lane->index, first, signature.first);
         }
     }
 }

@@ -390,7 +390,7 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
     uint64_t *state = ccoll_lane_state(plan, lane.index);
     uint32_t rank = ccoll_rank_from_last(team);
     bool signs = (rank < plan->peers.size) & (rank != plan->peers.rank);
-    ccoll_control_t control = {0, 0, 0};
+    ccoll_control_t control = {0, 0};
     if (signs)
         control = plan->controls[rank];
     uint64_t before;

@@ -16,12 +16,14 @@
  * slot that uses next, then the flags below, and at the top a count of rounds of packets.
  */
 #define CCOLL_STATE_WORDS 16u
-#define CCOLL_STATE_CALLS 1u /* The calls that the lane has finished or skipped. */
-#define CCOLL_STATE_FAILURES                                                                      \
-    2u                          /* The context's count of failures, when none concerned the lane. \
-                                 */
+#define CCOLL_STATE_CALLS 1u    /* The calls that the lane has finished or skipped. */
+#define CCOLL_STATE_FAILURES 2u /* The context's count of failures, when last found harmless. */
 #define CCOLL_STATE_DEFERRED 4u /* The signature of the call that set CCOLL_DEFERRED. */
 #define CCOLL_STATE_LAUNCHES 6u /* Only in the states of the blocks that send and receive. */
+
+/* Only in the first lane's state: the object's failure, and whether the peers have been told. */
+#define CCOLL_STATE_FAILURE 8u
+#define CCOLL_STATE_ANNOUNCED 9u
 
 #define CCOLL_ODD_CALL 8u /* Which of its two places the next signature takes. */
 #define CCOLL_BUSY 16u
@@ -30,15 +32,15 @@
 #define CCOLL_EPOCH_SHIFT 16
 
 /*
- * The control words that a rank writes for another: its failure's status; the number of its next
- * call, send and receive, whenever it has skipped one; and two signatures for each lane.
+ * A rank writes control words to a peer's mailboxes, which it may do after the peer has finished
+ * and closed its scratch. A lane's mailbox has two signatures. That of the last channel, which is
+ * no lane's, has the status of the rank's failure, and the number of its next call, send and
+ * receive whenever it has skipped one.
  */
 #define CCOLL_CONTROL_FAILURE 0u
 #define CCOLL_CONTROL_NEXT_CALL 1u
 #define CCOLL_CONTROL_NEXT_SEND 2u
 #define CCOLL_CONTROL_NEXT_RECEIVE 3u
-#define CCOLL_CONTROL_ANNOUNCED 2u /* Only among a rank's own, which count no sends. */
-#define CCOLL_CONTROL_SIGNATURES 4u
 #define CCOLL_SIGNATURE_WORDS 2u
 
 /*

@@ -61,11 +61,10 @@ CCOMM_INLINE uint32_t ccoll_partner(const ccomm_plan_t *plan, bool by_nodes, uin
                               : plan->groups[CCOLL_RAIL].links[index - node->size].rank;
 }
 
-/* Where a lane with these flags has its signature, among the control words. */
+/* Where a lane with these flags has its signature, from the start of the first lane's mailbox. */
 CCOMM_INLINE uint32_t ccoll_signature_word(uint32_t lane, uint32_t flags)
 {
-    return CCOLL_CONTROL_SIGNATURES +
-           (2 * lane + (flags & CCOLL_ODD_CALL ? 1 : 0)) * CCOLL_SIGNATURE_WORDS;
+    return lane * CCOMM_MAILBOX_PITCH + (flags & CCOLL_ODD_CALL ? CCOLL_SIGNATURE_WORDS : 0);
 }
 
 CCOMM_INLINE uint64_t *ccoll_lane_state(const ccomm_plan_t *plan, uint32_t lane)
@@ -137,7 +136,7 @@ CCOMM_INLINE bool ccoll_find_reasons(const ccomm_plan_t *plan, ccomm_channel_t c
                                      uint32_t rank, ccoll_stall_t *stall)
 {
     stall->stop = ccomm_check_stall(channel, &stall->since);
-    stall->failure = ccoll_failure_of(plan, rank);
+    stall->failure = (ccomm_status_t)ccoll_told(plan, rank, CCOLL_CONTROL_FAILURE);
     return stall->stop != CCOMM_OK || stall->failure != CCOMM_OK;
 }
 
@@ -191,7 +190,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_check_stall(const ccomm_plan_t *plan, const c
     uint32_t self = plan->peers.rank;
     if (stall->stop != CCOMM_OK || stall->failure != CCOMM_OK)
         return ccoll_give_up_call(plan, call, rank, stall);
-    ccomm_status_t status = ccoll_failure_of(plan, self);
+    ccomm_status_t status = ccoll_own_failure(plan);
     if (status != CCOMM_OK)
         return status;
     bool ends =

@@ -91,11 +91,10 @@ typedef struct ccoll_group {
     uint32_t has_far;
 } ccoll_group_t;
 
-/* The control words between this rank and another. scratch_layout.h lists them. */
+/* The mailboxes of the first channel to a rank. scratch_layout.h lists their control words. */
 typedef struct ccoll_control {
-    uint64_t *in;
-    uint64_t *out;      /* The rank's own `in`, or null if only a port reaches that. */
-    uint64_t far_inbox; /* Where it then lies, in the rank's region of the mesh. */
+    const uint64_t *in;
+    uint64_t *out; /* The rank's own `in`, or null if only a port reaches that. */
 } ccoll_control_t;
 
 /* Whose chunk a rank of this node handles, at one of its positions. */

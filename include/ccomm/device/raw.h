@@ -24,6 +24,23 @@ CCOMM_INLINE void ccomm_copy(ccomm_team_t team, void *to, const void *from, uint
 CCOMM_INLINE ccomm_words_t ccomm_load_words(const uint64_t *words);
 CCOMM_INLINE void ccomm_store_words(uint64_t *words, uint64_t first, uint64_t second);
 
+/*
+ * Each end of a channel has a mailbox: CCOMM_MAILBOX_WORDS words that start as 0, and that only the
+ * peer writes. Unlike a region, a mailbox lasts until both ends have closed, so a protocol may
+ * write to a peer that has finished.
+ */
+
+/** This end's mailbox, at a multiple of 16. Read it with ccomm_wait_until() or as words. */
+CCOMM_INLINE const uint64_t *ccomm_mailbox(ccomm_channel_t channel);
+
+/** The peer's mailbox on a memory channel, and null on a port. */
+CCOMM_INLINE uint64_t *ccomm_peer_mailbox(ccomm_channel_t channel);
+
+/** Sets a word of the peer's mailbox, in the order that ccomm_put_value() has. One thread calls it.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_put_mailbox(ccomm_channel_t channel, uint32_t index,
+                                              uint64_t value);
+
 /** What a protocol uses a channel for. */
 typedef enum ccomm_call {
     CCOMM_CALL_NONE = 0,

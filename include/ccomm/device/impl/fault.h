@@ -105,7 +105,8 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_slowly(ccomm_impl_state_t *stat
     if (state && owner >> CCOMM_IMPL_VERSION_SHIFT < CCOMM_LAYOUT_VERSION)
         return ccomm_impl_refuse_version(state, CCOMM_IMPL_NEWER_HEADERS, CCOMM_LAYOUT_VERSION);
     bool range = flaw == CCOMM_IMPL_REMOTE_RANGE || flaw == CCOMM_IMPL_LOCAL_RANGE ||
-                 flaw == CCOMM_IMPL_SLICE_INDEX || flaw == CCOMM_IMPL_OVER_CAPACITY;
+                 flaw == CCOMM_IMPL_SLICE_INDEX || flaw == CCOMM_IMPL_OVER_CAPACITY ||
+                 flaw == CCOMM_IMPL_MAILBOX_INDEX;
     return ccomm_impl_fail(state, range ? CCOMM_ERR_RANGE : CCOMM_ERR_INVALID, flaw, wanted,
                            available);
 }

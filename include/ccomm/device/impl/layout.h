@@ -38,6 +38,7 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_NEWER_HEADERS = 46,
     CCOMM_IMPL_CLOSED = 47,
     CCOMM_IMPL_OTHER_PLAN = 48,
+    CCOMM_IMPL_MAILBOX_INDEX = 49,
     CCOMM_IMPL_RANK_INDEX = 56,
     CCOMM_IMPL_NODE_INDEX = 57,
     CCOMM_IMPL_LOCAL_RANK_INDEX = 58,
@@ -142,7 +143,10 @@ typedef struct ccomm_peer_row {
 } ccomm_impl_peer_row_t;
 
 /* From one channel's inbox to the next in its set: a cache line each, so that none is shared. */
-#define CCOMM_IMPL_INBOX_WORDS 16u
+#define CCOMM_IMPL_INBOX_WORDS CCOMM_MAILBOX_PITCH
+
+/* The library's counts lie in the first half of an inbox, and the mailbox is the second half. */
+#define CCOMM_IMPL_MAILBOX_WORD (CCOMM_IMPL_INBOX_WORDS - CCOMM_MAILBOX_WORDS)
 
 /*
  * A port request is four words. The top bit of each is the ring's lap, so each proves its own
@@ -167,6 +171,7 @@ enum ccomm_impl_operation {
     CCOMM_IMPL_VALUE = 3,
     CCOMM_IMPL_PACKETS = 4,
     CCOMM_IMPL_FLUSH = 5,
+    CCOMM_IMPL_MAILBOX_VALUE = 6, /* Its `remote` is the index of a word, and it has no keys. */
 };
 
 #define CCOMM_IMPL_REQUEST_WORDS 4u

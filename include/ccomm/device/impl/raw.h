@@ -23,6 +23,36 @@ CCOMM_INLINE void ccomm_store_words(uint64_t *words, uint64_t first, uint64_t se
     ccomm_impl_store_pair(words, first, second);
 }
 
+CCOMM_INLINE const uint64_t *ccomm_mailbox(ccomm_channel_t channel)
+{
+    return channel.inbox ? channel.inbox + CCOMM_IMPL_MAILBOX_WORD : 0;
+}
+
+CCOMM_INLINE uint64_t *ccomm_peer_mailbox(ccomm_channel_t channel)
+{
+    return ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY)
+               ? channel.outbox + CCOMM_IMPL_MAILBOX_WORD
+               : 0;
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_put_mailbox(ccomm_channel_t channel, uint32_t index,
+                                              uint64_t value)
+{
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
+        return ccomm_impl_refuse_kind(channel);
+    if (CCOMM_IMPL_UNLIKELY(index >= CCOMM_MAILBOX_WORDS))
+        return ccomm_impl_refuse(channel, CCOMM_IMPL_MAILBOX_INDEX, index, CCOMM_MAILBOX_WORDS);
+    if (channel.kind == CCOMM_CHANNEL_PORT) {
+        uint64_t position;
+        return ccomm_impl_post(channel, ccomm_impl_mailbox_request(index, value), true, &position);
+    }
+    ccomm_status_t status = ccomm_impl_poison(channel.state);
+    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
+        return ccomm_impl_note_poison(channel.state, status);
+    ccomm_impl_store_release(ccomm_peer_mailbox(channel) + index, value);
+    return CCOMM_OK;
+}
+
 CCOMM_INLINE void ccomm_name_call(ccomm_channel_t channel, ccomm_call_t call, uint64_t bytes)
 {
     const uint64_t most = ((uint64_t)1 << CCOMM_IMPL_CALL_SHIFT) - 1;

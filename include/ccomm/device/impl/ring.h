@@ -29,6 +29,13 @@ CCOMM_INLINE ccomm_impl_request_t ccomm_impl_value_request(ccomm_ref_t remote, u
     return request;
 }
 
+CCOMM_INLINE ccomm_impl_request_t ccomm_impl_mailbox_request(uint32_t index, uint64_t value)
+{
+    uint32_t top_bit = value & CCOMM_IMPL_LAP_BIT ? CCOMM_IMPL_VALUE_TOP_BIT : 0;
+    ccomm_impl_request_t request = {CCOMM_IMPL_MAILBOX_VALUE | top_bit, index, value, 0};
+    return request;
+}
+
 CCOMM_INLINE uint64_t *ccomm_impl_slot(ccomm_channel_t channel, uint64_t position)
 {
     uint32_t index = (uint32_t)position & (channel.ring_depth - 1);
