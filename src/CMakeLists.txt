@@ -11,6 +11,7 @@ endfunction()
 
 # Each uses only those before it.
 add_subdirectory(base)
+add_subdirectory(bootstrap)
 add_subdirectory(device)
 add_subdirectory(links)
 add_subdirectory(core)

@@ -8,8 +8,8 @@
 #include <ccomm/device/impl/layout.h>
 
 #include "base/clock.h"
+#include "bootstrap/bootstrap.h"
 #include "core/arena.h"
-#include "core/bootstrap/bootstrap.h"
 
 /* How long closing waits for port requests that were posted and never flushed. */
 #define CC_LINGER (250 * CC_MILLISECOND)

@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include "base/socket.h"
+#include "bootstrap/launcher.h"
 #include "bootstrap/machines.h"
-#include "core/bootstrap/launcher.h"
-#include "core/bootstrap/state.h"
+#include "bootstrap/state.h"
 
 typedef enum way {
     CONFIG_ADDRESS,

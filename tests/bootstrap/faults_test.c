@@ -3,8 +3,8 @@
 #include <ifaddrs.h>
 #include <stdio.h>
 
+#include "bootstrap/protocol.h"
 #include "bootstrap/ranks.h"
-#include "core/bootstrap/protocol.h"
 
 /* The call that brings this from 1 to 0 fails. */
 static atomic_int countdown;

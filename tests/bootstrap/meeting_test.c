@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include "base/socket.h"
+#include "bootstrap/id.h"
+#include "bootstrap/line.h"
 #include "bootstrap/ranks.h"
-#include "core/bootstrap/id.h"
-#include "core/bootstrap/line.h"
 
 static ports_t reserve_port(void)
 {

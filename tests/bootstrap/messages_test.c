@@ -6,7 +6,7 @@
 
 #include "base/socket.h"
 #include "bootstrap/ranks.h"
-#include "core/bootstrap/state.h"
+#include "bootstrap/state.h"
 
 static int ranks_per_node;
 
@@ -238,7 +238,7 @@ static void strangers_at_a_peer_are_ignored(void **state)
 {
     (void)state;
     rank_t *ranks = open_ranks(2);
-    const cc_member_t *target = &ranks[0].bootstrap->group.members[0];
+    const cc_peer_info_t *target = &ranks[0].bootstrap->group.members[0];
     cc_address_t address = ranks_per_node ? target->address : cc_address_local(target->local_name);
     const unsigned char wrong_token[CC_TOKEN_BYTES] = {0};
     cc_hello_t hello = {.version = CC_PROTOCOL_VERSION, .rank = 1, .size = 2};

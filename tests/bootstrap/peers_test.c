@@ -5,7 +5,7 @@
 
 #include "base/socket.h"
 #include "bootstrap/ranks.h"
-#include "core/bootstrap/state.h"
+#include "bootstrap/state.h"
 
 #define PRIVATE_TEXT "for rank 0 alone"
 
@@ -13,7 +13,7 @@ static int ranks_per_node;
 
 static cc_address_t address_of(const rank_t *rank)
 {
-    const cc_member_t *member = &rank->bootstrap->group.members[rank->config.rank];
+    const cc_peer_info_t *member = &rank->bootstrap->group.members[rank->config.rank];
     return ranks_per_node ? member->address : cc_address_local(member->local_name);
 }
 
@@ -201,8 +201,8 @@ static void what_an_impostor_hears_does_not_let_it_into_another_rank(void **stat
 static void a_roster_does_not_give_away_the_childs_token(void **state)
 {
     (void)state;
-    cc_member_t members[2] = {{.address = cc_address_loopback()},
-                              {.address = cc_address_loopback()}};
+    cc_peer_info_t members[2] = {{.address = cc_address_loopback()},
+                                 {.address = cc_address_loopback()}};
     cc_group_t parents[] = {{.size = 2, .members = members, .token = "the true token"},
                             {.size = 2, .members = members, .token = "a guess"}};
     cc_group_t children[2] = {{0}};

@@ -3,7 +3,7 @@
 
 #include "base/random.h"
 #include "base/seeded.h"
-#include "core/bootstrap/locality.h"
+#include "bootstrap/locality.h"
 #include "support/test.h"
 
 static const unsigned char key[CC_KEY_BYTES] = "sixteen bytes..";
@@ -68,7 +68,7 @@ static void check_bodies(cc_reader_t body)
     cc_join_t join;
     cc_refusal_t refusal;
     cc_departure_t how;
-    cc_member_t members[2];
+    cc_peer_info_t members[2];
     cc_address_t reached;
     char reason[CC_MESSAGE_BYTES];
     assert_false(cc_hello_parse(body, key, &hello));
@@ -79,7 +79,7 @@ static void check_bodies(cc_reader_t body)
     if (cc_goodbye_parse(body, &how, reason))
         assert_in_range(how, CC_PEER_CLOSED, CC_PEER_ABORTED);
     if (cc_roster_parse(body, 1, &reached, members))
-        assert_int_equal(body.bytes, CC_ADDRESS_WIRE_BYTES + CC_MEMBER_BYTES);
+        assert_int_equal(body.bytes, CC_ADDRESS_WIRE_BYTES + CC_PEER_INFO_BYTES);
     if (cc_nodes_parse(body, 2, members))
         assert_true(members[0].node == 0 && members[1].node <= 1);
 }
@@ -109,7 +109,7 @@ static void only_a_reachable_beacon_makes_a_neighbour(void **state)
 {
     (void)state;
     /* Ranks 0 and 1 are as if on other hosts: here nothing has their names. */
-    cc_member_t members[4];
+    cc_peer_info_t members[4];
     for (int rank = 0; rank < 4; rank++)
         assert_ok(cc_random(&members[rank].local_name, sizeof members[rank].local_name));
     int beacon = -1;

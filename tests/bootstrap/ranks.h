@@ -6,7 +6,7 @@
 #include <sys/types.h>
 
 #include "base/clock.h"
-#include "core/bootstrap/bootstrap.h"
+#include "bootstrap/bootstrap.h"
 #include "support/holdings.h"
 #include "support/test.h"
 

@@ -1,8 +1,8 @@
 /* Every parser of the bootstrap gets each input. What one accepts must be safe to use. */
 #include <string.h>
 
-#include "core/bootstrap/losses.h"
-#include "core/bootstrap/proposal.h"
+#include "bootstrap/losses.h"
+#include "bootstrap/proposal.h"
 #include "fuzz/fuzz.h"
 
 static void fuzz_header(cc_reader_t body)
@@ -38,7 +38,7 @@ static void fuzz_hello(cc_reader_t body)
 static void fuzz_members(cc_reader_t body, int size)
 {
     cc_address_t reached;
-    cc_member_t *members = calloc((size_t)size, sizeof *members);
+    cc_peer_info_t *members = calloc((size_t)size, sizeof *members);
     require(members);
     if (cc_roster_parse(body, size, &reached, members))
         for (int i = 0; i < size; i++)
@@ -51,7 +51,7 @@ static void fuzz_members(cc_reader_t body, int size)
 
 static void fuzz_desk(cc_reader_t body)
 {
-    cc_member_t members[3] = {[2].node = 1};
+    cc_peer_info_t members[3] = {[2].node = 1};
     cc_group_t parent = {.rank = 0, .size = 3, .members = members};
     cc_group_t child = {0};
     if (cc_child_roster_read(body, &parent, &child) == CCOMM_OK && child.size > 0)

@@ -1,7 +1,7 @@
 /* Creating, sharing and closing meshes. */
 #include <sched.h>
 
-#include "core/bootstrap/bootstrap.h"
+#include "bootstrap/bootstrap.h"
 #include "device/failing_malloc.h"
 #include "mesh/fixture.h"
 

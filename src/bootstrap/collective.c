@@ -1,0 +1,325 @@
+/*
+ * All-gather and barrier over a binomial tree, so a rank has at most log2(size) + 1 neighbours.
+ * Data flows up to rank 0 and down again. A rank listens to all its neighbours throughout, and
+ * passes any failure on to them, so one rank's error promptly becomes everyone's. A rank
+ * returns only once its children have the result, since its process may end straight afterwards.
+ */
+#include <stdio.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "bootstrap/state.h"
+
+/* In place of the bytes from each rank. */
+#define BARRIER UINT64_MAX
+
+enum {
+    MAX_NEIGHBOURS = 17,
+    CHUNK_BYTES = 4 << 20,
+};
+
+_Static_assert(CCOMM_MAX_RANKS <= 1 << (MAX_NEIGHBOURS - 1), "the tree fits");
+
+typedef enum word {
+    WORD_DATA,
+    WORD_SUSPECT, /* Whom the sender is waiting for, so that a timeout can name the late rank. */
+    WORD_FAILURE,
+} word_t;
+
+/* A part of the result. */
+typedef struct span {
+    size_t offset;
+    size_t bytes;
+} span_t;
+
+typedef struct neighbour {
+    int rank;
+    int suspect;
+    span_t awaited;
+    bool complete;
+} neighbour_t;
+
+typedef struct collective {
+    cc_bootstrap_t *bootstrap;
+    const cc_group_t *group;
+    uint32_t tag;
+    uint64_t shape;
+    size_t bytes;
+    unsigned char *all;
+    neighbour_t neighbours[MAX_NEIGHBOURS]; /* The children, and then any parent. */
+    int child_count;
+    int neighbour_count;
+    uint64_t suspect_at;
+    uint64_t deadline;
+    int named_suspect;
+} collective_t;
+
+typedef struct shape_text {
+    char text[48];
+} shape_text_t;
+
+static shape_text_t shape_text(uint64_t shape)
+{
+    shape_text_t result = {"a barrier"};
+    if (shape != BARRIER)
+        snprintf(result.text, sizeof result.text, "an all-gather of %zu bytes", (size_t)shape);
+    return result;
+}
+
+/* A rank's subtree is itself and the ranks that follow, this many at most. */
+static int reach(int rank)
+{
+    return rank == 0 ? CCOMM_MAX_RANKS : rank & -rank;
+}
+
+static span_t subtree(const collective_t *collective, int rank)
+{
+    int following = collective->group->size - rank;
+    int count = reach(rank) < following ? reach(rank) : following;
+    return (span_t){(size_t)rank * collective->bytes, (size_t)count * collective->bytes};
+}
+
+static void add_neighbour(collective_t *collective, int rank, span_t awaited)
+{
+    collective->neighbours[collective->neighbour_count++] =
+        (neighbour_t){.rank = rank, .suspect = rank, .awaited = awaited};
+    cc_bootstrap_discard_stale(collective->bootstrap, rank, collective->tag);
+}
+
+static void find_neighbours(collective_t *collective)
+{
+    int rank = collective->group->rank;
+    for (int step = 1; step < reach(rank) && rank + step < collective->group->size; step *= 2)
+        add_neighbour(collective, rank + step, subtree(collective, rank + step));
+    collective->child_count = collective->neighbour_count;
+    if (rank != 0)
+        add_neighbour(collective, rank - reach(rank), subtree(collective, 0));
+}
+
+static ccomm_status_t post(const collective_t *collective, int rank, cc_writer_t *message)
+{
+    return cc_bootstrap_post(collective->bootstrap, rank, CC_SPACE_COLLECTIVE, collective->tag,
+                             message);
+}
+
+static ccomm_status_t send_span(const collective_t *collective, int rank, span_t span)
+{
+    ccomm_status_t status;
+    do {
+        size_t bytes = span.bytes < CHUNK_BYTES ? span.bytes : CHUNK_BYTES;
+        cc_writer_t message = {0};
+        cc_write_u32(&message, WORD_DATA);
+        cc_write_u64(&message, collective->shape);
+        if (bytes > 0)
+            cc_write_bytes(&message, collective->all + span.offset, bytes);
+        status = post(collective, rank, &message);
+        span.offset += bytes;
+        span.bytes -= bytes;
+    } while (status == CCOMM_OK && span.bytes > 0);
+    /* A neighbour that has left may have said why, which listening to it finds. */
+    return status == CCOMM_ERR_PEER_LOST ? CCOMM_OK : status;
+}
+
+static ccomm_status_t take_data(collective_t *collective, neighbour_t *from, cc_reader_t *body)
+{
+    uint64_t shape = cc_read_u64(body);
+    if (!body->failed && shape != collective->shape)
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "rank %d is in %s, and rank %d in %s: all ranks must make the same calls in "
+                       "the same order",
+                       collective->group->rank, shape_text(collective->shape).text, from->rank,
+                       shape_text(shape).text);
+    size_t bytes = body->bytes;
+    body->failed |= bytes > from->awaited.bytes;
+    if (body->failed)
+        return CCOMM_OK;
+    if (bytes > 0)
+        cc_read_bytes(body, collective->all + from->awaited.offset, bytes);
+    from->awaited.offset += bytes;
+    from->awaited.bytes -= bytes;
+    from->complete = from->awaited.bytes == 0;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t hear(collective_t *collective, neighbour_t *from, cc_reader_t body)
+{
+    ccomm_status_t status = CCOMM_OK;
+    uint32_t word = cc_read_u32(&body);
+    if (word == WORD_DATA) {
+        status = take_data(collective, from, &body);
+    } else if (word == WORD_SUSPECT) {
+        from->suspect = (int)(cc_read_u32(&body) % (uint32_t)collective->group->size);
+    } else {
+        cc_failure_t failure;
+        cc_failure_read(&body, &failure);
+        status = cc_failure_raise(&failure);
+    }
+    if (body.failed)
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "rank %d sent a malformed message: load the same libccomm everywhere",
+                       from->rank);
+    return status;
+}
+
+static ccomm_status_t listen_to(collective_t *collective, int index)
+{
+    neighbour_t *from = &collective->neighbours[index];
+    /* Once the parent has sent the result, it is free to leave. */
+    while (index < collective->child_count || !from->complete) {
+        cc_writer_t message;
+        ccomm_status_t status = cc_bootstrap_poll(collective->bootstrap, from->rank,
+                                                  CC_SPACE_COLLECTIVE, collective->tag, &message);
+        if (status != CCOMM_OK)
+            return status == CCOMM_PENDING ? CCOMM_OK : status;
+        status = hear(collective, from, cc_reader_of(&message));
+        cc_writer_free(&message);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    return CCOMM_OK;
+}
+
+static void spread_suspicion(collective_t *collective, const neighbour_t *awaited)
+{
+    if (awaited->suspect == collective->named_suspect)
+        return;
+    collective->named_suspect = awaited->suspect;
+    for (int i = 0; i < collective->neighbour_count; i++) {
+        if (&collective->neighbours[i] == awaited)
+            continue;
+        cc_writer_t message = {0};
+        cc_write_u32(&message, WORD_SUSPECT);
+        cc_write_u32(&message, (uint32_t)awaited->suspect);
+        post(collective, collective->neighbours[i].rank, &message);
+    }
+}
+
+static ccomm_status_t spread_failure(const collective_t *collective, ccomm_status_t status)
+{
+    cc_failure_t failure = {0};
+    cc_failure_keep(&failure, status);
+    for (int i = 0; i < collective->neighbour_count; i++) {
+        cc_writer_t message = {0};
+        cc_write_u32(&message, WORD_FAILURE);
+        cc_failure_write(&message, &failure);
+        post(collective, collective->neighbours[i].rank, &message);
+    }
+    return cc_failure_raise(&failure);
+}
+
+static ccomm_status_t fail_late(const collective_t *collective, int late)
+{
+    const cc_group_t *group = collective->group;
+    return cc_fail(CCOMM_ERR_TIMEOUT,
+                   "rank %d waited %s for rank %d in %s: check that every rank makes the call, or "
+                   "raise CCOMM_SETUP_TIMEOUT",
+                   group->rank, cc_duration_text(group->timeout).text, late,
+                   shape_text(collective->shape).text);
+}
+
+static const neighbour_t *first_incomplete(const collective_t *collective, int count)
+{
+    for (int i = 0; i < count; i++)
+        if (!collective->neighbours[i].complete)
+            return &collective->neighbours[i];
+    return NULL;
+}
+
+/* Waits for all the data of the first `count` neighbours. */
+static ccomm_status_t await_neighbours(collective_t *collective, int count)
+{
+    for (;;) {
+        uint64_t events = cc_bootstrap_events(collective->bootstrap);
+        for (int i = 0; i < collective->neighbour_count; i++) {
+            ccomm_status_t status = listen_to(collective, i);
+            if (status != CCOMM_OK)
+                return status;
+        }
+        const neighbour_t *awaited = first_incomplete(collective, count);
+        if (!awaited)
+            return CCOMM_OK;
+
+        uint64_t now = cc_now();
+        if (now >= collective->deadline)
+            return fail_late(collective, awaited->suspect);
+        bool suspicious = now >= collective->suspect_at;
+        if (suspicious)
+            spread_suspicion(collective, awaited);
+        cc_bootstrap_wait(collective->bootstrap, events,
+                          suspicious ? collective->deadline : collective->suspect_at);
+    }
+}
+
+static ccomm_status_t await_delivery(const collective_t *collective, int child, uint64_t deadline)
+{
+    cc_bootstrap_t *bootstrap = collective->bootstrap;
+    for (;;) {
+        uint64_t events = cc_bootstrap_events(bootstrap);
+        ccomm_status_t status = cc_bootstrap_test_delivery(bootstrap, child, CC_SPACE_COLLECTIVE);
+        if (status != CCOMM_PENDING)
+            return status;
+        if (cc_now() >= deadline)
+            return fail_late(collective, child);
+        cc_bootstrap_wait(bootstrap, events, deadline);
+    }
+}
+
+static ccomm_status_t exchange(collective_t *collective)
+{
+    int rank = collective->group->rank;
+    ccomm_status_t status = await_neighbours(collective, collective->child_count);
+    if (status == CCOMM_OK && rank != 0)
+        status = send_span(collective, rank - reach(rank), subtree(collective, rank));
+    if (status == CCOMM_OK && rank != 0)
+        status = await_neighbours(collective, collective->neighbour_count);
+    /* The largest subtree first, since it has the furthest to go. */
+    for (int step = reach(rank) / 2; step > 0 && status == CCOMM_OK; step /= 2)
+        if (rank + step < collective->group->size)
+            status = send_span(collective, rank + step, subtree(collective, 0));
+    /* A new deadline, or a rank that came just in time could fail this one and no other. */
+    uint64_t deadline = cc_deadline_after(collective->group->timeout);
+    for (int i = 0; i < collective->child_count && status == CCOMM_OK; i++)
+        status = await_delivery(collective, collective->neighbours[i].rank, deadline);
+    return status;
+}
+
+static ccomm_status_t run(cc_bootstrap_t *bootstrap, uint64_t shape, const void *mine, void *all)
+{
+    ccomm_status_t status = cc_bootstrap_check_usable(bootstrap);
+    if (status != CCOMM_OK)
+        return status;
+    const cc_group_t *group = &bootstrap->group;
+    uint64_t patience = group->timeout / 4 < CC_SECOND ? group->timeout / 4 : CC_SECOND;
+    collective_t collective = {
+        .bootstrap = bootstrap,
+        .group = group,
+        .tag = atomic_fetch_add(&bootstrap->collective_count, 1),
+        .shape = shape,
+        .bytes = shape == BARRIER ? 0 : (size_t)shape,
+        .all = all,
+        .suspect_at = cc_deadline_after(patience),
+        .deadline = cc_deadline_after(group->timeout),
+        .named_suspect = -1,
+    };
+    /* `mine` may already be in its place in `all`. */
+    if (collective.bytes > 0)
+        memmove(collective.all + (size_t)group->rank * collective.bytes, mine, collective.bytes);
+    find_neighbours(&collective);
+    status = exchange(&collective);
+    return status == CCOMM_OK ? CCOMM_OK : spread_failure(&collective, status);
+}
+
+ccomm_status_t cc_bootstrap_all_gather(cc_bootstrap_t *bootstrap, const void *mine, void *all,
+                                       size_t bytes)
+{
+    if (bytes > 0 && (!mine || !all))
+        return cc_fail(CCOMM_ERR_INVALID, "`%s` is null, for an all-gather of %zu bytes",
+                       mine ? "all" : "mine", bytes);
+    ccomm_status_t status = cc_check_message_bytes(bytes);
+    return status == CCOMM_OK ? run(bootstrap, bytes, mine, all) : status;
+}
+
+ccomm_status_t cc_bootstrap_barrier(cc_bootstrap_t *bootstrap)
+{
+    return run(bootstrap, BARRIER, NULL, NULL);
+}

@@ -1,0 +1,69 @@
+/*
+ * A rank's view of its group, and how two of its ranks connect once they have met.
+ *
+ * Any program can take the address of a rank that has ended. So both ends of a connection prove
+ * that they know the group's token, which itself is never sent:
+ *
+ *   dialler:  HELLO    with a nonce, under a key made of the token and the listener's rank
+ *   listener: WELCOME  sealed with the session key, which is made of that key and the HELLO
+ *
+ * A HELLO is therefore of no use at another rank, nor a WELCOME on another connection.
+ *
+ * The dialler believes nothing before the WELCOME. But it does send, because a send to a rank that
+ * is stopped must not wait for that rank to run. These early frames are encrypted with the session
+ * key. Descriptors cannot be encrypted, so they wait for the WELCOME, as long frames do.
+ */
+#ifndef CC_BOOTSTRAP_GROUP_H
+#define CC_BOOTSTRAP_GROUP_H
+
+#include "bootstrap/line.h"
+
+/* Nothing in it changes once the ranks have met. */
+typedef struct cc_group {
+    int rank;
+    int size;
+    int ranks_per_node;
+    uint64_t timeout;
+    const cc_settings_t *settings;
+    const cc_logger_t *logger;
+    unsigned char token[CC_TOKEN_BYTES];
+    cc_peer_info_t *members;
+} cc_group_t;
+
+/* Where a rank awaits peers from other nodes, and from its own. */
+enum {
+    CC_LISTENER_TCP,
+    CC_LISTENER_UNIX,
+    CC_LISTENER_COUNT,
+};
+
+/*
+ * Listens at the member's address, and fills in its port, local name and user. The caller closes
+ * the listeners, whatever the result.
+ */
+ccomm_status_t cc_group_listen(cc_peer_info_t *self, int listeners[CC_LISTENER_COUNT]);
+
+bool cc_group_shares_node(const cc_group_t *group, int rank);
+
+/* The key of the HELLOs that are meant for `rank`. */
+void cc_group_hello_key(const cc_group_t *group, int rank, unsigned char key[CC_KEY_BYTES]);
+
+/* As cc_line_dial(). The line then awaits its WELCOME, which is the first frame that it gives. */
+ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_errand_t errand,
+                             cc_line_t **line);
+
+/* Queues the answer to a HELLO that was parsed with this rank's key. */
+ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello, cc_line_t *line);
+
+enum {
+    CC_MOST_RANKS_NAMED = 16
+};
+
+typedef struct cc_ranks_text {
+    char text[CC_MOST_RANKS_NAMED * 7 + 32];
+} cc_ranks_text_t;
+
+/* Such as "rank 3", "ranks 1, 4" or "no rank". It reads at most CC_MOST_RANKS_NAMED. */
+cc_ranks_text_t cc_ranks_text(const int *ranks, int count);
+
+#endif

@@ -1,0 +1,90 @@
+/* Frames over one non-blocking socket. A line belongs to one thread at a time. */
+#ifndef CC_BOOTSTRAP_LINE_H
+#define CC_BOOTSTRAP_LINE_H
+
+#include "base/list.h"
+#include "base/poller.h"
+#include "bootstrap/protocol.h"
+
+enum {
+    /* The longest body that is sent before the WELCOME. Few sockets' buffers would take more. */
+    CC_MAX_EARLY_BYTES = 1 << 20
+};
+
+typedef struct cc_frame {
+    cc_list_t node;
+    cc_header_t header;
+    cc_writer_t body;
+    bool borrowed;   /* The body is someone else's, and outlives the frame. */
+    uint64_t number; /* Counts the messages to one peer from 1. Other frames have 0. */
+} cc_frame_t;
+
+typedef struct cc_line {
+    cc_list_t node; /* For its owner. */
+    int fd;
+    size_t slot;
+    size_t body_limit; /* A longer frame ends the line. */
+    bool takes_fds;
+    uint64_t opened_at;
+    uint64_t sent_at;
+
+    /* For a line between two ranks, whose handshake group.h describes. */
+    unsigned char session_key[CC_KEY_BYTES];
+    bool awaits_welcome;   /* This end dialled, and the other has yet to prove who it is. */
+    uint64_t early_frames; /* How many the dialler has encrypted, or the other end decrypted. */
+
+    cc_list_t output;
+    size_t sent;    /* Of the first frame in `output`. */
+    bool congested; /* The kernel is short of something that poll() cannot wait for. */
+    int send_error;
+    uint64_t written; /* The number of the last message that the socket has taken whole. */
+
+    unsigned char header[CC_HEADER_BYTES];
+    size_t header_bytes;
+    cc_frame_t *input;
+} cc_line_t;
+
+/* Takes over `body` whatever the result. Gives null if memory ran out, here or in the writer. */
+cc_frame_t *cc_frame_create(cc_frame_type_t type, cc_writer_t *body);
+void cc_frame_free(cc_frame_t *frame);
+void cc_frames_free(cc_list_t *frames);
+
+/* Takes over `fd` whatever the result. The line takes small frames without descriptors. */
+ccomm_status_t cc_line_create(int fd, cc_line_t **line);
+
+/* Connects as cc_socket_connect() does, and queues the hello. */
+ccomm_status_t cc_line_dial(const cc_address_t *address, const unsigned char key[CC_KEY_BYTES],
+                            const cc_hello_t *hello, cc_line_t **line);
+
+/* Sets `*line` to null, and ignores null. */
+void cc_line_close(cc_line_t **line);
+
+/* The same, after the other end's last word: see cc_socket_reset(). */
+void cc_line_reset(cc_line_t **line);
+
+/* Takes over `body` whatever the result. */
+ccomm_status_t cc_line_queue(cc_line_t *line, cc_frame_type_t type, cc_writer_t *body);
+
+/* Queues a body that many lines share. */
+ccomm_status_t cc_line_lend(cc_line_t *line, cc_frame_type_t type, const cc_writer_t *body);
+
+/*
+ * Sends what the socket takes. A failure shows in cc_line_receive(), after the last frame. While
+ * the line awaits its WELCOME, it encrypts each frame, and stops at one that is long or has
+ * descriptors.
+ */
+void cc_line_flush(cc_line_t *line);
+
+/*
+ * Gives the next frame, or CCOMM_PENDING. The line is over after CCOMM_ERR_PEER_LOST, for its
+ * end, and after any other error, for a bad frame or a shortage in this process. A line that awaits
+ * its WELCOME ends at any frame but that one.
+ */
+ccomm_status_t cc_line_receive(cc_line_t *line, cc_frame_t **frame);
+
+void cc_line_watch(cc_line_t *line, cc_poller_t *poller);
+
+/* Whether closing it now would lose nothing. */
+bool cc_line_delivered(const cc_line_t *line);
+
+#endif

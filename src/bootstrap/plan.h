@@ -1,0 +1,13 @@
+/* Turns a config, the settings and the launcher's variables into a rank, a size and a place. */
+#ifndef CC_BOOTSTRAP_PLAN_H
+#define CC_BOOTSTRAP_PLAN_H
+
+#include "bootstrap/meeting.h"
+
+/* Checks the config, and fills in all of the group that is known before the meeting. */
+ccomm_status_t cc_plan_group(const cc_bootstrap_params_t *params, cc_group_t *group);
+
+/* Sets the meeting's place. It calls the config's all-gather, if there is one. */
+ccomm_status_t cc_plan_meeting(const ccomm_comm_config_t *config, cc_meeting_t *meeting);
+
+#endif
