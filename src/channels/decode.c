@@ -88,7 +88,7 @@ static ccomm_status_t check_local(const cc_connection_t *connection, cc_link_t *
                                   cc_region_t *local, bool is_last_route)
 {
     if (!link->ops->registers_memory)
-        return cc_link_admit(link, local, is_last_route);
+        return cc_link_register_mr(link, local, is_last_route);
     if (local->carried_by & cc_link_bit(link->ops->id))
         return CCOMM_OK;
     const char *reason =
@@ -108,7 +108,7 @@ static ccomm_status_t check_route(const cc_connection_t *connection, int route,
     cc_region_t *remote = transfer->remote;
     /* On a channel to oneself, the remote region may be one that was never shared. */
     if (!remote->imported && link == CCOMM_LINK_DMA)
-        cc_link_admit(endpoint->link, remote, false);
+        cc_link_register_mr(endpoint->link, remote, false);
     if (!(remote->carried_by & cc_link_bit(link)) || (!remote->imported && link != CCOMM_LINK_DMA))
         return !explain ? CCOMM_ERR_UNSUPPORTED
                         : cc_fail(CCOMM_ERR_UNSUPPORTED,

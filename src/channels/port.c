@@ -34,12 +34,12 @@ static uint64_t key_bit(uint32_t key)
 
 static uint64_t count_posted(const cc_port_t *port)
 {
-    return port->lanes[0]->posted + (port->lanes[1] ? port->lanes[1]->posted : 0);
+    return port->queues[0]->posted + (port->queues[1] ? port->queues[1]->posted : 0);
 }
 
 static uint64_t count_completed(const cc_port_t *port)
 {
-    return port->lanes[0]->completed + (port->lanes[1] ? port->lanes[1]->completed : 0);
+    return port->queues[0]->completed + (port->queues[1] ? port->queues[1]->completed : 0);
 }
 
 static bool has_stopped(const cc_port_t *port)
@@ -49,7 +49,7 @@ static bool has_stopped(const cc_port_t *port)
 
 static void want_completion(cc_port_t *port)
 {
-    port->lanes[port->route]->wanted = port->lanes[port->route]->posted;
+    port->queues[port->route]->wanted = port->queues[port->route]->posted;
 }
 
 static void fail_port(cc_proxy_t *proxy, cc_port_t *port, ccomm_status_t status)
@@ -75,15 +75,15 @@ static void publish(uint64_t *word, uint64_t position)
 
 static void track_completion(cc_proxy_t *proxy, cc_port_t *port)
 {
-    cc_lane_t *lane = port->lanes[port->route];
-    if (lane->completed != lane->posted) {
-        ccomm_status_t status = lane->endpoint->link->ops->poll(lane);
+    cc_link_queue_t *queue = port->queues[port->route];
+    if (queue->completed != queue->posted) {
+        ccomm_status_t status = queue->endpoint->link->ops->poll(queue);
         if (status != CCOMM_OK) {
             break_port(proxy, port, status);
             return;
         }
     }
-    if (lane->completed == lane->posted) {
+    if (queue->completed == queue->posted) {
         port->unsettled = false;
         port->flush_count = 0;
         port->touched = 0;
@@ -291,17 +291,17 @@ static bool take_transfers(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_reques
 
     cc_accepted_t accepted = {0};
     if (front.transfers > 0) {
-        cc_lane_t *lane = port->lanes[port->route];
-        if (front.route != port->route && lane->completed != lane->posted) {
+        cc_link_queue_t *queue = port->queues[port->route];
+        if (front.route != port->route && queue->completed != queue->posted) {
             want_completion(port);
             return false;
         }
         port->route = (uint8_t)front.route;
         port->touched |= front.touched;
-        lane = port->lanes[port->route];
+        queue = port->queues[port->route];
         uint64_t since = CC_TRACING(proxy) ? cc_now() : 0;
-        status = lane->endpoint->link->ops->post(lane, proxy->scratch->transfers, front.transfers,
-                                                 &accepted);
+        status = queue->endpoint->link->ops->post(queue, proxy->scratch->transfers, front.transfers,
+                                                  &accepted);
         if (status != CCOMM_OK) {
             break_port(proxy, port, status);
             return true;
@@ -333,11 +333,11 @@ static bool take_requests(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_request
     return true;
 }
 
-static bool poll_ports(cc_task_t *task, bool drowsy)
+static bool poll_ports(cc_task_t *task, bool about_to_sleep)
 {
     cc_proxy_t *proxy = CC_CONTAINER(task, cc_proxy_t, task);
     bool worked = false;
-    if (drowsy)
+    if (about_to_sleep)
         cc_watch_note_health(proxy->params.watch);
     for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
         ccomm_impl_request_t request;
@@ -349,12 +349,12 @@ static bool poll_ports(cc_task_t *task, bool drowsy)
         if (!port->unsettled)
             continue;
         /* With time to spare, learn of completion unasked: it shows errors, and speeds closing. */
-        if (drowsy && !port->stopped)
+        if (about_to_sleep && !port->stopped)
             want_completion(port);
-        uint64_t before = port->lanes[port->route]->completed;
+        uint64_t before = port->queues[port->route]->completed;
         track_completion(proxy, port);
-        bool advanced = port->lanes[port->route]->completed != before;
-        worked |= !drowsy && advanced;
+        bool advanced = port->queues[port->route]->completed != before;
+        worked |= !about_to_sleep && advanced;
         if (CC_TRACING(proxy) && (advanced || (port->shown_in_flight && !port->unsettled)))
             cc_port_trace_completion(proxy, port);
     }
@@ -366,7 +366,7 @@ static bool poll_ports(cc_task_t *task, bool drowsy)
 static bool can_finish(const cc_port_t *port)
 {
     return !has_stopped(port) ||
-           cc_endpoint_link(port->lanes[port->route]->endpoint) == CCOMM_LINK_DMA;
+           cc_endpoint_link(port->queues[port->route]->endpoint) == CCOMM_LINK_DMA;
 }
 
 static bool ports_drained(cc_task_t *task)

@@ -4,7 +4,7 @@
 
 #include "channels/proxy.h"
 
-/* The requests before `position` are finished once the lanes have completed `posted`. */
+/* The requests before `position` are finished once the queues have completed `posted`. */
 typedef struct cc_milestone {
     uint64_t position;
     uint64_t posted;
@@ -23,8 +23,8 @@ typedef struct cc_port {
     uint64_t signals;
     uint64_t streak; /* Plain copies since the last request that anyone could be waiting for. */
     ccomm_impl_monitor_t *monitor;
-    cc_lane_t *lanes[CC_ROUTES]; /* Only the one at `route` has unfinished work. */
-    uint32_t track;              /* In the trace. */
+    cc_link_queue_t *queues[CC_ROUTES]; /* Only the one at `route` has unfinished work. */
+    uint32_t track;                     /* In the trace. */
     int flush_count;
     cc_milestone_t flushes[2]; /* The oldest and the newest. */
     uint64_t touched;          /* A bit for the keys that unfinished transfers name. */

@@ -82,10 +82,10 @@ void cc_port_trace_flush(cc_proxy_t *proxy, cc_port_t *port)
 
 void cc_port_trace_completion(cc_proxy_t *proxy, cc_port_t *port)
 {
-    const cc_lane_t *lane = port->lanes[port->route];
+    const cc_link_queue_t *queue = port->queues[port->route];
     cc_event_t event = event_of(port, "completion", CC_PHASE_INSTANT, cc_now());
     cc_trace_record(proxy->trace, &event);
-    set_in_flight(proxy, port, lane->completed != lane->posted, event.time + 1);
+    set_in_flight(proxy, port, queue->completed != queue->posted, event.time + 1);
 }
 
 void cc_port_trace_failure(cc_proxy_t *proxy, cc_port_t *port, ccomm_status_t status)

@@ -10,18 +10,18 @@ static cc_progress_t *progress_of(const cc_proxy_t *proxy)
     return &proxy->params.connection->comm->context->progress;
 }
 
-static ccomm_status_t open_lanes(cc_proxy_t *proxy, cc_port_t *port, cc_writer_t *offer)
+static ccomm_status_t open_queues(cc_proxy_t *proxy, cc_port_t *port, cc_writer_t *offer)
 {
     const cc_connection_t *connection = proxy->params.connection;
     for (int route = 0; route < connection->endpoint_count; route++) {
         cc_endpoint_t *endpoint = connection->endpoints[route];
         uint64_t *marker = &port->monitor->markers[route];
-        cc_lane_params_t params = {proxy->params.own_queues, marker,
-                                   cc_watch_device_address(proxy->params.watch, marker),
-                                   proxy->ports[0].lanes[route]};
+        cc_link_queue_params_t params = {proxy->params.own_queues, marker,
+                                         cc_watch_device_address(proxy->params.watch, marker),
+                                         proxy->ports[0].queues[route]};
         cc_writer_t section = {0};
         ccomm_status_t status =
-            endpoint->link->ops->lane_open(endpoint, &params, &section, &port->lanes[route]);
+            endpoint->link->ops->queue_open(endpoint, &params, &section, &port->queues[route]);
         cc_write_section(offer, &section);
         if (status != CCOMM_OK)
             return status;
@@ -56,21 +56,21 @@ ccomm_status_t cc_proxy_open(const cc_proxy_params_t *params, cc_writer_t *offer
                                       .window = CC_MAX_POSTED,
                                       .signals = params->start,
                                       .monitor = &params->watch->monitors[i]};
-        status = open_lanes(proxy, &proxy->ports[i], offer);
+        status = open_queues(proxy, &proxy->ports[i], offer);
     }
     cc_progress_resume(progress_of(proxy));
     return status;
 }
 
-static ccomm_status_t connect_lanes(cc_proxy_t *proxy, cc_reader_t *offer)
+static ccomm_status_t connect_queues(cc_proxy_t *proxy, cc_reader_t *offer)
 {
     for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
-        for (int route = 0; route < CC_ROUTES && port->lanes[route]; route++) {
-            cc_lane_t *lane = port->lanes[route];
-            const cc_link_ops_t *ops = lane->endpoint->link->ops;
+        for (int route = 0; route < CC_ROUTES && port->queues[route]; route++) {
+            cc_link_queue_t *queue = port->queues[route];
+            const cc_link_ops_t *ops = queue->endpoint->link->ops;
             cc_reader_t section = cc_read_section(offer);
             ccomm_status_t status =
-                ops->lane_connect ? ops->lane_connect(lane, &section) : CCOMM_OK;
+                ops->queue_connect ? ops->queue_connect(queue, &section) : CCOMM_OK;
             if (status != CCOMM_OK)
                 return status;
         }
@@ -89,10 +89,10 @@ ccomm_status_t cc_proxy_start(cc_proxy_t *proxy, cc_reader_t *offer, cc_region_t
     proxy->scratch = progress->scratch;
     proxy->inboxes = inboxes;
     ccomm_status_t status =
-        proxy->scratch ? connect_lanes(proxy, offer) : cc_fail_no_memory("the proxy");
+        proxy->scratch ? connect_queues(proxy, offer) : cc_fail_no_memory("the proxy");
     if (status == CCOMM_OK) {
         cc_list_append(&progress->tasks, &proxy->task.node);
-        cc_progress_rouse(progress);
+        cc_progress_wake(progress);
     }
     cc_progress_resume(progress);
     return status;
@@ -119,10 +119,10 @@ static bool drops_requests(const cc_proxy_t *proxy, const cc_port_t *port, bool 
 {
     if (!proxy->inboxes || kernel_will_hear(proxy, port))
         return false;
-    const cc_lane_t *lane = port->lanes[port->route];
+    const cc_link_queue_t *queue = port->queues[port->route];
     /* Copies that the dma link has queued on the device still land. */
     bool unflushed =
-        lane->completed != lane->posted && cc_endpoint_link(lane->endpoint) != CCOMM_LINK_DMA &&
+        queue->completed != queue->posted && cc_endpoint_link(queue->endpoint) != CCOMM_LINK_DMA &&
         (port->flush_count == 0 || port->flushes[port->flush_count - 1].position != port->tail);
     bool has_gap = false;
     bool is_blocked = false;
@@ -152,8 +152,8 @@ bool cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline, bool *dropped)
     for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++)
         *dropped |= drops_requests(proxy, port, is_late);
     for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++)
-        for (int route = 0; route < CC_ROUTES && port->lanes[route]; route++)
-            finished &= port->lanes[route]->endpoint->link->ops->lane_close(port->lanes[route]);
+        for (int route = 0; route < CC_ROUTES && port->queues[route]; route++)
+            finished &= port->queues[route]->endpoint->link->ops->queue_close(port->queues[route]);
     if (!finished)
         atomic_store(&proxy->params.connection->comm->context->has_stray_copies, true);
     cc_progress_resume(progress);

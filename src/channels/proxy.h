@@ -17,11 +17,11 @@ typedef struct cc_proxy_params {
     uint64_t start;
 } cc_proxy_params_t;
 
-/* Opens a lane on every route for each port. Close `*proxy` even if this fails. */
+/* Opens a queue on every route for each port. Close `*proxy` even if this fails. */
 ccomm_status_t cc_proxy_open(const cc_proxy_params_t *params, cc_writer_t *offer,
                              cc_proxy_t **opened);
 
-/* Connects the lanes, and starts to serve. Signals go to `inboxes`, the peer's. */
+/* Connects the queues, and starts to serve. Signals go to `inboxes`, the peer's. */
 ccomm_status_t cc_proxy_start(cc_proxy_t *proxy, cc_reader_t *offer, cc_region_t *inboxes);
 
 /*

@@ -40,17 +40,17 @@ void cc_progress_init(cc_progress_t *progress, cc_device_t *device, const cc_set
     cc_list_init(&progress->tasks);
 }
 
-static bool sweep(cc_progress_t *progress, bool drowsy)
+static bool sweep(cc_progress_t *progress, bool about_to_sleep)
 {
     bool worked = false;
     for (cc_list_t *node = progress->tasks.next; node != &progress->tasks; node = node->next) {
         cc_task_t *task = CC_CONTAINER(node, cc_task_t, node);
-        worked |= task->ops->poll(task, drowsy);
+        worked |= task->ops->poll(task, about_to_sleep);
     }
     for (int id = 0; id < CC_LINK_COUNT; id++) {
         cc_link_t *link = progress->links[id];
         if (link && link->ops->progress)
-            worked |= link->ops->progress(link, drowsy);
+            worked |= link->ops->progress(link, about_to_sleep);
     }
     return worked;
 }
@@ -151,15 +151,15 @@ static void *run(void *argument)
     unsigned empty_sweeps = 0;
     pthread_mutex_lock(&progress->lock);
     while (!progress->stopping) {
-        bool drowsy = quiet > spin;
-        if (sweep(progress, drowsy) || progress->roused) {
-            progress->roused = false;
+        bool about_to_sleep = quiet > spin;
+        if (sweep(progress, about_to_sleep) || progress->woken) {
+            progress->woken = false;
             quiet_since = quiet = empty_sweeps = 0;
-        } else if (quiet > yield_after || drowsy || ++empty_sweeps % sweeps_per_read == 0) {
+        } else if (quiet > yield_after || about_to_sleep || ++empty_sweeps % sweeps_per_read == 0) {
             uint64_t now = cc_now();
             quiet_since = quiet_since ? quiet_since : now;
             quiet = now - quiet_since;
-            if (drowsy)
+            if (about_to_sleep)
                 nap(progress, quiet);
             else if (quiet > yield_after)
                 sched_yield();
@@ -193,9 +193,9 @@ static void wake(cc_progress_t *progress)
     progress->asleep = false;
 }
 
-void cc_progress_rouse(cc_progress_t *progress)
+void cc_progress_wake(cc_progress_t *progress)
 {
-    progress->roused = true;
+    progress->woken = true;
     wake(progress);
 }
 
@@ -287,7 +287,7 @@ void cc_progress_finish(cc_progress_t *progress)
 
 static void resume_for_a_while(cc_progress_t *progress, uint64_t since)
 {
-    cc_progress_rouse(progress);
+    cc_progress_wake(progress);
     cc_progress_resume(progress);
     uint64_t length = SHORTEST_NAP + (cc_now() - since) / 4;
     cc_sleep(length < CC_MILLISECOND ? length : CC_MILLISECOND);
@@ -343,8 +343,8 @@ static bool all_forgot(cc_progress_t *progress, cc_region_t *region, bool force)
     bool forgot = true;
     for (int id = 0; id < CC_LINK_COUNT; id++) {
         cc_link_t *link = progress->links[id];
-        if (link && link->ops->forget)
-            forgot &= link->ops->forget(link, region, force);
+        if (link && link->ops->deregister_mr)
+            forgot &= link->ops->deregister_mr(link, region, force);
     }
     return forgot;
 }

@@ -14,8 +14,8 @@
 typedef struct cc_task cc_task_t;
 
 typedef struct cc_task_ops {
-    /* Tells whether there was work. `drowsy` precedes a sleep. */
-    bool (*poll)(cc_task_t *task, bool drowsy);
+    /* Tells whether there was work. `about_to_sleep` precedes a sleep. */
+    bool (*poll)(cc_task_t *task, bool about_to_sleep);
     /* Whether all its work has finished or been given up. If not, it hurries. */
     bool (*drained)(cc_task_t *task);
     /* The same for work that may name `key`, and that began before `ticket` was first shown. */
@@ -36,7 +36,7 @@ typedef struct cc_progress {
     pthread_t thread;
     int wake_fd; /* -1 until the thread has started. */
     bool asleep;
-    bool roused;
+    bool woken;
     bool stopping;
     int saved_device;
     bool entered_device;
@@ -68,7 +68,7 @@ ccomm_status_t cc_progress_link(cc_progress_t *progress, ccomm_link_t id, cc_lin
 void cc_progress_trim(cc_progress_t *progress);
 
 /* While paused. Ends the thread's sleep, and keeps it awake as work would. */
-void cc_progress_rouse(cc_progress_t *progress);
+void cc_progress_wake(cc_progress_t *progress);
 
 /*
  * Waits for one task, or for a group of them, to drain. Returns false at the deadline, even if the

@@ -11,7 +11,7 @@
  */
 static void register_ahead(cc_link_t *link, cc_region_t *region)
 {
-    if (!region->why_unregistered && cc_link_admit(link, region, true) != CCOMM_OK)
+    if (!region->why_unregistered && cc_link_register_mr(link, region, true) != CCOMM_OK)
         region->why_unregistered = strdup(ccomm_last_error());
 }
 
@@ -102,16 +102,16 @@ static ccomm_status_t export_mapping(cc_connection_t *connection, cc_region_t *r
 static ccomm_status_t expose(cc_endpoint_t *endpoint, cc_region_t *region, cc_writer_t *writer)
 {
     cc_writer_t section = {0};
-    ccomm_status_t status = cc_link_admit(endpoint->link, region, true);
-    if (status == CCOMM_OK && endpoint->link->ops->expose)
-        status = endpoint->link->ops->expose(endpoint, region, &section);
+    ccomm_status_t status = cc_link_register_mr(endpoint->link, region, true);
+    if (status == CCOMM_OK && endpoint->link->ops->export_mr)
+        status = endpoint->link->ops->export_mr(endpoint, region, &section);
     cc_write_outcome(writer, status, ccomm_last_error());
     cc_write_section(writer, &section);
     return status;
 }
 
 /* Fails as the last link does, which is the one that carries what the others cannot. */
-static ccomm_status_t expose_on_links(cc_connection_t *connection, cc_region_t *region,
+static ccomm_status_t export_on_links(cc_connection_t *connection, cc_region_t *region,
                                       bool unmappable, cc_writer_t *writer)
 {
     cc_context_t *context = connection->comm->context;
@@ -141,7 +141,7 @@ ccomm_status_t cc_region_export(cc_connection_t *connection, cc_region_t *region
     if (mapping != CCOMM_OK && mapping != CCOMM_ERR_UNSUPPORTED)
         return mapping;
     bool unmappable = mapping != CCOMM_OK || (connection->mixed && region->on_gpu);
-    ccomm_status_t linking = expose_on_links(connection, region, unmappable, writer);
+    ccomm_status_t linking = export_on_links(connection, region, unmappable, writer);
     return mapping == CCOMM_OK && linking != CCOMM_ERR_NO_MEMORY ? CCOMM_OK : linking;
 }
 
@@ -168,8 +168,8 @@ static ccomm_status_t import_mapping(cc_connection_t *connection, cc_reader_t *r
     return CCOMM_OK;
 }
 
-static ccomm_status_t adopt_on_links(cc_connection_t *connection, cc_reader_t *reader,
-                                     cc_region_t *region)
+static ccomm_status_t import_on_links(cc_connection_t *connection, cc_reader_t *reader,
+                                      cc_region_t *region)
 {
     cc_progress_t *progress = &connection->comm->context->progress;
     for (int route = 0; route < connection->endpoint_count; route++) {
@@ -178,7 +178,7 @@ static ccomm_status_t adopt_on_links(cc_connection_t *connection, cc_reader_t *r
         cc_reader_t section = cc_read_section(reader);
         if (reader->failed)
             return cc_fail_malformed(connection->peer);
-        ccomm_status_t status = exposed ? endpoint->link->ops->adopt(endpoint, region, &section)
+        ccomm_status_t status = exposed ? endpoint->link->ops->import_mr(endpoint, region, &section)
                                         : CCOMM_ERR_UNSUPPORTED;
         if (status == CCOMM_OK)
             region->carried_by |= cc_link_bit(cc_endpoint_link(endpoint));
@@ -215,7 +215,7 @@ ccomm_status_t cc_region_import(cc_connection_t *connection, cc_reader_t *reader
     cc_progress_pause(&context->progress);
     status = cc_keys_add(&context->progress.keys, region);
     if (status == CCOMM_OK)
-        status = adopt_on_links(connection, reader, region);
+        status = import_on_links(connection, reader, region);
     cc_progress_resume(&context->progress);
     if (status != CCOMM_OK)
         cc_region_close(context, region, 0, false);

@@ -33,14 +33,14 @@ bool cc_link_has_hardware(ccomm_link_t id, const cc_settings_t *settings)
     return links[id] && links[id]->has_hardware && links[id]->has_hardware(settings);
 }
 
-ccomm_status_t cc_link_admit(cc_link_t *link, cc_region_t *region, bool explain)
+ccomm_status_t cc_link_register_mr(cc_link_t *link, cc_region_t *region, bool explain)
 {
     uint8_t bit = cc_link_bit(link->ops->id);
     if (region->carried_by & bit)
         return CCOMM_OK;
     if ((region->refused_by & bit) && !explain)
         return CCOMM_ERR_UNSUPPORTED;
-    ccomm_status_t status = link->ops->admit(link, region);
+    ccomm_status_t status = link->ops->register_mr(link, region);
     if (status == CCOMM_OK)
         region->carried_by |= bit;
     else

@@ -1,10 +1,11 @@
 /*
  * What carries a port's transfers. A link belongs to a context, an endpoint to a connection with
- * one peer, and a lane to one port channel.
+ * one peer, and a queue to one port channel.
  *
  * No two calls into one context's links overlap: each is made by the progress thread, or while it
  * is paused. The device is current in all of them. None may wait for a peer. The one exception is
- * admit() of a link that registers memory, which any thread may call for a region that is new.
+ * register_mr() of a link that registers memory, which any thread may call for a region that is
+ * new.
  */
 #ifndef CC_LINKS_LINK_H
 #define CC_LINKS_LINK_H
@@ -33,7 +34,7 @@ typedef struct cc_region {
     bool on_gpu;
     bool holds_signals;
     bool is_general;      /* Any port may name it as the local end, without its being shared. */
-    bool unmappable;      /* During expose(): that peer is sure to be unable to map it. */
+    bool unmappable;      /* During export_mr(): that peer is sure to be unable to map it. */
     uint8_t misalignment; /* Of its start from a 64-bit word, at its owner. */
     uint8_t carried_by;   /* A bit for each ccomm_link_t. */
     uint8_t refused_by;   /* An own region is in neither mask until a link is asked to admit it. */
@@ -50,7 +51,7 @@ typedef enum cc_operation {
     CC_PUT,
     CC_GET,
     CC_PACKETS, /* A put in which each aligned 64-bit word lands whole. */
-    CC_VALUE,   /* One aligned word, after all that precedes it in the lane has finished. */
+    CC_VALUE,   /* One aligned word, after all that precedes it in the queue has finished. */
 } cc_operation_t;
 
 /* Its ranges have been checked, and it is not empty. */
@@ -84,12 +85,12 @@ typedef struct cc_endpoint {
 } cc_endpoint_t;
 
 /* The counts start at 0 and rise in order, in units of the link's choice. */
-typedef struct cc_lane {
+typedef struct cc_link_queue {
     cc_endpoint_t *endpoint;
     uint64_t posted;
     uint64_t completed; /* Landed where they were going, so that both ranks could now exit. */
     uint64_t wanted;    /* Set by the caller. Past this, `completed` may lag for ever. */
-} cc_lane_t;
+} cc_link_queue_t;
 
 /* All that these point to outlives the link. */
 typedef struct cc_link_params {
@@ -111,20 +112,21 @@ typedef struct cc_endpoint_params {
     size_t token_bytes;
 } cc_endpoint_params_t;
 
-typedef struct cc_lane_params {
+typedef struct cc_link_queue_params {
     bool own_queue;
     uint64_t *marker;        /* A zeroed word of pinned memory, for the link's use. */
     uint64_t *device_marker; /* The same word, as the device reaches it. */
-    cc_lane_t *first_of_set; /* Null for that lane itself. A set's lanes all close in one pause. */
-} cc_lane_params_t;
+    cc_link_queue_t
+        *first_of_set; /* Null for that queue itself. A set's queues all close in one pause. */
+} cc_link_queue_params_t;
 
 /*
- * Endpoints and lanes open in two steps: each end writes an offer, and then reads the other's. A
+ * Endpoints and queues open in two steps: each end writes an offer, and then reads the other's. A
  * link leaves out the optional functions that it does not need.
  */
 struct cc_link_ops {
     ccomm_link_t id;
-    bool registers_memory; /* Its admit() is slow, so the progress thread never calls it. */
+    bool registers_memory; /* Its register_mr() is slow, so the progress thread never calls it. */
 
     /* Optional. Refuses settings that name what this machine lacks. It is called before open(). */
     ccomm_status_t (*check_settings)(const cc_settings_t *settings, const cc_logger_t *logger);
@@ -139,18 +141,19 @@ struct cc_link_ops {
     /* Optional. Lets go of buffers that it keeps for later endpoints. */
     void (*trim)(cc_link_t *link);
 
-    /* Optional. Serves peers, and tells whether there was work. `drowsy` precedes a sleep. */
-    bool (*progress)(cc_link_t *link, bool drowsy);
+    /* Optional. Serves peers, and tells whether there was work. `about_to_sleep` precedes a sleep.
+     */
+    bool (*progress)(cc_link_t *link, bool about_to_sleep);
 
     /* Prepares one of the context's own regions for transfers, or says why it cannot. */
-    ccomm_status_t (*admit)(cc_link_t *link, cc_region_t *region);
+    ccomm_status_t (*register_mr)(cc_link_t *link, cc_region_t *region);
 
     /*
      * Optional. The region's key is revoked: returns true once the link has let go of it, and is
      * asked again until then. With `force` it lets go now, and returns false if the device may
      * still touch the memory.
      */
-    bool (*forget)(cc_link_t *link, cc_region_t *region, bool force);
+    bool (*deregister_mr)(cc_link_t *link, cc_region_t *region, bool force);
 
     ccomm_status_t (*endpoint_open)(cc_link_t *link, const cc_endpoint_params_t *params,
                                     cc_writer_t *offer, cc_endpoint_t **endpoint);
@@ -159,28 +162,28 @@ struct cc_link_ops {
     ccomm_status_t (*endpoint_test)(cc_endpoint_t *endpoint);
     void (*endpoint_close)(cc_endpoint_t *endpoint);
 
-    /* Optional. Lets the peer name an admitted region, and writes what adopt() needs. */
-    ccomm_status_t (*expose)(cc_endpoint_t *endpoint, cc_region_t *region, cc_writer_t *writer);
+    /* Optional. Lets the peer name an admitted region, and writes what import_mr() needs. */
+    ccomm_status_t (*export_mr)(cc_endpoint_t *endpoint, cc_region_t *region, cc_writer_t *writer);
     /* Prepares a peer's region, or says why this link cannot reach it. */
-    ccomm_status_t (*adopt)(cc_endpoint_t *endpoint, cc_region_t *region, cc_reader_t *reader);
+    ccomm_status_t (*import_mr)(cc_endpoint_t *endpoint, cc_region_t *region, cc_reader_t *reader);
 
-    ccomm_status_t (*lane_open)(cc_endpoint_t *endpoint, const cc_lane_params_t *params,
-                                cc_writer_t *offer, cc_lane_t **lane);
+    ccomm_status_t (*queue_open)(cc_endpoint_t *endpoint, const cc_link_queue_params_t *params,
+                                 cc_writer_t *offer, cc_link_queue_t **queue);
     /* Optional. */
-    ccomm_status_t (*lane_connect)(cc_lane_t *lane, cc_reader_t *offer);
+    ccomm_status_t (*queue_connect)(cc_link_queue_t *queue, cc_reader_t *offer);
     /* Abandons what is unfinished. Returns false if the device may still touch its memory. */
-    bool (*lane_close)(cc_lane_t *lane);
+    bool (*queue_close)(cc_link_queue_t *queue);
 
     /*
      * Starts as much as there is room for, from the front. `accepted` starts as zeros, and part of
-     * a transfer is a multiple of 8 bytes. After a failure here or in poll(), the lane is only
+     * a transfer is a multiple of 8 bytes. After a failure here or in poll(), the queue is only
      * closed. CCOMM_ERR_PEER_LOST means that the peer's end is gone.
      */
-    ccomm_status_t (*post)(cc_lane_t *lane, const cc_transfer_t *transfers, size_t count,
+    ccomm_status_t (*post)(cc_link_queue_t *queue, const cc_transfer_t *transfers, size_t count,
                            cc_accepted_t *accepted);
 
     /* Called again and again while `completed` is behind `posted`. */
-    ccomm_status_t (*poll)(cc_lane_t *lane);
+    ccomm_status_t (*poll)(cc_link_queue_t *queue);
 };
 
 ccomm_status_t cc_link_open(ccomm_link_t id, const cc_link_params_t *params, cc_link_t **link);
@@ -201,7 +204,7 @@ static inline ccomm_link_t cc_endpoint_link(const cc_endpoint_t *endpoint)
 }
 
 /* Asks the link once, and remembers. Only the first refusal, or one with `explain`, says why. */
-ccomm_status_t cc_link_admit(cc_link_t *link, cc_region_t *region, bool explain);
+ccomm_status_t cc_link_register_mr(cc_link_t *link, cc_region_t *region, bool explain);
 
 /* Copies whole, aligned words, as a reader that polls them needs. */
 void cc_copy_words(void *to, const void *from, size_t bytes);

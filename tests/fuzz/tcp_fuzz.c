@@ -55,13 +55,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     node_t *node = the_node();
     int fd;
     cc_endpoint_t *endpoint = node_meet_socket(node, &fd);
-    cc_region_t remote = node_expose(endpoint, &node->regions[SHARED]);
-    cc_lane_t *lane = node_lane(endpoint);
+    cc_region_t remote = node_export(endpoint, &node->regions[SHARED]);
+    cc_link_queue_t *queue = node_queue(endpoint);
     cc_transfer_t transfers[] = {{&remote, &node->regions[PRIVATE], 0, {0}, GET_BYTES, CC_GET},
                                  {&remote, &node->regions[SHARED], 0, {0}, 8, CC_PUT}};
-    node_must(cc_tcp_link.post(lane, transfers, 2, &(cc_accepted_t){0}));
-    lane->wanted = lane->posted;
-    ccomm_status_t status = cc_tcp_link.poll(lane);
+    node_must(cc_tcp_link.post(queue, transfers, 2, &(cc_accepted_t){0}));
+    queue->wanted = queue->posted;
+    ccomm_status_t status = cc_tcp_link.poll(queue);
 
     /* The last byte chooses where the stream is cut. */
     size_t piece = 1 + size / 8 + data[size - 1];
@@ -69,11 +69,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         if (sent < size)
             send(fd, data + sent, size - sent < piece ? size - sent : piece, MSG_NOSIGNAL);
         node_step(node);
-        if (status == CCOMM_OK && lane->completed != lane->posted)
-            status = cc_tcp_link.poll(lane);
-        require(lane->completed <= lane->posted);
+        if (status == CCOMM_OK && queue->completed != queue->posted)
+            status = cc_tcp_link.poll(queue);
+        require(queue->completed <= queue->posted);
     }
-    cc_tcp_link.lane_close(lane);
+    cc_tcp_link.queue_close(queue);
     cc_tcp_link.endpoint_close(endpoint);
     close(fd);
 

@@ -59,14 +59,14 @@ cc_region_t *node_alloc(node_t *node, size_t bytes, ccomm_memory_kind_t kind)
                             .bytes = bytes,
                             .key = node->region_count,
                             .on_gpu = !buffer->host};
-    node_must(cc_link_admit(node->link, region, true));
+    node_must(cc_link_register_mr(node->link, region, true));
     return region;
 }
 
-cc_region_t node_expose(cc_endpoint_t *endpoint, cc_region_t *region)
+cc_region_t node_export(cc_endpoint_t *endpoint, cc_region_t *region)
 {
     cc_writer_t section = {0};
-    node_must(cc_tcp_link.expose(endpoint, region, &section));
+    node_must(cc_tcp_link.export_mr(endpoint, region, &section));
     cc_writer_free(&section);
     return (cc_region_t){.bytes = region->bytes, .remote_key = region->key, .imported = true};
 }
@@ -96,11 +96,11 @@ cc_endpoint_t *node_meet_socket(node_t *node, int *fd)
     return endpoint;
 }
 
-cc_lane_t *node_lane(cc_endpoint_t *endpoint)
+cc_link_queue_t *node_queue(cc_endpoint_t *endpoint)
 {
     cc_writer_t offer = {0};
-    cc_lane_t *lane;
-    node_must(cc_tcp_link.lane_open(endpoint, &(cc_lane_params_t){0}, &offer, &lane));
+    cc_link_queue_t *queue;
+    node_must(cc_tcp_link.queue_open(endpoint, &(cc_link_queue_params_t){0}, &offer, &queue));
     cc_writer_free(&offer);
-    return lane;
+    return queue;
 }

@@ -32,7 +32,7 @@ void node_step(node_t *node);
 cc_region_t *node_alloc(node_t *node, size_t bytes, ccomm_memory_kind_t kind);
 
 /* The region as the endpoint's peer would import it. */
-cc_region_t node_expose(cc_endpoint_t *endpoint, cc_region_t *region);
+cc_region_t node_export(cc_endpoint_t *endpoint, cc_region_t *region);
 
 /* Null for `address` makes it a standby. */
 cc_endpoint_t *node_offer(node_t *node, int rank, int peer, const cc_address_t *address,
@@ -41,6 +41,6 @@ cc_endpoint_t *node_offer(node_t *node, int rank, int peer, const cc_address_t *
 /* A standby endpoint of rank 0 whose peer is the socket `*fd`. */
 cc_endpoint_t *node_meet_socket(node_t *node, int *fd);
 
-cc_lane_t *node_lane(cc_endpoint_t *endpoint);
+cc_link_queue_t *node_queue(cc_endpoint_t *endpoint);
 
 #endif

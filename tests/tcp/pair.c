@@ -44,11 +44,11 @@ int open_nodes(void **state)
 
 void hang_up(end_t *end)
 {
-    if (end->lane)
-        assert_true(tcp->lane_close(end->lane));
+    if (end->queue)
+        assert_true(tcp->queue_close(end->queue));
     if (end->endpoint)
         tcp->endpoint_close(end->endpoint);
-    end->lane = NULL;
+    end->queue = NULL;
     end->endpoint = NULL;
 }
 
@@ -86,8 +86,8 @@ void finish_connecting(cc_writer_t *offer, const cc_address_t *address)
     assert_ok(status);
     for (int i = 0; i < NODES; i++) {
         for (int kind = 0; kind < KINDS; kind++)
-            ends[!i].theirs[kind] = node_expose(ends[i].endpoint, &ends[i].mine[kind]);
-        ends[i].lane = node_lane(ends[i].endpoint);
+            ends[!i].theirs[kind] = node_export(ends[i].endpoint, &ends[i].mine[kind]);
+        ends[i].queue = node_queue(ends[i].endpoint);
     }
 }
 
@@ -127,7 +127,7 @@ bool post_some(backlog_t *backlog)
 {
     cc_accepted_t accepted = {0};
     if (backlog->count > 0)
-        assert_ok(tcp->post(backlog->lane, backlog->next, backlog->count, &accepted));
+        assert_ok(tcp->post(backlog->queue, backlog->next, backlog->count, &accepted));
     backlog->next += accepted.transfers;
     backlog->count -= accepted.transfers;
     if (accepted.bytes_of_next > 0) {
@@ -139,24 +139,24 @@ bool post_some(backlog_t *backlog)
     return backlog->count == 0;
 }
 
-void post(cc_lane_t *lane, cc_transfer_t *transfers, size_t count)
+void post(cc_link_queue_t *queue, cc_transfer_t *transfers, size_t count)
 {
-    backlog_t backlog = {lane, transfers, count};
+    backlog_t backlog = {queue, transfers, count};
     UNTIL(post_some(&backlog));
 }
 
-ccomm_status_t flush(cc_lane_t *lane)
+ccomm_status_t flush(cc_link_queue_t *queue)
 {
     ccomm_status_t status = CCOMM_OK;
-    lane->wanted = lane->posted;
-    UNTIL(lane->completed == lane->posted || (status = tcp->poll(lane)) != CCOMM_OK);
+    queue->wanted = queue->posted;
+    UNTIL(queue->completed == queue->posted || (status = tcp->poll(queue)) != CCOMM_OK);
     return status;
 }
 
-void carry(cc_lane_t *lane, cc_transfer_t transfer)
+void carry(cc_link_queue_t *queue, cc_transfer_t transfer)
 {
-    post(lane, &transfer, 1);
-    assert_ok(flush(lane));
+    post(queue, &transfer, 1);
+    assert_ok(flush(queue));
 }
 
 static size_t plan_at_random(int node, uint64_t *seed, unsigned size_bits, cc_transfer_t *transfers)
@@ -187,11 +187,11 @@ void exchange_at_random(void)
     for (unsigned size_bits = 6; size_bits <= 22; size_bits += 4) {
         backlog_t backlogs[NODES];
         for (int i = 0; i < NODES; i++)
-            backlogs[i] = (backlog_t){ends[i].lane, transfers[i],
+            backlogs[i] = (backlog_t){ends[i].queue, transfers[i],
                                       plan_at_random(i, &seed, size_bits, transfers[i])};
         UNTIL(post_some(&backlogs[0]) + post_some(&backlogs[1]) == NODES);
         for (int i = 0; i < NODES; i++)
-            assert_ok(flush(ends[i].lane));
+            assert_ok(flush(ends[i].queue));
         check_all_memory();
     }
 }

@@ -22,13 +22,13 @@ enum {
 /* One end of a connection, and its view of the other's regions. */
 typedef struct end {
     cc_endpoint_t *endpoint;
-    cc_lane_t *lane;
+    cc_link_queue_t *queue;
     cc_region_t *mine;
     cc_region_t theirs[KINDS];
 } end_t;
 
 typedef struct backlog {
-    cc_lane_t *lane;
+    cc_link_queue_t *queue;
     cc_transfer_t *next;
     size_t count;
 } backlog_t;
@@ -58,9 +58,9 @@ cc_transfer_t plan(int node, cc_operation_t operation, int local, int remote, si
 /* Tells whether all of it has been accepted. */
 bool post_some(backlog_t *backlog);
 
-void post(cc_lane_t *lane, cc_transfer_t *transfers, size_t count);
-ccomm_status_t flush(cc_lane_t *lane);
-void carry(cc_lane_t *lane, cc_transfer_t transfer);
+void post(cc_link_queue_t *queue, cc_transfer_t *transfers, size_t count);
+ccomm_status_t flush(cc_link_queue_t *queue);
+void carry(cc_link_queue_t *queue, cc_transfer_t transfer);
 void exchange_at_random(void);
 
 #endif

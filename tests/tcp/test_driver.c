@@ -28,7 +28,8 @@ static void driver_is_called_only_for_gpu_memory_and_seldom(void **state)
     connect_on_loopback();
     driver_calls();
     for (cc_operation_t operation = CC_PUT; operation <= CC_VALUE; operation++)
-        carry(ends[0].lane, plan(0, operation, HOST, HOST, 0, operation == CC_VALUE ? 8 : 1 << 20));
+        carry(ends[0].queue,
+              plan(0, operation, HOST, HOST, 0, operation == CC_VALUE ? 8 : 1 << 20));
     assert_int_equal(driver_calls(), 0);
 
     /* One copy and one store at each end. */
@@ -36,7 +37,7 @@ static void driver_is_called_only_for_gpu_memory_and_seldom(void **state)
     for (size_t i = 1; i < COUNT_OF(transfers); i++)
         transfers[i - 1] = plan(0, CC_PUT, GPU, GPU, i * 4096, 1024);
     transfers[COUNT_OF(transfers) - 1] = plan(0, CC_VALUE, GPU, GPU, 0, 8);
-    post(ends[0].lane, transfers, COUNT_OF(transfers));
+    post(ends[0].queue, transfers, COUNT_OF(transfers));
     UNTIL(memcmp(ends[1].mine[GPU].address, expected[1][GPU], 8) == 0);
     assert_int_equal(driver_calls(), 4);
     check_all_memory();
@@ -60,13 +61,13 @@ static void stream_that_never_reports_being_idle_delays_nothing(void **state)
     require_fake_driver();
     connect_on_loopback();
     fake_cuda()->stall = 1;
-    carry(ends[0].lane, plan(0, CC_PUT, GPU, GPU, 0, REGION_BYTES / 2));
-    carry(ends[0].lane, plan(0, CC_GET, GPU, GPU, REGION_BYTES / 2, REGION_BYTES / 2));
+    carry(ends[0].queue, plan(0, CC_PUT, GPU, GPU, 0, REGION_BYTES / 2));
+    carry(ends[0].queue, plan(0, CC_GET, GPU, GPU, REGION_BYTES / 2, REGION_BYTES / 2));
     fake_cuda()->stall = 0;
     check_all_memory();
 }
 
-static void failed_copy_fails_the_lane_and_holds_back_its_signal(void **state)
+static void failed_copy_fails_the_queue_and_holds_back_its_signal(void **state)
 {
     (void)state;
     require_fake_driver();
@@ -74,8 +75,8 @@ static void failed_copy_fails_the_lane_and_holds_back_its_signal(void **state)
     cc_transfer_t transfers[] = {{&ends[0].theirs[HOST], &ends[0].mine[GPU], 8, {0}, 64, CC_PUT},
                                  {&ends[0].theirs[HOST], NULL, 0, {1}, 8, CC_VALUE}};
     fake_cuda()->fail_after = 1;
-    post(ends[0].lane, transfers, COUNT_OF(transfers));
-    assert_fails(flush(ends[0].lane), CCOMM_ERR_NO_MEMORY, "cannot copy");
+    post(ends[0].queue, transfers, COUNT_OF(transfers));
+    assert_fails(flush(ends[0].queue), CCOMM_ERR_NO_MEMORY, "cannot copy");
     check_all_memory();
 }
 
@@ -86,7 +87,7 @@ int run_driver_tests(bool driver_is_fake)
         TEST(driver_is_called_only_for_gpu_memory_and_seldom),
         TEST(silent_standby_takes_nothing_from_the_driver),
         TEST(stream_that_never_reports_being_idle_delays_nothing),
-        TEST(failed_copy_fails_the_lane_and_holds_back_its_signal),
+        TEST(failed_copy_fails_the_queue_and_holds_back_its_signal),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

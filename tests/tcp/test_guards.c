@@ -8,15 +8,15 @@
 #include "tcp/pair.h"
 #include "tcp/suites.h"
 
-static void refused_request_touches_nothing_and_fails_only_its_lane(void **state)
+static void refused_request_touches_nothing_and_fails_only_its_queue(void **state)
 {
     (void)state;
     connect_on_loopback();
     uint32_t shared = ends[1].mine[GPU].key;
     uint32_t never_shared = node_alloc(&nodes[1], 64, CCOMM_MEMORY_HOST)->key;
     cc_region_t *closed = node_alloc(&nodes[1], 64, CCOMM_MEMORY_HOST);
-    node_expose(ends[1].endpoint, closed);
-    assert_true(tcp->forget(nodes[1].link, closed, false));
+    node_export(ends[1].endpoint, closed);
+    assert_true(tcp->deregister_mr(nodes[1].link, closed, false));
     const struct {
         cc_operation_t operation;
         uint32_t key;
@@ -41,11 +41,11 @@ static void refused_request_touches_nothing_and_fails_only_its_lane(void **state
         cc_transfer_t transfers[] = {
             {&forged, local, rows[i].offset, {0}, rows[i].bytes, rows[i].operation},
             {&ends[0].theirs[HOST], &ends[0].mine[HOST], 0, {0}, 8, CC_PUT}};
-        cc_lane_t *lane = node_lane(ends[0].endpoint);
-        post(lane, transfers, COUNT_OF(transfers));
-        assert_fails(flush(lane), rows[i].status, rows[i].mention);
-        assert_true(tcp->lane_close(lane));
-        carry(ends[0].lane, plan(0, CC_GET, GPU, GPU, 1024 + i, 1));
+        cc_link_queue_t *queue = node_queue(ends[0].endpoint);
+        post(queue, transfers, COUNT_OF(transfers));
+        assert_fails(flush(queue), rows[i].status, rows[i].mention);
+        assert_true(tcp->queue_close(queue));
+        carry(ends[0].queue, plan(0, CC_GET, GPU, GPU, 1024 + i, 1));
     }
     check_all_memory();
 }
@@ -71,7 +71,7 @@ static void garbage_ends_only_its_own_socket(void **state)
         {0},
         {.type = CC_TCP_PUT, .key = 1, .bytes = CC_TCP_MAX_PAYLOAD + 1},
         {.type = CC_TCP_VALUE, .key = 1, .bytes = 0, .offset = REGION_BYTES},
-        {.type = CC_TCP_REFUSAL, .lane = 1, .value = 99},
+        {.type = CC_TCP_REFUSAL, .queue = 1, .value = 99},
         {.type = CC_TCP_ANSWER, .bytes = 16, .value = 1}, /* More than was asked for. */
         {.type = CC_TCP_ANSWER, .bytes = 0, .value = 1},  /* None, without a refusal. */
         {.type = CC_TCP_ANSWER, .bytes = 8, .value = 2},
@@ -79,15 +79,15 @@ static void garbage_ends_only_its_own_socket(void **state)
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
         int fd;
         end_t end = {.endpoint = node_meet_socket(&nodes[0], &fd)};
-        cc_region_t remote = node_expose(end.endpoint, &ends[0].mine[GPU]);
-        end.lane = node_lane(end.endpoint);
-        post(end.lane, &(cc_transfer_t){&remote, &ends[0].mine[HOST], 0, {0}, 8, CC_GET}, 1);
+        cc_region_t remote = node_export(end.endpoint, &ends[0].mine[GPU]);
+        end.queue = node_queue(end.endpoint);
+        post(end.queue, &(cc_transfer_t){&remote, &ends[0].mine[HOST], 0, {0}, 8, CC_GET}, 1);
         send_frame(fd, rows[i]);
-        assert_fails(flush(end.lane), CCOMM_ERR_LINK, "rank 1 sent");
+        assert_fails(flush(end.queue), CCOMM_ERR_LINK, "rank 1 sent");
         UNTIL(is_cut_off(fd));
         hang_up(&end);
         close(fd);
-        carry(ends[0].lane, plan(0, CC_PUT, GPU, GPU, i, 1));
+        carry(ends[0].queue, plan(0, CC_PUT, GPU, GPU, i, 1));
     }
     check_all_memory();
 }
@@ -109,14 +109,14 @@ static void region_forgotten_within_a_payload_takes_no_more_of_it(void **state)
     int fd;
     cc_region_t *region = &ends[0].mine[HOST];
     ends[0].endpoint = node_meet_socket(&nodes[0], &fd);
-    node_expose(ends[0].endpoint, region);
+    node_export(ends[0].endpoint, region);
     static const char zeros[20000];
     send_frame(fd, (cc_tcp_frame_t){CC_TCP_PUT, 7, region->key, 2 * sizeof zeros, 0, 0});
     assert_int_equal(write(fd, zeros, sizeof zeros), sizeof zeros);
     memset(expected[0][HOST], 0, sizeof zeros);
     UNTIL(holds_expected(0, HOST, 0, sizeof zeros));
 
-    assert_true(tcp->forget(nodes[0].link, region, false));
+    assert_true(tcp->deregister_mr(nodes[0].link, region, false));
     assert_int_equal(write(fd, zeros, sizeof zeros), sizeof zeros);
     send_frame(fd, (cc_tcp_frame_t){.type = CC_TCP_GET});
     UNTIL(recv(fd, seen, (size_t)2 * CC_TCP_HEADER_BYTES, MSG_PEEK) == 2L * CC_TCP_HEADER_BYTES);
@@ -166,7 +166,7 @@ static void listener_admits_only_its_peer_and_then_closes(void **state)
     for (size_t i = 0; i < COUNT_OF(silent); i++)
         silent[i] = call(&listener);
     finish_connecting(&offer, &loopback);
-    carry(ends[1].lane, plan(1, CC_PUT, GPU, GPU, 0, 19));
+    carry(ends[1].queue, plan(1, CC_PUT, GPU, GPU, 0, 19));
     check_all_memory();
     for (size_t i = 0; i < COUNT_OF(silent); i++) {
         UNTIL(is_cut_off(silent[i]));
@@ -214,7 +214,7 @@ static void caller_refuses_a_listener_that_is_not_its_peer(void **state)
 int run_guard_tests(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST(refused_request_touches_nothing_and_fails_only_its_lane),
+        TEST(refused_request_touches_nothing_and_fails_only_its_queue),
         TEST(garbage_ends_only_its_own_socket),
         TEST(peer_that_asks_too_much_at_once_is_cut_off),
         TEST(region_forgotten_within_a_payload_takes_no_more_of_it),

@@ -46,11 +46,11 @@ static void large_puts_and_gets_cross_without_deadlock(void **state)
         for (int i = 0; i < NODES; i++) {
             transfers[i][0] = plan(i, CC_GET, kind, kind, (size_t)i * quarter, quarter);
             transfers[i][1] = plan(i, CC_PUT, kind, kind, (size_t)(2 + i) * quarter, quarter);
-            backlogs[i] = (backlog_t){ends[i].lane, transfers[i], 2};
+            backlogs[i] = (backlog_t){ends[i].queue, transfers[i], 2};
         }
         UNTIL(post_some(&backlogs[0]) + post_some(&backlogs[1]) == NODES);
         for (int i = 0; i < NODES; i++)
-            assert_ok(flush(ends[i].lane));
+            assert_ok(flush(ends[i].queue));
     }
     check_all_memory();
 }
@@ -65,7 +65,7 @@ static void value_lands_after_the_puts_and_gets_before_it(void **state)
         cc_transfer_t transfers[] = {plan(0, CC_PUT, kind, kind, at, bytes),
                                      plan(0, CC_GET, kind, kind, at + bytes, bytes),
                                      plan(0, CC_VALUE, HOST, HOST, at + 2 * bytes, 8)};
-        backlog_t backlog = {ends[0].lane, transfers, COUNT_OF(transfers)};
+        backlog_t backlog = {ends[0].queue, transfers, COUNT_OF(transfers)};
         UNTIL(post_some(&backlog) && holds_expected(1, HOST, at + 2 * bytes, 8));
         check_all_memory();
     }
@@ -77,11 +77,11 @@ static void flush_succeeds_after_a_receiver_that_saw_the_signal_has_closed(void 
     connect_on_loopback();
     cc_transfer_t transfers[] = {plan(0, CC_PUT, GPU, GPU, 8, 4099),
                                  plan(0, CC_VALUE, GPU, GPU, 0, 8)};
-    post(ends[0].lane, transfers, COUNT_OF(transfers));
+    post(ends[0].queue, transfers, COUNT_OF(transfers));
     UNTIL(holds_expected(1, GPU, 0, 8));
     hang_up(&ends[1]);
-    assert_ok(flush(ends[0].lane));
-    assert_fails(tcp->post(ends[0].lane, transfers, 1, &(cc_accepted_t){0}), CCOMM_ERR_PEER_LOST,
+    assert_ok(flush(ends[0].queue));
+    assert_fails(tcp->post(ends[0].queue, transfers, 1, &(cc_accepted_t){0}), CCOMM_ERR_PEER_LOST,
                  "rank 1 closed");
 }
 
@@ -90,10 +90,10 @@ static void flush_of_what_a_closed_peer_never_took_fails(void **state)
     (void)state;
     connect_on_loopback();
     cc_transfer_t transfer = plan(0, CC_PUT, HOST, HOST, 0, 64);
-    carry(ends[0].lane, transfer);
-    post(ends[0].lane, &transfer, 1);
+    carry(ends[0].queue, transfer);
+    post(ends[0].queue, &transfer, 1);
     hang_up(&ends[1]);
-    assert_fails(flush(ends[0].lane), CCOMM_ERR_PEER_LOST, "rank 1");
+    assert_fails(flush(ends[0].queue), CCOMM_ERR_PEER_LOST, "rank 1");
 }
 
 /* Enough of them to borrow every shared buffer. */
@@ -106,14 +106,14 @@ static void frozen_peers_hold_up_no_other_and_let_regions_close(void **state)
     end_t frozen[COUNT_OF(fds)];
     for (size_t i = 0; i < COUNT_OF(fds); i++) {
         frozen[i] = (end_t){.endpoint = node_meet_socket(&nodes[0], &fds[i])};
-        frozen[i].lane = node_lane(frozen[i].endpoint);
+        frozen[i].queue = node_queue(frozen[i].endpoint);
         cc_transfer_t put = {&ends[0].theirs[GPU],
                              i == 0 ? source : &ends[0].mine[GPU],
                              0,
                              {0},
                              REGION_BYTES,
                              CC_PUT};
-        backlog_t backlog = {frozen[i].lane, &put, 1};
+        backlog_t backlog = {frozen[i].queue, &put, 1};
         for (int turn = 0; turn < 200; turn++) {
             assert_false(post_some(&backlog));
             node_step(&nodes[0]);
@@ -121,29 +121,29 @@ static void frozen_peers_hold_up_no_other_and_let_regions_close(void **state)
     }
     exchange_at_random();
 
-    assert_false(tcp->forget(nodes[0].link, source, false));
-    assert_true(tcp->forget(nodes[0].link, source, true));
-    assert_fails(flush(frozen[0].lane), CCOMM_ERR_LINK, "flush before you close");
+    assert_false(tcp->deregister_mr(nodes[0].link, source, false));
+    assert_true(tcp->deregister_mr(nodes[0].link, source, true));
+    assert_fails(flush(frozen[0].queue), CCOMM_ERR_LINK, "flush before you close");
     for (size_t i = 0; i < COUNT_OF(fds); i++) {
         close(fds[i]);
         if (i > 0)
-            assert_fails(flush(frozen[i].lane), CCOMM_ERR_PEER_LOST, "rank 1");
+            assert_fails(flush(frozen[i].queue), CCOMM_ERR_PEER_LOST, "rank 1");
         hang_up(&frozen[i]);
     }
 }
 
-static void busy_lane_does_not_starve_another(void **state)
+static void busy_queue_does_not_starve_another(void **state)
 {
     (void)state;
     connect_on_loopback();
-    cc_lane_t *modest = node_lane(ends[0].endpoint);
+    cc_link_queue_t *modest = node_queue(ends[0].endpoint);
     cc_transfer_t small = plan(0, CC_PUT, GPU, GPU, 0, 1 << 16);
     backlog_t backlog = {modest, &small, 1};
     cc_transfer_t large = plan(0, CC_PUT, GPU, GPU, 0, REGION_BYTES);
-    UNTIL(tcp->post(ends[0].lane, &large, 1, &(cc_accepted_t){0}) == CCOMM_OK &&
+    UNTIL(tcp->post(ends[0].queue, &large, 1, &(cc_accepted_t){0}) == CCOMM_OK &&
           post_some(&backlog));
     assert_ok(flush(modest));
-    assert_true(tcp->lane_close(modest));
+    assert_true(tcp->queue_close(modest));
 }
 
 int run_traffic_tests(void)
@@ -157,7 +157,7 @@ int run_traffic_tests(void)
         TEST(flush_succeeds_after_a_receiver_that_saw_the_signal_has_closed),
         TEST(flush_of_what_a_closed_peer_never_took_fails),
         TEST(frozen_peers_hold_up_no_other_and_let_regions_close),
-        TEST(busy_lane_does_not_starve_another),
+        TEST(busy_queue_does_not_starve_another),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -24,7 +24,7 @@ typedef struct engine {
     cc_launcher_t launcher;
 
     pthread_mutex_t lock;
-    pthread_cond_t roused;
+    pthread_cond_t woken;
     cc_list_t submitted;
     bool stopping;
     cc_buffer_t *reports; /* Null until the thread has started. */
@@ -89,7 +89,7 @@ static bool sweep(engine_t *engine)
 static void nap(engine_t *engine, uint64_t quiet)
 {
     uint64_t length = quiet / NAP_DIVISOR < LONGEST_NAP ? quiet / NAP_DIVISOR : LONGEST_NAP;
-    cc_cond_wait_until(&engine->roused, &engine->lock,
+    cc_cond_wait_until(&engine->woken, &engine->lock,
                        cc_list_empty(&engine->queues) ? CCOMM_NEVER : cc_now() + length);
 }
 
@@ -143,12 +143,12 @@ static void engine_close(cc_service_t *service)
     if (engine->reports) {
         pthread_mutex_lock(&engine->lock);
         engine->stopping = true;
-        pthread_cond_signal(&engine->roused);
+        pthread_cond_signal(&engine->woken);
         pthread_mutex_unlock(&engine->lock);
         pthread_join(engine->thread, NULL);
         cc_buffer_retire(engine->reports);
     }
-    pthread_cond_destroy(&engine->roused);
+    pthread_cond_destroy(&engine->woken);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
 }
@@ -168,7 +168,7 @@ static ccomm_status_t engine_open(cc_context_t *context, cc_service_t **service)
     engine->runway.launcher = &engine->launcher;
     engine->runway.stream = context->stream;
     pthread_mutex_init(&engine->lock, NULL);
-    cc_cond_init(&engine->roused);
+    cc_cond_init(&engine->woken);
     cc_list_init(&engine->submitted);
     cc_list_init(&engine->queues);
     *service = &engine->service;
@@ -236,7 +236,7 @@ static ccomm_status_t enqueue(engine_t *engine, cc_entry_t *entry, uint64_t *num
         entry->queue->busy_since = cc_now();
     *number = entry->number = ++entry->queue->issued;
     cc_list_append(&engine->submitted, &entry->node);
-    pthread_cond_signal(&engine->roused);
+    pthread_cond_signal(&engine->woken);
     return CCOMM_OK;
 }
 

@@ -9,7 +9,7 @@
 enum {
     /* Enough for several copy engines. More would share work queues with the application's. */
     SHARED_STREAMS = 4,
-    /* What the CPU copies for one lane before the others get a turn. */
+    /* What the CPU copies for one queue before the others get a turn. */
     CPU_BYTES_PER_TURN = 4 << 20,
 };
 
@@ -28,15 +28,15 @@ typedef struct dma_endpoint {
 } dma_endpoint_t;
 
 /* The stream tells of its progress by storing `posted` into the marker, when that is wanted. */
-typedef struct dma_lane {
-    cc_lane_t base;
+typedef struct dma_queue {
+    cc_link_queue_t base;
     cc_stream_t *stream; /* Null on the CPU. */
     bool owns_stream;
     uint64_t *marker;
     uint64_t *device_marker;
     uint64_t marked;
     uint64_t next_check;
-} dma_lane_t;
+} dma_queue_t;
 
 static ccomm_status_t dma_open(const cc_link_params_t *params, cc_link_t **opened)
 {
@@ -57,16 +57,17 @@ static void dma_close(cc_link_t *base)
     free(link);
 }
 
-static ccomm_status_t dma_admit(cc_link_t *link, cc_region_t *region)
+static ccomm_status_t dma_register_mr(cc_link_t *link, cc_region_t *region)
 {
     (void)link;
     return region->address ? CCOMM_OK : cc_fail(CCOMM_ERR_UNSUPPORTED, "it is not mapped");
 }
 
-static ccomm_status_t dma_adopt(cc_endpoint_t *endpoint, cc_region_t *region, cc_reader_t *reader)
+static ccomm_status_t dma_import_mr(cc_endpoint_t *endpoint, cc_region_t *region,
+                                    cc_reader_t *reader)
 {
     (void)reader;
-    return dma_admit(endpoint->link, region);
+    return dma_register_mr(endpoint->link, region);
 }
 
 static ccomm_status_t dma_endpoint_open(cc_link_t *link, const cc_endpoint_params_t *params,
@@ -86,57 +87,57 @@ static void dma_endpoint_close(cc_endpoint_t *endpoint)
     free(endpoint);
 }
 
-static ccomm_status_t choose_stream(dma_lane_t *lane)
+static ccomm_status_t choose_stream(dma_queue_t *queue)
 {
-    dma_endpoint_t *endpoint = (dma_endpoint_t *)lane->base.endpoint;
+    dma_endpoint_t *endpoint = (dma_endpoint_t *)queue->base.endpoint;
     dma_link_t *link = (dma_link_t *)endpoint->base.link;
     if (cc_device_info(link->device)->kind == CCOMM_DEVICE_CPU)
         return CCOMM_OK;
-    if (lane->owns_stream)
-        return cc_stream_create(link->device, &lane->stream);
+    if (queue->owns_stream)
+        return cc_stream_create(link->device, &queue->stream);
 
     cc_stream_t **shared = &link->streams[endpoint->peer % SHARED_STREAMS];
     ccomm_status_t status = *shared ? CCOMM_OK : cc_stream_create(link->device, shared);
-    lane->stream = *shared;
+    queue->stream = *shared;
     return status;
 }
 
-static ccomm_status_t dma_lane_open(cc_endpoint_t *endpoint, const cc_lane_params_t *params,
-                                    cc_writer_t *offer, cc_lane_t **opened)
+static ccomm_status_t dma_queue_open(cc_endpoint_t *endpoint, const cc_link_queue_params_t *params,
+                                     cc_writer_t *offer, cc_link_queue_t **opened)
 {
     (void)offer;
-    dma_lane_t *lane = calloc(1, sizeof *lane);
-    if (!lane)
+    dma_queue_t *queue = calloc(1, sizeof *queue);
+    if (!queue)
         return cc_fail_no_memory("a dma lane");
-    lane->base.endpoint = endpoint;
-    lane->owns_stream = params->own_queue;
-    lane->marker = params->marker;
-    lane->device_marker = params->device_marker;
-    ccomm_status_t status = choose_stream(lane);
+    queue->base.endpoint = endpoint;
+    queue->owns_stream = params->own_queue;
+    queue->marker = params->marker;
+    queue->device_marker = params->device_marker;
+    ccomm_status_t status = choose_stream(queue);
     if (status != CCOMM_OK) {
-        free(lane);
+        free(queue);
         return status;
     }
-    *opened = &lane->base;
+    *opened = &queue->base;
     return CCOMM_OK;
 }
 
-static bool dma_lane_close(cc_lane_t *base)
+static bool dma_queue_close(cc_link_queue_t *base)
 {
-    dma_lane_t *lane = (dma_lane_t *)base;
+    dma_queue_t *queue = (dma_queue_t *)base;
     bool finished = base->completed == base->posted ||
-                    __atomic_load_n(lane->marker, __ATOMIC_ACQUIRE) == base->posted;
-    if (lane->owns_stream)
-        cc_stream_destroy(lane->stream);
-    free(lane);
+                    __atomic_load_n(queue->marker, __ATOMIC_ACQUIRE) == base->posted;
+    if (queue->owns_stream)
+        cc_stream_destroy(queue->stream);
+    free(queue);
     return finished;
 }
 
-static ccomm_status_t dma_poll(cc_lane_t *base)
+static ccomm_status_t dma_poll(cc_link_queue_t *base)
 {
-    dma_lane_t *lane = (dma_lane_t *)base;
-    if (lane->marked > base->completed) {
-        uint64_t reached = __atomic_load_n(lane->marker, __ATOMIC_ACQUIRE);
+    dma_queue_t *queue = (dma_queue_t *)base;
+    if (queue->marked > base->completed) {
+        uint64_t reached = __atomic_load_n(queue->marker, __ATOMIC_ACQUIRE);
         if (reached > base->completed)
             base->completed = reached;
     }
@@ -144,16 +145,16 @@ static ccomm_status_t dma_poll(cc_lane_t *base)
         return CCOMM_OK;
 
     uint64_t now = cc_now();
-    if (base->wanted > lane->marked) {
-        lane->marked = base->posted;
-        lane->next_check = now + STREAM_CHECK_INTERVAL;
-        return cc_stream_store(lane->stream, lane->device_marker, lane->marked);
+    if (base->wanted > queue->marked) {
+        queue->marked = base->posted;
+        queue->next_check = now + STREAM_CHECK_INTERVAL;
+        return cc_stream_store(queue->stream, queue->device_marker, queue->marked);
     }
-    if (now < lane->next_check)
+    if (now < queue->next_check)
         return CCOMM_OK;
     /* A stream that has failed would never store the marker. */
-    lane->next_check = now + STREAM_CHECK_INTERVAL;
-    ccomm_status_t status = cc_stream_test(lane->stream);
+    queue->next_check = now + STREAM_CHECK_INTERVAL;
+    ccomm_status_t status = cc_stream_test(queue->stream);
     return status == CCOMM_PENDING ? CCOMM_OK : status;
 }
 
@@ -176,17 +177,17 @@ static cc_copy_t copy_of(const cc_transfer_t *transfer)
 }
 
 /* Queues the first transfer and those like it that follow, and counts them in `queued`. */
-static ccomm_status_t queue_run(dma_lane_t *lane, const cc_transfer_t *transfers, size_t count,
+static ccomm_status_t queue_run(dma_queue_t *queue, const cc_transfer_t *transfers, size_t count,
                                 size_t *queued)
 {
-    lane->base.posted++;
+    queue->base.posted++;
     if (transfers->operation == CC_VALUE) {
         ++*queued;
-        return cc_stream_store(lane->stream, transfers->remote->address + transfers->remote_offset,
+        return cc_stream_store(queue->stream, transfers->remote->address + transfers->remote_offset,
                                transfers->value);
     }
 
-    cc_copy_t *copies = ((dma_link_t *)lane->base.endpoint->link)->copies;
+    cc_copy_t *copies = ((dma_link_t *)queue->base.endpoint->link)->copies;
     size_t run = 0;
     for (; run < count && transfers[run].operation == transfers->operation &&
            needs_gpu(&transfers[run]);
@@ -197,7 +198,7 @@ static ccomm_status_t queue_run(dma_lane_t *lane, const cc_transfer_t *transfers
     ccomm_status_t status = CCOMM_OK;
     size_t merged = cc_merge_copies(copies, run);
     for (size_t i = 0; i < merged && status == CCOMM_OK; i++)
-        status = cc_queue_copy(lane->stream, &copies[i]);
+        status = cc_queue_copy(queue->stream, &copies[i]);
     return status;
 }
 
@@ -218,7 +219,7 @@ static inline void run_on_cpu(const cc_transfer_t *transfer, uint64_t bytes)
 }
 
 /* Carries out the transfers that need no GPU, from the front, and gives what is left of `turn`. */
-static uint64_t copy_run(cc_lane_t *lane, const cc_transfer_t *transfers, size_t count,
+static uint64_t copy_run(cc_link_queue_t *queue, const cc_transfer_t *transfers, size_t count,
                          uint64_t turn, cc_accepted_t *accepted)
 {
     size_t at = accepted->transfers;
@@ -234,11 +235,11 @@ static uint64_t copy_run(cc_lane_t *lane, const cc_transfer_t *transfers, size_t
         turn -= bytes < turn ? bytes : turn;
     }
     accepted->transfers = at;
-    lane->completed = ++lane->posted;
+    queue->completed = ++queue->posted;
     return turn;
 }
 
-static ccomm_status_t dma_post(cc_lane_t *base, const cc_transfer_t *transfers, size_t count,
+static ccomm_status_t dma_post(cc_link_queue_t *base, const cc_transfer_t *transfers, size_t count,
                                cc_accepted_t *accepted)
 {
     ccomm_status_t status = CCOMM_OK;
@@ -246,7 +247,7 @@ static ccomm_status_t dma_post(cc_lane_t *base, const cc_transfer_t *transfers, 
     while (accepted->transfers < count && turn > 0 && status == CCOMM_OK) {
         const cc_transfer_t *next = &transfers[accepted->transfers];
         if (needs_gpu(next)) {
-            status = queue_run((dma_lane_t *)base, next, count - accepted->transfers,
+            status = queue_run((dma_queue_t *)base, next, count - accepted->transfers,
                                &accepted->transfers);
         } else if (base->completed == base->posted) {
             turn = copy_run(base, transfers, count, turn, accepted);
@@ -263,12 +264,12 @@ const cc_link_ops_t cc_dma_link = {
     .id = CCOMM_LINK_DMA,
     .open = dma_open,
     .close = dma_close,
-    .admit = dma_admit,
+    .register_mr = dma_register_mr,
     .endpoint_open = dma_endpoint_open,
     .endpoint_close = dma_endpoint_close,
-    .adopt = dma_adopt,
-    .lane_open = dma_lane_open,
-    .lane_close = dma_lane_close,
+    .import_mr = dma_import_mr,
+    .queue_open = dma_queue_open,
+    .queue_close = dma_queue_close,
     .post = dma_post,
     .poll = dma_poll,
 };

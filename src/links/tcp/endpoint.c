@@ -71,7 +71,7 @@ void cc_tcp_end(cc_tcp_endpoint_t *endpoint, ccomm_status_t status)
         cc_log(endpoint->link->params.logger, CCOMM_LOG_ERROR, "tcp: %s", ccomm_last_error());
     cc_failure_keep(&endpoint->failure, status);
     close_sockets(endpoint);
-    if (endpoint->queues)
+    if (endpoint->buffers)
         cc_tcp_outbox_discard(endpoint);
 }
 
@@ -86,20 +86,20 @@ void cc_tcp_end_garbled(cc_tcp_endpoint_t *endpoint, const char *what)
 static void unequip(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_link_t *link = endpoint->link;
-    cc_tcp_queues_t *queues = endpoint->queues;
-    if (!queues)
+    cc_tcp_buffers_t *buffers = endpoint->buffers;
+    if (!buffers)
         return;
     cc_tcp_outbox_discard(endpoint);
-    if (queues->in.chunk && queues->in.chunk->pool == &link->large_chunks)
-        cc_pool_give(queues->in.chunk, &link->copier);
+    if (buffers->in.chunk && buffers->in.chunk->pool == &link->large_chunks)
+        cc_pool_give(buffers->in.chunk, &link->copier);
     for (int i = 0; i < CC_TCP_OWN_CHUNKS; i++) {
-        cc_pool_give(queues->in.own[i], &link->copier);
-        cc_pool_give(queues->out.own[i], &link->copier);
+        cc_pool_give(buffers->in.own[i], &link->copier);
+        cc_pool_give(buffers->out.own[i], &link->copier);
     }
-    cc_keyset_free(&queues->refused_lanes);
-    free(queues->refusals);
-    free(queues);
-    endpoint->queues = NULL;
+    cc_keyset_free(&buffers->refused_queues);
+    free(buffers->refusals);
+    free(buffers);
+    endpoint->buffers = NULL;
     link->equipped--;
 }
 
@@ -121,26 +121,26 @@ static ccomm_status_t equip_for_gpu(cc_tcp_endpoint_t *endpoint)
     ccomm_status_t status = cc_copier_open(&link->copier, link->params.device);
     if (status == CCOMM_OK && link->large_chunks.chunk_count == 0)
         status = cc_pool_grow(&link->large_chunks, link->params.device);
-    return status == CCOMM_OK ? take_own_chunks(link, endpoint->queues->out.own) : status;
+    return status == CCOMM_OK ? take_own_chunks(link, endpoint->buffers->out.own) : status;
 }
 
 ccomm_status_t cc_tcp_equip(cc_tcp_endpoint_t *endpoint)
 {
-    if (endpoint->queues)
+    if (endpoint->buffers)
         return CCOMM_OK;
     cc_tcp_link_t *link = endpoint->link;
-    endpoint->queues = calloc(1, sizeof *endpoint->queues);
-    if (!endpoint->queues)
+    endpoint->buffers = calloc(1, sizeof *endpoint->buffers);
+    if (!endpoint->buffers)
         return cc_fail_no_memory("a tcp endpoint");
     link->equipped++;
-    ccomm_status_t status = take_own_chunks(link, endpoint->queues->in.own);
+    ccomm_status_t status = take_own_chunks(link, endpoint->buffers->in.own);
     if (status == CCOMM_OK && cc_device_info(link->params.device)->kind != CCOMM_DEVICE_CPU)
         status = equip_for_gpu(endpoint);
     if (status != CCOMM_OK) {
         unequip(endpoint);
         return status;
     }
-    endpoint->queues->in.chunk = endpoint->queues->in.own[0];
+    endpoint->buffers->in.chunk = endpoint->buffers->in.own[0];
     /* Unlike TCP's, a socket pair's buffer does not grow by itself. */
     if (endpoint->is_local)
         setsockopt(endpoint->out_fd, SOL_SOCKET, SO_SNDBUF, &(int){PAIR_BUFFER_BYTES}, sizeof(int));
@@ -196,7 +196,7 @@ ccomm_status_t cc_tcp_endpoint_open(cc_link_t *base, const cc_endpoint_params_t 
     memcpy(endpoint->token, params->token,
            params->token_bytes < CC_KEY_BYTES ? params->token_bytes : CC_KEY_BYTES);
     cc_list_init(&endpoint->hot_node);
-    cc_list_init(&endpoint->lanes);
+    cc_list_init(&endpoint->queues);
     cc_list_append(&link->endpoints, &endpoint->node);
 
     ccomm_status_t status = CCOMM_OK;
@@ -298,15 +298,15 @@ ccomm_status_t cc_tcp_endpoint_test(cc_endpoint_t *base)
 /* The peer may be about to flush what this rank has already seen arrive. */
 static void say_farewell(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_queues_t *queues = endpoint->queues;
-    if (!queues || queues->in.requests == 0 || endpoint->in_fd < 0 ||
-        !cc_copier_finish(&endpoint->link->copier, queues->in.ticket))
+    cc_tcp_buffers_t *buffers = endpoint->buffers;
+    if (!buffers || buffers->in.requests == 0 || endpoint->in_fd < 0 ||
+        !cc_copier_finish(&endpoint->link->copier, buffers->in.ticket))
         return;
     cc_tcp_reply(endpoint);
-    if (cc_tcp_has_ended(endpoint) || queues->refusals_told < queues->refused_lanes.count)
+    if (cc_tcp_has_ended(endpoint) || buffers->refusals_told < buffers->refused_queues.count)
         return;
     cc_tcp_queue_control(endpoint,
-                         &(cc_tcp_frame_t){.type = CC_TCP_FAREWELL, .value = queues->in.requests});
+                         &(cc_tcp_frame_t){.type = CC_TCP_FAREWELL, .value = buffers->in.requests});
     endpoint->blocked = false;
     cc_tcp_send(endpoint);
 

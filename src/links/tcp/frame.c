@@ -6,7 +6,7 @@
 void cc_tcp_frame_encode(const cc_tcp_frame_t *frame, unsigned char header[CC_TCP_HEADER_BYTES])
 {
     uint64_t words[] = {
-        htole64((uint64_t)frame->lane << 32 | frame->type),
+        htole64((uint64_t)frame->queue << 32 | frame->type),
         htole64((uint64_t)frame->bytes << 32 | frame->key),
         htole64(frame->offset),
         htole64(frame->value),
@@ -38,7 +38,7 @@ bool cc_tcp_frame_parse(const unsigned char header[CC_TCP_HEADER_BYTES], cc_tcp_
         return false;
     *frame = (cc_tcp_frame_t){
         .type = (cc_tcp_type_t)type,
-        .lane = (uint32_t)(le64toh(words[0]) >> 32),
+        .queue = (uint32_t)(le64toh(words[0]) >> 32),
         .key = (uint32_t)le64toh(words[1]),
         .bytes = (uint32_t)(le64toh(words[1]) >> 32),
         .offset = le64toh(words[2]),

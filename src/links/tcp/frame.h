@@ -24,7 +24,7 @@ typedef enum cc_tcp_type {
     CC_TCP_VALUE,
     CC_TCP_GET,
     CC_TCP_ANSWER,   /* A refused GET has one too, without the bytes. */
-    CC_TCP_REFUSAL,  /* Repeats a request's fields. The lane's later requests are ignored. */
+    CC_TCP_REFUSAL,  /* Repeats a request's fields. The queue's later requests are ignored. */
     CC_TCP_FAREWELL, /* `value` is the last request that landed. */
 } cc_tcp_type_t;
 
@@ -37,7 +37,7 @@ typedef enum cc_tcp_verdict {
 
 typedef struct cc_tcp_frame {
     cc_tcp_type_t type;
-    uint32_t lane;
+    uint32_t queue;
     uint32_t key;
     uint32_t bytes;
     uint64_t offset;

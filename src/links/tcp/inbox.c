@@ -12,24 +12,24 @@ enum {
     /* What is read beyond such a payload, which is likely to be the start of another. */
     LOOKAHEAD_BYTES = 1024,
     FEWEST_FREE_BYTES = 4096,
-    MAX_REFUSED_LANES = 1 << 16,
+    MAX_REFUSED_QUEUES = 1 << 16,
 };
 
 static void refuse(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *request,
                    cc_tcp_verdict_t verdict)
 {
-    cc_tcp_queues_t *queues = endpoint->queues;
-    size_t count = queues->refused_lanes.count;
-    if (cc_keyset_has(&queues->refused_lanes, request->lane))
+    cc_tcp_buffers_t *buffers = endpoint->buffers;
+    size_t count = buffers->refused_queues.count;
+    if (cc_keyset_has(&buffers->refused_queues, request->queue))
         return;
-    if (count == MAX_REFUSED_LANES) {
+    if (count == MAX_REFUSED_QUEUES) {
         cc_tcp_end_garbled(endpoint, "too many requests that had to be refused");
         return;
     }
-    cc_tcp_frame_t *grown = realloc(queues->refusals, (count + 1) * sizeof *grown);
+    cc_tcp_frame_t *grown = realloc(buffers->refusals, (count + 1) * sizeof *grown);
     if (grown)
-        queues->refusals = grown;
-    if (!grown || !cc_keyset_add(&queues->refused_lanes, request->lane)) {
+        buffers->refusals = grown;
+    if (!grown || !cc_keyset_add(&buffers->refused_queues, request->queue)) {
         cc_tcp_end(endpoint, cc_fail_no_memory("a refusal"));
         return;
     }
@@ -52,7 +52,7 @@ static cc_tcp_verdict_t judge(const cc_region_t *region, const cc_tcp_frame_t *r
 
 cc_region_t *cc_tcp_authorize(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *request)
 {
-    if (cc_keyset_has(&endpoint->queues->refused_lanes, request->lane))
+    if (cc_keyset_has(&endpoint->buffers->refused_queues, request->queue))
         return NULL;
     const cc_link_params_t *params = &endpoint->link->params;
     cc_region_t *region = cc_keyset_has(&endpoint->exposed, request->key)
@@ -67,7 +67,7 @@ cc_region_t *cc_tcp_authorize(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t 
 
 void cc_tcp_inbox_forget(cc_tcp_endpoint_t *endpoint, const cc_region_t *region)
 {
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     if (in->target != region)
         return;
     in->target = NULL;
@@ -78,7 +78,7 @@ void cc_tcp_inbox_forget(cc_tcp_endpoint_t *endpoint, const cc_region_t *region)
 /* False if the CPU would overtake the stream. */
 static bool store_value(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
 {
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     cc_copier_t *copier = &endpoint->link->copier;
     cc_region_t *region = cc_tcp_authorize(endpoint, frame);
     if (!region)
@@ -96,17 +96,17 @@ static bool store_value(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame
 
 static void hear_refusal(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
 {
-    cc_tcp_lane_t *lane = cc_tcp_find_lane(endpoint, frame->lane);
-    if (lane) {
-        lane->refusal = *frame;
-        cc_tcp_abandon_gets(endpoint, lane, NULL);
+    cc_tcp_queue_t *queue = cc_tcp_find_queue(endpoint, frame->queue);
+    if (queue) {
+        queue->refusal = *frame;
+        cc_tcp_abandon_gets(endpoint, queue, NULL);
     }
 }
 
 /* False if it must be tried again. */
 static bool begin_frame(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     in->taken = 0;
     switch (in->frame.type) {
     case CC_TCP_PUT:
@@ -145,7 +145,7 @@ static size_t payload_left(const cc_tcp_inbox_t *in)
 
 static void count_taken(cc_tcp_endpoint_t *endpoint, size_t bytes)
 {
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     in->taken += (uint32_t)bytes;
     if (is_within_frame(in) || cc_tcp_has_ended(endpoint))
         return;
@@ -157,7 +157,7 @@ static void count_taken(cc_tcp_endpoint_t *endpoint, size_t bytes)
 
 static void deliver(cc_tcp_endpoint_t *endpoint, size_t bytes)
 {
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     cc_region_t *target = in->target;
     const char *from = in->chunk->data + in->parsed;
     uint64_t offset = in->target_offset + in->taken;
@@ -176,7 +176,7 @@ static void deliver(cc_tcp_endpoint_t *endpoint, size_t bytes)
 
 static bool take_payload(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     size_t left = cc_tcp_padded_bytes(&in->frame) - in->taken;
     size_t bytes = in->filled - in->parsed < left ? in->filled - in->parsed : left;
     if (in->frame.type == CC_TCP_PACKETS)
@@ -193,7 +193,7 @@ static bool take_payload(cc_tcp_endpoint_t *endpoint)
 
 static bool take_header(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     if (in->filled - in->parsed < CC_TCP_HEADER_BYTES)
         return false;
     if (!cc_tcp_frame_parse((unsigned char *)in->chunk->data + in->parsed, &in->frame)) {
@@ -210,7 +210,7 @@ static bool take_header(cc_tcp_endpoint_t *endpoint)
 
 static bool take_frames(cc_tcp_endpoint_t *endpoint)
 {
-    const cc_tcp_inbox_t *in = &endpoint->queues->in;
+    const cc_tcp_inbox_t *in = &endpoint->buffers->in;
     bool took = false;
     while (!cc_tcp_has_ended(endpoint) &&
            (is_within_frame(in) ? take_payload(endpoint) : take_header(endpoint)))
@@ -223,7 +223,7 @@ static bool take_frames(cc_tcp_endpoint_t *endpoint)
 static void restart_in(cc_tcp_endpoint_t *endpoint, cc_chunk_t *chunk)
 {
     cc_tcp_link_t *link = endpoint->link;
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     size_t start = in->taken % CC_TCP_WORD_BYTES;
     size_t unparsed = in->filled - in->parsed;
     memmove(chunk->data + start, in->chunk->data + in->parsed, unparsed);
@@ -238,7 +238,7 @@ static void restart_in(cc_tcp_endpoint_t *endpoint, cc_chunk_t *chunk)
 static bool make_room(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_link_t *link = endpoint->link;
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     bool is_large = in->chunk->pool == &link->large_chunks;
     bool is_bulk = (endpoint->readable || is_large) && in->target && in->target->on_gpu &&
                    in->frame.bytes > CC_TCP_SMALL_CHUNK;
@@ -276,7 +276,7 @@ static size_t next_congruent(size_t position, size_t taken)
 /* Reads a payload straight into host memory, and what follows it into the chunk, which is empty. */
 static ssize_t read_direct(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     size_t left = payload_left(in);
     size_t start = next_congruent(in->filled, in->frame.bytes);
     struct iovec parts[] = {{in->target->host + in->target_offset + in->taken, left},
@@ -294,7 +294,7 @@ static ssize_t read_direct(cc_tcp_endpoint_t *endpoint)
 
 static ssize_t read_into_chunk(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     ssize_t received = cc_socket_receive(endpoint->in_fd, in->chunk->data + in->filled,
                                          in->chunk->bytes - in->filled);
     if (received > 0)
@@ -314,7 +314,7 @@ static void end_unreadable(cc_tcp_endpoint_t *endpoint, ssize_t received)
 
 bool cc_tcp_receive(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     if (in->waits_for_device)
         return take_frames(endpoint);
     /* Making room also gives back a large chunk that a quiet peer no longer needs. */

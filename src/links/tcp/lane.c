@@ -1,16 +1,16 @@
-/* A lane only queues. The link's progress() sends what all lanes have queued in one call. */
+/* A queue only queues. The link's progress() sends what all queues have queued in one call. */
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "links/tcp/state.h"
 
-static cc_tcp_endpoint_t *endpoint_of(const cc_tcp_lane_t *lane)
+static cc_tcp_endpoint_t *endpoint_of(const cc_tcp_queue_t *queue)
 {
-    return (cc_tcp_endpoint_t *)lane->base.endpoint;
+    return (cc_tcp_endpoint_t *)queue->base.endpoint;
 }
 
-ccomm_status_t cc_tcp_lane_open(cc_endpoint_t *base, const cc_lane_params_t *params,
-                                cc_writer_t *offer, cc_lane_t **opened)
+ccomm_status_t cc_tcp_queue_open(cc_endpoint_t *base, const cc_link_queue_params_t *params,
+                                 cc_writer_t *offer, cc_link_queue_t **opened)
 {
     (void)params;
     (void)offer;
@@ -18,39 +18,39 @@ ccomm_status_t cc_tcp_lane_open(cc_endpoint_t *base, const cc_lane_params_t *par
     ccomm_status_t status = endpoint->needed ? cc_tcp_equip(endpoint) : CCOMM_OK;
     if (status != CCOMM_OK)
         return status;
-    cc_tcp_lane_t *lane = calloc(1, sizeof *lane);
-    if (!lane)
+    cc_tcp_queue_t *queue = calloc(1, sizeof *queue);
+    if (!queue)
         return cc_fail_no_memory("a tcp lane");
-    lane->base.endpoint = base;
-    lane->id = ++endpoint->lanes_opened;
-    cc_list_append(&endpoint->lanes, &lane->node);
-    *opened = &lane->base;
+    queue->base.endpoint = base;
+    queue->id = ++endpoint->queues_opened;
+    cc_list_append(&endpoint->queues, &queue->node);
+    *opened = &queue->base;
     return CCOMM_OK;
 }
 
-/* The device never touches a lane's own memory, and forget() answers for the regions. */
-bool cc_tcp_lane_close(cc_lane_t *base)
+/* The device never touches a queue's own memory, and deregister_mr() answers for the regions. */
+bool cc_tcp_queue_close(cc_link_queue_t *base)
 {
-    cc_tcp_lane_t *lane = (cc_tcp_lane_t *)base;
-    cc_tcp_endpoint_t *endpoint = endpoint_of(lane);
-    if (lane->last_get > endpoint->completed)
-        cc_tcp_abandon_gets(endpoint, lane, NULL);
-    cc_list_remove(&lane->node);
-    free(lane);
+    cc_tcp_queue_t *queue = (cc_tcp_queue_t *)base;
+    cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
+    if (queue->last_get > endpoint->completed)
+        cc_tcp_abandon_gets(endpoint, queue, NULL);
+    cc_list_remove(&queue->node);
+    free(queue);
     return true;
 }
 
-cc_tcp_lane_t *cc_tcp_find_lane(cc_tcp_endpoint_t *endpoint, uint32_t id)
+cc_tcp_queue_t *cc_tcp_find_queue(cc_tcp_endpoint_t *endpoint, uint32_t id)
 {
-    CC_LIST_EACH (node, &endpoint->lanes) {
-        cc_tcp_lane_t *lane = CC_CONTAINER(node, cc_tcp_lane_t, node);
-        if (lane->id == id)
-            return lane;
+    CC_LIST_EACH (node, &endpoint->queues) {
+        cc_tcp_queue_t *queue = CC_CONTAINER(node, cc_tcp_queue_t, node);
+        if (queue->id == id)
+            return queue;
     }
     return NULL;
 }
 
-static ccomm_status_t check_lane(const cc_tcp_lane_t *lane)
+static ccomm_status_t check_queue(const cc_tcp_queue_t *queue)
 {
     static const char *const reasons[] = {
         [CC_TCP_UNKNOWN_KEY] = "its region is closed, or was never shared with this rank: keep a "
@@ -58,37 +58,37 @@ static ccomm_status_t check_lane(const cc_tcp_lane_t *lane)
         [CC_TCP_OUT_OF_RANGE] = "they are out of its region's range",
         [CC_TCP_MISALIGNED] = "they are not whole, aligned words",
     };
-    const cc_tcp_frame_t *refusal = &lane->refusal;
+    const cc_tcp_frame_t *refusal = &queue->refusal;
     if (refusal->type == CC_TCP_REFUSAL)
         return cc_fail(refusal->value == CC_TCP_OUT_OF_RANGE ? CCOMM_ERR_RANGE : CCOMM_ERR_LINK,
                        "rank %d refused %" PRIu32 " bytes at offset %" PRIu64 ", because %s",
-                       endpoint_of(lane)->peer, refusal->bytes, refusal->offset,
+                       endpoint_of(queue)->peer, refusal->bytes, refusal->offset,
                        reasons[refusal->value]);
-    if (lane->lost_target)
+    if (queue->lost_target)
         return cc_fail(CCOMM_ERR_INVALID,
                        "a region was closed while a get was filling it: flush before you close");
     return CCOMM_OK;
 }
 
 /* Whether it waits for answers, and not for room. */
-static bool awaits_peer(const cc_tcp_lane_t *lane, const cc_transfer_t *transfer)
+static bool awaits_peer(const cc_tcp_queue_t *queue, const cc_transfer_t *transfer)
 {
-    const cc_tcp_endpoint_t *endpoint = endpoint_of(lane);
+    const cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
     if (transfer->operation == CC_GET)
         return !cc_tcp_may_ask(endpoint);
-    return transfer->operation == CC_VALUE && lane->last_get > endpoint->completed;
+    return transfer->operation == CC_VALUE && queue->last_get > endpoint->completed;
 }
 
 /* Returns how many more bytes it took. */
-static uint32_t post_piece(cc_tcp_lane_t *lane, const cc_transfer_t *transfer, uint64_t done)
+static uint32_t post_piece(cc_tcp_queue_t *queue, const cc_transfer_t *transfer, uint64_t done)
 {
     static const cc_tcp_type_t types[] = {[CC_PUT] = CC_TCP_PUT,
                                           [CC_GET] = CC_TCP_GET,
                                           [CC_PACKETS] = CC_TCP_PACKETS,
                                           [CC_VALUE] = CC_TCP_VALUE};
-    cc_tcp_endpoint_t *endpoint = endpoint_of(lane);
+    cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
     cc_tcp_frame_t frame = {.type = types[transfer->operation],
-                            .lane = lane->id,
+                            .queue = queue->id,
                             .key = transfer->remote->remote_key,
                             .offset = transfer->remote_offset + done,
                             .value = transfer->operation == CC_VALUE ? transfer->value : 0};
@@ -97,18 +97,18 @@ static uint32_t post_piece(cc_tcp_lane_t *lane, const cc_transfer_t *transfer, u
         endpoint, frame, transfer->local, transfer->local_offset + done, transfer->bytes - done);
     if (taken == 0)
         return 0;
-    lane->base.posted = endpoint->requests;
+    queue->base.posted = endpoint->requests;
     if (is_get)
-        lane->last_get = endpoint->requests;
+        queue->last_get = endpoint->requests;
     return taken;
 }
 
-ccomm_status_t cc_tcp_post(cc_lane_t *base, const cc_transfer_t *transfers, size_t count,
+ccomm_status_t cc_tcp_post(cc_link_queue_t *base, const cc_transfer_t *transfers, size_t count,
                            cc_accepted_t *accepted)
 {
-    cc_tcp_lane_t *lane = (cc_tcp_lane_t *)base;
-    cc_tcp_endpoint_t *endpoint = endpoint_of(lane);
-    ccomm_status_t status = check_lane(lane);
+    cc_tcp_queue_t *queue = (cc_tcp_queue_t *)base;
+    cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
+    ccomm_status_t status = check_queue(queue);
     if (status == CCOMM_OK)
         status = cc_tcp_equip(endpoint);
     if (status != CCOMM_OK)
@@ -116,13 +116,13 @@ ccomm_status_t cc_tcp_post(cc_lane_t *base, const cc_transfer_t *transfers, size
     /* The failure then shows in poll(), after all that did complete. */
     if (cc_tcp_has_ended(endpoint))
         return base->completed == base->posted ? cc_failure_raise(&endpoint->failure) : CCOMM_OK;
-    if (!cc_tcp_turn_begin(endpoint, lane))
+    if (!cc_tcp_turn_begin(endpoint, queue))
         return CCOMM_OK;
 
     bool found_no_room = false;
-    while (accepted->transfers < count && !awaits_peer(lane, &transfers[accepted->transfers])) {
+    while (accepted->transfers < count && !awaits_peer(queue, &transfers[accepted->transfers])) {
         const cc_transfer_t *next = &transfers[accepted->transfers];
-        uint32_t taken = post_piece(lane, next, accepted->bytes_of_next);
+        uint32_t taken = post_piece(queue, next, accepted->bytes_of_next);
         if (taken == 0) {
             found_no_room = accepted->transfers == 0 && accepted->bytes_of_next == 0;
             break;
@@ -131,15 +131,15 @@ ccomm_status_t cc_tcp_post(cc_lane_t *base, const cc_transfer_t *transfers, size
         if (accepted->bytes_of_next == next->bytes)
             *accepted = (cc_accepted_t){accepted->transfers + 1, 0};
     }
-    cc_tcp_turn_end(endpoint, lane, found_no_room);
+    cc_tcp_turn_end(endpoint, queue, found_no_room);
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_tcp_poll(cc_lane_t *base)
+ccomm_status_t cc_tcp_poll(cc_link_queue_t *base)
 {
-    cc_tcp_lane_t *lane = (cc_tcp_lane_t *)base;
-    cc_tcp_endpoint_t *endpoint = endpoint_of(lane);
-    ccomm_status_t status = check_lane(lane);
+    cc_tcp_queue_t *queue = (cc_tcp_queue_t *)base;
+    cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
+    ccomm_status_t status = check_queue(queue);
     if (status != CCOMM_OK)
         return status;
 

@@ -9,7 +9,7 @@
 enum {
     /* Slots that transfers leave free, so that they cannot hold up a flush. */
     CONTROL_FRAMES = 8,
-    /* More would only lengthen the wait of the other lanes. */
+    /* More would only lengthen the wait of the other queues. */
     MAX_PAYLOAD_BYTES = 4 * CC_TCP_MAX_PAYLOAD,
     MAX_BORROWED_CHUNKS = 4,
     PARTS_PER_FRAME = 3,
@@ -22,7 +22,7 @@ static cc_tcp_outgoing_t *slot(cc_tcp_outbox_t *out, uint32_t position)
 
 static void append(cc_tcp_endpoint_t *endpoint, const cc_tcp_outgoing_t *outgoing)
 {
-    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    cc_tcp_outbox_t *out = &endpoint->buffers->out;
     *slot(out, out->tail++) = *outgoing;
     if (outgoing->chunk)
         outgoing->chunk->frames++;
@@ -32,7 +32,7 @@ static void append(cc_tcp_endpoint_t *endpoint, const cc_tcp_outgoing_t *outgoin
 
 bool cc_tcp_queue_control(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
 {
-    const cc_tcp_outbox_t *out = &endpoint->queues->out;
+    const cc_tcp_outbox_t *out = &endpoint->buffers->out;
     if (out->tail - out->head == CC_TCP_OUTBOX_FRAMES)
         return false;
     append(endpoint, &(cc_tcp_outgoing_t){.frame = *frame});
@@ -41,20 +41,20 @@ bool cc_tcp_queue_control(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *fra
 
 bool cc_tcp_turn_begin(cc_tcp_endpoint_t *endpoint, const void *sender)
 {
-    const cc_tcp_outbox_t *out = &endpoint->queues->out;
+    const cc_tcp_outbox_t *out = &endpoint->buffers->out;
     return !out->first_in_line || out->first_in_line == sender;
 }
 
 void cc_tcp_turn_end(cc_tcp_endpoint_t *endpoint, const void *sender, bool found_no_room)
 {
-    endpoint->queues->out.first_in_line = found_no_room ? sender : NULL;
-    endpoint->queues->out.still_in_line = found_no_room;
+    endpoint->buffers->out.first_in_line = found_no_room ? sender : NULL;
+    endpoint->buffers->out.still_in_line = found_no_room;
 }
 
 static cc_chunk_t *next_chunk(cc_tcp_endpoint_t *endpoint, uint32_t bytes)
 {
     cc_tcp_link_t *link = endpoint->link;
-    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    cc_tcp_outbox_t *out = &endpoint->buffers->out;
     if (bytes > CC_TCP_SMALL_CHUNK) {
         if (out->borrowed == MAX_BORROWED_CHUNKS)
             return NULL;
@@ -73,7 +73,7 @@ static cc_chunk_t *next_chunk(cc_tcp_endpoint_t *endpoint, uint32_t bytes)
 static bool stage(cc_tcp_endpoint_t *endpoint, cc_tcp_outgoing_t *outgoing, cc_region_t *source,
                   uint64_t offset)
 {
-    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    cc_tcp_outbox_t *out = &endpoint->buffers->out;
     cc_chunk_t *chunk = out->filling;
     if (!chunk || chunk->bytes - chunk->used < outgoing->frame.bytes)
         chunk = next_chunk(endpoint, outgoing->frame.bytes);
@@ -98,7 +98,7 @@ static bool extend_last(cc_tcp_outbox_t *out, const cc_tcp_outgoing_t *next)
     uint32_t untouched = out->tail - out->head - (out->sent_of_head > 0);
     cc_tcp_outgoing_t *last = slot(out, out->tail - 1);
     if (untouched == 0 || next->frame.type > CC_TCP_PACKETS ||
-        last->frame.type != next->frame.type || last->frame.lane != next->frame.lane ||
+        last->frame.type != next->frame.type || last->frame.queue != next->frame.queue ||
         last->frame.key != next->frame.key || last->region != next->region ||
         last->chunk != next->chunk || last->ticket != next->ticket ||
         last->frame.offset + last->frame.bytes != next->frame.offset ||
@@ -112,7 +112,7 @@ static bool extend_last(cc_tcp_outbox_t *out, const cc_tcp_outgoing_t *next)
 uint32_t cc_tcp_queue(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *source,
                       uint64_t offset, uint64_t bytes)
 {
-    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    cc_tcp_outbox_t *out = &endpoint->buffers->out;
     if (out->tail - out->head >= CC_TCP_OUTBOX_FRAMES - CONTROL_FRAMES ||
         (source && out->payload_bytes >= MAX_PAYLOAD_BYTES))
         return 0;
@@ -132,7 +132,7 @@ uint32_t cc_tcp_queue(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_regi
 
 static void drop_head(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    cc_tcp_outbox_t *out = &endpoint->buffers->out;
     const cc_tcp_outgoing_t *head = slot(out, out->head++);
     out->payload_bytes -= cc_tcp_payload_bytes(&head->frame);
     cc_chunk_t *chunk = head->chunk;
@@ -149,7 +149,7 @@ static void drop_head(cc_tcp_endpoint_t *endpoint)
 
 void cc_tcp_outbox_discard(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    cc_tcp_outbox_t *out = &endpoint->buffers->out;
     while (out->head != out->tail)
         drop_head(endpoint);
     out->sent_of_head = 0;
@@ -192,7 +192,7 @@ static void gather_part(gathered_t *gathered, const void *data, size_t bytes)
 static void gather(cc_tcp_endpoint_t *endpoint, gathered_t *gathered)
 {
     static const char zeros[CC_TCP_WORD_BYTES];
-    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    cc_tcp_outbox_t *out = &endpoint->buffers->out;
     gathered->count = gathered->bytes = 0;
     gathered->to_skip = out->sent_of_head;
     gathered->has_packets = false;
@@ -223,7 +223,7 @@ static ssize_t send_gathered(int fd, gathered_t *gathered)
 
 static void advance(cc_tcp_endpoint_t *endpoint, size_t sent)
 {
-    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    cc_tcp_outbox_t *out = &endpoint->buffers->out;
     out->sent_of_head += sent;
     while (out->head != out->tail) {
         size_t bytes = CC_TCP_HEADER_BYTES + cc_tcp_padded_bytes(&slot(out, out->head)->frame);
@@ -236,7 +236,7 @@ static void advance(cc_tcp_endpoint_t *endpoint, size_t sent)
 
 bool cc_tcp_send(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_outbox_t *out = &endpoint->queues->out;
+    cc_tcp_outbox_t *out = &endpoint->buffers->out;
     /* A port that has stopped does not come back for its turn. */
     if (!out->still_in_line)
         out->first_in_line = NULL;

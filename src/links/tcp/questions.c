@@ -3,18 +3,18 @@
 
 static cc_tcp_question_t *question_at(cc_tcp_endpoint_t *endpoint, uint32_t position)
 {
-    return &endpoint->queues->questions.mine[position % CC_TCP_MAX_QUESTIONS];
+    return &endpoint->buffers->questions.mine[position % CC_TCP_MAX_QUESTIONS];
 }
 
 bool cc_tcp_may_ask(const cc_tcp_endpoint_t *endpoint)
 {
-    const cc_tcp_questions_t *questions = &endpoint->queues->questions;
+    const cc_tcp_questions_t *questions = &endpoint->buffers->questions;
     return questions->asked - questions->landed < CC_TCP_MAX_QUESTIONS;
 }
 
 static void note_question(cc_tcp_endpoint_t *endpoint, cc_tcp_question_t question)
 {
-    cc_tcp_questions_t *questions = &endpoint->queues->questions;
+    cc_tcp_questions_t *questions = &endpoint->buffers->questions;
     questions->last_number = question.number = endpoint->requests;
     *question_at(endpoint, questions->asked++) = question;
 }
@@ -24,15 +24,16 @@ uint32_t cc_tcp_ask(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region
 {
     uint32_t asked = cc_tcp_queue(endpoint, frame, NULL, 0, bytes);
     if (asked > 0)
-        note_question(endpoint,
-                      (cc_tcp_question_t){
-                          .target = target, .offset = offset, .bytes = asked, .lane = frame.lane});
+        note_question(endpoint, (cc_tcp_question_t){.target = target,
+                                                    .offset = offset,
+                                                    .bytes = asked,
+                                                    .queue = frame.queue});
     return asked;
 }
 
 static bool ask_for_flush(cc_tcp_endpoint_t *endpoint)
 {
-    if (endpoint->wanted <= endpoint->queues->questions.last_number || !cc_tcp_may_ask(endpoint) ||
+    if (endpoint->wanted <= endpoint->buffers->questions.last_number || !cc_tcp_may_ask(endpoint) ||
         !cc_tcp_queue_control(endpoint, &(cc_tcp_frame_t){.type = CC_TCP_GET}))
         return false;
     note_question(endpoint, (cc_tcp_question_t){0});
@@ -41,8 +42,8 @@ static bool ask_for_flush(cc_tcp_endpoint_t *endpoint)
 
 void cc_tcp_answer_begins(cc_tcp_endpoint_t *endpoint)
 {
-    const cc_tcp_questions_t *questions = &endpoint->queues->questions;
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    const cc_tcp_questions_t *questions = &endpoint->buffers->questions;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     const cc_tcp_question_t *question = question_at(endpoint, questions->answered);
     /* The refusal of a get comes first, and takes its target away. */
     if (questions->answered == questions->asked || in->frame.value != question->number ||
@@ -56,8 +57,8 @@ void cc_tcp_answer_begins(cc_tcp_endpoint_t *endpoint)
 
 void cc_tcp_answer_ends(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_questions_t *questions = &endpoint->queues->questions;
-    const cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_questions_t *questions = &endpoint->buffers->questions;
+    const cc_tcp_inbox_t *in = &endpoint->buffers->in;
     cc_tcp_question_t *question = question_at(endpoint, questions->answered);
     if (in->target)
         question->ticket = cc_copier_ticket_of(in->target);
@@ -68,7 +69,7 @@ void cc_tcp_answer_ends(cc_tcp_endpoint_t *endpoint)
 
 void cc_tcp_hear_farewell(cc_tcp_endpoint_t *endpoint, uint64_t landed)
 {
-    const cc_tcp_questions_t *questions = &endpoint->queues->questions;
+    const cc_tcp_questions_t *questions = &endpoint->buffers->questions;
     for (uint32_t position = questions->answered; position != questions->asked; position++) {
         const cc_tcp_question_t *open = question_at(endpoint, position);
         if (open->bytes > 0 && open->number <= landed)
@@ -81,7 +82,7 @@ void cc_tcp_hear_farewell(cc_tcp_endpoint_t *endpoint, uint64_t landed)
 
 bool cc_tcp_settle(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_questions_t *questions = &endpoint->queues->questions;
+    cc_tcp_questions_t *questions = &endpoint->buffers->questions;
     cc_copier_t *copier = &endpoint->link->copier;
     for (; questions->landed != questions->answered; questions->landed++) {
         const cc_tcp_question_t *question = question_at(endpoint, questions->landed);
@@ -94,19 +95,19 @@ bool cc_tcp_settle(cc_tcp_endpoint_t *endpoint)
     return true;
 }
 
-void cc_tcp_abandon_gets(cc_tcp_endpoint_t *endpoint, const cc_tcp_lane_t *lane,
+void cc_tcp_abandon_gets(cc_tcp_endpoint_t *endpoint, const cc_tcp_queue_t *queue,
                          const cc_region_t *region)
 {
-    const cc_tcp_questions_t *questions = &endpoint->queues->questions;
-    cc_tcp_inbox_t *in = &endpoint->queues->in;
+    const cc_tcp_questions_t *questions = &endpoint->buffers->questions;
+    cc_tcp_inbox_t *in = &endpoint->buffers->in;
     for (uint32_t position = questions->answered; position != questions->asked; position++) {
         cc_tcp_question_t *open = question_at(endpoint, position);
-        if (!open->target || (lane ? open->lane != lane->id : open->target != region))
+        if (!open->target || (queue ? open->queue != queue->id : open->target != region))
             continue;
         open->target = NULL;
         if (position == questions->answered && in->frame.type == CC_TCP_ANSWER)
             in->target = NULL;
-        cc_tcp_lane_t *bereft = lane ? NULL : cc_tcp_find_lane(endpoint, open->lane);
+        cc_tcp_queue_t *bereft = queue ? NULL : cc_tcp_find_queue(endpoint, open->queue);
         if (bereft)
             bereft->lost_target = true;
     }
@@ -114,8 +115,8 @@ void cc_tcp_abandon_gets(cc_tcp_endpoint_t *endpoint, const cc_tcp_lane_t *lane,
 
 void cc_tcp_hear_question(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
 {
-    cc_tcp_questions_t *questions = &endpoint->queues->questions;
-    const cc_tcp_inbox_t *in = &endpoint->queues->in;
+    cc_tcp_questions_t *questions = &endpoint->buffers->questions;
+    const cc_tcp_inbox_t *in = &endpoint->buffers->in;
     /* Judged now as well, so that a refusal stops the requests that follow. */
     if (frame->bytes > 0)
         cc_tcp_authorize(endpoint, frame);
@@ -129,9 +130,9 @@ void cc_tcp_hear_question(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *fra
 /* No answer may pass a refusal, or the peer would take the refused request for landed. */
 static bool tell_refusals(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_queues_t *queues = endpoint->queues;
-    for (; queues->refusals_told < queues->refused_lanes.count; queues->refusals_told++)
-        if (!cc_tcp_queue_control(endpoint, &queues->refusals[queues->refusals_told]))
+    cc_tcp_buffers_t *buffers = endpoint->buffers;
+    for (; buffers->refusals_told < buffers->refused_queues.count; buffers->refusals_told++)
+        if (!cc_tcp_queue_control(endpoint, &buffers->refusals[buffers->refusals_told]))
             return false;
     return true;
 }
@@ -149,7 +150,7 @@ static bool answer(cc_tcp_endpoint_t *endpoint, cc_tcp_duty_t *duty)
     if (!source)
         return cc_tcp_queue_control(endpoint, &frame);
 
-    const void *sender = &endpoint->queues->questions;
+    const void *sender = &endpoint->buffers->questions;
     if (!cc_tcp_turn_begin(endpoint, sender))
         return false;
     uint32_t queued = cc_tcp_queue(endpoint, frame, source, get->offset, get->bytes);
@@ -161,7 +162,7 @@ static bool answer(cc_tcp_endpoint_t *endpoint, cc_tcp_duty_t *duty)
 
 bool cc_tcp_reply(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_questions_t *questions = &endpoint->queues->questions;
+    cc_tcp_questions_t *questions = &endpoint->buffers->questions;
     bool worked = ask_for_flush(endpoint);
     tell_refusals(endpoint);
     while (questions->served != questions->heard &&

@@ -70,14 +70,14 @@ typedef struct cc_tcp_inbox {
     bool waits_for_device; /* The next header must be parsed again. */
 } cc_tcp_inbox_t;
 
-typedef struct cc_tcp_lane {
-    cc_lane_t base; /* Counts in the endpoint's request numbers. */
+typedef struct cc_tcp_queue {
+    cc_link_queue_t base; /* Counts in the endpoint's request numbers. */
     cc_list_t node;
     uint32_t id;
     uint64_t last_get;
     cc_tcp_frame_t refusal; /* Zeros if there was none. */
     bool lost_target;
-} cc_tcp_lane_t;
+} cc_tcp_queue_t;
 
 /* One that this end asked. */
 typedef struct cc_tcp_question {
@@ -85,7 +85,7 @@ typedef struct cc_tcp_question {
     cc_region_t *target; /* Null for a flush, and once nobody wants the bytes. */
     uint64_t offset;
     uint32_t bytes;
-    uint32_t lane;
+    uint32_t queue;
     uint64_t ticket;
 } cc_tcp_question_t;
 
@@ -109,14 +109,14 @@ typedef struct cc_tcp_questions {
 } cc_tcp_questions_t;
 
 /* The part of an endpoint that a silent one goes without. */
-typedef struct cc_tcp_queues {
+typedef struct cc_tcp_buffers {
     cc_tcp_outbox_t out;
     cc_tcp_inbox_t in;
     cc_tcp_questions_t questions;
-    cc_keyset_t refused_lanes;
+    cc_keyset_t refused_queues;
     cc_tcp_frame_t *refusals; /* One for each of those. */
     size_t refusals_told;
-} cc_tcp_queues_t;
+} cc_tcp_buffers_t;
 
 typedef struct cc_tcp_endpoint {
     cc_endpoint_t base;
@@ -136,10 +136,10 @@ typedef struct cc_tcp_endpoint {
     uint64_t last_traffic;
     cc_failure_t failure;
 
-    cc_tcp_queues_t *queues;
+    cc_tcp_buffers_t *buffers;
     cc_keyset_t exposed;
-    cc_list_t lanes;
-    uint32_t lanes_opened;
+    cc_list_t queues;
+    uint32_t queues_opened;
     uint64_t requests; /* Like the next three, a number of this end's requests. */
     uint64_t wanted;
     uint64_t completed;
@@ -214,7 +214,7 @@ void cc_tcp_outbox_discard(cc_tcp_endpoint_t *endpoint);
 
 bool cc_tcp_receive(cc_tcp_endpoint_t *endpoint);
 
-/* The region that a request may use. Otherwise null, and its lane is refused. */
+/* The region that a request may use. Otherwise null, and its queue is refused. */
 cc_region_t *cc_tcp_authorize(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *request);
 void cc_tcp_inbox_forget(cc_tcp_endpoint_t *endpoint, const cc_region_t *region);
 
@@ -237,20 +237,20 @@ bool cc_tcp_reply(cc_tcp_endpoint_t *endpoint);
 /* Advances `completed`. Returns false while answers are on their way into the GPU. */
 bool cc_tcp_settle(cc_tcp_endpoint_t *endpoint);
 
-/* Drops what is yet to come for that lane or that region. Either may be null. */
-void cc_tcp_abandon_gets(cc_tcp_endpoint_t *endpoint, const cc_tcp_lane_t *lane,
+/* Drops what is yet to come for that queue or that region. Either may be null. */
+void cc_tcp_abandon_gets(cc_tcp_endpoint_t *endpoint, const cc_tcp_queue_t *queue,
                          const cc_region_t *region);
 
-/* lane.c */
+/* queue.c */
 
-ccomm_status_t cc_tcp_lane_open(cc_endpoint_t *base, const cc_lane_params_t *params,
-                                cc_writer_t *offer, cc_lane_t **opened);
-bool cc_tcp_lane_close(cc_lane_t *base);
-ccomm_status_t cc_tcp_post(cc_lane_t *base, const cc_transfer_t *transfers, size_t count,
+ccomm_status_t cc_tcp_queue_open(cc_endpoint_t *base, const cc_link_queue_params_t *params,
+                                 cc_writer_t *offer, cc_link_queue_t **opened);
+bool cc_tcp_queue_close(cc_link_queue_t *base);
+ccomm_status_t cc_tcp_post(cc_link_queue_t *base, const cc_transfer_t *transfers, size_t count,
                            cc_accepted_t *accepted);
-ccomm_status_t cc_tcp_poll(cc_lane_t *base);
+ccomm_status_t cc_tcp_poll(cc_link_queue_t *base);
 
 /* Null if it was closed. */
-cc_tcp_lane_t *cc_tcp_find_lane(cc_tcp_endpoint_t *endpoint, uint32_t id);
+cc_tcp_queue_t *cc_tcp_find_queue(cc_tcp_endpoint_t *endpoint, uint32_t id);
 
 #endif

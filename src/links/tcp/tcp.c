@@ -77,7 +77,7 @@ static void note_event(cc_tcp_endpoint_t *endpoint, uint32_t events)
 
     /* Either a silent peer has left, or it could not map a region that seemed mappable. */
     char first;
-    if (!endpoint->queues && recv(endpoint->in_fd, &first, 1, MSG_PEEK) <= 0) {
+    if (!endpoint->buffers && recv(endpoint->in_fd, &first, 1, MSG_PEEK) <= 0) {
         cc_tcp_end(endpoint, cc_fail(CCOMM_ERR_PEER_LOST, "rank %d has left", endpoint->peer));
         return;
     }
@@ -113,12 +113,12 @@ static void poll_sockets(cc_tcp_link_t *link)
 
 static bool waits_for_device(cc_tcp_endpoint_t *endpoint)
 {
-    const cc_tcp_queues_t *queues = endpoint->queues;
+    const cc_tcp_buffers_t *buffers = endpoint->buffers;
     cc_copier_t *copier = &endpoint->link->copier;
-    return !cc_copier_peek(copier, queues->in.ticket) ||
-           !cc_copier_peek(copier, queues->in.chunk->ticket) ||
-           queues->questions.landed != queues->questions.answered ||
-           (queues->out.filling && !cc_copier_peek(copier, queues->out.filling->ticket));
+    return !cc_copier_peek(copier, buffers->in.ticket) ||
+           !cc_copier_peek(copier, buffers->in.chunk->ticket) ||
+           buffers->questions.landed != buffers->questions.answered ||
+           (buffers->out.filling && !cc_copier_peek(copier, buffers->out.filling->ticket));
 }
 
 static bool serve(cc_tcp_endpoint_t *endpoint)
@@ -136,11 +136,12 @@ static bool serve(cc_tcp_endpoint_t *endpoint)
 /* Whatever it does next, an event on its socket will come first. */
 static bool can_cool(const cc_tcp_endpoint_t *endpoint)
 {
-    const cc_tcp_queues_t *queues = endpoint->queues;
-    bool has_output =
-        queues->out.head != queues->out.tail || queues->questions.served != queues->questions.heard;
-    return endpoint->link->now - endpoint->last_traffic > HOT_FOR && !queues->in.waits_for_device &&
-           queues->questions.landed == queues->questions.answered &&
+    const cc_tcp_buffers_t *buffers = endpoint->buffers;
+    bool has_output = buffers->out.head != buffers->out.tail ||
+                      buffers->questions.served != buffers->questions.heard;
+    return endpoint->link->now - endpoint->last_traffic > HOT_FOR &&
+           !buffers->in.waits_for_device &&
+           buffers->questions.landed == buffers->questions.answered &&
            (!has_output || endpoint->blocked);
 }
 
@@ -166,13 +167,14 @@ static bool serve_hot(cc_tcp_link_t *link)
     return worked;
 }
 
-static bool tcp_progress(cc_link_t *base, bool drowsy)
+static bool tcp_progress(cc_link_t *base, bool about_to_sleep)
 {
     cc_tcp_link_t *link = (cc_tcp_link_t *)base;
-    if (cc_list_empty(&link->hot) && !drowsy && ++link->sweeps % COLD_SWEEPS_PER_CLOCK_READ != 0)
+    if (cc_list_empty(&link->hot) && !about_to_sleep &&
+        ++link->sweeps % COLD_SWEEPS_PER_CLOCK_READ != 0)
         return false;
     link->now = cc_now();
-    if ((drowsy && !is_silent(link)) || link->crowded || link->now >= link->next_poll)
+    if ((about_to_sleep && !is_silent(link)) || link->crowded || link->now >= link->next_poll)
         poll_sockets(link);
     /* Nothing would end a sleep when the device gets there. Asked first, so that none is missed. */
     bool stays_awake = cc_copier_busy(&link->copier, link->now);
@@ -181,7 +183,7 @@ static bool tcp_progress(cc_link_t *base, bool drowsy)
     return worked || stays_awake || link->copier.marked != marked;
 }
 
-static ccomm_status_t tcp_admit(cc_link_t *link, cc_region_t *region)
+static ccomm_status_t tcp_register_mr(cc_link_t *link, cc_region_t *region)
 {
     (void)link;
     (void)region;
@@ -192,10 +194,10 @@ static ccomm_status_t tcp_admit(cc_link_t *link, cc_region_t *region)
 static ccomm_status_t foresee_traffic(cc_tcp_endpoint_t *endpoint)
 {
     endpoint->needed = true;
-    return cc_list_empty(&endpoint->lanes) ? CCOMM_OK : cc_tcp_equip(endpoint);
+    return cc_list_empty(&endpoint->queues) ? CCOMM_OK : cc_tcp_equip(endpoint);
 }
 
-static ccomm_status_t tcp_expose(cc_endpoint_t *base, cc_region_t *region, cc_writer_t *writer)
+static ccomm_status_t tcp_export_mr(cc_endpoint_t *base, cc_region_t *region, cc_writer_t *writer)
 {
     (void)writer;
     cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
@@ -205,7 +207,8 @@ static ccomm_status_t tcp_expose(cc_endpoint_t *base, cc_region_t *region, cc_wr
     return status;
 }
 
-static ccomm_status_t tcp_adopt(cc_endpoint_t *endpoint, cc_region_t *region, cc_reader_t *reader)
+static ccomm_status_t tcp_import_mr(cc_endpoint_t *endpoint, cc_region_t *region,
+                                    cc_reader_t *reader)
 {
     (void)reader;
     return region->address ? CCOMM_OK : foresee_traffic((cc_tcp_endpoint_t *)endpoint);
@@ -214,11 +217,11 @@ static ccomm_status_t tcp_adopt(cc_endpoint_t *endpoint, cc_region_t *region, cc
 static bool endpoint_forget(cc_tcp_endpoint_t *endpoint, const cc_region_t *region, bool force)
 {
     cc_keyset_remove(&endpoint->exposed, region->key);
-    if (!endpoint->queues)
+    if (!endpoint->buffers)
         return true;
     cc_tcp_abandon_gets(endpoint, NULL, region);
     cc_tcp_inbox_forget(endpoint, region);
-    if (!cc_tcp_outbox_reads(&endpoint->queues->out, region))
+    if (!cc_tcp_outbox_reads(&endpoint->buffers->out, region))
         return true;
     /* A frame that has been promised cannot be taken out of the stream. */
     if (force)
@@ -229,7 +232,7 @@ static bool endpoint_forget(cc_tcp_endpoint_t *endpoint, const cc_region_t *regi
     return force;
 }
 
-static bool tcp_forget(cc_link_t *base, cc_region_t *region, bool force)
+static bool tcp_deregister_mr(cc_link_t *base, cc_region_t *region, bool force)
 {
     cc_tcp_link_t *link = (cc_tcp_link_t *)base;
     if (region->imported || !(region->carried_by & cc_link_bit(CCOMM_LINK_TCP)))
@@ -246,16 +249,16 @@ const cc_link_ops_t cc_tcp_link = {
     .close = tcp_close,
     .trim = tcp_trim,
     .progress = tcp_progress,
-    .admit = tcp_admit,
-    .forget = tcp_forget,
+    .register_mr = tcp_register_mr,
+    .deregister_mr = tcp_deregister_mr,
     .endpoint_open = cc_tcp_endpoint_open,
     .endpoint_connect = cc_tcp_endpoint_connect,
     .endpoint_test = cc_tcp_endpoint_test,
     .endpoint_close = cc_tcp_endpoint_close,
-    .expose = tcp_expose,
-    .adopt = tcp_adopt,
-    .lane_open = cc_tcp_lane_open,
-    .lane_close = cc_tcp_lane_close,
+    .export_mr = tcp_export_mr,
+    .import_mr = tcp_import_mr,
+    .queue_open = cc_tcp_queue_open,
+    .queue_close = cc_tcp_queue_close,
     .post = cc_tcp_post,
     .poll = cc_tcp_poll,
 };

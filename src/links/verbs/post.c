@@ -14,7 +14,7 @@ enum {
 #define MANY_WORDS UINT64_MAX
 
 typedef struct draft {
-    cc_verbs_lane_t *lane;
+    cc_verbs_queue_t *queue;
     const cc_verbs_endpoint_t *endpoint;
     uint32_t length;
     struct ibv_sge last_gpu_get; /* Where it lands. Empty if the chain has none. */
@@ -42,7 +42,7 @@ static inline struct ibv_send_wr *add_request(draft_t *draft, enum ibv_wr_opcode
     request->wr.rdma.remote_addr = address;
     request->wr.rdma.rkey = key;
     if (opcode == IBV_WR_RDMA_READ)
-        draft->lane->last_read = draft->lane->base.posted + draft->length;
+        draft->queue->last_read = draft->queue->base.posted + draft->length;
     return request;
 }
 
@@ -54,7 +54,7 @@ static void add_flushing_read(draft_t *draft, cc_path_t path)
     struct ibv_sge local = {sink->address, sizeof(uint64_t), sink->ordered_key};
     add_request(draft, IBV_WR_RDMA_READ, local, source->address, source->ordered_key)->wr_id =
         CC_NAMES_CHANNEL_MEMORY;
-    draft->lane->unflushed[path] = 0;
+    draft->queue->unflushed[path] = 0;
 }
 
 /*
@@ -73,33 +73,33 @@ static void add_flushing_write(draft_t *draft)
 
 static void add_value(draft_t *draft, const cc_transfer_t *transfer)
 {
-    cc_verbs_lane_t *lane = draft->lane;
+    cc_verbs_queue_t *queue = draft->queue;
     const cc_verbs_memory_t *remote = memory_of(transfer->remote);
     uint64_t address = remote->address + transfer->remote_offset;
     cc_path_t path = transfer->remote->on_gpu ? CC_PATH_GPU : CC_PATH_HOST;
     cc_path_t other = transfer->remote->on_gpu ? CC_PATH_HOST : CC_PATH_GPU;
-    if (lane->unflushed[other])
+    if (queue->unflushed[other])
         add_flushing_read(draft, other);
-    if (!draft->endpoint->peer_orders[path] && lane->unflushed[path] &&
-        lane->unflushed[path] != address)
+    if (!draft->endpoint->peer_orders[path] && queue->unflushed[path] &&
+        queue->unflushed[path] != address)
         add_flushing_read(draft, path);
-    bool alone = !lane->unflushed[path] || lane->unflushed[path] == address;
-    lane->unflushed[path] = alone ? address : MANY_WORDS;
+    bool alone = !queue->unflushed[path] || queue->unflushed[path] == address;
+    queue->unflushed[path] = alone ? address : MANY_WORDS;
 
     struct ibv_sge local = {(uintptr_t)&transfer->value, sizeof transfer->value, 0};
     struct ibv_send_wr *request =
         add_request(draft, IBV_WR_RDMA_WRITE, local, address, remote->ordered_key);
     request->wr_id = remote->holds_signals ? CC_NAMES_CHANNEL_MEMORY : CC_NAMES_USER_MEMORY;
     request->send_flags = IBV_SEND_INLINE;
-    if (lane->last_read > lane->last_fence) {
+    if (queue->last_read > queue->last_fence) {
         request->send_flags |= IBV_SEND_FENCE;
-        lane->last_fence = lane->last_read;
+        queue->last_fence = queue->last_read;
     }
 }
 
 static void add_copy(draft_t *draft, const cc_transfer_t *transfer, uint64_t from, uint32_t bytes)
 {
-    cc_verbs_lane_t *lane = draft->lane;
+    cc_verbs_queue_t *queue = draft->queue;
     const cc_verbs_memory_t *remote = memory_of(transfer->remote);
     const cc_verbs_memory_t *own = memory_of(transfer->local);
     uint64_t address = remote->address + transfer->remote_offset + from;
@@ -117,17 +117,17 @@ static void add_copy(draft_t *draft, const cc_transfer_t *transfer, uint64_t fro
                                               packets ? remote->ordered_key : remote->bulk_key);
     request->wr_id = packets ? CC_NAMES_CHANNEL_MEMORY : CC_NAMES_USER_MEMORY;
     /* Inline data is copied now, which would be too early if a read has yet to bring it. */
-    if (bytes <= lane->queue->inline_bytes && !transfer->local->on_gpu &&
-        lane->last_read <= lane->base.completed)
+    if (bytes <= queue->qp->inline_bytes && !transfer->local->on_gpu &&
+        queue->last_read <= queue->base.completed)
         request->send_flags = IBV_SEND_INLINE;
-    lane->unflushed[transfer->remote->on_gpu] = MANY_WORDS;
+    queue->unflushed[transfer->remote->on_gpu] = MANY_WORDS;
 }
 
 static bool must_hold_value(const draft_t *draft)
 {
-    const cc_lane_t *lane = &draft->lane->base;
+    const cc_link_queue_t *queue = &draft->queue->base;
     return draft->endpoint->fabric_reorders &&
-           (draft->length > 0 || lane->completed != lane->posted);
+           (draft->length > 0 || queue->completed != queue->posted);
 }
 
 /* Drafts `length` requests if there is that much to do, and any flushes that they need. */
@@ -156,35 +156,36 @@ static void fill(draft_t *draft, uint32_t length, const cc_transfer_t *transfers
     *accepted = (cc_accepted_t){next, taken};
 }
 
-/* A lane that shares its queue holds no more of it than it leaves free, so none starves another. */
-static uint32_t allowance(const cc_verbs_lane_t *lane)
+/* A queue that shares its queue holds no more of it than it leaves free, so none starves another.
+ */
+static uint32_t allowance(const cc_verbs_queue_t *queue)
 {
-    const cc_queue_t *queue = lane->queue;
-    if (queue->room <= MOST_FLUSHES)
+    const cc_qp_t *qp = queue->qp;
+    if (qp->room <= MOST_FLUSHES)
         return 0;
-    uint32_t room = queue->room - MOST_FLUSHES;
-    uint64_t held = lane->base.posted - lane->base.completed;
-    if (queue->users > 1)
+    uint32_t room = qp->room - MOST_FLUSHES;
+    uint64_t held = queue->base.posted - queue->base.completed;
+    if (qp->users > 1)
         room = room > held ? (room - (uint32_t)held + 1) / 2 : 0;
     return room < LONGEST_CHAIN ? room : LONGEST_CHAIN;
 }
 
-ccomm_status_t cc_verbs_post(cc_lane_t *base, const cc_transfer_t *transfers, size_t count,
+ccomm_status_t cc_verbs_post(cc_link_queue_t *base, const cc_transfer_t *transfers, size_t count,
                              cc_accepted_t *accepted)
 {
-    cc_verbs_lane_t *lane = (cc_verbs_lane_t *)base;
-    if (lane->queue->failure)
-        return cc_queue_explain(lane->queue);
+    cc_verbs_queue_t *queue = (cc_verbs_queue_t *)base;
+    if (queue->qp->failure)
+        return cc_qp_explain(queue->qp);
     draft_t draft;
-    draft.lane = lane;
+    draft.queue = queue;
     draft.endpoint = (const cc_verbs_endpoint_t *)base->endpoint;
-    for (uint32_t length; accepted->transfers < count && (length = allowance(lane)) > 0;) {
+    for (uint32_t length; accepted->transfers < count && (length = allowance(queue)) > 0;) {
         draft.length = draft.last_gpu_get.length = 0;
         fill(&draft, length, transfers, count, accepted);
         if (draft.length == 0)
             break;
         ccomm_status_t status =
-            cc_queue_post(lane->queue, draft.requests, draft.length, &base->completed);
+            cc_qp_post(queue->qp, draft.requests, draft.length, &base->completed);
         if (status != CCOMM_OK)
             return status;
         base->posted += draft.length;
@@ -192,12 +193,12 @@ ccomm_status_t cc_verbs_post(cc_lane_t *base, const cc_transfer_t *transfers, si
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_verbs_poll(cc_lane_t *base)
+ccomm_status_t cc_verbs_poll(cc_link_queue_t *base)
 {
-    cc_verbs_lane_t *lane = (cc_verbs_lane_t *)base;
-    cc_queue_poll(lane->queue);
+    cc_verbs_queue_t *queue = (cc_verbs_queue_t *)base;
+    cc_qp_poll(queue->qp);
     /* What finished before a failure is told first, so that a flush of it succeeds. */
-    bool advanced = lane->reported != base->completed;
-    lane->reported = base->completed;
-    return lane->queue->failure && !advanced ? cc_queue_explain(lane->queue) : CCOMM_OK;
+    bool advanced = queue->reported != base->completed;
+    queue->reported = base->completed;
+    return queue->qp->failure && !advanced ? cc_qp_explain(queue->qp) : CCOMM_OK;
 }

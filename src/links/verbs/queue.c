@@ -14,32 +14,32 @@ enum {
 };
 
 /* No attribute tells how much a device can inline: it only refuses too much. */
-static bool create_pair(cc_queue_t *queue, uint32_t inline_bytes)
+static bool create_pair(cc_qp_t *qp, uint32_t inline_bytes)
 {
     struct ibv_qp_init_attr wanted = {
-        .send_cq = queue->completions,
-        .recv_cq = queue->completions,
-        .cap = {.max_send_wr = queue->depth,
+        .send_cq = qp->completions,
+        .recv_cq = qp->completions,
+        .cap = {.max_send_wr = qp->depth,
                 .max_recv_wr = 1,
                 .max_send_sge = 1,
                 .max_recv_sge = 1,
                 .max_inline_data = inline_bytes},
         .qp_type = IBV_QPT_RC,
     };
-    queue->pair = cc_verbs.create_qp(queue->nic->domain, &wanted);
-    queue->inline_bytes = inline_bytes;
-    return queue->pair;
+    qp->pair = cc_verbs.create_qp(qp->nic->domain, &wanted);
+    qp->inline_bytes = inline_bytes;
+    return qp->pair;
 }
 
-static ccomm_status_t start_pair(cc_queue_t *queue)
+static ccomm_status_t start_pair(cc_qp_t *qp)
 {
-    const cc_nic_t *nic = queue->nic;
+    const cc_nic_t *nic = qp->nic;
     /* After a failure every request completes, whether it asked to or not. */
-    queue->completions = cc_verbs.create_cq(nic->context, (int)queue->depth, NULL, NULL, 0);
-    if (!queue->completions ||
-        !(create_pair(queue, USUAL_INLINE_BYTES) || create_pair(queue, sizeof(uint64_t))))
+    qp->completions = cc_verbs.create_cq(nic->context, (int)qp->depth, NULL, NULL, 0);
+    if (!qp->completions ||
+        !(create_pair(qp, USUAL_INLINE_BYTES) || create_pair(qp, sizeof(uint64_t))))
         return cc_verbs_fail_pinning(nic->address.name, "create a queue pair",
-                                     (size_t)queue->depth * REQUEST_BYTES);
+                                     (size_t)qp->depth * REQUEST_BYTES);
 
     struct ibv_qp_attr init = {
         .qp_state = IBV_QPS_INIT,
@@ -48,18 +48,18 @@ static ccomm_status_t start_pair(cc_queue_t *queue)
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
     };
     errno = cc_verbs.modify_qp(
-        queue->pair, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+        qp->pair, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     if (errno)
         return cc_fail_errno("%s cannot start a queue pair", nic->address.name);
 
     /* Random, so that packets for an earlier owner of the same number are out of sequence. */
-    ccomm_status_t status = cc_random(&queue->name.first_packet, sizeof queue->name.first_packet);
-    queue->name.first_packet &= PACKET_NUMBER_MASK;
-    queue->name.number = queue->pair->qp_num;
+    ccomm_status_t status = cc_random(&qp->name.first_packet, sizeof qp->name.first_packet);
+    qp->name.first_packet &= PACKET_NUMBER_MASK;
+    qp->name.number = qp->pair->qp_num;
     return status;
 }
 
-ccomm_status_t cc_queue_create(const cc_nic_t *nic, uint32_t depth, cc_queue_t **created)
+ccomm_status_t cc_qp_create(const cc_nic_t *nic, uint32_t depth, cc_qp_t **created)
 {
     if (depth > nic->deepest_queue)
         cc_warn_once(
@@ -68,29 +68,29 @@ ccomm_status_t cc_queue_create(const cc_nic_t *nic, uint32_t depth, cc_queue_t *
             nic->address.name, nic->deepest_queue, depth);
     while (depth > nic->deepest_queue)
         depth /= 2;
-    cc_queue_t *queue = calloc(1, sizeof *queue + depth * sizeof *queue->chains);
-    if (!queue)
+    cc_qp_t *qp = calloc(1, sizeof *qp + depth * sizeof *qp->chains);
+    if (!qp)
         return cc_fail_no_memory("a queue pair");
-    queue->nic = nic;
-    queue->depth = queue->room = depth;
-    cc_list_init(&queue->node);
-    ccomm_status_t status = start_pair(queue);
+    qp->nic = nic;
+    qp->depth = qp->room = depth;
+    cc_list_init(&qp->node);
+    ccomm_status_t status = start_pair(qp);
     if (status == CCOMM_OK)
-        *created = queue;
+        *created = qp;
     else
-        cc_queue_destroy(queue);
+        cc_qp_destroy(qp);
     return status;
 }
 
-void cc_queue_destroy(cc_queue_t *queue)
+void cc_qp_destroy(cc_qp_t *qp)
 {
-    if (!queue)
+    if (!qp)
         return;
-    if (queue->pair)
-        cc_verbs.destroy_qp(queue->pair);
-    if (queue->completions)
-        cc_verbs.destroy_cq(queue->completions);
-    free(queue);
+    if (qp->pair)
+        cc_verbs.destroy_qp(qp->pair);
+    if (qp->completions)
+        cc_verbs.destroy_cq(qp->completions);
+    free(qp);
 }
 
 static struct ibv_ah_attr route_to(const cc_nic_t *nic, const cc_nic_address_t *peer)
@@ -112,11 +112,10 @@ static struct ibv_ah_attr route_to(const cc_nic_t *nic, const cc_nic_address_t *
     return route;
 }
 
-ccomm_status_t cc_queue_connect(cc_queue_t *queue, const cc_nic_address_t *peer,
-                                cc_queue_name_t name)
+ccomm_status_t cc_qp_connect(cc_qp_t *qp, const cc_nic_address_t *peer, cc_qp_address_t name)
 {
-    const cc_nic_t *nic = queue->nic;
-    queue->peer = peer;
+    const cc_nic_t *nic = qp->nic;
+    qp->peer = peer;
     struct ibv_qp_attr receiving = {
         .qp_state = IBV_QPS_RTR,
         .path_mtu = nic->address.mtu < peer->mtu ? nic->address.mtu : peer->mtu,
@@ -127,19 +126,19 @@ ccomm_status_t cc_queue_connect(cc_queue_t *queue, const cc_nic_address_t *peer,
     };
     struct ibv_qp_attr sending = {
         .qp_state = IBV_QPS_RTS,
-        .sq_psn = queue->name.first_packet,
+        .sq_psn = qp->name.first_packet,
         .timeout = (uint8_t)nic->settings->verbs_ack_timeout,
         .retry_cnt = (uint8_t)nic->settings->verbs_retries,
         .max_rd_atomic = (uint8_t)(nic->reads_issued < peer->reads_served ? nic->reads_issued
                                                                           : peer->reads_served),
     };
     errno =
-        cc_verbs.modify_qp(queue->pair, &receiving,
+        cc_verbs.modify_qp(qp->pair, &receiving,
                            IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
                                IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     if (!errno)
         errno =
-            cc_verbs.modify_qp(queue->pair, &sending,
+            cc_verbs.modify_qp(qp->pair, &sending,
                                IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
                                    IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
     if (errno)
@@ -149,8 +148,8 @@ ccomm_status_t cc_queue_connect(cc_queue_t *queue, const cc_nic_address_t *peer,
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_queue_post(cc_queue_t *queue, struct ibv_send_wr *requests, uint32_t length,
-                             uint64_t *completed)
+ccomm_status_t cc_qp_post(cc_qp_t *qp, struct ibv_send_wr *requests, uint32_t length,
+                          uint64_t *completed)
 {
     for (uint32_t i = 0; i + 1 < length; i++)
         requests[i].next = &requests[i + 1];
@@ -158,90 +157,90 @@ ccomm_status_t cc_queue_post(cc_queue_t *queue, struct ibv_send_wr *requests, ui
     requests[length - 1].send_flags |= IBV_SEND_SIGNALED;
 
     struct ibv_send_wr *refused;
-    int error = ibv_post_send(queue->pair, requests, &refused);
+    int error = ibv_post_send(qp->pair, requests, &refused);
     if (error) {
         /* Some drivers take no work once the pair has failed, and the completion says why. */
-        cc_queue_poll(queue);
-        if (queue->failure)
-            return cc_queue_explain(queue);
-        queue->failure = IBV_WC_GENERAL_ERR;
+        cc_qp_poll(qp);
+        if (qp->failure)
+            return cc_qp_explain(qp);
+        qp->failure = IBV_WC_GENERAL_ERR;
         errno = error;
-        cc_describe_errno("%s refuses work for %s", queue->nic->address.name, queue->peer->name);
+        cc_describe_errno("%s refuses work for %s", qp->nic->address.name, qp->peer->name);
         return CCOMM_ERR_LINK;
     }
-    queue->chains[queue->chains_posted++ & (queue->depth - 1)] = (cc_chain_t){completed, length};
-    queue->room -= length;
+    qp->chains[qp->chains_posted++ & (qp->depth - 1)] = (cc_chain_t){completed, length};
+    qp->room -= length;
     return CCOMM_OK;
 }
 
-void cc_queue_poll(cc_queue_t *queue)
+void cc_qp_poll(cc_qp_t *qp)
 {
-    if (queue->failure)
+    if (qp->failure)
         return;
     struct ibv_wc completions[COMPLETIONS_PER_POLL];
-    int count = ibv_poll_cq(queue->completions, COMPLETIONS_PER_POLL, completions);
+    int count = ibv_poll_cq(qp->completions, COMPLETIONS_PER_POLL, completions);
     if (count < 0)
-        queue->failure = IBV_WC_FATAL_ERR;
+        qp->failure = IBV_WC_FATAL_ERR;
     for (int i = 0; i < count; i++) {
         if (completions[i].status != IBV_WC_SUCCESS) {
-            queue->failure = completions[i].status;
-            queue->failed_on_channel_memory = completions[i].wr_id == CC_NAMES_CHANNEL_MEMORY;
+            qp->failure = completions[i].status;
+            qp->failed_on_channel_memory = completions[i].wr_id == CC_NAMES_CHANNEL_MEMORY;
             return;
         }
-        cc_chain_t chain = queue->chains[queue->chains_finished++ & (queue->depth - 1)];
-        queue->room += chain.length;
+        cc_chain_t chain = qp->chains[qp->chains_finished++ & (qp->depth - 1)];
+        qp->room += chain.length;
         if (chain.completed)
             *chain.completed += chain.length;
     }
 }
 
-static ccomm_status_t report(const cc_queue_t *queue, ccomm_status_t status, const char *cause)
+static ccomm_status_t report(const cc_qp_t *qp, ccomm_status_t status, const char *cause)
 {
     return cc_fail(status, "work from %s to %s ended with \"%s\" (status %d): %s",
-                   queue->nic->address.name, queue->peer->name,
-                   cc_verbs.wc_status_str(queue->failure), (int)queue->failure, cause);
+                   qp->nic->address.name, qp->peer->name, cc_verbs.wc_status_str(qp->failure),
+                   (int)qp->failure, cause);
 }
 
-ccomm_status_t cc_queue_explain(const cc_queue_t *queue)
+ccomm_status_t cc_qp_explain(const cc_qp_t *qp)
 {
-    switch (queue->failure) {
+    switch (qp->failure) {
     case IBV_WC_RETRY_EXC_ERR:
-        return report(queue, CCOMM_ERR_PEER_LOST,
+        return report(qp, CCOMM_ERR_PEER_LOST,
                       "the peer has closed or died, or the fabric loses its packets (for "
                       "congestion, raise CCOMM_VERBS_ACK_TIMEOUT)");
     case IBV_WC_REM_ACCESS_ERR:
-        if (queue->failed_on_channel_memory)
-            return report(queue, CCOMM_ERR_PEER_LOST, "the peer has closed its end");
-        return report(queue, CCOMM_ERR_LINK,
+        if (qp->failed_on_channel_memory)
+            return report(qp, CCOMM_ERR_PEER_LOST, "the peer has closed its end");
+        return report(qp, CCOMM_ERR_LINK,
                       "the peer closed a region that was in use: flush before it closes");
     case IBV_WC_WR_FLUSH_ERR:
-        return report(queue, CCOMM_ERR_LINK,
+        return report(qp, CCOMM_ERR_LINK,
                       "the NIC stopped the queue pair, as it does when the peer names a region "
                       "that this rank has closed");
     default:
-        return report(queue, CCOMM_ERR_LINK,
+        return report(qp, CCOMM_ERR_LINK,
                       "see `dmesg` on both hosts; for GPU memory, check the IOMMU and PCIe ACS");
     }
 }
 
-void cc_queue_disown(cc_queue_t *queue, const uint64_t *completed)
+void cc_qp_disown(cc_qp_t *qp, const uint64_t *completed)
 {
-    for (uint32_t i = queue->chains_finished; i != queue->chains_posted; i++) {
-        cc_chain_t *chain = &queue->chains[i & (queue->depth - 1)];
+    for (uint32_t i = qp->chains_finished; i != qp->chains_posted; i++) {
+        cc_chain_t *chain = &qp->chains[i & (qp->depth - 1)];
         if (chain->completed == completed)
             chain->completed = NULL;
     }
 }
 
-void cc_write_queue_name(cc_writer_t *writer, cc_queue_name_t name)
+void cc_write_qp_address(cc_writer_t *writer, cc_qp_address_t name)
 {
     cc_write_u32(writer, name.number);
     cc_write_u32(writer, name.first_packet);
 }
 
-cc_queue_name_t cc_read_queue_name(cc_reader_t *reader)
+cc_qp_address_t cc_read_qp_address(cc_reader_t *reader)
 {
-    cc_queue_name_t name = {.number = cc_read_u32(reader)};
+    cc_qp_address_t name = {.number = cc_read_u32(reader)};
     name.first_packet = cc_read_u32(reader);
     return name;
 }

@@ -36,23 +36,23 @@ typedef struct cc_verbs_endpoint {
     bool peer_orders[CC_PATHS];          /* Writes on the path become visible in order. */
     cc_verbs_memory_t scratch[CC_PATHS]; /* The peer's. */
     cc_nic_address_t address;            /* The peer's. */
-    cc_queue_t *probe;
+    cc_qp_t *probe;
     uint64_t probe_deadline; /* 0 until the probe is posted. */
     uint64_t probes_completed;
-    cc_list_t lingering; /* Queues of closed lanes, oldest first. */
+    cc_list_t lingering; /* Queues of closed queues, oldest first. */
     size_t lingering_count;
 } cc_verbs_endpoint_t;
 
 /* Its counts are of work requests. */
-typedef struct cc_verbs_lane {
-    cc_lane_t base;
-    cc_queue_t *queue;
-    struct cc_verbs_lane *first_of_set; /* Only until it has connected. */
-    uint64_t last_read;                 /* `posted` just after it. */
+typedef struct cc_verbs_queue {
+    cc_link_queue_t base;
+    cc_qp_t *qp;
+    struct cc_verbs_queue *first_of_set; /* Only until it has connected. */
+    uint64_t last_read;                  /* `posted` just after it. */
     uint64_t last_fence;
     uint64_t reported;            /* `completed` at the last poll. */
     uint64_t unflushed[CC_PATHS]; /* 0, the address of the only word written, or all ones. */
-} cc_verbs_lane_t;
+} cc_verbs_queue_t;
 
 static inline cc_verbs_link_t *cc_verbs_link_of(const cc_verbs_endpoint_t *endpoint)
 {
@@ -64,16 +64,16 @@ static inline cc_verbs_link_t *cc_verbs_link_of(const cc_verbs_endpoint_t *endpo
             "rank %d's RDMA offer is malformed: run the same version of ccomm on every rank", \
             (endpoint)->peer)
 
-/* lane.c */
-ccomm_status_t cc_verbs_lane_open(cc_endpoint_t *base, const cc_lane_params_t *params,
-                                  cc_writer_t *offer, cc_lane_t **opened);
-ccomm_status_t cc_verbs_lane_connect(cc_lane_t *base, cc_reader_t *offer);
-bool cc_verbs_lane_close(cc_lane_t *base);
+/* queue.c */
+ccomm_status_t cc_verbs_queue_open(cc_endpoint_t *base, const cc_link_queue_params_t *params,
+                                   cc_writer_t *offer, cc_link_queue_t **opened);
+ccomm_status_t cc_verbs_queue_connect(cc_link_queue_t *base, cc_reader_t *offer);
+bool cc_verbs_queue_close(cc_link_queue_t *base);
 void cc_verbs_limit_lingering(cc_verbs_endpoint_t *endpoint, size_t most);
 
 /* post.c */
-ccomm_status_t cc_verbs_post(cc_lane_t *base, const cc_transfer_t *transfers, size_t count,
+ccomm_status_t cc_verbs_post(cc_link_queue_t *base, const cc_transfer_t *transfers, size_t count,
                              cc_accepted_t *accepted);
-ccomm_status_t cc_verbs_poll(cc_lane_t *base);
+ccomm_status_t cc_verbs_poll(cc_link_queue_t *base);
 
 #endif

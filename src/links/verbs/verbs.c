@@ -73,14 +73,14 @@ static ccomm_status_t attach(cc_region_t *region, cc_verbs_memory_t *memory)
     return CCOMM_OK;
 }
 
-static ccomm_status_t verbs_admit(cc_link_t *base, cc_region_t *region)
+static ccomm_status_t verbs_register_mr(cc_link_t *base, cc_region_t *region)
 {
     cc_verbs_memory_t memory;
     ccomm_status_t status = cc_verbs_register(&((cc_verbs_link_t *)base)->nic, region, &memory);
     return status == CCOMM_OK ? attach(region, &memory) : status;
 }
 
-static bool verbs_forget(cc_link_t *link, cc_region_t *region, bool force)
+static bool verbs_deregister_mr(cc_link_t *link, cc_region_t *region, bool force)
 {
     (void)link;
     (void)force;
@@ -92,8 +92,8 @@ static bool verbs_forget(cc_link_t *link, cc_region_t *region, bool force)
     return true;
 }
 
-static ccomm_status_t verbs_expose(cc_endpoint_t *endpoint, cc_region_t *region,
-                                   cc_writer_t *writer)
+static ccomm_status_t verbs_export_mr(cc_endpoint_t *endpoint, cc_region_t *region,
+                                      cc_writer_t *writer)
 {
     cc_verbs_link_t *link = (cc_verbs_link_t *)endpoint->link;
     cc_write_verbs_memory(writer, region->link_data[CCOMM_LINK_VERBS]);
@@ -107,7 +107,7 @@ static ccomm_status_t verbs_expose(cc_endpoint_t *endpoint, cc_region_t *region,
     return CCOMM_OK;
 }
 
-static ccomm_status_t verbs_adopt(cc_endpoint_t *base, cc_region_t *region, cc_reader_t *reader)
+static ccomm_status_t verbs_import_mr(cc_endpoint_t *base, cc_region_t *region, cc_reader_t *reader)
 {
     cc_verbs_endpoint_t *endpoint = (cc_verbs_endpoint_t *)base;
     cc_verbs_memory_t memory = cc_read_verbs_memory(reader);
@@ -133,17 +133,17 @@ static ccomm_status_t verbs_endpoint_open(cc_link_t *base, const cc_endpoint_par
                                           cc_writer_t *offer, cc_endpoint_t **opened)
 {
     cc_verbs_link_t *link = (cc_verbs_link_t *)base;
-    cc_queue_t *probe;
+    cc_qp_t *probe;
     ccomm_status_t status = need_nic(link, params->rank);
     if (status == CCOMM_OK)
         status = need_scratch(link, CC_PATH_HOST);
     if (status == CCOMM_OK)
-        status = cc_queue_create(&link->nic, PROBE_DEPTH, &probe);
+        status = cc_qp_create(&link->nic, PROBE_DEPTH, &probe);
     if (status != CCOMM_OK)
         return status;
     cc_verbs_endpoint_t *endpoint = malloc(sizeof *endpoint);
     if (!endpoint) {
-        cc_queue_destroy(probe);
+        cc_qp_destroy(probe);
         return cc_fail_no_memory("a verbs endpoint");
     }
     *endpoint = (cc_verbs_endpoint_t){
@@ -152,7 +152,7 @@ static ccomm_status_t verbs_endpoint_open(cc_link_t *base, const cc_endpoint_par
 
     cc_write_nic_address(offer, &link->nic.address);
     cc_write_verbs_memory(offer, &link->scratch[CC_PATH_HOST].memory);
-    cc_write_queue_name(offer, probe->name);
+    cc_write_qp_address(offer, probe->name);
     *opened = &endpoint->base;
     return CCOMM_OK;
 }
@@ -171,7 +171,7 @@ static ccomm_status_t verbs_endpoint_connect(cc_endpoint_t *base, cc_reader_t *o
     const cc_nic_address_t *theirs = &endpoint->address;
     endpoint->address = cc_read_nic_address(offer);
     endpoint->scratch[CC_PATH_HOST] = cc_read_verbs_memory(offer);
-    cc_queue_name_t probe = cc_read_queue_name(offer);
+    cc_qp_address_t probe = cc_read_qp_address(offer);
     if (offer->failed)
         return cc_verbs_fail_malformed(endpoint);
     if (mine->gid_type != theirs->gid_type)
@@ -183,7 +183,7 @@ static ccomm_status_t verbs_endpoint_connect(cc_endpoint_t *base, cc_reader_t *o
                                                                        : theirs->largest_message;
     endpoint->largest_message = largest - largest % sizeof(uint64_t);
     endpoint->fabric_reorders = may_route_adaptively(&cc_verbs_link_of(endpoint)->nic);
-    return cc_queue_connect(endpoint->probe, theirs, probe);
+    return cc_qp_connect(endpoint->probe, theirs, probe);
 }
 
 /* It fills a packet, so a switch with too small an MTU shows now and not in a kernel. */
@@ -201,7 +201,7 @@ static ccomm_status_t post_probe(cc_verbs_endpoint_t *endpoint)
         .wr.rdma = {target->address, target->ordered_key},
     };
     endpoint->probe_deadline = cc_deadline_after(PROBE_TIMEOUT);
-    return cc_queue_post(endpoint->probe, &request, 1, &endpoint->probes_completed);
+    return cc_qp_post(endpoint->probe, &request, 1, &endpoint->probes_completed);
 }
 
 static ccomm_status_t verbs_endpoint_test(cc_endpoint_t *base)
@@ -210,7 +210,7 @@ static ccomm_status_t verbs_endpoint_test(cc_endpoint_t *base)
     ccomm_status_t status = endpoint->probe_deadline ? CCOMM_OK : post_probe(endpoint);
     if (status != CCOMM_OK)
         return status;
-    cc_queue_poll(endpoint->probe);
+    cc_qp_poll(endpoint->probe);
     if (endpoint->probes_completed)
         return CCOMM_OK;
     enum ibv_wc_status failure = endpoint->probe->failure;
@@ -227,7 +227,7 @@ static void verbs_endpoint_close(cc_endpoint_t *base)
 {
     cc_verbs_endpoint_t *endpoint = (cc_verbs_endpoint_t *)base;
     cc_verbs_limit_lingering(endpoint, 0);
-    cc_queue_destroy(endpoint->probe);
+    cc_qp_destroy(endpoint->probe);
     free(endpoint);
 }
 
@@ -238,17 +238,17 @@ const cc_link_ops_t cc_verbs_link = {
     .has_hardware = cc_nic_is_present,
     .open = verbs_open,
     .close = verbs_close,
-    .admit = verbs_admit,
-    .forget = verbs_forget,
+    .register_mr = verbs_register_mr,
+    .deregister_mr = verbs_deregister_mr,
     .endpoint_open = verbs_endpoint_open,
     .endpoint_connect = verbs_endpoint_connect,
     .endpoint_test = verbs_endpoint_test,
     .endpoint_close = verbs_endpoint_close,
-    .expose = verbs_expose,
-    .adopt = verbs_adopt,
-    .lane_open = cc_verbs_lane_open,
-    .lane_connect = cc_verbs_lane_connect,
-    .lane_close = cc_verbs_lane_close,
+    .export_mr = verbs_export_mr,
+    .import_mr = verbs_import_mr,
+    .queue_open = cc_verbs_queue_open,
+    .queue_connect = cc_verbs_queue_connect,
+    .queue_close = cc_verbs_queue_close,
     .post = cc_verbs_post,
     .poll = cc_verbs_poll,
 };
