@@ -15,7 +15,7 @@ static ccomm_status_t measure(size_t bytes, int count, size_t *store_bytes)
         return cc_fail(bytes == 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
                        "a packet buffer of %zu bytes: give 1 to %zu, and use puts for more", bytes,
                        CCOMM_MAX_PACKET_BYTES);
-    *store_bytes = STORE_BYTES_PER_BYTE * ccomm_impl_slice_share(bytes, (uint32_t)count);
+    *store_bytes = STORE_BYTES_PER_BYTE * ccomm_impl_max_slice_bytes(bytes, (uint32_t)count);
     return CCOMM_OK;
 }
 

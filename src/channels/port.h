@@ -22,7 +22,7 @@ typedef struct cc_port {
     uint64_t bytes_taken; /* Of the request at the tail. */
     uint64_t signals;
     uint64_t streak; /* Plain copies since the last request that anyone could be waiting for. */
-    ccomm_impl_monitor_t *monitor;
+    ccomm_impl_host_state_t *monitor;
     cc_link_queue_t *queues[CC_ROUTES]; /* Only the one at `route` has unfinished work. */
     uint32_t track;                     /* In the trace. */
     int flush_count;

@@ -14,7 +14,7 @@ static uint64_t peek(const uint64_t *word)
 
 ccomm_channel_info_t cc_inspect_channel(const cc_watch_t *watch, uint32_t index)
 {
-    const ccomm_impl_monitor_t *monitor = &watch->monitors[index];
+    const ccomm_impl_host_state_t *monitor = &watch->monitors[index];
     cc_identity_t identity = watch->identity;
     identity.number += index;
     bool is_barrier = identity.medium == CC_MEDIUM_BARRIER;

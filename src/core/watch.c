@@ -14,7 +14,7 @@ CCOMM_STATIC_ASSERT(CCOMM_MAX_RANKS - 1 <= UINT16_MAX);
 CHECK_FIXED_WORD(state, poison, CCOMM_IMPL_STATE_POISON);
 CHECK_FIXED_WORD(state, identity, CCOMM_IMPL_STATE_IDENTITY);
 CHECK_FIXED_WORD(state, fault, CCOMM_IMPL_STATE_FAULT);
-CHECK_FIXED_WORD(state, election, CCOMM_IMPL_STATE_ELECTION);
+CHECK_FIXED_WORD(state, fault_lock, CCOMM_IMPL_STATE_FAULT_LOCK);
 CHECK_FIXED_WORD(fault, status, CCOMM_IMPL_FAULT_STATUS);
 CHECK_FIXED_WORD(fault, cause, CCOMM_IMPL_FAULT_CAUSE);
 CHECK_FIXED_WORD(fault, identity, CCOMM_IMPL_FAULT_IDENTITY);
@@ -49,7 +49,7 @@ static void raise_stop(uint64_t *word, ccomm_status_t status)
         __atomic_store_n(word, status, __ATOMIC_RELEASE);
 }
 
-static void stop_channel(ccomm_impl_monitor_t *monitor, ccomm_status_t status, bool port)
+static void stop_channel(ccomm_impl_host_state_t *monitor, ccomm_status_t status, bool port)
 {
     raise_stop(&monitor->stop, status);
     if (port)
@@ -91,7 +91,7 @@ uint64_t *cc_watch_device_address(const cc_watch_t *watch, const uint64_t *word)
 static ccomm_impl_state_t *make_states(const cc_watch_t *watch, uint64_t poison)
 {
     ccomm_impl_state_t *states = malloc(watch->count * sizeof *states);
-    ccomm_impl_monitor_t *monitors = (void *)watch->monitor_piece.address;
+    ccomm_impl_host_state_t *monitors = (void *)watch->monitor_piece.address;
     for (uint32_t i = 0; states && i < watch->count; i++) {
         states[i] = (ccomm_impl_state_t){
             .poison = poison,
@@ -102,9 +102,9 @@ static ccomm_impl_state_t *make_states(const cc_watch_t *watch, uint64_t poison)
             .known_credit = watch->start,
             .head = watch->start,
             .known_tail = watch->start,
-            .monitor = &monitors[i],
+            .host_state = &monitors[i],
             .fault = (void *)watch->comm->fault_record.address,
-            .election = (void *)watch->comm->election.address,
+            .fault_lock = (void *)watch->comm->election.address,
         };
         cc_identity_t identity = watch->identity;
         identity.number += i;

@@ -35,10 +35,10 @@ typedef struct cc_watch {
     cc_piece_t state_piece;
     cc_piece_t monitor_piece;
     cc_fork_hook_t fork_hook;
-    ccomm_impl_state_t *states;       /* Only kernels can reach these. */
-    ccomm_impl_monitor_t *monitors;   /* At the CPU's address. */
-    bool is_poisoned;                 /* Its states say that it is closed. */
-    atomic_uint_least64_t healthy_at; /* When its proxy last saw that no kernel had failed. */
+    ccomm_impl_state_t *states;        /* Only kernels can reach these. */
+    ccomm_impl_host_state_t *monitors; /* At the CPU's address. */
+    bool is_poisoned;                  /* Its states say that it is closed. */
+    atomic_uint_least64_t healthy_at;  /* When its proxy last saw that no kernel had failed. */
     /* Guarded by the communicator's lock. */
     bool closed; /* It is kept only until the peer has closed too. */
     bool peer_closed;

@@ -274,7 +274,7 @@ static void pinned_memory_has_an_address_for_each_side(rank_t *rank)
     wire_t wire = wire_open(rank, 0);
     ccomm_channel_t channel;
     check_ok(ccomm_channel_set_handle(wire.set, 0, &channel));
-    check((uintptr_t)channel.outbox & (uintptr_t)channel.state->monitor &
+    check((uintptr_t)channel.outbox & (uintptr_t)channel.state->host_state &
           (uintptr_t)channel.state->fault & FAKE_CUDA_PIN_BIT);
     wires_check(rank, &wire, 1);
 }

@@ -29,7 +29,7 @@ static ccomm_cpu_team_t wavefront;
 
 static bool wavefront_any(bool vote)
 {
-    return ccomm_impl_any(ccomm_team_cpu(&wavefront, 0, LANES), vote);
+    return ccomm_impl_team_any(ccomm_team_cpu(&wavefront, 0, LANES), vote);
 }
 
 #define TOGETHER(call) ((call), wavefront_any(false))

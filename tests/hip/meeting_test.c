@@ -9,7 +9,7 @@
 
 #define CCOMM_INLINE static inline
 #define CCOMM_IMPL_NO_UNROLL
-#define ccomm_impl_nap(nanoseconds) sched_yield()
+#define ccomm_impl_nanosleep(nanoseconds) sched_yield()
 #include <ccomm/device/impl/arch_hip_meeting.h>
 
 enum {
@@ -39,8 +39,8 @@ static void *attend(void *argument)
         uint32_t members = ((1U << meeting->count) - 1) << meeting->first;
         meeting->arrivals++;
         atomic_signal_fence(memory_order_seq_cst);
-        bool any = ccomm_impl_meet(seats, meeting->first, meeting->count, self,
-                                   meeting->voters >> self & 1);
+        bool any = ccomm_impl_software_barrier(seats, meeting->first, meeting->count, self,
+                                               meeting->voters >> self & 1);
         atomic_signal_fence(memory_order_seq_cst);
         early_leavers += meeting->arrivals != meeting->count;
         wrong_votes += any != ((meeting->voters & members) != 0);
@@ -61,7 +61,7 @@ static void teams_meet_and_vote_whatever_their_seats_held_before(void **state)
         }
         /* The worst garbage looks like a guest who waits for the first meeting's host. */
         for (int i = 0; i < WAVEFRONTS; i++)
-            seats[i] = trial % 2 ? (uint32_t)seeded_next(&seed) : CCOMM_IMPL_SEAT_WAITING;
+            seats[i] = trial % 2 ? (uint32_t)seeded_next(&seed) : CCOMM_IMPL_SLOT_WAITING;
 
         pthread_t threads[WAVEFRONTS];
         for (uintptr_t i = 0; i < WAVEFRONTS; i++)

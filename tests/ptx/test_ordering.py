@@ -27,7 +27,7 @@ EDITS = [
     ("blocks.h", r"ccomm_team_sync\(team\);", "", "blocks_sync"),
     ("packets.h", r"(local_key << 32, )true", r"\1false", "packets_send"),
     ("pipe.h", r"load_acquire", "load_relaxed", "pipe_send"),
-    ("pipe.h", r"(take_slot\(channel, )true", r"\1false", "pipe_receive"),
+    ("pipe.h", r"(fifo_reserve\(channel, )true", r"\1false", "pipe_receive"),
     ("bulk.h", r"(await_stores\(\);\s*)ccomm_impl_async_fence\(\);", r"\1", "bulk_flush"),
 ]
 # The same fence by another name.

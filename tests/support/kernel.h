@@ -61,7 +61,7 @@ CCOMM_INLINE bool kernel_check_at(kernel_self_t self, uint64_t got, uint64_t wan
 {
     if (got == wanted)
         return true;
-    if (ccomm_impl_claim(&self.failure->claimed, 1) == 0) {
+    if (ccomm_impl_cas_zero(&self.failure->claimed, 1) == 0) {
         self.failure->got = got;
         self.failure->wanted = wanted;
         self.failure->detail = detail;

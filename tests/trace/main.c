@@ -274,10 +274,10 @@ static bool shows(const char *folder, const char *pattern)
 static void goes_on_past_a_mark_that_never_arrives(rank_t *rank)
 {
     traced_t traced = start_tracing(rank);
-    ccomm_impl_take(traced.args.trace.head, 2);
+    ccomm_impl_fetch_add(traced.args.trace.head, 2);
     ccomm_mark(ccomm_team_thread(), traced.args.trace, "first", 0);
     await(shows(traced.folder, NAMED("first")));
-    ccomm_impl_take(traced.args.trace.head, 3);
+    ccomm_impl_fetch_add(traced.args.trace.head, 3);
     ccomm_mark(ccomm_team_thread(), traced.args.trace, "last", 0);
     timeline_t timeline = finish_tracing(rank, &traced);
     timeline_find(&timeline, NAMED("last"), 0);

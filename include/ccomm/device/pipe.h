@@ -84,8 +84,8 @@ typedef struct ccomm_pipe_message {
     uint64_t position;
     uint32_t credit;
     uint32_t vectors;
-    uint32_t due;
-    uint32_t displaced[2];
+    uint32_t next_progress;
+    uint32_t top_bits[2];
     ccomm_status_t status;
 } ccomm_pipe_message_t;
 
@@ -95,11 +95,11 @@ typedef struct ccomm_pipe_step {
     uint32_t bytes;
     uint32_t vectors;
     uint32_t first;
-    uint32_t mark;
+    uint32_t progress;
     uint32_t members;
     uint32_t depth;
     bool by_warps;
-    bool straight;
+    bool no_wrap;
 } ccomm_pipe_step_t;
 
 /** Blocks until the stream has room. It need not synchronise the team. */

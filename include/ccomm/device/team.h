@@ -14,7 +14,7 @@ typedef struct ccomm_team {
     uint32_t slices;
     uint32_t kind;
     uint32_t barrier;
-    uint64_t *meeting;
+    uint64_t *cpu_barrier;
 } ccomm_team_t;
 
 /** Where the threads of a CPU team meet. Start it as zeros, and keep it while the team lives. */

@@ -285,7 +285,7 @@ static ccomm_status_t check_thread(const engine_t *engine, const cc_queue_t *que
     uint64_t blocked = cc_now() - since;
     if (blocked < 2 * CC_LINGER)
         return CCOMM_OK;
-    const ccomm_impl_monitor_t *monitor = &queue->set->watch.monitors[queue->index];
+    const ccomm_impl_host_state_t *monitor = &queue->set->watch.monitors[queue->index];
     int rank = queue->set->comm->rank;
     if (ccomm_impl_load_relaxed(&monitor->stop) == CCOMM_ERR_ABORTED)
         return cc_fail(CCOMM_ERR_ABORTED, "rank %d aborted its communicator during the operation",

@@ -93,7 +93,7 @@ static ccomm_status_t check_pages(const cc_host_op_t *operation)
 /* A failure that the host can already see is better told now. */
 static ccomm_status_t check_health(cc_set_t *set, int index)
 {
-    const ccomm_impl_monitor_t *monitor = &set->watch.monitors[index];
+    const ccomm_impl_host_state_t *monitor = &set->watch.monitors[index];
     uint64_t status = ccomm_impl_load_relaxed(&monitor->poison);
     if (status == CCOMM_OK && ccomm_impl_load_relaxed(&monitor->stop) == CCOMM_ERR_ABORTED)
         status = CCOMM_ERR_ABORTED;

@@ -16,7 +16,7 @@ enum {
     RETRY_DIVISOR = 16,
 };
 
-static const ccomm_impl_monitor_t *monitor_of(const cc_queue_t *queue)
+static const ccomm_impl_host_state_t *monitor_of(const cc_queue_t *queue)
 {
     return &queue->set->watch.monitors[queue->index];
 }
@@ -50,7 +50,7 @@ void cc_queue_append(cc_queue_t *queue, cc_entry_t *entry)
 /* Why a stall that began at `since` must end, or CCOMM_OK. */
 static ccomm_status_t verdict(const cc_queue_t *queue, bool on_peer, uint64_t since, uint64_t now)
 {
-    const ccomm_impl_monitor_t *monitor = monitor_of(queue);
+    const ccomm_impl_host_state_t *monitor = monitor_of(queue);
     /* Acquire: the last try must see what the peer sent before it left. */
     uint64_t stop = ccomm_impl_load_acquire(on_peer ? &monitor->stop : &monitor->port_stop);
     if (stop != CCOMM_OK)

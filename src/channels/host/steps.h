@@ -10,22 +10,22 @@
 CCOMM_INLINE ccomm_status_t cc_job_obstacle(const cc_job_t *job)
 {
     const ccomm_impl_state_t *state = job->channel.state;
-    uint64_t poison = ccomm_impl_load_shared(&state->poison);
-    uint64_t stop = ccomm_impl_load_relaxed(&state->monitor->stop);
+    uint64_t poison = ccomm_impl_load_gpu(&state->poison);
+    uint64_t stop = ccomm_impl_load_relaxed(&state->host_state->stop);
     if (poison != CCOMM_OK)
         return (ccomm_status_t)poison;
     if (stop == CCOMM_OK || stop == CCOMM_ERR_ABORTED)
         return (ccomm_status_t)stop;
     if (job->verb == CC_VERB_WAIT)
         return CCOMM_OK;
-    return (ccomm_status_t)ccomm_impl_load_relaxed(&state->monitor->port_stop);
+    return (ccomm_status_t)ccomm_impl_load_relaxed(&state->host_state->port_stop);
 }
 
 /* The share of mapped pages that falls to team `first` of `teams`. */
 CCOMM_INLINE void cc_job_copy(const cc_job_t *job, ccomm_team_t team, uint32_t first,
                               uint32_t teams)
 {
-    uint64_t poison = ccomm_impl_load_shared(&job->channel.state->poison);
+    uint64_t poison = ccomm_impl_load_gpu(&job->channel.state->poison);
     if (ccomm_team_agree(team, (ccomm_status_t)poison) != CCOMM_OK)
         return;
     for (uint32_t i = first; i < job->count * job->slices; i += teams) {
@@ -53,9 +53,9 @@ CCOMM_INLINE ccomm_status_t cc_job_find_room(const cc_job_t *job, uint32_t *coun
 {
     const ccomm_impl_state_t *state = job->channel.state;
     for (uint64_t since = ccomm_impl_clock();;) {
-        uint64_t head = ccomm_impl_load_shared(&state->head);
-        uint64_t tail = ccomm_impl_load_acquire(&state->monitor->tail);
-        int64_t room = ccomm_impl_room(job->channel, head, tail);
+        uint64_t head = ccomm_impl_load_gpu(&state->head);
+        uint64_t tail = ccomm_impl_load_acquire(&state->host_state->tail);
+        int64_t room = ccomm_impl_fifo_room(job->channel, head, tail);
         if (room > 0) {
             *count = room < *count ? (uint32_t)room : *count;
             return CCOMM_OK;
@@ -89,8 +89,8 @@ CCOMM_INLINE ccomm_status_t cc_job_post_flush(const cc_job_t *job, cc_report_t *
     ccomm_status_t status = cc_job_find_room(job, &count);
     if (status != CCOMM_OK)
         return status;
-    status = ccomm_impl_post(job->channel, ccomm_impl_bare_request(CCOMM_IMPL_FLUSH), false,
-                             &result->position);
+    status = ccomm_impl_fifo_push(job->channel, ccomm_impl_bare_request(CCOMM_IMPL_FLUSH), false,
+                                  &result->position);
     result->position++;
     return status;
 }
@@ -120,19 +120,19 @@ CCOMM_INLINE ccomm_status_t cc_job_wait(const cc_job_t *job)
     ccomm_status_t status = ccomm_try_wait(ccomm_team_thread(), channel, job->patience_ns);
     if (status != CCOMM_PENDING)
         return status;
-    uint64_t expected = ccomm_impl_load_own(&channel.state->signals_taken) + 1;
+    uint64_t expected = ccomm_impl_load_cta(&channel.state->signals_taken) + 1;
     uint64_t seen = ccomm_impl_load_relaxed(channel.inbox);
-    ccomm_impl_store_relaxed(&channel.state->monitor->awaited, expected);
-    ccomm_impl_store_relaxed(&channel.state->monitor->seen, seen);
-    ccomm_impl_store_relaxed(&channel.state->monitor->waited_ns, job->waited_ns);
+    ccomm_impl_store_relaxed(&channel.state->host_state->awaited, expected);
+    ccomm_impl_store_relaxed(&channel.state->host_state->seen, seen);
+    ccomm_impl_store_relaxed(&channel.state->host_state->waited_ns, job->waited_ns);
     return cc_job_stall(job, CCOMM_IMPL_AWAIT_SIGNAL, expected, seen);
 }
 
 /* Not the communicator's error, as a kernel's failure is, because the host was the cause. */
 CCOMM_INLINE ccomm_status_t cc_job_poison(ccomm_impl_state_t *state, ccomm_status_t status)
 {
-    if (ccomm_impl_claim(&state->poison, status) == 0)
-        ccomm_impl_store_relaxed(&state->monitor->poison, status);
+    if (ccomm_impl_cas_zero(&state->poison, status) == 0)
+        ccomm_impl_store_relaxed(&state->host_state->poison, status);
     return status;
 }
 
@@ -144,15 +144,15 @@ CCOMM_INLINE ccomm_status_t cc_job_perform(const cc_job_t *job, cc_report_t *res
         return cc_job_poison(state, (ccomm_status_t)job->give_up);
     if (job->verb == CC_VERB_FAIL_FLUSH)
         return cc_job_stall(job, CCOMM_IMPL_AWAIT_FLUSH, job->value,
-                            ccomm_impl_load_relaxed(&state->monitor->completed));
+                            ccomm_impl_load_relaxed(&state->host_state->completed));
     ccomm_status_t status = cc_job_obstacle(job);
     if (status == CCOMM_ERR_ABORTED)
         return cc_job_poison(state, status);
     /* A link that lost its peer is not yet the communicator's error, and a stream has no other. */
     if (status != CCOMM_OK)
         return ccomm_impl_fail(state, status, CCOMM_IMPL_AWAIT_FLUSH,
-                               ccomm_impl_load_shared(&state->head) + 1,
-                               ccomm_impl_load_relaxed(&state->monitor->completed));
+                               ccomm_impl_load_gpu(&state->head) + 1,
+                               ccomm_impl_load_relaxed(&state->host_state->completed));
 
     if (job->verb == CC_VERB_WAIT)
         return cc_job_wait(job);

@@ -31,9 +31,9 @@ static inline ccomm_channel_t stand_in_channel(ccomm_channel_t channel)
     channel.outbox = fake_cuda_on_cpu(channel.outbox);
     for (ccomm_impl_state_t *state = channel.state; state < channel.state + channel.count;
          state++) {
-        if (state->monitor == fake_cuda_on_cpu(state->monitor))
+        if (state->host_state == fake_cuda_on_cpu(state->host_state))
             continue;
-        state->monitor = fake_cuda_on_cpu(state->monitor);
+        state->host_state = fake_cuda_on_cpu(state->host_state);
         state->fault = fake_cuda_on_cpu(state->fault);
     }
     return channel;

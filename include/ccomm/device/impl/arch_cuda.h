@@ -30,12 +30,12 @@
 
 CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_relaxed, "ld.relaxed.sys")
 CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_acquire, "ld.acquire.sys")
-CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_own, "ld.relaxed.cta")
-CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_shared, "ld.relaxed.gpu")
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_cta, "ld.relaxed.cta")
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_gpu, "ld.relaxed.gpu")
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_relaxed, "st.relaxed.sys")
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_release, "st.release.sys")
-CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_own, "st.relaxed.cta")
-CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_shared, "st.relaxed.gpu")
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_cta, "st.relaxed.cta")
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_gpu, "st.relaxed.gpu")
 
 CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_pair(const uint64_t *words)
 {
@@ -87,7 +87,7 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
     ccomm_impl_store_pair(words, first, second);
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_load_own_if(bool condition, const uint64_t *word,
+CCOMM_INLINE uint64_t ccomm_impl_load_cta_if(bool condition, const uint64_t *word,
                                              uint64_t otherwise)
 {
     asm volatile("{ .reg .pred wanted;\n"
@@ -99,8 +99,8 @@ CCOMM_INLINE uint64_t ccomm_impl_load_own_if(bool condition, const uint64_t *wor
     return otherwise;
 }
 
-CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, uint64_t *own,
-                                              uint64_t count, bool release)
+CCOMM_INLINE void ccomm_impl_semaphore_store_if(bool condition, uint64_t *semaphore, uint64_t *sent,
+                                                uint64_t count, bool release)
 {
     (void)release;
     asm volatile("{ .reg .pred wanted;\n"
@@ -108,7 +108,7 @@ CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, 
                  "@wanted st.relaxed.sys.global.u64 [%0], %2;\n"
                  "@wanted st.relaxed.cta.global.u64 [%1], %2; }"
                  :
-                 : "l"(theirs), "l"(own), "l"(count), "r"((uint32_t)condition)
+                 : "l"(semaphore), "l"(sent), "l"(count), "r"((uint32_t)condition)
                  : "memory");
 }
 
@@ -117,14 +117,14 @@ CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, 
  * then starts a trip to L2 later. It cannot hoist what depends on the clock. `zero` must be a 0
  * that the compiler does not know.
  */
-CCOMM_INLINE uint32_t ccomm_impl_late_zero(uint32_t zero)
+CCOMM_INLINE uint32_t ccomm_impl_zero_after_fence(uint32_t zero)
 {
     uint32_t clock;
     asm volatile("mov.u32 %0, %%clock;" : "=r"(clock) : : "memory");
     return clock & zero;
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_take(uint64_t *counter, uint64_t count)
+CCOMM_INLINE uint64_t ccomm_impl_fetch_add(uint64_t *counter, uint64_t count)
 {
     uint64_t before;
     asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
@@ -134,7 +134,7 @@ CCOMM_INLINE uint64_t ccomm_impl_take(uint64_t *counter, uint64_t count)
     return before;
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_arrive(uint64_t *counter)
+CCOMM_INLINE uint64_t ccomm_impl_fetch_inc_release(uint64_t *counter)
 {
     uint64_t before;
     asm volatile("atom.release.gpu.global.add.u64 %0, [%1], 1;"
@@ -144,7 +144,7 @@ CCOMM_INLINE uint64_t ccomm_impl_arrive(uint64_t *counter)
     return before;
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_claim(uint64_t *word, uint64_t value)
+CCOMM_INLINE uint64_t ccomm_impl_cas_zero(uint64_t *word, uint64_t value)
 {
     uint64_t before;
     asm volatile("atom.relaxed.gpu.global.cas.b64 %0, [%1], 0, %2;"
@@ -166,13 +166,13 @@ CCOMM_INLINE void ccomm_impl_idle(uint64_t waited_ns)
     (void)waited_ns;
 }
 
-CCOMM_INLINE void ccomm_impl_nap(uint32_t nanoseconds)
+CCOMM_INLINE void ccomm_impl_nanosleep(uint32_t nanoseconds)
 {
     asm volatile("nanosleep.u32 %0;" : : "r"(nanoseconds));
 }
 
 /* Keeps the compiler from moving the caller's typed accesses across a copy by vectors. */
-CCOMM_INLINE void ccomm_impl_forget_types(void)
+CCOMM_INLINE void ccomm_impl_compiler_barrier(void)
 {
     asm volatile("" : : : "memory");
 }
@@ -181,13 +181,13 @@ CCOMM_INLINE void ccomm_impl_forget_types(void)
 #define CCOMM_IMPL_KEEP_POINTER(pointer) asm volatile("" : "+l"(pointer))
 #define CCOMM_IMPL_KEEP_NUMBER(number) asm volatile("" : "+r"(number))
 
-CCOMM_INLINE void ccomm_impl_copy_alone(void *to, const void *from, uint64_t bytes)
+CCOMM_INLINE void ccomm_impl_memcpy(void *to, const void *from, uint64_t bytes)
 {
     memcpy(to, from, bytes);
 }
 
 /* The 32 bits that start `shift` bits into `low`. */
-CCOMM_INLINE uint32_t ccomm_impl_funnel(uint32_t low, uint32_t high, uint32_t shift)
+CCOMM_INLINE uint32_t ccomm_impl_funnel_shift(uint32_t low, uint32_t high, uint32_t shift)
 {
     uint32_t bits;
     asm("shf.r.wrap.b32 %0, %1, %2, %3;" : "=r"(bits) : "r"(low), "r"(high), "r"(shift));
@@ -214,21 +214,22 @@ CCOMM_INLINE uint32_t ccomm_impl_lane_mask(uint32_t size)
     return 0xffffffffu >> (CCOMM_IMPL_WARP_SIZE - size);
 }
 
-CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t name, uint64_t *meeting)
+CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t barrier_id,
+                                     uint64_t *cpu_barrier)
 {
-    (void)meeting;
+    (void)cpu_barrier;
     if (kind == CCOMM_IMPL_WARP)
         __syncwarp(ccomm_impl_lane_mask(size));
     else if (kind == CCOMM_IMPL_WARPS)
-        asm volatile("barrier.sync %0, %1;" : : "r"(name), "r"(size) : "memory");
+        asm volatile("barrier.sync %0, %1;" : : "r"(barrier_id), "r"(size) : "memory");
     else
         __syncthreads();
 }
 
-CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t name,
-                                         uint64_t *meeting, bool vote)
+CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t barrier_id,
+                                         uint64_t *cpu_barrier, bool vote)
 {
-    (void)meeting;
+    (void)cpu_barrier;
     if (kind == CCOMM_IMPL_WARP) {
         /* A vote alone orders no memory. */
         __syncwarp(ccomm_impl_lane_mask(size));
@@ -243,7 +244,7 @@ CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t 
                  "barrier.red.or.pred any, %1, %2, vote;\n"
                  "selp.u32 %0, 1, 0, any; }"
                  : "=r"(any)
-                 : "r"(name), "r"(size), "r"((uint32_t)vote)
+                 : "r"(barrier_id), "r"(size), "r"((uint32_t)vote)
                  : "memory");
     return any != 0;
 }

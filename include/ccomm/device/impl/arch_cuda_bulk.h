@@ -13,8 +13,8 @@
         return inside != 0;                                                                    \
     }
 
-CCOMM_IMPL_DEFINE_SPACE_TEST(ccomm_impl_async_shared, "shared")
-CCOMM_IMPL_DEFINE_SPACE_TEST(ccomm_impl_async_global, "global")
+CCOMM_IMPL_DEFINE_SPACE_TEST(ccomm_impl_async_is_shared, "shared")
+CCOMM_IMPL_DEFINE_SPACE_TEST(ccomm_impl_async_is_global, "global")
 
 CCOMM_INLINE uint32_t ccomm_impl_shared_offset(const void *address)
 {
@@ -55,7 +55,7 @@ CCOMM_INLINE void ccomm_impl_async_load(void *shared, const void *global, uint32
                  : "memory");
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_async_close_loads(uint64_t *barrier)
+CCOMM_INLINE uint64_t ccomm_impl_async_commit_loads(uint64_t *barrier)
 {
     uint64_t phase;
     asm volatile("mbarrier.arrive.shared::cta.b64 %0, [%1];"
@@ -65,7 +65,7 @@ CCOMM_INLINE uint64_t ccomm_impl_async_close_loads(uint64_t *barrier)
     return phase;
 }
 
-CCOMM_INLINE bool ccomm_impl_async_landed(uint64_t *barrier, uint64_t phase)
+CCOMM_INLINE bool ccomm_impl_async_try_wait(uint64_t *barrier, uint64_t phase)
 {
     uint32_t landed;
     asm volatile("{ .reg .pred landed;\n"
@@ -86,7 +86,7 @@ CCOMM_INLINE void ccomm_impl_async_store(void *global, const void *shared, uint3
                  : "memory");
 }
 
-CCOMM_INLINE void ccomm_impl_async_close_stores(void)
+CCOMM_INLINE void ccomm_impl_async_commit_stores(void)
 {
     asm volatile("cp.async.bulk.commit_group;" : : : "memory");
 }

@@ -12,13 +12,13 @@ CCOMM_INLINE bool ccomm_impl_warp_any(bool vote)
     return __any_sync(0xffffffffu, vote) != 0;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_warp_take(uint32_t value, uint32_t lane)
+CCOMM_INLINE uint32_t ccomm_impl_warp_shuffle(uint32_t value, uint32_t lane)
 {
     return __shfl_sync(0xffffffffu, value, (int)lane);
 }
 
 /* The compiler would spend two instructions. */
-CCOMM_INLINE uint32_t ccomm_impl_with_top(uint32_t value, uint32_t donor)
+CCOMM_INLINE uint32_t ccomm_impl_with_top_bit(uint32_t value, uint32_t donor)
 {
     asm("lop3.b32 %0, %0, %1, 0x80000000, 0xd8;" : "+r"(value) : "r"(donor));
     return value;

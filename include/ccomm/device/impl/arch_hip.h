@@ -39,14 +39,14 @@
 
 CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_relaxed, __ATOMIC_RELAXED, SYSTEM)
 CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_acquire, __ATOMIC_ACQUIRE, SYSTEM)
-CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_own, __ATOMIC_RELAXED, WORKGROUP)
-CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_shared, __ATOMIC_RELAXED, AGENT)
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_cta, __ATOMIC_RELAXED, WORKGROUP)
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_gpu, __ATOMIC_RELAXED, AGENT)
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_relaxed, SYSTEM)
-CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_own, WORKGROUP)
-CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_shared, AGENT)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_cta, WORKGROUP)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_gpu, AGENT)
 
 /* Waits until all that the wavefront has stored or written back has arrived. */
-CCOMM_INLINE void ccomm_impl_drain(void)
+CCOMM_INLINE void ccomm_impl_await_stores(void)
 {
     asm volatile("s_waitcnt vmcnt(0)" : : : "memory");
 }
@@ -58,7 +58,7 @@ CCOMM_INLINE void ccomm_impl_drain(void)
 CCOMM_INLINE void ccomm_impl_fence(void)
 {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
-    ccomm_impl_drain();
+    ccomm_impl_await_stores();
 }
 
 CCOMM_INLINE void ccomm_impl_store_release(uint64_t *word, uint64_t value)
@@ -73,30 +73,30 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
     ccomm_impl_store_relaxed(words + 1, second);
 }
 
-CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, uint64_t *own,
-                                              uint64_t count, bool release)
+CCOMM_INLINE void ccomm_impl_semaphore_store_if(bool condition, uint64_t *semaphore, uint64_t *sent,
+                                                uint64_t count, bool release)
 {
     (void)release;
     if (!condition)
         return;
-    ccomm_impl_store_relaxed(theirs, count);
-    ccomm_impl_store_own(own, count);
+    ccomm_impl_store_relaxed(semaphore, count);
+    ccomm_impl_store_cta(sent, count);
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_take(uint64_t *counter, uint64_t count)
+CCOMM_INLINE uint64_t ccomm_impl_fetch_add(uint64_t *counter, uint64_t count)
 {
     return __hip_atomic_fetch_add(CCOMM_IMPL_GLOBAL(counter), count, __ATOMIC_RELAXED,
                                   __HIP_MEMORY_SCOPE_AGENT);
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_arrive(uint64_t *counter)
+CCOMM_INLINE uint64_t ccomm_impl_fetch_inc_release(uint64_t *counter)
 {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
-    ccomm_impl_drain();
-    return ccomm_impl_take(counter, 1);
+    ccomm_impl_await_stores();
+    return ccomm_impl_fetch_add(counter, 1);
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_claim(uint64_t *word, uint64_t value)
+CCOMM_INLINE uint64_t ccomm_impl_cas_zero(uint64_t *word, uint64_t value)
 {
     uint64_t before = 0;
     __hip_atomic_compare_exchange_strong(CCOMM_IMPL_GLOBAL(word), &before, value, __ATOMIC_RELAXED,
@@ -115,7 +115,7 @@ CCOMM_INLINE void ccomm_impl_idle(uint64_t waited_ns)
 }
 
 /* The instruction takes only an immediate, in units of 64 cycles. */
-CCOMM_INLINE void ccomm_impl_nap(uint32_t nanoseconds)
+CCOMM_INLINE void ccomm_impl_nanosleep(uint32_t nanoseconds)
 {
     (void)nanoseconds;
     __builtin_amdgcn_s_sleep(1);

@@ -12,48 +12,48 @@
 #define CCOMM_IMPL_MAX_WAVEFRONTS 16u
 
 /* A seat's lowest bits hold the host that it waits for. */
-enum ccomm_impl_seat {
-    CCOMM_IMPL_SEAT_WAITING = CCOMM_IMPL_MAX_WAVEFRONTS,
-    CCOMM_IMPL_SEAT_VOTE = 2 * CCOMM_IMPL_SEAT_WAITING,
-    CCOMM_IMPL_SEAT_KNOCK = 2 * CCOMM_IMPL_SEAT_VOTE,
+enum ccomm_impl_barrier_slot {
+    CCOMM_IMPL_SLOT_WAITING = CCOMM_IMPL_MAX_WAVEFRONTS,
+    CCOMM_IMPL_SLOT_VOTE = 2 * CCOMM_IMPL_SLOT_WAITING,
+    CCOMM_IMPL_SLOT_HEARTBEAT = 2 * CCOMM_IMPL_SLOT_VOTE,
 };
 
-CCOMM_INLINE bool ccomm_impl_await_guest(const uint32_t *seat, uint32_t host)
+CCOMM_INLINE bool ccomm_impl_await_follower(const uint32_t *slot, uint32_t leader)
 {
-    uint32_t before = __atomic_load_n(seat, __ATOMIC_RELAXED);
+    uint32_t before = __atomic_load_n(slot, __ATOMIC_RELAXED);
     CCOMM_IMPL_NO_UNROLL
     for (;;) {
-        uint32_t now = __atomic_load_n(seat, __ATOMIC_RELAXED);
-        if (now != before && now % CCOMM_IMPL_SEAT_VOTE == (CCOMM_IMPL_SEAT_WAITING | host))
-            return (now & CCOMM_IMPL_SEAT_VOTE) != 0;
-        ccomm_impl_nap(0);
+        uint32_t now = __atomic_load_n(slot, __ATOMIC_RELAXED);
+        if (now != before && now % CCOMM_IMPL_SLOT_VOTE == (CCOMM_IMPL_SLOT_WAITING | leader))
+            return (now & CCOMM_IMPL_SLOT_VOTE) != 0;
+        ccomm_impl_nanosleep(0);
     }
 }
 
-CCOMM_INLINE bool ccomm_impl_await_host(uint32_t *seat, uint32_t host, bool vote)
+CCOMM_INLINE bool ccomm_impl_await_leader(uint32_t *slot, uint32_t leader, bool vote)
 {
-    uint32_t now = CCOMM_IMPL_SEAT_WAITING | host | (vote ? CCOMM_IMPL_SEAT_VOTE : 0);
-    __atomic_store_n(seat, now, __ATOMIC_RELAXED);
+    uint32_t now = CCOMM_IMPL_SLOT_WAITING | leader | (vote ? CCOMM_IMPL_SLOT_VOTE : 0);
+    __atomic_store_n(slot, now, __ATOMIC_RELAXED);
     CCOMM_IMPL_NO_UNROLL
-    while (now & CCOMM_IMPL_SEAT_WAITING) {
-        ccomm_impl_nap(0);
-        now = __atomic_add_fetch(seat, CCOMM_IMPL_SEAT_KNOCK, __ATOMIC_RELAXED);
+    while (now & CCOMM_IMPL_SLOT_WAITING) {
+        ccomm_impl_nanosleep(0);
+        now = __atomic_add_fetch(slot, CCOMM_IMPL_SLOT_HEARTBEAT, __ATOMIC_RELAXED);
     }
-    return (now & CCOMM_IMPL_SEAT_VOTE) != 0;
+    return (now & CCOMM_IMPL_SLOT_VOTE) != 0;
 }
 
 /* One lane calls it for each of `count` wavefronts from `first`. It says whether any voted. */
-CCOMM_INLINE bool ccomm_impl_meet(uint32_t *seats, uint32_t first, uint32_t count, uint32_t self,
-                                  bool vote)
+CCOMM_INLINE bool ccomm_impl_software_barrier(uint32_t *slots, uint32_t first, uint32_t count,
+                                              uint32_t self, bool vote)
 {
     if (self != first)
-        return ccomm_impl_await_host(&seats[self], first, vote);
+        return ccomm_impl_await_leader(&slots[self], first, vote);
     CCOMM_IMPL_NO_UNROLL
-    for (uint32_t guest = first + 1; guest < first + count; guest++)
-        vote |= ccomm_impl_await_guest(&seats[guest], first);
+    for (uint32_t follower = first + 1; follower < first + count; follower++)
+        vote |= ccomm_impl_await_follower(&slots[follower], first);
     CCOMM_IMPL_NO_UNROLL
-    for (uint32_t guest = first + 1; guest < first + count; guest++)
-        __atomic_store_n(&seats[guest], vote ? CCOMM_IMPL_SEAT_VOTE : 0, __ATOMIC_RELAXED);
+    for (uint32_t follower = first + 1; follower < first + count; follower++)
+        __atomic_store_n(&slots[follower], vote ? CCOMM_IMPL_SLOT_VOTE : 0, __ATOMIC_RELAXED);
     return vote;
 }
 

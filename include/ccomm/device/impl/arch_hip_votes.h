@@ -34,7 +34,7 @@ CCOMM_INLINE bool ccomm_impl_warp_any(bool vote)
     return ccomm_impl_warp_ballot(vote) != 0;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_warp_take(uint32_t value, uint32_t lane)
+CCOMM_INLINE uint32_t ccomm_impl_warp_shuffle(uint32_t value, uint32_t lane)
 {
     int address = (int)((ccomm_impl_half_start() + lane) * sizeof value);
     return (uint32_t)__builtin_amdgcn_ds_bpermute(address, (int)value);
@@ -46,7 +46,7 @@ CCOMM_INLINE uint32_t ccomm_impl_warp_take(uint32_t value, uint32_t lane)
  */
 CCOMM_INLINE void ccomm_impl_before_barrier(void)
 {
-    ccomm_impl_drain();
+    ccomm_impl_await_stores();
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
 }
 
@@ -75,18 +75,18 @@ CCOMM_INLINE bool ccomm_impl_block_any(uint32_t size, bool vote)
     return any != 0;
 }
 
-CCOMM_IMPL_COLD bool ccomm_impl_meet_in_block(uint32_t first, uint32_t count, uint32_t self,
-                                              bool vote)
+CCOMM_IMPL_COLD bool ccomm_impl_wavefronts_barrier(uint32_t first, uint32_t count, uint32_t self,
+                                                   bool vote)
 {
-    static __attribute__((shared)) uint32_t seats[CCOMM_IMPL_MAX_WAVEFRONTS];
-    return ccomm_impl_meet(seats, first, count, self, vote);
+    static __attribute__((shared)) uint32_t slots[CCOMM_IMPL_MAX_WAVEFRONTS];
+    return ccomm_impl_software_barrier(slots, first, count, self, vote);
 }
 
-/* For a team of several warps, `name` is the first of them. */
-CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t name,
-                                         uint64_t *meeting, bool vote)
+/* For a team of several warps, `barrier_id` is the first of them. */
+CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t barrier_id,
+                                         uint64_t *cpu_barrier, bool vote)
 {
-    (void)meeting;
+    (void)cpu_barrier;
     if (kind != CCOMM_IMPL_WARP && kind != CCOMM_IMPL_WARPS)
         return ccomm_impl_block_any(size, vote);
     if (kind == CCOMM_IMPL_WARP) {
@@ -99,17 +99,18 @@ CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t 
     ccomm_impl_before_barrier();
     vote = ccomm_impl_lockstep_any(vote);
     if (thread % CCOMM_IMPL_WARP_SIZE == 0)
-        vote = ccomm_impl_meet_in_block(name, size / CCOMM_IMPL_WARP_SIZE,
-                                        thread / CCOMM_IMPL_WARP_SIZE, vote);
+        vote = ccomm_impl_wavefronts_barrier(barrier_id, size / CCOMM_IMPL_WARP_SIZE,
+                                             thread / CCOMM_IMPL_WARP_SIZE, vote);
     vote = ccomm_impl_lockstep_any(vote);
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
     return vote;
 }
 
-CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t name, uint64_t *meeting)
+CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t barrier_id,
+                                     uint64_t *cpu_barrier)
 {
     if (kind == CCOMM_IMPL_WARP || kind == CCOMM_IMPL_WARPS)
-        ccomm_impl_barrier_any(kind, size, name, meeting, false);
+        ccomm_impl_barrier_any(kind, size, barrier_id, cpu_barrier, false);
     else
         ccomm_impl_block_barrier();
 }

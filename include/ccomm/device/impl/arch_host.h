@@ -27,12 +27,12 @@
 
 CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_relaxed, __ATOMIC_RELAXED)
 CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_acquire, __ATOMIC_ACQUIRE)
-CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_own, __ATOMIC_RELAXED)
-CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_shared, __ATOMIC_ACQUIRE)
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_cta, __ATOMIC_RELAXED)
+CCOMM_IMPL_DEFINE_LOAD(ccomm_impl_load_gpu, __ATOMIC_ACQUIRE)
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_relaxed, __ATOMIC_RELAXED)
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_release, __ATOMIC_RELEASE)
-CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_own, __ATOMIC_RELAXED)
-CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_shared, __ATOMIC_RELEASE)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_cta, __ATOMIC_RELAXED)
+CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_gpu, __ATOMIC_RELEASE)
 
 /* Here the stores that publish release by themselves. */
 CCOMM_INLINE void ccomm_impl_fence(void)
@@ -45,29 +45,29 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
     ccomm_impl_store_release(words + 1, second);
 }
 
-CCOMM_INLINE void ccomm_impl_publish_count_if(bool condition, uint64_t *theirs, uint64_t *own,
-                                              uint64_t count, bool release)
+CCOMM_INLINE void ccomm_impl_semaphore_store_if(bool condition, uint64_t *semaphore, uint64_t *sent,
+                                                uint64_t count, bool release)
 {
     if (!condition)
         return;
     if (release)
-        ccomm_impl_store_release(theirs, count);
+        ccomm_impl_store_release(semaphore, count);
     else
-        ccomm_impl_store_relaxed(theirs, count);
-    ccomm_impl_store_own(own, count);
+        ccomm_impl_store_relaxed(semaphore, count);
+    ccomm_impl_store_cta(sent, count);
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_take(uint64_t *counter, uint64_t count)
+CCOMM_INLINE uint64_t ccomm_impl_fetch_add(uint64_t *counter, uint64_t count)
 {
     return __atomic_fetch_add(counter, count, __ATOMIC_RELAXED);
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_arrive(uint64_t *counter)
+CCOMM_INLINE uint64_t ccomm_impl_fetch_inc_release(uint64_t *counter)
 {
     return __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE);
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_claim(uint64_t *word, uint64_t value)
+CCOMM_INLINE uint64_t ccomm_impl_cas_zero(uint64_t *word, uint64_t value)
 {
     uint64_t before = 0;
     __atomic_compare_exchange_n(word, &before, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
@@ -85,7 +85,7 @@ CCOMM_INLINE void ccomm_impl_idle(uint64_t waited_ns)
 }
 
 /* Too short for a CPU to sleep. Its waits yield in ccomm_impl_idle(). */
-CCOMM_INLINE void ccomm_impl_nap(uint32_t nanoseconds)
+CCOMM_INLINE void ccomm_impl_nanosleep(uint32_t nanoseconds)
 {
     (void)nanoseconds;
 }
@@ -113,31 +113,33 @@ CCOMM_INLINE uint32_t ccomm_impl_thread_count(void)
  * meeting[0] counts arrivals in its low half and votes in its high half. meeting[1] holds the
  * number of finished meetings, above the latest result.
  */
-CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t name,
-                                         uint64_t *meeting, bool vote)
+CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t barrier_id,
+                                         uint64_t *cpu_barrier, bool vote)
 {
-    (void)name;
+    (void)barrier_id;
     if (kind != CCOMM_IMPL_CPU_THREADS)
         return vote;
 
-    uint64_t before = ccomm_impl_load_relaxed(&meeting[1]);
-    uint64_t tally = __atomic_add_fetch(&meeting[0], (uint64_t)vote << 32 | 1, __ATOMIC_ACQ_REL);
+    uint64_t before = ccomm_impl_load_relaxed(&cpu_barrier[1]);
+    uint64_t tally =
+        __atomic_add_fetch(&cpu_barrier[0], (uint64_t)vote << 32 | 1, __ATOMIC_ACQ_REL);
     if ((uint32_t)tally == size) {
         bool any = tally >> 32 != 0;
-        ccomm_impl_store_relaxed(&meeting[0], 0);
-        ccomm_impl_store_release(&meeting[1], (before | 1) + 1 + any);
+        ccomm_impl_store_relaxed(&cpu_barrier[0], 0);
+        ccomm_impl_store_release(&cpu_barrier[1], (before | 1) + 1 + any);
         return any;
     }
     for (uint64_t since = ccomm_impl_clock();; ccomm_impl_idle(ccomm_impl_clock() - since)) {
-        uint64_t after = ccomm_impl_load_acquire(&meeting[1]);
+        uint64_t after = ccomm_impl_load_acquire(&cpu_barrier[1]);
         if (after != before)
             return (after & 1) != 0;
     }
 }
 
-CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t name, uint64_t *meeting)
+CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t barrier_id,
+                                     uint64_t *cpu_barrier)
 {
-    ccomm_impl_barrier_any(kind, size, name, meeting, false);
+    ccomm_impl_barrier_any(kind, size, barrier_id, cpu_barrier, false);
 }
 
 #endif

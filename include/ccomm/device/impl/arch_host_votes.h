@@ -12,7 +12,7 @@ CCOMM_INLINE bool ccomm_impl_warp_any(bool vote)
     return vote;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_warp_take(uint32_t value, uint32_t lane)
+CCOMM_INLINE uint32_t ccomm_impl_warp_shuffle(uint32_t value, uint32_t lane)
 {
     (void)lane;
     return value;

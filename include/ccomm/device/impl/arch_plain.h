@@ -28,33 +28,33 @@ CCOMM_INLINE void ccomm_impl_store_pair_if(bool condition, uint64_t *words, uint
         ccomm_impl_store_pair(words, first, second);
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_load_own_if(bool condition, const uint64_t *word,
+CCOMM_INLINE uint64_t ccomm_impl_load_cta_if(bool condition, const uint64_t *word,
                                              uint64_t otherwise)
 {
-    return condition ? ccomm_impl_load_own(word) : otherwise;
+    return condition ? ccomm_impl_load_cta(word) : otherwise;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_late_zero(uint32_t zero)
+CCOMM_INLINE uint32_t ccomm_impl_zero_after_fence(uint32_t zero)
 {
     return zero;
 }
 
-CCOMM_INLINE void ccomm_impl_forget_types(void)
+CCOMM_INLINE void ccomm_impl_compiler_barrier(void)
 {
     __asm__ volatile("" : : : "memory");
 }
 
-CCOMM_INLINE void ccomm_impl_copy_alone(void *to, const void *from, uint64_t bytes)
+CCOMM_INLINE void ccomm_impl_memcpy(void *to, const void *from, uint64_t bytes)
 {
     __builtin_memcpy(to, from, bytes);
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_funnel(uint32_t low, uint32_t high, uint32_t shift)
+CCOMM_INLINE uint32_t ccomm_impl_funnel_shift(uint32_t low, uint32_t high, uint32_t shift)
 {
     return (uint32_t)(((uint64_t)high << 32 | low) >> shift);
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_with_top(uint32_t value, uint32_t donor)
+CCOMM_INLINE uint32_t ccomm_impl_with_top_bit(uint32_t value, uint32_t donor)
 {
     return (value & 0x7fffffffu) | (donor & 0x80000000u);
 }

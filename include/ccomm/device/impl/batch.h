@@ -29,8 +29,8 @@ CCOMM_INLINE void ccomm_impl_batch_open_slots(ccomm_port_batch_t *batch, int64_t
 
 CCOMM_INLINE int64_t ccomm_impl_batch_room(const ccomm_port_batch_t *batch)
 {
-    return ccomm_impl_room(batch->channel, batch->position,
-                           ccomm_impl_load_shared(&batch->channel.state->known_tail));
+    return ccomm_impl_fifo_room(batch->channel, batch->position,
+                                ccomm_impl_load_gpu(&batch->channel.state->known_tail));
 }
 
 /* At most a ring's worth at a time, so that a long batch cannot starve other producers. */
@@ -41,8 +41,8 @@ CCOMM_INLINE void ccomm_impl_batch_reserve(ccomm_port_batch_t *batch)
     uint32_t wanted = batch->unreserved ? batch->unreserved : 1;
     batch->reserved = wanted < depth ? wanted : depth;
     batch->unreserved = wanted - batch->reserved;
-    batch->position = ccomm_impl_take(&state->head, batch->reserved);
-    batch->status = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
+    batch->position = ccomm_impl_fetch_add(&state->head, batch->reserved);
+    batch->status = (ccomm_status_t)ccomm_impl_load_gpu(&state->poison);
 }
 
 CCOMM_INLINE void ccomm_impl_batch_refill(ccomm_port_batch_t *batch)
@@ -51,8 +51,8 @@ CCOMM_INLINE void ccomm_impl_batch_refill(ccomm_port_batch_t *batch)
         ccomm_impl_batch_reserve(batch);
     int64_t room = ccomm_impl_batch_room(batch);
     if (room <= 0 && batch->status == CCOMM_OK) {
-        batch->status = ccomm_impl_await_room(batch->channel.state,
-                                              batch->position + 1 - batch->channel.ring_depth);
+        batch->status = ccomm_impl_fifo_await_room(batch->channel.state,
+                                                   batch->position + 1 - batch->channel.ring_depth);
         /* Another producer may have stored an older tail since, but this slot is free. */
         room = ccomm_impl_batch_room(batch);
         room = room > 0 ? room : 1;
@@ -63,18 +63,18 @@ CCOMM_INLINE void ccomm_impl_batch_refill(ccomm_port_batch_t *batch)
 CCOMM_INLINE void ccomm_impl_batch_fill(ccomm_port_batch_t *batch, ccomm_impl_request_t request)
 {
     if (CCOMM_IMPL_LOCKSTEP) {
-        batch->status = ccomm_impl_post(batch->channel, request, false, &batch->position);
+        batch->status = ccomm_impl_fifo_push(batch->channel, request, false, &batch->position);
         batch->writable = batch->status == CCOMM_OK;
         return;
     }
-    ccomm_impl_fill_slot(batch->channel.outbox + (uint64_t)batch->slot * CCOMM_IMPL_REQUEST_WORDS,
-                         (uint64_t)batch->lap << 32, request);
+    ccomm_impl_fifo_write(batch->channel.outbox + (uint64_t)batch->slot * CCOMM_IMPL_REQUEST_WORDS,
+                          (uint64_t)batch->lap << 32, request);
     batch->slot++;
     batch->writable--;
 }
 
 /* Takes the verdict of a request's `check`, and says whether there is a slot for it. */
-CCOMM_INLINE bool ccomm_impl_batch_admit(ccomm_port_batch_t *batch, ccomm_status_t check)
+CCOMM_INLINE bool ccomm_impl_batch_ensure_slot(ccomm_port_batch_t *batch, ccomm_status_t check)
 {
     if (batch->status == CCOMM_OK)
         batch->status = check;
@@ -90,7 +90,7 @@ CCOMM_INLINE bool ccomm_impl_batch_admit(ccomm_port_batch_t *batch, ccomm_status
 CCOMM_INLINE void ccomm_impl_batch_post(ccomm_port_batch_t *batch, ccomm_status_t check,
                                         ccomm_impl_request_t request)
 {
-    if (ccomm_impl_batch_admit(batch, check))
+    if (ccomm_impl_batch_ensure_slot(batch, check))
         ccomm_impl_batch_fill(batch, request);
 }
 
@@ -101,7 +101,7 @@ CCOMM_INLINE ccomm_port_batch_t ccomm_port_batch_begin(ccomm_channel_t channel, 
         batch.status = ccomm_impl_refuse_kind(channel);
     } else {
         if (CCOMM_IMPL_LOCKSTEP) {
-            batch.status = (ccomm_status_t)ccomm_impl_load_shared(&channel.state->poison);
+            batch.status = (ccomm_status_t)ccomm_impl_load_gpu(&channel.state->poison);
             batch.writable = batch.status == CCOMM_OK;
             ccomm_impl_fence();
             return batch;
@@ -130,13 +130,13 @@ CCOMM_INLINE void ccomm_impl_batch_copy(ccomm_port_batch_t *batch, uint32_t comm
                                         ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
     /* One branch a request, since a lone thread takes as long over two as the stores do. */
-    bool usual = ccomm_impl_refs_fit(batch->channel, CCOMM_CHANNEL_PORT, remote, local, bytes) &
-                 (batch->writable != 0);
-    if (CCOMM_IMPL_LIKELY(usual)) {
+    bool fast = ccomm_impl_refs_fit(batch->channel, CCOMM_CHANNEL_PORT, remote, local, bytes) &
+                (batch->writable != 0);
+    if (CCOMM_IMPL_LIKELY(fast)) {
         ccomm_impl_batch_fill(batch, ccomm_impl_copy_request(command, remote, local, bytes));
         return;
     }
-    if (ccomm_impl_batch_admit(batch, ccomm_impl_batch_check(batch, remote, local, bytes)))
+    if (ccomm_impl_batch_ensure_slot(batch, ccomm_impl_batch_check(batch, remote, local, bytes)))
         ccomm_impl_batch_fill(batch, ccomm_impl_copy_request(command, remote, local, bytes));
 }
 
@@ -147,7 +147,7 @@ CCOMM_INLINE void ccomm_port_batch_put(ccomm_port_batch_t *batch, ccomm_ref_t re
 }
 
 /* The piece `index` pitches into a ref. An offset that overflows lies past the end. */
-CCOMM_INLINE ccomm_ref_t ccomm_impl_piece_at(ccomm_ref_t ref, uint64_t pitch, uint32_t index)
+CCOMM_INLINE ccomm_ref_t ccomm_impl_strided_ref(ccomm_ref_t ref, uint64_t pitch, uint32_t index)
 {
     uint64_t high = (pitch >> 32) * index + ((uint64_t)(uint32_t)pitch * index >> 32);
     return ccomm_ref_at(ref, high >> 32 ? ~(uint64_t)0 : pitch * index);
@@ -161,11 +161,11 @@ CCOMM_INLINE void ccomm_port_batch_put_strided(ccomm_port_batch_t *batch, ccomm_
     if (count == 0)
         return;
     ccomm_status_t check =
-        ccomm_impl_batch_check(batch, ccomm_impl_piece_at(remote, remote_pitch, count - 1),
-                               ccomm_impl_piece_at(local, local_pitch, count - 1), bytes);
+        ccomm_impl_batch_check(batch, ccomm_impl_strided_ref(remote, remote_pitch, count - 1),
+                               ccomm_impl_strided_ref(local, local_pitch, count - 1), bytes);
     ccomm_impl_request_t request = ccomm_impl_copy_request(CCOMM_IMPL_PUT, remote, local, bytes);
     CCOMM_IMPL_NO_UNROLL
-    while (count != 0 && ccomm_impl_batch_admit(batch, check)) {
+    while (count != 0 && ccomm_impl_batch_ensure_slot(batch, check)) {
         uint32_t run = count < batch->writable ? count : batch->writable;
         count -= run;
         for (; run != 0; run--) {
@@ -200,7 +200,7 @@ CCOMM_INLINE ccomm_status_t ccomm_port_batch_end(ccomm_port_batch_t *batch)
     while (!CCOMM_IMPL_LOCKSTEP && (batch->writable | batch->reserved) != 0 &&
            batch->status == CCOMM_OK)
         ccomm_impl_batch_post(batch, CCOMM_OK, ccomm_impl_bare_request(CCOMM_IMPL_NOTHING));
-    return ccomm_impl_note_poison(batch->channel.state, batch->status);
+    return ccomm_impl_record_if_closed(batch->channel.state, batch->status);
 }
 
 #endif

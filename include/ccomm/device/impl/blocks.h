@@ -6,18 +6,19 @@
 #include <ccomm/device/impl/team.h>
 
 /* Arrivals only ever add up, so nothing is reset and each team waits one hop. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_blocks_sync_alone(ccomm_blocks_t blocks)
+CCOMM_INLINE ccomm_status_t ccomm_impl_blocks_barrier(ccomm_blocks_t blocks)
 {
     ccomm_impl_state_t *state = blocks.state;
-    ccomm_status_t poison = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
+    ccomm_status_t poison = (ccomm_status_t)ccomm_impl_load_gpu(&state->poison);
     if (poison != CCOMM_OK)
-        return ccomm_impl_note_poison(state, poison);
-    uint64_t meeting = ccomm_impl_arrive(&state->head) / blocks.count + 1;
-    ccomm_status_t status = ccomm_impl_admit(state, CCOMM_OK, CCOMM_IMPL_AWAIT_BLOCKS, meeting);
+        return ccomm_impl_record_if_closed(state, poison);
+    uint64_t generation = ccomm_impl_fetch_inc_release(&state->head) / blocks.count + 1;
+    ccomm_status_t status =
+        ccomm_impl_check_before_wait(state, CCOMM_OK, CCOMM_IMPL_AWAIT_BLOCKS, generation);
     if (status != CCOMM_OK)
         return status;
     return ccomm_impl_await_count(state, CCOMM_IMPL_AWAIT_BLOCKS, &state->head,
-                                  meeting * blocks.count, true);
+                                  generation * blocks.count, true);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_blocks_sync(ccomm_team_t team, ccomm_blocks_t blocks)
@@ -26,7 +27,7 @@ CCOMM_INLINE ccomm_status_t ccomm_blocks_sync(ccomm_team_t team, ccomm_blocks_t 
         return ccomm_impl_refuse_version(blocks.state, CCOMM_IMPL_NEWER_HEADERS,
                                          CCOMM_LAYOUT_VERSION);
     ccomm_team_sync(team);
-    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_blocks_sync_alone(blocks) : CCOMM_OK);
+    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_blocks_barrier(blocks) : CCOMM_OK);
 }
 
 #endif

@@ -9,7 +9,7 @@
 
 CCOMM_INLINE void ccomm_bulk_arrival_init(ccomm_team_t team, ccomm_bulk_arrival_t *arrival)
 {
-    if (team.rank == 0 && ccomm_impl_async_shared(arrival)) {
+    if (team.rank == 0 && ccomm_impl_async_is_shared(arrival)) {
         ccomm_impl_async_init(&arrival->word);
         ccomm_impl_async_fence();
     }
@@ -18,7 +18,7 @@ CCOMM_INLINE void ccomm_bulk_arrival_init(ccomm_team_t team, ccomm_bulk_arrival_
 
 CCOMM_INLINE void ccomm_bulk_arrival_destroy(ccomm_team_t team, ccomm_bulk_arrival_t *arrival)
 {
-    if (team.rank == 0 && ccomm_impl_async_shared(arrival))
+    if (team.rank == 0 && ccomm_impl_async_is_shared(arrival))
         ccomm_impl_async_destroy(&arrival->word);
     ccomm_team_sync(team);
 }
@@ -30,13 +30,14 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_bulk(ccomm_channel_t channel, ccomm
     bool local = (ref.owner == channel.local_owner) | (ref.owner == 0);
     bool mapped = ((ref.address != 0) & (shared != 0)) | (bytes == 0);
     bool known = local | (ref.owner == channel.remote_owner);
-    bool usable = (channel.state != 0) & ccomm_impl_is_served(channel);
+    bool usable = (channel.state != 0) & ccomm_impl_is_compatible(channel);
     if (CCOMM_IMPL_LIKELY(usable & known & mapped & (bytes <= ref.bytes)))
         return CCOMM_OK;
 
-    uint32_t flaw = local ? ccomm_impl_local_flaw(channel, CCOMM_CHANNEL_MEMORY, ref, bytes)
-                          : ccomm_impl_remote_flaw(channel, CCOMM_CHANNEL_MEMORY, ref, bytes);
-    return ccomm_impl_refuse(channel, flaw ? flaw : (uint32_t)CCOMM_IMPL_NULL_POINTER, bytes,
+    uint32_t reason =
+        local ? ccomm_impl_local_invalid_reason(channel, CCOMM_CHANNEL_MEMORY, ref, bytes)
+              : ccomm_impl_remote_invalid_reason(channel, CCOMM_CHANNEL_MEMORY, ref, bytes);
+    return ccomm_impl_refuse(channel, reason ? reason : (uint32_t)CCOMM_IMPL_NULL_POINTER, bytes,
                              ref.bytes);
 }
 
@@ -44,7 +45,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_bulk(ccomm_channel_t channel, ccomm
 CCOMM_INLINE uint32_t ccomm_impl_bulk_body(const void *shared, const void *global, uint32_t bytes)
 {
     bool aligned = ((uintptr_t)shared | (uintptr_t)global) % CCOMM_IMPL_VECTOR_BYTES == 0;
-    bool reachable = ccomm_impl_async_shared(shared) && ccomm_impl_async_global(global);
+    bool reachable = ccomm_impl_async_is_shared(shared) && ccomm_impl_async_is_global(global);
     return aligned && reachable ? bytes - bytes % CCOMM_IMPL_VECTOR_BYTES : 0;
 }
 
@@ -57,7 +58,7 @@ CCOMM_IMPL_COLD void ccomm_impl_bulk_rest(uint32_t member, uint32_t members, voi
 }
 
 /* Orders what every member did before with the copy that the first one starts. */
-CCOMM_INLINE void ccomm_impl_bulk_meet(ccomm_team_t team)
+CCOMM_INLINE void ccomm_impl_bulk_sync(ccomm_team_t team)
 {
     ccomm_impl_async_fence();
     ccomm_team_sync(team);
@@ -70,9 +71,10 @@ CCOMM_INLINE ccomm_status_t ccomm_bulk_load(ccomm_team_t team, ccomm_channel_t c
     ccomm_status_t status = ccomm_impl_check_bulk(channel, source, shared, bytes);
     if (status != CCOMM_OK)
         return status;
-    uint32_t body =
-        ccomm_impl_async_shared(arrival) ? ccomm_impl_bulk_body(shared, source.address, bytes) : 0;
-    ccomm_impl_bulk_meet(team);
+    uint32_t body = ccomm_impl_async_is_shared(arrival)
+                        ? ccomm_impl_bulk_body(shared, source.address, bytes)
+                        : 0;
+    ccomm_impl_bulk_sync(team);
     if (team.rank == 0 && body != 0)
         ccomm_impl_async_load(shared, source.address, body, &arrival->word);
     if (CCOMM_IMPL_UNLIKELY(body != bytes))
@@ -84,13 +86,13 @@ CCOMM_INLINE ccomm_status_t ccomm_bulk_load(ccomm_team_t team, ccomm_channel_t c
 CCOMM_INLINE ccomm_status_t ccomm_impl_await_arrival(ccomm_impl_state_t *state,
                                                      ccomm_bulk_arrival_t *arrival)
 {
-    ccomm_status_t poison = ccomm_impl_poison(state);
-    if (!ccomm_impl_async_shared(arrival))
+    ccomm_status_t poison = ccomm_impl_load_poison(state);
+    if (!ccomm_impl_async_is_shared(arrival))
         return poison;
-    uint64_t phase = ccomm_impl_async_close_loads(&arrival->word);
+    uint64_t phase = ccomm_impl_async_commit_loads(&arrival->word);
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
     CCOMM_IMPL_NO_UNROLL
-    while (!ccomm_impl_async_landed(&arrival->word, phase))
+    while (!ccomm_impl_async_try_wait(&arrival->word, phase))
         if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_BULK, 1, 0))
             return spin.status;
     return poison;
@@ -111,13 +113,13 @@ CCOMM_INLINE ccomm_status_t ccomm_bulk_store(ccomm_team_t team, ccomm_channel_t 
     ccomm_status_t status = ccomm_impl_check_bulk(channel, target, shared, bytes);
     uint32_t moved = status == CCOMM_OK ? bytes : 0;
     uint32_t body = ccomm_impl_bulk_body(shared, target.address, moved);
-    ccomm_impl_bulk_meet(team);
+    ccomm_impl_bulk_sync(team);
     if (team.rank == 0) {
         if (body != 0)
             ccomm_impl_async_store(target.address, shared, body);
         /* Every store is a group, even an empty one, so that ccomm_bulk_reclaim() can count them.
          */
-        ccomm_impl_async_close_stores();
+        ccomm_impl_async_commit_stores();
     }
     if (CCOMM_IMPL_UNLIKELY(body != moved))
         ccomm_impl_bulk_rest(team.rank, team.size, target.address, shared, body, moved);
@@ -138,9 +140,10 @@ CCOMM_INLINE ccomm_status_t ccomm_bulk_flush(ccomm_team_t team, ccomm_channel_t 
         ccomm_impl_async_fence();
     }
     return ccomm_team_agree(
-        team, CCOMM_IMPL_LIKELY(ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
-                  ? ccomm_impl_note_poison(channel.state, ccomm_impl_poison(channel.state))
-                  : ccomm_impl_refuse_kind(channel));
+        team,
+        CCOMM_IMPL_LIKELY(ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
+            ? ccomm_impl_record_if_closed(channel.state, ccomm_impl_load_poison(channel.state))
+            : ccomm_impl_refuse_kind(channel));
 }
 
 #endif

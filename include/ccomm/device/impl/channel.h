@@ -22,13 +22,13 @@ CCOMM_INLINE ccomm_channel_t ccomm_impl_channel_at(ccomm_channel_t channel, uint
 
 CCOMM_INLINE ccomm_channel_t ccomm_channel_at(ccomm_channel_t channel, uint32_t index)
 {
-    if (CCOMM_IMPL_LIKELY((index < channel.count) & ccomm_impl_is_served(channel)))
+    if (CCOMM_IMPL_LIKELY((index < channel.count) & ccomm_impl_is_compatible(channel)))
         return ccomm_impl_channel_at(channel, index);
     /* Every call refuses such a handle as it is. */
-    if (!ccomm_impl_is_served(channel))
+    if (!ccomm_impl_is_compatible(channel))
         return channel;
-    ccomm_impl_report(channel.state, CCOMM_ERR_RANGE, CCOMM_IMPL_CHANNEL_INDEX, index,
-                      channel.count);
+    ccomm_impl_record_fault(channel.state, CCOMM_ERR_RANGE, CCOMM_IMPL_CHANNEL_INDEX, index,
+                            channel.count);
     channel.state = 0;
     channel.local_owner = 0;
     channel.count = 0;

@@ -88,7 +88,7 @@ CCOMM_INLINE ccomm_impl_vector_t ccomm_impl_realign(ccomm_impl_vector_t low,
     ccomm_impl_vector_t result;
     CCOMM_IMPL_UNROLL
     for (uint32_t i = 0; i < 4; i++)
-        result.words[i] = ccomm_impl_funnel(words[i], words[i + 1], (skew & 3) * 8);
+        result.words[i] = ccomm_impl_funnel_shift(words[i], words[i + 1], (skew & 3) * 8);
     return result;
 }
 
@@ -179,17 +179,17 @@ CCOMM_INLINE void ccomm_impl_copy_if(bool allowed, ccomm_team_t team, void *to, 
             ccomm_slice_range(ccomm_team_slice(team, team.rank, team.size), range.bytes);
         uint64_t at = range.offset + part.offset;
         if (allowed && part.bytes != 0)
-            ccomm_impl_copy_alone((char *)to + at, (const char *)from + at, part.bytes);
+            ccomm_impl_memcpy((char *)to + at, (const char *)from + at, part.bytes);
         return;
     }
     char *target = (char *)to + range.offset;
     const char *source = (const char *)from + range.offset;
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
     uint32_t moved = ccomm_impl_copy_first(team, allowed, target, source, range.bytes);
     if (allowed & (moved != range.bytes))
         ccomm_impl_copy_interleaved(team.rank, team.size, target + moved, source + moved,
                                     range.bytes - moved);
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
 }
 
 CCOMM_INLINE void ccomm_impl_copy(ccomm_team_t team, void *to, const void *from, uint64_t bytes)

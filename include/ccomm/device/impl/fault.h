@@ -13,13 +13,13 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_version(ccomm_impl_state_t *sta
     if (!state)
         return CCOMM_ERR_INVALID;
     uint64_t *words = (uint64_t *)state;
-    uint64_t *election = (uint64_t *)ccomm_impl_load_shared(words + CCOMM_IMPL_STATE_ELECTION);
-    uint64_t *fault = (uint64_t *)ccomm_impl_load_shared(words + CCOMM_IMPL_STATE_FAULT);
-    ccomm_impl_claim(words + CCOMM_IMPL_STATE_POISON, CCOMM_ERR_MISMATCH);
-    if (election && ccomm_impl_claim(election, 1) == 0) {
+    uint64_t *fault_lock = (uint64_t *)ccomm_impl_load_gpu(words + CCOMM_IMPL_STATE_FAULT_LOCK);
+    uint64_t *fault = (uint64_t *)ccomm_impl_load_gpu(words + CCOMM_IMPL_STATE_FAULT);
+    ccomm_impl_cas_zero(words + CCOMM_IMPL_STATE_POISON, CCOMM_ERR_MISMATCH);
+    if (fault_lock && ccomm_impl_cas_zero(fault_lock, 1) == 0) {
         ccomm_impl_store_relaxed(fault + CCOMM_IMPL_FAULT_CAUSE, cause);
         ccomm_impl_store_relaxed(fault + CCOMM_IMPL_FAULT_IDENTITY,
-                                 ccomm_impl_load_shared(words + CCOMM_IMPL_STATE_IDENTITY));
+                                 ccomm_impl_load_gpu(words + CCOMM_IMPL_STATE_IDENTITY));
         ccomm_impl_store_relaxed(fault + CCOMM_IMPL_FAULT_EXPECTED, version);
         ccomm_impl_store_release(fault + CCOMM_IMPL_FAULT_STATUS, CCOMM_ERR_MISMATCH);
     }
@@ -30,10 +30,10 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_version(ccomm_impl_state_t *sta
  * Records the communicator's first failure. Later ones are dropped. The state of a destroyed
  * communicator reads as zeros, and has nowhere to record it.
  */
-CCOMM_IMPL_COLD void ccomm_impl_report(ccomm_impl_state_t *state, ccomm_status_t status,
-                                       uint32_t cause, uint64_t expected, uint64_t seen)
+CCOMM_IMPL_COLD void ccomm_impl_record_fault(ccomm_impl_state_t *state, ccomm_status_t status,
+                                             uint32_t cause, uint64_t expected, uint64_t seen)
 {
-    if (!state || !state->election || ccomm_impl_claim(state->election, 1) != 0)
+    if (!state || !state->fault_lock || ccomm_impl_cas_zero(state->fault_lock, 1) != 0)
         return;
     ccomm_impl_fault_t *fault = state->fault;
     ccomm_impl_store_relaxed(&fault->cause, cause);
@@ -41,8 +41,8 @@ CCOMM_IMPL_COLD void ccomm_impl_report(ccomm_impl_state_t *state, ccomm_status_t
     ccomm_impl_store_relaxed(&fault->expected, expected);
     ccomm_impl_store_relaxed(&fault->seen, seen);
     ccomm_impl_store_relaxed(&fault->timeout_ns,
-                             ccomm_impl_load_relaxed(&state->monitor->timeout_ns));
-    ccomm_impl_store_relaxed(&fault->call, ccomm_impl_load_shared(&state->call));
+                             ccomm_impl_load_relaxed(&state->host_state->timeout_ns));
+    ccomm_impl_store_relaxed(&fault->call, ccomm_impl_load_gpu(&state->call));
     ccomm_impl_store_release(&fault->status, status);
 }
 
@@ -55,28 +55,29 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fail(ccomm_impl_state_t *state, ccomm_
 {
     if (!state)
         return status;
-    uint64_t poison = ccomm_impl_claim(&state->poison, status);
+    uint64_t poison = ccomm_impl_cas_zero(&state->poison, status);
     if (poison == CCOMM_IMPL_CLOSED_POISON) {
-        ccomm_impl_report(state, CCOMM_ERR_INVALID, CCOMM_IMPL_CLOSED, 0, 0);
-    } else if (poison == CCOMM_OK && state->monitor) {
-        ccomm_impl_store_relaxed(&state->monitor->poison, status);
-        ccomm_impl_report(state, status, cause, expected, seen);
+        ccomm_impl_record_fault(state, CCOMM_ERR_INVALID, CCOMM_IMPL_CLOSED, 0, 0);
+    } else if (poison == CCOMM_OK && state->host_state) {
+        ccomm_impl_store_relaxed(&state->host_state->poison, status);
+        ccomm_impl_record_fault(state, status, cause, expected, seen);
     }
     return status;
 }
 
 /* Returns the status of a call that may have met poison, and records the use of a closed channel.
  */
-CCOMM_INLINE ccomm_status_t ccomm_impl_note_poison(ccomm_impl_state_t *state, ccomm_status_t status)
+CCOMM_INLINE ccomm_status_t ccomm_impl_record_if_closed(ccomm_impl_state_t *state,
+                                                        ccomm_status_t status)
 {
     if (CCOMM_IMPL_UNLIKELY(status == CCOMM_ERR_INVALID))
         ccomm_impl_fail(state, CCOMM_ERR_INVALID, CCOMM_IMPL_CLOSED, 0, 0);
     return status;
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_poison(const ccomm_impl_state_t *state)
+CCOMM_INLINE ccomm_status_t ccomm_impl_load_poison(const ccomm_impl_state_t *state)
 {
-    return (ccomm_status_t)ccomm_impl_load_own(&state->poison);
+    return (ccomm_status_t)ccomm_impl_load_cta(&state->poison);
 }
 
 #define CCOMM_IMPL_EITHER_KIND ((uint32_t)CCOMM_CHANNEL_MEMORY | (uint32_t)CCOMM_CHANNEL_PORT)
@@ -85,7 +86,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_poison(const ccomm_impl_state_t *state)
  * Whether the library that made the handle has all that these headers rely on. A handle without a
  * state has no version either.
  */
-CCOMM_INLINE bool ccomm_impl_is_served(ccomm_channel_t channel)
+CCOMM_INLINE bool ccomm_impl_is_compatible(ccomm_channel_t channel)
 {
     return channel.local_owner >= (uint64_t)CCOMM_LAYOUT_VERSION << CCOMM_IMPL_VERSION_SHIFT;
 }
@@ -95,28 +96,29 @@ CCOMM_INLINE bool ccomm_impl_has_kind(ccomm_channel_t channel, uint32_t kinds)
 {
     bool fits =
         kinds == CCOMM_IMPL_EITHER_KIND ? (channel.kind & kinds) != 0 : channel.kind == kinds;
-    return fits & ccomm_impl_is_served(channel);
+    return fits & ccomm_impl_is_compatible(channel);
 }
 
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_slowly(ccomm_impl_state_t *state, uint32_t owner,
-                                                        uint32_t flaw, uint64_t wanted,
+                                                        uint32_t reason, uint64_t wanted,
                                                         uint64_t available)
 {
     if (state && owner >> CCOMM_IMPL_VERSION_SHIFT < CCOMM_LAYOUT_VERSION)
         return ccomm_impl_refuse_version(state, CCOMM_IMPL_NEWER_HEADERS, CCOMM_LAYOUT_VERSION);
-    bool range = flaw == CCOMM_IMPL_REMOTE_RANGE || flaw == CCOMM_IMPL_LOCAL_RANGE ||
-                 flaw == CCOMM_IMPL_SLICE_INDEX || flaw == CCOMM_IMPL_OVER_CAPACITY ||
-                 flaw == CCOMM_IMPL_MAILBOX_INDEX;
-    return ccomm_impl_fail(state, range ? CCOMM_ERR_RANGE : CCOMM_ERR_INVALID, flaw, wanted,
+    bool range = reason == CCOMM_IMPL_REMOTE_RANGE || reason == CCOMM_IMPL_LOCAL_RANGE ||
+                 reason == CCOMM_IMPL_SLICE_INDEX || reason == CCOMM_IMPL_OVER_CAPACITY ||
+                 reason == CCOMM_IMPL_MAILBOX_INDEX;
+    return ccomm_impl_fail(state, range ? CCOMM_ERR_RANGE : CCOMM_ERR_INVALID, reason, wanted,
                            available);
 }
 
-/* Fails a call for its `flaw`, unless the handle is from an older library, which explains more. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_channel_t channel, uint32_t flaw,
+/* Fails a call for its `reason`, unless the handle is from an older library, which explains more.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_channel_t channel, uint32_t reason,
                                               uint64_t wanted, uint64_t available)
 {
     ccomm_status_t status =
-        ccomm_impl_refuse_slowly(channel.state, channel.local_owner, flaw, wanted, available);
+        ccomm_impl_refuse_slowly(channel.state, channel.local_owner, reason, wanted, available);
     /* This tells the compiler that the call has failed. */
     return status == CCOMM_OK ? CCOMM_ERR_INVALID : status;
 }

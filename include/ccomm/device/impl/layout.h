@@ -69,7 +69,7 @@ typedef struct ccomm_impl_fault {
 } ccomm_impl_fault_t;
 
 /* A channel's words in pinned memory, which the host reads and writes with no GPU call. */
-typedef struct ccomm_impl_monitor {
+typedef struct ccomm_impl_host_state {
     /* Written by the host. The two stops hold a status. */
     uint64_t stop;      /* Ends waits for the peer. */
     uint64_t port_stop; /* Ends waits for the proxy, which can finish its work without the peer. */
@@ -85,7 +85,7 @@ typedef struct ccomm_impl_monitor {
     uint64_t seen;
     uint64_t waited_ns;
     uint64_t unused_by_kernels[4];
-} ccomm_impl_monitor_t;
+} ccomm_impl_host_state_t;
 
 /* A channel's words in the device's own memory. Counters wrap, so compare them by difference. */
 typedef struct ccomm_channel_state {
@@ -99,12 +99,12 @@ typedef struct ccomm_channel_state {
     uint64_t identity;     /* Opaque to kernels. */
     uint64_t head;         /* The ring's next free position, or a barrier's arrivals. */
     uint64_t known_tail;   /* Some value that the monitor's tail has had. */
-    ccomm_impl_monitor_t *monitor;
+    ccomm_impl_host_state_t *host_state;
     ccomm_impl_fault_t *fault;
-    uint64_t *election; /* Chooses who writes `fault`. Atomics cannot rely on pinned memory. */
+    uint64_t *fault_lock; /* Chooses who writes `fault`. Atomics cannot rely on pinned memory. */
     uint64_t value_waits;
-    uint64_t tail_watched; /* Set while a producer reads the monitor's tail for all of them. */
-    uint64_t call;         /* A ccomm_call_t above 56 bits of size, or 0. */
+    uint64_t tail_poller; /* Set while a producer reads the monitor's tail for all of them. */
+    uint64_t call;        /* A ccomm_call_t above 56 bits of size, or 0. */
 } ccomm_impl_state_t;
 
 #define CCOMM_IMPL_CALL_SHIFT 56u
@@ -123,7 +123,7 @@ enum ccomm_impl_fixed_word {
     CCOMM_IMPL_STATE_POISON = 0,
     CCOMM_IMPL_STATE_IDENTITY = 7,
     CCOMM_IMPL_STATE_FAULT = 11,
-    CCOMM_IMPL_STATE_ELECTION = 12,
+    CCOMM_IMPL_STATE_FAULT_LOCK = 12,
     CCOMM_IMPL_FAULT_STATUS = 0,
     CCOMM_IMPL_FAULT_CAUSE = 1,
     CCOMM_IMPL_FAULT_IDENTITY = 2,
@@ -234,7 +234,7 @@ enum ccomm_impl_mark_phase {
 #define CCOMM_IMPL_MARK_CPU_THREAD 0xffffu
 
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_fault_t) == 64);
-CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_monitor_t) == 128);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_host_state_t) == 128);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_state_t) == 128);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_peer_row_t) == 64);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_request_t) == 32);

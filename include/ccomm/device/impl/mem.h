@@ -24,7 +24,7 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_get(ccomm_team_t team, ccomm_channel_t cha
 }
 
 /* Found by integers, because a handle of no kind has no state. */
-CCOMM_INLINE uint64_t *ccomm_impl_sent_word(ccomm_channel_t channel)
+CCOMM_INLINE uint64_t *ccomm_impl_signals_sent_word(ccomm_channel_t channel)
 {
     return (uint64_t *)((uintptr_t)channel.state + sizeof(uint64_t));
 }
@@ -37,13 +37,13 @@ CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_signal_state(ccomm_channel_t chan
 {
     bool is_memory = ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY);
     ccomm_impl_pair_t words;
-    words.first = ccomm_impl_load_own_if(is_memory, (uint64_t *)channel.state, CCOMM_ERR_INVALID);
-    words.second = ccomm_impl_load_own_if(is_memory, ccomm_impl_sent_word(channel), 0);
+    words.first = ccomm_impl_load_cta_if(is_memory, (uint64_t *)channel.state, CCOMM_ERR_INVALID);
+    words.second = ccomm_impl_load_cta_if(is_memory, ccomm_impl_signals_sent_word(channel), 0);
     return words;
 }
 
 /* Found while a load is on its way. The assembler would fetch a plain parameter only after it. */
-CCOMM_INLINE uint64_t *ccomm_impl_early_outbox(ccomm_channel_t channel)
+CCOMM_INLINE uint64_t *ccomm_impl_preload_outbox(ccomm_channel_t channel)
 {
     uint64_t *outbox = channel.kind == CCOMM_CHANNEL_MEMORY ? channel.outbox : 0;
     CCOMM_IMPL_KEEP_POINTER(outbox);
@@ -51,20 +51,20 @@ CCOMM_INLINE uint64_t *ccomm_impl_early_outbox(ccomm_channel_t channel)
 }
 
 /* No branch comes before the store, and the loads overlap the fence. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_mem_signal_alone(ccomm_channel_t channel, bool release)
+CCOMM_INLINE ccomm_status_t ccomm_impl_semaphore_signal(ccomm_channel_t channel, bool release)
 {
     bool is_memory = channel.kind == CCOMM_CHANNEL_MEMORY;
     ccomm_impl_pair_t words = ccomm_impl_load_signal_state(channel);
-    uint64_t *outbox = ccomm_impl_early_outbox(channel);
+    uint64_t *outbox = ccomm_impl_preload_outbox(channel);
     uint32_t zero = 0;
     if (release) {
         ccomm_impl_fence();
         /* A memory channel has no ring. */
-        zero = ccomm_impl_late_zero(is_memory ? channel.ring_depth : 0);
+        zero = ccomm_impl_zero_after_fence(is_memory ? channel.ring_depth : 0);
     }
     ccomm_status_t poison = (ccomm_status_t)((uint32_t)words.first | zero);
-    ccomm_impl_publish_count_if(poison == CCOMM_OK, outbox, ccomm_impl_sent_word(channel),
-                                words.second + (zero | 1), release);
+    ccomm_impl_semaphore_store_if(poison == CCOMM_OK, outbox, ccomm_impl_signals_sent_word(channel),
+                                  words.second + (zero | 1), release);
     if (CCOMM_IMPL_LIKELY(poison == CCOMM_OK))
         return CCOMM_OK;
     return ccomm_impl_explain_poison(channel, poison);
@@ -75,7 +75,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_mem_signal(ccomm_team_t team, ccomm_chann
                                                   bool release)
 {
     ccomm_team_sync(team);
-    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_mem_signal_alone(channel, release)
+    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_semaphore_signal(channel, release)
                                                  : CCOMM_OK);
 }
 
@@ -98,17 +98,17 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_put_signal(ccomm_team_t team, ccomm_channe
     bool allowed = ccomm_impl_may_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
     ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes);
     ccomm_status_t poison = (ccomm_status_t)words.first;
-    bool failed = ccomm_impl_any(team, !allowed | (poison != CCOMM_OK));
+    bool failed = ccomm_impl_team_any(team, !allowed | (poison != CCOMM_OK));
     if ((team.rank == 0) & !failed) {
         ccomm_impl_store_release(channel.outbox, words.second + 1);
-        ccomm_impl_store_own(ccomm_impl_sent_word(channel), words.second + 1);
+        ccomm_impl_store_cta(ccomm_impl_signals_sent_word(channel), words.second + 1);
     }
     if (CCOMM_IMPL_LIKELY(!failed))
         return CCOMM_OK;
-    ccomm_status_t flaw =
+    ccomm_status_t reason =
         ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
-    return ccomm_team_agree(team, flaw != CCOMM_OK ? flaw
-                                                   : ccomm_impl_note_poison(channel.state, poison));
+    return ccomm_team_agree(
+        team, reason != CCOMM_OK ? reason : ccomm_impl_record_if_closed(channel.state, poison));
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_mem_put_value(ccomm_team_t team, ccomm_channel_t channel,
@@ -118,9 +118,9 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_mem_put_value(ccomm_team_t team, ccomm_ch
     ccomm_status_t status = ccomm_impl_check_word(channel, CCOMM_CHANNEL_MEMORY, remote);
     if (status != CCOMM_OK)
         return status;
-    status = ccomm_team_agree(team, ccomm_impl_poison(channel.state));
+    status = ccomm_team_agree(team, ccomm_impl_load_poison(channel.state));
     if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
-        return ccomm_impl_note_poison(channel.state, status);
+        return ccomm_impl_record_if_closed(channel.state, status);
     if (team.rank != 0)
         return CCOMM_OK;
     if (release)
@@ -146,8 +146,8 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_flush(ccomm_team_t team, ccomm_channel_t c
 {
     if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_CHANNEL_MEMORY)))
         return ccomm_impl_refuse_kind(channel);
-    return ccomm_impl_note_poison(channel.state,
-                                  ccomm_team_agree(team, ccomm_impl_poison(channel.state)));
+    return ccomm_impl_record_if_closed(
+        channel.state, ccomm_team_agree(team, ccomm_impl_load_poison(channel.state)));
 }
 
 #endif

@@ -4,7 +4,7 @@
 #include <ccomm/device/impl/channel.h>
 #include <ccomm/device/mesh.h>
 
-CCOMM_INLINE bool ccomm_impl_mesh_is_served(ccomm_peers_t peers)
+CCOMM_INLINE bool ccomm_impl_mesh_is_compatible(ccomm_peers_t peers)
 {
     return peers.layout_version >= CCOMM_LAYOUT_VERSION;
 }
@@ -13,9 +13,9 @@ CCOMM_INLINE bool ccomm_impl_mesh_is_served(ccomm_peers_t peers)
  * Records on the channel to `rank` why a look-up found nothing, unless `cause` is 0, and gives the
  * sink. Only the first row lies at the same place in every version. A zeroed handle has no rows.
  */
-CCOMM_IMPL_COLD void *ccomm_impl_mesh_miss(const ccomm_impl_peer_row_t *rows, uint32_t version,
-                                           uint32_t rank, uint32_t cause, uint64_t wanted,
-                                           uint64_t available)
+CCOMM_IMPL_COLD void *ccomm_impl_mesh_lookup_failed(const ccomm_impl_peer_row_t *rows,
+                                                    uint32_t version, uint32_t rank, uint32_t cause,
+                                                    uint64_t wanted, uint64_t available)
 {
     if (!rows)
         return ccomm_impl_module_sink();
@@ -26,23 +26,25 @@ CCOMM_IMPL_COLD void *ccomm_impl_mesh_miss(const ccomm_impl_peer_row_t *rows, ui
     }
     ccomm_impl_state_t *state = rows[rank].channel.state;
     if (cause)
-        ccomm_impl_report(state, CCOMM_ERR_RANGE, cause, wanted, available);
+        ccomm_impl_record_fault(state, CCOMM_ERR_RANGE, cause, wanted, available);
     return state && state->fault ? state->fault->sink : ccomm_impl_module_sink();
 }
 
 CCOMM_INLINE bool ccomm_impl_mesh_has(ccomm_peers_t peers, uint32_t cause, uint32_t index,
                                       uint32_t count)
 {
-    if (CCOMM_IMPL_LIKELY((index < count) & ccomm_impl_mesh_is_served(peers)))
+    if (CCOMM_IMPL_LIKELY((index < count) & ccomm_impl_mesh_is_compatible(peers)))
         return true;
-    ccomm_impl_mesh_miss(peers.rows, peers.layout_version, peers.rank, cause, index, count);
+    ccomm_impl_mesh_lookup_failed(peers.rows, peers.layout_version, peers.rank, cause, index,
+                                  count);
     return false;
 }
 
 /* The status of a call on a mesh that has no such channel. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_mesh_refusal(ccomm_peers_t peers)
 {
-    return peers.rows && !ccomm_impl_mesh_is_served(peers) ? CCOMM_ERR_MISMATCH : CCOMM_ERR_RANGE;
+    return peers.rows && !ccomm_impl_mesh_is_compatible(peers) ? CCOMM_ERR_MISMATCH
+                                                               : CCOMM_ERR_RANGE;
 }
 
 CCOMM_INLINE bool ccomm_impl_mesh_has_rank(ccomm_peers_t peers, uint32_t rank)
@@ -67,7 +69,7 @@ CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t ra
         return ccomm_impl_peer_channel(peers, rank, index);
     ccomm_channel_t none = {0, 0, 0, 0, 0, -1, 0, CCOMM_CHANNEL_AUTO, 0};
     /* With a state and no version, every call on it gives CCOMM_ERR_MISMATCH. */
-    if (peers.rows && !ccomm_impl_mesh_is_served(peers))
+    if (peers.rows && !ccomm_impl_mesh_is_compatible(peers))
         none.state = peers.rows->channel.state;
     return none;
 }
@@ -88,7 +90,7 @@ CCOMM_IMPL_TARGETS void *ccomm_impl_unanalysed(void *address);
 CCOMM_INLINE ccomm_ref_t ccomm_impl_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset,
                                              uint64_t limit)
 {
-    bool has_rank = (rank < peers.size) & ccomm_impl_mesh_is_served(peers);
+    bool has_rank = (rank < peers.size) & ccomm_impl_mesh_is_compatible(peers);
     ccomm_ref_t ref = {0, 0, 0, 0, 0};
     if (has_rank)
         ref = peers.refs[rank];
@@ -102,9 +104,9 @@ CCOMM_INLINE ccomm_ref_t ccomm_impl_peer_ref(ccomm_peers_t peers, uint32_t rank,
                          : !is_end        ? (uint32_t)CCOMM_IMPL_REGION_OFFSET
                                           : 0;
         uint64_t available = !has_rank ? peers.size : offset > limit ? limit : ref.bytes;
-        void *sink =
-            ccomm_impl_mesh_miss(peers.rows, peers.layout_version, has_rank ? rank : peers.rank,
-                                 cause, has_rank ? offset : rank, available);
+        void *sink = ccomm_impl_mesh_lookup_failed(peers.rows, peers.layout_version,
+                                                   has_rank ? rank : peers.rank, cause,
+                                                   has_rank ? offset : rank, available);
         /* Null says that an open region cannot be mapped, or that the rank gave none. */
         ref.address = cause || ref.address || !ref.owner ? sink : 0;
         ref.offset += ref.bytes;
@@ -122,7 +124,7 @@ CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint
 CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, const void *own)
 {
     ccomm_ref_t region = {0, 0, 0, 0, 0};
-    if (ccomm_impl_mesh_is_served(peers))
+    if (ccomm_impl_mesh_is_compatible(peers))
         region = peers.refs[peers.rank];
     return ccomm_impl_peer_ref(peers, rank, (uintptr_t)own - (uintptr_t)region.address,
                                region.bytes);
@@ -172,15 +174,15 @@ CCOMM_INLINE ccomm_peers_t ccomm_peers_in_node(ccomm_peers_t peers)
     return peers;
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_worse(ccomm_status_t one, ccomm_status_t other)
+CCOMM_INLINE ccomm_status_t ccomm_impl_max_status(ccomm_status_t one, ccomm_status_t other)
 {
     return one > other ? one : other;
 }
 
 /* One member's share of the ranks. Each starts after itself, so that not all turn to rank 0 first.
  */
-CCOMM_INLINE ccomm_status_t ccomm_impl_signal_share(ccomm_team_t team, ccomm_peers_t peers,
-                                                    uint32_t index)
+CCOMM_INLINE ccomm_status_t ccomm_impl_signal_assigned_ranks(ccomm_team_t team, ccomm_peers_t peers,
+                                                             uint32_t index)
 {
     ccomm_status_t status = CCOMM_OK;
     CCOMM_IMPL_NO_UNROLL
@@ -188,7 +190,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_signal_share(ccomm_team_t team, ccomm_pee
         uint32_t rank = peers.rank + 1 + turn;
         ccomm_channel_t channel =
             ccomm_impl_peer_channel(peers, rank < peers.size ? rank : rank - peers.size, index);
-        status = ccomm_impl_worse(status, ccomm_signal(ccomm_team_thread(), channel));
+        status = ccomm_impl_max_status(status, ccomm_signal(ccomm_team_thread(), channel));
     }
     return status;
 }
@@ -202,8 +204,8 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_wait_overdue(ccomm_channel_t channel)
     return ccomm_impl_fail(channel.state, CCOMM_ERR_TIMEOUT, CCOMM_IMPL_AWAIT_SIGNAL, 0, 0);
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_wait_share(ccomm_team_t team, ccomm_peers_t peers,
-                                                  uint32_t index)
+CCOMM_INLINE ccomm_status_t ccomm_impl_wait_assigned_ranks(ccomm_team_t team, ccomm_peers_t peers,
+                                                           uint32_t index)
 {
     ccomm_status_t status = CCOMM_OK;
     bool overdue = false;
@@ -214,7 +216,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_wait_share(ccomm_team_t team, ccomm_peers
                                     ? ccomm_impl_wait_overdue(channel)
                                     : ccomm_wait(ccomm_team_thread(), channel);
         overdue |= result == CCOMM_ERR_TIMEOUT;
-        status = ccomm_impl_worse(status, result);
+        status = ccomm_impl_max_status(status, result);
     }
     return status;
 }
@@ -225,14 +227,14 @@ CCOMM_INLINE ccomm_status_t ccomm_peers_signal(ccomm_team_t team, ccomm_peers_t 
     if (!ccomm_impl_mesh_has_channel(peers, index))
         return ccomm_impl_mesh_refusal(peers);
     ccomm_team_sync(team);
-    return ccomm_team_agree(team, ccomm_impl_signal_share(team, peers, index));
+    return ccomm_team_agree(team, ccomm_impl_signal_assigned_ranks(team, peers, index));
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_peers_wait(ccomm_team_t team, ccomm_peers_t peers, uint32_t index)
 {
     if (!ccomm_impl_mesh_has_channel(peers, index))
         return ccomm_impl_mesh_refusal(peers);
-    return ccomm_team_agree(team, ccomm_impl_wait_share(team, peers, index));
+    return ccomm_team_agree(team, ccomm_impl_wait_assigned_ranks(team, peers, index));
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_peers_sync(ccomm_team_t team, ccomm_peers_t peers, uint32_t index)
@@ -240,8 +242,8 @@ CCOMM_INLINE ccomm_status_t ccomm_peers_sync(ccomm_team_t team, ccomm_peers_t pe
     if (!ccomm_impl_mesh_has_channel(peers, index))
         return ccomm_impl_mesh_refusal(peers);
     ccomm_team_sync(team);
-    ccomm_status_t status = ccomm_impl_signal_share(team, peers, index);
-    status = ccomm_impl_worse(status, ccomm_impl_wait_share(team, peers, index));
+    ccomm_status_t status = ccomm_impl_signal_assigned_ranks(team, peers, index);
+    status = ccomm_impl_max_status(status, ccomm_impl_wait_assigned_ranks(team, peers, index));
     return ccomm_team_agree(team, status);
 }
 
@@ -254,7 +256,7 @@ CCOMM_INLINE ccomm_status_t ccomm_peers_flush(ccomm_team_t team, ccomm_peers_t p
     ccomm_team_sync(team);
     CCOMM_IMPL_NO_UNROLL
     for (uint32_t rank = team.rank; rank < peers.size; rank += team.size)
-        status = ccomm_impl_worse(
+        status = ccomm_impl_max_status(
             status, ccomm_flush(ccomm_team_thread(), ccomm_impl_peer_channel(peers, rank, index)));
     return ccomm_team_agree(team, status);
 }

@@ -173,7 +173,7 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_send(ccomm_team_t team, ccomm_packets_
     data = ccomm_impl_slice_data(&round, data);
     uint32_t whole = ccomm_impl_whole_packets(team, &round, data);
     bool ready = ccomm_impl_may_send(&round);
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
     ccomm_impl_pack_first(team, &round, data, whole, ready);
     if (!(ready & (whole == round.count) & ccomm_impl_is_short_round(team, whole))) {
         /* Members can differ in what they know of the credit, so each repeats its own part. */
@@ -183,7 +183,7 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_send(ccomm_team_t team, ccomm_packets_
         }
         ccomm_impl_pack_rest(team, &round, data, whole);
     }
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
     return ccomm_packets_end_send(team, &round);
 }
 
@@ -206,14 +206,14 @@ CCOMM_INLINE bool ccomm_impl_unpack_briefly(ccomm_team_t team, const ccomm_packe
 {
     *steps = ccomm_impl_packet_steps(team, whole);
     uint32_t finish =
-        (ccomm_impl_round_is_usual(round) & (whole == round->count)) ? steps->end : ~0u;
+        (ccomm_impl_round_is_fast(round) & (whole == round->count)) ? steps->end : ~0u;
     CCOMM_IMPL_KEEP_NUMBER(finish);
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
     if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_is_short_round(team, whole)))
         ccomm_impl_unpack_steps(team, round, data, steps);
     else if (ccomm_impl_unpack_step(team, round, data, *steps, CCOMM_IMPL_SHORT_PACKET_DEPTH))
         steps->first = steps->end;
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
     return steps->first >= finish;
 }
 
@@ -238,7 +238,7 @@ CCOMM_INLINE void ccomm_impl_unpack_rest(ccomm_team_t team, ccomm_packet_round_t
         if (round->status == CCOMM_OK)
             ccomm_impl_scatter_bytes((unsigned char *)data, round->bytes, next, value);
     }
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_packets_receive(ccomm_team_t team, ccomm_packets_t packets,
@@ -248,8 +248,8 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_receive(ccomm_team_t team, ccomm_packe
     data = ccomm_impl_slice_data(&round, data);
     uint32_t whole = round.status == CCOMM_OK ? ccomm_impl_whole_packets(team, &round, data) : 0;
     ccomm_impl_packet_steps_t steps;
-    bool usual = ccomm_impl_unpack_briefly(team, &round, data, whole, &steps);
-    if (CCOMM_IMPL_LIKELY(ccomm_impl_end_receive_quickly(team, &round, usual)))
+    bool fast = ccomm_impl_unpack_briefly(team, &round, data, whole, &steps);
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_end_receive_quickly(team, &round, fast)))
         return CCOMM_OK;
     ccomm_impl_unpack_rest(team, &round, data, steps, whole);
     return ccomm_impl_end_receive_slowly(team, &round);

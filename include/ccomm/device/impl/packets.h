@@ -54,13 +54,13 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_impl_open_round(ccomm_team_t team, ccomm
     round.packets.channel = ccomm_impl_channel_at(packets.channel, slice);
     ccomm_impl_state_t *state = round.packets.channel.state;
     if (fits) {
-        round.status = ccomm_impl_poison(state);
-        round.number = ccomm_impl_load_own(sending ? &state->rounds_sent : &state->rounds_taken);
+        round.status = ccomm_impl_load_poison(state);
+        round.number = ccomm_impl_load_cta(sending ? &state->rounds_sent : &state->rounds_taken);
         if (sending)
-            round.credit = ccomm_impl_load_own(&state->known_credit);
+            round.credit = ccomm_impl_load_cta(&state->known_credit);
     }
     /* The version is checked beside the loads, where it delays nothing. */
-    if (!ccomm_impl_is_served(packets.channel))
+    if (!ccomm_impl_is_compatible(packets.channel))
         round.status = CCOMM_ERR_INVALID;
 
     ccomm_range_t range = ccomm_slice_range(team, bytes);
@@ -119,7 +119,7 @@ CCOMM_INLINE void ccomm_impl_await_credit(ccomm_team_t team, ccomm_packets_t pac
             ccomm_impl_await_slowly(channel.state, CCOMM_IMPL_AWAIT_CREDIT, channel.inbox, needed);
     /* So that a slice which only sends never holds a credit old enough to look new. */
     if (round->status == CCOMM_OK && team.rank == 0)
-        ccomm_impl_store_own(&channel.state->known_credit, needed);
+        ccomm_impl_store_cta(&channel.state->known_credit, needed);
 }
 
 CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_send(ccomm_team_t team,
@@ -134,8 +134,9 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_send(ccomm_team_t team,
 CCOMM_INLINE void ccomm_impl_store_packet_if(bool condition, uint64_t *words, uint32_t flag,
                                              uint64_t value)
 {
-    uint64_t mark = (uint64_t)flag << 32;
-    ccomm_impl_store_pair_if(condition, words, mark | (uint32_t)value, mark | value >> 32);
+    uint64_t flag_bits = (uint64_t)flag << 32;
+    ccomm_impl_store_pair_if(condition, words, flag_bits | (uint32_t)value,
+                             flag_bits | value >> 32);
 }
 
 CCOMM_INLINE void ccomm_impl_store_packet(const ccomm_packet_round_t *round, uint32_t index,
@@ -176,27 +177,27 @@ CCOMM_INLINE void ccomm_packets_write(ccomm_packet_round_t *round, uint32_t inde
 }
 
 /* Out of line, so that packets on mapped memory do not pay for a port's code. */
-CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_post_for_packets(ccomm_impl_state_t *state,
-                                                           uint64_t *ring, uint32_t ring_depth,
-                                                           uint64_t command, uint64_t offset,
-                                                           uint64_t keys, bool release)
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fifo_push_for_packets(ccomm_impl_state_t *state,
+                                                                uint64_t *ring, uint32_t ring_depth,
+                                                                uint64_t command, uint64_t offset,
+                                                                uint64_t keys, bool release)
 {
     ccomm_channel_t port = {state, 0, ring, 0, 0, 0, 1, CCOMM_CHANNEL_PORT, ring_depth};
     ccomm_impl_request_t request = {command, offset, offset, keys};
     uint64_t position;
-    return ccomm_impl_post(port, request, release, &position);
+    return ccomm_impl_fifo_push(port, request, release, &position);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_finish_sending(const ccomm_packet_round_t *round)
 {
     ccomm_channel_t channel = round->packets.channel;
-    ccomm_impl_store_own(&channel.state->rounds_sent, round->number + 1);
+    ccomm_impl_store_cta(&channel.state->rounds_sent, round->number + 1);
     if (channel.kind == CCOMM_CHANNEL_MEMORY || round->count == 0)
-        return ccomm_impl_admit(channel.state, CCOMM_OK, CCOMM_IMPL_AWAIT_CREDIT,
-                                round->number + 1);
+        return ccomm_impl_check_before_wait(channel.state, CCOMM_OK, CCOMM_IMPL_AWAIT_CREDIT,
+                                            round->number + 1);
 
     uint64_t bytes = (uint64_t)round->count * sizeof(ccomm_impl_pair_t);
-    return ccomm_impl_post_for_packets(
+    return ccomm_impl_fifo_push_for_packets(
         channel.state, channel.outbox, channel.ring_depth,
         CCOMM_IMPL_PACKETS | bytes << CCOMM_IMPL_BYTES_SHIFT, round->offset * sizeof(uint64_t),
         round->packets.remote_key | (uint64_t)round->packets.local_key << 32, true);
@@ -211,7 +212,7 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_end_send(ccomm_team_t team, ccomm_pack
 }
 
 /* The last member, because in a small round it has no packets to pass on. */
-CCOMM_INLINE bool ccomm_impl_keeps_books(ccomm_team_t team)
+CCOMM_INLINE bool ccomm_impl_updates_counters(ccomm_team_t team)
 {
     return team.rank == team.size - 1;
 }
@@ -225,12 +226,12 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_receive(ccomm_team_t team,
     ccomm_impl_check_round(team, packets, bytes, &round);
     ccomm_channel_t channel = round.packets.channel;
     ccomm_team_sync(team);
-    if (ccomm_impl_keeps_books(team) && round.status == CCOMM_OK) {
+    if (ccomm_impl_updates_counters(team) && round.status == CCOMM_OK) {
         /* Fetched for the reply, which then finds its credit in the nearest cache. */
         round.credit = ccomm_impl_load_relaxed(channel.inbox);
-        ccomm_impl_store_own(&channel.state->rounds_taken, round.number + 1);
-        round.status =
-            ccomm_impl_admit(channel.state, CCOMM_OK, CCOMM_IMPL_AWAIT_PACKET, round.number + 1);
+        ccomm_impl_store_cta(&channel.state->rounds_taken, round.number + 1);
+        round.status = ccomm_impl_check_before_wait(channel.state, CCOMM_OK,
+                                                    CCOMM_IMPL_AWAIT_PACKET, round.number + 1);
     }
     return round;
 }
@@ -270,8 +271,8 @@ CCOMM_INLINE void ccomm_impl_return_credit(const ccomm_packet_round_t *round, bo
 {
     ccomm_channel_t channel = round->packets.channel;
     if (channel.kind == CCOMM_CHANNEL_PORT)
-        ccomm_impl_post_for_packets(channel.state, channel.outbox, channel.ring_depth,
-                                    CCOMM_IMPL_THEN_SIGNAL, 0, 0, release);
+        ccomm_impl_fifo_push_for_packets(channel.state, channel.outbox, channel.ring_depth,
+                                         CCOMM_IMPL_THEN_SIGNAL, 0, 0, release);
     else if (release)
         ccomm_impl_store_release(channel.outbox, round->number + 1);
     else
@@ -283,23 +284,23 @@ CCOMM_INLINE bool ccomm_impl_round_wraps(const ccomm_packet_round_t *round)
     return round->flag >= CCOMM_IMPL_ROUND_MASK;
 }
 
-CCOMM_INLINE bool ccomm_impl_round_is_usual(const ccomm_packet_round_t *round)
+CCOMM_INLINE bool ccomm_impl_round_is_fast(const ccomm_packet_round_t *round)
 {
     return (round->status == CCOMM_OK) & !ccomm_impl_round_wraps(round) &
            (round->packets.channel.kind == CCOMM_CHANNEL_MEMORY);
 }
 
-/* Ends the round if all members find it `usual`. A reply is then one vote and one branch away. */
+/* Ends the round if all members find it `fast`. A reply is then one vote and one branch away. */
 CCOMM_INLINE bool ccomm_impl_end_receive_quickly(ccomm_team_t team,
-                                                 const ccomm_packet_round_t *round, bool usual)
+                                                 const ccomm_packet_round_t *round, bool fast)
 {
     ccomm_channel_t channel = round->packets.channel;
-    if (ccomm_impl_keeps_books(team) & (round->status == CCOMM_OK))
-        ccomm_impl_store_own(&channel.state->known_credit, round->credit);
-    usual = !ccomm_impl_any(team, !usual);
-    if (usual & ccomm_impl_keeps_books(team))
+    if (ccomm_impl_updates_counters(team) & (round->status == CCOMM_OK))
+        ccomm_impl_store_cta(&channel.state->known_credit, round->credit);
+    fast = !ccomm_impl_team_any(team, !fast);
+    if (fast & ccomm_impl_updates_counters(team))
         ccomm_impl_store_relaxed(channel.outbox, round->number + 1);
-    return usual;
+    return fast;
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_end_receive_slowly(ccomm_team_t team,
@@ -324,7 +325,7 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_end_receive(ccomm_team_t team,
                                                       ccomm_packet_round_t *round)
 {
     if (CCOMM_IMPL_LIKELY(
-            ccomm_impl_end_receive_quickly(team, round, ccomm_impl_round_is_usual(round))))
+            ccomm_impl_end_receive_quickly(team, round, ccomm_impl_round_is_fast(round))))
         return CCOMM_OK;
     return ccomm_impl_end_receive_slowly(team, round);
 }

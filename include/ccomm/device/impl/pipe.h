@@ -30,7 +30,7 @@ CCOMM_INLINE ccomm_pipe_t ccomm_impl_pipe_at(ccomm_pipe_t pipe, uint32_t index)
 
 CCOMM_INLINE ccomm_pipe_t ccomm_pipe_at(ccomm_pipe_t pipe, uint32_t index)
 {
-    if (CCOMM_IMPL_LIKELY((index < pipe.channel.count) & ccomm_impl_is_served(pipe.channel)))
+    if (CCOMM_IMPL_LIKELY((index < pipe.channel.count) & ccomm_impl_is_compatible(pipe.channel)))
         return ccomm_impl_pipe_at(pipe, index);
     pipe.channel = ccomm_channel_at(pipe.channel, index);
     return pipe;
@@ -44,15 +44,15 @@ CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_message(ccomm_team_t team, cco
     ccomm_pipe_message_t message = {
         pipe, ccomm_slice_range(team, bytes).bytes, 0, 0, 0, 0, {0, 0}, CCOMM_OK};
     bool slices_fit = (team.slice < team.slices) & (team.slices <= pipe.channel.count);
-    bool is_served = ccomm_impl_is_served(pipe.channel);
-    if (CCOMM_IMPL_LIKELY(slices_fit & (message.length <= limit) & has_data & is_served)) {
+    bool is_compatible = ccomm_impl_is_compatible(pipe.channel);
+    if (CCOMM_IMPL_LIKELY(slices_fit & (message.length <= limit) & has_data & is_compatible)) {
         message.pipe = ccomm_impl_pipe_at(pipe, team.slice);
         return message;
     }
 
     ccomm_impl_state_t *state = pipe.channel.state;
     message.status = !state || (slices_fit && !has_data) ? CCOMM_ERR_INVALID : CCOMM_ERR_RANGE;
-    if (!is_served) {
+    if (!is_compatible) {
         message.status = state ? CCOMM_ERR_MISMATCH : CCOMM_ERR_INVALID;
         ccomm_impl_refuse_version(state, CCOMM_IMPL_NEWER_HEADERS, CCOMM_LAYOUT_VERSION);
     } else if (slices_fit) {
@@ -115,13 +115,13 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_put_tiles(const ccomm_pipe_message_t *mes
     for (bool trailers = false; left; trailers = !trailers) {
         uint64_t position;
         ccomm_status_t status =
-            ccomm_impl_take_slot(ccomm_impl_message_channel(message), true, &position);
+            ccomm_impl_fifo_reserve(ccomm_impl_message_channel(message), true, &position);
         if (status != CCOMM_OK)
             return status;
-        uint32_t tiles = ccomm_impl_least(left, ccomm_impl_ring_tiles(message->pipe) - slot);
-        ccomm_impl_post_at(ccomm_impl_message_channel(message), position,
-                           ccomm_impl_tiles_request(message->pipe, slot, tiles, trailers,
-                                                    trailers & (tiles == left)));
+        uint32_t tiles = ccomm_impl_min(left, ccomm_impl_ring_tiles(message->pipe) - slot);
+        ccomm_impl_fifo_push_at(ccomm_impl_message_channel(message), position,
+                                ccomm_impl_tiles_request(message->pipe, slot, tiles, trailers,
+                                                         trailers & (tiles == left)));
         if (trailers) {
             left -= tiles;
             slot = 0;
@@ -143,13 +143,14 @@ CCOMM_INLINE int32_t ccomm_impl_spare_credit(const ccomm_pipe_message_t *message
 }
 
 /* Finds where the next part starts. All members find the same, apart from the status. */
-CCOMM_INLINE void ccomm_impl_place_part(ccomm_pipe_message_t *message, uint32_t bytes, bool sends)
+CCOMM_INLINE void ccomm_impl_load_part_state(ccomm_pipe_message_t *message, uint32_t bytes,
+                                             bool sends)
 {
     ccomm_impl_state_t *state = ccomm_impl_message_channel(message).state;
-    message->position = ccomm_impl_load_own(sends ? &state->rounds_sent : &state->rounds_taken);
+    message->position = ccomm_impl_load_cta(sends ? &state->rounds_sent : &state->rounds_taken);
     if (sends)
-        message->credit = (uint32_t)ccomm_impl_load_own(&state->known_credit);
-    message->status = ccomm_impl_poison(state);
+        message->credit = (uint32_t)ccomm_impl_load_cta(&state->known_credit);
+    message->status = ccomm_impl_load_poison(state);
     message->vectors = ccomm_impl_count_vectors(bytes);
 }
 
@@ -157,7 +158,7 @@ CCOMM_INLINE void ccomm_impl_begin_sending(ccomm_team_t team, ccomm_pipe_message
                                            uint32_t bytes)
 {
     ccomm_channel_t channel = ccomm_impl_message_channel(message);
-    ccomm_impl_place_part(message, bytes, true);
+    ccomm_impl_load_part_state(message, bytes, true);
     if (CCOMM_IMPL_LIKELY(ccomm_impl_spare_credit(message, 1) >= 0))
         return;
     if (team.rank == 0 && message->status == CCOMM_OK)
@@ -167,18 +168,19 @@ CCOMM_INLINE void ccomm_impl_begin_sending(ccomm_team_t team, ccomm_pipe_message
     message->status = ccomm_team_agree(team, message->status);
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_note_sent(const ccomm_pipe_message_t *message)
+CCOMM_INLINE ccomm_status_t ccomm_impl_commit_sent_part(const ccomm_pipe_message_t *message)
 {
     ccomm_channel_t channel = ccomm_impl_message_channel(message);
     ccomm_impl_state_t *state = channel.state;
-    uint64_t parts = ccomm_impl_load_own(&state->polls) + 1;
-    ccomm_impl_store_own(&state->polls, parts);
-    ccomm_impl_store_own(&state->rounds_sent, message->position + ccomm_impl_part_tiles(message));
+    uint64_t parts = ccomm_impl_load_cta(&state->polls) + 1;
+    ccomm_impl_store_cta(&state->polls, parts);
+    ccomm_impl_store_cta(&state->rounds_sent, message->position + ccomm_impl_part_tiles(message));
     /* Fetched ahead of time, if another like it would need more. */
     if (ccomm_impl_spare_credit(message, 2) < 0)
-        ccomm_impl_store_own(&state->known_credit,
+        ccomm_impl_store_cta(&state->known_credit,
                              ccomm_impl_load_acquire(channel.inbox + CCOMM_IMPL_CREDIT_WORD));
-    ccomm_status_t status = ccomm_impl_admit(state, CCOMM_OK, CCOMM_IMPL_AWAIT_TILE_CREDIT, parts);
+    ccomm_status_t status =
+        ccomm_impl_check_before_wait(state, CCOMM_OK, CCOMM_IMPL_AWAIT_TILE_CREDIT, parts);
     if (channel.kind == CCOMM_CHANNEL_MEMORY || status != CCOMM_OK)
         return status;
     return ccomm_impl_put_tiles(message);
@@ -189,21 +191,21 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_end_sending(ccomm_team_t team,
 {
     ccomm_status_t status = ccomm_team_agree(team, message->status);
     if (status != CCOMM_OK)
-        return ccomm_impl_note_poison(message->pipe.channel.state, status);
-    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_note_sent(message) : CCOMM_OK);
+        return ccomm_impl_record_if_closed(message->pipe.channel.state, status);
+    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_commit_sent_part(message) : CCOMM_OK);
 }
 
 /* Release: the team has read all before this part. A failed post shows in the next call. */
-CCOMM_INLINE void ccomm_impl_return_tiles(const ccomm_pipe_message_t *message)
+CCOMM_INLINE void ccomm_impl_return_tile_credit(const ccomm_pipe_message_t *message)
 {
     ccomm_channel_t channel = ccomm_impl_message_channel(message);
-    ccomm_impl_store_own(&channel.state->signals_sent, message->position);
+    ccomm_impl_store_cta(&channel.state->signals_sent, message->position);
     if (channel.kind == CCOMM_CHANNEL_MEMORY) {
         ccomm_impl_store_release(channel.outbox + CCOMM_IMPL_CREDIT_WORD, message->position);
         return;
     }
     uint64_t position;
-    if (ccomm_impl_take_slot(channel, true, &position) != CCOMM_OK)
+    if (ccomm_impl_fifo_reserve(channel, true, &position) != CCOMM_OK)
         return;
     ccomm_pipe_t pipe = message->pipe;
     CCOMM_IMPL_KEEP_NUMBER(pipe.stream);
@@ -211,38 +213,39 @@ CCOMM_INLINE void ccomm_impl_return_tiles(const ccomm_pipe_message_t *message)
     uint64_t word = (uint64_t)pipe.stream * CCOMM_IMPL_INBOX_WORDS + CCOMM_IMPL_CREDIT_WORD;
     ccomm_ref_t credit = {0, 0, word * sizeof word, pipe.inbox_key, 0};
     channel = ccomm_impl_message_channel(message);
-    ccomm_impl_post_at(
+    ccomm_impl_fifo_push_at(
         channel, position,
-        ccomm_impl_value_request(credit, ccomm_impl_load_own(&channel.state->signals_sent)));
+        ccomm_impl_value_request(credit, ccomm_impl_load_cta(&channel.state->signals_sent)));
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_note_awaited(const ccomm_pipe_message_t *message)
+CCOMM_INLINE ccomm_status_t ccomm_impl_count_received_part(const ccomm_pipe_message_t *message)
 {
     ccomm_channel_t channel = ccomm_impl_message_channel(message);
     ccomm_impl_state_t *state = channel.state;
-    uint64_t parts = ccomm_impl_load_own(&state->signals_taken) + 1;
+    uint64_t parts = ccomm_impl_load_cta(&state->signals_taken) + 1;
     uint64_t end = message->position + ccomm_impl_part_tiles(message);
-    uint32_t owed = (uint32_t)(end - ccomm_impl_load_own(&state->signals_sent));
-    ccomm_impl_store_own(&state->signals_taken, parts);
-    ccomm_impl_store_own(&state->rounds_taken, end);
+    uint32_t owed = (uint32_t)(end - ccomm_impl_load_cta(&state->signals_sent));
+    ccomm_impl_store_cta(&state->signals_taken, parts);
+    ccomm_impl_store_cta(&state->rounds_taken, end);
     if (owed > message->pipe.capacity / CCOMM_PIPE_TILE_BYTES)
-        ccomm_impl_return_tiles(message);
+        ccomm_impl_return_tile_credit(message);
 
-    ccomm_status_t status = ccomm_impl_admit(state, CCOMM_OK, CCOMM_IMPL_AWAIT_TILE, parts);
+    ccomm_status_t status =
+        ccomm_impl_check_before_wait(state, CCOMM_OK, CCOMM_IMPL_AWAIT_TILE, parts);
     if (channel.kind == CCOMM_CHANNEL_MEMORY || status != CCOMM_OK)
         return status;
     return ccomm_impl_await_slowly(state, CCOMM_IMPL_AWAIT_SIGNAL, channel.inbox, parts);
 }
 
 /* The bookkeeping comes first, while the tiles are still on their way. */
-CCOMM_INLINE void ccomm_impl_claim_part(ccomm_team_t team, ccomm_pipe_message_t *message)
+CCOMM_INLINE void ccomm_impl_sync_and_count_part(ccomm_team_t team, ccomm_pipe_message_t *message)
 {
     ccomm_team_sync(team);
     if (team.rank == 0)
         message->status =
             CCOMM_IMPL_LIKELY(message->status == CCOMM_OK)
-                ? ccomm_impl_note_awaited(message)
-                : ccomm_impl_note_poison(message->pipe.channel.state, message->status);
+                ? ccomm_impl_count_received_part(message)
+                : ccomm_impl_record_if_closed(message->pipe.channel.state, message->status);
     if (message->pipe.channel.kind == CCOMM_CHANNEL_PORT)
         message->status = ccomm_team_agree(team, message->status);
 }
@@ -250,24 +253,25 @@ CCOMM_INLINE void ccomm_impl_claim_part(ccomm_team_t team, ccomm_pipe_message_t 
 CCOMM_INLINE void ccomm_impl_begin_receiving(ccomm_team_t team, ccomm_pipe_message_t *message,
                                              uint32_t bytes)
 {
-    ccomm_impl_place_part(message, bytes, false);
-    ccomm_impl_claim_part(team, message);
+    ccomm_impl_load_part_state(message, bytes, false);
+    ccomm_impl_sync_and_count_part(team, message);
 }
 
 CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_for_steps(ccomm_team_t team, ccomm_pipe_t pipe,
                                                             uint64_t bytes)
 {
     ccomm_pipe_message_t message = ccomm_impl_open_message(team, pipe, bytes, pipe.capacity, true);
-    message.due = ccomm_pipe_first_step(team, bytes, 1).mark;
+    message.next_progress = ccomm_pipe_first_step(team, bytes, 1).progress;
     return message;
 }
 
 CCOMM_INLINE void ccomm_impl_check_steps(ccomm_pipe_message_t *message)
 {
-    if (CCOMM_IMPL_UNLIKELY(message->due < message->vectors) && message->status == CCOMM_OK)
-        message->status =
-            ccomm_impl_fail(message->pipe.channel.state, CCOMM_ERR_INVALID, CCOMM_IMPL_PIPE_STEPS,
-                            message->length, (uint64_t)message->due * CCOMM_IMPL_VECTOR_BYTES);
+    if (CCOMM_IMPL_UNLIKELY(message->next_progress < message->vectors) &&
+        message->status == CCOMM_OK)
+        message->status = ccomm_impl_fail(
+            message->pipe.channel.state, CCOMM_ERR_INVALID, CCOMM_IMPL_PIPE_STEPS, message->length,
+            (uint64_t)message->next_progress * CCOMM_IMPL_VECTOR_BYTES);
 }
 
 CCOMM_INLINE ccomm_pipe_message_t ccomm_pipe_begin_send(ccomm_team_t team, ccomm_pipe_t pipe,

@@ -40,7 +40,7 @@ CCOMM_INLINE bool ccomm_impl_transfer_step(ccomm_impl_transfer_t *transfer, ccom
     }
     ccomm_impl_read_step(&transfer->message, step, vectors);
     ccomm_impl_store_step(step, transfer->data, whole, vectors);
-    return ccomm_impl_goes_on(&transfer->message, step);
+    return ccomm_impl_may_continue(&transfer->message, step);
 }
 
 CCOMM_INLINE void ccomm_impl_transfer_steps(ccomm_impl_transfer_t *transfer, ccomm_pipe_step_t step,
@@ -99,13 +99,13 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_run_transfer(ccomm_team_t team, ccomm_pip
 CCOMM_INLINE ccomm_status_t ccomm_pipe_send(ccomm_team_t team, ccomm_pipe_t pipe, const void *data,
                                             uint64_t bytes)
 {
-    if (CCOMM_IMPL_LIKELY(ccomm_impl_looks_plain(team, pipe, data, bytes))) {
-        ccomm_pipe_message_t message = ccomm_impl_open_plain(team, pipe, bytes);
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_may_use_fast_path(team, pipe, data, bytes))) {
+        ccomm_pipe_message_t message = ccomm_impl_open_fast(team, pipe, bytes);
         bool sent =
-            CCOMM_IMPL_LIKELY(ccomm_impl_is_short(team, &message))
-                ? ccomm_impl_send_plain(&message, ccomm_impl_plain_step(team, bytes, 1), data)
-                : ccomm_impl_send_plain(
-                      &message, ccomm_impl_plain_step(team, bytes, CCOMM_IMPL_PIPE_DEPTH), data);
+            CCOMM_IMPL_LIKELY(ccomm_impl_is_short_message(team, &message))
+                ? ccomm_impl_send_fast(&message, ccomm_impl_fast_step(team, bytes, 1), data)
+                : ccomm_impl_send_fast(
+                      &message, ccomm_impl_fast_step(team, bytes, CCOMM_IMPL_PIPE_DEPTH), data);
         if (CCOMM_IMPL_LIKELY(sent))
             return ccomm_impl_end_sending(team, &message);
     }
@@ -115,17 +115,17 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_send(ccomm_team_t team, ccomm_pipe_t pipe
 CCOMM_INLINE ccomm_status_t ccomm_pipe_receive(ccomm_team_t team, ccomm_pipe_t pipe, void *data,
                                                uint64_t bytes)
 {
-    if (CCOMM_IMPL_LIKELY(ccomm_impl_looks_plain(team, pipe, data, bytes))) {
-        ccomm_pipe_message_t message = ccomm_impl_open_plain(team, pipe, bytes);
-        ccomm_impl_place_part(&message, (uint32_t)message.length, false);
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_may_use_fast_path(team, pipe, data, bytes))) {
+        ccomm_pipe_message_t message = ccomm_impl_open_fast(team, pipe, bytes);
+        ccomm_impl_load_part_state(&message, (uint32_t)message.length, false);
         if (CCOMM_IMPL_LIKELY(ccomm_impl_spare_slots(&message) >= 0)) {
-            ccomm_impl_claim_part(team, &message);
-            return CCOMM_IMPL_LIKELY(ccomm_impl_is_short(team, &message))
-                       ? ccomm_impl_receive_plain(team, &message,
-                                                  ccomm_impl_plain_step(team, bytes, 1), data)
-                       : ccomm_impl_receive_plain(
+            ccomm_impl_sync_and_count_part(team, &message);
+            return CCOMM_IMPL_LIKELY(ccomm_impl_is_short_message(team, &message))
+                       ? ccomm_impl_receive_fast(team, &message,
+                                                 ccomm_impl_fast_step(team, bytes, 1), data)
+                       : ccomm_impl_receive_fast(
                              team, &message,
-                             ccomm_impl_plain_step(team, bytes, CCOMM_IMPL_PIPE_DEPTH), data);
+                             ccomm_impl_fast_step(team, bytes, CCOMM_IMPL_PIPE_DEPTH), data);
         }
     }
     return ccomm_impl_run_transfer(team, pipe, data, bytes, false);

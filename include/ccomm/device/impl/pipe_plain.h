@@ -12,8 +12,8 @@
 #define CCOMM_IMPL_PIPE_DEPTH 4u
 
 /* As far as the arguments tell. */
-CCOMM_INLINE bool ccomm_impl_looks_plain(ccomm_team_t team, ccomm_pipe_t pipe, const void *data,
-                                         uint64_t bytes)
+CCOMM_INLINE bool ccomm_impl_may_use_fast_path(ccomm_team_t team, ccomm_pipe_t pipe,
+                                               const void *data, uint64_t bytes)
 {
     uint32_t odd = (uint32_t)((uintptr_t)data | bytes) % CCOMM_IMPL_VECTOR_BYTES |
                    team.size % CCOMM_IMPL_WARP_SIZE;
@@ -31,18 +31,18 @@ CCOMM_INLINE int32_t ccomm_impl_spare_slots(const ccomm_pipe_message_t *message)
 }
 
 /* A short message has a depth of 1, and there is one step at most. */
-CCOMM_INLINE bool ccomm_impl_advance(ccomm_pipe_step_t *step)
+CCOMM_INLINE bool ccomm_impl_advance_step(ccomm_pipe_step_t *step)
 {
     *step = ccomm_pipe_next_step(*step);
     return step->depth > 1 && ccomm_impl_has_vectors(*step);
 }
 
 /* Writes the tiles and gives true, or has no effect. The first load overlaps those of the state. */
-CCOMM_INLINE bool ccomm_impl_send_plain(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
-                                        const void *data)
+CCOMM_INLINE bool ccomm_impl_send_fast(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
+                                       const void *data)
 {
     ccomm_vector_t vectors[CCOMM_MAX_PIPE_DEPTH];
-    ccomm_impl_place_part(message, step.bytes, true);
+    ccomm_impl_load_part_state(message, step.bytes, true);
     ccomm_impl_load_step(step, data, step.bytes, vectors);
     if (CCOMM_IMPL_UNLIKELY(
             (ccomm_impl_spare_credit(message, 1) | ccomm_impl_spare_slots(message)) < 0))
@@ -51,7 +51,7 @@ CCOMM_INLINE bool ccomm_impl_send_plain(ccomm_pipe_message_t *message, ccomm_pip
         CCOMM_IMPL_NO_UNROLL
         for (;;) {
             ccomm_impl_write_step(message, step, vectors);
-            if (!ccomm_impl_advance(&step))
+            if (!ccomm_impl_advance_step(&step))
                 break;
             ccomm_impl_load_step(step, data, step.bytes, vectors);
         }
@@ -60,8 +60,8 @@ CCOMM_INLINE bool ccomm_impl_send_plain(ccomm_pipe_message_t *message, ccomm_pip
 }
 
 /* Takes steps until one keeps the warp waiting, and gives 0 if none did. It stores that one too. */
-CCOMM_INLINE uint32_t ccomm_impl_take_arrivals(const ccomm_pipe_message_t *message,
-                                               ccomm_pipe_step_t *step, void *data)
+CCOMM_INLINE uint32_t ccomm_impl_receive_arrived_steps(const ccomm_pipe_message_t *message,
+                                                       ccomm_pipe_step_t *step, void *data)
 {
     CCOMM_IMPL_NO_UNROLL
     do {
@@ -69,27 +69,28 @@ CCOMM_INLINE uint32_t ccomm_impl_take_arrivals(const ccomm_pipe_message_t *messa
         ccomm_impl_pair_t trailer;
         ccomm_vector_t vectors[CCOMM_MAX_PIPE_DEPTH];
         uint32_t missing = ccomm_impl_poll_step(message, *step, words, &trailer);
-        ccomm_impl_restore(*step, words, trailer, vectors);
+        ccomm_impl_decode_step(*step, words, trailer, vectors);
         ccomm_impl_store_step(*step, data, step->bytes, vectors);
         if (step->depth == 1)
             return missing;
         if (CCOMM_IMPL_UNLIKELY(ccomm_impl_warp_any(missing != 0)))
             return 1;
-    } while (ccomm_impl_advance(step));
+    } while (ccomm_impl_advance_step(step));
     return 0;
 }
 
 /* The one vote that ends the message also covers longer waits and failures. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_receive_plain(ccomm_team_t team,
-                                                     ccomm_pipe_message_t *message,
-                                                     ccomm_pipe_step_t step, void *data)
+CCOMM_INLINE ccomm_status_t ccomm_impl_receive_fast(ccomm_team_t team,
+                                                    ccomm_pipe_message_t *message,
+                                                    ccomm_pipe_step_t step, void *data)
 {
     uint32_t pending = ccomm_impl_has_vectors(step);
     CCOMM_IMPL_NO_UNROLL
     do {
         if (CCOMM_IMPL_LIKELY(pending))
-            pending = ccomm_impl_take_arrivals(message, &step, data);
-        if (CCOMM_IMPL_LIKELY(!ccomm_impl_any(team, (pending | (uint32_t)message->status) != 0)))
+            pending = ccomm_impl_receive_arrived_steps(message, &step, data);
+        if (CCOMM_IMPL_LIKELY(
+                !ccomm_impl_team_any(team, (pending | (uint32_t)message->status) != 0)))
             return CCOMM_OK;
         if (pending)
             ccomm_impl_await_step(message, step);
@@ -98,8 +99,8 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_receive_plain(ccomm_team_t team,
     return message->status;
 }
 
-CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_plain(ccomm_team_t team, ccomm_pipe_t pipe,
-                                                        uint64_t bytes)
+CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_fast(ccomm_team_t team, ccomm_pipe_t pipe,
+                                                       uint64_t bytes)
 {
     pipe.channel.kind = CCOMM_CHANNEL_MEMORY;
     ccomm_pipe_message_t message = {ccomm_impl_pipe_at(pipe, team.slice),
@@ -114,21 +115,22 @@ CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_plain(ccomm_team_t team, ccomm
 }
 
 /* At most one vector for each member. */
-CCOMM_INLINE bool ccomm_impl_is_short(ccomm_team_t team, const ccomm_pipe_message_t *message)
+CCOMM_INLINE bool ccomm_impl_is_short_message(ccomm_team_t team,
+                                              const ccomm_pipe_message_t *message)
 {
     return (uint32_t)message->length <= team.size * CCOMM_IMPL_VECTOR_BYTES;
 }
 
 /* All members are in whole warps, which spares the checks for those that are not. */
-CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_plain_step(ccomm_team_t team, uint64_t bytes,
-                                                     uint32_t depth)
+CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_fast_step(ccomm_team_t team, uint64_t bytes,
+                                                    uint32_t depth)
 {
     ccomm_range_t range = ccomm_slice_range(team, bytes);
     ccomm_pipe_step_t step =
         ccomm_impl_first_step(team, range.offset, (uint32_t)range.bytes, depth, true);
     step.members = team.size;
-    step.first = ccomm_impl_first_of_warps(team.rank, depth);
-    step.straight = true;
+    step.first = ccomm_impl_first_vector_by_warps(team.rank, depth);
+    step.no_wrap = true;
     return step;
 }
 

@@ -6,9 +6,9 @@
  * CPU, a member takes all of a tile. Either way a step's vectors lie at constant distances. Each
  * half of a 64-lane wavefront counts as a warp here.
  *
- * A step's `mark` moves with its `first` vector, but starts where that would at a depth of 1. It
- * lets a message, which does not know the depth, tell whether all steps were taken. A step is
- * `straight` if its message is known not to wrap around the ring.
+ * A step's `progress` moves with its `first` vector, but starts where that would at a depth of 1.
+ * It lets a message, which does not know the depth, tell whether all steps were taken. A step is
+ * `no_wrap` if its message is known not to wrap around the ring.
  */
 #ifndef CCOMM_DEVICE_IMPL_PIPE_STEPS_H
 #define CCOMM_DEVICE_IMPL_PIPE_STEPS_H
@@ -39,7 +39,7 @@ CCOMM_INLINE uint32_t ccomm_impl_count_vectors(uint32_t bytes)
     return (tiles > 1 ? tiles : 1) * CCOMM_IMPL_TILE_VECTORS;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_first_of_warps(uint32_t rank, uint32_t depth)
+CCOMM_INLINE uint32_t ccomm_impl_first_vector_by_warps(uint32_t rank, uint32_t depth)
 {
     return rank + (rank - rank % CCOMM_IMPL_TILE_VECTORS) * (depth - 1);
 }
@@ -48,13 +48,14 @@ CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_first_step(ccomm_team_t team, uint64_t
                                                      uint32_t bytes, uint32_t depth, bool by_warps)
 {
     uint32_t members = by_warps ? team.size - team.size % CCOMM_IMPL_TILE_VECTORS : team.size;
-    uint32_t mark = by_warps ? team.rank : team.rank * CCOMM_IMPL_TILE_VECTORS;
+    uint32_t progress = by_warps ? team.rank : team.rank * CCOMM_IMPL_TILE_VECTORS;
     if (team.rank >= members)
-        mark = CCOMM_IMPL_NO_VECTOR;
-    uint32_t first =
-        by_warps && team.rank < members ? ccomm_impl_first_of_warps(mark, depth) : mark;
+        progress = CCOMM_IMPL_NO_VECTOR;
+    uint32_t first = by_warps && team.rank < members
+                         ? ccomm_impl_first_vector_by_warps(progress, depth)
+                         : progress;
     ccomm_pipe_step_t step = {offset, bytes,    ccomm_impl_count_vectors(bytes),
-                              first,  mark,     members,
+                              first,  progress, members,
                               depth,  by_warps, false};
     return step;
 }
@@ -72,7 +73,7 @@ CCOMM_INLINE ccomm_pipe_step_t ccomm_pipe_first_step(ccomm_team_t team, uint64_t
 
 CCOMM_INLINE bool ccomm_pipe_more(ccomm_pipe_step_t step)
 {
-    return step.mark < step.vectors;
+    return step.progress < step.vectors;
 }
 
 /* The same for all lanes of a warp. A last step can be empty. */
@@ -87,7 +88,7 @@ CCOMM_INLINE ccomm_pipe_step_t ccomm_pipe_next_step(ccomm_pipe_step_t step)
     if (!step.by_warps && (step.first + distance) % CCOMM_IMPL_TILE_VECTORS == 0)
         distance += (step.members - 1) * CCOMM_IMPL_TILE_VECTORS;
     step.first += distance;
-    step.mark += distance;
+    step.progress += distance;
     return step;
 }
 
@@ -144,20 +145,20 @@ CCOMM_INLINE ccomm_vector_t ccomm_impl_load_vector(const void *from)
     if (!CCOMM_IMPL_ON_CPU)
         return *(const ccomm_vector_t *)from;
     ccomm_vector_t vector;
-    ccomm_impl_copy_alone(&vector, from, sizeof vector);
+    ccomm_impl_memcpy(&vector, from, sizeof vector);
     return vector;
 }
 
 CCOMM_INLINE void ccomm_impl_store_vector(void *to, ccomm_vector_t vector)
 {
     if (CCOMM_IMPL_ON_CPU)
-        ccomm_impl_copy_alone(to, &vector, sizeof vector);
+        ccomm_impl_memcpy(to, &vector, sizeof vector);
     else
         *(ccomm_vector_t *)to = vector;
 }
 
 /* How far `bytes` reach beyond the start of the step's first vector. */
-CCOMM_INLINE int32_t ccomm_impl_reach(ccomm_pipe_step_t step, uint32_t bytes)
+CCOMM_INLINE int32_t ccomm_impl_bytes_from_step(ccomm_pipe_step_t step, uint32_t bytes)
 {
     return (int32_t)(bytes - ccomm_impl_step_start(step, 0));
 }
@@ -168,11 +169,11 @@ CCOMM_INLINE void ccomm_impl_load_step(ccomm_pipe_step_t step, const void *data,
     const unsigned char *from = (const unsigned char *)data;
     uint64_t first = step.offset + ccomm_impl_step_start(step, 0);
     const ccomm_vector_t zeros = {{0, 0, 0, 0}};
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
     CCOMM_IMPL_EACH_VECTOR (i, step) {
         uint32_t distance = ccomm_impl_step_distance(step, i);
         vectors[i] = zeros;
-        if ((int32_t)distance < ccomm_impl_reach(step, whole))
+        if ((int32_t)distance < ccomm_impl_bytes_from_step(step, whole))
             vectors[i] = ccomm_impl_load_vector(from + first + distance);
     }
     if (CCOMM_IMPL_UNLIKELY(whole != step.bytes)) {
@@ -183,7 +184,7 @@ CCOMM_INLINE void ccomm_impl_load_step(ccomm_pipe_step_t step, const void *data,
                     ccomm_impl_gather_vector(from + step.offset + start, step.bytes - start);
         }
     }
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
 }
 
 CCOMM_INLINE void ccomm_impl_store_step(ccomm_pipe_step_t step, void *data, uint32_t whole,
@@ -191,10 +192,10 @@ CCOMM_INLINE void ccomm_impl_store_step(ccomm_pipe_step_t step, void *data, uint
 {
     unsigned char *to = (unsigned char *)data;
     uint64_t first = step.offset + ccomm_impl_step_start(step, 0);
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
     CCOMM_IMPL_EACH_VECTOR (i, step) {
         uint32_t distance = ccomm_impl_step_distance(step, i);
-        if ((int32_t)distance < ccomm_impl_reach(step, whole))
+        if ((int32_t)distance < ccomm_impl_bytes_from_step(step, whole))
             ccomm_impl_store_vector(to + first + distance, vectors[i]);
     }
     if (CCOMM_IMPL_UNLIKELY(whole != step.bytes)) {
@@ -204,7 +205,7 @@ CCOMM_INLINE void ccomm_impl_store_step(ccomm_pipe_step_t step, void *data, uint
                 ccomm_impl_scatter_vector(to + step.offset + start, step.bytes - start, vectors[i]);
         }
     }
-    ccomm_impl_forget_types();
+    ccomm_impl_compiler_barrier();
 }
 
 /* A slice's offset keeps the alignment of the data, so these two can leave it out. */

@@ -12,10 +12,10 @@
 #define CCOMM_IMPL_HIGH_LAP_BIT 0x80000000u
 
 /* A tile's place in a ring. */
-typedef struct ccomm_impl_place {
+typedef struct ccomm_impl_tile_slot {
     uint32_t slot;
     uint32_t lap;
-} ccomm_impl_place_t;
+} ccomm_impl_tile_slot_t;
 
 /* A member's vectors `begin` to `end` of a step, which lie on one side of the ring's end. */
 typedef struct ccomm_impl_run {
@@ -52,7 +52,7 @@ CCOMM_INLINE bool ccomm_impl_spans_tiles(ccomm_pipe_step_t step)
     return step.by_warps && step.depth > 1;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_least(uint32_t left, uint32_t right)
+CCOMM_INLINE uint32_t ccomm_impl_min(uint32_t left, uint32_t right)
 {
     return left < right ? left : right;
 }
@@ -63,8 +63,8 @@ CCOMM_INLINE uint32_t ccomm_impl_step_count(const ccomm_pipe_message_t *message,
 {
     if (!ccomm_impl_spans_tiles(step))
         return step.depth;
-    return ccomm_impl_least(step.depth, message->vectors / CCOMM_IMPL_TILE_VECTORS -
-                                            step.first / CCOMM_IMPL_TILE_VECTORS);
+    return ccomm_impl_min(step.depth, message->vectors / CCOMM_IMPL_TILE_VECTORS -
+                                          step.first / CCOMM_IMPL_TILE_VECTORS);
 }
 
 CCOMM_INLINE uint32_t ccomm_impl_first_slot(const ccomm_pipe_message_t *message)
@@ -73,14 +73,14 @@ CCOMM_INLINE uint32_t ccomm_impl_first_slot(const ccomm_pipe_message_t *message)
 }
 
 /* Of the step's tile `index`. */
-CCOMM_INLINE ccomm_impl_place_t ccomm_impl_locate(const ccomm_pipe_message_t *message,
-                                                  ccomm_pipe_step_t step, uint32_t index)
+CCOMM_INLINE ccomm_impl_tile_slot_t ccomm_impl_locate_tile(const ccomm_pipe_message_t *message,
+                                                           ccomm_pipe_step_t step, uint32_t index)
 {
     uint32_t ring_tiles = ccomm_impl_ring_tiles(message->pipe);
     uint32_t later = step.first / CCOMM_IMPL_TILE_VECTORS + index;
-    uint32_t tile = ccomm_impl_first_tile(message) + (step.straight ? 0 : later);
-    ccomm_impl_place_t place = {(tile & (ring_tiles - 1)) + (step.straight ? later : 0),
-                                tile & ring_tiles ? 0 : CCOMM_IMPL_HIGH_LAP_BIT};
+    uint32_t tile = ccomm_impl_first_tile(message) + (step.no_wrap ? 0 : later);
+    ccomm_impl_tile_slot_t place = {(tile & (ring_tiles - 1)) + (step.no_wrap ? later : 0),
+                                    tile & ring_tiles ? 0 : CCOMM_IMPL_HIGH_LAP_BIT};
     return place;
 }
 
@@ -101,12 +101,12 @@ CCOMM_INLINE ccomm_impl_run_t ccomm_impl_find_run(const ccomm_pipe_message_t *me
                                                   uint64_t *ring, ccomm_pipe_step_t step,
                                                   uint32_t begin)
 {
-    ccomm_impl_place_t place = ccomm_impl_locate(message, step, begin);
+    ccomm_impl_tile_slot_t place = ccomm_impl_locate_tile(message, step, begin);
     ccomm_impl_run_t run = {(char *)ring +
                                 ccomm_impl_vector_offset(place.slot, ccomm_impl_step_lane(step)),
                             place.lap, begin, ccomm_impl_step_count(message, step)};
-    if (ccomm_impl_spans_tiles(step) && !step.straight && begin == 0)
-        run.end = ccomm_impl_least(run.end, ccomm_impl_ring_tiles(message->pipe) - place.slot);
+    if (ccomm_impl_spans_tiles(step) && !step.no_wrap && begin == 0)
+        run.end = ccomm_impl_min(run.end, ccomm_impl_ring_tiles(message->pipe) - place.slot);
     return run;
 }
 
@@ -123,23 +123,24 @@ CCOMM_INLINE uint64_t *ccomm_impl_run_vector(ccomm_impl_run_t run, ccomm_pipe_st
                                                ccomm_impl_step_distance(step, run.begin)));
 }
 
-CCOMM_INLINE uint64_t ccomm_impl_join(uint32_t low, uint32_t high)
+CCOMM_INLINE uint64_t ccomm_impl_make_u64(uint32_t low, uint32_t high)
 {
     return (uint64_t)high << 32 | low;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_high(uint64_t word)
+CCOMM_INLINE uint32_t ccomm_impl_high_half(uint64_t word)
 {
     return (uint32_t)(word >> 32);
 }
 
 CCOMM_INLINE ccomm_impl_trailer_t ccomm_impl_find_trailer(const ccomm_pipe_message_t *message,
-                                                          uint64_t *ring, ccomm_impl_place_t place)
+                                                          uint64_t *ring,
+                                                          ccomm_impl_tile_slot_t place)
 {
     ccomm_impl_trailer_t trailer = {
         (uint64_t *)(void *)((char *)ring + ccomm_impl_trailer_offset(message->pipe, place.slot)),
-        {ccomm_impl_with_top((uint32_t)message->length, place.lap),
-         ccomm_impl_with_top((uint32_t)(message->length >> 31), place.lap)}};
+        {ccomm_impl_with_top_bit((uint32_t)message->length, place.lap),
+         ccomm_impl_with_top_bit((uint32_t)(message->length >> 31), place.lap)}};
     return trailer;
 }
 
@@ -148,8 +149,8 @@ CCOMM_INLINE ccomm_impl_trailer_t ccomm_impl_own_trailer(const ccomm_pipe_messag
                                                          uint64_t *ring, ccomm_pipe_step_t step)
 {
     uint32_t last = ccomm_impl_spans_tiles(step) ? ccomm_impl_step_count(message, step) - 1 : 0;
-    uint32_t index = ccomm_impl_least(ccomm_impl_step_lane(step), last);
-    return ccomm_impl_find_trailer(message, ring, ccomm_impl_locate(message, step, index));
+    uint32_t index = ccomm_impl_min(ccomm_impl_step_lane(step), last);
+    return ccomm_impl_find_trailer(message, ring, ccomm_impl_locate_tile(message, step, index));
 }
 
 /* Leaves in the message the top bits for the member's trailer, and says whether it is complete. */
@@ -163,9 +164,9 @@ CCOMM_INLINE bool ccomm_impl_gather_top_bits(ccomm_pipe_message_t *message, ccom
             uint32_t high = vectors[i].words[2 * word + 1];
             uint32_t bits = step.by_warps
                                 ? ccomm_impl_warp_ballot((int32_t)high < 0)
-                                : ccomm_impl_with_top(message->displaced[word] >> 1, high);
+                                : ccomm_impl_with_top_bit(message->top_bits[word] >> 1, high);
             if (!step.by_warps || i == 0 || i == lane)
-                message->displaced[word] = bits;
+                message->top_bits[word] = bits;
         }
     }
     return step.by_warps ? lane < ccomm_impl_step_count(message, step)
@@ -179,11 +180,11 @@ CCOMM_INLINE void ccomm_impl_write_run(ccomm_impl_run_t run, ccomm_pipe_step_t s
 {
     CCOMM_IMPL_EACH_VECTOR (i, step) {
         uint32_t *words = vectors[i].words;
-        words[1] = ccomm_impl_with_top(words[1], run.lap);
-        words[3] = ccomm_impl_with_top(words[3], run.lap);
+        words[1] = ccomm_impl_with_top_bit(words[1], run.lap);
+        words[3] = ccomm_impl_with_top_bit(words[3], run.lap);
         ccomm_impl_store_pair_if(
             wanted & ccomm_impl_in_run(run, i), ccomm_impl_run_vector(run, step, i),
-            ccomm_impl_join(words[0], words[1]), ccomm_impl_join(words[2], words[3]));
+            ccomm_impl_make_u64(words[0], words[1]), ccomm_impl_make_u64(words[2], words[3]));
     }
 }
 
@@ -198,29 +199,29 @@ CCOMM_INLINE void ccomm_impl_write_step(ccomm_pipe_message_t *message, ccomm_pip
     ccomm_impl_write_run(run, step, vectors, wanted);
     ccomm_impl_trailer_t trailer = ccomm_impl_own_trailer(message, ring, step);
     ccomm_impl_store_pair_if(wanted & complete, trailer.words,
-                             ccomm_impl_join(message->displaced[0], trailer.labels[0]),
-                             ccomm_impl_join(message->displaced[1], trailer.labels[1]));
+                             ccomm_impl_make_u64(message->top_bits[0], trailer.labels[0]),
+                             ccomm_impl_make_u64(message->top_bits[1], trailer.labels[1]));
     if (CCOMM_IMPL_UNLIKELY(run.end < ccomm_impl_step_count(message, step)))
         ccomm_impl_write_run(ccomm_impl_find_run(message, ring, step, run.end), step, vectors,
                              wanted);
 }
 
 /* Its top bit is clear once the vector has arrived. */
-CCOMM_INLINE uint32_t ccomm_impl_staleness(ccomm_impl_pair_t vector, uint32_t lap)
+CCOMM_INLINE uint32_t ccomm_impl_stale_bits(ccomm_impl_pair_t vector, uint32_t lap)
 {
-    return (ccomm_impl_high(vector.first) ^ lap) | (ccomm_impl_high(vector.second) ^ lap);
+    return (ccomm_impl_high_half(vector.first) ^ lap) | (ccomm_impl_high_half(vector.second) ^ lap);
 }
 
 /* Zero once the trailer has arrived, from a message of the right length. */
 CCOMM_INLINE uint32_t ccomm_impl_wrong_labels(ccomm_impl_trailer_t trailer, ccomm_impl_pair_t seen)
 {
-    return (ccomm_impl_high(seen.first) ^ trailer.labels[0]) |
-           (ccomm_impl_high(seen.second) ^ trailer.labels[1]);
+    return (ccomm_impl_high_half(seen.first) ^ trailer.labels[0]) |
+           (ccomm_impl_high_half(seen.second) ^ trailer.labels[1]);
 }
 
 CCOMM_INLINE uint64_t ccomm_impl_labelled_length(uint32_t low, uint32_t high)
 {
-    return (uint64_t)ccomm_impl_with_top(high, 0) << 31 | ccomm_impl_with_top(low, 0);
+    return (uint64_t)ccomm_impl_with_top_bit(high, 0) << 31 | ccomm_impl_with_top_bit(low, 0);
 }
 
 /*
@@ -236,14 +237,14 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_vector(ccomm_impl_state_t *state
     CCOMM_IMPL_NO_UNROLL
     do {
         ccomm_impl_pair_t seen = ccomm_impl_load_pair(trailer.words);
-        bool arrived = (int32_t)ccomm_impl_staleness(ccomm_impl_load_pair(vector), lap) >= 0;
-        if ((int32_t)ccomm_impl_staleness(seen, lap) < 0)
+        bool arrived = (int32_t)ccomm_impl_stale_bits(ccomm_impl_load_pair(vector), lap) >= 0;
+        if ((int32_t)ccomm_impl_stale_bits(seen, lap) < 0)
             continue;
         if (ccomm_impl_wrong_labels(trailer, seen))
             return ccomm_impl_fail(state, CCOMM_ERR_MISMATCH, CCOMM_IMPL_PIPE_LENGTH,
                                    ccomm_impl_labelled_length(trailer.labels[0], trailer.labels[1]),
-                                   ccomm_impl_labelled_length(ccomm_impl_high(seen.first),
-                                                              ccomm_impl_high(seen.second)));
+                                   ccomm_impl_labelled_length(ccomm_impl_high_half(seen.first),
+                                                              ccomm_impl_high_half(seen.second)));
         if (arrived)
             return CCOMM_OK;
     } while (ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_MESSAGE,
@@ -259,7 +260,7 @@ CCOMM_INLINE void ccomm_impl_await_step(ccomm_pipe_message_t *message, ccomm_pip
     CCOMM_IMPL_NO_UNROLL
     for (uint32_t i = 0; i < ccomm_impl_step_count(message, step) && message->status == CCOMM_OK;
          i++) {
-        ccomm_impl_place_t place = ccomm_impl_locate(message, step, step.by_warps ? i : 0);
+        ccomm_impl_tile_slot_t place = ccomm_impl_locate_tile(message, step, step.by_warps ? i : 0);
         uint32_t lane = ccomm_impl_step_lane(step) + (step.by_warps ? 0 : i);
         uint64_t word = ccomm_impl_vector_offset(place.slot, lane) / sizeof word;
         message->status =
@@ -278,7 +279,7 @@ CCOMM_INLINE uint32_t ccomm_impl_load_run(ccomm_impl_run_t run, ccomm_pipe_step_
                                 &words[i]);
     CCOMM_IMPL_EACH_VECTOR (i, step)
         if (ccomm_impl_in_run(run, i))
-            stale |= ccomm_impl_staleness(words[i], run.lap);
+            stale |= ccomm_impl_stale_bits(words[i], run.lap);
     return stale & CCOMM_IMPL_HIGH_LAP_BIT;
 }
 
@@ -311,8 +312,8 @@ CCOMM_INLINE uint32_t ccomm_impl_poll_step(const ccomm_pipe_message_t *message,
     return missing;
 }
 
-CCOMM_INLINE void ccomm_impl_restore(ccomm_pipe_step_t step, const ccomm_impl_pair_t *words,
-                                     ccomm_impl_pair_t trailer, ccomm_vector_t *vectors)
+CCOMM_INLINE void ccomm_impl_decode_step(ccomm_pipe_step_t step, const ccomm_impl_pair_t *words,
+                                         ccomm_impl_pair_t trailer, ccomm_vector_t *vectors)
 {
     CCOMM_IMPL_EACH_VECTOR (i, step) {
         uint32_t lane = ccomm_impl_step_lane(step) + (step.by_warps ? 0 : i);
@@ -321,10 +322,10 @@ CCOMM_INLINE void ccomm_impl_restore(ccomm_pipe_step_t step, const ccomm_impl_pa
             uint64_t seen = word ? words[i].second : words[i].first;
             uint32_t bits = (uint32_t)(word ? trailer.second : trailer.first);
             if (ccomm_impl_spans_tiles(step))
-                bits = ccomm_impl_warp_take(bits, i);
+                bits = ccomm_impl_warp_shuffle(bits, i);
             vectors[i].words[2 * word] = (uint32_t)seen;
-            vectors[i].words[2 * word + 1] = ccomm_impl_with_top(
-                ccomm_impl_high(seen), bits << (CCOMM_IMPL_TILE_VECTORS - 1 - lane));
+            vectors[i].words[2 * word + 1] = ccomm_impl_with_top_bit(
+                ccomm_impl_high_half(seen), bits << (CCOMM_IMPL_TILE_VECTORS - 1 - lane));
         }
     }
 }
@@ -342,26 +343,27 @@ CCOMM_INLINE void ccomm_impl_read_step(ccomm_pipe_message_t *message, ccomm_pipe
     while (CCOMM_IMPL_UNLIKELY(ccomm_impl_poll_step(message, step, words, &trailer) != 0) &&
            message->status == CCOMM_OK)
         ccomm_impl_await_step(message, step);
-    ccomm_impl_restore(step, words, trailer, vectors);
+    ccomm_impl_decode_step(step, words, trailer, vectors);
 }
 
 /* Says whether the member may go on, which the lanes of a warp do together. */
-CCOMM_INLINE bool ccomm_impl_goes_on(const ccomm_pipe_message_t *message, ccomm_pipe_step_t step)
+CCOMM_INLINE bool ccomm_impl_may_continue(const ccomm_pipe_message_t *message,
+                                          ccomm_pipe_step_t step)
 {
     bool failed = message->status != CCOMM_OK;
     return !(step.by_warps ? ccomm_impl_warp_any(failed) : failed);
 }
 
 /* Whether the step has vectors in the message. The one that is due brings the end nearer. */
-CCOMM_INLINE bool ccomm_impl_take_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step)
+CCOMM_INLINE bool ccomm_impl_count_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step)
 {
-    if (step.mark == message->due)
-        message->due = ccomm_pipe_next_step(step).mark;
+    if (step.progress == message->next_progress)
+        message->next_progress = ccomm_pipe_next_step(step).progress;
     return step.first < message->vectors;
 }
 
 /* Lets the compiler work out each kind of step's distances. */
-CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_known_step(ccomm_pipe_step_t step, bool by_warps)
+CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_specialize_step(ccomm_pipe_step_t step, bool by_warps)
 {
     step.by_warps = by_warps;
     return step;
@@ -370,30 +372,30 @@ CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_known_step(ccomm_pipe_step_t step, boo
 CCOMM_INLINE void ccomm_pipe_write(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                    const ccomm_vector_t *vectors)
 {
-    if (!ccomm_impl_take_step(message, step))
+    if (!ccomm_impl_count_step(message, step))
         return;
     ccomm_vector_t copies[CCOMM_MAX_PIPE_DEPTH];
     CCOMM_IMPL_EACH_VECTOR (i, step)
         copies[i] = vectors[i];
     if (CCOMM_IMPL_LIKELY(step.by_warps))
-        ccomm_impl_write_step(message, ccomm_impl_known_step(step, true), copies);
+        ccomm_impl_write_step(message, ccomm_impl_specialize_step(step, true), copies);
     else
-        ccomm_impl_write_step(message, ccomm_impl_known_step(step, false), copies);
+        ccomm_impl_write_step(message, ccomm_impl_specialize_step(step, false), copies);
 }
 
 CCOMM_INLINE bool ccomm_pipe_read(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                   ccomm_vector_t *vectors)
 {
     const ccomm_vector_t zeros = {{0, 0, 0, 0}};
-    if (!ccomm_impl_take_step(message, step)) {
+    if (!ccomm_impl_count_step(message, step)) {
         CCOMM_IMPL_EACH_VECTOR (i, step)
             vectors[i] = zeros;
     } else if (CCOMM_IMPL_LIKELY(step.by_warps)) {
-        ccomm_impl_read_step(message, ccomm_impl_known_step(step, true), vectors);
+        ccomm_impl_read_step(message, ccomm_impl_specialize_step(step, true), vectors);
     } else {
-        ccomm_impl_read_step(message, ccomm_impl_known_step(step, false), vectors);
+        ccomm_impl_read_step(message, ccomm_impl_specialize_step(step, false), vectors);
     }
-    return ccomm_impl_goes_on(message, step);
+    return ccomm_impl_may_continue(message, step);
 }
 
 #endif

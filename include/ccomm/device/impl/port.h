@@ -14,7 +14,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_port_post(ccomm_team_t team, ccomm_channe
     uint64_t position;
     ccomm_team_sync(team);
     if (team.rank == 0)
-        status = ccomm_impl_post(channel, request, release, &position);
+        status = ccomm_impl_fifo_push(channel, request, release, &position);
     return ccomm_team_agree(team, status);
 }
 
@@ -102,13 +102,13 @@ CCOMM_INLINE ccomm_status_t ccomm_port_flush(ccomm_team_t team, ccomm_channel_t 
     ccomm_team_sync(team);
     if (team.rank == 0) {
         uint64_t position;
-        status =
-            ccomm_impl_post(channel, ccomm_impl_bare_request(CCOMM_IMPL_FLUSH), false, &position);
-        const ccomm_impl_monitor_t *monitor = channel.state->monitor;
+        status = ccomm_impl_fifo_push(channel, ccomm_impl_bare_request(CCOMM_IMPL_FLUSH), false,
+                                      &position);
+        const ccomm_impl_host_state_t *host_state = channel.state->host_state;
         if (status == CCOMM_OK)
-            status = monitor ? ccomm_impl_await_count(channel.state, CCOMM_IMPL_AWAIT_FLUSH,
-                                                      &monitor->completed, position + 1, true)
-                             : CCOMM_ERR_INVALID;
+            status = host_state ? ccomm_impl_await_count(channel.state, CCOMM_IMPL_AWAIT_FLUSH,
+                                                         &host_state->completed, position + 1, true)
+                                : CCOMM_ERR_INVALID;
     }
     return ccomm_team_agree(team, status);
 }

@@ -44,11 +44,12 @@ CCOMM_INLINE ccomm_status_t ccomm_put_mailbox(ccomm_channel_t channel, uint32_t 
         return ccomm_impl_refuse(channel, CCOMM_IMPL_MAILBOX_INDEX, index, CCOMM_MAILBOX_WORDS);
     if (channel.kind == CCOMM_CHANNEL_PORT) {
         uint64_t position;
-        return ccomm_impl_post(channel, ccomm_impl_mailbox_request(index, value), true, &position);
+        return ccomm_impl_fifo_push(channel, ccomm_impl_mailbox_request(index, value), true,
+                                    &position);
     }
-    ccomm_status_t status = ccomm_impl_poison(channel.state);
+    ccomm_status_t status = ccomm_impl_load_poison(channel.state);
     if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
-        return ccomm_impl_note_poison(channel.state, status);
+        return ccomm_impl_record_if_closed(channel.state, status);
     ccomm_impl_store_release(ccomm_peer_mailbox(channel) + index, value);
     return CCOMM_OK;
 }
@@ -57,8 +58,8 @@ CCOMM_INLINE void ccomm_name_call(ccomm_channel_t channel, ccomm_call_t call, ui
 {
     const uint64_t most = ((uint64_t)1 << CCOMM_IMPL_CALL_SHIFT) - 1;
     if (ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
-        ccomm_impl_store_shared(&channel.state->call,
-                                (uint64_t)call << CCOMM_IMPL_CALL_SHIFT | (bytes & most));
+        ccomm_impl_store_gpu(&channel.state->call,
+                             (uint64_t)call << CCOMM_IMPL_CALL_SHIFT | (bytes & most));
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_wait_briefly(ccomm_channel_t channel)
@@ -66,14 +67,14 @@ CCOMM_INLINE ccomm_status_t ccomm_wait_briefly(ccomm_channel_t channel)
     if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
         return ccomm_impl_refuse_kind(channel);
     ccomm_impl_state_t *state = channel.state;
-    ccomm_status_t status = ccomm_impl_poison(state);
-    uint64_t expected = ccomm_impl_load_own(&state->signals_taken) + 1;
-    status = ccomm_impl_admit(state, status, CCOMM_IMPL_AWAIT_SIGNAL, expected);
+    ccomm_status_t status = ccomm_impl_load_poison(state);
+    uint64_t expected = ccomm_impl_load_cta(&state->signals_taken) + 1;
+    status = ccomm_impl_check_before_wait(state, status, CCOMM_IMPL_AWAIT_SIGNAL, expected);
     if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
-        return ccomm_impl_note_poison(state, status);
+        return ccomm_impl_record_if_closed(state, status);
     if (!ccomm_impl_poll_briefly(channel.inbox, expected, true))
         return CCOMM_PENDING;
-    ccomm_impl_store_own(&state->signals_taken, expected);
+    ccomm_impl_store_cta(&state->signals_taken, expected);
     return CCOMM_OK;
 }
 
@@ -84,7 +85,7 @@ CCOMM_INLINE ccomm_status_t ccomm_check_stall(ccomm_channel_t channel, uint64_t 
     uint64_t now = ccomm_impl_clock();
     if (*since == 0)
         *since = now;
-    return ccomm_impl_check(channel.state, CCOMM_IMPL_AWAIT_VALUE, now - *since, 0, 0);
+    return ccomm_impl_check_stall(channel.state, CCOMM_IMPL_AWAIT_VALUE, now - *since, 0, 0);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_fail_wait(ccomm_channel_t channel, ccomm_status_t reason,
@@ -98,8 +99,8 @@ CCOMM_INLINE ccomm_status_t ccomm_fail_wait(ccomm_channel_t channel, ccomm_statu
 
 CCOMM_INLINE bool ccomm_is_aborted(ccomm_channel_t channel)
 {
-    const ccomm_impl_monitor_t *monitor = channel.state ? channel.state->monitor : 0;
-    return !monitor || ccomm_impl_load_relaxed(&monitor->stop) == CCOMM_ERR_ABORTED;
+    const ccomm_impl_host_state_t *host_state = channel.state ? channel.state->host_state : 0;
+    return !host_state || ccomm_impl_load_relaxed(&host_state->stop) == CCOMM_ERR_ABORTED;
 }
 
 /* The place of the stream's next part. Its status is left to the call that moves it. */
@@ -107,7 +108,7 @@ CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_next_part(ccomm_pipe_t stream, uint
                                                        bool sends)
 {
     ccomm_pipe_message_t part = {stream, 0, 0, 0, 0, 0, {0, 0}, CCOMM_OK};
-    ccomm_impl_place_part(&part, bytes, sends);
+    ccomm_impl_load_part_state(&part, bytes, sends);
     return part;
 }
 
@@ -119,7 +120,7 @@ CCOMM_INLINE bool ccomm_pipe_has_room(ccomm_pipe_t stream, uint32_t bytes)
     if (ccomm_impl_spare_credit(&part, 1) >= 0)
         return true;
     uint64_t credit = ccomm_impl_load_acquire(stream.channel.inbox + CCOMM_IMPL_CREDIT_WORD);
-    ccomm_impl_store_own(&stream.channel.state->known_credit, credit);
+    ccomm_impl_store_cta(&stream.channel.state->known_credit, credit);
     part.credit = (uint32_t)credit;
     return ccomm_impl_spare_credit(&part, 1) >= 0;
 }
@@ -132,15 +133,16 @@ CCOMM_INLINE bool ccomm_pipe_peek(ccomm_pipe_t stream, uint64_t *label)
     /* Over a port, a part's words are whole only once its signal has come. */
     if (channel.kind == CCOMM_CHANNEL_PORT &&
         !ccomm_impl_has_reached(channel.inbox,
-                                ccomm_impl_load_own(&channel.state->signals_taken) + 1, true))
+                                ccomm_impl_load_cta(&channel.state->signals_taken) + 1, true))
         return false;
     ccomm_pipe_message_t part = ccomm_impl_next_part(stream, 0, false);
-    ccomm_impl_place_t place =
-        ccomm_impl_locate(&part, ccomm_impl_first_step(ccomm_team_thread(), 0, 0, 1, false), 0);
+    ccomm_impl_tile_slot_t place = ccomm_impl_locate_tile(
+        &part, ccomm_impl_first_step(ccomm_team_thread(), 0, 0, 1, false), 0);
     ccomm_impl_pair_t seen =
         ccomm_impl_load_pair(ccomm_impl_find_trailer(&part, stream.inbound, place).words);
-    *label = ccomm_impl_labelled_length(ccomm_impl_high(seen.first), ccomm_impl_high(seen.second));
-    return (int32_t)ccomm_impl_staleness(seen, place.lap) >= 0;
+    *label = ccomm_impl_labelled_length(ccomm_impl_high_half(seen.first),
+                                        ccomm_impl_high_half(seen.second));
+    return (int32_t)ccomm_impl_stale_bits(seen, place.lap) >= 0;
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_pipe_move_part(ccomm_team_t team, ccomm_pipe_t stream, void *data,
@@ -190,7 +192,7 @@ CCOMM_INLINE ccomm_status_t ccomm_refuse_call(ccomm_channel_t channel, uint32_t 
 {
     ccomm_name_call(channel, (ccomm_call_t)((call >> CCOMM_CALL_COLLECTIVE_SHIFT & 15) + 1), bytes);
     return ccomm_impl_fail(channel.state, CCOMM_ERR_MISMATCH, CCOMM_IMPL_OTHER_CALL,
-                           ccomm_impl_join(call, peers_call), peers_bytes);
+                           ccomm_impl_make_u64(call, peers_call), peers_bytes);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_refuse_skipped(ccomm_channel_t channel)

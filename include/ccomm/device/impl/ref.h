@@ -30,8 +30,8 @@ CCOMM_INLINE ccomm_ref_t ccomm_ref_at(ccomm_ref_t ref, uint64_t offset)
 
 /* Each of these gives the cause that forbids the use of a ref, or 0. */
 
-CCOMM_INLINE uint32_t ccomm_impl_remote_flaw(ccomm_channel_t channel, uint32_t kind,
-                                             ccomm_ref_t remote, uint64_t bytes)
+CCOMM_INLINE uint32_t ccomm_impl_remote_invalid_reason(ccomm_channel_t channel, uint32_t kind,
+                                                       ccomm_ref_t remote, uint64_t bytes)
 {
     if (remote.owner != channel.remote_owner)
         return CCOMM_IMPL_WRONG_PEER;
@@ -40,8 +40,8 @@ CCOMM_INLINE uint32_t ccomm_impl_remote_flaw(ccomm_channel_t channel, uint32_t k
     return bytes > remote.bytes ? CCOMM_IMPL_REMOTE_RANGE : 0;
 }
 
-CCOMM_INLINE uint32_t ccomm_impl_local_flaw(ccomm_channel_t channel, uint32_t kind,
-                                            ccomm_ref_t local, uint64_t bytes)
+CCOMM_INLINE uint32_t ccomm_impl_local_invalid_reason(ccomm_channel_t channel, uint32_t kind,
+                                                      ccomm_ref_t local, uint64_t bytes)
 {
     if (kind == CCOMM_CHANNEL_PORT && local.owner == 0)
         return CCOMM_IMPL_UNREGISTERED;
@@ -75,18 +75,18 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_refuse_copy(ccomm_team_t team, ccomm_chan
                                                    uint32_t kind, ccomm_ref_t remote,
                                                    ccomm_ref_t local, uint64_t bytes)
 {
-    uint32_t flaw = ccomm_impl_remote_flaw(channel, kind, remote, bytes);
-    uint64_t available = flaw ? remote.bytes : local.bytes;
-    if (!flaw)
-        flaw = ccomm_impl_local_flaw(channel, kind, local, bytes);
+    uint32_t reason = ccomm_impl_remote_invalid_reason(channel, kind, remote, bytes);
+    uint64_t available = reason ? remote.bytes : local.bytes;
+    if (!reason)
+        reason = ccomm_impl_local_invalid_reason(channel, kind, local, bytes);
     if (channel.kind != kind)
-        flaw = CCOMM_IMPL_WRONG_KIND;
-    if (!flaw) {
-        flaw = CCOMM_IMPL_SLICE_INDEX;
+        reason = CCOMM_IMPL_WRONG_KIND;
+    if (!reason) {
+        reason = CCOMM_IMPL_SLICE_INDEX;
         bytes = team.slice;
         available = team.slices;
     }
-    return ccomm_impl_refuse(channel, flaw, bytes, available);
+    return ccomm_impl_refuse(channel, reason, bytes, available);
 }
 
 /* These checks depend on the arguments alone, so members reach one verdict without meeting. */
@@ -102,16 +102,16 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_copy(ccomm_team_t team, ccomm_chann
 CCOMM_INLINE ccomm_status_t ccomm_impl_check_word(ccomm_channel_t channel, uint32_t kind,
                                                   ccomm_ref_t remote)
 {
-    uint32_t flaw = ccomm_impl_remote_flaw(channel, kind, remote, sizeof(uint64_t));
+    uint32_t reason = ccomm_impl_remote_invalid_reason(channel, kind, remote, sizeof(uint64_t));
     /* Without an address, the proxy finds out whether the region itself is misaligned. */
     uint64_t position = remote.address ? (uintptr_t)remote.address : 0;
-    if (!flaw && position % sizeof(uint64_t) != 0)
-        flaw = CCOMM_IMPL_MISALIGNED;
+    if (!reason && position % sizeof(uint64_t) != 0)
+        reason = CCOMM_IMPL_MISALIGNED;
     if (!ccomm_impl_has_kind(channel, kind))
-        flaw = CCOMM_IMPL_WRONG_KIND;
-    if (CCOMM_IMPL_LIKELY(!flaw))
+        reason = CCOMM_IMPL_WRONG_KIND;
+    if (CCOMM_IMPL_LIKELY(!reason))
         return CCOMM_OK;
-    return ccomm_impl_refuse(channel, flaw, sizeof(uint64_t), remote.bytes);
+    return ccomm_impl_refuse(channel, reason, sizeof(uint64_t), remote.bytes);
 }
 
 #endif

@@ -5,8 +5,8 @@
 #include <ccomm/device/impl/spin.h>
 
 /* A waiting producer sleeps this long for each request ahead of it, up to a limit. */
-#define CCOMM_IMPL_NAP_PER_REQUEST_NS 16u
-#define CCOMM_IMPL_MOST_NAPPED_REQUESTS 2048u
+#define CCOMM_IMPL_FIFO_SLEEP_PER_REQUEST_NS 16u
+#define CCOMM_IMPL_FIFO_MAX_SLEEP_REQUESTS 2048u
 
 CCOMM_INLINE ccomm_impl_request_t ccomm_impl_bare_request(uint32_t command)
 {
@@ -36,14 +36,14 @@ CCOMM_INLINE ccomm_impl_request_t ccomm_impl_mailbox_request(uint32_t index, uin
     return request;
 }
 
-CCOMM_INLINE uint64_t *ccomm_impl_slot(ccomm_channel_t channel, uint64_t position)
+CCOMM_INLINE uint64_t *ccomm_impl_fifo_slot(ccomm_channel_t channel, uint64_t position)
 {
     uint32_t index = (uint32_t)position & (channel.ring_depth - 1);
     return channel.outbox + (uint64_t)index * CCOMM_IMPL_REQUEST_WORDS;
 }
 
 /* A value, and the offsets of an empty transfer, can have their top bits set. */
-CCOMM_INLINE void ccomm_impl_fill_slot(uint64_t *slot, uint64_t lap, ccomm_impl_request_t request)
+CCOMM_INLINE void ccomm_impl_fifo_write(uint64_t *slot, uint64_t lap, ccomm_impl_request_t request)
 {
     ccomm_impl_publish_pair(slot, request.command | lap,
                             (request.remote & ~CCOMM_IMPL_LAP_BIT) | lap);
@@ -52,26 +52,26 @@ CCOMM_INLINE void ccomm_impl_fill_slot(uint64_t *slot, uint64_t lap, ccomm_impl_
 }
 
 /* How many slots from `position` on are known to be free; 0 or less if none is. */
-CCOMM_INLINE int64_t ccomm_impl_room(ccomm_channel_t channel, uint64_t position, uint64_t tail)
+CCOMM_INLINE int64_t ccomm_impl_fifo_room(ccomm_channel_t channel, uint64_t position, uint64_t tail)
 {
     return (int64_t)(tail + channel.ring_depth - position);
 }
 
 /* The watcher passes on each tail that it sees. If it fails, the poison tells the others. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_watch_tail(ccomm_impl_state_t *state, uint64_t needed)
+CCOMM_INLINE ccomm_status_t ccomm_impl_fifo_poll_tail(ccomm_impl_state_t *state, uint64_t needed)
 {
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
-    if (!state->monitor)
+    if (!state->host_state)
         return ccomm_impl_fail(state, CCOMM_ERR_INVALID, CCOMM_IMPL_CLOSED, 0, 0);
     CCOMM_IMPL_NO_UNROLL
     for (;;) {
-        uint64_t tail = ccomm_impl_load_acquire(&state->monitor->tail);
-        ccomm_impl_store_shared(&state->known_tail, tail);
+        uint64_t tail = ccomm_impl_load_acquire(&state->host_state->tail);
+        ccomm_impl_store_gpu(&state->known_tail, tail);
         if (ccomm_impl_reached(tail, needed))
             return CCOMM_OK;
         if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_ROOM, needed, tail))
             return spin.status;
-        ccomm_impl_nap(CCOMM_IMPL_NAP_PER_REQUEST_NS);
+        ccomm_impl_nanosleep(CCOMM_IMPL_FIFO_SLEEP_PER_REQUEST_NS);
     }
 }
 
@@ -80,26 +80,28 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_watch_tail(ccomm_impl_state_t *state, uin
  * producer at a time watches it, and the deadline, for all. Lanes of a warp may need each other's
  * requests to get there, which the independent scheduling of sm_70 and later allows.
  */
-CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_room(ccomm_impl_state_t *state, uint64_t needed)
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fifo_await_room(ccomm_impl_state_t *state,
+                                                          uint64_t needed)
 {
     CCOMM_IMPL_NO_UNROLL
     for (uint64_t since = CCOMM_IMPL_ON_CPU ? ccomm_impl_clock() : 0;;) {
-        int64_t ahead = (int64_t)(needed - ccomm_impl_load_shared(&state->known_tail));
-        ccomm_status_t poison = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
-        bool watched = ccomm_impl_load_shared(&state->tail_watched) != 0;
+        int64_t ahead = (int64_t)(needed - ccomm_impl_load_gpu(&state->known_tail));
+        ccomm_status_t poison = (ccomm_status_t)ccomm_impl_load_gpu(&state->poison);
+        bool has_poller = ccomm_impl_load_gpu(&state->tail_poller) != 0;
         if (ahead <= 0)
             return CCOMM_OK;
         if (poison != CCOMM_OK)
             return poison;
-        if (!watched && ccomm_impl_claim(&state->tail_watched, 1) == 0)
+        if (!has_poller && ccomm_impl_cas_zero(&state->tail_poller, 1) == 0)
             break;
-        ahead = ahead < CCOMM_IMPL_MOST_NAPPED_REQUESTS ? ahead : CCOMM_IMPL_MOST_NAPPED_REQUESTS;
-        ccomm_impl_nap((uint32_t)ahead * CCOMM_IMPL_NAP_PER_REQUEST_NS);
+        ahead =
+            ahead < CCOMM_IMPL_FIFO_MAX_SLEEP_REQUESTS ? ahead : CCOMM_IMPL_FIFO_MAX_SLEEP_REQUESTS;
+        ccomm_impl_nanosleep((uint32_t)ahead * CCOMM_IMPL_FIFO_SLEEP_PER_REQUEST_NS);
         if (CCOMM_IMPL_ON_CPU)
             ccomm_impl_idle(ccomm_impl_clock() - since);
     }
-    ccomm_status_t status = ccomm_impl_watch_tail(state, needed);
-    ccomm_impl_store_shared(&state->tail_watched, 0);
+    ccomm_status_t status = ccomm_impl_fifo_poll_tail(state, needed);
+    ccomm_impl_store_gpu(&state->tail_poller, 0);
     return status;
 }
 
@@ -108,26 +110,27 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_room(ccomm_impl_state_t *state, 
  * fence all start before any result is used. A poisoned channel thus leaves a gap, which the proxy
  * never passes. In lockstep, only a ring's sole producer may call this.
  */
-CCOMM_INLINE ccomm_status_t ccomm_impl_take_slot(ccomm_channel_t channel, bool release,
-                                                 uint64_t *position)
+CCOMM_INLINE ccomm_status_t ccomm_impl_fifo_reserve(ccomm_channel_t channel, bool release,
+                                                    uint64_t *position)
 {
     ccomm_impl_state_t *state = channel.state;
-    *position = ccomm_impl_take(&state->head, 1);
-    ccomm_status_t status = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
-    uint64_t tail = ccomm_impl_load_shared(&state->known_tail);
+    *position = ccomm_impl_fetch_add(&state->head, 1);
+    ccomm_status_t status = (ccomm_status_t)ccomm_impl_load_gpu(&state->poison);
+    uint64_t tail = ccomm_impl_load_gpu(&state->known_tail);
     if (release)
         ccomm_impl_fence();
 
-    if (status == CCOMM_OK && CCOMM_IMPL_UNLIKELY(ccomm_impl_room(channel, *position, tail) <= 0))
-        status = ccomm_impl_await_room(state, *position + 1 - channel.ring_depth);
+    if (status == CCOMM_OK &&
+        CCOMM_IMPL_UNLIKELY(ccomm_impl_fifo_room(channel, *position, tail) <= 0))
+        status = ccomm_impl_fifo_await_room(state, *position + 1 - channel.ring_depth);
     return status;
 }
 
-CCOMM_INLINE void ccomm_impl_post_at(ccomm_channel_t channel, uint64_t position,
-                                     ccomm_impl_request_t request)
+CCOMM_INLINE void ccomm_impl_fifo_push_at(ccomm_channel_t channel, uint64_t position,
+                                          ccomm_impl_request_t request)
 {
-    ccomm_impl_fill_slot(ccomm_impl_slot(channel, position),
-                         CCOMM_IMPL_LAP((uint32_t)position, channel.ring_depth), request);
+    ccomm_impl_fifo_write(ccomm_impl_fifo_slot(channel, position),
+                          CCOMM_IMPL_LAP((uint32_t)position, channel.ring_depth), request);
 }
 
 #if CCOMM_IMPL_LOCKSTEP
@@ -136,14 +139,15 @@ CCOMM_INLINE void ccomm_impl_post_at(ccomm_channel_t channel, uint64_t position,
  * posted, and a lane that left the loop would stand still until all had. So each posts inside it,
  * and watches the tail for itself.
  */
-CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_request_t request,
-                                            bool release, uint64_t *position)
+CCOMM_INLINE ccomm_status_t ccomm_impl_fifo_push(ccomm_channel_t channel,
+                                                 ccomm_impl_request_t request, bool release,
+                                                 uint64_t *position)
 {
     ccomm_impl_state_t *state = channel.state;
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
-    *position = ccomm_impl_take(&state->head, 1);
-    ccomm_status_t status = (ccomm_status_t)ccomm_impl_load_shared(&state->poison);
-    uint64_t tail = ccomm_impl_load_shared(&state->known_tail);
+    *position = ccomm_impl_fetch_add(&state->head, 1);
+    ccomm_status_t status = (ccomm_status_t)ccomm_impl_load_gpu(&state->poison);
+    uint64_t tail = ccomm_impl_load_gpu(&state->known_tail);
     if (release)
         ccomm_impl_fence();
 
@@ -152,32 +156,33 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_
     CCOMM_IMPL_NO_UNROLL
     for (;;) {
         if (pending && ccomm_impl_reached(tail, needed)) {
-            ccomm_impl_post_at(channel, *position, request);
+            ccomm_impl_fifo_push_at(channel, *position, request);
             pending = false;
         }
         if (CCOMM_IMPL_LIKELY(!ccomm_impl_lockstep_any(pending)))
-            return ccomm_impl_note_poison(state, status);
+            return ccomm_impl_record_if_closed(state, status);
         if (pending && !ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_ROOM, needed, tail)) {
             status = spin.status;
             pending = false;
         }
         if (pending) {
-            ccomm_impl_nap(CCOMM_IMPL_NAP_PER_REQUEST_NS);
-            tail = ccomm_impl_load_acquire(&state->monitor->tail);
-            ccomm_impl_store_shared(&state->known_tail, tail);
+            ccomm_impl_nanosleep(CCOMM_IMPL_FIFO_SLEEP_PER_REQUEST_NS);
+            tail = ccomm_impl_load_acquire(&state->host_state->tail);
+            ccomm_impl_store_gpu(&state->known_tail, tail);
         }
     }
 }
 #else
 /* Posts one request, and gives its position. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_post(ccomm_channel_t channel, ccomm_impl_request_t request,
-                                            bool release, uint64_t *position)
+CCOMM_INLINE ccomm_status_t ccomm_impl_fifo_push(ccomm_channel_t channel,
+                                                 ccomm_impl_request_t request, bool release,
+                                                 uint64_t *position)
 {
-    ccomm_status_t status = ccomm_impl_take_slot(channel, release, position);
+    ccomm_status_t status = ccomm_impl_fifo_reserve(channel, release, position);
     if (CCOMM_IMPL_LIKELY(status == CCOMM_OK))
-        ccomm_impl_post_at(channel, *position, request);
+        ccomm_impl_fifo_push_at(channel, *position, request);
     else
-        ccomm_impl_note_poison(channel.state, status);
+        ccomm_impl_record_if_closed(channel.state, status);
     return status;
 }
 #endif

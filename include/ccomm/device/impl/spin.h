@@ -25,26 +25,26 @@ CCOMM_INLINE bool ccomm_impl_has_reached(const uint64_t *counter, uint64_t targe
 }
 
 /* Says why a stalled wait must end, or CCOMM_OK. It also shows the host what is awaited. */
-CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check(ccomm_impl_state_t *state, uint32_t cause,
-                                                uint64_t waited_ns, uint64_t expected,
-                                                uint64_t seen)
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check_stall(ccomm_impl_state_t *state, uint32_t cause,
+                                                      uint64_t waited_ns, uint64_t expected,
+                                                      uint64_t seen)
 {
-    uint64_t poison = ccomm_impl_load_shared(&state->poison);
+    uint64_t poison = ccomm_impl_load_gpu(&state->poison);
     if (poison)
         return (ccomm_status_t)poison;
 
-    ccomm_impl_monitor_t *monitor = state->monitor;
+    ccomm_impl_host_state_t *host_state = state->host_state;
     /* The state of a destroyed communicator reads as zeros. */
-    if (!monitor)
+    if (!host_state)
         return CCOMM_ERR_INVALID;
-    ccomm_impl_store_relaxed(&monitor->awaited, expected);
-    ccomm_impl_store_relaxed(&monitor->seen, seen);
-    ccomm_impl_store_relaxed(&monitor->waited_ns, waited_ns);
+    ccomm_impl_store_relaxed(&host_state->awaited, expected);
+    ccomm_impl_store_relaxed(&host_state->seen, seen);
+    ccomm_impl_store_relaxed(&host_state->waited_ns, waited_ns);
 
     bool on_proxy = cause == CCOMM_IMPL_AWAIT_ROOM || cause == CCOMM_IMPL_AWAIT_FLUSH;
-    uint64_t timeout_ns = ccomm_impl_load_relaxed(&monitor->timeout_ns);
+    uint64_t timeout_ns = ccomm_impl_load_relaxed(&host_state->timeout_ns);
     /* Acquire: the poll that follows must see what the peer sent before it left. */
-    uint64_t stop = ccomm_impl_load_acquire(on_proxy ? &monitor->port_stop : &monitor->stop);
+    uint64_t stop = ccomm_impl_load_acquire(on_proxy ? &host_state->port_stop : &host_state->stop);
     if (stop)
         return (ccomm_status_t)stop;
     if (cause != CCOMM_IMPL_AWAIT_POLLED && waited_ns >= timeout_ns)
@@ -75,7 +75,7 @@ CCOMM_INLINE bool ccomm_impl_spin_again(ccomm_impl_spin_t *spin, ccomm_impl_stat
     uint64_t now = ccomm_impl_clock();
     if (spin->since == 0)
         spin->since = now;
-    spin->status = ccomm_impl_check(state, cause, now - spin->since, expected, seen);
+    spin->status = ccomm_impl_check_stall(state, cause, now - spin->since, expected, seen);
     if (spin->status == CCOMM_OK)
         spin->polls = 0;
     return true;
@@ -122,16 +122,17 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_await_count(ccomm_impl_state_t *state, ui
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check_abort(ccomm_impl_state_t *state, uint32_t cause,
                                                       uint64_t count)
 {
-    if (!state->monitor)
+    if (!state->host_state)
         return CCOMM_ERR_INVALID;
-    if (ccomm_impl_load_relaxed(&state->monitor->stop) != CCOMM_ERR_ABORTED)
+    if (ccomm_impl_load_relaxed(&state->host_state->stop) != CCOMM_ERR_ABORTED)
         return CCOMM_OK;
     return ccomm_impl_fail(state, CCOMM_ERR_ABORTED, cause, count, count - 1);
 }
 
 /* What stands in the way of the wait numbered `count`, before it starts. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_admit(ccomm_impl_state_t *state, ccomm_status_t poison,
-                                             uint32_t cause, uint64_t count)
+CCOMM_INLINE ccomm_status_t ccomm_impl_check_before_wait(ccomm_impl_state_t *state,
+                                                         ccomm_status_t poison, uint32_t cause,
+                                                         uint64_t count)
 {
     if (CCOMM_IMPL_UNLIKELY(count % CCOMM_IMPL_WAITS_PER_CHECK == 0) && poison == CCOMM_OK)
         return ccomm_impl_check_abort(state, cause, count);

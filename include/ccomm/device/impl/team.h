@@ -45,7 +45,7 @@ CCOMM_INLINE ccomm_team_t ccomm_team_block(void)
 CCOMM_INLINE ccomm_team_t ccomm_team_cpu(ccomm_cpu_team_t *shared, uint32_t rank, uint32_t size)
 {
     ccomm_team_t team = ccomm_impl_team(CCOMM_IMPL_CPU_THREADS, rank, size);
-    team.meeting = shared->words;
+    team.cpu_barrier = shared->words;
     return team;
 }
 
@@ -57,7 +57,7 @@ CCOMM_INLINE ccomm_team_t ccomm_team_slice(ccomm_team_t team, uint32_t index, ui
 }
 
 /* The most that any one of `slices` slices moves of `bytes`, which is not 0. */
-CCOMM_INLINE uint64_t ccomm_impl_slice_share(uint64_t bytes, uint32_t slices)
+CCOMM_INLINE uint64_t ccomm_impl_max_slice_bytes(uint64_t bytes, uint32_t slices)
 {
     uint64_t last_unit = (bytes - 1) / CCOMM_IMPL_SLICE_ALIGNMENT;
     return (last_unit / slices + 1) * CCOMM_IMPL_SLICE_ALIGNMENT;
@@ -69,7 +69,7 @@ CCOMM_INLINE ccomm_range_t ccomm_slice_range(ccomm_team_t team, uint64_t bytes)
     if (team.slices == 1 || range.bytes == 0)
         return range;
 
-    uint64_t share = ccomm_impl_slice_share(bytes, team.slices);
+    uint64_t share = ccomm_impl_max_slice_bytes(bytes, team.slices);
     uint64_t start = share * team.slice;
     range.offset = start < bytes ? start : bytes;
     range.bytes = bytes - range.offset < share ? bytes - range.offset : share;
@@ -98,28 +98,28 @@ CCOMM_INLINE uint32_t ccomm_impl_first_item(ccomm_team_t team, uint32_t depth)
 CCOMM_INLINE void ccomm_team_sync(ccomm_team_t team)
 {
     if (team.kind != CCOMM_IMPL_THREAD)
-        ccomm_impl_barrier(team.kind, team.size, team.barrier, team.meeting);
+        ccomm_impl_barrier(team.kind, team.size, team.barrier, team.cpu_barrier);
 }
 
-CCOMM_INLINE bool ccomm_impl_any(ccomm_team_t team, bool vote)
+CCOMM_INLINE bool ccomm_impl_team_any(ccomm_team_t team, bool vote)
 {
     if (team.kind == CCOMM_IMPL_THREAD)
         return vote;
-    return ccomm_impl_barrier_any(team.kind, team.size, team.barrier, team.meeting, vote);
+    return ccomm_impl_barrier_any(team.kind, team.size, team.barrier, team.cpu_barrier, vote);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_team_agree(ccomm_team_t team, ccomm_status_t status)
 {
     if (team.kind == CCOMM_IMPL_THREAD)
         return status;
-    if (CCOMM_IMPL_LIKELY(!ccomm_impl_any(team, status != CCOMM_OK)))
+    if (CCOMM_IMPL_LIKELY(!ccomm_impl_team_any(team, status != CCOMM_OK)))
         return CCOMM_OK;
 
     /* Votes find the highest status bit by bit, so a team needs no shared memory. */
     uint32_t highest = 0;
     CCOMM_IMPL_NO_UNROLL
     for (uint32_t bit = 16; bit != 0; bit >>= 1)
-        if (ccomm_impl_any(team, (uint32_t)status >= (highest | bit)))
+        if (ccomm_impl_team_any(team, (uint32_t)status >= (highest | bit)))
             highest |= bit;
     return (ccomm_status_t)highest;
 }

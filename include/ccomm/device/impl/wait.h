@@ -6,41 +6,42 @@
 #include <ccomm/device/impl/spin.h>
 #include <ccomm/device/impl/team.h>
 
-CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_finish_wait(ccomm_impl_state_t *state,
-                                                      const uint64_t *inbox, uint32_t owner)
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_semaphore_wait_slowly(ccomm_impl_state_t *state,
+                                                                const uint64_t *inbox,
+                                                                uint32_t owner)
 {
     if (owner >> CCOMM_IMPL_VERSION_SHIFT < CCOMM_LAYOUT_VERSION)
         return ccomm_impl_refuse_version(state, CCOMM_IMPL_NEWER_HEADERS, CCOMM_LAYOUT_VERSION);
-    uint64_t expected = ccomm_impl_load_own(&state->signals_taken);
-    ccomm_status_t status =
-        ccomm_impl_admit(state, ccomm_impl_poison(state), CCOMM_IMPL_AWAIT_SIGNAL, expected);
+    uint64_t expected = ccomm_impl_load_cta(&state->signals_taken);
+    ccomm_status_t status = ccomm_impl_check_before_wait(state, ccomm_impl_load_poison(state),
+                                                         CCOMM_IMPL_AWAIT_SIGNAL, expected);
     if (status != CCOMM_OK)
-        return ccomm_impl_note_poison(state, status);
+        return ccomm_impl_record_if_closed(state, status);
     return ccomm_impl_await_slowly(state, CCOMM_IMPL_AWAIT_SIGNAL, inbox, expected);
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_wait_alone(ccomm_channel_t channel, bool acquire)
+CCOMM_INLINE ccomm_status_t ccomm_impl_semaphore_wait(ccomm_channel_t channel, bool acquire)
 {
     ccomm_impl_state_t *state = channel.state;
-    if (CCOMM_IMPL_LIKELY(ccomm_impl_is_served(channel))) {
-        ccomm_status_t poison = ccomm_impl_poison(state);
-        uint64_t expected = ccomm_impl_load_own(&state->signals_taken) + 1;
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_is_compatible(channel))) {
+        ccomm_status_t poison = ccomm_impl_load_poison(state);
+        uint64_t expected = ccomm_impl_load_cta(&state->signals_taken) + 1;
         /* Counted now, while there is time. If the wait fails, no later one needs the count. */
-        ccomm_impl_store_own(&state->signals_taken, expected);
-        bool usual = (poison == CCOMM_OK) & (expected % CCOMM_IMPL_WAITS_PER_CHECK != 0);
+        ccomm_impl_store_cta(&state->signals_taken, expected);
+        bool fast = (poison == CCOMM_OK) & (expected % CCOMM_IMPL_WAITS_PER_CHECK != 0);
         CCOMM_IMPL_NO_UNROLL
-        for (uint32_t polls = usual ? CCOMM_IMPL_POLLS_PER_CHECK : 0; polls != 0; polls--)
+        for (uint32_t polls = fast ? CCOMM_IMPL_POLLS_PER_CHECK : 0; polls != 0; polls--)
             if (ccomm_impl_has_reached(channel.inbox, expected, acquire))
                 return CCOMM_OK;
     }
-    return ccomm_impl_finish_wait(state, channel.inbox, channel.local_owner);
+    return ccomm_impl_semaphore_wait_slowly(state, channel.inbox, channel.local_owner);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_wait(ccomm_team_t team, ccomm_channel_t channel,
                                             bool acquire)
 {
-    return ccomm_team_agree(team,
-                            team.rank == 0 ? ccomm_impl_wait_alone(channel, acquire) : CCOMM_OK);
+    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_semaphore_wait(channel, acquire)
+                                                 : CCOMM_OK);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_wait(ccomm_team_t team, ccomm_channel_t channel)
@@ -54,30 +55,30 @@ CCOMM_INLINE ccomm_status_t ccomm_wait_relaxed(ccomm_team_t team, ccomm_channel_
 }
 
 /* The count of fruitless polls outlives the call, so that a loop of short ones sees a stop too. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_poll_alone(ccomm_channel_t channel, uint64_t waited_ns)
+CCOMM_INLINE ccomm_status_t ccomm_impl_semaphore_poll(ccomm_channel_t channel, uint64_t waited_ns)
 {
     ccomm_impl_state_t *state = channel.state;
-    ccomm_status_t poison = ccomm_impl_poison(state);
-    uint64_t expected = ccomm_impl_load_own(&state->signals_taken) + 1;
-    uint64_t polls = ccomm_impl_load_own(&state->polls) + 1;
+    ccomm_status_t poison = ccomm_impl_load_poison(state);
+    uint64_t expected = ccomm_impl_load_cta(&state->signals_taken) + 1;
+    uint64_t polls = ccomm_impl_load_cta(&state->polls) + 1;
     uint64_t seen = ccomm_impl_load_acquire(channel.inbox);
     if (poison != CCOMM_OK)
-        return ccomm_impl_note_poison(state, poison);
+        return ccomm_impl_record_if_closed(state, poison);
 
     if (!ccomm_impl_reached(seen, expected)) {
-        ccomm_impl_store_own(&state->polls, polls);
+        ccomm_impl_store_cta(&state->polls, polls);
         if (polls % CCOMM_IMPL_POLLS_PER_CHECK != 0)
             return CCOMM_PENDING;
         ccomm_status_t stop =
-            ccomm_impl_check(state, CCOMM_IMPL_AWAIT_POLLED, waited_ns, expected, seen);
+            ccomm_impl_check_stall(state, CCOMM_IMPL_AWAIT_POLLED, waited_ns, expected, seen);
         if (stop == CCOMM_OK)
             return CCOMM_PENDING;
         seen = ccomm_impl_load_acquire(channel.inbox);
         if (!ccomm_impl_reached(seen, expected))
             return ccomm_impl_fail(state, stop, CCOMM_IMPL_AWAIT_POLLED, expected, seen);
     }
-    ccomm_impl_store_own(&state->signals_taken, expected);
-    return ccomm_impl_admit(state, CCOMM_OK, CCOMM_IMPL_AWAIT_POLLED, expected);
+    ccomm_impl_store_cta(&state->signals_taken, expected);
+    return ccomm_impl_check_before_wait(state, CCOMM_OK, CCOMM_IMPL_AWAIT_POLLED, expected);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_poll(ccomm_team_t team, ccomm_channel_t channel)
@@ -86,8 +87,8 @@ CCOMM_INLINE ccomm_status_t ccomm_poll(ccomm_team_t team, ccomm_channel_t channe
     const uint64_t assumed_wait_ns = 100000;
     if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
         return ccomm_impl_refuse_kind(channel);
-    return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_poll_alone(channel, assumed_wait_ns)
-                                                 : CCOMM_OK);
+    return ccomm_team_agree(
+        team, team.rank == 0 ? ccomm_impl_semaphore_poll(channel, assumed_wait_ns) : CCOMM_OK);
 }
 
 CCOMM_INLINE bool ccomm_poll_done(ccomm_team_t team, ccomm_channel_t channel,
@@ -108,7 +109,7 @@ CCOMM_INLINE ccomm_status_t ccomm_try_wait(ccomm_team_t team, ccomm_channel_t ch
     if (team.rank == 0) {
         uint64_t since = ccomm_impl_clock();
         uint64_t waited_ns = 0;
-        while ((status = ccomm_impl_poll_alone(channel, waited_ns)) == CCOMM_PENDING &&
+        while ((status = ccomm_impl_semaphore_poll(channel, waited_ns)) == CCOMM_PENDING &&
                waited_ns < timeout_ns)
             waited_ns = ccomm_impl_clock() - since;
     }
@@ -134,17 +135,16 @@ CCOMM_INLINE bool ccomm_impl_compare(uint64_t seen, ccomm_compare_t compare, uin
     return seen < value;
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_wait_until_alone(ccomm_impl_state_t *state,
-                                                        const uint64_t *word,
-                                                        ccomm_compare_t compare, uint64_t value)
+CCOMM_INLINE ccomm_status_t ccomm_impl_await_value(ccomm_impl_state_t *state, const uint64_t *word,
+                                                   ccomm_compare_t compare, uint64_t value)
 {
     /* Teams may lose each other's counts here, which only delays the look for an abort. */
-    uint64_t waits = ccomm_impl_load_own(&state->value_waits) + 1;
-    ccomm_status_t status =
-        ccomm_impl_admit(state, ccomm_impl_poison(state), CCOMM_IMPL_AWAIT_VALUE, waits);
+    uint64_t waits = ccomm_impl_load_cta(&state->value_waits) + 1;
+    ccomm_status_t status = ccomm_impl_check_before_wait(state, ccomm_impl_load_poison(state),
+                                                         CCOMM_IMPL_AWAIT_VALUE, waits);
     if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
-        return ccomm_impl_note_poison(state, status);
-    ccomm_impl_store_own(&state->value_waits, waits);
+        return ccomm_impl_record_if_closed(state, status);
+    ccomm_impl_store_cta(&state->value_waits, waits);
 
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
     CCOMM_IMPL_NO_UNROLL
@@ -163,17 +163,17 @@ CCOMM_INLINE ccomm_status_t ccomm_wait_until(ccomm_team_t team, ccomm_channel_t 
 {
     if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
         return ccomm_impl_refuse_kind(channel);
-    uint32_t flaw = (uint32_t)compare > CCOMM_CMP_LT ? CCOMM_IMPL_COMPARISON : 0;
+    uint32_t reason = (uint32_t)compare > CCOMM_CMP_LT ? CCOMM_IMPL_COMPARISON : 0;
     if ((uintptr_t)word % sizeof *word != 0)
-        flaw = CCOMM_IMPL_MISALIGNED;
+        reason = CCOMM_IMPL_MISALIGNED;
     if (!word)
-        flaw = CCOMM_IMPL_NULL_POINTER;
-    if (CCOMM_IMPL_UNLIKELY(flaw))
-        return ccomm_impl_fail(channel.state, CCOMM_ERR_INVALID, flaw, (uint32_t)compare, 0);
+        reason = CCOMM_IMPL_NULL_POINTER;
+    if (CCOMM_IMPL_UNLIKELY(reason))
+        return ccomm_impl_fail(channel.state, CCOMM_ERR_INVALID, reason, (uint32_t)compare, 0);
 
     ccomm_status_t status = CCOMM_OK;
     if (team.rank == 0)
-        status = ccomm_impl_wait_until_alone(channel.state, word, compare, value);
+        status = ccomm_impl_await_value(channel.state, word, compare, value);
     return ccomm_team_agree(team, status);
 }
 
