@@ -47,8 +47,8 @@ static cc_match_t match_interface(const cc_name_list_t *wanted, const char *name
 }
 
 /* Higher is better, and 0 is ruled out. */
-static int merit(const cc_name_list_t *wanted, const struct ifaddrs *entry,
-                 const cc_address_t *address)
+static int interface_score(const cc_name_list_t *wanted, const struct ifaddrs *entry,
+                           const cc_address_t *address)
 {
     cc_match_t match = match_interface(wanted, entry->ifa_name, address);
     if (match == CC_NO_MATCH)
@@ -60,7 +60,7 @@ static int merit(const cc_name_list_t *wanted, const struct ifaddrs *entry,
            (address->any.sa_family == AF_INET);
 }
 
-static ccomm_status_t choose_by_merit(const char *setting, cc_address_t *chosen)
+static ccomm_status_t choose_by_score(const char *setting, cc_address_t *chosen)
 {
     cc_name_list_t wanted;
     ccomm_status_t status =
@@ -80,7 +80,7 @@ static ccomm_status_t choose_by_merit(const char *setting, cc_address_t *chosen)
         size_t used = strlen(seen);
         snprintf(seen + used, sizeof seen - used, "%s%s (%s)", used ? ", " : "", entry->ifa_name,
                  cc_address_text(&address).text);
-        int score = merit(&wanted, entry, &address);
+        int score = interface_score(&wanted, entry, &address);
         if (score > best) {
             best = score;
             *chosen = address;
@@ -111,7 +111,7 @@ static ccomm_status_t choose_by_route(const cc_address_t *toward, cc_address_t *
                   getsockname(fd, &source.any, &length) == 0;
     close(fd);
     if (!routed || (source.any.sa_family == AF_INET6 && source.v6.sin6_scope_id != 0))
-        return choose_by_merit("", chosen);
+        return choose_by_score("", chosen);
     *chosen = cc_address_with_port(&source, 0);
     return CCOMM_OK;
 }
@@ -121,5 +121,5 @@ ccomm_status_t cc_interface_choose(const char *setting, const cc_address_t *towa
 {
     if (!setting[0] && toward)
         return choose_by_route(toward, address);
-    return choose_by_merit(setting, address);
+    return choose_by_score(setting, address);
 }

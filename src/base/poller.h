@@ -7,12 +7,12 @@
 #include <poll.h>
 
 typedef struct cc_poller {
-    int bell;
+    int wakeup_fd;
     struct pollfd *watched;
     size_t count;
     size_t capacity;
     uint64_t deadline;
-    bool blind; /* Memory ran out, so this round naps and then calls everything ready. */
+    bool poll_failed; /* Memory ran out, so this round naps and then calls everything ready. */
 } cc_poller_t;
 
 ccomm_status_t cc_poller_init(cc_poller_t *poller);

@@ -1,4 +1,4 @@
-ccomm_layer(device block.c buffer.c device.c pin.c quarantine.c retire.c staging.c stall.c
+ccomm_layer(device mapping.c buffer.c device.c pin.c quarantine.c retire.c staging.c stall.c
             host/host_backend.c host/shared_memory.c host/user_memory.c
             cuda/cuda_backend.c cuda/driver.c cuda/gpu_memory.c cuda/host_memory.c cuda/ipc.c
             cuda/kernel.c cuda/rdma.c cuda/stream.c cuda/vmm.c

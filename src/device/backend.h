@@ -14,7 +14,7 @@
 /* The whole of a cc_buffer_t: one device's hold on part of a block. */
 typedef struct cc_view {
     cc_buffer_t buffer;
-    cc_block_t *block;
+    cc_mapping_t *mapping;
     size_t offset;
     bool imported;
     bool pinned;                /* The back end has something to undo in detach(). */
@@ -35,11 +35,11 @@ typedef struct cc_stream_ops {
 
 /* What only a GPU does. Those that take a device or a view run with that device entered. */
 typedef struct cc_gpu_ops {
-    ccomm_status_t (*alloc)(cc_device_t *device, size_t bytes, cc_block_t **block);
+    ccomm_status_t (*alloc)(cc_device_t *device, size_t bytes, cc_mapping_t **mapping);
 
-    /* Maps what cc_block_type_t.share() wrote in another process. */
-    ccomm_status_t (*import)(cc_device_t *device, cc_block_id_t id, size_t bytes,
-                             cc_reader_t *reader, cc_block_t **block);
+    /* Maps what cc_mapping_type_t.share() wrote in another process. */
+    ccomm_status_t (*import)(cc_device_t *device, cc_mapping_id_t id, size_t bytes,
+                             cc_reader_t *reader, cc_mapping_t **mapping);
 
     /* For staging. Freeing needs no device entered. */
     ccomm_status_t (*alloc_pinned)(cc_device_t *device, size_t bytes, void **memory);
@@ -78,7 +78,8 @@ typedef struct cc_backend {
 
     /* Gives a block, usually a new and borrowed one, that contains the range. The device is
      * entered. */
-    ccomm_status_t (*borrow)(cc_device_t *device, char *address, size_t bytes, cc_block_t **block);
+    ccomm_status_t (*borrow)(cc_device_t *device, char *address, size_t bytes,
+                             cc_mapping_t **mapping);
 
     /* Lets the entered device reach the view, and corrects its address if the block's will not do.
      */

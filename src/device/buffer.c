@@ -11,13 +11,13 @@
 #define MAX_BYTES (SIZE_MAX / 4)
 
 /* What an export starts with. A section follows, which is empty within one process. */
-typedef struct offer {
-    cc_block_id_t id;
-    uint64_t block_bytes;
+typedef struct export_header {
+    cc_mapping_id_t id;
+    uint64_t mapping_bytes;
     uint64_t offset;
     uint64_t bytes;
     uint32_t memory_of; /* A ccomm_device_kind_t: the CPU for host memory. */
-} offer_t;
+} export_header_t;
 
 /* Held from a failed search to the new block, so that racing importers map once. */
 static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -27,24 +27,24 @@ CC_IN_FORKED_CHILD(reset_import_lock)
     cc_fork_reset_lock(&import_lock);
 }
 
-/* Takes over the reference to `block`, also when it fails. */
-static ccomm_status_t view_create(cc_device_t *device, cc_block_t *block, size_t offset,
+/* Takes over the reference to `mapping`, also when it fails. */
+static ccomm_status_t view_create(cc_device_t *device, cc_mapping_t *mapping, size_t offset,
                                   size_t bytes, cc_buffer_t **buffer)
 {
     cc_view_t *view = malloc(sizeof *view);
     if (!view) {
-        cc_block_drop(block);
+        cc_mapping_release(mapping);
         return cc_fail_no_memory("a buffer");
     }
-    char *start = block->base + offset;
+    char *start = mapping->base + offset;
     *view = (cc_view_t){
-        .buffer = {device, start, block->type->on_gpu ? NULL : start, bytes},
-        .block = block,
+        .buffer = {device, start, mapping->type->on_gpu ? NULL : start, bytes},
+        .mapping = mapping,
         .offset = offset,
     };
     ccomm_status_t status = device->backend->attach(view);
     if (status != CCOMM_OK) {
-        cc_block_drop(block);
+        cc_mapping_release(mapping);
         free(view);
         return status;
     }
@@ -54,19 +54,19 @@ static ccomm_status_t view_create(cc_device_t *device, cc_block_t *block, size_t
 
 static ccomm_status_t alloc_on_host(cc_device_t *device, size_t bytes, cc_buffer_t **buffer)
 {
-    cc_block_t *block;
-    ccomm_status_t status = cc_host_memory_alloc(bytes, &block);
-    return status == CCOMM_OK ? view_create(device, block, 0, bytes, buffer) : status;
+    cc_mapping_t *mapping;
+    ccomm_status_t status = cc_host_memory_alloc(bytes, &mapping);
+    return status == CCOMM_OK ? view_create(device, mapping, 0, bytes, buffer) : status;
 }
 
 static ccomm_status_t alloc_on_gpu(cc_device_t *device, size_t bytes, cc_buffer_t **buffer)
 {
-    cc_block_t *block;
-    ccomm_status_t status = device->backend->gpu->alloc(device, bytes, &block);
+    cc_mapping_t *mapping;
+    ccomm_status_t status = device->backend->gpu->alloc(device, bytes, &mapping);
     if (status != CCOMM_OK)
         return status;
     cc_buffer_t *fresh;
-    status = view_create(device, block, 0, bytes, &fresh);
+    status = view_create(device, mapping, 0, bytes, &fresh);
     if (status != CCOMM_OK)
         return status;
     status = cc_staging_zero(device, fresh->address, bytes);
@@ -102,7 +102,7 @@ ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_k
 
 void cc_buffer_mark_as_state(cc_buffer_t *buffer)
 {
-    cc_view_of(buffer)->block->holds_state = true;
+    cc_view_of(buffer)->mapping->holds_state = true;
 }
 
 ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t bytes,
@@ -120,49 +120,50 @@ ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t byt
     ccomm_status_t status = cc_device_enter(device, &saved);
     if (status != CCOMM_OK)
         return status;
-    cc_block_t *block;
-    status = device->backend->borrow(device, address, bytes, &block);
+    cc_mapping_t *mapping;
+    status = device->backend->borrow(device, address, bytes, &mapping);
     if (status == CCOMM_OK)
-        status = view_create(device, block, (size_t)((char *)address - block->base), bytes, buffer);
+        status =
+            view_create(device, mapping, (size_t)((char *)address - mapping->base), bytes, buffer);
     cc_device_leave(device, saved);
     return status;
 }
 
 ccomm_status_t cc_buffer_check_alive(cc_buffer_t *buffer)
 {
-    cc_block_t *block = cc_view_of(buffer)->block;
-    if (!block->type->check_alive)
+    cc_mapping_t *mapping = cc_view_of(buffer)->mapping;
+    if (!mapping->type->check_alive)
         return CCOMM_OK;
     int saved;
     ccomm_status_t status = cc_device_enter(buffer->device, &saved);
     if (status != CCOMM_OK)
         return status;
-    status = block->type->check_alive(block);
+    status = mapping->type->check_alive(mapping);
     cc_device_leave(buffer->device, saved);
     return status;
 }
 
-static void write_offer(cc_writer_t *writer, const cc_view_t *view)
+static void write_export_header(cc_writer_t *writer, const cc_view_t *view)
 {
-    const cc_block_t *block = view->block;
-    cc_write_u64(writer, block->id.process);
-    cc_write_u64(writer, block->id.serial);
-    cc_write_u64(writer, block->bytes);
+    const cc_mapping_t *mapping = view->mapping;
+    cc_write_u64(writer, mapping->id.process);
+    cc_write_u64(writer, mapping->id.serial);
+    cc_write_u64(writer, mapping->bytes);
     cc_write_u64(writer, view->offset);
     cc_write_u64(writer, view->buffer.bytes);
-    cc_write_u32(writer, block->type->on_gpu ? view->buffer.device->info.kind : CCOMM_DEVICE_CPU);
+    cc_write_u32(writer, mapping->type->on_gpu ? view->buffer.device->info.kind : CCOMM_DEVICE_CPU);
 }
 
-static offer_t read_offer(cc_reader_t *reader)
+static export_header_t read_export_header(cc_reader_t *reader)
 {
-    offer_t offer = {0};
-    offer.id.process = cc_read_u64(reader);
-    offer.id.serial = cc_read_u64(reader);
-    offer.block_bytes = cc_read_u64(reader);
-    offer.offset = cc_read_u64(reader);
-    offer.bytes = cc_read_u64(reader);
-    offer.memory_of = cc_read_u32(reader);
-    return offer;
+    export_header_t header = {0};
+    header.id.process = cc_read_u64(reader);
+    header.id.serial = cc_read_u64(reader);
+    header.mapping_bytes = cc_read_u64(reader);
+    header.offset = cc_read_u64(reader);
+    header.bytes = cc_read_u64(reader);
+    header.memory_of = cc_read_u32(reader);
+    return header;
 }
 
 ccomm_status_t cc_buffer_export(cc_buffer_t *buffer, cc_distance_t distance, cc_writer_t *writer)
@@ -173,13 +174,13 @@ ccomm_status_t cc_buffer_export(cc_buffer_t *buffer, cc_distance_t distance, cc_
 
     cc_writer_t section = {0};
     if (distance != CC_SAME_PROCESS) {
-        ccomm_status_t status = view->block->type->share(view->block, &section);
+        ccomm_status_t status = view->mapping->type->share(view->mapping, &section);
         if (status != CCOMM_OK) {
             cc_writer_free(&section);
             return status;
         }
     }
-    write_offer(writer, view);
+    write_export_header(writer, view);
     cc_write_section(writer, &section);
     if (writer->failed)
         return cc_fail(CCOMM_ERR_NO_MEMORY, "out of memory or descriptors while describing a "
@@ -187,36 +188,37 @@ ccomm_status_t cc_buffer_export(cc_buffer_t *buffer, cc_distance_t distance, cc_
     return CCOMM_OK;
 }
 
-static ccomm_status_t find_or_map(cc_device_t *device, const offer_t *offer, cc_reader_t *section,
-                                  cc_block_t **block)
+static ccomm_status_t find_or_map(cc_device_t *device, const export_header_t *header,
+                                  cc_reader_t *section, cc_mapping_t **mapping)
 {
-    *block = cc_block_find(offer->id);
-    if (*block)
+    *mapping = cc_mapping_find(header->id);
+    if (*mapping)
         return CCOMM_OK;
-    if (offer->id.process == cc_process_id() || section->bytes + section->fd_count == 0)
+    if (header->id.process == cc_process_id() || section->bytes + section->fd_count == 0)
         return cc_fail(CCOMM_ERR_PEER_LOST,
                        "the region is not open in this process; its owner must "
                        "keep it open until the import is done");
-    if (offer->memory_of == CCOMM_DEVICE_CPU)
-        return cc_host_memory_import(offer->id, offer->block_bytes, section, block);
-    return device->backend->gpu->import(device, offer->id, offer->block_bytes, section, block);
+    if (header->memory_of == CCOMM_DEVICE_CPU)
+        return cc_host_memory_import(header->id, header->mapping_bytes, section, mapping);
+    return device->backend->gpu->import(device, header->id, header->mapping_bytes, section,
+                                        mapping);
 }
 
-static ccomm_status_t import_entered(cc_device_t *device, const offer_t *offer,
+static ccomm_status_t import_entered(cc_device_t *device, const export_header_t *header,
                                      cc_reader_t *section, cc_buffer_t **buffer)
 {
-    cc_block_t *block;
+    cc_mapping_t *mapping;
     pthread_mutex_lock(&import_lock);
-    ccomm_status_t status = find_or_map(device, offer, section, &block);
+    ccomm_status_t status = find_or_map(device, header, section, &mapping);
     pthread_mutex_unlock(&import_lock);
     if (status != CCOMM_OK)
         return status;
-    if (block->bytes != offer->block_bytes ||
-        block->type->on_gpu != (offer->memory_of != CCOMM_DEVICE_CPU)) {
-        cc_block_drop(block);
-        return cc_fail_malformed_offer();
+    if (mapping->bytes != header->mapping_bytes ||
+        mapping->type->on_gpu != (header->memory_of != CCOMM_DEVICE_CPU)) {
+        cc_mapping_release(mapping);
+        return cc_fail_malformed_export();
     }
-    status = view_create(device, block, offer->offset, offer->bytes, buffer);
+    status = view_create(device, mapping, header->offset, header->bytes, buffer);
     if (status == CCOMM_OK)
         cc_view_of(*buffer)->imported = true;
     return status;
@@ -224,12 +226,13 @@ static ccomm_status_t import_entered(cc_device_t *device, const offer_t *offer,
 
 ccomm_status_t cc_buffer_import(cc_device_t *device, cc_reader_t *reader, cc_buffer_t **buffer)
 {
-    offer_t offer = read_offer(reader);
+    export_header_t header = read_export_header(reader);
     cc_reader_t section = cc_read_section(reader);
-    if (reader->failed || offer.block_bytes > MAX_BYTES || offer.offset > offer.block_bytes ||
-        offer.bytes == 0 || offer.bytes > offer.block_bytes - offer.offset)
-        return cc_fail_malformed_offer();
-    if (offer.memory_of != CCOMM_DEVICE_CPU && offer.memory_of != device->info.kind)
+    if (reader->failed || header.mapping_bytes > MAX_BYTES ||
+        header.offset > header.mapping_bytes || header.bytes == 0 ||
+        header.bytes > header.mapping_bytes - header.offset)
+        return cc_fail_malformed_export();
+    if (header.memory_of != CCOMM_DEVICE_CPU && header.memory_of != device->info.kind)
         return cc_fail(CCOMM_ERR_UNSUPPORTED,
                        "the peer's region is GPU memory, which this rank's %s cannot map; share "
                        "CCOMM_MEMORY_HOST instead",
@@ -239,7 +242,7 @@ ccomm_status_t cc_buffer_import(cc_device_t *device, cc_reader_t *reader, cc_buf
     ccomm_status_t status = cc_device_enter(device, &saved);
     if (status != CCOMM_OK)
         return status;
-    status = import_entered(device, &offer, &section, buffer);
+    status = import_entered(device, &header, &section, buffer);
     cc_device_leave(device, saved);
     return status;
 }

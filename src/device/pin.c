@@ -23,7 +23,7 @@ typedef struct span {
     range_t range;
     uintptr_t mapped; /* The device's address of its start. */
     size_t holders;   /* 0 while it is being unpinned. */
-    cc_pinner_t pinner;
+    cc_pin_owner_t owner;
     struct span *next_to_end;
 } span_t;
 
@@ -32,9 +32,9 @@ static pthread_cond_t span_ended = PTHREAD_COND_INITIALIZER;
 
 static range_t range_of(const cc_view_t *view)
 {
-    uintptr_t start = (uintptr_t)view->block->base;
+    uintptr_t start = (uintptr_t)view->mapping->base;
     return (range_t){start - start % SPAN_ALIGNMENT,
-                     cc_round_up(start + view->block->bytes, SPAN_ALIGNMENT)};
+                     cc_round_up(start + view->mapping->bytes, SPAN_ALIGNMENT)};
 }
 
 static bool overlap(range_t a, range_t b)
@@ -70,11 +70,11 @@ static ccomm_status_t span_create(cc_pins_t *pins, cc_device_t *device, range_t 
         return cc_fail_no_memory("a pin");
     *span = (span_t){.range = range, .holders = 1};
     ccomm_status_t status =
-        pins->begin(device, (void *)range.start, range.end - range.start, &span->pinner);
+        pins->begin(device, (void *)range.start, range.end - range.start, &span->owner);
     if (status == CCOMM_OK) {
         status = pins->translate((void *)range.start, &span->mapped);
         if (status != CCOMM_OK)
-            pins->end((void *)range.start, span->pinner);
+            pins->end((void *)range.start, span->owner);
     }
     if (status != CCOMM_OK) {
         free(span);
@@ -87,7 +87,7 @@ static ccomm_status_t span_create(cc_pins_t *pins, cc_device_t *device, range_t 
 /* Called without the lock, so that waiting for kernels does not keep others from pinning. */
 static void span_end(cc_pins_t *pins, span_t *span)
 {
-    pins->end((void *)span->range.start, span->pinner);
+    pins->end((void *)span->range.start, span->owner);
     pthread_mutex_lock(&lock);
     cc_list_remove(&span->node);
     pthread_cond_broadcast(&span_ended);
@@ -134,21 +134,21 @@ static ccomm_status_t hold_spans(cc_pins_t *pins, cc_device_t *device, uintptr_t
     return CCOMM_OK;
 }
 
-static ccomm_status_t check_pinned_by_application(cc_pins_t *pins, const cc_block_t *block,
+static ccomm_status_t check_pinned_by_application(cc_pins_t *pins, const cc_mapping_t *mapping,
                                                   bool *pinned)
 {
-    uintptr_t start = (uintptr_t)block->base;
+    uintptr_t start = (uintptr_t)mapping->base;
     *pinned = false;
-    if (!block->type->borrowed || lowest_span_in(pins, (range_t){start, start + 1}))
+    if (!mapping->type->borrowed || lowest_span_in(pins, (range_t){start, start + 1}))
         return CCOMM_OK;
     size_t room;
-    ccomm_status_t status = pins->measure(block->base, &room);
+    ccomm_status_t status = pins->measure(mapping->base, &room);
     if (status != CCOMM_OK || room == 0)
         return status;
-    if (block->bytes > room)
+    if (mapping->bytes > room)
         return cc_fail(CCOMM_ERR_RANGE,
                        "%zu bytes at %p pass the end of their pinned allocation, after %zu",
-                       block->bytes, (void *)block->base, room);
+                       mapping->bytes, (void *)mapping->base, room);
     *pinned = true;
     return CCOMM_OK;
 }
@@ -179,7 +179,7 @@ ccomm_status_t cc_pin(cc_pins_t *pins, cc_view_t *view)
     pthread_mutex_lock(&lock);
     while (is_being_unpinned(pins, range))
         pthread_cond_wait(&span_ended, &lock);
-    ccomm_status_t status = check_pinned_by_application(pins, view->block, &by_application);
+    ccomm_status_t status = check_pinned_by_application(pins, view->mapping, &by_application);
     if (status == CCOMM_OK && !by_application)
         status = hold_spans(pins, view->buffer.device, &reached, range.end);
     pthread_mutex_unlock(&lock);

@@ -5,16 +5,16 @@
 #include "device/backend.h"
 
 /* What a back end needs to end a pin, which can outlive the device that began it. */
-typedef struct cc_pinner {
+typedef struct cc_pin_owner {
     int gpu;
     void *context;
-} cc_pinner_t;
+} cc_pin_owner_t;
 
 /* One for each back end. All its functions but end() run with a device entered. */
 typedef struct cc_pins {
     cc_list_t spans;
-    ccomm_status_t (*begin)(cc_device_t *device, void *start, size_t bytes, cc_pinner_t *pinner);
-    void (*end)(void *start, cc_pinner_t pinner);
+    ccomm_status_t (*begin)(cc_device_t *device, void *start, size_t bytes, cc_pin_owner_t *owner);
+    void (*end)(void *start, cc_pin_owner_t owner);
 
     /* Counts the bytes from `address` to the end of the pin that contains it, or gives 0. */
     ccomm_status_t (*measure)(void *address, size_t *room);

@@ -36,16 +36,17 @@ static size_t byte_limit(void)
     return CCOMM_QUARANTINED_BYTES;
 }
 
-void cc_quarantine_add(cc_device_t *device, cc_block_t *block)
+void cc_quarantine_add(cc_device_t *device, cc_mapping_t *mapping)
 {
     size_t limit = byte_limit();
-    if (!block->type->vacate || !device->quarantine.is_open || block->bytes > limit) {
-        block->type->destroy(block);
+    if (!mapping->type->destroy_keeping_addresses || !device->quarantine.is_open ||
+        mapping->bytes > limit) {
+        mapping->type->destroy(mapping);
         return;
     }
     cc_quarantine_t *quarantine = &device->quarantine;
     pthread_mutex_lock(&quarantine->lock);
-    cc_reservation_t kept = block->type->vacate(block, device);
+    cc_reservation_t kept = mapping->type->destroy_keeping_addresses(mapping, device);
     if (kept.end) {
         while (quarantine->count == CCOMM_QUARANTINED_REGIONS ||
                (quarantine->count > 0 && quarantine->bytes + kept.bytes > limit))

@@ -26,6 +26,6 @@ void cc_quarantine_open(cc_device_t *device);
 void cc_quarantine_close(cc_device_t *device);
 
 /* Ends a block that has no references, and keeps its addresses if its type can. */
-void cc_quarantine_add(cc_device_t *device, cc_block_t *block);
+void cc_quarantine_add(cc_device_t *device, cc_mapping_t *mapping);
 
 #endif

@@ -6,15 +6,15 @@
 static void view_destroy(cc_view_t *view)
 {
     view->buffer.device->backend->detach(view);
-    if (cc_block_let_go(view->block))
-        cc_quarantine_add(view->buffer.device, view->block);
+    if (cc_mapping_unref(view->mapping))
+        cc_quarantine_add(view->buffer.device, view->mapping);
     free(view);
 }
 
-static bool block_is_retired(cc_device_t *device, const cc_block_t *block)
+static bool mapping_is_retired(cc_device_t *device, const cc_mapping_t *mapping)
 {
     CC_LIST_EACH (node, &device->retired) {
-        if (CC_CONTAINER(node, cc_view_t, retired_node)->block == block)
+        if (CC_CONTAINER(node, cc_view_t, retired_node)->mapping == mapping)
             return true;
     }
     return false;
@@ -28,17 +28,17 @@ void cc_buffer_retire(cc_buffer_t *buffer)
     cc_device_t *device = buffer->device;
 
     /* A pin that outlived the application's memory would be mistaken for that of its successor. */
-    if (!device->backend->gpu || view->block->type->borrowed) {
+    if (!device->backend->gpu || view->mapping->type->borrowed) {
         view_destroy(view);
         return;
     }
     pthread_mutex_lock(&device->retired_lock);
-    if (block_is_retired(device, view->block)) {
+    if (mapping_is_retired(device, view->mapping)) {
         /* The earlier view keeps both mapping and pin, so this frees nothing that could block. */
         view_destroy(view);
     } else {
         cc_list_append(&device->retired, &view->retired_node);
-        device->retired_bytes += view->block->bytes;
+        device->retired_bytes += view->mapping->bytes;
     }
     pthread_mutex_unlock(&device->retired_lock);
 }
@@ -48,7 +48,7 @@ void cc_buffer_release(cc_buffer_t *buffer)
     if (!buffer)
         return;
     cc_view_t *view = cc_view_of(buffer);
-    if (view->block->ends_at_once && !view->copy_abandoned)
+    if (view->mapping->ends_at_once && !view->copy_abandoned)
         view_destroy(view);
     else
         cc_buffer_retire(buffer);

@@ -11,7 +11,7 @@
 
 #define BOUNCE_BYTES ((size_t)1 << 20)
 #define SPIN_TIME (200 * CC_MICROSECOND)
-#define NAP_TIME (50 * CC_MICROSECOND)
+#define SLEEP_TIME (50 * CC_MICROSECOND)
 
 /* Each allowance covers one batch, which takes milliseconds unless the stream is stuck. */
 #define ZERO_BATCH_BYTES (64 * BOUNCE_BYTES)
@@ -59,12 +59,12 @@ static ccomm_status_t wait_for_stream(cc_staging_t *staging, uint64_t deadline)
         if (now >= deadline)
             return fail_stalled(staging);
         if (now >= spin_until)
-            cc_sleep(NAP_TIME);
+            cc_sleep(SLEEP_TIME);
     }
     return status;
 }
 
-static void give_back(cc_staging_t *staging)
+static void staging_release(cc_staging_t *staging)
 {
     pthread_mutex_lock(&staging->lock);
     staging->busy = false;
@@ -72,7 +72,7 @@ static void give_back(cc_staging_t *staging)
     pthread_mutex_unlock(&staging->lock);
 }
 
-static ccomm_status_t take(cc_staging_t *staging, uint64_t deadline)
+static ccomm_status_t staging_acquire(cc_staging_t *staging, uint64_t deadline)
 {
     pthread_mutex_lock(&staging->lock);
     while (staging->busy && cc_cond_wait_until(&staging->freed, &staging->lock, deadline))
@@ -86,7 +86,7 @@ static ccomm_status_t take(cc_staging_t *staging, uint64_t deadline)
     /* A copy that missed its deadline may still be using the bounce buffer. */
     ccomm_status_t status = wait_for_stream(staging, deadline);
     if (status != CCOMM_OK)
-        give_back(staging);
+        staging_release(staging);
     return status;
 }
 
@@ -104,7 +104,7 @@ static size_t next_step(size_t done, size_t bytes)
 ccomm_status_t cc_staging_zero(cc_device_t *device, char *address, size_t bytes)
 {
     cc_staging_t *staging = &device->staging;
-    ccomm_status_t status = take(staging, cc_deadline_after(ZERO_TIMEOUT));
+    ccomm_status_t status = staging_acquire(staging, cc_deadline_after(ZERO_TIMEOUT));
     if (status != CCOMM_OK)
         return status;
     memset(staging->bounce, 0, next_step(0, bytes));
@@ -115,7 +115,7 @@ ccomm_status_t cc_staging_zero(cc_device_t *device, char *address, size_t bytes)
         if (status == CCOMM_OK && (done == bytes || done % ZERO_BATCH_BYTES == 0))
             status = wait_for_stream(staging, cc_deadline_after(ZERO_TIMEOUT));
     }
-    give_back(staging);
+    staging_release(staging);
     return status;
 }
 
@@ -123,7 +123,7 @@ ccomm_status_t cc_staging_write(cc_device_t *device, char *address, const void *
                                 uint64_t deadline)
 {
     cc_staging_t *staging = &device->staging;
-    ccomm_status_t status = take(staging, deadline);
+    ccomm_status_t status = staging_acquire(staging, deadline);
     if (status != CCOMM_OK)
         return status;
     for (size_t done = 0; done < bytes && status == CCOMM_OK; done += BOUNCE_BYTES) {
@@ -133,7 +133,7 @@ ccomm_status_t cc_staging_write(cc_device_t *device, char *address, const void *
         if (status == CCOMM_OK)
             status = wait_for_stream(staging, deadline);
     }
-    give_back(staging);
+    staging_release(staging);
     return status;
 }
 
@@ -141,7 +141,7 @@ ccomm_status_t cc_staging_read(cc_device_t *device, const char *address, void *d
                                uint64_t deadline)
 {
     cc_staging_t *staging = &device->staging;
-    ccomm_status_t status = take(staging, deadline);
+    ccomm_status_t status = staging_acquire(staging, deadline);
     if (status != CCOMM_OK)
         return status;
     for (size_t done = 0; done < bytes && status == CCOMM_OK; done += BOUNCE_BYTES) {
@@ -152,6 +152,6 @@ ccomm_status_t cc_staging_read(cc_device_t *device, const char *address, void *d
         if (status == CCOMM_OK)
             memcpy((char *)data + done, staging->bounce, step);
     }
-    give_back(staging);
+    staging_release(staging);
     return status;
 }

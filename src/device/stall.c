@@ -11,12 +11,12 @@
 #define LONGEST_GAP (100 * CC_MILLISECOND)
 #define FORGET_AFTER CC_SECOND
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t meters_lock = PTHREAD_MUTEX_INITIALIZER;
 static cc_list_t meters = {&meters, &meters};
 
 CC_IN_FORKED_CHILD(disown_meters)
 {
-    cc_fork_reset_lock(&lock);
+    cc_fork_reset_lock(&meters_lock);
     cc_list_init(&meters);
 }
 
@@ -31,16 +31,16 @@ static uint64_t coarse_now(void)
 void cc_stall_meter_start(cc_stall_meter_t *meter)
 {
     *meter = (cc_stall_meter_t){0};
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&meters_lock);
     cc_list_append(&meters, &meter->node);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&meters_lock);
 }
 
 void cc_stall_meter_stop(cc_stall_meter_t *meter)
 {
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&meters_lock);
     cc_list_remove(&meter->node);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&meters_lock);
 }
 
 void cc_stall_enter(cc_stall_meter_t *meter)
@@ -69,7 +69,7 @@ ccomm_status_t cc_stall_leave(cc_stall_meter_t *meter, ccomm_status_t status)
 uint64_t cc_longest_stall(uint64_t since)
 {
     uint64_t longest = 0;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&meters_lock);
     CC_LIST_EACH (node, &meters) {
         cc_stall_meter_t *meter = CC_CONTAINER(node, cc_stall_meter_t, node);
         uint64_t entered = meter->entered;
@@ -78,6 +78,6 @@ uint64_t cc_longest_stall(uint64_t since)
         longest = running > longest ? running : longest;
         longest = ended > longest ? ended : longest;
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&meters_lock);
     return longest < SHORTEST_STALL ? 0 : longest;
 }

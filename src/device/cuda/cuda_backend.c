@@ -109,26 +109,26 @@ static ccomm_status_t open_device(int index, cc_device_t **device)
 static void close_device(cc_device_t *device)
 {
     cc_cuda_device_t *cuda = cc_cuda_device_of(device);
-    cc_cuda_vmm_free_spare_pages(cuda);
+    cc_cuda_free_spare_pages(cuda);
     cc_cuda_context_release(&cuda->context);
     free(cuda);
 }
 
 static ccomm_status_t attach(cc_view_t *view)
 {
-    if (view->block->type->on_gpu)
-        return cc_cuda_reach(view->buffer.device, view->block);
-    return cc_pin(&cc_cuda_pins, view);
+    if (view->mapping->type->on_gpu)
+        return cc_cuda_enable_access(view->buffer.device, view->mapping);
+    return cc_pin(&cuda_pins, view);
 }
 
 static void detach(cc_view_t *view)
 {
     /* The application may free its memory next, and ending the pin would not wait: see drain(). */
     cc_device_t *device = view->buffer.device;
-    if (view->pinned && view->block->type->borrowed &&
+    if (view->pinned && view->mapping->type->borrowed &&
         cc_cuda_device_of(device)->uses_host_page_tables)
         cc_device_drain(device);
-    cc_unpin(&cc_cuda_pins, view);
+    cc_unpin(&cuda_pins, view);
 }
 
 /*
@@ -151,12 +151,12 @@ static ccomm_status_t drain(cc_device_t *device)
 static const cc_gpu_ops_t gpu_ops = {
     .alloc = cc_cuda_alloc,
     .import = cc_cuda_import,
-    .alloc_pinned = cc_cuda_alloc_pinned,
-    .free_pinned = cc_cuda_free_pinned,
+    .alloc_pinned = alloc_pinned,
+    .free_pinned = free_pinned,
     .stall_remedy = "set CUDA_MODULE_LOADING=EAGER, keep CUDA_DEVICE_MAX_CONNECTIONS above 1, and "
                     "do not call cudaFree() while a kernel waits",
-    .load = cc_cuda_load,
-    .launch = cc_cuda_launch,
+    .load = load_kernel,
+    .launch = launch_kernel,
     .drain = drain,
     .export_dmabuf = cc_cuda_export_dmabuf,
     .prepare_peermem = cc_cuda_prepare_peermem,
@@ -174,5 +174,5 @@ const cc_backend_t cc_cuda_backend = {
     .attach = attach,
     .detach = detach,
     .gpu = &gpu_ops,
-    .streams = &cc_cuda_stream_ops,
+    .streams = &stream_ops,
 };

@@ -36,17 +36,17 @@ ccomm_status_t cc_cuda_export_dmabuf(cc_view_t *view, char *address, size_t byte
 ccomm_status_t cc_cuda_prepare_peermem(cc_view_t *view);
 
 /* kernel.c */
-ccomm_status_t cc_cuda_load(cc_device_t *device, cc_image_t *image, const char *name,
-                            cc_kernel_t **loaded);
-ccomm_status_t cc_cuda_launch(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
-                              unsigned threads, const void *parameter, void *stream);
+ccomm_status_t load_kernel(cc_device_t *device, cc_image_t *image, const char *name,
+                           cc_kernel_t **loaded);
+ccomm_status_t launch_kernel(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
+                             unsigned threads, const void *parameter, void *stream);
 
 /* stream.c */
-extern const cc_stream_ops_t cc_cuda_stream_ops;
+extern const cc_stream_ops_t stream_ops;
 
 /* host_memory.c */
-extern cc_pins_t cc_cuda_pins;
-ccomm_status_t cc_cuda_alloc_pinned(cc_device_t *device, size_t bytes, void **memory);
-void cc_cuda_free_pinned(cc_device_t *device, void *memory);
+extern cc_pins_t cuda_pins;
+ccomm_status_t alloc_pinned(cc_device_t *device, size_t bytes, void **memory);
+void free_pinned(cc_device_t *device, void *memory);
 
 #endif

@@ -29,7 +29,7 @@ static void load(void)
 #undef RESOLVE
 }
 
-static ccomm_status_t check_age(void)
+static ccomm_status_t check_version(void)
 {
     int version;
     if (cc_cuda.cuDriverGetVersion && cc_cuda.cuDriverGetVersion(&version) == CUDA_SUCCESS &&
@@ -57,7 +57,7 @@ ccomm_status_t cc_cuda_start(int *gpu_count)
     CUresult result = cc_cuda.cuInit ? cc_cuda.cuInit(0) : CUDA_ERROR_NOT_INITIALIZED;
     int count = 0;
     if (result != CUDA_ERROR_NO_DEVICE && result != CUDA_ERROR_STUB_LIBRARY) {
-        ccomm_status_t status = check_age();
+        ccomm_status_t status = check_version();
         if (status != CCOMM_OK)
             return status;
         if (result == CUDA_SUCCESS)

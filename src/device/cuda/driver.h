@@ -25,8 +25,8 @@ void cc_cuda_describe(CUresult result, const char *format, ...) CC_PRINTF(2);
      (result) == CUDA_ERROR_OUT_OF_MEMORY ? CCOMM_ERR_NO_MEMORY : CCOMM_ERR_DEVICE)
 
 /* For a failure to map or share memory, which a caller survives by copying instead. */
-#define cc_cuda_refuse(result, ...)         \
-    (cc_cuda_describe(result, __VA_ARGS__), \
+#define cc_cuda_fail_unsupported(result, ...) \
+    (cc_cuda_describe(result, __VA_ARGS__),   \
      (result) == CUDA_ERROR_OUT_OF_MEMORY ? CCOMM_ERR_NO_MEMORY : CCOMM_ERR_UNSUPPORTED)
 
 /* A reference to a GPU's primary context. Whatever can outlive its device holds its own. */

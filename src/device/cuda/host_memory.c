@@ -2,7 +2,8 @@
 #include "device/cuda/cuda_device.h"
 
 /* A pin would end with its context, so it holds a reference. */
-static ccomm_status_t begin(cc_device_t *device, void *start, size_t bytes, cc_pinner_t *pinner)
+static ccomm_status_t pin_begin(cc_device_t *device, void *start, size_t bytes,
+                                cc_pin_owner_t *owner)
 {
     cc_cuda_context_t context;
     ccomm_status_t status =
@@ -12,7 +13,7 @@ static ccomm_status_t begin(cc_device_t *device, void *start, size_t bytes, cc_p
     CUresult result = cc_cuda.cuMemHostRegister_v2(
         start, bytes, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
     if (result == CUDA_SUCCESS) {
-        *pinner = (cc_pinner_t){context.gpu, context.handle};
+        *owner = (cc_pin_owner_t){context.gpu, context.handle};
         return CCOMM_OK;
     }
     cc_cuda_context_release(&context);
@@ -21,9 +22,9 @@ static ccomm_status_t begin(cc_device_t *device, void *start, size_t bytes, cc_p
     return cc_cuda_fail(result, "cannot pin %zu bytes of host memory at %p", bytes, start);
 }
 
-static void end(void *start, cc_pinner_t pinner)
+static void pin_end(void *start, cc_pin_owner_t owner)
 {
-    cc_cuda_context_t context = {pinner.context, pinner.gpu};
+    cc_cuda_context_t context = {owner.context, owner.gpu};
     int saved;
     if (cc_cuda_push(&context, &saved) == CUDA_SUCCESS) {
         cc_cuda.cuMemHostUnregister(start);
@@ -32,7 +33,7 @@ static void end(void *start, cc_pinner_t pinner)
     cc_cuda_context_release(&context);
 }
 
-static ccomm_status_t measure(void *address, size_t *room)
+static ccomm_status_t pin_measure(void *address, size_t *room)
 {
     cc_cuda_pointer_t pointer;
     ccomm_status_t status = cc_cuda_inspect(address, &pointer);
@@ -42,7 +43,7 @@ static ccomm_status_t measure(void *address, size_t *room)
     return status;
 }
 
-static ccomm_status_t translate(void *address, uintptr_t *mapped)
+static ccomm_status_t pin_translate(void *address, uintptr_t *mapped)
 {
     CUdeviceptr pointer;
     CUresult result = cc_cuda.cuMemHostGetDevicePointer_v2(&pointer, address, 0);
@@ -52,10 +53,10 @@ static ccomm_status_t translate(void *address, uintptr_t *mapped)
     return CCOMM_OK;
 }
 
-cc_pins_t cc_cuda_pins = {
-    {&cc_cuda_pins.spans, &cc_cuda_pins.spans}, begin, end, measure, translate};
+cc_pins_t cuda_pins = {
+    {&cuda_pins.spans, &cuda_pins.spans}, pin_begin, pin_end, pin_measure, pin_translate};
 
-ccomm_status_t cc_cuda_alloc_pinned(cc_device_t *device, size_t bytes, void **memory)
+ccomm_status_t alloc_pinned(cc_device_t *device, size_t bytes, void **memory)
 {
     (void)device;
     CUresult result = cc_cuda.cuMemHostAlloc(memory, bytes, 0);
@@ -64,7 +65,7 @@ ccomm_status_t cc_cuda_alloc_pinned(cc_device_t *device, size_t bytes, void **me
     return CCOMM_OK;
 }
 
-void cc_cuda_free_pinned(cc_device_t *device, void *memory)
+void free_pinned(cc_device_t *device, void *memory)
 {
     int saved;
     if (cc_cuda_push(&cc_cuda_device_of(device)->context, &saved) == CUDA_SUCCESS) {

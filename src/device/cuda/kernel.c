@@ -18,8 +18,8 @@ static CUresult open_library(cc_image_t *image, CUlibrary *library)
     return result;
 }
 
-ccomm_status_t cc_cuda_load(cc_device_t *device, cc_image_t *image, const char *name,
-                            cc_kernel_t **loaded)
+ccomm_status_t load_kernel(cc_device_t *device, cc_image_t *image, const char *name,
+                           cc_kernel_t **loaded)
 {
     CUlibrary library;
     CUkernel kernel;
@@ -33,16 +33,17 @@ ccomm_status_t cc_cuda_load(cc_device_t *device, cc_image_t *image, const char *
     if (result == CUDA_SUCCESS)
         result = cc_cuda.cuFuncLoad(function);
     if (result != CUDA_SUCCESS)
-        return cc_cuda_refuse(result,
-                              "cannot load the kernel %s on %s (build ccomm with this GPU in "
-                              "CMAKE_CUDA_ARCHITECTURES, by a toolkit that the driver supports)",
-                              name, device->info.name);
+        return cc_cuda_fail_unsupported(
+            result,
+            "cannot load the kernel %s on %s (build ccomm with this GPU in "
+            "CMAKE_CUDA_ARCHITECTURES, by a toolkit that the driver supports)",
+            name, device->info.name);
     *loaded = (cc_kernel_t *)function;
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_cuda_launch(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
-                              unsigned threads, const void *parameter, void *stream)
+ccomm_status_t launch_kernel(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
+                             unsigned threads, const void *parameter, void *stream)
 {
     void *parameters[] = {(void *)parameter};
     CUresult result = cc_cuda.cuLaunchKernel((CUfunction)kernel, blocks, 1, 1, threads, 1, 1, 0,

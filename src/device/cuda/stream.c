@@ -13,7 +13,7 @@ static CUstream handle_of(cc_stream_t *stream)
     return CC_CONTAINER(stream, cuda_stream_t, stream)->handle;
 }
 
-static ccomm_status_t create(cc_device_t *device, cc_stream_t **stream)
+static ccomm_status_t stream_create(cc_device_t *device, cc_stream_t **stream)
 {
     cuda_stream_t *fresh = malloc(sizeof *fresh);
     if (!fresh)
@@ -28,12 +28,12 @@ static ccomm_status_t create(cc_device_t *device, cc_stream_t **stream)
         free(fresh);
         return cc_cuda_fail(result, "cannot create a stream on GPU %d", device->info.index);
     }
-    fresh->stream = (cc_stream_t){.ops = &cc_cuda_stream_ops, .device = device};
+    fresh->stream = (cc_stream_t){.ops = &stream_ops, .device = device};
     *stream = &fresh->stream;
     return CCOMM_OK;
 }
 
-static void destroy(cc_stream_t *stream)
+static void stream_destroy(cc_stream_t *stream)
 {
     int saved;
     if (cc_cuda_push(&cc_cuda_device_of(stream->device)->context, &saved) == CUDA_SUCCESS) {
@@ -48,7 +48,7 @@ static CUresult copy_pin_by_pin(CUstream stream, char *to, const char *from, siz
 {
     CUresult result = CUDA_SUCCESS;
     for (size_t done = 0; done < bytes && result == CUDA_SUCCESS;) {
-        size_t step = cc_bytes_within_pins(&cc_cuda_pins, to + done, from + done, bytes - done);
+        size_t step = cc_bytes_within_pins(&cuda_pins, to + done, from + done, bytes - done);
         result = cc_cuda.cuMemcpyAsync((CUdeviceptr)(to + done), (CUdeviceptr)(from + done), step,
                                        stream);
         done += step;
@@ -56,7 +56,7 @@ static CUresult copy_pin_by_pin(CUstream stream, char *to, const char *from, siz
     return result;
 }
 
-static ccomm_status_t copy(cc_stream_t *stream, void *to, const void *from, size_t bytes)
+static ccomm_status_t stream_copy(cc_stream_t *stream, void *to, const void *from, size_t bytes)
 {
     CUresult result =
         cc_cuda.cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, handle_of(stream));
@@ -67,8 +67,9 @@ static ccomm_status_t copy(cc_stream_t *stream, void *to, const void *from, size
     return CCOMM_OK;
 }
 
-static ccomm_status_t copy_rows(cc_stream_t *stream, void *to, size_t to_pitch, const void *from,
-                                size_t from_pitch, size_t row_bytes, size_t rows)
+static ccomm_status_t stream_copy_rows(cc_stream_t *stream, void *to, size_t to_pitch,
+                                       const void *from, size_t from_pitch, size_t row_bytes,
+                                       size_t rows)
 {
     CUDA_MEMCPY2D shape = {
         .srcMemoryType = CU_MEMORYTYPE_UNIFIED,
@@ -88,7 +89,7 @@ static ccomm_status_t copy_rows(cc_stream_t *stream, void *to, size_t to_pitch, 
     return cc_cuda_fail(result, "cannot copy %zu rows from %p to %p", rows, from, to);
 }
 
-static ccomm_status_t store(cc_stream_t *stream, void *word, uint64_t value)
+static ccomm_status_t stream_store(cc_stream_t *stream, void *word, uint64_t value)
 {
     CUresult result = cc_cuda.cuStreamWriteValue64_v2(handle_of(stream), (CUdeviceptr)word, value,
                                                       CU_STREAM_WRITE_VALUE_DEFAULT);
@@ -97,7 +98,7 @@ static ccomm_status_t store(cc_stream_t *stream, void *word, uint64_t value)
     return CCOMM_OK;
 }
 
-static ccomm_status_t test(cc_stream_t *stream)
+static ccomm_status_t stream_test(cc_stream_t *stream)
 {
     CUresult result = cc_cuda.cuStreamQuery(handle_of(stream));
     if (result == CUDA_ERROR_NOT_READY)
@@ -107,9 +108,17 @@ static ccomm_status_t test(cc_stream_t *stream)
     return CCOMM_OK;
 }
 
-static void *handle(cc_stream_t *stream)
+static void *stream_handle(cc_stream_t *stream)
 {
     return handle_of(stream);
 }
 
-const cc_stream_ops_t cc_cuda_stream_ops = {create, destroy, copy, copy_rows, store, test, handle};
+const cc_stream_ops_t stream_ops = {
+    .create = stream_create,
+    .destroy = stream_destroy,
+    .copy = stream_copy,
+    .copy_rows = stream_copy_rows,
+    .store = stream_store,
+    .test = stream_test,
+    .handle = stream_handle,
+};

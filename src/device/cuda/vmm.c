@@ -4,23 +4,23 @@
 #include "device/cuda/gpu_memory.h"
 
 /* Each mapping of the spare page costs the driver some time, so a long reservation gets no more. */
-#define MOST_SPARE_BYTES ((size_t)32 << 20)
+#define MAX_SPARE_BYTES ((size_t)32 << 20)
 
-static CUdeviceptr base_of(const cc_cuda_block_t *block)
+static CUdeviceptr base_of(const cc_cuda_mapping_t *mapping)
 {
-    return (CUdeviceptr)block->block.base;
+    return (CUdeviceptr)mapping->mapping.base;
 }
 
-static void unmap(cc_cuda_block_t *block)
+static void unmap(cc_cuda_mapping_t *mapping)
 {
-    cc_cuda.cuMemUnmap(base_of(block), block->block.bytes);
-    cc_cuda.cuMemAddressFree(base_of(block), block->block.bytes);
+    cc_cuda.cuMemUnmap(base_of(mapping), mapping->mapping.bytes);
+    cc_cuda.cuMemAddressFree(base_of(mapping), mapping->mapping.bytes);
 }
 
-static void unmap_and_release(cc_cuda_block_t *block)
+static void unmap_and_release(cc_cuda_mapping_t *mapping)
 {
-    unmap(block);
-    cc_cuda.cuMemRelease(block->handle);
+    unmap(mapping);
+    cc_cuda.cuMemRelease(mapping->handle);
 }
 
 static CUresult set_access(CUdeviceptr base, size_t bytes, CUdevice gpu)
@@ -30,14 +30,14 @@ static CUresult set_access(CUdeviceptr base, size_t bytes, CUdevice gpu)
     return cc_cuda.cuMemSetAccess(base, bytes, &access, 1);
 }
 
-ccomm_status_t cc_cuda_vmm_grant(const cc_cuda_block_t *block, CUdevice gpu)
+ccomm_status_t vmm_set_access(const cc_cuda_mapping_t *mapping, CUdevice gpu)
 {
-    CUresult result = set_access(base_of(block), block->block.bytes, gpu);
+    CUresult result = set_access(base_of(mapping), mapping->mapping.bytes, gpu);
     if (result != CUDA_SUCCESS)
-        return cc_cuda_refuse(result,
-                              "cannot give GPU %d access to the memory, which takes peer "
-                              "access if it is another GPU's",
-                              gpu);
+        return cc_cuda_fail_unsupported(result,
+                                        "cannot give GPU %d access to the memory, which takes peer "
+                                        "access if it is another GPU's",
+                                        gpu);
     return CCOMM_OK;
 }
 
@@ -61,36 +61,37 @@ static CUresult create_chunk(const cc_cuda_device_t *device, size_t bytes,
     return result;
 }
 
-static CUresult map_own_chunk(cc_cuda_block_t *block)
+static CUresult map_own_chunk(cc_cuda_mapping_t *mapping)
 {
     CUdeviceptr base;
-    CUresult result = cc_cuda.cuMemAddressReserve(&base, block->block.bytes, 0, 0, 0);
+    CUresult result = cc_cuda.cuMemAddressReserve(&base, mapping->mapping.bytes, 0, 0, 0);
     if (result != CUDA_SUCCESS)
         return result;
-    result = cc_cuda.cuMemMap(base, block->block.bytes, 0, block->handle, 0);
+    result = cc_cuda.cuMemMap(base, mapping->mapping.bytes, 0, mapping->handle, 0);
     if (result != CUDA_SUCCESS)
-        cc_cuda.cuMemAddressFree(base, block->block.bytes);
+        cc_cuda.cuMemAddressFree(base, mapping->mapping.bytes);
     else
-        block->block.base = (char *)base;
+        mapping->mapping.base = (char *)base;
     return result;
 }
 
-ccomm_status_t cc_cuda_vmm_alloc(cc_cuda_device_t *device, size_t bytes, cc_cuda_block_t *block)
+ccomm_status_t vmm_alloc(cc_cuda_device_t *device, size_t bytes, cc_cuda_mapping_t *mapping)
 {
     CUdevice gpu = device->context.gpu;
-    CUresult result = create_chunk(device, bytes, &block->handle, &block->block.bytes);
+    CUresult result = create_chunk(device, bytes, &mapping->handle, &mapping->mapping.bytes);
     /* Some virtual machines advertise descriptors and then refuse them. */
     if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NOT_PERMITTED)
-        return cc_cuda_refuse(result, "GPU %d cannot allocate memory with a descriptor", gpu);
+        return cc_cuda_fail_unsupported(result, "GPU %d cannot allocate memory with a descriptor",
+                                        gpu);
     if (result != CUDA_SUCCESS)
         return cc_cuda_fail(result, "cannot allocate %zu bytes on GPU %d", bytes, gpu);
-    result = map_own_chunk(block);
+    result = map_own_chunk(mapping);
     if (result != CUDA_SUCCESS) {
-        cc_cuda.cuMemRelease(block->handle);
+        cc_cuda.cuMemRelease(mapping->handle);
         return cc_cuda_fail(result, "cannot map %zu bytes on GPU %d", bytes, gpu);
     }
-    block->unmap = unmap_and_release;
-    return cc_cuda_vmm_grant(block, gpu);
+    mapping->unmap = unmap_and_release;
+    return vmm_set_access(mapping, gpu);
 }
 
 static void end_reservation(cc_device_t *device, const cc_reservation_t *reservation)
@@ -113,7 +114,7 @@ static size_t map_spare_page(cc_cuda_device_t *device, cc_spare_page_t *spare, C
         return 0;
     size_t page = spare->bytes;
     size_t mapped = 0;
-    while (mapped + page <= bytes && mapped < MOST_SPARE_BYTES &&
+    while (mapped + page <= bytes && mapped < MAX_SPARE_BYTES &&
            cc_cuda.cuMemMap(base + mapped, page, 0, spare->handle, 0) == CUDA_SUCCESS)
         mapped += page;
     /* A channel's state must read as zeros there, and not as what the page last held. */
@@ -137,27 +138,27 @@ static bool reserve_at(CUdeviceptr wanted, size_t bytes)
     return base == wanted;
 }
 
-cc_reservation_t cc_cuda_vmm_vacate(cc_cuda_device_t *device, cc_cuda_block_t *block)
+cc_reservation_t vmm_unmap_keeping_addresses(cc_cuda_device_t *device, cc_cuda_mapping_t *mapping)
 {
-    CUdeviceptr base = base_of(block);
-    size_t bytes = block->block.bytes;
-    if (block->family == CC_CUDA_VIRTUAL) {
+    CUdeviceptr base = base_of(mapping);
+    size_t bytes = mapping->mapping.bytes;
+    if (mapping->family == CC_CUDA_VMM) {
         cc_cuda.cuMemUnmap(base, bytes);
-        if (block->unmap == unmap_and_release)
-            cc_cuda.cuMemRelease(block->handle);
+        if (mapping->unmap == unmap_and_release)
+            cc_cuda.cuMemRelease(mapping->handle);
     } else {
-        block->unmap(block);
+        mapping->unmap(mapping);
         bytes = cc_round_up(base % CC_CUDA_PAGE_BYTES + bytes, CC_CUDA_PAGE_BYTES);
         base -= base % CC_CUDA_PAGE_BYTES;
         if (!reserve_at(base, bytes))
             return (cc_reservation_t){0};
     }
-    cc_spare_page_t *spare = &device->spare_pages[block->block.holds_state];
+    cc_spare_page_t *spare = &device->spare_pages[mapping->mapping.holds_state];
     return (cc_reservation_t){(char *)base, bytes, map_spare_page(device, spare, base, bytes),
                               end_reservation};
 }
 
-void cc_cuda_vmm_free_spare_pages(cc_cuda_device_t *device)
+void cc_cuda_free_spare_pages(cc_cuda_device_t *device)
 {
     int saved;
     if (cc_cuda_push(&device->context, &saved) != CUDA_SUCCESS)
@@ -178,7 +179,7 @@ static CUresult find_chunk(CUdeviceptr address, CUdeviceptr *start, CUdeviceptr 
     return result;
 }
 
-ccomm_status_t cc_cuda_vmm_measure(char *address, size_t bytes, cc_cuda_block_t *block)
+ccomm_status_t vmm_measure(char *address, size_t bytes, cc_cuda_mapping_t *mapping)
 {
     CUdeviceptr first = (CUdeviceptr)address;
     cc_cuda_pointer_t head;
@@ -201,9 +202,9 @@ ccomm_status_t cc_cuda_vmm_measure(char *address, size_t bytes, cc_cuda_block_t 
                            "the range at %p includes memory of GPU %d; register each GPU's part "
                            "with a context on that GPU",
                            (void *)address, chunk.ordinal);
-        if (!block->block.base)
-            block->block.base = (char *)start;
-        block->block.bytes = reached - base_of(block);
+        if (!mapping->mapping.base)
+            mapping->mapping.base = (char *)start;
+        mapping->mapping.bytes = reached - base_of(mapping);
     }
     return CCOMM_OK;
 }
@@ -222,23 +223,24 @@ static ccomm_status_t write_descriptor(CUmemGenericAllocationHandle handle, cc_w
     result = cc_cuda.cuMemExportToShareableHandle(&fd, handle,
                                                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
     if (result != CUDA_SUCCESS)
-        return cc_cuda_refuse(result, "cannot get a descriptor for a chunk of virtual memory");
+        return cc_cuda_fail_unsupported(result,
+                                        "cannot get a descriptor for a chunk of virtual memory");
     cc_write_fd(writer, fd);
     close(fd);
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_cuda_vmm_share(const cc_cuda_block_t *block, cc_writer_t *writer)
+ccomm_status_t vmm_share(const cc_cuda_mapping_t *mapping, cc_writer_t *writer)
 {
-    CUdeviceptr limit = base_of(block) + block->block.bytes;
-    for (CUdeviceptr start, end = base_of(block); end < limit;) {
+    CUdeviceptr limit = base_of(mapping) + mapping->mapping.bytes;
+    for (CUdeviceptr start, end = base_of(mapping); end < limit;) {
         CUmemGenericAllocationHandle handle;
         CUresult result = find_chunk(end, &start, &end);
         if (result == CUDA_SUCCESS)
             result = cc_cuda.cuMemRetainAllocationHandle(&handle, (void *)start);
         if (result != CUDA_SUCCESS)
             return cc_cuda_fail(result, "the memory at %p must stay mapped while it is registered",
-                                (void *)block->block.base);
+                                (void *)mapping->mapping.base);
         cc_write_u64(writer, end - start);
         ccomm_status_t status = write_descriptor(handle, writer);
         cc_cuda.cuMemRelease(handle);
@@ -248,47 +250,48 @@ ccomm_status_t cc_cuda_vmm_share(const cc_cuda_block_t *block, cc_writer_t *writ
     return CCOMM_OK;
 }
 
-static ccomm_status_t import_chunk(cc_reader_t *reader, cc_cuda_block_t *block, size_t *mapped)
+static ccomm_status_t import_chunk(cc_reader_t *reader, cc_cuda_mapping_t *mapping, size_t *mapped)
 {
     uint64_t bytes = cc_read_u64(reader);
     int fd = cc_read_fd(reader);
-    if (reader->failed || bytes == 0 || bytes > block->block.bytes - *mapped)
-        return cc_fail_malformed_offer();
+    if (reader->failed || bytes == 0 || bytes > mapping->mapping.bytes - *mapped)
+        return cc_fail_malformed_export();
 
     CUmemGenericAllocationHandle handle;
     CUresult result = cc_cuda.cuMemImportFromShareableHandle(
         &handle, (void *)(intptr_t)fd, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     if (result == CUDA_SUCCESS) {
-        result = cc_cuda.cuMemMap(base_of(block) + *mapped, bytes, 0, handle, 0);
+        result = cc_cuda.cuMemMap(base_of(mapping) + *mapped, bytes, 0, handle, 0);
         cc_cuda.cuMemRelease(handle); /* The mapping keeps the memory alive. */
     }
     if (result != CUDA_SUCCESS)
-        return cc_cuda_refuse(result,
-                              "GPU %d cannot map the peer's memory, whose GPU must be visible to "
-                              "this process",
-                              block->context.gpu);
+        return cc_cuda_fail_unsupported(
+            result,
+            "GPU %d cannot map the peer's memory, whose GPU must be visible to "
+            "this process",
+            mapping->context.gpu);
     *mapped += bytes;
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_cuda_vmm_import(cc_reader_t *reader, cc_cuda_block_t *block)
+ccomm_status_t vmm_import(cc_reader_t *reader, cc_cuda_mapping_t *mapping)
 {
     CUdeviceptr base;
-    CUresult result = cc_cuda.cuMemAddressReserve(&base, block->block.bytes, 0, 0, 0);
+    CUresult result = cc_cuda.cuMemAddressReserve(&base, mapping->mapping.bytes, 0, 0, 0);
     if (result != CUDA_SUCCESS)
-        return cc_cuda_refuse(result, "cannot reserve %zu bytes of GPU addresses",
-                              block->block.bytes);
-    block->block.base = (char *)base;
+        return cc_cuda_fail_unsupported(result, "cannot reserve %zu bytes of GPU addresses",
+                                        mapping->mapping.bytes);
+    mapping->mapping.base = (char *)base;
 
-    for (size_t mapped = 0; mapped < block->block.bytes;) {
-        ccomm_status_t status = import_chunk(reader, block, &mapped);
+    for (size_t mapped = 0; mapped < mapping->mapping.bytes;) {
+        ccomm_status_t status = import_chunk(reader, mapping, &mapped);
         if (status != CCOMM_OK) {
             if (mapped > 0)
                 cc_cuda.cuMemUnmap(base, mapped);
-            cc_cuda.cuMemAddressFree(base, block->block.bytes);
+            cc_cuda.cuMemAddressFree(base, mapping->mapping.bytes);
             return status;
         }
     }
-    block->unmap = unmap;
-    return cc_cuda_vmm_grant(block, block->context.gpu);
+    mapping->unmap = unmap;
+    return vmm_set_access(mapping, mapping->context.gpu);
 }

@@ -8,88 +8,89 @@
 /* The runtime packs smaller allocations together, and would share their neighbours. */
 #define WHOLE_PAGE_BYTES ((size_t)2 << 20)
 
-typedef struct hip_block {
-    cc_block_t block;
+typedef struct hip_mapping {
+    cc_mapping_t mapping;
     int gpu; /* The one that has the memory, or that mapped it. */
     bool managed;
     hipError_t (*release)(void *base); /* Null for the application's memory. */
-} hip_block_t;
+} hip_mapping_t;
 
-static hip_block_t *hip_block_of(cc_block_t *block)
+static hip_mapping_t *hip_mapping_of(cc_mapping_t *mapping)
 {
-    return CC_CONTAINER(block, hip_block_t, block);
+    return CC_CONTAINER(mapping, hip_mapping_t, mapping);
 }
 
-static hipError_t write_handle(const hip_block_t *block, cc_writer_t *writer)
+static hipError_t write_handle(const hip_mapping_t *mapping, cc_writer_t *writer)
 {
-    hipUUID home;
+    hipUUID owner_gpu;
     uint64_t buffer_id = 0; /* Most versions write only its low half. */
     hipIpcMemHandle_t handle = {0};
-    hipError_t result = cc_hip_uuid(block->gpu, &home);
+    hipError_t result = gpu_uuid(mapping->gpu, &owner_gpu);
     if (result == hipSuccess)
         result = cc_hip.hipPointerGetAttribute(&buffer_id, HIP_POINTER_ATTRIBUTE_BUFFER_ID,
-                                               block->block.base);
+                                               mapping->mapping.base);
     if (result == hipSuccess)
-        result = cc_hip.hipIpcGetMemHandle(&handle, block->block.base);
-    cc_write_bytes(writer, &home, sizeof home);
+        result = cc_hip.hipIpcGetMemHandle(&handle, mapping->mapping.base);
+    cc_write_bytes(writer, &owner_gpu, sizeof owner_gpu);
     cc_write_u64(writer, buffer_id);
     cc_write_bytes(writer, &handle, sizeof handle);
-    return cc_hip_quietly(result);
+    return cc_hip_clear_error(result);
 }
 
-static ccomm_status_t share(cc_block_t *generic, cc_writer_t *writer)
+static ccomm_status_t share(cc_mapping_t *generic, cc_writer_t *writer)
 {
-    const hip_block_t *block = hip_block_of(generic);
-    if (block->managed)
+    const hip_mapping_t *mapping = hip_mapping_of(generic);
+    if (mapping->managed)
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "another process cannot map memory from "
                                               "hipMallocManaged(); use ccomm_memory_alloc()");
     int saved;
-    hipError_t result = cc_hip_push(block->gpu, &saved);
+    hipError_t result = cc_hip_push(mapping->gpu, &saved);
     if (result != hipSuccess)
-        return cc_hip_fail(result, "cannot make GPU %d current", block->gpu);
-    result = write_handle(block, writer);
+        return cc_hip_fail(result, "cannot make GPU %d current", mapping->gpu);
+    result = write_handle(mapping, writer);
     cc_hip_pop(saved);
     if (result != hipSuccess)
-        return cc_hip_refuse(result,
-                             "HIP's IPC cannot share the allocation at %p; allocate it with "
-                             "ccomm_memory_alloc(), and check HSA_ENABLE_IPC_MODE_LEGACY",
-                             (void *)generic->base);
+        return cc_hip_fail_unsupported(
+            result,
+            "HIP's IPC cannot share the allocation at %p; allocate it with "
+            "ccomm_memory_alloc(), and check HSA_ENABLE_IPC_MODE_LEGACY",
+            (void *)generic->base);
     return CCOMM_OK;
 }
 
-static void release(const hip_block_t *block)
+static void release(const hip_mapping_t *mapping)
 {
-    if (block->release)
-        cc_hip_release(block->gpu, block->release, block->block.base);
+    if (mapping->release)
+        release_on_gpu(mapping->gpu, mapping->release, mapping->mapping.base);
 }
 
-static void destroy(cc_block_t *generic)
+static void destroy(cc_mapping_t *generic)
 {
-    release(hip_block_of(generic));
-    free(hip_block_of(generic));
+    release(hip_mapping_of(generic));
+    free(hip_mapping_of(generic));
 }
 
-static const cc_block_type_t own_type = {.on_gpu = true, .share = share, .destroy = destroy};
+static const cc_mapping_type_t own_type = {.on_gpu = true, .share = share, .destroy = destroy};
 
-static const cc_block_type_t borrowed_type = {
+static const cc_mapping_type_t borrowed_type = {
     .on_gpu = true, .borrowed = true, .share = share, .destroy = destroy};
 
 /* Takes over the memory, also when it fails. */
-static ccomm_status_t publish(hip_block_t filled, cc_block_id_t id, cc_block_t **block)
+static ccomm_status_t publish(hip_mapping_t filled, cc_mapping_id_t id, cc_mapping_t **mapping)
 {
-    hip_block_t *fresh = malloc(sizeof *fresh);
+    hip_mapping_t *fresh = malloc(sizeof *fresh);
     if (!fresh) {
         release(&filled);
         return cc_fail_no_memory("a mapping");
     }
     *fresh = filled;
-    cc_block_publish(&fresh->block, id);
-    *block = &fresh->block;
+    cc_mapping_publish(&fresh->mapping, id);
+    *mapping = &fresh->mapping;
     return CCOMM_OK;
 }
 
 /* Fine-grained, because HIP keeps other memory coherent only between kernels. */
-ccomm_status_t cc_hip_alloc(cc_device_t *device, size_t bytes, cc_block_t **block)
+ccomm_status_t alloc_memory(cc_device_t *device, size_t bytes, cc_mapping_t **mapping)
 {
     int gpu = device->info.index;
     bytes = cc_round_up(bytes, WHOLE_PAGE_BYTES);
@@ -100,12 +101,13 @@ ccomm_status_t cc_hip_alloc(cc_device_t *device, size_t bytes, cc_block_t **bloc
                            "cannot allocate %zu bytes of fine-grained memory on GPU %d, which "
                            "without xGMI needs HSA_FORCE_FINE_GRAIN_PCIE=1",
                            bytes, gpu);
-    hip_block_t filled = {
+    hip_mapping_t filled = {
         {.type = &own_type, .base = base, .bytes = bytes}, gpu, .release = cc_hip.hipFree};
-    return publish(filled, cc_block_new_id(), block);
+    return publish(filled, cc_mapping_new_id(), mapping);
 }
 
-ccomm_status_t cc_hip_borrow(cc_device_t *device, char *address, size_t bytes, cc_block_t **block)
+ccomm_status_t borrow_memory(cc_device_t *device, char *address, size_t bytes,
+                             cc_mapping_t **mapping)
 {
     int gpu = device->info.index;
     cc_hip_pointer_t pointer;
@@ -113,16 +115,16 @@ ccomm_status_t cc_hip_borrow(cc_device_t *device, char *address, size_t bytes, c
     if (status != CCOMM_OK)
         return status;
     if (!pointer.on_gpu)
-        return cc_host_memory_borrow(address, bytes, block);
+        return cc_host_memory_borrow(address, bytes, mapping);
     if (pointer.gpu != gpu && !pointer.managed)
         return cc_fail_other_gpu(address, pointer.gpu, gpu);
     size_t room = (size_t)(pointer.base + pointer.bytes - address);
     if (bytes > room)
         return cc_fail_past_allocation(address, bytes, room);
-    hip_block_t filled = {{.type = &borrowed_type, .base = pointer.base, .bytes = pointer.bytes},
-                          gpu,
-                          .managed = pointer.managed};
-    return publish(filled, cc_block_new_id(), block);
+    hip_mapping_t filled = {{.type = &borrowed_type, .base = pointer.base, .bytes = pointer.bytes},
+                            gpu,
+                            .managed = pointer.managed};
+    return publish(filled, cc_mapping_new_id(), mapping);
 }
 
 /* Never disabled again, because the application may have come to rely on it too. */
@@ -139,27 +141,28 @@ static ccomm_status_t enable_peer_access(int gpu, int peer)
                        "GPU %d has no peer access to GPU %d (see `rocm-smi --showtopo`); share "
                        "CCOMM_MEMORY_HOST instead",
                        gpu, peer);
-    result = cc_hip_quietly(cc_hip.hipDeviceEnablePeerAccess(peer, 0));
+    result = cc_hip_clear_error(cc_hip.hipDeviceEnablePeerAccess(peer, 0));
     if (result != hipSuccess && result != hipErrorPeerAccessAlreadyEnabled)
-        return cc_hip_refuse(result, "cannot give GPU %d peer access to GPU %d", gpu, peer);
+        return cc_hip_fail_unsupported(result, "cannot give GPU %d peer access to GPU %d", gpu,
+                                       peer);
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_hip_reach(cc_device_t *device, cc_block_t *block)
+ccomm_status_t enable_access(cc_device_t *device, cc_mapping_t *mapping)
 {
-    return enable_peer_access(device->info.index, hip_block_of(block)->gpu);
+    return enable_peer_access(device->info.index, hip_mapping_of(mapping)->gpu);
 }
 
 /* Ordinals differ between processes. A hidden GPU may still be reachable: only mapping will tell.
  */
-static ccomm_status_t reach_home(int gpu, const hipUUID *home)
+static ccomm_status_t enable_access_to_owner(int gpu, const hipUUID *owner_gpu)
 {
     int count = 0;
-    cc_hip_quietly(cc_hip.hipGetDeviceCount(&count));
+    cc_hip_clear_error(cc_hip.hipGetDeviceCount(&count));
     for (int peer = 0; peer < count; peer++) {
         hipUUID uuid;
-        if (cc_hip_quietly(cc_hip_uuid(peer, &uuid)) == hipSuccess &&
-            memcmp(&uuid, home, sizeof uuid) == 0)
+        if (cc_hip_clear_error(gpu_uuid(peer, &uuid)) == hipSuccess &&
+            memcmp(&uuid, owner_gpu, sizeof uuid) == 0)
             return enable_peer_access(gpu, peer);
     }
     return CCOMM_OK;
@@ -168,39 +171,40 @@ static ccomm_status_t reach_home(int gpu, const hipUUID *home)
 /* The one flag that it takes, hipIpcMemLazyEnablePeerAccess, was 0 in HIP 5. */
 static hipError_t open_handle(hipIpcMemHandle_t handle, void **base)
 {
-    hipError_t result = cc_hip_quietly(cc_hip.hipIpcOpenMemHandle(base, handle, 1));
+    hipError_t result = cc_hip_clear_error(cc_hip.hipIpcOpenMemHandle(base, handle, 1));
     return result == hipErrorInvalidValue ? cc_hip.hipIpcOpenMemHandle(base, handle, 0) : result;
 }
 
-ccomm_status_t cc_hip_import(cc_device_t *device, cc_block_id_t id, size_t bytes,
-                             cc_reader_t *reader, cc_block_t **block)
+ccomm_status_t import_memory(cc_device_t *device, cc_mapping_id_t id, size_t bytes,
+                             cc_reader_t *reader, cc_mapping_t **mapping)
 {
     int gpu = device->info.index;
-    hipUUID home;
+    hipUUID owner_gpu;
     hipIpcMemHandle_t handle;
-    cc_read_bytes(reader, &home, sizeof home);
+    cc_read_bytes(reader, &owner_gpu, sizeof owner_gpu);
     /* All registrations within an allocation share its id, and each GPU opens it for itself. */
     id.serial = cc_read_u64(reader);
     id.scope = (uint64_t)CCOMM_DEVICE_HIP << 32 | (uint64_t)gpu;
     cc_read_bytes(reader, &handle, sizeof handle);
     if (reader->failed)
-        return cc_fail_malformed_offer();
-    *block = cc_block_find(id);
-    if (*block)
+        return cc_fail_malformed_export();
+    *mapping = cc_mapping_find(id);
+    if (*mapping)
         return CCOMM_OK;
 
-    ccomm_status_t status = reach_home(gpu, &home);
+    ccomm_status_t status = enable_access_to_owner(gpu, &owner_gpu);
     if (status != CCOMM_OK)
         return status;
     void *base;
     hipError_t result = open_handle(handle, &base);
     if (result != hipSuccess)
-        return cc_hip_refuse(result,
-                             "GPU %d cannot map the peer's memory by HIP's IPC, which needs peer "
-                             "access and a live allocation",
-                             gpu);
-    hip_block_t filled = {{.type = &own_type, .base = base, .bytes = bytes},
-                          gpu,
-                          .release = cc_hip.hipIpcCloseMemHandle};
-    return publish(filled, id, block);
+        return cc_hip_fail_unsupported(
+            result,
+            "GPU %d cannot map the peer's memory by HIP's IPC, which needs peer "
+            "access and a live allocation",
+            gpu);
+    hip_mapping_t filled = {{.type = &own_type, .base = base, .bytes = bytes},
+                            gpu,
+                            .release = cc_hip.hipIpcCloseMemHandle};
+    return publish(filled, id, mapping);
 }

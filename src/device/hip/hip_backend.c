@@ -5,7 +5,7 @@
 
 #include "device/hip/hip_device.h"
 
-hipError_t cc_hip_uuid(int gpu, hipUUID *uuid)
+hipError_t gpu_uuid(int gpu, hipUUID *uuid)
 {
     *uuid = (hipUUID){0};
     hipError_t result = cc_hip.hipDeviceGetUuid(uuid, gpu);
@@ -19,7 +19,7 @@ hipError_t cc_hip_uuid(int gpu, hipUUID *uuid)
 static hipError_t identify(int gpu, cc_device_info_t *info)
 {
     hipUUID uuid;
-    hipError_t result = cc_hip_uuid(gpu, &uuid);
+    hipError_t result = gpu_uuid(gpu, &uuid);
     memcpy(info->uuid, &uuid, sizeof info->uuid);
     if (result == hipSuccess)
         result = cc_hip.hipDeviceGetName(info->name, sizeof info->name - 1, gpu);
@@ -77,14 +77,14 @@ static ccomm_status_t bind_thread(cc_device_t *device)
 
 static ccomm_status_t attach(cc_view_t *view)
 {
-    if (view->block->type->on_gpu)
-        return cc_hip_reach(view->buffer.device, view->block);
-    return cc_pin(&cc_hip_pins, view);
+    if (view->mapping->type->on_gpu)
+        return enable_access(view->buffer.device, view->mapping);
+    return cc_pin(&hip_pins, view);
 }
 
 static void detach(cc_view_t *view)
 {
-    cc_unpin(&cc_hip_pins, view);
+    cc_unpin(&hip_pins, view);
 }
 
 /* Ending a pin waits for all the GPU's streams, and unlike synchronising spares graph captures. */
@@ -92,7 +92,7 @@ static ccomm_status_t drain(cc_device_t *device)
 {
     uint64_t word = 0;
     hipError_t result =
-        cc_hip_quietly(cc_hip.hipHostRegister(&word, sizeof word, hipHostRegisterMapped));
+        cc_hip_clear_error(cc_hip.hipHostRegister(&word, sizeof word, hipHostRegisterMapped));
     result = result == hipSuccess ? cc_hip.hipHostUnregister(&word) : cc_hip.hipDeviceSynchronize();
     if (result != hipSuccess)
         return cc_hip_fail(result, "cannot wait for GPU %d", device->info.index);
@@ -100,14 +100,14 @@ static ccomm_status_t drain(cc_device_t *device)
 }
 
 static const cc_gpu_ops_t gpu_ops = {
-    .alloc = cc_hip_alloc,
-    .import = cc_hip_import,
-    .alloc_pinned = cc_hip_alloc_pinned,
-    .free_pinned = cc_hip_free_pinned,
+    .alloc = alloc_memory,
+    .import = import_memory,
+    .alloc_pinned = alloc_pinned,
+    .free_pinned = free_pinned,
     .stall_remedy = "set HIP_ENABLE_DEFERRED_LOADING=0, raise GPU_MAX_HW_QUEUES, and do not call "
                     "hipFree() while a kernel waits",
-    .load = cc_hip_load,
-    .launch = cc_hip_launch,
+    .load = load_kernel,
+    .launch = launch_kernel,
     .drain = drain,
 };
 
@@ -120,9 +120,9 @@ const cc_backend_t cc_hip_backend = {
     .bind_thread = bind_thread,
     .enter = enter,
     .leave = leave,
-    .borrow = cc_hip_borrow,
+    .borrow = borrow_memory,
     .attach = attach,
     .detach = detach,
     .gpu = &gpu_ops,
-    .streams = &cc_hip_stream_ops,
+    .streams = &stream_ops,
 };

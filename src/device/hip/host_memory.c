@@ -1,24 +1,25 @@
 /* The runtime's calls that pin host memory. Its flags leave all of it fine-grained. */
 #include "device/hip/hip_device.h"
 
-static ccomm_status_t begin(cc_device_t *device, void *start, size_t bytes, cc_pinner_t *pinner)
+static ccomm_status_t pin_begin(cc_device_t *device, void *start, size_t bytes,
+                                cc_pin_owner_t *owner)
 {
-    hipError_t result = cc_hip_quietly(
+    hipError_t result = cc_hip_clear_error(
         cc_hip.hipHostRegister(start, bytes, hipHostRegisterPortable | hipHostRegisterMapped));
     if (result == hipErrorHostMemoryAlreadyRegistered)
         return cc_fail_partly_pinned(start, bytes);
     if (result != hipSuccess)
         return cc_hip_fail(result, "cannot pin %zu bytes of host memory at %p", bytes, start);
-    pinner->gpu = device->info.index;
+    owner->gpu = device->info.index;
     return CCOMM_OK;
 }
 
-static void end(void *start, cc_pinner_t pinner)
+static void pin_end(void *start, cc_pin_owner_t owner)
 {
-    cc_hip_release(pinner.gpu, cc_hip.hipHostUnregister, start);
+    release_on_gpu(owner.gpu, cc_hip.hipHostUnregister, start);
 }
 
-static ccomm_status_t measure(void *address, size_t *room)
+static ccomm_status_t pin_measure(void *address, size_t *room)
 {
     cc_hip_pointer_t pointer;
     ccomm_status_t status = cc_hip_inspect(address, &pointer);
@@ -26,7 +27,7 @@ static ccomm_status_t measure(void *address, size_t *room)
     return status;
 }
 
-static ccomm_status_t translate(void *address, uintptr_t *mapped)
+static ccomm_status_t pin_translate(void *address, uintptr_t *mapped)
 {
     void *pointer;
     hipError_t result = cc_hip.hipHostGetDevicePointer(&pointer, address, 0);
@@ -36,9 +37,10 @@ static ccomm_status_t translate(void *address, uintptr_t *mapped)
     return CCOMM_OK;
 }
 
-cc_pins_t cc_hip_pins = {{&cc_hip_pins.spans, &cc_hip_pins.spans}, begin, end, measure, translate};
+cc_pins_t hip_pins = {
+    {&hip_pins.spans, &hip_pins.spans}, pin_begin, pin_end, pin_measure, pin_translate};
 
-ccomm_status_t cc_hip_alloc_pinned(cc_device_t *device, size_t bytes, void **memory)
+ccomm_status_t alloc_pinned(cc_device_t *device, size_t bytes, void **memory)
 {
     (void)device;
     hipError_t result = cc_hip.hipHostMalloc(memory, bytes, hipHostMallocMapped);
@@ -47,7 +49,7 @@ ccomm_status_t cc_hip_alloc_pinned(cc_device_t *device, size_t bytes, void **mem
     return CCOMM_OK;
 }
 
-void cc_hip_free_pinned(cc_device_t *device, void *memory)
+void free_pinned(cc_device_t *device, void *memory)
 {
-    cc_hip_release(device->info.index, cc_hip.hipHostFree, memory);
+    release_on_gpu(device->info.index, cc_hip.hipHostFree, memory);
 }

@@ -31,7 +31,7 @@ static hipError_t find_or_load(cc_image_t *image, int gpu, hipModule_t *handle)
     return hipSuccess;
 }
 
-ccomm_status_t cc_hip_load(cc_device_t *device, cc_image_t *image, const char *name,
+ccomm_status_t load_kernel(cc_device_t *device, cc_image_t *image, const char *name,
                            cc_kernel_t **loaded)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -43,15 +43,16 @@ ccomm_status_t cc_hip_load(cc_device_t *device, cc_image_t *image, const char *n
     if (result == hipSuccess)
         result = cc_hip.hipModuleGetFunction(&function, module, name);
     if (result != hipSuccess)
-        return cc_hip_refuse(result,
-                             "cannot load the kernel %s on %s (build ccomm with this GPU in "
-                             "CCOMM_HIP_ARCHITECTURES)",
-                             name, device->info.name);
+        return cc_hip_fail_unsupported(
+            result,
+            "cannot load the kernel %s on %s (build ccomm with this GPU in "
+            "CCOMM_HIP_ARCHITECTURES)",
+            name, device->info.name);
     *loaded = (cc_kernel_t *)function;
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_hip_launch(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
+ccomm_status_t launch_kernel(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
                              unsigned threads, const void *parameter, void *stream)
 {
     void *parameters[] = {(void *)parameter};

@@ -69,7 +69,7 @@ ccomm_status_t cc_hip_start(int *gpu_count)
                        missing_symbol);
 
     int count = 0;
-    hipError_t result = cc_hip_quietly(cc_hip.hipGetDeviceCount(&count));
+    hipError_t result = cc_hip_clear_error(cc_hip.hipGetDeviceCount(&count));
     if (result != hipSuccess && result != hipErrorNoDevice)
         return cc_hip_fail(result, "cannot start the HIP runtime");
     if (count == 0)
@@ -79,7 +79,7 @@ ccomm_status_t cc_hip_start(int *gpu_count)
     return CCOMM_OK;
 }
 
-hipError_t cc_hip_quietly(hipError_t result)
+hipError_t cc_hip_clear_error(hipError_t result)
 {
     if (result != hipSuccess)
         cc_hip.hipGetLastError();
@@ -110,7 +110,7 @@ void cc_hip_describe(hipError_t result, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(action, sizeof action, format, arguments);
     va_end(arguments);
-    cc_describe("%s: %s%s", action, cc_hip.hipGetErrorName(cc_hip_quietly(result)),
+    cc_describe("%s: %s%s", action, cc_hip.hipGetErrorName(cc_hip_clear_error(result)),
                 usual_remedy(result));
 }
 
@@ -122,11 +122,11 @@ hipError_t cc_hip_push(int gpu, int *saved)
     if (result == hipSuccess)
         result = cc_hip.hipSetDevice(gpu);
     if (result != hipSuccess)
-        return cc_hip_quietly(result);
+        return cc_hip_clear_error(result);
     result = cc_hip.hipThreadExchangeStreamCaptureMode(&mode);
     if (result != hipSuccess) {
         cc_hip.hipSetDevice(previous);
-        return cc_hip_quietly(result);
+        return cc_hip_clear_error(result);
     }
     *saved = previous * CAPTURE_MODES + mode;
     return hipSuccess;
@@ -135,8 +135,8 @@ hipError_t cc_hip_push(int gpu, int *saved)
 void cc_hip_pop(int saved)
 {
     hipStreamCaptureMode mode = saved % CAPTURE_MODES;
-    cc_hip_quietly(cc_hip.hipThreadExchangeStreamCaptureMode(&mode));
-    cc_hip_quietly(cc_hip.hipSetDevice(saved / CAPTURE_MODES));
+    cc_hip_clear_error(cc_hip.hipThreadExchangeStreamCaptureMode(&mode));
+    cc_hip_clear_error(cc_hip.hipSetDevice(saved / CAPTURE_MODES));
 }
 
 /* The attribute for the size has 32 bits, and the range has no base for registered host memory. */
@@ -154,7 +154,7 @@ ccomm_status_t cc_hip_inspect(void *address, cc_hip_pointer_t *pointer)
 {
     *pointer = (cc_hip_pointer_t){0};
     hipPointerAttribute_t attributes = {0};
-    hipError_t result = cc_hip_quietly(cc_hip.hipPointerGetAttributes(&attributes, address));
+    hipError_t result = cc_hip_clear_error(cc_hip.hipPointerGetAttributes(&attributes, address));
     /* HIP 5 refuses an address that it does not know, and later ones answer with nulls. */
     if (result == hipErrorInvalidValue || (result == hipSuccess && !attributes.devicePointer))
         return CCOMM_OK;

@@ -23,7 +23,7 @@ ccomm_status_t cc_hip_start(int *gpu_count);
  * The runtime is the application's too, and would give it the library's failures from
  * hipGetLastError(). Pass every result through this, or describe it, to take a failure back.
  */
-hipError_t cc_hip_quietly(hipError_t result);
+hipError_t cc_hip_clear_error(hipError_t result);
 
 /* Appends the result's name, and the remedy if it has a usual one. */
 void cc_hip_describe(hipError_t result, const char *format, ...) CC_PRINTF(2);
@@ -34,8 +34,8 @@ void cc_hip_describe(hipError_t result, const char *format, ...) CC_PRINTF(2);
      (result) == hipErrorOutOfMemory ? CCOMM_ERR_NO_MEMORY : CCOMM_ERR_DEVICE)
 
 /* For a failure to map or share memory, which a caller survives by copying instead. */
-#define cc_hip_refuse(result, ...)         \
-    (cc_hip_describe(result, __VA_ARGS__), \
+#define cc_hip_fail_unsupported(result, ...) \
+    (cc_hip_describe(result, __VA_ARGS__),   \
      (result) == hipErrorOutOfMemory ? CCOMM_ERR_NO_MEMORY : CCOMM_ERR_UNSUPPORTED)
 
 /* Makes the GPU current, in relaxed capture mode. It sets no error text, so cleanup can use it. */

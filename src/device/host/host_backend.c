@@ -46,12 +46,13 @@ static void leave(cc_device_t *device, int saved)
     (void)saved;
 }
 
-static ccomm_status_t borrow(cc_device_t *device, char *address, size_t bytes, cc_block_t **block)
+static ccomm_status_t borrow(cc_device_t *device, char *address, size_t bytes,
+                             cc_mapping_t **mapping)
 {
     (void)device;
     /* Other processes can map ccomm's own memory, so they can map a part of it too. */
-    *block = cc_block_find_host_allocation(address, bytes);
-    return *block ? CCOMM_OK : cc_host_memory_borrow(address, bytes, block);
+    *mapping = cc_mapping_find_host_allocation(address, bytes);
+    return *mapping ? CCOMM_OK : cc_host_memory_borrow(address, bytes, mapping);
 }
 
 static ccomm_status_t attach(cc_view_t *view)

@@ -15,31 +15,31 @@
 /* A signal undoes a whole fallocate(), so under a profiler's timer a large one would never end. */
 #define RESERVE_STEP_BYTES ((size_t)2 << 20)
 
-typedef struct shared_block {
-    cc_block_t block;
+typedef struct memfd_mapping {
+    cc_mapping_t mapping;
     int fd; /* -1 in an importer. */
-    cc_shared_mapping_t mapping;
-} shared_block_t;
+    cc_shared_mapping_t pages;
+} memfd_mapping_t;
 
-static ccomm_status_t share(cc_block_t *block, cc_writer_t *writer)
+static ccomm_status_t share_memfd(cc_mapping_t *mapping, cc_writer_t *writer)
 {
-    cc_write_fd(writer, CC_CONTAINER(block, shared_block_t, block)->fd);
+    cc_write_fd(writer, CC_CONTAINER(mapping, memfd_mapping_t, mapping)->fd);
     return CCOMM_OK;
 }
 
-static void free_block(cc_block_t *block)
+static void free_mapping(cc_mapping_t *mapping)
 {
-    shared_block_t *shared = CC_CONTAINER(block, shared_block_t, block);
+    memfd_mapping_t *shared = CC_CONTAINER(mapping, memfd_mapping_t, mapping);
     if (shared->fd >= 0)
         close(shared->fd);
     free(shared);
 }
 
-static void destroy(cc_block_t *block)
+static void destroy_memfd(cc_mapping_t *mapping)
 {
-    cc_forget_shared(&CC_CONTAINER(block, shared_block_t, block)->mapping);
-    munmap(block->base, block->bytes);
-    free_block(block);
+    cc_forget_shared(&CC_CONTAINER(mapping, memfd_mapping_t, mapping)->pages);
+    munmap(mapping->base, mapping->bytes);
+    free_mapping(mapping);
 }
 
 static void end_reservation(cc_device_t *device, const cc_reservation_t *reservation)
@@ -49,24 +49,27 @@ static void end_reservation(cc_device_t *device, const cc_reservation_t *reserva
 }
 
 /* Private pages take the memory's place, and cost nothing until a stale ref writes to them. */
-static cc_reservation_t vacate(cc_block_t *block, cc_device_t *device)
+static cc_reservation_t destroy_keeping_addresses(cc_mapping_t *mapping, cc_device_t *device)
 {
     (void)device;
-    cc_forget_shared(&CC_CONTAINER(block, shared_block_t, block)->mapping);
-    cc_reservation_t kept = {block->base, block->bytes, block->bytes, end_reservation};
+    cc_forget_shared(&CC_CONTAINER(mapping, memfd_mapping_t, mapping)->pages);
+    cc_reservation_t kept = {mapping->base, mapping->bytes, mapping->bytes, end_reservation};
     /* In steps, because after mlockall() a mapping that is writable at once gets all its pages. */
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
-    bool is_mapped = mmap(block->base, block->bytes, PROT_NONE, flags, -1, 0) != MAP_FAILED;
-    munlock(block->base, block->bytes);
-    if (!is_mapped || mprotect(block->base, block->bytes, PROT_READ | PROT_WRITE) != 0) {
-        munmap(block->base, block->bytes);
+    bool is_mapped = mmap(mapping->base, mapping->bytes, PROT_NONE, flags, -1, 0) != MAP_FAILED;
+    munlock(mapping->base, mapping->bytes);
+    if (!is_mapped || mprotect(mapping->base, mapping->bytes, PROT_READ | PROT_WRITE) != 0) {
+        munmap(mapping->base, mapping->bytes);
         kept = (cc_reservation_t){0};
     }
-    free_block(block);
+    free_mapping(mapping);
     return kept;
 }
 
-static const cc_block_type_t shared_type = {.share = share, .destroy = destroy, .vacate = vacate};
+static const cc_mapping_type_t memfd_type = {.share = share_memfd,
+                                             .destroy = destroy_memfd,
+                                             .destroy_keeping_addresses =
+                                                 destroy_keeping_addresses};
 
 static ccomm_status_t fail_system(const char *action, size_t bytes)
 {
@@ -108,25 +111,26 @@ static ccomm_status_t reserve_and_seal(int fd, size_t bytes)
     return CCOMM_OK;
 }
 
-static ccomm_status_t map(int fd, bool keep_fd, cc_block_id_t id, size_t bytes, cc_block_t **block)
+static ccomm_status_t map_memfd(int fd, bool keep_fd, cc_mapping_id_t id, size_t bytes,
+                                cc_mapping_t **mapping)
 {
-    shared_block_t *shared = malloc(sizeof *shared);
+    memfd_mapping_t *shared = malloc(sizeof *shared);
     if (!shared)
         return cc_fail_no_memory("a mapping");
-    if (!cc_map_shared(fd, keep_fd, bytes, &shared->mapping)) {
+    if (!cc_map_shared(fd, keep_fd, bytes, &shared->pages)) {
         ccomm_status_t status = fail_system("map", bytes);
         free(shared);
         return status;
     }
-    shared->block =
-        (cc_block_t){.type = &shared_type, .base = shared->mapping.base, .bytes = bytes};
+    shared->mapping =
+        (cc_mapping_t){.type = &memfd_type, .base = shared->pages.base, .bytes = bytes};
     shared->fd = keep_fd ? fd : -1;
-    cc_block_publish(&shared->block, id);
-    *block = &shared->block;
+    cc_mapping_publish(&shared->mapping, id);
+    *mapping = &shared->mapping;
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_host_memory_alloc(size_t bytes, cc_block_t **block)
+ccomm_status_t cc_host_memory_alloc(size_t bytes, cc_mapping_t **mapping)
 {
     bytes = cc_round_up(bytes, (size_t)sysconf(_SC_PAGESIZE));
     ccomm_status_t status = check_limits(bytes);
@@ -137,18 +141,18 @@ ccomm_status_t cc_host_memory_alloc(size_t bytes, cc_block_t **block)
         return fail_system("create", bytes);
     status = reserve_and_seal(fd, bytes);
     if (status == CCOMM_OK)
-        status = map(fd, true, cc_block_new_id(), bytes, block);
+        status = map_memfd(fd, true, cc_mapping_new_id(), bytes, mapping);
     if (status != CCOMM_OK)
         close(fd);
     return status;
 }
 
-ccomm_status_t cc_host_memory_import(cc_block_id_t id, size_t bytes, cc_reader_t *reader,
-                                     cc_block_t **block)
+ccomm_status_t cc_host_memory_import(cc_mapping_id_t id, size_t bytes, cc_reader_t *reader,
+                                     cc_mapping_t **mapping)
 {
     int fd = cc_read_fd(reader);
     struct stat file;
     if (reader->failed || fstat(fd, &file) != 0 || (uint64_t)file.st_size < bytes)
-        return cc_fail_malformed_offer();
-    return map(fd, false, id, bytes, block);
+        return cc_fail_malformed_export();
+    return map_memfd(fd, false, id, bytes, mapping);
 }

@@ -5,20 +5,21 @@
 
 #include "device/host/host_memory.h"
 
-static ccomm_status_t share(cc_block_t *block, cc_writer_t *writer)
+static ccomm_status_t share_user_memory(cc_mapping_t *mapping, cc_writer_t *writer)
 {
-    (void)block;
+    (void)mapping;
     (void)writer;
     return cc_fail(CCOMM_ERR_UNSUPPORTED, "registered host memory can be mapped only within its "
                                           "process; allocate it with ccomm_memory_alloc()");
 }
 
-static void destroy(cc_block_t *block)
+static void destroy_user_memory(cc_mapping_t *mapping)
 {
-    free(block);
+    free(mapping);
 }
 
-static const cc_block_type_t user_type = {.borrowed = true, .share = share, .destroy = destroy};
+static const cc_mapping_type_t user_type = {
+    .borrowed = true, .share = share_user_memory, .destroy = destroy_user_memory};
 
 /*
  * Counts the leading bytes of a range that the CPU may read and write. GPU addresses are reserved
@@ -51,7 +52,7 @@ static size_t writable_bytes(uintptr_t start, size_t bytes)
     return reached - start;
 }
 
-ccomm_status_t cc_host_memory_borrow(char *address, size_t bytes, cc_block_t **block)
+ccomm_status_t cc_host_memory_borrow(char *address, size_t bytes, cc_mapping_t **mapping)
 {
     size_t writable = writable_bytes((uintptr_t)address, bytes);
     if (writable == 0)
@@ -64,11 +65,11 @@ ccomm_status_t cc_host_memory_borrow(char *address, size_t bytes, cc_block_t **b
                        "%zu bytes at %p pass the end of writable memory, after %zu", bytes,
                        (void *)address, writable);
 
-    cc_block_t *user = malloc(sizeof *user);
+    cc_mapping_t *user = malloc(sizeof *user);
     if (!user)
         return cc_fail_no_memory("a registration");
-    *user = (cc_block_t){.type = &user_type, .base = address, .bytes = bytes};
-    cc_block_publish(user, cc_block_new_id());
-    *block = user;
+    *user = (cc_mapping_t){.type = &user_type, .base = address, .bytes = bytes};
+    cc_mapping_publish(user, cc_mapping_new_id());
+    *mapping = user;
     return CCOMM_OK;
 }
