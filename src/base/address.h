@@ -80,4 +80,14 @@ ccomm_status_t cc_address_resolve(const char *host, cc_address_t *addresses, siz
 void cc_write_address(cc_writer_t *writer, const cc_address_t *address);
 cc_address_t cc_read_address(cc_reader_t *reader);
 
+/* Which of this host's IP addresses to give to peers. */
+
+/*
+ * Gives an address with port 0. `setting` is CCOMM_SOCKET_INTERFACE, and decides unless it is
+ * empty. Otherwise the route to `toward` does, which may be null; failing that, the likeliest
+ * interface.
+ */
+ccomm_status_t cc_interface_choose(const char *setting, const cc_address_t *toward,
+                                   cc_address_t *address);
+
 #endif

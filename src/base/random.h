@@ -12,4 +12,11 @@ uint64_t cc_process_id(void);
 /* Whether this process was forked, directly or not, from the one that gave out this id. */
 bool cc_process_is_ancestor(uint64_t id);
 
+enum {
+    CC_KEY_BYTES = 16
+};
+
+/* SipHash-2-4: shows that the sender knows `key`, without revealing it. */
+uint64_t cc_siphash(const unsigned char key[CC_KEY_BYTES], const void *data, size_t bytes);
+
 #endif

@@ -3,7 +3,7 @@
 #define CC_BOOTSTRAP_LINE_H
 
 #include "base/list.h"
-#include "base/poller.h"
+#include "base/socket.h"
 #include "bootstrap/protocol.h"
 
 enum {

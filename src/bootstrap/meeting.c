@@ -2,8 +2,8 @@
 
 #include <string.h>
 
+#include "base/address.h"
 #include "base/clock.h"
-#include "base/interface.h"
 #include "base/random.h"
 #include "base/socket.h"
 #include "base/thread.h"

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/interface.h"
+#include "base/address.h"
 #include "base/random.h"
 #include "base/socket.h"
 #include "base/status.h"

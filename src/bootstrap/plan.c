@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/interface.h"
+#include "base/address.h"
 #include "bootstrap/id.h"
 #include "bootstrap/launcher.h"
 

@@ -12,7 +12,7 @@
 #ifndef CC_BOOTSTRAP_PROTOCOL_H
 #define CC_BOOTSTRAP_PROTOCOL_H
 
-#include "base/siphash.h"
+#include "base/random.h"
 #include "bootstrap/bootstrap.h"
 
 enum {

@@ -6,7 +6,7 @@
 #ifndef CC_BOOTSTRAP_TOKEN_FILE_H
 #define CC_BOOTSTRAP_TOKEN_FILE_H
 
-#include "base/siphash.h"
+#include "base/random.h"
 
 #define CC_TOKEN_FILE_NAME ".ccomm-token"
 

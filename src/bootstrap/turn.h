@@ -8,7 +8,7 @@
 #define CC_BOOTSTRAP_TURN_H
 
 #include "base/list.h"
-#include "base/poller.h"
+#include "base/socket.h"
 #include "bootstrap/place.h"
 
 /* Starts zeroed. */

@@ -9,7 +9,7 @@
 
 #include "base/sized.h"
 #include "core/handle.h"
-#include "device/stall.h"
+#include "device/device.h"
 
 /* These words lie around the sink's middle, so that a store shows. As floats they are NaNs. */
 #define CANARY UINT64_C(0xfffdfffefffbffff)

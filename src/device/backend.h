@@ -5,11 +5,8 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "device/block.h"
 #include "device/device.h"
-#include "device/quarantine.h"
-#include "device/staging.h"
-#include "device/stall.h"
+#include "device/mapping.h"
 
 /* The whole of a cc_buffer_t: one device's hold on part of a block. */
 typedef struct cc_view {
@@ -92,6 +89,48 @@ typedef struct cc_backend {
     const cc_stream_ops_t *streams; /* Null for the CPU. */
 } cc_backend_t;
 
+typedef struct cc_quarantine {
+    bool is_open;
+    pthread_mutex_t lock;
+    cc_reservation_t ring[CCOMM_QUARANTINED_REGIONS];
+    size_t oldest;
+    size_t count;
+    size_t bytes;
+} cc_quarantine_t;
+
+void cc_quarantine_open(cc_device_t *device);
+
+/* Gives all the addresses back. Blocks that end afterwards keep none. */
+void cc_quarantine_close(cc_device_t *device);
+
+/* Pinned memory and a stream. One thread uses them at a time. */
+typedef struct cc_staging {
+    pthread_mutex_t lock;
+    pthread_cond_t freed;
+    bool busy;
+    cc_stream_t *stream;
+    void *bounce;
+} cc_staging_t;
+
+ccomm_status_t cc_staging_open(cc_device_t *device);
+void cc_staging_close(cc_device_t *device);
+
+ccomm_status_t cc_staging_zero(cc_device_t *device, char *address, size_t bytes);
+ccomm_status_t cc_staging_write(cc_device_t *device, char *address, const void *data, size_t bytes,
+                                uint64_t deadline);
+ccomm_status_t cc_staging_read(cc_device_t *device, const char *address, void *data, size_t bytes,
+                               uint64_t deadline);
+
+/* One stream's. One thread at a time may call on the stream. */
+typedef struct cc_stall_meter {
+    cc_list_t node;
+    atomic_uint_least64_t entered; /* When the running call began, or 0. */
+    uint64_t from;                 /* The latest stall, which may still grow. */
+    uint64_t until;
+    atomic_uint_least64_t worst_length; /* Of the recent ones. */
+    atomic_uint_least64_t worst_until;
+} cc_stall_meter_t;
+
 struct cc_device {
     const cc_backend_t *backend;
     cc_device_info_t info;
@@ -135,11 +174,6 @@ ccomm_status_t cc_check_gpu_index(int index, int count, const char *visibility_v
 static inline cc_view_t *cc_view_of(cc_buffer_t *buffer)
 {
     return CC_CONTAINER(buffer, cc_view_t, buffer);
-}
-
-static inline size_t cc_round_up(size_t value, size_t unit)
-{
-    return (value + unit - 1) / unit * unit;
 }
 
 #endif

@@ -5,7 +5,6 @@
 #include "base/fork.h"
 #include "base/random.h"
 #include "device/backend.h"
-#include "device/host/host_memory.h"
 
 /* More than any address space, and far enough from overflow to round up safely. */
 #define MAX_BYTES (SIZE_MAX / 4)

@@ -154,6 +154,9 @@ ccomm_status_t cc_stream_test(cc_stream_t *stream);
 /* The driver's own handle, of the kind that an application passes for its streams. */
 void *cc_stream_handle(cc_stream_t *stream);
 
+/* The longest stall of any stream that is going on, or ended lately and after the time `since`. */
+uint64_t cc_longest_stall(uint64_t since);
+
 /* Compiled kernels. It must be static, and `loaded` is the back end's. */
 typedef struct cc_image {
     const void *bytes;

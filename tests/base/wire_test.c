@@ -4,9 +4,8 @@
 #include <unistd.h>
 
 #include "base/address.h"
-#include "base/interface.h"
+#include "base/random.h"
 #include "base/seeded.h"
-#include "base/siphash.h"
 #include "support/test.h"
 
 static void words_are_little_endian_and_texts_are_cut_to_fit(void **state)

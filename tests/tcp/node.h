@@ -5,7 +5,7 @@
 #ifndef TESTS_TCP_NODE_H
 #define TESTS_TCP_NODE_H
 
-#include "base/siphash.h"
+#include "base/random.h"
 #include "links/link.h"
 
 enum {

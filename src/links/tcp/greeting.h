@@ -5,7 +5,7 @@
 #ifndef CC_LINKS_TCP_GREETING_H
 #define CC_LINKS_TCP_GREETING_H
 
-#include "base/siphash.h"
+#include "base/random.h"
 
 enum {
     CC_GREETING_BYTES = 32

@@ -1,13 +1,150 @@
+/* A GPU's streams: the meter of their stalls, the calls that queue work, and blocking copies. */
+#include <string.h>
+#include <time.h>
+
+#include "base/clock.h"
+#include "base/fork.h"
+#include "device/backend.h"
+
+/*
+ * Notices streams that the driver holds up, by blocking a call or by not running what was queued.
+ * The cause lies in the process, such as a cudaFree() behind a waiting kernel, and the rank whose
+ * wait then times out need not be the stream's. So the record is the process's.
+ */
+
+/* Above a tick of the coarse clock. */
+#define SHORTEST_STALL (20 * CC_MILLISECOND)
+/* Links ask about overdue work more often than this, so such answers belong to one stall. */
+#define LONGEST_GAP (100 * CC_MILLISECOND)
+#define FORGET_AFTER CC_SECOND
+
+static pthread_mutex_t meters_lock = PTHREAD_MUTEX_INITIALIZER;
+static cc_list_t meters = {&meters, &meters};
+
+CC_IN_FORKED_CHILD(disown_meters)
+{
+    cc_fork_reset_lock(&meters_lock);
+    cc_list_init(&meters);
+}
+
+/* A few nanoseconds, which the proxy can spare on each call. */
+static uint64_t coarse_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return (uint64_t)now.tv_sec * CC_SECOND + (uint64_t)now.tv_nsec;
+}
+
+static void stall_meter_start(cc_stall_meter_t *meter)
+{
+    *meter = (cc_stall_meter_t){0};
+    pthread_mutex_lock(&meters_lock);
+    cc_list_append(&meters, &meter->node);
+    pthread_mutex_unlock(&meters_lock);
+}
+
+static void stall_meter_stop(cc_stall_meter_t *meter)
+{
+    pthread_mutex_lock(&meters_lock);
+    cc_list_remove(&meter->node);
+    pthread_mutex_unlock(&meters_lock);
+}
+
+/* Around a driver call. Leaving passes its status on; CCOMM_PENDING means that work is overdue. */
+static void stall_enter(cc_stall_meter_t *meter)
+{
+    atomic_store_explicit(&meter->entered, coarse_now(), memory_order_relaxed);
+}
+
+static ccomm_status_t stall_leave(cc_stall_meter_t *meter, ccomm_status_t status)
+{
+    uint64_t entered = atomic_load_explicit(&meter->entered, memory_order_relaxed);
+    uint64_t now = coarse_now();
+    if (status == CCOMM_PENDING || now - entered >= SHORTEST_STALL) {
+        if (entered - meter->until > LONGEST_GAP)
+            meter->from = entered;
+        meter->until = now;
+        if (now - meter->from >= meter->worst_length || now - meter->worst_until > FORGET_AFTER) {
+            meter->worst_length = now - meter->from;
+            meter->worst_until = now;
+        }
+    }
+    /* Release: whoever sees the call ended also sees how long it took. */
+    atomic_store_explicit(&meter->entered, 0, memory_order_release);
+    return status;
+}
+
+uint64_t cc_longest_stall(uint64_t since)
+{
+    uint64_t longest = 0;
+    pthread_mutex_lock(&meters_lock);
+    CC_LIST_EACH (node, &meters) {
+        cc_stall_meter_t *meter = CC_CONTAINER(node, cc_stall_meter_t, node);
+        uint64_t entered = meter->entered;
+        uint64_t running = entered ? coarse_now() - entered : 0;
+        uint64_t ended = meter->worst_until >= since ? meter->worst_length : 0;
+        longest = running > longest ? running : longest;
+        longest = ended > longest ? ended : longest;
+    }
+    pthread_mutex_unlock(&meters_lock);
+    return longest < SHORTEST_STALL ? 0 : longest;
+}
+
+/* Streams. */
+
+ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream)
+{
+    if (!device->backend->streams)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "the CPU has no streams; use a GPU context");
+    ccomm_status_t status = device->backend->streams->create(device, stream);
+    if (status == CCOMM_OK)
+        stall_meter_start(&(*stream)->meter);
+    return status;
+}
+
+void cc_stream_destroy(cc_stream_t *stream)
+{
+    if (!stream)
+        return;
+    stall_meter_stop(&stream->meter);
+    stream->ops->destroy(stream);
+}
+
+ccomm_status_t cc_stream_copy(cc_stream_t *stream, void *to, const void *from, size_t bytes)
+{
+    stall_enter(&stream->meter);
+    return stall_leave(&stream->meter, stream->ops->copy(stream, to, from, bytes));
+}
+
+ccomm_status_t cc_stream_copy_rows(cc_stream_t *stream, void *to, size_t to_pitch, const void *from,
+                                   size_t from_pitch, size_t row_bytes, size_t rows)
+{
+    stall_enter(&stream->meter);
+    return stall_leave(&stream->meter, stream->ops->copy_rows(stream, to, to_pitch, from,
+                                                              from_pitch, row_bytes, rows));
+}
+
+ccomm_status_t cc_stream_store(cc_stream_t *stream, void *word, uint64_t value)
+{
+    stall_enter(&stream->meter);
+    return stall_leave(&stream->meter, stream->ops->store(stream, word, value));
+}
+
+ccomm_status_t cc_stream_test(cc_stream_t *stream)
+{
+    stall_enter(&stream->meter);
+    return stall_leave(&stream->meter, stream->ops->test(stream));
+}
+
+void *cc_stream_handle(cc_stream_t *stream)
+{
+    return stream->ops->handle(stream);
+}
+
 /*
  * Blocking copies to and from GPU memory. They go through pinned memory, because a copy of
  * pageable memory blocks inside the driver, where no deadline can end it.
  */
-#include "device/staging.h"
-
-#include <string.h>
-
-#include "base/clock.h"
-#include "device/backend.h"
 
 #define BOUNCE_BYTES ((size_t)1 << 20)
 #define SPIN_TIME (200 * CC_MICROSECOND)

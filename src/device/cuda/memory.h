@@ -1,10 +1,9 @@
 /* What the files of the CUDA back end share. Unless noted, functions need the device entered. */
-#ifndef CC_DEVICE_CUDA_CUDA_DEVICE_H
-#define CC_DEVICE_CUDA_CUDA_DEVICE_H
+#ifndef CC_DEVICE_CUDA_MEMORY_H
+#define CC_DEVICE_CUDA_MEMORY_H
 
 #include "device/backend.h"
 #include "device/cuda/driver.h"
-#include "device/pin.h"
 
 /* What lies behind quarantined addresses. */
 typedef struct cc_spare_page {
@@ -31,22 +30,20 @@ static inline cc_cuda_device_t *cc_cuda_device_of(cc_device_t *device)
     return CC_CONTAINER(device, cc_cuda_device_t, device);
 }
 
-/* rdma.c */
+ccomm_status_t cc_cuda_alloc(cc_device_t *device, size_t bytes, cc_mapping_t **mapping);
+ccomm_status_t cc_cuda_borrow(cc_device_t *device, char *address, size_t bytes,
+                              cc_mapping_t **mapping);
+ccomm_status_t cc_cuda_import(cc_device_t *device, cc_mapping_id_t id, size_t bytes,
+                              cc_reader_t *reader, cc_mapping_t **mapping);
+
+/* Lets the device reach a block that another GPU of this process may have mapped. */
+ccomm_status_t cc_cuda_enable_access(cc_device_t *device, cc_mapping_t *mapping);
+
+/* It needs no device entered. */
+void cc_cuda_free_spare_pages(cc_cuda_device_t *device);
+
+/* The two ways to a NIC, as in cc_gpu_ops_t. */
 ccomm_status_t cc_cuda_export_dmabuf(cc_view_t *view, char *address, size_t bytes, int *fd);
 ccomm_status_t cc_cuda_prepare_peermem(cc_view_t *view);
-
-/* kernel.c */
-ccomm_status_t load_kernel(cc_device_t *device, cc_image_t *image, const char *name,
-                           cc_kernel_t **loaded);
-ccomm_status_t launch_kernel(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
-                             unsigned threads, const void *parameter, void *stream);
-
-/* stream.c */
-extern const cc_stream_ops_t stream_ops;
-
-/* host_memory.c */
-extern cc_pins_t cuda_pins;
-ccomm_status_t alloc_pinned(cc_device_t *device, size_t bytes, void **memory);
-void free_pinned(cc_device_t *device, void *memory);
 
 #endif

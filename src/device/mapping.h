@@ -2,8 +2,8 @@
  * A block is one mapping of some memory, which all the buffers of a process that name that memory
  * share. It belongs to no device, so it outlives the one that made it.
  */
-#ifndef CC_DEVICE_BLOCK_H
-#define CC_DEVICE_BLOCK_H
+#ifndef CC_DEVICE_MAPPING_H
+#define CC_DEVICE_MAPPING_H
 
 #include "base/list.h"
 #include "base/status.h"
@@ -75,5 +75,21 @@ void cc_mapping_release(cc_mapping_t *mapping);
 
 /* Drops a reference. After the last it returns true, and the caller must end the block. */
 bool cc_mapping_unref(cc_mapping_t *mapping);
+
+static inline size_t cc_round_up(size_t value, size_t unit)
+{
+    return (value + unit - 1) / unit * unit;
+}
+
+/* Blocks of host memory, which every back end uses. */
+
+/* Zeroed pages behind a descriptor that other processes can map. */
+ccomm_status_t cc_host_memory_alloc(size_t bytes, cc_mapping_t **mapping);
+
+ccomm_status_t cc_host_memory_import(cc_mapping_id_t id, size_t bytes, cc_reader_t *reader,
+                                     cc_mapping_t **mapping);
+
+/* The application's own memory, which only this process can reach. */
+ccomm_status_t cc_host_memory_borrow(char *address, size_t bytes, cc_mapping_t **mapping);
 
 #endif

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "device/backend.h"
-#include "device/host/host_memory.h"
 
 static ccomm_status_t count_devices(int *count)
 {
