@@ -5,38 +5,39 @@
 #include "bootstrap/desk.h"
 
 /* A rank that this one deals with: the leader, or for the leader every rank. */
-typedef struct cc_contact {
-    cc_line_t *call;
+typedef struct cc_split_peer {
+    cc_framed_socket_t *outgoing;
     bool welcomed; /* Its desk has answered `call`. */
-    cc_visit_t *visit;
-    const cc_writer_t *roster; /* Of its child, once the leader has decided. */
-} cc_contact_t;
+    cc_split_incoming_t *incoming;
+    const cc_writer_t *rank_table; /* Of its child, once the leader has decided. */
+} cc_split_peer_t;
 
-typedef struct cc_attempt {
+typedef struct cc_split_op {
     cc_list_t node;
-    cc_desk_t *desk;
-    cc_petition_t *petition;
+    cc_split_server_t *server;
+    cc_split_request_t *request;
     int leader;
-    bool begun;
+    bool started;
     bool decided; /* The leader has queued every roster, and waits for them to leave. */
     bool must_redial;
     cc_failure_t failure; /* What a visit has shown. */
-    int contact_count;
-    cc_contact_t contacts[];
-} cc_attempt_t;
+    int peer_count;
+    cc_split_peer_t peers[];
+} cc_split_op_t;
 
 /* Fails if a rank that the proposal includes is known to be unable to take part. */
-ccomm_status_t cc_attempt_check_ranks(const cc_desk_t *desk, const cc_proposal_t *proposal);
+ccomm_status_t cc_split_op_check_ranks(const cc_split_server_t *server,
+                                       const cc_split_args_t *args);
 
 /* Adds it to the desk, or without memory answers the petition. */
-void cc_attempt_open(cc_desk_t *desk, cc_petition_t *petition);
+void cc_split_op_open(cc_split_server_t *server, cc_split_request_t *request);
 
 /* Takes in a visit with a matching proposal, if this rank leads. */
-void cc_attempt_seat(cc_attempt_t *attempt, cc_visit_t *visit);
+void cc_split_op_add_incoming(cc_split_op_t *op, cc_split_incoming_t *incoming);
 
 /* Unless it `may_begin`, it only checks its deadline. Returns false if it has ended and is gone. */
-bool cc_attempt_step(cc_attempt_t *attempt, bool may_begin, const cc_poller_t *poller);
+bool cc_split_op_step(cc_split_op_t *op, bool may_start, const cc_poller_t *poller);
 
-void cc_attempt_watch(cc_attempt_t *attempt, cc_poller_t *poller);
+void cc_split_op_watch(cc_split_op_t *op, cc_poller_t *poller);
 
 #endif

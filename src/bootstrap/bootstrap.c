@@ -10,16 +10,16 @@
 #include "bootstrap/state.h"
 #include "bootstrap/switchboard.h"
 
-static ccomm_status_t attend_meeting(cc_bootstrap_t *bootstrap)
+static ccomm_status_t run_rendezvous(cc_bootstrap_t *bootstrap)
 {
     for (;;) {
         ccomm_status_t status = cc_bootstrap_test(bootstrap);
         if (status == CCOMM_PENDING)
-            status = cc_meeting_step(&bootstrap->meeting);
+            status = cc_rendezvous_step(&bootstrap->rendezvous);
         if (status != CCOMM_PENDING)
             return status;
         cc_poller_begin(&bootstrap->poller);
-        cc_meeting_watch(&bootstrap->meeting, &bootstrap->poller);
+        cc_rendezvous_watch(&bootstrap->rendezvous, &bootstrap->poller);
         cc_poller_wait(&bootstrap->poller);
     }
 }
@@ -30,61 +30,62 @@ static ccomm_status_t await_parent(cc_bootstrap_t *bootstrap)
     for (;;) {
         status = cc_bootstrap_test(bootstrap);
         if (status == CCOMM_PENDING)
-            status = cc_petition_test(bootstrap->petition, &bootstrap->group);
+            status = cc_split_request_test(bootstrap->request, &bootstrap->group);
         if (status != CCOMM_PENDING)
             break;
         cc_poller_begin(&bootstrap->poller);
         cc_poller_wait(&bootstrap->poller);
     }
-    cc_petition_withdraw(bootstrap->petition);
-    bootstrap->petition = NULL;
+    cc_split_request_withdraw(bootstrap->request);
+    bootstrap->request = NULL;
     if (status == CCOMM_OK && bootstrap->callbacks.on_formed)
         bootstrap->callbacks.on_formed(bootstrap->callbacks.data, bootstrap->group.rank,
                                        bootstrap->group.size);
     return status;
 }
 
-static void publish_outcome(cc_mailbox_t *mailbox, const cc_failure_t *failure)
+static void publish_outcome(cc_message_queues_t *queues, const cc_failure_t *failure)
 {
-    pthread_mutex_lock(&mailbox->lock);
-    cc_failure_keep(&mailbox->meeting_failure, cc_failure_raise(failure));
-    mailbox->met = mailbox->meeting_failure.status == CCOMM_OK;
-    cc_mailbox_announce(mailbox);
-    pthread_mutex_unlock(&mailbox->lock);
+    pthread_mutex_lock(&queues->lock);
+    cc_failure_keep(&queues->rendezvous_failure, cc_failure_raise(failure));
+    queues->formed = queues->rendezvous_failure.status == CCOMM_OK;
+    cc_message_queues_notify(queues);
+    pthread_mutex_unlock(&queues->lock);
 }
 
 static void *run_control_thread(void *argument)
 {
     cc_bootstrap_t *bootstrap = argument;
     cc_failure_t failure = {0};
-    cc_switchboard_t board;
+    cc_control_loop_t loop;
     cc_failure_keep(&failure,
-                    bootstrap->petition ? await_parent(bootstrap) : attend_meeting(bootstrap));
+                    bootstrap->request ? await_parent(bootstrap) : run_rendezvous(bootstrap));
     if (failure.status == CCOMM_OK)
-        cc_switchboard_init(&board, &bootstrap->group, &bootstrap->mailbox, &bootstrap->poller,
-                            &bootstrap->callbacks, bootstrap->meeting.listeners);
-    cc_meeting_end(&bootstrap->meeting);
-    publish_outcome(&bootstrap->mailbox, &failure);
+        cc_control_loop_init(&loop, &bootstrap->group, &bootstrap->queues, &bootstrap->poller,
+                             &bootstrap->callbacks, bootstrap->rendezvous.listeners);
+    cc_rendezvous_end(&bootstrap->rendezvous);
+    publish_outcome(&bootstrap->queues, &failure);
     if (failure.status == CCOMM_OK)
-        cc_switchboard_run(&board);
+        cc_control_loop_run(&loop);
     return NULL;
 }
 
-static ccomm_status_t start_control_thread(cc_bootstrap_t *bootstrap, const unsigned char *card)
+static ccomm_status_t start_control_thread(cc_bootstrap_t *bootstrap,
+                                           const unsigned char *peer_info)
 {
     cc_group_t *group = &bootstrap->group;
     group->members = calloc((size_t)group->size, sizeof *group->members);
     if (!group->members)
         return cc_fail_no_memory("the list of ranks");
-    memcpy(group->members[group->rank].card, card, CC_CARD_BYTES);
+    memcpy(group->members[group->rank].peer_info, peer_info, CC_PEER_INFO_BYTES);
 
     ccomm_status_t status = cc_poller_init(&bootstrap->poller);
     if (status != CCOMM_OK)
         return status;
-    status = cc_mailbox_init(&bootstrap->mailbox, group->size, &bootstrap->poller);
+    status = cc_message_queues_init(&bootstrap->queues, group->size, &bootstrap->poller);
     if (status != CCOMM_OK)
         goto destroy_poller;
-    status = cc_meeting_begin(&bootstrap->meeting, &bootstrap->poller);
+    status = cc_rendezvous_begin(&bootstrap->rendezvous, &bootstrap->poller);
     if (status == CCOMM_OK)
         status =
             cc_thread_start("ccomm-control", run_control_thread, bootstrap, &bootstrap->thread);
@@ -92,8 +93,8 @@ static ccomm_status_t start_control_thread(cc_bootstrap_t *bootstrap, const unsi
         return CCOMM_OK;
 
     /* The turn refers to the poller. */
-    cc_meeting_end(&bootstrap->meeting);
-    cc_mailbox_destroy(&bootstrap->mailbox);
+    cc_rendezvous_end(&bootstrap->rendezvous);
+    cc_message_queues_destroy(&bootstrap->queues);
 destroy_poller:
     cc_poller_destroy(&bootstrap->poller);
     return status;
@@ -102,7 +103,7 @@ destroy_poller:
 ccomm_status_t cc_bootstrap_start(const cc_bootstrap_params_t *params, cc_bootstrap_t **bootstrap)
 {
     cc_group_t group;
-    ccomm_status_t status = cc_plan_group(params, &group);
+    ccomm_status_t status = cc_group_configure(params, &group);
     if (status != CCOMM_OK)
         return status;
     cc_bootstrap_t *created = calloc(1, sizeof *created);
@@ -110,13 +111,13 @@ ccomm_status_t cc_bootstrap_start(const cc_bootstrap_params_t *params, cc_bootst
         return cc_fail_no_memory("a communicator");
     created->group = group;
     created->callbacks = params->callbacks;
-    cc_meeting_init(&created->meeting, &created->group);
+    cc_rendezvous_init(&created->rendezvous, &created->group);
 
-    status = cc_plan_meeting(params->config, &created->meeting);
+    status = cc_rendezvous_configure(params->config, &created->rendezvous);
     if (status == CCOMM_OK)
-        status = start_control_thread(created, params->card);
+        status = start_control_thread(created, params->peer_info);
     if (status != CCOMM_OK) {
-        cc_meeting_end(&created->meeting);
+        cc_rendezvous_end(&created->rendezvous);
         free(created->group.members);
         free(created);
         return status;
@@ -125,35 +126,35 @@ ccomm_status_t cc_bootstrap_start(const cc_bootstrap_params_t *params, cc_bootst
     return CCOMM_OK;
 }
 
-static ccomm_status_t start_child_thread(cc_bootstrap_t *child, const cc_division_t *division)
+static ccomm_status_t start_child_thread(cc_bootstrap_t *child, const cc_split_params_t *split)
 {
-    cc_bootstrap_t *parent = division->parent;
+    cc_bootstrap_t *parent = split->parent;
     ccomm_status_t status = cc_poller_init(&child->poller);
     if (status != CCOMM_OK)
         return status;
-    status = cc_mailbox_init(&child->mailbox, parent->group.size, &child->poller);
+    status = cc_message_queues_init(&child->queues, parent->group.size, &child->poller);
     if (status != CCOMM_OK)
         goto destroy_poller;
 
     /* The thread waits for this lock, so a call that fails has not taken a split's number. */
-    pthread_mutex_lock(&child->mailbox.lock);
-    cc_petition_t *petition = child->petition;
+    pthread_mutex_lock(&child->queues.lock);
+    cc_split_request_t *request = child->request;
     status = cc_thread_start("ccomm-control", run_control_thread, child, &child->thread);
     if (status == CCOMM_OK)
-        cc_petition_file(petition, division->is_split, child->group.timeout, parent->group.rank,
-                         &parent->mailbox, &child->poller);
-    pthread_mutex_unlock(&child->mailbox.lock);
+        cc_split_request_submit(request, split->is_split, child->group.timeout, parent->group.rank,
+                                &parent->queues, &child->poller);
+    pthread_mutex_unlock(&child->queues.lock);
     if (status == CCOMM_OK)
         return CCOMM_OK;
 
-    cc_mailbox_destroy(&child->mailbox);
+    cc_message_queues_destroy(&child->queues);
 destroy_poller:
     cc_poller_destroy(&child->poller);
     return status;
 }
 
-ccomm_status_t cc_bootstrap_divide(const cc_bootstrap_params_t *params,
-                                   const cc_division_t *division, cc_bootstrap_t **bootstrap)
+ccomm_status_t cc_bootstrap_split(const cc_bootstrap_params_t *params,
+                                  const cc_split_params_t *split, cc_bootstrap_t **bootstrap)
 {
     cc_bootstrap_t *child = calloc(1, sizeof *child);
     if (!child)
@@ -162,31 +163,31 @@ ccomm_status_t cc_bootstrap_divide(const cc_bootstrap_params_t *params,
                                 .settings = params->settings,
                                 .logger = params->logger};
     child->callbacks = params->callbacks;
-    cc_meeting_init(&child->meeting, &child->group);
+    cc_rendezvous_init(&child->rendezvous, &child->group);
 
-    ccomm_status_t status = cc_petition_create(&division->parent->group, division, params->card,
-                                               child->meeting.listeners, &child->petition);
+    ccomm_status_t status = cc_split_request_create(&split->parent->group, split, params->peer_info,
+                                                    child->rendezvous.listeners, &child->request);
     if (status == CCOMM_OK)
-        status = start_child_thread(child, division);
+        status = start_child_thread(child, split);
     if (status == CCOMM_OK) {
         *bootstrap = child;
         return CCOMM_OK;
     }
-    if (child->petition)
-        cc_petition_free(child->petition);
-    cc_meeting_end(&child->meeting);
+    if (child->request)
+        cc_split_request_free(child->request);
+    cc_rendezvous_end(&child->rendezvous);
     free(child);
     return status;
 }
 
 ccomm_status_t cc_bootstrap_test(cc_bootstrap_t *bootstrap)
 {
-    cc_mailbox_t *mailbox = &bootstrap->mailbox;
-    pthread_mutex_lock(&mailbox->lock);
-    ccomm_status_t status = cc_failure_raise(&mailbox->meeting_failure);
-    if (status == CCOMM_OK && !mailbox->met)
+    cc_message_queues_t *queues = &bootstrap->queues;
+    pthread_mutex_lock(&queues->lock);
+    ccomm_status_t status = cc_failure_raise(&queues->rendezvous_failure);
+    if (status == CCOMM_OK && !queues->formed)
         status = CCOMM_PENDING;
-    pthread_mutex_unlock(&mailbox->lock);
+    pthread_mutex_unlock(&queues->lock);
     return status;
 }
 
@@ -200,14 +201,14 @@ int cc_bootstrap_size(const cc_bootstrap_t *bootstrap)
     return bootstrap->group.size;
 }
 
-const unsigned char *cc_bootstrap_card(const cc_bootstrap_t *bootstrap, int rank)
+const unsigned char *cc_bootstrap_peer_info(const cc_bootstrap_t *bootstrap, int rank)
 {
-    return bootstrap->group.members[rank].card;
+    return bootstrap->group.members[rank].peer_info;
 }
 
 unsigned cc_bootstrap_loss(const cc_bootstrap_t *bootstrap, int rank)
 {
-    return cc_losses_of(&bootstrap->mailbox.losses, rank);
+    return cc_losses_of(&bootstrap->queues.losses, rank);
 }
 
 const unsigned char *cc_bootstrap_token(const cc_bootstrap_t *bootstrap)
@@ -227,48 +228,48 @@ cc_address_t cc_bootstrap_address(const cc_bootstrap_t *bootstrap, int rank)
 
 uint64_t cc_bootstrap_events(cc_bootstrap_t *bootstrap)
 {
-    pthread_mutex_lock(&bootstrap->mailbox.lock);
-    uint64_t events = bootstrap->mailbox.events;
-    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    pthread_mutex_lock(&bootstrap->queues.lock);
+    uint64_t events = bootstrap->queues.events;
+    pthread_mutex_unlock(&bootstrap->queues.lock);
     return events;
 }
 
 void cc_bootstrap_wait(cc_bootstrap_t *bootstrap, uint64_t events, uint64_t deadline)
 {
-    cc_mailbox_t *mailbox = &bootstrap->mailbox;
-    pthread_mutex_lock(&mailbox->lock);
-    while (mailbox->events == events)
-        if (!cc_cond_wait_until(&mailbox->changed, &mailbox->lock, deadline))
+    cc_message_queues_t *queues = &bootstrap->queues;
+    pthread_mutex_lock(&queues->lock);
+    while (queues->events == events)
+        if (!cc_cond_wait_until(&queues->changed, &queues->lock, deadline))
             break;
-    pthread_mutex_unlock(&mailbox->lock);
+    pthread_mutex_unlock(&queues->lock);
 }
 
 void cc_bootstrap_wake(cc_bootstrap_t *bootstrap)
 {
-    pthread_mutex_lock(&bootstrap->mailbox.lock);
-    cc_mailbox_announce(&bootstrap->mailbox);
-    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    pthread_mutex_lock(&bootstrap->queues.lock);
+    cc_message_queues_notify(&bootstrap->queues);
+    pthread_mutex_unlock(&bootstrap->queues.lock);
 }
 
 static void stop(cc_bootstrap_t *bootstrap, cc_departure_t how, bool closing)
 {
-    cc_mailbox_t *mailbox = &bootstrap->mailbox;
-    pthread_mutex_lock(&mailbox->lock);
-    if (!mailbox->stopped) {
-        mailbox->stopped = true;
-        mailbox->how = how;
+    cc_message_queues_t *queues = &bootstrap->queues;
+    pthread_mutex_lock(&queues->lock);
+    if (!queues->stopped) {
+        queues->stopped = true;
+        queues->how = how;
     }
     /* Not through cc_fail(): the caller may be unwinding, and about to return its own error. */
-    if (!mailbox->met && mailbox->meeting_failure.status == CCOMM_OK)
-        mailbox->meeting_failure =
+    if (!queues->formed && queues->rendezvous_failure.status == CCOMM_OK)
+        queues->rendezvous_failure =
             (cc_failure_t){CCOMM_ERR_ABORTED,
                            "the communicator was aborted or destroyed before its ranks had met"};
-    mailbox->stops++;
-    mailbox->shut |= how == CC_PEER_CLOSED;
-    mailbox->closing |= closing;
-    cc_mailbox_announce(mailbox);
+    queues->stops++;
+    queues->shut |= how == CC_PEER_CLOSED;
+    queues->closing |= closing;
+    cc_message_queues_notify(queues);
     cc_poller_wake(&bootstrap->poller);
-    pthread_mutex_unlock(&mailbox->lock);
+    pthread_mutex_unlock(&queues->lock);
 }
 
 void cc_bootstrap_stop(cc_bootstrap_t *bootstrap, cc_departure_t how)
@@ -280,7 +281,7 @@ void cc_bootstrap_close(cc_bootstrap_t *bootstrap)
 {
     stop(bootstrap, CC_PEER_CLOSED, true);
     pthread_join(bootstrap->thread, NULL);
-    cc_mailbox_destroy(&bootstrap->mailbox);
+    cc_message_queues_destroy(&bootstrap->queues);
     cc_poller_destroy(&bootstrap->poller);
     free(bootstrap->group.members);
     free(bootstrap);

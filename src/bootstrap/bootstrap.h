@@ -15,7 +15,7 @@
 typedef struct cc_bootstrap cc_bootstrap_t;
 
 enum {
-    CC_CARD_BYTES = 64,
+    CC_PEER_INFO_BYTES = 64,
     CC_TOKEN_BYTES = 16,
 };
 
@@ -27,7 +27,7 @@ typedef enum cc_space {
     CC_SPACE_SETUP,
     CC_SPACE_OWN_SETUP, /* Batches that the library runs for a call of the user's. */
     CC_SPACE_NOTICE,    /* Given to on_notice() instead of being queued. */
-    CC_SPACE_RECEIPT,   /* The control threads' own: see switchboard.c. */
+    CC_SPACE_ACK,       /* The control threads' own: see switchboard.c. */
     CC_SPACE_COUNT,
 } cc_space_t;
 
@@ -48,14 +48,14 @@ typedef struct cc_bootstrap_callbacks {
 } cc_bootstrap_callbacks_t;
 
 /* A split or a shrink, with checked arguments. */
-typedef struct cc_division {
+typedef struct cc_split_params {
     cc_bootstrap_t *parent; /* Its ranks have met. */
     bool is_split;
-    int colour;
+    int color;
     int key;
     const int *excluded;
     int excluded_count;
-} cc_division_t;
+} cc_split_params_t;
 
 typedef struct cc_bootstrap_params {
     /* As the user gave it, but with setup_timeout_ns and ranks_per_node resolved. */
@@ -63,7 +63,8 @@ typedef struct cc_bootstrap_params {
     const cc_settings_t *settings; /* This and the logger outlive the bootstrap. */
     const cc_logger_t *logger;
     cc_bootstrap_callbacks_t callbacks;
-    unsigned char card[CC_CARD_BYTES]; /* What every rank learns about this one as they meet. */
+    unsigned char
+        peer_info[CC_PEER_INFO_BYTES]; /* What every rank learns about this one as they meet. */
 } cc_bootstrap_params_t;
 
 /* Checks the config and starts to meet the other ranks. Only the user's all-gather can block it. */
@@ -73,8 +74,8 @@ ccomm_status_t cc_bootstrap_start(const cc_bootstrap_params_t *params, cc_bootst
  * Starts to form a child through its parent, which may be closed at any time afterwards. Of the
  * config, only setup_timeout_ns counts.
  */
-ccomm_status_t cc_bootstrap_divide(const cc_bootstrap_params_t *params,
-                                   const cc_division_t *division, cc_bootstrap_t **bootstrap);
+ccomm_status_t cc_bootstrap_split(const cc_bootstrap_params_t *params,
+                                  const cc_split_params_t *split, cc_bootstrap_t **bootstrap);
 
 /* CCOMM_PENDING until the ranks have met, and then always the same result. */
 ccomm_status_t cc_bootstrap_test(cc_bootstrap_t *bootstrap);
@@ -82,7 +83,7 @@ ccomm_status_t cc_bootstrap_test(cc_bootstrap_t *bootstrap);
 /* These two are known from the start, except in a child; the rest once the ranks have met. */
 int cc_bootstrap_rank(const cc_bootstrap_t *bootstrap);
 int cc_bootstrap_size(const cc_bootstrap_t *bootstrap);
-const unsigned char *cc_bootstrap_card(const cc_bootstrap_t *bootstrap, int rank);
+const unsigned char *cc_bootstrap_peer_info(const cc_bootstrap_t *bootstrap, int rank);
 
 /* One ccomm_loss_t, or 0. */
 unsigned cc_bootstrap_loss(const cc_bootstrap_t *bootstrap, int rank);

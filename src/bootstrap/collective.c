@@ -20,11 +20,11 @@ enum {
 
 _Static_assert(CCOMM_MAX_RANKS <= 1 << (MAX_NEIGHBOURS - 1), "the tree fits");
 
-typedef enum word {
-    WORD_DATA,
-    WORD_SUSPECT, /* Whom the sender is waiting for, so that a timeout can name the late rank. */
-    WORD_FAILURE,
-} word_t;
+typedef enum kind {
+    KIND_DATA,
+    KIND_LATE_RANK, /* Whom the sender is waiting for, so that a timeout can name the late rank. */
+    KIND_FAILURE,
+} message_kind_t;
 
 /* A part of the result. */
 typedef struct span {
@@ -34,7 +34,7 @@ typedef struct span {
 
 typedef struct neighbour {
     int rank;
-    int suspect;
+    int late_rank;
     span_t awaited;
     bool complete;
 } neighbour_t;
@@ -43,31 +43,31 @@ typedef struct collective {
     cc_bootstrap_t *bootstrap;
     const cc_group_t *group;
     uint32_t tag;
-    uint64_t shape;
+    uint64_t signature;
     size_t bytes;
     unsigned char *all;
     neighbour_t neighbours[MAX_NEIGHBOURS]; /* The children, and then any parent. */
     int child_count;
     int neighbour_count;
-    uint64_t suspect_at;
+    uint64_t report_late_at;
     uint64_t deadline;
-    int named_suspect;
+    int reported_late_rank;
 } collective_t;
 
-typedef struct shape_text {
+typedef struct signature_text {
     char text[48];
-} shape_text_t;
+} signature_text_t;
 
-static shape_text_t shape_text(uint64_t shape)
+static signature_text_t signature_text(uint64_t signature)
 {
-    shape_text_t result = {"a barrier"};
-    if (shape != BARRIER)
-        snprintf(result.text, sizeof result.text, "an all-gather of %zu bytes", (size_t)shape);
+    signature_text_t result = {"a barrier"};
+    if (signature != BARRIER)
+        snprintf(result.text, sizeof result.text, "an all-gather of %zu bytes", (size_t)signature);
     return result;
 }
 
 /* A rank's subtree is itself and the ranks that follow, this many at most. */
-static int reach(int rank)
+static int subtree_limit(int rank)
 {
     return rank == 0 ? CCOMM_MAX_RANKS : rank & -rank;
 }
@@ -75,25 +75,26 @@ static int reach(int rank)
 static span_t subtree(const collective_t *collective, int rank)
 {
     int following = collective->group->size - rank;
-    int count = reach(rank) < following ? reach(rank) : following;
+    int count = subtree_limit(rank) < following ? subtree_limit(rank) : following;
     return (span_t){(size_t)rank * collective->bytes, (size_t)count * collective->bytes};
 }
 
 static void add_neighbour(collective_t *collective, int rank, span_t awaited)
 {
     collective->neighbours[collective->neighbour_count++] =
-        (neighbour_t){.rank = rank, .suspect = rank, .awaited = awaited};
+        (neighbour_t){.rank = rank, .late_rank = rank, .awaited = awaited};
     cc_bootstrap_discard_stale(collective->bootstrap, rank, collective->tag);
 }
 
 static void find_neighbours(collective_t *collective)
 {
     int rank = collective->group->rank;
-    for (int step = 1; step < reach(rank) && rank + step < collective->group->size; step *= 2)
+    for (int step = 1; step < subtree_limit(rank) && rank + step < collective->group->size;
+         step *= 2)
         add_neighbour(collective, rank + step, subtree(collective, rank + step));
     collective->child_count = collective->neighbour_count;
     if (rank != 0)
-        add_neighbour(collective, rank - reach(rank), subtree(collective, 0));
+        add_neighbour(collective, rank - subtree_limit(rank), subtree(collective, 0));
 }
 
 static ccomm_status_t post(const collective_t *collective, int rank, cc_writer_t *message)
@@ -108,8 +109,8 @@ static ccomm_status_t send_span(const collective_t *collective, int rank, span_t
     do {
         size_t bytes = span.bytes < CHUNK_BYTES ? span.bytes : CHUNK_BYTES;
         cc_writer_t message = {0};
-        cc_write_u32(&message, WORD_DATA);
-        cc_write_u64(&message, collective->shape);
+        cc_write_u32(&message, KIND_DATA);
+        cc_write_u64(&message, collective->signature);
         if (bytes > 0)
             cc_write_bytes(&message, collective->all + span.offset, bytes);
         status = post(collective, rank, &message);
@@ -122,13 +123,13 @@ static ccomm_status_t send_span(const collective_t *collective, int rank, span_t
 
 static ccomm_status_t take_data(collective_t *collective, neighbour_t *from, cc_reader_t *body)
 {
-    uint64_t shape = cc_read_u64(body);
-    if (!body->failed && shape != collective->shape)
+    uint64_t signature = cc_read_u64(body);
+    if (!body->failed && signature != collective->signature)
         return cc_fail(CCOMM_ERR_MISMATCH,
                        "rank %d is in %s, and rank %d in %s: all ranks must make the same calls in "
                        "the same order",
-                       collective->group->rank, shape_text(collective->shape).text, from->rank,
-                       shape_text(shape).text);
+                       collective->group->rank, signature_text(collective->signature).text,
+                       from->rank, signature_text(signature).text);
     size_t bytes = body->bytes;
     body->failed |= bytes > from->awaited.bytes;
     if (body->failed)
@@ -141,14 +142,14 @@ static ccomm_status_t take_data(collective_t *collective, neighbour_t *from, cc_
     return CCOMM_OK;
 }
 
-static ccomm_status_t hear(collective_t *collective, neighbour_t *from, cc_reader_t body)
+static ccomm_status_t handle_message(collective_t *collective, neighbour_t *from, cc_reader_t body)
 {
     ccomm_status_t status = CCOMM_OK;
-    uint32_t word = cc_read_u32(&body);
-    if (word == WORD_DATA) {
+    uint32_t kind = cc_read_u32(&body);
+    if (kind == KIND_DATA) {
         status = take_data(collective, from, &body);
-    } else if (word == WORD_SUSPECT) {
-        from->suspect = (int)(cc_read_u32(&body) % (uint32_t)collective->group->size);
+    } else if (kind == KIND_LATE_RANK) {
+        from->late_rank = (int)(cc_read_u32(&body) % (uint32_t)collective->group->size);
     } else {
         cc_failure_t failure;
         cc_failure_read(&body, &failure);
@@ -161,7 +162,7 @@ static ccomm_status_t hear(collective_t *collective, neighbour_t *from, cc_reade
     return status;
 }
 
-static ccomm_status_t listen_to(collective_t *collective, int index)
+static ccomm_status_t receive_from(collective_t *collective, int index)
 {
     neighbour_t *from = &collective->neighbours[index];
     /* Once the parent has sent the result, it is free to leave. */
@@ -171,7 +172,7 @@ static ccomm_status_t listen_to(collective_t *collective, int index)
                                                   CC_SPACE_COLLECTIVE, collective->tag, &message);
         if (status != CCOMM_OK)
             return status == CCOMM_PENDING ? CCOMM_OK : status;
-        status = hear(collective, from, cc_reader_of(&message));
+        status = handle_message(collective, from, cc_reader_of(&message));
         cc_writer_free(&message);
         if (status != CCOMM_OK)
             return status;
@@ -179,17 +180,17 @@ static ccomm_status_t listen_to(collective_t *collective, int index)
     return CCOMM_OK;
 }
 
-static void spread_suspicion(collective_t *collective, const neighbour_t *awaited)
+static void report_late_rank(collective_t *collective, const neighbour_t *awaited)
 {
-    if (awaited->suspect == collective->named_suspect)
+    if (awaited->late_rank == collective->reported_late_rank)
         return;
-    collective->named_suspect = awaited->suspect;
+    collective->reported_late_rank = awaited->late_rank;
     for (int i = 0; i < collective->neighbour_count; i++) {
         if (&collective->neighbours[i] == awaited)
             continue;
         cc_writer_t message = {0};
-        cc_write_u32(&message, WORD_SUSPECT);
-        cc_write_u32(&message, (uint32_t)awaited->suspect);
+        cc_write_u32(&message, KIND_LATE_RANK);
+        cc_write_u32(&message, (uint32_t)awaited->late_rank);
         post(collective, collective->neighbours[i].rank, &message);
     }
 }
@@ -200,7 +201,7 @@ static ccomm_status_t spread_failure(const collective_t *collective, ccomm_statu
     cc_failure_keep(&failure, status);
     for (int i = 0; i < collective->neighbour_count; i++) {
         cc_writer_t message = {0};
-        cc_write_u32(&message, WORD_FAILURE);
+        cc_write_u32(&message, KIND_FAILURE);
         cc_failure_write(&message, &failure);
         post(collective, collective->neighbours[i].rank, &message);
     }
@@ -214,7 +215,7 @@ static ccomm_status_t fail_late(const collective_t *collective, int late)
                    "rank %d waited %s for rank %d in %s: check that every rank makes the call, or "
                    "raise CCOMM_SETUP_TIMEOUT",
                    group->rank, cc_duration_text(group->timeout).text, late,
-                   shape_text(collective->shape).text);
+                   signature_text(collective->signature).text);
 }
 
 static const neighbour_t *first_incomplete(const collective_t *collective, int count)
@@ -231,7 +232,7 @@ static ccomm_status_t await_neighbours(collective_t *collective, int count)
     for (;;) {
         uint64_t events = cc_bootstrap_events(collective->bootstrap);
         for (int i = 0; i < collective->neighbour_count; i++) {
-            ccomm_status_t status = listen_to(collective, i);
+            ccomm_status_t status = receive_from(collective, i);
             if (status != CCOMM_OK)
                 return status;
         }
@@ -241,12 +242,12 @@ static ccomm_status_t await_neighbours(collective_t *collective, int count)
 
         uint64_t now = cc_now();
         if (now >= collective->deadline)
-            return fail_late(collective, awaited->suspect);
-        bool suspicious = now >= collective->suspect_at;
-        if (suspicious)
-            spread_suspicion(collective, awaited);
+            return fail_late(collective, awaited->late_rank);
+        bool is_late = now >= collective->report_late_at;
+        if (is_late)
+            report_late_rank(collective, awaited);
         cc_bootstrap_wait(collective->bootstrap, events,
-                          suspicious ? collective->deadline : collective->suspect_at);
+                          is_late ? collective->deadline : collective->report_late_at);
     }
 }
 
@@ -269,11 +270,11 @@ static ccomm_status_t exchange(collective_t *collective)
     int rank = collective->group->rank;
     ccomm_status_t status = await_neighbours(collective, collective->child_count);
     if (status == CCOMM_OK && rank != 0)
-        status = send_span(collective, rank - reach(rank), subtree(collective, rank));
+        status = send_span(collective, rank - subtree_limit(rank), subtree(collective, rank));
     if (status == CCOMM_OK && rank != 0)
         status = await_neighbours(collective, collective->neighbour_count);
     /* The largest subtree first, since it has the furthest to go. */
-    for (int step = reach(rank) / 2; step > 0 && status == CCOMM_OK; step /= 2)
+    for (int step = subtree_limit(rank) / 2; step > 0 && status == CCOMM_OK; step /= 2)
         if (rank + step < collective->group->size)
             status = send_span(collective, rank + step, subtree(collective, 0));
     /* A new deadline, or a rank that came just in time could fail this one and no other. */
@@ -283,23 +284,24 @@ static ccomm_status_t exchange(collective_t *collective)
     return status;
 }
 
-static ccomm_status_t run(cc_bootstrap_t *bootstrap, uint64_t shape, const void *mine, void *all)
+static ccomm_status_t run(cc_bootstrap_t *bootstrap, uint64_t signature, const void *mine,
+                          void *all)
 {
     ccomm_status_t status = cc_bootstrap_check_usable(bootstrap);
     if (status != CCOMM_OK)
         return status;
     const cc_group_t *group = &bootstrap->group;
-    uint64_t patience = group->timeout / 4 < CC_SECOND ? group->timeout / 4 : CC_SECOND;
+    uint64_t report_delay = group->timeout / 4 < CC_SECOND ? group->timeout / 4 : CC_SECOND;
     collective_t collective = {
         .bootstrap = bootstrap,
         .group = group,
         .tag = atomic_fetch_add(&bootstrap->collective_count, 1),
-        .shape = shape,
-        .bytes = shape == BARRIER ? 0 : (size_t)shape,
+        .signature = signature,
+        .bytes = signature == BARRIER ? 0 : (size_t)signature,
         .all = all,
-        .suspect_at = cc_deadline_after(patience),
+        .report_late_at = cc_deadline_after(report_delay),
         .deadline = cc_deadline_after(group->timeout),
-        .named_suspect = -1,
+        .reported_late_rank = -1,
     };
     /* `mine` may already be in its place in `all`. */
     if (collective.bytes > 0)

@@ -17,41 +17,42 @@
 
 #include "bootstrap/petition.h"
 
-typedef struct cc_visit {
+typedef struct cc_split_incoming {
     cc_list_t node;
     int rank;
-    cc_line_t *line;
+    cc_framed_socket_t *sock;
     cc_frame_t *frame; /* The proposal, once it has come. */
-    cc_proposal_t proposal;
-    cc_reader_t losses;     /* In `frame`. */
-    unsigned known_version; /* Of this rank's losses, when they last left it possible. */
-    struct cc_visit **seat; /* In the attempt that this rank leads, or null. */
+    cc_split_args_t args;
+    cc_reader_t losses;              /* In `frame`. */
+    unsigned known_version;          /* Of this rank's losses, when they last left it possible. */
+    struct cc_split_incoming **slot; /* In the attempt that this rank leads, or null. */
     bool answered;
-} cc_visit_t;
+} cc_split_incoming_t;
 
-typedef struct cc_desk {
+typedef struct cc_split_server {
     const cc_group_t *group;
-    cc_mailbox_t *mailbox;
-    cc_list_t visits;
-    cc_list_t attempts; /* Oldest first. */
-    cc_list_t rosters;  /* Frames whose bodies are lent to visits. */
+    cc_message_queues_t *queues;
+    cc_list_t incoming_list;
+    cc_list_t ops;         /* Oldest first. */
+    cc_list_t rank_tables; /* Frames whose bodies are lent to visits. */
     uint32_t shrinks;
 
     /* The mailbox's, as they were at the start of this round. */
     uint32_t splits;
     uint64_t stops;
     bool stopped;
-} cc_desk_t;
+} cc_split_server_t;
 
-void cc_desk_init(cc_desk_t *desk, const cc_group_t *group, cc_mailbox_t *mailbox);
+void cc_split_server_init(cc_split_server_t *server, const cc_group_t *group,
+                          cc_message_queues_t *queues);
 
-void cc_desk_serve(cc_desk_t *desk, const cc_poller_t *poller);
-void cc_desk_watch(cc_desk_t *desk, cc_poller_t *poller);
+void cc_split_server_serve(cc_split_server_t *server, const cc_poller_t *poller);
+void cc_split_server_watch(cc_split_server_t *server, cc_poller_t *poller);
 
 /* Whether an answer has yet to leave. */
-bool cc_desk_sending(const cc_desk_t *desk);
+bool cc_split_server_sending(const cc_split_server_t *server);
 
 /* After a round in which the mailbox was closing, which has ended every attempt. */
-void cc_desk_close(cc_desk_t *desk);
+void cc_split_server_close(cc_split_server_t *server);
 
 #endif

@@ -9,7 +9,7 @@
 #include "base/random.h"
 #include "base/socket.h"
 
-ccomm_status_t cc_group_listen(cc_peer_info_t *self, int listeners[CC_LISTENER_COUNT])
+ccomm_status_t cc_group_listen(cc_group_member_t *self, int listeners[CC_LISTENER_COUNT])
 {
     ccomm_status_t status = cc_socket_listen(&self->address, &listeners[CC_LISTENER_TCP]);
     if (status == CCOMM_OK)
@@ -33,12 +33,12 @@ bool cc_group_shares_node(const cc_group_t *group, int rank)
  * handshake would leave a silent listener looking like a stopped rank. A uid from another user
  * namespace, or the overflow uid, cannot be checked.
  */
-static bool leads_to_member(const cc_group_t *group, const cc_peer_info_t *member,
-                            const cc_line_t *line)
+static bool leads_to_member(const cc_group_t *group, const cc_group_member_t *member,
+                            const cc_framed_socket_t *sock)
 {
-    const cc_peer_info_t *self = &group->members[group->rank];
+    const cc_group_member_t *self = &group->members[group->rank];
     return member->user_namespace != self->user_namespace || member->user == CC_OVERFLOW_UID ||
-           cc_peer_is_user(line->fd, member->user);
+           cc_peer_is_user(sock->fd, member->user);
 }
 
 void cc_group_hello_key(const cc_group_t *group, int rank, unsigned char key[CC_KEY_BYTES])
@@ -57,35 +57,36 @@ static void derive_session_key(const cc_group_t *group, int listener, const cc_h
     cc_key_mix(key, words, sizeof words);
 }
 
-ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_errand_t errand,
-                             cc_line_t **line)
+ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_dial_purpose_t purpose,
+                             cc_framed_socket_t **sock)
 {
-    const cc_peer_info_t *member = &group->members[rank];
+    const cc_group_member_t *member = &group->members[rank];
     bool is_local = cc_group_shares_node(group, rank);
     cc_address_t address = is_local ? cc_address_local(member->local_name) : member->address;
-    cc_hello_t hello = {CC_PROTOCOL_VERSION, group->rank, group->size, errand, 0};
+    cc_hello_t hello = {CC_PROTOCOL_VERSION, group->rank, group->size, purpose, 0};
     unsigned char key[CC_KEY_BYTES];
     cc_group_hello_key(group, rank, key);
     ccomm_status_t status = cc_random(&hello.nonce, sizeof hello.nonce);
     if (status == CCOMM_OK)
-        status = cc_line_dial(&address, key, &hello, line);
+        status = cc_framed_socket_dial(&address, key, &hello, sock);
     if (status != CCOMM_OK)
         return status;
-    if (is_local && !leads_to_member(group, member, *line)) {
-        cc_line_close(line);
+    if (is_local && !leads_to_member(group, member, *sock)) {
+        cc_framed_socket_close(sock);
         return cc_fail(CCOMM_ERR_PEER_LOST, "another user has taken the socket of rank %d", rank);
     }
-    derive_session_key(group, rank, &hello, (*line)->session_key);
-    (*line)->awaits_welcome = true;
+    derive_session_key(group, rank, &hello, (*sock)->session_key);
+    (*sock)->awaits_welcome = true;
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello, cc_line_t *line)
+ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello,
+                                cc_framed_socket_t *sock)
 {
-    derive_session_key(group, group->rank, hello, line->session_key);
+    derive_session_key(group, group->rank, hello, sock->session_key);
     cc_writer_t body = {0};
-    cc_seal(&body, CC_FRAME_WELCOME, line->session_key);
-    return cc_line_queue(line, CC_FRAME_WELCOME, &body);
+    cc_mac_append(&body, CC_FRAME_WELCOME, sock->session_key);
+    return cc_framed_socket_queue(sock, CC_FRAME_WELCOME, &body);
 }
 
 cc_ranks_text_t cc_ranks_text(const int *ranks, int count)

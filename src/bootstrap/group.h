@@ -27,7 +27,7 @@ typedef struct cc_group {
     const cc_settings_t *settings;
     const cc_logger_t *logger;
     unsigned char token[CC_TOKEN_BYTES];
-    cc_peer_info_t *members;
+    cc_group_member_t *members;
 } cc_group_t;
 
 /* Where a rank awaits peers from other nodes, and from its own. */
@@ -41,19 +41,21 @@ enum {
  * Listens at the member's address, and fills in its port, local name and user. The caller closes
  * the listeners, whatever the result.
  */
-ccomm_status_t cc_group_listen(cc_peer_info_t *self, int listeners[CC_LISTENER_COUNT]);
+ccomm_status_t cc_group_listen(cc_group_member_t *self, int listeners[CC_LISTENER_COUNT]);
 
 bool cc_group_shares_node(const cc_group_t *group, int rank);
 
 /* The key of the HELLOs that are meant for `rank`. */
 void cc_group_hello_key(const cc_group_t *group, int rank, unsigned char key[CC_KEY_BYTES]);
 
-/* As cc_line_dial(). The line then awaits its WELCOME, which is the first frame that it gives. */
-ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_errand_t errand,
-                             cc_line_t **line);
+/* As cc_framed_socket_dial(). The line then awaits its WELCOME, which is the first frame that it
+ * gives. */
+ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_dial_purpose_t purpose,
+                             cc_framed_socket_t **sock);
 
 /* Queues the answer to a HELLO that was parsed with this rank's key. */
-ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello, cc_line_t *line);
+ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello,
+                                cc_framed_socket_t *sock);
 
 enum {
     CC_MOST_RANKS_NAMED = 16

@@ -30,7 +30,7 @@ typedef struct cc_session {
 
 /* A rank's handshakes with one address, one after another. Starts zeroed. */
 typedef struct cc_handshake {
-    cc_line_t *line; /* Null while none is running. */
+    cc_framed_socket_t *sock; /* Null while none is running. */
     cc_address_t address;
     bool challenged;
     cc_challenge_t challenge;
@@ -41,8 +41,9 @@ typedef struct cc_handshake {
     cc_session_t session;
 } cc_handshake_t;
 
-/* Dials as cc_line_dial() does. */
-ccomm_status_t cc_handshake_start(cc_handshake_t *handshake, const cc_place_t *place,
+/* Dials as cc_framed_socket_dial() does. */
+ccomm_status_t cc_handshake_start(cc_handshake_t *handshake,
+                                  const cc_rendezvous_address_t *root_address,
                                   const cc_hello_t *hello, const cc_address_t *address);
 
 /*
@@ -50,20 +51,21 @@ ccomm_status_t cc_handshake_start(cc_handshake_t *handshake, const cc_place_t *p
  * session. After an error it closes the line, and `refused` tells whether the listener seemed to be
  * a root that will not have this rank. The error text then has the cause and the remedy.
  */
-ccomm_status_t cc_handshake_step(cc_handshake_t *handshake, cc_place_t *place,
+ccomm_status_t cc_handshake_step(cc_handshake_t *handshake, cc_rendezvous_address_t *root_address,
                                  const cc_hello_t *hello);
 
 /* Where a root awaits the ranks of its own host. */
-cc_address_t cc_handshake_local_address(const cc_place_t *place, const cc_challenge_t *challenge);
+cc_address_t cc_handshake_local_address(const cc_rendezvous_address_t *root_address,
+                                        const cc_challenge_t *challenge);
 
 /*
  * The root's half. It answers a PROOF with a WELCOME, and sets the key of the session, whose token
  * the caller has set. CCOMM_ERR_MISMATCH means that the rank must be refused, for the cause in the
  * error text. Any other error is a shortage in this process.
  */
-ccomm_status_t cc_handshake_admit(cc_place_t *place, const cc_hello_t *hello,
-                                  const cc_challenge_t *challenge, cc_reader_t proof,
-                                  cc_line_t *line, cc_session_t *session);
+ccomm_status_t cc_handshake_verify(cc_rendezvous_address_t *root_address, const cc_hello_t *hello,
+                                   const cc_challenge_t *challenge, cc_reader_t proof,
+                                   cc_framed_socket_t *sock, cc_session_t *session);
 
 /* The remedy for any refusal, to follow its cause. */
 #define CC_HANDSHAKE_REMEDY                                                                       \

@@ -6,7 +6,7 @@
 
 #include "bootstrap/place.h"
 
-ccomm_status_t cc_id_encode(const cc_place_t *place, ccomm_id_t *id);
-ccomm_status_t cc_id_parse(const ccomm_id_t *id, cc_place_t *place);
+ccomm_status_t cc_id_encode(const cc_rendezvous_address_t *root_address, ccomm_id_t *id);
+ccomm_status_t cc_id_parse(const ccomm_id_t *id, cc_rendezvous_address_t *root_address);
 
 #endif

@@ -19,7 +19,7 @@ typedef struct launcher {
     const char *size;
     const char *local_rank;
     const char *job[5]; /* Together these tell one job, or one restart, from another. */
-    ccomm_status_t (*find_place)(cc_place_t *place);
+    ccomm_status_t (*find_root)(cc_rendezvous_address_t *root_address);
 } launcher_t;
 
 /* Null if it is unset or blank. */
@@ -38,31 +38,32 @@ static ccomm_status_t read_integer(const char *name, int64_t minimum, int64_t ma
     return text ? cc_parse_integer(name, text, minimum, maximum, value) : fail_unset(name);
 }
 
-static ccomm_status_t torchrun_place(cc_place_t *place)
+static ccomm_status_t torchrun_root(cc_rendezvous_address_t *root_address)
 {
     const char *host = cc_getenv("MASTER_ADDR");
     if (!host)
         return fail_unset("MASTER_ADDR");
     int64_t port;
-    ccomm_status_t status = cc_parse_text("MASTER_ADDR", host, place->host, sizeof place->host);
+    ccomm_status_t status =
+        cc_parse_text("MASTER_ADDR", host, root_address->host, sizeof root_address->host);
     if (status == CCOMM_OK)
         status = read_integer("MASTER_PORT", 1, UINT16_MAX, &port);
     if (status != CCOMM_OK)
         return status;
 
-    size_t length = strlen(place->host);
-    if (length > 2 && place->host[0] == '[' && place->host[length - 1] == ']') {
-        memmove(place->host, place->host + 1, length - 2);
-        place->host[length - 2] = '\0';
+    size_t length = strlen(root_address->host);
+    if (length > 2 && root_address->host[0] == '[' && root_address->host[length - 1] == ']') {
+        memmove(root_address->host, root_address->host + 1, length - 2);
+        root_address->host[length - 2] = '\0';
     }
     /* torchrun's own store listens at MASTER_PORT. */
-    place->first_port =
+    root_address->first_port =
         (uint16_t)(port + CC_PORT_RANGE <= UINT16_MAX ? port + 1 : port - CC_PORT_RANGE);
-    place->port_count = CC_PORT_RANGE;
+    root_address->port_count = CC_PORT_RANGE;
     return CCOMM_OK;
 }
 
-static ccomm_status_t open_mpi_place(cc_place_t *place)
+static ccomm_status_t open_mpi_root(cc_rendezvous_address_t *root_address)
 {
     int64_t size;
     int64_t local_size;
@@ -78,9 +79,9 @@ static ccomm_status_t open_mpi_place(cc_place_t *place)
                        "give the config an all_gather that calls MPI_Allgather");
     if (!cc_getenv("PMIX_NAMESPACE") && !cc_getenv("OMPI_MCA_ess_base_jobid"))
         return fail_unset("PMIX_NAMESPACE");
-    place->addresses[0] = cc_address_local(cc_place_digest(place));
-    place->address_count = 1;
-    place->port_count = 1;
+    root_address->addresses[0] = cc_address_local(cc_rendezvous_address_digest(root_address));
+    root_address->address_count = 1;
+    root_address->port_count = 1;
     return CCOMM_OK;
 }
 
@@ -106,14 +107,14 @@ bool cc_first_slurm_host(const char *list, char host[CC_HOST_BYTES])
     return used > 0;
 }
 
-static ccomm_status_t slurm_place(cc_place_t *place)
+static ccomm_status_t slurm_root(cc_rendezvous_address_t *root_address)
 {
     int64_t job;
     int64_t step = 0;
     const char *list = cc_getenv("SLURM_STEP_NODELIST");
     if (!list)
         return fail_unset("SLURM_STEP_NODELIST");
-    if (!cc_first_slurm_host(list, place->host))
+    if (!cc_first_slurm_host(list, root_address->host))
         return cc_fail(CCOMM_ERR_INVALID,
                        "SLURM_STEP_NODELIST is \"%s\": give a node list, such as gpu[07-09],cpu3",
                        list);
@@ -123,8 +124,8 @@ static ccomm_status_t slurm_place(cc_place_t *place)
     if (status != CCOMM_OK)
         return status;
     uint64_t range = (uint64_t)(job * 37 + step) % SLURM_PORT_RANGES;
-    place->first_port = (uint16_t)(SLURM_FIRST_PORT + range * CC_PORT_RANGE);
-    place->port_count = CC_PORT_RANGE;
+    root_address->first_port = (uint16_t)(SLURM_FIRST_PORT + range * CC_PORT_RANGE);
+    root_address->port_count = CC_PORT_RANGE;
     return CCOMM_OK;
 }
 
@@ -140,20 +141,20 @@ static const launcher_t launchers[] = {
      "WORLD_SIZE",
      "LOCAL_RANK",
      {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"},
-     torchrun_place},
+     torchrun_root},
     {"Open MPI",
      "OMPI_COMM_WORLD_RANK",
      "OMPI_COMM_WORLD_SIZE",
      "OMPI_COMM_WORLD_LOCAL_RANK",
      {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"},
-     open_mpi_place},
+     open_mpi_root},
     /* A batch script has SLURM_NTASKS too, but is one process. Only srun sets the step's count. */
     {"Slurm",
      "SLURM_PROCID",
      "SLURM_STEP_NUM_TASKS",
      "SLURM_LOCALID",
      {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"},
-     slurm_place},
+     slurm_root},
 };
 
 static const launcher_t *find_launcher(void)
@@ -204,21 +205,21 @@ ccomm_status_t ccomm_launcher_info(ccomm_launcher_info_t *info)
     return cc_sized_write("ccomm_launcher_info_t", &full, sizeof full, info);
 }
 
-void cc_launcher_mix_job(cc_place_t *place)
+void cc_launcher_mix_job(cc_rendezvous_address_t *root_address)
 {
     const launcher_t *launcher = find_launcher();
     for (size_t i = 0; launcher && launcher->job[i]; i++) {
         const char *text = cc_getenv(launcher->job[i]);
-        cc_place_mix(place, text ? text : "");
+        cc_rendezvous_address_mix_key(root_address, text ? text : "");
     }
 }
 
-ccomm_status_t cc_launcher_place(cc_place_t *place)
+ccomm_status_t cc_launcher_find_root(cc_rendezvous_address_t *root_address)
 {
     const launcher_t *launcher = find_launcher();
     if (!launcher)
         return cc_fail(CCOMM_ERR_INVALID,
                        "the ranks have nowhere to meet: give the config an id, an address or an "
                        "all_gather, set CCOMM_ADDRESS, or use torchrun, mpirun or srun");
-    return launcher->find_place(place);
+    return launcher->find_root(root_address);
 }

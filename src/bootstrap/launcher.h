@@ -7,10 +7,10 @@
 #include "bootstrap/place.h"
 
 /* Mixes the launcher's name for this job into the place's key. Does nothing without a launcher. */
-void cc_launcher_mix_job(cc_place_t *place);
+void cc_launcher_mix_job(cc_rendezvous_address_t *root_address);
 
 /* Fills in where the launcher's ranks meet. The key and the secret must be complete. */
-ccomm_status_t cc_launcher_place(cc_place_t *place);
+ccomm_status_t cc_launcher_find_root(cc_rendezvous_address_t *root_address);
 
 /* The first host of a Slurm node list such as "gpu[07-09,12],cpu3". */
 bool cc_first_slurm_host(const char *list, char host[CC_HOST_BYTES]);

@@ -19,7 +19,7 @@ typedef struct cc_frame {
     uint64_t number; /* Counts the messages to one peer from 1. Other frames have 0. */
 } cc_frame_t;
 
-typedef struct cc_line {
+typedef struct cc_framed_socket {
     cc_list_t node; /* For its owner. */
     int fd;
     size_t slot;
@@ -42,7 +42,7 @@ typedef struct cc_line {
     unsigned char header[CC_HEADER_BYTES];
     size_t header_bytes;
     cc_frame_t *input;
-} cc_line_t;
+} cc_framed_socket_t;
 
 /* Takes over `body` whatever the result. Gives null if memory ran out, here or in the writer. */
 cc_frame_t *cc_frame_create(cc_frame_type_t type, cc_writer_t *body);
@@ -50,41 +50,44 @@ void cc_frame_free(cc_frame_t *frame);
 void cc_frames_free(cc_list_t *frames);
 
 /* Takes over `fd` whatever the result. The line takes small frames without descriptors. */
-ccomm_status_t cc_line_create(int fd, cc_line_t **line);
+ccomm_status_t cc_framed_socket_create(int fd, cc_framed_socket_t **sock);
 
 /* Connects as cc_socket_connect() does, and queues the hello. */
-ccomm_status_t cc_line_dial(const cc_address_t *address, const unsigned char key[CC_KEY_BYTES],
-                            const cc_hello_t *hello, cc_line_t **line);
+ccomm_status_t cc_framed_socket_dial(const cc_address_t *address,
+                                     const unsigned char key[CC_KEY_BYTES], const cc_hello_t *hello,
+                                     cc_framed_socket_t **sock);
 
 /* Sets `*line` to null, and ignores null. */
-void cc_line_close(cc_line_t **line);
+void cc_framed_socket_close(cc_framed_socket_t **sock);
 
 /* The same, after the other end's last word: see cc_socket_reset(). */
-void cc_line_reset(cc_line_t **line);
+void cc_framed_socket_reset(cc_framed_socket_t **sock);
 
 /* Takes over `body` whatever the result. */
-ccomm_status_t cc_line_queue(cc_line_t *line, cc_frame_type_t type, cc_writer_t *body);
+ccomm_status_t cc_framed_socket_queue(cc_framed_socket_t *sock, cc_frame_type_t type,
+                                      cc_writer_t *body);
 
 /* Queues a body that many lines share. */
-ccomm_status_t cc_line_lend(cc_line_t *line, cc_frame_type_t type, const cc_writer_t *body);
+ccomm_status_t cc_framed_socket_queue_shared(cc_framed_socket_t *sock, cc_frame_type_t type,
+                                             const cc_writer_t *body);
 
 /*
- * Sends what the socket takes. A failure shows in cc_line_receive(), after the last frame. While
- * the line awaits its WELCOME, it encrypts each frame, and stops at one that is long or has
+ * Sends what the socket takes. A failure shows in cc_framed_socket_receive(), after the last frame.
+ * While the line awaits its WELCOME, it encrypts each frame, and stops at one that is long or has
  * descriptors.
  */
-void cc_line_flush(cc_line_t *line);
+void cc_framed_socket_flush(cc_framed_socket_t *sock);
 
 /*
  * Gives the next frame, or CCOMM_PENDING. The line is over after CCOMM_ERR_PEER_LOST, for its
  * end, and after any other error, for a bad frame or a shortage in this process. A line that awaits
  * its WELCOME ends at any frame but that one.
  */
-ccomm_status_t cc_line_receive(cc_line_t *line, cc_frame_t **frame);
+ccomm_status_t cc_framed_socket_receive(cc_framed_socket_t *sock, cc_frame_t **frame);
 
-void cc_line_watch(cc_line_t *line, cc_poller_t *poller);
+void cc_framed_socket_watch(cc_framed_socket_t *sock, cc_poller_t *poller);
 
 /* Whether closing it now would lose nothing. */
-bool cc_line_delivered(const cc_line_t *line);
+bool cc_framed_socket_delivered(const cc_framed_socket_t *sock);
 
 #endif

@@ -12,24 +12,24 @@ typedef struct host {
 } host_t;
 
 /* Some kernels keep one set of names for line and datagram sockets. */
-static cc_address_t beacon_address(uint64_t local_name)
+static cc_address_t host_probe_address(uint64_t local_name)
 {
     return cc_address_local(~local_name);
 }
 
-ccomm_status_t cc_beacon_open(uint64_t local_name, int *beacon)
+ccomm_status_t cc_host_probe_open(uint64_t local_name, int *host_probe)
 {
-    cc_address_t address = beacon_address(local_name);
+    cc_address_t address = host_probe_address(local_name);
     int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     if (fd < 0 || bind(fd, &address.any, cc_address_length(&address)) != 0) {
         cc_socket_close(&fd);
         return cc_fail_errno("cannot create a Unix socket");
     }
-    *beacon = fd;
+    *host_probe = fd;
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_lowest_neighbour(const cc_peer_info_t *members, int rank, int *lowest)
+ccomm_status_t cc_lowest_rank_on_host(const cc_group_member_t *members, int rank, int *lowest)
 {
     int probe = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     if (probe < 0)
@@ -37,7 +37,7 @@ ccomm_status_t cc_lowest_neighbour(const cc_peer_info_t *members, int rank, int 
 
     ccomm_status_t status = CCOMM_OK;
     for (*lowest = 0; *lowest < rank; ++*lowest) {
-        cc_address_t address = beacon_address(members[*lowest].local_name);
+        cc_address_t address = host_probe_address(members[*lowest].local_name);
         if (connect(probe, &address.any, cc_address_length(&address)) == 0)
             break;
         if (errno == ENOMEM || errno == ENOBUFS) {

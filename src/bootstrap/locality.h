@@ -8,10 +8,10 @@
 #include "bootstrap/protocol.h"
 
 /* The beacon must stay open until every rank has looked for it. */
-ccomm_status_t cc_beacon_open(uint64_t local_name, int *beacon);
+ccomm_status_t cc_host_probe_open(uint64_t local_name, int *host_probe);
 
 /* Gives `rank` itself if it reaches no lower one. */
-ccomm_status_t cc_lowest_neighbour(const cc_peer_info_t *members, int rank, int *lowest);
+ccomm_status_t cc_lowest_rank_on_host(const cc_group_member_t *members, int rank, int *lowest);
 
 /*
  * Turns each rank's lowest neighbour into its node, in place. Nodes are numbered in the order of

@@ -22,12 +22,12 @@ unsigned cc_losses_of(const cc_losses_t *losses, int rank)
 }
 
 /* 0 for anything but one ccomm_loss_t. A rank that is gone without a word may have closed. */
-static int gravity(unsigned loss)
+static int severity(unsigned loss)
 {
-    static const unsigned rising[] = {CCOMM_LOST_ABORTED, CCOMM_LOST_SILENT, CCOMM_LOST_EXCLUDED,
-                                      CCOMM_LOST_DIED, CCOMM_LOST_CLOSED};
-    for (int i = 0; i < (int)(sizeof rising / sizeof *rising); i++)
-        if (rising[i] == loss)
+    static const unsigned by_severity[] = {CCOMM_LOST_ABORTED, CCOMM_LOST_SILENT,
+                                           CCOMM_LOST_EXCLUDED, CCOMM_LOST_DIED, CCOMM_LOST_CLOSED};
+    for (int i = 0; i < (int)(sizeof by_severity / sizeof *by_severity); i++)
+        if (by_severity[i] == loss)
             return i + 1;
     return 0;
 }
@@ -35,7 +35,7 @@ static int gravity(unsigned loss)
 void cc_losses_note(cc_losses_t *losses, int rank, ccomm_loss_t loss)
 {
     unsigned char known = atomic_load(&losses->by_rank[rank]);
-    while (gravity(loss) > gravity(known))
+    while (severity(loss) > severity(known))
         if (atomic_compare_exchange_weak(&losses->by_rank[rank], &known, (unsigned char)loss)) {
             atomic_fetch_add(&losses->version, 1);
             return;
@@ -79,7 +79,7 @@ void cc_losses_merge(cc_reader_t *body, int self, cc_losses_t *losses)
 {
     for (uint32_t loss; (loss = cc_read_u32(body)) != 0;) {
         uint32_t rank = cc_read_u32(body);
-        body->failed |= rank >= (uint32_t)losses->size || gravity(loss) == 0;
+        body->failed |= rank >= (uint32_t)losses->size || severity(loss) == 0;
         if (body->failed)
             return;
         if ((int)rank != self || loss == CCOMM_LOST_EXCLUDED)

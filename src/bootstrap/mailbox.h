@@ -13,10 +13,10 @@ typedef enum cc_peer_state {
     CC_PEER_DROPPED,
 } cc_peer_state_t;
 
-/* The tags of CC_SPACE_RECEIPT. */
+/* The tags of CC_SPACE_ACK. */
 enum {
-    CC_TAG_RECEIPT,
-    CC_TAG_RECEIPT_REQUEST,
+    CC_TAG_ACK,
+    CC_TAG_ACK_REQUEST,
 };
 
 /* Made when a rank is first named or heard from, and kept until the bootstrap closes. */
@@ -46,15 +46,15 @@ typedef struct cc_peer {
 
     /* The control thread's. See switchboard.c. */
     cc_list_t active;
-    cc_line_t *sender;
-    cc_line_t *spare;
+    cc_framed_socket_t *primary;
+    cc_framed_socket_t *secondary;
     uint64_t arrived; /* How many messages have come from the peer. */
-    bool owes_receipt;
+    bool owes_ack;
     bool said_goodbye;
     bool finished; /* Nothing more will be delivered from it. */
 } cc_peer_t;
 
-typedef struct cc_mailbox {
+typedef struct cc_message_queues {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     const cc_poller_t *poller; /* The control thread's. */
@@ -62,35 +62,36 @@ typedef struct cc_mailbox {
     uint64_t events;
     cc_peer_t **peers;
     cc_list_t requests;
-    bool met;
-    cc_failure_t meeting_failure;
+    bool formed;
+    cc_failure_t rendezvous_failure;
     bool stopped;
     cc_departure_t how;
     bool shut; /* The communicator is being destroyed, even if it was aborted first. */
     bool closing;
 
-    cc_list_t petitions;
+    cc_list_t split_requests;
     uint32_t splits;    /* How many were filed. */
     uint64_t stops;     /* Each one ends the splits and shrinks that were filed before it. */
     cc_losses_t losses; /* Needs no lock. */
-} cc_mailbox_t;
+} cc_message_queues_t;
 
-ccomm_status_t cc_mailbox_init(cc_mailbox_t *mailbox, int size, const cc_poller_t *poller);
-void cc_mailbox_destroy(cc_mailbox_t *mailbox);
+ccomm_status_t cc_message_queues_init(cc_message_queues_t *queues, int size,
+                                      const cc_poller_t *poller);
+void cc_message_queues_destroy(cc_message_queues_t *queues);
 
 /* The rest need the lock. The first gives null if memory ran out. */
-cc_peer_t *cc_mailbox_peer(cc_mailbox_t *mailbox, int rank);
-void cc_mailbox_announce(cc_mailbox_t *mailbox);
-void cc_mailbox_request(cc_mailbox_t *mailbox, cc_peer_t *peer);
+cc_peer_t *cc_message_queues_peer(cc_message_queues_t *queues, int rank);
+void cc_message_queues_notify(cc_message_queues_t *queues);
+void cc_message_queues_request_service(cc_message_queues_t *queues, cc_peer_t *peer);
 
 /* Whether the application has received so much that the peer should be told without asking. */
-bool cc_peer_receipt_is_due(const cc_peer_t *peer);
+bool cc_peer_ack_is_due(const cc_peer_t *peer);
 
 /* Frees the messages from the peer that nobody has taken. */
 void cc_peer_clear_inboxes(cc_peer_t *peer);
 
 /* Returns false if the peer had already left CC_PEER_PRESENT. */
-bool cc_mailbox_part(cc_mailbox_t *mailbox, cc_peer_t *peer, cc_peer_state_t state,
-                     const char *reason);
+bool cc_message_queues_mark_gone(cc_message_queues_t *queues, cc_peer_t *peer,
+                                 cc_peer_state_t state, const char *reason);
 
 #endif

@@ -14,27 +14,27 @@
 #define ANY_LENGTH SIZE_MAX
 
 /* How long a send that is at the limit waits for a new receipt from a frozen peer. */
-#define CREDIT_PATIENCE (2 * CC_SECOND)
+#define CREDIT_TIMEOUT (2 * CC_SECOND)
 
 static ccomm_status_t check_usable(const cc_bootstrap_t *bootstrap)
 {
-    const cc_mailbox_t *mailbox = &bootstrap->mailbox;
-    if (mailbox->stopped)
+    const cc_message_queues_t *queues = &bootstrap->queues;
+    if (queues->stopped)
         return cc_fail(CCOMM_ERR_ABORTED, "rank %d has %s its communicator", bootstrap->group.rank,
-                       mailbox->how == CC_PEER_CLOSED ? "destroyed" : "aborted");
-    if (mailbox->met)
+                       queues->how == CC_PEER_CLOSED ? "destroyed" : "aborted");
+    if (queues->formed)
         return CCOMM_OK;
-    if (mailbox->meeting_failure.status != CCOMM_OK)
-        return cc_failure_raise(&mailbox->meeting_failure);
+    if (queues->rendezvous_failure.status != CCOMM_OK)
+        return cc_failure_raise(&queues->rendezvous_failure);
     return cc_fail(CCOMM_ERR_INVALID,
                    "the ranks have not met yet: wait until ccomm_comm_test() returns CCOMM_OK");
 }
 
 ccomm_status_t cc_bootstrap_check_usable(cc_bootstrap_t *bootstrap)
 {
-    pthread_mutex_lock(&bootstrap->mailbox.lock);
+    pthread_mutex_lock(&bootstrap->queues.lock);
     ccomm_status_t status = check_usable(bootstrap);
-    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    pthread_mutex_unlock(&bootstrap->queues.lock);
     return status;
 }
 
@@ -65,7 +65,7 @@ static ccomm_status_t find_peer(cc_bootstrap_t *bootstrap, int rank, cc_peer_t *
         status = check_usable(bootstrap);
     if (status != CCOMM_OK)
         return status;
-    *peer = cc_mailbox_peer(&bootstrap->mailbox, rank);
+    *peer = cc_message_queues_peer(&bootstrap->queues, rank);
     return *peer ? CCOMM_OK : cc_fail_no_memory("a peer");
 }
 
@@ -99,10 +99,10 @@ static ccomm_status_t queue_frame(cc_bootstrap_t *bootstrap, cc_peer_t *peer, cc
         frame->number = peer->latest[frame->header.space] = ++peer->posted;
     if (rank == self && frame->header.space != CC_SPACE_NOTICE) {
         cc_list_append(&peer->inboxes[frame->header.space], &frame->node);
-        cc_mailbox_announce(&bootstrap->mailbox);
+        cc_message_queues_notify(&bootstrap->queues);
     } else {
         cc_list_append(&peer->outbox, &frame->node);
-        cc_mailbox_request(&bootstrap->mailbox, peer);
+        cc_message_queues_request_service(&bootstrap->queues, peer);
     }
     return CCOMM_OK;
 }
@@ -140,12 +140,12 @@ ccomm_status_t cc_bootstrap_post(cc_bootstrap_t *bootstrap, int peer, cc_space_t
 {
     cc_peer_t *receiver;
     ccomm_status_t status = cc_check_message_bytes(message->bytes);
-    pthread_mutex_lock(&bootstrap->mailbox.lock);
+    pthread_mutex_lock(&bootstrap->queues.lock);
     if (status == CCOMM_OK)
         status = find_peer(bootstrap, peer, &receiver);
     if (status == CCOMM_OK)
         status = post(bootstrap, receiver, space, tag, message);
-    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    pthread_mutex_unlock(&bootstrap->queues.lock);
     cc_writer_free(message);
     return status;
 }
@@ -153,12 +153,12 @@ ccomm_status_t cc_bootstrap_post(cc_bootstrap_t *bootstrap, int peer, cc_space_t
 ccomm_status_t cc_bootstrap_test_delivery(cc_bootstrap_t *bootstrap, int peer, cc_space_t space)
 {
     cc_peer_t *receiver;
-    pthread_mutex_lock(&bootstrap->mailbox.lock);
+    pthread_mutex_lock(&bootstrap->queues.lock);
     ccomm_status_t status = find_peer(bootstrap, peer, &receiver);
     if (status == CCOMM_OK && receiver->state == CC_PEER_PRESENT &&
         receiver->delivered < receiver->latest[space])
         status = CCOMM_PENDING;
-    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    pthread_mutex_unlock(&bootstrap->queues.lock);
     return status;
 }
 
@@ -187,7 +187,7 @@ static ccomm_status_t take_from(cc_bootstrap_t *bootstrap, cc_peer_t *peer, cc_s
         if (peer->state != CC_PEER_PRESENT)
             return fail_lost(peer);
         if (!peer->wanted)
-            cc_mailbox_request(&bootstrap->mailbox, peer);
+            cc_message_queues_request_service(&bootstrap->queues, peer);
         return CCOMM_PENDING;
     }
     if (bytes != ANY_LENGTH && bytes != frame->body.bytes)
@@ -197,8 +197,8 @@ static ccomm_status_t take_from(cc_bootstrap_t *bootstrap, cc_peer_t *peer, cc_s
                        tag, peer->rank, frame->body.bytes, bytes);
     if (space == CC_SPACE_USER)
         peer->bytes_received += charge_for(frame->body.bytes);
-    if (peer->rank != bootstrap->group.rank && cc_peer_receipt_is_due(peer))
-        cc_mailbox_request(&bootstrap->mailbox, peer);
+    if (peer->rank != bootstrap->group.rank && cc_peer_ack_is_due(peer))
+        cc_message_queues_request_service(&bootstrap->queues, peer);
     cc_list_remove(&frame->node);
     *message = frame->body;
     frame->body = (cc_writer_t){0};
@@ -210,11 +210,11 @@ static ccomm_status_t take(cc_bootstrap_t *bootstrap, int rank, cc_space_t space
                            size_t bytes, cc_writer_t *message)
 {
     cc_peer_t *peer;
-    pthread_mutex_lock(&bootstrap->mailbox.lock);
+    pthread_mutex_lock(&bootstrap->queues.lock);
     ccomm_status_t status = find_peer(bootstrap, rank, &peer);
     if (status == CCOMM_OK)
         status = take_from(bootstrap, peer, space, tag, bytes, message);
-    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    pthread_mutex_unlock(&bootstrap->queues.lock);
     return status;
 }
 
@@ -244,7 +244,7 @@ static ccomm_status_t await_count(cc_bootstrap_t *bootstrap, const cc_peer_t *pe
             return status;
         if (cc_now() >= deadline)
             return CCOMM_PENDING;
-        cc_cond_wait_until(&bootstrap->mailbox.changed, &bootstrap->mailbox.lock, deadline);
+        cc_cond_wait_until(&bootstrap->queues.changed, &bootstrap->queues.lock, deadline);
     }
     return CCOMM_OK;
 }
@@ -256,11 +256,11 @@ static ccomm_status_t await_count(cc_bootstrap_t *bootstrap, const cc_peer_t *pe
 static ccomm_status_t refresh_credit(cc_bootstrap_t *bootstrap, cc_peer_t *peer)
 {
     uint64_t timeout = bootstrap->group.timeout;
-    uint64_t deadline = cc_deadline_after(timeout < CREDIT_PATIENCE ? timeout : CREDIT_PATIENCE);
-    const uint64_t *request = &peer->latest[CC_SPACE_RECEIPT];
+    uint64_t deadline = cc_deadline_after(timeout < CREDIT_TIMEOUT ? timeout : CREDIT_TIMEOUT);
+    const uint64_t *request = &peer->latest[CC_SPACE_ACK];
     ccomm_status_t status = await_count(bootstrap, peer, &peer->acknowledged, *request, deadline);
     if (status == CCOMM_OK)
-        status = post(bootstrap, peer, CC_SPACE_RECEIPT, CC_TAG_RECEIPT_REQUEST, &(cc_writer_t){0});
+        status = post(bootstrap, peer, CC_SPACE_ACK, CC_TAG_ACK_REQUEST, &(cc_writer_t){0});
     if (status == CCOMM_OK)
         status = await_count(bootstrap, peer, &peer->acknowledged, *request, deadline);
     return status == CCOMM_PENDING ? CCOMM_OK : status;
@@ -320,24 +320,24 @@ ccomm_status_t cc_bootstrap_send(cc_bootstrap_t *bootstrap, int peer, uint32_t t
     if (status != CCOMM_OK)
         return status;
     cc_peer_t *receiver;
-    pthread_mutex_lock(&bootstrap->mailbox.lock);
+    pthread_mutex_lock(&bootstrap->queues.lock);
     status = find_peer(bootstrap, peer, &receiver);
     if (status == CCOMM_OK)
         status = take_credit(bootstrap, receiver, bytes);
-    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    pthread_mutex_unlock(&bootstrap->queues.lock);
     if (status != CCOMM_OK)
         return status;
 
     /* The copy can be long, so it is made without the lock, and only for a message that may go. */
     cc_writer_t message = {0};
     cc_write_bytes(&message, data, bytes);
-    pthread_mutex_lock(&bootstrap->mailbox.lock);
+    pthread_mutex_lock(&bootstrap->queues.lock);
     status = post(bootstrap, receiver, CC_SPACE_USER, tag, &message);
     if (status == CCOMM_OK)
         status = await_delivery(bootstrap, receiver);
     else
         receiver->bytes_sent -= charge_for(bytes);
-    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    pthread_mutex_unlock(&bootstrap->queues.lock);
     return status;
 }
 
@@ -377,8 +377,8 @@ ccomm_status_t cc_bootstrap_receive(cc_bootstrap_t *bootstrap, int peer, uint32_
 
 void cc_bootstrap_discard_stale(cc_bootstrap_t *bootstrap, int peer, uint32_t tag)
 {
-    pthread_mutex_lock(&bootstrap->mailbox.lock);
-    const cc_peer_t *sender = bootstrap->mailbox.peers[peer];
+    pthread_mutex_lock(&bootstrap->queues.lock);
+    const cc_peer_t *sender = bootstrap->queues.peers[peer];
     if (sender) {
         CC_LIST_EACH (node, &sender->inboxes[CC_SPACE_COLLECTIVE]) {
             cc_frame_t *frame = CC_CONTAINER(node, cc_frame_t, node);
@@ -388,22 +388,22 @@ void cc_bootstrap_discard_stale(cc_bootstrap_t *bootstrap, int peer, uint32_t ta
             cc_frame_free(frame);
         }
     }
-    pthread_mutex_unlock(&bootstrap->mailbox.lock);
+    pthread_mutex_unlock(&bootstrap->queues.lock);
 }
 
 void cc_bootstrap_drop(cc_bootstrap_t *bootstrap, int peer, const char *reason)
 {
-    cc_mailbox_t *mailbox = &bootstrap->mailbox;
+    cc_message_queues_t *queues = &bootstrap->queues;
     if (peer < 0 || peer >= bootstrap->group.size)
         return;
-    pthread_mutex_lock(&mailbox->lock);
-    cc_losses_note(&mailbox->losses, peer, CCOMM_LOST_ABORTED);
-    cc_peer_t *dropped = cc_mailbox_peer(mailbox, peer);
-    if (dropped && cc_mailbox_part(mailbox, dropped, CC_PEER_DROPPED, reason))
-        cc_mailbox_request(mailbox, dropped);
+    pthread_mutex_lock(&queues->lock);
+    cc_losses_note(&queues->losses, peer, CCOMM_LOST_ABORTED);
+    cc_peer_t *dropped = cc_message_queues_peer(queues, peer);
+    if (dropped && cc_message_queues_mark_gone(queues, dropped, CC_PEER_DROPPED, reason))
+        cc_message_queues_request_service(queues, dropped);
     else if (dropped)
         cc_peer_clear_inboxes(dropped);
-    pthread_mutex_unlock(&mailbox->lock);
+    pthread_mutex_unlock(&queues->lock);
     /* With no memory to remember one peer, the only way to keep it out is to give up on all. */
     if (!dropped)
         cc_bootstrap_stop(bootstrap, CC_PEER_ABORTED);

@@ -14,77 +14,82 @@
 static const cc_address_t wildcards[2] = {{.v6.sin6_family = AF_INET6},
                                           {.v6.sin6_family = AF_INET}};
 
-void cc_place_mix(cc_place_t *place, const char *text)
+void cc_rendezvous_address_mix_key(cc_rendezvous_address_t *root_address, const char *text)
 {
-    cc_key_mix(place->key, text, strlen(text));
+    cc_key_mix(root_address->key, text, strlen(text));
 }
 
-void cc_place_guard(cc_place_t *place, const char *token)
+void cc_rendezvous_address_set_secret(cc_rendezvous_address_t *root_address, const char *token)
 {
-    place->has_secret = token[0] != '\0';
-    if (place->has_secret)
-        cc_key_mix(place->secret, token, strlen(token));
+    root_address->has_secret = token[0] != '\0';
+    if (root_address->has_secret)
+        cc_key_mix(root_address->secret, token, strlen(token));
     else
-        cc_token_file_locate(&place->token_file);
+        cc_token_file_locate(&root_address->token_file);
 }
 
-void cc_place_init_one_off(cc_place_t *place, const unsigned char key[CC_KEY_BYTES])
+void cc_rendezvous_address_init_single_use(cc_rendezvous_address_t *root_address,
+                                           const unsigned char key[CC_KEY_BYTES])
 {
-    *place = (cc_place_t){.has_secret = true, .port_count = 1, .one_off = true};
-    memcpy(place->key, key, sizeof place->key);
-    memcpy(place->secret, key, sizeof place->secret);
+    *root_address =
+        (cc_rendezvous_address_t){.has_secret = true, .port_count = 1, .single_use = true};
+    memcpy(root_address->key, key, sizeof root_address->key);
+    memcpy(root_address->secret, key, sizeof root_address->secret);
 }
 
-uint64_t cc_place_digest(const cc_place_t *place)
+uint64_t cc_rendezvous_address_digest(const cc_rendezvous_address_t *root_address)
 {
     unsigned char key[CC_KEY_BYTES];
-    memcpy(key, place->secret, sizeof key);
+    memcpy(key, root_address->secret, sizeof key);
     cc_key_mix(key, "digest", strlen("digest"));
-    return cc_siphash(key, place->key, sizeof place->key);
+    return cc_siphash(key, root_address->key, sizeof root_address->key);
 }
 
-const char *cc_place_root_name(const cc_place_t *place)
+const char *cc_root_name(const cc_rendezvous_address_t *root_address)
 {
-    return place->one_off ? "the id's creator (rank 0, with all_gather)" : "rank 0";
+    return root_address->single_use ? "the id's creator (rank 0, with all_gather)" : "rank 0";
 }
 
-cc_place_text_t cc_place_text(const cc_place_t *place)
+cc_rendezvous_address_text_t cc_rendezvous_address_text(const cc_rendezvous_address_t *root_address)
 {
-    cc_place_text_t result;
-    if (!place->host[0])
+    cc_rendezvous_address_text_t result;
+    if (!root_address->host[0])
         snprintf(result.text, sizeof result.text, "%s%s",
-                 cc_address_text(&place->addresses[0]).text,
-                 place->address_count > 1 ? " or another address of that host" : "");
-    else if (place->port_count > 1)
-        snprintf(result.text, sizeof result.text, "%s, ports %u to %u", place->host,
-                 place->first_port, (uint16_t)(place->first_port + place->port_count - 1));
+                 cc_address_text(&root_address->addresses[0]).text,
+                 root_address->address_count > 1 ? " or another address of that host" : "");
+    else if (root_address->port_count > 1)
+        snprintf(result.text, sizeof result.text, "%s, ports %u to %u", root_address->host,
+                 root_address->first_port,
+                 (uint16_t)(root_address->first_port + root_address->port_count - 1));
     else
-        snprintf(result.text, sizeof result.text, strchr(place->host, ':') ? "[%s]:%u" : "%s:%u",
-                 place->host, place->first_port);
+        snprintf(result.text, sizeof result.text,
+                 strchr(root_address->host, ':') ? "[%s]:%u" : "%s:%u", root_address->host,
+                 root_address->first_port);
     return result;
 }
 
-ccomm_status_t cc_place_resolve(const cc_place_t *place,
-                                cc_address_t addresses[CC_MAX_PLACE_ADDRESSES], size_t *count)
+ccomm_status_t cc_rendezvous_address_resolve(const cc_rendezvous_address_t *root_address,
+                                             cc_address_t addresses[CC_MAX_ROOT_ADDRESSES],
+                                             size_t *count)
 {
-    if (!place->host[0]) {
-        memcpy(addresses, place->addresses, sizeof place->addresses);
-        *count = place->address_count;
+    if (!root_address->host[0]) {
+        memcpy(addresses, root_address->addresses, sizeof root_address->addresses);
+        *count = root_address->address_count;
         return CCOMM_OK;
     }
     ccomm_status_t status =
-        cc_address_resolve(place->host, addresses, CC_MAX_HOST_ADDRESSES, count);
+        cc_address_resolve(root_address->host, addresses, CC_MAX_HOST_ADDRESSES, count);
     for (size_t i = 0; status == CCOMM_OK && i < *count; i++)
-        addresses[i] = cc_address_with_port(&addresses[i], place->first_port);
+        addresses[i] = cc_address_with_port(&addresses[i], root_address->first_port);
     return status;
 }
 
 /* A host often resolves its own name to loopback, or to another address than its peers do. */
-static bool varies_by_host(const cc_place_t *place)
+static bool varies_by_host(const cc_rendezvous_address_t *root_address)
 {
     cc_address_t numeric;
-    return place->host[0] && strcasecmp(place->host, "localhost") != 0 &&
-           !cc_address_from_numbers(place->host, &numeric);
+    return root_address->host[0] && strcasecmp(root_address->host, "localhost") != 0 &&
+           !cc_address_from_numbers(root_address->host, &numeric);
 }
 
 static bool confined_to_loopback(const char *interface)
@@ -107,16 +112,17 @@ static ccomm_status_t listen_at_port(const cc_address_t *addresses, size_t count
     }
 }
 
-ccomm_status_t cc_place_listen(const cc_place_t *place, const char *interface,
-                               const cc_address_t *addresses, size_t count, int *listener)
+ccomm_status_t cc_rendezvous_address_listen(const cc_rendezvous_address_t *root_address,
+                                            const char *interface, const cc_address_t *addresses,
+                                            size_t count, int *listener)
 {
-    if (varies_by_host(place) && !confined_to_loopback(interface)) {
+    if (varies_by_host(root_address) && !confined_to_loopback(interface)) {
         addresses = wildcards;
         count = 2;
     }
-    for (int i = 0; i < place->port_count; i++) {
+    for (int i = 0; i < root_address->port_count; i++) {
         ccomm_status_t status =
-            listen_at_port(addresses, count, (uint16_t)(place->first_port + i), listener);
+            listen_at_port(addresses, count, (uint16_t)(root_address->first_port + i), listener);
         if (status != CCOMM_OK && errno == EADDRNOTAVAIL)
             return cc_fail(status, "rank 0 %s: give an address of rank 0's host",
                            ccomm_last_error());
@@ -126,50 +132,54 @@ ccomm_status_t cc_place_listen(const cc_place_t *place, const char *interface,
     return cc_fail(CCOMM_ERR_SYSTEM,
                    "rank 0 cannot listen at %s, because another program or a second rank 0 does: "
                    "end it, or give every rank another address or CCOMM_ADDRESS",
-                   cc_place_text(place).text);
+                   cc_rendezvous_address_text(root_address).text);
 }
 
-static ccomm_status_t add_other_addresses(cc_place_t *place)
+static ccomm_status_t add_other_addresses(cc_rendezvous_address_t *root_address)
 {
-    cc_address_t own[CC_MAX_PLACE_ADDRESSES];
+    cc_address_t own[CC_MAX_ROOT_ADDRESSES];
     size_t count = 0;
-    ccomm_status_t status = cc_address_list_own(own, CC_MAX_PLACE_ADDRESSES, &count);
-    for (size_t i = 0; i < count && place->address_count < CC_MAX_PLACE_ADDRESSES; i++)
-        if (!cc_address_same_host(&own[i], &place->addresses[0]))
-            place->addresses[place->address_count++] = own[i];
+    ccomm_status_t status = cc_address_list_own(own, CC_MAX_ROOT_ADDRESSES, &count);
+    for (size_t i = 0; i < count && root_address->address_count < CC_MAX_ROOT_ADDRESSES; i++)
+        if (!cc_address_same_host(&own[i], &root_address->addresses[0]))
+            root_address->addresses[root_address->address_count++] = own[i];
     return status;
 }
 
-ccomm_status_t cc_place_open(const char *interface, cc_place_t *place, int *listener)
+ccomm_status_t cc_rendezvous_address_open(const char *interface,
+                                          cc_rendezvous_address_t *root_address, int *listener)
 {
     unsigned char key[CC_KEY_BYTES];
     ccomm_status_t status = cc_random(key, sizeof key);
     if (status != CCOMM_OK)
         return status;
-    cc_place_init_one_off(place, key);
-    place->address_count = 1;
-    status = cc_interface_choose(interface, NULL, &place->addresses[0]);
+    cc_rendezvous_address_init_single_use(root_address, key);
+    root_address->address_count = 1;
+    status = cc_interface_choose(interface, NULL, &root_address->addresses[0]);
     if (status == CCOMM_OK && !interface[0])
-        status = add_other_addresses(place);
+        status = add_other_addresses(root_address);
     if (status == CCOMM_OK)
-        status = place->address_count > 1 ? listen_at_port(wildcards, 2, 0, listener)
-                                          : listen_at_port(place->addresses, 1, 0, listener);
+        status = root_address->address_count > 1
+                     ? listen_at_port(wildcards, 2, 0, listener)
+                     : listen_at_port(root_address->addresses, 1, 0, listener);
     if (status != CCOMM_OK)
         return status;
     cc_address_t bound = cc_address_of_socket(*listener);
-    for (size_t i = 0; i < place->address_count; i++)
-        place->addresses[i] = cc_address_with_port(&place->addresses[i], cc_address_port(&bound));
+    for (size_t i = 0; i < root_address->address_count; i++)
+        root_address->addresses[i] =
+            cc_address_with_port(&root_address->addresses[i], cc_address_port(&bound));
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_place_choose_interface(const cc_place_t *place, const char *interface,
-                                         const cc_address_t *root, cc_address_t *address)
+ccomm_status_t cc_choose_listen_interface(const cc_rendezvous_address_t *root_address,
+                                          const char *interface, const cc_address_t *root,
+                                          cc_address_t *address)
 {
     if (root->any.sa_family == AF_UNIX && !interface[0]) {
         *address = cc_address_loopback();
         return CCOMM_OK;
     }
-    bool route_misleads =
-        cc_address_is_wildcard(root) || (cc_address_is_loopback(root) && varies_by_host(place));
+    bool route_misleads = cc_address_is_wildcard(root) ||
+                          (cc_address_is_loopback(root) && varies_by_host(root_address));
     return cc_interface_choose(interface, route_misleads ? NULL : root, address);
 }

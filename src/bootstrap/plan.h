@@ -5,9 +5,10 @@
 #include "bootstrap/meeting.h"
 
 /* Checks the config, and fills in all of the group that is known before the meeting. */
-ccomm_status_t cc_plan_group(const cc_bootstrap_params_t *params, cc_group_t *group);
+ccomm_status_t cc_group_configure(const cc_bootstrap_params_t *params, cc_group_t *group);
 
 /* Sets the meeting's place. It calls the config's all-gather, if there is one. */
-ccomm_status_t cc_plan_meeting(const ccomm_comm_config_t *config, cc_meeting_t *meeting);
+ccomm_status_t cc_rendezvous_configure(const ccomm_comm_config_t *config,
+                                       cc_rendezvous_t *rendezvous);
 
 #endif

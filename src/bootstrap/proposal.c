@@ -25,7 +25,7 @@ static int compare_ranks(const void *one, const void *other)
     return compare(*(const int *)one, *(const int *)other);
 }
 
-ccomm_status_t cc_proposal_exclude(cc_proposal_t *proposal, const int *ranks, int count)
+ccomm_status_t cc_split_args_exclude(cc_split_args_t *args, const int *ranks, int count)
 {
     if (count == 0)
         return CCOMM_OK;
@@ -34,112 +34,113 @@ ccomm_status_t cc_proposal_exclude(cc_proposal_t *proposal, const int *ranks, in
         return cc_fail_no_memory("the list of excluded ranks");
     memcpy(sorted, ranks, (size_t)count * sizeof *sorted);
     qsort(sorted, (size_t)count, sizeof *sorted, compare_ranks);
-    proposal->excluded = sorted;
+    args->excluded = sorted;
     for (int i = 0; i < count; i++)
         if (i == 0 || sorted[i] != sorted[i - 1])
-            sorted[proposal->excluded_count++] = sorted[i];
+            sorted[args->excluded_count++] = sorted[i];
     return CCOMM_OK;
 }
 
-void cc_proposal_free(cc_proposal_t *proposal)
+void cc_split_args_free(cc_split_args_t *args)
 {
-    free(proposal->excluded);
-    *proposal = (cc_proposal_t){0};
+    free(args->excluded);
+    *args = (cc_split_args_t){0};
 }
 
-bool cc_proposal_includes(const cc_proposal_t *proposal, int rank)
+bool cc_split_args_includes(const cc_split_args_t *args, int rank)
 {
-    return proposal->excluded_count == 0 ||
-           !bsearch(&rank, proposal->excluded, (size_t)proposal->excluded_count, sizeof rank,
+    return args->excluded_count == 0 ||
+           !bsearch(&rank, args->excluded, (size_t)args->excluded_count, sizeof rank,
                     compare_ranks);
 }
 
-bool cc_proposals_match(const cc_proposal_t *one, const cc_proposal_t *other)
+bool cc_split_args_match(const cc_split_args_t *one, const cc_split_args_t *other)
 {
     size_t bytes = (size_t)one->excluded_count * sizeof *one->excluded;
     return one->split == other->split && one->excluded_count == other->excluded_count &&
            (bytes == 0 || memcmp(one->excluded, other->excluded, bytes) == 0);
 }
 
-int cc_proposal_leader(const cc_proposal_t *proposal)
+int cc_split_args_leader(const cc_split_args_t *args)
 {
     int rank = 0;
-    while (rank < proposal->excluded_count && proposal->excluded[rank] == rank)
+    while (rank < args->excluded_count && args->excluded[rank] == rank)
         rank++;
     return rank;
 }
 
-const char *cc_proposal_name(const cc_proposal_t *proposal)
+const char *cc_split_args_name(const cc_split_args_t *args)
 {
-    return proposal->split ? "split" : "shrink";
+    return args->split ? "split" : "shrink";
 }
 
-void cc_proposal_write(cc_writer_t *body, const cc_proposal_t *proposal)
+void cc_split_args_write(cc_writer_t *body, const cc_split_args_t *args)
 {
-    cc_write_u32(body, proposal->split);
-    cc_write_u32(body, proposal->shrinks);
-    cc_write_u32(body, (uint32_t)proposal->colour);
-    cc_write_u32(body, (uint32_t)proposal->key);
-    cc_peer_info_write(body, &proposal->member);
-    cc_write_u32(body, (uint32_t)proposal->excluded_count);
-    for (int i = 0; i < proposal->excluded_count; i++)
-        cc_write_u32(body, (uint32_t)proposal->excluded[i]);
+    cc_write_u32(body, args->split);
+    cc_write_u32(body, args->shrinks);
+    cc_write_u32(body, (uint32_t)args->color);
+    cc_write_u32(body, (uint32_t)args->key);
+    cc_group_member_write(body, &args->member);
+    cc_write_u32(body, (uint32_t)args->excluded_count);
+    for (int i = 0; i < args->excluded_count; i++)
+        cc_write_u32(body, (uint32_t)args->excluded[i]);
 }
 
-bool cc_proposal_read(cc_reader_t *body, int size, cc_proposal_t *proposal)
+bool cc_split_args_read(cc_reader_t *body, int size, cc_split_args_t *args)
 {
-    *proposal = (cc_proposal_t){0};
-    proposal->split = cc_read_u32(body);
-    proposal->shrinks = cc_read_u32(body);
-    proposal->colour = (int)cc_read_u32(body);
-    proposal->key = (int)cc_read_u32(body);
-    cc_peer_info_read(body, &proposal->member);
+    *args = (cc_split_args_t){0};
+    args->split = cc_read_u32(body);
+    args->shrinks = cc_read_u32(body);
+    args->color = (int)cc_read_u32(body);
+    args->key = (int)cc_read_u32(body);
+    cc_group_member_read(body, &args->member);
     uint32_t count = cc_read_u32(body);
     if (body->failed || count == 0)
         return !body->failed;
     if (count >= (uint32_t)size)
         return false;
-    proposal->excluded = malloc(count * sizeof *proposal->excluded);
-    if (!proposal->excluded)
+    args->excluded = malloc(count * sizeof *args->excluded);
+    if (!args->excluded)
         return false;
-    for (uint32_t lowest = 0; proposal->excluded_count < (int)count;) {
+    for (uint32_t lowest = 0; args->excluded_count < (int)count;) {
         uint32_t rank = cc_read_u32(body);
         if (body->failed || rank < lowest || rank >= (uint32_t)size)
             return false;
-        proposal->excluded[proposal->excluded_count++] = (int)rank;
+        args->excluded[args->excluded_count++] = (int)rank;
         lowest = rank + 1;
     }
     return true;
 }
 
-static int compare_entrants(const void *first, const void *second)
+static int compare_participants(const void *first, const void *second)
 {
-    const cc_entrant_t *one = first;
-    const cc_entrant_t *other = second;
-    int order = compare(one->proposal->colour, other->proposal->colour);
+    const cc_split_participant_t *one = first;
+    const cc_split_participant_t *other = second;
+    int order = compare(one->args->color, other->args->color);
     if (order == 0)
-        order = compare(one->proposal->key, other->proposal->key);
+        order = compare(one->args->key, other->args->key);
     return order != 0 ? order : compare(one->rank, other->rank);
 }
 
-void cc_entrants_sort(cc_entrant_t *entrants, int count)
+void cc_split_participants_sort(cc_split_participant_t *participants, int count)
 {
-    qsort(entrants, (size_t)count, sizeof *entrants, compare_entrants);
+    qsort(participants, (size_t)count, sizeof *participants, compare_participants);
 }
 
-ccomm_status_t cc_child_roster_write(cc_writer_t *body, const cc_entrant_t *entrants, int count)
+ccomm_status_t cc_child_rank_table_write(cc_writer_t *body,
+                                         const cc_split_participant_t *participants, int count)
 {
     unsigned char seed[SEED_BYTES];
     ccomm_status_t status = cc_random(seed, sizeof seed);
     if (status != CCOMM_OK)
         return status;
-    if (entrants[0].proposal->colour == CCOMM_NO_COLOR)
+    if (participants[0].args->color == CCOMM_NO_COLOR)
         count = 0;
     cc_write_bytes(body, seed, sizeof seed);
     cc_write_u32(body, (uint32_t)count);
     for (int i = 0; i < count; i++) {
-        cc_write_u32(body, (uint32_t)entrants[i].rank);
-        cc_peer_info_write(body, &entrants[i].proposal->member);
+        cc_write_u32(body, (uint32_t)participants[i].rank);
+        cc_group_member_write(body, &participants[i].args->member);
     }
     return body->failed ? cc_fail_no_memory("the list of ranks") : CCOMM_OK;
 }
@@ -153,7 +154,7 @@ static void read_members(cc_reader_t *body, const cc_group_t *parent, int *nodes
         body->failed |= old_rank >= (uint32_t)parent->size;
         if (body->failed)
             return;
-        cc_peer_info_read(body, &child->members[rank]);
+        cc_group_member_read(body, &child->members[rank]);
         int *node = &nodes[parent->members[old_rank].node];
         if (*node == 0)
             *node = ++node_count;
@@ -170,7 +171,8 @@ static ccomm_status_t fail_malformed(void)
                    "the list of the new ranks is malformed: load the same libccomm everywhere");
 }
 
-ccomm_status_t cc_child_roster_read(cc_reader_t body, const cc_group_t *parent, cc_group_t *child)
+ccomm_status_t cc_child_rank_table_read(cc_reader_t body, const cc_group_t *parent,
+                                        cc_group_t *child)
 {
     unsigned char seed[SEED_BYTES];
     cc_read_bytes(&body, seed, sizeof seed);

@@ -37,7 +37,7 @@ bool cc_header_parse(const unsigned char bytes[CC_HEADER_BYTES], cc_header_t *he
     uint32_t kind = cc_read_u32(&reader);
     uint32_t type = kind & 0xffff;
     uint32_t space = (kind & ~ENCRYPTED_BIT) >> 16;
-    if (type < CC_FRAME_HELLO || type > CC_FRAME_VETO || space >= CC_SPACE_COUNT)
+    if (type < CC_FRAME_HELLO || type > CC_FRAME_SPLIT_REJECT || space >= CC_SPACE_COUNT)
         return false;
     header->type = (cc_frame_type_t)type;
     header->space = (cc_space_t)space;
@@ -69,17 +69,17 @@ static uint64_t authentication_code(const unsigned char *data, size_t bytes, cc_
     return cc_siphash(key_of_type, data, bytes);
 }
 
-void cc_seal(cc_writer_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES])
+void cc_mac_append(cc_writer_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES])
 {
     cc_write_u64(body, authentication_code(body->data, body->bytes, type, key));
 }
 
-bool cc_unseal(cc_reader_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES])
+bool cc_mac_verify(cc_reader_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES])
 {
-    if (body->bytes < CC_SEAL_BYTES)
+    if (body->bytes < CC_MAC_BYTES)
         return false;
-    body->bytes -= CC_SEAL_BYTES;
-    cc_reader_t code = {.data = body->data + body->bytes, .bytes = CC_SEAL_BYTES};
+    body->bytes -= CC_MAC_BYTES;
+    cc_reader_t code = {.data = body->data + body->bytes, .bytes = CC_MAC_BYTES};
     return cc_read_u64(&code) == authentication_code(body->data, body->bytes, type, key);
 }
 
@@ -140,23 +140,23 @@ bool cc_challenge_parse(cc_reader_t body, cc_challenge_t *challenge)
     return read_exactly(&body);
 }
 
-void cc_peer_info_write(cc_writer_t *body, const cc_peer_info_t *member)
+void cc_group_member_write(cc_writer_t *body, const cc_group_member_t *member)
 {
     cc_write_address(body, &member->address);
     cc_write_u64(body, member->local_name);
     cc_write_u32(body, member->user);
     cc_write_u32(body, member->user_namespace);
-    cc_write_bytes(body, member->card, sizeof member->card);
+    cc_write_bytes(body, member->peer_info, sizeof member->peer_info);
 }
 
-void cc_peer_info_read(cc_reader_t *body, cc_peer_info_t *member)
+void cc_group_member_read(cc_reader_t *body, cc_group_member_t *member)
 {
     member->address = cc_read_address(body);
     member->node = 0;
     member->local_name = cc_read_u64(body);
     member->user = cc_read_u32(body);
     member->user_namespace = cc_read_u32(body);
-    cc_read_bytes(body, member->card, sizeof member->card);
+    cc_read_bytes(body, member->peer_info, sizeof member->peer_info);
 }
 
 void cc_join_write(cc_writer_t *body, const cc_join_t *join)
@@ -165,7 +165,7 @@ void cc_join_write(cc_writer_t *body, const cc_join_t *join)
     cc_write_u64(body, join->timeout);
     cc_write_u64(body, join->time_left);
     cc_write_u32(body, (uint32_t)join->ranks_per_node);
-    cc_peer_info_write(body, &join->member);
+    cc_group_member_write(body, &join->member);
 }
 
 bool cc_join_parse(cc_reader_t body, cc_join_t *join)
@@ -174,19 +174,20 @@ bool cc_join_parse(cc_reader_t body, cc_join_t *join)
     join->timeout = cc_read_u64(&body);
     join->time_left = cc_read_u64(&body);
     join->ranks_per_node = read_at_most(&body, INT32_MAX);
-    cc_peer_info_read(&body, &join->member);
+    cc_group_member_read(&body, &join->member);
     return read_exactly(&body);
 }
 
-bool cc_roster_parse(cc_reader_t body, int size, cc_address_t *reached, cc_peer_info_t *members)
+bool cc_rank_table_parse(cc_reader_t body, int size, cc_address_t *reached,
+                         cc_group_member_t *members)
 {
     *reached = cc_read_address(&body);
     for (int rank = 0; rank < size; rank++)
-        cc_peer_info_read(&body, &members[rank]);
+        cc_group_member_read(&body, &members[rank]);
     return read_exactly(&body);
 }
 
-bool cc_nodes_parse(cc_reader_t body, int size, cc_peer_info_t *members)
+bool cc_nodes_parse(cc_reader_t body, int size, cc_group_member_t *members)
 {
     int node_count = 0;
     for (int rank = 0; rank < size; rank++) {

@@ -19,8 +19,8 @@ enum {
     CC_PROTOCOL_VERSION = 2,
     CC_HEADER_BYTES = 16,
     CC_HELLO_BYTES = 40,
-    CC_SEAL_BYTES = 8,
-    CC_PEER_INFO_BYTES = CC_ADDRESS_WIRE_BYTES + 16 + CC_CARD_BYTES,
+    CC_MAC_BYTES = 8,
+    CC_GROUP_MEMBER_BYTES = CC_ADDRESS_WIRE_BYTES + 16 + CC_PEER_INFO_BYTES,
     /* Enough for any frame but ROSTER, NODES and MESSAGE. */
     CC_SMALL_FRAME_BYTES = 1024,
     /* Far above any `ulimit -n` in use. It bounds what a header makes the receiver allocate. */
@@ -34,20 +34,20 @@ typedef enum cc_frame_type {
     CC_FRAME_PROOF,
     CC_FRAME_WELCOME,
     CC_FRAME_JOIN,
-    CC_FRAME_ROSTER,
+    CC_FRAME_RANK_TABLE,
     CC_FRAME_LOCATED,
     CC_FRAME_NODES,
     CC_FRAME_MESSAGE,
     CC_FRAME_GOODBYE,
-    CC_FRAME_PROPOSAL,
-    CC_FRAME_VETO,
+    CC_FRAME_SPLIT_ARGS,
+    CC_FRAME_SPLIT_REJECT,
 } cc_frame_type_t;
 
 /* Why one rank dials another. */
-typedef enum cc_errand {
-    CC_ERRAND_MESSAGES,
-    CC_ERRAND_DESK,
-} cc_errand_t;
+typedef enum cc_dial_purpose {
+    CC_DIAL_MESSAGES,
+    CC_DIAL_SPLIT,
+} cc_dial_purpose_t;
 
 typedef struct cc_header {
     cc_frame_type_t type;
@@ -62,7 +62,7 @@ typedef struct cc_hello {
     uint32_t version;
     int rank;
     int size;
-    uint32_t attempt; /* To the root see turn.h; to a peer a cc_errand_t. */
+    uint32_t attempt; /* To the root see turn.h; to a peer a cc_dial_purpose_t. */
     uint64_t nonce;
 } cc_hello_t;
 
@@ -83,21 +83,21 @@ typedef enum cc_credential {
 } cc_credential_t;
 
 /* What all ranks learn about one. */
-typedef struct cc_peer_info {
+typedef struct cc_group_member {
     cc_address_t address;
     int node; /* Travels in NODES. */
     uint64_t local_name;
     uint32_t user; /* Who owns the Unix socket of that name, as a uid of `user_namespace`. */
     uint32_t user_namespace;
-    unsigned char card[CC_CARD_BYTES];
-} cc_peer_info_t;
+    unsigned char peer_info[CC_PEER_INFO_BYTES];
+} cc_group_member_t;
 
 typedef struct cc_join {
     uint64_t process;
     uint64_t timeout; /* All of it, for error texts. */
     uint64_t time_left;
     int ranks_per_node;
-    cc_peer_info_t member;
+    cc_group_member_t member;
 } cc_join_t;
 
 typedef struct cc_refusal {
@@ -112,11 +112,11 @@ bool cc_header_parse(const unsigned char bytes[CC_HEADER_BYTES], cc_header_t *he
 void cc_key_mix(unsigned char key[CC_KEY_BYTES], const void *data, size_t bytes);
 
 /*
- * Appends a message authentication code, which fits no other type of frame. cc_unseal() checks it,
- * and takes it off.
+ * Appends a message authentication code, which fits no other type of frame. cc_mac_verify() checks
+ * it, and takes it off.
  */
-void cc_seal(cc_writer_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES]);
-bool cc_unseal(cc_reader_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES]);
+void cc_mac_append(cc_writer_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES]);
+bool cc_mac_verify(cc_reader_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES]);
 
 /*
  * Encrypts or decrypts in place, with SipHash in counter mode. No two texts may be encrypted with
@@ -135,16 +135,17 @@ bool cc_challenge_parse(cc_reader_t body, cc_challenge_t *challenge);
 void cc_join_write(cc_writer_t *body, const cc_join_t *join);
 bool cc_join_parse(cc_reader_t body, cc_join_t *join);
 
-void cc_peer_info_write(cc_writer_t *body, const cc_peer_info_t *member);
-void cc_peer_info_read(cc_reader_t *body, cc_peer_info_t *member);
+void cc_group_member_write(cc_writer_t *body, const cc_group_member_t *member);
+void cc_group_member_read(cc_reader_t *body, cc_group_member_t *member);
 
 /*
  * A roster is the address at which other hosts reached the root, or loopback if none did, and then
  * each member. Ranks on the root's host move to that address, so LOCATED has a rank's final address
  * after its lowest neighbour, and NODES has each rank's after its node.
  */
-bool cc_roster_parse(cc_reader_t body, int size, cc_address_t *reached, cc_peer_info_t *members);
-bool cc_nodes_parse(cc_reader_t body, int size, cc_peer_info_t *members);
+bool cc_rank_table_parse(cc_reader_t body, int size, cc_address_t *reached,
+                         cc_group_member_t *members);
+bool cc_nodes_parse(cc_reader_t body, int size, cc_group_member_t *members);
 
 void cc_failure_write(cc_writer_t *body, const cc_failure_t *failure);
 void cc_failure_read(cc_reader_t *body, cc_failure_t *failure);

@@ -18,37 +18,37 @@
 #include "bootstrap/locality.h"
 
 /* How long a disagreement waits for ranks on their way, so that they hear of it too. */
-#define GRACE CC_SECOND
+#define MISMATCH_GRACE CC_SECOND
 
 /* How long the root waits for its NODES or REFUSAL to leave. */
 #define LINGER CC_SECOND
 
-typedef enum guest_stage {
+typedef enum joiner_stage {
     WELCOMED,
     JOINED,
     LOCATED,
-} guest_stage_t;
+} joiner_stage_t;
 
-typedef struct guest {
+typedef struct joiner {
     cc_list_t node;
-    cc_line_t *line; /* Null once it has left. */
-    guest_stage_t stage;
+    cc_framed_socket_t *sock; /* Null once it has left. */
+    joiner_stage_t stage;
     cc_session_t session;
     cc_address_t reached; /* Where it found the root, if it is on another host. */
     cc_hello_t hello;
     cc_join_t join;
-    int lowest_neighbour;
-    bool seated;
-} guest_t;
+    int lowest_rank_on_host;
+    bool has_slot;
+} joiner_t;
 
 struct cc_root {
-    cc_admission_t admission;
+    cc_handshake_server_t handshakes;
     cc_poller_t poller;
     _Atomic(const char *) cancelled;
 
-    cc_list_t guests;
-    const guest_t *first; /* The others must agree with it. */
-    guest_t **seats;      /* By rank. */
+    cc_list_t joiners;
+    const joiner_t *first; /* The others must agree with it. */
+    joiner_t **rank_slots; /* By rank. */
     int joined;
     int located;
     int arrivals; /* Those that disagree count too. */
@@ -56,14 +56,14 @@ struct cc_root {
     uint64_t deadline;
     uint64_t timeout;
 
-    cc_writer_t roster;
+    cc_writer_t rank_table;
     cc_writer_t outcome;
     cc_refusal_t refusal;
     uint64_t refuse_at;
 };
 
 /* Keeps the first failure, with this thread's error text. Ranks hear of it after `delay`. */
-static void fail_after(cc_root_t *root, uint64_t delay, ccomm_status_t status)
+static void schedule_failure(cc_root_t *root, uint64_t delay, ccomm_status_t status)
 {
     if (status == CCOMM_OK)
         return;
@@ -76,7 +76,7 @@ static void fail_after(cc_root_t *root, uint64_t delay, ccomm_status_t status)
 static void fail_locally(cc_root_t *root, ccomm_status_t status)
 {
     if (status != CCOMM_OK)
-        fail_after(
+        schedule_failure(
             root, 0,
             cc_fail(status, "the process that serves the meeting failed: %s", ccomm_last_error()));
 }
@@ -103,76 +103,77 @@ static void yield_to_newer_group(cc_root_t *root, const cc_hello_t *hello)
 {
     if (hello->attempt > root->refusal.next_attempt)
         root->refusal.next_attempt = hello->attempt;
-    fail_after(root, 0,
-               cc_fail(CCOMM_ERR_MISMATCH,
-                       "rank 0 is late: rank %d gave up on its group and is forming a new one. "
-                       "Create the communicator again to join it",
-                       hello->rank));
+    schedule_failure(
+        root, 0,
+        cc_fail(CCOMM_ERR_MISMATCH,
+                "rank 0 is late: rank %d gave up on its group and is forming a new one. "
+                "Create the communicator again to join it",
+                hello->rank));
 }
 
 /* Takes over the line. */
-static void add_guest(cc_root_t *root, cc_line_t *line, const cc_hello_t *hello,
-                      const cc_session_t *session)
+static void add_joiner(cc_root_t *root, cc_framed_socket_t *sock, const cc_hello_t *hello,
+                       const cc_session_t *session)
 {
-    guest_t *guest = calloc(1, sizeof *guest);
-    if (!guest) {
-        cc_line_close(&line);
+    joiner_t *joiner = calloc(1, sizeof *joiner);
+    if (!joiner) {
+        cc_framed_socket_close(&sock);
         fail_locally(root, cc_fail_no_memory("a rank that joins"));
         return;
     }
-    guest->line = line;
-    guest->hello = *hello;
-    guest->session = *session;
-    cc_list_append(&root->guests, &guest->node);
+    joiner->sock = sock;
+    joiner->hello = *hello;
+    joiner->session = *session;
+    cc_list_append(&root->joiners, &joiner->node);
 }
 
-static void on_proved(void *data, cc_line_t *line, const cc_hello_t *hello,
-                      const cc_session_t *session)
+static void on_authenticated(void *data, cc_framed_socket_t *sock, const cc_hello_t *hello,
+                             const cc_session_t *session)
 {
     cc_root_t *root = data;
-    if (hello->attempt <= root->admission.attempt) {
-        add_guest(root, line, hello, session);
+    if (hello->attempt <= root->handshakes.attempt) {
+        add_joiner(root, sock, hello, session);
         return;
     }
     yield_to_newer_group(root, hello);
-    cc_line_close(&line);
+    cc_framed_socket_close(&sock);
 }
 
 static void on_other_version(void *root, const cc_hello_t *hello)
 {
     count_arrival(root, hello);
-    fail_after(root, GRACE, CCOMM_ERR_MISMATCH);
+    schedule_failure(root, MISMATCH_GRACE, CCOMM_ERR_MISMATCH);
 }
 
-static ccomm_status_t check_agreement(const cc_root_t *root, const guest_t *guest)
+static ccomm_status_t check_agreement(const cc_root_t *root, const joiner_t *joiner)
 {
-    const guest_t *first = root->first;
-    int rank = guest->hello.rank;
-    if (guest->hello.size != first->hello.size)
+    const joiner_t *first = root->first;
+    int rank = joiner->hello.rank;
+    if (joiner->hello.size != first->hello.size)
         return cc_fail(CCOMM_ERR_MISMATCH,
                        "rank %d gave size %d, and rank %d gave size %d: give every rank the same",
-                       rank, guest->hello.size, first->hello.rank, first->hello.size);
-    if (root->seats[rank])
+                       rank, joiner->hello.size, first->hello.rank, first->hello.size);
+    if (root->rank_slots[rank])
         return cc_fail(CCOMM_ERR_MISMATCH,
                        "rank %d joined twice, from %s and %s: give each rank its own number, and "
                        "each job its own address or CCOMM_TOKEN",
-                       rank, cc_address_text(&root->seats[rank]->join.member.address).text,
-                       cc_address_text(&guest->join.member.address).text);
-    if (guest->join.ranks_per_node != first->join.ranks_per_node)
+                       rank, cc_address_text(&root->rank_slots[rank]->join.member.address).text,
+                       cc_address_text(&joiner->join.member.address).text);
+    if (joiner->join.ranks_per_node != first->join.ranks_per_node)
         return cc_fail(CCOMM_ERR_MISMATCH,
                        "rank %d gave ranks_per_node %d, and rank %d gave %d: give every rank the "
                        "same, or the same CCOMM_RANKS_PER_NODE",
-                       rank, guest->join.ranks_per_node, first->hello.rank,
+                       rank, joiner->join.ranks_per_node, first->hello.rank,
                        first->join.ranks_per_node);
     return CCOMM_OK;
 }
 
-static void note_route(guest_t *guest)
+static void record_route(joiner_t *joiner)
 {
-    cc_address_t here = cc_address_of_socket(guest->line->fd);
-    cc_address_t peer = cc_address_of_peer(guest->line->fd);
+    cc_address_t here = cc_address_of_socket(joiner->sock->fd);
+    cc_address_t peer = cc_address_of_peer(joiner->sock->fd);
     if (cc_address_is_routable(&here) && !cc_address_is_own(&peer))
-        guest->reached = cc_address_with_port(&here, 0);
+        joiner->reached = cc_address_with_port(&here, 0);
 }
 
 /*
@@ -184,7 +185,7 @@ static cc_address_t reached_address(const cc_root_t *root)
     cc_address_t leader = cc_address_loopback();
     int lead = 0;
     for (int rank = 0; rank < root->first->hello.size; rank++) {
-        const cc_address_t *reached = &root->seats[rank]->reached;
+        const cc_address_t *reached = &root->rank_slots[rank]->reached;
         if (reached->any.sa_family == AF_UNSPEC)
             continue;
         if (lead == 0)
@@ -194,132 +195,136 @@ static cc_address_t reached_address(const cc_root_t *root)
     return leader;
 }
 
-static ccomm_status_t send_roster(cc_root_t *root)
+static ccomm_status_t send_rank_table(cc_root_t *root)
 {
     int size = root->first->hello.size;
     cc_address_t reached = reached_address(root);
-    cc_write_address(&root->roster, &reached);
+    cc_write_address(&root->rank_table, &reached);
     for (int rank = 0; rank < size; rank++)
-        cc_peer_info_write(&root->roster, &root->seats[rank]->join.member);
-    cc_seal(&root->roster, CC_FRAME_ROSTER, root->admission.token);
+        cc_group_member_write(&root->rank_table, &root->rank_slots[rank]->join.member);
+    cc_mac_append(&root->rank_table, CC_FRAME_RANK_TABLE, root->handshakes.token);
     ccomm_status_t status = CCOMM_OK;
     for (int rank = 0; rank < size && status == CCOMM_OK; rank++)
-        status = cc_line_lend(root->seats[rank]->line, CC_FRAME_ROSTER, &root->roster);
+        status = cc_framed_socket_queue_shared(root->rank_slots[rank]->sock, CC_FRAME_RANK_TABLE,
+                                               &root->rank_table);
     return status;
 }
 
-static void seat(cc_root_t *root, guest_t *guest)
+static void assign_slot(cc_root_t *root, joiner_t *joiner)
 {
-    count_arrival(root, &guest->hello);
-    uint64_t deadline = cc_deadline_after(guest->join.time_left);
+    count_arrival(root, &joiner->hello);
+    uint64_t deadline = cc_deadline_after(joiner->join.time_left);
     if (deadline < root->deadline) {
         root->deadline = deadline;
-        root->timeout = guest->join.timeout;
+        root->timeout = joiner->join.timeout;
     }
     if (!root->first) {
-        root->seats = calloc((size_t)guest->hello.size, sizeof(guest_t *));
-        if (!root->seats) {
+        root->rank_slots = calloc((size_t)joiner->hello.size, sizeof(joiner_t *));
+        if (!root->rank_slots) {
             fail_locally(root, cc_fail_no_memory("the list of ranks"));
             return;
         }
-        root->first = guest;
+        root->first = joiner;
     }
-    fail_after(root, GRACE, check_agreement(root, guest));
+    schedule_failure(root, MISMATCH_GRACE, check_agreement(root, joiner));
     if (has_failed(root))
         return;
-    root->seats[guest->hello.rank] = guest;
-    guest->seated = true;
-    note_route(guest);
-    if (++root->joined == guest->hello.size)
-        fail_locally(root, send_roster(root));
+    root->rank_slots[joiner->hello.rank] = joiner;
+    joiner->has_slot = true;
+    record_route(joiner);
+    if (++root->joined == joiner->hello.size)
+        fail_locally(root, send_rank_table(root));
 }
 
-static bool hear_join(cc_root_t *root, guest_t *guest, cc_reader_t body)
+static bool handle_join(cc_root_t *root, joiner_t *joiner, cc_reader_t body)
 {
-    if (!cc_join_parse(body, &guest->join))
+    if (!cc_join_parse(body, &joiner->join))
         return false;
-    if (guest->hello.attempt < root->admission.attempt) {
+    if (joiner->hello.attempt < root->handshakes.attempt) {
         cc_describe("rank %d is late: the others gave up on its group and are forming a new one. "
                     "Create the communicator again to join them",
-                    guest->hello.rank);
-        cc_admission_refuse(&root->admission, guest->line, true);
+                    joiner->hello.rank);
+        cc_handshake_server_refuse(&root->handshakes, joiner->sock, true);
         return false;
     }
-    guest->stage = JOINED;
-    seat(root, guest);
+    joiner->stage = JOINED;
+    assign_slot(root, joiner);
     return true;
 }
 
-static bool hear_location(cc_root_t *root, guest_t *guest, cc_reader_t body)
+static bool handle_location(cc_root_t *root, joiner_t *joiner, cc_reader_t body)
 {
     uint32_t lowest = cc_read_u32(&body);
     cc_address_t address = cc_read_address(&body);
-    if (!guest->seated || root->joined < guest->hello.size || body.failed ||
-        lowest > (uint32_t)guest->hello.rank)
+    if (!joiner->has_slot || root->joined < joiner->hello.size || body.failed ||
+        lowest > (uint32_t)joiner->hello.rank)
         return false;
-    guest->stage = LOCATED;
-    guest->lowest_neighbour = (int)lowest;
-    guest->join.member.address = address;
+    joiner->stage = LOCATED;
+    joiner->lowest_rank_on_host = (int)lowest;
+    joiner->join.member.address = address;
     root->located++;
     return true;
 }
 
 /* Returns whether the guest stays. */
-static bool handle_frame(cc_root_t *root, guest_t *guest, const cc_frame_t *frame)
+static bool handle_frame(cc_root_t *root, joiner_t *joiner, const cc_frame_t *frame)
 {
     cc_frame_type_t type = frame->header.type;
     cc_reader_t body = cc_reader_of(&frame->body);
-    if (!cc_unseal(&body, type, guest->session.key))
+    if (!cc_mac_verify(&body, type, joiner->session.key))
         return false;
-    if (guest->stage == WELCOMED)
-        return type == CC_FRAME_JOIN && hear_join(root, guest, body);
-    return guest->stage == JOINED && type == CC_FRAME_LOCATED && hear_location(root, guest, body);
+    if (joiner->stage == WELCOMED)
+        return type == CC_FRAME_JOIN && handle_join(root, joiner, body);
+    return joiner->stage == JOINED && type == CC_FRAME_LOCATED &&
+           handle_location(root, joiner, body);
 }
 
-static void lose_guest(cc_root_t *root, guest_t *guest)
+static void drop_joiner(cc_root_t *root, joiner_t *joiner)
 {
-    cc_line_close(&guest->line);
-    if (guest->seated) {
-        fail_after(root, 0,
-                   cc_fail(CCOMM_ERR_PEER_LOST,
-                           "rank %d died or gave up while the ranks were meeting: see its error",
-                           guest->hello.rank));
-    } else if (guest != root->first) {
-        cc_list_remove(&guest->node);
-        free(guest);
+    cc_framed_socket_close(&joiner->sock);
+    if (joiner->has_slot) {
+        schedule_failure(
+            root, 0,
+            cc_fail(CCOMM_ERR_PEER_LOST,
+                    "rank %d died or gave up while the ranks were meeting: see its error",
+                    joiner->hello.rank));
+    } else if (joiner != root->first) {
+        cc_list_remove(&joiner->node);
+        free(joiner);
     }
 }
 
-static void serve_guest(cc_root_t *root, guest_t *guest)
+static void serve_joiner(cc_root_t *root, joiner_t *joiner)
 {
     ccomm_status_t status = CCOMM_PENDING;
-    bool ready = cc_poller_ready(&root->poller, guest->line->slot);
-    cc_line_flush(guest->line);
-    for (cc_frame_t *frame; ready && (status = cc_line_receive(guest->line, &frame)) == CCOMM_OK;) {
-        ready = handle_frame(root, guest, frame);
+    bool ready = cc_poller_ready(&root->poller, joiner->sock->slot);
+    cc_framed_socket_flush(joiner->sock);
+    for (cc_frame_t *frame;
+         ready && (status = cc_framed_socket_receive(joiner->sock, &frame)) == CCOMM_OK;) {
+        ready = handle_frame(root, joiner, frame);
         cc_frame_free(frame);
     }
     if (status == CCOMM_ERR_NO_MEMORY)
         fail_locally(root, status);
     else if (status != CCOMM_PENDING)
-        lose_guest(root, guest);
+        drop_joiner(root, joiner);
 }
 
-static ccomm_status_t name_absent_ranks(const cc_root_t *root)
+static ccomm_status_t fail_absent_ranks(const cc_root_t *root)
 {
     int size = root->first->hello.size;
     bool all_joined = root->joined == size;
     int absent[CC_MOST_RANKS_NAMED];
     int absent_count = 0;
     for (int rank = 0; rank < size; rank++) {
-        const guest_t *guest = root->seats[rank];
-        if (guest && (!all_joined || guest->stage == LOCATED))
+        const joiner_t *joiner = root->rank_slots[rank];
+        if (joiner && (!all_joined || joiner->stage == LOCATED))
             continue;
         if (absent_count < CC_MOST_RANKS_NAMED)
             absent[absent_count] = rank;
         absent_count++;
     }
-    const char *refused = root->admission.first_refused;
+    const char *refused = root->handshakes.first_refused;
     return cc_fail(CCOMM_ERR_TIMEOUT,
                    "%s of %d did not %s within %s: check that every rank runs and has the "
                    "same id, address and CCOMM_TOKEN, or raise CCOMM_SETUP_TIMEOUT%s%s",
@@ -328,31 +333,31 @@ static ccomm_status_t name_absent_ranks(const cc_root_t *root)
                    refused[0] ? ". Meanwhile, " : "", refused);
 }
 
-static void serve_round(cc_root_t *root)
+static void serve_once(cc_root_t *root)
 {
     cc_poller_begin(&root->poller);
-    cc_admission_watch(&root->admission, &root->poller);
-    CC_LIST_EACH (node, &root->guests) {
-        guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        if (guest->line)
-            cc_line_watch(guest->line, &root->poller);
+    cc_handshake_server_watch(&root->handshakes, &root->poller);
+    CC_LIST_EACH (node, &root->joiners) {
+        joiner_t *joiner = CC_CONTAINER(node, joiner_t, node);
+        if (joiner->sock)
+            cc_framed_socket_watch(joiner->sock, &root->poller);
     }
     cc_poller_until(&root->poller, root->deadline);
     cc_poller_until(&root->poller, root->refuse_at);
     cc_poller_wait(&root->poller);
 
-    fail_locally(root, cc_admission_serve(&root->admission, &root->poller));
-    CC_LIST_EACH (node, &root->guests) {
-        guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        if (guest->line)
-            serve_guest(root, guest);
+    fail_locally(root, cc_handshake_server_serve(&root->handshakes, &root->poller));
+    CC_LIST_EACH (node, &root->joiners) {
+        joiner_t *joiner = CC_CONTAINER(node, joiner_t, node);
+        if (joiner->sock)
+            serve_joiner(root, joiner);
     }
 
     const char *cancelled = atomic_load(&root->cancelled);
     if (cancelled)
-        fail_after(root, 0, cc_fail(CCOMM_ERR_PEER_LOST, "%s", cancelled));
+        schedule_failure(root, 0, cc_fail(CCOMM_ERR_PEER_LOST, "%s", cancelled));
     if (root->first && !all_located(root) && cc_now() >= root->deadline)
-        fail_after(root, 0, name_absent_ranks(root));
+        schedule_failure(root, 0, fail_absent_ranks(root));
 }
 
 /* A failure is announced once every rank has come to hear it, or its delay has run out. */
@@ -370,84 +375,84 @@ static ccomm_status_t write_nodes(cc_root_t *root)
     if (!nodes)
         return cc_fail_no_memory("the list of nodes");
     for (int rank = 0; rank < size; rank++)
-        nodes[rank] = root->seats[rank]->lowest_neighbour;
+        nodes[rank] = root->rank_slots[rank]->lowest_rank_on_host;
     ccomm_status_t status = cc_number_nodes(nodes, size, root->first->join.ranks_per_node);
     for (int rank = 0; rank < size; rank++) {
         cc_write_u32(&root->outcome, (uint32_t)nodes[rank]);
-        cc_write_address(&root->outcome, &root->seats[rank]->join.member.address);
+        cc_write_address(&root->outcome, &root->rank_slots[rank]->join.member.address);
     }
-    cc_seal(&root->outcome, CC_FRAME_NODES, root->admission.token);
+    cc_mac_append(&root->outcome, CC_FRAME_NODES, root->handshakes.token);
     free(nodes);
     return root->outcome.failed ? cc_fail_no_memory("the list of nodes") : status;
 }
 
-static bool flush_guests(cc_root_t *root)
+static bool flush_joiners(cc_root_t *root)
 {
     bool flushed = true;
-    CC_LIST_EACH (node, &root->guests) {
-        guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        if (!guest->line)
+    CC_LIST_EACH (node, &root->joiners) {
+        joiner_t *joiner = CC_CONTAINER(node, joiner_t, node);
+        if (!joiner->sock)
             continue;
-        cc_line_flush(guest->line);
-        flushed &= cc_list_empty(&guest->line->output);
+        cc_framed_socket_flush(joiner->sock);
+        flushed &= cc_list_empty(&joiner->sock->output);
     }
     return flushed;
 }
 
-static void await_room(cc_root_t *root, uint64_t deadline)
+static void await_writable(cc_root_t *root, uint64_t deadline)
 {
     cc_poller_begin(&root->poller);
-    CC_LIST_EACH (node, &root->guests) {
-        const cc_line_t *line = CC_CONTAINER(node, guest_t, node)->line;
-        if (line && !cc_list_empty(&line->output))
-            cc_poller_watch(&root->poller, line->fd, POLLOUT);
+    CC_LIST_EACH (node, &root->joiners) {
+        const cc_framed_socket_t *sock = CC_CONTAINER(node, joiner_t, node)->sock;
+        if (sock && !cc_list_empty(&sock->output))
+            cc_poller_watch(&root->poller, sock->fd, POLLOUT);
     }
     cc_poller_until(&root->poller, deadline);
     cc_poller_wait(&root->poller);
 }
 
 /* Sends the outcome to the guests in this process, or else to all the others. */
-static void tell_guests(cc_root_t *root, bool in_this_process)
+static void send_outcome(cc_root_t *root, bool in_this_process)
 {
     cc_frame_type_t type = has_failed(root) ? CC_FRAME_REFUSAL : CC_FRAME_NODES;
     uint64_t process = cc_process_id();
-    CC_LIST_EACH (node, &root->guests) {
-        guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        if (guest->line && (guest->seated || has_failed(root)) &&
-            (guest->join.process == process) == in_this_process &&
-            cc_line_lend(guest->line, type, &root->outcome) != CCOMM_OK)
-            cc_line_close(&guest->line);
+    CC_LIST_EACH (node, &root->joiners) {
+        joiner_t *joiner = CC_CONTAINER(node, joiner_t, node);
+        if (joiner->sock && (joiner->has_slot || has_failed(root)) &&
+            (joiner->join.process == process) == in_this_process &&
+            cc_framed_socket_queue_shared(joiner->sock, type, &root->outcome) != CCOMM_OK)
+            cc_framed_socket_close(&joiner->sock);
     }
     uint64_t deadline = cc_deadline_after(LINGER);
-    while (!flush_guests(root) && cc_now() < deadline)
-        await_room(root, deadline);
+    while (!flush_joiners(root) && cc_now() < deadline)
+        await_writable(root, deadline);
 }
 
 void cc_root_run(cc_root_t *root)
 {
     while (!is_decided(root))
-        serve_round(root);
+        serve_once(root);
     /* First, so that a rank that hears the outcome and starts again cannot reach this root. */
-    cc_admission_close(&root->admission);
+    cc_handshake_server_close(&root->handshakes);
 
     if (!has_failed(root))
         fail_locally(root, write_nodes(root));
     if (has_failed(root)) {
         cc_writer_free(&root->outcome);
         if (root->refusal.next_attempt == 0)
-            root->refusal.next_attempt = root->admission.attempt + 1;
+            root->refusal.next_attempt = root->handshakes.attempt + 1;
         cc_refusal_write(&root->outcome, &root->refusal);
-        cc_seal(&root->outcome, CC_FRAME_REFUSAL, root->admission.token);
+        cc_mac_append(&root->outcome, CC_FRAME_REFUSAL, root->handshakes.token);
     }
     /* A rank in this process may exit as soon as it hears, and take this thread with it. */
-    tell_guests(root, false);
-    tell_guests(root, true);
-    CC_LIST_EACH (node, &root->guests)
-        cc_line_close(&CC_CONTAINER(node, guest_t, node)->line);
+    send_outcome(root, false);
+    send_outcome(root, true);
+    CC_LIST_EACH (node, &root->joiners)
+        cc_framed_socket_close(&CC_CONTAINER(node, joiner_t, node)->sock);
 }
 
-ccomm_status_t cc_root_create(int listener, const cc_place_t *place, uint32_t attempt,
-                              const cc_logger_t *logger, cc_root_t **root)
+ccomm_status_t cc_root_create(int listener, const cc_rendezvous_address_t *root_address,
+                              uint32_t attempt, const cc_logger_t *logger, cc_root_t **root)
 {
     cc_root_t *created = calloc(1, sizeof *created);
     ccomm_status_t status =
@@ -458,9 +463,10 @@ ccomm_status_t cc_root_create(int listener, const cc_place_t *place, uint32_t at
         return status;
     }
     created->deadline = created->refuse_at = CCOMM_NEVER;
-    cc_list_init(&created->guests);
-    cc_admission_callbacks_t callbacks = {created, on_proved, on_other_version};
-    status = cc_admission_open(&created->admission, listener, place, attempt, logger, &callbacks);
+    cc_list_init(&created->joiners);
+    cc_handshake_server_callbacks_t callbacks = {created, on_authenticated, on_other_version};
+    status = cc_handshake_server_open(&created->handshakes, listener, root_address, attempt, logger,
+                                      &callbacks);
     if (status != CCOMM_OK) {
         cc_root_destroy(created);
         return status;
@@ -470,23 +476,23 @@ ccomm_status_t cc_root_create(int listener, const cc_place_t *place, uint32_t at
 }
 
 ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_session_t *session,
-                               cc_line_t **line)
+                               cc_framed_socket_t **sock)
 {
     int ends[2];
     ccomm_status_t status = cc_socket_pair(ends);
     if (status != CCOMM_OK)
         return status;
-    cc_line_t *guest_line;
-    status = cc_line_create(ends[0], &guest_line);
+    cc_framed_socket_t *joiner_socket;
+    status = cc_framed_socket_create(ends[0], &joiner_socket);
     if (status == CCOMM_OK) {
         /* The session's key stays zero, since nobody else can reach these sockets. */
         *session = (cc_session_t){0};
-        memcpy(session->token, root->admission.token, sizeof session->token);
-        add_guest(root, guest_line, hello, session);
+        memcpy(session->token, root->handshakes.token, sizeof session->token);
+        add_joiner(root, joiner_socket, hello, session);
         status = cc_failure_raise(&root->refusal.failure);
     }
     if (status == CCOMM_OK)
-        return cc_line_create(ends[1], line);
+        return cc_framed_socket_create(ends[1], sock);
     cc_socket_close(&ends[1]);
     return status;
 }
@@ -499,15 +505,15 @@ void cc_root_cancel(cc_root_t *root, const char *reason)
 
 void cc_root_destroy(cc_root_t *root)
 {
-    cc_admission_close(&root->admission);
-    for (cc_list_t *node; (node = cc_list_take(&root->guests));) {
-        guest_t *guest = CC_CONTAINER(node, guest_t, node);
-        cc_line_close(&guest->line);
-        free(guest);
+    cc_handshake_server_close(&root->handshakes);
+    for (cc_list_t *node; (node = cc_list_take(&root->joiners));) {
+        joiner_t *joiner = CC_CONTAINER(node, joiner_t, node);
+        cc_framed_socket_close(&joiner->sock);
+        free(joiner);
     }
-    cc_writer_free(&root->roster);
+    cc_writer_free(&root->rank_table);
     cc_writer_free(&root->outcome);
     cc_poller_destroy(&root->poller);
-    free(root->seats);
+    free(root->rank_slots);
     free(root);
 }

@@ -7,15 +7,15 @@
 typedef struct cc_root cc_root_t;
 
 /* Takes over `listener` whatever the result. The logger may be null, and outlives the root. */
-ccomm_status_t cc_root_create(int listener, const cc_place_t *place, uint32_t attempt,
-                              const cc_logger_t *logger, cc_root_t **root);
+ccomm_status_t cc_root_create(int listener, const cc_rendezvous_address_t *root_address,
+                              uint32_t attempt, const cc_logger_t *logger, cc_root_t **root);
 
 /*
  * Connects the rank that owns the root, before the root runs, so that this rank hears the outcome
  * however early it comes. The line is then as if it had sent `hello` and finished the handshake.
  */
 ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_session_t *session,
-                               cc_line_t **line);
+                               cc_framed_socket_t **sock);
 
 /* Returns when the meeting has ended and the ranks have been told. */
 void cc_root_run(cc_root_t *root);

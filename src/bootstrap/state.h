@@ -10,14 +10,14 @@
 struct cc_bootstrap {
     cc_group_t group;
     cc_bootstrap_callbacks_t callbacks;
-    cc_mailbox_t mailbox;
+    cc_message_queues_t queues;
     atomic_uint collective_count;
 
     /* The control thread's. */
     pthread_t thread;
     cc_poller_t poller;
-    cc_meeting_t meeting;    /* Of a child, only the listeners. */
-    cc_petition_t *petition; /* A child's, until it has formed. */
+    cc_rendezvous_t rendezvous;  /* Of a child, only the listeners. */
+    cc_split_request_t *request; /* A child's, until it has formed. */
 };
 
 /* Whether messages can be exchanged: the ranks have met, and this one has not stopped. */

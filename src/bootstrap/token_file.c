@@ -48,7 +48,7 @@ static ccomm_status_t write_draft(const char *draft, const uint64_t secret[2], c
  * The file appears complete or not at all, and the first one stays. link() does that on NFS too,
  * and the rename is for file systems that have no hard links.
  */
-static ccomm_status_t publish(const char *draft, const char *path)
+static ccomm_status_t publish_draft(const char *draft, const char *path)
 {
     if (link(draft, path) == 0 || errno == EEXIST ||
         renameat2(AT_FDCWD, draft, AT_FDCWD, path, RENAME_NOREPLACE) == 0 || errno == EEXIST)
@@ -56,7 +56,7 @@ static ccomm_status_t publish(const char *draft, const char *path)
     return cc_fail_errno("%s cannot be made", path);
 }
 
-static ccomm_status_t create(const cc_token_file_t *file)
+static ccomm_status_t create_token_file(const cc_token_file_t *file)
 {
     struct {
         uint64_t secret[2];
@@ -69,7 +69,7 @@ static ccomm_status_t create(const cc_token_file_t *file)
     snprintf(draft, sizeof draft, "%s.%016" PRIx64, file->path, drawn.suffix);
     status = write_draft(draft, drawn.secret, file->path);
     if (status == CCOMM_OK)
-        status = publish(draft, file->path);
+        status = publish_draft(draft, file->path);
     int error = errno;
     unlink(draft);
     errno = error;
@@ -94,7 +94,7 @@ static ccomm_status_t check_private(const char *path, const struct stat *about)
 }
 
 /* A copy that went through an editor may have gained a byte order mark, blanks or CRLF. */
-static ccomm_status_t parse(char *text, cc_token_file_t *file)
+static ccomm_status_t parse_token_file(char *text, cc_token_file_t *file)
 {
     if (strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
         text += strlen(BYTE_ORDER_MARK);
@@ -134,7 +134,7 @@ static ccomm_status_t read_secret(int fd, cc_token_file_t *file)
     char text[256] = "";
     if (read(fd, text, sizeof text - 1) < 0)
         return cc_fail_errno("%s cannot be read", file->path);
-    return parse(text, file);
+    return parse_token_file(text, file);
 }
 
 /* A file that may not be opened is usually another user's, which has a remedy of its own. */
@@ -160,7 +160,7 @@ ccomm_status_t cc_token_file_load(cc_token_file_t *file)
     const int flags = O_RDONLY | O_NONBLOCK | O_CLOEXEC;
     int fd = open(file->path, flags);
     if (fd < 0 && errno == ENOENT) {
-        ccomm_status_t status = create(file);
+        ccomm_status_t status = create_token_file(file);
         if (status != CCOMM_OK)
             return status;
         fd = open(file->path, flags);

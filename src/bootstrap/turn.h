@@ -18,8 +18,8 @@ typedef struct cc_turn {
     const cc_poller_t *poller; /* Woken when the turn comes. */
 } cc_turn_t;
 
-ccomm_status_t cc_turn_request(cc_turn_t *turn, const cc_place_t *place, int rank, int size,
-                               const cc_poller_t *poller);
+ccomm_status_t cc_turn_request(cc_turn_t *turn, const cc_rendezvous_address_t *root_address,
+                               int rank, int size, const cc_poller_t *poller);
 
 /* True at once, with attempt 0, for a turn that was never requested. */
 bool cc_turn_has_come(const cc_turn_t *turn, uint32_t *attempt);

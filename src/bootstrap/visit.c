@@ -2,92 +2,97 @@
 
 #include <stdlib.h>
 
-size_t cc_desk_body_limit(const cc_group_t *group)
+size_t cc_split_server_body_limit(const cc_group_t *group)
 {
-    return CC_SMALL_FRAME_BYTES + (size_t)group->size * (CC_PEER_INFO_BYTES + CC_LOSS_WIRE_BYTES);
+    return CC_SMALL_FRAME_BYTES +
+           (size_t)group->size * (CC_GROUP_MEMBER_BYTES + CC_LOSS_WIRE_BYTES);
 }
 
-void cc_visit_open(cc_desk_t *desk, cc_line_t *line, int rank)
+void cc_split_incoming_open(cc_split_server_t *server, cc_framed_socket_t *sock, int rank)
 {
-    cc_visit_t *visit = calloc(1, sizeof *visit);
-    if (!visit) {
-        cc_line_close(&line);
+    cc_split_incoming_t *incoming = calloc(1, sizeof *incoming);
+    if (!incoming) {
+        cc_framed_socket_close(&sock);
         return;
     }
-    line->body_limit = cc_desk_body_limit(desk->group);
-    visit->rank = rank;
-    visit->line = line;
-    cc_list_append(&desk->visits, &visit->node);
-    cc_losses_note_answer(&desk->mailbox->losses, rank);
+    sock->body_limit = cc_split_server_body_limit(server->group);
+    incoming->rank = rank;
+    incoming->sock = sock;
+    cc_list_append(&server->incoming_list, &incoming->node);
+    cc_losses_note_answer(&server->queues->losses, rank);
 }
 
-void cc_visit_unseat(cc_visit_t *visit)
+void cc_split_incoming_detach(cc_split_incoming_t *incoming)
 {
-    if (visit->seat)
-        *visit->seat = NULL;
-    visit->seat = NULL;
+    if (incoming->slot)
+        *incoming->slot = NULL;
+    incoming->slot = NULL;
 }
 
-void cc_visit_close(cc_visit_t *visit)
+void cc_split_incoming_close(cc_split_incoming_t *incoming)
 {
-    cc_visit_unseat(visit);
-    cc_list_remove(&visit->node);
-    cc_line_close(&visit->line);
-    cc_frame_free(visit->frame);
-    cc_proposal_free(&visit->proposal);
-    free(visit);
+    cc_split_incoming_detach(incoming);
+    cc_list_remove(&incoming->node);
+    cc_framed_socket_close(&incoming->sock);
+    cc_frame_free(incoming->frame);
+    cc_split_args_free(&incoming->args);
+    free(incoming);
 }
 
 /* Takes over the frame. */
-static bool take_proposal(const cc_desk_t *desk, cc_visit_t *visit, cc_frame_t *frame)
+static bool take_args(const cc_split_server_t *server, cc_split_incoming_t *incoming,
+                      cc_frame_t *frame)
 {
-    if (visit->frame || frame->header.type != CC_FRAME_PROPOSAL) {
+    if (incoming->frame || frame->header.type != CC_FRAME_SPLIT_ARGS) {
         cc_frame_free(frame);
         return false;
     }
-    visit->frame = frame;
-    visit->losses = cc_reader_of(&frame->body);
-    return cc_proposal_read(&visit->losses, desk->group->size, &visit->proposal) &&
-           cc_proposal_includes(&visit->proposal, visit->rank);
+    incoming->frame = frame;
+    incoming->losses = cc_reader_of(&frame->body);
+    return cc_split_args_read(&incoming->losses, server->group->size, &incoming->args) &&
+           cc_split_args_includes(&incoming->args, incoming->rank);
 }
 
-void cc_visit_listen(cc_desk_t *desk, cc_visit_t *visit, const cc_poller_t *poller)
+void cc_split_incoming_receive(cc_split_server_t *server, cc_split_incoming_t *incoming,
+                               const cc_poller_t *poller)
 {
     /* Whether ready or not, since no event ends a shortage in the kernel. */
-    cc_line_flush(visit->line);
-    if (!cc_poller_ready(poller, visit->line->slot))
+    cc_framed_socket_flush(incoming->sock);
+    if (!cc_poller_ready(poller, incoming->sock->slot))
         return;
     cc_frame_t *frame;
     ccomm_status_t status;
     do
-        status = cc_line_receive(visit->line, &frame);
-    while (status == CCOMM_OK && take_proposal(desk, visit, frame));
+        status = cc_framed_socket_receive(incoming->sock, &frame);
+    while (status == CCOMM_OK && take_args(server, incoming, frame));
     if (status != CCOMM_PENDING)
-        cc_visit_close(visit);
+        cc_split_incoming_close(incoming);
 }
 
 /* If the answer could not be queued, the caller sees the line end, and calls again. */
-static void finish_answer(cc_visit_t *visit, ccomm_status_t queued)
+static void finish_answer(cc_split_incoming_t *incoming, ccomm_status_t queued)
 {
-    cc_visit_unseat(visit);
-    visit->answered = true;
-    cc_line_flush(visit->line);
+    cc_split_incoming_detach(incoming);
+    incoming->answered = true;
+    cc_framed_socket_flush(incoming->sock);
     if (queued != CCOMM_OK)
-        shutdown(visit->line->fd, SHUT_WR);
+        shutdown(incoming->sock->fd, SHUT_WR);
 }
 
-void cc_visit_veto(const cc_desk_t *desk, cc_visit_t *visit, ccomm_status_t status)
+void cc_split_incoming_reject(const cc_split_server_t *server, cc_split_incoming_t *incoming,
+                              ccomm_status_t status)
 {
     cc_failure_t failure = {0};
     cc_failure_keep(&failure, status);
     cc_writer_t body = {0};
     cc_failure_write(&body, &failure);
-    cc_losses_write(&body, &desk->mailbox->losses);
-    finish_answer(visit, cc_line_queue(visit->line, CC_FRAME_VETO, &body));
+    cc_losses_write(&body, &server->queues->losses);
+    finish_answer(incoming, cc_framed_socket_queue(incoming->sock, CC_FRAME_SPLIT_REJECT, &body));
     cc_failure_raise(&failure);
 }
 
-void cc_visit_grant(cc_visit_t *visit, const cc_writer_t *roster)
+void cc_split_incoming_accept(cc_split_incoming_t *incoming, const cc_writer_t *rank_table)
 {
-    finish_answer(visit, cc_line_lend(visit->line, CC_FRAME_ROSTER, roster));
+    finish_answer(incoming,
+                  cc_framed_socket_queue_shared(incoming->sock, CC_FRAME_RANK_TABLE, rank_table));
 }

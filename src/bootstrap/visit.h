@@ -5,21 +5,23 @@
 #include "bootstrap/desk.h"
 
 /* The longest frame between the desks of a group. */
-size_t cc_desk_body_limit(const cc_group_t *group);
+size_t cc_split_server_body_limit(const cc_group_t *group);
 
 /* Takes over the line, whose WELCOME is queued. Without memory it hangs up. */
-void cc_visit_open(cc_desk_t *desk, cc_line_t *line, int rank);
-void cc_visit_close(cc_visit_t *visit);
+void cc_split_incoming_open(cc_split_server_t *server, cc_framed_socket_t *sock, int rank);
+void cc_split_incoming_close(cc_split_incoming_t *incoming);
 
 /* Closes the visit if the caller has hung up. */
-void cc_visit_listen(cc_desk_t *desk, cc_visit_t *visit, const cc_poller_t *poller);
+void cc_split_incoming_receive(cc_split_server_t *server, cc_split_incoming_t *incoming,
+                               const cc_poller_t *poller);
 
-void cc_visit_unseat(cc_visit_t *visit);
+void cc_split_incoming_detach(cc_split_incoming_t *incoming);
 
 /* Sends `status`, this thread's error text, and this rank's losses. */
-void cc_visit_veto(const cc_desk_t *desk, cc_visit_t *visit, ccomm_status_t status);
+void cc_split_incoming_reject(const cc_split_server_t *server, cc_split_incoming_t *incoming,
+                              ccomm_status_t status);
 
 /* The roster must outlive its sending. */
-void cc_visit_grant(cc_visit_t *visit, const cc_writer_t *roster);
+void cc_split_incoming_accept(cc_split_incoming_t *incoming, const cc_writer_t *rank_table);
 
 #endif

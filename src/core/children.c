@@ -23,11 +23,11 @@ static ccomm_status_t inherit_config(cc_comm_t *parent, const ccomm_child_config
     return CCOMM_OK;
 }
 
-static ccomm_status_t check_division(const cc_comm_t *parent, const cc_division_t *division)
+static ccomm_status_t check_division(const cc_comm_t *parent, const cc_split_params_t *division)
 {
-    if (division->colour < CCOMM_NO_COLOR)
+    if (division->color < CCOMM_NO_COLOR)
         return cc_fail(CCOMM_ERR_INVALID, "the color is %d: give 0 or more, or CCOMM_NO_COLOR",
-                       division->colour);
+                       division->color);
     if (division->excluded_count < 0 || (division->excluded_count > 0 && !division->excluded))
         return cc_fail(CCOMM_ERR_INVALID, "`count` is %d%s", division->excluded_count,
                        division->excluded_count < 0 ? ": give 0 or more"
@@ -44,7 +44,7 @@ static ccomm_status_t check_division(const cc_comm_t *parent, const cc_division_
     return CCOMM_OK;
 }
 
-static ccomm_status_t divide(const char *function, ccomm_comm_t *handle, cc_division_t division,
+static ccomm_status_t divide(const char *function, ccomm_comm_t *handle, cc_split_params_t division,
                              const ccomm_child_config_t *given, bool wait, ccomm_comm_t **child)
 {
     if (!child)
@@ -67,7 +67,7 @@ static ccomm_status_t divide(const char *function, ccomm_comm_t *handle, cc_divi
 ccomm_status_t ccomm_comm_split(ccomm_comm_t *parent, int color, int key,
                                 const ccomm_child_config_t *config, ccomm_comm_t **child)
 {
-    cc_division_t division = {.is_split = true, .colour = color, .key = key};
+    cc_split_params_t division = {.is_split = true, .color = color, .key = key};
     ccomm_status_t status = divide(__func__, parent, division, config, true, child);
     if (status == CCOMM_OK && color == CCOMM_NO_COLOR) {
         ccomm_comm_destroy(*child);
@@ -79,21 +79,21 @@ ccomm_status_t ccomm_comm_split(ccomm_comm_t *parent, int color, int key,
 ccomm_status_t ccomm_comm_split_start(ccomm_comm_t *parent, int color, int key,
                                       const ccomm_child_config_t *config, ccomm_comm_t **child)
 {
-    cc_division_t division = {.is_split = true, .colour = color, .key = key};
+    cc_split_params_t division = {.is_split = true, .color = color, .key = key};
     return divide(__func__, parent, division, config, false, child);
 }
 
 ccomm_status_t ccomm_comm_shrink(ccomm_comm_t *parent, const int *excluded, int count,
                                  const ccomm_child_config_t *config, ccomm_comm_t **child)
 {
-    cc_division_t division = {.excluded = excluded, .excluded_count = count};
+    cc_split_params_t division = {.excluded = excluded, .excluded_count = count};
     return divide(__func__, parent, division, config, true, child);
 }
 
 ccomm_status_t ccomm_comm_shrink_start(ccomm_comm_t *parent, const int *excluded, int count,
                                        const ccomm_child_config_t *config, ccomm_comm_t **child)
 {
-    cc_division_t division = {.excluded = excluded, .excluded_count = count};
+    cc_split_params_t division = {.excluded = excluded, .excluded_count = count};
     return divide(__func__, parent, division, config, false, child);
 }
 

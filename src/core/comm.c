@@ -12,12 +12,12 @@
 #include "core/memory.h"
 #include "core/watch.h"
 
-CCOMM_STATIC_ASSERT(sizeof(cc_card_t) <= CC_CARD_BYTES);
+CCOMM_STATIC_ASSERT(sizeof(cc_card_t) <= CC_PEER_INFO_BYTES);
 
 cc_card_t cc_comm_card(const cc_comm_t *comm, int rank)
 {
     cc_card_t card;
-    memcpy(&card, cc_bootstrap_card(comm->bootstrap, rank), sizeof card);
+    memcpy(&card, cc_bootstrap_peer_info(comm->bootstrap, rank), sizeof card);
     return card;
 }
 
@@ -117,7 +117,7 @@ static cc_comm_t *comm_new(cc_context_t *context, const ccomm_comm_config_t *con
 }
 
 static ccomm_status_t start_meeting(cc_comm_t *comm, const ccomm_comm_config_t *config,
-                                    const cc_division_t *division)
+                                    const cc_split_params_t *division)
 {
     cc_context_t *context = comm->context;
     const cc_device_info_t *device = cc_device_info(context->device);
@@ -129,12 +129,12 @@ static ccomm_status_t start_meeting(cc_comm_t *comm, const ccomm_comm_config_t *
                                     &context->logger,
                                     {comm, on_departure, on_notice, on_formed},
                                     {0}};
-    memcpy(params.card, &card, sizeof card);
+    memcpy(params.peer_info, &card, sizeof card);
 
     cc_bootstrap_t *bootstrap;
     comm->is_child = division != NULL;
     comm->rank = -1;
-    ccomm_status_t status = division ? cc_bootstrap_divide(&params, division, &bootstrap)
+    ccomm_status_t status = division ? cc_bootstrap_split(&params, division, &bootstrap)
                                      : cc_bootstrap_start(&params, &bootstrap);
     if (status != CCOMM_OK)
         return status;
@@ -171,7 +171,7 @@ static ccomm_status_t await_meeting(cc_bootstrap_t *bootstrap)
 }
 
 ccomm_status_t cc_comm_open(cc_context_t *context, const ccomm_comm_config_t *given,
-                            const cc_division_t *division, bool wait, ccomm_comm_t **opened)
+                            const cc_split_params_t *division, bool wait, ccomm_comm_t **opened)
 {
     ccomm_comm_config_t config;
     ccomm_status_t status = resolve_config(&context->settings, given, &config);

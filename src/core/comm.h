@@ -82,7 +82,7 @@ typedef struct cc_comm {
 
 /* Creates a communicator, or with a `division` a child. */
 ccomm_status_t cc_comm_open(cc_context_t *context, const ccomm_comm_config_t *given,
-                            const cc_division_t *division, bool wait, ccomm_comm_t **opened);
+                            const cc_split_params_t *division, bool wait, ccomm_comm_t **opened);
 
 #define cc_fail_joining(function)                                                            \
     cc_fail(CCOMM_ERR_INVALID,                                                               \

@@ -34,12 +34,13 @@ static job_t job_create(way_t way)
         set_variables("WORLD_SIZE=2 MASTER_ADDR=127.0.0.1");
         set_number("MASTER_PORT", job.ports.first - 1);
     } else if (way == SLURM) {
-        cc_place_t place;
+        cc_rendezvous_address_t root_address;
         set_variables("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=127.0.0.1");
         do {
             set_number("SLURM_JOB_ID", (long)(cc_now() % 1000003));
-            assert_ok(cc_launcher_place(&place));
-        } while (!ports_reserve(&job.ports, "127.0.0.1", place.first_port, place.port_count));
+            assert_ok(cc_launcher_find_root(&root_address));
+        } while (!ports_reserve(&job.ports, "127.0.0.1", root_address.first_port,
+                                root_address.port_count));
     } else {
         assert_true(ports_reserve(&job.ports, "127.0.0.1", 0, 1));
         if (way == ADDRESS_SETTING)
@@ -314,7 +315,7 @@ static void a_recording_passes_neither_for_a_rank_nor_for_the_root(void **state)
     ports_release(&job.ports);
 }
 
-static void a_relay_cannot_alter_the_roster(void **state)
+static void a_relay_cannot_alter_the_rank_table(void **state)
 {
     (void)state;
     job_t job = job_create(CONFIG_ADDRESS);
@@ -322,10 +323,11 @@ static void a_relay_cannot_alter_the_roster(void **state)
     rank_t *ranks = ranks_create(2, NULL);
     recording_t recording = relay(&job, ranks, SIZE_MAX);
     assert_ok(rank_await(&ranks[0]));
-    const unsigned char *card = memmem(recording.from[1].data, recording.from[1].bytes,
-                                       cc_bootstrap_card(ranks[0].bootstrap, 0), CC_CARD_BYTES);
-    assert_non_null(card);
-    size_t offset = (size_t)(card - recording.from[1].data) + CC_CARD_BYTES / 2;
+    const unsigned char *peer_info =
+        memmem(recording.from[1].data, recording.from[1].bytes,
+               cc_bootstrap_peer_info(ranks[0].bootstrap, 0), CC_PEER_INFO_BYTES);
+    assert_non_null(peer_info);
+    size_t offset = (size_t)(peer_info - recording.from[1].data) + CC_PEER_INFO_BYTES / 2;
     finish(ranks);
     recording_free(&recording);
 
@@ -338,7 +340,7 @@ static void a_relay_cannot_alter_the_roster(void **state)
 }
 
 /* Anybody can write these, since the key at an address is no secret. */
-static void hellos_of_other_attempts_and_versions_do_not_end_a_meeting(void **state)
+static void hellos_of_other_attempts_and_versions_do_not_end_a_rendezvous(void **state)
 {
     (void)state;
     job_t job = job_create(CONFIG_ADDRESS);
@@ -347,22 +349,22 @@ static void hellos_of_other_attempts_and_versions_do_not_end_a_meeting(void **st
     cc_address_t address = first_port(&job);
     const cc_hello_t hellos[] = {{CC_PROTOCOL_VERSION, 1, 2, 7, 1},
                                  {CC_PROTOCOL_VERSION + 1, 1, 2, 0, 1}};
-    cc_line_t *lines[COUNT_OF(hellos)];
+    cc_framed_socket_t *socks[COUNT_OF(hellos)];
     for (size_t i = 0; i < COUNT_OF(hellos); i++) {
         cc_writer_t body = {0};
-        cc_hello_write(&body, ranks[0].bootstrap->meeting.place.key, &hellos[i]);
-        assert_ok(cc_line_create(dial(&address), &lines[i]));
-        assert_ok(cc_line_queue(lines[i], CC_FRAME_HELLO, &body));
-        cc_line_flush(lines[i]);
+        cc_hello_write(&body, ranks[0].bootstrap->rendezvous.root_address.key, &hellos[i]);
+        assert_ok(cc_framed_socket_create(dial(&address), &socks[i]));
+        assert_ok(cc_framed_socket_queue(socks[i], CC_FRAME_HELLO, &body));
+        cc_framed_socket_flush(socks[i]);
         cc_frame_t *answer;
-        assert_ok(cc_line_receive(lines[i], &answer));
+        assert_ok(cc_framed_socket_receive(socks[i], &answer));
         assert_int_equal(answer->header.type == CC_FRAME_REFUSAL, i == 1);
         cc_frame_free(answer);
     }
     assert_ok(rank_start(&ranks[1]));
     finish(ranks);
     for (size_t i = 0; i < COUNT_OF(hellos); i++)
-        cc_line_close(&lines[i]);
+        cc_framed_socket_close(&socks[i]);
     ports_release(&job.ports);
 }
 
@@ -399,8 +401,8 @@ int main(void)
         bootstrap_test(a_token_admits_any_user_who_has_it),
         bootstrap_test(a_relay_learns_nothing_that_lets_it_in),
         bootstrap_test(a_recording_passes_neither_for_a_rank_nor_for_the_root),
-        bootstrap_test(a_relay_cannot_alter_the_roster),
-        bootstrap_test(hellos_of_other_attempts_and_versions_do_not_end_a_meeting),
+        bootstrap_test(a_relay_cannot_alter_the_rank_table),
+        bootstrap_test(hellos_of_other_attempts_and_versions_do_not_end_a_rendezvous),
         bootstrap_test(a_user_who_takes_a_departed_ranks_socket_is_sent_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -51,17 +51,18 @@ WRAP(int, pthread_create, EAGAIN, EAGAIN,
 /* clang-format on */
 
 /* While set, no roster leaves, as if a large one had filled its socket. */
-static atomic_bool holds_rosters;
-static atomic_int rosters_held;
+static atomic_bool holds_rank_tables;
+static atomic_int rank_tables_held;
 
 __typeof__(sendmsg) __real_sendmsg, __wrap_sendmsg;
 
 ssize_t __wrap_sendmsg(int fd, const struct msghdr *message, int flags)
 {
     cc_header_t header;
-    if (atomic_load(&holds_rosters) && message->msg_iov[0].iov_len == CC_HEADER_BYTES &&
-        cc_header_parse(message->msg_iov[0].iov_base, &header) && header.type == CC_FRAME_ROSTER) {
-        atomic_fetch_add(&rosters_held, 1);
+    if (atomic_load(&holds_rank_tables) && message->msg_iov[0].iov_len == CC_HEADER_BYTES &&
+        cc_header_parse(message->msg_iov[0].iov_base, &header) &&
+        header.type == CC_FRAME_RANK_TABLE) {
+        atomic_fetch_add(&rank_tables_held, 1);
         errno = ENOBUFS;
         return -1;
     }
@@ -142,10 +143,10 @@ static void every_fault_ends_in_a_status_and_leaks_nothing(void **state)
 static ccomm_status_t start_shrink(const rank_t *parent, uint64_t timeout, rank_t *child)
 {
     cc_bootstrap_params_t params = {.config = &child->config, .settings = &child->settings};
-    cc_division_t division = {
+    cc_split_params_t split = {
         .parent = parent->bootstrap, .excluded = (const int[]){2}, .excluded_count = 1};
     child->config.setup_timeout_ns = timeout;
-    return cc_bootstrap_divide(&params, &division, &child->bootstrap);
+    return cc_bootstrap_split(&params, &split, &child->bootstrap);
 }
 
 /* Returns whether the fault was reached. */
@@ -183,14 +184,14 @@ static void the_leader_of_a_shrink_waits_until_the_result_has_left(void **state)
     (void)state;
     rank_t *parents = ranks_open(3, 0, PATIENT);
     rank_t *children = ranks_create(2, NULL);
-    atomic_store(&holds_rosters, true);
+    atomic_store(&holds_rank_tables, true);
     for (int i = 0; i < 2; i++)
         assert_ok(start_shrink(&parents[i], PATIENT, &children[i]));
     uint64_t deadline = cc_deadline_after(PROMPTLY);
-    while (atomic_load(&rosters_held) < 20 && cc_now() < deadline)
+    while (atomic_load(&rank_tables_held) < 20 && cc_now() < deadline)
         cc_sleep(CC_MILLISECOND);
     ccomm_status_t while_held = cc_bootstrap_test(children[0].bootstrap);
-    atomic_store(&holds_rosters, false);
+    atomic_store(&holds_rank_tables, false);
     assert_int_equal(while_held, CCOMM_PENDING);
     assert_ok(await_both(children));
     ranks_close(parents, 3);

@@ -214,9 +214,9 @@ static void assert_reachable(rank_t *ranks)
         for (int i = 0; i < 3; i++) {
             cc_bootstrap_params_t params = {.config = &children[i].config,
                                             .settings = &children[i].settings};
-            cc_division_t division = {.parent = ranks[i].bootstrap, .is_split = is_split};
+            cc_split_params_t split = {.parent = ranks[i].bootstrap, .is_split = is_split};
             host_enter(hosts[i == 2]);
-            assert_ok(cc_bootstrap_divide(&params, &division, &children[i].bootstrap));
+            assert_ok(cc_bootstrap_split(&params, &split, &children[i].bootstrap));
         }
         await_all(children, 3);
         assert_addresses(children, 3, FIRST);

@@ -75,14 +75,14 @@ static void slurm_ranks_meet_at_the_first_node(void **state)
 {
     (void)state;
     ports_t ports;
-    cc_place_t place;
+    cc_rendezvous_address_t root_address;
     set_variables("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_ID=2 "
                   "SLURM_STEP_NODELIST=127.0.0.[1-2]");
     long job = getpid();
     do {
         set_number("SLURM_JOB_ID", job++);
-        assert_ok(cc_launcher_place(&place));
-    } while (!ports_reserve(&ports, "127.0.0.1", place.first_port, place.port_count));
+        assert_ok(cc_launcher_find_root(&root_address));
+    } while (!ports_reserve(&ports, "127.0.0.1", root_address.first_port, root_address.port_count));
     finish_launched(start_launched("SLURM_PROCID"));
     ports_release(&ports);
 }

@@ -238,27 +238,27 @@ static void strangers_at_a_peer_are_ignored(void **state)
 {
     (void)state;
     rank_t *ranks = open_ranks(2);
-    const cc_peer_info_t *target = &ranks[0].bootstrap->group.members[0];
+    const cc_group_member_t *target = &ranks[0].bootstrap->group.members[0];
     cc_address_t address = ranks_per_node ? target->address : cc_address_local(target->local_name);
     const unsigned char wrong_token[CC_TOKEN_BYTES] = {0};
     cc_hello_t hello = {.version = CC_PROTOCOL_VERSION, .rank = 1, .size = 2};
     int silent = -1;
-    cc_line_t *impostor = NULL;
+    cc_framed_socket_t *impostor = NULL;
     assert_ok(cc_socket_connect(&address, &silent));
-    assert_ok(cc_line_dial(&address, wrong_token, &hello, &impostor));
+    assert_ok(cc_framed_socket_dial(&address, wrong_token, &hello, &impostor));
     cc_writer_t message = {0};
     cc_write_u32(&message, 666);
-    assert_ok(cc_line_queue(impostor, CC_FRAME_MESSAGE, &message));
+    assert_ok(cc_framed_socket_queue(impostor, CC_FRAME_MESSAGE, &message));
 
     ccomm_status_t status = CCOMM_PENDING;
     for (cc_frame_t *frame; status == CCOMM_PENDING; cc_sleep(CC_MILLISECOND)) {
-        cc_line_flush(impostor);
-        status = cc_line_receive(impostor, &frame);
+        cc_framed_socket_flush(impostor);
+        status = cc_framed_socket_receive(impostor, &frame);
     }
     assert_int_equal(status, CCOMM_ERR_PEER_LOST);
     assert_ok(send_int(&ranks[1], 0, 0, 1));
     assert_ok(expect_int(&ranks[0], 1, 0, 1));
-    cc_line_close(&impostor);
+    cc_framed_socket_close(&impostor);
     cc_socket_close(&silent);
     ranks_close(ranks, 2);
 }

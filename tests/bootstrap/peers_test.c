@@ -13,7 +13,7 @@ static int ranks_per_node;
 
 static cc_address_t address_of(const rank_t *rank)
 {
-    const cc_peer_info_t *member = &rank->bootstrap->group.members[rank->config.rank];
+    const cc_group_member_t *member = &rank->bootstrap->group.members[rank->config.rank];
     return ranks_per_node ? member->address : cc_address_local(member->local_name);
 }
 
@@ -27,29 +27,29 @@ static int take_address(rank_t *rank)
     return listener;
 }
 
-static cc_line_t *accept_line(int listener)
+static cc_framed_socket_t *accept_socket(int listener)
 {
-    cc_line_t *line = NULL;
-    assert_ok(cc_line_create(accept_one(listener), &line));
+    cc_framed_socket_t *sock = NULL;
+    assert_ok(cc_framed_socket_create(accept_one(listener), &sock));
     cc_socket_close(&listener);
-    return line;
+    return sock;
 }
 
 /* Sends what is queued, and gives all that comes until the rank hangs up. */
-static cc_writer_t answer_and_record(cc_line_t **line)
+static cc_writer_t answer_and_record(cc_framed_socket_t **sock)
 {
-    cc_line_flush(*line);
+    cc_framed_socket_flush(*sock);
     cc_writer_t recording = {0};
     for (;;) {
         unsigned char bytes[1024];
-        struct pollfd end = {(*line)->fd, POLLIN, 0};
+        struct pollfd end = {(*sock)->fd, POLLIN, 0};
         assert_int_equal(poll(&end, 1, PROMPTLY / CC_MILLISECOND), 1);
         ssize_t count = cc_socket_receive(end.fd, bytes, sizeof bytes);
         if (count <= 0)
             break;
         cc_write_bytes(&recording, bytes, (size_t)count);
     }
-    cc_line_close(line);
+    cc_framed_socket_close(sock);
     return recording;
 }
 
@@ -60,13 +60,13 @@ typedef enum welcome {
     WELCOME_COUNT,
 } welcome_t;
 
-static void queue_welcome(cc_line_t *line, welcome_t welcome)
+static void queue_welcome(cc_framed_socket_t *sock, welcome_t welcome)
 {
     cc_writer_t body = {0};
     if (welcome == WELCOME_UNDER_ANOTHER_KEY)
-        cc_seal(&body, CC_FRAME_WELCOME, (const unsigned char[CC_KEY_BYTES]){0});
+        cc_mac_append(&body, CC_FRAME_WELCOME, (const unsigned char[CC_KEY_BYTES]){0});
     if (welcome != NO_WELCOME)
-        assert_ok(cc_line_queue(line, CC_FRAME_WELCOME, &body));
+        assert_ok(cc_framed_socket_queue(sock, CC_FRAME_WELCOME, &body));
 }
 
 static void an_impostor_cannot_read_a_message(void **state)
@@ -77,9 +77,9 @@ static void an_impostor_cannot_read_a_message(void **state)
     for (int i = 0; i < 2; i++)
         assert_ok(cc_bootstrap_send(ranks[1].bootstrap, 0, 0, PRIVATE_TEXT, sizeof PRIVATE_TEXT));
 
-    cc_line_t *line = accept_line(listener);
-    shutdown(line->fd, SHUT_WR);
-    cc_writer_t heard = answer_and_record(&line);
+    cc_framed_socket_t *sock = accept_socket(listener);
+    shutdown(sock->fd, SHUT_WR);
+    cc_writer_t heard = answer_and_record(&sock);
     size_t frame_bytes = CC_HEADER_BYTES + sizeof PRIVATE_TEXT;
     assert_int_equal(heard.bytes, CC_HEADER_BYTES + CC_HELLO_BYTES + 2 * frame_bytes);
     assert_null(memmem(heard.data, heard.bytes, PRIVATE_TEXT, 8));
@@ -104,11 +104,11 @@ static void an_impostor_is_sent_no_descriptor_and_no_long_message(void **state)
             cc_write_bytes(&message, zeros, sizeof zeros);
         assert_ok(cc_bootstrap_post(ranks[1].bootstrap, 0, CC_SPACE_SETUP, 0, &message));
 
-        cc_line_t *line = accept_line(listener);
-        assert_int_equal(poll(&(struct pollfd){line->fd, POLLIN, 0}, 1, PROMPTLY / CC_MILLISECOND),
+        cc_framed_socket_t *sock = accept_socket(listener);
+        assert_int_equal(poll(&(struct pollfd){sock->fd, POLLIN, 0}, 1, PROMPTLY / CC_MILLISECOND),
                          1);
-        shutdown(line->fd, SHUT_WR);
-        cc_writer_t recording = answer_and_record(&line);
+        shutdown(sock->fd, SHUT_WR);
+        cc_writer_t recording = answer_and_record(&sock);
         assert_int_equal(recording.bytes, CC_HEADER_BYTES + CC_HELLO_BYTES);
         cc_writer_free(&recording);
         ranks_close(ranks, 2);
@@ -125,28 +125,28 @@ static void an_impostor_cannot_answer_a_receive(void **state)
         assert_int_equal(cc_bootstrap_poll(ranks[1].bootstrap, 0, CC_SPACE_USER, 0, &message),
                          CCOMM_PENDING);
 
-        cc_line_t *line = accept_line(listener);
+        cc_framed_socket_t *sock = accept_socket(listener);
         uint64_t word = 5;
-        queue_welcome(line, welcome);
+        queue_welcome(sock, welcome);
         cc_write_u64(&message, word);
-        assert_ok(cc_line_queue(line, CC_FRAME_MESSAGE, &message));
-        cc_line_flush(line);
+        assert_ok(cc_framed_socket_queue(sock, CC_FRAME_MESSAGE, &message));
+        cc_framed_socket_flush(sock);
         assert_fails(cc_bootstrap_receive(ranks[1].bootstrap, 0, 0, &word, sizeof word),
                      CCOMM_ERR_PEER_LOST, "another program");
         rank_await_departure(&ranks[1], 0, CC_PEER_DIED, "rank 0");
-        cc_line_close(&line);
+        cc_framed_socket_close(&sock);
         ranks_close(ranks, 2);
     }
 }
 
 /* The roster of a child of ranks 0 and 1. */
-static cc_writer_t write_roster(const cc_group_t *parent)
+static cc_writer_t write_rank_table(const cc_group_t *parent)
 {
-    cc_proposal_t proposals[] = {{.member = parent->members[0]}, {.member = parent->members[1]}};
-    cc_writer_t roster = {0};
-    assert_ok(cc_child_roster_write(&roster,
-                                    (cc_entrant_t[]){{0, &proposals[0]}, {1, &proposals[1]}}, 2));
-    return roster;
+    cc_split_args_t args[] = {{.member = parent->members[0]}, {.member = parent->members[1]}};
+    cc_writer_t rank_table = {0};
+    assert_ok(cc_child_rank_table_write(
+        &rank_table, (cc_split_participant_t[]){{0, &args[0]}, {1, &args[1]}}, 2));
+    return rank_table;
 }
 
 static void an_impostor_cannot_lead_a_split_or_a_shrink(void **state)
@@ -158,16 +158,16 @@ static void an_impostor_cannot_lead_a_split_or_a_shrink(void **state)
         rank_t child;
         rank_init(&child, 1, 2);
         cc_bootstrap_params_t params = {.config = &child.config, .settings = &child.settings};
-        cc_division_t division = {.parent = ranks[1].bootstrap, .is_split = round % 2};
-        assert_ok(cc_bootstrap_divide(&params, &division, &child.bootstrap));
+        cc_split_params_t split = {.parent = ranks[1].bootstrap, .is_split = round % 2};
+        assert_ok(cc_bootstrap_split(&params, &split, &child.bootstrap));
 
-        cc_line_t *line = accept_line(listener);
-        cc_writer_t roster = write_roster(&ranks[1].bootstrap->group);
-        queue_welcome(line, (welcome_t)(round / 2));
-        assert_ok(cc_line_queue(line, CC_FRAME_ROSTER, &roster));
-        cc_line_flush(line);
+        cc_framed_socket_t *sock = accept_socket(listener);
+        cc_writer_t rank_table = write_rank_table(&ranks[1].bootstrap->group);
+        queue_welcome(sock, (welcome_t)(round / 2));
+        assert_ok(cc_framed_socket_queue(sock, CC_FRAME_RANK_TABLE, &rank_table));
+        cc_framed_socket_flush(sock);
         assert_fails(rank_await(&child), CCOMM_ERR_PEER_LOST, "has died");
-        cc_line_close(&line);
+        cc_framed_socket_close(&sock);
         rank_close(&child);
         ranks_close(ranks, 2);
     }
@@ -179,41 +179,41 @@ static void what_an_impostor_hears_does_not_let_it_into_another_rank(void **stat
     rank_t *ranks = ranks_open(3, ranks_per_node, PATIENT);
     int listener = take_address(&ranks[0]);
     assert_ok(cc_bootstrap_send(ranks[1].bootstrap, 0, 0, "x", 1));
-    cc_line_t *line = accept_line(listener);
+    cc_framed_socket_t *sock = accept_socket(listener);
     cc_frame_t *hello = NULL;
-    assert_ok(cc_line_receive(line, &hello));
+    assert_ok(cc_framed_socket_receive(sock, &hello));
 
     for (int rank = 1; rank < 3; rank++) {
         cc_address_t address = address_of(&ranks[rank]);
         int fd = -1;
-        cc_line_t *onward = NULL;
+        cc_framed_socket_t *onward = NULL;
         assert_ok(cc_socket_connect(&address, &fd));
         assert_int_equal(poll(&(struct pollfd){fd, POLLOUT, 0}, 1, PROMPTLY / CC_MILLISECOND), 1);
-        assert_ok(cc_line_create(fd, &onward));
-        assert_ok(cc_line_lend(onward, CC_FRAME_HELLO, &hello->body));
+        assert_ok(cc_framed_socket_create(fd, &onward));
+        assert_ok(cc_framed_socket_queue_shared(onward, CC_FRAME_HELLO, &hello->body));
         assert_int_equal(answer_and_record(&onward).bytes, 0);
     }
     cc_frame_free(hello);
-    cc_line_close(&line);
+    cc_framed_socket_close(&sock);
     ranks_close(ranks, 3);
 }
 
-static void a_roster_does_not_give_away_the_childs_token(void **state)
+static void a_rank_table_does_not_give_away_the_childs_token(void **state)
 {
     (void)state;
-    cc_peer_info_t members[2] = {{.address = cc_address_loopback()},
-                                 {.address = cc_address_loopback()}};
+    cc_group_member_t members[2] = {{.address = cc_address_loopback()},
+                                    {.address = cc_address_loopback()}};
     cc_group_t parents[] = {{.size = 2, .members = members, .token = "the true token"},
                             {.size = 2, .members = members, .token = "a guess"}};
     cc_group_t children[2] = {{0}};
-    cc_writer_t roster = write_roster(&parents[0]);
+    cc_writer_t rank_table = write_rank_table(&parents[0]);
     for (int i = 0; i < 2; i++) {
-        assert_ok(cc_child_roster_read(cc_reader_of(&roster), &parents[i], &children[i]));
+        assert_ok(cc_child_rank_table_read(cc_reader_of(&rank_table), &parents[i], &children[i]));
         free(children[i].members);
     }
     assert_memory_not_equal(children[0].token, children[1].token, CC_TOKEN_BYTES);
     assert_memory_not_equal(children[0].token, parents[0].token, CC_TOKEN_BYTES);
-    cc_writer_free(&roster);
+    cc_writer_free(&rank_table);
 }
 
 int main(void)
@@ -224,7 +224,7 @@ int main(void)
         bootstrap_test(an_impostor_cannot_answer_a_receive),
         bootstrap_test(an_impostor_cannot_lead_a_split_or_a_shrink),
         bootstrap_test(what_an_impostor_hears_does_not_let_it_into_another_rank),
-        bootstrap_test(a_roster_does_not_give_away_the_childs_token),
+        bootstrap_test(a_rank_table_does_not_give_away_the_childs_token),
     };
     int failures = cmocka_run_group_tests_name("Unix sockets", tests, NULL, NULL);
     ranks_per_node = 1;

@@ -27,24 +27,25 @@ static void a_hello_with_any_bit_changed_is_refused(void **state)
     cc_writer_free(&body);
 }
 
-static void a_sealed_frame_fits_no_other_bytes_type_or_key(void **state)
+static void a_mac_fits_no_other_bytes_type_or_key(void **state)
 {
     (void)state;
     cc_writer_t body = {0};
     cc_write_text(&body, "the roster");
     size_t bytes = body.bytes;
-    cc_seal(&body, CC_FRAME_ROSTER, key);
+    cc_mac_append(&body, CC_FRAME_RANK_TABLE, key);
     cc_reader_t reader = cc_reader_of(&body);
-    assert_true(cc_unseal(&reader, CC_FRAME_ROSTER, key));
+    assert_true(cc_mac_verify(&reader, CC_FRAME_RANK_TABLE, key));
     assert_int_equal(reader.bytes, bytes);
     reader = cc_reader_of(&body);
-    assert_false(cc_unseal(&reader, CC_FRAME_NODES, key));
+    assert_false(cc_mac_verify(&reader, CC_FRAME_NODES, key));
     reader = cc_reader_of(&body);
-    assert_false(cc_unseal(&reader, CC_FRAME_ROSTER, (const unsigned char[CC_KEY_BYTES]){0}));
+    assert_false(
+        cc_mac_verify(&reader, CC_FRAME_RANK_TABLE, (const unsigned char[CC_KEY_BYTES]){0}));
     for (size_t bit = 0; bit < 8 * body.bytes; bit++) {
         body.data[bit / 8] ^= 1 << bit % 8;
         reader = cc_reader_of(&body);
-        assert_false(cc_unseal(&reader, CC_FRAME_ROSTER, key));
+        assert_false(cc_mac_verify(&reader, CC_FRAME_RANK_TABLE, key));
         body.data[bit / 8] ^= 1 << bit % 8;
     }
     cc_writer_free(&body);
@@ -68,7 +69,7 @@ static void check_bodies(cc_reader_t body)
     cc_join_t join;
     cc_refusal_t refusal;
     cc_departure_t how;
-    cc_peer_info_t members[2];
+    cc_group_member_t members[2];
     cc_address_t reached;
     char reason[CC_MESSAGE_BYTES];
     assert_false(cc_hello_parse(body, key, &hello));
@@ -78,8 +79,8 @@ static void check_bodies(cc_reader_t body)
         assert_in_range(refusal.failure.status, CCOMM_ERR_INVALID, CCOMM_ERR_LINK);
     if (cc_goodbye_parse(body, &how, reason))
         assert_in_range(how, CC_PEER_CLOSED, CC_PEER_ABORTED);
-    if (cc_roster_parse(body, 1, &reached, members))
-        assert_int_equal(body.bytes, CC_ADDRESS_WIRE_BYTES + CC_PEER_INFO_BYTES);
+    if (cc_rank_table_parse(body, 1, &reached, members))
+        assert_int_equal(body.bytes, CC_ADDRESS_WIRE_BYTES + CC_GROUP_MEMBER_BYTES);
     if (cc_nodes_parse(body, 2, members))
         assert_true(members[0].node == 0 && members[1].node <= 1);
 }
@@ -105,21 +106,21 @@ static void parsers_accept_only_sound_values_from_random_bytes(void **state)
     }
 }
 
-static void only_a_reachable_beacon_makes_a_neighbour(void **state)
+static void only_a_reachable_host_probe_makes_a_neighbour(void **state)
 {
     (void)state;
     /* Ranks 0 and 1 are as if on other hosts: here nothing has their names. */
-    cc_peer_info_t members[4];
+    cc_group_member_t members[4];
     for (int rank = 0; rank < 4; rank++)
         assert_ok(cc_random(&members[rank].local_name, sizeof members[rank].local_name));
-    int beacon = -1;
+    int host_probe = -1;
     int lowest = -1;
-    assert_ok(cc_beacon_open(members[2].local_name, &beacon));
+    assert_ok(cc_host_probe_open(members[2].local_name, &host_probe));
     for (int rank = 0; rank < 4; rank++) {
-        assert_ok(cc_lowest_neighbour(members, rank, &lowest));
+        assert_ok(cc_lowest_rank_on_host(members, rank, &lowest));
         assert_int_equal(lowest, rank < 2 ? rank : 2);
     }
-    close(beacon);
+    close(host_probe);
 }
 
 static void nodes_are_numbered_by_their_lowest_ranks(void **state)
@@ -137,9 +138,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_hello_with_any_bit_changed_is_refused),
-        cmocka_unit_test(a_sealed_frame_fits_no_other_bytes_type_or_key),
+        cmocka_unit_test(a_mac_fits_no_other_bytes_type_or_key),
         cmocka_unit_test(parsers_accept_only_sound_values_from_random_bytes),
-        cmocka_unit_test(only_a_reachable_beacon_makes_a_neighbour),
+        cmocka_unit_test(only_a_reachable_host_probe_makes_a_neighbour),
         cmocka_unit_test(nodes_are_numbered_by_their_lowest_ranks),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -144,7 +144,7 @@ ccomm_status_t rank_start(rank_t *rank)
         .logger = &rank->logger,
         .callbacks = {rank, on_departure, on_notice, NULL},
     };
-    memset(params.card, rank->config.rank + 1, sizeof params.card);
+    memset(params.peer_info, rank->config.rank + 1, sizeof params.peer_info);
     return cc_bootstrap_start(&params, &rank->bootstrap);
 }
 

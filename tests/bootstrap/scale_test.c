@@ -24,7 +24,7 @@ static void check_group_of(int size)
     size_t heap = mallinfo2().uordblks;
     uint64_t start = cc_now();
     rank_t *ranks = ranks_open(size, 8, 4 * PATIENT);
-    uint64_t met = cc_now();
+    uint64_t formed = cc_now();
     ranks_run(ranks, size, gather_ranks);
     uint64_t gathered = cc_now();
     int descriptors = count_descriptors() - baseline;
@@ -33,7 +33,8 @@ static void check_group_of(int size)
     ranks_close(ranks, size);
     print_message("%d ranks: meet %s, first all-gather and barrier %s, close %s; "
                   "%.1f descriptors and %ld KiB of heap each\n",
-                  size, cc_duration_text(met - start).text, cc_duration_text(gathered - met).text,
+                  size, cc_duration_text(formed - start).text,
+                  cc_duration_text(gathered - formed).text,
                   cc_duration_text(cc_now() - gathered).text, (double)descriptors / size,
                   heap_per_rank / 1024);
     assert_falls_to(count_descriptors, baseline);

@@ -38,9 +38,9 @@ static void fuzz_hello(cc_reader_t body)
 static void fuzz_members(cc_reader_t body, int size)
 {
     cc_address_t reached;
-    cc_peer_info_t *members = calloc((size_t)size, sizeof *members);
+    cc_group_member_t *members = calloc((size_t)size, sizeof *members);
     require(members);
-    if (cc_roster_parse(body, size, &reached, members))
+    if (cc_rank_table_parse(body, size, &reached, members))
         for (int i = 0; i < size; i++)
             require(cc_address_text(&members[i].address).text[0] != '\0');
     if (cc_nodes_parse(body, size, members))
@@ -49,38 +49,38 @@ static void fuzz_members(cc_reader_t body, int size)
     free(members);
 }
 
-static void fuzz_desk(cc_reader_t body)
+static void fuzz_split(cc_reader_t body)
 {
-    cc_peer_info_t members[3] = {[2].node = 1};
+    cc_group_member_t members[3] = {[2].node = 1};
     cc_group_t parent = {.rank = 0, .size = 3, .members = members};
     cc_group_t child = {0};
-    if (cc_child_roster_read(body, &parent, &child) == CCOMM_OK && child.size > 0)
+    if (cc_child_rank_table_read(body, &parent, &child) == CCOMM_OK && child.size > 0)
         require(child.rank >= 0 && child.members[child.rank].node < child.size);
     free(child.members);
 
-    cc_proposal_t proposal;
+    cc_split_args_t args;
     cc_losses_t losses;
     require(cc_losses_init(&losses, parent.size) == CCOMM_OK);
-    if (cc_proposal_read(&body, parent.size, &proposal)) {
-        require(cc_proposal_leader(&proposal) < parent.size);
+    if (cc_split_args_read(&body, parent.size, &args)) {
+        require(cc_split_args_leader(&args) < parent.size);
         cc_losses_merge(&body, parent.rank, &losses);
         require((cc_losses_of(&losses, parent.rank) & ~(unsigned)CCOMM_LOST_EXCLUDED) == 0);
     }
-    cc_proposal_free(&proposal);
+    cc_split_args_free(&args);
     cc_losses_destroy(&losses);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     cc_reader_t body = {.data = data, .bytes = size};
-    fuzz_desk(body);
+    fuzz_split(body);
     fuzz_header(body);
     fuzz_hello(body);
     for (int ranks = 1; ranks <= 3; ranks++)
         fuzz_members(body, ranks);
 
-    cc_reader_t sealed = body;
-    require(!cc_unseal(&sealed, CC_FRAME_JOIN, (const unsigned char *)"a session's key"));
+    cc_reader_t with_mac = body;
+    require(!cc_mac_verify(&with_mac, CC_FRAME_JOIN, (const unsigned char *)"a session's key"));
     cc_challenge_t challenge;
     if (cc_challenge_parse(body, &challenge)) {
         cc_writer_t again = {0};

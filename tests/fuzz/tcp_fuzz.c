@@ -54,7 +54,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
     node_t *node = the_node();
     int fd;
-    cc_endpoint_t *endpoint = node_meet_socket(node, &fd);
+    cc_endpoint_t *endpoint = node_open_to_socket(node, &fd);
     cc_region_t remote = node_export(endpoint, &node->regions[SHARED]);
     cc_link_queue_t *queue = node_queue(endpoint);
     cc_transfer_t transfers[] = {{&remote, &node->regions[PRIVATE], 0, {0}, GET_BYTES, CC_GET},

@@ -87,7 +87,7 @@ cc_endpoint_t *node_offer(node_t *node, int rank, int peer, const cc_address_t *
     return endpoint;
 }
 
-cc_endpoint_t *node_meet_socket(node_t *node, int *fd)
+cc_endpoint_t *node_open_to_socket(node_t *node, int *fd)
 {
     cc_writer_t offer = {0};
     cc_endpoint_t *endpoint = node_offer(node, 0, 1, NULL, &offer);

@@ -39,7 +39,7 @@ cc_endpoint_t *node_offer(node_t *node, int rank, int peer, const cc_address_t *
                           cc_writer_t *offer);
 
 /* A standby endpoint of rank 0 whose peer is the socket `*fd`. */
-cc_endpoint_t *node_meet_socket(node_t *node, int *fd);
+cc_endpoint_t *node_open_to_socket(node_t *node, int *fd);
 
 cc_link_queue_t *node_queue(cc_endpoint_t *endpoint);
 

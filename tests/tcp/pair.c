@@ -42,7 +42,7 @@ int open_nodes(void **state)
     return 0;
 }
 
-void hang_up(end_t *end)
+void close_end(end_t *end)
 {
     if (end->queue)
         assert_true(tcp->queue_close(end->queue));
@@ -56,7 +56,7 @@ int close_nodes(void **state)
 {
     (void)state;
     for (int i = 0; i < NODES; i++) {
-        hang_up(&ends[i]);
+        close_end(&ends[i]);
         node_close(&nodes[i]);
     }
     return 0;

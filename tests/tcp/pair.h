@@ -43,7 +43,7 @@ extern unsigned char seen[REGION_BYTES];
 uint64_t soon(void);
 void step_before(uint64_t deadline);
 int open_nodes(void **state);
-void hang_up(end_t *end);
+void close_end(end_t *end);
 int close_nodes(void **state);
 bool holds_expected(int node, int kind, size_t offset, size_t bytes);
 void check_all_memory(void);

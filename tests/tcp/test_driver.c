@@ -49,7 +49,7 @@ static void silent_standby_takes_nothing_from_the_driver(void **state)
     require_fake_driver();
     int before = fake_cuda()->live_objects;
     connect_at(NULL);
-    hang_up(&ends[1]);
+    close_end(&ends[1]);
     cc_sleep(2 * CC_MILLISECOND);
     step_before(soon());
     assert_int_equal(fake_cuda()->live_objects, before);

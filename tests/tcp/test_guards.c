@@ -72,43 +72,43 @@ static void garbage_ends_only_its_own_socket(void **state)
         {.type = CC_TCP_PUT, .key = 1, .bytes = CC_TCP_MAX_PAYLOAD + 1},
         {.type = CC_TCP_VALUE, .key = 1, .bytes = 0, .offset = REGION_BYTES},
         {.type = CC_TCP_REFUSAL, .queue = 1, .value = 99},
-        {.type = CC_TCP_ANSWER, .bytes = 16, .value = 1}, /* More than was asked for. */
-        {.type = CC_TCP_ANSWER, .bytes = 0, .value = 1},  /* None, without a refusal. */
-        {.type = CC_TCP_ANSWER, .bytes = 8, .value = 2},
+        {.type = CC_TCP_GET_RESPONSE, .bytes = 16, .value = 1}, /* More than was asked for. */
+        {.type = CC_TCP_GET_RESPONSE, .bytes = 0, .value = 1},  /* None, without a refusal. */
+        {.type = CC_TCP_GET_RESPONSE, .bytes = 8, .value = 2},
     };
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
         int fd;
-        end_t end = {.endpoint = node_meet_socket(&nodes[0], &fd)};
+        end_t end = {.endpoint = node_open_to_socket(&nodes[0], &fd)};
         cc_region_t remote = node_export(end.endpoint, &ends[0].mine[GPU]);
         end.queue = node_queue(end.endpoint);
         post(end.queue, &(cc_transfer_t){&remote, &ends[0].mine[HOST], 0, {0}, 8, CC_GET}, 1);
         send_frame(fd, rows[i]);
         assert_fails(flush(end.queue), CCOMM_ERR_LINK, "rank 1 sent");
         UNTIL(is_cut_off(fd));
-        hang_up(&end);
+        close_end(&end);
         close(fd);
         carry(ends[0].queue, plan(0, CC_PUT, GPU, GPU, i, 1));
     }
     check_all_memory();
 }
 
-static void peer_that_asks_too_much_at_once_is_cut_off(void **state)
+static void peer_with_too_many_open_reads_is_cut_off(void **state)
 {
     (void)state;
     int fd;
-    ends[0].endpoint = node_meet_socket(&nodes[0], &fd);
-    for (int i = 0; i <= CC_TCP_MAX_QUESTIONS; i++)
+    ends[0].endpoint = node_open_to_socket(&nodes[0], &fd);
+    for (int i = 0; i <= CC_TCP_MAX_READS; i++)
         send_frame(fd, (cc_tcp_frame_t){.type = CC_TCP_GET});
     UNTIL(is_cut_off(fd));
     close(fd);
 }
 
-static void region_forgotten_within_a_payload_takes_no_more_of_it(void **state)
+static void region_deregistered_within_a_payload_takes_no_more_of_it(void **state)
 {
     (void)state;
     int fd;
     cc_region_t *region = &ends[0].mine[HOST];
-    ends[0].endpoint = node_meet_socket(&nodes[0], &fd);
+    ends[0].endpoint = node_open_to_socket(&nodes[0], &fd);
     node_export(ends[0].endpoint, region);
     static const char zeros[20000];
     send_frame(fd, (cc_tcp_frame_t){CC_TCP_PUT, 7, region->key, 2 * sizeof zeros, 0, 0});
@@ -216,8 +216,8 @@ int run_guard_tests(void)
     const struct CMUnitTest tests[] = {
         TEST(refused_request_touches_nothing_and_fails_only_its_queue),
         TEST(garbage_ends_only_its_own_socket),
-        TEST(peer_that_asks_too_much_at_once_is_cut_off),
-        TEST(region_forgotten_within_a_payload_takes_no_more_of_it),
+        TEST(peer_with_too_many_open_reads_is_cut_off),
+        TEST(region_deregistered_within_a_payload_takes_no_more_of_it),
         TEST(listener_admits_only_its_peer_and_then_closes),
         TEST(caller_refuses_a_listener_that_is_not_its_peer),
     };

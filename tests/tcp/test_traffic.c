@@ -79,7 +79,7 @@ static void flush_succeeds_after_a_receiver_that_saw_the_signal_has_closed(void 
                                  plan(0, CC_VALUE, GPU, GPU, 0, 8)};
     post(ends[0].queue, transfers, COUNT_OF(transfers));
     UNTIL(holds_expected(1, GPU, 0, 8));
-    hang_up(&ends[1]);
+    close_end(&ends[1]);
     assert_ok(flush(ends[0].queue));
     assert_fails(tcp->post(ends[0].queue, transfers, 1, &(cc_accepted_t){0}), CCOMM_ERR_PEER_LOST,
                  "rank 1 closed");
@@ -92,7 +92,7 @@ static void flush_of_what_a_closed_peer_never_took_fails(void **state)
     cc_transfer_t transfer = plan(0, CC_PUT, HOST, HOST, 0, 64);
     carry(ends[0].queue, transfer);
     post(ends[0].queue, &transfer, 1);
-    hang_up(&ends[1]);
+    close_end(&ends[1]);
     assert_fails(flush(ends[0].queue), CCOMM_ERR_PEER_LOST, "rank 1");
 }
 
@@ -105,7 +105,7 @@ static void frozen_peers_hold_up_no_other_and_let_regions_close(void **state)
     int fds[6];
     end_t frozen[COUNT_OF(fds)];
     for (size_t i = 0; i < COUNT_OF(fds); i++) {
-        frozen[i] = (end_t){.endpoint = node_meet_socket(&nodes[0], &fds[i])};
+        frozen[i] = (end_t){.endpoint = node_open_to_socket(&nodes[0], &fds[i])};
         frozen[i].queue = node_queue(frozen[i].endpoint);
         cc_transfer_t put = {&ends[0].theirs[GPU],
                              i == 0 ? source : &ends[0].mine[GPU],
@@ -128,7 +128,7 @@ static void frozen_peers_hold_up_no_other_and_let_regions_close(void **state)
         close(fds[i]);
         if (i > 0)
             assert_fails(flush(frozen[i].queue), CCOMM_ERR_PEER_LOST, "rank 1");
-        hang_up(&frozen[i]);
+        close_end(&frozen[i]);
     }
 }
 

@@ -12,24 +12,24 @@ typedef struct slab {
     cc_chunk_t chunks[SLAB_CHUNKS];
 } slab_t;
 
-void cc_pool_init(cc_pool_t *pool, uint32_t chunk_bytes)
+void cc_chunk_pool_init(cc_chunk_pool_t *pool, uint32_t chunk_bytes)
 {
-    *pool = (cc_pool_t){.chunk_bytes = chunk_bytes};
+    *pool = (cc_chunk_pool_t){.chunk_bytes = chunk_bytes};
     cc_list_init(&pool->idle);
     cc_list_init(&pool->slabs);
 }
 
-void cc_pool_empty(cc_pool_t *pool, bool in_use)
+void cc_chunk_pool_empty(cc_chunk_pool_t *pool, bool in_use)
 {
     for (cc_list_t *node; (node = cc_list_take(&pool->slabs));) {
         slab_t *slab = CC_CONTAINER(node, slab_t, node);
         (in_use ? cc_buffer_retire : cc_buffer_release)(slab->buffer);
         free(slab);
     }
-    cc_pool_init(pool, pool->chunk_bytes);
+    cc_chunk_pool_init(pool, pool->chunk_bytes);
 }
 
-ccomm_status_t cc_pool_grow(cc_pool_t *pool, cc_device_t *device)
+ccomm_status_t cc_chunk_pool_grow(cc_chunk_pool_t *pool, cc_device_t *device)
 {
     slab_t *slab = malloc(sizeof *slab);
     if (!slab)
@@ -55,7 +55,7 @@ ccomm_status_t cc_pool_grow(cc_pool_t *pool, cc_device_t *device)
 }
 
 /* The one given back last is the likeliest to be in a cache. */
-cc_chunk_t *cc_pool_take(cc_pool_t *pool, cc_copier_t *copier)
+cc_chunk_t *cc_chunk_pool_get(cc_chunk_pool_t *pool, cc_copier_t *copier)
 {
     for (cc_list_t *node = pool->idle.previous; node != &pool->idle; node = node->previous) {
         cc_chunk_t *chunk = CC_CONTAINER(node, cc_chunk_t, node);
@@ -68,7 +68,7 @@ cc_chunk_t *cc_pool_take(cc_pool_t *pool, cc_copier_t *copier)
     return NULL;
 }
 
-void cc_pool_give(cc_chunk_t *chunk, cc_copier_t *copier)
+void cc_chunk_pool_put(cc_chunk_t *chunk, cc_copier_t *copier)
 {
     if (!chunk)
         return;

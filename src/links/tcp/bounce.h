@@ -10,7 +10,7 @@
 
 typedef struct cc_chunk {
     cc_list_t node;
-    struct cc_pool *pool;
+    struct cc_chunk_pool *pool;
     char *data;
     char *device_data; /* The same bytes, as the GPU's copies reach them. */
     uint32_t id;
@@ -20,23 +20,23 @@ typedef struct cc_chunk {
     uint64_t ticket; /* Of the last copy from or to it. */
 } cc_chunk_t;
 
-typedef struct cc_pool {
+typedef struct cc_chunk_pool {
     uint32_t chunk_bytes;
     uint32_t chunk_count;
     cc_list_t idle;
     cc_list_t slabs;
-} cc_pool_t;
+} cc_chunk_pool_t;
 
-void cc_pool_init(cc_pool_t *pool, uint32_t chunk_bytes);
+void cc_chunk_pool_init(cc_chunk_pool_t *pool, uint32_t chunk_bytes);
 
 /* Every chunk must be idle. The pool can grow again. */
-void cc_pool_empty(cc_pool_t *pool, bool in_use);
-ccomm_status_t cc_pool_grow(cc_pool_t *pool, cc_device_t *device);
+void cc_chunk_pool_empty(cc_chunk_pool_t *pool, bool in_use);
+ccomm_status_t cc_chunk_pool_grow(cc_chunk_pool_t *pool, cc_device_t *device);
 
 /* Null if no chunk is idle, and finished with by the device. */
-cc_chunk_t *cc_pool_take(cc_pool_t *pool, cc_copier_t *copier);
+cc_chunk_t *cc_chunk_pool_get(cc_chunk_pool_t *pool, cc_copier_t *copier);
 
 /* Ignores null. */
-void cc_pool_give(cc_chunk_t *chunk, cc_copier_t *copier);
+void cc_chunk_pool_put(cc_chunk_t *chunk, cc_copier_t *copier);
 
 #endif

@@ -33,7 +33,7 @@ void cc_copier_close(cc_copier_t *copier, bool in_use)
     *copier = (cc_copier_t){0};
 }
 
-static bool is_sound(const cc_copier_t *copier)
+static bool is_healthy(const cc_copier_t *copier)
 {
     return copier->failure.status == CCOMM_OK;
 }
@@ -42,14 +42,14 @@ void cc_copier_submit(cc_copier_t *copier)
 {
     size_t merged = cc_merge_copies(copier->batch, copier->batched);
     copier->batched = 0;
-    for (size_t i = 0; i < merged && is_sound(copier); i++)
+    for (size_t i = 0; i < merged && is_healthy(copier); i++)
         cc_failure_keep(&copier->failure, cc_queue_copy(copier->stream, &copier->batch[i]));
 }
 
 static void store(cc_copier_t *copier, void *word, uint64_t value)
 {
     cc_copier_submit(copier);
-    if (is_sound(copier))
+    if (is_healthy(copier))
         cc_failure_keep(&copier->failure, cc_stream_store(copier->stream, word, value));
 }
 
@@ -107,7 +107,7 @@ bool cc_copier_finish(cc_copier_t *copier, uint64_t ticket)
 
 bool cc_copier_busy(cc_copier_t *copier, uint64_t now)
 {
-    if (cc_copier_peek(copier, copier->marked) || !is_sound(copier))
+    if (cc_copier_peek(copier, copier->marked) || !is_healthy(copier))
         return false;
     /* A stream that has failed would never store the ticket. */
     if (now >= copier->next_check) {

@@ -57,57 +57,57 @@ void cc_tcp_set_blocked(cc_tcp_endpoint_t *endpoint, bool blocked)
         endpoint->blocked = false;
 }
 
-void cc_tcp_heat(cc_tcp_endpoint_t *endpoint)
+void cc_tcp_mark_active(cc_tcp_endpoint_t *endpoint)
 {
-    if (!cc_list_empty(&endpoint->hot_node))
+    if (!cc_list_empty(&endpoint->active_node))
         return;
-    cc_list_append(&endpoint->link->hot, &endpoint->hot_node);
+    cc_list_append(&endpoint->link->active, &endpoint->active_node);
     endpoint->last_traffic = endpoint->link->now;
 }
 
-void cc_tcp_end(cc_tcp_endpoint_t *endpoint, ccomm_status_t status)
+void cc_tcp_fail(cc_tcp_endpoint_t *endpoint, ccomm_status_t status)
 {
     if (status != CCOMM_ERR_PEER_LOST)
         cc_log(endpoint->link->params.logger, CCOMM_LOG_ERROR, "tcp: %s", ccomm_last_error());
     cc_failure_keep(&endpoint->failure, status);
     close_sockets(endpoint);
     if (endpoint->buffers)
-        cc_tcp_outbox_discard(endpoint);
+        cc_tcp_tx_discard(endpoint);
 }
 
-void cc_tcp_end_garbled(cc_tcp_endpoint_t *endpoint, const char *what)
+void cc_tcp_protocol_error(cc_tcp_endpoint_t *endpoint, const char *what)
 {
-    cc_tcp_end(endpoint, cc_fail(CCOMM_ERR_LINK,
-                                 "rank %d sent %s, so its tcp connection was closed: check that "
-                                 "both run the same ccomm, on a sound network",
-                                 endpoint->peer, what));
+    cc_tcp_fail(endpoint, cc_fail(CCOMM_ERR_LINK,
+                                  "rank %d sent %s, so its tcp connection was closed: check that "
+                                  "both run the same ccomm, on a sound network",
+                                  endpoint->peer, what));
 }
 
-static void unequip(cc_tcp_endpoint_t *endpoint)
+static void free_buffers(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_link_t *link = endpoint->link;
     cc_tcp_buffers_t *buffers = endpoint->buffers;
     if (!buffers)
         return;
-    cc_tcp_outbox_discard(endpoint);
-    if (buffers->in.chunk && buffers->in.chunk->pool == &link->large_chunks)
-        cc_pool_give(buffers->in.chunk, &link->copier);
+    cc_tcp_tx_discard(endpoint);
+    if (buffers->rx.chunk && buffers->rx.chunk->pool == &link->large_chunks)
+        cc_chunk_pool_put(buffers->rx.chunk, &link->copier);
     for (int i = 0; i < CC_TCP_OWN_CHUNKS; i++) {
-        cc_pool_give(buffers->in.own[i], &link->copier);
-        cc_pool_give(buffers->out.own[i], &link->copier);
+        cc_chunk_pool_put(buffers->rx.own[i], &link->copier);
+        cc_chunk_pool_put(buffers->tx.own[i], &link->copier);
     }
     cc_keyset_free(&buffers->refused_queues);
     free(buffers->refusals);
     free(buffers);
     endpoint->buffers = NULL;
-    link->equipped--;
+    link->endpoints_with_buffers--;
 }
 
 static ccomm_status_t take_own_chunks(cc_tcp_link_t *link, cc_chunk_t *own[CC_TCP_OWN_CHUNKS])
 {
     for (int i = 0; i < CC_TCP_OWN_CHUNKS; i++) {
-        while (!(own[i] = cc_pool_take(&link->small_chunks, &link->copier))) {
-            ccomm_status_t status = cc_pool_grow(&link->small_chunks, link->params.device);
+        while (!(own[i] = cc_chunk_pool_get(&link->small_chunks, &link->copier))) {
+            ccomm_status_t status = cc_chunk_pool_grow(&link->small_chunks, link->params.device);
             if (status != CCOMM_OK)
                 return status;
         }
@@ -115,16 +115,16 @@ static ccomm_status_t take_own_chunks(cc_tcp_link_t *link, cc_chunk_t *own[CC_TC
     return CCOMM_OK;
 }
 
-static ccomm_status_t equip_for_gpu(cc_tcp_endpoint_t *endpoint)
+static ccomm_status_t alloc_gpu_buffers(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_link_t *link = endpoint->link;
     ccomm_status_t status = cc_copier_open(&link->copier, link->params.device);
     if (status == CCOMM_OK && link->large_chunks.chunk_count == 0)
-        status = cc_pool_grow(&link->large_chunks, link->params.device);
-    return status == CCOMM_OK ? take_own_chunks(link, endpoint->buffers->out.own) : status;
+        status = cc_chunk_pool_grow(&link->large_chunks, link->params.device);
+    return status == CCOMM_OK ? take_own_chunks(link, endpoint->buffers->tx.own) : status;
 }
 
-ccomm_status_t cc_tcp_equip(cc_tcp_endpoint_t *endpoint)
+ccomm_status_t cc_tcp_alloc_buffers(cc_tcp_endpoint_t *endpoint)
 {
     if (endpoint->buffers)
         return CCOMM_OK;
@@ -132,15 +132,15 @@ ccomm_status_t cc_tcp_equip(cc_tcp_endpoint_t *endpoint)
     endpoint->buffers = calloc(1, sizeof *endpoint->buffers);
     if (!endpoint->buffers)
         return cc_fail_no_memory("a tcp endpoint");
-    link->equipped++;
-    ccomm_status_t status = take_own_chunks(link, endpoint->buffers->in.own);
+    link->endpoints_with_buffers++;
+    ccomm_status_t status = take_own_chunks(link, endpoint->buffers->rx.own);
     if (status == CCOMM_OK && cc_device_info(link->params.device)->kind != CCOMM_DEVICE_CPU)
-        status = equip_for_gpu(endpoint);
+        status = alloc_gpu_buffers(endpoint);
     if (status != CCOMM_OK) {
-        unequip(endpoint);
+        free_buffers(endpoint);
         return status;
     }
-    endpoint->buffers->in.chunk = endpoint->buffers->in.own[0];
+    endpoint->buffers->rx.chunk = endpoint->buffers->rx.own[0];
     /* Unlike TCP's, a socket pair's buffer does not grow by itself. */
     if (endpoint->is_local)
         setsockopt(endpoint->out_fd, SOL_SOCKET, SO_SNDBUF, &(int){PAIR_BUFFER_BYTES}, sizeof(int));
@@ -195,7 +195,7 @@ ccomm_status_t cc_tcp_endpoint_open(cc_link_t *base, const cc_endpoint_params_t 
     };
     memcpy(endpoint->token, params->token,
            params->token_bytes < CC_KEY_BYTES ? params->token_bytes : CC_KEY_BYTES);
-    cc_list_init(&endpoint->hot_node);
+    cc_list_init(&endpoint->active_node);
     cc_list_init(&endpoint->queues);
     cc_list_append(&link->endpoints, &endpoint->node);
 
@@ -223,7 +223,7 @@ static ccomm_status_t fail_unreachable(const cc_tcp_endpoint_t *endpoint, int er
 static ccomm_status_t call(cc_tcp_endpoint_t *endpoint)
 {
     cc_socket_close(&endpoint->call.fd);
-    endpoint->call.heard = 0;
+    endpoint->call.received = 0;
     endpoint->has_greeted = false;
     endpoint->calls++;
     ccomm_status_t status = cc_socket_connect(&endpoint->peer_address, &endpoint->call.fd);
@@ -296,17 +296,17 @@ ccomm_status_t cc_tcp_endpoint_test(cc_endpoint_t *base)
 }
 
 /* The peer may be about to flush what this rank has already seen arrive. */
-static void say_farewell(cc_tcp_endpoint_t *endpoint)
+static void send_close_frame(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_buffers_t *buffers = endpoint->buffers;
-    if (!buffers || buffers->in.requests == 0 || endpoint->in_fd < 0 ||
-        !cc_copier_finish(&endpoint->link->copier, buffers->in.ticket))
+    if (!buffers || buffers->rx.requests == 0 || endpoint->in_fd < 0 ||
+        !cc_copier_finish(&endpoint->link->copier, buffers->rx.ticket))
         return;
     cc_tcp_reply(endpoint);
-    if (cc_tcp_has_ended(endpoint) || buffers->refusals_told < buffers->refused_queues.count)
+    if (cc_tcp_has_failed(endpoint) || buffers->refusals_queued < buffers->refused_queues.count)
         return;
-    cc_tcp_queue_control(endpoint,
-                         &(cc_tcp_frame_t){.type = CC_TCP_FAREWELL, .value = buffers->in.requests});
+    cc_tcp_enqueue_control(endpoint,
+                           &(cc_tcp_frame_t){.type = CC_TCP_CLOSE, .value = buffers->rx.requests});
     endpoint->blocked = false;
     cc_tcp_send(endpoint);
 
@@ -320,13 +320,13 @@ static void say_farewell(cc_tcp_endpoint_t *endpoint)
 void cc_tcp_endpoint_close(cc_endpoint_t *base)
 {
     cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
-    say_farewell(endpoint);
+    send_close_frame(endpoint);
     close_sockets(endpoint);
     cc_socket_close(&endpoint->call.fd);
     cc_tcp_lobby_leave(endpoint);
-    unequip(endpoint);
-    cc_keyset_free(&endpoint->exposed);
-    cc_list_remove(&endpoint->hot_node);
+    free_buffers(endpoint);
+    cc_keyset_free(&endpoint->exported);
+    cc_list_remove(&endpoint->active_node);
     cc_list_remove(&endpoint->node);
     free(endpoint);
 }

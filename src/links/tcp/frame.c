@@ -34,7 +34,7 @@ bool cc_tcp_frame_parse(const unsigned char header[CC_TCP_HEADER_BYTES], cc_tcp_
     uint64_t words[CC_TCP_HEADER_BYTES / sizeof(uint64_t)];
     memcpy(words, header, sizeof words);
     uint32_t type = (uint32_t)le64toh(words[0]);
-    if (type < CC_TCP_PUT || type > CC_TCP_FAREWELL)
+    if (type < CC_TCP_PUT || type > CC_TCP_CLOSE)
         return false;
     *frame = (cc_tcp_frame_t){
         .type = (cc_tcp_type_t)type,

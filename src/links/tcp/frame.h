@@ -15,7 +15,7 @@ enum {
     CC_TCP_HEADER_BYTES = 32,
     CC_TCP_WORD_BYTES = 8,
     CC_TCP_MAX_PAYLOAD = 512 << 10,
-    CC_TCP_MAX_QUESTIONS = 128,
+    CC_TCP_MAX_READS = 128,
 };
 
 typedef enum cc_tcp_type {
@@ -23,17 +23,17 @@ typedef enum cc_tcp_type {
     CC_TCP_PACKETS,
     CC_TCP_VALUE,
     CC_TCP_GET,
-    CC_TCP_ANSWER,   /* A refused GET has one too, without the bytes. */
-    CC_TCP_REFUSAL,  /* Repeats a request's fields. The queue's later requests are ignored. */
-    CC_TCP_FAREWELL, /* `value` is the last request that landed. */
+    CC_TCP_GET_RESPONSE, /* A refused GET has one too, without the bytes. */
+    CC_TCP_REFUSAL,      /* Repeats a request's fields. The queue's later requests are ignored. */
+    CC_TCP_CLOSE,        /* `value` is the last request that landed. */
 } cc_tcp_type_t;
 
-typedef enum cc_tcp_verdict {
+typedef enum cc_tcp_access {
     CC_TCP_ALLOWED,
     CC_TCP_UNKNOWN_KEY,
     CC_TCP_OUT_OF_RANGE,
     CC_TCP_MISALIGNED,
-} cc_tcp_verdict_t;
+} cc_tcp_access_t;
 
 typedef struct cc_tcp_frame {
     cc_tcp_type_t type;
@@ -51,8 +51,8 @@ bool cc_tcp_frame_parse(const unsigned char header[CC_TCP_HEADER_BYTES], cc_tcp_
 
 static inline uint32_t cc_tcp_payload_bytes(const cc_tcp_frame_t *frame)
 {
-    bool has_payload =
-        frame->type == CC_TCP_PUT || frame->type == CC_TCP_PACKETS || frame->type == CC_TCP_ANSWER;
+    bool has_payload = frame->type == CC_TCP_PUT || frame->type == CC_TCP_PACKETS ||
+                       frame->type == CC_TCP_GET_RESPONSE;
     return has_payload ? frame->bytes : 0;
 }
 

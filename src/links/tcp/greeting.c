@@ -54,12 +54,12 @@ ccomm_status_t cc_greeter_say(const cc_greeter_t *greeter, const cc_greeting_t *
 
 ccomm_status_t cc_greeter_hear(cc_greeter_t *greeter)
 {
-    ssize_t received = cc_socket_receive(greeter->fd, greeter->bytes + greeter->heard,
-                                         CC_GREETING_BYTES - greeter->heard);
+    ssize_t received = cc_socket_receive(greeter->fd, greeter->bytes + greeter->received,
+                                         CC_GREETING_BYTES - greeter->received);
     if (received == 0)
         errno = ECONNRESET;
     if (received <= 0)
         return errno == EAGAIN ? CCOMM_PENDING : CCOMM_ERR_PEER_LOST;
-    greeter->heard += (size_t)received;
-    return greeter->heard == CC_GREETING_BYTES ? CCOMM_OK : CCOMM_PENDING;
+    greeter->received += (size_t)received;
+    return greeter->received == CC_GREETING_BYTES ? CCOMM_OK : CCOMM_PENDING;
 }

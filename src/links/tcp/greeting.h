@@ -21,7 +21,7 @@ typedef struct cc_greeting {
 /* A socket, and what has come of the other end's greeting. */
 typedef struct cc_greeter {
     int fd;
-    size_t heard;
+    size_t received;
     unsigned char bytes[CC_GREETING_BYTES];
 } cc_greeter_t;
 

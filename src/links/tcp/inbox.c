@@ -16,30 +16,30 @@ enum {
 };
 
 static void refuse(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *request,
-                   cc_tcp_verdict_t verdict)
+                   cc_tcp_access_t result)
 {
     cc_tcp_buffers_t *buffers = endpoint->buffers;
     size_t count = buffers->refused_queues.count;
     if (cc_keyset_has(&buffers->refused_queues, request->queue))
         return;
     if (count == MAX_REFUSED_QUEUES) {
-        cc_tcp_end_garbled(endpoint, "too many requests that had to be refused");
+        cc_tcp_protocol_error(endpoint, "too many requests that had to be refused");
         return;
     }
     cc_tcp_frame_t *grown = realloc(buffers->refusals, (count + 1) * sizeof *grown);
     if (grown)
         buffers->refusals = grown;
     if (!grown || !cc_keyset_add(&buffers->refused_queues, request->queue)) {
-        cc_tcp_end(endpoint, cc_fail_no_memory("a refusal"));
+        cc_tcp_fail(endpoint, cc_fail_no_memory("a refusal"));
         return;
     }
     grown[count] = *request;
     grown[count].type = CC_TCP_REFUSAL;
-    grown[count].value = verdict;
-    cc_tcp_heat(endpoint);
+    grown[count].value = result;
+    cc_tcp_mark_active(endpoint);
 }
 
-static cc_tcp_verdict_t judge(const cc_region_t *region, const cc_tcp_frame_t *request)
+static cc_tcp_access_t check_access(const cc_region_t *region, const cc_tcp_frame_t *request)
 {
     if (!region)
         return CC_TCP_UNKNOWN_KEY;
@@ -55,46 +55,46 @@ cc_region_t *cc_tcp_authorize(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t 
     if (cc_keyset_has(&endpoint->buffers->refused_queues, request->queue))
         return NULL;
     const cc_link_params_t *params = &endpoint->link->params;
-    cc_region_t *region = cc_keyset_has(&endpoint->exposed, request->key)
+    cc_region_t *region = cc_keyset_has(&endpoint->exported, request->key)
                               ? params->find_region(params->regions, request->key)
                               : NULL;
-    cc_tcp_verdict_t verdict = judge(region, request);
-    if (verdict == CC_TCP_ALLOWED)
+    cc_tcp_access_t result = check_access(region, request);
+    if (result == CC_TCP_ALLOWED)
         return region;
-    refuse(endpoint, request, verdict);
+    refuse(endpoint, request, result);
     return NULL;
 }
 
-void cc_tcp_inbox_forget(cc_tcp_endpoint_t *endpoint, const cc_region_t *region)
+void cc_tcp_rx_drop_region(cc_tcp_endpoint_t *endpoint, const cc_region_t *region)
 {
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    if (in->target != region)
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    if (rx->target != region)
         return;
-    in->target = NULL;
-    if (in->frame.type != CC_TCP_ANSWER)
-        refuse(endpoint, &in->frame, CC_TCP_UNKNOWN_KEY);
+    rx->target = NULL;
+    if (rx->frame.type != CC_TCP_GET_RESPONSE)
+        refuse(endpoint, &rx->frame, CC_TCP_UNKNOWN_KEY);
 }
 
 /* False if the CPU would overtake the stream. */
 static bool store_value(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
 {
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
     cc_copier_t *copier = &endpoint->link->copier;
     cc_region_t *region = cc_tcp_authorize(endpoint, frame);
     if (!region)
         return true;
     if (region->on_gpu) {
-        in->ticket = cc_copier_store(copier, region, region->address + frame->offset, frame->value);
+        rx->ticket = cc_copier_store(copier, region, region->address + frame->offset, frame->value);
         return true;
     }
-    if (!cc_copier_await(copier, in->ticket))
+    if (!cc_copier_await(copier, rx->ticket))
         return false;
     __atomic_store_n((uint64_t *)(void *)(region->host + frame->offset), frame->value,
                      __ATOMIC_RELEASE);
     return true;
 }
 
-static void hear_refusal(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
+static void handle_refusal(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
 {
     cc_tcp_queue_t *queue = cc_tcp_find_queue(endpoint, frame->queue);
     if (queue) {
@@ -106,68 +106,68 @@ static void hear_refusal(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *fram
 /* False if it must be tried again. */
 static bool begin_frame(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    in->taken = 0;
-    switch (in->frame.type) {
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    rx->taken = 0;
+    switch (rx->frame.type) {
     case CC_TCP_PUT:
     case CC_TCP_PACKETS:
-        in->target = cc_tcp_authorize(endpoint, &in->frame);
-        in->target_offset = in->frame.offset;
+        rx->target = cc_tcp_authorize(endpoint, &rx->frame);
+        rx->target_offset = rx->frame.offset;
         break;
     case CC_TCP_VALUE:
-        return store_value(endpoint, &in->frame);
+        return store_value(endpoint, &rx->frame);
     case CC_TCP_GET:
-        cc_tcp_hear_question(endpoint, &in->frame);
+        cc_tcp_handle_get(endpoint, &rx->frame);
         break;
-    case CC_TCP_ANSWER:
-        cc_tcp_answer_begins(endpoint);
+    case CC_TCP_GET_RESPONSE:
+        cc_tcp_begin_response(endpoint);
         break;
     case CC_TCP_REFUSAL:
-        hear_refusal(endpoint, &in->frame);
+        handle_refusal(endpoint, &rx->frame);
         break;
-    case CC_TCP_FAREWELL:
-        cc_tcp_hear_farewell(endpoint, in->frame.value);
+    case CC_TCP_CLOSE:
+        cc_tcp_handle_close(endpoint, rx->frame.value);
         break;
     }
     return true;
 }
 
-static bool is_within_frame(const cc_tcp_inbox_t *in)
+static bool is_within_frame(const cc_tcp_rx_t *rx)
 {
-    return in->taken < cc_tcp_padded_bytes(&in->frame);
+    return rx->taken < cc_tcp_padded_bytes(&rx->frame);
 }
 
-static size_t payload_left(const cc_tcp_inbox_t *in)
+static size_t payload_left(const cc_tcp_rx_t *rx)
 {
-    uint32_t bytes = cc_tcp_payload_bytes(&in->frame);
-    return in->taken < bytes ? bytes - in->taken : 0;
+    uint32_t bytes = cc_tcp_payload_bytes(&rx->frame);
+    return rx->taken < bytes ? bytes - rx->taken : 0;
 }
 
 static void count_taken(cc_tcp_endpoint_t *endpoint, size_t bytes)
 {
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    in->taken += (uint32_t)bytes;
-    if (is_within_frame(in) || cc_tcp_has_ended(endpoint))
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    rx->taken += (uint32_t)bytes;
+    if (is_within_frame(rx) || cc_tcp_has_failed(endpoint))
         return;
-    in->requests += in->frame.type <= CC_TCP_GET;
-    if (in->frame.type == CC_TCP_ANSWER)
-        cc_tcp_answer_ends(endpoint);
-    in->target = NULL;
+    rx->requests += rx->frame.type <= CC_TCP_GET;
+    if (rx->frame.type == CC_TCP_GET_RESPONSE)
+        cc_tcp_end_response(endpoint);
+    rx->target = NULL;
 }
 
 static void deliver(cc_tcp_endpoint_t *endpoint, size_t bytes)
 {
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    cc_region_t *target = in->target;
-    const char *from = in->chunk->data + in->parsed;
-    uint64_t offset = in->target_offset + in->taken;
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    cc_region_t *target = rx->target;
+    const char *from = rx->chunk->data + rx->parsed;
+    uint64_t offset = rx->target_offset + rx->taken;
     if (target->on_gpu) {
-        in->chunk->ticket =
-            cc_copier_copy(&endpoint->link->copier, target, in->chunk->id, target->address + offset,
-                           in->chunk->device_data + in->parsed, bytes);
-        if (in->frame.type != CC_TCP_ANSWER)
-            in->ticket = in->chunk->ticket;
-    } else if (in->frame.type == CC_TCP_PACKETS) {
+        rx->chunk->ticket =
+            cc_copier_copy(&endpoint->link->copier, target, rx->chunk->id, target->address + offset,
+                           rx->chunk->device_data + rx->parsed, bytes);
+        if (rx->frame.type != CC_TCP_GET_RESPONSE)
+            rx->ticket = rx->chunk->ticket;
+    } else if (rx->frame.type == CC_TCP_PACKETS) {
         cc_copy_words(target->host + offset, from, bytes);
     } else {
         memcpy(target->host + offset, from, bytes);
@@ -176,44 +176,44 @@ static void deliver(cc_tcp_endpoint_t *endpoint, size_t bytes)
 
 static bool take_payload(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    size_t left = cc_tcp_padded_bytes(&in->frame) - in->taken;
-    size_t bytes = in->filled - in->parsed < left ? in->filled - in->parsed : left;
-    if (in->frame.type == CC_TCP_PACKETS)
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    size_t left = cc_tcp_padded_bytes(&rx->frame) - rx->taken;
+    size_t bytes = rx->filled - rx->parsed < left ? rx->filled - rx->parsed : left;
+    if (rx->frame.type == CC_TCP_PACKETS)
         bytes -= bytes % CC_TCP_WORD_BYTES;
     if (bytes == 0)
         return false;
-    size_t useful = bytes < payload_left(in) ? bytes : payload_left(in);
-    if (in->target && useful > 0)
+    size_t useful = bytes < payload_left(rx) ? bytes : payload_left(rx);
+    if (rx->target && useful > 0)
         deliver(endpoint, useful);
-    in->parsed += bytes;
+    rx->parsed += bytes;
     count_taken(endpoint, bytes);
     return true;
 }
 
 static bool take_header(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    if (in->filled - in->parsed < CC_TCP_HEADER_BYTES)
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    if (rx->filled - rx->parsed < CC_TCP_HEADER_BYTES)
         return false;
-    if (!cc_tcp_frame_parse((unsigned char *)in->chunk->data + in->parsed, &in->frame)) {
-        cc_tcp_end_garbled(endpoint, "a malformed frame");
+    if (!cc_tcp_frame_parse((unsigned char *)rx->chunk->data + rx->parsed, &rx->frame)) {
+        cc_tcp_protocol_error(endpoint, "a malformed frame");
         return false;
     }
-    in->waits_for_device = !begin_frame(endpoint);
-    if (in->waits_for_device)
+    rx->waits_for_device = !begin_frame(endpoint);
+    if (rx->waits_for_device)
         return false;
-    in->parsed += CC_TCP_HEADER_BYTES;
+    rx->parsed += CC_TCP_HEADER_BYTES;
     count_taken(endpoint, 0);
     return true;
 }
 
 static bool take_frames(cc_tcp_endpoint_t *endpoint)
 {
-    const cc_tcp_inbox_t *in = &endpoint->buffers->in;
+    const cc_tcp_rx_t *rx = &endpoint->buffers->rx;
     bool took = false;
-    while (!cc_tcp_has_ended(endpoint) &&
-           (is_within_frame(in) ? take_payload(endpoint) : take_header(endpoint)))
+    while (!cc_tcp_has_failed(endpoint) &&
+           (is_within_frame(rx) ? take_payload(endpoint) : take_header(endpoint)))
         took = true;
     cc_copier_submit(&endpoint->link->copier);
     return took;
@@ -223,49 +223,49 @@ static bool take_frames(cc_tcp_endpoint_t *endpoint)
 static void restart_in(cc_tcp_endpoint_t *endpoint, cc_chunk_t *chunk)
 {
     cc_tcp_link_t *link = endpoint->link;
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    size_t start = in->taken % CC_TCP_WORD_BYTES;
-    size_t unparsed = in->filled - in->parsed;
-    memmove(chunk->data + start, in->chunk->data + in->parsed, unparsed);
-    in->parsed = start;
-    in->filled = start + unparsed;
-    if (chunk != in->chunk && in->chunk->pool == &link->large_chunks)
-        cc_pool_give(in->chunk, &link->copier);
-    in->chunk = chunk;
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    size_t start = rx->taken % CC_TCP_WORD_BYTES;
+    size_t unparsed = rx->filled - rx->parsed;
+    memmove(chunk->data + start, rx->chunk->data + rx->parsed, unparsed);
+    rx->parsed = start;
+    rx->filled = start + unparsed;
+    if (chunk != rx->chunk && rx->chunk->pool == &link->large_chunks)
+        cc_chunk_pool_put(rx->chunk, &link->copier);
+    rx->chunk = chunk;
 }
 
 /* False if the device has yet to read all the chunks that could be used. */
 static bool make_room(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_link_t *link = endpoint->link;
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    bool is_large = in->chunk->pool == &link->large_chunks;
-    bool is_bulk = (endpoint->readable || is_large) && in->target && in->target->on_gpu &&
-                   in->frame.bytes > CC_TCP_SMALL_CHUNK;
-    bool fits = is_large ? is_within_frame(in) : !is_bulk;
-    bool has_room = in->chunk->bytes - in->filled >= FEWEST_FREE_BYTES;
-    if (fits && cc_copier_peek(&link->copier, in->chunk->ticket)) {
-        restart_in(endpoint, in->chunk);
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    bool is_large = rx->chunk->pool == &link->large_chunks;
+    bool is_bulk = (endpoint->readable || is_large) && rx->target && rx->target->on_gpu &&
+                   rx->frame.bytes > CC_TCP_SMALL_CHUNK;
+    bool fits = is_large ? is_within_frame(rx) : !is_bulk;
+    bool has_room = rx->chunk->bytes - rx->filled >= FEWEST_FREE_BYTES;
+    if (fits && cc_copier_peek(&link->copier, rx->chunk->ticket)) {
+        restart_in(endpoint, rx->chunk);
         return true;
     }
     if (fits && has_room)
         return true;
 
-    cc_chunk_t *next = is_bulk ? cc_pool_take(&link->large_chunks, &link->copier) : NULL;
+    cc_chunk_t *next = is_bulk ? cc_chunk_pool_get(&link->large_chunks, &link->copier) : NULL;
     for (int i = 0; i < CC_TCP_OWN_CHUNKS && !next; i++)
-        if (cc_copier_peek(&link->copier, in->own[i]->ticket))
-            next = in->own[i];
+        if (cc_copier_peek(&link->copier, rx->own[i]->ticket))
+            next = rx->own[i];
     if (next || !has_room)
-        cc_copier_await(&link->copier, in->chunk->ticket);
+        cc_copier_await(&link->copier, rx->chunk->ticket);
     if (next)
         restart_in(endpoint, next);
     return next || has_room;
 }
 
-static bool goes_direct(const cc_tcp_inbox_t *in)
+static bool goes_direct(const cc_tcp_rx_t *rx)
 {
-    return in->target && !in->target->on_gpu && in->frame.type != CC_TCP_PACKETS &&
-           in->frame.bytes >= FEWEST_DIRECT_BYTES && payload_left(in) > 0;
+    return rx->target && !rx->target->on_gpu && rx->frame.type != CC_TCP_PACKETS &&
+           rx->frame.bytes >= FEWEST_DIRECT_BYTES && payload_left(rx) > 0;
 }
 
 static size_t next_congruent(size_t position, size_t taken)
@@ -276,55 +276,55 @@ static size_t next_congruent(size_t position, size_t taken)
 /* Reads a payload straight into host memory, and what follows it into the chunk, which is empty. */
 static ssize_t read_direct(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    size_t left = payload_left(in);
-    size_t start = next_congruent(in->filled, in->frame.bytes);
-    struct iovec parts[] = {{in->target->host + in->target_offset + in->taken, left},
-                            {in->chunk->data + start, LOOKAHEAD_BYTES}};
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    size_t left = payload_left(rx);
+    size_t start = next_congruent(rx->filled, rx->frame.bytes);
+    struct iovec parts[] = {{rx->target->host + rx->target_offset + rx->taken, left},
+                            {rx->chunk->data + start, LOOKAHEAD_BYTES}};
     ssize_t received =
         recvmsg(endpoint->in_fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0);
     if (received <= 0)
         return received;
     size_t direct = (size_t)received < left ? (size_t)received : left;
-    in->parsed = direct == left ? start : next_congruent(in->filled, in->taken + direct);
-    in->filled = in->parsed + (size_t)received - direct;
+    rx->parsed = direct == left ? start : next_congruent(rx->filled, rx->taken + direct);
+    rx->filled = rx->parsed + (size_t)received - direct;
     count_taken(endpoint, direct);
     return received;
 }
 
 static ssize_t read_into_chunk(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    ssize_t received = cc_socket_receive(endpoint->in_fd, in->chunk->data + in->filled,
-                                         in->chunk->bytes - in->filled);
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    ssize_t received = cc_socket_receive(endpoint->in_fd, rx->chunk->data + rx->filled,
+                                         rx->chunk->bytes - rx->filled);
     if (received > 0)
-        in->filled += (size_t)received;
+        rx->filled += (size_t)received;
     return received;
 }
 
-static void end_unreadable(cc_tcp_endpoint_t *endpoint, ssize_t received)
+static void fail_receive(cc_tcp_endpoint_t *endpoint, ssize_t received)
 {
     if (received == 0)
         cc_describe("rank %d closed its tcp connection", endpoint->peer);
     else
         cc_describe_errno("the tcp connection to rank %d broke", endpoint->peer);
     bool is_own_fault = received < 0 && (errno == EFAULT || errno == ENOMEM);
-    cc_tcp_end(endpoint, is_own_fault ? CCOMM_ERR_SYSTEM : CCOMM_ERR_PEER_LOST);
+    cc_tcp_fail(endpoint, is_own_fault ? CCOMM_ERR_SYSTEM : CCOMM_ERR_PEER_LOST);
 }
 
 bool cc_tcp_receive(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_inbox_t *in = &endpoint->buffers->in;
-    if (in->waits_for_device)
+    cc_tcp_rx_t *rx = &endpoint->buffers->rx;
+    if (rx->waits_for_device)
         return take_frames(endpoint);
     /* Making room also gives back a large chunk that a quiet peer no longer needs. */
     if (!make_room(endpoint) || !endpoint->readable)
         return false;
     endpoint->readable = false;
-    ssize_t received = goes_direct(in) ? read_direct(endpoint) : read_into_chunk(endpoint);
+    ssize_t received = goes_direct(rx) ? read_direct(endpoint) : read_into_chunk(endpoint);
     if (received > 0)
         take_frames(endpoint);
     else if (received == 0 || (errno != EAGAIN && errno != EINTR))
-        end_unreadable(endpoint, received);
+        fail_receive(endpoint, received);
     return received > 0;
 }

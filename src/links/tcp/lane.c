@@ -15,7 +15,7 @@ ccomm_status_t cc_tcp_queue_open(cc_endpoint_t *base, const cc_link_queue_params
     (void)params;
     (void)offer;
     cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
-    ccomm_status_t status = endpoint->needed ? cc_tcp_equip(endpoint) : CCOMM_OK;
+    ccomm_status_t status = endpoint->needed ? cc_tcp_alloc_buffers(endpoint) : CCOMM_OK;
     if (status != CCOMM_OK)
         return status;
     cc_tcp_queue_t *queue = calloc(1, sizeof *queue);
@@ -75,7 +75,7 @@ static bool awaits_peer(const cc_tcp_queue_t *queue, const cc_transfer_t *transf
 {
     const cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
     if (transfer->operation == CC_GET)
-        return !cc_tcp_may_ask(endpoint);
+        return !cc_tcp_can_issue_read(endpoint);
     return transfer->operation == CC_VALUE && queue->last_get > endpoint->completed;
 }
 
@@ -93,7 +93,7 @@ static uint32_t post_piece(cc_tcp_queue_t *queue, const cc_transfer_t *transfer,
                             .offset = transfer->remote_offset + done,
                             .value = transfer->operation == CC_VALUE ? transfer->value : 0};
     bool is_get = transfer->operation == CC_GET;
-    uint32_t taken = (is_get ? cc_tcp_ask : cc_tcp_queue)(
+    uint32_t taken = (is_get ? cc_tcp_issue_read : cc_tcp_enqueue)(
         endpoint, frame, transfer->local, transfer->local_offset + done, transfer->bytes - done);
     if (taken == 0)
         return 0;
@@ -110,11 +110,11 @@ ccomm_status_t cc_tcp_post(cc_link_queue_t *base, const cc_transfer_t *transfers
     cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
     ccomm_status_t status = check_queue(queue);
     if (status == CCOMM_OK)
-        status = cc_tcp_equip(endpoint);
+        status = cc_tcp_alloc_buffers(endpoint);
     if (status != CCOMM_OK)
         return status;
     /* The failure then shows in poll(), after all that did complete. */
-    if (cc_tcp_has_ended(endpoint))
+    if (cc_tcp_has_failed(endpoint))
         return base->completed == base->posted ? cc_failure_raise(&endpoint->failure) : CCOMM_OK;
     if (!cc_tcp_turn_begin(endpoint, queue))
         return CCOMM_OK;
@@ -143,17 +143,17 @@ ccomm_status_t cc_tcp_poll(cc_link_queue_t *base)
     if (status != CCOMM_OK)
         return status;
 
-    bool settled = cc_tcp_settle(endpoint);
+    bool nothing_landing = cc_tcp_complete_reads(endpoint);
     uint64_t completed = endpoint->completed < base->posted ? endpoint->completed : base->posted;
     if (completed > base->completed) {
         base->completed = completed;
         return CCOMM_OK;
     }
-    if (cc_tcp_has_ended(endpoint))
-        return settled ? cc_failure_raise(&endpoint->failure) : CCOMM_OK;
+    if (cc_tcp_has_failed(endpoint))
+        return nothing_landing ? cc_failure_raise(&endpoint->failure) : CCOMM_OK;
     if (base->wanted > endpoint->wanted) {
         endpoint->wanted = base->wanted;
-        cc_tcp_heat(endpoint);
+        cc_tcp_mark_active(endpoint);
     }
     return CCOMM_OK;
 }

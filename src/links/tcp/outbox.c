@@ -15,66 +15,66 @@ enum {
     PARTS_PER_FRAME = 3,
 };
 
-static cc_tcp_outgoing_t *slot(cc_tcp_outbox_t *out, uint32_t position)
+static cc_tcp_tx_frame_t *slot(cc_tcp_tx_t *tx, uint32_t position)
 {
-    return &out->frames[position % CC_TCP_OUTBOX_FRAMES];
+    return &tx->frames[position % CC_TCP_TX_FRAMES];
 }
 
-static void append(cc_tcp_endpoint_t *endpoint, const cc_tcp_outgoing_t *outgoing)
+static void append(cc_tcp_endpoint_t *endpoint, const cc_tcp_tx_frame_t *outgoing)
 {
-    cc_tcp_outbox_t *out = &endpoint->buffers->out;
-    *slot(out, out->tail++) = *outgoing;
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    *slot(tx, tx->tail++) = *outgoing;
     if (outgoing->chunk)
         outgoing->chunk->frames++;
     endpoint->requests += outgoing->frame.type <= CC_TCP_GET;
-    cc_tcp_heat(endpoint);
+    cc_tcp_mark_active(endpoint);
 }
 
-bool cc_tcp_queue_control(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
+bool cc_tcp_enqueue_control(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
 {
-    const cc_tcp_outbox_t *out = &endpoint->buffers->out;
-    if (out->tail - out->head == CC_TCP_OUTBOX_FRAMES)
+    const cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    if (tx->tail - tx->head == CC_TCP_TX_FRAMES)
         return false;
-    append(endpoint, &(cc_tcp_outgoing_t){.frame = *frame});
+    append(endpoint, &(cc_tcp_tx_frame_t){.frame = *frame});
     return true;
 }
 
 bool cc_tcp_turn_begin(cc_tcp_endpoint_t *endpoint, const void *sender)
 {
-    const cc_tcp_outbox_t *out = &endpoint->buffers->out;
-    return !out->first_in_line || out->first_in_line == sender;
+    const cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    return !tx->next_sender || tx->next_sender == sender;
 }
 
 void cc_tcp_turn_end(cc_tcp_endpoint_t *endpoint, const void *sender, bool found_no_room)
 {
-    endpoint->buffers->out.first_in_line = found_no_room ? sender : NULL;
-    endpoint->buffers->out.still_in_line = found_no_room;
+    endpoint->buffers->tx.next_sender = found_no_room ? sender : NULL;
+    endpoint->buffers->tx.next_sender_retried = found_no_room;
 }
 
 static cc_chunk_t *next_chunk(cc_tcp_endpoint_t *endpoint, uint32_t bytes)
 {
     cc_tcp_link_t *link = endpoint->link;
-    cc_tcp_outbox_t *out = &endpoint->buffers->out;
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
     if (bytes > CC_TCP_SMALL_CHUNK) {
-        if (out->borrowed == MAX_BORROWED_CHUNKS)
+        if (tx->borrowed == MAX_BORROWED_CHUNKS)
             return NULL;
-        cc_chunk_t *large = cc_pool_take(&link->large_chunks, &link->copier);
-        out->borrowed += large != NULL;
+        cc_chunk_t *large = cc_chunk_pool_get(&link->large_chunks, &link->copier);
+        tx->borrowed += large != NULL;
         if (large)
             return large;
     }
     for (int i = 0; i < CC_TCP_OWN_CHUNKS; i++)
-        if (out->own[i]->frames == 0)
-            return out->own[i];
+        if (tx->own[i]->frames == 0)
+            return tx->own[i];
     return NULL;
 }
 
 /* Shortens the frame to the room that there is. */
-static bool stage(cc_tcp_endpoint_t *endpoint, cc_tcp_outgoing_t *outgoing, cc_region_t *source,
+static bool stage(cc_tcp_endpoint_t *endpoint, cc_tcp_tx_frame_t *outgoing, cc_region_t *source,
                   uint64_t offset)
 {
-    cc_tcp_outbox_t *out = &endpoint->buffers->out;
-    cc_chunk_t *chunk = out->filling;
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    cc_chunk_t *chunk = tx->filling;
     if (!chunk || chunk->bytes - chunk->used < outgoing->frame.bytes)
         chunk = next_chunk(endpoint, outgoing->frame.bytes);
     if (!chunk)
@@ -87,16 +87,16 @@ static bool stage(cc_tcp_endpoint_t *endpoint, cc_tcp_outgoing_t *outgoing, cc_r
     chunk->ticket =
         cc_copier_copy(&endpoint->link->copier, source, chunk->id, chunk->device_data + at,
                        source->address + offset, outgoing->frame.bytes);
-    out->filling = outgoing->chunk = chunk;
+    tx->filling = outgoing->chunk = chunk;
     outgoing->payload = chunk->data + at;
     outgoing->ticket = chunk->ticket;
     return true;
 }
 
-static bool extend_last(cc_tcp_outbox_t *out, const cc_tcp_outgoing_t *next)
+static bool extend_last(cc_tcp_tx_t *tx, const cc_tcp_tx_frame_t *next)
 {
-    uint32_t untouched = out->tail - out->head - (out->sent_of_head > 0);
-    cc_tcp_outgoing_t *last = slot(out, out->tail - 1);
+    uint32_t untouched = tx->tail - tx->head - (tx->sent_of_head > 0);
+    cc_tcp_tx_frame_t *last = slot(tx, tx->tail - 1);
     if (untouched == 0 || next->frame.type > CC_TCP_PACKETS ||
         last->frame.type != next->frame.type || last->frame.queue != next->frame.queue ||
         last->frame.key != next->frame.key || last->region != next->region ||
@@ -109,103 +109,103 @@ static bool extend_last(cc_tcp_outbox_t *out, const cc_tcp_outgoing_t *next)
     return true;
 }
 
-uint32_t cc_tcp_queue(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *source,
-                      uint64_t offset, uint64_t bytes)
+uint32_t cc_tcp_enqueue(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *source,
+                        uint64_t offset, uint64_t bytes)
 {
-    cc_tcp_outbox_t *out = &endpoint->buffers->out;
-    if (out->tail - out->head >= CC_TCP_OUTBOX_FRAMES - CONTROL_FRAMES ||
-        (source && out->payload_bytes >= MAX_PAYLOAD_BYTES))
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    if (tx->tail - tx->head >= CC_TCP_TX_FRAMES - CONTROL_FRAMES ||
+        (source && tx->payload_bytes >= MAX_PAYLOAD_BYTES))
         return 0;
     frame.bytes = bytes < CC_TCP_MAX_PAYLOAD ? (uint32_t)bytes : CC_TCP_MAX_PAYLOAD;
-    cc_tcp_outgoing_t outgoing = {.frame = frame};
+    cc_tcp_tx_frame_t outgoing = {.frame = frame};
     if (source && !source->on_gpu) {
         outgoing.payload = source->host + offset;
         outgoing.region = source;
     } else if (source && !stage(endpoint, &outgoing, source, offset)) {
         return 0;
     }
-    out->payload_bytes += cc_tcp_payload_bytes(&outgoing.frame);
-    if (!extend_last(out, &outgoing))
+    tx->payload_bytes += cc_tcp_payload_bytes(&outgoing.frame);
+    if (!extend_last(tx, &outgoing))
         append(endpoint, &outgoing);
     return outgoing.frame.bytes;
 }
 
 static void drop_head(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_outbox_t *out = &endpoint->buffers->out;
-    const cc_tcp_outgoing_t *head = slot(out, out->head++);
-    out->payload_bytes -= cc_tcp_payload_bytes(&head->frame);
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    const cc_tcp_tx_frame_t *head = slot(tx, tx->head++);
+    tx->payload_bytes -= cc_tcp_payload_bytes(&head->frame);
     cc_chunk_t *chunk = head->chunk;
     if (!chunk || --chunk->frames > 0)
         return;
     chunk->used = 0;
-    if (out->filling == chunk)
-        out->filling = NULL;
+    if (tx->filling == chunk)
+        tx->filling = NULL;
     if (chunk->pool == &endpoint->link->large_chunks) {
-        out->borrowed--;
-        cc_pool_give(chunk, &endpoint->link->copier);
+        tx->borrowed--;
+        cc_chunk_pool_put(chunk, &endpoint->link->copier);
     }
 }
 
-void cc_tcp_outbox_discard(cc_tcp_endpoint_t *endpoint)
+void cc_tcp_tx_discard(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_outbox_t *out = &endpoint->buffers->out;
-    while (out->head != out->tail)
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    while (tx->head != tx->tail)
         drop_head(endpoint);
-    out->sent_of_head = 0;
+    tx->sent_of_head = 0;
 }
 
-bool cc_tcp_outbox_reads(const cc_tcp_outbox_t *out, const cc_region_t *region)
+bool cc_tcp_tx_reads_region(const cc_tcp_tx_t *tx, const cc_region_t *region)
 {
-    for (uint32_t position = out->head; position != out->tail; position++)
-        if (out->frames[position % CC_TCP_OUTBOX_FRAMES].region == region)
+    for (uint32_t position = tx->head; position != tx->tail; position++)
+        if (tx->frames[position % CC_TCP_TX_FRAMES].region == region)
             return true;
     return false;
 }
 
-typedef struct gathered {
-    unsigned char headers[CC_TCP_OUTBOX_FRAMES][CC_TCP_HEADER_BYTES];
-    struct iovec parts[PARTS_PER_FRAME * CC_TCP_OUTBOX_FRAMES];
+typedef struct batch {
+    unsigned char headers[CC_TCP_TX_FRAMES][CC_TCP_HEADER_BYTES];
+    struct iovec parts[PARTS_PER_FRAME * CC_TCP_TX_FRAMES];
     size_t count;
     size_t bytes;
     size_t to_skip;
     bool has_packets;
-} gathered_t;
+} send_batch_t;
 
-static void gather_part(gathered_t *gathered, const void *data, size_t bytes)
+static void gather_part(send_batch_t *batch, const void *data, size_t bytes)
 {
-    size_t skipped = gathered->to_skip < bytes ? gathered->to_skip : bytes;
-    gathered->to_skip -= skipped;
+    size_t skipped = batch->to_skip < bytes ? batch->to_skip : bytes;
+    batch->to_skip -= skipped;
     if (skipped == bytes)
         return;
-    gathered->bytes += bytes - skipped;
-    struct iovec *next = gathered->parts + gathered->count;
-    if (gathered->count > 0 && (char *)next[-1].iov_base + next[-1].iov_len == data) {
+    batch->bytes += bytes - skipped;
+    struct iovec *next = batch->parts + batch->count;
+    if (batch->count > 0 && (char *)next[-1].iov_base + next[-1].iov_len == data) {
         next[-1].iov_len += bytes;
         return;
     }
     *next = (struct iovec){(char *)data + skipped, bytes - skipped};
-    gathered->count++;
+    batch->count++;
 }
 
 /* Up to the first frame whose payload is still leaving the GPU. */
-static void gather(cc_tcp_endpoint_t *endpoint, gathered_t *gathered)
+static void gather(cc_tcp_endpoint_t *endpoint, send_batch_t *batch)
 {
     static const char zeros[CC_TCP_WORD_BYTES];
-    cc_tcp_outbox_t *out = &endpoint->buffers->out;
-    gathered->count = gathered->bytes = 0;
-    gathered->to_skip = out->sent_of_head;
-    gathered->has_packets = false;
-    for (uint32_t i = 0; i < out->tail - out->head; i++) {
-        const cc_tcp_outgoing_t *next = slot(out, out->head + i);
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    batch->count = batch->bytes = 0;
+    batch->to_skip = tx->sent_of_head;
+    batch->has_packets = false;
+    for (uint32_t i = 0; i < tx->tail - tx->head; i++) {
+        const cc_tcp_tx_frame_t *next = slot(tx, tx->head + i);
         if (!cc_copier_await(&endpoint->link->copier, next->ticket))
             return;
         uint32_t payload_bytes = cc_tcp_payload_bytes(&next->frame);
-        gathered->has_packets |= next->frame.type == CC_TCP_PACKETS;
-        cc_tcp_frame_encode(&next->frame, gathered->headers[i]);
-        gather_part(gathered, gathered->headers[i], CC_TCP_HEADER_BYTES);
-        gather_part(gathered, next->payload, payload_bytes);
-        gather_part(gathered, zeros, cc_tcp_padded_bytes(&next->frame) - payload_bytes);
+        batch->has_packets |= next->frame.type == CC_TCP_PACKETS;
+        cc_tcp_frame_encode(&next->frame, batch->headers[i]);
+        gather_part(batch, batch->headers[i], CC_TCP_HEADER_BYTES);
+        gather_part(batch, next->payload, payload_bytes);
+        gather_part(batch, zeros, cc_tcp_padded_bytes(&next->frame) - payload_bytes);
     }
 }
 
@@ -213,50 +213,50 @@ static void gather(cc_tcp_endpoint_t *endpoint, gathered_t *gathered)
  * What frees a source of packets is a packet from the peer, which ThreadSanitizer does not take for
  * an order. It would report the read by libc's sendmsg() in users' correct programs.
  */
-static ssize_t send_gathered(int fd, gathered_t *gathered)
+static ssize_t send_batch(int fd, send_batch_t *batch)
 {
-    if (!gathered->has_packets)
-        return cc_socket_send(fd, gathered->parts, gathered->count, NULL, 0);
-    struct msghdr message = {.msg_iov = gathered->parts, .msg_iovlen = gathered->count};
+    if (!batch->has_packets)
+        return cc_socket_send(fd, batch->parts, batch->count, NULL, 0);
+    struct msghdr message = {.msg_iov = batch->parts, .msg_iovlen = batch->count};
     return syscall(SYS_sendmsg, fd, &message, MSG_NOSIGNAL);
 }
 
 static void advance(cc_tcp_endpoint_t *endpoint, size_t sent)
 {
-    cc_tcp_outbox_t *out = &endpoint->buffers->out;
-    out->sent_of_head += sent;
-    while (out->head != out->tail) {
-        size_t bytes = CC_TCP_HEADER_BYTES + cc_tcp_padded_bytes(&slot(out, out->head)->frame);
-        if (out->sent_of_head < bytes)
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    tx->sent_of_head += sent;
+    while (tx->head != tx->tail) {
+        size_t bytes = CC_TCP_HEADER_BYTES + cc_tcp_padded_bytes(&slot(tx, tx->head)->frame);
+        if (tx->sent_of_head < bytes)
             return;
-        out->sent_of_head -= bytes;
+        tx->sent_of_head -= bytes;
         drop_head(endpoint);
     }
 }
 
 bool cc_tcp_send(cc_tcp_endpoint_t *endpoint)
 {
-    cc_tcp_outbox_t *out = &endpoint->buffers->out;
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
     /* A port that has stopped does not come back for its turn. */
-    if (!out->still_in_line)
-        out->first_in_line = NULL;
-    out->still_in_line = false;
-    if (out->head == out->tail || endpoint->blocked || endpoint->cannot_send)
+    if (!tx->next_sender_retried)
+        tx->next_sender = NULL;
+    tx->next_sender_retried = false;
+    if (tx->head == tx->tail || endpoint->blocked || endpoint->cannot_send)
         return false;
 
     /* Asked for now, the last copy's ticket comes while the earlier frames are being sent. */
-    if (out->filling)
-        cc_copier_await(&endpoint->link->copier, out->filling->ticket);
-    gathered_t gathered;
-    gather(endpoint, &gathered);
-    if (gathered.count == 0)
+    if (tx->filling)
+        cc_copier_await(&endpoint->link->copier, tx->filling->ticket);
+    send_batch_t batch;
+    gather(endpoint, &batch);
+    if (batch.count == 0)
         return false;
-    ssize_t sent = send_gathered(endpoint->out_fd, &gathered);
+    ssize_t sent = send_batch(endpoint->out_fd, &batch);
     if (sent < 0 && (errno == EFAULT || errno == ENOMEM || errno == ENOBUFS))
-        cc_tcp_end(endpoint, cc_fail_errno("cannot send to rank %d", endpoint->peer));
+        cc_tcp_fail(endpoint, cc_fail_errno("cannot send to rank %d", endpoint->peer));
     else if (sent < 0 && errno != EAGAIN && errno != EINTR)
         endpoint->cannot_send = true;
-    else if (sent < (ssize_t)gathered.bytes)
+    else if (sent < (ssize_t)batch.bytes)
         cc_tcp_set_blocked(endpoint, true);
     if (sent > 0)
         advance(endpoint, (size_t)sent);

@@ -8,7 +8,7 @@
 #include "links/tcp/keyset.h"
 
 enum {
-    CC_TCP_OUTBOX_FRAMES = 256,
+    CC_TCP_TX_FRAMES = 256,
     CC_TCP_OWN_CHUNKS = 2, /* Each way. */
     CC_TCP_SMALL_CHUNK = 32 << 10,
 };
@@ -23,28 +23,28 @@ typedef struct cc_tcp_link {
     cc_link_t base; /* Its wake_fd is an epoll of all sockets. */
     cc_link_params_t params;
     cc_list_t endpoints;
-    cc_list_t hot; /* The endpoints that each sweep serves. */
+    cc_list_t active; /* The endpoints that each sweep serves. */
     cc_list_t lobbies;
-    unsigned equipped; /* Endpoints. */
+    unsigned endpoints_with_buffers; /* Endpoints. */
     unsigned sweeps;
-    bool crowded; /* The hot endpoints are better polled all at once. */
+    bool polls_every_sweep; /* The hot endpoints are better polled all at once. */
     uint64_t now;
     uint64_t next_poll;
     cc_copier_t copier;
-    cc_pool_t small_chunks;
-    cc_pool_t large_chunks;
+    cc_chunk_pool_t small_chunks;
+    cc_chunk_pool_t large_chunks;
 } cc_tcp_link_t;
 
-typedef struct cc_tcp_outgoing {
+typedef struct cc_tcp_tx_frame {
     cc_tcp_frame_t frame;
     const char *payload;
     const cc_region_t *region; /* If the payload is sent from where it lies. */
     cc_chunk_t *chunk;         /* If it is staged, */
     uint64_t ticket;           /* by this copy. */
-} cc_tcp_outgoing_t;
+} cc_tcp_tx_frame_t;
 
-typedef struct cc_tcp_outbox {
-    cc_tcp_outgoing_t frames[CC_TCP_OUTBOX_FRAMES];
+typedef struct cc_tcp_tx {
+    cc_tcp_tx_frame_t frames[CC_TCP_TX_FRAMES];
     uint32_t head;
     uint32_t tail;
     size_t sent_of_head;
@@ -52,11 +52,11 @@ typedef struct cc_tcp_outbox {
     cc_chunk_t *own[CC_TCP_OWN_CHUNKS];
     cc_chunk_t *filling;
     unsigned borrowed;
-    const void *first_in_line; /* It found no room, and gets the next. */
-    bool still_in_line;
-} cc_tcp_outbox_t;
+    const void *next_sender; /* It found no room, and gets the next. */
+    bool next_sender_retried;
+} cc_tcp_tx_t;
 
-typedef struct cc_tcp_inbox {
+typedef struct cc_tcp_rx {
     cc_chunk_t *own[CC_TCP_OWN_CHUNKS];
     cc_chunk_t *chunk;
     size_t parsed; /* Congruent, modulo a word, to the position in the stream. */
@@ -68,9 +68,9 @@ typedef struct cc_tcp_inbox {
     uint64_t requests;     /* Those taken whole. */
     uint64_t ticket;       /* Of the last copy or store for a request. */
     bool waits_for_device; /* The next header must be parsed again. */
-} cc_tcp_inbox_t;
+} cc_tcp_rx_t;
 
-typedef struct cc_tcp_queue {
+typedef struct cc_tcp_enqueue {
     cc_link_queue_t base; /* Counts in the endpoint's request numbers. */
     cc_list_t node;
     uint32_t id;
@@ -80,49 +80,49 @@ typedef struct cc_tcp_queue {
 } cc_tcp_queue_t;
 
 /* One that this end asked. */
-typedef struct cc_tcp_question {
+typedef struct cc_tcp_pending_read {
     uint64_t number;
     cc_region_t *target; /* Null for a flush, and once nobody wants the bytes. */
     uint64_t offset;
     uint32_t bytes;
     uint32_t queue;
     uint64_t ticket;
-} cc_tcp_question_t;
+} cc_tcp_pending_read_t;
 
 /* One that the peer asked. */
-typedef struct cc_tcp_duty {
+typedef struct cc_tcp_incoming_read {
     cc_tcp_frame_t frame;
     uint64_t number;
     uint64_t ticket;
-} cc_tcp_duty_t;
+} cc_tcp_incoming_read_t;
 
 /* Two rings, with counts that rise for ever. */
-typedef struct cc_tcp_questions {
-    cc_tcp_question_t mine[CC_TCP_MAX_QUESTIONS];
-    uint32_t asked;
-    uint32_t answered;
+typedef struct cc_tcp_reads {
+    cc_tcp_pending_read_t pending[CC_TCP_MAX_READS];
+    uint32_t issued;
+    uint32_t responded;
     uint32_t landed;
     uint64_t last_number;
-    cc_tcp_duty_t theirs[CC_TCP_MAX_QUESTIONS];
-    uint32_t heard;
+    cc_tcp_incoming_read_t incoming[CC_TCP_MAX_READS];
+    uint32_t received;
     uint32_t served;
-} cc_tcp_questions_t;
+} cc_tcp_reads_t;
 
 /* The part of an endpoint that a silent one goes without. */
 typedef struct cc_tcp_buffers {
-    cc_tcp_outbox_t out;
-    cc_tcp_inbox_t in;
-    cc_tcp_questions_t questions;
+    cc_tcp_tx_t tx;
+    cc_tcp_rx_t rx;
+    cc_tcp_reads_t reads;
     cc_keyset_t refused_queues;
     cc_tcp_frame_t *refusals; /* One for each of those. */
-    size_t refusals_told;
+    size_t refusals_queued;
 } cc_tcp_buffers_t;
 
 typedef struct cc_tcp_endpoint {
     cc_endpoint_t base;
     cc_tcp_link_t *link;
     cc_list_t node;
-    cc_list_t hot_node;
+    cc_list_t active_node;
     cc_tcp_watched_t watched;
     int rank;
     int peer;
@@ -137,13 +137,13 @@ typedef struct cc_tcp_endpoint {
     cc_failure_t failure;
 
     cc_tcp_buffers_t *buffers;
-    cc_keyset_t exposed;
+    cc_keyset_t exported;
     cc_list_t queues;
     uint32_t queues_opened;
     uint64_t requests; /* Like the next three, a number of this end's requests. */
     uint64_t wanted;
     uint64_t completed;
-    uint64_t farewell;
+    uint64_t landed_at_close;
 
     /* For meeting over TCP, where the lower rank listens. */
     unsigned char token[CC_KEY_BYTES];
@@ -156,7 +156,7 @@ typedef struct cc_tcp_endpoint {
     uint64_t call_deadline;
 } cc_tcp_endpoint_t;
 
-static inline bool cc_tcp_has_ended(const cc_tcp_endpoint_t *endpoint)
+static inline bool cc_tcp_has_failed(const cc_tcp_endpoint_t *endpoint)
 {
     return endpoint->failure.status != CCOMM_OK;
 }
@@ -173,15 +173,15 @@ void cc_tcp_endpoint_close(cc_endpoint_t *base);
 ccomm_status_t cc_tcp_attach(cc_tcp_endpoint_t *endpoint, int in_fd, int out_fd);
 
 /* Gives it its queues and buffers, if it has none. */
-ccomm_status_t cc_tcp_equip(cc_tcp_endpoint_t *endpoint);
+ccomm_status_t cc_tcp_alloc_buffers(cc_tcp_endpoint_t *endpoint);
 
 /* Has each sweep serve it for a while. */
-void cc_tcp_heat(cc_tcp_endpoint_t *endpoint);
+void cc_tcp_mark_active(cc_tcp_endpoint_t *endpoint);
 void cc_tcp_set_blocked(cc_tcp_endpoint_t *endpoint, bool blocked);
 
 /* Closes the socket. What has not completed fails with `status` and this thread's error text. */
-void cc_tcp_end(cc_tcp_endpoint_t *endpoint, ccomm_status_t status);
-void cc_tcp_end_garbled(cc_tcp_endpoint_t *endpoint, const char *what);
+void cc_tcp_fail(cc_tcp_endpoint_t *endpoint, ccomm_status_t status);
+void cc_tcp_protocol_error(cc_tcp_endpoint_t *endpoint, const char *what);
 
 /* lobby.c: a listener, which exists only while some endpoint awaits its peer's call. */
 
@@ -193,7 +193,7 @@ void cc_tcp_lobbies_serve(cc_tcp_link_t *link);
 /* outbox.c: frames on their way to the socket. */
 
 /* A frame without payload. False if there is no room. */
-bool cc_tcp_queue_control(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame);
+bool cc_tcp_enqueue_control(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame);
 
 /* Whether `sender` may queue now. One that then gets no room at all goes first in line. */
 bool cc_tcp_turn_begin(cc_tcp_endpoint_t *endpoint, const void *sender);
@@ -203,12 +203,12 @@ void cc_tcp_turn_end(cc_tcp_endpoint_t *endpoint, const void *sender, bool found
  * Queues a frame for as many of `bytes` as fit, and returns how many: all, or whole words. `source`
  * is null for a frame without payload.
  */
-uint32_t cc_tcp_queue(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *source,
-                      uint64_t offset, uint64_t bytes);
+uint32_t cc_tcp_enqueue(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *source,
+                        uint64_t offset, uint64_t bytes);
 
 bool cc_tcp_send(cc_tcp_endpoint_t *endpoint);
-bool cc_tcp_outbox_reads(const cc_tcp_outbox_t *out, const cc_region_t *region);
-void cc_tcp_outbox_discard(cc_tcp_endpoint_t *endpoint);
+bool cc_tcp_tx_reads_region(const cc_tcp_tx_t *tx, const cc_region_t *region);
+void cc_tcp_tx_discard(cc_tcp_endpoint_t *endpoint);
 
 /* inbox.c: frames from the socket. */
 
@@ -216,26 +216,26 @@ bool cc_tcp_receive(cc_tcp_endpoint_t *endpoint);
 
 /* The region that a request may use. Otherwise null, and its queue is refused. */
 cc_region_t *cc_tcp_authorize(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *request);
-void cc_tcp_inbox_forget(cc_tcp_endpoint_t *endpoint, const cc_region_t *region);
+void cc_tcp_rx_drop_region(cc_tcp_endpoint_t *endpoint, const cc_region_t *region);
 
 /* questions.c: gets and flushes, at both ends. */
 
 /* Returns how many bytes it asked for. */
-uint32_t cc_tcp_ask(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *target,
-                    uint64_t offset, uint64_t bytes);
-bool cc_tcp_may_ask(const cc_tcp_endpoint_t *endpoint);
-void cc_tcp_hear_question(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame);
-void cc_tcp_hear_farewell(cc_tcp_endpoint_t *endpoint, uint64_t landed);
+uint32_t cc_tcp_issue_read(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *target,
+                           uint64_t offset, uint64_t bytes);
+bool cc_tcp_can_issue_read(const cc_tcp_endpoint_t *endpoint);
+void cc_tcp_handle_get(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame);
+void cc_tcp_handle_close(cc_tcp_endpoint_t *endpoint, uint64_t landed);
 
 /* These two enclose an answer's payload. The first says where it goes. */
-void cc_tcp_answer_begins(cc_tcp_endpoint_t *endpoint);
-void cc_tcp_answer_ends(cc_tcp_endpoint_t *endpoint);
+void cc_tcp_begin_response(cc_tcp_endpoint_t *endpoint);
+void cc_tcp_end_response(cc_tcp_endpoint_t *endpoint);
 
 /* Queues the refusals, answers and flush that are due. */
 bool cc_tcp_reply(cc_tcp_endpoint_t *endpoint);
 
 /* Advances `completed`. Returns false while answers are on their way into the GPU. */
-bool cc_tcp_settle(cc_tcp_endpoint_t *endpoint);
+bool cc_tcp_complete_reads(cc_tcp_endpoint_t *endpoint);
 
 /* Drops what is yet to come for that queue or that region. Either may be null. */
 void cc_tcp_abandon_gets(cc_tcp_endpoint_t *endpoint, const cc_tcp_queue_t *queue,

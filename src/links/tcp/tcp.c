@@ -11,16 +11,16 @@
 #include "base/clock.h"
 #include "links/tcp/state.h"
 
-#define HOT_FOR (50 * CC_MILLISECOND)
-#define COLD_POLL_INTERVAL (100 * CC_MICROSECOND)
+#define IDLE_TIMEOUT (50 * CC_MILLISECOND)
+#define IDLE_POLL_INTERVAL (100 * CC_MICROSECOND)
 /* While no endpoint is expected to carry anything. */
 #define SILENT_POLL_INTERVAL CC_MILLISECOND
 
 enum {
     /* Up to this many sockets are read blindly, which saves a system call on arrival. */
-    MOST_READ_BLINDLY = 2,
+    MAX_READ_WITHOUT_POLL = 2,
     EVENTS_PER_POLL = 64,
-    COLD_SWEEPS_PER_CLOCK_READ = 16,
+    IDLE_SWEEPS_PER_CLOCK_READ = 16,
 };
 
 static ccomm_status_t tcp_open(const cc_link_params_t *params, cc_link_t **opened)
@@ -36,10 +36,10 @@ static ccomm_status_t tcp_open(const cc_link_params_t *params, cc_link_t **opene
     }
     link->params = *params;
     cc_list_init(&link->endpoints);
-    cc_list_init(&link->hot);
+    cc_list_init(&link->active);
     cc_list_init(&link->lobbies);
-    cc_pool_init(&link->small_chunks, CC_TCP_SMALL_CHUNK);
-    cc_pool_init(&link->large_chunks, CC_TCP_MAX_PAYLOAD);
+    cc_chunk_pool_init(&link->small_chunks, CC_TCP_SMALL_CHUNK);
+    cc_chunk_pool_init(&link->large_chunks, CC_TCP_MAX_PAYLOAD);
     *opened = &link->base;
     return CCOMM_OK;
 }
@@ -49,15 +49,15 @@ static bool empty_pools(cc_tcp_link_t *link)
 {
     /* Each chunk's last copy was awaited when it came back to its pool. */
     bool in_use = !cc_copier_peek(&link->copier, link->copier.marked);
-    cc_pool_empty(&link->small_chunks, in_use);
-    cc_pool_empty(&link->large_chunks, in_use);
+    cc_chunk_pool_empty(&link->small_chunks, in_use);
+    cc_chunk_pool_empty(&link->large_chunks, in_use);
     return in_use;
 }
 
 static void tcp_trim(cc_link_t *base)
 {
     cc_tcp_link_t *link = (cc_tcp_link_t *)base;
-    if (link->equipped == 0)
+    if (link->endpoints_with_buffers == 0)
         empty_pools(link);
 }
 
@@ -78,24 +78,24 @@ static void note_event(cc_tcp_endpoint_t *endpoint, uint32_t events)
     /* Either a silent peer has left, or it could not map a region that seemed mappable. */
     char first;
     if (!endpoint->buffers && recv(endpoint->in_fd, &first, 1, MSG_PEEK) <= 0) {
-        cc_tcp_end(endpoint, cc_fail(CCOMM_ERR_PEER_LOST, "rank %d has left", endpoint->peer));
+        cc_tcp_fail(endpoint, cc_fail(CCOMM_ERR_PEER_LOST, "rank %d has left", endpoint->peer));
         return;
     }
-    ccomm_status_t status = cc_tcp_equip(endpoint);
+    ccomm_status_t status = cc_tcp_alloc_buffers(endpoint);
     if (status == CCOMM_OK)
-        cc_tcp_heat(endpoint);
+        cc_tcp_mark_active(endpoint);
     else
-        cc_tcp_end(endpoint, status);
+        cc_tcp_fail(endpoint, status);
 }
 
 static bool is_silent(const cc_tcp_link_t *link)
 {
-    return link->equipped == 0 && cc_list_empty(&link->lobbies);
+    return link->endpoints_with_buffers == 0 && cc_list_empty(&link->lobbies);
 }
 
 static void poll_sockets(cc_tcp_link_t *link)
 {
-    link->next_poll = link->now + (is_silent(link) ? SILENT_POLL_INTERVAL : COLD_POLL_INTERVAL);
+    link->next_poll = link->now + (is_silent(link) ? SILENT_POLL_INTERVAL : IDLE_POLL_INTERVAL);
 
     struct epoll_event events[EVENTS_PER_POLL];
     int count = epoll_wait(link->base.wake_fd, events, EVENTS_PER_POLL, 0);
@@ -115,71 +115,71 @@ static bool waits_for_device(cc_tcp_endpoint_t *endpoint)
 {
     const cc_tcp_buffers_t *buffers = endpoint->buffers;
     cc_copier_t *copier = &endpoint->link->copier;
-    return !cc_copier_peek(copier, buffers->in.ticket) ||
-           !cc_copier_peek(copier, buffers->in.chunk->ticket) ||
-           buffers->questions.landed != buffers->questions.answered ||
-           (buffers->out.filling && !cc_copier_peek(copier, buffers->out.filling->ticket));
+    return !cc_copier_peek(copier, buffers->rx.ticket) ||
+           !cc_copier_peek(copier, buffers->rx.chunk->ticket) ||
+           buffers->reads.landed != buffers->reads.responded ||
+           (buffers->tx.filling && !cc_copier_peek(copier, buffers->tx.filling->ticket));
 }
 
 static bool serve(cc_tcp_endpoint_t *endpoint)
 {
     const cc_failure_t *failure = &endpoint->link->copier.failure;
-    cc_tcp_settle(endpoint);
-    if (failure->status != CCOMM_OK && !cc_tcp_has_ended(endpoint) && waits_for_device(endpoint))
-        cc_tcp_end(endpoint, cc_failure_raise(failure));
-    bool worked = !cc_tcp_has_ended(endpoint) && cc_tcp_reply(endpoint);
+    cc_tcp_complete_reads(endpoint);
+    if (failure->status != CCOMM_OK && !cc_tcp_has_failed(endpoint) && waits_for_device(endpoint))
+        cc_tcp_fail(endpoint, cc_failure_raise(failure));
+    bool worked = !cc_tcp_has_failed(endpoint) && cc_tcp_reply(endpoint);
     worked |= cc_tcp_send(endpoint);
-    worked |= !cc_tcp_has_ended(endpoint) && cc_tcp_receive(endpoint);
+    worked |= !cc_tcp_has_failed(endpoint) && cc_tcp_receive(endpoint);
     return worked;
 }
 
 /* Whatever it does next, an event on its socket will come first. */
-static bool can_cool(const cc_tcp_endpoint_t *endpoint)
+static bool can_deactivate(const cc_tcp_endpoint_t *endpoint)
 {
     const cc_tcp_buffers_t *buffers = endpoint->buffers;
-    bool has_output = buffers->out.head != buffers->out.tail ||
-                      buffers->questions.served != buffers->questions.heard;
-    return endpoint->link->now - endpoint->last_traffic > HOT_FOR &&
-           !buffers->in.waits_for_device &&
-           buffers->questions.landed == buffers->questions.answered &&
+    bool has_output =
+        buffers->tx.head != buffers->tx.tail || buffers->reads.served != buffers->reads.received;
+    return endpoint->link->now - endpoint->last_traffic > IDLE_TIMEOUT &&
+           !buffers->rx.waits_for_device && buffers->reads.landed == buffers->reads.responded &&
            (!has_output || endpoint->blocked);
 }
 
-static bool serve_hot(cc_tcp_link_t *link)
+static bool serve_active(cc_tcp_link_t *link)
 {
     bool worked = false;
     bool any_blocked = false;
     unsigned count = 0;
-    CC_LIST_EACH (node, &link->hot) {
-        cc_tcp_endpoint_t *endpoint = CC_CONTAINER(node, cc_tcp_endpoint_t, hot_node);
-        endpoint->readable |= !link->crowded;
+    CC_LIST_EACH (node, &link->active) {
+        cc_tcp_endpoint_t *endpoint = CC_CONTAINER(node, cc_tcp_endpoint_t, active_node);
+        endpoint->readable |= !link->polls_every_sweep;
         if (serve(endpoint)) {
             endpoint->last_traffic = link->now;
             worked = true;
-        } else if (cc_tcp_has_ended(endpoint) || can_cool(endpoint)) {
+        } else if (cc_tcp_has_failed(endpoint) || can_deactivate(endpoint)) {
             cc_list_remove(node);
             continue;
         }
         any_blocked |= endpoint->blocked;
         count++;
     }
-    link->crowded = any_blocked || count > MOST_READ_BLINDLY;
+    link->polls_every_sweep = any_blocked || count > MAX_READ_WITHOUT_POLL;
     return worked;
 }
 
 static bool tcp_progress(cc_link_t *base, bool about_to_sleep)
 {
     cc_tcp_link_t *link = (cc_tcp_link_t *)base;
-    if (cc_list_empty(&link->hot) && !about_to_sleep &&
-        ++link->sweeps % COLD_SWEEPS_PER_CLOCK_READ != 0)
+    if (cc_list_empty(&link->active) && !about_to_sleep &&
+        ++link->sweeps % IDLE_SWEEPS_PER_CLOCK_READ != 0)
         return false;
     link->now = cc_now();
-    if ((about_to_sleep && !is_silent(link)) || link->crowded || link->now >= link->next_poll)
+    if ((about_to_sleep && !is_silent(link)) || link->polls_every_sweep ||
+        link->now >= link->next_poll)
         poll_sockets(link);
     /* Nothing would end a sleep when the device gets there. Asked first, so that none is missed. */
     bool stays_awake = cc_copier_busy(&link->copier, link->now);
     uint64_t marked = link->copier.marked;
-    bool worked = serve_hot(link);
+    bool worked = serve_active(link);
     return worked || stays_awake || link->copier.marked != marked;
 }
 
@@ -191,18 +191,18 @@ static ccomm_status_t tcp_register_mr(cc_link_t *link, cc_region_t *region)
 }
 
 /* Equips a standby now, because creating a stream can block once a kernel is waiting. */
-static ccomm_status_t foresee_traffic(cc_tcp_endpoint_t *endpoint)
+static ccomm_status_t expect_traffic(cc_tcp_endpoint_t *endpoint)
 {
     endpoint->needed = true;
-    return cc_list_empty(&endpoint->queues) ? CCOMM_OK : cc_tcp_equip(endpoint);
+    return cc_list_empty(&endpoint->queues) ? CCOMM_OK : cc_tcp_alloc_buffers(endpoint);
 }
 
 static ccomm_status_t tcp_export_mr(cc_endpoint_t *base, cc_region_t *region, cc_writer_t *writer)
 {
     (void)writer;
     cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
-    ccomm_status_t status = region->unmappable ? foresee_traffic(endpoint) : CCOMM_OK;
-    if (status == CCOMM_OK && !cc_keyset_add(&endpoint->exposed, region->key))
+    ccomm_status_t status = region->unmappable ? expect_traffic(endpoint) : CCOMM_OK;
+    if (status == CCOMM_OK && !cc_keyset_add(&endpoint->exported, region->key))
         return cc_fail_no_memory("a shared region");
     return status;
 }
@@ -211,24 +211,24 @@ static ccomm_status_t tcp_import_mr(cc_endpoint_t *endpoint, cc_region_t *region
                                     cc_reader_t *reader)
 {
     (void)reader;
-    return region->address ? CCOMM_OK : foresee_traffic((cc_tcp_endpoint_t *)endpoint);
+    return region->address ? CCOMM_OK : expect_traffic((cc_tcp_endpoint_t *)endpoint);
 }
 
-static bool endpoint_forget(cc_tcp_endpoint_t *endpoint, const cc_region_t *region, bool force)
+static bool endpoint_deregister(cc_tcp_endpoint_t *endpoint, const cc_region_t *region, bool force)
 {
-    cc_keyset_remove(&endpoint->exposed, region->key);
+    cc_keyset_remove(&endpoint->exported, region->key);
     if (!endpoint->buffers)
         return true;
     cc_tcp_abandon_gets(endpoint, NULL, region);
-    cc_tcp_inbox_forget(endpoint, region);
-    if (!cc_tcp_outbox_reads(&endpoint->buffers->out, region))
+    cc_tcp_rx_drop_region(endpoint, region);
+    if (!cc_tcp_tx_reads_region(&endpoint->buffers->tx, region))
         return true;
     /* A frame that has been promised cannot be taken out of the stream. */
     if (force)
-        cc_tcp_end(endpoint, cc_fail(CCOMM_ERR_LINK,
-                                     "a region was closed while rank %d was not taking its bytes, "
-                                     "which ended the tcp connection: flush before you close",
-                                     endpoint->peer));
+        cc_tcp_fail(endpoint, cc_fail(CCOMM_ERR_LINK,
+                                      "a region was closed while rank %d was not taking its bytes, "
+                                      "which ended the tcp connection: flush before you close",
+                                      endpoint->peer));
     return force;
 }
 
@@ -239,7 +239,7 @@ static bool tcp_deregister_mr(cc_link_t *base, cc_region_t *region, bool force)
         return true;
     bool forgot = true;
     CC_LIST_EACH (node, &link->endpoints)
-        forgot &= endpoint_forget(CC_CONTAINER(node, cc_tcp_endpoint_t, node), region, force);
+        forgot &= endpoint_deregister(CC_CONTAINER(node, cc_tcp_endpoint_t, node), region, force);
     return cc_copier_await(&link->copier, cc_copier_ticket_of(region)) && forgot;
 }
 

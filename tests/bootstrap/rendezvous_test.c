@@ -23,8 +23,8 @@ static void assert_group_works(rank_t *ranks, int size)
             cc_address_t address = cc_bootstrap_address(ranks[i].bootstrap, peer);
             assert_true(cc_address_is_loopback(&address));
             assert_int_equal(cc_address_port(&address), 0);
-            assert_int_equal(cc_bootstrap_card(ranks[i].bootstrap, peer)[CC_CARD_BYTES - 1],
-                             peer + 1);
+            assert_int_equal(
+                cc_bootstrap_peer_info(ranks[i].bootstrap, peer)[CC_PEER_INFO_BYTES - 1], peer + 1);
         }
     }
     ranks_run(ranks, size, gather_ranks);
@@ -282,39 +282,39 @@ static int connect_to(const cc_address_t *address)
     return fd;
 }
 
-static cc_line_t *say_hello(const cc_place_t *place, uint32_t version)
+static cc_framed_socket_t *say_hello(const cc_rendezvous_address_t *root_address, uint32_t version)
 {
-    cc_line_t *line = NULL;
+    cc_framed_socket_t *sock = NULL;
     cc_hello_t hello = {.version = version, .rank = 1, .size = 2};
-    assert_ok(cc_line_dial(place->addresses, place->key, &hello, &line));
-    while (!cc_list_empty(&line->output))
-        cc_line_flush(line);
-    return line;
+    assert_ok(cc_framed_socket_dial(root_address->addresses, root_address->key, &hello, &sock));
+    while (!cc_list_empty(&sock->output))
+        cc_framed_socket_flush(sock);
+    return sock;
 }
 
 static void another_protocol_version_is_named(void **state)
 {
     (void)state;
     ccomm_id_t id;
-    cc_place_t place;
+    cc_rendezvous_address_t root_address;
     assert_ok(ccomm_id_create(&id));
-    assert_ok(cc_id_parse(&id, &place));
-    cc_line_t *stranger = say_hello(&place, CC_PROTOCOL_VERSION + 1);
+    assert_ok(cc_id_parse(&id, &root_address));
+    cc_framed_socket_t *stranger = say_hello(&root_address, CC_PROTOCOL_VERSION + 1);
     rank_t rank;
     rank_init(&rank, 0, 2);
     rank.config.id = &id;
     assert_fails(rank_meet(&rank), CCOMM_ERR_MISMATCH, "rank 1 speaks protocol version 3");
     rank_close(&rank);
-    cc_line_close(&stranger);
+    cc_framed_socket_close(&stranger);
 }
 
 static void strangers_at_the_root_delay_nothing(void **state)
 {
     (void)state;
     ccomm_id_t id;
-    cc_place_t place;
+    cc_rendezvous_address_t root_address;
     assert_ok(ccomm_id_create(&id));
-    assert_ok(cc_id_parse(&id, &place));
+    assert_ok(cc_id_parse(&id, &root_address));
 
     unsigned char header[CC_HEADER_BYTES];
     cc_header_encode(&(cc_header_t){.type = CC_FRAME_HELLO, .bytes = CC_HELLO_BYTES}, header);
@@ -322,12 +322,12 @@ static void strangers_at_the_root_delay_nothing(void **state)
         {header, 0}, {header, 5}, {header, sizeof header}, {"GET / HTTP/1.1\r\n\r\n", 18}};
     int clients[COUNT_OF(openings)];
     for (size_t i = 0; i < COUNT_OF(openings); i++) {
-        clients[i] = connect_to(place.addresses);
+        clients[i] = connect_to(root_address.addresses);
         assert_int_equal(cc_socket_send(clients[i], &openings[i], 1, NULL, 0), openings[i].iov_len);
     }
-    cc_line_t *never_joins = say_hello(&place, CC_PROTOCOL_VERSION);
-    place.key[3] ^= 1;
-    cc_line_t *wrong_job = say_hello(&place, CC_PROTOCOL_VERSION);
+    cc_framed_socket_t *never_joins = say_hello(&root_address, CC_PROTOCOL_VERSION);
+    root_address.key[3] ^= 1;
+    cc_framed_socket_t *wrong_job = say_hello(&root_address, CC_PROTOCOL_VERSION);
 
     uint64_t start = cc_now();
     rank_t *ranks = ranks_create(2, NULL);
@@ -339,8 +339,8 @@ static void strangers_at_the_root_delay_nothing(void **state)
         close(clients[i]);
     }
     assert_true(cc_now() - start < PROMPTLY);
-    cc_line_close(&never_joins);
-    cc_line_close(&wrong_job);
+    cc_framed_socket_close(&never_joins);
+    cc_framed_socket_close(&wrong_job);
     ranks_close(ranks, 2);
 }
 
@@ -422,18 +422,18 @@ static void a_used_or_discarded_id_is_refused(void **state)
     (void)state;
     for (int used = 0; used < 2; used++) {
         ccomm_id_t id;
-        cc_place_t place;
+        cc_rendezvous_address_t root_address;
         ports_t ports;
         rank_t rank;
         assert_ok(ccomm_id_create(&id));
-        assert_ok(cc_id_parse(&id, &place));
+        assert_ok(cc_id_parse(&id, &root_address));
         rank_init(&rank, 0, 1);
         rank.config.id = &id;
         assert_ok(used ? rank_meet(&rank) : ccomm_id_discard(&id));
         rank_close(&rank);
 
         /* Keeps other programs off the port, unless a closed connection still does. */
-        ports_reserve(&ports, "127.0.0.1", cc_address_port(place.addresses), 1);
+        ports_reserve(&ports, "127.0.0.1", cc_address_port(root_address.addresses), 1);
         assert_fails(rank_meet(&rank), CCOMM_ERR_PEER_LOST, "serves one communicator");
         assert_ok(ccomm_id_discard(&id));
         rank_close(&rank);
@@ -441,7 +441,7 @@ static void a_used_or_discarded_id_is_refused(void **state)
     }
 }
 
-static void stopping_ends_a_meeting_for_all(void **state)
+static void stopping_ends_a_rendezvous_for_all(void **state)
 {
     (void)state;
     for (int quitter = 0; quitter < 2; quitter++) {
@@ -481,7 +481,7 @@ int main(void)
         bootstrap_test(one_address_serves_groups_that_start_together),
         bootstrap_test(a_straggler_is_refused_and_can_then_join),
         bootstrap_test(a_used_or_discarded_id_is_refused),
-        bootstrap_test(stopping_ends_a_meeting_for_all),
+        bootstrap_test(stopping_ends_a_rendezvous_for_all),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
