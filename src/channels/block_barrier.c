@@ -17,7 +17,7 @@ typedef struct barrier {
 static void destroy(cc_member_t *member)
 {
     barrier_t *barrier = CC_CONTAINER(member, barrier_t, member);
-    cc_watch_close(&barrier->watch, true);
+    cc_watch_close(&barrier->watch, CC_KERNELS_PENDING);
     cc_handle_close(barrier->handle);
     free(barrier);
 }
@@ -88,8 +88,8 @@ ccomm_status_t ccomm_block_barrier_close(ccomm_block_barrier_t *handle)
     cc_comm_t *comm = barrier->watch.comm;
     pthread_mutex_lock(&comm->setup_lock);
     cc_list_remove(&barrier->member.node);
-    cc_watch_mark_closed(&barrier->watch, false);
-    cc_watch_close(&barrier->watch, false);
+    cc_watch_mark_closed(&barrier->watch, CC_IDLE);
+    cc_watch_close(&barrier->watch, CC_IDLE);
     pthread_mutex_unlock(&comm->setup_lock);
     cc_handle_close(handle);
     free(barrier);

@@ -195,7 +195,7 @@ ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
     pthread_mutex_lock(&comm->setup_lock);
     if (last)
         cc_wiring_close(mesh->wiring);
-    cc_mesh_free(mesh, false);
+    cc_mesh_free(mesh, CC_IDLE);
     pthread_mutex_unlock(&comm->setup_lock);
     /* Last, since its use of the communicator is what keeps that from being freed. */
     cc_handle_close(handle);

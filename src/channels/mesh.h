@@ -45,7 +45,7 @@ ccomm_status_t cc_mesh_new(cc_comm_t *comm, cc_wiring_t *wiring, cc_mesh_t **mad
 void cc_mesh_discard(cc_mesh_t *mesh);
 
 /* These leave the handle, the imports and the sets to the caller. */
-void cc_mesh_free(cc_mesh_t *mesh, bool in_use);
+void cc_mesh_free(cc_mesh_t *mesh, cc_usage_t usage);
 void cc_wiring_close(cc_wiring_t *wiring);
 
 /* Leaves every region empty for a kernel that still has the mesh's handle. */

@@ -217,7 +217,7 @@ static void pairing_discard(cc_request_t *request, bool peer_may_use)
     if (pairing->set)
         pairing->set->ops->discard(pairing->set, peer_may_use);
     if (pairing->import)
-        cc_memory_free(pairing->import, false);
+        cc_memory_free(pairing->import, CC_IDLE);
     drop(pairing->mesh);
     free(pairing);
 }

@@ -34,16 +34,16 @@ static void locate_ranks(const cc_comm_t *comm, ccomm_impl_peer_row_t *rows, cco
         rows[rows[rows[rank].node].node_start + rows[rank].local_rank].by_node = rank;
 }
 
-static void wiring_free(cc_wiring_t *wiring, bool in_use)
+static void wiring_free(cc_wiring_t *wiring, cc_usage_t usage)
 {
-    cc_piece_free(&wiring->table, in_use);
+    cc_piece_free(&wiring->table, usage);
     free(wiring->rows);
     free(wiring);
 }
 
 static void destroy_wiring(cc_member_t *member)
 {
-    wiring_free(CC_CONTAINER(member, cc_wiring_t, member), true);
+    wiring_free(CC_CONTAINER(member, cc_wiring_t, member), CC_KERNELS_PENDING);
 }
 
 static cc_wiring_t *wiring_new(cc_comm_t *comm)
@@ -66,9 +66,9 @@ static cc_wiring_t *wiring_new(cc_comm_t *comm)
     return wiring;
 }
 
-void cc_mesh_free(cc_mesh_t *mesh, bool in_use)
+void cc_mesh_free(cc_mesh_t *mesh, cc_usage_t usage)
 {
-    cc_piece_free(&mesh->table, in_use);
+    cc_piece_free(&mesh->table, usage);
     free(mesh->refs);
     free(mesh);
 }
@@ -77,7 +77,7 @@ static void destroy_mesh(cc_member_t *member)
 {
     cc_mesh_t *mesh = CC_CONTAINER(member, cc_mesh_t, member);
     cc_handle_close(mesh->handle);
-    cc_mesh_free(mesh, true);
+    cc_mesh_free(mesh, CC_KERNELS_PENDING);
 }
 
 /* Kernels then find an empty region, so transfers are refused and stores land in the sink. */
@@ -99,7 +99,7 @@ void cc_wiring_close(cc_wiring_t *wiring)
 {
     cc_list_remove(&wiring->member.node);
     cc_piece_quarantine(&wiring->table);
-    wiring_free(wiring, false);
+    wiring_free(wiring, CC_IDLE);
 }
 
 void cc_mesh_discard(cc_mesh_t *mesh)
@@ -108,9 +108,9 @@ void cc_mesh_discard(cc_mesh_t *mesh)
     if (mesh->borrows_wiring)
         mesh->wiring->users--;
     else if (mesh->wiring)
-        wiring_free(mesh->wiring, false);
+        wiring_free(mesh->wiring, CC_IDLE);
     cc_handle_close(mesh->handle);
-    cc_mesh_free(mesh, false);
+    cc_mesh_free(mesh, CC_IDLE);
 }
 
 ccomm_status_t cc_mesh_new(cc_comm_t *comm, cc_wiring_t *wiring, cc_mesh_t **made)
@@ -152,7 +152,7 @@ static void repeat_own_node(cc_mesh_t *mesh)
 
 static ccomm_status_t upload(cc_comm_t *comm, const void *contents, size_t bytes, cc_piece_t *table)
 {
-    cc_piece_free(table, false);
+    cc_piece_free(table, CC_IDLE);
     return cc_arena_alloc_state(&comm->arenas[CCOMM_MEMORY_DEVICE], bytes, contents,
                                 cc_deadline_after(comm->setup_timeout), table);
 }
@@ -182,5 +182,5 @@ void cc_mesh_quarantine_refs(cc_mesh_t *mesh)
                        cc_deadline_after(CC_LINGER)) == CCOMM_OK)
         cc_piece_quarantine(&mesh->table);
     else
-        cc_piece_free(&mesh->table, true);
+        cc_piece_free(&mesh->table, CC_TRANSFERS_PENDING);
 }

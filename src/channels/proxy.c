@@ -138,25 +138,24 @@ static bool drops_requests(const cc_proxy_t *proxy, const cc_port_t *port, bool 
     return unflushed && (is_late || is_blocked);
 }
 
-bool cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline, bool *dropped)
+cc_usage_t cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline, bool *dropped)
 {
     if (!proxy)
-        return true;
+        return CC_IDLE;
     cc_progress_t *progress = progress_of(proxy);
     bool is_late = deadline == 0 ? atomic_load(&proxy->params.connection->comm->is_undrained)
                                  : !cc_progress_drain(progress, &proxy->task, deadline);
 
-    bool finished = true;
+    cc_usage_t usage = CC_IDLE;
     cc_progress_pause(progress);
     cc_list_remove(&proxy->task.node);
     for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++)
         *dropped |= drops_requests(proxy, port, is_late);
     for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++)
         for (int route = 0; route < CC_ROUTES && port->queues[route]; route++)
-            finished &= port->queues[route]->endpoint->link->ops->queue_close(port->queues[route]);
-    if (!finished)
-        atomic_store(&proxy->params.connection->comm->context->has_stray_copies, true);
+            usage |= port->queues[route]->endpoint->link->ops->queue_close(port->queues[route]);
+    atomic_fetch_or(&proxy->params.connection->comm->context->usage, usage);
     cc_progress_resume(progress);
     free(proxy);
-    return finished;
+    return usage;
 }

@@ -25,10 +25,10 @@ ccomm_status_t cc_proxy_open(const cc_proxy_params_t *params, cc_writer_t *offer
 ccomm_status_t cc_proxy_start(cc_proxy_t *proxy, cc_reader_t *offer, cc_region_t *inboxes);
 
 /*
- * Gives posted requests until the deadline, and closes. Returns false if the device may still touch
- * the monitors or the memory that requests named. Ignores null. A deadline of 0 says that they have
- * had their time. It sets `*dropped` if it gave up requests whose kernel will not hear of it.
+ * Gives posted requests until the deadline, and closes. Returns the usage of
+ * the monitors and of the memory that requests named. Ignores null. A deadline of 0 says that they
+ * have had their time. It sets `*dropped` if it gave up requests whose kernel will not hear of it.
  */
-bool cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline, bool *dropped);
+cc_usage_t cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline, bool *dropped);
 
 #endif

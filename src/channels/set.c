@@ -40,26 +40,26 @@ static ccomm_status_t area_open(cc_set_t *set, ccomm_memory_kind_t kind, size_t 
                                   &area->region);
 }
 
-static void area_close(cc_set_t *set, cc_area_t *area, uint64_t deadline, bool in_use)
+static void area_close(cc_set_t *set, cc_area_t *area, uint64_t deadline, cc_usage_t usage)
 {
     cc_piece_free(&area->piece,
-                  cc_region_close(set->comm->context, &area->region, deadline, in_use));
+                  cc_region_close(set->comm->context, &area->region, deadline, usage));
 }
 
 /*
- * Ends all that writes to the peer. `in_use` says that kernels may still be queued. It fails if
+ * Ends all that writes to the peer. `usage` says that kernels may still be queued. It fails if
  * that lost transfers, and has closed then too.
  */
-static ccomm_status_t close_outward(cc_set_t *set, uint64_t deadline, bool in_use)
+static ccomm_status_t close_outward(cc_set_t *set, uint64_t deadline, cc_usage_t usage)
 {
     bool dropped = atomic_exchange(&set->has_dropped_work, false);
-    set->has_stray_copies |= !cc_proxy_close(set->proxy, deadline, &dropped);
+    set->usage |= cc_proxy_close(set->proxy, deadline, &dropped);
     set->proxy = NULL;
-    in_use |= set->has_stray_copies;
-    cc_region_close(set->comm->context, &set->peer_inboxes, deadline, in_use);
-    cc_region_close(set->comm->context, &set->peer_store, deadline, in_use);
-    area_close(set, &set->staging, deadline, in_use);
-    cc_piece_free(&set->rings, in_use);
+    usage |= set->usage;
+    cc_region_close(set->comm->context, &set->peer_inboxes, deadline, usage);
+    cc_region_close(set->comm->context, &set->peer_store, deadline, usage);
+    area_close(set, &set->staging, deadline, usage);
+    cc_piece_free(&set->rings, usage);
     if (!dropped || !cc_watch_is_healthy(&set->watch))
         return CCOMM_OK;
     return cc_fail(CCOMM_ERR_TIMEOUT,
@@ -71,23 +71,24 @@ static ccomm_status_t close_outward(cc_set_t *set, uint64_t deadline, bool in_us
 }
 
 /* The handle is the caller's to close. */
-static void set_free(cc_set_t *set, bool in_use)
+static void set_free(cc_set_t *set, cc_usage_t usage)
 {
-    in_use |= atomic_load(&set->has_stray_kernels);
+    /* A port's transfers never name this end's own inboxes or store. */
+    usage |= set->usage & CC_KERNELS_PENDING;
     cc_engine_forget(set);
-    cc_failure_keep(&set->comm->dropped, close_outward(set, 0, in_use));
+    cc_failure_keep(&set->comm->dropped, close_outward(set, 0, usage));
     uint64_t deadline = cc_deadline_after(CC_LINGER);
-    bool inboxes_in_use =
-        cc_region_close(set->comm->context, &set->inboxes.region, deadline, in_use);
+    cc_usage_t inboxes_usage =
+        cc_region_close(set->comm->context, &set->inboxes.region, deadline, usage);
     /* A stale poll reads its inbox, which lies right behind the states and so joins their record.
      */
-    bool quarantines = set->watch.is_poisoned && !inboxes_in_use;
-    area_close(set, &set->store, deadline, in_use);
-    cc_watch_close(&set->watch, in_use || set->has_stray_copies);
+    bool quarantines = set->watch.is_poisoned && inboxes_usage == CC_IDLE;
+    area_close(set, &set->store, deadline, usage);
+    cc_watch_close(&set->watch, usage | set->usage);
     if (quarantines)
         cc_piece_quarantine(&set->inboxes.piece);
     else
-        cc_piece_free(&set->inboxes.piece, inboxes_in_use);
+        cc_piece_free(&set->inboxes.piece, inboxes_usage);
     free(set);
 }
 
@@ -95,7 +96,7 @@ static void destroy(cc_member_t *member)
 {
     cc_set_t *set = CC_CONTAINER(member, cc_set_t, member);
     cc_handle_close(set->handle);
-    set_free(set, true);
+    set_free(set, CC_KERNELS_PENDING);
 }
 
 static void free_those_closed_by_peers(cc_comm_t *comm)
@@ -104,7 +105,7 @@ static void free_those_closed_by_peers(cc_comm_t *comm)
         cc_set_t *set = CC_CONTAINER(node, cc_set_t, member.node);
         if (cc_watch_peer_closed(&set->watch)) {
             cc_list_remove(node);
-            set_free(set, false);
+            set_free(set, CC_IDLE);
         }
     }
 }
@@ -113,18 +114,18 @@ static void free_those_closed_by_peers(cc_comm_t *comm)
  */
 static void linger(cc_set_t *set, cc_failure_t *failure)
 {
-    bool has_stray_kernels = atomic_load(&set->has_stray_kernels);
-    if (has_stray_kernels)
+    cc_usage_t kernels = set->usage & CC_KERNELS_PENDING;
+    if (kernels != CC_IDLE)
         cc_watch_stop(&set->watch, false);
-    cc_failure_keep(failure, close_outward(set, cc_deadline_after(CC_LINGER), has_stray_kernels));
-    if (has_stray_kernels)
+    cc_failure_keep(failure, close_outward(set, cc_deadline_after(CC_LINGER), kernels));
+    if (kernels != CC_IDLE)
         cc_watch_stop(&set->watch, true);
     /* A copy that is still queued could be such a signal, so the peer must then keep its inboxes.
      */
-    bool may_write = has_stray_kernels || set->has_stray_copies;
+    bool may_write = set->usage != CC_IDLE;
     cc_watch_announce_close(&set->watch, set->peer_number, may_write);
     set->handle = NULL;
-    cc_watch_mark_closed(&set->watch, has_stray_kernels);
+    cc_watch_mark_closed(&set->watch, kernels);
     cc_list_append(&set->comm->lingering, &set->member.node);
 }
 
@@ -294,7 +295,7 @@ static void set_discard(cc_request_t *request, bool peer_may_use)
     if (peer_may_use)
         linger(set, &(cc_failure_t){0});
     else
-        set_free(set, false);
+        set_free(set, CC_IDLE);
 }
 
 #define SET_OPS(request_class) \

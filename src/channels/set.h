@@ -58,10 +58,11 @@ typedef struct cc_set {
     cc_area_t staging; /* A port's copy of what goes to the peer's store. */
     cc_piece_t rings;
     cc_proxy_t *proxy;
-    bool has_stray_copies;
-    atomic_bool has_dropped_work;  /* Closing it has ended transfers that had not finished. */
-    atomic_bool has_stray_kernels; /* The library's own may be queued on it, or be replayed. */
-    struct cc_queue **queues;      /* Of immediate operations, by channel. Made on first use. */
+    _Atomic cc_usage_t
+        usage; /* What host-issued operations and its closed ports have left on it. */
+    atomic_bool has_dropped_work; /* Closing it has ended transfers that had not finished. */
+
+    struct cc_queue **queues; /* Of immediate operations, by channel. Made on first use. */
 } cc_set_t;
 
 /* A cc_request_maker_t, for cc_set_arguments_t. The request is the start of a cc_set_t. */

@@ -29,7 +29,7 @@ typedef struct cc_slab {
     cc_list_t pieces; /* By address. */
     size_t free_bytes;
     size_t fresh_from; /* From here on it was never used, and holds zeros. */
-    bool spoilt;
+    cc_usage_t usage;  /* Of the pieces that were freed. Unless it is idle, no more are cut. */
 } cc_slab_t;
 
 static size_t round_up(size_t bytes, size_t unit)
@@ -44,11 +44,11 @@ void cc_arena_init(cc_arena_t *arena, cc_context_t *context, ccomm_memory_kind_t
     cc_list_init(&arena->quarantine);
 }
 
-static void slab_free(cc_slab_t *slab, bool in_use)
+static void slab_free(cc_slab_t *slab, cc_usage_t usage)
 {
     slab->arena->bytes -= slab->buffer->bytes;
     cc_list_remove(&slab->node);
-    cc_context_release(slab->arena->context, slab->buffer, in_use);
+    cc_context_release(slab->arena->context, slab->buffer, usage);
     free(slab);
 }
 
@@ -57,7 +57,7 @@ void cc_arena_finish(cc_arena_t *arena)
     for (cc_list_t *node; (node = cc_list_take(&arena->quarantine));)
         free(CC_CONTAINER(node, quarantined_t, node));
     CC_LIST_EACH (node, &arena->slabs)
-        slab_free(CC_CONTAINER(node, cc_slab_t, node), true);
+        slab_free(CC_CONTAINER(node, cc_slab_t, node), CC_KERNELS_PENDING);
 }
 
 static ccomm_status_t slab_add(cc_arena_t *arena, size_t needed, size_t largest, cc_slab_t **added)
@@ -88,7 +88,7 @@ static ccomm_status_t slab_add(cc_arena_t *arena, size_t needed, size_t largest,
 /* Tries the gaps from the last one back, so that a slab which is still filling answers at once. */
 static bool place(cc_slab_t *slab, size_t bytes, cc_piece_t *piece)
 {
-    if (slab->spoilt || slab->free_bytes < bytes)
+    if (slab->usage != CC_IDLE || slab->free_bytes < bytes)
         return false;
     char *end = slab->buffer->address + slab->buffer->bytes;
     for (cc_list_t *after = &slab->pieces;; after = after->previous) {
@@ -166,7 +166,7 @@ static ccomm_status_t alloc(cc_arena_t *arena, size_t bytes, bool is_state, cons
     ccomm_status_t status = fill(piece, bytes, contents, deadline);
     /* A write that gave up may still land. */
     if (status != CCOMM_OK)
-        cc_piece_free(piece, true);
+        cc_piece_free(piece, CC_TRANSFERS_PENDING);
     return status;
 }
 
@@ -190,7 +190,7 @@ static void shorten_quarantine(cc_arena_t *arena)
             return;
         arena->quarantined_bytes -= oldest->piece.bytes;
         cc_list_remove(node);
-        cc_piece_free(&oldest->piece, false);
+        cc_piece_free(&oldest->piece, CC_IDLE);
         free(oldest);
     }
 }
@@ -225,7 +225,7 @@ void cc_piece_quarantine(cc_piece_t *piece)
         return;
     cc_arena_t *arena = piece->slab->arena;
     if (!join_newest(arena, piece) && !add_record(arena, piece)) {
-        cc_piece_free(piece, true);
+        cc_piece_free(piece, CC_KERNELS_PENDING);
         return;
     }
     arena->quarantined_bytes += piece->bytes;
@@ -234,16 +234,16 @@ void cc_piece_quarantine(cc_piece_t *piece)
     shorten_quarantine(arena);
 }
 
-void cc_piece_free(cc_piece_t *piece, bool in_use)
+void cc_piece_free(cc_piece_t *piece, cc_usage_t usage)
 {
     cc_slab_t *slab = piece->slab;
     if (!slab)
         return;
     cc_list_remove(&piece->node);
     slab->free_bytes += piece->bytes;
-    slab->spoilt |= in_use;
+    slab->usage |= usage;
     *piece = (cc_piece_t){0};
     /* The communicator's own words keep its first slabs, so a lone channel does not churn them. */
     if (cc_list_empty(&slab->pieces))
-        slab_free(slab, slab->spoilt);
+        slab_free(slab, slab->usage);
 }

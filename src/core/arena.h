@@ -52,7 +52,7 @@ ccomm_status_t cc_piece_write(const cc_piece_t *piece, const void *contents, siz
  */
 void cc_piece_quarantine(cc_piece_t *piece);
 
-/* Ignores a piece that was never allocated. If it is `in_use`, its slab is never used again. */
-void cc_piece_free(cc_piece_t *piece, bool in_use);
+/* Ignores a piece that was never allocated. If it is `usage`, its slab is never used again. */
+void cc_piece_free(cc_piece_t *piece, cc_usage_t usage);
 
 #endif

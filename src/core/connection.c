@@ -58,7 +58,8 @@ static void step_probe(cc_connection_t *connection, cc_reader_t *in, cc_writer_t
     if (connection->step != OFFER_PROBE)
         rule_out_mapping(connection, cc_read_outcome(in, connection->peer));
     if (connection->step == JUDGE_PROBE) {
-        cc_probe_close(comm, &connection->probe, !connection->mappable);
+        cc_probe_close(comm, &connection->probe,
+                       connection->mappable ? CC_IDLE : CC_TRANSFERS_PENDING);
         return;
     }
     if (connection->mappable && connection->step == OFFER_PROBE) {
@@ -435,7 +436,7 @@ ccomm_status_t cc_connection_check_linked(const cc_connection_t *connection)
 
 static void connection_close(cc_connection_t *connection)
 {
-    cc_probe_close(connection->comm, &connection->probe, true);
+    cc_probe_close(connection->comm, &connection->probe, CC_TRANSFERS_PENDING);
     cc_progress_pause(progress_of(connection));
     for (int route = 0; route < CC_ROUTES; route++)
         if (connection->endpoints[route])

@@ -157,7 +157,7 @@ static void trim(cc_context_t *context)
     if (cc_device_retired_bytes(context->device) == 0)
         return;
     atomic_fetch_add(&context->trims, 1);
-    atomic_store(&context->has_stray_copies, false);
+    atomic_store(&context->usage, CC_IDLE);
     cc_device_trim(context->device);
     atomic_fetch_sub(&context->trims, 1);
 }
@@ -199,14 +199,13 @@ ccomm_status_t cc_context_alloc(cc_context_t *context, size_t bytes, ccomm_memor
     return cc_buffer_alloc(context->device, bytes, kind, buffer);
 }
 
-void cc_context_release(cc_context_t *context, cc_buffer_t *buffer, bool in_use)
+void cc_context_release(cc_context_t *context, cc_buffer_t *buffer, cc_usage_t usage)
 {
-    if (!buffer)
-        return;
-    if (in_use || atomic_load(&context->has_stray_copies) || atomic_load(&context->trims) > 0)
-        cc_buffer_retire(buffer);
-    else
-        cc_buffer_release(buffer);
+    /* In this order, because a trim is counted before it clears the context's usage. */
+    usage |= atomic_load(&context->usage);
+    if (atomic_load(&context->trims) > 0)
+        usage |= CC_TRANSFERS_PENDING;
+    cc_buffer_end(buffer, usage);
 }
 
 ccomm_status_t ccomm_context_destroy(ccomm_context_t *handle)
@@ -228,7 +227,7 @@ ccomm_status_t ccomm_context_destroy(ccomm_context_t *handle)
     CC_LIST_EACH (node, &context->comms)
         cc_failure_keep(&failure, cc_comm_free(CC_CONTAINER(node, cc_comm_t, node)));
     CC_LIST_EACH (node, &context->memories)
-        cc_memory_free(CC_CONTAINER(node, cc_memory_t, member.node), true);
+        cc_memory_free(CC_CONTAINER(node, cc_memory_t, member.node), CC_KERNELS_PENDING);
     context_free(context);
     return cc_failure_raise(&failure);
 }

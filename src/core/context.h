@@ -18,9 +18,12 @@ typedef struct cc_context {
     uint32_t owner;
     cc_progress_t progress;
     cc_trace_t *trace; /* Null unless one was asked for. */
-    /* Set when a port closes with copies still queued, whose memory must then stay mapped. */
-    atomic_bool has_stray_copies;
-    atomic_int trims; /* Those that are running, and may still be waiting for such copies. */
+    /*
+     * The usage that every buffer has, on top of its own. A port that closes with copies still
+     * queued cannot tell which memory they name, so it marks the whole context until the next trim.
+     */
+    _Atomic cc_usage_t usage;
+    atomic_int trims; /* How many are running, and so may still be waiting for such copies. */
 
     /* For the library's kernels on a GPU. Made early, as making one can wait for running kernels.
      */
@@ -45,8 +48,8 @@ void cc_context_trim_excess(cc_context_t *context);
 ccomm_status_t cc_context_alloc(cc_context_t *context, size_t bytes, ccomm_memory_kind_t kind,
                                 cc_buffer_t **buffer);
 
-/* Ends a buffer, or ignores null. `in_use` says that kernels or copies may still be queued on it.
+/* Ends a buffer, or ignores null. `usage` says that kernels or copies may still be queued on it.
  */
-void cc_context_release(cc_context_t *context, cc_buffer_t *buffer, bool in_use);
+void cc_context_release(cc_context_t *context, cc_buffer_t *buffer, cc_usage_t usage);
 
 #endif

@@ -5,7 +5,7 @@
 #include "base/sized.h"
 #include "core/handle.h"
 
-bool cc_memory_free(cc_memory_t *memory, bool in_use)
+cc_usage_t cc_memory_free(cc_memory_t *memory, cc_usage_t usage)
 {
     cc_context_t *context = memory->context;
     cc_buffer_t *own = memory->comm ? NULL : memory->region.buffer;
@@ -15,18 +15,17 @@ bool cc_memory_free(cc_memory_t *memory, bool in_use)
         pthread_mutex_unlock(&memory->comm->lock);
     }
     /* When its owner is destroyed, the ports have had their time already. */
-    uint64_t deadline = cc_deadline_after(in_use ? CC_LINGER : context->settings.setup_timeout);
-    bool settled = cc_region_revoke(context, &memory->region, deadline);
-    bool unfinished = !settled || atomic_load(&memory->has_abandoned_work);
-    in_use |= unfinished || atomic_load(&memory->has_stray_kernels);
-    cc_region_close(context, &memory->region, deadline, in_use);
-    cc_context_release(context, own, in_use);
+    uint64_t deadline =
+        cc_deadline_after(usage != CC_IDLE ? CC_LINGER : context->settings.setup_timeout);
+    usage =
+        cc_region_close(context, &memory->region, deadline, usage | atomic_load(&memory->usage));
+    cc_context_release(context, own, usage);
     cc_handle_close(memory->handle);
     if (!memory->comm)
         pthread_mutex_destroy(&memory->listener_lock);
     free(memory->listeners);
     free(memory);
-    return unfinished;
+    return usage;
 }
 
 /* Takes over the buffer, also when it fails. */
@@ -47,7 +46,7 @@ static ccomm_status_t memory_open(cc_context_t *context, cc_buffer_t *buffer, bo
     if (status == CCOMM_OK)
         status = cc_handle_open(CC_KIND_MEMORY, context->handle, memory, &memory->handle);
     if (status != CCOMM_OK) {
-        cc_memory_free(memory, false);
+        cc_memory_free(memory, CC_IDLE);
         return status;
     }
     pthread_mutex_lock(&context->lock);
@@ -185,7 +184,7 @@ ccomm_status_t ccomm_memory_close(ccomm_memory_t *handle)
     pthread_mutex_lock(lock);
     cc_list_remove(&memory->member.node);
     pthread_mutex_unlock(lock);
-    if (cc_memory_free(memory, false))
+    if (cc_memory_free(memory, CC_IDLE) & CC_TRANSFERS_PENDING)
         return cc_fail(CCOMM_ERR_TIMEOUT,
                        "the region is closed, but a transfer on it has not finished: synchronise "
                        "the GPU before you free or reuse the memory");

@@ -17,8 +17,7 @@ typedef struct cc_memory {
     cc_comm_t *comm; /* Null unless it is an import. */
     int peer;
     cc_region_t region;
-    atomic_bool has_stray_kernels;  /* The library's own may be queued on it, or be replayed. */
-    atomic_bool has_abandoned_work; /* An immediate operation gave up, and may still run. */
+    _Atomic cc_usage_t usage; /* What host-issued operations have left on it. */
     bool is_borrowed; /* Its owner registered it, and so frees it. Imports do not keep it alive. */
     cc_list_t borrowed_node;       /* Of such an import, under the communicator's lock. */
     pthread_mutex_t listener_lock; /* Several communicators can share an own region at once. */
@@ -26,11 +25,8 @@ typedef struct cc_memory {
     size_t listener_count;
 } cc_memory_t;
 
-/*
- * It must be in no list that another thread can reach. `in_use` is as for cc_region_close().
- * Returns true if a transfer that no stream of the user's orders may still touch the memory.
- */
-bool cc_memory_free(cc_memory_t *memory, bool in_use);
+/* Frees a region that no other thread can reach, and returns the usage that its memory has. */
+cc_usage_t cc_memory_free(cc_memory_t *memory, cc_usage_t usage);
 
 /* Whether the handle names a region that the communicator can offer. If so, gives its ref. */
 ccomm_status_t cc_memory_check_shareable(const cc_comm_t *comm, const void *handle,

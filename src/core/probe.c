@@ -66,9 +66,9 @@ ccomm_status_t cc_probe_check(cc_comm_t *comm, cc_probe_t *probe)
     return status;
 }
 
-void cc_probe_close(cc_comm_t *comm, cc_probe_t *probe, bool in_use)
+void cc_probe_close(cc_comm_t *comm, cc_probe_t *probe, cc_usage_t usage)
 {
-    cc_context_release(comm->context, probe->theirs, in_use);
+    cc_context_release(comm->context, probe->theirs, usage);
     probe->theirs = NULL;
-    cc_piece_free(&probe->mine, in_use);
+    cc_piece_free(&probe->mine, usage);
 }

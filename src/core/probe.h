@@ -23,7 +23,7 @@ ccomm_status_t cc_probe_write(cc_comm_t *comm, cc_probe_t *probe, cc_reader_t *o
 /* Looks for the peer's write in this GPU's word. */
 ccomm_status_t cc_probe_check(cc_comm_t *comm, cc_probe_t *probe);
 
-/* `in_use` says that the peer's write may still come. */
-void cc_probe_close(cc_comm_t *comm, cc_probe_t *probe, bool in_use);
+/* `usage` says that the peer's write may still come. */
+void cc_probe_close(cc_comm_t *comm, cc_probe_t *probe, cc_usage_t usage);
 
 #endif

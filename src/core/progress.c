@@ -338,31 +338,32 @@ static bool all_settled(cc_progress_t *progress, uint32_t key, uint64_t ticket)
     return settled;
 }
 
-static bool all_forgot(cc_progress_t *progress, cc_region_t *region, bool force)
+static cc_usage_t deregister_from_links(cc_progress_t *progress, cc_region_t *region, bool force)
 {
-    bool forgot = true;
+    cc_usage_t usage = CC_IDLE;
     for (int id = 0; id < CC_LINK_COUNT; id++) {
         cc_link_t *link = progress->links[id];
         if (link && link->ops->deregister_mr)
-            forgot &= link->ops->deregister_mr(link, region, force);
+            usage |= link->ops->deregister_mr(link, region, force);
     }
-    return forgot;
+    return usage;
 }
 
-bool cc_progress_revoke(cc_progress_t *progress, cc_region_t *region, uint64_t deadline)
+cc_usage_t cc_progress_revoke(cc_progress_t *progress, cc_region_t *region, uint64_t deadline)
 {
     uint64_t since = cc_now();
     cc_progress_pause(progress);
     cc_keys_remove(&progress->keys, region->key);
     uint64_t ticket = ++progress->tickets;
     bool settled;
-    bool forgot;
+    bool deregistered;
     do {
         settled = all_settled(progress, region->key, ticket);
-        forgot = settled && all_forgot(progress, region, false);
-    } while (!forgot && let_it_work(progress, since, deadline));
-    if (!forgot)
-        forgot = all_forgot(progress, region, true);
+        deregistered = settled && deregister_from_links(progress, region, false) == CC_IDLE;
+    } while (!deregistered && let_it_work(progress, since, deadline));
+    cc_usage_t usage = settled ? CC_IDLE : CC_TRANSFERS_PENDING;
+    if (!deregistered)
+        usage |= deregister_from_links(progress, region, true);
     cc_progress_resume(progress);
-    return settled && forgot;
+    return usage;
 }

@@ -78,8 +78,8 @@ bool cc_progress_drain(cc_progress_t *progress, const void *task_or_group, uint6
 
 /*
  * Revokes the region's key, and waits until no task or link uses it. At the deadline it takes the
- * region from the links by force, and returns false: the device may then still touch the memory.
+ * region from the links by force, and may then return a usage that is not idle.
  */
-bool cc_progress_revoke(cc_progress_t *progress, cc_region_t *region, uint64_t deadline);
+cc_usage_t cc_progress_revoke(cc_progress_t *progress, cc_region_t *region, uint64_t deadline);
 
 #endif

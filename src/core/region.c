@@ -218,7 +218,7 @@ ccomm_status_t cc_region_import(cc_connection_t *connection, cc_reader_t *reader
         status = import_on_links(connection, reader, region);
     cc_progress_resume(&context->progress);
     if (status != CCOMM_OK)
-        cc_region_close(context, region, 0, false);
+        cc_region_close(context, region, 0, CC_IDLE);
     return status;
 }
 
@@ -232,20 +232,14 @@ ccomm_status_t cc_region_fail_revoked(const cc_region_t *region, int peer)
         peer, status == CCOMM_ERR_PEER_LOST ? "left" : "closed its region");
 }
 
-bool cc_region_revoke(cc_context_t *context, cc_region_t *region, uint64_t deadline)
+cc_usage_t cc_region_close(cc_context_t *context, cc_region_t *region, uint64_t deadline,
+                           cc_usage_t usage)
 {
-    bool settled = region->key == 0 || cc_progress_revoke(&context->progress, region, deadline);
-    region->key = 0;
-    return settled;
-}
-
-bool cc_region_close(cc_context_t *context, cc_region_t *region, uint64_t deadline, bool in_use)
-{
-    if (!cc_region_revoke(context, region, deadline))
-        in_use = true;
+    if (region->key != 0)
+        usage |= cc_progress_revoke(&context->progress, region, deadline);
     if (region->imported)
-        cc_context_release(context, region->buffer, in_use);
+        cc_context_release(context, region->buffer, usage);
     free(region->why_unregistered);
     *region = (cc_region_t){0};
-    return in_use;
+    return usage;
 }

@@ -41,14 +41,11 @@ static inline ccomm_status_t cc_region_check_revoked(const cc_region_t *region, 
                : cc_region_fail_revoked(region, peer);
 }
 
-/* The first half of cc_region_close(). Returns false if a transfer outlasts the deadline. */
-bool cc_region_revoke(cc_context_t *context, cc_region_t *region, uint64_t deadline);
-
 /*
- * Revokes the key, gives transfers until the deadline to finish, and unmaps an import. `in_use`
- * says that kernels may still be queued on it. Returns true if anything may still touch the memory.
- * Ignores a region that was never opened.
+ * Revokes the key, gives transfers until the deadline to finish, and unmaps an import. Returns
+ * `usage` together with that of any transfer which is late. Ignores a region that was never opened.
  */
-bool cc_region_close(cc_context_t *context, cc_region_t *region, uint64_t deadline, bool in_use);
+cc_usage_t cc_region_close(cc_context_t *context, cc_region_t *region, uint64_t deadline,
+                           cc_usage_t usage);
 
 #endif

@@ -97,7 +97,7 @@ ccomm_status_t ccomm_setup_share(ccomm_setup_t *setup, int peer, ccomm_memory_t 
 
 static void destroy_import(cc_member_t *member)
 {
-    cc_memory_free(CC_CONTAINER(member, cc_memory_t, member), true);
+    cc_memory_free(CC_CONTAINER(member, cc_memory_t, member), CC_KERNELS_PENDING);
 }
 
 ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
@@ -143,7 +143,7 @@ static void import_discard(cc_request_t *request, bool peer_may_use)
     (void)peer_may_use;
     import_t *import = (import_t *)request;
     if (import->memory)
-        cc_memory_free(import->memory, false);
+        cc_memory_free(import->memory, CC_IDLE);
     free(import);
 }
 

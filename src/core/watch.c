@@ -190,7 +190,7 @@ ccomm_status_t cc_watch_open(cc_comm_t *comm, cc_identity_t identity, uint32_t c
     if (status == CCOMM_OK)
         status = open_states(watch, deadline);
     if (status != CCOMM_OK) {
-        cc_piece_free(&watch->monitor_piece, false);
+        cc_piece_free(&watch->monitor_piece, CC_IDLE);
         *watch = (cc_watch_t){0};
         return status;
     }
@@ -199,7 +199,7 @@ ccomm_status_t cc_watch_open(cc_comm_t *comm, cc_identity_t identity, uint32_t c
     return CCOMM_OK;
 }
 
-void cc_watch_close(cc_watch_t *watch, bool in_use)
+void cc_watch_close(cc_watch_t *watch, cc_usage_t usage)
 {
     if (!watch->comm)
         return;
@@ -211,20 +211,23 @@ void cc_watch_close(cc_watch_t *watch, bool in_use)
     cc_comm_collect_fault(watch->comm);
     cc_list_remove(&watch->node);
     pthread_mutex_unlock(&watch->comm->lock);
-    if (watch->is_poisoned && !in_use) {
+    /* The write that should have poisoned the states may still land. */
+    if (watch->closed && !watch->is_poisoned)
+        usage |= CC_TRANSFERS_PENDING;
+    if (watch->is_poisoned && usage == CC_IDLE) {
         cc_piece_quarantine(&watch->state_piece);
         cc_piece_quarantine(&watch->monitor_piece);
     } else {
-        cc_piece_free(&watch->state_piece, in_use || watch->closed);
-        cc_piece_free(&watch->monitor_piece, in_use || watch->closed);
+        cc_piece_free(&watch->state_piece, usage);
+        cc_piece_free(&watch->monitor_piece, usage);
     }
     free(watch->loss);
     *watch = (cc_watch_t){0};
 }
 
-void cc_watch_mark_closed(cc_watch_t *watch, bool in_use)
+void cc_watch_mark_closed(cc_watch_t *watch, cc_usage_t usage)
 {
-    if (!in_use)
+    if (usage == CC_IDLE)
         poison_states(watch);
     pthread_mutex_lock(&watch->comm->lock);
     watch->closed = true;

@@ -49,11 +49,11 @@ typedef struct cc_watch {
 ccomm_status_t cc_watch_open(cc_comm_t *comm, cc_identity_t identity, uint32_t count,
                              uint64_t start, cc_watch_t *watch);
 
-/* Ignores a watch that was never opened. `in_use` is as for cc_piece_free(). */
-void cc_watch_close(cc_watch_t *watch, bool in_use);
+/* Ignores a watch that was never opened. `usage` is as for cc_piece_free(). */
+void cc_watch_close(cc_watch_t *watch, cc_usage_t usage);
 
 /* Its user has closed it. Unless kernels may still be queued, later calls on the channels fail. */
-void cc_watch_mark_closed(cc_watch_t *watch, bool in_use);
+void cc_watch_mark_closed(cc_watch_t *watch, cc_usage_t usage);
 
 /* Whether the peer has closed its end, after which it writes to this one no more. */
 bool cc_watch_peer_closed(cc_watch_t *watch);

@@ -7,6 +7,7 @@
 
 #include "device/device.h"
 #include "device/mapping.h"
+#include "device/usage.h"
 
 /* The whole of a cc_buffer_t: one device's hold on part of a block. */
 typedef struct cc_view {
@@ -14,8 +15,8 @@ typedef struct cc_view {
     cc_mapping_t *mapping;
     size_t offset;
     bool imported;
-    bool pinned;                /* The back end has something to undo in detach(). */
-    atomic_bool copy_abandoned; /* A copy that missed its deadline may still be queued. */
+    bool pinned;              /* The back end has something to undo in detach(). */
+    _Atomic cc_usage_t usage; /* Not idle once a copy has missed its deadline. */
     cc_list_t retired_node;
 } cc_view_t;
 

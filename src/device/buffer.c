@@ -274,7 +274,7 @@ static ccomm_status_t copy(cc_buffer_t *buffer, size_t offset, const void *sourc
     status = source ? cc_staging_write(device, buffer->address + offset, source, bytes, deadline)
                     : cc_staging_read(device, buffer->address + offset, target, bytes, deadline);
     if (status == CCOMM_ERR_TIMEOUT)
-        cc_view_of(buffer)->copy_abandoned = true;
+        cc_view_of(buffer)->usage |= CC_TRANSFERS_PENDING;
     cc_device_leave(device, saved);
     return status;
 }

@@ -130,7 +130,7 @@ void cc_buffer_release(cc_buffer_t *buffer)
     if (!buffer)
         return;
     cc_view_t *view = cc_view_of(buffer);
-    if (view->mapping->ends_at_once && !view->copy_abandoned)
+    if (view->mapping->ends_at_once && view->usage == CC_IDLE)
         view_destroy(view);
     else
         cc_buffer_retire(buffer);

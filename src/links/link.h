@@ -14,7 +14,7 @@
 
 #include "base/address.h"
 #include "base/settings.h"
-#include "device/device.h"
+#include "device/usage.h"
 
 enum {
     CC_LINK_COUNT = CCOMM_LINK_VERBS + 1,
@@ -149,11 +149,11 @@ struct cc_link_ops {
     ccomm_status_t (*register_mr)(cc_link_t *link, cc_region_t *region);
 
     /*
-     * Optional. The region's key is revoked: returns true once the link has let go of it, and is
-     * asked again until then. With `force` it lets go now, and returns false if the device may
-     * still touch the memory.
+     * Optional. Called once the region's key is revoked, and again until it returns CC_IDLE, which
+     * means that the link has let go of the region. With `force` the link must let go now, even if
+     * it has to report that a transfer is still pending.
      */
-    bool (*deregister_mr)(cc_link_t *link, cc_region_t *region, bool force);
+    cc_usage_t (*deregister_mr)(cc_link_t *link, cc_region_t *region, bool force);
 
     ccomm_status_t (*endpoint_open)(cc_link_t *link, const cc_endpoint_params_t *params,
                                     cc_writer_t *offer, cc_endpoint_t **endpoint);
@@ -171,8 +171,8 @@ struct cc_link_ops {
                                  cc_writer_t *offer, cc_link_queue_t **queue);
     /* Optional. */
     ccomm_status_t (*queue_connect)(cc_link_queue_t *queue, cc_reader_t *offer);
-    /* Abandons what is unfinished. Returns false if the device may still touch its memory. */
-    bool (*queue_close)(cc_link_queue_t *queue);
+    /* Abandons what is unfinished, and returns the usage of the memory that it named. */
+    cc_usage_t (*queue_close)(cc_link_queue_t *queue);
 
     /*
      * Starts as much as there is room for, from the front. `accepted` starts as zeros, and part of

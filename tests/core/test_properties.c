@@ -38,7 +38,7 @@ static void arena_pieces_start_clean_and_never_overlap(void **state)
         char mark = (char)(index + 1);
         if (piece->address) {
             assert_holds(piece->address, piece->bytes, mark);
-            cc_piece_free(piece, below(&seed, 200) == 0);
+            cc_piece_free(piece, below(&seed, 200) == 0 ? CC_KERNELS_PENDING : CC_IDLE);
             continue;
         }
         size_t bytes = 1 + below(&seed, below(&seed, 20) ? 5000 : LARGEST);
@@ -50,13 +50,13 @@ static void arena_pieces_start_clean_and_never_overlap(void **state)
         memset(piece->address, mark, piece->bytes);
     }
     for (size_t i = 0; i < PIECES; i++)
-        cc_piece_free(&pieces[i], false);
+        cc_piece_free(&pieces[i], CC_IDLE);
     assert_int_equal(arena.bytes, 0);
 
     cc_piece_t keeper = {0};
     assert_ok(cc_arena_alloc(&arena, 8, NULL, CCOMM_NEVER, &keeper));
     assert_ok(cc_arena_alloc(&arena, 8, NULL, CCOMM_NEVER, pieces));
-    cc_piece_free(pieces, true);
+    cc_piece_free(pieces, CC_TRANSFERS_PENDING);
     assert_ok(cc_arena_alloc(&arena, 8, NULL, CCOMM_NEVER, pieces));
     assert_ptr_not_equal(pieces->buffer, keeper.buffer);
 

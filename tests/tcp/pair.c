@@ -45,7 +45,7 @@ int open_nodes(void **state)
 void close_end(end_t *end)
 {
     if (end->queue)
-        assert_true(tcp->queue_close(end->queue));
+        assert_int_equal(tcp->queue_close(end->queue), CC_IDLE);
     if (end->endpoint)
         tcp->endpoint_close(end->endpoint);
     end->queue = NULL;

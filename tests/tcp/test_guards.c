@@ -16,7 +16,7 @@ static void refused_request_touches_nothing_and_fails_only_its_queue(void **stat
     uint32_t never_shared = node_alloc(&nodes[1], 64, CCOMM_MEMORY_HOST)->key;
     cc_region_t *closed = node_alloc(&nodes[1], 64, CCOMM_MEMORY_HOST);
     node_export(ends[1].endpoint, closed);
-    assert_true(tcp->deregister_mr(nodes[1].link, closed, false));
+    assert_int_equal(tcp->deregister_mr(nodes[1].link, closed, false), CC_IDLE);
     const struct {
         cc_operation_t operation;
         uint32_t key;
@@ -44,7 +44,7 @@ static void refused_request_touches_nothing_and_fails_only_its_queue(void **stat
         cc_link_queue_t *queue = node_queue(ends[0].endpoint);
         post(queue, transfers, COUNT_OF(transfers));
         assert_fails(flush(queue), rows[i].status, rows[i].mention);
-        assert_true(tcp->queue_close(queue));
+        assert_int_equal(tcp->queue_close(queue), CC_IDLE);
         carry(ends[0].queue, plan(0, CC_GET, GPU, GPU, 1024 + i, 1));
     }
     check_all_memory();
@@ -116,7 +116,7 @@ static void region_deregistered_within_a_payload_takes_no_more_of_it(void **stat
     memset(expected[0][HOST], 0, sizeof zeros);
     UNTIL(holds_expected(0, HOST, 0, sizeof zeros));
 
-    assert_true(tcp->deregister_mr(nodes[0].link, region, false));
+    assert_int_equal(tcp->deregister_mr(nodes[0].link, region, false), CC_IDLE);
     assert_int_equal(write(fd, zeros, sizeof zeros), sizeof zeros);
     send_frame(fd, (cc_tcp_frame_t){.type = CC_TCP_GET});
     UNTIL(recv(fd, seen, (size_t)2 * CC_TCP_HEADER_BYTES, MSG_PEEK) == 2L * CC_TCP_HEADER_BYTES);

@@ -121,8 +121,8 @@ static void frozen_peers_hold_up_no_other_and_let_regions_close(void **state)
     }
     exchange_at_random();
 
-    assert_false(tcp->deregister_mr(nodes[0].link, source, false));
-    assert_true(tcp->deregister_mr(nodes[0].link, source, true));
+    assert_int_equal(tcp->deregister_mr(nodes[0].link, source, false), CC_TRANSFERS_PENDING);
+    assert_int_equal(tcp->deregister_mr(nodes[0].link, source, true), CC_IDLE);
     assert_fails(flush(frozen[0].queue), CCOMM_ERR_LINK, "flush before you close");
     for (size_t i = 0; i < COUNT_OF(fds); i++) {
         close(fds[i]);
@@ -143,7 +143,7 @@ static void busy_queue_does_not_starve_another(void **state)
     UNTIL(tcp->post(ends[0].queue, &large, 1, &(cc_accepted_t){0}) == CCOMM_OK &&
           post_some(&backlog));
     assert_ok(flush(modest));
-    assert_true(tcp->queue_close(modest));
+    assert_int_equal(tcp->queue_close(modest), CC_IDLE);
 }
 
 int run_traffic_tests(void)

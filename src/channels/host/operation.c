@@ -153,22 +153,13 @@ bool cc_host_op_is_in_the_way(const cc_host_op_t *operation)
            (operation->local && cc_handle_is_closing(operation->call.local));
 }
 
-void cc_host_op_outlive(const cc_host_op_t *operation)
+void cc_host_op_add_usage(const cc_host_op_t *operation, cc_usage_t usage)
 {
-    atomic_store(&operation->set->has_stray_kernels, true);
+    operation->set->usage |= usage;
     if (operation->remote)
-        atomic_store(&operation->remote->has_stray_kernels, true);
+        operation->remote->usage |= usage;
     if (operation->local)
-        atomic_store(&operation->local->has_stray_kernels, true);
-}
-
-void cc_host_op_abandon(const cc_host_op_t *operation)
-{
-    cc_host_op_outlive(operation);
-    if (operation->remote)
-        atomic_store(&operation->remote->has_abandoned_work, true);
-    if (operation->local)
-        atomic_store(&operation->local->has_abandoned_work, true);
+        operation->local->usage |= usage;
 }
 
 bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation)

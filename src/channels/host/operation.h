@@ -34,11 +34,8 @@ void cc_host_op_close(const cc_host_op_t *operation);
 /* Whether another thread is closing its set or one of its regions. */
 bool cc_host_op_is_in_the_way(const cc_host_op_t *operation);
 
-/* Makes closing its set and regions leave them mapped, for kernels that may run later. */
-void cc_host_op_outlive(const cc_host_op_t *operation);
-
-/* The same for kernels that the user cannot wait for, so that closing a region reports them. */
-void cc_host_op_abandon(const cc_host_op_t *operation);
+/* Adds to the usage of its set and regions, for kernels that may run after it is closed. */
+void cc_host_op_add_usage(const cc_host_op_t *operation, cc_usage_t usage);
 
 /* Whether it is a put or get that loads and stores do. */
 bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation);

@@ -89,14 +89,15 @@ static void abandon(cc_queue_t *queue, cc_runway_t *runway, ccomm_status_t statu
     fail_all(queue, status);
     if (queue->flight.entry) {
         if (on_gpu)
-            cc_host_op_abandon(&queue->flight.entry->operation);
+            cc_host_op_add_usage(&queue->flight.entry->operation,
+                                 CC_KERNELS_PENDING | CC_TRANSFERS_PENDING);
         end_flight(queue, runway);
     }
     if (cc_handle_is_closing(front->call.set))
         return;
     /* Or a kernel's signal could vouch for pages that never went. */
     if (on_gpu)
-        atomic_store(&queue->set->has_stray_kernels, true);
+        queue->set->usage |= CC_KERNELS_PENDING;
     cc_host_op_job(front, &runway->job);
     runway->job.verb = CC_VERB_POISON;
     runway->job.give_up = status;
@@ -122,7 +123,7 @@ static ccomm_status_t send_copies(cc_queue_t *queue, cc_runway_t *runway, cc_ent
     ccomm_status_t status = cc_launch_copies(runway->launcher, &runway->job,
                                              entry->pages + entry->done, count, stream_of(runway));
     if (status != CCOMM_OK) {
-        cc_host_op_abandon(&entry->operation);
+        cc_host_op_add_usage(&entry->operation, CC_KERNELS_PENDING | CC_TRANSFERS_PENDING);
         return status;
     }
     runway->job.verb = CC_VERB_FLUSH;

@@ -99,7 +99,7 @@ static ccomm_status_t queue_on_gpu(const cc_launcher_t *launcher, const cc_host_
     if (status != CCOMM_OK)
         return status;
     /* Nothing tells when the last replay of a graph has run. */
-    cc_host_op_outlive(operation);
+    cc_host_op_add_usage(operation, CC_KERNELS_PENDING);
     status = launch_jobs(launcher, operation, stream);
     cc_device_leave(launcher->device, saved);
     return status;

@@ -122,7 +122,7 @@ static ccomm_status_t dma_queue_open(cc_endpoint_t *endpoint, const cc_link_queu
     return CCOMM_OK;
 }
 
-static bool dma_queue_close(cc_link_queue_t *base)
+static cc_usage_t dma_queue_close(cc_link_queue_t *base)
 {
     dma_queue_t *queue = (dma_queue_t *)base;
     bool finished = base->completed == base->posted ||
@@ -130,7 +130,7 @@ static bool dma_queue_close(cc_link_queue_t *base)
     if (queue->owns_stream)
         cc_stream_destroy(queue->stream);
     free(queue);
-    return finished;
+    return finished ? CC_IDLE : CC_TRANSFERS_PENDING;
 }
 
 static ccomm_status_t dma_poll(cc_link_queue_t *base)

@@ -19,11 +19,11 @@ void cc_chunk_pool_init(cc_chunk_pool_t *pool, uint32_t chunk_bytes)
     cc_list_init(&pool->slabs);
 }
 
-void cc_chunk_pool_empty(cc_chunk_pool_t *pool, bool in_use)
+void cc_chunk_pool_empty(cc_chunk_pool_t *pool, cc_usage_t usage)
 {
     for (cc_list_t *node; (node = cc_list_take(&pool->slabs));) {
         slab_t *slab = CC_CONTAINER(node, slab_t, node);
-        (in_use ? cc_buffer_retire : cc_buffer_release)(slab->buffer);
+        cc_buffer_end(slab->buffer, usage);
         free(slab);
     }
     cc_chunk_pool_init(pool, pool->chunk_bytes);

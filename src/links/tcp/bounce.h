@@ -30,7 +30,7 @@ typedef struct cc_chunk_pool {
 void cc_chunk_pool_init(cc_chunk_pool_t *pool, uint32_t chunk_bytes);
 
 /* Every chunk must be idle. The pool can grow again. */
-void cc_chunk_pool_empty(cc_chunk_pool_t *pool, bool in_use);
+void cc_chunk_pool_empty(cc_chunk_pool_t *pool, cc_usage_t usage);
 ccomm_status_t cc_chunk_pool_grow(cc_chunk_pool_t *pool, cc_device_t *device);
 
 /* Null if no chunk is idle, and finished with by the device. */

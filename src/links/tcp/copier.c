@@ -20,15 +20,14 @@ ccomm_status_t cc_copier_open(cc_copier_t *copier, cc_device_t *device)
     if (status == CCOMM_OK)
         status = cc_stream_create(device, &copier->stream);
     if (status != CCOMM_OK)
-        cc_copier_close(copier, false);
+        cc_copier_close(copier, CC_IDLE);
     return status;
 }
 
-void cc_copier_close(cc_copier_t *copier, bool in_use)
+void cc_copier_close(cc_copier_t *copier, cc_usage_t usage)
 {
     cc_stream_destroy(copier->stream);
-    if (copier->marker)
-        (in_use ? cc_buffer_retire : cc_buffer_release)(copier->marker);
+    cc_buffer_end(copier->marker, usage);
     free(copier->batch);
     *copier = (cc_copier_t){0};
 }

@@ -28,7 +28,7 @@ typedef struct cc_copier {
 
 /* Does nothing if it is open. */
 ccomm_status_t cc_copier_open(cc_copier_t *copier, cc_device_t *device);
-void cc_copier_close(cc_copier_t *copier, bool in_use);
+void cc_copier_close(cc_copier_t *copier, cc_usage_t usage);
 
 /* Both return a ticket. Copies gather, to be merged, until any other call but a peek. */
 uint64_t cc_copier_copy(cc_copier_t *copier, cc_region_t *region, uint32_t chunk_id, void *to,

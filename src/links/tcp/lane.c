@@ -29,7 +29,7 @@ ccomm_status_t cc_tcp_queue_open(cc_endpoint_t *base, const cc_link_queue_params
 }
 
 /* The device never touches a queue's own memory, and deregister_mr() answers for the regions. */
-bool cc_tcp_queue_close(cc_link_queue_t *base)
+cc_usage_t cc_tcp_queue_close(cc_link_queue_t *base)
 {
     cc_tcp_queue_t *queue = (cc_tcp_queue_t *)base;
     cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
@@ -37,7 +37,7 @@ bool cc_tcp_queue_close(cc_link_queue_t *base)
         cc_tcp_abandon_gets(endpoint, queue, NULL);
     cc_list_remove(&queue->node);
     free(queue);
-    return true;
+    return CC_IDLE;
 }
 
 cc_tcp_queue_t *cc_tcp_find_queue(cc_tcp_endpoint_t *endpoint, uint32_t id)

@@ -245,7 +245,7 @@ void cc_tcp_abandon_gets(cc_tcp_endpoint_t *endpoint, const cc_tcp_queue_t *queu
 
 ccomm_status_t cc_tcp_queue_open(cc_endpoint_t *base, const cc_link_queue_params_t *params,
                                  cc_writer_t *offer, cc_link_queue_t **opened);
-bool cc_tcp_queue_close(cc_link_queue_t *base);
+cc_usage_t cc_tcp_queue_close(cc_link_queue_t *base);
 ccomm_status_t cc_tcp_post(cc_link_queue_t *base, const cc_transfer_t *transfers, size_t count,
                            cc_accepted_t *accepted);
 ccomm_status_t cc_tcp_poll(cc_link_queue_t *base);

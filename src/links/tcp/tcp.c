@@ -44,14 +44,14 @@ static ccomm_status_t tcp_open(const cc_link_params_t *params, cc_link_t **opene
     return CCOMM_OK;
 }
 
-/* Returns whether the device may still be copying. */
-static bool empty_pools(cc_tcp_link_t *link)
+static cc_usage_t empty_pools(cc_tcp_link_t *link)
 {
     /* Each chunk's last copy was awaited when it came back to its pool. */
-    bool in_use = !cc_copier_peek(&link->copier, link->copier.marked);
-    cc_chunk_pool_empty(&link->small_chunks, in_use);
-    cc_chunk_pool_empty(&link->large_chunks, in_use);
-    return in_use;
+    cc_usage_t usage =
+        cc_copier_peek(&link->copier, link->copier.marked) ? CC_IDLE : CC_TRANSFERS_PENDING;
+    cc_chunk_pool_empty(&link->small_chunks, usage);
+    cc_chunk_pool_empty(&link->large_chunks, usage);
+    return usage;
 }
 
 static void tcp_trim(cc_link_t *base)
@@ -232,15 +232,17 @@ static bool endpoint_deregister(cc_tcp_endpoint_t *endpoint, const cc_region_t *
     return force;
 }
 
-static bool tcp_deregister_mr(cc_link_t *base, cc_region_t *region, bool force)
+static cc_usage_t tcp_deregister_mr(cc_link_t *base, cc_region_t *region, bool force)
 {
     cc_tcp_link_t *link = (cc_tcp_link_t *)base;
     if (region->imported || !(region->carried_by & cc_link_bit(CCOMM_LINK_TCP)))
-        return true;
+        return CC_IDLE;
     bool forgot = true;
     CC_LIST_EACH (node, &link->endpoints)
         forgot &= endpoint_deregister(CC_CONTAINER(node, cc_tcp_endpoint_t, node), region, force);
-    return cc_copier_await(&link->copier, cc_copier_ticket_of(region)) && forgot;
+    return cc_copier_await(&link->copier, cc_copier_ticket_of(region)) && forgot
+               ? CC_IDLE
+               : CC_TRANSFERS_PENDING;
 }
 
 const cc_link_ops_t cc_tcp_link = {

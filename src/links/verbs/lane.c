@@ -80,12 +80,12 @@ static void retire_qp(cc_verbs_endpoint_t *endpoint, cc_qp_t *qp)
     cc_verbs_limit_lingering(endpoint, MOST_LINGERING);
 }
 
-bool cc_verbs_queue_close(cc_link_queue_t *base)
+cc_usage_t cc_verbs_queue_close(cc_link_queue_t *base)
 {
     cc_verbs_queue_t *queue = (cc_verbs_queue_t *)base;
     cc_qp_disown(queue->qp, &base->completed);
     if (--queue->qp->users == 0)
         retire_qp((cc_verbs_endpoint_t *)base->endpoint, queue->qp);
     free(queue);
-    return true;
+    return CC_IDLE;
 }

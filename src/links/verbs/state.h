@@ -68,7 +68,7 @@ static inline cc_verbs_link_t *cc_verbs_link_of(const cc_verbs_endpoint_t *endpo
 ccomm_status_t cc_verbs_queue_open(cc_endpoint_t *base, const cc_link_queue_params_t *params,
                                    cc_writer_t *offer, cc_link_queue_t **opened);
 ccomm_status_t cc_verbs_queue_connect(cc_link_queue_t *base, cc_reader_t *offer);
-bool cc_verbs_queue_close(cc_link_queue_t *base);
+cc_usage_t cc_verbs_queue_close(cc_link_queue_t *base);
 void cc_verbs_limit_lingering(cc_verbs_endpoint_t *endpoint, size_t most);
 
 /* post.c */

@@ -33,8 +33,7 @@ static void verbs_close(cc_link_t *base)
     cc_verbs_link_t *link = (cc_verbs_link_t *)base;
     for (int path = 0; path < CC_PATHS; path++) {
         cc_verbs_deregister(&link->scratch[path].memory);
-        if (link->scratch[path].buffer)
-            cc_buffer_release(link->scratch[path].buffer);
+        cc_buffer_release(link->scratch[path].buffer);
     }
     cc_nic_close(&link->nic);
     free(link);
@@ -80,7 +79,7 @@ static ccomm_status_t verbs_register_mr(cc_link_t *base, cc_region_t *region)
     return status == CCOMM_OK ? attach(region, &memory) : status;
 }
 
-static bool verbs_deregister_mr(cc_link_t *link, cc_region_t *region, bool force)
+static cc_usage_t verbs_deregister_mr(cc_link_t *link, cc_region_t *region, bool force)
 {
     (void)link;
     (void)force;
@@ -89,7 +88,7 @@ static bool verbs_deregister_mr(cc_link_t *link, cc_region_t *region, bool force
         cc_verbs_deregister(memory);
     free(memory);
     region->link_data[CCOMM_LINK_VERBS] = NULL;
-    return true;
+    return CC_IDLE;
 }
 
 static ccomm_status_t verbs_export_mr(cc_endpoint_t *endpoint, cc_region_t *region,
