@@ -1,6 +1,7 @@
 #include "base/fork.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -34,7 +35,7 @@ static ino_t socket_inode(int fd)
     return fstat(fd, &file) == 0 && S_ISSOCK(file.st_mode) ? file.st_ino : 0;
 }
 
-bool cc_fork_close_in_child(int fd)
+static bool record_socket(int fd)
 {
     ino_t inode = socket_inode(fd);
     if (inode == 0)
@@ -52,6 +53,26 @@ bool cc_fork_close_in_child(int fd)
     }
     sockets[fd] = inode;
     return true;
+}
+
+bool cc_fork_close_in_child(const int *fds, size_t count)
+{
+    bool recorded = true;
+    for (size_t i = 0; i < count && recorded; i++)
+        recorded = record_socket(fds[i]);
+    for (size_t i = 0; i < count && !recorded; i++)
+        close(fds[i]);
+    return recorded;
+}
+
+int cc_duplicate_fd(int fd)
+{
+    cc_fork_lock();
+    int duplicate = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (duplicate >= 0 && !cc_fork_close_in_child(&duplicate, 1))
+        duplicate = -1;
+    cc_fork_unlock();
+    return duplicate;
 }
 
 void cc_fork_add_hook(cc_fork_hook_t *hook, void (*in_child)(cc_fork_hook_t *hook))

@@ -21,11 +21,14 @@ void cc_fork_lock(void);
 void cc_fork_unlock(void);
 
 /*
- * Has forked children close `fd`, if it is a socket. Call it under the same cc_fork_lock() as the
- * call that made the descriptor. Nothing need be done to close it. Without memory it returns false
- * and sets errno.
+ * Makes forked children close those of the `count` descriptors that are sockets. Call it under the
+ * same cc_fork_lock() as the call that made them. Closing them later needs no further call. If
+ * memory runs out, it closes them all, sets errno and returns false.
  */
-bool cc_fork_close_in_child(int fd);
+bool cc_fork_close_in_child(const int *fds, size_t count);
+
+/* As dup(), for any descriptor. The copy closes on exec, and a socket's also in a forked child. */
+int cc_duplicate_fd(int fd);
 
 /* Work that the next child does for one object. Hooks run in the order in which they were added. */
 typedef struct cc_fork_hook {

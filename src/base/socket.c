@@ -24,21 +24,10 @@ static void set_option(int fd, int level, int option, int value)
     setsockopt(fd, level, option, &value, sizeof value);
 }
 
-/* Needs the fork lock, held since before they were made. If it fails, it closes them all. */
-static bool keep_all_from_children(const int *fds, size_t count)
-{
-    bool kept = true;
-    for (size_t i = 0; i < count && kept; i++)
-        kept = cc_fork_close_in_child(fds[i]);
-    for (size_t i = 0; i < count && !kept; i++)
-        close(fds[i]);
-    return kept;
-}
-
-/* The same for the result of a call that gives one descriptor, or -1. */
+/* Takes the result of a call that gives one descriptor or -1. The fork lock must be held. */
 static int keep_from_children(int fd)
 {
-    return fd >= 0 && keep_all_from_children(&fd, 1) ? fd : -1;
+    return fd >= 0 && cc_fork_close_in_child(&fd, 1) ? fd : -1;
 }
 
 static ccomm_status_t open_socket(const cc_address_t *address, int *fd)
@@ -122,17 +111,9 @@ ccomm_status_t cc_socket_pair(int ends[2])
 {
     cc_fork_lock();
     bool made = socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) == 0 &&
-                keep_all_from_children(ends, 2);
+                cc_fork_close_in_child(ends, 2);
     cc_fork_unlock();
     return made ? CCOMM_OK : cc_fail_errno("cannot create a socket pair");
-}
-
-int cc_duplicate_fd(int fd)
-{
-    cc_fork_lock();
-    int duplicate = keep_from_children(fcntl(fd, F_DUPFD_CLOEXEC, 0));
-    cc_fork_unlock();
-    return duplicate;
 }
 
 ssize_t cc_socket_send(int fd, const struct iovec *parts, size_t part_count, const int *fds,
@@ -191,7 +172,7 @@ static ssize_t receive_fds(int fd, int *fds, size_t fd_count)
     }
     if (count == fd_count) {
         memcpy(fds, arrived, count * sizeof *fds);
-        return keep_all_from_children(fds, count) ? received : -1;
+        return cc_fork_close_in_child(fds, count) ? received : -1;
     }
     for (size_t i = 0; i < count; i++)
         close(arrived[i]);

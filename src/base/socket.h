@@ -13,6 +13,7 @@
 #include <sys/uio.h>
 
 #include "base/address.h"
+#include "base/fork.h"
 
 enum {
     /* The kernel's SCM_MAX_FD. */
@@ -34,9 +35,6 @@ ccomm_status_t cc_socket_accept(int listener, int *fd);
 
 /* Makes two Unix sockets that are connected to each other. */
 ccomm_status_t cc_socket_pair(int ends[2]);
-
-/* As dup(), for any descriptor. The copy closes on exec, and a socket's also in a forked child. */
-int cc_duplicate_fd(int fd);
 
 /* As sendmsg(). The descriptors, at most CC_SOCKET_MAX_FDS, travel with the first byte. */
 ssize_t cc_socket_send(int fd, const struct iovec *parts, size_t part_count, const int *fds,

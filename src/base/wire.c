@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/socket.h"
+#include "base/fork.h"
 
 void cc_write_bytes(cc_writer_t *writer, const void *data, size_t bytes)
 {
