@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs scripts/check-layers on a miniature of the tree, with one include at a time.
+# Runs scripts/check-layers on a miniature of the tree, with one include or one cycle at a time.
 set -euo pipefail
 # shellcheck source=tests/support/script.sh
 source "$(dirname "$0")/../support/script.sh"
@@ -38,3 +38,40 @@ refuses src/collectives/a.c '"base/own.h"'
 refuses src/base/parse.c '"own.h"'
 refuses include/ccomm/a.h '"base/own.h"'
 refuses src/new/a.c '<stdio.h>'
+
+# finds_cycle MENTION FILE... checks the files together.
+finds_cycle() {
+    if "$root/scripts/check-layers" "${@:2}" 2>said; then fail "it misses the cycle: $1"; fi
+    grep -q "lies on a cycle" said || fail "it finds no cycle: $(<said)"
+    grep -q "$1" said || fail "it does not say \"$1\": $(<said)"
+}
+
+finds_no_cycle() {
+    "$root/scripts/check-layers" "$@" 2>said || fail "it refuses: $(<said)"
+}
+
+rm -r src
+mkdir -p src/base
+cd src/base
+echo '#include "one.h"' >one.c
+echo '#include "two.h"' >one.h
+echo '#include "three.h"' >two.h
+touch three.h
+cd ../..
+finds_no_cycle src/base/*
+echo '#include "one.h"' >src/base/three.c
+finds_cycle 'src/base/three.c:1 includes src/base/one.h' src/base/two.h
+
+# Two files that share a header need each other only if each names what the other defines.
+rm src/base/*
+printf 'int low(void);\nint high(int first,\n         int low);\nextern int table;\n' >src/base/all.h
+printf '#include "all.h"\nint table = 1;\nint high(void)\n{\n    return low();\n}\n' >src/base/high.c
+low_returns() {
+    printf '#include "all.h"\nint low(void)\n{\n    return %s;\n}\n' "$1" >src/base/low.c
+}
+low_returns 'ops->high() + ops.high /* high() */ + *"high"'
+finds_no_cycle src/base/*
+low_returns 'high()'
+finds_cycle 'src/base/low.c uses high of src/base/high.c' src/base/*
+low_returns 'table'
+finds_cycle 'src/base/low.c uses table of src/base/high.c' src/base/*
