@@ -78,10 +78,10 @@ static void check_sharing(info_rank_t *rank, const cc_device_info_t *device)
     cc_comm_t *comm;
     if (!device->time_sliced || cc_comm_use(rank->comm, &comm) != CCOMM_OK)
         return;
-    cc_card_t mine = cc_comm_card(comm, rank->number);
+    cc_peer_info_t mine = cc_comm_peer_info(comm, rank->number);
     bool shared = false;
     for (int peer = 0; peer < rank->size; peer++) {
-        cc_card_t theirs = cc_comm_card(comm, peer);
+        cc_peer_info_t theirs = cc_comm_peer_info(comm, peer);
         shared |= theirs.process != mine.process &&
                   memcmp(theirs.device_uuid, mine.device_uuid, sizeof mine.device_uuid) == 0;
     }

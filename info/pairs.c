@@ -38,8 +38,8 @@ static void run_trials(info_rank_t *rank, ccomm_memory_t *region, pair_t *pairs)
 static bool is_forced(const cc_connection_t *connection)
 {
     const cc_comm_t *comm = connection->comm;
-    return cc_comm_card(comm, comm->rank).forced_link != CCOMM_LINK_AUTO ||
-           cc_comm_card(comm, connection->peer).forced_link != CCOMM_LINK_AUTO;
+    return cc_comm_peer_info(comm, comm->rank).forced_link != CCOMM_LINK_AUTO ||
+           cc_comm_peer_info(comm, connection->peer).forced_link != CCOMM_LINK_AUTO;
 }
 
 static ccomm_link_t link_of(const cc_connection_t *connection)

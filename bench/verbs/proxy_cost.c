@@ -63,7 +63,7 @@ static ccomm_status_t post(const rig_t *rig, ccomm_channel_t port, request_t req
     return (request == PUT ? ccomm_put : ccomm_put_signal)(team, port, remote, local, PIECE_BYTES);
 }
 
-static double sample(const rig_t *rig, cc_proxy_t *proxy, request_t request)
+static double sample(const rig_t *rig, cc_port_set_t *proxy, request_t request)
 {
     ccomm_channel_t first;
     must(ccomm_channel_set_handle(rig->set, 0, &first));
@@ -74,7 +74,7 @@ static double sample(const rig_t *rig, cc_proxy_t *proxy, request_t request)
 
     double start = cpu_nanoseconds();
     for (uint32_t port = 0; port < rig->ports; port++)
-        while (proxy->ports[port].monitor->completed != end)
+        while (proxy->ports[port].host_state->completed != end)
             if (!proxy->task.ops->poll(&proxy->task, false))
                 must(cc_fail(CCOMM_ERR_LINK, "the proxy stopped short"));
     return (cpu_nanoseconds() - start) / (rig->ports * rig->burst);
@@ -94,7 +94,7 @@ static void measure(const rig_t *rig)
     for (request_t request = PUT; request <= PUT_SIGNAL; request++) {
         double costs[SAMPLES];
         for (int i = 0; i < SAMPLES; i++)
-            costs[i] = sample(rig, set->proxy, request);
+            costs[i] = sample(rig, set->ports, request);
         qsort(costs, SAMPLES, sizeof *costs, by_value);
         printf("%-14s %6u %6u %8.1f\n", names[request], rig->ports, rig->burst, costs[SAMPLES / 2]);
     }

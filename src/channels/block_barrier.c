@@ -8,16 +8,16 @@
 #include "core/watch.h"
 
 typedef struct barrier {
-    cc_member_t member;
+    cc_resource_t resource;
     void *handle;
     uint32_t count;
-    cc_watch_t watch;
+    cc_channel_states_t states;
 } barrier_t;
 
-static void destroy(cc_member_t *member)
+static void destroy(cc_resource_t *resource)
 {
-    barrier_t *barrier = CC_CONTAINER(member, barrier_t, member);
-    cc_watch_close(&barrier->watch, CC_KERNELS_PENDING);
+    barrier_t *barrier = CC_CONTAINER(resource, barrier_t, resource);
+    cc_states_close(&barrier->states, CC_KERNELS_PENDING);
     cc_handle_close(barrier->handle);
     free(barrier);
 }
@@ -27,17 +27,17 @@ static ccomm_status_t barrier_open(cc_comm_t *comm, int count, ccomm_block_barri
     barrier_t *barrier = malloc(sizeof *barrier);
     if (!barrier)
         return cc_fail_no_memory("a block barrier");
-    *barrier = (barrier_t){.member.destroy = destroy, .count = (uint32_t)count};
+    *barrier = (barrier_t){.resource.destroy = destroy, .count = (uint32_t)count};
     ccomm_status_t status =
         cc_handle_open(CC_KIND_BLOCK_BARRIER, comm->handle, barrier, &barrier->handle);
     if (status == CCOMM_OK)
-        status = cc_watch_open(comm, (cc_identity_t){.medium = CC_MEDIUM_BARRIER}, 1, 0,
-                               &barrier->watch);
+        status =
+            cc_states_open(comm, (cc_identity_t){.type = CC_TYPE_BARRIER}, 1, 0, &barrier->states);
     if (status != CCOMM_OK) {
-        destroy(&barrier->member);
+        destroy(&barrier->resource);
         return status;
     }
-    cc_list_append(&comm->members, &barrier->member.node);
+    cc_list_append(&comm->resources, &barrier->resource.node);
     *opened = barrier->handle;
     return CCOMM_OK;
 }
@@ -72,7 +72,7 @@ ccomm_status_t ccomm_block_barrier_handle_versioned(ccomm_block_barrier_t *handl
         cc_handle_use_in("ccomm_block_barrier_handle", handle, CC_KIND_BLOCK_BARRIER);
     if (!barrier)
         return CCOMM_ERR_INVALID;
-    *blocks = (ccomm_blocks_t){barrier->watch.states, barrier->count, CCOMM_LAYOUT_VERSION};
+    *blocks = (ccomm_blocks_t){barrier->states.device, barrier->count, CCOMM_LAYOUT_VERSION};
     cc_handle_unuse(handle);
     return CCOMM_OK;
 }
@@ -85,11 +85,11 @@ ccomm_status_t ccomm_block_barrier_close(ccomm_block_barrier_t *handle)
     if (!barrier)
         return CCOMM_ERR_INVALID;
     cc_handle_await_sole(handle);
-    cc_comm_t *comm = barrier->watch.comm;
+    cc_comm_t *comm = barrier->states.comm;
     pthread_mutex_lock(&comm->setup_lock);
-    cc_list_remove(&barrier->member.node);
-    cc_watch_mark_closed(&barrier->watch, CC_IDLE);
-    cc_watch_close(&barrier->watch, CC_IDLE);
+    cc_list_remove(&barrier->resource.node);
+    cc_states_mark_closed(&barrier->states, CC_IDLE);
+    cc_states_close(&barrier->states, CC_IDLE);
     pthread_mutex_unlock(&comm->setup_lock);
     cc_handle_close(handle);
     free(barrier);

@@ -18,7 +18,7 @@ static ccomm_status_t post_kind(const char *function, ccomm_setup_t *setup, int 
 {
     ccomm_channel_config_t config = {sizeof config, kind, .count = count};
     cc_set_arguments_t arguments = {&cc_channel_set_type, &config, .output = set,
-                                    .states_count = true};
+                                    .count_is_required = true};
     return cc_set_post(function, setup, peer, &arguments);
 }
 
@@ -65,7 +65,7 @@ ccomm_status_t ccomm_channel_set_info(ccomm_channel_set_t *handle, int index,
         return CCOMM_ERR_INVALID;
     ccomm_status_t status = cc_set_check_index(set, index);
     if (status == CCOMM_OK) {
-        ccomm_channel_info_t full = cc_inspect_channel(&set->watch, (uint32_t)index);
+        ccomm_channel_info_t full = cc_states_inspect(&set->states, (uint32_t)index);
         status = cc_sized_write("ccomm_channel_info_t", &full, sizeof full, info);
     }
     cc_handle_unuse(handle);

@@ -13,12 +13,12 @@ enum {
 typedef struct arguments {
     ccomm_memory_t *memory;
     const ccomm_mesh_config_t *config;
-    ccomm_mesh_t *lender;
+    ccomm_mesh_t *base_mesh;
     ccomm_mesh_t **output;
 } arguments_t;
 
-static ccomm_status_t post(cc_batch_t *batch, const arguments_t *arguments, cc_wiring_t *wiring,
-                           const ccomm_mesh_config_t *config)
+static ccomm_status_t post(cc_batch_t *batch, const arguments_t *arguments,
+                           cc_mesh_channels_t *channels, const ccomm_mesh_config_t *config)
 {
     cc_comm_t *comm = batch->comm;
     if (!arguments->output)
@@ -27,14 +27,14 @@ static ccomm_status_t post(cc_batch_t *batch, const arguments_t *arguments, cc_w
     ccomm_status_t status =
         arguments->memory ? cc_memory_check_shareable(comm, arguments->memory, &own) : CCOMM_OK;
     if (status == CCOMM_OK && arguments->memory)
-        status = cc_memory_notify_members(arguments->memory, comm);
+        status = cc_memory_subscribe_resources(arguments->memory, comm);
     cc_mesh_t *mesh;
     if (status == CCOMM_OK)
-        status = cc_mesh_new(comm, wiring, &mesh);
+        status = cc_mesh_new(comm, channels, &mesh);
     if (status != CCOMM_OK)
         return status;
     if (config)
-        mesh->wiring->config = *config;
+        mesh->channels->config = *config;
     mesh->regions[comm->rank] = arguments->memory;
     mesh->refs[comm->rank] = own;
     mesh->output = arguments->output;
@@ -75,14 +75,14 @@ static ccomm_status_t post_creation(cc_batch_t *batch, const void *given)
 static ccomm_status_t post_share(cc_batch_t *batch, const void *given)
 {
     const arguments_t *arguments = given;
-    cc_mesh_t *lender = cc_handle_use_in("`mesh`", arguments->lender, CC_KIND_MESH);
-    if (!lender)
+    cc_mesh_t *base_mesh = cc_handle_use_in("`mesh`", arguments->base_mesh, CC_KIND_MESH);
+    if (!base_mesh)
         return CCOMM_ERR_INVALID;
     ccomm_status_t status =
-        lender->comm == batch->comm
-            ? post(batch, arguments, lender->wiring, NULL)
+        base_mesh->comm == batch->comm
+            ? post(batch, arguments, base_mesh->channels, NULL)
             : cc_fail(CCOMM_ERR_INVALID, "the mesh belongs to another communicator than the batch");
-    cc_handle_unuse(arguments->lender);
+    cc_handle_unuse(arguments->base_mesh);
     return status;
 }
 
@@ -126,7 +126,7 @@ ccomm_status_t ccomm_mesh_handle_versioned(ccomm_mesh_t *handle, int layout_vers
     cc_mesh_t *mesh = cc_handle_use_in("ccomm_mesh_handle", handle, CC_KIND_MESH);
     if (!mesh)
         return CCOMM_ERR_INVALID;
-    *peers = mesh->wiring->peers;
+    *peers = mesh->channels->peers;
     peers->refs = (const void *)mesh->table.address;
     cc_handle_unuse(handle);
     return CCOMM_OK;
@@ -140,10 +140,10 @@ ccomm_status_t ccomm_mesh_peer_info(ccomm_mesh_t *handle, int rank, ccomm_peer_i
     ccomm_status_t status = cc_comm_check_rank(mesh->comm, rank);
     if (status == CCOMM_OK) {
         ccomm_peer_info_t full = {
-            .channels = mesh->wiring->wires[rank].set,
+            .channels = mesh->channels->by_rank[rank].set,
             .memory = mesh->regions[rank],
             .bytes = mesh->refs[rank].bytes,
-            .kind = (ccomm_channel_kind_t)mesh->wiring->rows[rank].channel.kind,
+            .kind = (ccomm_channel_kind_t)mesh->channels->rows[rank].channel.kind,
         };
         status = cc_sized_write("ccomm_peer_info_t", &full, sizeof full, info);
     }
@@ -162,7 +162,7 @@ static void keep_timeout(cc_failure_t *failure, ccomm_status_t status)
 static void close_parts(const cc_mesh_t *mesh, bool with_channels, cc_failure_t *failure)
 {
     for (int rank = 0; with_channels && rank < mesh->comm->size; rank++) {
-        ccomm_channel_set_t *set = mesh->wiring->wires[rank].set;
+        ccomm_channel_set_t *set = mesh->channels->by_rank[rank].set;
         cc_handle_set_held_by_mesh(set, false);
         keep_timeout(failure, ccomm_channel_set_close(set));
     }
@@ -184,9 +184,9 @@ ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
     cc_handle_await_sole(handle);
     cc_comm_t *comm = mesh->comm;
     pthread_mutex_lock(&comm->setup_lock);
-    cc_list_remove(&mesh->member.node);
+    cc_list_remove(&mesh->resource.node);
     cc_mesh_quarantine_refs(mesh);
-    bool last = --mesh->wiring->users == 0;
+    bool last = --mesh->channels->users == 0;
     pthread_mutex_unlock(&comm->setup_lock);
 
     cc_failure_t failure = {0};
@@ -194,7 +194,7 @@ ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
 
     pthread_mutex_lock(&comm->setup_lock);
     if (last)
-        cc_wiring_close(mesh->wiring);
+        cc_mesh_channels_close(mesh->channels);
     cc_mesh_free(mesh, CC_IDLE);
     pthread_mutex_unlock(&comm->setup_lock);
     /* Last, since its use of the communicator is what keeps that from being freed. */

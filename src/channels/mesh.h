@@ -7,30 +7,30 @@
 #include "core/batch.h"
 
 /* The channels to every rank, which several meshes can use. The sets are the communicator's. */
-typedef struct cc_wiring {
-    cc_member_t member;
+typedef struct cc_mesh_channels {
+    cc_resource_t resource;
     size_t users;
     uint32_t number; /* Tells it from the communicator's others. */
     ccomm_mesh_config_t config;
     ccomm_peers_t peers; /* But for the refs. */
-    cc_piece_t table;
+    cc_arena_chunk_t table;
     ccomm_impl_peer_row_t *rows; /* The host's copy. */
-    struct cc_wire {
+    struct cc_mesh_peer {
         ccomm_channel_set_t *set;
         uint32_t their_number; /* What that rank calls the wiring. */
-    } wires[];
-} cc_wiring_t;
+    } by_rank[];
+} cc_mesh_channels_t;
 
 typedef struct cc_mesh {
-    cc_member_t member;
+    cc_resource_t resource;
     void *handle;
     cc_comm_t *comm;
-    cc_wiring_t *wiring;
-    cc_piece_t table;
+    cc_mesh_channels_t *channels;
+    cc_arena_chunk_t table;
     ccomm_ref_t *refs; /* The host's copy. */
 
     /* While its batch runs. */
-    bool borrows_wiring;
+    bool borrows_channels;
     int unaccepted;
     int unconcluded;
     ccomm_mesh_t **output;
@@ -39,14 +39,14 @@ typedef struct cc_mesh {
 } cc_mesh_t;
 
 /* Gives a mesh with no regions and in no list. Without `wiring`, it has a new one with no sets. */
-ccomm_status_t cc_mesh_new(cc_comm_t *comm, cc_wiring_t *wiring, cc_mesh_t **made);
+ccomm_status_t cc_mesh_new(cc_comm_t *comm, cc_mesh_channels_t *channels, cc_mesh_t **made);
 
 /* Frees a mesh that never reached its user. */
 void cc_mesh_discard(cc_mesh_t *mesh);
 
 /* These leave the handle, the imports and the sets to the caller. */
 void cc_mesh_free(cc_mesh_t *mesh, cc_usage_t usage);
-void cc_wiring_close(cc_wiring_t *wiring);
+void cc_mesh_channels_close(cc_mesh_channels_t *channels);
 
 /* Leaves every region empty for a kernel that still has the mesh's handle. */
 void cc_mesh_quarantine_refs(cc_mesh_t *mesh);

@@ -10,38 +10,39 @@
 #include "core/memory.h"
 #include "core/outcome.h"
 
-typedef struct pairing {
+typedef struct peer_request {
     cc_request_t request;
     cc_mesh_t *mesh;
     int peer;
     cc_memory_t *import;
     cc_request_t *set; /* Null if the mesh borrows its channels. */
-} pairing_t;
+} peer_request_t;
 
-static bool is_with_self(const pairing_t *pairing)
+static bool is_with_self(const peer_request_t *peer_request)
 {
-    return pairing->peer == pairing->mesh->comm->rank;
+    return peer_request->peer == peer_request->mesh->comm->rank;
 }
 
-static ccomm_channel_kind_t choose_kind(const pairing_t *pairing, const cc_connection_t *connection)
+static ccomm_channel_kind_t choose_kind(const peer_request_t *peer_request,
+                                        const cc_connection_t *connection)
 {
-    ccomm_channel_kind_t asked = pairing->mesh->wiring->config.kind;
+    ccomm_channel_kind_t asked = peer_request->mesh->channels->config.kind;
     /* Only dma reaches a region that is no import, which this rank's own must be to serve as local.
      */
-    if (is_with_self(pairing) && asked == CCOMM_CHANNEL_PORT &&
+    if (is_with_self(peer_request) && asked == CCOMM_CHANNEL_PORT &&
         (connection->endpoint_count == 0 ||
          cc_endpoint_link(connection->endpoints[0]) != CCOMM_LINK_DMA))
         return CCOMM_CHANNEL_MEMORY;
     if (asked != CCOMM_CHANNEL_AUTO)
         return asked;
-    return connection->mappable && !pairing->request.again ? CCOMM_CHANNEL_MEMORY
-                                                           : CCOMM_CHANNEL_PORT;
+    return connection->mappable && !peer_request->request.retry ? CCOMM_CHANNEL_MEMORY
+                                                                : CCOMM_CHANNEL_PORT;
 }
 
-static ccomm_status_t make_set(pairing_t *pairing, ccomm_channel_kind_t kind)
+static ccomm_status_t make_set(peer_request_t *peer_request, ccomm_channel_kind_t kind)
 {
-    cc_wiring_t *wiring = pairing->mesh->wiring;
-    const ccomm_mesh_config_t *asked = &wiring->config;
+    cc_mesh_channels_t *channels = peer_request->mesh->channels;
+    const ccomm_mesh_config_t *asked = &channels->config;
     ccomm_channel_config_t config = {
         .struct_size = sizeof config,
         .kind = kind,
@@ -53,155 +54,157 @@ static ccomm_status_t make_set(pairing_t *pairing, ccomm_channel_kind_t kind)
     };
     cc_set_arguments_t arguments = {.type = &cc_channel_set_type,
                                     .config = &config,
-                                    .output = &wiring->wires[pairing->peer].set};
-    if (pairing->set)
-        pairing->set->ops->discard(pairing->set, false);
-    pairing->set = NULL;
-    return cc_set_make(pairing->mesh->comm, &arguments, &pairing->set);
+                                    .output = &channels->by_rank[peer_request->peer].set};
+    if (peer_request->set)
+        peer_request->set->ops->discard(peer_request->set, false);
+    peer_request->set = NULL;
+    return cc_set_make(peer_request->mesh->comm, &arguments, &peer_request->set);
 }
 
-static ccomm_status_t offer_region(pairing_t *pairing, cc_connection_t *connection,
+static ccomm_status_t offer_region(peer_request_t *peer_request, cc_connection_t *connection,
                                    cc_writer_t *offer)
 {
-    const cc_mesh_t *mesh = pairing->mesh;
-    const ccomm_memory_t *own = is_with_self(pairing) ? NULL : mesh->regions[mesh->comm->rank];
-    cc_write_u32(offer, mesh->borrows_wiring);
-    cc_write_u32(offer, mesh->wiring->number);
-    cc_write_u32(offer, mesh->wiring->config.kind);
+    const cc_mesh_t *mesh = peer_request->mesh;
+    const ccomm_memory_t *own = is_with_self(peer_request) ? NULL : mesh->regions[mesh->comm->rank];
+    cc_write_u32(offer, mesh->borrows_channels);
+    cc_write_u32(offer, mesh->channels->number);
+    cc_write_u32(offer, mesh->channels->config.kind);
     cc_write_u32(offer, own != NULL);
     return own ? cc_memory_offer("the mesh's region", own, connection, offer) : CCOMM_OK;
 }
 
-static ccomm_status_t pairing_offer(cc_request_t *request, cc_connection_t *connection,
-                                    cc_writer_t *offer)
+static ccomm_status_t mesh_offer(cc_request_t *request, cc_connection_t *connection,
+                                 cc_writer_t *offer)
 {
-    pairing_t *pairing = (pairing_t *)request;
-    ccomm_status_t status = request->again ? CCOMM_OK : offer_region(pairing, connection, offer);
-    if (status != CCOMM_OK || pairing->mesh->borrows_wiring)
+    peer_request_t *peer_request = (peer_request_t *)request;
+    ccomm_status_t status =
+        request->retry ? CCOMM_OK : offer_region(peer_request, connection, offer);
+    if (status != CCOMM_OK || peer_request->mesh->borrows_channels)
         return status;
-    status = make_set(pairing, choose_kind(pairing, connection));
-    return status == CCOMM_OK ? pairing->set->ops->offer(pairing->set, connection, offer) : status;
+    status = make_set(peer_request, choose_kind(peer_request, connection));
+    return status == CCOMM_OK ? peer_request->set->ops->offer(peer_request->set, connection, offer)
+                              : status;
 }
 
-static ccomm_status_t check_agreement(pairing_t *pairing, cc_reader_t *offer)
+static ccomm_status_t check_agreement(peer_request_t *peer_request, cc_reader_t *offer)
 {
-    const cc_mesh_t *mesh = pairing->mesh;
-    struct cc_wire *wire = &mesh->wiring->wires[pairing->peer];
+    const cc_mesh_t *mesh = peer_request->mesh;
+    struct cc_mesh_peer *peer_channels = &mesh->channels->by_rank[peer_request->peer];
     bool borrows = cc_read_u32(offer) != 0;
     uint32_t number = cc_read_u32(offer);
     uint32_t kind = cc_read_u32(offer);
     int rank = mesh->comm->rank;
     if (offer->failed)
-        return cc_fail_malformed(pairing->peer);
-    if (borrows != mesh->borrows_wiring)
+        return cc_fail_malformed(peer_request->peer);
+    if (borrows != mesh->borrows_channels)
         return cc_fail(CCOMM_ERR_MISMATCH,
                        "rank %d creates a mesh, and rank %d shares a region over one: make these "
                        "calls in the same order on all ranks",
-                       borrows ? rank : pairing->peer, borrows ? pairing->peer : rank);
-    if (borrows && number != wire->their_number)
+                       borrows ? rank : peer_request->peer, borrows ? peer_request->peer : rank);
+    if (borrows && number != peer_channels->their_number)
         return cc_fail(
             CCOMM_ERR_MISMATCH,
             "ranks %d and %d share regions over different meshes: give both the same one", rank,
-            pairing->peer);
-    if (kind != mesh->wiring->config.kind)
+            peer_request->peer);
+    if (kind != mesh->channels->config.kind)
         return cc_fail(CCOMM_ERR_MISMATCH,
                        "ranks %d and %d ask for different kinds of channel: give all ranks of a "
                        "mesh the same `kind`",
-                       rank, pairing->peer);
+                       rank, peer_request->peer);
     if (!borrows)
-        wire->their_number = number;
+        peer_channels->their_number = number;
     return CCOMM_OK;
 }
 
-static ccomm_status_t accept_region(pairing_t *pairing, cc_connection_t *connection,
+static ccomm_status_t accept_region(peer_request_t *peer_request, cc_connection_t *connection,
                                     cc_reader_t *offer)
 {
-    ccomm_ref_t *ref = &pairing->mesh->refs[pairing->peer];
-    ccomm_status_t status = check_agreement(pairing, offer);
+    ccomm_ref_t *ref = &peer_request->mesh->refs[peer_request->peer];
+    ccomm_status_t status = check_agreement(peer_request, offer);
     if (status != CCOMM_OK)
         return status;
     if (!cc_read_u32(offer)) {
         ref->owner = connection->owner;
         return CCOMM_OK;
     }
-    status = cc_memory_import(connection, offer, &pairing->import);
+    status = cc_memory_import(connection, offer, &peer_request->import);
     if (status == CCOMM_OK)
-        *ref = cc_memory_ref(pairing->import);
+        *ref = cc_memory_ref(peer_request->import);
     return status;
 }
 
 /* Asks for the second exchange, if that can mend it. */
-static ccomm_status_t check_reach(pairing_t *pairing)
+static ccomm_status_t check_reach(peer_request_t *peer_request)
 {
-    const cc_mesh_t *mesh = pairing->mesh;
-    if (!pairing->import)
+    const cc_mesh_t *mesh = peer_request->mesh;
+    if (!peer_request->import)
         return CCOMM_OK;
-    const cc_region_t *region = &pairing->import->region;
-    if (mesh->wiring->rows[pairing->peer].channel.kind == CCOMM_CHANNEL_PORT)
+    const cc_region_t *region = &peer_request->import->region;
+    if (mesh->channels->rows[peer_request->peer].channel.kind == CCOMM_CHANNEL_PORT)
         return region->carried_by ? CCOMM_OK
                                   : cc_fail(CCOMM_ERR_UNSUPPORTED,
                                             "no link carries rank %d's region to rank %d: leave "
                                             "CCOMM_LINK unset, or see the warning in the log",
-                                            pairing->peer, mesh->comm->rank);
+                                            peer_request->peer, mesh->comm->rank);
     if (region->address)
         return CCOMM_OK;
-    if (mesh->borrows_wiring || mesh->wiring->config.kind == CCOMM_CHANNEL_MEMORY)
+    if (mesh->borrows_channels || mesh->channels->config.kind == CCOMM_CHANNEL_MEMORY)
         return cc_fail(CCOMM_ERR_UNSUPPORTED,
                        "rank %d has memory channels to rank %d, but cannot map its region: take "
                        "that from ccomm_memory_alloc(), or create a mesh for it that may use ports",
-                       mesh->comm->rank, pairing->peer);
-    pairing->request.again = true;
+                       mesh->comm->rank, peer_request->peer);
+    peer_request->request.retry = true;
     return CCOMM_OK;
 }
 
-static ccomm_status_t accept_channels(pairing_t *pairing, cc_connection_t *connection,
+static ccomm_status_t accept_channels(peer_request_t *peer_request, cc_connection_t *connection,
                                       cc_reader_t *offer)
 {
-    ccomm_status_t status = pairing->set->ops->accept(pairing->set, connection, offer);
+    ccomm_status_t status = peer_request->set->ops->accept(peer_request->set, connection, offer);
     if (status == CCOMM_OK)
-        pairing->mesh->wiring->rows[pairing->peer].channel =
-            cc_set_channel((cc_set_t *)pairing->set);
+        peer_request->mesh->channels->rows[peer_request->peer].channel =
+            cc_set_channel((cc_set_t *)peer_request->set);
     return status;
 }
 
-static ccomm_status_t pairing_accept(cc_request_t *request, cc_connection_t *connection,
-                                     cc_reader_t *offer)
+static ccomm_status_t mesh_accept(cc_request_t *request, cc_connection_t *connection,
+                                  cc_reader_t *offer)
 {
-    pairing_t *pairing = (pairing_t *)request;
-    cc_mesh_t *mesh = pairing->mesh;
+    peer_request_t *peer_request = (peer_request_t *)request;
+    cc_mesh_t *mesh = peer_request->mesh;
     ccomm_status_t status = CCOMM_OK;
-    if (!request->again) {
+    if (!request->retry) {
         mesh->unaccepted--;
-        status = accept_region(pairing, connection, offer);
+        status = accept_region(peer_request, connection, offer);
     }
-    if (status == CCOMM_OK && pairing->set)
-        status = accept_channels(pairing, connection, offer);
+    if (status == CCOMM_OK && peer_request->set)
+        status = accept_channels(peer_request, connection, offer);
     if (status == CCOMM_OK)
-        status = check_reach(pairing);
+        status = check_reach(peer_request);
     /* Here, because a commit cannot fail. */
     return status == CCOMM_OK && mesh->unaccepted == 0 ? cc_mesh_publish(mesh) : status;
 }
 
-static void pairing_commit(cc_request_t *request)
+static void mesh_commit(cc_request_t *request)
 {
-    pairing_t *pairing = (pairing_t *)request;
-    cc_mesh_t *mesh = pairing->mesh;
-    cc_list_t *members = &mesh->comm->members;
-    if (pairing->set) {
-        pairing->set->ops->commit(pairing->set);
-        cc_handle_set_held_by_mesh(mesh->wiring->wires[pairing->peer].set, true);
+    peer_request_t *peer_request = (peer_request_t *)request;
+    cc_mesh_t *mesh = peer_request->mesh;
+    cc_list_t *resources = &mesh->comm->resources;
+    if (peer_request->set) {
+        peer_request->set->ops->commit(peer_request->set);
+        cc_handle_set_held_by_mesh(mesh->channels->by_rank[peer_request->peer].set, true);
     }
-    if (pairing->import) {
-        cc_handle_set_held_by_mesh(pairing->import->handle, true);
-        cc_list_append(members, &pairing->import->member.node);
-        mesh->regions[pairing->peer] = pairing->import->handle;
+    if (peer_request->import) {
+        cc_handle_set_held_by_mesh(peer_request->import->handle, true);
+        cc_list_append(resources, &peer_request->import->resource.node);
+        mesh->regions[peer_request->peer] = peer_request->import->handle;
     }
-    free(pairing);
+    free(peer_request);
     if (--mesh->unconcluded > 0)
         return;
-    if (!mesh->borrows_wiring)
-        cc_list_append(members, &mesh->wiring->member.node);
-    cc_list_append(members, &mesh->member.node);
+    if (!mesh->borrows_channels)
+        cc_list_append(resources, &mesh->channels->resource.node);
+    cc_list_append(resources, &mesh->resource.node);
     *mesh->output = mesh->handle;
 }
 
@@ -211,31 +214,31 @@ static void drop(cc_mesh_t *mesh)
         cc_mesh_discard(mesh);
 }
 
-static void pairing_discard(cc_request_t *request, bool peer_may_use)
+static void mesh_discard(cc_request_t *request, bool peer_may_use)
 {
-    pairing_t *pairing = (pairing_t *)request;
-    if (pairing->set)
-        pairing->set->ops->discard(pairing->set, peer_may_use);
-    if (pairing->import)
-        cc_memory_free(pairing->import, CC_IDLE);
-    drop(pairing->mesh);
-    free(pairing);
+    peer_request_t *peer_request = (peer_request_t *)request;
+    if (peer_request->set)
+        peer_request->set->ops->discard(peer_request->set, peer_may_use);
+    if (peer_request->import)
+        cc_memory_free(peer_request->import, CC_IDLE);
+    drop(peer_request->mesh);
+    free(peer_request);
 }
 
-static const cc_request_ops_t pairing_ops = {CC_REQUEST_MESH, pairing_offer, pairing_accept,
-                                             pairing_commit, pairing_discard};
+static const cc_request_ops_t mesh_ops = {CC_REQUEST_MESH, mesh_offer, mesh_accept, mesh_commit,
+                                          mesh_discard};
 
-static ccomm_status_t post_pairing(cc_mesh_t *mesh, int peer, cc_batch_t *batch)
+static ccomm_status_t post_peer_request(cc_mesh_t *mesh, int peer, cc_batch_t *batch)
 {
-    pairing_t *pairing = malloc(sizeof *pairing);
-    if (!pairing)
+    peer_request_t *peer_request = malloc(sizeof *peer_request);
+    if (!peer_request)
         return cc_fail_no_memory("a set-up request");
-    *pairing = (pairing_t){.request.ops = &pairing_ops, .mesh = mesh, .peer = peer};
+    *peer_request = (peer_request_t){.request.ops = &mesh_ops, .mesh = mesh, .peer = peer};
     mesh->unconcluded++;
-    ccomm_status_t status = cc_batch_add(batch, peer, &pairing->request);
+    ccomm_status_t status = cc_batch_add(batch, peer, &peer_request->request);
     /* Only to find a bad config now, before any peer hears of the batch. */
-    if (status == CCOMM_OK && !mesh->borrows_wiring && is_with_self(pairing))
-        status = make_set(pairing, mesh->wiring->config.kind);
+    if (status == CCOMM_OK && !mesh->borrows_channels && is_with_self(peer_request))
+        status = make_set(peer_request, mesh->channels->config.kind);
     return status;
 }
 
@@ -246,7 +249,7 @@ ccomm_status_t cc_mesh_post(cc_mesh_t *mesh, cc_batch_t *batch)
     mesh->unaccepted = comm->size;
     mesh->unconcluded = 1;
     for (int turn = 1; turn <= comm->size && status == CCOMM_OK; turn++)
-        status = post_pairing(mesh, (comm->rank + turn) % comm->size, batch);
+        status = post_peer_request(mesh, (comm->rank + turn) % comm->size, batch);
     /* After a failure the batch discards the requests, and the last of them frees the mesh. */
     drop(mesh);
     return status;

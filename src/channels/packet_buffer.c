@@ -6,16 +6,16 @@
 
 enum {
     /* Two halves, in each of which the flags take as much room as the payload. */
-    STORE_BYTES_PER_BYTE = 4
+    BUFFER_BYTES_PER_BYTE = 4
 };
 
-static ccomm_status_t measure(size_t bytes, int count, size_t *store_bytes)
+static ccomm_status_t measure(size_t bytes, int count, size_t *buffer_bytes)
 {
     if (bytes == 0 || bytes > CCOMM_MAX_PACKET_BYTES)
         return cc_fail(bytes == 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
                        "a packet buffer of %zu bytes: give 1 to %zu, and use puts for more", bytes,
                        CCOMM_MAX_PACKET_BYTES);
-    *store_bytes = STORE_BYTES_PER_BYTE * ccomm_impl_max_slice_bytes(bytes, (uint32_t)count);
+    *buffer_bytes = BUFFER_BYTES_PER_BYTE * ccomm_impl_max_slice_bytes(bytes, (uint32_t)count);
     return CCOMM_OK;
 }
 
@@ -39,11 +39,11 @@ ccomm_status_t ccomm_packet_buffer_handle_versioned(ccomm_packet_buffer_t *handl
     bool port = set->config.kind == CCOMM_CHANNEL_PORT;
     *packets = (ccomm_packets_t){
         .channel = cc_set_channel(set),
-        .inbound = (void *)set->store.region.address,
-        .outbound = (void *)(port ? set->staging.region.address : set->peer_store.address),
-        .local_key = set->staging.region.key,
-        .remote_key = set->peer_store.key,
-        .slice_bytes = (uint32_t)(set->store_bytes / STORE_BYTES_PER_BYTE),
+        .inbound = (void *)set->receive_buffer.region.address,
+        .outbound = (void *)(port ? set->send_buffer.region.address : set->peer_buffer.address),
+        .local_key = set->send_buffer.region.key,
+        .remote_key = set->peer_buffer.key,
+        .slice_bytes = (uint32_t)(set->buffer_bytes / BUFFER_BYTES_PER_BYTE),
     };
     cc_handle_unuse(handle);
     return CCOMM_OK;

@@ -12,7 +12,7 @@ static uint32_t capacity_for(size_t bytes)
     return capacity;
 }
 
-static ccomm_status_t measure(size_t bytes, int count, size_t *store_bytes)
+static ccomm_status_t measure(size_t bytes, int count, size_t *buffer_bytes)
 {
     (void)count;
     if (bytes == 0 || bytes > CCOMM_MAX_PIPE_BYTES)
@@ -20,7 +20,7 @@ static ccomm_status_t measure(size_t bytes, int count, size_t *store_bytes)
                        "a pipe of %zu bytes: give 1 to %zu, which carries longer messages too",
                        bytes, CCOMM_MAX_PIPE_BYTES);
     ccomm_pipe_t pipe = {.capacity = capacity_for(bytes)};
-    *store_bytes = ccomm_impl_ring_words(pipe, 1) * sizeof(uint64_t);
+    *buffer_bytes = ccomm_impl_ring_words(pipe, 1) * sizeof(uint64_t);
     return CCOMM_OK;
 }
 
@@ -42,12 +42,12 @@ ccomm_status_t ccomm_pipe_set_handle_versioned(ccomm_pipe_set_t *handle, int lay
     bool port = set->config.kind == CCOMM_CHANNEL_PORT;
     *pipe = (ccomm_pipe_t){
         .channel = cc_set_channel(set),
-        .inbound = (void *)set->store.region.address,
-        .outbound = (void *)(port ? set->staging.region.address : set->peer_store.address),
+        .inbound = (void *)set->receive_buffer.region.address,
+        .outbound = (void *)(port ? set->send_buffer.region.address : set->peer_buffer.address),
         .capacity = capacity_for(set->arguments.bytes),
         .origin = (uint32_t)set->comm->context->settings.counter_start,
-        .local_key = set->staging.region.key,
-        .remote_key = set->peer_store.key,
+        .local_key = set->send_buffer.region.key,
+        .remote_key = set->peer_buffer.key,
         .inbox_key = set->peer_inboxes.key,
     };
     cc_handle_unuse(handle);

@@ -11,21 +11,21 @@
 
 enum {
     SMALLEST_WINDOW = 16,
-    LONG_STREAK = 64,
-    POSTED_IN_A_REST = 256, /* By the fastest producers. */
+    LONG_COPY_RUN = 64,
+    POSTED_IN_A_BACKOFF = 256, /* By the fastest producers. */
 };
 
-#define REST (2 * CC_MICROSECOND)
+#define BACKOFF (2 * CC_MICROSECOND)
 #define ALL_BYTES UINT64_MAX
 
 /* What was decoded from the front of a ring, all for one route. */
-typedef struct front {
+typedef struct decoded {
     size_t transfers;
     uint32_t requests;
     int route;
     uint64_t touched;
     bool is_urgent; /* It holds a signal, a value or packets, which a peer may be waiting for. */
-} front_t;
+} decoded_t;
 
 static uint64_t key_bit(uint32_t key)
 {
@@ -44,7 +44,7 @@ static uint64_t count_completed(const cc_port_t *port)
 
 static bool has_stopped(const cc_port_t *port)
 {
-    return __atomic_load_n(&port->monitor->port_stop, __ATOMIC_RELAXED) != CCOMM_OK;
+    return __atomic_load_n(&port->host_state->port_stop, __ATOMIC_RELAXED) != CCOMM_OK;
 }
 
 static void want_completion(cc_port_t *port)
@@ -52,19 +52,19 @@ static void want_completion(cc_port_t *port)
     port->queues[port->route]->wanted = port->queues[port->route]->posted;
 }
 
-static void fail_port(cc_proxy_t *proxy, cc_port_t *port, ccomm_status_t status)
+static void fail_port(cc_port_set_t *set, cc_port_t *port, ccomm_status_t status)
 {
-    if (CC_TRACING(proxy))
-        cc_port_trace_failure(proxy, port, status);
+    if (CC_TRACING(set))
+        cc_port_trace_failure(set, port, status);
     if (!port->stopped)
-        cc_watch_fail_port(proxy->params.watch, (uint32_t)(port - proxy->ports), status);
+        cc_states_fail_port(set->params.states, (uint32_t)(port - set->ports), status);
     port->stopped = true;
 }
 
-static void break_port(cc_proxy_t *proxy, cc_port_t *port, ccomm_status_t status)
+static void break_port(cc_port_set_t *set, cc_port_t *port, ccomm_status_t status)
 {
-    fail_port(proxy, port, status);
-    port->unsettled = false;
+    fail_port(set, port, status);
+    port->in_flight = false;
 }
 
 /* Release: the producer may then reuse the slots, or what its flushed requests named. */
@@ -73,37 +73,37 @@ static void publish(uint64_t *word, uint64_t position)
     __atomic_store_n(word, position, __ATOMIC_RELEASE);
 }
 
-static void track_completion(cc_proxy_t *proxy, cc_port_t *port)
+static void track_completion(cc_port_set_t *set, cc_port_t *port)
 {
     cc_link_queue_t *queue = port->queues[port->route];
     if (queue->completed != queue->posted) {
         ccomm_status_t status = queue->endpoint->link->ops->poll(queue);
         if (status != CCOMM_OK) {
-            break_port(proxy, port, status);
+            break_port(set, port, status);
             return;
         }
     }
     if (queue->completed == queue->posted) {
-        port->unsettled = false;
+        port->in_flight = false;
         port->flush_count = 0;
         port->touched = 0;
-        publish(&port->monitor->completed, port->tail);
+        publish(&port->host_state->completed, port->tail);
     } else if (port->flush_count > 0 && count_completed(port) >= port->flushes[0].posted) {
-        publish(&port->monitor->completed, port->flushes[0].position);
+        publish(&port->host_state->completed, port->flushes[0].position);
         port->flushes[0] = port->flushes[1];
         port->flush_count--;
     }
 }
 
 /* The oldest flush keeps its place, so that a stream of later ones cannot starve it. */
-static void take_flush(cc_proxy_t *proxy, cc_port_t *port)
+static void take_flush(cc_port_set_t *set, cc_port_t *port)
 {
-    if (CC_TRACING(proxy))
-        cc_port_trace_flush(proxy, port);
+    if (CC_TRACING(set))
+        cc_port_trace_flush(set, port);
     port->tail++;
-    port->streak = 0;
+    port->copy_run = 0;
     port->flush_count += port->flush_count < 2;
-    port->flushes[port->flush_count - 1] = (cc_milestone_t){port->tail, count_posted(port)};
+    port->flushes[port->flush_count - 1] = (cc_pending_flush_t){port->tail, count_posted(port)};
     want_completion(port);
 }
 
@@ -111,57 +111,57 @@ static void take_flush(cc_proxy_t *proxy, cc_port_t *port)
  * Adds the transfer that lies next in the scratch, unless it needs another route. A value stays on
  * the route in use if it can, because a change of route has to wait for completion.
  */
-static inline ccomm_status_t add_transfer(cc_proxy_t *proxy, front_t *front, bool is_signal)
+static inline ccomm_status_t add_transfer(cc_port_set_t *set, decoded_t *decoded, bool is_signal)
 {
-    const cc_connection_t *connection = proxy->params.connection;
-    const cc_transfer_t *transfer = &proxy->scratch->transfers[front->transfers];
+    const cc_connection_t *connection = set->params.connection;
+    const cc_transfer_t *transfer = &set->scratch->transfers[decoded->transfers];
     const cc_region_t *remote = transfer->remote;
     const cc_region_t *local = transfer->local;
-    int route = local ? 0 : front->route;
+    int route = local ? 0 : decoded->route;
     uint8_t carriers =
         remote->imported ? remote->carried_by & (local ? local->carried_by : 0xff) : 0;
-    if (!(carriers & proxy->link_bits[route])) {
+    if (!(carriers & set->link_bits[route])) {
         ccomm_status_t status = cc_choose_route(connection, transfer, &route);
         if (status != CCOMM_OK)
             return status;
     }
-    if (route != front->route && front->transfers > 0)
+    if (route != decoded->route && decoded->transfers > 0)
         return CCOMM_PENDING;
-    front->route = route;
-    front->touched |= key_bit(remote->key) | (local ? key_bit(local->key) : 0);
-    proxy->scratch->origins[front->transfers++] = (cc_origin_t){front->requests, is_signal};
+    decoded->route = route;
+    decoded->touched |= key_bit(remote->key) | (local ? key_bit(local->key) : 0);
+    set->scratch->origins[decoded->transfers++] = (cc_origin_t){decoded->requests, is_signal};
     return CCOMM_OK;
 }
 
-static ccomm_status_t add_inbox_word(cc_proxy_t *proxy, const cc_port_t *port, front_t *front,
+static ccomm_status_t add_inbox_word(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded,
                                      uint64_t word, uint64_t value)
 {
-    uint64_t inbox = (uint64_t)(port - proxy->ports) * CCOMM_IMPL_INBOX_WORDS;
-    proxy->scratch->transfers[front->transfers] = (cc_transfer_t){
-        .remote = proxy->inboxes,
+    uint64_t inbox = (uint64_t)(port - set->ports) * CCOMM_IMPL_INBOX_WORDS;
+    set->scratch->transfers[decoded->transfers] = (cc_transfer_t){
+        .remote = set->inboxes,
         .remote_offset = (inbox + word) * sizeof value,
         .value = value,
         .bytes = sizeof value,
         .operation = CC_VALUE,
     };
-    return add_transfer(proxy, front, word == 0);
+    return add_transfer(set, decoded, word == 0);
 }
 
-static ccomm_status_t add_data(cc_proxy_t *proxy, const cc_port_t *port, front_t *front,
+static ccomm_status_t add_data(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded,
                                const ccomm_impl_request_t *request, uint64_t bytes_taken)
 {
     if ((request->command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_MAILBOX_VALUE)
-        return add_inbox_word(proxy, port, front,
+        return add_inbox_word(set, port, decoded,
                               CCOMM_IMPL_MAILBOX_WORD + request->remote % CCOMM_MAILBOX_WORDS,
                               cc_request_value(request));
-    cc_transfer_t *transfer = &proxy->scratch->transfers[front->transfers];
-    ccomm_status_t status = cc_decode_request(proxy->params.connection, request, transfer);
+    cc_transfer_t *transfer = &set->scratch->transfers[decoded->transfers];
+    ccomm_status_t status = cc_decode_request(set->params.connection, request, transfer);
     if (status != CCOMM_OK || transfer->bytes <= bytes_taken)
         return status;
     transfer->remote_offset += bytes_taken;
     transfer->local_offset += bytes_taken;
     transfer->bytes -= bytes_taken;
-    return add_transfer(proxy, front, false);
+    return add_transfer(set, decoded, false);
 }
 
 static bool is_plain_copy(uint64_t command)
@@ -174,24 +174,24 @@ static bool is_plain_copy(uint64_t command)
  * They share its regions and its route, so nothing is looked up. It leaves any other to its caller,
  * a bad one too.
  */
-static void add_similar(cc_proxy_t *proxy, const cc_port_t *port, ccomm_impl_request_t model,
-                        front_t *front)
+static void add_similar(cc_port_set_t *set, const cc_port_t *port, ccomm_impl_request_t model,
+                        decoded_t *decoded)
 {
     /* Copies, which the compiler can keep in registers across the ring's acquiring loads. */
-    cc_port_scratch_t *scratch = proxy->scratch;
-    const uint64_t *ring = port->ring;
+    cc_port_scratch_t *scratch = set->scratch;
+    const uint64_t *fifo = port->fifo;
     const uint64_t tail = port->tail;
-    const uint32_t depth = proxy->params.ring_depth;
+    const uint32_t depth = set->params.ring_depth;
     const size_t window = port->window;
-    size_t count = front->transfers;
-    uint32_t requests = front->requests;
+    size_t count = decoded->transfers;
+    uint32_t requests = decoded->requests;
     cc_region_t *remote = scratch->transfers[count - 1].remote;
     cc_region_t *local = scratch->transfers[count - 1].local;
     const cc_operation_t operation = scratch->transfers[count - 1].operation;
     const uint64_t remote_bytes = remote->bytes, local_bytes = local->bytes;
 
     ccomm_impl_request_t next;
-    for (; requests < depth && count < window && cc_ring_read(ring, depth, tail + requests, &next);
+    for (; requests < depth && count < window && cc_fifo_read(fifo, depth, tail + requests, &next);
          requests++, count++) {
         uint64_t bytes = next.command >> CCOMM_IMPL_BYTES_SHIFT;
         /* No word of a request has its top bit, so the sums cannot wrap. */
@@ -202,43 +202,43 @@ static void add_similar(cc_proxy_t *proxy, const cc_port_t *port, ccomm_impl_req
             (cc_transfer_t){remote, local, next.remote, {next.local}, bytes, operation};
         scratch->origins[count] = (cc_origin_t){requests, false};
     }
-    front->transfers = count;
-    front->requests = requests;
+    decoded->transfers = count;
+    decoded->requests = requests;
 }
 
 /*
  * Decodes up to a flush, a change of route or a bad request. If that lies between the data and the
  * signal of one request, the data is among the transfers and the request is not counted.
  */
-static ccomm_status_t decode_front(cc_proxy_t *proxy, const cc_port_t *port,
-                                   ccomm_impl_request_t request, front_t *front)
+static ccomm_status_t decode_requests(cc_port_set_t *set, const cc_port_t *port,
+                                      ccomm_impl_request_t request, decoded_t *decoded)
 {
-    uint32_t depth = proxy->params.ring_depth;
+    uint32_t depth = set->params.ring_depth;
     uint64_t bytes_taken = port->bytes_taken;
     uint64_t signals = port->signals;
     do {
-        size_t before = front->transfers;
+        size_t before = decoded->transfers;
         ccomm_status_t status = bytes_taken == ALL_BYTES
                                     ? CCOMM_OK
-                                    : add_data(proxy, port, front, &request, bytes_taken);
+                                    : add_data(set, port, decoded, &request, bytes_taken);
         if (status == CCOMM_OK && (request.command & CCOMM_IMPL_THEN_SIGNAL))
-            status = add_inbox_word(proxy, port, front, 0, ++signals);
+            status = add_inbox_word(set, port, decoded, 0, ++signals);
         if (status != CCOMM_OK)
             return status;
         bytes_taken = 0;
-        front->requests++;
+        decoded->requests++;
         if (!is_plain_copy(request.command))
-            front->is_urgent = true;
-        else if (front->transfers > before)
-            add_similar(proxy, port, request, front);
-    } while (front->requests < depth && front->transfers + 2 <= port->window &&
-             cc_ring_read(port->ring, depth, port->tail + front->requests, &request) &&
+            decoded->is_urgent = true;
+        else if (decoded->transfers > before)
+            add_similar(set, port, request, decoded);
+    } while (decoded->requests < depth && decoded->transfers + 2 <= port->window &&
+             cc_fifo_read(port->fifo, depth, port->tail + decoded->requests, &request) &&
              (request.command & CCOMM_IMPL_OPERATION_MASK) != CCOMM_IMPL_FLUSH);
     return CCOMM_OK;
 }
 
-static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port, const front_t *front,
-                         cc_accepted_t accepted)
+static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port,
+                         const decoded_t *decoded, cc_accepted_t accepted)
 {
     size_t next = accepted.transfers;
     uint64_t signals = 0;
@@ -246,7 +246,8 @@ static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port, cons
         signals += scratch->origins[i].is_signal;
     port->signals += signals;
 
-    uint32_t requests = next < front->transfers ? scratch->origins[next].request : front->requests;
+    uint32_t requests =
+        next < decoded->transfers ? scratch->origins[next].request : decoded->requests;
     if (next > 0 && scratch->origins[next - 1].request == requests)
         port->bytes_taken = ALL_BYTES;
     else
@@ -254,7 +255,7 @@ static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port, cons
     port->tail += requests;
 
     /* What a full link leaves must be decoded again, so decode little more than it takes. */
-    size_t window = next == front->transfers ? 2 * port->window : next + next / 8;
+    size_t window = next == decoded->transfers ? 2 * port->window : next + next / 8;
     window = window < SMALLEST_WINDOW ? SMALLEST_WINDOW : window;
     port->window = (uint32_t)(window < CC_MAX_POSTED ? window : CC_MAX_POSTED);
 }
@@ -264,99 +265,100 @@ static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port, cons
  * cache. So a proxy that has caught up with a long run of copies lets some more gather, if
  * the ring has room for them.
  */
-static void pace(cc_port_t *port, const front_t *front, uint32_t depth)
+static void consider_backoff(cc_port_t *port, const decoded_t *decoded, uint32_t depth)
 {
-    port->streak = front->is_urgent ? 0 : port->streak + front->requests;
-    bool has_caught_up = front->transfers + 2 <= port->window;
-    if (port->streak >= LONG_STREAK && has_caught_up && front->requests + POSTED_IN_A_REST <= depth)
-        port->rests_until = cc_now() + REST;
+    port->copy_run = decoded->is_urgent ? 0 : port->copy_run + decoded->requests;
+    bool has_caught_up = decoded->transfers + 2 <= port->window;
+    if (port->copy_run >= LONG_COPY_RUN && has_caught_up &&
+        decoded->requests + POSTED_IN_A_BACKOFF <= depth)
+        port->backoff_until = cc_now() + BACKOFF;
 }
 
-static bool is_resting(cc_port_t *port)
+static bool is_backing_off(cc_port_t *port)
 {
-    if (port->rests_until != 0 && cc_now() >= port->rests_until)
-        port->rests_until = 0;
-    return port->rests_until != 0;
+    if (port->backoff_until != 0 && cc_now() >= port->backoff_until)
+        port->backoff_until = 0;
+    return port->backoff_until != 0;
 }
 
-static bool take_transfers(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_request_t first)
+static bool take_transfers(cc_port_set_t *set, cc_port_t *port, ccomm_impl_request_t first)
 {
-    front_t front = {.route = port->route};
-    ccomm_status_t status = decode_front(proxy, port, first, &front);
+    decoded_t decoded = {.route = port->route};
+    ccomm_status_t status = decode_requests(set, port, first, &decoded);
     /* A bad request fails the port only at the front, so that all before it are carried out. */
-    if (status != CCOMM_OK && front.transfers == 0 && front.requests == 0) {
-        fail_port(proxy, port, status);
+    if (status != CCOMM_OK && decoded.transfers == 0 && decoded.requests == 0) {
+        fail_port(set, port, status);
         return true;
     }
 
     cc_accepted_t accepted = {0};
-    if (front.transfers > 0) {
+    if (decoded.transfers > 0) {
         cc_link_queue_t *queue = port->queues[port->route];
-        if (front.route != port->route && queue->completed != queue->posted) {
+        if (decoded.route != port->route && queue->completed != queue->posted) {
             want_completion(port);
             return false;
         }
-        port->route = (uint8_t)front.route;
-        port->touched |= front.touched;
+        port->route = (uint8_t)decoded.route;
+        port->touched |= decoded.touched;
         queue = port->queues[port->route];
-        uint64_t since = CC_TRACING(proxy) ? cc_now() : 0;
-        status = queue->endpoint->link->ops->post(queue, proxy->scratch->transfers, front.transfers,
+        uint64_t since = CC_TRACING(set) ? cc_now() : 0;
+        status = queue->endpoint->link->ops->post(queue, set->scratch->transfers, decoded.transfers,
                                                   &accepted);
         if (status != CCOMM_OK) {
-            break_port(proxy, port, status);
+            break_port(set, port, status);
             return true;
         }
-        if (CC_TRACING(proxy)) {
-            cc_port_trace_post(proxy, port, since, accepted);
+        if (CC_TRACING(set)) {
+            cc_port_trace_post(set, port, since, accepted);
             /* Unasked, a link would report it only when the proxy is about to nap. */
             want_completion(port);
         }
     }
-    if (accepted.transfers == front.transfers)
-        pace(port, &front, proxy->params.ring_depth);
-    advance_tail(proxy->scratch, port, &front, accepted);
-    return front.transfers == 0 || accepted.transfers > 0 || accepted.bytes_of_next > 0;
+    if (accepted.transfers == decoded.transfers)
+        consider_backoff(port, &decoded, set->params.ring_depth);
+    advance_tail(set->scratch, port, &decoded, accepted);
+    return decoded.transfers == 0 || accepted.transfers > 0 || accepted.bytes_of_next > 0;
 }
 
-static bool take_requests(cc_proxy_t *proxy, cc_port_t *port, ccomm_impl_request_t first)
+static bool take_requests(cc_port_set_t *set, cc_port_t *port, ccomm_impl_request_t first)
 {
     if (has_stopped(port)) {
         port->stopped = true;
         return false;
     }
-    port->unsettled = true;
+    port->in_flight = true;
     if ((first.command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_FLUSH)
-        take_flush(proxy, port);
-    else if (!take_transfers(proxy, port, first))
+        take_flush(set, port);
+    else if (!take_transfers(set, port, first))
         return false;
-    publish(&port->monitor->tail, port->tail);
+    publish(&port->host_state->tail, port->tail);
     return true;
 }
 
 static bool poll_ports(cc_task_t *task, bool about_to_sleep)
 {
-    cc_proxy_t *proxy = CC_CONTAINER(task, cc_proxy_t, task);
+    cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
     bool worked = false;
     if (about_to_sleep)
-        cc_watch_note_health(proxy->params.watch);
-    for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
+        cc_states_note_health(set->params.states);
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
         ccomm_impl_request_t request;
-        if (is_resting(port))
+        if (is_backing_off(port))
             worked = true;
         else if (!port->stopped &&
-                 cc_ring_read(port->ring, proxy->params.ring_depth, port->tail, &request))
-            worked |= take_requests(proxy, port, request);
-        if (!port->unsettled)
+                 cc_fifo_read(port->fifo, set->params.ring_depth, port->tail, &request))
+            worked |= take_requests(set, port, request);
+        if (!port->in_flight)
             continue;
         /* With time to spare, learn of completion unasked: it shows errors, and speeds closing. */
         if (about_to_sleep && !port->stopped)
             want_completion(port);
         uint64_t before = port->queues[port->route]->completed;
-        track_completion(proxy, port);
+        track_completion(set, port);
         bool advanced = port->queues[port->route]->completed != before;
         worked |= !about_to_sleep && advanced;
-        if (CC_TRACING(proxy) && (advanced || (port->shown_in_flight && !port->unsettled)))
-            cc_port_trace_completion(proxy, port);
+        if (CC_TRACING(set) && (advanced || (port->traced_in_flight && !port->in_flight)))
+            cc_port_trace_completion(set, port);
     }
     return worked;
 }
@@ -371,14 +373,14 @@ static bool can_finish(const cc_port_t *port)
 
 static bool ports_drained(cc_task_t *task)
 {
-    cc_proxy_t *proxy = CC_CONTAINER(task, cc_proxy_t, task);
+    cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
     bool drained = true;
-    for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
         ccomm_impl_request_t request;
         if (!has_stopped(port) &&
-            cc_ring_read(port->ring, proxy->params.ring_depth, port->tail, &request)) {
+            cc_fifo_read(port->fifo, set->params.ring_depth, port->tail, &request)) {
             drained = false;
-        } else if (port->unsettled && can_finish(port)) {
+        } else if (port->in_flight && can_finish(port)) {
             want_completion(port);
             drained = false;
         }
@@ -386,21 +388,21 @@ static bool ports_drained(cc_task_t *task)
     return drained;
 }
 
-static bool ports_settled(cc_task_t *task, uint32_t key, uint64_t ticket)
+static bool ports_quiesced(cc_task_t *task, uint32_t key, uint64_t epoch)
 {
-    cc_proxy_t *proxy = CC_CONTAINER(task, cc_proxy_t, task);
-    bool settled = true;
-    for (cc_port_t *port = proxy->ports; port < proxy->ports + proxy->count; port++) {
-        if (!port->unsettled || !(port->touched & key_bit(key)) || !can_finish(port))
+    cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
+    bool quiesced = true;
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
+        if (!port->in_flight || !(port->touched & key_bit(key)) || !can_finish(port))
             continue;
-        if (port->ticket < ticket) {
-            port->ticket = ticket;
-            port->ticket_posted = count_posted(port);
+        if (port->epoch < epoch) {
+            port->epoch = epoch;
+            port->epoch_posted = count_posted(port);
             want_completion(port);
         }
-        settled &= count_completed(port) >= port->ticket_posted;
+        quiesced &= count_completed(port) >= port->epoch_posted;
     }
-    return settled;
+    return quiesced;
 }
 
-const cc_task_ops_t cc_proxy_task_ops = {poll_ports, ports_drained, ports_settled};
+const cc_task_ops_t cc_proxy_task_ops = {poll_ports, ports_drained, ports_quiesced};

@@ -5,30 +5,30 @@
 #include "core/connection.h"
 #include "core/watch.h"
 
-typedef struct cc_proxy cc_proxy_t;
+typedef struct cc_port_set cc_port_set_t;
 
 /* All that these point to outlives the proxy. */
-typedef struct cc_proxy_params {
+typedef struct cc_port_set_params {
     cc_connection_t *connection;
-    cc_watch_t *watch;
-    uint64_t *rings; /* Zeroed, one after another. */
+    cc_channel_states_t *states;
+    uint64_t *fifos; /* Zeroed, one after another. */
     uint32_t ring_depth;
     bool own_queues;
     uint64_t start;
-} cc_proxy_params_t;
+} cc_port_set_params_t;
 
 /* Opens a queue on every route for each port. Close `*proxy` even if this fails. */
-ccomm_status_t cc_proxy_open(const cc_proxy_params_t *params, cc_writer_t *offer,
-                             cc_proxy_t **opened);
+ccomm_status_t cc_port_set_open(const cc_port_set_params_t *params, cc_writer_t *offer,
+                                cc_port_set_t **opened);
 
 /* Connects the queues, and starts to serve. Signals go to `inboxes`, the peer's. */
-ccomm_status_t cc_proxy_start(cc_proxy_t *proxy, cc_reader_t *offer, cc_region_t *inboxes);
+ccomm_status_t cc_port_set_start(cc_port_set_t *set, cc_reader_t *offer, cc_region_t *inboxes);
 
 /*
  * Gives posted requests until the deadline, and closes. Returns the usage of
  * the monitors and of the memory that requests named. Ignores null. A deadline of 0 says that they
  * have had their time. It sets `*dropped` if it gave up requests whose kernel will not hear of it.
  */
-cc_usage_t cc_proxy_close(cc_proxy_t *proxy, uint64_t deadline, bool *dropped);
+cc_usage_t cc_port_set_close(cc_port_set_t *set, uint64_t deadline, bool *dropped);
 
 #endif

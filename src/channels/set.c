@@ -28,22 +28,24 @@ static size_t inboxes_bytes(const cc_set_t *set)
     return (size_t)set->config.count * CCOMM_IMPL_INBOX_WORDS * sizeof(uint64_t);
 }
 
-static ccomm_status_t area_open(cc_set_t *set, ccomm_memory_kind_t kind, size_t bytes,
-                                const void *contents, cc_area_t *area)
+static ccomm_status_t keyed_chunk_open(cc_set_t *set, ccomm_memory_kind_t kind, size_t bytes,
+                                       const void *contents, cc_keyed_chunk_t *keyed)
 {
     cc_comm_t *comm = set->comm;
-    ccomm_status_t status = (area == &set->inboxes ? cc_arena_alloc_state : cc_arena_alloc)(
-        &comm->arenas[kind], bytes, contents, cc_deadline_after(comm->setup_timeout), &area->piece);
+    ccomm_status_t status = (keyed == &set->inboxes ? cc_arena_alloc_state : cc_arena_alloc)(
+        &comm->arenas[kind], bytes, contents, cc_deadline_after(comm->setup_timeout),
+        &keyed->chunk);
     if (status != CCOMM_OK)
         return status;
-    return cc_region_open_private(comm->context, area->piece.buffer, area->piece.address, bytes,
-                                  &area->region);
+    return cc_region_open_private(comm->context, keyed->chunk.buffer, keyed->chunk.address, bytes,
+                                  &keyed->region);
 }
 
-static void area_close(cc_set_t *set, cc_area_t *area, uint64_t deadline, cc_usage_t usage)
+static void keyed_chunk_close(cc_set_t *set, cc_keyed_chunk_t *keyed, uint64_t deadline,
+                              cc_usage_t usage)
 {
-    cc_piece_free(&area->piece,
-                  cc_region_close(set->comm->context, &area->region, deadline, usage));
+    cc_arena_free(&keyed->chunk,
+                  cc_region_close(set->comm->context, &keyed->region, deadline, usage));
 }
 
 /*
@@ -53,21 +55,21 @@ static void area_close(cc_set_t *set, cc_area_t *area, uint64_t deadline, cc_usa
 static ccomm_status_t close_outward(cc_set_t *set, uint64_t deadline, cc_usage_t usage)
 {
     bool dropped = atomic_exchange(&set->has_dropped_work, false);
-    set->usage |= cc_proxy_close(set->proxy, deadline, &dropped);
-    set->proxy = NULL;
+    set->usage |= cc_port_set_close(set->ports, deadline, &dropped);
+    set->ports = NULL;
     usage |= set->usage;
     cc_region_close(set->comm->context, &set->peer_inboxes, deadline, usage);
-    cc_region_close(set->comm->context, &set->peer_store, deadline, usage);
-    area_close(set, &set->staging, deadline, usage);
-    cc_piece_free(&set->rings, usage);
-    if (!dropped || !cc_watch_is_healthy(&set->watch))
+    cc_region_close(set->comm->context, &set->peer_buffer, deadline, usage);
+    keyed_chunk_close(set, &set->send_buffer, deadline, usage);
+    cc_arena_free(&set->fifos, usage);
+    if (!dropped || !cc_states_is_healthy(&set->states))
         return CCOMM_OK;
     return cc_fail(CCOMM_ERR_TIMEOUT,
                    "rank %d has closed the %s that starts at %s, but its last transfers with rank "
                    "%d had not finished, and may be lost: end every batch, and flush or wait for "
                    "the ticket before you close or destroy",
                    set->comm->rank, set->arguments.type->name,
-                   cc_identity_text(set->watch.identity).text, set->watch.identity.peer);
+                   cc_identity_text(set->states.identity).text, set->states.identity.peer);
 }
 
 /* The handle is the caller's to close. */
@@ -75,35 +77,35 @@ static void set_free(cc_set_t *set, cc_usage_t usage)
 {
     /* A port's transfers never name this end's own inboxes or store. */
     usage |= set->usage & CC_KERNELS_PENDING;
-    cc_engine_forget(set);
+    cc_engine_free_queues(set);
     cc_failure_keep(&set->comm->dropped, close_outward(set, 0, usage));
-    uint64_t deadline = cc_deadline_after(CC_LINGER);
+    uint64_t deadline = cc_deadline_after(CC_CLOSE_GRACE);
     cc_usage_t inboxes_usage =
         cc_region_close(set->comm->context, &set->inboxes.region, deadline, usage);
     /* A stale poll reads its inbox, which lies right behind the states and so joins their record.
      */
-    bool quarantines = set->watch.is_poisoned && inboxes_usage == CC_IDLE;
-    area_close(set, &set->store, deadline, usage);
-    cc_watch_close(&set->watch, usage | set->usage);
+    bool quarantines = set->states.is_poisoned && inboxes_usage == CC_IDLE;
+    keyed_chunk_close(set, &set->receive_buffer, deadline, usage);
+    cc_states_close(&set->states, usage | set->usage);
     if (quarantines)
-        cc_piece_quarantine(&set->inboxes.piece);
+        cc_arena_quarantine(&set->inboxes.chunk);
     else
-        cc_piece_free(&set->inboxes.piece, inboxes_usage);
+        cc_arena_free(&set->inboxes.chunk, inboxes_usage);
     free(set);
 }
 
-static void destroy(cc_member_t *member)
+static void destroy(cc_resource_t *resource)
 {
-    cc_set_t *set = CC_CONTAINER(member, cc_set_t, member);
+    cc_set_t *set = CC_CONTAINER(resource, cc_set_t, resource);
     cc_handle_close(set->handle);
     set_free(set, CC_KERNELS_PENDING);
 }
 
 static void free_those_closed_by_peers(cc_comm_t *comm)
 {
-    CC_LIST_EACH (node, &comm->lingering) {
-        cc_set_t *set = CC_CONTAINER(node, cc_set_t, member.node);
-        if (cc_watch_peer_closed(&set->watch)) {
+    CC_LIST_EACH (node, &comm->deferred_free) {
+        cc_set_t *set = CC_CONTAINER(node, cc_set_t, resource.node);
+        if (cc_states_peer_closed(&set->states)) {
             cc_list_remove(node);
             set_free(set, CC_IDLE);
         }
@@ -112,21 +114,21 @@ static void free_those_closed_by_peers(cc_comm_t *comm)
 
 /* What the peer writes to is reused only once it has closed too, or a late signal would land in it.
  */
-static void linger(cc_set_t *set, cc_failure_t *failure)
+static void defer_free(cc_set_t *set, cc_failure_t *failure)
 {
     cc_usage_t kernels = set->usage & CC_KERNELS_PENDING;
     if (kernels != CC_IDLE)
-        cc_watch_stop(&set->watch, false);
-    cc_failure_keep(failure, close_outward(set, cc_deadline_after(CC_LINGER), kernels));
+        cc_states_stop(&set->states, false);
+    cc_failure_keep(failure, close_outward(set, cc_deadline_after(CC_CLOSE_GRACE), kernels));
     if (kernels != CC_IDLE)
-        cc_watch_stop(&set->watch, true);
+        cc_states_stop(&set->states, true);
     /* A copy that is still queued could be such a signal, so the peer must then keep its inboxes.
      */
     bool may_write = set->usage != CC_IDLE;
-    cc_watch_announce_close(&set->watch, set->peer_number, may_write);
+    cc_states_announce_close(&set->states, set->peer_number, may_write);
     set->handle = NULL;
-    cc_watch_mark_closed(&set->watch, kernels);
-    cc_list_append(&set->comm->lingering, &set->member.node);
+    cc_states_mark_closed(&set->states, kernels);
+    cc_list_append(&set->comm->deferred_free, &set->resource.node);
 }
 
 static ccomm_status_t choose_kind(cc_set_t *set, const cc_connection_t *connection)
@@ -143,17 +145,16 @@ static ccomm_status_t choose_kind(cc_set_t *set, const cc_connection_t *connecti
     return CCOMM_OK;
 }
 
-static ccomm_status_t open_watch(cc_set_t *set, const cc_connection_t *connection)
+static ccomm_status_t open_states(cc_set_t *set, const cc_connection_t *connection)
 {
     cc_identity_t identity = {.peer = (uint16_t)connection->peer};
-    identity.medium = is_port(set) ? CC_MEDIUM_PORT : CC_MEDIUM_MEMORY;
-    if (set->store_bytes)
-        identity.medium =
-            set->arguments.type == &cc_pipe_set_type ? CC_MEDIUM_PIPE : CC_MEDIUM_PACKETS;
+    identity.type = is_port(set) ? CC_TYPE_PORT : CC_TYPE_MEMORY;
+    if (set->buffer_bytes)
+        identity.type = set->arguments.type == &cc_pipe_set_type ? CC_TYPE_PIPE : CC_TYPE_PACKETS;
     if (is_port(set))
         identity.link = (uint8_t)cc_endpoint_link(connection->endpoints[0]);
-    return cc_watch_open(set->comm, identity, (uint32_t)set->config.count, counter_start(set),
-                         &set->watch);
+    return cc_states_open(set->comm, identity, (uint32_t)set->config.count, counter_start(set),
+                          &set->states);
 }
 
 static ccomm_status_t offer_inboxes(cc_set_t *set, cc_connection_t *connection, cc_writer_t *offer)
@@ -168,7 +169,7 @@ static ccomm_status_t offer_inboxes(cc_set_t *set, cc_connection_t *connection, 
                 counts[i] = counter_start(set);
     }
     ccomm_status_t status =
-        area_open(set, set->config.signal_memory, inboxes_bytes(set), counts, &set->inboxes);
+        keyed_chunk_open(set, set->config.signal_memory, inboxes_bytes(set), counts, &set->inboxes);
     free(counts);
     if (status != CCOMM_OK)
         return status;
@@ -176,15 +177,17 @@ static ccomm_status_t offer_inboxes(cc_set_t *set, cc_connection_t *connection, 
     return cc_region_export(connection, &set->inboxes.region, offer);
 }
 
-static ccomm_status_t offer_store(cc_set_t *set, cc_connection_t *connection, cc_writer_t *offer)
+static ccomm_status_t offer_buffers(cc_set_t *set, cc_connection_t *connection, cc_writer_t *offer)
 {
-    size_t bytes = set->store_bytes * (size_t)set->config.count;
-    ccomm_status_t status = area_open(set, set->config.buffer_memory, bytes, NULL, &set->store);
+    size_t bytes = set->buffer_bytes * (size_t)set->config.count;
+    ccomm_status_t status =
+        keyed_chunk_open(set, set->config.buffer_memory, bytes, NULL, &set->receive_buffer);
     if (status == CCOMM_OK && is_port(set))
-        status = area_open(set, set->config.buffer_memory, bytes, NULL, &set->staging);
+        status = keyed_chunk_open(set, set->config.buffer_memory, bytes, NULL, &set->send_buffer);
     if (status == CCOMM_OK && is_port(set))
-        cc_region_register(connection, &set->staging.region);
-    return status == CCOMM_OK ? cc_region_export(connection, &set->store.region, offer) : status;
+        cc_region_register(connection, &set->send_buffer.region);
+    return status == CCOMM_OK ? cc_region_export(connection, &set->receive_buffer.region, offer)
+                              : status;
 }
 
 static ccomm_status_t offer_ports(cc_set_t *set, cc_connection_t *connection, cc_writer_t *offer)
@@ -192,14 +195,14 @@ static ccomm_status_t offer_ports(cc_set_t *set, cc_connection_t *connection, cc
     cc_comm_t *comm = set->comm;
     uint32_t depth = (uint32_t)set->config.ring_depth;
     ccomm_status_t status = cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_HOST],
-                                           (size_t)set->config.count * cc_ring_bytes(depth), NULL,
-                                           CCOMM_NEVER, &set->rings);
+                                           (size_t)set->config.count * cc_fifo_bytes(depth), NULL,
+                                           CCOMM_NEVER, &set->fifos);
     if (status != CCOMM_OK)
         return status;
-    cc_proxy_params_t params = {
-        connection,        &set->watch, (void *)set->rings.host, depth, set->config.own_queue != 0,
+    cc_port_set_params_t params = {
+        connection,        &set->states, (void *)set->fifos.host, depth, set->config.own_queue != 0,
         counter_start(set)};
-    return cc_proxy_open(&params, offer, &set->proxy);
+    return cc_port_set_open(&params, offer, &set->ports);
 }
 
 static ccomm_status_t set_offer(cc_request_t *request, cc_connection_t *connection,
@@ -214,7 +217,7 @@ static ccomm_status_t set_offer(cc_request_t *request, cc_connection_t *connecti
     if (status == CCOMM_OK)
         status = cc_handle_open(set->arguments.type->kind, set->comm->handle, set, &set->handle);
     if (status == CCOMM_OK)
-        status = open_watch(set, connection);
+        status = open_states(set, connection);
     if (status != CCOMM_OK)
         return status;
 
@@ -222,10 +225,10 @@ static ccomm_status_t set_offer(cc_request_t *request, cc_connection_t *connecti
     cc_write_u32(offer, (uint32_t)set->config.count);
     cc_write_u64(offer, set->arguments.bytes);
     cc_write_u64(offer, counter_start(set));
-    cc_write_u32(offer, set->watch.identity.number);
+    cc_write_u32(offer, set->states.identity.number);
     status = offer_inboxes(set, connection, offer);
-    if (status == CCOMM_OK && set->store_bytes)
-        status = offer_store(set, connection, offer);
+    if (status == CCOMM_OK && set->buffer_bytes)
+        status = offer_buffers(set, connection, offer);
     if (status == CCOMM_OK && is_port(set))
         status = offer_ports(set, connection, offer);
     return status;
@@ -258,7 +261,7 @@ static ccomm_status_t check_agreement(const cc_set_t *set, int peer, cc_reader_t
 }
 
 static ccomm_status_t accept_region(cc_set_t *set, cc_connection_t *connection, cc_reader_t *offer,
-                                    const cc_area_t *mine, cc_region_t *theirs)
+                                    const cc_keyed_chunk_t *mine, cc_region_t *theirs)
 {
     ccomm_status_t status = cc_region_import(connection, offer, !is_port(set), theirs);
     if (status == CCOMM_OK && (theirs->bytes != mine->region.bytes || theirs->misalignment))
@@ -274,17 +277,17 @@ static ccomm_status_t set_accept(cc_request_t *request, cc_connection_t *connect
     set->peer_number = cc_read_u32(offer);
     if (status == CCOMM_OK)
         status = accept_region(set, connection, offer, &set->inboxes, &set->peer_inboxes);
-    if (status == CCOMM_OK && set->store_bytes)
-        status = accept_region(set, connection, offer, &set->store, &set->peer_store);
+    if (status == CCOMM_OK && set->buffer_bytes)
+        status = accept_region(set, connection, offer, &set->receive_buffer, &set->peer_buffer);
     if (status == CCOMM_OK && is_port(set))
-        status = cc_proxy_start(set->proxy, offer, &set->peer_inboxes);
+        status = cc_port_set_start(set->ports, offer, &set->peer_inboxes);
     return status;
 }
 
 static void set_commit(cc_request_t *request)
 {
     cc_set_t *set = (cc_set_t *)request;
-    cc_list_append(&set->comm->members, &set->member.node);
+    cc_list_append(&set->comm->resources, &set->resource.node);
     memcpy(set->arguments.output, &set->handle, sizeof set->handle);
 }
 
@@ -293,7 +296,7 @@ static void set_discard(cc_request_t *request, bool peer_may_use)
     cc_set_t *set = (cc_set_t *)request;
     cc_handle_close(set->handle);
     if (peer_may_use)
-        linger(set, &(cc_failure_t){0});
+        defer_free(set, &(cc_failure_t){0});
     else
         set_free(set, CC_IDLE);
 }
@@ -340,20 +343,20 @@ ccomm_status_t cc_set_make(cc_comm_t *comm, const void *given, cc_request_t **re
     const cc_set_arguments_t *arguments = given;
     if (!arguments->output)
         return cc_fail(CCOMM_ERR_INVALID, "the pointer to the %s is null", arguments->type->name);
-    if (arguments->states_count && arguments->config->count == 0)
+    if (arguments->count_is_required && arguments->config->count == 0)
         return cc_fail(CCOMM_ERR_INVALID, "count is 0: give 1 to %d channels",
                        CCOMM_MAX_SET_CHANNELS);
     cc_set_t *set = calloc(1, sizeof *set);
     if (!set)
         return cc_fail_no_memory("channels");
     set->request.ops = arguments->type->request_ops;
-    set->member.destroy = destroy;
+    set->resource.destroy = destroy;
     set->comm = comm;
     set->arguments = *arguments;
     ccomm_status_t status =
         resolve_config(&comm->context->settings, arguments->config, &set->config);
     if (status == CCOMM_OK && arguments->measure)
-        status = arguments->measure(arguments->bytes, set->config.count, &set->store_bytes);
+        status = arguments->measure(arguments->bytes, set->config.count, &set->buffer_bytes);
     if (status == CCOMM_OK)
         *request = &set->request;
     else
@@ -382,12 +385,12 @@ ccomm_status_t cc_set_use_for_kernel(const char *function, const void *handle, c
 ccomm_channel_t cc_set_channel(const cc_set_t *set)
 {
     return (ccomm_channel_t){
-        .state = set->watch.states,
-        .inbox = (void *)set->inboxes.piece.address,
-        .outbox = (void *)(is_port(set) ? set->rings.address : set->peer_inboxes.address),
+        .state = set->states.device,
+        .inbox = (void *)set->inboxes.chunk.address,
+        .outbox = (void *)(is_port(set) ? set->fifos.address : set->peer_inboxes.address),
         .local_owner = set->comm->context->owner,
         .remote_owner = set->remote_owner,
-        .peer = set->watch.identity.peer,
+        .peer = set->states.identity.peer,
         .count = (uint32_t)set->config.count,
         .kind = set->config.kind,
         .ring_depth = is_port(set) ? (uint32_t)set->config.ring_depth : 0,
@@ -404,9 +407,9 @@ ccomm_status_t cc_set_close(const char *function, const void *handle, cc_kind_t 
     cc_handle_await_sole(handle);
     cc_comm_t *comm = set->comm;
     pthread_mutex_lock(&comm->setup_lock);
-    cc_list_remove(&set->member.node);
+    cc_list_remove(&set->resource.node);
     cc_failure_t failure = {0};
-    linger(set, &failure);
+    defer_free(set, &failure);
     free_those_closed_by_peers(comm);
     pthread_mutex_unlock(&comm->setup_lock);
     cc_handle_close(handle);

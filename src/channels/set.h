@@ -13,10 +13,10 @@
 #include "core/setup.h"
 
 /* A piece of an arena that transfers can name. */
-typedef struct cc_area {
-    cc_piece_t piece;
+typedef struct cc_keyed_chunk {
+    cc_arena_chunk_t chunk;
     cc_region_t region;
-} cc_area_t;
+} cc_keyed_chunk_t;
 
 /* What a set is for. */
 typedef struct cc_set_type {
@@ -34,35 +34,35 @@ typedef struct cc_set_arguments {
     const ccomm_channel_config_t *config;
     size_t bytes; /* What the store must carry, as the user said it. */
     /* Checks `bytes`, and gives the store's size for each channel. Null if there is no store. */
-    ccomm_status_t (*measure)(size_t bytes, int count, size_t *store_bytes);
-    void *output;      /* Points to the user's handle. */
-    bool states_count; /* So that a count of 0 is a mistake, and not the default. */
+    ccomm_status_t (*measure)(size_t bytes, int count, size_t *buffer_bytes);
+    void *output;           /* Points to the user's handle. */
+    bool count_is_required; /* So that a count of 0 is a mistake, and not the default. */
 } cc_set_arguments_t;
 
 typedef struct cc_set {
     cc_request_t request;
-    cc_member_t member;
+    cc_resource_t resource;
     void *handle;
     cc_comm_t *comm;
     cc_set_arguments_t arguments;
     ccomm_channel_config_t config; /* With its defaults filled in. */
-    size_t store_bytes;            /* For each channel. */
+    size_t buffer_bytes;           /* For each channel. */
     uint32_t remote_owner;
     uint32_t peer_number;
 
-    cc_watch_t watch;
-    cc_area_t inboxes;
+    cc_channel_states_t states;
+    cc_keyed_chunk_t inboxes;
     cc_region_t peer_inboxes;
-    cc_area_t store;
-    cc_region_t peer_store;
-    cc_area_t staging; /* A port's copy of what goes to the peer's store. */
-    cc_piece_t rings;
-    cc_proxy_t *proxy;
+    cc_keyed_chunk_t receive_buffer;
+    cc_region_t peer_buffer;
+    cc_keyed_chunk_t send_buffer; /* A port's copy of what goes to the peer's store. */
+    cc_arena_chunk_t fifos;
+    cc_port_set_t *ports;
     _Atomic cc_usage_t
         usage; /* What host-issued operations and its closed ports have left on it. */
     atomic_bool has_dropped_work; /* Closing it has ended transfers that had not finished. */
 
-    struct cc_queue **queues; /* Of immediate operations, by channel. Made on first use. */
+    struct cc_op_queue **queues; /* Of immediate operations, by channel. Made on first use. */
 } cc_set_t;
 
 /* A cc_request_maker_t, for cc_set_arguments_t. The request is the start of a cc_set_t. */

@@ -19,14 +19,14 @@ enum {
 
 typedef struct quarantined {
     cc_list_t node;
-    cc_piece_t piece;
+    cc_arena_chunk_t chunk;
 } quarantined_t;
 
 typedef struct cc_slab {
     cc_list_t node;
     cc_arena_t *arena;
     cc_buffer_t *buffer;
-    cc_list_t pieces; /* By address. */
+    cc_list_t chunks; /* By address. */
     size_t free_bytes;
     size_t fresh_from; /* From here on it was never used, and holds zeros. */
     cc_usage_t usage;  /* Of the pieces that were freed. Unless it is idle, no more are cut. */
@@ -78,7 +78,7 @@ static ccomm_status_t slab_add(cc_arena_t *arena, size_t needed, size_t largest,
         return status;
     }
     cc_buffer_mark_as_state(slab->buffer);
-    cc_list_init(&slab->pieces);
+    cc_list_init(&slab->chunks);
     cc_list_append(&arena->slabs, &slab->node);
     arena->bytes += bytes;
     *added = slab;
@@ -86,20 +86,21 @@ static ccomm_status_t slab_add(cc_arena_t *arena, size_t needed, size_t largest,
 }
 
 /* Tries the gaps from the last one back, so that a slab which is still filling answers at once. */
-static bool place(cc_slab_t *slab, size_t bytes, cc_piece_t *piece)
+static bool cut_chunk(cc_slab_t *slab, size_t bytes, cc_arena_chunk_t *chunk)
 {
     if (slab->usage != CC_IDLE || slab->free_bytes < bytes)
         return false;
     char *end = slab->buffer->address + slab->buffer->bytes;
-    for (cc_list_t *after = &slab->pieces;; after = after->previous) {
-        bool first = after->previous == &slab->pieces;
-        cc_piece_t *before = first ? NULL : CC_CONTAINER(after->previous, cc_piece_t, node);
+    for (cc_list_t *after = &slab->chunks;; after = after->previous) {
+        bool first = after->previous == &slab->chunks;
+        cc_arena_chunk_t *before =
+            first ? NULL : CC_CONTAINER(after->previous, cc_arena_chunk_t, node);
         char *start = first ? slab->buffer->address : before->address + before->bytes;
         if ((size_t)(end - start) >= bytes) {
             char *host = slab->buffer->host;
             host = host ? host + (start - slab->buffer->address) : NULL;
-            *piece = (cc_piece_t){.slab = slab, slab->buffer, start, host, bytes};
-            cc_list_append(after, &piece->node);
+            *chunk = (cc_arena_chunk_t){.slab = slab, slab->buffer, start, host, bytes};
+            cc_list_append(after, &chunk->node);
             slab->free_bytes -= bytes;
             return true;
         }
@@ -122,128 +123,131 @@ static ccomm_status_t write_zeros(cc_buffer_t *buffer, size_t from, size_t to, u
     return status;
 }
 
-ccomm_status_t cc_piece_write(const cc_piece_t *piece, const void *contents, size_t bytes,
+ccomm_status_t cc_arena_write(const cc_arena_chunk_t *chunk, const void *contents, size_t bytes,
                               uint64_t deadline)
 {
-    size_t offset = (size_t)(piece->address - piece->buffer->address);
-    return cc_buffer_write(piece->buffer, offset, contents, bytes, deadline);
+    size_t offset = (size_t)(chunk->address - chunk->buffer->address);
+    return cc_buffer_write(chunk->buffer, offset, contents, bytes, deadline);
 }
 
-static ccomm_status_t fill(cc_piece_t *piece, size_t bytes, const void *contents, uint64_t deadline)
+static ccomm_status_t fill(cc_arena_chunk_t *chunk, size_t bytes, const void *contents,
+                           uint64_t deadline)
 {
-    cc_slab_t *slab = piece->slab;
-    size_t offset = (size_t)(piece->address - slab->buffer->address);
-    size_t end = offset + piece->bytes;
+    cc_slab_t *slab = chunk->slab;
+    size_t offset = (size_t)(chunk->address - slab->buffer->address);
+    size_t end = offset + chunk->bytes;
     size_t used_end = end < slab->fresh_from ? end : slab->fresh_from;
     if (end > slab->fresh_from)
         slab->fresh_from = end;
-    return contents ? cc_piece_write(piece, contents, bytes, deadline)
+    return contents ? cc_arena_write(chunk, contents, bytes, deadline)
                     : write_zeros(slab->buffer, offset, used_end, deadline);
 }
 
-static bool place_in_any(cc_arena_t *arena, size_t bytes, bool is_state, cc_piece_t *piece)
+static bool cut_from_any(cc_arena_t *arena, size_t bytes, bool is_state, cc_arena_chunk_t *chunk)
 {
     CC_LIST_EACH (node, &arena->slabs) {
         cc_slab_t *slab = CC_CONTAINER(node, cc_slab_t, node);
-        if ((!is_state || slab->buffer->bytes <= LARGEST_STATE_SLAB) && place(slab, bytes, piece))
+        if ((!is_state || slab->buffer->bytes <= LARGEST_STATE_SLAB) &&
+            cut_chunk(slab, bytes, chunk))
             return true;
     }
     return false;
 }
 
 static ccomm_status_t alloc(cc_arena_t *arena, size_t bytes, bool is_state, const void *contents,
-                            uint64_t deadline, cc_piece_t *piece)
+                            uint64_t deadline, cc_arena_chunk_t *chunk)
 {
     size_t padded = round_up(bytes, ALIGNMENT);
-    if (!place_in_any(arena, padded, is_state, piece)) {
+    if (!cut_from_any(arena, padded, is_state, chunk)) {
         cc_slab_t *slab;
         ccomm_status_t status =
             slab_add(arena, padded, is_state ? LARGEST_STATE_SLAB : LARGEST_GROWTH, &slab);
         if (status != CCOMM_OK)
             return status;
-        place(slab, padded, piece);
+        cut_chunk(slab, padded, chunk);
     }
-    ccomm_status_t status = fill(piece, bytes, contents, deadline);
+    ccomm_status_t status = fill(chunk, bytes, contents, deadline);
     /* A write that gave up may still land. */
     if (status != CCOMM_OK)
-        cc_piece_free(piece, CC_TRANSFERS_PENDING);
+        cc_arena_free(chunk, CC_TRANSFERS_PENDING);
     return status;
 }
 
 ccomm_status_t cc_arena_alloc(cc_arena_t *arena, size_t bytes, const void *contents,
-                              uint64_t deadline, cc_piece_t *piece)
+                              uint64_t deadline, cc_arena_chunk_t *chunk)
 {
-    return alloc(arena, bytes, false, contents, deadline, piece);
+    return alloc(arena, bytes, false, contents, deadline, chunk);
 }
 
 ccomm_status_t cc_arena_alloc_state(cc_arena_t *arena, size_t bytes, const void *contents,
-                                    uint64_t deadline, cc_piece_t *piece)
+                                    uint64_t deadline, cc_arena_chunk_t *chunk)
 {
-    return alloc(arena, bytes, true, contents, deadline, piece);
+    return alloc(arena, bytes, true, contents, deadline, chunk);
 }
 
 static void shorten_quarantine(cc_arena_t *arena)
 {
     CC_LIST_EACH (node, &arena->quarantine) {
         quarantined_t *oldest = CC_CONTAINER(node, quarantined_t, node);
-        if (arena->quarantined_bytes - oldest->piece.bytes < QUARANTINE_BYTES)
+        if (arena->quarantined_bytes - oldest->chunk.bytes < QUARANTINE_BYTES)
             return;
-        arena->quarantined_bytes -= oldest->piece.bytes;
+        arena->quarantined_bytes -= oldest->chunk.bytes;
         cc_list_remove(node);
-        cc_piece_free(&oldest->piece, CC_IDLE);
+        cc_arena_free(&oldest->chunk, CC_IDLE);
         free(oldest);
     }
 }
 
 /* Pieces that are closed one after another mostly lie side by side, and then need one record. */
-static bool join_newest(cc_arena_t *arena, cc_piece_t *piece)
+static bool join_newest(cc_arena_t *arena, cc_arena_chunk_t *chunk)
 {
     if (cc_list_empty(&arena->quarantine))
         return false;
-    cc_piece_t *newest = &CC_CONTAINER(arena->quarantine.previous, quarantined_t, node)->piece;
-    if (newest->slab != piece->slab || newest->address + newest->bytes != piece->address ||
+    cc_arena_chunk_t *newest =
+        &CC_CONTAINER(arena->quarantine.previous, quarantined_t, node)->chunk;
+    if (newest->slab != chunk->slab || newest->address + newest->bytes != chunk->address ||
         newest->bytes >= LONGEST_QUARANTINED_RUN)
         return false;
-    newest->bytes += piece->bytes;
+    newest->bytes += chunk->bytes;
     return true;
 }
 
-static bool add_record(cc_arena_t *arena, cc_piece_t *piece)
+static bool add_record(cc_arena_t *arena, cc_arena_chunk_t *chunk)
 {
     quarantined_t *held = malloc(sizeof *held);
     if (!held)
         return false;
-    held->piece = *piece;
-    cc_list_append(&piece->node, &held->piece.node);
+    held->chunk = *chunk;
+    cc_list_append(&chunk->node, &held->chunk.node);
     cc_list_append(&arena->quarantine, &held->node);
     return true;
 }
 
-void cc_piece_quarantine(cc_piece_t *piece)
+void cc_arena_quarantine(cc_arena_chunk_t *chunk)
 {
-    if (!piece->slab)
+    if (!chunk->slab)
         return;
-    cc_arena_t *arena = piece->slab->arena;
-    if (!join_newest(arena, piece) && !add_record(arena, piece)) {
-        cc_piece_free(piece, CC_KERNELS_PENDING);
+    cc_arena_t *arena = chunk->slab->arena;
+    if (!join_newest(arena, chunk) && !add_record(arena, chunk)) {
+        cc_arena_free(chunk, CC_KERNELS_PENDING);
         return;
     }
-    arena->quarantined_bytes += piece->bytes;
-    cc_list_remove(&piece->node);
-    *piece = (cc_piece_t){0};
+    arena->quarantined_bytes += chunk->bytes;
+    cc_list_remove(&chunk->node);
+    *chunk = (cc_arena_chunk_t){0};
     shorten_quarantine(arena);
 }
 
-void cc_piece_free(cc_piece_t *piece, cc_usage_t usage)
+void cc_arena_free(cc_arena_chunk_t *chunk, cc_usage_t usage)
 {
-    cc_slab_t *slab = piece->slab;
+    cc_slab_t *slab = chunk->slab;
     if (!slab)
         return;
-    cc_list_remove(&piece->node);
-    slab->free_bytes += piece->bytes;
+    cc_list_remove(&chunk->node);
+    slab->free_bytes += chunk->bytes;
     slab->usage |= usage;
-    *piece = (cc_piece_t){0};
+    *chunk = (cc_arena_chunk_t){0};
     /* The communicator's own words keep its first slabs, so a lone channel does not churn them. */
-    if (cc_list_empty(&slab->pieces))
+    if (cc_list_empty(&slab->chunks))
         slab_free(slab, slab->usage);
 }

@@ -65,7 +65,7 @@ static cc_space_t space_of(const cc_batch_t *batch)
 
 static bool takes_part(const partner_t *partner, const cc_request_t *request)
 {
-    return !partner->repeating || request->again;
+    return !partner->repeating || request->retry;
 }
 
 /* From the back, since requests to one peer tend to come together. */
@@ -112,7 +112,7 @@ ccomm_status_t cc_batch_add(cc_batch_t *batch, int peer, cc_request_t *request)
 static ccomm_status_t check_tag_is_free(const cc_batch_t *batch, int peer)
 {
     CC_LIST_EACH (node, &batch->comm->batches) {
-        const cc_batch_t *other = CC_CONTAINER(node, cc_batch_t, member.node);
+        const cc_batch_t *other = CC_CONTAINER(node, cc_batch_t, resource.node);
         bool alike = other->tag == batch->tag && space_of(other) == space_of(batch);
         const partner_t *partner = other->unfinished && alike ? find_partner(other, peer) : NULL;
         if (!partner || partner->stage == FINISHED)
@@ -215,7 +215,7 @@ static void write_wishes(const partner_t *partner, cc_writer_t *wishes)
 {
     for (int i = 0; i < CC_REQUEST_CLASSES; i++)
         CC_LIST_EACH (node, &partner->requests[classes[i].mate])
-            cc_write_u32(wishes, CC_CONTAINER(node, cc_request_t, node)->again);
+            cc_write_u32(wishes, CC_CONTAINER(node, cc_request_t, node)->retry);
 }
 
 /* Returns whether either end asks for one. */
@@ -225,8 +225,8 @@ static bool read_wishes(partner_t *partner, cc_reader_t wishes)
     for (int i = 0; i < CC_REQUEST_CLASSES; i++) {
         CC_LIST_EACH (node, &partner->requests[i]) {
             cc_request_t *request = CC_CONTAINER(node, cc_request_t, node);
-            request->again |= cc_read_u32(&wishes) != 0;
-            any |= request->again;
+            request->retry |= cc_read_u32(&wishes) != 0;
+            any |= request->retry;
         }
     }
     return any;
@@ -328,7 +328,7 @@ uint64_t cc_batches_advance(cc_comm_t *comm)
     bool polling = false;
     bool one_finished = false;
     CC_LIST_EACH (node, &comm->batches) {
-        cc_batch_t *batch = CC_CONTAINER(node, cc_batch_t, member.node);
+        cc_batch_t *batch = CC_CONTAINER(node, cc_batch_t, resource.node);
         if (batch->unfinished == 0)
             continue;
         CC_LIST_EACH (other, &batch->partners) {

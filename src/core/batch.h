@@ -11,7 +11,7 @@
 #include "core/setup.h"
 
 typedef struct cc_batch {
-    cc_member_t member;
+    cc_resource_t resource;
     void *handle;
     cc_comm_t *comm;
     uint32_t tag;

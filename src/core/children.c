@@ -19,24 +19,23 @@ static ccomm_status_t inherit_config(cc_comm_t *parent, const ccomm_child_config
     config->timeout_ns = own.timeout_ns ? own.timeout_ns : parent->timeout;
     pthread_mutex_unlock(&parent->lock);
     config->setup_timeout_ns = own.setup_timeout_ns ? own.setup_timeout_ns : parent->setup_timeout;
-    config->link = own.link ? own.link : cc_comm_card(parent, parent->rank).forced_link;
+    config->link = own.link ? own.link : cc_comm_peer_info(parent, parent->rank).forced_link;
     return CCOMM_OK;
 }
 
-static ccomm_status_t check_division(const cc_comm_t *parent, const cc_split_params_t *division)
+static ccomm_status_t check_split(const cc_comm_t *parent, const cc_split_params_t *split)
 {
-    if (division->color < CCOMM_NO_COLOR)
+    if (split->color < CCOMM_NO_COLOR)
         return cc_fail(CCOMM_ERR_INVALID, "the color is %d: give 0 or more, or CCOMM_NO_COLOR",
-                       division->color);
-    if (division->excluded_count < 0 || (division->excluded_count > 0 && !division->excluded))
-        return cc_fail(CCOMM_ERR_INVALID, "`count` is %d%s", division->excluded_count,
-                       division->excluded_count < 0 ? ": give 0 or more"
-                                                    : ", but `excluded` is null");
-    for (int i = 0; i < division->excluded_count; i++) {
-        ccomm_status_t status = cc_comm_check_rank(parent, division->excluded[i]);
+                       split->color);
+    if (split->excluded_count < 0 || (split->excluded_count > 0 && !split->excluded))
+        return cc_fail(CCOMM_ERR_INVALID, "`count` is %d%s", split->excluded_count,
+                       split->excluded_count < 0 ? ": give 0 or more" : ", but `excluded` is null");
+    for (int i = 0; i < split->excluded_count; i++) {
+        ccomm_status_t status = cc_comm_check_rank(parent, split->excluded[i]);
         if (status != CCOMM_OK)
             return status;
-        if (division->excluded[i] == parent->rank)
+        if (split->excluded[i] == parent->rank)
             return cc_fail(CCOMM_ERR_INVALID,
                            "rank %d excludes itself: only the ranks that stay call a shrink",
                            parent->rank);
@@ -44,8 +43,9 @@ static ccomm_status_t check_division(const cc_comm_t *parent, const cc_split_par
     return CCOMM_OK;
 }
 
-static ccomm_status_t divide(const char *function, ccomm_comm_t *handle, cc_split_params_t division,
-                             const ccomm_child_config_t *given, bool wait, ccomm_comm_t **child)
+static ccomm_status_t create_child(const char *function, ccomm_comm_t *handle,
+                                   cc_split_params_t split, const ccomm_child_config_t *given,
+                                   bool wait, ccomm_comm_t **child)
 {
     if (!child)
         return cc_fail(CCOMM_ERR_INVALID, "%s: `child` is null", function);
@@ -53,13 +53,13 @@ static ccomm_status_t divide(const char *function, ccomm_comm_t *handle, cc_spli
     ccomm_status_t status = cc_comm_use_in(function, handle, &parent);
     if (status != CCOMM_OK)
         return status;
-    division.parent = parent->bootstrap;
+    split.parent = parent->bootstrap;
     ccomm_comm_config_t config;
-    status = check_division(parent, &division);
+    status = check_split(parent, &split);
     if (status == CCOMM_OK)
         status = inherit_config(parent, given, &config);
     if (status == CCOMM_OK)
-        status = cc_comm_open(parent->context, &config, &division, wait, child);
+        status = cc_comm_open(parent->context, &config, &split, wait, child);
     cc_handle_unuse(handle);
     return status;
 }
@@ -67,8 +67,8 @@ static ccomm_status_t divide(const char *function, ccomm_comm_t *handle, cc_spli
 ccomm_status_t ccomm_comm_split(ccomm_comm_t *parent, int color, int key,
                                 const ccomm_child_config_t *config, ccomm_comm_t **child)
 {
-    cc_split_params_t division = {.is_split = true, .color = color, .key = key};
-    ccomm_status_t status = divide(__func__, parent, division, config, true, child);
+    cc_split_params_t split = {.is_split = true, .color = color, .key = key};
+    ccomm_status_t status = create_child(__func__, parent, split, config, true, child);
     if (status == CCOMM_OK && color == CCOMM_NO_COLOR) {
         ccomm_comm_destroy(*child);
         *child = NULL;
@@ -79,22 +79,22 @@ ccomm_status_t ccomm_comm_split(ccomm_comm_t *parent, int color, int key,
 ccomm_status_t ccomm_comm_split_start(ccomm_comm_t *parent, int color, int key,
                                       const ccomm_child_config_t *config, ccomm_comm_t **child)
 {
-    cc_split_params_t division = {.is_split = true, .color = color, .key = key};
-    return divide(__func__, parent, division, config, false, child);
+    cc_split_params_t split = {.is_split = true, .color = color, .key = key};
+    return create_child(__func__, parent, split, config, false, child);
 }
 
 ccomm_status_t ccomm_comm_shrink(ccomm_comm_t *parent, const int *excluded, int count,
                                  const ccomm_child_config_t *config, ccomm_comm_t **child)
 {
-    cc_split_params_t division = {.excluded = excluded, .excluded_count = count};
-    return divide(__func__, parent, division, config, true, child);
+    cc_split_params_t split = {.excluded = excluded, .excluded_count = count};
+    return create_child(__func__, parent, split, config, true, child);
 }
 
 ccomm_status_t ccomm_comm_shrink_start(ccomm_comm_t *parent, const int *excluded, int count,
                                        const ccomm_child_config_t *config, ccomm_comm_t **child)
 {
-    cc_split_params_t division = {.excluded = excluded, .excluded_count = count};
-    return divide(__func__, parent, division, config, false, child);
+    cc_split_params_t split = {.excluded = excluded, .excluded_count = count};
+    return create_child(__func__, parent, split, config, false, child);
 }
 
 ccomm_status_t ccomm_comm_lost_ranks(ccomm_comm_t *handle, unsigned losses, int *ranks,

@@ -12,13 +12,13 @@
 #include "core/memory.h"
 #include "core/watch.h"
 
-CCOMM_STATIC_ASSERT(sizeof(cc_card_t) <= CC_PEER_INFO_BYTES);
+CCOMM_STATIC_ASSERT(sizeof(cc_peer_info_t) <= CC_PEER_INFO_BYTES);
 
-cc_card_t cc_comm_card(const cc_comm_t *comm, int rank)
+cc_peer_info_t cc_comm_peer_info(const cc_comm_t *comm, int rank)
 {
-    cc_card_t card;
-    memcpy(&card, cc_bootstrap_peer_info(comm->bootstrap, rank), sizeof card);
-    return card;
+    cc_peer_info_t peer_info;
+    memcpy(&peer_info, cc_bootstrap_peer_info(comm->bootstrap, rank), sizeof peer_info);
+    return peer_info;
 }
 
 ccomm_status_t cc_comm_check_rank(const cc_comm_t *comm, int rank)
@@ -80,7 +80,7 @@ static void on_notice(void *comm, int peer, uint32_t tag, cc_reader_t body)
     if (notice == CC_NOTICE_REGION_CLOSED)
         cc_memory_note_closed(comm, peer, tag);
     else
-        cc_watch_note_closed(comm, peer, tag, notice != CC_NOTICE_SET_CLOSED);
+        cc_states_note_closed(comm, peer, tag, notice != CC_NOTICE_SET_CLOSED);
 }
 
 static void on_formed(void *data, int rank, int size)
@@ -108,42 +108,42 @@ static cc_comm_t *comm_new(cc_context_t *context, const ccomm_comm_config_t *con
     cc_arena_init(&comm->arenas[CCOMM_MEMORY_HOST], context, CCOMM_MEMORY_HOST);
     cc_list_init(&comm->node);
     cc_list_init(&comm->batches);
-    cc_list_init(&comm->members);
-    cc_list_init(&comm->lingering);
-    cc_list_init(&comm->watches);
+    cc_list_init(&comm->resources);
+    cc_list_init(&comm->deferred_free);
+    cc_list_init(&comm->channel_states);
     cc_list_init(&comm->departures);
     cc_list_init(&comm->borrowed_imports);
     return comm;
 }
 
-static ccomm_status_t start_meeting(cc_comm_t *comm, const ccomm_comm_config_t *config,
-                                    const cc_split_params_t *division)
+static ccomm_status_t start_rendezvous(cc_comm_t *comm, const ccomm_comm_config_t *config,
+                                       const cc_split_params_t *split)
 {
     cc_context_t *context = comm->context;
     const cc_device_info_t *device = cc_device_info(context->device);
-    cc_card_t card = {
+    cc_peer_info_t peer_info = {
         cc_process_id(), device->kind, config->link, {0}, context->settings.peer_access};
-    memcpy(card.device_uuid, device->uuid, sizeof card.device_uuid);
+    memcpy(peer_info.device_uuid, device->uuid, sizeof peer_info.device_uuid);
     cc_bootstrap_params_t params = {config,
                                     &context->settings,
                                     &context->logger,
                                     {comm, on_departure, on_notice, on_formed},
                                     {0}};
-    memcpy(params.peer_info, &card, sizeof card);
+    memcpy(params.peer_info, &peer_info, sizeof peer_info);
 
     cc_bootstrap_t *bootstrap;
-    comm->is_child = division != NULL;
+    comm->is_child = split != NULL;
     comm->rank = -1;
-    ccomm_status_t status = division ? cc_bootstrap_split(&params, division, &bootstrap)
-                                     : cc_bootstrap_start(&params, &bootstrap);
+    ccomm_status_t status = split ? cc_bootstrap_split(&params, split, &bootstrap)
+                                  : cc_bootstrap_start(&params, &bootstrap);
     if (status != CCOMM_OK)
         return status;
     pthread_mutex_lock(&comm->lock);
     comm->bootstrap = bootstrap;
     pthread_mutex_unlock(&comm->lock);
-    if (!division && context->trace)
+    if (!split && context->trace)
         cc_trace_file_name_rank(cc_trace_file(context->trace), cc_bootstrap_rank(bootstrap));
-    if (!division)
+    if (!split)
         on_formed(comm, cc_bootstrap_rank(bootstrap), cc_bootstrap_size(bootstrap));
     return CCOMM_OK;
 }
@@ -159,7 +159,7 @@ static ccomm_status_t enlist(cc_comm_t *comm)
     return closing ? cc_fail(CCOMM_ERR_ABORTED, "another thread destroyed the context") : CCOMM_OK;
 }
 
-static ccomm_status_t await_meeting(cc_bootstrap_t *bootstrap)
+static ccomm_status_t await_rendezvous(cc_bootstrap_t *bootstrap)
 {
     for (;;) {
         uint64_t events = cc_bootstrap_events(bootstrap);
@@ -171,7 +171,7 @@ static ccomm_status_t await_meeting(cc_bootstrap_t *bootstrap)
 }
 
 ccomm_status_t cc_comm_open(cc_context_t *context, const ccomm_comm_config_t *given,
-                            const cc_split_params_t *division, bool wait, ccomm_comm_t **opened)
+                            const cc_split_params_t *split, bool wait, ccomm_comm_t **opened)
 {
     ccomm_comm_config_t config;
     ccomm_status_t status = resolve_config(&context->settings, given, &config);
@@ -184,11 +184,11 @@ ccomm_status_t cc_comm_open(cc_context_t *context, const ccomm_comm_config_t *gi
 
     status = cc_handle_open(CC_KIND_COMM, context->handle, comm, &comm->handle);
     if (status == CCOMM_OK)
-        status = start_meeting(comm, &config, division);
+        status = start_rendezvous(comm, &config, split);
     if (status == CCOMM_OK)
         status = enlist(comm);
     if (status == CCOMM_OK && wait)
-        status = await_meeting(comm->bootstrap);
+        status = await_rendezvous(comm->bootstrap);
     if (status == CCOMM_OK) {
         *opened = comm->handle;
         return CCOMM_OK;
@@ -247,27 +247,27 @@ ccomm_status_t ccomm_comm_abort(ccomm_comm_t *handle)
                     comm->rank);
     pthread_mutex_unlock(&comm->lock);
     cc_comm_record(comm, (ccomm_error_t){.status = CCOMM_ERR_ABORTED, .peer = -1, .channel = -1});
-    cc_watch_stop_all(comm, true);
+    cc_states_stop_all(comm, true);
     cc_bootstrap_stop(comm->bootstrap, CC_PEER_ABORTED);
     cc_handle_unuse(handle);
     return CCOMM_OK;
 }
 
 /* Ports drain before the goodbye, or peers would give up on signals that are still on their way. */
-void cc_comm_shut(cc_comm_t *comm)
+void cc_comm_shutdown(cc_comm_t *comm)
 {
-    cc_watch_stop_all(comm, false);
-    if (!cc_progress_drain(&comm->context->progress, comm, cc_deadline_after(CC_LINGER)))
+    cc_states_stop_all(comm, false);
+    if (!cc_progress_drain(&comm->context->progress, comm, cc_deadline_after(CC_CLOSE_GRACE)))
         atomic_store(&comm->is_undrained, true);
-    cc_watch_stop_all(comm, true);
+    cc_states_stop_all(comm, true);
     cc_bootstrap_stop(comm->bootstrap, CC_PEER_CLOSED);
 }
 
-static void destroy_members(cc_list_t *members)
+static void destroy_resources(cc_list_t *resources)
 {
-    for (cc_list_t *node; (node = cc_list_take(members));) {
-        cc_member_t *member = CC_CONTAINER(node, cc_member_t, node);
-        member->destroy(member);
+    for (cc_list_t *node; (node = cc_list_take(resources));) {
+        cc_resource_t *resource = CC_CONTAINER(node, cc_resource_t, node);
+        resource->destroy(resource);
     }
 }
 
@@ -277,14 +277,14 @@ ccomm_status_t cc_comm_free(cc_comm_t *comm)
     cc_list_remove(&comm->node);
     pthread_mutex_unlock(&comm->context->lock);
 
-    destroy_members(&comm->batches);
-    destroy_members(&comm->members);
-    destroy_members(&comm->lingering);
+    destroy_resources(&comm->batches);
+    destroy_resources(&comm->resources);
+    destroy_resources(&comm->deferred_free);
     cc_connections_close(comm);
     if (comm->bootstrap)
         cc_bootstrap_close(comm->bootstrap);
 
-    cc_comm_forget_departures(comm);
+    cc_comm_free_departures(comm);
     cc_arena_finish(&comm->arenas[CCOMM_MEMORY_DEVICE]);
     cc_arena_finish(&comm->arenas[CCOMM_MEMORY_HOST]);
     pthread_mutex_destroy(&comm->lock);
@@ -302,7 +302,7 @@ ccomm_status_t ccomm_comm_destroy(ccomm_comm_t *handle)
     cc_comm_t *comm = cc_handle_take(handle, CC_KIND_COMM);
     if (!comm)
         return CCOMM_ERR_INVALID;
-    cc_comm_shut(comm);
+    cc_comm_shutdown(comm);
     cc_handle_await_sole(handle);
     return cc_comm_free(comm);
 }

@@ -12,25 +12,25 @@
 #include "core/arena.h"
 
 /* How long closing waits for port requests that were posted and never flushed. */
-#define CC_LINGER (250 * CC_MILLISECOND)
+#define CC_CLOSE_GRACE (250 * CC_MILLISECOND)
 
 /* What every rank knows of every other. */
-typedef struct cc_card {
+typedef struct cc_peer_info {
     uint64_t process;
     ccomm_device_kind_t device_kind;
     ccomm_link_t forced_link;
     unsigned char device_uuid[16];
     uint64_t allows_peer_access; /* A whole word, so that no padding is sent. */
-} cc_card_t;
+} cc_peer_info_t;
 
 /* Something that a communicator closes when it is destroyed. */
-typedef struct cc_member {
+typedef struct cc_resource {
     cc_list_t node;
     /* Kernels may still be queued, and no other thread can reach the communicator. */
-    void (*destroy)(struct cc_member *member);
-    /* Optional. Called with the set-up lock: see cc_memory_notify_members(). */
-    void (*on_region_closed)(struct cc_member *member, const void *memory);
-} cc_member_t;
+    void (*destroy)(struct cc_resource *resource);
+    /* Optional. Called with the set-up lock: see cc_memory_subscribe_resources(). */
+    void (*on_region_closed)(struct cc_resource *resource, const void *memory);
+} cc_resource_t;
 
 /* The first word of a notice. Its tag is the number of the receiver's channels, or a region's key.
  */
@@ -54,24 +54,24 @@ typedef struct cc_comm {
 
     pthread_mutex_t setup_lock;
     cc_arena_t arenas[2]; /* By ccomm_memory_kind_t. */
-    cc_piece_t election;
-    cc_piece_t fault_record;
-    cc_piece_t sink;
+    cc_arena_chunk_t fault_lock;
+    cc_arena_chunk_t fault_record;
+    cc_arena_chunk_t sink;
     struct cc_connection **connections; /* By rank, once there is one. */
     cc_list_t batches;
-    cc_list_t members;
-    cc_list_t lingering; /* Members that are closed here, but that a peer may still write to. */
+    cc_list_t resources;
+    cc_list_t deferred_free; /* Members that are closed here, but that a peer may still write to. */
     uint32_t next_channel;
-    uint32_t wirings;         /* How many sets of channels meshes have numbered. */
-    atomic_bool is_undrained; /* When it was shut, its ports did not drain in time. */
-    cc_failure_t dropped;     /* Says what destroying its members has left undelivered. */
+    uint32_t mesh_channels_made; /* How many sets of channels meshes have numbered. */
+    atomic_bool is_undrained;    /* When it was shut, its ports did not drain in time. */
+    cc_failure_t dropped;        /* Says what destroying its members has left undelivered. */
 
     pthread_mutex_t lock;
     uint64_t timeout;
     bool stopped;
     bool peer_has_aborted;
     bool is_acknowledged; /* The program has read its error, or has aborted or destroyed it. */
-    cc_list_t watches;
+    cc_list_t channel_states;
     cc_list_t departures;
     cc_list_t borrowed_imports; /* Those of memory that a peer registered. */
     const ccomm_impl_fault_t *fault;
@@ -82,7 +82,7 @@ typedef struct cc_comm {
 
 /* Creates a communicator, or with a `division` a child. */
 ccomm_status_t cc_comm_open(cc_context_t *context, const ccomm_comm_config_t *given,
-                            const cc_split_params_t *division, bool wait, ccomm_comm_t **opened);
+                            const cc_split_params_t *split, bool wait, ccomm_comm_t **opened);
 
 #define cc_fail_joining(function)                                                            \
     cc_fail(CCOMM_ERR_INVALID,                                                               \
@@ -93,12 +93,12 @@ ccomm_status_t cc_comm_open(cc_context_t *context, const ccomm_comm_config_t *gi
 ccomm_status_t cc_comm_use_in(const char *function, const void *handle, cc_comm_t **used);
 #define cc_comm_use(handle, comm) cc_comm_use_in(__func__, handle, comm)
 
-cc_card_t cc_comm_card(const cc_comm_t *comm, int rank);
+cc_peer_info_t cc_comm_peer_info(const cc_comm_t *comm, int rank);
 
 ccomm_status_t cc_comm_check_rank(const cc_comm_t *comm, int rank);
 
 /* The first half of destroying: ends every wait, and says goodbye. It can be repeated. */
-void cc_comm_shut(cc_comm_t *comm);
+void cc_comm_shutdown(cc_comm_t *comm);
 
 /*
  * The second half, once no other thread is in a call on the communicator or its members. It fails

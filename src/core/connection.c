@@ -103,8 +103,8 @@ static void write_link_outcome(const cc_connection_t *connection, int route, cc_
 static void choose_candidates(cc_connection_t *connection)
 {
     cc_comm_t *comm = connection->comm;
-    ccomm_link_t mine = cc_comm_card(comm, comm->rank).forced_link;
-    ccomm_link_t theirs = cc_comm_card(comm, connection->peer).forced_link;
+    ccomm_link_t mine = cc_comm_peer_info(comm, comm->rank).forced_link;
+    ccomm_link_t theirs = cc_comm_peer_info(comm, connection->peer).forced_link;
     connection->link_status = CCOMM_ERR_UNSUPPORTED;
     if ((unsigned)theirs >= CC_LINK_COUNT) {
         connection->candidates[0] = CCOMM_LINK_TCP;
@@ -171,7 +171,7 @@ static bool may_split_a_host(const cc_connection_t *connection)
 {
     const cc_comm_t *comm = connection->comm;
     return !connection->same_node && !connection->mixed &&
-           cc_comm_card(comm, comm->rank).device_kind != CCOMM_DEVICE_CPU;
+           cc_comm_peer_info(comm, comm->rank).device_kind != CCOMM_DEVICE_CPU;
 }
 
 static void offer_network(cc_writer_t *out)
@@ -318,8 +318,8 @@ static bool peer_access_is_off(const cc_connection_t *connection)
 {
     const cc_comm_t *comm = connection->comm;
     return connection->peer != comm->rank &&
-           !(cc_comm_card(comm, comm->rank).allows_peer_access &&
-             cc_comm_card(comm, connection->peer).allows_peer_access);
+           !(cc_comm_peer_info(comm, comm->rank).allows_peer_access &&
+             cc_comm_peer_info(comm, connection->peer).allows_peer_access);
 }
 
 static cc_connection_t *connection_new(cc_comm_t *comm, int peer)
@@ -327,8 +327,8 @@ static cc_connection_t *connection_new(cc_comm_t *comm, int peer)
     cc_connection_t *connection = calloc(1, sizeof *connection);
     if (!connection)
         return NULL;
-    cc_card_t mine = cc_comm_card(comm, comm->rank);
-    cc_card_t theirs = cc_comm_card(comm, peer);
+    cc_peer_info_t mine = cc_comm_peer_info(comm, comm->rank);
+    cc_peer_info_t theirs = cc_comm_peer_info(comm, peer);
     connection->comm = comm;
     connection->peer = peer;
     /* So that a channel to oneself takes the context's own refs as remote ones. */

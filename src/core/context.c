@@ -219,7 +219,7 @@ ccomm_status_t ccomm_context_destroy(ccomm_context_t *handle)
     pthread_mutex_lock(&context->lock);
     context->closing = true;
     CC_LIST_EACH (node, &context->comms)
-        cc_comm_shut(CC_CONTAINER(node, cc_comm_t, node));
+        cc_comm_shutdown(CC_CONTAINER(node, cc_comm_t, node));
     pthread_mutex_unlock(&context->lock);
     cc_handle_await_sole(handle);
 
@@ -227,7 +227,7 @@ ccomm_status_t ccomm_context_destroy(ccomm_context_t *handle)
     CC_LIST_EACH (node, &context->comms)
         cc_failure_keep(&failure, cc_comm_free(CC_CONTAINER(node, cc_comm_t, node)));
     CC_LIST_EACH (node, &context->memories)
-        cc_memory_free(CC_CONTAINER(node, cc_memory_t, member.node), CC_KERNELS_PENDING);
+        cc_memory_free(CC_CONTAINER(node, cc_memory_t, resource.node), CC_KERNELS_PENDING);
     context_free(context);
     return cc_failure_raise(&failure);
 }

@@ -26,12 +26,12 @@ typedef struct phrase {
 cc_identity_text_t cc_identity_text(cc_identity_t identity)
 {
     static const char *const names[] = {
-        [CC_MEDIUM_MEMORY] = "memory channel",  [CC_MEDIUM_PORT] = "port channel",
-        [CC_MEDIUM_PACKETS] = "packet channel", [CC_MEDIUM_PIPE] = "pipe stream",
-        [CC_MEDIUM_BARRIER] = "block barrier",
+        [CC_TYPE_MEMORY] = "memory channel",  [CC_TYPE_PORT] = "port channel",
+        [CC_TYPE_PACKETS] = "packet channel", [CC_TYPE_PIPE] = "pipe stream",
+        [CC_TYPE_BARRIER] = "block barrier",
     };
     /* A stray store of a kernel's could have put anything here. */
-    const char *name = identity.medium <= CC_MEDIUM_BARRIER ? names[identity.medium] : "channel";
+    const char *name = identity.type <= CC_TYPE_BARRIER ? names[identity.type] : "channel";
     cc_identity_text_t result = {{0}};
     if (identity.link == CCOMM_LINK_AUTO || identity.link >= CC_LINK_COUNT)
         PHRASE(result, "%s %" PRIu32, name, identity.number);
@@ -90,7 +90,7 @@ static phrase_t awaited(const ccomm_impl_fault_t *fault, cc_identity_t identity)
     phrase_t phrase;
     int peer = identity.peer;
     /* Over a port, a signal announces each part of a pipe's message. */
-    bool for_part = identity.medium == CC_MEDIUM_PIPE && fault->cause == CCOMM_IMPL_AWAIT_SIGNAL;
+    bool for_part = identity.type == CC_TYPE_PIPE && fault->cause == CCOMM_IMPL_AWAIT_SIGNAL;
     switch (for_part ? CCOMM_IMPL_AWAIT_TILE : fault->cause) {
     case CCOMM_IMPL_AWAIT_VALUE:
         PHRASE(phrase, "a word to meet the value %" PRIu64 " from rank %d", fault->expected, peer);
@@ -169,7 +169,7 @@ static uint64_t stall_behind(const cc_comm_t *comm, const ccomm_impl_fault_t *fa
     if (fault->status != CCOMM_ERR_TIMEOUT || !calls_driver)
         return 0;
     /* The wait began at most one timeout before the channel was last seen to be healthy. */
-    uint64_t healthy_at = cc_watch_healthy_at(comm, identity);
+    uint64_t healthy_at = cc_states_healthy_at(comm, identity);
     uint64_t margin = fault->timeout_ns / 4 * 3;
     uint64_t stall = cc_longest_stall(healthy_at > margin ? healthy_at - margin : 0);
     return stall >= fault->timeout_ns / 4 ? stall : 0;
@@ -186,10 +186,10 @@ static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault
     cc_describe("rank %d waited%s for %s on %s", comm->rank, length.text, what.text,
                 cc_identity_text(identity).text);
     /* A pipe's counts are of tiles and parts, which its user never sees. */
-    if (!call_name(fault) && identity.medium != CC_MEDIUM_PIPE)
+    if (!call_name(fault) && identity.type != CC_TYPE_PIPE)
         cc_describe("%s, saw %" PRIu64, ccomm_last_error(), fault->seen);
 
-    const char *loss = cc_watch_loss(comm, identity);
+    const char *loss = cc_states_loss(comm, identity);
     uint64_t stall = stall_behind(comm, fault, identity);
     if (stall != 0)
         cc_describe(
@@ -454,7 +454,7 @@ static ccomm_error_t describe_fault(const cc_comm_t *comm, const ccomm_impl_faul
     cc_identity_t identity;
     memcpy(&identity, &fault->identity, sizeof identity);
     bool is_wait = fault->cause < CCOMM_IMPL_REMOTE_RANGE;
-    bool is_barrier = identity.medium == CC_MEDIUM_BARRIER;
+    bool is_barrier = identity.type == CC_TYPE_BARRIER;
     if (is_wait)
         describe_wait(comm, fault, identity);
     else if (fault->cause >= CCOMM_IMPL_OTHER_CALL && fault->cause <= CCOMM_IMPL_AFTER_FAILURE)

@@ -5,6 +5,6 @@
 
 #include "core/watch.h"
 
-ccomm_channel_info_t cc_inspect_channel(const cc_watch_t *watch, uint32_t index);
+ccomm_channel_info_t cc_states_inspect(const cc_channel_states_t *states, uint32_t index);
 
 #endif

@@ -6,7 +6,7 @@ enum {
     GENERATION_STEP = CC_KEY_SLOT_MASK + 1,
     KEY_MASK = 0x7fffffff,
     /* Slots that rest before one is reused, unless the table is full. */
-    RESTING_SLOTS = 256,
+    RESERVED_FREE_SLOTS = 256,
 };
 
 static ccomm_status_t take_new_slot(cc_keys_t *keys, uint32_t *index)
@@ -32,7 +32,7 @@ static ccomm_status_t take_new_slot(cc_keys_t *keys, uint32_t *index)
 ccomm_status_t cc_keys_add(cc_keys_t *keys, cc_region_t *region)
 {
     uint32_t index = keys->oldest_free;
-    if (keys->free_count > (keys->count == CCOMM_MAX_REGIONS ? 0 : RESTING_SLOTS)) {
+    if (keys->free_count > (keys->count == CCOMM_MAX_REGIONS ? 0 : RESERVED_FREE_SLOTS)) {
         keys->oldest_free = keys->slots[index].next_free;
         keys->free_count--;
     } else {

@@ -16,14 +16,14 @@ cc_usage_t cc_memory_free(cc_memory_t *memory, cc_usage_t usage)
     }
     /* When its owner is destroyed, the ports have had their time already. */
     uint64_t deadline =
-        cc_deadline_after(usage != CC_IDLE ? CC_LINGER : context->settings.setup_timeout);
+        cc_deadline_after(usage != CC_IDLE ? CC_CLOSE_GRACE : context->settings.setup_timeout);
     usage =
         cc_region_close(context, &memory->region, deadline, usage | atomic_load(&memory->usage));
     cc_context_release(context, own, usage);
     cc_handle_close(memory->handle);
     if (!memory->comm)
-        pthread_mutex_destroy(&memory->listener_lock);
-    free(memory->listeners);
+        pthread_mutex_destroy(&memory->subscriber_lock);
+    free(memory->subscribers);
     free(memory);
     return usage;
 }
@@ -40,7 +40,7 @@ static ccomm_status_t memory_open(cc_context_t *context, cc_buffer_t *buffer, bo
     memory->context = context;
     memory->peer = -1;
     memory->is_borrowed = is_borrowed;
-    pthread_mutex_init(&memory->listener_lock, NULL);
+    pthread_mutex_init(&memory->subscriber_lock, NULL);
     ccomm_status_t status =
         cc_region_open(context, buffer, buffer->address, buffer->bytes, &memory->region);
     if (status == CCOMM_OK)
@@ -50,7 +50,7 @@ static ccomm_status_t memory_open(cc_context_t *context, cc_buffer_t *buffer, bo
         return status;
     }
     pthread_mutex_lock(&context->lock);
-    cc_list_append(&context->memories, &memory->member.node);
+    cc_list_append(&context->memories, &memory->resource.node);
     pthread_mutex_unlock(&context->lock);
     *opened = memory->handle;
     return CCOMM_OK;
@@ -182,7 +182,7 @@ ccomm_status_t ccomm_memory_close(ccomm_memory_t *handle)
     cc_memory_announce_close(memory);
     pthread_mutex_t *lock = memory->comm ? &memory->comm->setup_lock : &memory->context->lock;
     pthread_mutex_lock(lock);
-    cc_list_remove(&memory->member.node);
+    cc_list_remove(&memory->resource.node);
     pthread_mutex_unlock(lock);
     if (cc_memory_free(memory, CC_IDLE) & CC_TRANSFERS_PENDING)
         return cc_fail(CCOMM_ERR_TIMEOUT,

@@ -5,13 +5,13 @@
 #include "core/region.h"
 
 /* Who must hear when one of the context's regions is closed. */
-typedef struct cc_listener {
+typedef struct cc_subscriber {
     const void *comm; /* A handle, since the communicator may be destroyed first. */
     int peer;         /* An importer, or -1 for the communicator's own members. */
-} cc_listener_t;
+} cc_subscriber_t;
 
 typedef struct cc_memory {
-    cc_member_t member; /* Of the communicator for an import, and otherwise of the context. */
+    cc_resource_t resource; /* Of the communicator for an import, and otherwise of the context. */
     void *handle;
     cc_context_t *context;
     cc_comm_t *comm; /* Null unless it is an import. */
@@ -19,10 +19,10 @@ typedef struct cc_memory {
     cc_region_t region;
     _Atomic cc_usage_t usage; /* What host-issued operations have left on it. */
     bool is_borrowed; /* Its owner registered it, and so frees it. Imports do not keep it alive. */
-    cc_list_t borrowed_node;       /* Of such an import, under the communicator's lock. */
-    pthread_mutex_t listener_lock; /* Several communicators can share an own region at once. */
-    cc_listener_t *listeners;
-    size_t listener_count;
+    cc_list_t borrowed_node;         /* Of such an import, under the communicator's lock. */
+    pthread_mutex_t subscriber_lock; /* Several communicators can share an own region at once. */
+    cc_subscriber_t *subscribers;
+    size_t subscriber_count;
 } cc_memory_t;
 
 /* Frees a region that no other thread can reach, and returns the usage that its memory has. */
@@ -43,7 +43,7 @@ ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
 ccomm_status_t cc_memory_check_alive(const cc_memory_t *memory);
 
 /* Has the region's close call on_region_closed() of the communicator's members. */
-ccomm_status_t cc_memory_notify_members(const void *handle, const cc_comm_t *comm);
+ccomm_status_t cc_memory_subscribe_resources(const void *handle, const cc_comm_t *comm);
 
 /* Tells all who asked, and the importers of registered memory. The caller is the sole user. */
 void cc_memory_announce_close(const cc_memory_t *memory);
@@ -54,7 +54,7 @@ void cc_memory_note_closed(cc_comm_t *comm, int peer, uint32_t key);
 void cc_memory_note_departure(cc_comm_t *comm, int peer);
 
 /* Adds a listener, unless the region has it already. */
-ccomm_status_t cc_memory_add_listener(cc_memory_t *memory, const cc_comm_t *comm, int peer);
+ccomm_status_t cc_memory_subscribe(cc_memory_t *memory, const cc_comm_t *comm, int peer);
 
 ccomm_ref_t cc_memory_ref(const cc_memory_t *memory);
 

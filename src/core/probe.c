@@ -70,5 +70,5 @@ void cc_probe_close(cc_comm_t *comm, cc_probe_t *probe, cc_usage_t usage)
 {
     cc_context_release(comm->context, probe->theirs, usage);
     probe->theirs = NULL;
-    cc_piece_free(&probe->mine, usage);
+    cc_arena_free(&probe->mine, usage);
 }

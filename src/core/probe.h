@@ -9,7 +9,7 @@
 
 /* Starts zeroed. */
 typedef struct cc_probe {
-    cc_piece_t mine;
+    cc_arena_chunk_t mine;
     cc_buffer_t *theirs;
 } cc_probe_t;
 

@@ -9,8 +9,8 @@
 #include "base/clock.h"
 #include "base/thread.h"
 
-#define SHORTEST_NAP (50 * CC_MICROSECOND)
-#define LONGEST_NAP (500 * CC_MICROSECOND)
+#define SHORTEST_SLEEP (50 * CC_MICROSECOND)
+#define LONGEST_SLEEP (500 * CC_MICROSECOND)
 #define PAUSE_CHECK_INTERVAL (10 * CC_MILLISECOND)
 
 /* Past this much quiet, other threads are offered the core between sweeps. */
@@ -20,7 +20,7 @@
 enum {
     SWEEPS_PER_CLOCK_READ = 16,
     /* A nap lasts this part of the quiet so far, which bounds the delay it adds to a late burst. */
-    NAP_DIVISOR = 32,
+    SLEEP_DIVISOR = 32,
 };
 
 static cc_region_t *find_region(void *keys, uint32_t key)
@@ -56,7 +56,7 @@ static bool sweep(cc_progress_t *progress, bool about_to_sleep)
 }
 
 /* Nothing can wake the thread when a kernel fills a ring, so with tasks it only naps. */
-static void nap(cc_progress_t *progress, uint64_t quiet)
+static void idle_sleep(cc_progress_t *progress, uint64_t quiet)
 {
     struct pollfd fds[1 + CC_LINK_COUNT] = {{progress->wake_fd, POLLIN, 0}};
     nfds_t count = 1;
@@ -64,9 +64,9 @@ static void nap(cc_progress_t *progress, uint64_t quiet)
         if (progress->links[id] && progress->links[id]->wake_fd >= 0)
             fds[count++] = (struct pollfd){progress->links[id]->wake_fd, POLLIN, 0};
 
-    uint64_t length = quiet / NAP_DIVISOR;
-    length = length < SHORTEST_NAP ? SHORTEST_NAP : length;
-    struct timespec span = {0, (long)(length < LONGEST_NAP ? length : LONGEST_NAP)};
+    uint64_t length = quiet / SLEEP_DIVISOR;
+    length = length < SHORTEST_SLEEP ? SHORTEST_SLEEP : length;
+    struct timespec span = {0, (long)(length < LONGEST_SLEEP ? length : LONGEST_SLEEP)};
     bool until_woken = cc_list_empty(&progress->tasks);
 
     progress->asleep = true;
@@ -124,7 +124,7 @@ ccomm_status_t cc_progress_check_settings(const cc_settings_t *settings, const c
     return status == CCOMM_OK ? cc_links_check_settings(settings, logger) : status;
 }
 
-static void settle_thread(const cc_link_params_t *params)
+static void init_thread(const cc_link_params_t *params)
 {
     if (cc_device_bind_thread(params->device) != CCOMM_OK)
         cc_log(params->logger, CCOMM_LOG_WARN, "the proxy has no GPU: %s", ccomm_last_error());
@@ -139,7 +139,7 @@ static void settle_thread(const cc_link_params_t *params)
 static void *run(void *argument)
 {
     cc_progress_t *progress = argument;
-    settle_thread(&progress->params);
+    init_thread(&progress->params);
     uint64_t spin = progress->params.settings->proxy_spin;
     bool on_cpu = cc_device_info(progress->params.device)->kind == CCOMM_DEVICE_CPU;
     uint64_t yield_after = on_cpu ? CPU_YIELD_AFTER : GPU_YIELD_AFTER;
@@ -160,7 +160,7 @@ static void *run(void *argument)
             quiet_since = quiet_since ? quiet_since : now;
             quiet = now - quiet_since;
             if (about_to_sleep)
-                nap(progress, quiet);
+                idle_sleep(progress, quiet);
             else if (quiet > yield_after)
                 sched_yield();
         }
@@ -224,10 +224,10 @@ static bool pause_by(cc_progress_t *progress, uint64_t deadline)
             atomic_fetch_sub(&progress->pausers, 1);
             return false;
         }
-        if (now - since < SHORTEST_NAP)
+        if (now - since < SHORTEST_SLEEP)
             sched_yield();
         else
-            cc_sleep(SHORTEST_NAP);
+            cc_sleep(SHORTEST_SLEEP);
     }
     enter_device(progress);
     return true;
@@ -289,7 +289,7 @@ static void resume_for_a_while(cc_progress_t *progress, uint64_t since)
 {
     cc_progress_wake(progress);
     cc_progress_resume(progress);
-    uint64_t length = SHORTEST_NAP + (cc_now() - since) / 4;
+    uint64_t length = SHORTEST_SLEEP + (cc_now() - since) / 4;
     cc_sleep(length < CC_MILLISECOND ? length : CC_MILLISECOND);
 }
 
@@ -328,14 +328,14 @@ bool cc_progress_drain(cc_progress_t *progress, const void *task_or_group, uint6
     return false;
 }
 
-static bool all_settled(cc_progress_t *progress, uint32_t key, uint64_t ticket)
+static bool all_quiesced(cc_progress_t *progress, uint32_t key, uint64_t epoch)
 {
-    bool settled = true;
+    bool quiesced = true;
     CC_LIST_EACH (node, &progress->tasks) {
         cc_task_t *task = CC_CONTAINER(node, cc_task_t, node);
-        settled &= task->ops->settled(task, key, ticket);
+        quiesced &= task->ops->quiesced(task, key, epoch);
     }
-    return settled;
+    return quiesced;
 }
 
 static cc_usage_t deregister_from_links(cc_progress_t *progress, cc_region_t *region, bool force)
@@ -354,14 +354,14 @@ cc_usage_t cc_progress_revoke(cc_progress_t *progress, cc_region_t *region, uint
     uint64_t since = cc_now();
     cc_progress_pause(progress);
     cc_keys_remove(&progress->keys, region->key);
-    uint64_t ticket = ++progress->tickets;
-    bool settled;
+    uint64_t epoch = ++progress->last_epoch;
+    bool quiesced;
     bool deregistered;
     do {
-        settled = all_settled(progress, region->key, ticket);
-        deregistered = settled && deregister_from_links(progress, region, false) == CC_IDLE;
+        quiesced = all_quiesced(progress, region->key, epoch);
+        deregistered = quiesced && deregister_from_links(progress, region, false) == CC_IDLE;
     } while (!deregistered && let_it_work(progress, since, deadline));
-    cc_usage_t usage = settled ? CC_IDLE : CC_TRANSFERS_PENDING;
+    cc_usage_t usage = quiesced ? CC_IDLE : CC_TRANSFERS_PENDING;
     if (!deregistered)
         usage |= deregister_from_links(progress, region, true);
     cc_progress_resume(progress);

@@ -19,7 +19,7 @@ typedef struct cc_task_ops {
     /* Whether all its work has finished or been given up. If not, it hurries. */
     bool (*drained)(cc_task_t *task);
     /* The same for work that may name `key`, and that began before `ticket` was first shown. */
-    bool (*settled)(cc_task_t *task, uint32_t key, uint64_t ticket);
+    bool (*quiesced)(cc_task_t *task, uint32_t key, uint64_t epoch);
 } cc_task_ops_t;
 
 struct cc_task {
@@ -40,7 +40,7 @@ typedef struct cc_progress {
     bool stopping;
     int saved_device;
     bool entered_device;
-    uint64_t tickets;
+    uint64_t last_epoch;
     cc_list_t tasks;
     cc_link_t *links[CC_LINK_COUNT];
     cc_link_t *registering_link; /* Null until such a link has adopted a peer's region. */

@@ -46,20 +46,20 @@ ccomm_status_t ccomm_comm_context(ccomm_comm_t *handle, ccomm_context_t **contex
 
 static ccomm_rank_info_t locate(const cc_comm_t *comm, int rank)
 {
-    cc_card_t card = cc_comm_card(comm, rank);
+    cc_peer_info_t peer_info = cc_comm_peer_info(comm, rank);
     ccomm_rank_info_t info = {.node = cc_bootstrap_node(comm->bootstrap, rank),
-                              .device_kind = card.device_kind};
+                              .device_kind = peer_info.device_kind};
     for (int other = 0; other < comm->size; other++) {
         int node = cc_bootstrap_node(comm->bootstrap, other);
         if (node >= info.node_count)
             info.node_count = node + 1;
         info.local_size += node == info.node;
         info.local_rank += node == info.node && other < rank;
-        cc_card_t theirs = cc_comm_card(comm, other);
-        info.ranks_on_device +=
-            card.device_kind == CCOMM_DEVICE_CPU
-                ? other == rank
-                : memcmp(card.device_uuid, theirs.device_uuid, sizeof card.device_uuid) == 0;
+        cc_peer_info_t theirs = cc_comm_peer_info(comm, other);
+        info.ranks_on_device += peer_info.device_kind == CCOMM_DEVICE_CPU
+                                    ? other == rank
+                                    : memcmp(peer_info.device_uuid, theirs.device_uuid,
+                                             sizeof peer_info.device_uuid) == 0;
     }
     return info;
 }

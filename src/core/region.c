@@ -24,7 +24,7 @@ static void start_registering(cc_progress_t *progress, cc_link_t *link)
     progress->registering_link = link;
     for (uint32_t slot = 0; slot < progress->keys.count; slot++) {
         cc_region_t *region = progress->keys.slots[slot].region;
-        if (region && region->is_general)
+        if (region && region->is_user_region)
             register_ahead(link, region);
     }
 }
@@ -56,7 +56,7 @@ ccomm_status_t cc_region_open(cc_context_t *context, cc_buffer_t *buffer, char *
     if (status != CCOMM_OK)
         return status;
     cc_progress_pause(progress);
-    region->is_general = true;
+    region->is_user_region = true;
     cc_link_t *link = progress->registering_link;
     cc_progress_resume(progress);
     /* Pinning a large region takes long, so the proxy runs meanwhile. Nobody has the key yet. */

@@ -19,54 +19,55 @@ static bool is_open(const void *comm)
 
 /* Destroyed communicators give up their entries, because a region can outlive any number of them.
  */
-static ccomm_status_t add_listener(cc_memory_t *memory, cc_listener_t added)
+static ccomm_status_t add_subscriber(cc_memory_t *memory, cc_subscriber_t added)
 {
     size_t kept = 0;
-    for (size_t i = 0; i < memory->listener_count; i++) {
-        cc_listener_t listener = memory->listeners[i];
-        if (listener.comm == added.comm ? listener.peer != added.peer : is_open(listener.comm))
-            memory->listeners[kept++] = listener;
+    for (size_t i = 0; i < memory->subscriber_count; i++) {
+        cc_subscriber_t subscriber = memory->subscribers[i];
+        if (subscriber.comm == added.comm ? subscriber.peer != added.peer
+                                          : is_open(subscriber.comm))
+            memory->subscribers[kept++] = subscriber;
     }
-    memory->listener_count = kept;
-    cc_listener_t *grown = realloc(memory->listeners, (kept + 1) * sizeof *grown);
+    memory->subscriber_count = kept;
+    cc_subscriber_t *grown = realloc(memory->subscribers, (kept + 1) * sizeof *grown);
     if (!grown)
         return cc_fail_no_memory("a memory region");
-    memory->listeners = grown;
-    memory->listeners[memory->listener_count++] = added;
+    memory->subscribers = grown;
+    memory->subscribers[memory->subscriber_count++] = added;
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_memory_add_listener(cc_memory_t *memory, const cc_comm_t *comm, int peer)
+ccomm_status_t cc_memory_subscribe(cc_memory_t *memory, const cc_comm_t *comm, int peer)
 {
-    pthread_mutex_lock(&memory->listener_lock);
-    ccomm_status_t status = add_listener(memory, (cc_listener_t){comm->handle, peer});
-    pthread_mutex_unlock(&memory->listener_lock);
+    pthread_mutex_lock(&memory->subscriber_lock);
+    ccomm_status_t status = add_subscriber(memory, (cc_subscriber_t){comm->handle, peer});
+    pthread_mutex_unlock(&memory->subscriber_lock);
     return status;
 }
 
-ccomm_status_t cc_memory_notify_members(const void *handle, const cc_comm_t *comm)
+ccomm_status_t cc_memory_subscribe_resources(const void *handle, const cc_comm_t *comm)
 {
     cc_memory_t *memory = cc_handle_use_in("`memory`", handle, CC_KIND_MEMORY);
     if (!memory)
         return CCOMM_ERR_INVALID;
-    ccomm_status_t status = cc_memory_add_listener(memory, comm, -1);
+    ccomm_status_t status = cc_memory_subscribe(memory, comm, -1);
     cc_handle_unuse(handle);
     return status;
 }
 
-static void tell_members(cc_comm_t *comm, const cc_memory_t *memory)
+static void notify_resources(cc_comm_t *comm, const cc_memory_t *memory)
 {
     pthread_mutex_lock(&comm->setup_lock);
-    CC_LIST_EACH (node, &comm->members) {
-        cc_member_t *member = CC_CONTAINER(node, cc_member_t, node);
-        if (member->on_region_closed)
-            member->on_region_closed(member, memory->handle);
+    CC_LIST_EACH (node, &comm->resources) {
+        cc_resource_t *resource = CC_CONTAINER(node, cc_resource_t, node);
+        if (resource->on_region_closed)
+            resource->on_region_closed(resource, memory->handle);
     }
     pthread_mutex_unlock(&comm->setup_lock);
 }
 
 /* If the notice cannot go, one of the two has left, which revokes the import as well. */
-static void tell_importer(cc_comm_t *comm, int peer, const cc_memory_t *memory)
+static void notify_importer(cc_comm_t *comm, int peer, const cc_memory_t *memory)
 {
     cc_writer_t notice = {0};
     cc_write_u32(&notice, CC_NOTICE_REGION_CLOSED);
@@ -75,16 +76,16 @@ static void tell_importer(cc_comm_t *comm, int peer, const cc_memory_t *memory)
 
 void cc_memory_announce_close(const cc_memory_t *memory)
 {
-    for (size_t i = 0; i < memory->listener_count; i++) {
-        cc_listener_t listener = memory->listeners[i];
-        cc_comm_t *comm = cc_handle_use(listener.comm, CC_KIND_COMM);
+    for (size_t i = 0; i < memory->subscriber_count; i++) {
+        cc_subscriber_t subscriber = memory->subscribers[i];
+        cc_comm_t *comm = cc_handle_use(subscriber.comm, CC_KIND_COMM);
         if (!comm)
             continue;
-        if (listener.peer < 0)
-            tell_members(comm, memory);
+        if (subscriber.peer < 0)
+            notify_resources(comm, memory);
         else
-            tell_importer(comm, listener.peer, memory);
-        cc_handle_unuse(listener.comm);
+            notify_importer(comm, subscriber.peer, memory);
+        cc_handle_unuse(subscriber.comm);
     }
 }
 

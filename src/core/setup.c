@@ -6,9 +6,9 @@
 #include "core/batch.h"
 #include "core/handle.h"
 
-static void destroy(cc_member_t *member)
+static void destroy(cc_resource_t *resource)
 {
-    cc_batch_t *batch = CC_CONTAINER(member, cc_batch_t, member);
+    cc_batch_t *batch = CC_CONTAINER(resource, cc_batch_t, resource);
     cc_failure_keep(&batch->failure, cc_fail(CCOMM_ERR_ABORTED, "the communicator was destroyed"));
     cc_batch_conclude(batch);
     cc_handle_close(batch->handle);
@@ -22,7 +22,7 @@ static ccomm_status_t begin(cc_comm_t *comm, uint32_t tag, const char *function,
     if (!batch)
         return cc_fail_no_memory("a set-up batch");
     *batch =
-        (cc_batch_t){.member.destroy = destroy, .comm = comm, .tag = tag, .function = function};
+        (cc_batch_t){.resource.destroy = destroy, .comm = comm, .tag = tag, .function = function};
     cc_list_init(&batch->partners);
     ccomm_status_t status = cc_handle_open(CC_KIND_SETUP, comm->handle, batch, &batch->handle);
     if (status != CCOMM_OK) {
@@ -31,7 +31,7 @@ static ccomm_status_t begin(cc_comm_t *comm, uint32_t tag, const char *function,
     }
     *setup = batch->handle;
     pthread_mutex_lock(&comm->setup_lock);
-    cc_list_append(&comm->batches, &batch->member.node);
+    cc_list_append(&comm->batches, &batch->resource.node);
     pthread_mutex_unlock(&comm->setup_lock);
     return CCOMM_OK;
 }
@@ -122,7 +122,7 @@ static ccomm_status_t close_claimed(cc_batch_t *batch)
 {
     cc_handle_await_sole(batch->handle);
     pthread_mutex_lock(&batch->comm->setup_lock);
-    cc_list_remove(&batch->member.node);
+    cc_list_remove(&batch->resource.node);
     ccomm_status_t status = cc_batch_conclude(batch);
     pthread_mutex_unlock(&batch->comm->setup_lock);
     cc_handle_close(batch->handle);

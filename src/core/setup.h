@@ -40,7 +40,7 @@ struct cc_request {
      * If accept() sets this at either end, both ends offer and accept once more, with it set. The
      * peer has then finished with the first offer.
      */
-    bool again;
+    bool retry;
 };
 
 /* Checks a public function's arguments, and makes its request. */

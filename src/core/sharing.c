@@ -30,7 +30,7 @@ ccomm_status_t cc_memory_offer(const char *function, const void *handle,
         return CCOMM_ERR_INVALID;
     ccomm_status_t status = cc_memory_check_alive(memory);
     if (status == CCOMM_OK && memory->is_borrowed)
-        status = cc_memory_add_listener(memory, connection->comm, connection->peer);
+        status = cc_memory_subscribe(memory, connection->comm, connection->peer);
     cc_write_u32(offer, memory->is_borrowed);
     if (status == CCOMM_OK)
         status = cc_region_export(connection, &memory->region, offer);
@@ -95,9 +95,9 @@ ccomm_status_t ccomm_setup_share(ccomm_setup_t *setup, int peer, ccomm_memory_t 
     return cc_setup_post(__func__, setup, peer, make_share, memory);
 }
 
-static void destroy_import(cc_member_t *member)
+static void destroy_import(cc_resource_t *resource)
 {
-    cc_memory_free(CC_CONTAINER(member, cc_memory_t, member), CC_KERNELS_PENDING);
+    cc_memory_free(CC_CONTAINER(resource, cc_memory_t, resource), CC_KERNELS_PENDING);
 }
 
 ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
@@ -107,7 +107,7 @@ ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
     cc_memory_t *memory = malloc(sizeof *memory);
     if (!memory)
         return cc_fail_no_memory("a memory region");
-    *memory = (cc_memory_t){.member.destroy = destroy_import,
+    *memory = (cc_memory_t){.resource.destroy = destroy_import,
                             .context = comm->context,
                             .comm = comm,
                             .peer = connection->peer};
@@ -133,7 +133,7 @@ static ccomm_status_t import_accept(cc_request_t *request, cc_connection_t *conn
 static void import_commit(cc_request_t *request)
 {
     import_t *import = (import_t *)request;
-    cc_list_append(&import->memory->comm->members, &import->memory->member.node);
+    cc_list_append(&import->memory->comm->resources, &import->memory->resource.node);
     *import->output = import->memory->handle;
     free(import);
 }

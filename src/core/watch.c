@@ -37,9 +37,9 @@ static const departure_t *find_departure(const cc_comm_t *comm, int peer)
     return NULL;
 }
 
-static bool waits_for(const cc_watch_t *watch, int peer)
+static bool waits_for(const cc_channel_states_t *states, int peer)
 {
-    return watch->identity.medium != CC_MEDIUM_BARRIER && watch->identity.peer == peer;
+    return states->identity.type != CC_TYPE_BARRIER && states->identity.peer == peer;
 }
 
 /* The first reason stays, but an abort overrides it: busy kernels look for that one alone. */
@@ -49,82 +49,82 @@ static void raise_stop(uint64_t *word, ccomm_status_t status)
         __atomic_store_n(word, status, __ATOMIC_RELEASE);
 }
 
-static void stop_channel(ccomm_impl_host_state_t *monitor, ccomm_status_t status, bool port)
+static void stop_channel(ccomm_impl_host_state_t *host_state, ccomm_status_t status, bool port)
 {
-    raise_stop(&monitor->stop, status);
+    raise_stop(&host_state->stop, status);
     if (port)
-        raise_stop(&monitor->port_stop, status);
+        raise_stop(&host_state->port_stop, status);
 }
 
-static void stop_watch(cc_watch_t *watch, ccomm_status_t status, bool ports)
+static void stop_channels(cc_channel_states_t *states, ccomm_status_t status, bool ports)
 {
-    for (uint32_t i = 0; i < watch->count; i++)
-        stop_channel(&watch->monitors[i], status, ports);
+    for (uint32_t i = 0; i < states->count; i++)
+        stop_channel(&states->host[i], status, ports);
 }
 
-static void set_timeout(cc_watch_t *watch, uint64_t timeout)
+static void set_timeout(cc_channel_states_t *states, uint64_t timeout)
 {
-    for (uint32_t i = 0; i < watch->count; i++)
-        __atomic_store_n(&watch->monitors[i].timeout_ns, timeout, __ATOMIC_RELAXED);
+    for (uint32_t i = 0; i < states->count; i++)
+        __atomic_store_n(&states->host[i].timeout_ns, timeout, __ATOMIC_RELAXED);
 }
 
 /* Made with the first channel, so a communicator that only sends messages takes no GPU memory. */
 static ccomm_status_t open_fault_record(cc_comm_t *comm, uint64_t deadline)
 {
     ccomm_status_t status = CCOMM_OK;
-    if (!comm->election.address)
+    if (!comm->fault_lock.address)
         status = cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_DEVICE], sizeof(uint64_t), NULL,
-                                deadline, &comm->election);
+                                deadline, &comm->fault_lock);
     if (status == CCOMM_OK && !comm->fault_record.address)
         status = cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_HOST], sizeof(ccomm_impl_fault_t), NULL,
                                 deadline, &comm->fault_record);
     return status;
 }
 
-uint64_t *cc_watch_device_address(const cc_watch_t *watch, const uint64_t *word)
+uint64_t *cc_states_device_address(const cc_channel_states_t *states, const uint64_t *word)
 {
-    const cc_piece_t *piece = &watch->monitor_piece;
-    return (void *)(piece->address + ((const char *)word - piece->host));
+    const cc_arena_chunk_t *chunk = &states->host_chunk;
+    return (void *)(chunk->address + ((const char *)word - chunk->host));
 }
 
 /* Gives the channels' states as they start, or null. The caller frees them. */
-static ccomm_impl_state_t *make_states(const cc_watch_t *watch, uint64_t poison)
+static ccomm_impl_state_t *make_states(const cc_channel_states_t *states, uint64_t poison)
 {
-    ccomm_impl_state_t *states = malloc(watch->count * sizeof *states);
-    ccomm_impl_host_state_t *monitors = (void *)watch->monitor_piece.address;
-    for (uint32_t i = 0; states && i < watch->count; i++) {
-        states[i] = (ccomm_impl_state_t){
+    ccomm_impl_state_t *initial = malloc(states->count * sizeof *initial);
+    ccomm_impl_host_state_t *host = (void *)states->host_chunk.address;
+    for (uint32_t i = 0; initial && i < states->count; i++) {
+        initial[i] = (ccomm_impl_state_t){
             .poison = poison,
-            .signals_sent = watch->start,
-            .signals_taken = watch->start,
-            .rounds_sent = watch->start,
-            .rounds_taken = watch->start,
-            .known_credit = watch->start,
-            .head = watch->start,
-            .known_tail = watch->start,
-            .host_state = &monitors[i],
-            .fault = (void *)watch->comm->fault_record.address,
-            .fault_lock = (void *)watch->comm->election.address,
+            .signals_sent = states->start,
+            .signals_taken = states->start,
+            .rounds_sent = states->start,
+            .rounds_taken = states->start,
+            .known_credit = states->start,
+            .head = states->start,
+            .known_tail = states->start,
+            .host_state = &host[i],
+            .fault = (void *)states->comm->fault_record.address,
+            .fault_lock = (void *)states->comm->fault_lock.address,
         };
-        cc_identity_t identity = watch->identity;
+        cc_identity_t identity = states->identity;
         identity.number += i;
-        memcpy(&states[i].identity, &identity, sizeof identity);
+        memcpy(&initial[i].identity, &identity, sizeof identity);
     }
-    return states;
+    return initial;
 }
 
-static ccomm_status_t open_states(cc_watch_t *watch, uint64_t deadline)
+static ccomm_status_t open_device_states(cc_channel_states_t *states, uint64_t deadline)
 {
-    for (uint32_t i = 0; i < watch->count; i++)
-        watch->monitors[i].tail = watch->monitors[i].completed = watch->start;
-    ccomm_impl_state_t *states = make_states(watch, CCOMM_OK);
-    if (!states)
+    for (uint32_t i = 0; i < states->count; i++)
+        states->host[i].tail = states->host[i].completed = states->start;
+    ccomm_impl_state_t *initial = make_states(states, CCOMM_OK);
+    if (!initial)
         return cc_fail_no_memory("channels");
-    ccomm_status_t status =
-        cc_arena_alloc_state(&watch->comm->arenas[CCOMM_MEMORY_DEVICE],
-                             watch->count * sizeof *states, states, deadline, &watch->state_piece);
-    watch->states = (void *)watch->state_piece.address;
-    free(states);
+    ccomm_status_t status = cc_arena_alloc_state(&states->comm->arenas[CCOMM_MEMORY_DEVICE],
+                                                 states->count * sizeof *initial, initial, deadline,
+                                                 &states->device_chunk);
+    states->device = (void *)states->device_chunk.address;
+    free(initial);
     return status;
 }
 
@@ -134,162 +134,163 @@ static ccomm_status_t open_states(cc_watch_t *watch, uint64_t deadline)
  */
 static void poison_in_child(cc_fork_hook_t *hook)
 {
-    cc_watch_t *watch = CC_CONTAINER(hook, cc_watch_t, fork_hook);
-    if (cc_device_info(watch->comm->context->device)->kind != CCOMM_DEVICE_CPU ||
+    cc_channel_states_t *states = CC_CONTAINER(hook, cc_channel_states_t, fork_hook);
+    if (cc_device_info(states->comm->context->device)->kind != CCOMM_DEVICE_CPU ||
         !cc_fork_mappings_are_writable())
         return;
-    stop_watch(watch, CCOMM_ERR_ABORTED, true);
-    for (uint32_t i = 0; i < watch->count; i++)
-        watch->states[i].poison = CCOMM_ERR_INVALID;
+    stop_channels(states, CCOMM_ERR_ABORTED, true);
+    for (uint32_t i = 0; i < states->count; i++)
+        states->device[i].poison = CCOMM_ERR_INVALID;
 }
 
 /* If this fails, closing the watch sets its slab aside for good, which is as safe. */
-static void poison_states(cc_watch_t *watch)
+static void poison_states(cc_channel_states_t *states)
 {
-    ccomm_impl_state_t *states = make_states(watch, CCOMM_IMPL_CLOSED_POISON);
-    watch->is_poisoned =
-        states && cc_piece_write(&watch->state_piece, states, watch->count * sizeof *states,
-                                 cc_deadline_after(CC_LINGER)) == CCOMM_OK;
-    free(states);
+    ccomm_impl_state_t *initial = make_states(states, CCOMM_IMPL_CLOSED_POISON);
+    states->is_poisoned =
+        initial && cc_arena_write(&states->device_chunk, initial, states->count * sizeof *initial,
+                                  cc_deadline_after(CC_CLOSE_GRACE)) == CCOMM_OK;
+    free(initial);
 }
 
-static void enlist(cc_watch_t *watch)
+static void enlist(cc_channel_states_t *states)
 {
-    cc_comm_t *comm = watch->comm;
+    cc_comm_t *comm = states->comm;
     cc_fork_lock();
-    cc_fork_add_hook(&watch->fork_hook, poison_in_child);
+    cc_fork_add_hook(&states->fork_hook, poison_in_child);
     cc_fork_unlock();
     pthread_mutex_lock(&comm->lock);
     comm->fault = (const void *)comm->fault_record.host;
-    cc_list_append(&comm->watches, &watch->node);
-    set_timeout(watch, comm->timeout);
-    const departure_t *departure = find_departure(comm, watch->identity.peer);
-    if (departure && waits_for(watch, departure->peer))
-        stop_watch(watch, CCOMM_ERR_PEER_LOST, departure->how != CC_PEER_CLOSED);
+    cc_list_append(&comm->channel_states, &states->node);
+    set_timeout(states, comm->timeout);
+    const departure_t *departure = find_departure(comm, states->identity.peer);
+    if (departure && waits_for(states, departure->peer))
+        stop_channels(states, CCOMM_ERR_PEER_LOST, departure->how != CC_PEER_CLOSED);
     if (comm->stopped)
-        stop_watch(watch, CCOMM_ERR_ABORTED, true);
+        stop_channels(states, CCOMM_ERR_ABORTED, true);
     pthread_mutex_unlock(&comm->lock);
 }
 
-ccomm_status_t cc_watch_open(cc_comm_t *comm, cc_identity_t identity, uint32_t count,
-                             uint64_t start, cc_watch_t *watch)
+ccomm_status_t cc_states_open(cc_comm_t *comm, cc_identity_t identity, uint32_t count,
+                              uint64_t start, cc_channel_states_t *states)
 {
     if (comm->next_channel > INT32_MAX - count)
         comm->next_channel = 0;
     identity.number = comm->next_channel;
-    *watch = (cc_watch_t){
+    *states = (cc_channel_states_t){
         .comm = comm, .identity = identity, .count = count, .start = start, .healthy_at = cc_now()};
 
     uint64_t deadline = cc_deadline_after(comm->setup_timeout);
     ccomm_status_t status = open_fault_record(comm, deadline);
     if (status == CCOMM_OK)
         status =
-            cc_arena_alloc_state(&comm->arenas[CCOMM_MEMORY_HOST], count * sizeof *watch->monitors,
-                                 NULL, deadline, &watch->monitor_piece);
-    watch->monitors = (void *)watch->monitor_piece.host;
+            cc_arena_alloc_state(&comm->arenas[CCOMM_MEMORY_HOST], count * sizeof *states->host,
+                                 NULL, deadline, &states->host_chunk);
+    states->host = (void *)states->host_chunk.host;
     if (status == CCOMM_OK)
-        status = open_states(watch, deadline);
+        status = open_device_states(states, deadline);
     if (status != CCOMM_OK) {
-        cc_piece_free(&watch->monitor_piece, CC_IDLE);
-        *watch = (cc_watch_t){0};
+        cc_arena_free(&states->host_chunk, CC_IDLE);
+        *states = (cc_channel_states_t){0};
         return status;
     }
     comm->next_channel += count;
-    enlist(watch);
+    enlist(states);
     return CCOMM_OK;
 }
 
-void cc_watch_close(cc_watch_t *watch, cc_usage_t usage)
+void cc_states_close(cc_channel_states_t *states, cc_usage_t usage)
 {
-    if (!watch->comm)
+    if (!states->comm)
         return;
     cc_fork_lock();
-    cc_list_remove(&watch->fork_hook.node);
+    cc_list_remove(&states->fork_hook.node);
     cc_fork_unlock();
-    pthread_mutex_lock(&watch->comm->lock);
+    pthread_mutex_lock(&states->comm->lock);
     /* While what is known about this channel can still go into the message. */
-    cc_comm_collect_fault(watch->comm);
-    cc_list_remove(&watch->node);
-    pthread_mutex_unlock(&watch->comm->lock);
+    cc_comm_collect_fault(states->comm);
+    cc_list_remove(&states->node);
+    pthread_mutex_unlock(&states->comm->lock);
     /* The write that should have poisoned the states may still land. */
-    if (watch->closed && !watch->is_poisoned)
+    if (states->closed && !states->is_poisoned)
         usage |= CC_TRANSFERS_PENDING;
-    if (watch->is_poisoned && usage == CC_IDLE) {
-        cc_piece_quarantine(&watch->state_piece);
-        cc_piece_quarantine(&watch->monitor_piece);
+    if (states->is_poisoned && usage == CC_IDLE) {
+        cc_arena_quarantine(&states->device_chunk);
+        cc_arena_quarantine(&states->host_chunk);
     } else {
-        cc_piece_free(&watch->state_piece, usage);
-        cc_piece_free(&watch->monitor_piece, usage);
+        cc_arena_free(&states->device_chunk, usage);
+        cc_arena_free(&states->host_chunk, usage);
     }
-    free(watch->loss);
-    *watch = (cc_watch_t){0};
+    free(states->loss);
+    *states = (cc_channel_states_t){0};
 }
 
-void cc_watch_mark_closed(cc_watch_t *watch, cc_usage_t usage)
+void cc_states_mark_closed(cc_channel_states_t *states, cc_usage_t usage)
 {
     if (usage == CC_IDLE)
-        poison_states(watch);
-    pthread_mutex_lock(&watch->comm->lock);
-    watch->closed = true;
-    pthread_mutex_unlock(&watch->comm->lock);
+        poison_states(states);
+    pthread_mutex_lock(&states->comm->lock);
+    states->closed = true;
+    pthread_mutex_unlock(&states->comm->lock);
 }
 
-bool cc_watch_peer_closed(cc_watch_t *watch)
+bool cc_states_peer_closed(cc_channel_states_t *states)
 {
-    pthread_mutex_lock(&watch->comm->lock);
-    bool closed = watch->peer_closed;
-    pthread_mutex_unlock(&watch->comm->lock);
+    pthread_mutex_lock(&states->comm->lock);
+    bool closed = states->peer_closed;
+    pthread_mutex_unlock(&states->comm->lock);
     return closed;
 }
 
 /* If the notice cannot go, the peer is gone or its waits will meet their deadline. */
-void cc_watch_announce_close(const cc_watch_t *watch, uint32_t peer_number, bool may_write)
+void cc_states_announce_close(const cc_channel_states_t *states, uint32_t peer_number,
+                              bool may_write)
 {
     cc_writer_t notice = {0};
     /* The usual notice is empty, which reads as CC_NOTICE_SET_CLOSED and needs no memory. */
     if (may_write)
         cc_write_u32(&notice, CC_NOTICE_SET_CLOSED_WITH_WRITES);
-    cc_bootstrap_post(watch->comm->bootstrap, watch->identity.peer, CC_SPACE_NOTICE, peer_number,
+    cc_bootstrap_post(states->comm->bootstrap, states->identity.peer, CC_SPACE_NOTICE, peer_number,
                       &notice);
 }
 
-static cc_watch_t *find_watch(const cc_comm_t *comm, int peer, uint32_t number)
+static cc_channel_states_t *find_states(const cc_comm_t *comm, int peer, uint32_t number)
 {
-    CC_LIST_EACH (node, &comm->watches) {
-        cc_watch_t *watch = CC_CONTAINER(node, cc_watch_t, node);
-        if (waits_for(watch, peer) && number - watch->identity.number < watch->count)
-            return watch;
+    CC_LIST_EACH (node, &comm->channel_states) {
+        cc_channel_states_t *states = CC_CONTAINER(node, cc_channel_states_t, node);
+        if (waits_for(states, peer) && number - states->identity.number < states->count)
+            return states;
     }
     return NULL;
 }
 
-void cc_watch_note_closed(cc_comm_t *comm, int peer, uint32_t number, bool may_write)
+void cc_states_note_closed(cc_comm_t *comm, int peer, uint32_t number, bool may_write)
 {
     pthread_mutex_lock(&comm->lock);
-    cc_watch_t *watch = find_watch(comm, peer, number);
-    if (watch) {
-        watch->peer_closed = !may_write;
-        stop_watch(watch, CCOMM_ERR_PEER_LOST, false);
+    cc_channel_states_t *states = find_states(comm, peer, number);
+    if (states) {
+        states->peer_closed = !may_write;
+        stop_channels(states, CCOMM_ERR_PEER_LOST, false);
     }
     pthread_mutex_unlock(&comm->lock);
 }
 
-bool cc_watch_is_healthy(cc_watch_t *watch)
+bool cc_states_is_healthy(cc_channel_states_t *states)
 {
-    cc_comm_t *comm = watch->comm;
+    cc_comm_t *comm = states->comm;
     pthread_mutex_lock(&comm->lock);
     cc_comm_collect_fault(comm);
     bool only_stopped = comm->error.status == CCOMM_ERR_ABORTED && comm->error.channel >= 0;
-    bool healthy = (comm->failure.status == CCOMM_OK || only_stopped) && !watch->peer_closed &&
-                   !cc_watch_loss(comm, watch->identity);
+    bool healthy = (comm->failure.status == CCOMM_OK || only_stopped) && !states->peer_closed &&
+                   !cc_states_loss(comm, states->identity);
     pthread_mutex_unlock(&comm->lock);
     return healthy;
 }
 
-void cc_watch_fail_port(cc_watch_t *watch, uint32_t index, ccomm_status_t status)
+void cc_states_fail_port(cc_channel_states_t *states, uint32_t index, ccomm_status_t status)
 {
-    cc_comm_t *comm = watch->comm;
-    cc_identity_t identity = watch->identity;
+    cc_comm_t *comm = states->comm;
+    cc_identity_t identity = states->identity;
     identity.number += index;
     /* A peer may rightly leave while credit is on its way, so its loss counts only if it is felt.
      */
@@ -301,26 +302,26 @@ void cc_watch_fail_port(cc_watch_t *watch, uint32_t index, ccomm_status_t status
                                              .channel = (int)identity.number});
     }
     pthread_mutex_lock(&comm->lock);
-    if (status == CCOMM_ERR_PEER_LOST && !watch->loss)
-        watch->loss = strdup(ccomm_last_error());
-    stop_channel(&watch->monitors[index], status, true);
+    if (status == CCOMM_ERR_PEER_LOST && !states->loss)
+        states->loss = strdup(ccomm_last_error());
+    stop_channel(&states->host[index], status, true);
     pthread_mutex_unlock(&comm->lock);
 }
 
-void cc_watch_stop(cc_watch_t *watch, bool ports)
+void cc_states_stop(cc_channel_states_t *states, bool ports)
 {
-    pthread_mutex_lock(&watch->comm->lock);
-    stop_watch(watch, CCOMM_ERR_ABORTED, ports);
-    pthread_mutex_unlock(&watch->comm->lock);
+    pthread_mutex_lock(&states->comm->lock);
+    stop_channels(states, CCOMM_ERR_ABORTED, ports);
+    pthread_mutex_unlock(&states->comm->lock);
 }
 
-void cc_watch_stop_all(cc_comm_t *comm, bool ports)
+void cc_states_stop_all(cc_comm_t *comm, bool ports)
 {
     pthread_mutex_lock(&comm->lock);
     comm->stopped = true;
     cc_comm_acknowledge(comm);
-    CC_LIST_EACH (node, &comm->watches)
-        stop_watch(CC_CONTAINER(node, cc_watch_t, node), CCOMM_ERR_ABORTED, ports);
+    CC_LIST_EACH (node, &comm->channel_states)
+        stop_channels(CC_CONTAINER(node, cc_channel_states_t, node), CCOMM_ERR_ABORTED, ports);
     pthread_mutex_unlock(&comm->lock);
 }
 
@@ -344,41 +345,41 @@ void cc_comm_lose_peer(cc_comm_t *comm, int peer, cc_departure_t how, const char
     pthread_mutex_lock(&comm->lock);
     if (departure)
         cc_list_append(&comm->departures, &departure->node);
-    CC_LIST_EACH (node, &comm->watches) {
-        cc_watch_t *watch = CC_CONTAINER(node, cc_watch_t, node);
-        if (waits_for(watch, peer))
-            stop_watch(watch, CCOMM_ERR_PEER_LOST, how != CC_PEER_CLOSED);
+    CC_LIST_EACH (node, &comm->channel_states) {
+        cc_channel_states_t *states = CC_CONTAINER(node, cc_channel_states_t, node);
+        if (waits_for(states, peer))
+            stop_channels(states, CCOMM_ERR_PEER_LOST, how != CC_PEER_CLOSED);
     }
     pthread_mutex_unlock(&comm->lock);
 }
 
-void cc_comm_forget_departures(cc_comm_t *comm)
+void cc_comm_free_departures(cc_comm_t *comm)
 {
     for (cc_list_t *node; (node = cc_list_take(&comm->departures));)
         free(CC_CONTAINER(node, departure_t, node));
 }
 
-void cc_watch_note_health(cc_watch_t *watch)
+void cc_states_note_health(cc_channel_states_t *states)
 {
-    const ccomm_impl_fault_t *fault = (const void *)watch->comm->fault_record.host;
+    const ccomm_impl_fault_t *fault = (const void *)states->comm->fault_record.host;
     uint64_t now = cc_now();
     if (__atomic_load_n(&fault->status, __ATOMIC_RELAXED) == CCOMM_OK)
-        atomic_store_explicit(&watch->healthy_at, now, memory_order_relaxed);
+        atomic_store_explicit(&states->healthy_at, now, memory_order_relaxed);
 }
 
-uint64_t cc_watch_healthy_at(const cc_comm_t *comm, cc_identity_t identity)
+uint64_t cc_states_healthy_at(const cc_comm_t *comm, cc_identity_t identity)
 {
-    const cc_watch_t *watch = find_watch(comm, identity.peer, identity.number);
-    return watch ? watch->healthy_at : comm->created_at;
+    const cc_channel_states_t *states = find_states(comm, identity.peer, identity.number);
+    return states ? states->healthy_at : comm->created_at;
 }
 
-const char *cc_watch_loss(const cc_comm_t *comm, cc_identity_t identity)
+const char *cc_states_loss(const cc_comm_t *comm, cc_identity_t identity)
 {
     const departure_t *departure = find_departure(comm, identity.peer);
     if (departure)
         return departure->reason;
-    const cc_watch_t *watch = find_watch(comm, identity.peer, identity.number);
-    return watch && !watch->peer_closed ? watch->loss : NULL;
+    const cc_channel_states_t *states = find_states(comm, identity.peer, identity.number);
+    return states && !states->peer_closed ? states->loss : NULL;
 }
 
 ccomm_status_t ccomm_comm_set_timeout(ccomm_comm_t *handle, uint64_t timeout_ns)
@@ -390,8 +391,8 @@ ccomm_status_t ccomm_comm_set_timeout(ccomm_comm_t *handle, uint64_t timeout_ns)
         return CCOMM_ERR_INVALID;
     pthread_mutex_lock(&comm->lock);
     comm->timeout = timeout_ns;
-    CC_LIST_EACH (node, &comm->watches)
-        set_timeout(CC_CONTAINER(node, cc_watch_t, node), timeout_ns);
+    CC_LIST_EACH (node, &comm->channel_states)
+        set_timeout(CC_CONTAINER(node, cc_channel_states_t, node), timeout_ns);
     pthread_mutex_unlock(&comm->lock);
     cc_handle_unuse(handle);
     return CCOMM_OK;

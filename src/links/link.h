@@ -33,7 +33,7 @@ typedef struct cc_region {
     bool imported;
     bool on_gpu;
     bool holds_signals;
-    bool is_general;      /* Any port may name it as the local end, without its being shared. */
+    bool is_user_region;  /* Any port may name it as the local end, without its being shared. */
     bool unmappable;      /* During export_mr(): that peer is sure to be unable to map it. */
     uint8_t misalignment; /* Of its start from a 64-bit word, at its owner. */
     uint8_t carried_by;   /* A bit for each ccomm_link_t. */

@@ -30,7 +30,7 @@ static bool targets_ascend(const cc_copy_t *copies, size_t count)
 
 static uintptr_t sort_key(const cc_copy_t *copy, bool by_target)
 {
-    return by_target ? (uintptr_t)copy->to : copy->place;
+    return by_target ? (uintptr_t)copy->to : copy->original_index;
 }
 
 /* Shell's sort, because qsort() allocates. */
@@ -57,7 +57,7 @@ static size_t regroup(cc_copy_t *copies, size_t count)
     if (count < FEWEST_WORTH_SORTING || targets_ascend(copies, count))
         return count;
     for (size_t i = 0; i < count; i++)
-        copies[i].place = (uint32_t)i;
+        copies[i].original_index = (uint32_t)i;
     sort(copies, count, true);
     if (targets_ascend(copies, count))
         return join_adjacent(copies, count);

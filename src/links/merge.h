@@ -12,7 +12,7 @@ typedef struct cc_copy {
     uint32_t rows;
     uint32_t to_pitch;
     uint32_t from_pitch;
-    uint32_t place;
+    uint32_t original_index;
 } cc_copy_t;
 
 /*

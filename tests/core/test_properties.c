@@ -16,14 +16,14 @@ static void assert_holds(const char *bytes, size_t count, char value)
     assert_true(bytes[0] == value && memcmp(bytes, bytes + 1, count - 1) == 0);
 }
 
-static void arena_pieces_start_clean_and_never_overlap(void **state)
+static void arena_chunks_start_clean_and_never_overlap(void **state)
 {
     (void)state;
     enum {
-        PIECES = 100,
+        CHUNKS = 100,
         LARGEST = 300000
     };
-    static cc_piece_t pieces[PIECES];
+    static cc_arena_chunk_t chunks[CHUNKS];
     static char contents[LARGEST];
     ccomm_context_config_t config = {sizeof config, .device_kind = CCOMM_DEVICE_CPU};
     ccomm_context_t *context;
@@ -33,32 +33,32 @@ static void arena_pieces_start_clean_and_never_overlap(void **state)
 
     uint64_t seed = 1;
     for (int step = 0; step < 6000; step++) {
-        size_t index = below(&seed, PIECES);
-        cc_piece_t *piece = &pieces[index];
+        size_t index = below(&seed, CHUNKS);
+        cc_arena_chunk_t *chunk = &chunks[index];
         char mark = (char)(index + 1);
-        if (piece->address) {
-            assert_holds(piece->address, piece->bytes, mark);
-            cc_piece_free(piece, below(&seed, 200) == 0 ? CC_KERNELS_PENDING : CC_IDLE);
+        if (chunk->address) {
+            assert_holds(chunk->address, chunk->bytes, mark);
+            cc_arena_free(chunk, below(&seed, 200) == 0 ? CC_KERNELS_PENDING : CC_IDLE);
             continue;
         }
         size_t bytes = 1 + below(&seed, below(&seed, 20) ? 5000 : LARGEST);
         bool filled = below(&seed, 2);
         memset(contents, mark, bytes);
-        assert_ok(cc_arena_alloc(&arena, bytes, filled ? contents : NULL, CCOMM_NEVER, piece));
-        assert_true(piece->bytes >= bytes && (uintptr_t)piece->address % 128 == 0);
-        assert_holds(piece->address, bytes, (char)(filled ? mark : 0));
-        memset(piece->address, mark, piece->bytes);
+        assert_ok(cc_arena_alloc(&arena, bytes, filled ? contents : NULL, CCOMM_NEVER, chunk));
+        assert_true(chunk->bytes >= bytes && (uintptr_t)chunk->address % 128 == 0);
+        assert_holds(chunk->address, bytes, (char)(filled ? mark : 0));
+        memset(chunk->address, mark, chunk->bytes);
     }
-    for (size_t i = 0; i < PIECES; i++)
-        cc_piece_free(&pieces[i], CC_IDLE);
+    for (size_t i = 0; i < CHUNKS; i++)
+        cc_arena_free(&chunks[i], CC_IDLE);
     assert_int_equal(arena.bytes, 0);
 
-    cc_piece_t keeper = {0};
+    cc_arena_chunk_t keeper = {0};
     assert_ok(cc_arena_alloc(&arena, 8, NULL, CCOMM_NEVER, &keeper));
-    assert_ok(cc_arena_alloc(&arena, 8, NULL, CCOMM_NEVER, pieces));
-    cc_piece_free(pieces, CC_TRANSFERS_PENDING);
-    assert_ok(cc_arena_alloc(&arena, 8, NULL, CCOMM_NEVER, pieces));
-    assert_ptr_not_equal(pieces->buffer, keeper.buffer);
+    assert_ok(cc_arena_alloc(&arena, 8, NULL, CCOMM_NEVER, chunks));
+    cc_arena_free(chunks, CC_TRANSFERS_PENDING);
+    assert_ok(cc_arena_alloc(&arena, 8, NULL, CCOMM_NEVER, chunks));
+    assert_ptr_not_equal(chunks->buffer, keeper.buffer);
 
     cc_arena_finish(&arena);
     cc_handle_unuse(context);
@@ -200,7 +200,7 @@ static void shuffled_tiles_merge_into_one_copy_for_each_pair_of_regions(void **s
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(arena_pieces_start_clean_and_never_overlap),
+        cmocka_unit_test(arena_chunks_start_clean_and_never_overlap),
         cmocka_unit_test(key_finds_its_region_until_it_is_removed),
         cmocka_unit_test(key_of_a_full_table_wraps_within_31_bits_and_is_never_0),
         cmocka_unit_test(merged_copies_write_what_the_single_ones_would),

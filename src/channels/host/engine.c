@@ -12,10 +12,10 @@
 
 /* The thread yields for this long after it last achieved something, and then sleeps. */
 #define YIELD_FOR CC_MILLISECOND
-#define LONGEST_NAP (250 * CC_MICROSECOND)
+#define LONGEST_SLEEP (250 * CC_MICROSECOND)
 
 enum {
-    NAP_DIVISOR = 32
+    SLEEP_DIVISOR = 32
 };
 
 typedef struct engine {
@@ -33,7 +33,7 @@ typedef struct engine {
 
     /* The thread's own. */
     cc_list_t queues; /* Those with entries, the longest without a flight first. */
-    cc_runway_t runway;
+    cc_launch_pool_t pool;
 } engine_t;
 
 static engine_t *engine_of(const cc_context_t *context)
@@ -47,7 +47,7 @@ static void take_submitted(engine_t *engine)
         cc_entry_t *entry = CC_CONTAINER(node, cc_entry_t, node);
         if (cc_list_empty(&entry->queue->entries))
             cc_list_append(&engine->queues, &entry->queue->node);
-        cc_queue_append(entry->queue, entry);
+        cc_op_queue_append(entry->queue, entry);
     }
 }
 
@@ -65,12 +65,12 @@ static bool sweep(engine_t *engine)
     cc_list_init(&ended);
     bool worked = false;
     CC_LIST_EACH (node, &engine->queues) {
-        cc_queue_t *queue = CC_CONTAINER(node, cc_queue_t, node);
-        uint64_t serial = engine->runway.serial;
-        worked |= cc_queue_advance(queue, &engine->runway, &ended);
+        cc_op_queue_t *queue = CC_CONTAINER(node, cc_op_queue_t, node);
+        uint64_t serial = engine->pool.serial;
+        worked |= cc_op_queue_advance(queue, &engine->pool, &ended);
         if (cc_list_empty(&queue->entries)) {
             cc_list_remove(node);
-        } else if (engine->runway.serial != serial) {
+        } else if (engine->pool.serial != serial) {
             cc_list_remove(node);
             cc_list_append(&served, node);
         }
@@ -86,9 +86,9 @@ static bool sweep(engine_t *engine)
 }
 
 /* With the lock. */
-static void nap(engine_t *engine, uint64_t quiet)
+static void idle_sleep(engine_t *engine, uint64_t quiet)
 {
-    uint64_t length = quiet / NAP_DIVISOR < LONGEST_NAP ? quiet / NAP_DIVISOR : LONGEST_NAP;
+    uint64_t length = quiet / SLEEP_DIVISOR < LONGEST_SLEEP ? quiet / SLEEP_DIVISOR : LONGEST_SLEEP;
     cc_cond_wait_until(&engine->woken, &engine->lock,
                        cc_list_empty(&engine->queues) ? CCOMM_NEVER : cc_now() + length);
 }
@@ -96,7 +96,7 @@ static void nap(engine_t *engine, uint64_t quiet)
 static void *run(void *argument)
 {
     engine_t *engine = argument;
-    cc_failure_keep(&engine->runway.unbound, cc_device_bind_thread(engine->context->device));
+    cc_failure_keep(&engine->pool.unbound, cc_device_bind_thread(engine->context->device));
     uint64_t quiet_since = cc_now();
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping) {
@@ -104,7 +104,7 @@ static void *run(void *argument)
         if (!cc_list_empty(&engine->submitted))
             quiet_since = cc_now();
         else if (cc_now() - quiet_since > YIELD_FOR)
-            nap(engine, cc_now() - quiet_since);
+            idle_sleep(engine, cc_now() - quiet_since);
         take_submitted(engine);
         engine->working_since = cc_now();
         pthread_mutex_unlock(&engine->lock);
@@ -121,12 +121,13 @@ static void *run(void *argument)
 static ccomm_status_t start_thread(engine_t *engine)
 {
     cc_buffer_t *reports;
-    ccomm_status_t status = cc_buffer_alloc(
-        engine->context->device, CC_MAX_FLIGHTS * sizeof(cc_report_t), CCOMM_MEMORY_HOST, &reports);
+    ccomm_status_t status =
+        cc_buffer_alloc(engine->context->device, CC_MAX_INFLIGHT * sizeof(cc_report_t),
+                        CCOMM_MEMORY_HOST, &reports);
     if (status != CCOMM_OK)
         return status;
-    engine->runway.reports = (void *)reports->host;
-    engine->runway.device_reports = (void *)reports->address;
+    engine->pool.reports = (void *)reports->host;
+    engine->pool.device_reports = (void *)reports->address;
     engine->working_since = cc_now();
     status = cc_thread_start("ccomm-host-ops", run, engine, &engine->thread);
     if (status == CCOMM_OK)
@@ -165,8 +166,8 @@ static ccomm_status_t engine_open(cc_context_t *context, cc_service_t **service)
     }
     engine->service.close = engine_close;
     engine->context = context;
-    engine->runway.launcher = &engine->launcher;
-    engine->runway.stream = context->stream;
+    engine->pool.launcher = &engine->launcher;
+    engine->pool.stream = context->stream;
     pthread_mutex_init(&engine->lock, NULL);
     cc_cond_init(&engine->woken);
     cc_list_init(&engine->submitted);
@@ -189,7 +190,7 @@ ccomm_status_t cc_engine_launcher(const cc_context_t *context, const cc_launcher
     return cc_failure_raise(&(*launcher)->unavailable);
 }
 
-static cc_queue_t *find_queue(const cc_set_t *set, int index)
+static cc_op_queue_t *find_queue(const cc_set_t *set, int index)
 {
     return set->queues ? set->queues[index] : NULL;
 }
@@ -197,8 +198,8 @@ static cc_queue_t *find_queue(const cc_set_t *set, int index)
 static ccomm_status_t open_queue(cc_set_t *set, int index)
 {
     if (!set->queues)
-        set->queues = calloc((size_t)set->config.count, sizeof(cc_queue_t *));
-    cc_queue_t *queue = set->queues ? calloc(1, sizeof *queue) : NULL;
+        set->queues = calloc((size_t)set->config.count, sizeof(cc_op_queue_t *));
+    cc_op_queue_t *queue = set->queues ? calloc(1, sizeof *queue) : NULL;
     if (!queue)
         return cc_fail_no_memory("a channel's queue");
     queue->set = set;
@@ -209,7 +210,7 @@ static ccomm_status_t open_queue(cc_set_t *set, int index)
 }
 
 /* With the lock. The failure that operation `number` shares with those before it, or CCOMM_OK. */
-static ccomm_status_t failure_of(cc_queue_t *queue, uint64_t number)
+static ccomm_status_t failure_of(cc_op_queue_t *queue, uint64_t number)
 {
     uint64_t first_overdue = atomic_load(&queue->first_overdue);
     if (first_overdue && number >= first_overdue)
@@ -276,21 +277,21 @@ ccomm_status_t cc_engine_submit(const cc_host_op_t *operation, uint64_t *number)
  * it. This gives the reason to stop waiting for it then, or CCOMM_OK. On a CPU, a long turn of the
  * thread is only a long copy, so just an abort counts.
  */
-static ccomm_status_t check_thread(const engine_t *engine, const cc_queue_t *queue)
+static ccomm_status_t check_thread(const engine_t *engine, const cc_op_queue_t *queue)
 {
     if (!engine->working_since)
         return CCOMM_OK;
     uint64_t since =
         engine->working_since > queue->busy_since ? engine->working_since : queue->busy_since;
     uint64_t blocked = cc_now() - since;
-    if (blocked < 2 * CC_LINGER)
+    if (blocked < 2 * CC_CLOSE_GRACE)
         return CCOMM_OK;
-    const ccomm_impl_host_state_t *monitor = &queue->set->watch.monitors[queue->index];
+    const ccomm_impl_host_state_t *host_state = &queue->set->states.host[queue->index];
     int rank = queue->set->comm->rank;
-    if (ccomm_impl_load_relaxed(&monitor->stop) == CCOMM_ERR_ABORTED)
+    if (ccomm_impl_load_relaxed(&host_state->stop) == CCOMM_ERR_ABORTED)
         return cc_fail(CCOMM_ERR_ABORTED, "rank %d aborted its communicator during the operation",
                        rank);
-    if (!engine->launcher.on_gpu || blocked < ccomm_impl_load_relaxed(&monitor->timeout_ns))
+    if (!engine->launcher.on_gpu || blocked < ccomm_impl_load_relaxed(&host_state->timeout_ns))
         return CCOMM_OK;
     return cc_fail(CCOMM_ERR_TIMEOUT,
                    "the GPU's driver has blocked the launch of rank %d's operation for %s: free no "
@@ -299,7 +300,7 @@ static ccomm_status_t check_thread(const engine_t *engine, const cc_queue_t *que
 }
 
 /* With the lock, so that no reader sees an operation succeed that another has seen overdue. */
-static ccomm_status_t find_result(const engine_t *engine, cc_queue_t *queue, uint64_t number)
+static ccomm_status_t find_result(const engine_t *engine, cc_op_queue_t *queue, uint64_t number)
 {
     uint64_t finished = atomic_load(&queue->finished);
     if (number <= finished || atomic_load(&queue->first_overdue))
@@ -316,7 +317,7 @@ ccomm_status_t cc_engine_result(cc_set_t *set, int index, uint64_t number)
 {
     engine_t *engine = engine_of(set->comm->context);
     pthread_mutex_lock(&engine->lock);
-    cc_queue_t *queue = index >= 0 && index < set->config.count ? find_queue(set, index) : NULL;
+    cc_op_queue_t *queue = index >= 0 && index < set->config.count ? find_queue(set, index) : NULL;
     ccomm_status_t status =
         queue && number != 0 && number <= queue->issued
             ? find_result(engine, queue, number)
@@ -325,7 +326,7 @@ ccomm_status_t cc_engine_result(cc_set_t *set, int index, uint64_t number)
     return status;
 }
 
-void cc_engine_forget(cc_set_t *set)
+void cc_engine_free_queues(cc_set_t *set)
 {
     for (int i = 0; set->queues && i < set->config.count; i++)
         free(set->queues[i]);

@@ -21,6 +21,6 @@ ccomm_status_t cc_engine_submit(const cc_host_op_t *operation, uint64_t *number)
 ccomm_status_t cc_engine_result(cc_set_t *set, int index, uint64_t number);
 
 /* Frees the queues of a set whose handle nothing uses. */
-void cc_engine_forget(cc_set_t *set);
+void cc_engine_free_queues(cc_set_t *set);
 
 #endif

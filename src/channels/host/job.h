@@ -17,16 +17,16 @@ enum {
     CC_COPY_BLOCKS = 32,
 };
 
-typedef enum cc_verb {
-    CC_VERB_PUT,
-    CC_VERB_GET,
-    CC_VERB_VALUE,
-    CC_VERB_SIGNAL,
-    CC_VERB_WAIT,
-    CC_VERB_FLUSH,
-    CC_VERB_FAIL_FLUSH, /* Blames the port for not completing the requests before `value`. */
-    CC_VERB_POISON,
-} cc_verb_t;
+typedef enum cc_opcode {
+    CC_OP_PUT,
+    CC_OP_GET,
+    CC_OP_VALUE,
+    CC_OP_SIGNAL,
+    CC_OP_WAIT,
+    CC_OP_FLUSH,
+    CC_OP_FAIL_FLUSH, /* Blames the port for not completing the requests before `value`. */
+    CC_OP_POISON,
+} cc_opcode_t;
 
 /* How a job ended. In pinned memory, and valid once `serial` is the job's. */
 typedef struct cc_report {
@@ -41,7 +41,7 @@ typedef struct cc_job {
     ccomm_ref_t remote;
     ccomm_ref_t local;
     uint64_t value;
-    uint32_t verb;
+    uint32_t opcode;
     uint32_t count;  /* Pages, or requests still to post. */
     uint32_t slices; /* How many teams share each page of a mapped copy. */
 
@@ -49,7 +49,7 @@ typedef struct cc_job {
     uint32_t then_flush;
     cc_report_t *report;
     uint64_t serial;
-    uint64_t patience_ns;
+    uint64_t spin_ns;
     uint64_t waited_ns; /* How long its operation has been stalled. */
     uint64_t give_up;   /* A status with which to fail, in place of running out of patience. */
 

@@ -88,9 +88,9 @@ static ccomm_status_t launch_copy(const cc_launcher_t *launcher, cc_job_t *job, 
         cc_job_copy(job, ccomm_team_thread(), 0, 1);
         return CCOMM_OK;
     }
-    uint32_t pieces = job->count * job->slices;
+    uint32_t slices = job->count * job->slices;
     return cc_kernel_launch(launcher->device, launcher->copy,
-                            pieces < CC_COPY_BLOCKS ? pieces : CC_COPY_BLOCKS,
+                            slices < CC_COPY_BLOCKS ? slices : CC_COPY_BLOCKS,
                             CC_COPY_BLOCK_THREADS, job, stream);
 }
 
@@ -101,10 +101,10 @@ ccomm_status_t cc_launch_copies(const cc_launcher_t *launcher, cc_job_t *job,
      * One thread turns a stop into poison, which is all that the copies look at. Each block's own
      * read of pinned memory would queue behind the others', and take longer than its copy.
      */
-    uint32_t verb = job->verb;
-    job->verb = CC_VERB_FLUSH;
+    uint32_t opcode = job->opcode;
+    job->opcode = CC_OP_FLUSH;
     ccomm_status_t status = cc_launch_step(launcher, job, stream);
-    job->verb = verb;
+    job->opcode = opcode;
     for (size_t done = 0; done < count && status == CCOMM_OK; done += job->count) {
         cc_job_take_pages(job, pages + done, count - done);
         status = launch_copy(launcher, job, stream);

@@ -14,7 +14,7 @@ enum {
 
 static bool has_pages(const cc_call_t *call)
 {
-    return call->verb == CC_VERB_PUT || call->verb == CC_VERB_GET;
+    return call->opcode == CC_OP_PUT || call->opcode == CC_OP_GET;
 }
 
 static bool is_port(const cc_host_op_t *operation)
@@ -30,7 +30,7 @@ static bool fits(const cc_memory_t *memory, uint64_t offset, uint64_t bytes)
 static ccomm_status_t check_remote(const cc_host_op_t *operation)
 {
     const cc_region_t *region = &operation->remote->region;
-    int peer = operation->set->watch.identity.peer;
+    int peer = operation->set->states.identity.peer;
     if (region->owner != operation->set->remote_owner)
         return cc_fail(CCOMM_ERR_INVALID,
                        "`remote` is not from the channel's peer: import it from rank %d on this "
@@ -93,9 +93,9 @@ static ccomm_status_t check_pages(const cc_host_op_t *operation)
 /* A failure that the host can already see is better told now. */
 static ccomm_status_t check_health(cc_set_t *set, int index)
 {
-    const ccomm_impl_host_state_t *monitor = &set->watch.monitors[index];
-    uint64_t status = ccomm_impl_load_relaxed(&monitor->poison);
-    if (status == CCOMM_OK && ccomm_impl_load_relaxed(&monitor->stop) == CCOMM_ERR_ABORTED)
+    const ccomm_impl_host_state_t *host_state = &set->states.host[index];
+    uint64_t status = ccomm_impl_load_relaxed(&host_state->poison);
+    if (status == CCOMM_OK && ccomm_impl_load_relaxed(&host_state->stop) == CCOMM_ERR_ABORTED)
         status = CCOMM_ERR_ABORTED;
     return status == CCOMM_OK ? CCOMM_OK : cc_fail_on_channel(set, index, (ccomm_status_t)status);
 }
@@ -118,7 +118,7 @@ static bool use_handles(cc_host_op_t *operation)
 {
     const cc_call_t *call = &operation->call;
     operation->set = cc_handle_use_in(call->function, call->set, CC_KIND_CHANNEL_SET);
-    if (!operation->set || (!has_pages(call) && call->verb != CC_VERB_VALUE))
+    if (!operation->set || (!has_pages(call) && call->opcode != CC_OP_VALUE))
         return operation->set != NULL;
     operation->remote = cc_handle_use_in(call->function, call->remote, CC_KIND_MEMORY);
     if (!operation->remote || !has_pages(call))
@@ -146,7 +146,7 @@ void cc_host_op_close(const cc_host_op_t *operation)
         cc_handle_unuse(operation->call.set);
 }
 
-bool cc_host_op_is_in_the_way(const cc_host_op_t *operation)
+bool cc_host_op_blocks_close(const cc_host_op_t *operation)
 {
     return cc_handle_is_closing(operation->call.set) ||
            (operation->remote && cc_handle_is_closing(operation->call.remote)) ||
@@ -167,7 +167,7 @@ bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation)
     if (!operation->local || !operation->remote->region.address)
         return false;
     /* Any other link was forced, or chosen because stores do not reach the peer. */
-    bool on_dma = operation->set->watch.identity.link == CCOMM_LINK_DMA;
+    bool on_dma = operation->set->states.identity.link == CCOMM_LINK_DMA;
     return !is_port(operation) || (on_dma && operation->call.count > FEW_PAGES);
 }
 
@@ -188,14 +188,14 @@ void cc_host_op_job(const cc_host_op_t *operation, cc_job_t *job)
     if (operation->local)
         job->local = cc_memory_ref(operation->local);
     job->value = call->value;
-    job->verb = call->verb;
-    job->count = call->verb == CC_VERB_VALUE || call->verb == CC_VERB_SIGNAL;
+    job->opcode = call->opcode;
+    job->count = call->opcode == CC_OP_VALUE || call->opcode == CC_OP_SIGNAL;
 }
 
 ccomm_status_t cc_fail_on_channel(cc_set_t *set, int index, ccomm_status_t status)
 {
     cc_comm_t *comm = set->comm;
-    cc_identity_t identity = set->watch.identity;
+    cc_identity_t identity = set->states.identity;
     identity.number += (uint32_t)index;
     cc_describe("rank %d's %s to rank %d has failed with %s", comm->rank,
                 cc_identity_text(identity).text, identity.peer, ccomm_status_name(status));

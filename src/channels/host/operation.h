@@ -8,7 +8,7 @@
 
 typedef struct cc_call {
     const char *function;
-    cc_verb_t verb;
+    cc_opcode_t opcode;
     ccomm_channel_set_t *set;
     int index;
     ccomm_memory_t *remote;
@@ -32,7 +32,7 @@ ccomm_status_t cc_host_op_open(const cc_call_t *call, cc_host_op_t *operation);
 void cc_host_op_close(const cc_host_op_t *operation);
 
 /* Whether another thread is closing its set or one of its regions. */
-bool cc_host_op_is_in_the_way(const cc_host_op_t *operation);
+bool cc_host_op_blocks_close(const cc_host_op_t *operation);
 
 /* Adds to the usage of its set and regions, for kernels that may run after it is closed. */
 void cc_host_op_add_usage(const cc_host_op_t *operation, cc_usage_t usage);

@@ -10,11 +10,11 @@
 #include "channels/host/operation.h"
 
 enum {
-    CC_MAX_FLIGHTS = 32
+    CC_MAX_INFLIGHT = 32
 };
 
 /* What the queues of a context share. */
-typedef struct cc_runway {
+typedef struct cc_launch_pool {
     const cc_launcher_t *launcher;
     cc_stream_t *stream;  /* Null on the CPU. */
     cc_failure_t unbound; /* Why the engine's thread could not be bound to the GPU. */
@@ -23,11 +23,11 @@ typedef struct cc_runway {
     uint32_t taken;              /* A bit for each report. */
     uint64_t serial;
     cc_job_t job;
-} cc_runway_t;
+} cc_launch_pool_t;
 
 typedef struct cc_entry {
     cc_list_t node;
-    struct cc_queue *queue;
+    struct cc_op_queue *queue;
     cc_host_op_t operation;
     uint64_t number;
     size_t done;           /* Pages or requests. */
@@ -37,15 +37,15 @@ typedef struct cc_entry {
     ccomm_page_t pages[];
 } cc_entry_t;
 
-typedef struct cc_flight {
+typedef struct cc_inflight_launch {
     cc_entry_t *entry; /* Null if there is no flight. */
     uint32_t slot;
     uint64_t serial;
     uint64_t since;
     size_t copied; /* Mapped pages, which the report does not count. */
-} cc_flight_t;
+} cc_inflight_launch_t;
 
-typedef struct cc_queue {
+typedef struct cc_op_queue {
     cc_set_t *set;
     int index;
 
@@ -69,21 +69,21 @@ typedef struct cc_queue {
     cc_list_t node;
     cc_list_t entries;
     cc_entry_t *next; /* The first that the device has not done, or null. */
-    cc_flight_t flight;
+    cc_inflight_launch_t inflight;
     uint64_t stalled_since; /* Of `next`, or 0. */
     uint64_t retry_at;
     uint64_t completed; /* The port's count as it was at `completed_at`. */
     uint64_t completed_at;
     uint64_t inspect_at;
-    uint64_t unwanted_since; /* Since when a close or an abort has waited for it, or 0. */
-} cc_queue_t;
+    uint64_t cancelled_since; /* Since when a close or an abort has waited for it, or 0. */
+} cc_op_queue_t;
 
-void cc_queue_append(cc_queue_t *queue, cc_entry_t *entry);
+void cc_op_queue_append(cc_op_queue_t *queue, cc_entry_t *entry);
 
 /*
  * Advances a queue that is not empty, and moves the entries that have ended to `ended`. Closing the
  * last of those can let the queue be freed. Tells whether anything was achieved.
  */
-bool cc_queue_advance(cc_queue_t *queue, cc_runway_t *runway, cc_list_t *ended);
+bool cc_op_queue_advance(cc_op_queue_t *queue, cc_launch_pool_t *pool, cc_list_t *ended);
 
 #endif

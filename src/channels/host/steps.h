@@ -7,7 +7,7 @@
 #include "channels/host/job.h"
 
 /* Why the job must not start. A wait may still take a signal that a lost peer had sent. */
-CCOMM_INLINE ccomm_status_t cc_job_obstacle(const cc_job_t *job)
+CCOMM_INLINE ccomm_status_t cc_job_check_stop(const cc_job_t *job)
 {
     const ccomm_impl_state_t *state = job->channel.state;
     uint64_t poison = ccomm_impl_load_gpu(&state->poison);
@@ -16,7 +16,7 @@ CCOMM_INLINE ccomm_status_t cc_job_obstacle(const cc_job_t *job)
         return (ccomm_status_t)poison;
     if (stop == CCOMM_OK || stop == CCOMM_ERR_ABORTED)
         return (ccomm_status_t)stop;
-    if (job->verb == CC_VERB_WAIT)
+    if (job->opcode == CC_OP_WAIT)
         return CCOMM_OK;
     return (ccomm_status_t)ccomm_impl_load_relaxed(&state->host_state->port_stop);
 }
@@ -33,7 +33,7 @@ CCOMM_INLINE void cc_job_copy(const cc_job_t *job, ccomm_team_t team, uint32_t f
         ccomm_team_t slice = ccomm_team_slice(team, i % job->slices, job->slices);
         ccomm_ref_t remote = ccomm_ref_at(job->remote, page.remote_offset);
         ccomm_ref_t local = ccomm_ref_at(job->local, page.local_offset);
-        if (job->verb == CC_VERB_PUT)
+        if (job->opcode == CC_OP_PUT)
             ccomm_mem_put(slice, job->channel, remote, local, page.bytes);
         else
             ccomm_mem_get(slice, job->channel, local, remote, page.bytes);
@@ -60,22 +60,22 @@ CCOMM_INLINE ccomm_status_t cc_job_find_room(const cc_job_t *job, uint32_t *coun
             *count = room < *count ? (uint32_t)room : *count;
             return CCOMM_OK;
         }
-        if (ccomm_impl_clock() - since >= job->patience_ns)
+        if (ccomm_impl_clock() - since >= job->spin_ns)
             return cc_job_stall(job, CCOMM_IMPL_AWAIT_ROOM, tail + 1 - (uint64_t)room, tail);
     }
 }
 
 CCOMM_INLINE void cc_job_post_one(const cc_job_t *job, ccomm_port_batch_t *batch, uint32_t index)
 {
-    if (job->verb == CC_VERB_SIGNAL) {
+    if (job->opcode == CC_OP_SIGNAL) {
         ccomm_port_batch_signal(batch);
-    } else if (job->verb == CC_VERB_VALUE) {
+    } else if (job->opcode == CC_OP_VALUE) {
         ccomm_port_batch_put_value(batch, job->remote, job->value);
     } else {
         ccomm_page_t page = job->pages[index];
         ccomm_ref_t remote = ccomm_ref_at(job->remote, page.remote_offset);
         ccomm_ref_t local = ccomm_ref_at(job->local, page.local_offset);
-        if (job->verb == CC_VERB_PUT)
+        if (job->opcode == CC_OP_PUT)
             ccomm_port_batch_put(batch, remote, local, page.bytes);
         else
             ccomm_port_batch_get(batch, local, remote, page.bytes);
@@ -117,7 +117,7 @@ CCOMM_INLINE ccomm_status_t cc_job_wait(const cc_job_t *job)
     ccomm_channel_t channel = job->channel;
     if (!job->report)
         return ccomm_wait(ccomm_team_thread(), channel);
-    ccomm_status_t status = ccomm_try_wait(ccomm_team_thread(), channel, job->patience_ns);
+    ccomm_status_t status = ccomm_try_wait(ccomm_team_thread(), channel, job->spin_ns);
     if (status != CCOMM_PENDING)
         return status;
     uint64_t expected = ccomm_impl_load_cta(&channel.state->signals_taken) + 1;
@@ -140,12 +140,12 @@ CCOMM_INLINE ccomm_status_t cc_job_perform(const cc_job_t *job, cc_report_t *res
 {
     ccomm_team_t thread = ccomm_team_thread();
     ccomm_impl_state_t *state = job->channel.state;
-    if (job->verb == CC_VERB_POISON)
+    if (job->opcode == CC_OP_POISON)
         return cc_job_poison(state, (ccomm_status_t)job->give_up);
-    if (job->verb == CC_VERB_FAIL_FLUSH)
+    if (job->opcode == CC_OP_FAIL_FLUSH)
         return cc_job_stall(job, CCOMM_IMPL_AWAIT_FLUSH, job->value,
                             ccomm_impl_load_relaxed(&state->host_state->completed));
-    ccomm_status_t status = cc_job_obstacle(job);
+    ccomm_status_t status = cc_job_check_stop(job);
     if (status == CCOMM_ERR_ABORTED)
         return cc_job_poison(state, status);
     /* A link that lost its peer is not yet the communicator's error, and a stream has no other. */
@@ -154,13 +154,13 @@ CCOMM_INLINE ccomm_status_t cc_job_perform(const cc_job_t *job, cc_report_t *res
                                ccomm_impl_load_gpu(&state->head) + 1,
                                ccomm_impl_load_relaxed(&state->host_state->completed));
 
-    if (job->verb == CC_VERB_WAIT)
+    if (job->opcode == CC_OP_WAIT)
         return cc_job_wait(job);
-    if (job->verb == CC_VERB_FLUSH && !job->then_flush)
+    if (job->opcode == CC_OP_FLUSH && !job->then_flush)
         return ccomm_flush(thread, job->channel);
     if (job->channel.kind == CCOMM_CHANNEL_PORT)
         return cc_job_post(job, result);
-    if (job->verb == CC_VERB_VALUE)
+    if (job->opcode == CC_OP_VALUE)
         return ccomm_mem_put_value(thread, job->channel, job->remote, job->value);
     return ccomm_mem_signal(thread, job->channel);
 }

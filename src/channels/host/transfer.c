@@ -6,7 +6,7 @@
 
 static cc_call_t flush_before(const cc_call_t *call)
 {
-    return (cc_call_t){call->function, CC_VERB_FLUSH, call->set, .index = call->index};
+    return (cc_call_t){call->function, CC_OP_FLUSH, call->set, .index = call->index};
 }
 
 /* Takes over the operation. */
@@ -116,7 +116,7 @@ static ccomm_status_t run_on_cpu(const cc_host_op_t *operation, const void *stre
     return status == CCOMM_OK ? await_result(operation->set, call->index, ticket.number) : status;
 }
 
-static ccomm_status_t order(const cc_call_t *call, void *stream)
+static ccomm_status_t issue_on_stream(const cc_call_t *call, void *stream)
 {
     cc_host_op_t operation;
     ccomm_status_t status = cc_host_op_open(call, &operation);
@@ -132,23 +132,24 @@ static ccomm_status_t order(const cc_call_t *call, void *stream)
 }
 
 /* These gather the parameters of the functions below. */
-#define BARE(verb) (&(cc_call_t){__func__, verb, set, .index = index})
-#define PAGES(verb) (&(cc_call_t){__func__, verb, set, index, remote, local, pages, count, 0, 0})
+#define BARE(opcode) (&(cc_call_t){__func__, opcode, set, .index = index})
+#define PAGES(opcode) \
+    (&(cc_call_t){__func__, opcode, set, index, remote, local, pages, count, 0, 0})
 #define WORD() \
-    (&(cc_call_t){__func__, CC_VERB_VALUE, set, index, remote, .offset = offset, .value = value})
+    (&(cc_call_t){__func__, CC_OP_VALUE, set, index, remote, .offset = offset, .value = value})
 
 ccomm_status_t ccomm_host_put(ccomm_channel_set_t *set, int index, ccomm_memory_t *remote,
                               ccomm_memory_t *local, const ccomm_page_t *pages, size_t count,
                               ccomm_ticket_t *ticket)
 {
-    return issue(PAGES(CC_VERB_PUT), ticket);
+    return issue(PAGES(CC_OP_PUT), ticket);
 }
 
 ccomm_status_t ccomm_host_get(ccomm_channel_set_t *set, int index, ccomm_memory_t *local,
                               ccomm_memory_t *remote, const ccomm_page_t *pages, size_t count,
                               ccomm_ticket_t *ticket)
 {
-    return issue(PAGES(CC_VERB_GET), ticket);
+    return issue(PAGES(CC_OP_GET), ticket);
 }
 
 ccomm_status_t ccomm_host_put_value(ccomm_channel_set_t *set, int index, ccomm_memory_t *remote,
@@ -159,50 +160,50 @@ ccomm_status_t ccomm_host_put_value(ccomm_channel_set_t *set, int index, ccomm_m
 
 ccomm_status_t ccomm_host_signal(ccomm_channel_set_t *set, int index, ccomm_ticket_t *ticket)
 {
-    return issue(BARE(CC_VERB_SIGNAL), ticket);
+    return issue(BARE(CC_OP_SIGNAL), ticket);
 }
 
 ccomm_status_t ccomm_host_wait(ccomm_channel_set_t *set, int index, ccomm_ticket_t *ticket)
 {
-    return issue(BARE(CC_VERB_WAIT), ticket);
+    return issue(BARE(CC_OP_WAIT), ticket);
 }
 
 ccomm_status_t ccomm_host_flush(ccomm_channel_set_t *set, int index, ccomm_ticket_t *ticket)
 {
-    return issue(BARE(CC_VERB_FLUSH), ticket);
+    return issue(BARE(CC_OP_FLUSH), ticket);
 }
 
 ccomm_status_t ccomm_stream_put(ccomm_channel_set_t *set, int index, ccomm_memory_t *remote,
                                 ccomm_memory_t *local, const ccomm_page_t *pages, size_t count,
                                 void *stream)
 {
-    return order(PAGES(CC_VERB_PUT), stream);
+    return issue_on_stream(PAGES(CC_OP_PUT), stream);
 }
 
 ccomm_status_t ccomm_stream_get(ccomm_channel_set_t *set, int index, ccomm_memory_t *local,
                                 ccomm_memory_t *remote, const ccomm_page_t *pages, size_t count,
                                 void *stream)
 {
-    return order(PAGES(CC_VERB_GET), stream);
+    return issue_on_stream(PAGES(CC_OP_GET), stream);
 }
 
 ccomm_status_t ccomm_stream_put_value(ccomm_channel_set_t *set, int index, ccomm_memory_t *remote,
                                       uint64_t offset, uint64_t value, void *stream)
 {
-    return order(WORD(), stream);
+    return issue_on_stream(WORD(), stream);
 }
 
 ccomm_status_t ccomm_stream_signal(ccomm_channel_set_t *set, int index, void *stream)
 {
-    return order(BARE(CC_VERB_SIGNAL), stream);
+    return issue_on_stream(BARE(CC_OP_SIGNAL), stream);
 }
 
 ccomm_status_t ccomm_stream_wait(ccomm_channel_set_t *set, int index, void *stream)
 {
-    return order(BARE(CC_VERB_WAIT), stream);
+    return issue_on_stream(BARE(CC_OP_WAIT), stream);
 }
 
 ccomm_status_t ccomm_stream_flush(ccomm_channel_set_t *set, int index, void *stream)
 {
-    return order(BARE(CC_VERB_FLUSH), stream);
+    return issue_on_stream(BARE(CC_OP_FLUSH), stream);
 }

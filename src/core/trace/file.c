@@ -72,9 +72,9 @@ static void write_event(cc_trace_file_t *file, const cc_event_t *event)
     if (event->phase == CC_PHASE_SPAN)
         write_microseconds(file->stream, "dur", event->duration);
     fputs(",\"args\":{", file->stream);
-    for (int i = 0; i < CC_EVENT_FIGURES && event->figures[i].name; i++)
-        fprintf(file->stream, "%s\"%s\":%" PRIu64, i ? "," : "", event->figures[i].name,
-                event->figures[i].value);
+    for (int i = 0; i < CC_EVENT_ARGS && event->args[i].name; i++)
+        fprintf(file->stream, "%s\"%s\":%" PRIu64, i ? "," : "", event->args[i].name,
+                event->args[i].value);
     fputs("}}", file->stream);
 }
 
@@ -86,9 +86,9 @@ static void write_name(cc_trace_file_t *file, const char *key, uint32_t track, c
     fputs("}}", file->stream);
 }
 
-static cc_event_t note(const char *name, const char *figure, uint64_t value)
+static cc_event_t note(const char *name, const char *arg, uint64_t value)
 {
-    return (cc_event_t){name, CC_PHASE_INSTANT, NOTES_TRACK, cc_now(), 0, {{figure, value}}};
+    return (cc_event_t){name, CC_PHASE_INSTANT, NOTES_TRACK, cc_now(), 0, {{arg, value}}};
 }
 
 static bool write_at(int fd, const char *data, size_t bytes, off_t offset)

@@ -18,7 +18,7 @@ typedef enum cc_phase {
 } cc_phase_t;
 
 enum {
-    CC_EVENT_FIGURES = 2
+    CC_EVENT_ARGS = 2
 };
 
 typedef struct cc_event {
@@ -30,7 +30,7 @@ typedef struct cc_event {
     struct {
         const char *name; /* Null if there is none. */
         uint64_t value;
-    } figures[CC_EVENT_FIGURES];
+    } args[CC_EVENT_ARGS];
 } cc_event_t;
 
 /* Makes a new file in CCOMM_TRACE_DIR, and that folder if need be. The logger outlives it. */

@@ -33,7 +33,7 @@ typedef struct mark {
 } mark_t;
 
 typedef struct track {
-    uint64_t place;
+    uint64_t thread_id;
     uint64_t latest;
     uint32_t number;
 } track_t;
@@ -85,25 +85,25 @@ static void fit_clock(cc_marks_t *marks, uint64_t made, uint64_t seen)
     marks->measured = seen;
 }
 
-static int compare_places(const void *left, const void *right)
+static int compare_threads(const void *left, const void *right)
 {
-    uint64_t first = ((const track_t *)left)->place;
-    uint64_t second = ((const track_t *)right)->place;
+    uint64_t first = ((const track_t *)left)->thread_id;
+    uint64_t second = ((const track_t *)right)->thread_id;
     return (first > second) - (first < second);
 }
 
 /* Null if memory ran out. */
 static track_t *find_track(cc_marks_t *marks, const mark_t *mark)
 {
-    track_t wanted = {.place = (uint64_t)mark->thread << 32 | mark->block};
-    track_t **found = (track_t **)tfind(&wanted, &marks->tracks, compare_places);
+    track_t wanted = {.thread_id = (uint64_t)mark->thread << 32 | mark->block};
+    track_t **found = (track_t **)tfind(&wanted, &marks->tracks, compare_threads);
     if (found)
         return *found;
     track_t *track = malloc(sizeof *track);
     if (!track)
         return NULL;
     *track = wanted;
-    if (!tsearch(track, &marks->tracks, compare_places)) {
+    if (!tsearch(track, &marks->tracks, compare_threads)) {
         free(track);
         return NULL;
     }
@@ -132,8 +132,8 @@ static bool write_mark(cc_marks_t *marks, const mark_t *mark)
     if (mark->phase == CCOMM_IMPL_MARK_END) {
         event.phase = CC_PHASE_END;
     } else {
-        event.figures[0].name = "value";
-        event.figures[0].value = mark->value;
+        event.args[0].name = "value";
+        event.args[0].value = mark->value;
     }
     cc_trace_file_write(marks->file, &event);
     return true;

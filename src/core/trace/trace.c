@@ -13,8 +13,8 @@
 #include "core/trace/marks.h"
 
 #define COMMIT_INTERVAL (10 * CC_MILLISECOND)
-#define NAP CC_MILLISECOND
-#define EXIT_PATIENCE CC_SECOND
+#define IDLE_SLEEP CC_MILLISECOND
+#define EXIT_TIMEOUT CC_SECOND
 
 enum {
     EVENT_SLOTS = 1 << 17,
@@ -100,7 +100,7 @@ static void *run(void *argument)
         if (!worked && on_gpu && atomic_load(&trace->takes_marks))
             sched_yield();
         else if (!worked)
-            cc_sleep(NAP);
+            cc_sleep(IDLE_SLEEP);
     }
     /* Bounded, since a kernel may still be making marks. */
     for (int turn = 0; turn < EVENT_SLOTS / EVENTS_PER_TURN && drain(trace, true); turn++)
@@ -118,13 +118,13 @@ __attribute__((destructor)) static void finish_open_traces(void)
 {
     if (pthread_mutex_trylock(&open_traces_lock) != 0)
         return;
-    uint64_t deadline = cc_deadline_after(EXIT_PATIENCE);
+    uint64_t deadline = cc_deadline_after(EXIT_TIMEOUT);
     CC_LIST_EACH (node, &open_traces)
         atomic_store(&CC_CONTAINER(node, cc_trace_t, node)->stopping, true);
     CC_LIST_EACH (node, &open_traces) {
         cc_trace_t *trace = CC_CONTAINER(node, cc_trace_t, node);
         while (!atomic_load(&trace->has_stopped) && cc_now() < deadline)
-            cc_sleep(NAP);
+            cc_sleep(IDLE_SLEEP);
         if (atomic_load(&trace->has_stopped)) {
             pthread_join(trace->thread, NULL);
             cc_list_remove(node);

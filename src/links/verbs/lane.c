@@ -7,7 +7,7 @@
 #include "links/verbs/state.h"
 
 enum {
-    MOST_LINGERING = 8
+    MOST_CLOSED_QPS = 8
 };
 
 static void use_qp(cc_verbs_queue_t *queue, cc_qp_t *qp)
@@ -35,7 +35,7 @@ ccomm_status_t cc_verbs_queue_open(cc_endpoint_t *base, const cc_link_queue_para
         return status;
     }
     use_qp(queue, qp);
-    cc_write_qp_address(offer, shares ? (cc_qp_address_t){0} : qp->name);
+    cc_write_qp_address(offer, shares ? (cc_qp_address_t){0} : qp->address);
     *opened = &queue->base;
     return CCOMM_OK;
 }
@@ -46,11 +46,11 @@ ccomm_status_t cc_verbs_queue_connect(cc_link_queue_t *base, cc_reader_t *offer)
     cc_verbs_endpoint_t *endpoint = (cc_verbs_endpoint_t *)base->endpoint;
     cc_qp_t *common = queue->first_of_set ? queue->first_of_set->qp : NULL;
     cc_qp_address_t theirs = cc_read_qp_address(offer);
-    if (offer->failed || (theirs.number == 0 && !common))
+    if (offer->failed || (theirs.qpn == 0 && !common))
         return cc_verbs_fail_malformed(endpoint);
     if (queue->qp == common)
         return CCOMM_OK;
-    if (theirs.number != 0)
+    if (theirs.qpn != 0)
         return cc_qp_connect(queue->qp, &endpoint->address, theirs);
 
     cc_warn_once(cc_verbs_link_of(endpoint)->params->logger, CC_FALLBACK_SHARED_QUEUE,
@@ -62,22 +62,22 @@ ccomm_status_t cc_verbs_queue_connect(cc_link_queue_t *base, cc_reader_t *offer)
     return CCOMM_OK;
 }
 
-void cc_verbs_limit_lingering(cc_verbs_endpoint_t *endpoint, size_t most)
+void limit_closed_qps(cc_verbs_endpoint_t *endpoint, size_t most)
 {
-    for (; endpoint->lingering_count > most; endpoint->lingering_count--)
-        cc_qp_destroy(CC_CONTAINER(cc_list_take(&endpoint->lingering), cc_qp_t, node));
+    for (; endpoint->closed_qp_count > most; endpoint->closed_qp_count--)
+        cc_qp_destroy(CC_CONTAINER(cc_list_take(&endpoint->closed_qps), cc_qp_t, node));
 }
 
 /* An idle queue stays a while, so that the peer's last credits need not run out of retries. */
-static void retire_qp(cc_verbs_endpoint_t *endpoint, cc_qp_t *qp)
+static void defer_destroy_qp(cc_verbs_endpoint_t *endpoint, cc_qp_t *qp)
 {
     if (!qp->peer || qp->failure || qp->room != qp->depth) {
         cc_qp_destroy(qp);
         return;
     }
-    cc_list_append(&endpoint->lingering, &qp->node);
-    endpoint->lingering_count++;
-    cc_verbs_limit_lingering(endpoint, MOST_LINGERING);
+    cc_list_append(&endpoint->closed_qps, &qp->node);
+    endpoint->closed_qp_count++;
+    limit_closed_qps(endpoint, MOST_CLOSED_QPS);
 }
 
 cc_usage_t cc_verbs_queue_close(cc_link_queue_t *base)
@@ -85,7 +85,7 @@ cc_usage_t cc_verbs_queue_close(cc_link_queue_t *base)
     cc_verbs_queue_t *queue = (cc_verbs_queue_t *)base;
     cc_qp_disown(queue->qp, &base->completed);
     if (--queue->qp->users == 0)
-        retire_qp((cc_verbs_endpoint_t *)base->endpoint, queue->qp);
+        defer_destroy_qp((cc_verbs_endpoint_t *)base->endpoint, queue->qp);
     free(queue);
     return CC_IDLE;
 }

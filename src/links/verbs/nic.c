@@ -374,8 +374,8 @@ static ccomm_status_t open_candidate(const candidate_t *candidate, cc_nic_t *ope
 {
     cc_nic_t nic = candidate->nic;
     nic.context = cc_verbs.open_device(candidate->device);
-    nic.domain = nic.context ? cc_verbs.alloc_pd(nic.context) : NULL;
-    if (!nic.domain) {
+    nic.pd = nic.context ? cc_verbs.alloc_pd(nic.context) : NULL;
+    if (!nic.pd) {
         ccomm_status_t status = cc_fail_errno("cannot open %s", nic.address.name);
         cc_nic_close(&nic);
         return status;
@@ -448,8 +448,8 @@ ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_port
 
 void cc_nic_close(cc_nic_t *nic)
 {
-    if (nic->domain)
-        cc_verbs.dealloc_pd(nic->domain);
+    if (nic->pd)
+        cc_verbs.dealloc_pd(nic->pd);
     if (nic->context)
         cc_verbs.close_device(nic->context);
     *nic = (cc_nic_t){0};

@@ -21,7 +21,7 @@ typedef struct cc_nic {
     const cc_settings_t *settings;
     const cc_logger_t *logger;
     struct ibv_context *context;
-    struct ibv_pd *domain;
+    struct ibv_pd *pd;
     uint8_t port;
     uint8_t gid_index;
     uint32_t reads_issued; /* At once, on a queue pair. */

@@ -11,7 +11,7 @@ ccomm_status_t cc_verbs_preview(const cc_link_params_t *params, int rank, const 
         return status;
     *preview = (cc_verbs_preview_t){0};
     memcpy(preview->nic, nic.address.name, sizeof preview->nic);
-    cc_verbs_memory_t memory = {0};
+    cc_verbs_mr_t memory = {0};
     cc_failure_keep(&preview->registration, cc_verbs_register(&nic, region, &memory));
     cc_verbs_deregister(&memory);
     cc_nic_close(&nic);

@@ -7,18 +7,18 @@
 
 enum {
     USUAL_INLINE_BYTES = 64,
-    PACKET_NUMBER_MASK = 0xffffff,
+    PSN_MASK = 0xffffff,
     HOP_LIMIT = 255,
     COMPLETIONS_PER_POLL = 16,
     REQUEST_BYTES = 128, /* Roughly, for messages. */
 };
 
 /* No attribute tells how much a device can inline: it only refuses too much. */
-static bool create_pair(cc_qp_t *qp, uint32_t inline_bytes)
+static bool create_qp_handle(cc_qp_t *qp, uint32_t inline_bytes)
 {
     struct ibv_qp_init_attr wanted = {
-        .send_cq = qp->completions,
-        .recv_cq = qp->completions,
+        .send_cq = qp->cq,
+        .recv_cq = qp->cq,
         .cap = {.max_send_wr = qp->depth,
                 .max_recv_wr = 1,
                 .max_send_sge = 1,
@@ -26,18 +26,18 @@ static bool create_pair(cc_qp_t *qp, uint32_t inline_bytes)
                 .max_inline_data = inline_bytes},
         .qp_type = IBV_QPT_RC,
     };
-    qp->pair = cc_verbs.create_qp(qp->nic->domain, &wanted);
+    qp->handle = cc_verbs.create_qp(qp->nic->pd, &wanted);
     qp->inline_bytes = inline_bytes;
-    return qp->pair;
+    return qp->handle;
 }
 
-static ccomm_status_t start_pair(cc_qp_t *qp)
+static ccomm_status_t init_qp(cc_qp_t *qp)
 {
     const cc_nic_t *nic = qp->nic;
     /* After a failure every request completes, whether it asked to or not. */
-    qp->completions = cc_verbs.create_cq(nic->context, (int)qp->depth, NULL, NULL, 0);
-    if (!qp->completions ||
-        !(create_pair(qp, USUAL_INLINE_BYTES) || create_pair(qp, sizeof(uint64_t))))
+    qp->cq = cc_verbs.create_cq(nic->context, (int)qp->depth, NULL, NULL, 0);
+    if (!qp->cq ||
+        !(create_qp_handle(qp, USUAL_INLINE_BYTES) || create_qp_handle(qp, sizeof(uint64_t))))
         return cc_verbs_fail_pinning(nic->address.name, "create a queue pair",
                                      (size_t)qp->depth * REQUEST_BYTES);
 
@@ -48,14 +48,14 @@ static ccomm_status_t start_pair(cc_qp_t *qp)
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
     };
     errno = cc_verbs.modify_qp(
-        qp->pair, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+        qp->handle, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     if (errno)
         return cc_fail_errno("%s cannot start a queue pair", nic->address.name);
 
     /* Random, so that packets for an earlier owner of the same number are out of sequence. */
-    ccomm_status_t status = cc_random(&qp->name.first_packet, sizeof qp->name.first_packet);
-    qp->name.first_packet &= PACKET_NUMBER_MASK;
-    qp->name.number = qp->pair->qp_num;
+    ccomm_status_t status = cc_random(&qp->address.psn, sizeof qp->address.psn);
+    qp->address.psn &= PSN_MASK;
+    qp->address.qpn = qp->handle->qp_num;
     return status;
 }
 
@@ -74,7 +74,7 @@ ccomm_status_t cc_qp_create(const cc_nic_t *nic, uint32_t depth, cc_qp_t **creat
     qp->nic = nic;
     qp->depth = qp->room = depth;
     cc_list_init(&qp->node);
-    ccomm_status_t status = start_pair(qp);
+    ccomm_status_t status = init_qp(qp);
     if (status == CCOMM_OK)
         *created = qp;
     else
@@ -86,10 +86,10 @@ void cc_qp_destroy(cc_qp_t *qp)
 {
     if (!qp)
         return;
-    if (qp->pair)
-        cc_verbs.destroy_qp(qp->pair);
-    if (qp->completions)
-        cc_verbs.destroy_cq(qp->completions);
+    if (qp->handle)
+        cc_verbs.destroy_qp(qp->handle);
+    if (qp->cq)
+        cc_verbs.destroy_cq(qp->cq);
     free(qp);
 }
 
@@ -119,26 +119,26 @@ ccomm_status_t cc_qp_connect(cc_qp_t *qp, const cc_nic_address_t *peer, cc_qp_ad
     struct ibv_qp_attr receiving = {
         .qp_state = IBV_QPS_RTR,
         .path_mtu = nic->address.mtu < peer->mtu ? nic->address.mtu : peer->mtu,
-        .dest_qp_num = name.number,
-        .rq_psn = name.first_packet,
+        .dest_qp_num = name.qpn,
+        .rq_psn = name.psn,
         .max_dest_rd_atomic = (uint8_t)nic->address.reads_served,
         .ah_attr = route_to(nic, peer),
     };
     struct ibv_qp_attr sending = {
         .qp_state = IBV_QPS_RTS,
-        .sq_psn = qp->name.first_packet,
+        .sq_psn = qp->address.psn,
         .timeout = (uint8_t)nic->settings->verbs_ack_timeout,
         .retry_cnt = (uint8_t)nic->settings->verbs_retries,
         .max_rd_atomic = (uint8_t)(nic->reads_issued < peer->reads_served ? nic->reads_issued
                                                                           : peer->reads_served),
     };
     errno =
-        cc_verbs.modify_qp(qp->pair, &receiving,
+        cc_verbs.modify_qp(qp->handle, &receiving,
                            IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
                                IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     if (!errno)
         errno =
-            cc_verbs.modify_qp(qp->pair, &sending,
+            cc_verbs.modify_qp(qp->handle, &sending,
                                IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
                                    IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
     if (errno)
@@ -157,7 +157,7 @@ ccomm_status_t cc_qp_post(cc_qp_t *qp, struct ibv_send_wr *requests, uint32_t le
     requests[length - 1].send_flags |= IBV_SEND_SIGNALED;
 
     struct ibv_send_wr *refused;
-    int error = ibv_post_send(qp->pair, requests, &refused);
+    int error = ibv_post_send(qp->handle, requests, &refused);
     if (error) {
         /* Some drivers take no work once the pair has failed, and the completion says why. */
         cc_qp_poll(qp);
@@ -178,7 +178,7 @@ void cc_qp_poll(cc_qp_t *qp)
     if (qp->failure)
         return;
     struct ibv_wc completions[COMPLETIONS_PER_POLL];
-    int count = ibv_poll_cq(qp->completions, COMPLETIONS_PER_POLL, completions);
+    int count = ibv_poll_cq(qp->cq, COMPLETIONS_PER_POLL, completions);
     if (count < 0)
         qp->failure = IBV_WC_FATAL_ERR;
     for (int i = 0; i < count; i++) {
@@ -234,13 +234,13 @@ void cc_qp_disown(cc_qp_t *qp, const uint64_t *completed)
 
 void cc_write_qp_address(cc_writer_t *writer, cc_qp_address_t name)
 {
-    cc_write_u32(writer, name.number);
-    cc_write_u32(writer, name.first_packet);
+    cc_write_u32(writer, name.qpn);
+    cc_write_u32(writer, name.psn);
 }
 
 cc_qp_address_t cc_read_qp_address(cc_reader_t *reader)
 {
-    cc_qp_address_t name = {.number = cc_read_u32(reader)};
-    name.first_packet = cc_read_u32(reader);
+    cc_qp_address_t name = {.qpn = cc_read_u32(reader)};
+    name.psn = cc_read_u32(reader);
     return name;
 }

@@ -15,8 +15,8 @@ enum {
 };
 
 typedef struct cc_qp_address {
-    uint32_t number; /* Never 0, which is a management queue pair's. */
-    uint32_t first_packet;
+    uint32_t qpn; /* Never 0, which is a management queue pair's. */
+    uint32_t psn;
 } cc_qp_address_t;
 
 typedef struct cc_chain {
@@ -25,8 +25,8 @@ typedef struct cc_chain {
 } cc_chain_t;
 
 typedef struct cc_qp {
-    struct ibv_qp *pair;
-    struct ibv_cq *completions;
+    struct ibv_qp *handle;
+    struct ibv_cq *cq;
     uint32_t room; /* For requests. */
     uint32_t inline_bytes;
     uint32_t users;
@@ -34,7 +34,7 @@ typedef struct cc_qp {
     bool failed_on_channel_memory;
     const cc_nic_t *nic;
     const cc_nic_address_t *peer;
-    cc_qp_address_t name;
+    cc_qp_address_t address;
     cc_list_t node;
     uint32_t depth; /* A power of two. */
     uint32_t chains_posted;

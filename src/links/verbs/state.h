@@ -16,31 +16,31 @@ typedef enum cc_path {
  * Memory at the end of a path, whose contents never matter. Reading it pushes earlier writes down
  * that path. The written region would not do for that, as its owner may have closed it by then.
  */
-typedef struct cc_scratch {
+typedef struct cc_flush_buffer {
     cc_buffer_t *buffer;
-    cc_verbs_memory_t memory;
-} cc_scratch_t;
+    cc_verbs_mr_t memory;
+} cc_flush_buffer_t;
 
 typedef struct cc_verbs_link {
     cc_link_t base;
     const cc_link_params_t *params;
     cc_nic_t nic; /* Opened with the first endpoint, when the rank is known. */
-    cc_scratch_t scratch[CC_PATHS];
+    cc_flush_buffer_t flush_buffers[CC_PATHS];
 } cc_verbs_link_t;
 
 typedef struct cc_verbs_endpoint {
     cc_endpoint_t base;
     int peer;
-    uint32_t largest_message;            /* A multiple of 8. */
-    bool fabric_reorders;                /* A write can overtake another on the way. */
-    bool peer_orders[CC_PATHS];          /* Writes on the path become visible in order. */
-    cc_verbs_memory_t scratch[CC_PATHS]; /* The peer's. */
-    cc_nic_address_t address;            /* The peer's. */
+    uint32_t largest_message;              /* A multiple of 8. */
+    bool fabric_reorders;                  /* A write can overtake another on the way. */
+    bool peer_orders[CC_PATHS];            /* Writes on the path become visible in order. */
+    cc_verbs_mr_t flush_buffers[CC_PATHS]; /* The peer's. */
+    cc_nic_address_t address;              /* The peer's. */
     cc_qp_t *probe;
     uint64_t probe_deadline; /* 0 until the probe is posted. */
     uint64_t probes_completed;
-    cc_list_t lingering; /* Queues of closed queues, oldest first. */
-    size_t lingering_count;
+    cc_list_t closed_qps; /* Queues of closed queues, oldest first. */
+    size_t closed_qp_count;
 } cc_verbs_endpoint_t;
 
 /* Its counts are of work requests. */
@@ -69,7 +69,7 @@ ccomm_status_t cc_verbs_queue_open(cc_endpoint_t *base, const cc_link_queue_para
                                    cc_writer_t *offer, cc_link_queue_t **opened);
 ccomm_status_t cc_verbs_queue_connect(cc_link_queue_t *base, cc_reader_t *offer);
 cc_usage_t cc_verbs_queue_close(cc_link_queue_t *base);
-void cc_verbs_limit_lingering(cc_verbs_endpoint_t *endpoint, size_t most);
+void limit_closed_qps(cc_verbs_endpoint_t *endpoint, size_t most);
 
 /* post.c */
 ccomm_status_t cc_verbs_post(cc_link_queue_t *base, const cc_transfer_t *transfers, size_t count,

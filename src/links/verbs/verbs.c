@@ -7,7 +7,7 @@
 #include "links/verbs/state.h"
 
 enum {
-    SCRATCH_BYTES = 4096, /* A packet of the largest MTU. */
+    FLUSH_BUFFER_BYTES = 4096, /* A packet of the largest MTU. */
     PROBE_DEPTH = 1,
 };
 
@@ -32,37 +32,37 @@ static void verbs_close(cc_link_t *base)
 {
     cc_verbs_link_t *link = (cc_verbs_link_t *)base;
     for (int path = 0; path < CC_PATHS; path++) {
-        cc_verbs_deregister(&link->scratch[path].memory);
-        cc_buffer_release(link->scratch[path].buffer);
+        cc_verbs_deregister(&link->flush_buffers[path].memory);
+        cc_buffer_release(link->flush_buffers[path].buffer);
     }
     cc_nic_close(&link->nic);
     free(link);
 }
 
-static ccomm_status_t need_scratch(cc_verbs_link_t *link, cc_path_t path)
+static ccomm_status_t need_flush_buffer(cc_verbs_link_t *link, cc_path_t path)
 {
-    cc_scratch_t *scratch = &link->scratch[path];
+    cc_flush_buffer_t *flush = &link->flush_buffers[path];
     ccomm_memory_kind_t kind = path == CC_PATH_GPU ? CCOMM_MEMORY_DEVICE : CCOMM_MEMORY_HOST;
     ccomm_status_t status = CCOMM_OK;
-    if (!scratch->buffer)
-        status = cc_buffer_alloc(link->params->device, SCRATCH_BYTES, kind, &scratch->buffer);
-    if (status != CCOMM_OK || scratch->memory.ordered)
+    if (!flush->buffer)
+        status = cc_buffer_alloc(link->params->device, FLUSH_BUFFER_BYTES, kind, &flush->buffer);
+    if (status != CCOMM_OK || flush->memory.ordered)
         return status;
     cc_region_t region = {
-        .buffer = scratch->buffer,
-        .address = scratch->buffer->address,
-        .host = scratch->buffer->host,
-        .bytes = SCRATCH_BYTES,
+        .buffer = flush->buffer,
+        .address = flush->buffer->address,
+        .host = flush->buffer->host,
+        .bytes = FLUSH_BUFFER_BYTES,
         .on_gpu = path == CC_PATH_GPU,
         .holds_signals = true,
     };
-    return cc_verbs_register(&link->nic, &region, &scratch->memory);
+    return cc_verbs_register(&link->nic, &region, &flush->memory);
 }
 
 /* Takes over the memory, also when it fails. */
-static ccomm_status_t attach(cc_region_t *region, cc_verbs_memory_t *memory)
+static ccomm_status_t attach(cc_region_t *region, cc_verbs_mr_t *memory)
 {
-    cc_verbs_memory_t *kept = malloc(sizeof *kept);
+    cc_verbs_mr_t *kept = malloc(sizeof *kept);
     if (!kept) {
         cc_verbs_deregister(memory);
         return cc_fail_no_memory("a region's RDMA keys");
@@ -74,7 +74,7 @@ static ccomm_status_t attach(cc_region_t *region, cc_verbs_memory_t *memory)
 
 static ccomm_status_t verbs_register_mr(cc_link_t *base, cc_region_t *region)
 {
-    cc_verbs_memory_t memory;
+    cc_verbs_mr_t memory;
     ccomm_status_t status = cc_verbs_register(&((cc_verbs_link_t *)base)->nic, region, &memory);
     return status == CCOMM_OK ? attach(region, &memory) : status;
 }
@@ -83,7 +83,7 @@ static cc_usage_t verbs_deregister_mr(cc_link_t *link, cc_region_t *region, bool
 {
     (void)link;
     (void)force;
-    cc_verbs_memory_t *memory = region->link_data[CCOMM_LINK_VERBS];
+    cc_verbs_mr_t *memory = region->link_data[CCOMM_LINK_VERBS];
     if (memory)
         cc_verbs_deregister(memory);
     free(memory);
@@ -95,13 +95,13 @@ static ccomm_status_t verbs_export_mr(cc_endpoint_t *endpoint, cc_region_t *regi
                                       cc_writer_t *writer)
 {
     cc_verbs_link_t *link = (cc_verbs_link_t *)endpoint->link;
-    cc_write_verbs_memory(writer, region->link_data[CCOMM_LINK_VERBS]);
+    write_mr(writer, region->link_data[CCOMM_LINK_VERBS]);
     if (!region->on_gpu)
         return CCOMM_OK;
-    ccomm_status_t status = need_scratch(link, CC_PATH_GPU);
+    ccomm_status_t status = need_flush_buffer(link, CC_PATH_GPU);
     if (status != CCOMM_OK)
         return status;
-    cc_write_verbs_memory(writer, &link->scratch[CC_PATH_GPU].memory);
+    write_mr(writer, &link->flush_buffers[CC_PATH_GPU].memory);
     cc_write_u32(writer, cc_device_info(link->params->device)->orders_rdma_writes);
     return CCOMM_OK;
 }
@@ -109,9 +109,9 @@ static ccomm_status_t verbs_export_mr(cc_endpoint_t *endpoint, cc_region_t *regi
 static ccomm_status_t verbs_import_mr(cc_endpoint_t *base, cc_region_t *region, cc_reader_t *reader)
 {
     cc_verbs_endpoint_t *endpoint = (cc_verbs_endpoint_t *)base;
-    cc_verbs_memory_t memory = cc_read_verbs_memory(reader);
+    cc_verbs_mr_t memory = read_mr(reader);
     if (region->on_gpu) {
-        endpoint->scratch[CC_PATH_GPU] = cc_read_verbs_memory(reader);
+        endpoint->flush_buffers[CC_PATH_GPU] = read_mr(reader);
         endpoint->peer_orders[CC_PATH_GPU] = cc_read_u32(reader) != 0;
     }
     return reader->failed ? cc_verbs_fail_malformed(endpoint) : attach(region, &memory);
@@ -135,7 +135,7 @@ static ccomm_status_t verbs_endpoint_open(cc_link_t *base, const cc_endpoint_par
     cc_qp_t *probe;
     ccomm_status_t status = need_nic(link, params->rank);
     if (status == CCOMM_OK)
-        status = need_scratch(link, CC_PATH_HOST);
+        status = need_flush_buffer(link, CC_PATH_HOST);
     if (status == CCOMM_OK)
         status = cc_qp_create(&link->nic, PROBE_DEPTH, &probe);
     if (status != CCOMM_OK)
@@ -147,11 +147,11 @@ static ccomm_status_t verbs_endpoint_open(cc_link_t *base, const cc_endpoint_par
     }
     *endpoint = (cc_verbs_endpoint_t){
         .base.link = base, .peer = params->peer, .peer_orders[CC_PATH_HOST] = true, .probe = probe};
-    cc_list_init(&endpoint->lingering);
+    cc_list_init(&endpoint->closed_qps);
 
     cc_write_nic_address(offer, &link->nic.address);
-    cc_write_verbs_memory(offer, &link->scratch[CC_PATH_HOST].memory);
-    cc_write_qp_address(offer, probe->name);
+    write_mr(offer, &link->flush_buffers[CC_PATH_HOST].memory);
+    cc_write_qp_address(offer, probe->address);
     *opened = &endpoint->base;
     return CCOMM_OK;
 }
@@ -169,7 +169,7 @@ static ccomm_status_t verbs_endpoint_connect(cc_endpoint_t *base, cc_reader_t *o
     const cc_nic_address_t *mine = &cc_verbs_link_of(endpoint)->nic.address;
     const cc_nic_address_t *theirs = &endpoint->address;
     endpoint->address = cc_read_nic_address(offer);
-    endpoint->scratch[CC_PATH_HOST] = cc_read_verbs_memory(offer);
+    endpoint->flush_buffers[CC_PATH_HOST] = read_mr(offer);
     cc_qp_address_t probe = cc_read_qp_address(offer);
     if (offer->failed)
         return cc_verbs_fail_malformed(endpoint);
@@ -188,10 +188,10 @@ static ccomm_status_t verbs_endpoint_connect(cc_endpoint_t *base, cc_reader_t *o
 /* It fills a packet, so a switch with too small an MTU shows now and not in a kernel. */
 static ccomm_status_t post_probe(cc_verbs_endpoint_t *endpoint)
 {
-    const cc_verbs_memory_t *source = &cc_verbs_link_of(endpoint)->scratch[CC_PATH_HOST].memory;
-    const cc_verbs_memory_t *target = &endpoint->scratch[CC_PATH_HOST];
-    uint32_t bytes =
-        endpoint->largest_message < SCRATCH_BYTES ? endpoint->largest_message : SCRATCH_BYTES;
+    const cc_verbs_mr_t *source = &cc_verbs_link_of(endpoint)->flush_buffers[CC_PATH_HOST].memory;
+    const cc_verbs_mr_t *target = &endpoint->flush_buffers[CC_PATH_HOST];
+    uint32_t bytes = endpoint->largest_message < FLUSH_BUFFER_BYTES ? endpoint->largest_message
+                                                                    : FLUSH_BUFFER_BYTES;
     struct ibv_sge local = {source->address, bytes, source->ordered_key};
     struct ibv_send_wr request = {
         .sg_list = &local,
@@ -225,7 +225,7 @@ static ccomm_status_t verbs_endpoint_test(cc_endpoint_t *base)
 static void verbs_endpoint_close(cc_endpoint_t *base)
 {
     cc_verbs_endpoint_t *endpoint = (cc_verbs_endpoint_t *)base;
-    cc_verbs_limit_lingering(endpoint, 0);
+    limit_closed_qps(endpoint, 0);
     cc_qp_destroy(endpoint->probe);
     free(endpoint);
 }
