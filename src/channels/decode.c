@@ -87,7 +87,7 @@ ccomm_status_t cc_decode_request(const cc_connection_t *connection,
 static ccomm_status_t check_local(const cc_connection_t *connection, cc_link_t *link,
                                   cc_region_t *local, bool is_last_route)
 {
-    if (!link->ops->registers_memory)
+    if (!(link->ops->capabilities & CC_LINK_PINS_MEMORY))
         return cc_link_register_mr(link, local, is_last_route);
     if (local->carried_by & cc_link_bit(link->ops->id))
         return CCOMM_OK;
@@ -106,10 +106,11 @@ static ccomm_status_t check_route(const cc_connection_t *connection, int route,
     bool explain = route == connection->endpoint_count - 1;
     ccomm_link_t link = cc_endpoint_link(endpoint);
     cc_region_t *remote = transfer->remote;
+    bool maps = cc_endpoint_has(endpoint, CC_LINK_USES_MAPPINGS);
     /* On a channel to oneself, the remote region may be one that was never shared. */
-    if (!remote->imported && link == CCOMM_LINK_DMA)
+    if (!remote->imported && maps)
         cc_link_register_mr(endpoint->link, remote, false);
-    if (!(remote->carried_by & cc_link_bit(link)) || (!remote->imported && link != CCOMM_LINK_DMA))
+    if (!(remote->carried_by & cc_link_bit(link)) || (!remote->imported && !maps))
         return !explain ? CCOMM_ERR_UNSUPPORTED
                         : cc_fail(CCOMM_ERR_UNSUPPORTED,
                                   "the %s link cannot reach the remote region, which is %s: leave "

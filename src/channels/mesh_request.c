@@ -31,7 +31,7 @@ static ccomm_channel_kind_t choose_kind(const peer_request_t *peer_request,
      */
     if (is_with_self(peer_request) && asked == CCOMM_CHANNEL_PORT &&
         (connection->endpoint_count == 0 ||
-         cc_endpoint_link(connection->endpoints[0]) != CCOMM_LINK_DMA))
+         !cc_endpoint_has(connection->endpoints[0], CC_LINK_USES_MAPPINGS)))
         return CCOMM_CHANNEL_MEMORY;
     if (asked != CCOMM_CHANNEL_AUTO)
         return asked;

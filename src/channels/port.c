@@ -368,7 +368,7 @@ static bool poll_ports(cc_task_t *task, bool about_to_sleep)
 static bool can_finish(const cc_port_t *port)
 {
     return !has_stopped(port) ||
-           cc_endpoint_link(port->queues[port->route]->endpoint) == CCOMM_LINK_DMA;
+           cc_endpoint_has(port->queues[port->route]->endpoint, CC_LINK_COMPLETES_ALONE);
 }
 
 static bool ports_drained(cc_task_t *task)

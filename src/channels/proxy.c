@@ -119,9 +119,9 @@ static bool drops_requests(const cc_port_set_t *set, const cc_port_t *port, bool
     if (!set->inboxes || kernel_sees_failure(set, port))
         return false;
     const cc_link_queue_t *queue = port->queues[port->route];
-    /* Copies that the dma link has queued on the device still land. */
     bool unflushed =
-        queue->completed != queue->posted && cc_endpoint_link(queue->endpoint) != CCOMM_LINK_DMA &&
+        queue->completed != queue->posted &&
+        !cc_endpoint_has(queue->endpoint, CC_LINK_COMPLETES_ALONE) &&
         (port->flush_count == 0 || port->flushes[port->flush_count - 1].position != port->tail);
     bool has_gap = false;
     bool is_blocked = false;

@@ -107,13 +107,13 @@ static void choose_candidates(cc_connection_t *connection)
     ccomm_link_t theirs = cc_comm_peer_info(comm, connection->peer).forced_link;
     connection->link_status = CCOMM_ERR_UNSUPPORTED;
     if ((unsigned)theirs >= CC_LINK_COUNT) {
-        connection->candidates[0] = CCOMM_LINK_TCP;
+        connection->candidates[0] = cc_link_fallback();
         rule_out_link(connection, 0, cc_fail_malformed(connection->peer));
         return;
     }
     if (mine == CCOMM_LINK_AUTO && theirs == CCOMM_LINK_AUTO) {
-        connection->candidates[0] = connection->mappable ? CCOMM_LINK_DMA : CCOMM_LINK_VERBS;
-        connection->candidates[1] = CCOMM_LINK_TCP;
+        connection->candidates[0] = cc_link_preferred(connection->mappable);
+        connection->candidates[1] = cc_link_fallback();
         connection->preferred = connection->candidates[0];
         return;
     }
@@ -123,7 +123,7 @@ static void choose_candidates(cc_connection_t *connection)
                       cc_fail(CCOMM_ERR_MISMATCH,
                               "rank %d forces %s instead: give both the same CCOMM_LINK",
                               connection->peer, cc_link_names[theirs]));
-    else if (connection->candidates[0] == CCOMM_LINK_DMA)
+    else if (cc_link_has(connection->candidates[0], CC_LINK_USES_MAPPINGS))
         rule_out_link(connection, 0, cc_connection_check_mappable(connection));
 }
 
@@ -372,9 +372,9 @@ static void warn_of_fallbacks(const cc_connection_t *connection)
                      "%s; so they get only ports, over the network: enable peer access, or choose "
                      "GPUs that have it (`ccomm-info` lists the pairs)",
                      ccomm_last_error());
-    if (connection->preferred == CCOMM_LINK_VERBS && connection->endpoint_count > 0 &&
-        cc_endpoint_link(connection->endpoints[0]) != CCOMM_LINK_VERBS &&
-        cc_link_has_hardware(CCOMM_LINK_VERBS, &context->settings))
+    if (connection->endpoint_count > 0 &&
+        cc_endpoint_link(connection->endpoints[0]) != connection->preferred &&
+        cc_link_has_hardware(connection->preferred, &context->settings))
         cc_warn_once(&context->logger, CC_FALLBACK_NO_RDMA,
                      "rank %d has an RDMA NIC, but reaches rank %d by tcp, having passed over %s; "
                      "mend that, or set CCOMM_VERBS_DEVICE=none to do without RDMA",

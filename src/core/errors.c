@@ -165,8 +165,7 @@ static const char *remedy_for_timeout(const ccomm_impl_fault_t *fault)
 static uint64_t stall_behind(const cc_comm_t *comm, const ccomm_impl_fault_t *fault,
                              cc_identity_t identity)
 {
-    bool calls_driver = identity.link == CCOMM_LINK_DMA || identity.link == CCOMM_LINK_TCP;
-    if (fault->status != CCOMM_ERR_TIMEOUT || !calls_driver)
+    if (fault->status != CCOMM_ERR_TIMEOUT || !cc_link_has(identity.link, CC_LINK_CALLS_DRIVER))
         return 0;
     /* The wait began at most one timeout before the channel was last seen to be healthy. */
     uint64_t healthy_at = cc_states_healthy_at(comm, identity);

@@ -10,6 +10,7 @@
 
 #include "base/list.h"
 #include "core/keys.h"
+#include "links/registry.h"
 
 typedef struct cc_task cc_task_t;
 

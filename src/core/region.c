@@ -68,7 +68,7 @@ ccomm_status_t cc_region_open(cc_context_t *context, cc_buffer_t *buffer, char *
 void cc_region_register(cc_connection_t *connection, cc_region_t *region)
 {
     for (int route = 0; route < connection->endpoint_count; route++)
-        if (connection->endpoints[route]->link->ops->registers_memory)
+        if (cc_endpoint_has(connection->endpoints[route], CC_LINK_PINS_MEMORY))
             register_ahead(connection->endpoints[route]->link, region);
 }
 
@@ -123,7 +123,7 @@ static ccomm_status_t export_on_links(cc_connection_t *connection, cc_region_t *
         status = expose(connection->endpoints[route], region, writer);
         exposed |= status == CCOMM_OK;
         if (status != CCOMM_OK && route + 1 < connection->endpoint_count &&
-            connection->endpoints[route]->link->ops->registers_memory)
+            cc_endpoint_has(connection->endpoints[route], CC_LINK_PINS_MEMORY))
             cc_region_warn_unregistered(connection, region, ccomm_last_error());
     }
     cc_progress_resume(&context->progress);
@@ -184,7 +184,7 @@ static ccomm_status_t import_on_links(cc_connection_t *connection, cc_reader_t *
             region->carried_by |= cc_link_bit(cc_endpoint_link(endpoint));
         else if (status != CCOMM_ERR_UNSUPPORTED)
             return status;
-        if (status == CCOMM_OK && endpoint->link->ops->registers_memory &&
+        if (status == CCOMM_OK && cc_endpoint_has(endpoint, CC_LINK_PINS_MEMORY) &&
             !progress->registering_link)
             start_registering(progress, endpoint->link);
     }

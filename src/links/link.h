@@ -72,6 +72,25 @@ typedef struct cc_accepted {
     uint64_t bytes_of_next;
 } cc_accepted_t;
 
+/* The ways in which links differ that the layers above have to know of. */
+typedef enum cc_link_capability {
+    /*
+     * It copies through this process's mapping of the peer's memory. So it needs a pair that can
+     * map, it reaches the context's own regions without an import, and a kernel's own loads and
+     * stores can stand in for it.
+     */
+    CC_LINK_USES_MAPPINGS = 1 << 0,
+
+    /* What it has accepted completes without the peer's help, even after the queue is closed. */
+    CC_LINK_COMPLETES_ALONE = 1 << 1,
+
+    /* Its register_mr() pins memory. That is slow, so the progress thread never calls it. */
+    CC_LINK_PINS_MEMORY = 1 << 2,
+
+    /* It calls the GPU's driver to move GPU memory, so it stalls whenever the driver does. */
+    CC_LINK_CALLS_DRIVER = 1 << 3,
+} cc_link_capability_t;
+
 typedef struct cc_link_ops cc_link_ops_t;
 
 /* Each of these three is the first member of a link's own struct. */
@@ -126,7 +145,7 @@ typedef struct cc_link_queue_params {
  */
 struct cc_link_ops {
     ccomm_link_t id;
-    bool registers_memory; /* Its register_mr() is slow, so the progress thread never calls it. */
+    unsigned capabilities; /* Bits of cc_link_capability_t. */
 
     /* Optional. Refuses settings that name what this machine lacks. It is called before open(). */
     ccomm_status_t (*check_settings)(const cc_settings_t *settings, const cc_logger_t *logger);
@@ -186,16 +205,14 @@ struct cc_link_ops {
     ccomm_status_t (*poll)(cc_link_queue_t *queue);
 };
 
-ccomm_status_t cc_link_open(ccomm_link_t id, const cc_link_params_t *params, cc_link_t **link);
-
-ccomm_status_t cc_links_check_settings(const cc_settings_t *settings, const cc_logger_t *logger);
-
-/* If so, doing without the link is a fall-back, and not just how this machine works. */
-bool cc_link_has_hardware(ccomm_link_t id, const cc_settings_t *settings);
-
 static inline uint8_t cc_link_bit(ccomm_link_t id)
 {
     return (uint8_t)(1u << id);
+}
+
+static inline bool cc_endpoint_has(const cc_endpoint_t *endpoint, cc_link_capability_t capability)
+{
+    return endpoint->link->ops->capabilities & capability;
 }
 
 static inline ccomm_link_t cc_endpoint_link(const cc_endpoint_t *endpoint)

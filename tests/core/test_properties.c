@@ -4,6 +4,7 @@
 #include "core/handle.h"
 #include "core/keys.h"
 #include "links/merge.h"
+#include "links/registry.h"
 #include "support/test.h"
 
 static size_t below(uint64_t *seed, size_t limit)
@@ -197,10 +198,22 @@ static void shuffled_tiles_merge_into_one_copy_for_each_pair_of_regions(void **s
     }
 }
 
+/* A kernel's stray store can put any number where a fault names its link. */
+static void number_that_is_no_link_has_no_capability(void **state)
+{
+    (void)state;
+    assert_true(cc_link_has(CCOMM_LINK_TCP, CC_LINK_CALLS_DRIVER));
+    assert_false(cc_link_has(CCOMM_LINK_TCP, CC_LINK_USES_MAPPINGS));
+    assert_false(cc_link_has(CCOMM_LINK_AUTO, CC_LINK_CALLS_DRIVER));
+    for (unsigned number = CC_LINK_COUNT; number <= UINT8_MAX; number++)
+        assert_false(cc_link_has((ccomm_link_t)number, CC_LINK_CALLS_DRIVER));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(arena_chunks_start_clean_and_never_overlap),
+        cmocka_unit_test(number_that_is_no_link_has_no_capability),
         cmocka_unit_test(key_finds_its_region_until_it_is_removed),
         cmocka_unit_test(key_of_a_full_table_wraps_within_31_bits_and_is_never_0),
         cmocka_unit_test(merged_copies_write_what_the_single_ones_would),

@@ -167,8 +167,8 @@ bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation)
     if (!operation->local || !operation->remote->region.address)
         return false;
     /* Any other link was forced, or chosen because stores do not reach the peer. */
-    bool on_dma = operation->set->states.identity.link == CCOMM_LINK_DMA;
-    return !is_port(operation) || (on_dma && operation->call.count > FEW_PAGES);
+    bool link_maps = cc_link_has(operation->set->states.identity.link, CC_LINK_USES_MAPPINGS);
+    return !is_port(operation) || (link_maps && operation->call.count > FEW_PAGES);
 }
 
 bool cc_host_op_bypasses_port(const cc_host_op_t *operation)

@@ -262,6 +262,7 @@ static ccomm_status_t dma_post(cc_link_queue_t *base, const cc_transfer_t *trans
 
 const cc_link_ops_t cc_dma_link = {
     .id = CCOMM_LINK_DMA,
+    .capabilities = CC_LINK_USES_MAPPINGS | CC_LINK_COMPLETES_ALONE | CC_LINK_CALLS_DRIVER,
     .open = dma_open,
     .close = dma_close,
     .register_mr = dma_register_mr,

@@ -247,6 +247,7 @@ static cc_usage_t tcp_deregister_mr(cc_link_t *base, cc_region_t *region, bool f
 
 const cc_link_ops_t cc_tcp_link = {
     .id = CCOMM_LINK_TCP,
+    .capabilities = CC_LINK_CALLS_DRIVER,
     .open = tcp_open,
     .close = tcp_close,
     .trim = tcp_trim,

@@ -232,7 +232,7 @@ static void verbs_endpoint_close(cc_endpoint_t *base)
 
 const cc_link_ops_t cc_verbs_link = {
     .id = CCOMM_LINK_VERBS,
-    .registers_memory = true,
+    .capabilities = CC_LINK_PINS_MEMORY,
     .check_settings = cc_nic_check_settings,
     .has_hardware = cc_nic_is_present,
     .open = verbs_open,
