@@ -20,7 +20,7 @@ typedef struct arguments {
 static ccomm_status_t post(cc_batch_t *batch, const arguments_t *arguments,
                            cc_mesh_channels_t *channels, const ccomm_mesh_config_t *config)
 {
-    cc_comm_t *comm = batch->comm;
+    cc_comm_t *comm = cc_batch_comm(batch);
     if (!arguments->output)
         return cc_fail(CCOMM_ERR_INVALID, "the pointer to the new mesh is null");
     ccomm_ref_t own = {0};
@@ -68,7 +68,7 @@ static ccomm_status_t post_creation(cc_batch_t *batch, const void *given)
                        "channels is %d: give 1 to %d, and create more meshes for more",
                        config.channels, CCOMM_MAX_SET_CHANNELS);
     if (config.ring_depth == 0)
-        config.ring_depth = default_ring_depth(batch->comm, config.channels);
+        config.ring_depth = default_ring_depth(cc_batch_comm(batch), config.channels);
     return post(batch, arguments, NULL, &config);
 }
 
@@ -79,7 +79,7 @@ static ccomm_status_t post_share(cc_batch_t *batch, const void *given)
     if (!base_mesh)
         return CCOMM_ERR_INVALID;
     ccomm_status_t status =
-        base_mesh->comm == batch->comm
+        base_mesh->comm == cc_batch_comm(batch)
             ? post(batch, arguments, base_mesh->channels, NULL)
             : cc_fail(CCOMM_ERR_INVALID, "the mesh belongs to another communicator than the batch");
     cc_handle_unuse(arguments->base_mesh);

@@ -4,7 +4,7 @@
 
 #include <ccomm/mesh.h>
 
-#include "core/batch.h"
+#include "core/setup.h"
 
 /* The channels to every rank, which several meshes can use. The sets are the communicator's. */
 typedef struct cc_mesh_channels {

@@ -225,7 +225,8 @@ static void mesh_discard(cc_request_t *request, bool peer_may_use)
     free(peer_request);
 }
 
-static const cc_request_ops_t mesh_ops = {CC_REQUEST_MESH, mesh_offer, mesh_accept, mesh_commit,
+static const cc_request_kind_t mesh_kind = {"meshes", "opens", "opens", .order = 40};
+static const cc_request_ops_t mesh_ops = {&mesh_kind, mesh_offer, mesh_accept, mesh_commit,
                                           mesh_discard};
 
 static ccomm_status_t post_peer_request(cc_mesh_t *mesh, int peer, cc_batch_t *batch)

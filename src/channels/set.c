@@ -301,14 +301,15 @@ static void set_discard(cc_request_t *request, bool peer_may_use)
         set_free(set, CC_IDLE);
 }
 
-#define SET_OPS(request_class) \
-    &(const cc_request_ops_t){request_class, set_offer, set_accept, set_commit, set_discard}
+#define SET_OPS(objects, order)                                                             \
+    &(const cc_request_ops_t){&(const cc_request_kind_t){objects, "opens", "opens", order}, \
+                              set_offer, set_accept, set_commit, set_discard}
 
-const cc_set_type_t cc_channel_set_type = {CC_KIND_CHANNEL_SET, SET_OPS(CC_REQUEST_CHANNELS),
+const cc_set_type_t cc_channel_set_type = {CC_KIND_CHANNEL_SET, SET_OPS("channel sets", 20),
                                            "channel set"};
-const cc_set_type_t cc_packet_buffer_type = {CC_KIND_PACKET_BUFFER, SET_OPS(CC_REQUEST_PACKETS),
+const cc_set_type_t cc_packet_buffer_type = {CC_KIND_PACKET_BUFFER, SET_OPS("packet buffers", 30),
                                              "packet buffer"};
-const cc_set_type_t cc_pipe_set_type = {CC_KIND_PIPE_SET, SET_OPS(CC_REQUEST_PIPE), "pipe"};
+const cc_set_type_t cc_pipe_set_type = {CC_KIND_PIPE_SET, SET_OPS("pipes", 50), "pipe"};
 
 static ccomm_status_t resolve_config(const cc_settings_t *settings,
                                      const ccomm_channel_config_t *given,

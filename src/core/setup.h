@@ -1,33 +1,47 @@
-/* What a batch asks of the things that it opens. Every call holds the set-up lock. */
+/*
+ * Set-up batches, as the objects that they open see them. setup.c describes the protocol.
+ *
+ * A request is one end of one object, such as a channel set to one peer. A new kind of object needs
+ * only a cc_request_kind_t, the cc_request_ops_t of its ends, and a public function that calls
+ * cc_setup_post(). Every callback here runs with the communicator's set-up lock held.
+ */
 #ifndef CC_CORE_SETUP_H
 #define CC_CORE_SETUP_H
 
 #include "core/connection.h"
 
-/* The n-th request of a class meets the peer's n-th of the class that mates with it. */
-typedef enum cc_request_class {
-    CC_REQUEST_SHARE,
-    CC_REQUEST_IMPORT,
-    CC_REQUEST_CHANNELS,
-    CC_REQUEST_PACKETS,
-    CC_REQUEST_MESH,
-    CC_REQUEST_PIPE,
-    CC_REQUEST_SEND,
-    CC_REQUEST_RECEIVE,
-    CC_REQUEST_CLASSES,
-} cc_request_class_t;
-
+typedef struct cc_batch cc_batch_t;
 typedef struct cc_request cc_request_t;
 
-/* A request ends by commit() or by discard(), which may come after any step or none. */
+/*
+ * Within a kind, the n-th request that offers meets the peer's n-th request that accepts. A channel
+ * set does both, while a share only offers and an import only accepts.
+ */
+typedef struct cc_request_kind {
+    const char *objects;     /* Such as "regions". It identifies the kind to the peer. */
+    const char *offer_verb;  /* Such as "shares", for the message about a mismatch. */
+    const char *accept_verb; /* Such as "imports". */
+    /*
+     * A batch opens its kinds in rising order, and breaks ties by `objects`. That decides who gets
+     * scarce pinned memory first, and how channels are numbered.
+     */
+    uint32_t order;
+} cc_request_kind_t;
+
+/* Each request ends with either commit() or discard(), and the latter may come at any stage. */
 typedef struct cc_request_ops {
-    cc_request_class_t request_class;
-    /* Builds this end, and describes it. Optional, as is accept(). */
+    const cc_request_kind_t *kind;
+
+    /* Builds this end, and writes what the peer's accept() needs. It may be null. */
     ccomm_status_t (*offer)(cc_request_t *request, cc_connection_t *connection, cc_writer_t *offer);
+
+    /* Completes this end from the peer's offer. It may be null. */
     ccomm_status_t (*accept)(cc_request_t *request, cc_connection_t *connection,
                              cc_reader_t *offer);
-    /* Hands the result to the user. */
+
+    /* Hands the result to the user. It cannot fail, since the peer may have committed already. */
     void (*commit)(cc_request_t *request);
+
     /* With `peer_may_use`, the peer's batch may have succeeded although this one did not. */
     void (*discard)(cc_request_t *request, bool peer_may_use);
 } cc_request_ops_t;
@@ -43,25 +57,32 @@ struct cc_request {
     bool retry;
 };
 
+/* The commit() and discard() of a request that is one block from malloc(), and holds nothing. */
+void cc_request_free(cc_request_t *request);
+void cc_request_discard(cc_request_t *request, bool peer_may_use);
+
 /* Checks a public function's arguments, and makes its request. */
 typedef ccomm_status_t (*cc_request_maker_t)(cc_comm_t *comm, const void *arguments,
                                              cc_request_t **request);
 
-/* The body of each ccomm_setup_ function that posts. A failure fails the batch too. */
+/* The body of each ccomm_setup_ function that names one peer. A failure fails the batch too. */
 ccomm_status_t cc_setup_post(const char *function, const void *handle, int peer,
                              cc_request_maker_t make, const void *arguments);
 
-struct cc_batch;
-
 /* Checks a public function's arguments, and adds its requests with cc_batch_add(). */
-typedef ccomm_status_t (*cc_batch_filler_t)(struct cc_batch *batch, const void *arguments);
+typedef ccomm_status_t (*cc_batch_filler_t)(cc_batch_t *batch, const void *arguments);
 
-/* cc_setup_post() for a function that names several peers. */
+/* Like cc_setup_post(), for a function that names several peers. */
 ccomm_status_t cc_setup_fill(const char *function, const void *handle, cc_batch_filler_t fill,
                              const void *arguments);
 
-/* Begins, fills and finishes a batch that no tag of the user's can match. It takes the lock. */
+/* Begins, fills and finishes a batch of the library's own, which no tag of the user's can match. */
 ccomm_status_t cc_setup_run(const char *function, const void *comm_handle, cc_batch_filler_t fill,
                             const void *arguments);
+
+cc_comm_t *cc_batch_comm(const cc_batch_t *batch);
+
+/* Takes over the request, also when it fails. */
+ccomm_status_t cc_batch_add(cc_batch_t *batch, int peer, cc_request_t *request);
 
 #endif

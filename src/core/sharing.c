@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/batch.h"
 #include "core/handle.h"
 #include "core/memory.h"
 #include "core/outcome.h"
+#include "core/setup.h"
 
 /* It keeps only the handle, so that closing the region never has to wait for a batch. */
 typedef struct share {
@@ -44,19 +44,10 @@ static ccomm_status_t share_offer(cc_request_t *request, cc_connection_t *connec
     return cc_memory_offer("ccomm_setup_share", ((share_t *)request)->handle, connection, offer);
 }
 
-static void free_committed(cc_request_t *request)
-{
-    free(request);
-}
+static const cc_request_kind_t region_kind = {"regions", "shares", "imports", .order = 10};
 
-static void free_discarded(cc_request_t *request, bool peer_may_use)
-{
-    (void)peer_may_use;
-    free(request);
-}
-
-static const cc_request_ops_t share_ops = {CC_REQUEST_SHARE, share_offer, NULL, free_committed,
-                                           free_discarded};
+static const cc_request_ops_t share_ops = {&region_kind, share_offer, NULL, cc_request_free,
+                                           cc_request_discard};
 
 ccomm_status_t cc_memory_check_shareable(const cc_comm_t *comm, const void *handle,
                                          ccomm_ref_t *ref)
@@ -147,7 +138,7 @@ static void import_discard(cc_request_t *request, bool peer_may_use)
     free(import);
 }
 
-static const cc_request_ops_t import_ops = {CC_REQUEST_IMPORT, NULL, import_accept, import_commit,
+static const cc_request_ops_t import_ops = {&region_kind, NULL, import_accept, import_commit,
                                             import_discard};
 
 static ccomm_status_t make_import(cc_comm_t *comm, const void *arguments, cc_request_t **request)
@@ -167,87 +158,4 @@ static ccomm_status_t make_import(cc_comm_t *comm, const void *arguments, cc_req
 ccomm_status_t ccomm_setup_import(ccomm_setup_t *setup, int peer, ccomm_memory_t **memory)
 {
     return cc_setup_post(__func__, setup, peer, make_import, &memory);
-}
-
-/* The bytes stay in the request, so that the user's buffer is written only if the batch succeeds.
- */
-typedef struct payload {
-    cc_request_t request;
-    void *output; /* Of a receive. */
-    unsigned char data[];
-} payload_t;
-
-typedef struct payload_arguments {
-    const cc_request_ops_t *ops;
-    const void *input;
-    void *output;
-    size_t bytes;
-} payload_arguments_t;
-
-static ccomm_status_t send_offer(cc_request_t *request, cc_connection_t *connection,
-                                 cc_writer_t *offer)
-{
-    (void)connection;
-    cc_write_u64(offer, request->payload_bytes);
-    cc_write_bytes(offer, ((payload_t *)request)->data, request->payload_bytes);
-    return CCOMM_OK;
-}
-
-static ccomm_status_t receive_accept(cc_request_t *request, cc_connection_t *connection,
-                                     cc_reader_t *offer)
-{
-    uint64_t sent = cc_read_u64(offer);
-    if (offer->failed)
-        return cc_fail_malformed(connection->peer);
-    if (sent != request->payload_bytes)
-        return cc_fail(CCOMM_ERR_MISMATCH,
-                       "rank %d sends a payload of %" PRIu64 " bytes, and rank %d receives one of "
-                       "%zu: give both the same length",
-                       connection->peer, sent, connection->comm->rank, request->payload_bytes);
-    cc_read_bytes(offer, ((payload_t *)request)->data, request->payload_bytes);
-    return CCOMM_OK;
-}
-
-static void receive_commit(cc_request_t *request)
-{
-    payload_t *payload = (payload_t *)request;
-    if (request->payload_bytes != 0)
-        memcpy(payload->output, payload->data, request->payload_bytes);
-    free(payload);
-}
-
-static ccomm_status_t make_payload(cc_comm_t *comm, const void *given, cc_request_t **request)
-{
-    (void)comm;
-    const payload_arguments_t *arguments = given;
-    size_t bytes = arguments->bytes;
-    if (bytes != 0 && !arguments->input && !arguments->output)
-        return cc_fail(CCOMM_ERR_INVALID, "`data` is null, for a payload of %zu bytes", bytes);
-    ccomm_status_t status = cc_check_payload_bytes(bytes);
-    if (status != CCOMM_OK)
-        return status;
-    payload_t *payload = malloc(sizeof *payload + bytes);
-    if (!payload)
-        return cc_fail_no_memory("a set-up request");
-    *payload = (payload_t){{.ops = arguments->ops, .payload_bytes = bytes}, arguments->output};
-    if (arguments->input)
-        memcpy(payload->data, arguments->input, bytes);
-    *request = &payload->request;
-    return CCOMM_OK;
-}
-
-ccomm_status_t ccomm_setup_send(ccomm_setup_t *setup, int peer, const void *data, size_t bytes)
-{
-    static const cc_request_ops_t ops = {CC_REQUEST_SEND, send_offer, NULL, free_committed,
-                                         free_discarded};
-    return cc_setup_post(__func__, setup, peer, make_payload,
-                         &(payload_arguments_t){&ops, .input = data, .bytes = bytes});
-}
-
-ccomm_status_t ccomm_setup_receive(ccomm_setup_t *setup, int peer, void *data, size_t bytes)
-{
-    static const cc_request_ops_t ops = {CC_REQUEST_RECEIVE, NULL, receive_accept, receive_commit,
-                                         free_discarded};
-    return cc_setup_post(__func__, setup, peer, make_payload,
-                         &(payload_arguments_t){&ops, .output = data, .bytes = bytes});
 }

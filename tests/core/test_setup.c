@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/setup.h"
 #include "core/suites.h"
 #include "core/wire.h"
 
@@ -428,6 +429,93 @@ static void abort_ends_a_batch_whose_peer_stopped_halfway(rank_t *rank)
     abort_while_peer_is_halfway(rank, 1);
 }
 
+/* A kind of object that the library does not know: a number, which is sent again if it is odd. */
+typedef struct number_request {
+    cc_request_t request;
+    uint32_t value;
+    uint32_t *sum; /* Null at the end that offers. */
+} number_request_t;
+
+static ccomm_status_t offer_number(cc_request_t *request, cc_connection_t *connection,
+                                   cc_writer_t *offer)
+{
+    (void)connection;
+    cc_write_u32(offer, ((number_request_t *)request)->value * (request->retry ? 100 : 1));
+    return CCOMM_OK;
+}
+
+static ccomm_status_t accept_number(cc_request_t *request, cc_connection_t *connection,
+                                    cc_reader_t *offer)
+{
+    (void)connection;
+    uint32_t value = cc_read_u32(offer);
+    *((number_request_t *)request)->sum += value;
+    request->retry |= value % 2 != 0;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t make_number(cc_comm_t *comm, const void *given, cc_request_t **request)
+{
+    /* Its order ties with that of payloads. */
+    static const cc_request_kind_t kind = {"numbers", "tells", "hears", .order = 60};
+    static const cc_request_ops_t tell = {&kind, offer_number, NULL, cc_request_free,
+                                          cc_request_discard};
+    static const cc_request_ops_t hear = {&kind, NULL, accept_number, cc_request_free,
+                                          cc_request_discard};
+    (void)comm;
+    number_request_t *number = malloc(sizeof *number);
+    if (!number)
+        return cc_fail_no_memory("a number");
+    *number = *(const number_request_t *)given;
+    number->request.ops = number->sum ? &hear : &tell;
+    *request = &number->request;
+    return CCOMM_OK;
+}
+
+static void post_number(const rank_t *rank, ccomm_setup_t *setup, number_request_t number)
+{
+    check_ok(cc_setup_post(__func__, setup, rank->peer, make_number, &number));
+}
+
+static void new_kind_of_request_is_matched_and_retried_alone(rank_t *rank)
+{
+    uint32_t sums[2] = {0};
+    int received = -1;
+    ccomm_setup_t *setup = begin_batch(rank, 0);
+    if (rank->index == 0) {
+        post_number(rank, setup, (number_request_t){.value = 2});
+        post_number(rank, setup, (number_request_t){.value = 3});
+    }
+    check_ok(ccomm_setup_send(setup, rank->peer, &rank->index, sizeof rank->index));
+    check_ok(ccomm_setup_receive(setup, rank->peer, &received, sizeof received));
+    for (int i = 0; i < 2 && rank->index == 1; i++)
+        post_number(rank, setup, (number_request_t){.sum = &sums[i]});
+    check_ok(ccomm_setup_finish(setup));
+    check_equal(received, rank->peer);
+    check_equal(sums[0], rank->index == 1 ? 2 : 0);
+    check_equal(sums[1], rank->index == 1 ? 303 : 0);
+}
+
+static void kind_that_only_one_end_posts_is_named_at_both(rank_t *rank)
+{
+    /* Beside regions the lone kind comes last, and beside payloads it comes first. */
+    for (int beside_payloads = 0; beside_payloads < 2; beside_payloads++) {
+        wire_t wire;
+        ccomm_setup_t *setup = begin_batch(rank, 0);
+        if (beside_payloads) {
+            check_ok(ccomm_setup_send(setup, rank->peer, NULL, 0));
+            check_ok(ccomm_setup_receive(setup, rank->peer, NULL, 0));
+        } else {
+            wire_post(rank, setup, rank->peer, &wire);
+        }
+        if (rank->index == 0)
+            post_number(rank, setup, (number_request_t){.value = 2});
+        check_fails(ccomm_setup_finish(setup), CCOMM_ERR_MISMATCH,
+                    rank->index == 0 ? "rank 1 hears 0 numbers, and rank 0 tells 1"
+                                     : "rank 0 tells 1 numbers, and rank 1 hears 0");
+    }
+}
+
 const rank_test_t setup_tests[] = {
     {RANK_TEST(ring_of_two_connects_in_any_order), .kinds = BOTH_KINDS},
     {RANK_TEST(ring_of_five_connects_in_any_order), .ranks = 5, .kinds = BOTH_KINDS},
@@ -441,6 +529,8 @@ const rank_test_t setup_tests[] = {
     {RANK_TEST(payloads_arrive_in_order_and_only_on_success)},
     {RANK_TEST(payloads_of_a_failed_batch_are_never_delivered)},
     {RANK_TEST(payloads_are_carried_up_to_their_limit)},
+    {RANK_TEST(new_kind_of_request_is_matched_and_retried_alone)},
+    {RANK_TEST(kind_that_only_one_end_posts_is_named_at_both)},
     {RANK_TEST(ranks_that_force_different_links_open_no_port), .kinds = CCOMM_CHANNEL_PORT,
      .flags = RANKS_NO_COMM},
     {RANK_TEST(peer_that_succeeded_learns_that_the_batch_failed_elsewhere), .ranks = 3,
