@@ -136,6 +136,14 @@ void cc_buffer_release(cc_buffer_t *buffer)
         cc_buffer_retire(buffer);
 }
 
+void cc_buffer_end(cc_buffer_t *buffer, cc_usage_t usage)
+{
+    if (usage == CC_IDLE)
+        cc_buffer_release(buffer);
+    else
+        cc_buffer_retire(buffer);
+}
+
 size_t cc_device_retired_bytes(cc_device_t *device)
 {
     pthread_mutex_lock(&device->retired_lock);

@@ -33,12 +33,6 @@ enum {
 };
 
 /* Releases the buffer if it is idle, and otherwise retires it. Ignores null. */
-static inline void cc_buffer_end(cc_buffer_t *buffer, cc_usage_t usage)
-{
-    if (usage == CC_IDLE)
-        cc_buffer_release(buffer);
-    else
-        cc_buffer_retire(buffer);
-}
+void cc_buffer_end(cc_buffer_t *buffer, cc_usage_t usage);
 
 #endif
