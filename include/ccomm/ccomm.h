@@ -15,7 +15,8 @@
  * - A config starts with its size, so initialise it with its macro. Zero in any other field, or a
  *   null config, asks for the default, which a CCOMM_ environment variable may set. A nonzero
  *   field that this library does not know, `reserved` included, gives CCOMM_ERR_MISMATCH.
- * - A name that ends in _versioned is for its inline namesake to call.
+ * - Do not call a function whose name ends in _versioned. Call the inline function without that
+ *   suffix, which passes the version of these headers.
  */
 #ifndef CCOMM_CCOMM_H
 #define CCOMM_CCOMM_H

@@ -30,10 +30,10 @@ typedef struct ccomm_channel_config {
     size_t struct_size;
     ccomm_channel_kind_t kind;
     int count;      /**< 1 by default. For a packet buffer, the most slices that share a round. */
-    int ring_depth; /**< How many requests a port holds: a power of two, from 2. */
+    int ring_depth; /**< How many requests a port's FIFO holds: a power of two, from 2. */
     /**
-     * Where the peer's signals land. In host memory, a proxy can signal without a GPU call, and
-     * each of the waiter's polls crosses PCIe.
+     * Where the semaphore lies that counts the peer's signals. In host memory, a proxy can signal
+     * without a GPU call, but each of the waiter's polls crosses PCIe.
      */
     ccomm_memory_kind_t signal_memory;
     /** Where packets, or a pipe's rings, lie. Between a GPU and a CPU it is always host memory. */
@@ -97,7 +97,7 @@ static inline ccomm_status_t ccomm_channel_set_handle(ccomm_channel_set_t *set, 
 CCOMM_API ccomm_status_t ccomm_channel_set_info(ccomm_channel_set_t *set, int index,
                                                 ccomm_channel_info_t *info);
 
-/** `info` lasts for the call. The function may call ccomm. */
+/** Receives one channel's description, which lasts until it returns. It may call ccomm. */
 typedef void (*ccomm_channel_visit_fn)(void *data, const ccomm_channel_info_t *info);
 
 /**
@@ -112,9 +112,9 @@ CCOMM_API ccomm_status_t ccomm_comm_list_channels(ccomm_comm_t *comm, ccomm_chan
  * signals that it was sent; a wait for another one fails with CCOMM_ERR_PEER_LOST. A kernel that
  * still uses this end gets CCOMM_ERR_INVALID.
  *
- * Unflushed port requests and immediate transfers get 250 ms. If that is not enough, it returns
- * CCOMM_ERR_TIMEOUT, and has closed too. It does not report them once the communicator has an error
- * or the peer has closed its end.
+ * Unflushed port requests and immediate transfers get 250 ms to finish. If that is not enough, it
+ * returns CCOMM_ERR_TIMEOUT, but the set is closed all the same. It does not report unfinished
+ * transfers once the communicator has an error or the peer has closed its end.
  */
 CCOMM_API ccomm_status_t ccomm_channel_set_close(ccomm_channel_set_t *set);
 
@@ -145,8 +145,8 @@ static inline ccomm_status_t ccomm_pipe_set_handle(ccomm_pipe_set_t *set, ccomm_
 CCOMM_API ccomm_status_t ccomm_pipe_set_close(ccomm_pipe_set_t *set);
 
 /**
- * Creates a barrier for `count` blocks, or other teams, of this rank. No other rank takes part: the
- * communicator lends its deadline, its abort and its error.
+ * Creates a barrier for `count` blocks, or other teams, of this rank. No other rank takes part. The
+ * barrier uses the communicator's timeout, ends on its abort, and reports failures as its error.
  */
 CCOMM_API ccomm_status_t ccomm_block_barrier_create(ccomm_comm_t *comm, int count,
                                                     ccomm_block_barrier_t **barrier);

@@ -22,7 +22,7 @@ typedef struct ccomm_comm ccomm_comm_t;
 
 #define CCOMM_MAX_RANKS 65536
 
-/** Names a meeting place and carries the job's secret. Copy its bytes to every rank. */
+/** Holds the address of a rendezvous and the job's secret. Copy its bytes to every rank. */
 typedef struct ccomm_id {
     unsigned char bytes[128];
 } ccomm_id_t;
@@ -107,8 +107,8 @@ typedef struct ccomm_health {
     ccomm_status_t status; /**< What ccomm_comm_error() would return. */
     int is_aborted;
     int is_acknowledged; /**< ccomm_comm_error() has returned an error, or this rank has aborted. */
-    int is_only_departure; /**< The error is that a peer has gone. None aborted, and no wait failed.
-                            */
+    /** The only error is that a peer has gone: no rank aborted, and no wait failed. */
+    int is_only_departure;
     uint64_t acknowledgements; /**< Grows as any communicator is acknowledged or destroyed. */
 } ccomm_health_t;
 
@@ -121,14 +121,15 @@ typedef struct ccomm_health {
 CCOMM_API ccomm_status_t ccomm_launcher_info(ccomm_launcher_info_t *info);
 
 /**
- * Opens a meeting place for one communicator. A thread of this process serves it until the ranks
- * have met, so the process must live that long. It need not be one of them.
+ * Opens the rendezvous for one communicator, as ncclGetUniqueId() does. A thread of this process
+ * serves it until all ranks have joined, so the process must live that long. It need not be one of
+ * the ranks.
  */
 CCOMM_API ccomm_status_t ccomm_id_create(ccomm_id_t *id);
 
 /**
- * Closes a meeting place that will not be used, in the process that opened it. In a forked child of
- * that process it does nothing.
+ * Closes a rendezvous that will not be used. Call it in the process that opened it. In a forked
+ * child of that process it does nothing.
  */
 CCOMM_API ccomm_status_t ccomm_id_discard(const ccomm_id_t *id);
 
@@ -198,7 +199,10 @@ CCOMM_API ccomm_status_t ccomm_comm_set_timeout(ccomm_comm_t *comm, uint64_t tim
  */
 CCOMM_API ccomm_status_t ccomm_comm_error(ccomm_comm_t *comm, ccomm_error_t *error);
 
-/** Looks at the communicator's state, which does not count as the program having seen an error. */
+/**
+ * Gives the communicator's state. Unlike ccomm_comm_error(), it does not mark an error as
+ * acknowledged.
+ */
 CCOMM_API ccomm_status_t ccomm_comm_health(ccomm_comm_t *comm, ccomm_health_t *health);
 
 /**
@@ -212,7 +216,8 @@ CCOMM_API ccomm_status_t ccomm_comm_abort(ccomm_comm_t *comm);
  * barriers and imports. GPU kernels may still be queued, and it does not wait for them. No CPU code
  * may be in a call of <ccomm/device.h> on its channels.
  *
- * It reports unfinished transfers as ccomm_channel_set_close() does, and has destroyed then too.
+ * It reports unfinished transfers as ccomm_channel_set_close() does, and destroys the communicator
+ * even then.
  */
 CCOMM_API ccomm_status_t ccomm_comm_destroy(ccomm_comm_t *comm);
 

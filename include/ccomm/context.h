@@ -46,7 +46,7 @@ typedef struct ccomm_context_info_s {
     int device_index;
     char device_name[128];
     size_t retired_bytes;       /**< What ccomm_context_trim() would release. */
-    size_t quarantined_regions; /**< Closed ones whose addresses it keeps from other uses. */
+    size_t quarantined_regions; /**< Closed regions whose addresses it keeps from reuse. */
 } ccomm_context_info_t;
 
 #define CCOMM_CONTEXT_INFO_INIT {sizeof(ccomm_context_info_t), CCOMM_DEVICE_AUTO, 0, {0}, 0, 0}
@@ -75,15 +75,15 @@ CCOMM_API ccomm_status_t ccomm_context_info(ccomm_context_t *context, ccomm_cont
 CCOMM_API ccomm_status_t ccomm_context_trim(ccomm_context_t *context);
 
 /**
- * Waits for all that is queued on the GPU, as a trim does. Unlike cudaDeviceSynchronize(), it
- * spares a graph that another thread is capturing, except on a GPU that uses the CPU's page tables,
- * as those beside a Grace CPU do. On the CPU it does nothing.
+ * Waits for all that is queued on the GPU, as a trim does. Unlike cudaDeviceSynchronize(), it does
+ * not invalidate a graph that another thread is capturing, except on a GPU that uses the CPU's page
+ * tables, as those beside a Grace CPU do. On the CPU it does nothing.
  */
 CCOMM_API ccomm_status_t ccomm_context_synchronize(ccomm_context_t *context);
 
 /**
  * Destroys the context's communicators, closes its memory, and trims. It passes on a failure of
- * ccomm_comm_destroy(), and has destroyed everything then too.
+ * ccomm_comm_destroy(), but destroys everything even then.
  */
 CCOMM_API ccomm_status_t ccomm_context_destroy(ccomm_context_t *context);
 

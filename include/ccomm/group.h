@@ -26,7 +26,7 @@ typedef struct ccomm_child_config {
 
 /** How a rank was lost. A rank has one of these at a time; combine them to ask for several. */
 typedef enum ccomm_loss {
-    CCOMM_LOST_DIED = 1 << 0,     /**< It is gone without a goodbye. */
+    CCOMM_LOST_DIED = 1 << 0,     /**< It ended without destroying the communicator. */
     CCOMM_LOST_CLOSED = 1 << 1,   /**< It destroyed the communicator. */
     CCOMM_LOST_EXCLUDED = 1 << 2, /**< A shrink left it out. This may be the asking rank. */
     CCOMM_LOST_SILENT = 1 << 3,   /**< Frozen or cut off: it did not answer a split or shrink. */
@@ -34,7 +34,7 @@ typedef enum ccomm_loss {
 
     /** Every way, those that a later release adds too. */
     CCOMM_LOST_ANY = 0x7fffffff,
-    /** The ranks to leave out of a shrink. Of these, a silent one may yet wake and answer. */
+    /** The ranks to leave out of a shrink. Among them, a silent rank may yet wake and answer. */
     CCOMM_LOST_GONE = CCOMM_LOST_ANY & ~CCOMM_LOST_ABORTED,
 } ccomm_loss_t;
 

@@ -11,7 +11,10 @@ typedef struct ccomm_memory ccomm_memory_t;
 /** How many regions, its own and imported, a context can have open. */
 #define CCOMM_MAX_REGIONS 65535
 
-/** A context keeps the addresses of the last so many closed regions, and bytes, from other uses. */
+/**
+ * A context keeps the addresses of its most recently closed regions from reuse, up to this many
+ * regions and bytes.
+ */
 #define CCOMM_QUARANTINED_REGIONS 1024
 #define CCOMM_QUARANTINED_BYTES ((size_t)64 << 30)
 
@@ -73,12 +76,13 @@ CCOMM_API ccomm_status_t ccomm_memory_read(ccomm_memory_t *memory, size_t offset
 
 /**
  * Frees, unregisters or unmaps the region. Kernels must have finished with it. Port transfers that
- * have started finish first, and later requests that name it fail. Closing plain host memory that
- * a GPU context registered waits for the GPU's queued kernels, as the driver demands. A stale ref
+ * have started finish first, and later requests that name it fail. Closing plain host memory that a
+ * GPU context registered waits for the GPU's queued kernels, as the driver demands. A stale ref
  * reaches no later region while the addresses are in quarantine, unless you registered the memory.
  * A mesh that was given the region finds it empty from then on.
  *
- * If a transfer outlasts CCOMM_SETUP_TIMEOUT, it returns CCOMM_ERR_TIMEOUT, and has closed too.
+ * If a transfer outlasts CCOMM_SETUP_TIMEOUT, it returns CCOMM_ERR_TIMEOUT, but the region is
+ * closed all the same.
  */
 CCOMM_API ccomm_status_t ccomm_memory_close(ccomm_memory_t *memory);
 

@@ -35,7 +35,7 @@ typedef struct ccomm_peer_info {
     ccomm_channel_set_t *channels;
     ccomm_memory_t
         *memory;  /**< Null if that rank gave no region, or for this rank's once closed. */
-    size_t bytes; /**< Of its region. */
+    size_t bytes; /**< The size of that rank's region. */
     ccomm_channel_kind_t kind;
     int reserved;
 } ccomm_peer_info_t;
@@ -54,14 +54,17 @@ CCOMM_API ccomm_status_t ccomm_mesh_create(ccomm_comm_t *comm, ccomm_memory_t *m
                                            const ccomm_mesh_config_t *config, ccomm_mesh_t **mesh);
 
 /**
- * Gives a mesh over another region that has the very channels of `mesh`, and so opens none. They
- * last until both are closed, in either order. Where two ranks have memory channels and cannot map
- * the new region, both fail with CCOMM_ERR_UNSUPPORTED; other ranks may succeed.
+ * Gives a mesh over another region that uses the same channels as `mesh`, and so opens none. The
+ * channels last until both meshes are closed, in either order. Where two ranks have memory channels
+ * and cannot map the new region, both fail with CCOMM_ERR_UNSUPPORTED; other ranks may succeed.
  */
 CCOMM_API ccomm_status_t ccomm_mesh_share(ccomm_mesh_t *mesh, ccomm_memory_t *memory,
                                           ccomm_mesh_t **shared);
 
-/* The same two as requests, which name every rank. A batch's n-th meets the others' n-th. */
+/*
+ * The same two calls as requests in a batch, which then involves every rank. A batch's n-th such
+ * request is matched with the n-th in each other rank's batch.
+ */
 CCOMM_API ccomm_status_t ccomm_setup_mesh(ccomm_setup_t *setup, ccomm_memory_t *memory,
                                           const ccomm_mesh_config_t *config, ccomm_mesh_t **mesh);
 CCOMM_API ccomm_status_t ccomm_setup_mesh_share(ccomm_setup_t *setup, ccomm_mesh_t *mesh,

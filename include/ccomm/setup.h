@@ -1,10 +1,11 @@
 /*
  * Set-up: sharing memory, opening channels and passing bytes, pairwise and in batches.
  *
- * Requests only post. Each is matched with one in the peer's batch of the same tag: the n-th import
- * with the n-th share, the n-th channel set with the n-th channel set, and other kinds likewise.
- * The order among peers never matters, ranks that a batch does not name take no part, and a rank
- * may name itself. Outputs are written when the batch succeeds, so they must last until then.
+ * A request only adds to its batch, and does not block. Each is matched with one in the peer's
+ * batch of the same tag: the n-th import with the n-th share, the n-th channel set with the n-th
+ * channel set, and other kinds likewise. The order among peers never matters, ranks that a batch
+ * does not name take no part, and a rank may name itself. Outputs are written when the batch
+ * succeeds, so they must last until then.
  */
 #ifndef CCOMM_SETUP_H
 #define CCOMM_SETUP_H
@@ -98,7 +99,10 @@ CCOMM_API ccomm_status_t ccomm_setup_start(ccomm_setup_t *setup);
  */
 CCOMM_API ccomm_status_t ccomm_setup_test(ccomm_setup_t *setup);
 
-/** Closes an unfinished batch. If it had started, the peers it still awaited fail for good. */
+/**
+ * Closes an unfinished batch. If it had started, the peers that it was still waiting for count as
+ * failed from then on.
+ */
 CCOMM_API ccomm_status_t ccomm_setup_cancel(ccomm_setup_t *setup);
 
 CCOMM_END_DECLS

@@ -68,7 +68,7 @@ CCOMM_API ccomm_status_t ccomm_host_signal(ccomm_channel_set_t *set, int index,
 CCOMM_API ccomm_status_t ccomm_host_wait(ccomm_channel_set_t *set, int index,
                                          ccomm_ticket_t *ticket);
 
-/** Covers what kernels and streams have posted on the channel too. */
+/** Flushes the channel. It also covers what kernels and streams have posted there. */
 CCOMM_API ccomm_status_t ccomm_host_flush(ccomm_channel_set_t *set, int index,
                                           ccomm_ticket_t *ticket);
 

@@ -81,8 +81,8 @@ typedef struct ccomm_ref {
  */
 typedef struct ccomm_channel {
     struct ccomm_channel_state *state;
-    uint64_t *inbox;      /* Counts the peer's signals. */
-    uint64_t *outbox;     /* The peer's inbox, or a port's request ring. */
+    uint64_t *inbox;      /* Starts with the semaphore, which counts the peer's signals. */
+    uint64_t *outbox;     /* The peer's inbox, or a port's request FIFO. */
     uint32_t local_owner; /* Its top byte is the library's CCOMM_LAYOUT_VERSION. */
     uint32_t remote_owner;
     int32_t peer;   /**< The rank at the other end. */
@@ -139,7 +139,7 @@ typedef struct ccomm_pipe {
     uint64_t *inbound;
     uint64_t *outbound; /* The peer's inbound ring, or a port's staging ring. */
     uint32_t capacity;  /**< What each stream takes without waiting for its receiver. */
-    uint32_t origin;    /* Where the counters started. */
+    uint32_t origin;    /* The value at which the counts of tiles started. */
     uint32_t stream;
     uint32_t local_key;
     uint32_t remote_key;
@@ -150,7 +150,7 @@ typedef struct ccomm_pipe {
 /** A barrier among blocks of one rank, from ccomm_block_barrier_handle(). */
 typedef struct ccomm_blocks {
     struct ccomm_channel_state *state;
-    uint32_t count; /**< How many teams meet at it. */
+    uint32_t count; /**< How many teams it waits for. */
     uint32_t layout_version;
 } ccomm_blocks_t;
 

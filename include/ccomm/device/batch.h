@@ -1,8 +1,9 @@
 /*
- * Many port requests from one thread, for the price of one reservation and one fence. Lanes of a
- * warp that begin their batches together share that price too. Include <ccomm/device.h>.
+ * A batch posts many port requests from one thread, with one reservation in the port's request FIFO
+ * and one fence. Lanes of a warp that begin their batches together share that cost too. Include
+ * <ccomm/device.h>.
  */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_BATCH_H
 #define CCOMM_DEVICE_BATCH_H
@@ -22,15 +23,18 @@ typedef struct ccomm_port_batch {
 } ccomm_port_batch_t;
 
 /**
- * Reserves room for `count` requests; more or fewer are correct but slower. The batch covers what
- * happens before this call, so write every source first.
+ * Reserves room for `count` requests; posting more or fewer is correct but slower. The batch's
+ * requests see only the writes that happen before this call, so write every source first.
  *
  * The port's later requests queue behind the reserved room. Until the batch ends, the thread must
  * therefore make no other call on this channel and wait for nothing.
  */
 CCOMM_INLINE ccomm_port_batch_t ccomm_port_batch_begin(ccomm_channel_t channel, uint32_t count);
 
-/* Each posts one request at once, as its namesake in channel.h does. After a failure none does. */
+/*
+ * Each of these posts one request at once, as the function of the same name in channel.h does.
+ * After a failure, none is posted.
+ */
 CCOMM_INLINE void ccomm_port_batch_put(ccomm_port_batch_t *batch, ccomm_ref_t remote,
                                        ccomm_ref_t local, uint64_t bytes);
 CCOMM_INLINE void ccomm_port_batch_get(ccomm_port_batch_t *batch, ccomm_ref_t local,

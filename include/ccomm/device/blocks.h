@@ -1,5 +1,5 @@
 /* A bounded barrier among the blocks of one rank. Include <ccomm/device.h>. */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_BLOCKS_H
 #define CCOMM_DEVICE_BLOCKS_H

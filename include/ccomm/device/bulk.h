@@ -5,10 +5,11 @@
  * That needs both addresses to be multiples of 16. In every other case, and on older GPUs and the
  * CPU, the team copies the bytes itself, so the same calls are always correct.
  *
- * The ref is this rank's, or a mapped one of the channel's peer. The channel, of either kind, takes
- * the poison if a ref is refused, and nothing is then written. A team's slice plays no part.
+ * The ref lies in this rank's memory, or in a mapped region of the channel's peer. If a ref is
+ * refused, nothing is written, and the channel, which may be of either kind, is poisoned. A team's
+ * slice plays no part.
  */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_BULK_H
 #define CCOMM_DEVICE_BULK_H

@@ -1,15 +1,18 @@
 /*
- * The vocabulary of both channel kinds. Include <ccomm/device.h>.
+ * The calls that serve both kinds of channel. Include <ccomm/device.h>.
  *
- * A channel carries order, not memory: each call names its data by refs, of any size and alignment.
- * `remote` lies in a region imported from the channel's peer, and `local` in this rank's memory. A
- * ref that is out of range, from the wrong rank, or unregistered on a port fails the call, and
- * nothing is written.
+ * A channel orders transfers, and is tied to no buffer: each call names its data by refs, of any
+ * size and alignment. `remote` lies in a region imported from the channel's peer, and `local` in
+ * this rank's memory. A ref that is out of range, from the wrong rank, or unregistered on a port
+ * fails the call, and nothing is written.
+ *
+ * Signals and waits work as a counting semaphore in each direction.
  *
  * Any number of teams may put and get at once. A channel has one waiting team at a time, and a
- * memory channel one signalling team. Hand either role to another team across a barrier.
+ * memory channel one signalling team. To pass either role to another team, put a barrier between
+ * the two.
  */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_CHANNEL_H
 #define CCOMM_DEVICE_CHANNEL_H
@@ -94,9 +97,9 @@ CCOMM_INLINE ccomm_status_t ccomm_try_wait(ccomm_team_t team, ccomm_channel_t ch
                                            uint64_t timeout_ns);
 
 /**
- * Like ccomm_wait(), for an aligned word of the caller's own in GPU or pinned memory. The channel
- * names the peer who will write it, and takes the poison. No signal is consumed, and any number of
- * teams may wait at once.
+ * Like ccomm_wait(), but waits until an aligned word of the caller's own, in GPU or pinned memory,
+ * compares as asked with `value`. Give the channel to the peer who will write the word; a failure
+ * poisons it. No signal is consumed, and any number of teams may wait at once.
  */
 CCOMM_INLINE ccomm_status_t ccomm_wait_until(ccomm_team_t team, ccomm_channel_t channel,
                                              const uint64_t *word, ccomm_compare_t compare,

@@ -3,7 +3,7 @@
  * registers out of the kernel, and fail with CCOMM_ERR_INVALID on a channel of that other kind.
  * Waits are the same for both. Include <ccomm/device.h>.
  */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_KINDS_H
 #define CCOMM_DEVICE_KINDS_H
@@ -26,7 +26,10 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_signal(ccomm_team_t team, ccomm_channel_t 
 CCOMM_INLINE ccomm_status_t ccomm_mem_signal_relaxed(ccomm_team_t team, ccomm_channel_t channel);
 CCOMM_INLINE ccomm_status_t ccomm_mem_flush(ccomm_team_t team, ccomm_channel_t channel);
 
-/* A port's team synchronises, and one member posts a request. It blocks while the ring is full. */
+/*
+ * A port's team synchronises, and one member posts a request. It blocks while the port's request
+ * FIFO is full.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_port_put(ccomm_team_t team, ccomm_channel_t channel,
                                            ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes);
 CCOMM_INLINE ccomm_status_t ccomm_port_get(ccomm_team_t team, ccomm_channel_t channel,

@@ -1,13 +1,13 @@
 /*
  * Reaching the ranks of a mesh. Include <ccomm/device.h>.
  *
- * Any thread may look anything up. A rank, node, index or place that does not exist is recorded as
+ * Any thread may look anything up. A rank, node, index or offset that does not exist is recorded as
  * the communicator's error, CCOMM_ERR_RANGE, and gives a result on which every later call fails.
- * Such a ref points into a sink, where loads and stores within CCOMM_SINK_BYTES harm nothing. So
- * does a ref to a region's very end, which is valid for empty transfers: there a store is the
- * error.
+ * Such a ref points into a sink, where loads and stores within CCOMM_SINK_BYTES harm nothing. A ref
+ * to a region's very end points there too. Getting it is no error, and it is valid for empty
+ * transfers, but a store through it is an error.
  */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_MESH_H
 #define CCOMM_DEVICE_MESH_H
@@ -17,7 +17,7 @@
 /** What a look-up of a rank or a node gives when there is none. */
 #define CCOMM_NOWHERE (~(uint32_t)0)
 
-/** Channel `index` to a rank. It meets that rank's channel `index` to this one. */
+/** Channel `index` to a rank. Its other end is that rank's channel `index` to this one. */
 CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t rank, uint32_t index);
 
 /**
@@ -27,8 +27,8 @@ CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t ra
 CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset);
 
 /**
- * The place in a rank's region that `own` has in this rank's, for regions that are laid out alike.
- * An `own` that lies outside this rank's region is an error.
+ * The ref in a rank's region at the offset that `own` has in this rank's, for regions that are laid
+ * out alike. An `own` that lies outside this rank's region is an error.
  */
 CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, const void *own);
 
@@ -64,9 +64,10 @@ CCOMM_INLINE ccomm_status_t ccomm_peers_sync(ccomm_team_t team, ccomm_peers_t pe
                                              uint32_t index);
 
 /*
- * Their namesakes in channel.h, on channel `index` to every rank, with the ranks shared out among
- * the members. They count with the channels' other signals. A failure with one rank does not stop
- * the call from serving the others. Once a wait has timed out, those for other ranks do so at once.
+ * These do what ccomm_signal(), ccomm_wait() and ccomm_flush() do, on channel `index` to every
+ * rank. The members divide the ranks among them. The signals count with the channels' other
+ * signals. A failure with one rank does not stop the call from serving the others. Once a wait has
+ * timed out, those for other ranks do so at once.
  */
 CCOMM_INLINE ccomm_status_t ccomm_peers_signal(ccomm_team_t team, ccomm_peers_t peers,
                                                uint32_t index);

@@ -1,12 +1,13 @@
 /*
- * Packets: data that carries its own flag, for the lowest latency at half the bandwidth. Each
- * 64-bit word holds 32 bits of any payload and the round's number. Include <ccomm/device.h>.
+ * Packets: data that carries its own flag, as in NCCL's LL protocol, for the lowest latency at half
+ * the bandwidth. Each 64-bit word holds 32 bits of any payload and the round's number. Include
+ * <ccomm/device.h>.
  *
  * The n-th send matches the peer's n-th receive, slice by slice. Both give the same length and the
  * same number of slices; their teams may differ. A sender can be two rounds ahead before it blocks.
  * A slice has one sending and one receiving team at a time. Packets order no other memory.
  */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_PACKETS_H
 #define CCOMM_DEVICE_PACKETS_H
@@ -46,9 +47,10 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_receive(ccomm_team_t team, ccomm_packe
 CCOMM_INLINE ccomm_status_t ccomm_packets_flush(ccomm_team_t team, ccomm_packets_t packets);
 
 /*
- * The same rounds in steps: begin, move the data, end. `bytes` is the whole round's, as above, and
- * failures wait for the end. Only beginning a receive, and ending either, synchronise. So a kernel
- * can do the bookkeeping of a reply while it waits: begin both rounds, read, write, and end both.
+ * The same rounds in steps: begin, move the data, end. `bytes` is the length of the whole round, as
+ * above, and a failure is reported by the call that ends the round. The team synchronises only when
+ * it begins a receive, and when it ends a send or a receive. So a kernel can prepare a reply while
+ * it waits: begin both rounds, read, write, and end both.
  *
  * Word by word, a kernel can send from registers or reduce straight from the packets. `index`
  * counts 8-byte words from the start of the team's ccomm_slice_range(). Between them, the members
@@ -66,7 +68,10 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_send(ccomm_team_t team,
 /** Sends one word. It does nothing once the round has failed. */
 CCOMM_INLINE void ccomm_packets_write(ccomm_packet_round_t *round, uint32_t index, uint64_t value);
 
-/** Synchronises the team, and gives the first failure. Over a port, the round leaves only now. */
+/**
+ * Synchronises the team, and gives the round's first failure. Over a port, the round is sent only
+ * now.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_packets_end_send(ccomm_team_t team, ccomm_packet_round_t *round);
 
 /** Synchronises the team, and opens the next round without waiting for it. */

@@ -11,7 +11,7 @@
  * A send does not wait for the peer as long as the stream's unreceived messages, this one included,
  * fit `pipe.capacity`. Each counts as whole tiles, and as one at least.
  */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_PIPE_H
 #define CCOMM_DEVICE_PIPE_H
@@ -106,7 +106,7 @@ typedef struct ccomm_pipe_step {
 CCOMM_INLINE ccomm_pipe_message_t ccomm_pipe_begin_send(ccomm_team_t team, ccomm_pipe_t pipe,
                                                         uint64_t bytes);
 
-/** Synchronises the team. Over a port, the message leaves only now. */
+/** Synchronises the team. Over a port, the message is sent only now. */
 CCOMM_INLINE ccomm_status_t ccomm_pipe_end_send(ccomm_team_t team, ccomm_pipe_message_t *message);
 
 /** Synchronises the team. Over a port, it blocks until the whole message has arrived. */
@@ -137,7 +137,7 @@ CCOMM_INLINE ccomm_range_t ccomm_pipe_step_range(ccomm_pipe_step_t step, uint32_
 CCOMM_INLINE bool ccomm_pipe_read(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                   ccomm_vector_t *vectors);
 
-/** Sends the step's vectors. A failure waits for ccomm_pipe_end_send(). */
+/** Sends the step's vectors. ccomm_pipe_end_send() reports any failure. */
 CCOMM_INLINE void ccomm_pipe_write(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                    const ccomm_vector_t *vectors);
 

@@ -1,5 +1,5 @@
-/* For protocols of your own on mapped memory. Include <ccomm/device.h>. */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+/* Building blocks for protocols of your own. Include <ccomm/device.h>. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_RAW_H
 #define CCOMM_DEVICE_RAW_H
@@ -36,8 +36,7 @@ CCOMM_INLINE const uint64_t *ccomm_mailbox(ccomm_channel_t channel);
 /** The peer's mailbox on a memory channel, and null on a port. */
 CCOMM_INLINE uint64_t *ccomm_peer_mailbox(ccomm_channel_t channel);
 
-/** Sets a word of the peer's mailbox, in the order that ccomm_put_value() has. One thread calls it.
- */
+/** Sets a word of the peer's mailbox, ordered as ccomm_put_value() is. One thread calls it. */
 CCOMM_INLINE ccomm_status_t ccomm_put_mailbox(ccomm_channel_t channel, uint32_t index,
                                               uint64_t value);
 
@@ -65,9 +64,9 @@ typedef enum ccomm_call {
 CCOMM_INLINE void ccomm_name_call(ccomm_channel_t channel, ccomm_call_t call, uint64_t bytes);
 
 /*
- * For waits of your own, which watch several things at once. One thread calls each of these. After
- * some fruitless polls, call ccomm_check_stall(). If it gives a reason to stop, poll once more,
- * since the peer may have sent before it left, and then call ccomm_fail_wait().
+ * These serve waits of your own, which poll several things at once. One thread calls each of them.
+ * After some fruitless polls, call ccomm_check_stall(). If it gives a reason to stop, poll once
+ * more, since the peer may have sent before it left, and then call ccomm_fail_wait().
  */
 
 /** Takes the next signal as ccomm_wait() does, or gives CCOMM_PENDING after some hundred polls. */
@@ -87,8 +86,9 @@ CCOMM_INLINE ccomm_status_t ccomm_fail_wait(ccomm_channel_t channel, ccomm_statu
 CCOMM_INLINE bool ccomm_is_aborted(ccomm_channel_t channel);
 
 /*
- * A pipe's stream in parts of at most its capacity, for a team that serves several streams and must
- * block on none. Each part carries a label of 62 bits, in place of a message's length.
+ * These move a pipe's stream in parts of at most its capacity, for a team that serves several
+ * streams and must block on none. Each part carries a label of 62 bits, in place of a message's
+ * length.
  */
 
 /** Whether a part of `bytes` can be sent without waiting for the peer. One thread calls it. */
@@ -138,7 +138,10 @@ CCOMM_INLINE ccomm_status_t ccomm_refuse_call(ccomm_channel_t channel, uint32_t 
 /** CCOMM_ERR_MISMATCH: one of the two ranks has left out a call that the other makes. */
 CCOMM_INLINE ccomm_status_t ccomm_refuse_skipped(ccomm_channel_t channel);
 
-/** The peer has said that it failed with `status`. Gives CCOMM_ERR_PEER_LOST, or that mismatch. */
+/**
+ * The peer has reported that it failed with `status`. Gives CCOMM_ERR_MISMATCH if that was its
+ * status, and otherwise CCOMM_ERR_PEER_LOST.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_refuse_failed_peer(ccomm_channel_t channel,
                                                      ccomm_status_t status);
 

@@ -1,5 +1,5 @@
 /* Refs name the data of each transfer. Include <ccomm/device.h>. */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_REF_H
 #define CCOMM_DEVICE_REF_H
@@ -14,7 +14,8 @@ CCOMM_INLINE ccomm_ref_t ccomm_local(const void *address);
 
 /**
  * Moves a ref forward. At or past the region's end, any transfer of a byte or more is refused. Past
- * the end, the address lies in a sink. Unlike ccomm_peer_ref(), this has nowhere to record that.
+ * the end, the address points into a sink, where stray accesses harm nothing. Unlike
+ * ccomm_peer_ref(), this has no communicator, and so records no error.
  */
 CCOMM_INLINE ccomm_ref_t ccomm_ref_at(ccomm_ref_t ref, uint64_t offset);
 

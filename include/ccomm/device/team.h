@@ -1,5 +1,5 @@
 /* A team is the threads that make one call together. Include <ccomm/device.h>. */
-#include <ccomm/device.h> /* Ahead of the guard, so that this header alone brings the bodies. */
+#include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
 #ifndef CCOMM_DEVICE_TEAM_H
 #define CCOMM_DEVICE_TEAM_H
@@ -17,7 +17,7 @@ typedef struct ccomm_team {
     uint64_t *cpu_barrier;
 } ccomm_team_t;
 
-/** Where the threads of a CPU team meet. Start it as zeros, and keep it while the team lives. */
+/** The barrier of a team of CPU threads. Start it as zeros, and keep it while the team lives. */
 typedef struct ccomm_cpu_team {
     uint64_t words[2];
 } ccomm_cpu_team_t;

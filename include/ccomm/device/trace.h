@@ -1,8 +1,9 @@
 /*
  * Marks put a kernel's own events in the trace. Include <ccomm/device.h>.
  *
- * The team's first member records each mark, on a track of its own. A mark never waits, and neither
- * synchronises the team nor orders memory. On a handle of zeros it touches no memory.
+ * The team's first member records each mark, and the trace shows each such thread on a track of its
+ * own. A mark never waits, and neither synchronises the team nor orders memory. On a handle of
+ * zeros it touches no memory.
  */
 #ifndef CCOMM_DEVICE_TRACE_H
 #define CCOMM_DEVICE_TRACE_H

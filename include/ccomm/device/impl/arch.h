@@ -1,28 +1,33 @@
 /*
- * Chooses the one header that differs by target. Each defines the same primitives:
+ * Chooses the header of primitives for the target: CUDA, HIP or the CPU. All other bodies are
+ * written on these primitives, and are the same for every target. Each name below starts with
+ * ccomm_impl_ or CCOMM_IMPL_. A name that ends in _if takes a condition, which CUDA applies as a
+ * predicate and not as a branch.
  *
- *   load_relaxed, store_relaxed, load_acquire, store_release   a word, at system scope
- *   load_pair, store_pair       two aligned words, each atomic and relaxed
- *   load_own, store_own         a word that only this team changes, from the nearest cache
- *   load_shared, store_shared   a word that this rank's teams share
- *   load_pair_if, store_pair_if   by predicate and not by branch, like every name with _if
- *   fence, publish_pair         together, a release of two words; one fence serves many pairs
- *   load_own_if                 a signal's loads
- *   publish_count_if            its stores
- *   late_zero                   a 0 that keeps what uses it after an earlier fence
- *   KEEP_POINTER, KEEP_NUMBER   hold a 64-bit or a 32-bit variable in registers from here on
- *   take, arrive, claim         read-modify-writes among this rank's teams
- *   block_index                 among all blocks of the grid; on the CPU, the thread's number
- *   clock, idle                 nanoseconds, and what a long wait does between polls
- *   nap                         a pause of some microseconds at most
- *   thread_index, thread_count, barrier, barrier_any
- *   warp_ballot, warp_any       votes among 32 lanes: a whole warp, or half a wavefront
- *   warp_take                   the value that one of those lanes gives
- *   with_top                    32 bits, with the top bit of another 32 for their own
- *   async_*                     copies that the hardware makes between shared and global memory
+ *   load_relaxed, store_relaxed   access a 64-bit word atomically, at system scope
+ *   load_acquire, store_release   do the same, with ordering
+ *   load_pair, store_pair         access two aligned words, each atomic and relaxed
+ *   load_cta, store_cta           access a word that only one team changes, in the nearest cache
+ *   load_gpu, store_gpu           access a word that all of this rank's teams share
+ *   fence, publish_pair           together release two words; one fence serves many pairs
+ *   semaphore_store_if            stores a signal's count at the peer, and in this rank's record
+ *   zero_after_fence              gives a 0 that keeps its users from moving above a fence
+ *   KEEP_POINTER, KEEP_NUMBER     hold a 64-bit or a 32-bit variable in registers from here on
+ *   fetch_add, fetch_inc_release  add atomically among this rank's teams
+ *   cas_zero                      sets a word if it is 0, and gives its earlier value
+ *   block_index                   numbers the block in its grid, or the thread on a CPU
+ *   thread_index, thread_count    number and count the threads of a block
+ *   clock                         gives nanoseconds
+ *   idle                          is called between the polls of a long wait; a CPU yields in it
+ *   nanosleep                     pauses for some microseconds at most
+ *   barrier, barrier_any          synchronise a team; the second also ORs a vote
+ *   warp_ballot, warp_any         vote among 32 lanes: a whole warp, or half a wavefront
+ *   warp_shuffle                  gives the value that one of those lanes passes
+ *   with_top_bit                  replaces the top bit of 32 with that of another 32
+ *   async_*                       have the hardware copy between shared and global memory
  *
- * A target sets CCOMM_IMPL_LOCKSTEP if a lane that waits holds up the others of its warp. It then
- * also defines lockstep_any, a vote among the lanes that run together.
+ * A target sets CCOMM_IMPL_LOCKSTEP if a lane that waits holds up the other lanes of its warp. It
+ * then also defines lockstep_any, a vote among the lanes that run together.
  */
 #ifndef CCOMM_DEVICE_IMPL_ARCH_H
 #define CCOMM_DEVICE_IMPL_ARCH_H
@@ -72,7 +77,7 @@ typedef struct ccomm_impl_pair {
 #ifndef __CUDACC_RTC__
 CCOMM_BEGIN_DECLS
 
-/* In the library, because strict C11 declares no monotonic clock, yield or thread number. */
+/* These are in the library, because strict C11 has no monotonic clock, yield or thread number. */
 CCOMM_API uint64_t ccomm_impl_cpu_clock(void);
 CCOMM_API void ccomm_impl_cpu_idle(uint64_t waited_ns);
 CCOMM_API uint32_t ccomm_impl_cpu_thread(void);

@@ -11,7 +11,10 @@
 #define CCOMM_IMPL_UNROLL _Pragma("unroll")
 #define CCOMM_IMPL_NO_UNROLL _Pragma("unroll 1")
 
-/* A check crosses PCIe, so it comes only after about 60 microseconds of polling. */
+/*
+ * A wait's check for a stop or a timeout reads across PCIe, so it comes only after about 60
+ * microseconds of polling.
+ */
 #define CCOMM_IMPL_POLLS_PER_CHECK 256u
 
 #define CCOMM_IMPL_DEFINE_LOAD(name, instruction)                                               \
@@ -113,9 +116,10 @@ CCOMM_INLINE void ccomm_impl_semaphore_store_if(bool condition, uint64_t *semaph
 }
 
 /*
- * A load can overlap a fence, but the assembler hoists the load's first use above the fence, which
- * then starts a trip to L2 later. It cannot hoist what depends on the clock. `zero` must be a 0
- * that the compiler does not know.
+ * A load can be in flight during a fence. But the assembler hoists the first use of the loaded
+ * value above the fence, which then starts one trip to L2 later. It cannot hoist what depends on
+ * the clock, so callers mix this result into the value. `zero` must be a 0 that the compiler does
+ * not know.
  */
 CCOMM_INLINE uint32_t ccomm_impl_zero_after_fence(uint32_t zero)
 {
@@ -177,7 +181,7 @@ CCOMM_INLINE void ccomm_impl_compiler_barrier(void)
     asm volatile("" : : : "memory");
 }
 
-/* Has the compiler find a value here and once, where it would find it again at each later use. */
+/* These make the compiler compute a value once, here, and not again at each later use. */
 #define CCOMM_IMPL_KEEP_POINTER(pointer) asm volatile("" : "+l"(pointer))
 #define CCOMM_IMPL_KEEP_NUMBER(number) asm volatile("" : "+r"(number))
 
@@ -186,7 +190,7 @@ CCOMM_INLINE void ccomm_impl_memcpy(void *to, const void *from, uint64_t bytes)
     memcpy(to, from, bytes);
 }
 
-/* The 32 bits that start `shift` bits into `low`. */
+/* Gives the 32 bits that start `shift` bits into `low` and continue in `high`. */
 CCOMM_INLINE uint32_t ccomm_impl_funnel_shift(uint32_t low, uint32_t high, uint32_t shift)
 {
     uint32_t bits;
@@ -231,7 +235,7 @@ CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t 
 {
     (void)cpu_barrier;
     if (kind == CCOMM_IMPL_WARP) {
-        /* A vote alone orders no memory. */
+        /* A vote alone orders no memory, so the warp synchronises first. */
         __syncwarp(ccomm_impl_lane_mask(size));
         return __any_sync(ccomm_impl_lane_mask(size), vote) != 0;
     }

@@ -1,8 +1,11 @@
-/* The asynchronous copies of sm_90 and later. arch_host_bulk.h says what each function is for. */
+/* The asynchronous copies (TMA) of sm_90 and later. arch_fallback.h says what each is for. */
 #ifndef CCOMM_DEVICE_IMPL_ARCH_CUDA_BULK_H
 #define CCOMM_DEVICE_IMPL_ARCH_CUDA_BULK_H
 
-/* In PTX, because nvcc 13 can abort on __isShared() of a pointer that is chosen at run time. */
+/*
+ * These are in PTX, because nvcc 13 can abort on __isShared() of a pointer that is chosen at run
+ * time.
+ */
 #define CCOMM_IMPL_DEFINE_SPACE_TEST(name, space)                                              \
     CCOMM_INLINE bool name(const void *address)                                                \
     {                                                                                          \
@@ -21,7 +24,9 @@ CCOMM_INLINE uint32_t ccomm_impl_shared_offset(const void *address)
     return (uint32_t)__cvta_generic_to_shared(address);
 }
 
-/* Space by space, because the form that names none waits for a trip to L2. */
+/*
+ * This fences each address space by name, because the form that names none waits for a trip to L2.
+ */
 CCOMM_INLINE void ccomm_impl_async_fence(void)
 {
     asm volatile("fence.proxy.async.shared::cta; fence.proxy.async.global;" : : : "memory");
@@ -91,7 +96,7 @@ CCOMM_INLINE void ccomm_impl_async_commit_stores(void)
     asm volatile("cp.async.bulk.commit_group;" : : : "memory");
 }
 
-/* The instruction takes only an immediate. Waiting for more groups than asked is harmless. */
+/* The instruction's count must be a constant. Waiting for more groups than asked is harmless. */
 #define CCOMM_IMPL_AWAIT_READS(count)                                             \
     if (pending >= (count)) {                                                     \
         asm volatile("cp.async.bulk.wait_group.read " #count ";" : : : "memory"); \

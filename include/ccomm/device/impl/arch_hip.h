@@ -5,7 +5,7 @@
 #ifndef CCOMM_DEVICE_IMPL_ARCH_HIP_H
 #define CCOMM_DEVICE_IMPL_ARCH_HIP_H
 
-/* A kernel cannot ask for the rate of its clock. */
+/* A kernel cannot ask for the rate of its clock, so each supported GPU's is listed here. */
 #if defined(__gfx90a__)
 #define CCOMM_IMPL_TICK_NS 40u
 #elif defined(__gfx942__)
@@ -21,7 +21,10 @@
 #define CCOMM_IMPL_NO_UNROLL _Pragma("unroll 1")
 #define CCOMM_IMPL_POLLS_PER_CHECK 256u
 
-/* A flat access would also be counted, and awaited, as one to the block's shared memory. */
+/*
+ * Accesses name the global address space. One through a generic (flat) pointer would also be
+ * counted, and waited for, as an access to the block's shared memory.
+ */
 #define CCOMM_IMPL_GLOBAL(word) ((__attribute__((address_space(1))) uint64_t *)(uintptr_t)(word))
 
 #define CCOMM_IMPL_DEFINE_LOAD(name, order, scope)                                            \
@@ -52,8 +55,8 @@ CCOMM_INLINE void ccomm_impl_await_stores(void)
 }
 
 /*
- * The empty name is the system's scope. A release must wait for its write-back, but LLVM 22 drops
- * that wait where it sees no other access under way.
+ * The empty scope name means the whole system. A release must wait for its write-back, but LLVM 22
+ * drops that wait where it sees no other access under way, so the wait is explicit.
  */
 CCOMM_INLINE void ccomm_impl_fence(void)
 {
@@ -114,18 +117,18 @@ CCOMM_INLINE void ccomm_impl_idle(uint64_t waited_ns)
     (void)waited_ns;
 }
 
-/* The instruction takes only an immediate, in units of 64 cycles. */
+/* The instruction takes only a constant, in units of 64 cycles, so every pause is that long. */
 CCOMM_INLINE void ccomm_impl_nanosleep(uint32_t nanoseconds)
 {
     (void)nanoseconds;
     __builtin_amdgcn_s_sleep(1);
 }
 
-/* These steer NVIDIA's assembler. Here they would force scalars into vector registers. */
+/* These only steer NVIDIA's assembler. Here they would force scalars into vector registers. */
 #define CCOMM_IMPL_KEEP_POINTER(pointer) (void)(pointer)
 #define CCOMM_IMPL_KEEP_NUMBER(number) (void)(number)
 
-/* The hardware gives a grid's size in threads. */
+/* The hardware gives a grid's size in threads, and not in blocks. */
 CCOMM_INLINE uint32_t ccomm_impl_block_index(void)
 {
     uint32_t columns = __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x();

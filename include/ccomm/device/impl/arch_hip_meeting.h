@@ -1,17 +1,19 @@
 /*
  * A barrier with a vote for some of a block's wavefronts, which AMD's hardware lacks. It is plain
- * C, and orders no memory.
+ * C, so that a test can run it on CPU threads, and it orders no memory.
  *
- * Each wavefront has a seat, a word of shared memory that starts as garbage and that nobody can
- * clear beforehand. So a guest keeps changing its seat while it waits, and the team's first
- * wavefront, the host, believes a seat only once it has seen it change.
+ * The team's first wavefront is the leader, and the others are followers. Each follower announces
+ * itself in its slot, a word of shared memory, and the leader answers there once all have arrived.
+ * A slot starts as garbage, and nobody can clear it beforehand. So a follower keeps changing its
+ * slot while it waits (a heartbeat), and the leader believes a slot only once it has seen it
+ * change.
  */
 #ifndef CCOMM_DEVICE_IMPL_ARCH_HIP_MEETING_H
 #define CCOMM_DEVICE_IMPL_ARCH_HIP_MEETING_H
 
 #define CCOMM_IMPL_MAX_WAVEFRONTS 16u
 
-/* A seat's lowest bits hold the host that it waits for. */
+/* A slot's lowest bits hold the number of the leader that its wavefront waits for. */
 enum ccomm_impl_barrier_slot {
     CCOMM_IMPL_SLOT_WAITING = CCOMM_IMPL_MAX_WAVEFRONTS,
     CCOMM_IMPL_SLOT_VOTE = 2 * CCOMM_IMPL_SLOT_WAITING,
@@ -42,7 +44,10 @@ CCOMM_INLINE bool ccomm_impl_await_leader(uint32_t *slot, uint32_t leader, bool 
     return (now & CCOMM_IMPL_SLOT_VOTE) != 0;
 }
 
-/* One lane calls it for each of `count` wavefronts from `first`. It says whether any voted. */
+/*
+ * One lane of each of the `count` wavefronts from `first` calls this, with its wavefront's number
+ * in `self`. It returns whether any of them voted true.
+ */
 CCOMM_INLINE bool ccomm_impl_software_barrier(uint32_t *slots, uint32_t first, uint32_t count,
                                               uint32_t self, bool vote)
 {

@@ -4,21 +4,21 @@
 
 #include <ccomm/device/impl/arch_hip_meeting.h>
 
-/* A bit for each running lane. The comparison is LLVM's code for "not equal". */
+/* Gives a bit for each running lane that votes true. 33 is LLVM's code for "not equal". */
 CCOMM_INLINE uint64_t ccomm_impl_wavefront_ballot(bool vote)
 {
     const int not_equal = 33;
     return __builtin_amdgcn_uicmp(vote, 0, not_equal);
 }
 
-/* The barrier is no instruction. It keeps what comes before the vote from moving behind it. */
+/* The wave barrier emits no instruction. It keeps earlier code from moving behind the vote. */
 CCOMM_INLINE bool ccomm_impl_lockstep_any(bool vote)
 {
     __builtin_amdgcn_wave_barrier();
     return ccomm_impl_wavefront_ballot(vote) != 0;
 }
 
-/* The first lane of the caller's half of its wavefront. */
+/* Gives the first lane of the caller's half of its wavefront: 0 or 32. */
 CCOMM_INLINE uint32_t ccomm_impl_half_start(void)
 {
     return __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0)) & 32;
@@ -41,8 +41,9 @@ CCOMM_INLINE uint32_t ccomm_impl_warp_shuffle(uint32_t value, uint32_t lane)
 }
 
 /*
- * A release among wavefronts of one block leaves stores on their way, and the release to a peer
- * that follows waits only for its own wavefront's. So each finishes its own before it arrives.
+ * A release at the scope of a block does not wait for stores to arrive, and the release to a peer
+ * that follows the barrier waits only for its own wavefront's stores. So each wavefront waits for
+ * its own before it enters the barrier.
  */
 CCOMM_INLINE void ccomm_impl_before_barrier(void)
 {
@@ -66,7 +67,7 @@ CCOMM_INLINE bool ccomm_impl_block_any(uint32_t size, bool vote)
     if (lane == 0)
         votes[thread / CCOMM_IMPL_WARP_SIZE] = ours;
     ccomm_impl_block_barrier();
-    /* Each lane reads all, because the last wavefront may have a single one. */
+    /* Each lane reads all the votes, because the last wavefront may have only one lane. */
     uint32_t any = 0;
     CCOMM_IMPL_NO_UNROLL
     for (uint32_t wavefront = 0; wavefront * CCOMM_IMPL_WARP_SIZE < size; wavefront++)
@@ -82,7 +83,7 @@ CCOMM_IMPL_COLD bool ccomm_impl_wavefronts_barrier(uint32_t first, uint32_t coun
     return ccomm_impl_software_barrier(slots, first, count, self, vote);
 }
 
-/* For a team of several warps, `barrier_id` is the first of them. */
+/* For a team of several wavefronts, `barrier_id` is the number of the first of them. */
 CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t barrier_id,
                                          uint64_t *cpu_barrier, bool vote)
 {

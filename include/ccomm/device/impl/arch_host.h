@@ -10,7 +10,7 @@
 #define CCOMM_IMPL_UNROLL
 #define CCOMM_IMPL_NO_UNROLL
 
-/* Few, because a check is also where a waiter yields its core. */
+/* This is low, because a wait's check for a stop is also where it yields its core. */
 #define CCOMM_IMPL_POLLS_PER_CHECK 64u
 
 #define CCOMM_IMPL_DEFINE_LOAD(name, order)          \
@@ -34,7 +34,7 @@ CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_release, __ATOMIC_RELEASE)
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_cta, __ATOMIC_RELAXED)
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_gpu, __ATOMIC_RELEASE)
 
-/* Here the stores that publish release by themselves. */
+/* The fence is empty, because on the CPU the stores that follow it are releases themselves. */
 CCOMM_INLINE void ccomm_impl_fence(void)
 {
 }
@@ -84,13 +84,13 @@ CCOMM_INLINE void ccomm_impl_idle(uint64_t waited_ns)
     ccomm_impl_cpu_idle(waited_ns);
 }
 
-/* Too short for a CPU to sleep. Its waits yield in ccomm_impl_idle(). */
+/* Such a pause is too short for a CPU to sleep. Its waits yield in ccomm_impl_idle(). */
 CCOMM_INLINE void ccomm_impl_nanosleep(uint32_t nanoseconds)
 {
     (void)nanoseconds;
 }
 
-/* This also keeps GCC from warning of the stores that a step leaves out. */
+/* Hiding the pointer also keeps GCC from warning about the stores that a step leaves out. */
 #define CCOMM_IMPL_KEEP_POINTER(pointer) __asm__("" : "+r"(pointer))
 #define CCOMM_IMPL_KEEP_NUMBER(number) (void)(number)
 
@@ -110,8 +110,9 @@ CCOMM_INLINE uint32_t ccomm_impl_thread_count(void)
 }
 
 /*
- * meeting[0] counts arrivals in its low half and votes in its high half. meeting[1] holds the
- * number of finished meetings, above the latest result.
+ * The barrier of a team of CPU threads. cpu_barrier[0] counts arrivals in its low half and votes in
+ * its high half. cpu_barrier[1] holds the result of the latest vote in bit 0, and the number of
+ * finished barriers above it.
  */
 CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t barrier_id,
                                          uint64_t *cpu_barrier, bool vote)

@@ -1,4 +1,4 @@
-/* The primitives of arch.h that plain C can say, given a target's loads and stores of a word. */
+/* The primitives that plain C can express, given a target's loads and stores of a word. */
 #ifndef CCOMM_DEVICE_IMPL_ARCH_PLAIN_H
 #define CCOMM_DEVICE_IMPL_ARCH_PLAIN_H
 

@@ -1,10 +1,11 @@
 /*
- * A batch can fill `writable` slots from number `slot` on with no further thought. After them it
- * holds `reserved` more from `position` on, and will need `unreserved` more. After a failure none
- * is writable.
+ * Batches of requests from one thread. A batch has `writable` slots, from index `slot` on, that are
+ * known to be free and need no further check. It has reserved `reserved` more from `position` on,
+ * and expects to need `unreserved` more after those. After a failure, no slot is writable.
  *
- * In lockstep, a lane that waited for room would keep the others from filling the slots before its
- * own. There a batch reserves nothing, counts one slot as writable, and posts requests one by one.
+ * On a lockstep target, a lane that waited for room would keep the other lanes from filling the
+ * slots before its own. There a batch reserves nothing, counts one slot as writable, and posts its
+ * requests one by one.
  */
 #ifndef CCOMM_DEVICE_IMPL_BATCH_H
 #define CCOMM_DEVICE_IMPL_BATCH_H
@@ -12,7 +13,7 @@
 #include <ccomm/device/batch.h>
 #include <ccomm/device/impl/port.h>
 
-/* Makes writable those of the reserved slots that are free, up to the ring's end. */
+/* Makes those reserved slots writable that are free and come before the FIFO wraps. */
 CCOMM_INLINE void ccomm_impl_batch_open_slots(ccomm_port_batch_t *batch, int64_t room)
 {
     uint32_t depth = batch->channel.ring_depth;
@@ -33,7 +34,7 @@ CCOMM_INLINE int64_t ccomm_impl_batch_room(const ccomm_port_batch_t *batch)
                                 ccomm_impl_load_gpu(&batch->channel.state->known_tail));
 }
 
-/* At most a ring's worth at a time, so that a long batch cannot starve other producers. */
+/* Reserves at most the FIFO's depth at a time, so that a long batch cannot starve others. */
 CCOMM_INLINE void ccomm_impl_batch_reserve(ccomm_port_batch_t *batch)
 {
     ccomm_impl_state_t *state = batch->channel.state;
@@ -53,7 +54,10 @@ CCOMM_INLINE void ccomm_impl_batch_refill(ccomm_port_batch_t *batch)
     if (room <= 0 && batch->status == CCOMM_OK) {
         batch->status = ccomm_impl_fifo_await_room(batch->channel.state,
                                                    batch->position + 1 - batch->channel.ring_depth);
-        /* Another producer may have stored an older tail since, but this slot is free. */
+        /*
+         * Another producer may have stored an older tail since, but this one slot is known to be
+         * free.
+         */
         room = ccomm_impl_batch_room(batch);
         room = room > 0 ? room : 1;
     }
@@ -73,7 +77,7 @@ CCOMM_INLINE void ccomm_impl_batch_fill(ccomm_port_batch_t *batch, ccomm_impl_re
     batch->writable--;
 }
 
-/* Takes the verdict of a request's `check`, and says whether there is a slot for it. */
+/* Takes the result of a request's `check`, and returns whether a slot is ready for the request. */
 CCOMM_INLINE bool ccomm_impl_batch_ensure_slot(ccomm_port_batch_t *batch, ccomm_status_t check)
 {
     if (batch->status == CCOMM_OK)
@@ -129,7 +133,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_batch_check(const ccomm_port_batch_t *bat
 CCOMM_INLINE void ccomm_impl_batch_copy(ccomm_port_batch_t *batch, uint32_t command,
                                         ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
-    /* One branch a request, since a lone thread takes as long over two as the stores do. */
+    /*
+     * There is only one branch for each request, because a second would take a lone thread as long
+     * as the stores do.
+     */
     bool fast = ccomm_impl_refs_fit(batch->channel, CCOMM_CHANNEL_PORT, remote, local, bytes) &
                 (batch->writable != 0);
     if (CCOMM_IMPL_LIKELY(fast)) {
@@ -146,14 +153,14 @@ CCOMM_INLINE void ccomm_port_batch_put(ccomm_port_batch_t *batch, ccomm_ref_t re
     ccomm_impl_batch_copy(batch, CCOMM_IMPL_PUT, remote, local, bytes);
 }
 
-/* The piece `index` pitches into a ref. An offset that overflows lies past the end. */
+/* Moves a ref on by `index` pitches. If that offset overflows, the result lies past the end. */
 CCOMM_INLINE ccomm_ref_t ccomm_impl_strided_ref(ccomm_ref_t ref, uint64_t pitch, uint32_t index)
 {
     uint64_t high = (pitch >> 32) * index + ((uint64_t)(uint32_t)pitch * index >> 32);
     return ccomm_ref_at(ref, high >> 32 ? ~(uint64_t)0 : pitch * index);
 }
 
-/* If the last piece is in range, all are. */
+/* Only the last piece is checked: if it is in range, all are. */
 CCOMM_INLINE void ccomm_port_batch_put_strided(ccomm_port_batch_t *batch, ccomm_ref_t remote,
                                                uint64_t remote_pitch, ccomm_ref_t local,
                                                uint64_t local_pitch, uint64_t bytes, uint32_t count)

@@ -1,3 +1,4 @@
+/* The barrier among a rank's blocks. */
 #ifndef CCOMM_DEVICE_IMPL_BLOCKS_H
 #define CCOMM_DEVICE_IMPL_BLOCKS_H
 
@@ -5,7 +6,10 @@
 #include <ccomm/device/impl/spin.h>
 #include <ccomm/device/impl/team.h>
 
-/* Arrivals only ever add up, so nothing is reset and each team waits one hop. */
+/*
+ * The count of arrivals only grows, so nothing has to be reset. Each team polls that count itself
+ * until its generation is complete.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_impl_blocks_barrier(ccomm_blocks_t blocks)
 {
     ccomm_impl_state_t *state = blocks.state;

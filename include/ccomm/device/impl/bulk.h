@@ -1,4 +1,7 @@
-/* Bulk copies. The team's first member starts the aligned body, and all members copy the rest. */
+/*
+ * Bulk copies between shared and global memory. The team's first member has the hardware copy the
+ * body, which is the whole vectors of an aligned range, and all members copy the rest.
+ */
 #ifndef CCOMM_DEVICE_IMPL_BULK_H
 #define CCOMM_DEVICE_IMPL_BULK_H
 
@@ -23,7 +26,7 @@ CCOMM_INLINE void ccomm_bulk_arrival_destroy(ccomm_team_t team, ccomm_bulk_arriv
     ccomm_team_sync(team);
 }
 
-/* It depends on the arguments alone, so members reach one verdict without meeting. */
+/* This check depends only on the arguments, so all members agree without synchronising. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_check_bulk(ccomm_channel_t channel, ccomm_ref_t ref,
                                                   const void *shared, uint32_t bytes)
 {
@@ -41,7 +44,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_bulk(ccomm_channel_t channel, ccomm
                              ref.bytes);
 }
 
-/* How many of the bytes the hardware can move. */
+/* Gives how many of the bytes the hardware can move. */
 CCOMM_INLINE uint32_t ccomm_impl_bulk_body(const void *shared, const void *global, uint32_t bytes)
 {
     bool aligned = ((uintptr_t)shared | (uintptr_t)global) % CCOMM_IMPL_VECTOR_BYTES == 0;
@@ -49,7 +52,7 @@ CCOMM_INLINE uint32_t ccomm_impl_bulk_body(const void *shared, const void *globa
     return aligned && reachable ? bytes - bytes % CCOMM_IMPL_VECTOR_BYTES : 0;
 }
 
-/* Out of line, so that each call of a kernel does not bring the code of a whole copy. */
+/* This is out of line, so that a kernel does not get the code of a whole copy at each call. */
 CCOMM_IMPL_COLD void ccomm_impl_bulk_rest(uint32_t member, uint32_t members, void *to,
                                           const void *from, uint32_t body, uint32_t bytes)
 {
@@ -117,8 +120,7 @@ CCOMM_INLINE ccomm_status_t ccomm_bulk_store(ccomm_team_t team, ccomm_channel_t 
     if (team.rank == 0) {
         if (body != 0)
             ccomm_impl_async_store(target.address, shared, body);
-        /* Every store is a group, even an empty one, so that ccomm_bulk_reclaim() can count them.
-         */
+        /* Even an empty store commits a group, so that ccomm_bulk_reclaim() can count stores. */
         ccomm_impl_async_commit_stores();
     }
     if (CCOMM_IMPL_UNLIKELY(body != moved))

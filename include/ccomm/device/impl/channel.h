@@ -7,7 +7,7 @@
 #include <ccomm/device/impl/port.h>
 #include <ccomm/device/impl/wait.h>
 
-/* The caller has checked the index. */
+/* The caller must have checked the index. */
 CCOMM_INLINE ccomm_channel_t ccomm_impl_channel_at(ccomm_channel_t channel, uint32_t index)
 {
     uint32_t outbox_words = channel.kind == CCOMM_CHANNEL_PORT
@@ -24,7 +24,7 @@ CCOMM_INLINE ccomm_channel_t ccomm_channel_at(ccomm_channel_t channel, uint32_t 
 {
     if (CCOMM_IMPL_LIKELY((index < channel.count) & ccomm_impl_is_compatible(channel)))
         return ccomm_impl_channel_at(channel, index);
-    /* Every call refuses such a handle as it is. */
+    /* An incompatible handle is returned unchanged, because every call on it fails anyway. */
     if (!ccomm_impl_is_compatible(channel))
         return channel;
     ccomm_impl_record_fault(channel.state, CCOMM_ERR_RANGE, CCOMM_IMPL_CHANNEL_INDEX, index,

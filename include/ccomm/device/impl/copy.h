@@ -1,12 +1,16 @@
-/* A team's copy between two mapped ranges of any size and alignment. */
+/*
+ * A team's copy between two mapped ranges of any size and alignment. It moves 16-byte vectors, with
+ * several loads in flight in each thread. A copy is "skewed" if its source and target are aligned
+ * differently.
+ */
 #ifndef CCOMM_DEVICE_IMPL_COPY_H
 #define CCOMM_DEVICE_IMPL_COPY_H
 
 #include <ccomm/device/impl/team.h>
 
 /*
- * Loads that a thread keeps in flight. With eight, 256 threads fill an SM's path only while the
- * memory is idle; twelve would take all of a kernel's 64 registers.
+ * How many loads a thread keeps in flight. With eight, 256 threads use an SM's full bandwidth only
+ * while the memory is otherwise idle. Twelve would take all of a kernel's 64 registers.
  */
 #define CCOMM_IMPL_COPY_DEPTH 10u
 #define CCOMM_IMPL_SKEWED_DEPTH 4u
@@ -71,13 +75,13 @@ CCOMM_INLINE void ccomm_impl_copy_vectors(uint32_t member, uint32_t members,
         ccomm_impl_copy_step(to, from, members, (int32_t)left, 4);
 }
 
-/* The 16 bytes that start `skew` bytes into `low`. */
+/* Gives the 16 bytes that start `skew` bytes into `low` and continue in `high`. */
 CCOMM_INLINE ccomm_impl_vector_t ccomm_impl_realign(ccomm_impl_vector_t low,
                                                     ccomm_impl_vector_t high, uint32_t skew)
 {
     uint32_t words[8] = {low.words[0],  low.words[1],  low.words[2],  low.words[3],
                          high.words[0], high.words[1], high.words[2], high.words[3]};
-    /* Selects, because an index that is not constant would put the array in local memory. */
+    /* These loops select, because indexing by a variable would put the array in local memory. */
     CCOMM_IMPL_UNROLL
     for (uint32_t i = 0; i < 6; i++)
         words[i] = skew & 8 ? words[i + 2] : words[i];
@@ -92,7 +96,10 @@ CCOMM_INLINE ccomm_impl_vector_t ccomm_impl_realign(ccomm_impl_vector_t low,
     return result;
 }
 
-/* Reads the aligned vectors around each source vector: `count` + 1 of them in all. */
+/*
+ * Builds each target vector from the two aligned source vectors that it overlaps, and so reads
+ * `count` + 1 of them.
+ */
 CCOMM_INLINE void ccomm_impl_copy_skewed(uint32_t member, uint32_t members, ccomm_impl_vector_t *to,
                                          const ccomm_impl_vector_t *from, uint32_t skew,
                                          uint64_t count)
@@ -114,14 +121,17 @@ CCOMM_INLINE void ccomm_impl_copy_skewed(uint32_t member, uint32_t members, ccom
         to[at] = ccomm_impl_realign(from[at], from[at + 1], skew);
 }
 
-/* One member's part of a copy. It touches no byte outside the two ranges. */
+/* Does one member's part of a copy. It touches no byte outside the two ranges. */
 CCOMM_INLINE void ccomm_impl_copy_interleaved(uint32_t member, uint32_t members, char *to,
                                               const char *from, uint64_t bytes)
 {
     const uint32_t odd = CCOMM_IMPL_VECTOR_BYTES - 1;
     if (CCOMM_IMPL_UNLIKELY((uint32_t)((uintptr_t)to | (uintptr_t)from | bytes) & odd)) {
         uint32_t skew = (uint32_t)((uintptr_t)from - (uintptr_t)to) & odd;
-        /* A skewed body reads up to a vector beyond itself, so the edges take a vector more. */
+        /*
+         * A skewed copy reads up to a vector past each end of its body, so the head and the tail,
+         * which go byte by byte, each take a vector more.
+         */
         uint32_t margin = skew ? CCOMM_IMPL_VECTOR_BYTES : 0;
         uint32_t head = ((uint32_t)(0 - (uintptr_t)to) & odd) + margin;
         uint64_t body = bytes > head + margin ? (bytes - head - margin) & ~(uint64_t)odd : 0;

@@ -1,11 +1,17 @@
-/* Poisoning a channel, and telling the host why. */
+/*
+ * How a call fails. It poisons its channel, by storing the status in the channel's state, so that
+ * later calls on the channel fail too. The first failure of a communicator is also written to its
+ * fault record, from which the host makes the error message.
+ */
 #ifndef CCOMM_DEVICE_IMPL_FAULT_H
 #define CCOMM_DEVICE_IMPL_FAULT_H
 
 #include <ccomm/device/impl/arch.h>
 #include <ccomm/device/impl/layout.h>
 
-/* Records that the kernel was compiled for `version` of something that the library has another of.
+/*
+ * Records that the kernel was compiled for `version` of a layout that the library does not have. It
+ * touches only the words whose places are the same in every version.
  */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_version(ccomm_impl_state_t *state, uint32_t cause,
                                                          uint32_t version)
@@ -27,8 +33,8 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_version(ccomm_impl_state_t *sta
 }
 
 /*
- * Records the communicator's first failure. Later ones are dropped. The state of a destroyed
- * communicator reads as zeros, and has nowhere to record it.
+ * Records the communicator's first failure, and drops later ones. The channel state of a destroyed
+ * communicator reads as zeros, so there is then nowhere to record anything.
  */
 CCOMM_IMPL_COLD void ccomm_impl_record_fault(ccomm_impl_state_t *state, ccomm_status_t status,
                                              uint32_t cause, uint64_t expected, uint64_t seen)
@@ -47,8 +53,9 @@ CCOMM_IMPL_COLD void ccomm_impl_record_fault(ccomm_impl_state_t *state, ccomm_st
 }
 
 /*
- * Returns `status`, whatever poisoned the channel first, so that members need not exchange their
- * results. A closed channel was poisoned by the host, so its first use is what gets recorded.
+ * Poisons the channel and records why. It returns `status` even if something else poisoned the
+ * channel first, so that the members of a team agree without exchanging their results. The host
+ * poisons a closed channel without recording anything, so the first use of one is recorded here.
  */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fail(ccomm_impl_state_t *state, ccomm_status_t status,
                                                uint32_t cause, uint64_t expected, uint64_t seen)
@@ -65,7 +72,9 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fail(ccomm_impl_state_t *state, ccomm_
     return status;
 }
 
-/* Returns the status of a call that may have met poison, and records the use of a closed channel.
+/*
+ * Passes on the status of a call that may have found poison. If the channel was closed, it records
+ * that use.
  */
 CCOMM_INLINE ccomm_status_t ccomm_impl_record_if_closed(ccomm_impl_state_t *state,
                                                         ccomm_status_t status)
@@ -83,15 +92,15 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_load_poison(const ccomm_impl_state_t *sta
 #define CCOMM_IMPL_EITHER_KIND ((uint32_t)CCOMM_CHANNEL_MEMORY | (uint32_t)CCOMM_CHANNEL_PORT)
 
 /*
- * Whether the library that made the handle has all that these headers rely on. A handle without a
- * state has no version either.
+ * Whether the library that made the handle has all that these headers rely on. It is false for a
+ * handle without a state, which has no version either.
  */
 CCOMM_INLINE bool ccomm_impl_is_compatible(ccomm_channel_t channel)
 {
     return channel.local_owner >= (uint64_t)CCOMM_LAYOUT_VERSION << CCOMM_IMPL_VERSION_SHIFT;
 }
 
-/* False for a zeroed handle, which has no kind. */
+/* Whether the handle is compatible and of one of these kinds. A zeroed handle has no kind. */
 CCOMM_INLINE bool ccomm_impl_has_kind(ccomm_channel_t channel, uint32_t kinds)
 {
     bool fits =
@@ -112,7 +121,9 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_slowly(ccomm_impl_state_t *stat
                            available);
 }
 
-/* Fails a call for its `reason`, unless the handle is from an older library, which explains more.
+/*
+ * Fails a call for an invalid argument. If the handle is from an older library, that is recorded in
+ * place of `reason`, because it is the likelier cause.
  */
 CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_channel_t channel, uint32_t reason,
                                               uint64_t wanted, uint64_t available)
@@ -123,15 +134,16 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_channel_t channel, uint32_t 
     return status == CCOMM_OK ? CCOMM_ERR_INVALID : status;
 }
 
-/* For a channel that ccomm_impl_has_kind() has turned down. */
+/* Fails a call on a channel that ccomm_impl_has_kind() has rejected. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_refuse_kind(ccomm_channel_t channel)
 {
     return ccomm_impl_refuse(channel, CCOMM_IMPL_WRONG_KIND, 0, channel.kind);
 }
 
 /*
- * The status of a call that stopped at `poison`, or at the handle's kind or version. It records the
- * last two, and the use of a closed channel. Any other poison has been recorded already.
+ * Gives the status of a call that stopped because of `poison`, or because of the handle's kind or
+ * version. It records a wrong kind or version, and the use of a closed channel. Any other poison
+ * was recorded when it was set.
  */
 CCOMM_INLINE ccomm_status_t ccomm_impl_explain_poison(ccomm_channel_t channel,
                                                       ccomm_status_t poison)

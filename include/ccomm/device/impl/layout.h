@@ -7,7 +7,7 @@
 
 #include <ccomm/types.h>
 
-/* What a call was doing when it failed. The host turns it into a sentence. */
+/* Says what a call was waiting for, or what was wrong with it. The host makes a message of it. */
 enum ccomm_impl_cause {
     CCOMM_IMPL_AWAIT_SIGNAL = 1,
     CCOMM_IMPL_AWAIT_POLLED = 2,
@@ -56,30 +56,37 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_AFTER_FAILURE = 101,
 };
 
-/* A communicator's first failure in a kernel. In pinned memory, and valid once `status` is set. */
+/*
+ * The record of a communicator's first failure in a kernel. It lies in pinned memory, and is valid
+ * once `status` is set.
+ */
 typedef struct ccomm_impl_fault {
     uint64_t status;
     uint64_t cause;
-    uint64_t identity; /* The channel state's. */
+    uint64_t identity; /* Copied from the channel's state. */
     uint64_t expected;
     uint64_t seen;
     uint64_t timeout_ns;
-    uint64_t call; /* The channel state's. */
+    uint64_t call; /* Copied from the channel's state. */
     char *sink;    /* Set by the host, once the communicator has a mesh. */
 } ccomm_impl_fault_t;
 
-/* A channel's words in pinned memory, which the host reads and writes with no GPU call. */
+/*
+ * The part of a channel's state that lies in pinned memory, where the host reads and writes it with
+ * no GPU call. Kernels touch it only on slow paths, because that crosses PCIe.
+ */
 typedef struct ccomm_impl_host_state {
-    /* Written by the host. The two stops hold a status. */
+    /* The host writes these. Each of the two stop words holds a status, or 0. */
     uint64_t stop;      /* Ends waits for the peer. */
     uint64_t port_stop; /* Ends waits for the proxy, which can finish its work without the peer. */
     uint64_t timeout_ns;
-    uint64_t tail;       /* The first request that the proxy has not taken. */
-    uint64_t completed;  /* The first request that is not known to have finished. */
-    uint64_t markers[2]; /* Where links count what has finished. */
+    /* The position of the first request that the proxy has not taken from the FIFO. */
+    uint64_t tail;
+    uint64_t completed;  /* The position of the first request that is not known to have finished. */
+    uint64_t markers[2]; /* Links count finished work here, one word for each route. */
     uint64_t unused_by_host;
 
-    /* Written by kernels, on slow paths alone. */
+    /* Kernels write these, so that the host can report a failed or stalled wait. */
     uint64_t poison;
     uint64_t awaited;
     uint64_t seen;
@@ -87,37 +94,44 @@ typedef struct ccomm_impl_host_state {
     uint64_t unused_by_kernels[4];
 } ccomm_impl_host_state_t;
 
-/* A channel's words in the device's own memory. Counters wrap, so compare them by difference. */
+/*
+ * The part of a channel's state that lies in the device's own memory, and that only this rank's
+ * kernels change. Counters wrap, so compare them by their difference.
+ */
 typedef struct ccomm_channel_state {
-    uint64_t poison;       /* The first failure's status. */
-    uint64_t signals_sent; /* A signal finds these two by their offsets. */
+    uint64_t poison;       /* The status of the channel's first failure, or 0. */
+    uint64_t signals_sent; /* A signal finds this and `poison` by their offsets. */
     uint64_t signals_taken;
     uint64_t polls;
     uint64_t rounds_sent;
     uint64_t rounds_taken;
-    uint64_t known_credit; /* Some value that a packet slice's inbox has had. */
-    uint64_t identity;     /* Opaque to kernels. */
-    uint64_t head;         /* The ring's next free position, or a barrier's arrivals. */
-    uint64_t known_tail;   /* Some value that the monitor's tail has had. */
+    uint64_t known_credit; /* A cached count of the credit that the peer returned. */
+    uint64_t identity;     /* Tells the host which channel this is. */
+    uint64_t head;         /* The FIFO's next free position, or a barrier's arrivals. */
+    uint64_t known_tail;   /* A cached, possibly older, copy of the host state's tail. */
     ccomm_impl_host_state_t *host_state;
     ccomm_impl_fault_t *fault;
-    uint64_t *fault_lock; /* Chooses who writes `fault`. Atomics cannot rely on pinned memory. */
+    /*
+     * The first failure sets this word, and may then write `fault`. It lies in the device's memory,
+     * because a GPU's atomics cannot be relied on in pinned memory.
+     */
+    uint64_t *fault_lock;
     uint64_t value_waits;
-    uint64_t tail_poller; /* Set while a producer reads the monitor's tail for all of them. */
+    uint64_t tail_poller; /* Set while one producer polls the FIFO's tail for all. */
     uint64_t call;        /* A ccomm_call_t above 56 bits of size, or 0. */
 } ccomm_impl_state_t;
 
 #define CCOMM_IMPL_CALL_SHIFT 56u
 
-/* Where an owner's number has the library's CCOMM_LAYOUT_VERSION. */
+/* The bits of a handle's `local_owner` from here up hold the library's CCOMM_LAYOUT_VERSION. */
 #define CCOMM_IMPL_VERSION_SHIFT 24u
 
 /* The poison of a closed channel. As with any poison, its low half is the status. */
 #define CCOMM_IMPL_CLOSED_POISON ((uint64_t)1 << 32 | CCOMM_ERR_INVALID)
 
 /*
- * A kernel whose headers are not the library's cannot trust its structs. It says so through these
- * words of the state and the fault, which have the same numbers in every version.
+ * A kernel whose headers do not match the library cannot trust the structs above. It reports that
+ * through these words of the state and the fault, whose indices are the same in every version.
  */
 enum ccomm_impl_fixed_word {
     CCOMM_IMPL_STATE_POISON = 0,
@@ -131,8 +145,8 @@ enum ccomm_impl_fixed_word {
 };
 
 /*
- * A mesh has a row and a ref for each rank. If it spans nodes, those of this rank's node follow
- * once more, numbered as if they were the whole mesh.
+ * A mesh has a row and a ref for each rank. If it spans nodes, the rows and refs of this rank's
+ * node follow once more, numbered as if that node were the whole mesh.
  */
 typedef struct ccomm_peer_row {
     ccomm_channel_t channel;
@@ -142,15 +156,20 @@ typedef struct ccomm_peer_row {
     uint32_t node_start; /* In row i, where node i starts in that order. */
 } ccomm_impl_peer_row_t;
 
-/* From one channel's inbox to the next in its set: a cache line each, so that none is shared. */
+/*
+ * A channel's inbox is the memory that its peer writes. Word 0 is the semaphore, which counts the
+ * peer's signals. Each inbox of a set takes this many words, a whole cache line, so that no two
+ * share one.
+ */
 #define CCOMM_IMPL_INBOX_WORDS CCOMM_MAILBOX_PITCH
 
 /* The library's counts lie in the first half of an inbox, and the mailbox is the second half. */
 #define CCOMM_IMPL_MAILBOX_WORD (CCOMM_IMPL_INBOX_WORDS - CCOMM_MAILBOX_WORDS)
 
 /*
- * A port request is four words. The top bit of each is the ring's lap, so each proves its own
- * arrival and the host never clears a slot.
+ * A port's requests pass from kernels to the proxy through a FIFO, which is a ring buffer in pinned
+ * memory. A request is four words. The top bit of each word alternates with each lap around the
+ * ring, so every word shows by itself that it has arrived, and the host never clears a slot.
  *
  *   command   bits 0-3 operation, 4 signal afterwards, 5 the value's top bit, 8-55 bytes
  *   remote    offset in the remote region
@@ -181,20 +200,21 @@ enum ccomm_impl_operation {
 #define CCOMM_IMPL_BYTES_SHIFT 8
 #define CCOMM_IMPL_LAP_BIT ((uint64_t)1 << 63)
 
-/* The first lap sets the bit, so zeroed memory is an empty ring. */
+/* The first lap sets the bit, so zeroed memory is an empty FIFO. */
 #define CCOMM_IMPL_LAP(position, depth) (((position) & (depth)) ? 0 : CCOMM_IMPL_LAP_BIT)
 
 /* Slices of a transfer, and of a packet buffer, start at multiples of this. */
 #define CCOMM_IMPL_SLICE_ALIGNMENT 128u
 
-/* A round's flag is one more than these bits of its number, so zero is never a flag. */
+/* A packet round's flag is these bits of its number plus one, so zero is never a flag. */
 #define CCOMM_IMPL_ROUND_MASK 0x7fffffffu
 
 /*
- * A pipe's tile is 32 vectors of two words, and a trailer of two. The top bit of every word is the
- * ring's lap, which the first lap sets. Trailer word w holds:
+ * A pipe carries its messages through a ring of tiles. A tile is 32 vectors of two words, and a
+ * trailer of two words. As in the FIFO, the top bit of every word shows the lap, and the first lap
+ * sets it. The payload bits that this displaces travel in the trailer, whose word w holds:
  *
- *   bits 0-31    in bit v, the payload's bit that the lap displaced from word w of vector v
+ *   bits 0-31    in bit v, the top bit of word w of vector v
  *   bits 32-62   31 bits of the message's length, from bit 31 * w on
  *
  * A ring has the vectors of all its tiles, and then their trailers. So vectors fill whole cache
@@ -208,9 +228,9 @@ enum ccomm_impl_operation {
 #define CCOMM_IMPL_CREDIT_WORD 1u
 
 /*
- * A mark is eight words, in a ring that kernels overwrite and never wait for. The top byte of each
- * word counts the ring's laps from 1, so a mark needs no fence, and its reader knows what it
- * missed.
+ * A trace mark is eight words, in a ring that kernels overwrite without waiting for its reader. The
+ * top byte of each word counts the ring's laps from 1, so a mark needs no fence, and the reader can
+ * tell which marks it has missed.
  *
  *   0     the time
  *   1     bits 0-31 the block, 32-47 the thread, 48-55 the phase
@@ -230,7 +250,7 @@ enum ccomm_impl_mark_phase {
 #define CCOMM_IMPL_MARK_PAYLOAD (((uint64_t)1 << CCOMM_IMPL_MARK_LAP_SHIFT) - 1)
 #define CCOMM_IMPL_MARK_LAP(position) ((position) / CCOMM_IMPL_MARK_SLOTS + 1)
 
-/* In place of the thread, it says that the block is the number of a CPU's thread. */
+/* In a mark's thread field, this says that the block field holds the number of a CPU thread. */
 #define CCOMM_IMPL_MARK_CPU_THREAD 0xffffu
 
 CCOMM_STATIC_ASSERT(sizeof(ccomm_impl_fault_t) == 64);

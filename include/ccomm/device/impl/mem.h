@@ -1,4 +1,7 @@
-/* Memory channels: the team loads and stores the peer's memory. */
+/*
+ * Calls on memory channels. The team loads and stores the peer's mapped memory, and a signal is a
+ * store of the number of signals sent to the peer's semaphore.
+ */
 #ifndef CCOMM_DEVICE_IMPL_MEM_H
 #define CCOMM_DEVICE_IMPL_MEM_H
 
@@ -6,7 +9,10 @@
 #include <ccomm/device/impl/ref.h>
 #include <ccomm/device/kinds.h>
 
-/* The checks are predicates of the first loads, and the diagnosis follows the copy. */
+/*
+ * The checks serve as predicates of the first loads, so that no branch delays them. A failed check
+ * is diagnosed after the copy, which has then moved nothing.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_mem_put(ccomm_team_t team, ccomm_channel_t channel,
                                           ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
@@ -23,15 +29,16 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_get(ccomm_team_t team, ccomm_channel_t cha
     return ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
 }
 
-/* Found by integers, because a handle of no kind has no state. */
+/* The address is computed as an integer, because the state of an invalid handle is null. */
 CCOMM_INLINE uint64_t *ccomm_impl_signals_sent_word(ccomm_channel_t channel)
 {
     return (uint64_t *)((uintptr_t)channel.state + sizeof(uint64_t));
 }
 
 /*
- * The poison and the count of signals sent. A channel of another kind or version reads as poisoned.
- * One load of both would have the assembler split them, and so wait for it, before a fence.
+ * Loads the poison and the count of signals sent. A channel of another kind or version reads as
+ * poisoned. These are two loads, because the assembler would unpack the result of a single one
+ * before the fence, and so wait for it there.
  */
 CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_signal_state(ccomm_channel_t channel)
 {
@@ -42,7 +49,10 @@ CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_signal_state(ccomm_channel_t chan
     return words;
 }
 
-/* Found while a load is on its way. The assembler would fetch a plain parameter only after it. */
+/*
+ * Fetches the pointer while the loads of the state are in flight. The assembler would otherwise
+ * fetch this kernel parameter only after them.
+ */
 CCOMM_INLINE uint64_t *ccomm_impl_preload_outbox(ccomm_channel_t channel)
 {
     uint64_t *outbox = channel.kind == CCOMM_CHANNEL_MEMORY ? channel.outbox : 0;
@@ -50,7 +60,7 @@ CCOMM_INLINE uint64_t *ccomm_impl_preload_outbox(ccomm_channel_t channel)
     return outbox;
 }
 
-/* No branch comes before the store, and the loads overlap the fence. */
+/* Signals the peer's semaphore. No branch precedes the store, and the loads overlap the fence. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_semaphore_signal(ccomm_channel_t channel, bool release)
 {
     bool is_memory = channel.kind == CCOMM_CHANNEL_MEMORY;
@@ -59,7 +69,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_semaphore_signal(ccomm_channel_t channel,
     uint32_t zero = 0;
     if (release) {
         ccomm_impl_fence();
-        /* A memory channel has no ring. */
+        /* A memory channel's `ring_depth` is 0, which the compiler does not know. */
         zero = ccomm_impl_zero_after_fence(is_memory ? channel.ring_depth : 0);
     }
     ccomm_status_t poison = (ccomm_status_t)((uint32_t)words.first | zero);
@@ -89,7 +99,10 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_signal_relaxed(ccomm_team_t team, ccomm_ch
     return ccomm_impl_mem_signal(team, channel, false);
 }
 
-/* Each member reads the poison beside its data, and votes on it at the one barrier. */
+/*
+ * Each member loads the poison along with its data, so one barrier both orders the copy and carries
+ * the vote on failure.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_mem_put_signal(ccomm_team_t team, ccomm_channel_t channel,
                                                  ccomm_ref_t remote, ccomm_ref_t local,
                                                  uint64_t bytes)

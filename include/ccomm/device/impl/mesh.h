@@ -1,3 +1,4 @@
+/* Meshes: looking up a rank's channels, region and node, and calls on the channels to all ranks. */
 #ifndef CCOMM_DEVICE_IMPL_MESH_H
 #define CCOMM_DEVICE_IMPL_MESH_H
 
@@ -11,7 +12,8 @@ CCOMM_INLINE bool ccomm_impl_mesh_is_compatible(ccomm_peers_t peers)
 
 /*
  * Records on the channel to `rank` why a look-up found nothing, unless `cause` is 0, and gives the
- * sink. Only the first row lies at the same place in every version. A zeroed handle has no rows.
+ * sink. With an incompatible library it uses only the first row, which lies at the same place in
+ * every version. A zeroed handle has no rows.
  */
 CCOMM_IMPL_COLD void *ccomm_impl_mesh_lookup_failed(const ccomm_impl_peer_row_t *rows,
                                                     uint32_t version, uint32_t rank, uint32_t cause,
@@ -40,7 +42,7 @@ CCOMM_INLINE bool ccomm_impl_mesh_has(ccomm_peers_t peers, uint32_t cause, uint3
     return false;
 }
 
-/* The status of a call on a mesh that has no such channel. */
+/* Gives the status of a call that names a channel which the mesh does not have. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_mesh_refusal(ccomm_peers_t peers)
 {
     return peers.rows && !ccomm_impl_mesh_is_compatible(peers) ? CCOMM_ERR_MISMATCH
@@ -75,7 +77,10 @@ CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t ra
 }
 
 #ifdef __clang_analyzer__
-/* The analyser tires of the checks that refuse a null address, and then reports the copy. */
+/*
+ * The analyser gives up on the checks that refuse a null address, and then reports a null pointer
+ * in the copy. This hides the address from it.
+ */
 CCOMM_IMPL_TARGETS void *ccomm_impl_unanalysed(void *address);
 #else
 #define ccomm_impl_unanalysed(address) (address)
@@ -84,8 +89,9 @@ CCOMM_IMPL_TARGETS void *ccomm_impl_unanalysed(void *address);
 #define CCOMM_IMPL_NO_LIMIT (~(uint64_t)0)
 
 /*
- * The ref at `offset` in a rank's region, if that is below `limit` too. A region's end is where its
- * neighbour starts, so a ref to the end points into the sink, although it is no error.
+ * Gives the ref at `offset` in a rank's region, if that is also below `limit`. Another allocation
+ * may start where a region ends, so a ref to the very end points into the sink, although it is no
+ * error.
  */
 CCOMM_INLINE ccomm_ref_t ccomm_impl_peer_ref(ccomm_peers_t peers, uint32_t rank, uint64_t offset,
                                              uint64_t limit)
@@ -97,7 +103,9 @@ CCOMM_INLINE ccomm_ref_t ccomm_impl_peer_ref(ccomm_peers_t peers, uint32_t rank,
     if (CCOMM_IMPL_LIKELY((offset < ref.bytes) & (offset < limit))) {
         ref = ccomm_ref_at(ref, offset);
     } else {
-        /* The mirror of this rank's end is a region's end, even if that region is shorter. */
+        /*
+         * The end of this rank's region mirrors to the end of the peer's, even if that is shorter.
+         */
         bool is_end = offset == ref.bytes || (offset == limit && limit != CCOMM_IMPL_NO_LIMIT);
         uint32_t cause = !has_rank        ? (uint32_t)CCOMM_IMPL_RANK_INDEX
                          : offset > limit ? (uint32_t)CCOMM_IMPL_OUTSIDE_REGION
@@ -179,7 +187,9 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_max_status(ccomm_status_t one, ccomm_stat
     return one > other ? one : other;
 }
 
-/* One member's share of the ranks. Each starts after itself, so that not all turn to rank 0 first.
+/*
+ * Signals the ranks that fall to this member. Each rank starts with the one after itself, so that
+ * they do not all signal rank 0 first.
  */
 CCOMM_INLINE ccomm_status_t ccomm_impl_signal_assigned_ranks(ccomm_team_t team, ccomm_peers_t peers,
                                                              uint32_t index)
@@ -195,7 +205,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_signal_assigned_ranks(ccomm_team_t team, 
     return status;
 }
 
-/* After one timeout the other ranks have had as long, so a signal that is not there is overdue. */
+/*
+ * Once one wait has timed out, the other ranks have had just as long. So a signal that has not
+ * arrived by now is a timeout too.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_impl_wait_overdue(ccomm_channel_t channel)
 {
     ccomm_status_t status = ccomm_poll(ccomm_team_thread(), channel);

@@ -1,15 +1,15 @@
-/* Packing a team's slice of plain bytes into a round of packets, and unpacking it. */
+/* Whole rounds: packing a team's slice of a buffer into packets, and unpacking it. */
 #ifndef CCOMM_DEVICE_IMPL_PACKET_COPY_H
 #define CCOMM_DEVICE_IMPL_PACKET_COPY_H
 
 #include <ccomm/device/impl/packets.h>
 
-/* Packets that a member keeps in flight: in a short round, a long receive and a long send. */
+/* How many packets a member keeps in flight: in a short round, a long receive and a long send. */
 #define CCOMM_IMPL_SHORT_PACKET_DEPTH 2u
 #define CCOMM_IMPL_PACKET_DEPTH 4u
 #define CCOMM_IMPL_LONG_PACKET_DEPTH 8u
 
-/* What is left of a member's steps: the next starts at packet `first`, and all stop at `end`. */
+/* A member's remaining steps: the next starts at packet `first`, and none goes past `end`. */
 typedef struct {
     uint32_t first;
     uint32_t end;
@@ -20,7 +20,9 @@ CCOMM_INLINE bool ccomm_impl_is_short_round(ccomm_team_t team, uint32_t whole)
     return whole <= CCOMM_IMPL_SHORT_PACKET_DEPTH * team.size;
 }
 
-/* In a short round, `end` is the member's own, so that a deeper step can take over after a stall.
+/*
+ * In a short round, `end` is the end of this member's own packets. The deeper steps that take over
+ * after a stall then touch no other member's.
  */
 CCOMM_INLINE ccomm_impl_packet_steps_t ccomm_impl_packet_steps(ccomm_team_t team, uint32_t whole)
 {
@@ -33,7 +35,9 @@ CCOMM_INLINE ccomm_impl_packet_steps_t ccomm_impl_packet_steps(ccomm_team_t team
     return steps;
 }
 
-/* Sends `depth` packets at most, from `first` to `end`, if `ready`. The loads do not wait for that.
+/*
+ * If `ready`, sends at most `depth` packets between `first` and `end`. The loads start without
+ * waiting for `ready` to be known.
  */
 CCOMM_INLINE void ccomm_impl_pack_step(const ccomm_packet_round_t *round, const void *data,
                                        uint32_t first, uint32_t stride, uint32_t end,
@@ -94,7 +98,9 @@ CCOMM_INLINE bool ccomm_impl_unpack_step(ccomm_team_t team, const ccomm_packet_r
     return missing == 0;
 }
 
-/* For packet `index` of data that is misaligned, or ends inside it. */
+/*
+ * Reads the payload of packet `index` byte by byte, for data that is misaligned or ends inside it.
+ */
 CCOMM_IMPL_COLD uint64_t ccomm_impl_gather_bytes(const unsigned char *data, uint32_t bytes,
                                                  uint32_t index)
 {
@@ -117,7 +123,7 @@ CCOMM_IMPL_COLD void ccomm_impl_scatter_bytes(unsigned char *data, uint32_t byte
             data[start + i] = (unsigned char)(value >> (8 * i));
 }
 
-/* How many packets can move in steps, as whole and aligned words. The rest go byte by byte. */
+/* Gives how many packets can move in steps, as whole aligned words. The rest go byte by byte. */
 CCOMM_INLINE uint32_t ccomm_impl_whole_packets(ccomm_team_t team, const ccomm_packet_round_t *round,
                                                const void *data)
 {
@@ -145,7 +151,9 @@ CCOMM_INLINE void ccomm_impl_pack_first(ccomm_team_t team, const ccomm_packet_ro
                          ccomm_impl_item_stride(team), whole, CCOMM_IMPL_SHORT_PACKET_DEPTH, ready);
 }
 
-/* These steps leave in the order of their indices, so that the receiver's can follow closely. */
+/*
+ * These steps send packets in the order of their indices, so that the receiver can follow closely.
+ */
 CCOMM_INLINE void ccomm_impl_pack_rest(ccomm_team_t team, ccomm_packet_round_t *round,
                                        const void *data, uint32_t whole)
 {
@@ -176,7 +184,10 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_send(ccomm_team_t team, ccomm_packets_
     ccomm_impl_compiler_barrier();
     ccomm_impl_pack_first(team, &round, data, whole, ready);
     if (!(ready & (whole == round.count) & ccomm_impl_is_short_round(team, whole))) {
-        /* Members can differ in what they know of the credit, so each repeats its own part. */
+        /*
+         * Members may have read different credit, so each one that was not ready repeats its own
+         * first step.
+         */
         if (CCOMM_IMPL_UNLIKELY(!ready)) {
             ccomm_impl_await_credit(team, packets, bytes, &round);
             ccomm_impl_pack_first(team, &round, data, whole, round.status == CCOMM_OK);
@@ -199,7 +210,10 @@ CCOMM_INLINE void ccomm_impl_unpack_steps(ccomm_team_t team, const ccomm_packet_
     } while (arrived & (steps->first < steps->end));
 }
 
-/* Returns true if that was all that the member has to unpack, and nothing is unusual. */
+/*
+ * Unpacks what arrives after brief polling. Returns true if the member has nothing left to unpack,
+ * and the round can end on the fast path.
+ */
 CCOMM_INLINE bool ccomm_impl_unpack_briefly(ccomm_team_t team, const ccomm_packet_round_t *round,
                                             void *data, uint32_t whole,
                                             ccomm_impl_packet_steps_t *steps)

@@ -1,10 +1,13 @@
 /*
- * Rounds of packets. Each slice has two halves, which even and odd rounds use in turn, and a
- * channel whose inbox counts the rounds that the peer has consumed.
+ * Packets, the low-latency (LL) protocol: each word carries 32 bits of payload and the round's
+ * flag, so the receiver polls the data itself. Each slice's buffer has two halves, which even and
+ * odd rounds use in turn. Each slice also has a channel, whose semaphore counts the rounds that the
+ * peer has consumed. That count is the sender's credit.
  *
- * That credit needs no ordering: it depends on loads that have already returned. The exception is
- * the flag's wrap. A word that only a long round reaches could hold the new flag from 2^31 rounds
- * ago, so the receiver clears each half before the wrap, and releases that to the sender.
+ * Returning credit needs no fence, because it depends on loads that have already returned. The
+ * exception is when the flag wraps. A word that only long rounds reach could then still hold the
+ * new flag from 2^31 rounds ago. So the receiver clears each half before the wrap, and returns that
+ * credit with a release.
  */
 #ifndef CCOMM_DEVICE_IMPL_PACKETS_H
 #define CCOMM_DEVICE_IMPL_PACKETS_H
@@ -81,7 +84,7 @@ CCOMM_INLINE void ccomm_impl_check_round(ccomm_team_t team, ccomm_packets_t pack
                                                 packets.channel.count, packets.slice_bytes, bytes);
 }
 
-/* Gives the status of a round that has failed, and records a cause that lies in its handle. */
+/* Gives the status of a round that has failed. If its handle is to blame, it records that. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_explain_round(const ccomm_packet_round_t *round,
                                                      ccomm_status_t status)
 {
@@ -98,14 +101,20 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_flush(ccomm_team_t team, ccomm_packets
     return ccomm_flush(team, ccomm_impl_channel_at(packets.channel, team.slice));
 }
 
-/* The first two rounds after the flag's wrap must acquire their credit, whatever is known. */
+/*
+ * Whether the cached credit lets the round start. The first two rounds after the flag's wrap never
+ * rely on it, because they must acquire the receiver's clearing of the buffer.
+ */
 CCOMM_INLINE bool ccomm_impl_may_send(const ccomm_packet_round_t *round)
 {
     return (round->status == CCOMM_OK) & (round->flag > 2) &
            ((int32_t)((uint32_t)round->credit + 1 - (uint32_t)round->number) >= 0);
 }
 
-/* Members wait for credit one by one, because usually none has to and a barrier would cost. */
+/*
+ * Each member waits for credit by itself, because usually none has to wait, and a barrier would add
+ * to every round.
+ */
 CCOMM_INLINE void ccomm_impl_await_credit(ccomm_team_t team, ccomm_packets_t packets,
                                           uint64_t bytes, ccomm_packet_round_t *round)
 {
@@ -117,7 +126,10 @@ CCOMM_INLINE void ccomm_impl_await_credit(ccomm_team_t team, ccomm_packets_t pac
     if (round->flag <= 2 || !ccomm_impl_poll_briefly(channel.inbox, needed, false))
         round->status =
             ccomm_impl_await_slowly(channel.state, CCOMM_IMPL_AWAIT_CREDIT, channel.inbox, needed);
-    /* So that a slice which only sends never holds a credit old enough to look new. */
+    /*
+     * Otherwise the cached credit of a slice that only sends would grow so old that it looked new
+     * again, since only its low 32 bits are compared.
+     */
     if (round->status == CCOMM_OK && team.rank == 0)
         ccomm_impl_store_cta(&channel.state->known_credit, needed);
 }
@@ -151,7 +163,7 @@ CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_packet(const ccomm_packet_round_t
     return ccomm_impl_load_pair(round->words + (uint64_t)index * 2);
 }
 
-/* Zero once both words have arrived. */
+/* Gives 0 once both words of the packet have arrived. */
 CCOMM_INLINE uint32_t ccomm_impl_packet_missing(ccomm_impl_pair_t packet, uint32_t flag)
 {
     return ((uint32_t)(packet.first >> 32) ^ flag) | ((uint32_t)(packet.second >> 32) ^ flag);
@@ -176,7 +188,7 @@ CCOMM_INLINE void ccomm_packets_write(ccomm_packet_round_t *round, uint32_t inde
         ccomm_impl_store_packet(round, index, value);
 }
 
-/* Out of line, so that packets on mapped memory do not pay for a port's code. */
+/* This is out of line, so that packets on mapped memory do not pay for a port's code. */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fifo_push_for_packets(ccomm_impl_state_t *state,
                                                                 uint64_t *ring, uint32_t ring_depth,
                                                                 uint64_t command, uint64_t offset,
@@ -211,13 +223,13 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_end_send(ccomm_team_t team, ccomm_pack
     return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_finish_sending(round) : CCOMM_OK);
 }
 
-/* The last member, because in a small round it has no packets to pass on. */
+/* The last member updates the counters, because in a small round it has no packets to move. */
 CCOMM_INLINE bool ccomm_impl_updates_counters(ccomm_team_t team)
 {
     return team.rank == team.size - 1;
 }
 
-/* The bookkeeping comes first, while the packets are still on their way. */
+/* The counters are updated first, while the packets are still on their way. */
 CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_receive(ccomm_team_t team,
                                                               ccomm_packets_t packets,
                                                               uint64_t bytes)
@@ -227,7 +239,7 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_receive(ccomm_team_t team,
     ccomm_channel_t channel = round.packets.channel;
     ccomm_team_sync(team);
     if (ccomm_impl_updates_counters(team) && round.status == CCOMM_OK) {
-        /* Fetched for the reply, which then finds its credit in the nearest cache. */
+        /* The credit is fetched now, so that a reply finds it in the nearest cache. */
         round.credit = ccomm_impl_load_relaxed(channel.inbox);
         ccomm_impl_store_cta(&channel.state->rounds_taken, round.number + 1);
         round.status = ccomm_impl_check_before_wait(channel.state, CCOMM_OK,
@@ -236,7 +248,7 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_receive(ccomm_team_t team,
     return round;
 }
 
-/* Returns once the packet has arrived, and it then stays until the round ends. */
+/* Returns once the packet has arrived. It then stays in place until the round ends. */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_packet(ccomm_impl_state_t *state,
                                                        const uint64_t *words, uint64_t number)
 {
@@ -266,7 +278,10 @@ CCOMM_INLINE uint64_t ccomm_packets_read(ccomm_packet_round_t *round, uint32_t i
                : 0;
 }
 
-/* If a port cannot take the credit, the poison tells the next call: this round has arrived. */
+/*
+ * If a port fails to post the credit, this round has still arrived, so only the next call reports
+ * that, through the poison.
+ */
 CCOMM_INLINE void ccomm_impl_return_credit(const ccomm_packet_round_t *round, bool release)
 {
     ccomm_channel_t channel = round->packets.channel;
@@ -290,7 +305,10 @@ CCOMM_INLINE bool ccomm_impl_round_is_fast(const ccomm_packet_round_t *round)
            (round->packets.channel.kind == CCOMM_CHANNEL_MEMORY);
 }
 
-/* Ends the round if all members find it `fast`. A reply is then one vote and one branch away. */
+/*
+ * Ends the round, and returns true, if it is `fast` for all members. Only one vote and one branch
+ * then lie between the last packet and a reply.
+ */
 CCOMM_INLINE bool ccomm_impl_end_receive_quickly(ccomm_team_t team,
                                                  const ccomm_packet_round_t *round, bool fast)
 {

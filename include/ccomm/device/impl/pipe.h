@@ -1,10 +1,12 @@
 /*
- * A pipe's flow control. A message travels in parts of at most the capacity, through a ring of
- * twice that. The receiver may thus keep back a capacity's worth of credit, so it pays for a
- * release seldom, and only before it starts to wait.
+ * Flow control. A message travels in parts of at most the capacity, through a ring of twice that.
+ * The receiver returns credit as a count of the tiles that it has read. It may keep back a
+ * capacity's worth, so it seldom pays for a release, and does so only just before it starts to
+ * wait.
  *
- * In a stream's state, `rounds_sent` and `rounds_taken` count tiles, `signals_sent` is the credit
- * last returned, and `polls` and `signals_taken` count the parts sent and received.
+ * A stream reuses the fields of a channel's state: `rounds_sent` and `rounds_taken` count tiles,
+ * `signals_sent` is the credit last returned, `polls` counts the parts sent, and `signals_taken`
+ * the parts received.
  */
 #ifndef CCOMM_DEVICE_IMPL_PIPE_H
 #define CCOMM_DEVICE_IMPL_PIPE_H
@@ -18,7 +20,7 @@ CCOMM_INLINE uint64_t ccomm_impl_ring_words(ccomm_pipe_t pipe, uint32_t streams)
            ((CCOMM_PIPE_TILE_BYTES + CCOMM_IMPL_TRAILER_BYTES) / sizeof(uint64_t));
 }
 
-/* The caller has checked the index. */
+/* The caller must have checked the index. */
 CCOMM_INLINE ccomm_pipe_t ccomm_impl_pipe_at(ccomm_pipe_t pipe, uint32_t index)
 {
     pipe.channel = ccomm_impl_channel_at(pipe.channel, index);
@@ -68,7 +70,10 @@ CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_message(ccomm_team_t team, cco
     return message;
 }
 
-/* Otherwise the compiler works out each word's address ahead of time, and runs out of registers. */
+/*
+ * Hides the channel's pointers from the compiler, which would otherwise compute each word's address
+ * ahead of time, and run out of registers.
+ */
 CCOMM_INLINE ccomm_channel_t ccomm_impl_message_channel(const ccomm_pipe_message_t *message)
 {
     ccomm_channel_t channel = message->pipe.channel;
@@ -83,12 +88,17 @@ CCOMM_INLINE uint32_t ccomm_impl_part_tiles(const ccomm_pipe_message_t *message)
     return message->vectors / CCOMM_IMPL_TILE_VECTORS;
 }
 
-/* A put from the staging ring of the vectors or the trailers of some consecutive tiles. */
+/*
+ * Makes the request that puts the vectors, or the trailers, of some consecutive tiles from the
+ * staging ring into the peer's ring.
+ */
 CCOMM_INLINE ccomm_impl_request_t ccomm_impl_tiles_request(ccomm_pipe_t pipe, uint32_t slot,
                                                            uint32_t tiles, bool trailers, bool last)
 {
-    /* ThreadSanitizer cannot follow credit through another process, so a CPU has words loaded
-     * whole. */
+    /*
+     * ThreadSanitizer cannot follow credit through another process, so a CPU asks for a packet
+     * transfer, which reads each word atomically.
+     */
     const uint32_t put = CCOMM_IMPL_ON_CPU ? CCOMM_IMPL_PACKETS : CCOMM_IMPL_PUT;
     CCOMM_IMPL_KEEP_NUMBER(pipe.stream);
     CCOMM_IMPL_KEEP_NUMBER(pipe.capacity);
@@ -104,8 +114,8 @@ CCOMM_INLINE ccomm_impl_request_t ccomm_impl_tiles_request(ccomm_pipe_t pipe, ui
 }
 
 /*
- * Puts the part, in two pieces if it wraps, and signals. A request is made only once it has a slot,
- * because it would cost registers during the wait.
+ * Puts the part through a port, in two pieces if it wraps, and signals. Each request is built only
+ * once it has a slot, because it would take registers during the wait for one.
  */
 CCOMM_INLINE ccomm_status_t ccomm_impl_put_tiles(const ccomm_pipe_message_t *message)
 {
@@ -136,13 +146,18 @@ CCOMM_INLINE uint64_t ccomm_impl_credit_needed(const ccomm_pipe_message_t *messa
            ccomm_impl_ring_tiles(message->pipe);
 }
 
-/* Negative if short. The two differ by a ring at most, so their low halves are enough. */
+/*
+ * Gives the credit left after `parts` parts of this size, which is negative if there is too little.
+ * The two counts differ by a ring at most, so their low halves are enough.
+ */
 CCOMM_INLINE int32_t ccomm_impl_spare_credit(const ccomm_pipe_message_t *message, uint32_t parts)
 {
     return (int32_t)(message->credit - (uint32_t)ccomm_impl_credit_needed(message, parts));
 }
 
-/* Finds where the next part starts. All members find the same, apart from the status. */
+/*
+ * Finds where the next part starts. All members find the same position, but may differ in status.
+ */
 CCOMM_INLINE void ccomm_impl_load_part_state(ccomm_pipe_message_t *message, uint32_t bytes,
                                              bool sends)
 {
@@ -175,7 +190,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_commit_sent_part(const ccomm_pipe_message
     uint64_t parts = ccomm_impl_load_cta(&state->polls) + 1;
     ccomm_impl_store_cta(&state->polls, parts);
     ccomm_impl_store_cta(&state->rounds_sent, message->position + ccomm_impl_part_tiles(message));
-    /* Fetched ahead of time, if another like it would need more. */
+    /* The credit is fetched ahead of time, if another part of this size would need more. */
     if (ccomm_impl_spare_credit(message, 2) < 0)
         ccomm_impl_store_cta(&state->known_credit,
                              ccomm_impl_load_acquire(channel.inbox + CCOMM_IMPL_CREDIT_WORD));
@@ -195,7 +210,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_end_sending(ccomm_team_t team,
     return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_commit_sent_part(message) : CCOMM_OK);
 }
 
-/* Release: the team has read all before this part. A failed post shows in the next call. */
+/*
+ * Returns credit for all tiles before this part. It is a release, so the sender cannot overwrite
+ * what the team has yet to read. If a port fails to post it, the next call reports that.
+ */
 CCOMM_INLINE void ccomm_impl_return_tile_credit(const ccomm_pipe_message_t *message)
 {
     ccomm_channel_t channel = ccomm_impl_message_channel(message);
@@ -237,7 +255,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_count_received_part(const ccomm_pipe_mess
     return ccomm_impl_await_slowly(state, CCOMM_IMPL_AWAIT_SIGNAL, channel.inbox, parts);
 }
 
-/* The bookkeeping comes first, while the tiles are still on their way. */
+/* The counters are updated first, while the tiles are still on their way. */
 CCOMM_INLINE void ccomm_impl_sync_and_count_part(ccomm_team_t team, ccomm_pipe_message_t *message)
 {
     ccomm_team_sync(team);

@@ -1,4 +1,4 @@
-/* Sending plain bytes through a pipe and receiving them, part by part. */
+/* The general path, which moves a message of any length and alignment part by part. */
 #ifndef CCOMM_DEVICE_IMPL_PIPE_COPY_H
 #define CCOMM_DEVICE_IMPL_PIPE_COPY_H
 
@@ -7,7 +7,7 @@
 /* A trailer has 62 bits for the length. */
 #define CCOMM_IMPL_MAX_MESSAGE_BYTES (~(uint64_t)0 >> 2)
 
-/* A message, and how far it has come in the caller's memory. */
+/* A message, with the caller's data and how many bytes of it have been moved. */
 typedef struct ccomm_impl_transfer {
     ccomm_pipe_message_t message;
     char *data;
@@ -51,7 +51,7 @@ CCOMM_INLINE void ccomm_impl_transfer_steps(ccomm_impl_transfer_t *transfer, cco
         step = ccomm_pipe_next_step(step);
 }
 
-/* Whole vectors by whole warps have code of their own. */
+/* Whole vectors that whole warps move get deeper steps, and so have code of their own. */
 CCOMM_INLINE void ccomm_impl_transfer_vectors(ccomm_team_t team, ccomm_impl_transfer_t *transfer,
                                               uint32_t bytes)
 {
@@ -131,7 +131,10 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_receive(ccomm_team_t team, ccomm_pipe_t p
     return ccomm_impl_run_transfer(team, pipe, data, bytes, false);
 }
 
-/* Part n is sent before part n is awaited, and its sender needs only part n - 1 to be received. */
+/*
+ * This cannot deadlock: a rank sends part n before it waits for part n, and a send needs only that
+ * part n - 1 has been received.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_pipe_send_receive(ccomm_team_t team, ccomm_pipe_t to,
                                                     const void *send_data, uint64_t send_bytes,
                                                     ccomm_pipe_t from, void *receive_data,
@@ -152,7 +155,9 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_send_receive(ccomm_team_t team, ccomm_pip
     }
     ccomm_status_t status = out.message.status != CCOMM_OK ? out.message.status : in.message.status;
     if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK)) {
-        /* The other direction may be left in the middle of its message. */
+        /*
+         * Both streams are poisoned, since the other direction may be in the middle of a message.
+         */
         ccomm_impl_fail(out.message.pipe.channel.state, status, CCOMM_IMPL_PIPE_STEPS, 0, 0);
         ccomm_impl_fail(in.message.pipe.channel.state, status, CCOMM_IMPL_PIPE_STEPS, 0, 0);
     }

@@ -1,17 +1,18 @@
 /*
- * A plain message is one part of whole vectors that whole warps move on mapped memory, with credit
- * in hand and without wrapping around the ring. Each instruction and each taken branch adds to its
- * latency, so it has paths of its own, which leave before any effect if the message is not plain.
+ * The fast path. It serves a message that is one part of whole vectors, moved by whole warps on
+ * mapped memory, with credit in hand and without wrapping around the ring. Each instruction and
+ * each taken branch adds to such a message's latency, so it has code of its own. If a message turns
+ * out not to qualify, that code leaves before it has had any effect.
  */
 #ifndef CCOMM_DEVICE_IMPL_PIPE_PLAIN_H
 #define CCOMM_DEVICE_IMPL_PIPE_PLAIN_H
 
 #include <ccomm/device/impl/pipe.h>
 
-/* Vectors that a thread keeps in flight in a copy, unless the message is short. */
+/* How many vectors a thread keeps in flight in a copy, unless the message is short. */
 #define CCOMM_IMPL_PIPE_DEPTH 4u
 
-/* As far as the arguments tell. */
+/* Checks what the arguments can tell. Credit and wrapping are checked once the state is loaded. */
 CCOMM_INLINE bool ccomm_impl_may_use_fast_path(ccomm_team_t team, ccomm_pipe_t pipe,
                                                const void *data, uint64_t bytes)
 {
@@ -23,21 +24,27 @@ CCOMM_INLINE bool ccomm_impl_may_use_fast_path(ccomm_team_t team, ccomm_pipe_t p
            (ccomm_slice_range(team, bytes).bytes - 1 < pipe.capacity);
 }
 
-/* Those after the part, up to the ring's end. Negative if the part wraps. */
+/* Counts the slots between the end of the part and that of the ring. Negative if the part wraps. */
 CCOMM_INLINE int32_t ccomm_impl_spare_slots(const ccomm_pipe_message_t *message)
 {
     return (int32_t)(ccomm_impl_ring_tiles(message->pipe) - ccomm_impl_part_tiles(message) -
                      ccomm_impl_first_slot(message));
 }
 
-/* A short message has a depth of 1, and there is one step at most. */
+/*
+ * Moves to the next step, and returns whether there is one. A short message has a depth of 1, and
+ * only one step.
+ */
 CCOMM_INLINE bool ccomm_impl_advance_step(ccomm_pipe_step_t *step)
 {
     *step = ccomm_pipe_next_step(*step);
     return step->depth > 1 && ccomm_impl_has_vectors(*step);
 }
 
-/* Writes the tiles and gives true, or has no effect. The first load overlaps those of the state. */
+/*
+ * Writes the tiles and returns true, or has no effect. The first load of the data overlaps the
+ * loads of the state.
+ */
 CCOMM_INLINE bool ccomm_impl_send_fast(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                        const void *data)
 {
@@ -59,7 +66,10 @@ CCOMM_INLINE bool ccomm_impl_send_fast(ccomm_pipe_message_t *message, ccomm_pipe
     return true;
 }
 
-/* Takes steps until one keeps the warp waiting, and gives 0 if none did. It stores that one too. */
+/*
+ * Receives steps until one has not arrived after brief polling, and gives 0 if all have arrived. It
+ * stores even that incomplete step, which the caller then receives again.
+ */
 CCOMM_INLINE uint32_t ccomm_impl_receive_arrived_steps(const ccomm_pipe_message_t *message,
                                                        ccomm_pipe_step_t *step, void *data)
 {
@@ -79,7 +89,10 @@ CCOMM_INLINE uint32_t ccomm_impl_receive_arrived_steps(const ccomm_pipe_message_
     return 0;
 }
 
-/* The one vote that ends the message also covers longer waits and failures. */
+/*
+ * One vote ends the message, and also tells the team whether any member must wait longer or has
+ * failed.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_impl_receive_fast(ccomm_team_t team,
                                                     ccomm_pipe_message_t *message,
                                                     ccomm_pipe_step_t step, void *data)
@@ -114,14 +127,14 @@ CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_fast(ccomm_team_t team, ccomm_
     return message;
 }
 
-/* At most one vector for each member. */
+/* A message is short if it has at most one vector for each member. */
 CCOMM_INLINE bool ccomm_impl_is_short_message(ccomm_team_t team,
                                               const ccomm_pipe_message_t *message)
 {
     return (uint32_t)message->length <= team.size * CCOMM_IMPL_VECTOR_BYTES;
 }
 
-/* All members are in whole warps, which spares the checks for those that are not. */
+/* Makes the first step for a team of whole warps, with no checks for members outside them. */
 CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_fast_step(ccomm_team_t team, uint64_t bytes,
                                                     uint32_t depth)
 {

@@ -1,14 +1,15 @@
 /*
- * Which member handles which vectors of a pipe's message, and moving them from and to memory.
+ * Steps: which member handles which vectors of a message, and how they move from and to the
+ * caller's memory.
  *
- * The writer of a tile must gather a bit from each of its words. Whole warps do that by a vote, so
- * each lane takes one vector from each of a step's consecutive tiles. In a smaller team, and on the
- * CPU, a member takes all of a tile. Either way a step's vectors lie at constant distances. Each
- * half of a 64-lane wavefront counts as a warp here.
+ * The writer of a tile must gather the top bit of each of its words. A whole warp does that by a
+ * ballot, so each lane takes one vector from each of a step's consecutive tiles. In a smaller team,
+ * and on the CPU, one member takes all of a tile. Either way, a step's vectors lie at constant
+ * distances. Each half of a 64-lane wavefront counts as a warp here.
  *
- * A step's `progress` moves with its `first` vector, but starts where that would at a depth of 1.
- * It lets a message, which does not know the depth, tell whether all steps were taken. A step is
- * `no_wrap` if its message is known not to wrap around the ring.
+ * A step's `progress` advances with its `first` vector, but starts where `first` would at a depth
+ * of 1. A message does not know the depth, and uses `progress` to tell whether all steps were
+ * taken. A step has `no_wrap` set if its message is known not to wrap around the ring.
  */
 #ifndef CCOMM_DEVICE_IMPL_PIPE_STEPS_H
 #define CCOMM_DEVICE_IMPL_PIPE_STEPS_H
@@ -18,7 +19,10 @@
 
 CCOMM_STATIC_ASSERT(CCOMM_PIPE_TILE_BYTES == CCOMM_IMPL_TILE_VECTORS * sizeof(ccomm_vector_t));
 
-/* The first vector of a member that has none: past any message, and in bytes still an int32_t. */
+/*
+ * Stands for the first vector of a member that has none. It lies past any message, and its offset
+ * in bytes still fits an int32_t.
+ */
 #define CCOMM_IMPL_NO_VECTOR ((uint32_t)(CCOMM_MAX_PIPE_BYTES / CCOMM_IMPL_VECTOR_BYTES))
 
 /* The constant bound lets the compiler keep the vectors in registers. */
@@ -32,7 +36,10 @@ CCOMM_INLINE bool ccomm_impl_has_warps(ccomm_team_t team)
     return CCOMM_IMPL_WARP_SIZE >= CCOMM_IMPL_TILE_VECTORS && team.size >= CCOMM_IMPL_TILE_VECTORS;
 }
 
-/* With the padding of the last tile. An empty message has a tile too, to carry its length. */
+/*
+ * Counts a message's vectors, with the padding of its last tile. An empty message has a tile too,
+ * to carry its length.
+ */
 CCOMM_INLINE uint32_t ccomm_impl_count_vectors(uint32_t bytes)
 {
     uint32_t tiles = (bytes + CCOMM_PIPE_TILE_BYTES - 1) / CCOMM_PIPE_TILE_BYTES;
@@ -76,7 +83,7 @@ CCOMM_INLINE bool ccomm_pipe_more(ccomm_pipe_step_t step)
     return step.progress < step.vectors;
 }
 
-/* The same for all lanes of a warp. A last step can be empty. */
+/* The answer is the same for all lanes of a warp. A member's last step can be empty. */
 CCOMM_INLINE bool ccomm_impl_has_vectors(ccomm_pipe_step_t step)
 {
     return step.first < step.vectors;
@@ -92,7 +99,7 @@ CCOMM_INLINE ccomm_pipe_step_t ccomm_pipe_next_step(ccomm_pipe_step_t step)
     return step;
 }
 
-/* In bytes, from the step's first vector to its vector `index`. */
+/* Gives the bytes from the step's first vector to its vector `index`. */
 CCOMM_INLINE uint32_t ccomm_impl_step_distance(ccomm_pipe_step_t step, uint32_t index)
 {
     return index * (step.by_warps ? CCOMM_PIPE_TILE_BYTES : CCOMM_IMPL_VECTOR_BYTES);
@@ -133,7 +140,7 @@ CCOMM_INLINE void ccomm_impl_scatter_vector(unsigned char *data, uint32_t left,
             data[i] = (unsigned char)(vector.words[i / 4] >> (i % 4 * 8));
 }
 
-/* How many of the bytes can move as whole vectors. A CPU's need no alignment. */
+/* Gives how many of the bytes can move as whole vectors. On a CPU they need no alignment. */
 CCOMM_INLINE uint32_t ccomm_impl_whole_bytes(const void *data, uint32_t bytes)
 {
     bool aligned = CCOMM_IMPL_ON_CPU || (uintptr_t)data % CCOMM_IMPL_VECTOR_BYTES == 0;
@@ -157,7 +164,7 @@ CCOMM_INLINE void ccomm_impl_store_vector(void *to, ccomm_vector_t vector)
         *(ccomm_vector_t *)to = vector;
 }
 
-/* How far `bytes` reach beyond the start of the step's first vector. */
+/* Gives how far `bytes` reach beyond the start of the step's first vector. */
 CCOMM_INLINE int32_t ccomm_impl_bytes_from_step(ccomm_pipe_step_t step, uint32_t bytes)
 {
     return (int32_t)(bytes - ccomm_impl_step_start(step, 0));
@@ -208,7 +215,10 @@ CCOMM_INLINE void ccomm_impl_store_step(ccomm_pipe_step_t step, void *data, uint
     ccomm_impl_compiler_barrier();
 }
 
-/* A slice's offset keeps the alignment of the data, so these two can leave it out. */
+/*
+ * A slice's offset is a multiple of the vector size, so these two can judge the alignment by `data`
+ * alone.
+ */
 
 CCOMM_INLINE void ccomm_pipe_load(ccomm_pipe_step_t step, const void *data, ccomm_vector_t *vectors)
 {

@@ -1,6 +1,6 @@
 /*
- * Writing and reading a pipe's tiles, whose format is in layout.h. All words of a tile are written
- * and awaited in every lap, so a word that shows this lap's bit cannot be from two laps ago.
+ * Tiles: writing and reading them, in the format of layout.h. Every word of a tile is written and
+ * awaited in every lap, so a word that shows this lap's bit cannot be left from two laps ago.
  */
 #ifndef CCOMM_DEVICE_IMPL_PIPE_TILES_H
 #define CCOMM_DEVICE_IMPL_PIPE_TILES_H
@@ -8,16 +8,19 @@
 #include <ccomm/device/impl/pipe_steps.h>
 #include <ccomm/device/impl/spin.h>
 
-/* A word's lap bit, as its high half sees it. */
+/* The lap bit, as it lies in the high half of a word. */
 #define CCOMM_IMPL_HIGH_LAP_BIT 0x80000000u
 
-/* A tile's place in a ring. */
+/* The slot of the ring that a tile takes, and the lap bit that it has there. */
 typedef struct ccomm_impl_tile_slot {
     uint32_t slot;
     uint32_t lap;
 } ccomm_impl_tile_slot_t;
 
-/* A member's vectors `begin` to `end` of a step, which lie on one side of the ring's end. */
+/*
+ * A run is a member's vectors `begin` to `end` of a step, with no wrap of the ring among them. A
+ * step has one run, or two if it wraps.
+ */
 typedef struct ccomm_impl_run {
     char *vectors; /* The first of them. */
     uint32_t lap;
@@ -28,7 +31,7 @@ typedef struct ccomm_impl_run {
 /* The trailer that a member handles in a step. */
 typedef struct ccomm_impl_trailer {
     uint64_t *words;
-    uint32_t labels[2]; /* Their high halves. */
+    uint32_t labels[2]; /* The high halves of the words: the lap and the message's length. */
 } ccomm_impl_trailer_t;
 
 CCOMM_INLINE uint32_t ccomm_impl_ring_tiles(ccomm_pipe_t pipe)
@@ -36,7 +39,7 @@ CCOMM_INLINE uint32_t ccomm_impl_ring_tiles(ccomm_pipe_t pipe)
     return pipe.capacity / (CCOMM_PIPE_TILE_BYTES / CCOMM_IMPL_RING_CAPACITIES);
 }
 
-/* How many tiles came before the message, as far as their place and lap depend on it. */
+/* Gives the number of the message's first tile, in as many bits as its slot and lap depend on. */
 CCOMM_INLINE uint32_t ccomm_impl_first_tile(const ccomm_pipe_message_t *message)
 {
     return (uint32_t)message->position - message->pipe.origin;
@@ -57,7 +60,7 @@ CCOMM_INLINE uint32_t ccomm_impl_min(uint32_t left, uint32_t right)
     return left < right ? left : right;
 }
 
-/* How many of the step's vectors lie in the message. The caller has checked that one does. */
+/* Gives how many of the step's vectors lie in the message. The caller has checked that one does. */
 CCOMM_INLINE uint32_t ccomm_impl_step_count(const ccomm_pipe_message_t *message,
                                             ccomm_pipe_step_t step)
 {
@@ -72,7 +75,7 @@ CCOMM_INLINE uint32_t ccomm_impl_first_slot(const ccomm_pipe_message_t *message)
     return ccomm_impl_first_tile(message) & (ccomm_impl_ring_tiles(message->pipe) - 1);
 }
 
-/* Of the step's tile `index`. */
+/* Finds the slot and the lap of the step's tile `index`. */
 CCOMM_INLINE ccomm_impl_tile_slot_t ccomm_impl_locate_tile(const ccomm_pipe_message_t *message,
                                                            ccomm_pipe_step_t step, uint32_t index)
 {
@@ -84,7 +87,7 @@ CCOMM_INLINE ccomm_impl_tile_slot_t ccomm_impl_locate_tile(const ccomm_pipe_mess
     return place;
 }
 
-/* These two are in bytes from the start of the ring. */
+/* These two give offsets in bytes from the start of the ring. */
 
 CCOMM_INLINE uint32_t ccomm_impl_vector_offset(uint32_t slot, uint32_t lane)
 {
@@ -96,7 +99,7 @@ CCOMM_INLINE uint32_t ccomm_impl_trailer_offset(ccomm_pipe_t pipe, uint32_t slot
     return pipe.capacity * CCOMM_IMPL_RING_CAPACITIES + slot * CCOMM_IMPL_TRAILER_BYTES;
 }
 
-/* The run that starts with the step's vector `begin`. */
+/* Finds the run that starts with the step's vector `begin`. */
 CCOMM_INLINE ccomm_impl_run_t ccomm_impl_find_run(const ccomm_pipe_message_t *message,
                                                   uint64_t *ring, ccomm_pipe_step_t step,
                                                   uint32_t begin)
@@ -110,7 +113,7 @@ CCOMM_INLINE ccomm_impl_run_t ccomm_impl_find_run(const ccomm_pipe_message_t *me
     return run;
 }
 
-/* No run is empty. */
+/* Vector 0 needs no comparison with the end, because no run is empty. */
 CCOMM_INLINE bool ccomm_impl_in_run(ccomm_impl_run_t run, uint32_t index)
 {
     return index == 0 ? run.begin == 0 : (index >= run.begin) & (index < run.end);
@@ -144,7 +147,7 @@ CCOMM_INLINE ccomm_impl_trailer_t ccomm_impl_find_trailer(const ccomm_pipe_messa
     return trailer;
 }
 
-/* Lane i has the trailer of the step's tile i. Other lanes repeat the last. */
+/* Lane i handles the trailer of the step's tile i. The remaining lanes repeat the last trailer. */
 CCOMM_INLINE ccomm_impl_trailer_t ccomm_impl_own_trailer(const ccomm_pipe_message_t *message,
                                                          uint64_t *ring, ccomm_pipe_step_t step)
 {
@@ -153,7 +156,10 @@ CCOMM_INLINE ccomm_impl_trailer_t ccomm_impl_own_trailer(const ccomm_pipe_messag
     return ccomm_impl_find_trailer(message, ring, ccomm_impl_locate_tile(message, step, index));
 }
 
-/* Leaves in the message the top bits for the member's trailer, and says whether it is complete. */
+/*
+ * Collects in `message->top_bits` the payload bits for this member's trailer. Returns whether the
+ * member must now write that trailer.
+ */
 CCOMM_INLINE bool ccomm_impl_gather_top_bits(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                              const ccomm_vector_t *vectors)
 {
@@ -173,7 +179,9 @@ CCOMM_INLINE bool ccomm_impl_gather_top_bits(ccomm_pipe_message_t *message, ccom
                          : lane + step.depth == CCOMM_IMPL_TILE_VECTORS;
 }
 
-/* It marks the vectors in place, because copies would share registers and so wait for each other.
+/*
+ * Sets the lap bits in the caller's vectors and stores them. Copies of the vectors would share
+ * registers, so their stores would wait for each other.
  */
 CCOMM_INLINE void ccomm_impl_write_run(ccomm_impl_run_t run, ccomm_pipe_step_t step,
                                        ccomm_vector_t *vectors, bool wanted)
@@ -188,7 +196,10 @@ CCOMM_INLINE void ccomm_impl_write_run(ccomm_impl_run_t run, ccomm_pipe_step_t s
     }
 }
 
-/* Spoils the vectors. Lanes may differ in status, so those that have failed still vote. */
+/*
+ * Writes a step's vectors and trailers, and overwrites the top bits in `vectors`. Lanes may differ
+ * in status, so those that have failed still take part in the ballots.
+ */
 CCOMM_INLINE void ccomm_impl_write_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                         ccomm_vector_t *vectors)
 {
@@ -206,13 +217,13 @@ CCOMM_INLINE void ccomm_impl_write_step(ccomm_pipe_message_t *message, ccomm_pip
                              wanted);
 }
 
-/* Its top bit is clear once the vector has arrived. */
+/* Gives a value whose top bit is clear once the vector has arrived. */
 CCOMM_INLINE uint32_t ccomm_impl_stale_bits(ccomm_impl_pair_t vector, uint32_t lap)
 {
     return (ccomm_impl_high_half(vector.first) ^ lap) | (ccomm_impl_high_half(vector.second) ^ lap);
 }
 
-/* Zero once the trailer has arrived, from a message of the right length. */
+/* Gives 0 once the trailer has arrived, and is from a message of the expected length. */
 CCOMM_INLINE uint32_t ccomm_impl_wrong_labels(ccomm_impl_trailer_t trailer, ccomm_impl_pair_t seen)
 {
     return (ccomm_impl_high_half(seen.first) ^ trailer.labels[0]) |
@@ -225,8 +236,8 @@ CCOMM_INLINE uint64_t ccomm_impl_labelled_length(uint32_t low, uint32_t high)
 }
 
 /*
- * Waits for one vector. A wrong length shows in the message's first tile. Those who wait for a
- * later one, which may never come, then see the poison.
+ * Waits for one vector. If the sender gave another length, the trailer of the message's first tile
+ * shows that. Members that wait for a later tile, which may never come, then see the poison.
  */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_vector(ccomm_impl_state_t *state,
                                                        const uint64_t *vector,
@@ -269,7 +280,7 @@ CCOMM_INLINE void ccomm_impl_await_step(ccomm_pipe_message_t *message, ccomm_pip
     }
 }
 
-/* Gives the run's staleness. */
+/* Loads a run's vectors, and gives 0 if all of them have arrived. */
 CCOMM_INLINE uint32_t ccomm_impl_load_run(ccomm_impl_run_t run, ccomm_pipe_step_t step,
                                           ccomm_impl_pair_t *words)
 {
@@ -283,12 +294,12 @@ CCOMM_INLINE uint32_t ccomm_impl_load_run(ccomm_impl_run_t run, ccomm_pipe_step_
     return stale & CCOMM_IMPL_HIGH_LAP_BIT;
 }
 
-/* Gives 0 if all has arrived. */
+/* Polls briefly for a step's vectors and trailer, and gives 0 if all of them have arrived. */
 CCOMM_INLINE uint32_t ccomm_impl_poll_step(const ccomm_pipe_message_t *message,
                                            ccomm_pipe_step_t step, ccomm_impl_pair_t *words,
                                            ccomm_impl_pair_t *trailer_words)
 {
-    /* Or its addresses would be held across the wait out of line, which costs registers. */
+    /* Otherwise the step's addresses would stay in registers during the out-of-line wait. */
     CCOMM_IMPL_KEEP_NUMBER(step.first);
     uint64_t *ring = message->pipe.inbound;
     ccomm_impl_run_t run = ccomm_impl_find_run(message, ring, step, 0);
@@ -312,6 +323,7 @@ CCOMM_INLINE uint32_t ccomm_impl_poll_step(const ccomm_pipe_message_t *message,
     return missing;
 }
 
+/* Puts the payload's top bits back in place of the lap bits. */
 CCOMM_INLINE void ccomm_impl_decode_step(ccomm_pipe_step_t step, const ccomm_impl_pair_t *words,
                                          ccomm_impl_pair_t trailer, ccomm_vector_t *vectors)
 {
@@ -331,8 +343,9 @@ CCOMM_INLINE void ccomm_impl_decode_step(ccomm_pipe_step_t step, const ccomm_imp
 }
 
 /*
- * The loop that usually sees the arrival holds nothing else. Longer waits go on out of line. A
- * failure is in the status alone, because the other lanes need this one's trailer.
+ * Blocks for a step's vectors. The loop that usually sees them arrive holds nothing else, and
+ * longer waits go on out of line. A lane that fails only sets its status and does not leave,
+ * because the other lanes need its trailer.
  */
 CCOMM_INLINE void ccomm_impl_read_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
                                        ccomm_vector_t *vectors)
@@ -346,7 +359,7 @@ CCOMM_INLINE void ccomm_impl_read_step(ccomm_pipe_message_t *message, ccomm_pipe
     ccomm_impl_decode_step(step, words, trailer, vectors);
 }
 
-/* Says whether the member may go on, which the lanes of a warp do together. */
+/* Says whether the member may go on. The lanes of a warp all go on, or all stop. */
 CCOMM_INLINE bool ccomm_impl_may_continue(const ccomm_pipe_message_t *message,
                                           ccomm_pipe_step_t step)
 {
@@ -354,7 +367,10 @@ CCOMM_INLINE bool ccomm_impl_may_continue(const ccomm_pipe_message_t *message,
     return !(step.by_warps ? ccomm_impl_warp_any(failed) : failed);
 }
 
-/* Whether the step has vectors in the message. The one that is due brings the end nearer. */
+/*
+ * Returns whether the step has vectors in the message. If it is the step that the message expects
+ * next, the message counts it, so that the end can tell whether all were taken.
+ */
 CCOMM_INLINE bool ccomm_impl_count_step(ccomm_pipe_message_t *message, ccomm_pipe_step_t step)
 {
     if (step.progress == message->next_progress)
@@ -362,7 +378,7 @@ CCOMM_INLINE bool ccomm_impl_count_step(ccomm_pipe_message_t *message, ccomm_pip
     return step.first < message->vectors;
 }
 
-/* Lets the compiler work out each kind of step's distances. */
+/* Makes `by_warps` a constant, so that the compiler can work out the step's distances. */
 CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_specialize_step(ccomm_pipe_step_t step, bool by_warps)
 {
     step.by_warps = by_warps;

@@ -1,4 +1,6 @@
-/* Port channels: one member posts a request for the team. */
+/*
+ * Calls on port channels. The team synchronises, and one member posts a request to the FIFO for it.
+ */
 #ifndef CCOMM_DEVICE_IMPL_PORT_H
 #define CCOMM_DEVICE_IMPL_PORT_H
 

@@ -1,3 +1,7 @@
+/*
+ * The building blocks for protocols of the user's own: words, mailboxes, waits, parts of a pipe,
+ * and ways to fail.
+ */
 #ifndef CCOMM_DEVICE_IMPL_RAW_H
 #define CCOMM_DEVICE_IMPL_RAW_H
 
@@ -103,7 +107,7 @@ CCOMM_INLINE bool ccomm_is_aborted(ccomm_channel_t channel)
     return !host_state || ccomm_impl_load_relaxed(&host_state->stop) == CCOMM_ERR_ABORTED;
 }
 
-/* The place of the stream's next part. Its status is left to the call that moves it. */
+/* Finds where the stream's next part starts. The call that moves it checks for poison. */
 CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_next_part(ccomm_pipe_t stream, uint32_t bytes,
                                                        bool sends)
 {
@@ -130,7 +134,7 @@ CCOMM_INLINE bool ccomm_pipe_peek(ccomm_pipe_t stream, uint64_t *label)
     ccomm_channel_t channel = stream.channel;
     if (!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
         return false;
-    /* Over a port, a part's words are whole only once its signal has come. */
+    /* Over a port, a part's words can be trusted only once its signal has arrived. */
     if (channel.kind == CCOMM_CHANNEL_PORT &&
         !ccomm_impl_has_reached(channel.inbox,
                                 ccomm_impl_load_cta(&channel.state->signals_taken) + 1, true))

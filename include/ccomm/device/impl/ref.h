@@ -1,4 +1,4 @@
-/* Moving refs, and checking them against a channel. */
+/* Refs: moving them, and checking that a transfer's refs suit its channel and are in range. */
 #ifndef CCOMM_DEVICE_IMPL_REF_H
 #define CCOMM_DEVICE_IMPL_REF_H
 
@@ -12,7 +12,10 @@ CCOMM_INLINE ccomm_ref_t ccomm_local(const void *address)
     return ref;
 }
 
-/* The sink of each module, for the refs that have no communicator at hand to lend its own. */
+/*
+ * A ref that is out of range points into a sink, where stray accesses harm nothing. Each module has
+ * this one, for the cases in which no communicator's sink is at hand.
+ */
 CCOMM_INLINE void *ccomm_impl_module_sink(void)
 {
     __attribute__((aligned(128))) static char sink[2 * CCOMM_SINK_BYTES];
@@ -28,7 +31,7 @@ CCOMM_INLINE ccomm_ref_t ccomm_ref_at(ccomm_ref_t ref, uint64_t offset)
     return ref;
 }
 
-/* Each of these gives the cause that forbids the use of a ref, or 0. */
+/* These two give the ccomm_impl_cause that forbids the use of a ref, or 0 if it is valid. */
 
 CCOMM_INLINE uint32_t ccomm_impl_remote_invalid_reason(ccomm_channel_t channel, uint32_t kind,
                                                        ccomm_ref_t remote, uint64_t bytes)
@@ -62,7 +65,10 @@ CCOMM_INLINE bool ccomm_impl_refs_fit(ccomm_channel_t channel, uint32_t kind, cc
            (bytes <= local.bytes) & (mapped | (kind == CCOMM_CHANNEL_PORT));
 }
 
-/* All the checks without a branch, where the diagnosis below takes one for each flaw. */
+/*
+ * Makes all the checks with no branch. Only if they fail does ccomm_impl_refuse_copy() find out
+ * which.
+ */
 CCOMM_INLINE bool ccomm_impl_may_copy(ccomm_team_t team, ccomm_channel_t channel, uint32_t kind,
                                       ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
@@ -89,7 +95,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_refuse_copy(ccomm_team_t team, ccomm_chan
     return ccomm_impl_refuse(channel, reason, bytes, available);
 }
 
-/* These checks depend on the arguments alone, so members reach one verdict without meeting. */
+/* These checks depend only on the arguments, so all members agree without synchronising. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_check_copy(ccomm_team_t team, ccomm_channel_t channel,
                                                   uint32_t kind, ccomm_ref_t remote,
                                                   ccomm_ref_t local, uint64_t bytes)
@@ -103,7 +109,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_word(ccomm_channel_t channel, uint3
                                                   ccomm_ref_t remote)
 {
     uint32_t reason = ccomm_impl_remote_invalid_reason(channel, kind, remote, sizeof(uint64_t));
-    /* Without an address, the proxy finds out whether the region itself is misaligned. */
+    /* If the region is not mapped, the proxy checks the alignment instead. */
     uint64_t position = remote.address ? (uintptr_t)remote.address : 0;
     if (!reason && position % sizeof(uint64_t) != 0)
         reason = CCOMM_IMPL_MISALIGNED;

@@ -1,4 +1,12 @@
-/* The producers' side of a port's request ring. */
+/*
+ * The producers' side of a port's request FIFO. layout.h has the format, and the proxy is the
+ * consumer.
+ *
+ * A producer reserves a position by adding to `head`. Once the proxy's tail is less than the FIFO's
+ * depth behind that position, the slot is free, and the producer writes its request there. The tail
+ * lies in pinned memory, so producers read a cached copy, `known_tail`, and refresh it only when
+ * the FIFO looks full.
+ */
 #ifndef CCOMM_DEVICE_IMPL_RING_H
 #define CCOMM_DEVICE_IMPL_RING_H
 
@@ -42,7 +50,9 @@ CCOMM_INLINE uint64_t *ccomm_impl_fifo_slot(ccomm_channel_t channel, uint64_t po
     return channel.outbox + (uint64_t)index * CCOMM_IMPL_REQUEST_WORDS;
 }
 
-/* A value, and the offsets of an empty transfer, can have their top bits set. */
+/*
+ * The top bits are masked, because a value, or the offsets of an empty transfer, can have them set.
+ */
 CCOMM_INLINE void ccomm_impl_fifo_write(uint64_t *slot, uint64_t lap, ccomm_impl_request_t request)
 {
     ccomm_impl_publish_pair(slot, request.command | lap,
@@ -51,13 +61,16 @@ CCOMM_INLINE void ccomm_impl_fifo_write(uint64_t *slot, uint64_t lap, ccomm_impl
                             request.keys | lap);
 }
 
-/* How many slots from `position` on are known to be free; 0 or less if none is. */
+/* Gives how many slots from `position` on are known to be free; 0 or less if none is. */
 CCOMM_INLINE int64_t ccomm_impl_fifo_room(ccomm_channel_t channel, uint64_t position, uint64_t tail)
 {
     return (int64_t)(tail + channel.ring_depth - position);
 }
 
-/* The watcher passes on each tail that it sees. If it fails, the poison tells the others. */
+/*
+ * Polls the proxy's tail, and shares each value with the other producers through `known_tail`. If
+ * this wait fails, they see the channel's poison.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_impl_fifo_poll_tail(ccomm_impl_state_t *state, uint64_t needed)
 {
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
@@ -76,9 +89,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_fifo_poll_tail(ccomm_impl_state_t *state,
 }
 
 /*
- * Waits until the proxy's tail reaches `needed`. Reads of it cross PCIe one after another, so one
- * producer at a time watches it, and the deadline, for all. Lanes of a warp may need each other's
- * requests to get there, which the independent scheduling of sm_70 and later allows.
+ * Waits until the proxy's tail reaches `needed`. Reads of the tail cross PCIe one after another, so
+ * only one producer at a time polls it and checks the deadline, while the others sleep. One lane of
+ * a warp may need another lane's request to be posted first, which the independent thread
+ * scheduling of sm_70 and later allows.
  */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fifo_await_room(ccomm_impl_state_t *state,
                                                           uint64_t needed)
@@ -106,9 +120,10 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fifo_await_room(ccomm_impl_state_t *st
 }
 
 /*
- * Takes one position, and waits until its slot is free. The two loads, the reservation and the
- * fence all start before any result is used. A poisoned channel thus leaves a gap, which the proxy
- * never passes. In lockstep, only a ring's sole producer may call this.
+ * Reserves one position, and waits until its slot is free. The two loads, the reservation and the
+ * fence all start before any result is used. A call on a poisoned channel therefore reserves a slot
+ * that it never fills, and the proxy stops there. On a lockstep target, only a FIFO's sole producer
+ * may call this.
  */
 CCOMM_INLINE ccomm_status_t ccomm_impl_fifo_reserve(ccomm_channel_t channel, bool release,
                                                     uint64_t *position)
@@ -135,9 +150,9 @@ CCOMM_INLINE void ccomm_impl_fifo_push_at(ccomm_channel_t channel, uint64_t posi
 
 #if CCOMM_IMPL_LOCKSTEP
 /*
- * Posts one request, and gives its position. A lane's slot may be free only once another lane has
- * posted, and a lane that left the loop would stand still until all had. So each posts inside it,
- * and watches the tail for itself.
+ * Posts one request, and gives its position. A lane's slot may become free only after another lane
+ * has posted, and a lane that left the loop would stand still until all had left. So each lane
+ * posts inside the loop, and polls the tail for itself.
  */
 CCOMM_INLINE ccomm_status_t ccomm_impl_fifo_push(ccomm_channel_t channel,
                                                  ccomm_impl_request_t request, bool release,

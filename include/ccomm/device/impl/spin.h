@@ -1,10 +1,14 @@
-/* The bounded spin behind every wait. */
+/*
+ * The bounded spin behind every wait. A wait polls its word, and only after
+ * CCOMM_IMPL_POLLS_PER_CHECK fruitless polls does it look at the poison, the host's stop word and
+ * the clock.
+ */
 #ifndef CCOMM_DEVICE_IMPL_SPIN_H
 #define CCOMM_DEVICE_IMPL_SPIN_H
 
 #include <ccomm/device/impl/fault.h>
 
-/* Waits that never stall would never see an abort, so one in this many looks anyway. */
+/* A wait that succeeds at once does not see an abort, so one wait in this many looks anyway. */
 #define CCOMM_IMPL_WAITS_PER_CHECK 1024u
 
 typedef struct ccomm_impl_spin {
@@ -24,7 +28,10 @@ CCOMM_INLINE bool ccomm_impl_has_reached(const uint64_t *counter, uint64_t targe
         acquire ? ccomm_impl_load_acquire(counter) : ccomm_impl_load_relaxed(counter), target);
 }
 
-/* Says why a stalled wait must end, or CCOMM_OK. It also shows the host what is awaited. */
+/*
+ * Gives the reason why a stalled wait must end, or CCOMM_OK. It also shows the host what the wait
+ * expects and has seen.
+ */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check_stall(ccomm_impl_state_t *state, uint32_t cause,
                                                       uint64_t waited_ns, uint64_t expected,
                                                       uint64_t seen)
@@ -60,8 +67,9 @@ CCOMM_INLINE ccomm_impl_spin_t ccomm_impl_spin_start(void)
 }
 
 /*
- * Follows each poll that found nothing. Once there is a reason to stop it allows one more poll, so
- * that success wins. It then poisons the channel and returns false, with the reason in the status.
+ * Call this after each poll that found nothing, and poll again if it returns true. Once there is a
+ * reason to stop, it allows one more poll, so that data which has arrived is not lost to an error.
+ * After that it poisons the channel and returns false, with the reason in `spin->status`.
  */
 CCOMM_INLINE bool ccomm_impl_spin_again(ccomm_impl_spin_t *spin, ccomm_impl_state_t *state,
                                         uint32_t cause, uint64_t expected, uint64_t seen)
@@ -82,8 +90,8 @@ CCOMM_INLINE bool ccomm_impl_spin_again(ccomm_impl_spin_t *spin, ccomm_impl_stat
 }
 
 /*
- * Waits start with this, and go on out of line only if it fails. Each instruction between a word's
- * arrival and the caller's next step costs nanoseconds, so the loop holds nothing else.
+ * Waits start with this loop, and go on out of line only if it fails. Each instruction between the
+ * word's arrival and the caller's next step costs nanoseconds, so the loop holds nothing else.
  */
 CCOMM_INLINE bool ccomm_impl_poll_briefly(const uint64_t *counter, uint64_t target, bool acquire)
 {
@@ -129,7 +137,10 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check_abort(ccomm_impl_state_t *state,
     return ccomm_impl_fail(state, CCOMM_ERR_ABORTED, cause, count, count - 1);
 }
 
-/* What stands in the way of the wait numbered `count`, before it starts. */
+/*
+ * Gives the status that keeps the channel's wait number `count` from starting, or CCOMM_OK: the
+ * channel's poison or, now and then, an abort.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_impl_check_before_wait(ccomm_impl_state_t *state,
                                                          ccomm_status_t poison, uint32_t cause,
                                                          uint64_t count)

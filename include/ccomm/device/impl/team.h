@@ -1,3 +1,7 @@
+/*
+ * Teams: how each kind is made, how a transfer is divided into slices, and how members synchronise
+ * and agree on a status.
+ */
 #ifndef CCOMM_DEVICE_IMPL_TEAM_H
 #define CCOMM_DEVICE_IMPL_TEAM_H
 
@@ -32,7 +36,7 @@ CCOMM_INLINE ccomm_team_t ccomm_team_warps(uint32_t first, uint32_t count, uint3
     ccomm_team_t team =
         ccomm_impl_team(CCOMM_IMPL_WARPS, ccomm_impl_thread_index() - first * CCOMM_IMPL_WARP_SIZE,
                         count * CCOMM_IMPL_WARP_SIZE);
-    /* AMD's barriers have no names, and meet at the team's first warp. */
+    /* AMD's GPUs have no named barriers, so a team's barrier is known by its first wavefront. */
     team.barrier = CCOMM_IMPL_LOCKSTEP ? first : barrier;
     return team;
 }
@@ -56,7 +60,7 @@ CCOMM_INLINE ccomm_team_t ccomm_team_slice(ccomm_team_t team, uint32_t index, ui
     return team;
 }
 
-/* The most that any one of `slices` slices moves of `bytes`, which is not 0. */
+/* Gives the most that any one of `slices` slices moves of `bytes`, which must not be 0. */
 CCOMM_INLINE uint64_t ccomm_impl_max_slice_bytes(uint64_t bytes, uint32_t slices)
 {
     uint64_t last_unit = (bytes - 1) / CCOMM_IMPL_SLICE_ALIGNMENT;
@@ -77,8 +81,9 @@ CCOMM_INLINE ccomm_range_t ccomm_slice_range(ccomm_team_t team, uint64_t bytes)
 }
 
 /*
- * In a step, a team of whole warps moves `depth` items a member. Each warp takes a run of its own,
- * so a member's items are a constant apart, and their addresses cost no instructions.
+ * Copies proceed in steps, in each of which every member moves `depth` items. Each warp takes a
+ * consecutive run of items, so one member's items lie a constant stride apart, and their addresses
+ * cost no instructions. That needs a team of whole warps, or of one thread.
  */
 CCOMM_INLINE uint32_t ccomm_impl_item_stride(ccomm_team_t team)
 {

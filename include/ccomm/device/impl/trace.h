@@ -1,3 +1,4 @@
+/* Writes a kernel's marks to the trace's ring, in the format of layout.h. */
 #ifndef CCOMM_DEVICE_IMPL_TRACE_H
 #define CCOMM_DEVICE_IMPL_TRACE_H
 
@@ -10,7 +11,10 @@ CCOMM_INLINE uint64_t ccomm_impl_mark_origin(uint32_t phase)
     return ccomm_impl_block_index() | (uint64_t)thread << 32 | (uint64_t)phase << 48;
 }
 
-/* Packs the next bytes of a name, and stays on its terminator. A literal's become constants. */
+/*
+ * Packs the next seven bytes of a name, and never moves past its terminator. For a string literal,
+ * the result is a constant.
+ */
 CCOMM_INLINE uint64_t ccomm_impl_pack_name_bytes(const char **name)
 {
     uint64_t packed = 0;

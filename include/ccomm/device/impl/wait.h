@@ -1,4 +1,9 @@
-/* Taking signals, which is the same on both kinds of channel. One member waits for the team. */
+/*
+ * Waiting for signals, which is the same on both kinds of channel. The first word of a channel's
+ * inbox is a semaphore: the peer, or its proxy, stores the number of signals sent so far. A wait
+ * adds one to `signals_taken`, and polls until the semaphore reaches that. One member waits for the
+ * team.
+ */
 #ifndef CCOMM_DEVICE_IMPL_WAIT_H
 #define CCOMM_DEVICE_IMPL_WAIT_H
 
@@ -26,7 +31,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_semaphore_wait(ccomm_channel_t channel, b
     if (CCOMM_IMPL_LIKELY(ccomm_impl_is_compatible(channel))) {
         ccomm_status_t poison = ccomm_impl_load_poison(state);
         uint64_t expected = ccomm_impl_load_cta(&state->signals_taken) + 1;
-        /* Counted now, while there is time. If the wait fails, no later one needs the count. */
+        /*
+         * The signal is counted before it arrives, when that delays nothing. If the wait fails, the
+         * channel is poisoned, and the count no longer matters.
+         */
         ccomm_impl_store_cta(&state->signals_taken, expected);
         bool fast = (poison == CCOMM_OK) & (expected % CCOMM_IMPL_WAITS_PER_CHECK != 0);
         CCOMM_IMPL_NO_UNROLL
@@ -54,7 +62,10 @@ CCOMM_INLINE ccomm_status_t ccomm_wait_relaxed(ccomm_team_t team, ccomm_channel_
     return ccomm_impl_wait(team, channel, false);
 }
 
-/* The count of fruitless polls outlives the call, so that a loop of short ones sees a stop too. */
+/*
+ * The count of fruitless polls is kept in the channel's state, so that a loop of single polls also
+ * checks for a stop now and then.
+ */
 CCOMM_INLINE ccomm_status_t ccomm_impl_semaphore_poll(ccomm_channel_t channel, uint64_t waited_ns)
 {
     ccomm_impl_state_t *state = channel.state;
@@ -83,7 +94,9 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_semaphore_poll(ccomm_channel_t channel, u
 
 CCOMM_INLINE ccomm_status_t ccomm_poll(ccomm_team_t team, ccomm_channel_t channel)
 {
-    /* Long enough that a CPU rank which polls in a loop yields, and too short for it to sleep. */
+    /*
+     * This makes a CPU rank that polls in a loop yield its core, but is too short for it to sleep.
+     */
     const uint64_t assumed_wait_ns = 100000;
     if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
         return ccomm_impl_refuse_kind(channel);
@@ -138,7 +151,7 @@ CCOMM_INLINE bool ccomm_impl_compare(uint64_t seen, ccomm_compare_t compare, uin
 CCOMM_INLINE ccomm_status_t ccomm_impl_await_value(ccomm_impl_state_t *state, const uint64_t *word,
                                                    ccomm_compare_t compare, uint64_t value)
 {
-    /* Teams may lose each other's counts here, which only delays the look for an abort. */
+    /* Teams may overwrite each other's counts here, which only delays the check for an abort. */
     uint64_t waits = ccomm_impl_load_cta(&state->value_waits) + 1;
     ccomm_status_t status = ccomm_impl_check_before_wait(state, ccomm_impl_load_poison(state),
                                                          CCOMM_IMPL_AWAIT_VALUE, waits);
