@@ -26,13 +26,13 @@
 #include <ccomm/device/trace.h>
 
 #include <ccomm/device/impl/batch.h>
-#include <ccomm/device/impl/blocks.h>
 #include <ccomm/device/impl/bulk.h>
 #include <ccomm/device/impl/channel.h>
 #include <ccomm/device/impl/mesh.h>
-#include <ccomm/device/impl/packet_copy.h>
-#include <ccomm/device/impl/pipe_copy.h>
+#include <ccomm/device/impl/packets.h>
+#include <ccomm/device/impl/pipe.h>
 #include <ccomm/device/impl/raw.h>
 #include <ccomm/device/impl/trace.h>
+#include <ccomm/device/impl/wait.h>
 
 #endif

@@ -24,8 +24,8 @@ target_link_libraries(test_hip_ranks PRIVATE ccomm_collectives_static ${CMAKE_DL
 ccomm_fake_cuda_test(hip-ranks-threads DRIVER fake_hip COMMAND test_hip_ranks)
 ccomm_fake_cuda_test(hip-ranks-procs DRIVER fake_hip COMMAND test_hip_ranks --procs)
 
-ccomm_test_program(test_hip_meeting meeting_test.c)
-ccomm_test(hip-meeting COMMAND test_hip_meeting)
+ccomm_test_program(test_hip_barrier barrier_test.c)
+ccomm_test(hip-barrier COMMAND test_hip_barrier)
 
 ccomm_test_program(test_hip_declarations declarations_test.c)
 target_include_directories(test_hip_declarations SYSTEM PRIVATE /opt/rocm/include)

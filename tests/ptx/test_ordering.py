@@ -24,14 +24,14 @@ EDITS = [
     ("batch.h", r"ccomm_impl_fence\(\);", "", "port_batch"),
     ("wait.h", r"(?<=  seen = ccomm_impl_load_)acquire", "relaxed", "poll_once"),
     ("wait.h", r"load_acquire(?=\(word)", "load_relaxed", "wait_until"),
-    ("blocks.h", r"ccomm_team_sync\(team\);", "", "blocks_sync"),
+    ("wait.h", r"ccomm_team_sync\(team\);", "", "blocks_sync"),
     ("packets.h", r"(local_key << 32, )true", r"\1false", "packets_send"),
     ("pipe.h", r"load_acquire", "load_relaxed", "pipe_send"),
     ("pipe.h", r"(fifo_reserve\(channel, )true", r"\1false", "pipe_receive"),
     ("bulk.h", r"(await_stores\(\);\s*)ccomm_impl_async_fence\(\);", r"\1", "bulk_flush"),
 ]
 # The same fence by another name.
-HARMLESS_EDIT = ("ring.h", r"ccomm_impl_fence\(\)", "__threadfence_system()", "port_put")
+HARMLESS_EDIT = ("fifo.h", r"ccomm_impl_fence\(\)", "__threadfence_system()", "port_put")
 
 
 def compile_ptx(edits):

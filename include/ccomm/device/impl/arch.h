@@ -87,25 +87,16 @@ CCOMM_END_DECLS
 
 #ifdef __CUDA_ARCH__
 #include <ccomm/device/impl/arch_cuda.h>
-#include <ccomm/device/impl/arch_cuda_votes.h>
 #elif defined(__HIP_DEVICE_COMPILE__)
 #include <ccomm/device/impl/arch_hip.h>
-#include <ccomm/device/impl/arch_hip_votes.h>
-#include <ccomm/device/impl/arch_plain.h>
 #else
 #include <ccomm/device/impl/arch_host.h>
-#include <ccomm/device/impl/arch_host_votes.h>
-#include <ccomm/device/impl/arch_plain.h>
 #endif
 
 #ifndef CCOMM_IMPL_LOCKSTEP
 #define CCOMM_IMPL_LOCKSTEP 0
 #endif
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-#include <ccomm/device/impl/arch_cuda_bulk.h>
-#else
-#include <ccomm/device/impl/arch_host_bulk.h>
-#endif
+#include <ccomm/device/impl/arch_fallback.h>
 
 #endif

@@ -143,4 +143,22 @@ CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t barr
     ccomm_impl_barrier_any(kind, size, barrier_id, cpu_barrier, false);
 }
 
+/* A CPU thread is a warp of one lane. */
+
+CCOMM_INLINE uint32_t ccomm_impl_warp_ballot(bool vote)
+{
+    return vote;
+}
+
+CCOMM_INLINE bool ccomm_impl_warp_any(bool vote)
+{
+    return vote;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_warp_shuffle(uint32_t value, uint32_t lane)
+{
+    (void)lane;
+    return value;
+}
+
 #endif

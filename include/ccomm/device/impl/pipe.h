@@ -1,4 +1,14 @@
 /*
+ * Pipes: flow control, and the calls that send and receive whole messages. pipe_tiles.h moves the
+ * data.
+ */
+#ifndef CCOMM_DEVICE_IMPL_PIPE_H
+#define CCOMM_DEVICE_IMPL_PIPE_H
+
+#include <ccomm/device/impl/channel.h>
+#include <ccomm/device/impl/pipe_tiles.h>
+
+/*
  * Flow control. A message travels in parts of at most the capacity, through a ring of twice that.
  * The receiver returns credit as a count of the tiles that it has read. It may keep back a
  * capacity's worth, so it seldom pays for a release, and does so only just before it starts to
@@ -8,11 +18,6 @@
  * `signals_sent` is the credit last returned, `polls` counts the parts sent, and `signals_taken`
  * the parts received.
  */
-#ifndef CCOMM_DEVICE_IMPL_PIPE_H
-#define CCOMM_DEVICE_IMPL_PIPE_H
-
-#include <ccomm/device/impl/channel.h>
-#include <ccomm/device/impl/pipe_tiles.h>
 
 CCOMM_INLINE uint64_t ccomm_impl_ring_words(ccomm_pipe_t pipe, uint32_t streams)
 {
@@ -326,6 +331,313 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_flush(ccomm_team_t team, ccomm_pipe_t pip
 {
     ccomm_pipe_message_t message = ccomm_impl_open_message(team, pipe, 0, 0, true);
     return message.status == CCOMM_OK ? ccomm_flush(team, message.pipe.channel) : message.status;
+}
+
+/*
+ * The fast path. It serves a message that is one part of whole vectors, moved by whole warps on
+ * mapped memory, with credit in hand and without wrapping around the ring. Each instruction and
+ * each taken branch adds to such a message's latency, so it has code of its own. If a message turns
+ * out not to qualify, that code leaves before it has had any effect.
+ */
+
+/* How many vectors a thread keeps in flight in a copy, unless the message is short. */
+#define CCOMM_IMPL_PIPE_DEPTH 4u
+
+/* Checks what the arguments can tell. Credit and wrapping are checked once the state is loaded. */
+CCOMM_INLINE bool ccomm_impl_may_use_fast_path(ccomm_team_t team, ccomm_pipe_t pipe,
+                                               const void *data, uint64_t bytes)
+{
+    uint32_t odd = (uint32_t)((uintptr_t)data | bytes) % CCOMM_IMPL_VECTOR_BYTES |
+                   team.size % CCOMM_IMPL_WARP_SIZE;
+    bool is_mapped = ccomm_impl_has_kind(pipe.channel, CCOMM_CHANNEL_MEMORY);
+    return !CCOMM_IMPL_ON_CPU & is_mapped & (team.slice < team.slices) &
+           (team.slices <= pipe.channel.count) & (data != 0) & (odd == 0) &
+           (ccomm_slice_range(team, bytes).bytes - 1 < pipe.capacity);
+}
+
+/* Counts the slots between the end of the part and that of the ring. Negative if the part wraps. */
+CCOMM_INLINE int32_t ccomm_impl_spare_slots(const ccomm_pipe_message_t *message)
+{
+    return (int32_t)(ccomm_impl_ring_tiles(message->pipe) - ccomm_impl_part_tiles(message) -
+                     ccomm_impl_first_slot(message));
+}
+
+/*
+ * Moves to the next step, and returns whether there is one. A short message has a depth of 1, and
+ * only one step.
+ */
+CCOMM_INLINE bool ccomm_impl_advance_step(ccomm_pipe_step_t *step)
+{
+    *step = ccomm_pipe_next_step(*step);
+    return step->depth > 1 && ccomm_impl_has_vectors(*step);
+}
+
+/*
+ * Writes the tiles and returns true, or has no effect. The first load of the data overlaps the
+ * loads of the state.
+ */
+CCOMM_INLINE bool ccomm_impl_send_fast(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
+                                       const void *data)
+{
+    ccomm_vector_t vectors[CCOMM_MAX_PIPE_DEPTH];
+    ccomm_impl_load_part_state(message, step.bytes, true);
+    ccomm_impl_load_step(step, data, step.bytes, vectors);
+    if (CCOMM_IMPL_UNLIKELY(
+            (ccomm_impl_spare_credit(message, 1) | ccomm_impl_spare_slots(message)) < 0))
+        return false;
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_has_vectors(step))) {
+        CCOMM_IMPL_NO_UNROLL
+        for (;;) {
+            ccomm_impl_write_step(message, step, vectors);
+            if (!ccomm_impl_advance_step(&step))
+                break;
+            ccomm_impl_load_step(step, data, step.bytes, vectors);
+        }
+    }
+    return true;
+}
+
+/*
+ * Receives steps until one has not arrived after brief polling, and gives 0 if all have arrived. It
+ * stores even that incomplete step, which the caller then receives again.
+ */
+CCOMM_INLINE uint32_t ccomm_impl_receive_arrived_steps(const ccomm_pipe_message_t *message,
+                                                       ccomm_pipe_step_t *step, void *data)
+{
+    CCOMM_IMPL_NO_UNROLL
+    do {
+        ccomm_impl_pair_t words[CCOMM_MAX_PIPE_DEPTH];
+        ccomm_impl_pair_t trailer;
+        ccomm_vector_t vectors[CCOMM_MAX_PIPE_DEPTH];
+        uint32_t missing = ccomm_impl_poll_step(message, *step, words, &trailer);
+        ccomm_impl_decode_step(*step, words, trailer, vectors);
+        ccomm_impl_store_step(*step, data, step->bytes, vectors);
+        if (step->depth == 1)
+            return missing;
+        if (CCOMM_IMPL_UNLIKELY(ccomm_impl_warp_any(missing != 0)))
+            return 1;
+    } while (ccomm_impl_advance_step(step));
+    return 0;
+}
+
+/*
+ * One vote ends the message, and also tells the team whether any member must wait longer or has
+ * failed.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_impl_receive_fast(ccomm_team_t team,
+                                                    ccomm_pipe_message_t *message,
+                                                    ccomm_pipe_step_t step, void *data)
+{
+    uint32_t pending = ccomm_impl_has_vectors(step);
+    CCOMM_IMPL_NO_UNROLL
+    do {
+        if (CCOMM_IMPL_LIKELY(pending))
+            pending = ccomm_impl_receive_arrived_steps(message, &step, data);
+        if (CCOMM_IMPL_LIKELY(
+                !ccomm_impl_team_any(team, (pending | (uint32_t)message->status) != 0)))
+            return CCOMM_OK;
+        if (pending)
+            ccomm_impl_await_step(message, step);
+        message->status = ccomm_team_agree(team, message->status);
+    } while (message->status == CCOMM_OK);
+    return message->status;
+}
+
+CCOMM_INLINE ccomm_pipe_message_t ccomm_impl_open_fast(ccomm_team_t team, ccomm_pipe_t pipe,
+                                                       uint64_t bytes)
+{
+    pipe.channel.kind = CCOMM_CHANNEL_MEMORY;
+    ccomm_pipe_message_t message = {ccomm_impl_pipe_at(pipe, team.slice),
+                                    (uint32_t)ccomm_slice_range(team, bytes).bytes,
+                                    0,
+                                    0,
+                                    0,
+                                    0,
+                                    {0, 0},
+                                    CCOMM_OK};
+    return message;
+}
+
+/* A message is short if it has at most one vector for each member. */
+CCOMM_INLINE bool ccomm_impl_is_short_message(ccomm_team_t team,
+                                              const ccomm_pipe_message_t *message)
+{
+    return (uint32_t)message->length <= team.size * CCOMM_IMPL_VECTOR_BYTES;
+}
+
+/* Makes the first step for a team of whole warps, with no checks for members outside them. */
+CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_fast_step(ccomm_team_t team, uint64_t bytes,
+                                                    uint32_t depth)
+{
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    ccomm_pipe_step_t step =
+        ccomm_impl_first_step(team, range.offset, (uint32_t)range.bytes, depth, true);
+    step.members = team.size;
+    step.first = ccomm_impl_first_vector_by_warps(team.rank, depth);
+    step.no_wrap = true;
+    return step;
+}
+
+/* The general path, which moves a message of any length and alignment part by part. */
+
+/* A trailer has 62 bits for the length. */
+#define CCOMM_IMPL_MAX_MESSAGE_BYTES (~(uint64_t)0 >> 2)
+
+/* A message, with the caller's data and how many bytes of it have been moved. */
+typedef struct ccomm_impl_transfer {
+    ccomm_pipe_message_t message;
+    char *data;
+    uint64_t done;
+    bool sends;
+} ccomm_impl_transfer_t;
+
+CCOMM_INLINE ccomm_impl_transfer_t ccomm_impl_open_transfer(ccomm_team_t team, ccomm_pipe_t pipe,
+                                                            const void *data, uint64_t bytes,
+                                                            bool sends)
+{
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    ccomm_impl_transfer_t transfer = {ccomm_impl_open_message(team, pipe, bytes,
+                                                              CCOMM_IMPL_MAX_MESSAGE_BYTES,
+                                                              (data != 0) | (bytes == 0)),
+                                      (char *)data, 0, sends};
+    if (transfer.message.status == CCOMM_OK && range.offset != 0)
+        transfer.data += range.offset;
+    return transfer;
+}
+
+CCOMM_INLINE bool ccomm_impl_transfer_step(ccomm_impl_transfer_t *transfer, ccomm_pipe_step_t step,
+                                           uint32_t whole)
+{
+    ccomm_vector_t vectors[CCOMM_MAX_PIPE_DEPTH];
+    if (transfer->sends) {
+        ccomm_impl_load_step(step, transfer->data, whole, vectors);
+        ccomm_impl_write_step(&transfer->message, step, vectors);
+        return true;
+    }
+    ccomm_impl_read_step(&transfer->message, step, vectors);
+    ccomm_impl_store_step(step, transfer->data, whole, vectors);
+    return ccomm_impl_may_continue(&transfer->message, step);
+}
+
+CCOMM_INLINE void ccomm_impl_transfer_steps(ccomm_impl_transfer_t *transfer, ccomm_pipe_step_t step,
+                                            uint32_t whole)
+{
+    CCOMM_IMPL_NO_UNROLL
+    while (ccomm_impl_has_vectors(step) && ccomm_impl_transfer_step(transfer, step, whole))
+        step = ccomm_pipe_next_step(step);
+}
+
+/* Whole vectors that whole warps move get deeper steps, and so have code of their own. */
+CCOMM_INLINE void ccomm_impl_transfer_vectors(ccomm_team_t team, ccomm_impl_transfer_t *transfer,
+                                              uint32_t bytes)
+{
+    uint32_t whole = ccomm_impl_whole_bytes(transfer->data, bytes);
+    bool by_warps = ccomm_impl_has_warps(team);
+    CCOMM_IMPL_KEEP_NUMBER(team.rank);
+    CCOMM_IMPL_KEEP_NUMBER(team.size);
+    if (by_warps & (whole == bytes))
+        ccomm_impl_transfer_steps(
+            transfer,
+            ccomm_impl_first_step(team, transfer->done, bytes, CCOMM_IMPL_PIPE_DEPTH, true), bytes);
+    else
+        ccomm_impl_transfer_steps(
+            transfer, ccomm_impl_first_step(team, transfer->done, bytes, 1, by_warps), whole);
+}
+
+/* Moves the next part, and says whether to go on with another. */
+CCOMM_INLINE bool ccomm_impl_transfer_part(ccomm_team_t team, ccomm_impl_transfer_t *transfer)
+{
+    ccomm_pipe_message_t *message = &transfer->message;
+    uint64_t left = message->length - transfer->done;
+    uint32_t bytes = left < message->pipe.capacity ? (uint32_t)left : message->pipe.capacity;
+    if (transfer->sends)
+        ccomm_impl_begin_sending(team, message, bytes);
+    else
+        ccomm_impl_begin_receiving(team, message, bytes);
+    ccomm_impl_transfer_vectors(team, transfer, bytes);
+    message->status = transfer->sends ? ccomm_impl_end_sending(team, message)
+                                      : ccomm_team_agree(team, message->status);
+    transfer->done += message->pipe.capacity;
+    return (transfer->done < message->length) & (message->status == CCOMM_OK);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_run_transfer(ccomm_team_t team, ccomm_pipe_t pipe,
+                                                    const void *data, uint64_t bytes, bool sends)
+{
+    ccomm_impl_transfer_t transfer = ccomm_impl_open_transfer(team, pipe, data, bytes, sends);
+    bool more = transfer.message.status == CCOMM_OK;
+    CCOMM_IMPL_NO_UNROLL
+    while (more)
+        more = ccomm_impl_transfer_part(team, &transfer);
+    return transfer.message.status;
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_pipe_send(ccomm_team_t team, ccomm_pipe_t pipe, const void *data,
+                                            uint64_t bytes)
+{
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_may_use_fast_path(team, pipe, data, bytes))) {
+        ccomm_pipe_message_t message = ccomm_impl_open_fast(team, pipe, bytes);
+        bool sent =
+            CCOMM_IMPL_LIKELY(ccomm_impl_is_short_message(team, &message))
+                ? ccomm_impl_send_fast(&message, ccomm_impl_fast_step(team, bytes, 1), data)
+                : ccomm_impl_send_fast(
+                      &message, ccomm_impl_fast_step(team, bytes, CCOMM_IMPL_PIPE_DEPTH), data);
+        if (CCOMM_IMPL_LIKELY(sent))
+            return ccomm_impl_end_sending(team, &message);
+    }
+    return ccomm_impl_run_transfer(team, pipe, data, bytes, true);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_pipe_receive(ccomm_team_t team, ccomm_pipe_t pipe, void *data,
+                                               uint64_t bytes)
+{
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_may_use_fast_path(team, pipe, data, bytes))) {
+        ccomm_pipe_message_t message = ccomm_impl_open_fast(team, pipe, bytes);
+        ccomm_impl_load_part_state(&message, (uint32_t)message.length, false);
+        if (CCOMM_IMPL_LIKELY(ccomm_impl_spare_slots(&message) >= 0)) {
+            ccomm_impl_sync_and_count_part(team, &message);
+            return CCOMM_IMPL_LIKELY(ccomm_impl_is_short_message(team, &message))
+                       ? ccomm_impl_receive_fast(team, &message,
+                                                 ccomm_impl_fast_step(team, bytes, 1), data)
+                       : ccomm_impl_receive_fast(
+                             team, &message,
+                             ccomm_impl_fast_step(team, bytes, CCOMM_IMPL_PIPE_DEPTH), data);
+        }
+    }
+    return ccomm_impl_run_transfer(team, pipe, data, bytes, false);
+}
+
+/*
+ * This cannot deadlock: a rank sends part n before it waits for part n, and a send needs only that
+ * part n - 1 has been received.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_pipe_send_receive(ccomm_team_t team, ccomm_pipe_t to,
+                                                    const void *send_data, uint64_t send_bytes,
+                                                    ccomm_pipe_t from, void *receive_data,
+                                                    uint64_t receive_bytes)
+{
+    ccomm_impl_transfer_t out = ccomm_impl_open_transfer(team, to, send_data, send_bytes, true);
+    ccomm_impl_transfer_t in =
+        ccomm_impl_open_transfer(team, from, receive_data, receive_bytes, false);
+    bool sending = true;
+    bool receiving = true;
+    CCOMM_IMPL_NO_UNROLL
+    while ((sending | receiving) & (out.message.status == CCOMM_OK) &
+           (in.message.status == CCOMM_OK)) {
+        if (sending)
+            sending = ccomm_impl_transfer_part(team, &out);
+        if (receiving & (out.message.status == CCOMM_OK))
+            receiving = ccomm_impl_transfer_part(team, &in);
+    }
+    ccomm_status_t status = out.message.status != CCOMM_OK ? out.message.status : in.message.status;
+    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK)) {
+        /*
+         * Both streams are poisoned, since the other direction may be in the middle of a message.
+         */
+        ccomm_impl_fail(out.message.pipe.channel.state, status, CCOMM_IMPL_PIPE_STEPS, 0, 0);
+        ccomm_impl_fail(in.message.pipe.channel.state, status, CCOMM_IMPL_PIPE_STEPS, 0, 0);
+    }
+    return status;
 }
 
 #endif

@@ -4,8 +4,8 @@
 #ifndef CCOMM_DEVICE_IMPL_PORT_H
 #define CCOMM_DEVICE_IMPL_PORT_H
 
+#include <ccomm/device/impl/fifo.h>
 #include <ccomm/device/impl/ref.h>
-#include <ccomm/device/impl/ring.h>
 #include <ccomm/device/impl/team.h>
 #include <ccomm/device/kinds.h>
 

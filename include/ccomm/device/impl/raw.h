@@ -7,7 +7,7 @@
 
 #include <ccomm/device/impl/copy.h>
 #include <ccomm/device/impl/fault.h>
-#include <ccomm/device/impl/pipe_copy.h>
+#include <ccomm/device/impl/pipe.h>
 #include <ccomm/device/raw.h>
 
 CCOMM_INLINE void ccomm_copy(ccomm_team_t team, void *to, const void *from, uint64_t bytes)

@@ -7,8 +7,8 @@
  * lies in pinned memory, so producers read a cached copy, `known_tail`, and refresh it only when
  * the FIFO looks full.
  */
-#ifndef CCOMM_DEVICE_IMPL_RING_H
-#define CCOMM_DEVICE_IMPL_RING_H
+#ifndef CCOMM_DEVICE_IMPL_FIFO_H
+#define CCOMM_DEVICE_IMPL_FIFO_H
 
 #include <ccomm/device/impl/spin.h>
 

@@ -8,8 +8,8 @@
  * slot while it waits (a heartbeat), and the leader believes a slot only once it has seen it
  * change.
  */
-#ifndef CCOMM_DEVICE_IMPL_ARCH_HIP_MEETING_H
-#define CCOMM_DEVICE_IMPL_ARCH_HIP_MEETING_H
+#ifndef CCOMM_DEVICE_IMPL_ARCH_HIP_BARRIER_H
+#define CCOMM_DEVICE_IMPL_ARCH_HIP_BARRIER_H
 
 #define CCOMM_IMPL_MAX_WAVEFRONTS 16u
 

@@ -1,6 +1,9 @@
+/* The primitives of arch.h for the targets that have no instructions of their own for them. */
+#ifndef CCOMM_DEVICE_IMPL_ARCH_FALLBACK_H
+#define CCOMM_DEVICE_IMPL_ARCH_FALLBACK_H
+
+#ifndef __CUDA_ARCH__
 /* The primitives that plain C can express, given a target's loads and stores of a word. */
-#ifndef CCOMM_DEVICE_IMPL_ARCH_PLAIN_H
-#define CCOMM_DEVICE_IMPL_ARCH_PLAIN_H
 
 CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_pair(const uint64_t *words)
 {
@@ -58,5 +61,39 @@ CCOMM_INLINE uint32_t ccomm_impl_with_top_bit(uint32_t value, uint32_t donor)
 {
     return (value & 0x7fffffffu) | (donor & 0x80000000u);
 }
+#endif
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ < 900
+/*
+ * Asynchronous copies for the CPU, AMD's GPUs and NVIDIA's before sm_90. Here no address qualifies
+ * for one, so the team always copies the bytes itself.
+ */
+
+/* These say whether an address can be the shared or the global end of an asynchronous copy. */
+#define ccomm_impl_async_is_shared(address) ((void)(address), false)
+#define ccomm_impl_async_is_global(address) ((void)(address), false)
+
+/* Orders the thread's plain accesses with asynchronous ones. */
+#define ccomm_impl_async_fence() ((void)0)
+
+/*
+ * Loads report to a barrier in shared memory. Committing them gives the barrier's phase, which ends
+ * when they have landed.
+ */
+#define ccomm_impl_async_init(barrier) ((void)(barrier))
+#define ccomm_impl_async_destroy(barrier) ((void)(barrier))
+#define ccomm_impl_async_load(shared, global, bytes, barrier) ((void)(barrier))
+#define ccomm_impl_async_commit_loads(barrier) ((void)(barrier), 0)
+#define ccomm_impl_async_try_wait(barrier, phase) ((phase) == 0)
+
+/*
+ * A thread commits its stores in groups. It can wait until their sources have been read, or until
+ * they have finished.
+ */
+#define ccomm_impl_async_store(global, shared, bytes) ((void)(bytes))
+#define ccomm_impl_async_commit_stores() ((void)0)
+#define ccomm_impl_async_await_reads(pending) ((void)(pending))
+#define ccomm_impl_async_await_stores() ((void)0)
+#endif
 
 #endif
