@@ -342,7 +342,7 @@ static cc_match_t match_interface(const cc_name_list_t *wanted, const char *name
     return cc_name_list_match(wanted, name, 0);
 }
 
-/* Higher is better, and 0 is ruled out. */
+/* Ranks an interface. A higher score is better, and 0 rules it out. */
 static int interface_score(const cc_name_list_t *wanted, const struct ifaddrs *entry,
                            const cc_address_t *address)
 {

@@ -1,4 +1,7 @@
-/* Where a socket is: an IPv4 or IPv6 address with its port, or an abstract Unix name. */
+/*
+ * Socket addresses: an IPv4 or IPv6 address with its port, or an abstract Unix name. This also
+ * chooses which of the host's addresses to give to peers.
+ */
 #ifndef CC_BASE_ADDRESS_H
 #define CC_BASE_ADDRESS_H
 
@@ -76,16 +79,14 @@ bool cc_address_from_numbers(const char *host, cc_address_t *address);
 ccomm_status_t cc_address_resolve(const char *host, cc_address_t *addresses, size_t capacity,
                                   size_t *count);
 
-/* For IP addresses. The reader fails on anything else. */
+/* These encode only IP addresses. The reader fails on anything else. */
 void cc_write_address(cc_writer_t *writer, const cc_address_t *address);
 cc_address_t cc_read_address(cc_reader_t *reader);
 
-/* Which of this host's IP addresses to give to peers. */
-
 /*
- * Gives an address with port 0. `setting` is CCOMM_SOCKET_INTERFACE, and decides unless it is
- * empty. Otherwise the route to `toward` does, which may be null; failing that, the likeliest
- * interface.
+ * Chooses the address of this host to give to peers, with port 0. `setting` is
+ * CCOMM_SOCKET_INTERFACE, and decides unless it is empty. Otherwise the route to `toward` decides.
+ * If that is null or has no route, it takes the interface that other hosts most likely reach.
  */
 ccomm_status_t cc_interface_choose(const char *setting, const cc_address_t *toward,
                                    cc_address_t *address);

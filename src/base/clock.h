@@ -13,7 +13,7 @@
 uint64_t cc_now(void);
 uint64_t cc_deadline_after(uint64_t timeout);
 
-/* May return early on a signal. */
+/* It may return early, if a signal arrives. */
 void cc_sleep(uint64_t duration);
 
 /* A condition variable on the monotonic clock, as cc_cond_wait_until() needs. */
@@ -26,7 +26,7 @@ typedef struct cc_duration_text {
     char text[32];
 } cc_duration_text_t;
 
-/* Such as "1.5 s" or "200 ms". */
+/* Formats a duration, such as "1.5 s" or "200 ms". */
 cc_duration_text_t cc_duration_text(uint64_t duration);
 
 #endif

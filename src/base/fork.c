@@ -84,7 +84,7 @@ void cc_fork_add_hook(cc_fork_hook_t *hook, void (*in_child)(cc_fork_hook_t *hoo
 static void detach_from_parent(void)
 {
     int error = errno;
-    /* Only close(): shutdown() would end the parent's connection too. */
+    /* The child only closes them, because shutdown() would end the parent's connection too. */
     for (size_t fd = 0; fd < socket_capacity; fd++) {
         if (sockets[fd] != 0 && sockets[fd] == socket_inode((int)fd))
             close((int)fd);
@@ -99,13 +99,16 @@ static void detach_from_parent(void)
     errno = error;
 }
 
-/* At load time, so that no fork can come between the first socket and the handlers. */
+/* This runs at load time, so that no fork can come between the first socket and the handlers. */
 __attribute__((constructor)) static void register_handlers(void)
 {
     pthread_atfork(cc_fork_lock, cc_fork_unlock, detach_from_parent);
 }
 
-/* It takes address space alone until it is made writable, and then a page for each one written. */
+/*
+ * Such a mapping takes only address space until it is made writable, and then a page for each one
+ * that is written.
+ */
 static void *map_private(void *address, size_t bytes, int fd)
 {
     int flags = MAP_PRIVATE | MAP_NORESERVE | (address ? MAP_FIXED : 0);
@@ -142,7 +145,7 @@ static bool map_views(int fd, cc_shared_mapping_t *mapping)
         return false;
     if (mapping->fd < 0)
         mapping->private_view = map_private(NULL, mapping->bytes, fd);
-    /* If addresses are short, a child gets the shared mapping, and may only read it. */
+    /* If the address space has no room for it, a child keeps the shared mapping, as read-only. */
     if (mapping->private_view == MAP_FAILED)
         mapping->private_view = NULL;
     return true;

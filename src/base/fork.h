@@ -16,7 +16,9 @@
 #include "base/atfork.h"
 #include "base/list.h"
 
-/* No thread forks between these two. They do not nest, and nothing between them may block. */
+/*
+ * No thread can fork between these two calls. They do not nest, and nothing between them may block.
+ */
 void cc_fork_lock(void);
 void cc_fork_unlock(void);
 
@@ -36,7 +38,10 @@ typedef struct cc_fork_hook {
     void (*in_child)(struct cc_fork_hook *hook);
 } cc_fork_hook_t;
 
-/* Needs cc_fork_lock(). So does removing it, which is cc_list_remove() of its node. */
+/*
+ * Call it under cc_fork_lock(). To remove a hook, call cc_list_remove() on its node, under the same
+ * lock.
+ */
 void cc_fork_add_hook(cc_fork_hook_t *hook, void (*in_child)(cc_fork_hook_t *hook));
 
 /* A MAP_SHARED mapping that a forked child can read, but in which its writes stay its own. */
@@ -45,16 +50,25 @@ typedef struct cc_shared_mapping {
     void *base;
     size_t bytes;
     int fd;             /* Or -1, if the caller does not keep it open. */
-    void *private_view; /* Without a descriptor: the mapping that a child moves to `base`. */
+    void *private_view; /* If there is no `fd`, a child moves this mapping to `base`. */
 } cc_shared_mapping_t;
 
-/* Returns false and sets errno on failure. The struct must not move until it is forgotten. */
+/*
+ * Maps `fd` as shared. On failure it returns false and sets errno. The struct must not move until
+ * cc_forget_shared().
+ */
 bool cc_map_shared(int fd, bool keeps_fd, size_t bytes, cc_shared_mapping_t *mapping);
 
-/* Leaves the mapping at `base` for the caller to unmap or replace. */
+/*
+ * Ends the protection from forks, and leaves the mapping at `base` for the caller to unmap or
+ * replace.
+ */
 void cc_forget_shared(cc_shared_mapping_t *mapping);
 
-/* For a hook. False if the kernel had no memory to commit, which leaves some mappings read-only. */
+/*
+ * A hook may ask this. It is false if the kernel had no memory to commit for the child's private
+ * copies, so that some of them stayed read-only.
+ */
 bool cc_fork_mappings_are_writable(void);
 
 #endif

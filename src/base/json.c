@@ -1,6 +1,6 @@
 #include "base/json.h"
 
-/* 0 unless a whole character starts here. */
+/* Gives the length of the UTF-8 character that starts here, or 0 if it is malformed or cut off. */
 static size_t character_bytes(const unsigned char *text)
 {
     if (*text < 0x80)

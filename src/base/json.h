@@ -1,3 +1,4 @@
+/* Writing JSON, for traces and for the tools' output. */
 #ifndef CC_BASE_JSON_H
 #define CC_BASE_JSON_H
 

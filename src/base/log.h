@@ -1,3 +1,4 @@
+/* Logging, to standard error or to the application's callback. */
 #ifndef CC_BASE_LOG_H
 #define CC_BASE_LOG_H
 
@@ -13,7 +14,7 @@ typedef struct cc_logger {
     void *data;
     /* Leaves out the level CCOMM_LOG_ERROR, whose lines repeat what a status tells the caller. */
     bool omits_errors;
-    /* A bit for each cc_fallback_t that was logged. If null, the process's own record serves. */
+    /* Has a bit for each cc_fallback_t that was logged. If null, one word serves the process. */
     atomic_uint *fallbacks_logged;
 } cc_logger_t;
 

@@ -16,7 +16,8 @@
 #define SECOND UINT64_C(1000000000)
 
 enum {
-    LONGEST_QUOTED = 280, /* Of a refused value, so that the remedy after it is never cut off. */
+    /* Messages quote no more of a refused value, so that the remedy after it is never cut off. */
+    LONGEST_QUOTED = 280,
     REMEDY_BYTES = 256,
     ACCOUNT_BYTES = 4096,
 };
@@ -235,7 +236,10 @@ static uint64_t greatest_common_divisor(uint64_t a, uint64_t b)
     return b == 0 ? a : greatest_common_divisor(b, a % b);
 }
 
-/* A decimal number and a unit that make a whole count. strtod() would heed the locale. */
+/*
+ * Reads a decimal number and a unit that together make a whole count. strtod() would heed the
+ * locale.
+ */
 static bool read_scaled(span_t rest, const unit_t *units, uint64_t *value)
 {
     uint64_t digits = 0;
@@ -265,7 +269,10 @@ static bool read_scaled(span_t rest, const unit_t *units, uint64_t *value)
     if (!any_digit || !units->spellings)
         return false;
 
-    /* Cancels first, or a long fraction would overflow although its value fits. */
+    /*
+     * The common factor is cancelled first, or a long fraction would overflow although its value
+     * fits.
+     */
     uint64_t common = greatest_common_divisor(units->scale, divisor);
     divisor /= common;
     if (digits % divisor != 0 ||
@@ -360,7 +367,10 @@ bool cc_subnet_has(const cc_subnet_t *subnet, const unsigned char address[16])
     return true;
 }
 
-/* An empty user is this one. The result may point into `storage`, and is null if there is none. */
+/*
+ * An empty `user` means the current one. The result may point into `storage`, and is null if that
+ * user has no home folder.
+ */
 static const char *find_home(span_t user, char storage[ACCOUNT_BYTES])
 {
     const char *home = getenv("HOME");
@@ -390,7 +400,7 @@ ccomm_status_t cc_parse_path(const char *name, const char *text, char *value, si
         return refuse(name, text, "no shell has expanded its variable, so give the path in full");
     char storage[ACCOUNT_BYTES];
     span_t rest = value_of(text);
-    /* Whoever types this wants no folder, and not one of that name. */
+    /* Someone who types "none" or "off" wants no folder, and not a folder of that name. */
     if (is_any_word(rest, "none|" CC_NO_SPELLINGS))
         rest.start = rest.end;
     const char *home = take_one_of(&rest, "~") ? find_home(take_until(&rest, "/"), storage) : "";
@@ -419,7 +429,7 @@ static bool read_port(span_t rest, int *port)
 /* Says what is wrong with the entry, or gives null. */
 static const char *add_entry(span_t entry, cc_name_list_t *list)
 {
-    /* The list's marks may be repeated, as in ^docker,^lo. */
+    /* The list's ^ and = may be repeated on each entry, as in ^docker,^lo. */
     if (list->excludes)
         take_one_of(&entry, "^");
     if (list->exact)

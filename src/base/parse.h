@@ -14,8 +14,8 @@
 const char *cc_getenv(const char *name);
 
 /*
- * Lets a library that holds its own copy of ccomm answer for the variables that are unset. Call it
- * from a constructor. The handler gives null, or a text that lasts.
+ * Lets a library that holds its own copy of ccomm supply values for the variables that are unset.
+ * Call it from a constructor. The handler gives null, or a text that stays valid.
  */
 void cc_set_unset_variable_handler(const char *(*handler)(const char *name));
 
@@ -95,7 +95,7 @@ typedef struct cc_name_list {
 ccomm_status_t cc_parse_name_list(const char *name, const char *text, cc_list_syntax_t syntax,
                                   cc_name_list_t *list);
 
-/* From worst to best. NCCL treats all but the first alike. */
+/* How well a name fits an entry, from worst to best. NCCL treats all but the first alike. */
 typedef enum cc_match {
     CC_NO_MATCH,
     CC_MATCH_INSIDE_NUMBER, /* As mlx5_1 is a prefix of mlx5_10. */

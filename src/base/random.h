@@ -1,3 +1,4 @@
+/* Randomness and what rests on it: secrets, the id of a process, and a keyed hash. */
 #ifndef CC_BASE_RANDOM_H
 #define CC_BASE_RANDOM_H
 
@@ -6,7 +7,7 @@
 /* Fills `data` from the kernel's generator, which is fit for secrets. */
 ccomm_status_t cc_random(void *data, size_t bytes);
 
-/* Differs between any two processes, across hosts, PID namespaces and fork(). */
+/* Gives an id that differs between any two processes, across hosts, PID namespaces and fork(). */
 uint64_t cc_process_id(void);
 
 /* Whether this process was forked, directly or not, from the one that gave out this id. */
@@ -16,7 +17,10 @@ enum {
     CC_KEY_BYTES = 16
 };
 
-/* SipHash-2-4: shows that the sender knows `key`, without revealing it. */
+/*
+ * SipHash-2-4, as a message authentication code: it shows that the sender knows `key`, without
+ * revealing it.
+ */
 uint64_t cc_siphash(const unsigned char key[CC_KEY_BYTES], const void *data, size_t bytes);
 
 #endif

@@ -86,7 +86,10 @@ static ccomm_status_t parse_power_of_two(const setting_t *setting, const char *t
     return CCOMM_OK;
 }
 
-/* Elsewhere 0 often means "no limit", so taking it as "at once" would surprise. */
+/*
+ * A timeout of 0 is refused. Elsewhere it often means "no limit", so taking it as "at once" would
+ * surprise.
+ */
 static ccomm_status_t parse_timeout(const char *name, const char *text, uint64_t *value)
 {
     ccomm_status_t status = cc_parse_duration(name, text, value);

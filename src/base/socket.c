@@ -40,7 +40,10 @@ static ccomm_status_t open_socket(const cc_address_t *address, int *fd)
         return cc_fail_errno("cannot create a socket for %s", cc_address_text(address).text);
     if (family == AF_UNIX)
         return CCOMM_OK;
-    /* Clients too: one that is given a listener's port before it listens must not block it. */
+    /*
+     * Clients set it too, so that one which happens to get a listener's port before the listener
+     * binds does not keep it from binding.
+     */
     set_option(*fd, SOL_SOCKET, SO_REUSEADDR, 1);
     /* Accepted sockets inherit this. */
     set_option(*fd, IPPROTO_TCP, TCP_NODELAY, 1);

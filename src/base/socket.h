@@ -61,7 +61,10 @@ void cc_socket_close(int *fd);
  */
 void cc_socket_reset(int *fd);
 
-/* The sleep of a thread that serves non-blocking sockets: name what to wait for, then wait. */
+/*
+ * A poller is how a thread that serves non-blocking sockets sleeps. In each round the thread
+ * begins, names the descriptors and deadlines to wait for, and then waits.
+ */
 
 typedef struct cc_poller {
     int wakeup_fd;
@@ -69,7 +72,11 @@ typedef struct cc_poller {
     size_t count;
     size_t capacity;
     uint64_t deadline;
-    bool poll_failed; /* Memory ran out, so this round naps and then calls everything ready. */
+    /*
+     * Memory ran out or poll() failed, so this round sleeps briefly and then reports everything as
+     * ready.
+     */
+    bool poll_failed;
 } cc_poller_t;
 
 ccomm_status_t cc_poller_init(cc_poller_t *poller);
@@ -84,12 +91,15 @@ void cc_poller_begin(cc_poller_t *poller);
 /* Returns a slot for cc_poller_ready(). */
 size_t cc_poller_watch(cc_poller_t *poller, int fd, short events);
 
-/* The earliest deadline of a round holds. */
+/* Adds a deadline. The round's wait ends at the earliest of them. */
 void cc_poller_until(cc_poller_t *poller, uint64_t deadline);
 
 void cc_poller_wait(cc_poller_t *poller);
 
-/* May be true in vain. Slot 0 stands for a descriptor that was not watched, and is always ready. */
+/*
+ * Whether a descriptor may be ready: the caller must still expect EAGAIN. Slot 0 stands for a
+ * descriptor that could not be watched, and always counts as ready.
+ */
 bool cc_poller_ready(const cc_poller_t *poller, size_t slot);
 
 #endif

@@ -45,7 +45,7 @@ const char *ccomm_last_error(void)
 
 static void describe(const char *format, va_list arguments)
 {
-    /* Formatted aside, because an argument may be the old text. */
+    /* The text is formatted in a buffer of its own, because an argument may be the old text. */
     char text[CC_MESSAGE_BYTES];
     vsnprintf(text, sizeof text, format, arguments);
     memcpy(last_error, text, strlen(text) + 1);

@@ -24,7 +24,7 @@ void cc_describe_errno(const char *format, ...) CC_PRINTF(1);
 
 #define cc_fail_errno(...) (cc_describe_errno(__VA_ARGS__), CCOMM_ERR_SYSTEM)
 
-/* A failure kept for later, or for another thread. The first one stays. */
+/* A failure that is kept for later, or for another thread. Only the first one is kept. */
 typedef struct cc_failure {
     ccomm_status_t status;
     char message[CC_MESSAGE_BYTES];

@@ -1,3 +1,4 @@
+/* Starting the library's own threads. */
 #ifndef CC_BASE_THREAD_H
 #define CC_BASE_THREAD_H
 

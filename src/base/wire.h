@@ -7,7 +7,10 @@
 
 #include <ccomm/types.h>
 
-/* Starts zeroed. Descriptors travel beside the bytes, and only over a Unix socket. */
+/*
+ * Builds a message, and starts as zeros. Descriptors travel beside the bytes, and only over a Unix
+ * socket.
+ */
 typedef struct cc_writer {
     unsigned char *data;
     size_t bytes;
@@ -17,7 +20,7 @@ typedef struct cc_writer {
     bool failed; /* Memory or descriptors ran out. */
 } cc_writer_t;
 
-/* Borrows its bytes and descriptors. */
+/* Reads a message, whose bytes and descriptors it only borrows. */
 typedef struct cc_reader {
     const unsigned char *data;
     size_t bytes;

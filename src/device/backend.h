@@ -1,4 +1,10 @@
-/* What a back end implements. Arguments are checked before they reach it. */
+/*
+ * The interface between this layer's common code and its back ends: cpu.c, cuda/ and hip/. A new
+ * kind of GPU fills in a cc_backend_t, and is added to the list in open.c. The common code checks
+ * all arguments before they reach a back end.
+ *
+ * A device is "entered" while it is the calling thread's current one: see cc_device_enter().
+ */
 #ifndef CC_DEVICE_BACKEND_H
 #define CC_DEVICE_BACKEND_H
 
@@ -9,7 +15,7 @@
 #include "device/mapping.h"
 #include "device/usage.h"
 
-/* The whole of a cc_buffer_t: one device's hold on part of a block. */
+/* What lies behind a cc_buffer_t: one device's reference to a part of a mapping. */
 typedef struct cc_view {
     cc_buffer_t buffer;
     cc_mapping_t *mapping;
@@ -31,7 +37,9 @@ typedef struct cc_stream_ops {
     void *(*handle)(cc_stream_t *stream);
 } cc_stream_ops_t;
 
-/* What only a GPU does. Those that take a device or a view run with that device entered. */
+/*
+ * The operations that only a GPU has. Those that take a device or a view need that device entered.
+ */
 typedef struct cc_gpu_ops {
     ccomm_status_t (*alloc)(cc_device_t *device, size_t bytes, cc_mapping_t **mapping);
 
@@ -39,7 +47,7 @@ typedef struct cc_gpu_ops {
     ccomm_status_t (*import)(cc_device_t *device, cc_mapping_id_t id, size_t bytes,
                              cc_reader_t *reader, cc_mapping_t **mapping);
 
-    /* For staging. Freeing needs no device entered. */
+    /* These serve the bounce buffer of blocking copies. Freeing needs no device entered. */
     ccomm_status_t (*alloc_pinned)(cc_device_t *device, size_t bytes, void **memory);
     void (*free_pinned)(cc_device_t *device, void *memory);
 
@@ -74,22 +82,30 @@ typedef struct cc_backend {
     ccomm_status_t (*enter)(cc_device_t *device, int *saved);
     void (*leave)(cc_device_t *device, int saved);
 
-    /* Gives a block, usually a new and borrowed one, that contains the range. The device is
-     * entered. */
+    /*
+     * Gives a mapping that contains a range of the application's memory, usually a new and borrowed
+     * one. The device must be entered.
+     */
     ccomm_status_t (*borrow)(cc_device_t *device, char *address, size_t bytes,
                              cc_mapping_t **mapping);
 
-    /* Lets the entered device reach the view, and corrects its address if the block's will not do.
+    /*
+     * Lets the entered device reach the view. It replaces the view's address if the device sees the
+     * memory at another one than the mapping's.
      */
     ccomm_status_t (*attach)(cc_view_t *view);
 
-    /* Can wait for a GPU's kernels. The device is not entered, as its driver may be gone. */
+    /*
+     * Undoes attach(), which can wait for a GPU's kernels. The device is not entered, because its
+     * driver may have shut down.
+     */
     void (*detach)(cc_view_t *view);
 
     const cc_gpu_ops_t *gpu;        /* Null for the CPU. */
     const cc_stream_ops_t *streams; /* Null for the CPU. */
 } cc_backend_t;
 
+/* The addresses of ended mappings, oldest first. retire.c explains why they are kept. */
 typedef struct cc_quarantine {
     bool is_open;
     pthread_mutex_t lock;
@@ -101,10 +117,13 @@ typedef struct cc_quarantine {
 
 void cc_quarantine_open(cc_device_t *device);
 
-/* Gives all the addresses back. Blocks that end afterwards keep none. */
+/* Gives all the quarantined addresses back. Mappings that end afterwards are not quarantined. */
 void cc_quarantine_close(cc_device_t *device);
 
-/* Pinned memory and a stream. One thread uses them at a time. */
+/*
+ * The pinned bounce buffer and the stream of a GPU's blocking copies. One thread uses them at a
+ * time. All the functions below but cc_staging_close() need the device entered.
+ */
 typedef struct cc_staging {
     pthread_mutex_t lock;
     pthread_cond_t freed;
@@ -122,13 +141,13 @@ ccomm_status_t cc_staging_write(cc_device_t *device, char *address, const void *
 ccomm_status_t cc_staging_read(cc_device_t *device, const char *address, void *data, size_t bytes,
                                uint64_t deadline);
 
-/* One stream's. One thread at a time may call on the stream. */
+/* Measures how long the driver holds up one stream. One thread at a time may call on the stream. */
 typedef struct cc_stall_meter {
     cc_list_t node;
     atomic_uint_least64_t entered; /* When the running call began, or 0. */
     uint64_t from;                 /* The latest stall, which may still grow. */
     uint64_t until;
-    atomic_uint_least64_t worst_length; /* Of the recent ones. */
+    atomic_uint_least64_t worst_length; /* The longest of the recent stalls. */
     atomic_uint_least64_t worst_until;
 } cc_stall_meter_t;
 
@@ -141,7 +160,7 @@ struct cc_device {
     size_t retired_bytes;
 
     cc_quarantine_t quarantine;
-    cc_staging_t staging; /* A GPU's. */
+    cc_staging_t staging; /* Only on a GPU. */
 };
 
 struct cc_stream {
@@ -154,7 +173,7 @@ extern const cc_backend_t cc_host_backend;
 extern const cc_backend_t cc_cuda_backend;
 extern const cc_backend_t cc_hip_backend;
 
-/* Follows a back end's count(), which says why if it counts no GPU. */
+/* Call it right after a back end's count(), whose error text says why if it counted no GPU. */
 ccomm_status_t cc_check_gpu_index(int index, int count, const char *visibility_variable);
 
 #define cc_fail_other_gpu(address, theirs, ours)                                         \

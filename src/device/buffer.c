@@ -1,4 +1,7 @@
-/* Makes buffers out of blocks, shares them, and copies in and out of them. */
+/*
+ * Buffers: allocating and registering them, exporting and importing them, and copying in and out of
+ * them. retire.c ends them.
+ */
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,10 +9,13 @@
 #include "base/random.h"
 #include "device/backend.h"
 
-/* More than any address space, and far enough from overflow to round up safely. */
+/* This is more than any address space, and far enough from overflow to be rounded up safely. */
 #define MAX_BYTES (SIZE_MAX / 4)
 
-/* What an export starts with. A section follows, which is empty within one process. */
+/*
+ * An export starts with this header. A section of the mapping's type follows, which is empty within
+ * one process.
+ */
 typedef struct export_header {
     cc_mapping_id_t id;
     uint64_t mapping_bytes;
@@ -18,7 +24,10 @@ typedef struct export_header {
     uint32_t memory_of; /* A ccomm_device_kind_t: the CPU for host memory. */
 } export_header_t;
 
-/* Held from a failed search to the new block, so that racing importers map once. */
+/*
+ * It is held from the search for a mapping until a new one is published, so that threads which
+ * import the same memory map it once.
+ */
 static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER;
 
 CC_IN_FORKED_CHILD(reset_import_lock)

@@ -1,7 +1,11 @@
 /*
- * One rank's device, a GPU or the CPU: its memory, and the streams that copy it. Every function may
- * be called from any thread, leaves that thread's current GPU context and capture mode as it found
- * them, and disturbs no graph capture. None waits for the application's kernels unless it says so.
+ * One rank's device, a GPU or the CPU: its memory, and the streams that copy it. This is the whole
+ * interface of the layer. Every function may be called from any thread, leaves that thread's
+ * current GPU context and capture mode as it found them, and disturbs no graph capture. None waits
+ * for the application's kernels unless it says so.
+ *
+ * Memory that cannot be freed without waiting for the GPU is "retired": it stays mapped until the
+ * next trim, which waits for the GPU once and then frees all of it.
  */
 #ifndef CC_DEVICE_DEVICE_H
 #define CC_DEVICE_DEVICE_H
@@ -33,7 +37,7 @@ typedef struct cc_buffer {
     size_t bytes;
 } cc_buffer_t;
 
-/* How far away the rank is that will import a buffer. */
+/* Where the rank is that will import a buffer. */
 typedef enum cc_distance {
     CC_SAME_PROCESS,
     CC_SAME_HOST,
@@ -43,23 +47,30 @@ ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logg
                               cc_device_t **device);
 
 /*
- * Trims, and waits for the GPU's queued kernels. Its buffers and streams must be gone. Safe after
- * the driver has shut down at exit.
+ * Trims, and waits for the GPU's queued kernels. The device's buffers and streams must have been
+ * ended. It is safe to call after the driver has shut down at exit.
  */
 void cc_device_close(cc_device_t *device);
 
 const cc_device_info_t *cc_device_info(const cc_device_t *device);
 
-/* Zeroed, aligned to a page, and shareable. Imports keep it alive. GPU pages are usually 2 MiB. */
+/*
+ * Allocates memory that is zeroed, aligned to a page, and shareable. Imports keep it alive. A GPU's
+ * pages are usually 2 MiB.
+ */
 ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
                                cc_buffer_t **buffer);
 
-/* Says that kernels follow pointers in the buffer, so no stale put may land in its addresses. */
+/*
+ * Says that the buffer holds channels' state, whose pointers kernels follow. Once the buffer has
+ * ended, its addresses are kept apart from those that stale puts write to, so they read as zeros.
+ */
 void cc_buffer_mark_as_state(cc_buffer_t *buffer);
 
 /*
- * Any of the kinds that ccomm_memory_register() lists. A GPU device pins plain host memory. Ranges
- * that overlap share a pin, so the memory of each must last until all of them have ended.
+ * Registers the application's memory, of any kind that ccomm_memory_register() lists. A GPU device
+ * pins plain host memory. Ranges that overlap share a pin, so the memory of each must last until
+ * all of them have ended.
  */
 ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t bytes,
                                   cc_buffer_t **buffer);
@@ -68,20 +79,23 @@ ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t byt
 ccomm_status_t cc_buffer_check_alive(cc_buffer_t *buffer);
 
 /*
- * Describes an allocated or registered buffer, which must stay open until the import is done.
- * CCOMM_ERR_UNSUPPORTED says why it cannot be mapped from that distance, and harms nothing.
+ * Writes what a peer needs to import an allocated or registered buffer, which must stay open until
+ * the import is done. If the buffer cannot be mapped from that distance, it returns
+ * CCOMM_ERR_UNSUPPORTED with the reason, and the buffer stays usable.
  */
 ccomm_status_t cc_buffer_export(cc_buffer_t *buffer, cc_distance_t distance, cc_writer_t *writer);
 
 /*
- * Maps an exported buffer. However often and by whichever devices it is imported, a process maps
- * the same memory once. CCOMM_ERR_UNSUPPORTED says why this device cannot, and harms nothing.
+ * Maps an exported buffer. A process maps the same memory only once, however often and by whichever
+ * devices it is imported. If this device cannot map it, it returns CCOMM_ERR_UNSUPPORTED with the
+ * reason, and has no other effect.
  */
 ccomm_status_t cc_buffer_import(cc_device_t *device, cc_reader_t *reader, cc_buffer_t **buffer);
 
 /*
- * Ends a buffer that no kernel or stream uses any more. What the driver could block on is retired
- * instead, but for the pinning of the user's own host memory, which must end before they free it.
+ * Ends a buffer that no kernel or stream uses any more. If freeing it could block in the driver, it
+ * is retired instead. The user's own host memory is always unpinned at once, even if that blocks,
+ * because the user may free it next.
  */
 void cc_buffer_release(cc_buffer_t *buffer);
 
@@ -92,14 +106,15 @@ void cc_buffer_release(cc_buffer_t *buffer);
 void cc_buffer_retire(cc_buffer_t *buffer);
 
 /*
- * The two ways to let a NIC reach a buffer of GPU memory. A failure harms nothing, and says what
- * is missing. The first gives a descriptor, which the caller closes, for whole pages of the host's
- * size. After the second, a kernel module can pin the buffer by its address.
+ * The two ways to let a NIC reach a buffer of GPU memory (GPUDirect RDMA). The first gives a
+ * dma-buf descriptor, which the caller closes, for a range of whole host pages. After the second,
+ * the peermem kernel module can pin the buffer by its address. A failure says what is missing, and
+ * leaves the buffer usable.
  */
 ccomm_status_t cc_buffer_export_dmabuf(cc_buffer_t *buffer, char *address, size_t bytes, int *fd);
 ccomm_status_t cc_buffer_prepare_peermem(cc_buffer_t *buffer);
 
-/* Counts what waits for a trim, in bytes of mappings. */
+/* Gives the size of the mappings that have been retired, and that the next trim will free. */
 size_t cc_device_retired_bytes(cc_device_t *device);
 
 size_t cc_device_quarantined_regions(cc_device_t *device);
@@ -138,7 +153,7 @@ ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream);
 /* Does not wait: queued work still runs. */
 void cc_stream_destroy(cc_stream_t *stream);
 
-/* Addresses are those of cc_buffer_t.address. */
+/* Queues a copy. Its addresses come from the `address` of buffers, and not from their `host`. */
 ccomm_status_t cc_stream_copy(cc_stream_t *stream, void *to, const void *from, size_t bytes);
 
 /* Returns CCOMM_ERR_UNSUPPORTED, having queued nothing, if the driver refuses the pitches. */
@@ -148,29 +163,35 @@ ccomm_status_t cc_stream_copy_rows(cc_stream_t *stream, void *to, size_t to_pitc
 /* Stores an aligned word once all earlier work of the stream is visible to the whole system. */
 ccomm_status_t cc_stream_store(cc_stream_t *stream, void *word, uint64_t value);
 
-/* CCOMM_PENDING while work is queued. */
+/* Returns CCOMM_PENDING while work is queued. */
 ccomm_status_t cc_stream_test(cc_stream_t *stream);
 
 /* The driver's own handle, of the kind that an application passes for its streams. */
 void *cc_stream_handle(cc_stream_t *stream);
 
-/* The longest stall of any stream that is going on, or ended lately and after the time `since`. */
+/*
+ * Gives the length of the longest stall of any stream in the process that is still going on, or
+ * that ended recently and after the time `since`. It gives 0 if there was none.
+ */
 uint64_t cc_longest_stall(uint64_t since);
 
-/* Compiled kernels. It must be static, and `loaded` is the back end's. */
+/* An image of compiled kernels. It must be static, and `loaded` belongs to the back end. */
 typedef struct cc_image {
     const void *bytes;
     void *loaded;
 } cc_image_t;
 
 /*
- * On a GPU alone. The kernel lasts as long as the device. Its first load on each GPU of a process
- * waits for running kernels. CCOMM_ERR_UNSUPPORTED says why the image does not suit this GPU.
+ * Loads a kernel on a GPU device, where it lasts as long as the device. An image's first load on
+ * each GPU of a process waits for running kernels. If the image does not suit this GPU, it returns
+ * CCOMM_ERR_UNSUPPORTED with the reason.
  */
 ccomm_status_t cc_kernel_load(cc_device_t *device, cc_image_t *image, const char *name,
                               cc_kernel_t **kernel);
 
-/* Queues a kernel of one parameter, which is copied, by a stream's handle. The device is entered.
+/*
+ * Queues a kernel of one parameter, which is copied, on the stream with this driver's handle. The
+ * device must be entered.
  */
 ccomm_status_t cc_kernel_launch(cc_device_t *device, cc_kernel_t *kernel, unsigned blocks,
                                 unsigned threads, const void *parameter, void *stream);

@@ -20,7 +20,10 @@
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cc_list_t mappings = {&mappings, &mappings};
 
-/* The inherited mappings are private now, so an import of the same memory must map it again. */
+/*
+ * A child's inherited mappings are private copies, so an import of the same memory must map it
+ * again.
+ */
 CC_IN_FORKED_CHILD(disown_mappings)
 {
     cc_fork_reset_lock(&lock);
@@ -51,7 +54,7 @@ cc_mapping_t *cc_mapping_find(cc_mapping_id_t id)
 {
     cc_mapping_t *found = NULL;
     pthread_mutex_lock(&lock);
-    /* Newest first, because memory is mostly shared soon after it is made. */
+    /* The search starts with the newest, because memory is mostly shared soon after it is made. */
     for (cc_list_t *node = mappings.previous; node != &mappings && !found; node = node->previous) {
         cc_mapping_t *mapping = CC_CONTAINER(node, cc_mapping_t, node);
         if (same_id(mapping->id, id)) {
@@ -141,7 +144,10 @@ static cc_reservation_t destroy_keeping_addresses(cc_mapping_t *mapping, struct 
     (void)device;
     cc_forget_shared(&CC_CONTAINER(mapping, memfd_mapping_t, mapping)->pages);
     cc_reservation_t kept = {mapping->base, mapping->bytes, mapping->bytes, end_reservation};
-    /* In steps, because after mlockall() a mapping that is writable at once gets all its pages. */
+    /*
+     * The pages become writable in a second step, because after mlockall() a mapping that starts as
+     * writable gets all its pages at once.
+     */
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
     bool is_mapped = mmap(mapping->base, mapping->bytes, PROT_NONE, flags, -1, 0) != MAP_FAILED;
     munlock(mapping->base, mapping->bytes);
@@ -164,7 +170,10 @@ static ccomm_status_t fail_system(const char *action, size_t bytes)
     return errno == ENOMEM || errno == ENOSPC ? CCOMM_ERR_NO_MEMORY : CCOMM_ERR_SYSTEM;
 }
 
-/* The kernel answers these two excesses by killing the process, not with an error. */
+/*
+ * These limits are checked first, because the kernel enforces them by killing the process, and not
+ * with an error.
+ */
 static ccomm_status_t check_limits(size_t bytes)
 {
     struct sysinfo machine;

@@ -1,6 +1,8 @@
 /*
- * A block is one mapping of some memory, which all the buffers of a process that name that memory
- * share. It belongs to no device, so it outlives the one that made it.
+ * A mapping is some memory as this process has mapped it: allocated, imported from another process,
+ * or borrowed from the application. All the buffers of a process that name the same memory share
+ * one mapping, which counts its references. A mapping belongs to no device, so it can outlive the
+ * one that made it.
  */
 #ifndef CC_DEVICE_MAPPING_H
 #define CC_DEVICE_MAPPING_H
@@ -20,7 +22,7 @@ typedef struct cc_mapping_id {
 
 struct cc_device;
 
-/* Addresses that a device keeps from other uses. */
+/* A range of addresses that a device keeps from reuse, after their mapping has ended. */
 typedef struct cc_reservation {
     char *base;
     size_t bytes;
@@ -30,7 +32,7 @@ typedef struct cc_reservation {
 
 typedef struct cc_mapping_type {
     bool on_gpu;
-    bool borrowed; /* The application's memory, which ending the block leaves alone. */
+    bool borrowed; /* It is the application's memory, which ending it leaves alone. */
 
     /* Writes what another process needs to map it. */
     ccomm_status_t (*share)(cc_mapping_t *mapping, cc_writer_t *writer);
@@ -39,7 +41,10 @@ typedef struct cc_mapping_type {
     /* Optional. Fails if the application has freed the borrowed memory. The device is entered. */
     ccomm_status_t (*check_alive)(cc_mapping_t *mapping);
 
-    /* Optional. Destroys the block but keeps its addresses, or gives zeros if it could not. */
+    /*
+     * Optional. Destroys the mapping but keeps its addresses reserved, or gives zeros if it could
+     * not keep them.
+     */
     cc_reservation_t (*destroy_keeping_addresses)(cc_mapping_t *mapping, struct cc_device *device);
 } cc_mapping_type_t;
 
@@ -58,22 +63,25 @@ struct cc_mapping {
     cc_fail(CCOMM_ERR_MISMATCH, "the peer's description of its memory is malformed; " \
                                 "run the same version of ccomm on every rank")
 
-/* For memory that originates in this process. */
+/* Gives a new id, for memory that originates in this process. */
 cc_mapping_id_t cc_mapping_new_id(void);
 
-/* Lets cc_mapping_find() see a filled-in block, and gives the caller its first reference. */
+/* Adds a filled-in mapping to the process's table, and gives the caller its first reference. */
 void cc_mapping_publish(cc_mapping_t *mapping, cc_mapping_id_t id);
 
-/* Gives a new reference, or null. */
+/* Finds a mapping in the process's table. Gives a new reference to it, or null. */
 cc_mapping_t *cc_mapping_find(cc_mapping_id_t id);
 
 /* The same for host memory that this process allocated through ccomm, and that holds the range. */
 cc_mapping_t *cc_mapping_find_host_allocation(const char *address, size_t bytes);
 
-/* Dropping the last reference destroys the block, which can wait for a GPU's kernels. */
+/* Drops a reference. The last one destroys the mapping, which can wait for a GPU's kernels. */
 void cc_mapping_release(cc_mapping_t *mapping);
 
-/* Drops a reference. After the last it returns true, and the caller must end the block. */
+/*
+ * Drops a reference. If that was the last, it returns true, and the caller must destroy the
+ * mapping.
+ */
 bool cc_mapping_unref(cc_mapping_t *mapping);
 
 static inline size_t cc_round_up(size_t value, size_t unit)
@@ -81,15 +89,15 @@ static inline size_t cc_round_up(size_t value, size_t unit)
     return (value + unit - 1) / unit * unit;
 }
 
-/* Blocks of host memory, which every back end uses. */
+/* Mappings of host memory, which every back end uses. */
 
-/* Zeroed pages behind a descriptor that other processes can map. */
+/* Allocates zeroed pages behind a descriptor, which other processes can map. */
 ccomm_status_t cc_host_memory_alloc(size_t bytes, cc_mapping_t **mapping);
 
 ccomm_status_t cc_host_memory_import(cc_mapping_id_t id, size_t bytes, cc_reader_t *reader,
                                      cc_mapping_t **mapping);
 
-/* The application's own memory, which only this process can reach. */
+/* Makes a mapping of the application's own memory, which only this process can reach. */
 ccomm_status_t cc_host_memory_borrow(char *address, size_t bytes, cc_mapping_t **mapping);
 
 #endif

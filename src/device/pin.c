@@ -1,15 +1,16 @@
 /*
  * Pins host memory for every GPU of a back end. The driver refuses to pin a byte twice, so the
- * process keeps disjoint spans: a range holds the spans that it meets, and fills the gaps with new
- * ones.
+ * process keeps a list of disjoint pinned spans. A new range takes a reference to each span that it
+ * overlaps, and pins the gaps between them as new spans.
  */
 #include "device/pin.h"
 
 #include <stdlib.h>
 
 /*
- * No word straddles two spans. Whole pages would take in the application's neighbouring data, and
- * the driver refuses a copy that starts in pinned memory and ends outside it.
+ * Spans are aligned to words, so that no word lies in two. Aligning them to pages would pin the
+ * application's neighbouring data too, and the driver refuses a copy that starts in pinned memory
+ * and ends outside it.
  */
 #define SPAN_ALIGNMENT 8
 
@@ -114,7 +115,10 @@ static void drop_spans(cc_pins_t *pins, range_t range)
     }
 }
 
-/* Advances `*reached` over what it has come to hold, also when it then fails. */
+/*
+ * Takes references to the spans from `*reached` to `end`. It advances `*reached` over those that it
+ * has taken, even if it then fails.
+ */
 static ccomm_status_t hold_spans(cc_pins_t *pins, cc_device_t *device, uintptr_t *reached,
                                  uintptr_t end)
 {

@@ -1,4 +1,4 @@
-/* Host memory that a back end has pinned for its GPUs. */
+/* Pinning of host memory for a back end's GPUs. pin.c keeps track of what is pinned. */
 #ifndef CC_DEVICE_PIN_H
 #define CC_DEVICE_PIN_H
 
@@ -10,7 +10,7 @@ typedef struct cc_pin_owner {
     void *context;
 } cc_pin_owner_t;
 
-/* One for each back end. All its functions but end() run with a device entered. */
+/* A back end's pinned ranges, and its driver's calls. All but end() run with a device entered. */
 typedef struct cc_pins {
     cc_list_t spans;
     ccomm_status_t (*begin)(cc_device_t *device, void *start, size_t bytes, cc_pin_owner_t *owner);
@@ -31,11 +31,13 @@ typedef struct cc_pins {
 /* Pins the view's host memory unless the application has, and sets its address. */
 ccomm_status_t cc_pin(cc_pins_t *pins, cc_view_t *view);
 
-/* Needs no device entered. Ending a pin waits for the GPU's queued kernels. */
+/* Undoes cc_pin(), and needs no device entered. Ending a pin waits for the GPU's queued kernels. */
 void cc_unpin(cc_pins_t *pins, cc_view_t *view);
 
-/* Cuts a copy's `bytes` short where one of the library's pins ends, at either side. The
- * addresses are the device's. */
+/*
+ * Gives how many of a copy's `bytes` can be moved before its source or its target reaches the end
+ * of one of the library's pins. The addresses are the device's.
+ */
 size_t cc_bytes_within_pins(cc_pins_t *pins, const void *to, const void *from, size_t bytes);
 
 #endif

@@ -7,13 +7,13 @@
 #include "device/backend.h"
 
 /*
- * The addresses of ended blocks, which are kept from other uses for a while. A put on a memory
- * channel cannot afford to ask whether its ref is still open, so a stale ref must lead nowhere. The
- * memory itself is returned: only spare pages lie behind these addresses.
+ * The quarantine keeps the addresses of ended mappings from reuse for a while. A put on a memory
+ * channel cannot afford to check that its ref is still open, so a stale ref must not lead into a
+ * later allocation. The memory itself is freed, and only spare pages lie behind these addresses.
  */
 
 enum {
-    /* The part of a limited address space that the quarantine may take. */
+    /* If the address space is limited, the quarantine takes at most this fraction of it. */
     ADDRESS_SPACE_DIVISOR = 16
 };
 
@@ -44,7 +44,7 @@ static size_t byte_limit(void)
     return CCOMM_QUARANTINED_BYTES;
 }
 
-/* Ends a block that has no references, and keeps its addresses if its type can. */
+/* Ends a mapping that has no references, and keeps its addresses if its type can. */
 static void quarantine_add(cc_device_t *device, cc_mapping_t *mapping)
 {
     size_t limit = byte_limit();
@@ -109,14 +109,17 @@ void cc_buffer_retire(cc_buffer_t *buffer)
     cc_view_t *view = cc_view_of(buffer);
     cc_device_t *device = buffer->device;
 
-    /* A pin that outlived the application's memory would be mistaken for that of its successor. */
+    /*
+     * The application's memory is never retired. A pin that outlived it would be mistaken for a pin
+     * of the next allocation at that address.
+     */
     if (!device->backend->gpu || view->mapping->type->borrowed) {
         view_destroy(view);
         return;
     }
     pthread_mutex_lock(&device->retired_lock);
     if (mapping_is_retired(device, view->mapping)) {
-        /* The earlier view keeps both mapping and pin, so this frees nothing that could block. */
+        /* The view that is already retired keeps the mapping and its pin, so this cannot block. */
         view_destroy(view);
     } else {
         cc_list_append(&device->retired, &view->retired_node);
@@ -169,7 +172,7 @@ void cc_device_trim(cc_device_t *device)
     if (cc_list_empty(&taken))
         return;
 
-    /* Draining fails once the GPU has faulted or its driver is gone, and then nothing runs. */
+    /* Draining fails once the GPU has faulted or its driver has shut down. No kernel runs then. */
     if (cc_device_drain(device) != CCOMM_OK)
         cc_log(&device->logger, CCOMM_LOG_DEBUG, "trimming anyway: %s", ccomm_last_error());
     for (cc_list_t *node; (node = cc_list_take(&taken));)

@@ -7,14 +7,15 @@
 #include "device/backend.h"
 
 /*
- * Notices streams that the driver holds up, by blocking a call or by not running what was queued.
- * The cause lies in the process, such as a cudaFree() behind a waiting kernel, and the rank whose
- * wait then times out need not be the stream's. So the record is the process's.
+ * The stall meter notices when the driver holds up a stream, by blocking a call or by not running
+ * what was queued, so that a timeout's message can name that cause. The cause lies in this process,
+ * such as a cudaFree() behind a waiting kernel. The rank whose wait times out need not be the one
+ * that owns the stream, so all meters of the process are in one list.
  */
 
-/* Above a tick of the coarse clock. */
+/* This is longer than a tick of the coarse clock. */
 #define SHORTEST_STALL (20 * CC_MILLISECOND)
-/* Links ask about overdue work more often than this, so such answers belong to one stall. */
+/* Links test overdue work more often than this, so tests that are closer belong to one stall. */
 #define LONGEST_GAP (100 * CC_MILLISECOND)
 #define FORGET_AFTER CC_SECOND
 
@@ -27,7 +28,7 @@ CC_IN_FORKED_CHILD(disown_meters)
     cc_list_init(&meters);
 }
 
-/* A few nanoseconds, which the proxy can spare on each call. */
+/* The coarse clock takes a few nanoseconds to read, which the proxy can spare on each call. */
 static uint64_t coarse_now(void)
 {
     struct timespec now;
@@ -50,7 +51,10 @@ static void stall_meter_stop(cc_stall_meter_t *meter)
     pthread_mutex_unlock(&meters_lock);
 }
 
-/* Around a driver call. Leaving passes its status on; CCOMM_PENDING means that work is overdue. */
+/*
+ * These two enclose a driver call. The second passes the call's status on, in which CCOMM_PENDING
+ * means that the stream's work is overdue.
+ */
 static void stall_enter(cc_stall_meter_t *meter)
 {
     atomic_store_explicit(&meter->entered, coarse_now(), memory_order_relaxed);
@@ -90,7 +94,7 @@ uint64_t cc_longest_stall(uint64_t since)
     return longest < SHORTEST_STALL ? 0 : longest;
 }
 
-/* Streams. */
+/* The calls on streams. */
 
 ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream)
 {
@@ -150,7 +154,7 @@ void *cc_stream_handle(cc_stream_t *stream)
 #define SPIN_TIME (200 * CC_MICROSECOND)
 #define SLEEP_TIME (50 * CC_MICROSECOND)
 
-/* Each allowance covers one batch, which takes milliseconds unless the stream is stuck. */
+/* The timeout applies to each batch, which takes milliseconds unless the stream is stuck. */
 #define ZERO_BATCH_BYTES (64 * BOUNCE_BYTES)
 #define ZERO_TIMEOUT (60 * CC_SECOND)
 
@@ -237,7 +241,9 @@ static size_t next_step(size_t done, size_t bytes)
     return bytes - done < BOUNCE_BYTES ? bytes - done : BOUNCE_BYTES;
 }
 
-/* By copies, because a memset is a kernel, which waits while the application fills every SM. */
+/*
+ * This uses copies, because a memset is a kernel, which waits while the application fills every SM.
+ */
 ccomm_status_t cc_staging_zero(cc_device_t *device, char *address, size_t bytes)
 {
     cc_staging_t *staging = &device->staging;

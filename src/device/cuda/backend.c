@@ -123,7 +123,7 @@ static void stream_destroy(cc_stream_t *stream)
     free(CC_CONTAINER(stream, cuda_stream_t, stream));
 }
 
-/* Overlapping registrations leave host memory pinned in pieces, which no one copy may cross. */
+/* Overlapping registrations leave host memory pinned in pieces, and one copy cannot span two. */
 static CUresult copy_pin_by_pin(CUstream stream, char *to, const char *from, size_t bytes)
 {
     CUresult result = CUDA_SUCCESS;
@@ -258,7 +258,7 @@ static ccomm_status_t launch_kernel(cc_device_t *device, cc_kernel_t *kernel, un
     return CCOMM_OK;
 }
 
-/* An NVIDIA GPU as a device, on its primary context. */
+/* The device itself, which uses the GPU's primary context. */
 
 static bool supports(CUdevice gpu, CUdevice_attribute attribute)
 {
@@ -378,7 +378,10 @@ static ccomm_status_t attach(cc_view_t *view)
 
 static void detach(cc_view_t *view)
 {
-    /* The application may free its memory next, and ending the pin would not wait: see drain(). */
+    /*
+     * The application may free its memory next. On this kind of GPU, ending the pin does not wait
+     * for kernels (see drain()), so wait for them here.
+     */
     cc_device_t *device = view->buffer.device;
     if (view->pinned && view->mapping->type->borrowed &&
         cc_cuda_device_of(device)->uses_host_page_tables)
@@ -387,9 +390,10 @@ static void detach(cc_view_t *view)
 }
 
 /*
- * cuCtxSynchronize() invalidates a graph capture in any thread, whatever this thread's mode. To end
- * a pin, the driver must change the GPU's page tables, and so waits for the same work but spares
- * the capture. A GPU that uses the CPU's page tables needs no pin, so there that proves nothing.
+ * Waits for the GPU's queued work. cuCtxSynchronize() would invalidate a graph capture in any
+ * thread, whatever this thread's mode. So this pins and unpins a word: to unpin, the driver must
+ * change the GPU's page tables, for which it waits for the same work but spares the capture. A GPU
+ * that uses the CPU's page tables needs no such change, and has to use cuCtxSynchronize().
  */
 static ccomm_status_t drain(cc_device_t *device)
 {

@@ -1,3 +1,4 @@
+/* Loads libcuda, turns its errors into messages, and manages the GPUs' primary contexts. */
 #include "device/cuda/driver.h"
 
 #include <dlfcn.h>
@@ -53,7 +54,7 @@ ccomm_status_t cc_cuda_start(int *gpu_count)
         return CCOMM_OK;
     }
 
-    /* Asked every time, because the answer changes in a forked child and at exit. */
+    /* cuInit() is called every time, because its answer changes in a forked child and at exit. */
     CUresult result = cc_cuda.cuInit ? cc_cuda.cuInit(0) : CUDA_ERROR_NOT_INITIALIZED;
     int count = 0;
     if (result != CUDA_ERROR_NO_DEVICE && result != CUDA_ERROR_STUB_LIBRARY) {
@@ -111,7 +112,10 @@ void cc_cuda_describe(CUresult result, const char *format, ...)
         cc_describe("%s: CUDA error %d%s", action, result, usual_remedy(result));
 }
 
-/* Creating or destroying a context counts as unsafe while any thread captures in global mode. */
+/*
+ * While any thread captures a graph in global mode, the driver refuses to create or destroy a
+ * context, unless the calling thread is in relaxed mode.
+ */
 static CUresult relax_capture_mode(int *saved)
 {
     *saved = CU_STREAM_CAPTURE_MODE_RELAXED;

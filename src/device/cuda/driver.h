@@ -13,18 +13,21 @@ typedef struct cc_cuda_driver {
 /* Usable once cc_cuda_start() has counted a GPU. */
 extern cc_cuda_driver_t cc_cuda;
 
-/* A machine without a driver or a GPU counts 0, and the error text then says which it lacks. */
+/*
+ * Loads and initialises the driver, and counts the GPUs. A machine without a driver or a GPU counts
+ * 0, and the error text then says which it lacks.
+ */
 ccomm_status_t cc_cuda_start(int *gpu_count);
 
-/* Appends the result's name, and the remedy if it has a usual one. */
+/* Sets the error text, followed by the result's name, and its remedy if it has a usual one. */
 void cc_cuda_describe(CUresult result, const char *format, ...) CC_PRINTF(2);
 
-/* Evaluates `result` twice. */
+/* Describes the failure, and gives its status. It evaluates `result` twice. */
 #define cc_cuda_fail(result, ...)           \
     (cc_cuda_describe(result, __VA_ARGS__), \
      (result) == CUDA_ERROR_OUT_OF_MEMORY ? CCOMM_ERR_NO_MEMORY : CCOMM_ERR_DEVICE)
 
-/* For a failure to map or share memory, which a caller survives by copying instead. */
+/* The same for a failure to map or share memory, which a caller survives by copying instead. */
 #define cc_cuda_fail_unsupported(result, ...) \
     (cc_cuda_describe(result, __VA_ARGS__),   \
      (result) == CUDA_ERROR_OUT_OF_MEMORY ? CCOMM_ERR_NO_MEMORY : CCOMM_ERR_UNSUPPORTED)
@@ -43,7 +46,7 @@ void cc_cuda_context_release(const cc_cuda_context_t *context);
 CUresult cc_cuda_push(const cc_cuda_context_t *context, int *saved);
 void cc_cuda_pop(int saved);
 
-/* What the driver knows about an address. All zeros for plain host memory. */
+/* What the driver knows about an address. It is all zeros for plain host memory. */
 typedef struct cc_cuda_pointer {
     unsigned memory_type;
     unsigned managed;

@@ -1,4 +1,8 @@
-/* GPU memory under CUDA. */
+/*
+ * GPU memory under CUDA: allocating, registering, exporting and importing it, and handing it to a
+ * NIC. How that is done depends on the memory's family, which is the call that allocated it. The
+ * library's own memory is virtual memory (VMM) where the GPU can share that.
+ */
 #include "device/cuda/memory.h"
 
 #include <stdlib.h>
@@ -7,7 +11,10 @@
 
 #define CC_CUDA_PAGE_BYTES ((size_t)2 << 20)
 
-/* Decides how memory reaches another GPU or process. The first two are wire constants. */
+/*
+ * The family decides how memory reaches another GPU or process. The first two values are sent to
+ * peers, so they must not change.
+ */
 typedef enum cc_cuda_family {
     CC_CUDA_VMM = 1,    /* cuMemCreate() */
     CC_CUDA_MALLOC = 2, /* cudaMalloc() */
@@ -20,10 +27,10 @@ typedef struct cc_cuda_mapping cc_cuda_mapping_t;
 struct cc_cuda_mapping {
     cc_mapping_t mapping;
     cc_cuda_family_t family;
-    cc_cuda_context_t context; /* Of the GPU that made the mapping. */
+    cc_cuda_context_t context; /* That of the GPU that made the mapping. */
     CUuuid owner_gpu;          /* The GPU that has the memory. */
 
-    /* Set for the library's own virtual allocation alone. */
+    /* It is set only for virtual memory that the library allocated. */
     CUmemGenericAllocationHandle handle;
 
     /* The driver's number for a registered cudaMalloc() allocation, which no later one has. */
@@ -33,9 +40,9 @@ struct cc_cuda_mapping {
     void (*unmap)(cc_cuda_mapping_t *mapping);
 };
 
-/* Virtual memory: chunks side by side, which other processes map by one descriptor each. */
+/* Virtual memory (VMM) is a run of chunks. Other processes map each chunk by a descriptor. */
 
-/* Each mapping of the spare page costs the driver some time, so a long reservation gets no more. */
+/* Mapping the spare page takes the driver some time, so only this much of a reservation gets it. */
 #define MAX_SPARE_BYTES ((size_t)32 << 20)
 
 static CUdeviceptr base_of(const cc_cuda_mapping_t *mapping)
@@ -137,7 +144,10 @@ static void end_reservation(cc_device_t *device, const cc_reservation_t *reserva
     cc_cuda_pop(saved);
 }
 
-/* A kernel that touches an address with no page behind it loses the CUDA context. */
+/*
+ * Maps the spare page repeatedly behind a range, and gives how many bytes that covered. A kernel
+ * that touches an address with no page behind it loses the CUDA context.
+ */
 static size_t map_spare_page(cc_cuda_device_t *device, cc_spare_page_t *spare, CUdeviceptr base,
                              size_t bytes)
 {
@@ -170,6 +180,7 @@ static bool reserve_at(CUdeviceptr wanted, size_t bytes)
     return base == wanted;
 }
 
+/* Undoes a mapping of either family, and keeps its addresses reserved if the driver allows. */
 static cc_reservation_t vmm_unmap_keeping_addresses(cc_cuda_device_t *device,
                                                     cc_cuda_mapping_t *mapping)
 {
@@ -202,7 +213,7 @@ void cc_cuda_free_spare_pages(cc_cuda_device_t *device)
     cc_cuda_pop(saved);
 }
 
-/* The pointer attributes cannot say this: their range is the whole reservation. */
+/* Finds the chunk around an address. The pointer's attributes give only the whole reservation. */
 static CUresult find_chunk(CUdeviceptr address, CUdeviceptr *start, CUdeviceptr *end)
 {
     size_t bytes = 0;
@@ -338,7 +349,9 @@ static void free_allocation(cc_cuda_mapping_t *mapping)
 
 static ccomm_status_t ipc_alloc(size_t bytes, cc_cuda_mapping_t *mapping)
 {
-    /* The driver packs smaller allocations together, unaligned, and would share their neighbours.
+    /*
+     * The driver packs smaller allocations together, unaligned, and sharing one would share its
+     * neighbours too.
      */
     bytes = cc_round_up(bytes, CC_CUDA_PAGE_BYTES);
     CUdeviceptr base;
@@ -405,7 +418,7 @@ static ccomm_status_t ipc_import(cc_reader_t *reader, cc_cuda_mapping_t *mapping
     return CCOMM_OK;
 }
 
-/* Tells the families of GPU memory apart, and does what is common to their blocks. */
+/* What is common to all families. */
 
 static cc_cuda_mapping_t *cuda_mapping_of(cc_mapping_t *mapping)
 {
@@ -466,7 +479,7 @@ static cc_reservation_t destroy_keeping_addresses(cc_mapping_t *generic, cc_devi
     return kept;
 }
 
-/* An address proves nothing, because the next cudaMalloc() usually gets the same one. */
+/* This compares the buffer id, because the next cudaMalloc() usually gets the same address. */
 static ccomm_status_t check_alive(cc_mapping_t *generic)
 {
     const cc_cuda_mapping_t *mapping = cuda_mapping_of(generic);
@@ -511,7 +524,7 @@ static ccomm_status_t mapping_begin(cc_device_t *device, const cc_mapping_type_t
     return CCOMM_OK;
 }
 
-/* Publishes the block if `status` says that it was filled in, and otherwise destroys it. */
+/* Publishes the mapping if `status` says that it was filled in, and otherwise destroys it. */
 static ccomm_status_t mapping_finish(cc_cuda_mapping_t *fresh, ccomm_status_t status,
                                      cc_mapping_id_t id, cc_mapping_t **mapping)
 {
@@ -660,7 +673,7 @@ ccomm_status_t cc_cuda_import(cc_device_t *device, cc_mapping_id_t id, size_t by
     return mapping_finish(fresh, status, id, mapping);
 }
 
-/* Never disabled again, because the application may have come to rely on it too. */
+/* Peer access is never disabled again, because the application may have come to rely on it too. */
 static ccomm_status_t enable_peer_access(CUdevice gpu, const cc_cuda_context_t *peer)
 {
     CUresult result = cc_cuda.cuCtxEnablePeerAccess(peer->handle, 0);
@@ -694,7 +707,7 @@ static const cc_cuda_mapping_t *mapping_of_view(const cc_view_t *view)
     return CC_CONTAINER(view->mapping, cc_cuda_mapping_t, mapping);
 }
 
-/* Otherwise cudaMemcpy() may return while its bytes are where only CUDA would see them. */
+/* Without this attribute, cudaMemcpy() may return while CUDA can see its bytes but a NIC cannot. */
 static CUresult synchronise_copies(const cc_view_t *view)
 {
     unsigned on = 1;

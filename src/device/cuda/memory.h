@@ -1,11 +1,14 @@
-/* What the files of the CUDA back end share. Unless noted, functions need the device entered. */
+/*
+ * What cuda/memory.c gives the rest of the CUDA back end. Unless noted, functions need the device
+ * entered.
+ */
 #ifndef CC_DEVICE_CUDA_MEMORY_H
 #define CC_DEVICE_CUDA_MEMORY_H
 
 #include "device/backend.h"
 #include "device/cuda/driver.h"
 
-/* What lies behind quarantined addresses. */
+/* A page of GPU memory that is mapped behind quarantined addresses, so that they do not fault. */
 typedef struct cc_spare_page {
     CUmemGenericAllocationHandle handle;
     size_t bytes; /* 0 until it is needed. */
@@ -20,7 +23,9 @@ typedef struct cc_cuda_device {
     bool supports_peermem;
     bool uses_host_page_tables;
 
-    /* One for the blocks that held state, and one for the rest. The quarantine's lock guards them.
+    /*
+     * One page is for the mappings that held channels' state, and the other for the rest. The
+     * quarantine's lock guards them.
      */
     cc_spare_page_t spare_pages[2];
 } cc_cuda_device_t;
@@ -36,7 +41,7 @@ ccomm_status_t cc_cuda_borrow(cc_device_t *device, char *address, size_t bytes,
 ccomm_status_t cc_cuda_import(cc_device_t *device, cc_mapping_id_t id, size_t bytes,
                               cc_reader_t *reader, cc_mapping_t **mapping);
 
-/* Lets the device reach a block that another GPU of this process may have mapped. */
+/* Lets the device reach a mapping that another GPU of this process may have mapped. */
 ccomm_status_t cc_cuda_enable_access(cc_device_t *device, cc_mapping_t *mapping);
 
 /* It needs no device entered. */

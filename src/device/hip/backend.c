@@ -1,4 +1,4 @@
-/* The HIP back end. */
+/* The HIP back end, for AMD's GPUs: memory, pinning, streams, kernels and the device itself. */
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,12 +7,12 @@
 #include "device/hip/runtime.h"
 #include "device/pin.h"
 
-/* A name for the GPU that is the same in every process. Needs no device entered. */
+/* Gives a name for the GPU that is the same in every process. It needs no device entered. */
 static hipError_t gpu_uuid(int gpu, hipUUID *uuid)
 {
     *uuid = (hipUUID){0};
     hipError_t result = cc_hip.hipDeviceGetUuid(uuid, gpu);
-    /* All GPUs without a serial number are named XX. */
+    /* All GPUs without a serial number get the UUID "XX", so the PCI address stands in. */
     if (result != hipSuccess || memcmp(uuid->bytes, "XX", 2) != 0)
         return result;
     *uuid = (hipUUID){0};
@@ -29,9 +29,11 @@ static void release_on_gpu(int gpu, hipError_t (*release)(void *), void *address
     }
 }
 
-/* Blocks of GPU memory: allocated, borrowed, or mapped from another process by HIP's IPC. */
+/* Mappings of GPU memory: allocated, borrowed, or mapped from another process by HIP's IPC. */
 
-/* The runtime packs smaller allocations together, and would share their neighbours. */
+/*
+ * The runtime packs smaller allocations together, and sharing one would share its neighbours too.
+ */
 #define WHOLE_PAGE_BYTES ((size_t)2 << 20)
 
 typedef struct hip_mapping {
@@ -115,7 +117,7 @@ static ccomm_status_t publish(hip_mapping_t filled, cc_mapping_id_t id, cc_mappi
     return CCOMM_OK;
 }
 
-/* Fine-grained, because HIP keeps other memory coherent only between kernels. */
+/* The memory is fine-grained, because HIP keeps other memory coherent only between kernels. */
 static ccomm_status_t alloc_memory(cc_device_t *device, size_t bytes, cc_mapping_t **mapping)
 {
     int gpu = device->info.index;
@@ -153,7 +155,7 @@ static ccomm_status_t borrow_memory(cc_device_t *device, char *address, size_t b
     return publish(filled, cc_mapping_new_id(), mapping);
 }
 
-/* Never disabled again, because the application may have come to rely on it too. */
+/* Peer access is never disabled again, because the application may have come to rely on it too. */
 static ccomm_status_t enable_peer_access(int gpu, int peer)
 {
     if (gpu == peer)
@@ -179,7 +181,9 @@ static ccomm_status_t enable_access(cc_device_t *device, cc_mapping_t *mapping)
     return enable_peer_access(device->info.index, hip_mapping_of(mapping)->gpu);
 }
 
-/* Ordinals differ between processes. A hidden GPU may still be reachable: only mapping will tell.
+/*
+ * Ordinals differ between processes, so a peer names its GPU by UUID. A GPU that is hidden from
+ * this process may still be reachable, which only mapping its memory will tell.
  */
 static ccomm_status_t enable_access_to_owner(int gpu, const hipUUID *owner_gpu)
 {
@@ -194,7 +198,9 @@ static ccomm_status_t enable_access_to_owner(int gpu, const hipUUID *owner_gpu)
     return CCOMM_OK;
 }
 
-/* The one flag that it takes, hipIpcMemLazyEnablePeerAccess, was 0 in HIP 5. */
+/*
+ * The call's only flag, hipIpcMemLazyEnablePeerAccess, is 1 but was 0 in HIP 5, so both are tried.
+ */
 static hipError_t open_handle(hipIpcMemHandle_t handle, void **base)
 {
     hipError_t result = cc_hip_clear_error(cc_hip.hipIpcOpenMemHandle(base, handle, 1));
@@ -303,8 +309,8 @@ static hipStream_t handle_of(cc_stream_t *stream)
 }
 
 /*
- * Streams of one priority share a few hardware queues. At the usual one, a copy could be queued
- * behind the very kernel that waits for it.
+ * Streams of one priority share a few hardware queues. At the default priority, a copy could be
+ * queued behind the very kernel that waits for it.
  */
 static hipError_t create_high_priority(hipStream_t *handle)
 {
@@ -347,7 +353,7 @@ static void stream_destroy(cc_stream_t *stream)
     free(CC_CONTAINER(stream, hip_stream_t, stream));
 }
 
-/* Overlapping registrations leave host memory pinned in pieces, which no one copy may cross. */
+/* Overlapping registrations leave host memory pinned in pieces, and one copy cannot span two. */
 static hipError_t copy_pin_by_pin(hipStream_t stream, char *to, const char *from, size_t bytes)
 {
     hipError_t result = hipSuccess;
@@ -552,7 +558,10 @@ static void detach(cc_view_t *view)
     cc_unpin(&hip_pins, view);
 }
 
-/* Ending a pin waits for all the GPU's streams, and unlike synchronising spares graph captures. */
+/*
+ * Pins and unpins a word. Unpinning waits for all the GPU's streams, and unlike
+ * hipDeviceSynchronize() does not invalidate graph captures.
+ */
 static ccomm_status_t drain(cc_device_t *device)
 {
     uint64_t word = 0;

@@ -1,3 +1,4 @@
+/* Loads the HIP runtime, turns its errors into messages, and makes GPUs current. */
 #include "device/hip/runtime.h"
 
 #include <dlfcn.h>
@@ -10,7 +11,7 @@
 
 #define INSTALL_REMEDY "install ROCm 5.2 or later, and put its lib folder in LD_LIBRARY_PATH"
 
-/* A saved state is the GPU times this, plus the capture mode. */
+/* cc_hip_push() saves the GPU's number times this, plus the capture mode, in one int. */
 #define CAPTURE_MODES 4
 
 cc_hip_runtime_t cc_hip;
@@ -39,7 +40,10 @@ bool cc_hip_is_absent(void)
     return !loaded;
 }
 
-/* The application's own comes first: a second runtime would know none of its memory or streams. */
+/*
+ * A runtime that the application has loaded comes first, because a second one would know none of
+ * its memory or streams.
+ */
 static void load(void)
 {
     library = open_newest(RTLD_NOLOAD);
@@ -139,7 +143,10 @@ void cc_hip_pop(int saved)
     cc_hip_clear_error(cc_hip.hipSetDevice(saved / CAPTURE_MODES));
 }
 
-/* The attribute for the size has 32 bits, and the range has no base for registered host memory. */
+/*
+ * This takes two calls: the attribute for the size has only 32 bits, and hipMemGetAddressRange()
+ * gives no base for registered host memory.
+ */
 static hipError_t find_range(void *address, cc_hip_pointer_t *pointer)
 {
     void *base;

@@ -16,24 +16,28 @@ extern cc_hip_runtime_t cc_hip;
 /* True if the machine has no AMD driver and the process no runtime. It loads nothing. */
 bool cc_hip_is_absent(void);
 
-/* A machine without a runtime or a GPU counts 0, and the error text then says which it lacks. */
+/*
+ * Loads the runtime, and counts the GPUs. A machine without a runtime or a GPU counts 0, and the
+ * error text then says which it lacks.
+ */
 ccomm_status_t cc_hip_start(int *gpu_count);
 
 /*
- * The runtime is the application's too, and would give it the library's failures from
- * hipGetLastError(). Pass every result through this, or describe it, to take a failure back.
+ * The application shares the runtime, and would get the library's failures from hipGetLastError().
+ * This clears a failure and returns `result`. Pass every result through it, or to
+ * cc_hip_describe().
  */
 hipError_t cc_hip_clear_error(hipError_t result);
 
-/* Appends the result's name, and the remedy if it has a usual one. */
+/* Sets the error text, followed by the result's name, and its remedy if it has a usual one. */
 void cc_hip_describe(hipError_t result, const char *format, ...) CC_PRINTF(2);
 
-/* Evaluates `result` twice. */
+/* Describes the failure, and gives its status. It evaluates `result` twice. */
 #define cc_hip_fail(result, ...)           \
     (cc_hip_describe(result, __VA_ARGS__), \
      (result) == hipErrorOutOfMemory ? CCOMM_ERR_NO_MEMORY : CCOMM_ERR_DEVICE)
 
-/* For a failure to map or share memory, which a caller survives by copying instead. */
+/* The same for a failure to map or share memory, which a caller survives by copying instead. */
 #define cc_hip_fail_unsupported(result, ...) \
     (cc_hip_describe(result, __VA_ARGS__),   \
      (result) == hipErrorOutOfMemory ? CCOMM_ERR_NO_MEMORY : CCOMM_ERR_UNSUPPORTED)
