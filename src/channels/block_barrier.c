@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "base/sized.h"
+#include "core/channel_states.h"
 #include "core/handle.h"
-#include "core/watch.h"
 
 typedef struct barrier {
     cc_resource_t resource;

@@ -4,7 +4,7 @@
 
 #include "base/sized.h"
 #include "channels/set.h"
-#include "core/inspect.h"
+#include "core/channel_states.h"
 
 ccomm_status_t ccomm_setup_channels(ccomm_setup_t *setup, int peer,
                                     const ccomm_channel_config_t *config, ccomm_channel_set_t **set)

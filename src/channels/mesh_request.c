@@ -7,8 +7,8 @@
 
 #include "channels/mesh.h"
 #include "channels/set.h"
+#include "core/connection.h"
 #include "core/memory.h"
-#include "core/outcome.h"
 
 typedef struct peer_request {
     cc_request_t request;

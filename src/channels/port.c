@@ -57,7 +57,7 @@ static void fail_port(cc_port_set_t *set, cc_port_t *port, ccomm_status_t status
     if (CC_TRACING(set))
         cc_port_trace_failure(set, port, status);
     if (!port->stopped)
-        cc_states_fail_port(set->params.states, (uint32_t)(port - set->ports), status);
+        cc_comm_fail_port(set->params.states, (uint32_t)(port - set->ports), status);
     port->stopped = true;
 }
 

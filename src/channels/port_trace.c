@@ -39,7 +39,7 @@ void cc_port_trace_open(cc_port_set_t *set)
         char name[sizeof(cc_identity_text_t) + 16];
         snprintf(name, sizeof name, "%s to rank %d", cc_identity_text(identity).text,
                  identity.peer);
-        set->ports[i].track = cc_trace_file_add_track(cc_trace_file(set->trace), name);
+        set->ports[i].track = cc_trace_add_track(set->trace, name);
     }
 }
 

@@ -2,8 +2,8 @@
 #ifndef CC_CHANNELS_PROXY_H
 #define CC_CHANNELS_PROXY_H
 
+#include "core/channel_states.h"
 #include "core/connection.h"
-#include "core/watch.h"
 
 typedef struct cc_port_set cc_port_set_t;
 

@@ -7,8 +7,8 @@
 #include "base/sized.h"
 #include "channels/host/engine.h"
 #include "channels/ring.h"
+#include "core/connection.h"
 #include "core/errors.h"
-#include "core/outcome.h"
 
 static const char *const kind_names[] = {"channels of either kind", "memory channels",
                                          "port channels"};
@@ -62,7 +62,7 @@ static ccomm_status_t close_outward(cc_set_t *set, uint64_t deadline, cc_usage_t
     cc_region_close(set->comm->context, &set->peer_buffer, deadline, usage);
     keyed_chunk_close(set, &set->send_buffer, deadline, usage);
     cc_arena_free(&set->fifos, usage);
-    if (!dropped || !cc_states_is_healthy(&set->states))
+    if (!dropped || !cc_comm_expects_delivery(&set->states))
         return CCOMM_OK;
     return cc_fail(CCOMM_ERR_TIMEOUT,
                    "rank %d has closed the %s that starts at %s, but its last transfers with rank "
@@ -86,6 +86,10 @@ static void set_free(cc_set_t *set, cc_usage_t usage)
      */
     bool quarantines = set->states.is_poisoned && inboxes_usage == CC_IDLE;
     keyed_chunk_close(set, &set->receive_buffer, deadline, usage);
+    /* A kernel's fault is put into words now, while these states can still explain it. */
+    pthread_mutex_lock(&set->comm->lock);
+    cc_comm_collect_fault(set->comm);
+    pthread_mutex_unlock(&set->comm->lock);
     cc_states_close(&set->states, usage | set->usage);
     if (quarantines)
         cc_arena_quarantine(&set->inboxes.chunk);

@@ -1,3 +1,2 @@
-add_subdirectory(trace)
-ccomm_layer(core arena.c children.c comm.c connection.c context.c errors.c handle.c inspect.c keys.c memory.c
-            probe.c progress.c ranks.c region.c revocation.c setup.c sharing.c watch.c)
+ccomm_layer(core arena.c channel_states.c connection.c context.c errors.c handle.c keys.c
+            lifecycle.c memory.c progress.c ranks.c region.c setup.c trace.c)

@@ -1,7 +1,3 @@
-/*
- * Both ends run the same steps. Each step reads the peer's last message and writes the next, with
- * the outcomes of its own attempts, so both learn the same facts and draw the same conclusions.
- */
 #include "core/connection.h"
 
 #include <stdio.h>
@@ -9,8 +5,78 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "core/errors.h"
-#include "core/outcome.h"
+#define PROOF UINT64_C(0x70726f6f66210a5a)
+#define WRITE_TIMEOUT (10 * CC_SECOND)
+
+static ccomm_status_t probe_offer(cc_comm_t *comm, cc_distance_t distance, cc_probe_t *probe,
+                                  cc_writer_t *offer)
+{
+    ccomm_status_t status =
+        cc_arena_alloc(&comm->arenas[CCOMM_MEMORY_DEVICE], sizeof(uint64_t), NULL,
+                       cc_deadline_after(comm->setup_timeout), &probe->mine);
+    if (status != CCOMM_OK)
+        return status;
+    cc_write_u64(offer, (uint64_t)(probe->mine.address - probe->mine.buffer->address));
+    return cc_buffer_export(probe->mine.buffer, distance, offer);
+}
+
+static ccomm_status_t store_and_wait(cc_device_t *device, void *word, uint64_t deadline)
+{
+    cc_stream_t *stream;
+    ccomm_status_t status = cc_stream_create(device, &stream);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_stream_store(stream, word, PROOF);
+    while (status == CCOMM_OK && (status = cc_stream_test(stream)) == CCOMM_PENDING) {
+        cc_sleep(20 * CC_MICROSECOND);
+        status = cc_now() < deadline
+                     ? CCOMM_OK
+                     : cc_fail(CCOMM_ERR_TIMEOUT, "a test write to the peer's GPU never finished");
+    }
+    cc_stream_destroy(stream);
+    return status;
+}
+
+static ccomm_status_t probe_write(cc_comm_t *comm, cc_probe_t *probe, cc_reader_t *offer)
+{
+    cc_device_t *device = comm->context->device;
+    uint64_t offset = cc_read_u64(offer);
+    ccomm_status_t status = cc_buffer_import(device, offer, &probe->theirs);
+    if (status != CCOMM_OK)
+        return status;
+    if (offset >= probe->theirs->bytes / sizeof(uint64_t) * sizeof(uint64_t) ||
+        offset % sizeof(uint64_t) != 0)
+        return cc_fail(CCOMM_ERR_MISMATCH, "the peer's test word lies outside its memory");
+
+    int saved;
+    status = cc_device_enter(device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    uint64_t timeout = comm->setup_timeout < WRITE_TIMEOUT ? comm->setup_timeout : WRITE_TIMEOUT;
+    status = store_and_wait(device, probe->theirs->address + offset, cc_deadline_after(timeout));
+    cc_device_leave(device, saved);
+    return status;
+}
+
+static ccomm_status_t probe_check(cc_comm_t *comm, cc_probe_t *probe)
+{
+    uint64_t word;
+    ccomm_status_t status = cc_buffer_read(
+        probe->mine.buffer, (size_t)(probe->mine.address - probe->mine.buffer->address), &word,
+        sizeof word, cc_deadline_after(comm->setup_timeout));
+    if (status == CCOMM_OK && word != PROOF)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED,
+                       "the driver claims peer access between the GPUs, but a test write vanished "
+                       "(check the IOMMU's mode, and ACS on the PCIe switches)");
+    return status;
+}
+
+static void probe_close(cc_comm_t *comm, cc_probe_t *probe, cc_usage_t usage)
+{
+    cc_context_release(comm->context, probe->theirs, usage);
+    probe->theirs = NULL;
+    cc_arena_free(&probe->mine, usage);
+}
 
 enum step {
     OFFER_PROBE,
@@ -58,18 +124,18 @@ static void step_probe(cc_connection_t *connection, cc_reader_t *in, cc_writer_t
     if (connection->step != OFFER_PROBE)
         rule_out_mapping(connection, cc_read_outcome(in, connection->peer));
     if (connection->step == JUDGE_PROBE) {
-        cc_probe_close(comm, &connection->probe,
-                       connection->mappable ? CC_IDLE : CC_TRANSFERS_PENDING);
+        probe_close(comm, &connection->probe,
+                    connection->mappable ? CC_IDLE : CC_TRANSFERS_PENDING);
         return;
     }
     if (connection->mappable && connection->step == OFFER_PROBE) {
         rule_out_mapping(connection,
-                         cc_probe_offer(comm, connection->distance, &connection->probe, &offer));
+                         probe_offer(comm, connection->distance, &connection->probe, &offer));
     } else if (connection->mappable && connection->step == WRITE_PROBE) {
         cc_reader_t theirs = cc_read_section(in);
-        rule_out_mapping(connection, cc_probe_write(comm, &connection->probe, &theirs));
+        rule_out_mapping(connection, probe_write(comm, &connection->probe, &theirs));
     } else if (connection->mappable) {
-        rule_out_mapping(connection, cc_probe_check(comm, &connection->probe));
+        rule_out_mapping(connection, probe_check(comm, &connection->probe));
     }
     write_mapping_outcome(connection, out);
     cc_write_section(out, &offer);
@@ -436,7 +502,7 @@ ccomm_status_t cc_connection_check_linked(const cc_connection_t *connection)
 
 static void connection_close(cc_connection_t *connection)
 {
-    cc_probe_close(connection->comm, &connection->probe, CC_TRANSFERS_PENDING);
+    probe_close(connection->comm, &connection->probe, CC_TRANSFERS_PENDING);
     cc_progress_pause(progress_of(connection));
     for (int route = 0; route < CC_ROUTES; route++)
         if (connection->endpoints[route])
@@ -454,14 +520,4 @@ void cc_connections_close(cc_comm_t *comm)
             connection_close(comm->connections[peer]);
     free(comm->connections);
     comm->connections = NULL;
-}
-
-void cc_comm_drop_peer(cc_comm_t *comm, int peer, ccomm_status_t status)
-{
-    cc_failure_t failure = {0};
-    cc_failure_keep(&failure, status);
-    cc_comm_record(comm, (ccomm_error_t){.status = status, .peer = peer, .channel = -1});
-    cc_bootstrap_drop(comm->bootstrap, peer, failure.message);
-    cc_comm_lose_peer(comm, peer, CC_PEER_ABORTED, failure.message);
-    cc_failure_raise(&failure);
 }

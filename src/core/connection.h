@@ -1,11 +1,15 @@
-/*
- * What two ranks have agreed: whether they can map each other's memory, and which links carry their
- * ports. A connection is made by the first batch that names the peer. All needs the set-up lock.
- */
 #ifndef CC_CORE_CONNECTION_H
 #define CC_CORE_CONNECTION_H
 
-#include "core/probe.h"
+#include "base/status.h"
+#include "base/wire.h"
+#include "core/comm.h"
+
+/* Starts zeroed. */
+typedef struct cc_probe {
+    cc_arena_chunk_t mine;
+    cc_buffer_t *theirs;
+} cc_probe_t;
 
 enum {
     /* The link of choice, and one for the regions that it cannot carry. */
@@ -46,7 +50,31 @@ ccomm_status_t cc_connection_check_linked(const cc_connection_t *connection);
 
 void cc_connections_close(cc_comm_t *comm);
 
-/* Gives up on a peer for good, and tells it. This thread's error text says why. */
-void cc_comm_drop_peer(cc_comm_t *comm, int peer, ccomm_status_t status);
+/* A failure travels with `text`. */
+static inline void cc_write_outcome(cc_writer_t *writer, ccomm_status_t status, const char *text)
+{
+    cc_write_u32(writer, status);
+    if (status != CCOMM_OK)
+        cc_write_text(writer, text);
+}
+
+static inline ccomm_status_t cc_fail_malformed(int peer)
+{
+    return cc_fail(CCOMM_ERR_MISMATCH,
+                   "rank %d sent a malformed set-up message: run one version of ccomm on all ranks",
+                   peer);
+}
+
+/* Returns the peer's status, and makes its text this thread's. */
+static inline ccomm_status_t cc_read_outcome(cc_reader_t *reader, int peer)
+{
+    char text[CC_MESSAGE_BYTES] = "";
+    uint32_t status = cc_read_u32(reader);
+    if (status != CCOMM_OK)
+        cc_read_text(reader, text, sizeof text);
+    if (reader->failed || status == CCOMM_PENDING || status > CCOMM_ERR_LINK)
+        return cc_fail_malformed(peer);
+    return status == CCOMM_OK ? CCOMM_OK : cc_fail(status, "rank %d reports: %s", peer, text);
+}
 
 #endif

@@ -2,7 +2,7 @@
 #define CC_CORE_CONTEXT_H
 
 #include "core/progress.h"
-#include "core/trace/trace.h"
+#include "core/trace.h"
 
 /* What the layer above keeps for a context, until its communicators and memory are gone. */
 typedef struct cc_service {

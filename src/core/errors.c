@@ -1,11 +1,11 @@
 #include "core/errors.h"
 
+#include <ccomm/device.h>
+
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-
-#include <ccomm/device.h>
 
 #include "base/sized.h"
 #include "core/handle.h"
@@ -22,23 +22,6 @@ typedef struct phrase {
 } phrase_t;
 
 #define PHRASE(phrase, ...) ((void)snprintf((phrase).text, sizeof(phrase).text, __VA_ARGS__))
-
-cc_identity_text_t cc_identity_text(cc_identity_t identity)
-{
-    static const char *const names[] = {
-        [CC_TYPE_MEMORY] = "memory channel",  [CC_TYPE_PORT] = "port channel",
-        [CC_TYPE_PACKETS] = "packet channel", [CC_TYPE_PIPE] = "pipe stream",
-        [CC_TYPE_BARRIER] = "block barrier",
-    };
-    /* A stray store of a kernel's could have put anything here. */
-    const char *name = identity.type <= CC_TYPE_BARRIER ? names[identity.type] : "channel";
-    cc_identity_text_t result = {{0}};
-    if (identity.link == CCOMM_LINK_AUTO || identity.link >= CC_LINK_COUNT)
-        PHRASE(result, "%s %" PRIu32, name, identity.number);
-    else
-        PHRASE(result, "%s %" PRIu32 " (%s)", name, identity.number, cc_link_names[identity.link]);
-    return result;
-}
 
 static const char *name_of_call(uint64_t call)
 {
@@ -509,6 +492,76 @@ void cc_comm_record(cc_comm_t *comm, ccomm_error_t error)
         cc_log(&comm->context->logger, CCOMM_LOG_ERROR, "%s", ccomm_last_error());
 }
 
+void cc_comm_fail_port(cc_channel_states_t *states, uint32_t index, ccomm_status_t status)
+{
+    cc_comm_t *comm = states->comm;
+    cc_identity_t identity = states->identity;
+    identity.number += index;
+    /* A peer may rightly leave while credit is on its way, so its loss counts only if it is felt.
+     */
+    if (status != CCOMM_ERR_PEER_LOST) {
+        cc_describe("rank %d's transfer with rank %d on %s failed: %s", comm->rank, identity.peer,
+                    cc_identity_text(identity).text, ccomm_last_error());
+        cc_comm_record(comm, (ccomm_error_t){.status = status,
+                                             .peer = identity.peer,
+                                             .channel = (int)identity.number});
+    }
+    cc_states_stop_port(states, index, status);
+}
+
+void cc_comm_lose_peer(cc_comm_t *comm, int peer, cc_departure_t how, const char *reason)
+{
+    pthread_mutex_lock(&comm->lock);
+    comm->peer_has_aborted |= how == CC_PEER_ABORTED;
+    pthread_mutex_unlock(&comm->lock);
+    if (how != CC_PEER_CLOSED) {
+        cc_describe("%s", reason);
+        cc_comm_record(comm,
+                       (ccomm_error_t){.status = CCOMM_ERR_PEER_LOST, .peer = peer, .channel = -1});
+    }
+    cc_states_note_departure(comm, peer, how, reason);
+}
+
+void cc_comm_drop_peer(cc_comm_t *comm, int peer, ccomm_status_t status)
+{
+    cc_failure_t failure = {0};
+    cc_failure_keep(&failure, status);
+    cc_comm_record(comm, (ccomm_error_t){.status = status, .peer = peer, .channel = -1});
+    cc_bootstrap_drop(comm->bootstrap, peer, failure.message);
+    cc_comm_lose_peer(comm, peer, CC_PEER_ABORTED, failure.message);
+    cc_failure_raise(&failure);
+}
+
+bool cc_comm_expects_delivery(cc_channel_states_t *states)
+{
+    cc_comm_t *comm = states->comm;
+    pthread_mutex_lock(&comm->lock);
+    cc_comm_collect_fault(comm);
+    bool only_stopped = comm->error.status == CCOMM_ERR_ABORTED && comm->error.channel >= 0;
+    bool healthy = (comm->failure.status == CCOMM_OK || only_stopped) && !states->peer_closed &&
+                   !cc_states_loss(comm, states->identity);
+    pthread_mutex_unlock(&comm->lock);
+    return healthy;
+}
+
+static atomic_uint_least64_t acknowledgements;
+
+static void acknowledge(cc_comm_t *comm)
+{
+    if (!comm->is_acknowledged)
+        acknowledgements++;
+    comm->is_acknowledged = true;
+}
+
+void cc_comm_stop(cc_comm_t *comm, bool ports)
+{
+    pthread_mutex_lock(&comm->lock);
+    comm->stopped = true;
+    acknowledge(comm);
+    cc_states_stop_all(comm, ports);
+    pthread_mutex_unlock(&comm->lock);
+}
+
 ccomm_status_t ccomm_comm_error(ccomm_comm_t *handle, ccomm_error_t *error)
 {
     cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
@@ -521,19 +574,10 @@ ccomm_status_t ccomm_comm_error(ccomm_comm_t *handle, ccomm_error_t *error)
     if (status == CCOMM_OK)
         status = cc_failure_raise(&comm->failure);
     if (comm->failure.status != CCOMM_OK)
-        cc_comm_acknowledge(comm);
+        acknowledge(comm);
     pthread_mutex_unlock(&comm->lock);
     cc_handle_unuse(handle);
     return status;
-}
-
-static atomic_uint_least64_t acknowledgements;
-
-void cc_comm_acknowledge(cc_comm_t *comm)
-{
-    if (!comm->is_acknowledged)
-        acknowledgements++;
-    comm->is_acknowledged = true;
 }
 
 /* A protocol that names its calls may send to a peer that has finished, and judges that itself. */

@@ -1,15 +1,7 @@
-/* A communicator's first error, whether a kernel or the host met it. */
 #ifndef CC_CORE_ERRORS_H
 #define CC_CORE_ERRORS_H
 
-#include "core/watch.h"
-
-typedef struct cc_identity_text {
-    char text[64];
-} cc_identity_text_t;
-
-/* Such as "port channel 7 (tcp)". */
-cc_identity_text_t cc_identity_text(cc_identity_t identity);
+#include "core/channel_states.h"
 
 /* Keeps the error with this thread's error text, unless an earlier one is known. */
 void cc_comm_record(cc_comm_t *comm, ccomm_error_t error);
@@ -26,7 +18,19 @@ char *cc_comm_sink(const cc_comm_t *comm);
 /* With the communicator's lock: takes up a kernel's fault, if that came first. */
 void cc_comm_collect_fault(cc_comm_t *comm);
 
-/* Notes that the program knows the communicator to be finished. It needs the lock. */
-void cc_comm_acknowledge(cc_comm_t *comm);
+void cc_comm_fail_port(cc_channel_states_t *states, uint32_t index, ccomm_status_t status);
+
+void cc_comm_lose_peer(cc_comm_t *comm, int peer, cc_departure_t how, const char *reason);
+
+/* Gives up on a peer for good, and tells it. This thread's error text says why. */
+void cc_comm_drop_peer(cc_comm_t *comm, int peer, ccomm_status_t status);
+
+/*
+ * Whether the peer's end is open, and the communicator has no error but for waits that closing has
+ * ended. Otherwise the user has no reason to expect that unfinished transfers arrive.
+ */
+bool cc_comm_expects_delivery(cc_channel_states_t *states);
+
+void cc_comm_stop(cc_comm_t *comm, bool ports);
 
 #endif

@@ -1,9 +1,119 @@
 #include "core/memory.h"
 
+#include <ccomm/setup.h>
+
+#include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/sized.h"
+#include "core/connection.h"
 #include "core/handle.h"
+#include "core/setup.h"
+
+static bool is_open(const void *comm)
+{
+    if (!cc_handle_use(comm, CC_KIND_COMM))
+        return false;
+    cc_handle_unuse(comm);
+    return true;
+}
+
+/* Destroyed communicators give up their entries, because a region can outlive any number of them.
+ */
+static ccomm_status_t add_subscriber(cc_memory_t *memory, cc_subscriber_t added)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < memory->subscriber_count; i++) {
+        cc_subscriber_t subscriber = memory->subscribers[i];
+        if (subscriber.comm == added.comm ? subscriber.peer != added.peer
+                                          : is_open(subscriber.comm))
+            memory->subscribers[kept++] = subscriber;
+    }
+    memory->subscriber_count = kept;
+    cc_subscriber_t *grown = realloc(memory->subscribers, (kept + 1) * sizeof *grown);
+    if (!grown)
+        return cc_fail_no_memory("a memory region");
+    memory->subscribers = grown;
+    memory->subscribers[memory->subscriber_count++] = added;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t subscribe(cc_memory_t *memory, const cc_comm_t *comm, int peer)
+{
+    pthread_mutex_lock(&memory->subscriber_lock);
+    ccomm_status_t status = add_subscriber(memory, (cc_subscriber_t){comm->handle, peer});
+    pthread_mutex_unlock(&memory->subscriber_lock);
+    return status;
+}
+
+ccomm_status_t cc_memory_subscribe_resources(const void *handle, const cc_comm_t *comm)
+{
+    cc_memory_t *memory = cc_handle_use_in("`memory`", handle, CC_KIND_MEMORY);
+    if (!memory)
+        return CCOMM_ERR_INVALID;
+    ccomm_status_t status = subscribe(memory, comm, -1);
+    cc_handle_unuse(handle);
+    return status;
+}
+
+static void notify_resources(cc_comm_t *comm, const cc_memory_t *memory)
+{
+    pthread_mutex_lock(&comm->setup_lock);
+    CC_LIST_EACH (node, &comm->resources) {
+        cc_resource_t *resource = CC_CONTAINER(node, cc_resource_t, node);
+        if (resource->on_region_closed)
+            resource->on_region_closed(resource, memory->handle);
+    }
+    pthread_mutex_unlock(&comm->setup_lock);
+}
+
+/* If the notice cannot go, one of the two has left, which revokes the import as well. */
+static void notify_importer(cc_comm_t *comm, int peer, const cc_memory_t *memory)
+{
+    cc_writer_t notice = {0};
+    cc_write_u32(&notice, CC_NOTICE_REGION_CLOSED);
+    cc_bootstrap_post(comm->bootstrap, peer, CC_SPACE_NOTICE, memory->region.key, &notice);
+}
+
+static void announce_close(const cc_memory_t *memory)
+{
+    for (size_t i = 0; i < memory->subscriber_count; i++) {
+        cc_subscriber_t subscriber = memory->subscribers[i];
+        cc_comm_t *comm = cc_handle_use(subscriber.comm, CC_KIND_COMM);
+        if (!comm)
+            continue;
+        if (subscriber.peer < 0)
+            notify_resources(comm, memory);
+        else
+            notify_importer(comm, subscriber.peer, memory);
+        cc_handle_unuse(subscriber.comm);
+    }
+}
+
+/* A key of 0, which no region has, stands for all of the peer's. */
+static void revoke_imports(cc_comm_t *comm, int peer, uint32_t key, ccomm_status_t status)
+{
+    pthread_mutex_lock(&comm->lock);
+    CC_LIST_EACH (node, &comm->borrowed_imports) {
+        cc_memory_t *import = CC_CONTAINER(node, cc_memory_t, borrowed_node);
+        if (import->peer != peer || (key != 0 && import->region.remote_key != key))
+            continue;
+        __atomic_store_n(&import->region.revoked, (uint8_t)status, __ATOMIC_RELAXED);
+        cc_list_remove(node);
+    }
+    pthread_mutex_unlock(&comm->lock);
+}
+
+void cc_memory_note_closed(cc_comm_t *comm, int peer, uint32_t key)
+{
+    revoke_imports(comm, peer, key, CCOMM_ERR_INVALID);
+}
+
+void cc_memory_note_departure(cc_comm_t *comm, int peer)
+{
+    revoke_imports(comm, peer, 0, CCOMM_ERR_PEER_LOST);
+}
 
 cc_usage_t cc_memory_free(cc_memory_t *memory, cc_usage_t usage)
 {
@@ -179,7 +289,7 @@ ccomm_status_t ccomm_memory_close(ccomm_memory_t *handle)
     if (!memory)
         return CCOMM_ERR_INVALID;
     cc_handle_await_sole(handle);
-    cc_memory_announce_close(memory);
+    announce_close(memory);
     pthread_mutex_t *lock = memory->comm ? &memory->comm->setup_lock : &memory->context->lock;
     pthread_mutex_lock(lock);
     cc_list_remove(&memory->resource.node);
@@ -189,4 +299,154 @@ ccomm_status_t ccomm_memory_close(ccomm_memory_t *handle)
                        "the region is closed, but a transfer on it has not finished: synchronise "
                        "the GPU before you free or reuse the memory");
     return CCOMM_OK;
+}
+
+/* It keeps only the handle, so that closing the region never has to wait for a batch. */
+typedef struct share {
+    cc_request_t request;
+    const void *handle;
+} share_t;
+
+typedef struct import {
+    cc_request_t request;
+    cc_memory_t *memory;
+    ccomm_memory_t **output;
+} import_t;
+
+ccomm_status_t cc_memory_offer(const char *function, const void *handle,
+                               cc_connection_t *connection, cc_writer_t *offer)
+{
+    cc_memory_t *memory = cc_handle_use_in(function, handle, CC_KIND_MEMORY);
+    if (!memory)
+        return CCOMM_ERR_INVALID;
+    ccomm_status_t status = cc_memory_check_alive(memory);
+    if (status == CCOMM_OK && memory->is_borrowed)
+        status = subscribe(memory, connection->comm, connection->peer);
+    cc_write_u32(offer, memory->is_borrowed);
+    if (status == CCOMM_OK)
+        status = cc_region_export(connection, &memory->region, offer);
+    cc_handle_unuse(handle);
+    return status;
+}
+
+static ccomm_status_t share_offer(cc_request_t *request, cc_connection_t *connection,
+                                  cc_writer_t *offer)
+{
+    return cc_memory_offer("ccomm_setup_share", ((share_t *)request)->handle, connection, offer);
+}
+
+static const cc_request_kind_t region_kind = {"regions", "shares", "imports", .order = 10};
+
+static const cc_request_ops_t share_ops = {&region_kind, share_offer, NULL, cc_request_free,
+                                           cc_request_discard};
+
+ccomm_status_t cc_memory_check_shareable(const cc_comm_t *comm, const void *handle,
+                                         ccomm_ref_t *ref)
+{
+    cc_memory_t *memory = cc_handle_use_in("`memory`", handle, CC_KIND_MEMORY);
+    if (!memory)
+        return CCOMM_ERR_INVALID;
+    bool imported = memory->comm != NULL;
+    bool foreign = memory->context != comm->context;
+    *ref = cc_memory_ref(memory);
+    cc_handle_unuse(handle);
+    if (imported)
+        return cc_fail(CCOMM_ERR_INVALID, "the region is an import: only its owner can share it");
+    if (foreign)
+        return cc_fail(CCOMM_ERR_INVALID, "the region belongs to another context: register the "
+                                          "memory with the communicator's context");
+    return CCOMM_OK;
+}
+
+static ccomm_status_t make_share(cc_comm_t *comm, const void *handle, cc_request_t **request)
+{
+    ccomm_ref_t ref;
+    ccomm_status_t status = cc_memory_check_shareable(comm, handle, &ref);
+    if (status != CCOMM_OK)
+        return status;
+    share_t *share = malloc(sizeof *share);
+    if (!share)
+        return cc_fail_no_memory("a set-up request");
+    *share = (share_t){.request.ops = &share_ops, .handle = handle};
+    *request = &share->request;
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_setup_share(ccomm_setup_t *setup, int peer, ccomm_memory_t *memory)
+{
+    return cc_setup_post(__func__, setup, peer, make_share, memory);
+}
+
+static void destroy_import(cc_resource_t *resource)
+{
+    cc_memory_free(CC_CONTAINER(resource, cc_memory_t, resource), CC_KERNELS_PENDING);
+}
+
+ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
+                                cc_memory_t **imported)
+{
+    cc_comm_t *comm = connection->comm;
+    cc_memory_t *memory = malloc(sizeof *memory);
+    if (!memory)
+        return cc_fail_no_memory("a memory region");
+    *memory = (cc_memory_t){.resource.destroy = destroy_import,
+                            .context = comm->context,
+                            .comm = comm,
+                            .peer = connection->peer};
+    *imported = memory;
+    bool is_borrowed = cc_read_u32(offer) != 0;
+    ccomm_status_t status = cc_region_import(connection, offer, false, &memory->region);
+    if (status != CCOMM_OK)
+        return status;
+    memory->is_borrowed = is_borrowed;
+    pthread_mutex_lock(&comm->lock);
+    if (is_borrowed)
+        cc_list_append(&comm->borrowed_imports, &memory->borrowed_node);
+    pthread_mutex_unlock(&comm->lock);
+    return cc_handle_open(CC_KIND_MEMORY, comm->handle, memory, &memory->handle);
+}
+
+static ccomm_status_t import_accept(cc_request_t *request, cc_connection_t *connection,
+                                    cc_reader_t *offer)
+{
+    return cc_memory_import(connection, offer, &((import_t *)request)->memory);
+}
+
+static void import_commit(cc_request_t *request)
+{
+    import_t *import = (import_t *)request;
+    cc_list_append(&import->memory->comm->resources, &import->memory->resource.node);
+    *import->output = import->memory->handle;
+    free(import);
+}
+
+static void import_discard(cc_request_t *request, bool peer_may_use)
+{
+    (void)peer_may_use;
+    import_t *import = (import_t *)request;
+    if (import->memory)
+        cc_memory_free(import->memory, CC_IDLE);
+    free(import);
+}
+
+static const cc_request_ops_t import_ops = {&region_kind, NULL, import_accept, import_commit,
+                                            import_discard};
+
+static ccomm_status_t make_import(cc_comm_t *comm, const void *arguments, cc_request_t **request)
+{
+    (void)comm;
+    ccomm_memory_t **output = *(ccomm_memory_t * *const *)arguments;
+    if (!output)
+        return cc_fail(CCOMM_ERR_INVALID, "`memory` is null");
+    import_t *import = malloc(sizeof *import);
+    if (!import)
+        return cc_fail_no_memory("a set-up request");
+    *import = (import_t){.request.ops = &import_ops, .output = output};
+    *request = &import->request;
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_setup_import(ccomm_setup_t *setup, int peer, ccomm_memory_t **memory)
+{
+    return cc_setup_post(__func__, setup, peer, make_import, &memory);
 }

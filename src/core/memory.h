@@ -1,4 +1,3 @@
-/* The object behind a ccomm_memory_t. */
 #ifndef CC_CORE_MEMORY_H
 #define CC_CORE_MEMORY_H
 
@@ -45,16 +44,10 @@ ccomm_status_t cc_memory_check_alive(const cc_memory_t *memory);
 /* Has the region's close call on_region_closed() of the communicator's members. */
 ccomm_status_t cc_memory_subscribe_resources(const void *handle, const cc_comm_t *comm);
 
-/* Tells all who asked, and the importers of registered memory. The caller is the sole user. */
-void cc_memory_announce_close(const cc_memory_t *memory);
-
 /* For the control thread. These revoke one, or all, of the imports of a peer's registered memory.
  */
 void cc_memory_note_closed(cc_comm_t *comm, int peer, uint32_t key);
 void cc_memory_note_departure(cc_comm_t *comm, int peer);
-
-/* Adds a listener, unless the region has it already. */
-ccomm_status_t cc_memory_subscribe(cc_memory_t *memory, const cc_comm_t *comm, int peer);
 
 ccomm_ref_t cc_memory_ref(const cc_memory_t *memory);
 

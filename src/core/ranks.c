@@ -1,9 +1,10 @@
-/* What the host can ask about a communicator's ranks, and say to them. */
+#include <ccomm/group.h>
+
 #include <string.h>
 
 #include "base/sized.h"
 #include "core/comm.h"
-#include "core/connection.h"
+#include "core/errors.h"
 #include "core/handle.h"
 
 /* A child learns both as it forms. Any other communicator has them from the start. */
@@ -127,4 +128,31 @@ ccomm_status_t ccomm_comm_barrier(ccomm_comm_t *handle)
     status = cc_bootstrap_barrier(comm->bootstrap);
     cc_handle_unuse(handle);
     return status;
+}
+
+ccomm_status_t ccomm_comm_lost_ranks(ccomm_comm_t *handle, unsigned losses, int *ranks,
+                                     int capacity, int *count)
+{
+    if (!count)
+        return cc_fail_null("count");
+    if (!ranks && capacity > 0)
+        return cc_fail_null("ranks");
+    if (capacity < 0)
+        return cc_fail(CCOMM_ERR_INVALID, "`capacity` is %d: give 0 or more", capacity);
+    if (losses == 0)
+        return cc_fail(CCOMM_ERR_INVALID, "`losses` is 0: combine values of ccomm_loss_t");
+    cc_comm_t *comm;
+    ccomm_status_t status = cc_comm_use(handle, &comm);
+    if (status != CCOMM_OK)
+        return status;
+    *count = 0;
+    for (int rank = 0; rank < comm->size; rank++) {
+        if (!(cc_bootstrap_loss(comm->bootstrap, rank) & losses))
+            continue;
+        if (*count < capacity)
+            ranks[*count] = rank;
+        ++*count;
+    }
+    cc_handle_unuse(handle);
+    return CCOMM_OK;
 }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/outcome.h"
+#include "core/connection.h"
 
 /*
  * A refusal is no failure yet, and earns no warning: the region may never travel by this link. The

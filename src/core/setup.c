@@ -25,8 +25,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/connection.h"
+#include "core/errors.h"
 #include "core/handle.h"
-#include "core/outcome.h"
 
 /* How often to look at a link that is connecting, since no message announces its progress. */
 #define POLL_INTERVAL (200 * CC_MICROSECOND)

@@ -1,9 +1,7 @@
-/*
- * A watch is the state and the monitors of a run of channels: where kernels count, and where the
- * host tells their waits to stop. Opening and closing one needs the set-up lock.
- */
-#ifndef CC_CORE_WATCH_H
-#define CC_CORE_WATCH_H
+#ifndef CC_CORE_CHANNEL_STATES_H
+#define CC_CORE_CHANNEL_STATES_H
+
+#include <ccomm/channel.h>
 
 #include "base/fork.h"
 #include "core/comm.h"
@@ -24,6 +22,13 @@ typedef struct cc_identity {
     uint8_t type;
     uint8_t link;
 } cc_identity_t;
+
+typedef struct cc_identity_text {
+    char text[64];
+} cc_identity_text_t;
+
+/* Such as "port channel 7 (tcp)". */
+cc_identity_text_t cc_identity_text(cc_identity_t identity);
 
 /* Starts zeroed. */
 typedef struct cc_channel_states {
@@ -66,24 +71,11 @@ void cc_states_announce_close(const cc_channel_states_t *states, uint32_t peer_n
                               bool may_write);
 void cc_states_note_closed(cc_comm_t *comm, int peer, uint32_t number, bool may_write);
 
-/*
- * Whether the peer's end is open, and the communicator has no error but for waits that closing has
- * ended. Otherwise the user has no reason to expect that unfinished transfers arrive.
- */
-bool cc_states_is_healthy(cc_channel_states_t *states);
-
 /* cc_states_stop_all() for one watch. */
 void cc_states_stop(cc_channel_states_t *states, bool ports);
 
-/* Ends the waits of one port, whose proxy has failed. This thread's error text says why. */
-void cc_states_fail_port(cc_channel_states_t *states, uint32_t index, ccomm_status_t status);
-
 /* Ends waits for peers with CCOMM_ERR_ABORTED. With `ports`, the proxy's work ends too. */
 void cc_states_stop_all(cc_comm_t *comm, bool ports);
-
-/* Ends the waits for a peer. It is the communicator's error, unless the peer only closed. */
-void cc_comm_lose_peer(cc_comm_t *comm, int peer, cc_departure_t how, const char *reason);
-void cc_comm_free_departures(cc_comm_t *comm);
 
 /* The kernels' address of a word in the watch's monitors. */
 uint64_t *cc_states_device_address(const cc_channel_states_t *states, const uint64_t *word);
@@ -96,5 +88,13 @@ uint64_t cc_states_healthy_at(const cc_comm_t *comm, cc_identity_t identity);
 
 /* With the communicator's lock: why a channel's peer is gone, or null if it only closed its end. */
 const char *cc_states_loss(const cc_comm_t *comm, cc_identity_t identity);
+
+void cc_states_stop_port(cc_channel_states_t *states, uint32_t index, ccomm_status_t status);
+
+void cc_states_note_departure(cc_comm_t *comm, int peer, cc_departure_t how, const char *reason);
+
+void cc_comm_free_departures(cc_comm_t *comm);
+
+ccomm_channel_info_t cc_states_inspect(const cc_channel_states_t *states, uint32_t index);
 
 #endif

@@ -1,9 +1,10 @@
-#include "core/watch.h"
+#include "core/channel_states.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/errors.h"
 #include "core/handle.h"
 
 CCOMM_STATIC_ASSERT(sizeof(cc_identity_t) == sizeof(uint64_t));
@@ -26,6 +27,24 @@ typedef struct departure {
     cc_departure_t how;
     char reason[];
 } departure_t;
+
+cc_identity_text_t cc_identity_text(cc_identity_t identity)
+{
+    static const char *const names[] = {
+        [CC_TYPE_MEMORY] = "memory channel",  [CC_TYPE_PORT] = "port channel",
+        [CC_TYPE_PACKETS] = "packet channel", [CC_TYPE_PIPE] = "pipe stream",
+        [CC_TYPE_BARRIER] = "block barrier",
+    };
+    /* A stray store of a kernel's could have put anything here. */
+    const char *name = identity.type <= CC_TYPE_BARRIER ? names[identity.type] : "channel";
+    cc_identity_text_t result = {{0}};
+    if (identity.link == CCOMM_LINK_AUTO || identity.link >= CC_LINK_COUNT)
+        snprintf(result.text, sizeof result.text, "%s %" PRIu32, name, identity.number);
+    else
+        snprintf(result.text, sizeof result.text, "%s %" PRIu32 " (%s)", name, identity.number,
+                 cc_link_names[identity.link]);
+    return result;
+}
 
 static const departure_t *find_departure(const cc_comm_t *comm, int peer)
 {
@@ -207,8 +226,6 @@ void cc_states_close(cc_channel_states_t *states, cc_usage_t usage)
     cc_list_remove(&states->fork_hook.node);
     cc_fork_unlock();
     pthread_mutex_lock(&states->comm->lock);
-    /* While what is known about this channel can still go into the message. */
-    cc_comm_collect_fault(states->comm);
     cc_list_remove(&states->node);
     pthread_mutex_unlock(&states->comm->lock);
     /* The write that should have poisoned the states may still land. */
@@ -275,39 +292,6 @@ void cc_states_note_closed(cc_comm_t *comm, int peer, uint32_t number, bool may_
     pthread_mutex_unlock(&comm->lock);
 }
 
-bool cc_states_is_healthy(cc_channel_states_t *states)
-{
-    cc_comm_t *comm = states->comm;
-    pthread_mutex_lock(&comm->lock);
-    cc_comm_collect_fault(comm);
-    bool only_stopped = comm->error.status == CCOMM_ERR_ABORTED && comm->error.channel >= 0;
-    bool healthy = (comm->failure.status == CCOMM_OK || only_stopped) && !states->peer_closed &&
-                   !cc_states_loss(comm, states->identity);
-    pthread_mutex_unlock(&comm->lock);
-    return healthy;
-}
-
-void cc_states_fail_port(cc_channel_states_t *states, uint32_t index, ccomm_status_t status)
-{
-    cc_comm_t *comm = states->comm;
-    cc_identity_t identity = states->identity;
-    identity.number += index;
-    /* A peer may rightly leave while credit is on its way, so its loss counts only if it is felt.
-     */
-    if (status != CCOMM_ERR_PEER_LOST) {
-        cc_describe("rank %d's transfer with rank %d on %s failed: %s", comm->rank, identity.peer,
-                    cc_identity_text(identity).text, ccomm_last_error());
-        cc_comm_record(comm, (ccomm_error_t){.status = status,
-                                             .peer = identity.peer,
-                                             .channel = (int)identity.number});
-    }
-    pthread_mutex_lock(&comm->lock);
-    if (status == CCOMM_ERR_PEER_LOST && !states->loss)
-        states->loss = strdup(ccomm_last_error());
-    stop_channel(&states->host[index], status, true);
-    pthread_mutex_unlock(&comm->lock);
-}
-
 void cc_states_stop(cc_channel_states_t *states, bool ports)
 {
     pthread_mutex_lock(&states->comm->lock);
@@ -317,15 +301,11 @@ void cc_states_stop(cc_channel_states_t *states, bool ports)
 
 void cc_states_stop_all(cc_comm_t *comm, bool ports)
 {
-    pthread_mutex_lock(&comm->lock);
-    comm->stopped = true;
-    cc_comm_acknowledge(comm);
     CC_LIST_EACH (node, &comm->channel_states)
         stop_channels(CC_CONTAINER(node, cc_channel_states_t, node), CCOMM_ERR_ABORTED, ports);
-    pthread_mutex_unlock(&comm->lock);
 }
 
-void cc_comm_lose_peer(cc_comm_t *comm, int peer, cc_departure_t how, const char *reason)
+void cc_states_note_departure(cc_comm_t *comm, int peer, cc_departure_t how, const char *reason)
 {
     size_t reason_bytes = strlen(reason) + 1;
     departure_t *departure = malloc(sizeof *departure + reason_bytes);
@@ -333,15 +313,6 @@ void cc_comm_lose_peer(cc_comm_t *comm, int peer, cc_departure_t how, const char
         *departure = (departure_t){.peer = peer, .how = how};
         memcpy(departure->reason, reason, reason_bytes);
     }
-    pthread_mutex_lock(&comm->lock);
-    comm->peer_has_aborted |= how == CC_PEER_ABORTED;
-    pthread_mutex_unlock(&comm->lock);
-    if (how != CC_PEER_CLOSED) {
-        cc_describe("%s", reason);
-        cc_comm_record(comm,
-                       (ccomm_error_t){.status = CCOMM_ERR_PEER_LOST, .peer = peer, .channel = -1});
-    }
-
     pthread_mutex_lock(&comm->lock);
     if (departure)
         cc_list_append(&comm->departures, &departure->node);
@@ -396,4 +367,84 @@ ccomm_status_t ccomm_comm_set_timeout(ccomm_comm_t *handle, uint64_t timeout_ns)
     pthread_mutex_unlock(&comm->lock);
     cc_handle_unuse(handle);
     return CCOMM_OK;
+}
+
+void cc_states_stop_port(cc_channel_states_t *states, uint32_t index, ccomm_status_t status)
+{
+    cc_comm_t *comm = states->comm;
+    pthread_mutex_lock(&comm->lock);
+    if (status == CCOMM_ERR_PEER_LOST && !states->loss)
+        states->loss = strdup(ccomm_last_error());
+    stop_channel(&states->host[index], status, true);
+    pthread_mutex_unlock(&comm->lock);
+}
+
+static uint64_t peek(const uint64_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
+ccomm_channel_info_t cc_states_inspect(const cc_channel_states_t *states, uint32_t index)
+{
+    const ccomm_impl_host_state_t *host_state = &states->host[index];
+    cc_identity_t identity = states->identity;
+    identity.number += index;
+    bool is_barrier = identity.type == CC_TYPE_BARRIER;
+    bool is_port = identity.link != CCOMM_LINK_AUTO;
+    uint64_t poison = peek(&host_state->poison);
+    /* Before the tail, so that it never seems to be ahead. */
+    uint64_t completed = peek(&host_state->completed);
+    ccomm_channel_info_t info = {
+        .struct_size = sizeof info,
+        .kind = is_port ? CCOMM_CHANNEL_PORT : CCOMM_CHANNEL_MEMORY,
+        .link = (ccomm_link_t)identity.link,
+        .peer = is_barrier ? -1 : identity.peer,
+        .count = (int)states->count,
+        .channel = (int)identity.number,
+        .status = (ccomm_status_t)(poison ? poison : peek(&host_state->stop)),
+        .posted = peek(&host_state->tail) - states->start,
+        .completed = completed - states->start,
+        .expected = peek(&host_state->awaited),
+        .seen = peek(&host_state->seen),
+        .waited_ns = peek(&host_state->waited_ns),
+    };
+    CCOMM_STATIC_ASSERT(sizeof info.name == sizeof(cc_identity_text_t));
+    memcpy(info.name, cc_identity_text(identity).text, sizeof info.name);
+    return info;
+}
+
+static ccomm_status_t inspect_all(cc_comm_t *comm, ccomm_channel_info_t **infos, size_t *count)
+{
+    size_t total = 1;
+    pthread_mutex_lock(&comm->lock);
+    CC_LIST_EACH (node, &comm->channel_states)
+        total += CC_CONTAINER(node, cc_channel_states_t, node)->count;
+    *infos = malloc(total * sizeof **infos);
+    *count = 0;
+    CC_LIST_EACH (node, &comm->channel_states) {
+        const cc_channel_states_t *states = CC_CONTAINER(node, cc_channel_states_t, node);
+        for (uint32_t i = 0; *infos && !states->closed && i < states->count; i++)
+            /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): `total` counted these. */
+            (*infos)[(*count)++] = cc_states_inspect(states, i);
+    }
+    pthread_mutex_unlock(&comm->lock);
+    return *infos ? CCOMM_OK : cc_fail_no_memory("a list of channels");
+}
+
+ccomm_status_t ccomm_comm_list_channels(ccomm_comm_t *handle, ccomm_channel_visit_fn visit,
+                                        void *data)
+{
+    if (!visit)
+        return cc_fail_null("visit");
+    cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
+    if (!comm)
+        return CCOMM_ERR_INVALID;
+    ccomm_channel_info_t *infos;
+    size_t count;
+    ccomm_status_t status = inspect_all(comm, &infos, &count);
+    cc_handle_unuse(handle);
+    for (size_t i = 0; i < count; i++)
+        visit(data, &infos[i]);
+    free(infos);
+    return status;
 }

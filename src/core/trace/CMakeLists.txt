@@ -1,1 +1,0 @@
-ccomm_layer(trace file.c marks.c trace.c)
