@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "channels/port.h"
+#include "channels/proxy.h"
 #include "channels/set.h"
 #include "verbs/fake_verbs/fake_verbs.h"
 

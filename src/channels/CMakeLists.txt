@@ -1,4 +1,2 @@
-ccomm_layer(channels block_barrier.c channel_set.c cpu_wait.c decode.c packet_buffer.c port.c
-            pipe.c port_trace.c proxy.c set.c
-            mesh.c mesh_request.c mesh_table.c)
+ccomm_layer(channels block_barrier.c cpu_wait.c mesh.c port.c proxy.c set_lifecycle.c)
 add_subdirectory(host)

@@ -1,14 +1,478 @@
-/* The public functions of meshes. */
-#include "channels/mesh.h"
+
+
+#include <ccomm/mesh.h>
+
+#include <stdlib.h>
 
 #include "base/sized.h"
+#include "channels/set.h"
+#include "core/connection.h"
+#include "core/errors.h"
 #include "core/handle.h"
 #include "core/memory.h"
+#include "core/setup.h"
 
 enum {
     FULL_DEPTH_CHANNELS = 8,
     LEAST_SHRUNK_DEPTH = 64,
 };
+
+/* The channels to every rank, which several meshes can use. The sets are the communicator's. */
+typedef struct cc_mesh_channels {
+    cc_resource_t resource;
+    size_t users;
+    uint32_t number; /* Tells it from the communicator's others. */
+    ccomm_mesh_config_t config;
+    ccomm_peers_t peers; /* But for the refs. */
+    cc_arena_chunk_t table;
+    ccomm_impl_peer_row_t *rows; /* The host's copy. */
+    struct cc_mesh_peer {
+        ccomm_channel_set_t *set;
+        uint32_t their_number; /* What that rank calls the wiring. */
+    } by_rank[];
+} cc_mesh_channels_t;
+
+typedef struct cc_mesh {
+    cc_resource_t resource;
+    void *handle;
+    cc_comm_t *comm;
+    cc_mesh_channels_t *channels;
+    cc_arena_chunk_t table;
+    ccomm_ref_t *refs; /* The host's copy. */
+
+    /* While its batch runs. */
+    bool borrows_channels;
+    int unaccepted;
+    int unconcluded;
+    ccomm_mesh_t **output;
+
+    ccomm_memory_t *regions[]; /* The imports are the communicator's. */
+} cc_mesh_t;
+
+static size_t row_count(const cc_mesh_channels_t *channels)
+{
+    const ccomm_peers_t *peers = &channels->peers;
+    return (size_t)peers->size + (peers->node_count > 1 ? peers->local_size : 0);
+}
+
+/* A counting sort by node, which leaves each node's ranks in order. */
+static void locate_ranks(const cc_comm_t *comm, ccomm_impl_peer_row_t *rows, ccomm_peers_t *peers)
+{
+    for (uint32_t rank = 0; rank < peers->size; rank++) {
+        uint32_t node = (uint32_t)cc_bootstrap_node(comm->bootstrap, (int)rank);
+        rows[rank].node = node;
+        rows[rank].local_rank = rows[node].node_start++;
+        if (node >= peers->node_count)
+            peers->node_count = node + 1;
+    }
+    peers->node = rows[peers->rank].node;
+    peers->local_rank = rows[peers->rank].local_rank;
+    peers->local_size = rows[peers->node].node_start;
+
+    for (uint32_t node = 0, start = 0; node < peers->node_count; node++) {
+        uint32_t ranks = rows[node].node_start;
+        rows[node].node_start = start;
+        start += ranks;
+    }
+    for (uint32_t rank = 0; rank < peers->size; rank++)
+        rows[rows[rows[rank].node].node_start + rows[rank].local_rank].by_node = rank;
+}
+
+static void channels_free(cc_mesh_channels_t *channels, cc_usage_t usage)
+{
+    cc_arena_free(&channels->table, usage);
+    free(channels->rows);
+    free(channels);
+}
+
+static void destroy_channels(cc_resource_t *resource)
+{
+    channels_free(CC_CONTAINER(resource, cc_mesh_channels_t, resource), CC_KERNELS_PENDING);
+}
+
+static cc_mesh_channels_t *channels_new(cc_comm_t *comm)
+{
+    size_t size = (size_t)comm->size;
+    cc_mesh_channels_t *channels = calloc(1, sizeof *channels + size * sizeof *channels->by_rank);
+    ccomm_impl_peer_row_t *rows = calloc(2 * size, sizeof *rows);
+    if (!channels || !rows) {
+        free(channels);
+        free(rows);
+        return NULL;
+    }
+    channels->resource.destroy = destroy_channels;
+    channels->number = ++comm->mesh_channels_made;
+    channels->rows = rows;
+    channels->peers = (ccomm_peers_t){.rank = (uint32_t)comm->rank,
+                                      .size = (uint32_t)size,
+                                      .layout_version = CCOMM_LAYOUT_VERSION};
+    locate_ranks(comm, rows, &channels->peers);
+    return channels;
+}
+
+static void mesh_free(cc_mesh_t *mesh, cc_usage_t usage)
+{
+    cc_arena_free(&mesh->table, usage);
+    free(mesh->refs);
+    free(mesh);
+}
+
+static void destroy_mesh(cc_resource_t *resource)
+{
+    cc_mesh_t *mesh = CC_CONTAINER(resource, cc_mesh_t, resource);
+    cc_handle_close(mesh->handle);
+    mesh_free(mesh, CC_KERNELS_PENDING);
+}
+
+/* Kernels then find an empty region, so transfers are refused and stores land in the sink. */
+static void clear_own_region(cc_resource_t *resource, const void *memory)
+{
+    cc_mesh_t *mesh = CC_CONTAINER(resource, cc_mesh_t, resource);
+    const ccomm_peers_t *peers = &mesh->channels->peers;
+    if (mesh->regions[peers->rank] != memory)
+        return;
+    mesh->regions[peers->rank] = NULL;
+    mesh->refs[peers->rank].bytes = 0;
+    mesh->refs[peers->size + peers->local_rank].bytes = 0;
+    /* A write that gives up is still queued, and lands before any later one. */
+    cc_arena_write(&mesh->table, mesh->refs, row_count(mesh->channels) * sizeof *mesh->refs,
+                   cc_deadline_after(CC_CLOSE_GRACE));
+}
+
+static void channels_close(cc_mesh_channels_t *channels)
+{
+    cc_list_remove(&channels->resource.node);
+    cc_arena_quarantine(&channels->table);
+    channels_free(channels, CC_IDLE);
+}
+
+static void discard_mesh(cc_mesh_t *mesh)
+{
+    /* A borrowed wiring that this leaves without users stays until the communicator goes. */
+    if (mesh->borrows_channels)
+        mesh->channels->users--;
+    else if (mesh->channels)
+        channels_free(mesh->channels, CC_IDLE);
+    cc_handle_close(mesh->handle);
+    mesh_free(mesh, CC_IDLE);
+}
+
+static ccomm_status_t mesh_new(cc_comm_t *comm, cc_mesh_channels_t *channels, cc_mesh_t **made)
+{
+    size_t size = (size_t)comm->size;
+    cc_mesh_t *mesh = calloc(1, sizeof *mesh + size * sizeof(ccomm_memory_t *));
+    if (!mesh)
+        return cc_fail_no_memory("a mesh");
+    mesh->resource.destroy = destroy_mesh;
+    mesh->resource.on_region_closed = clear_own_region;
+    mesh->comm = comm;
+    mesh->borrows_channels = channels != NULL;
+    mesh->channels = channels ? channels : channels_new(comm);
+    if (mesh->channels)
+        mesh->channels->users++;
+    mesh->refs = calloc(2 * size, sizeof *mesh->refs);
+    ccomm_status_t status = mesh->channels && mesh->refs
+                                ? cc_handle_open(CC_KIND_MESH, comm->handle, mesh, &mesh->handle)
+                                : cc_fail_no_memory("a mesh");
+    if (status == CCOMM_OK)
+        *made = mesh;
+    else
+        discard_mesh(mesh);
+    return status;
+}
+
+static void repeat_own_node(cc_mesh_t *mesh)
+{
+    const ccomm_peers_t *peers = &mesh->channels->peers;
+    ccomm_impl_peer_row_t *rows = mesh->channels->rows;
+    for (uint32_t local = 0; local < peers->local_size; local++) {
+        uint32_t rank = rows[rows[peers->node].node_start + local].by_node;
+        mesh->refs[peers->size + local] = mesh->refs[rank];
+        if (!mesh->borrows_channels)
+            rows[peers->size + local] =
+                (ccomm_impl_peer_row_t){rows[rank].channel, .local_rank = local, .by_node = local};
+    }
+}
+
+static ccomm_status_t upload(cc_comm_t *comm, const void *contents, size_t bytes,
+                             cc_arena_chunk_t *table)
+{
+    cc_arena_free(table, CC_IDLE);
+    return cc_arena_alloc_state(&comm->arenas[CCOMM_MEMORY_DEVICE], bytes, contents,
+                                cc_deadline_after(comm->setup_timeout), table);
+}
+
+static ccomm_status_t upload_tables(cc_mesh_t *mesh)
+{
+    cc_mesh_channels_t *channels = mesh->channels;
+    size_t count = row_count(channels);
+    repeat_own_node(mesh);
+    ccomm_status_t status = cc_comm_open_sink(mesh->comm);
+    if (status == CCOMM_OK)
+        status = upload(mesh->comm, mesh->refs, count * sizeof *mesh->refs, &mesh->table);
+    if (status != CCOMM_OK || mesh->borrows_channels)
+        return status;
+    status = upload(mesh->comm, channels->rows, count * sizeof *channels->rows, &channels->table);
+    channels->peers.rows = (const void *)channels->table.address;
+    channels->peers.channels = channels->rows[0].channel.count;
+    return status;
+}
+
+static void quarantine_refs(cc_mesh_t *mesh)
+{
+    size_t count = row_count(mesh->channels);
+    for (size_t i = 0; i < count; i++)
+        mesh->refs[i] = (ccomm_ref_t){cc_comm_sink(mesh->comm), .owner = mesh->refs[i].owner};
+    if (cc_arena_write(&mesh->table, mesh->refs, count * sizeof *mesh->refs,
+                       cc_deadline_after(CC_CLOSE_GRACE)) == CCOMM_OK)
+        cc_arena_quarantine(&mesh->table);
+    else
+        cc_arena_free(&mesh->table, CC_TRANSFERS_PENDING);
+}
+
+typedef struct peer_request {
+    cc_request_t request;
+    cc_mesh_t *mesh;
+    int peer;
+    cc_memory_t *import;
+    cc_request_t *set; /* Null if the mesh borrows its channels. */
+} peer_request_t;
+
+static bool is_with_self(const peer_request_t *peer_request)
+{
+    return peer_request->peer == peer_request->mesh->comm->rank;
+}
+
+static ccomm_channel_kind_t choose_kind(const peer_request_t *peer_request,
+                                        const cc_connection_t *connection)
+{
+    ccomm_channel_kind_t asked = peer_request->mesh->channels->config.kind;
+    /* Only dma reaches a region that is no import, which this rank's own must be to serve as local.
+     */
+    if (is_with_self(peer_request) && asked == CCOMM_CHANNEL_PORT &&
+        (connection->endpoint_count == 0 ||
+         !cc_endpoint_has(connection->endpoints[0], CC_LINK_USES_MAPPINGS)))
+        return CCOMM_CHANNEL_MEMORY;
+    if (asked != CCOMM_CHANNEL_AUTO)
+        return asked;
+    return connection->mappable && !peer_request->request.retry ? CCOMM_CHANNEL_MEMORY
+                                                                : CCOMM_CHANNEL_PORT;
+}
+
+static ccomm_status_t make_set(peer_request_t *peer_request, ccomm_channel_kind_t kind)
+{
+    cc_mesh_channels_t *channels = peer_request->mesh->channels;
+    const ccomm_mesh_config_t *asked = &channels->config;
+    ccomm_channel_config_t config = {
+        .struct_size = sizeof config,
+        .kind = kind,
+        .count = asked->channels,
+        .ring_depth = asked->ring_depth,
+        .signal_memory =
+            kind == CCOMM_CHANNEL_PORT ? asked->port_signal_memory : asked->mem_signal_memory,
+        .own_queue = asked->own_queue,
+    };
+    if (peer_request->set)
+        peer_request->set->ops->discard(peer_request->set, false);
+    peer_request->set = NULL;
+    return cc_set_make_channels(peer_request->mesh->comm, &config,
+                                &channels->by_rank[peer_request->peer].set, &peer_request->set);
+}
+
+static ccomm_status_t offer_region(peer_request_t *peer_request, cc_connection_t *connection,
+                                   cc_writer_t *offer)
+{
+    const cc_mesh_t *mesh = peer_request->mesh;
+    const ccomm_memory_t *own = is_with_self(peer_request) ? NULL : mesh->regions[mesh->comm->rank];
+    cc_write_u32(offer, mesh->borrows_channels);
+    cc_write_u32(offer, mesh->channels->number);
+    cc_write_u32(offer, mesh->channels->config.kind);
+    cc_write_u32(offer, own != NULL);
+    return own ? cc_memory_offer("the mesh's region", own, connection, offer) : CCOMM_OK;
+}
+
+static ccomm_status_t mesh_offer(cc_request_t *request, cc_connection_t *connection,
+                                 cc_writer_t *offer)
+{
+    peer_request_t *peer_request = (peer_request_t *)request;
+    ccomm_status_t status =
+        request->retry ? CCOMM_OK : offer_region(peer_request, connection, offer);
+    if (status != CCOMM_OK || peer_request->mesh->borrows_channels)
+        return status;
+    status = make_set(peer_request, choose_kind(peer_request, connection));
+    return status == CCOMM_OK ? peer_request->set->ops->offer(peer_request->set, connection, offer)
+                              : status;
+}
+
+static ccomm_status_t check_agreement(peer_request_t *peer_request, cc_reader_t *offer)
+{
+    const cc_mesh_t *mesh = peer_request->mesh;
+    struct cc_mesh_peer *peer_channels = &mesh->channels->by_rank[peer_request->peer];
+    bool borrows = cc_read_u32(offer) != 0;
+    uint32_t number = cc_read_u32(offer);
+    uint32_t kind = cc_read_u32(offer);
+    int rank = mesh->comm->rank;
+    if (offer->failed)
+        return cc_fail_malformed(peer_request->peer);
+    if (borrows != mesh->borrows_channels)
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "rank %d creates a mesh, and rank %d shares a region over one: make these "
+                       "calls in the same order on all ranks",
+                       borrows ? rank : peer_request->peer, borrows ? peer_request->peer : rank);
+    if (borrows && number != peer_channels->their_number)
+        return cc_fail(
+            CCOMM_ERR_MISMATCH,
+            "ranks %d and %d share regions over different meshes: give both the same one", rank,
+            peer_request->peer);
+    if (kind != mesh->channels->config.kind)
+        return cc_fail(CCOMM_ERR_MISMATCH,
+                       "ranks %d and %d ask for different kinds of channel: give all ranks of a "
+                       "mesh the same `kind`",
+                       rank, peer_request->peer);
+    if (!borrows)
+        peer_channels->their_number = number;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t accept_region(peer_request_t *peer_request, cc_connection_t *connection,
+                                    cc_reader_t *offer)
+{
+    ccomm_ref_t *ref = &peer_request->mesh->refs[peer_request->peer];
+    ccomm_status_t status = check_agreement(peer_request, offer);
+    if (status != CCOMM_OK)
+        return status;
+    if (!cc_read_u32(offer)) {
+        ref->owner = connection->owner;
+        return CCOMM_OK;
+    }
+    status = cc_memory_import(connection, offer, &peer_request->import);
+    if (status == CCOMM_OK)
+        *ref = cc_memory_ref(peer_request->import);
+    return status;
+}
+
+/* Asks for the second exchange, if that can mend it. */
+static ccomm_status_t check_reach(peer_request_t *peer_request)
+{
+    const cc_mesh_t *mesh = peer_request->mesh;
+    if (!peer_request->import)
+        return CCOMM_OK;
+    const cc_region_t *region = &peer_request->import->region;
+    if (mesh->channels->rows[peer_request->peer].channel.kind == CCOMM_CHANNEL_PORT)
+        return region->carried_by ? CCOMM_OK
+                                  : cc_fail(CCOMM_ERR_UNSUPPORTED,
+                                            "no link carries rank %d's region to rank %d: leave "
+                                            "CCOMM_LINK unset, or see the warning in the log",
+                                            peer_request->peer, mesh->comm->rank);
+    if (region->address)
+        return CCOMM_OK;
+    if (mesh->borrows_channels || mesh->channels->config.kind == CCOMM_CHANNEL_MEMORY)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED,
+                       "rank %d has memory channels to rank %d, but cannot map its region: take "
+                       "that from ccomm_memory_alloc(), or create a mesh for it that may use ports",
+                       mesh->comm->rank, peer_request->peer);
+    peer_request->request.retry = true;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t accept_channels(peer_request_t *peer_request, cc_connection_t *connection,
+                                      cc_reader_t *offer)
+{
+    ccomm_status_t status = peer_request->set->ops->accept(peer_request->set, connection, offer);
+    if (status == CCOMM_OK)
+        peer_request->mesh->channels->rows[peer_request->peer].channel =
+            cc_set_channel((cc_set_t *)peer_request->set);
+    return status;
+}
+
+static ccomm_status_t mesh_accept(cc_request_t *request, cc_connection_t *connection,
+                                  cc_reader_t *offer)
+{
+    peer_request_t *peer_request = (peer_request_t *)request;
+    cc_mesh_t *mesh = peer_request->mesh;
+    ccomm_status_t status = CCOMM_OK;
+    if (!request->retry) {
+        mesh->unaccepted--;
+        status = accept_region(peer_request, connection, offer);
+    }
+    if (status == CCOMM_OK && peer_request->set)
+        status = accept_channels(peer_request, connection, offer);
+    if (status == CCOMM_OK)
+        status = check_reach(peer_request);
+    /* Here, because a commit cannot fail. */
+    return status == CCOMM_OK && mesh->unaccepted == 0 ? upload_tables(mesh) : status;
+}
+
+static void mesh_commit(cc_request_t *request)
+{
+    peer_request_t *peer_request = (peer_request_t *)request;
+    cc_mesh_t *mesh = peer_request->mesh;
+    cc_list_t *resources = &mesh->comm->resources;
+    if (peer_request->set) {
+        peer_request->set->ops->commit(peer_request->set);
+        cc_handle_set_held_by_mesh(mesh->channels->by_rank[peer_request->peer].set, true);
+    }
+    if (peer_request->import) {
+        cc_handle_set_held_by_mesh(peer_request->import->handle, true);
+        cc_list_append(resources, &peer_request->import->resource.node);
+        mesh->regions[peer_request->peer] = peer_request->import->handle;
+    }
+    free(peer_request);
+    if (--mesh->unconcluded > 0)
+        return;
+    if (!mesh->borrows_channels)
+        cc_list_append(resources, &mesh->channels->resource.node);
+    cc_list_append(resources, &mesh->resource.node);
+    *mesh->output = mesh->handle;
+}
+
+static void drop(cc_mesh_t *mesh)
+{
+    if (--mesh->unconcluded == 0)
+        discard_mesh(mesh);
+}
+
+static void mesh_discard(cc_request_t *request, bool peer_may_use)
+{
+    peer_request_t *peer_request = (peer_request_t *)request;
+    if (peer_request->set)
+        peer_request->set->ops->discard(peer_request->set, peer_may_use);
+    if (peer_request->import)
+        cc_memory_free(peer_request->import, CC_IDLE);
+    drop(peer_request->mesh);
+    free(peer_request);
+}
+
+static const cc_request_kind_t mesh_kind = {"meshes", "opens", "opens", .order = 40};
+static const cc_request_ops_t mesh_ops = {&mesh_kind, mesh_offer, mesh_accept, mesh_commit,
+                                          mesh_discard};
+
+static ccomm_status_t post_peer_request(cc_mesh_t *mesh, int peer, cc_batch_t *batch)
+{
+    peer_request_t *peer_request = malloc(sizeof *peer_request);
+    if (!peer_request)
+        return cc_fail_no_memory("a set-up request");
+    *peer_request = (peer_request_t){.request.ops = &mesh_ops, .mesh = mesh, .peer = peer};
+    mesh->unconcluded++;
+    ccomm_status_t status = cc_batch_add(batch, peer, &peer_request->request);
+    /* Only to find a bad config now, before any peer hears of the batch. */
+    if (status == CCOMM_OK && !mesh->borrows_channels && is_with_self(peer_request))
+        status = make_set(peer_request, mesh->channels->config.kind);
+    return status;
+}
+
+static ccomm_status_t post_requests(cc_mesh_t *mesh, cc_batch_t *batch)
+{
+    const cc_comm_t *comm = mesh->comm;
+    ccomm_status_t status = CCOMM_OK;
+    mesh->unaccepted = comm->size;
+    mesh->unconcluded = 1;
+    for (int turn = 1; turn <= comm->size && status == CCOMM_OK; turn++)
+        status = post_peer_request(mesh, (comm->rank + turn) % comm->size, batch);
+    /* After a failure the batch discards the requests, and the last of them frees the mesh. */
+    drop(mesh);
+    return status;
+}
 
 typedef struct arguments {
     ccomm_memory_t *memory;
@@ -30,7 +494,7 @@ static ccomm_status_t post(cc_batch_t *batch, const arguments_t *arguments,
         status = cc_memory_subscribe_resources(arguments->memory, comm);
     cc_mesh_t *mesh;
     if (status == CCOMM_OK)
-        status = cc_mesh_new(comm, channels, &mesh);
+        status = mesh_new(comm, channels, &mesh);
     if (status != CCOMM_OK)
         return status;
     if (config)
@@ -38,7 +502,7 @@ static ccomm_status_t post(cc_batch_t *batch, const arguments_t *arguments,
     mesh->regions[comm->rank] = arguments->memory;
     mesh->refs[comm->rank] = own;
     mesh->output = arguments->output;
-    return cc_mesh_post(mesh, batch);
+    return post_requests(mesh, batch);
 }
 
 /* Rings are most of a mesh's pinned memory and set-up time, and more channels share the traffic. */
@@ -185,7 +649,7 @@ ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
     cc_comm_t *comm = mesh->comm;
     pthread_mutex_lock(&comm->setup_lock);
     cc_list_remove(&mesh->resource.node);
-    cc_mesh_quarantine_refs(mesh);
+    quarantine_refs(mesh);
     bool last = --mesh->channels->users == 0;
     pthread_mutex_unlock(&comm->setup_lock);
 
@@ -194,8 +658,8 @@ ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
 
     pthread_mutex_lock(&comm->setup_lock);
     if (last)
-        cc_mesh_channels_close(mesh->channels);
-    cc_mesh_free(mesh, CC_IDLE);
+        channels_close(mesh->channels);
+    mesh_free(mesh, CC_IDLE);
     pthread_mutex_unlock(&comm->setup_lock);
     /* Last, since its use of the communicator is what keeps that from being freed. */
     cc_handle_close(handle);

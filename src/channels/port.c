@@ -1,408 +1,169 @@
-/*
- * The proxy's loop. It neither allocates nor locks. A request stays in the ring until a link has
- * accepted it, so back-pressure needs no queue here and reaches only that port's producers.
- */
 #include "channels/port.h"
 
-#include "base/clock.h"
-#include "channels/decode.h"
-#include "channels/port_trace.h"
-#include "channels/ring.h"
+#include <stdio.h>
+#include <stdlib.h>
 
-enum {
-    SMALLEST_WINDOW = 16,
-    LONG_COPY_RUN = 64,
-    POSTED_IN_A_BACKOFF = 256, /* By the fastest producers. */
-};
-
-#define BACKOFF (2 * CC_MICROSECOND)
-#define ALL_BYTES UINT64_MAX
-
-/* What was decoded from the front of a ring, all for one route. */
-typedef struct decoded {
-    size_t transfers;
-    uint32_t requests;
-    int route;
-    uint64_t touched;
-    bool is_urgent; /* It holds a signal, a value or packets, which a peer may be waiting for. */
-} decoded_t;
-
-static uint64_t key_bit(uint32_t key)
+static cc_progress_t *progress_of(const cc_port_set_t *set)
 {
-    return UINT64_C(1) << key % 64;
+    return &set->params.connection->comm->context->progress;
 }
 
-static uint64_t count_posted(const cc_port_t *port)
+static void add_trace_tracks(cc_port_set_t *set)
 {
-    return port->queues[0]->posted + (port->queues[1] ? port->queues[1]->posted : 0);
-}
-
-static uint64_t count_completed(const cc_port_t *port)
-{
-    return port->queues[0]->completed + (port->queues[1] ? port->queues[1]->completed : 0);
-}
-
-static bool has_stopped(const cc_port_t *port)
-{
-    return __atomic_load_n(&port->host_state->port_stop, __ATOMIC_RELAXED) != CCOMM_OK;
-}
-
-static void want_completion(cc_port_t *port)
-{
-    port->queues[port->route]->wanted = port->queues[port->route]->posted;
-}
-
-static void fail_port(cc_port_set_t *set, cc_port_t *port, ccomm_status_t status)
-{
-    if (CC_TRACING(set))
-        cc_port_trace_failure(set, port, status);
-    if (!port->stopped)
-        cc_comm_fail_port(set->params.states, (uint32_t)(port - set->ports), status);
-    port->stopped = true;
-}
-
-static void break_port(cc_port_set_t *set, cc_port_t *port, ccomm_status_t status)
-{
-    fail_port(set, port, status);
-    port->in_flight = false;
-}
-
-/* Release: the producer may then reuse the slots, or what its flushed requests named. */
-static void publish(uint64_t *word, uint64_t position)
-{
-    __atomic_store_n(word, position, __ATOMIC_RELEASE);
-}
-
-static void track_completion(cc_port_set_t *set, cc_port_t *port)
-{
-    cc_link_queue_t *queue = port->queues[port->route];
-    if (queue->completed != queue->posted) {
-        ccomm_status_t status = queue->endpoint->link->ops->poll(queue);
-        if (status != CCOMM_OK) {
-            break_port(set, port, status);
-            return;
-        }
-    }
-    if (queue->completed == queue->posted) {
-        port->in_flight = false;
-        port->flush_count = 0;
-        port->touched = 0;
-        publish(&port->host_state->completed, port->tail);
-    } else if (port->flush_count > 0 && count_completed(port) >= port->flushes[0].posted) {
-        publish(&port->host_state->completed, port->flushes[0].position);
-        port->flushes[0] = port->flushes[1];
-        port->flush_count--;
+    cc_identity_t identity = set->params.states->identity;
+    for (uint32_t i = 0; i < set->count; i++, identity.number++) {
+        char name[sizeof(cc_identity_text_t) + 16];
+        snprintf(name, sizeof name, "%s to rank %d", cc_identity_text(identity).text,
+                 identity.peer);
+        set->ports[i].track = cc_trace_add_track(set->trace, name);
     }
 }
 
-/* The oldest flush keeps its place, so that a stream of later ones cannot starve it. */
-static void take_flush(cc_port_set_t *set, cc_port_t *port)
-{
-    if (CC_TRACING(set))
-        cc_port_trace_flush(set, port);
-    port->tail++;
-    port->copy_run = 0;
-    port->flush_count += port->flush_count < 2;
-    port->flushes[port->flush_count - 1] = (cc_pending_flush_t){port->tail, count_posted(port)};
-    want_completion(port);
-}
-
-/*
- * Adds the transfer that lies next in the scratch, unless it needs another route. A value stays on
- * the route in use if it can, because a change of route has to wait for completion.
- */
-static inline ccomm_status_t add_transfer(cc_port_set_t *set, decoded_t *decoded, bool is_signal)
+static ccomm_status_t open_queues(cc_port_set_t *set, cc_port_t *port, cc_writer_t *offer)
 {
     const cc_connection_t *connection = set->params.connection;
-    const cc_transfer_t *transfer = &set->scratch->transfers[decoded->transfers];
-    const cc_region_t *remote = transfer->remote;
-    const cc_region_t *local = transfer->local;
-    int route = local ? 0 : decoded->route;
-    uint8_t carriers =
-        remote->imported ? remote->carried_by & (local ? local->carried_by : 0xff) : 0;
-    if (!(carriers & set->link_bits[route])) {
-        ccomm_status_t status = cc_choose_route(connection, transfer, &route);
+    for (int route = 0; route < connection->endpoint_count; route++) {
+        cc_endpoint_t *endpoint = connection->endpoints[route];
+        uint64_t *marker = &port->host_state->markers[route];
+        cc_link_queue_params_t params = {set->params.own_queues, marker,
+                                         cc_states_device_address(set->params.states, marker),
+                                         set->ports[0].queues[route]};
+        cc_writer_t section = {0};
+        ccomm_status_t status =
+            endpoint->link->ops->queue_open(endpoint, &params, &section, &port->queues[route]);
+        cc_write_section(offer, &section);
         if (status != CCOMM_OK)
             return status;
     }
-    if (route != decoded->route && decoded->transfers > 0)
-        return CCOMM_PENDING;
-    decoded->route = route;
-    decoded->touched |= key_bit(remote->key) | (local ? key_bit(local->key) : 0);
-    set->scratch->origins[decoded->transfers++] = (cc_origin_t){decoded->requests, is_signal};
     return CCOMM_OK;
 }
 
-static ccomm_status_t add_inbox_word(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded,
-                                     uint64_t word, uint64_t value)
+ccomm_status_t cc_port_set_open(const cc_port_set_params_t *params, cc_writer_t *offer,
+                                cc_port_set_t **opened)
 {
-    uint64_t inbox = (uint64_t)(port - set->ports) * CCOMM_IMPL_INBOX_WORDS;
-    set->scratch->transfers[decoded->transfers] = (cc_transfer_t){
-        .remote = set->inboxes,
-        .remote_offset = (inbox + word) * sizeof value,
-        .value = value,
-        .bytes = sizeof value,
-        .operation = CC_VALUE,
-    };
-    return add_transfer(set, decoded, word == 0);
-}
+    uint32_t count = params->states->count;
+    cc_port_set_t *set = calloc(1, sizeof *set + count * sizeof *set->ports);
+    *opened = set;
+    if (!set)
+        return cc_fail_no_memory("port channels");
+    set->task = (cc_task_t){.ops = &cc_proxy_task_ops, .group = params->connection->comm};
+    cc_list_init(&set->task.node);
+    set->params = *params;
+    set->count = count;
+    set->trace = params->connection->comm->context->trace;
+    for (int route = 0; route < params->connection->endpoint_count; route++)
+        set->link_bits[route] = cc_link_bit(cc_endpoint_link(params->connection->endpoints[route]));
 
-static ccomm_status_t add_data(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded,
-                               const ccomm_impl_request_t *request, uint64_t bytes_taken)
-{
-    if ((request->command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_MAILBOX_VALUE)
-        return add_inbox_word(set, port, decoded,
-                              CCOMM_IMPL_MAILBOX_WORD + request->remote % CCOMM_MAILBOX_WORDS,
-                              cc_request_value(request));
-    cc_transfer_t *transfer = &set->scratch->transfers[decoded->transfers];
-    ccomm_status_t status = cc_decode_request(set->params.connection, request, transfer);
-    if (status != CCOMM_OK || transfer->bytes <= bytes_taken)
-        return status;
-    transfer->remote_offset += bytes_taken;
-    transfer->local_offset += bytes_taken;
-    transfer->bytes -= bytes_taken;
-    return add_transfer(set, decoded, false);
-}
-
-static bool is_plain_copy(uint64_t command)
-{
-    return (uint8_t)command == CCOMM_IMPL_PUT || (uint8_t)command == CCOMM_IMPL_GET;
-}
-
-/*
- * Adds the requests that differ only in their ranges from `model`, which gave the last transfer.
- * They share its regions and its route, so nothing is looked up. It leaves any other to its caller,
- * a bad one too.
- */
-static void add_similar(cc_port_set_t *set, const cc_port_t *port, ccomm_impl_request_t model,
-                        decoded_t *decoded)
-{
-    /* Copies, which the compiler can keep in registers across the ring's acquiring loads. */
-    cc_port_scratch_t *scratch = set->scratch;
-    const uint64_t *fifo = port->fifo;
-    const uint64_t tail = port->tail;
-    const uint32_t depth = set->params.ring_depth;
-    const size_t window = port->window;
-    size_t count = decoded->transfers;
-    uint32_t requests = decoded->requests;
-    cc_region_t *remote = scratch->transfers[count - 1].remote;
-    cc_region_t *local = scratch->transfers[count - 1].local;
-    const cc_operation_t operation = scratch->transfers[count - 1].operation;
-    const uint64_t remote_bytes = remote->bytes, local_bytes = local->bytes;
-
-    ccomm_impl_request_t next;
-    for (; requests < depth && count < window && cc_fifo_read(fifo, depth, tail + requests, &next);
-         requests++, count++) {
-        uint64_t bytes = next.command >> CCOMM_IMPL_BYTES_SHIFT;
-        /* No word of a request has its top bit, so the sums cannot wrap. */
-        if (next.keys != model.keys || (uint8_t)next.command != (uint8_t)model.command ||
-            bytes == 0 || next.remote + bytes > remote_bytes || next.local + bytes > local_bytes)
-            break;
-        scratch->transfers[count] =
-            (cc_transfer_t){remote, local, next.remote, {next.local}, bytes, operation};
-        scratch->origins[count] = (cc_origin_t){requests, false};
+    ccomm_status_t status = CCOMM_OK;
+    cc_progress_pause(progress_of(set));
+    for (uint32_t i = 0; i < count && status == CCOMM_OK; i++) {
+        uint64_t *fifo = params->fifos + (size_t)i * params->ring_depth * CCOMM_IMPL_REQUEST_WORDS;
+        cc_fifo_init(fifo, params->ring_depth, params->start);
+        set->ports[i] = (cc_port_t){.fifo = fifo,
+                                    .tail = params->start,
+                                    .window = CC_MAX_POSTED,
+                                    .signals = params->start,
+                                    .host_state = &params->states->host[i]};
+        status = open_queues(set, &set->ports[i], offer);
     }
-    decoded->transfers = count;
-    decoded->requests = requests;
+    cc_progress_resume(progress_of(set));
+    return status;
 }
 
-/*
- * Decodes up to a flush, a change of route or a bad request. If that lies between the data and the
- * signal of one request, the data is among the transfers and the request is not counted.
+static ccomm_status_t connect_queues(cc_port_set_t *set, cc_reader_t *offer)
+{
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
+        for (int route = 0; route < CC_ROUTES && port->queues[route]; route++) {
+            cc_link_queue_t *queue = port->queues[route];
+            const cc_link_ops_t *ops = queue->endpoint->link->ops;
+            cc_reader_t section = cc_read_section(offer);
+            ccomm_status_t status =
+                ops->queue_connect ? ops->queue_connect(queue, &section) : CCOMM_OK;
+            if (status != CCOMM_OK)
+                return status;
+        }
+    }
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_port_set_start(cc_port_set_t *set, cc_reader_t *offer, cc_region_t *inboxes)
+{
+    cc_progress_t *progress = progress_of(set);
+    if (set->trace)
+        add_trace_tracks(set);
+    cc_progress_pause(progress);
+    if (!progress->scratch)
+        progress->scratch = malloc(sizeof(cc_port_scratch_t));
+    set->scratch = progress->scratch;
+    set->inboxes = inboxes;
+    ccomm_status_t status =
+        set->scratch ? connect_queues(set, offer) : cc_fail_no_memory("the proxy");
+    if (status == CCOMM_OK) {
+        cc_list_append(&progress->tasks, &set->task.node);
+        cc_progress_wake(progress);
+    }
+    cc_progress_resume(progress);
+    return status;
+}
+
+/* Whether a kernel has had a failure on the port, or waits for room in its ring and will have one.
  */
-static ccomm_status_t decode_requests(cc_port_set_t *set, const cc_port_t *port,
-                                      ccomm_impl_request_t request, decoded_t *decoded)
+static bool kernel_sees_failure(const cc_port_set_t *set, const cc_port_t *port)
 {
     uint32_t depth = set->params.ring_depth;
-    uint64_t bytes_taken = port->bytes_taken;
-    uint64_t signals = port->signals;
-    do {
-        size_t before = decoded->transfers;
-        ccomm_status_t status = bytes_taken == ALL_BYTES
-                                    ? CCOMM_OK
-                                    : add_data(set, port, decoded, &request, bytes_taken);
-        if (status == CCOMM_OK && (request.command & CCOMM_IMPL_THEN_SIGNAL))
-            status = add_inbox_word(set, port, decoded, 0, ++signals);
-        if (status != CCOMM_OK)
-            return status;
-        bytes_taken = 0;
-        decoded->requests++;
-        if (!is_plain_copy(request.command))
-            decoded->is_urgent = true;
-        else if (decoded->transfers > before)
-            add_similar(set, port, request, decoded);
-    } while (decoded->requests < depth && decoded->transfers + 2 <= port->window &&
-             cc_fifo_read(port->fifo, depth, port->tail + decoded->requests, &request) &&
-             (request.command & CCOMM_IMPL_OPERATION_MASK) != CCOMM_IMPL_FLUSH);
-    return CCOMM_OK;
-}
-
-static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port,
-                         const decoded_t *decoded, cc_accepted_t accepted)
-{
-    size_t next = accepted.transfers;
-    uint64_t signals = 0;
-    for (size_t i = 0; i < next; i++)
-        signals += scratch->origins[i].is_signal;
-    port->signals += signals;
-
-    uint32_t requests =
-        next < decoded->transfers ? scratch->origins[next].request : decoded->requests;
-    if (next > 0 && scratch->origins[next - 1].request == requests)
-        port->bytes_taken = ALL_BYTES;
-    else
-        port->bytes_taken = (requests == 0 ? port->bytes_taken : 0) + accepted.bytes_of_next;
-    port->tail += requests;
-
-    /* What a full link leaves must be decoded again, so decode little more than it takes. */
-    size_t window = next == decoded->transfers ? 2 * port->window : next + next / 8;
-    window = window < SMALLEST_WINDOW ? SMALLEST_WINDOW : window;
-    port->window = (uint32_t)(window < CC_MAX_POSTED ? window : CC_MAX_POSTED);
+    uint64_t awaited = __atomic_load_n(&port->host_state->awaited, __ATOMIC_RELAXED);
+    ccomm_impl_request_t last;
+    return __atomic_load_n(&port->host_state->poison, __ATOMIC_RELAXED) != CCOMM_OK ||
+           ((int64_t)(awaited - port->tail) > 0 &&
+            cc_fifo_read(port->fifo, depth, port->tail + depth - 1, &last));
 }
 
 /*
- * A read of the line that a producer is filling makes each of its stores wait for this core's
- * cache. So a proxy that has caught up with a long run of copies lets some more gather, if
- * the ring has room for them.
+ * Whether closing loses requests that no flush follows. Those behind a slot that a batch reserved
+ * and never filled are always lost. Others count only if the drain `is_late`, because kernels that
+ * are still queued when their communicator is destroyed may post more.
  */
-static void consider_backoff(cc_port_t *port, const decoded_t *decoded, uint32_t depth)
+static bool drops_requests(const cc_port_set_t *set, const cc_port_t *port, bool is_late)
 {
-    port->copy_run = decoded->is_urgent ? 0 : port->copy_run + decoded->requests;
-    bool has_caught_up = decoded->transfers + 2 <= port->window;
-    if (port->copy_run >= LONG_COPY_RUN && has_caught_up &&
-        decoded->requests + POSTED_IN_A_BACKOFF <= depth)
-        port->backoff_until = cc_now() + BACKOFF;
-}
-
-static bool is_backing_off(cc_port_t *port)
-{
-    if (port->backoff_until != 0 && cc_now() >= port->backoff_until)
-        port->backoff_until = 0;
-    return port->backoff_until != 0;
-}
-
-static bool take_transfers(cc_port_set_t *set, cc_port_t *port, ccomm_impl_request_t first)
-{
-    decoded_t decoded = {.route = port->route};
-    ccomm_status_t status = decode_requests(set, port, first, &decoded);
-    /* A bad request fails the port only at the front, so that all before it are carried out. */
-    if (status != CCOMM_OK && decoded.transfers == 0 && decoded.requests == 0) {
-        fail_port(set, port, status);
-        return true;
-    }
-
-    cc_accepted_t accepted = {0};
-    if (decoded.transfers > 0) {
-        cc_link_queue_t *queue = port->queues[port->route];
-        if (decoded.route != port->route && queue->completed != queue->posted) {
-            want_completion(port);
-            return false;
-        }
-        port->route = (uint8_t)decoded.route;
-        port->touched |= decoded.touched;
-        queue = port->queues[port->route];
-        uint64_t since = CC_TRACING(set) ? cc_now() : 0;
-        status = queue->endpoint->link->ops->post(queue, set->scratch->transfers, decoded.transfers,
-                                                  &accepted);
-        if (status != CCOMM_OK) {
-            break_port(set, port, status);
-            return true;
-        }
-        if (CC_TRACING(set)) {
-            cc_port_trace_post(set, port, since, accepted);
-            /* Unasked, a link would report it only when the proxy is about to nap. */
-            want_completion(port);
-        }
-    }
-    if (accepted.transfers == decoded.transfers)
-        consider_backoff(port, &decoded, set->params.ring_depth);
-    advance_tail(set->scratch, port, &decoded, accepted);
-    return decoded.transfers == 0 || accepted.transfers > 0 || accepted.bytes_of_next > 0;
-}
-
-static bool take_requests(cc_port_set_t *set, cc_port_t *port, ccomm_impl_request_t first)
-{
-    if (has_stopped(port)) {
-        port->stopped = true;
+    if (!set->inboxes || kernel_sees_failure(set, port))
         return false;
-    }
-    port->in_flight = true;
-    if ((first.command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_FLUSH)
-        take_flush(set, port);
-    else if (!take_transfers(set, port, first))
-        return false;
-    publish(&port->host_state->tail, port->tail);
-    return true;
-}
-
-static bool poll_ports(cc_task_t *task, bool about_to_sleep)
-{
-    cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
-    bool worked = false;
-    if (about_to_sleep)
-        cc_states_note_health(set->params.states);
-    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
+    const cc_link_queue_t *queue = port->queues[port->route];
+    bool unflushed =
+        queue->completed != queue->posted &&
+        !cc_endpoint_has(queue->endpoint, CC_LINK_COMPLETES_ALONE) &&
+        (port->flush_count == 0 || port->flushes[port->flush_count - 1].position != port->tail);
+    bool has_gap = false;
+    bool is_blocked = false;
+    for (uint32_t i = 0; i < set->params.ring_depth; i++) {
         ccomm_impl_request_t request;
-        if (is_backing_off(port))
-            worked = true;
-        else if (!port->stopped &&
-                 cc_fifo_read(port->fifo, set->params.ring_depth, port->tail, &request))
-            worked |= take_requests(set, port, request);
-        if (!port->in_flight)
-            continue;
-        /* With time to spare, learn of completion unasked: it shows errors, and speeds closing. */
-        if (about_to_sleep && !port->stopped)
-            want_completion(port);
-        uint64_t before = port->queues[port->route]->completed;
-        track_completion(set, port);
-        bool advanced = port->queues[port->route]->completed != before;
-        worked |= !about_to_sleep && advanced;
-        if (CC_TRACING(set) && (advanced || (port->traced_in_flight && !port->in_flight)))
-            cc_port_trace_completion(set, port);
-    }
-    return worked;
-}
-
-/* A stopped port's peer may never answer. Only copies that the device has queued are sure to end.
- */
-static bool can_finish(const cc_port_t *port)
-{
-    return !has_stopped(port) ||
-           cc_endpoint_has(port->queues[port->route]->endpoint, CC_LINK_COMPLETES_ALONE);
-}
-
-static bool ports_drained(cc_task_t *task)
-{
-    cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
-    bool drained = true;
-    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
-        ccomm_impl_request_t request;
-        if (!has_stopped(port) &&
-            cc_fifo_read(port->fifo, set->params.ring_depth, port->tail, &request)) {
-            drained = false;
-        } else if (port->in_flight && can_finish(port)) {
-            want_completion(port);
-            drained = false;
+        if (!cc_fifo_read(port->fifo, set->params.ring_depth, port->tail + i, &request)) {
+            has_gap = true;
+        } else if (request.command != CCOMM_IMPL_NOTHING) {
+            unflushed = (request.command & CCOMM_IMPL_OPERATION_MASK) != CCOMM_IMPL_FLUSH;
+            is_blocked = has_gap;
         }
     }
-    return drained;
+    return unflushed && (is_late || is_blocked);
 }
 
-static bool ports_quiesced(cc_task_t *task, uint32_t key, uint64_t epoch)
+cc_usage_t cc_port_set_close(cc_port_set_t *set, uint64_t deadline, bool *dropped)
 {
-    cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
-    bool quiesced = true;
-    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
-        if (!port->in_flight || !(port->touched & key_bit(key)) || !can_finish(port))
-            continue;
-        if (port->epoch < epoch) {
-            port->epoch = epoch;
-            port->epoch_posted = count_posted(port);
-            want_completion(port);
-        }
-        quiesced &= count_completed(port) >= port->epoch_posted;
-    }
-    return quiesced;
-}
+    if (!set)
+        return CC_IDLE;
+    cc_progress_t *progress = progress_of(set);
+    bool is_late = deadline == 0 ? atomic_load(&set->params.connection->comm->is_undrained)
+                                 : !cc_progress_drain(progress, &set->task, deadline);
 
-const cc_task_ops_t cc_proxy_task_ops = {poll_ports, ports_drained, ports_quiesced};
+    cc_usage_t usage = CC_IDLE;
+    cc_progress_pause(progress);
+    cc_list_remove(&set->task.node);
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++)
+        *dropped |= drops_requests(set, port, is_late);
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++)
+        for (int route = 0; route < CC_ROUTES && port->queues[route]; route++)
+            usage |= port->queues[route]->endpoint->link->ops->queue_close(port->queues[route]);
+    atomic_fetch_or(&set->params.connection->comm->context->usage, usage);
+    cc_progress_resume(progress);
+    free(set);
+    return usage;
+}

@@ -1,160 +1,623 @@
 #include "channels/proxy.h"
 
-#include <stdlib.h>
+#include <inttypes.h>
 
-#include "channels/port_trace.h"
-#include "channels/ring.h"
+#include "base/clock.h"
+#include "core/errors.h"
+#include "core/region.h"
 
-static cc_progress_t *progress_of(const cc_port_set_t *set)
+enum {
+    SMALLEST_WINDOW = 16,
+    LONG_COPY_RUN = 64,
+    POSTED_IN_A_BACKOFF = 256, /* By the fastest producers. */
+};
+
+#define BACKOFF (2 * CC_MICROSECOND)
+#define ALL_BYTES UINT64_MAX
+
+#define TRACING(set) __builtin_expect((set)->trace != NULL, 0)
+
+/* What was decoded from the front of a ring, all for one route. */
+typedef struct decoded {
+    size_t transfers;
+    uint32_t requests;
+    int route;
+    uint64_t touched;
+    bool is_urgent; /* It holds a signal, a value or packets, which a peer may be waiting for. */
+} decoded_t;
+
+/* The ring's lap displaces the top bit of a request's value, which travels in its command. */
+static inline uint64_t request_value(const ccomm_impl_request_t *request)
 {
-    return &set->params.connection->comm->context->progress;
+    return request->local | (request->command & CCOMM_IMPL_VALUE_TOP_BIT ? CCOMM_IMPL_LAP_BIT : 0);
 }
 
-static ccomm_status_t open_queues(cc_port_set_t *set, cc_port_t *port, cc_writer_t *offer)
+__attribute__((cold)) static ccomm_status_t refuse_range(const cc_region_t *region, uint32_t owner,
+                                                         const char *side, uint64_t offset,
+                                                         uint64_t bytes)
 {
-    const cc_connection_t *connection = set->params.connection;
-    for (int route = 0; route < connection->endpoint_count; route++) {
-        cc_endpoint_t *endpoint = connection->endpoints[route];
-        uint64_t *marker = &port->host_state->markers[route];
-        cc_link_queue_params_t params = {set->params.own_queues, marker,
-                                         cc_states_device_address(set->params.states, marker),
-                                         set->ports[0].queues[route]};
-        cc_writer_t section = {0};
-        ccomm_status_t status =
-            endpoint->link->ops->queue_open(endpoint, &params, &section, &port->queues[route]);
-        cc_write_section(offer, &section);
-        if (status != CCOMM_OK)
-            return status;
+    if (!region)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "the %s ref's key was released: its region was closed before the proxy took "
+                       "the request, so flush before you close",
+                       side);
+    if (region->owner != owner)
+        return cc_fail(CCOMM_ERR_INVALID, "the %s ref names memory of the wrong peer", side);
+    return cc_fail(CCOMM_ERR_RANGE,
+                   "%" PRIu64 " bytes at offset %" PRIu64
+                   " are out of range: the %s region has %" PRIu64,
+                   bytes, offset, side, region->bytes);
+}
+
+static inline ccomm_status_t find_range(const cc_connection_t *connection, bool remote,
+                                        uint32_t key, uint64_t offset, uint64_t bytes,
+                                        cc_region_t **found)
+{
+    const cc_context_t *context = connection->comm->context;
+    uint32_t owner = remote ? connection->owner : context->owner;
+    cc_region_t *region = cc_keys_find(&context->progress.keys, key);
+    if (!region || region->owner != owner ||
+        (bytes != 0 && (offset > region->bytes || bytes > region->bytes - offset)))
+        return refuse_range(region, owner, remote ? "remote" : "local", offset, bytes);
+    *found = region;
+    return remote ? cc_region_check_revoked(region, connection->peer) : CCOMM_OK;
+}
+
+static bool is_aligned(const cc_region_t *region, uint64_t offset, uint64_t bytes)
+{
+    return ((region->misalignment + offset) | bytes) % sizeof(uint64_t) == 0;
+}
+
+static ccomm_status_t decode_request(const cc_connection_t *connection,
+                                     const ccomm_impl_request_t *request, cc_transfer_t *transfer)
+{
+    *transfer = (cc_transfer_t){.remote_offset = request->remote,
+                                .local_offset = request->local,
+                                .bytes = request->command >> CCOMM_IMPL_BYTES_SHIFT};
+    switch (request->command & CCOMM_IMPL_OPERATION_MASK) {
+    case CCOMM_IMPL_NOTHING:
+        transfer->bytes = 0;
+        return CCOMM_OK;
+    case CCOMM_IMPL_PUT:
+        transfer->operation = CC_PUT;
+        break;
+    case CCOMM_IMPL_GET:
+        transfer->operation = CC_GET;
+        break;
+    case CCOMM_IMPL_PACKETS:
+        transfer->operation = CC_PACKETS;
+        break;
+    case CCOMM_IMPL_VALUE:
+        transfer->operation = CC_VALUE;
+        transfer->bytes = sizeof(uint64_t);
+        transfer->value = request_value(request);
+        break;
+    default:
+        return cc_fail(CCOMM_ERR_INVALID, "its ring holds an unknown request: check the kernel for "
+                                          "stray stores");
     }
+
+    ccomm_status_t status = find_range(connection, true, (uint32_t)request->keys,
+                                       transfer->remote_offset, transfer->bytes, &transfer->remote);
+    if (status == CCOMM_OK && transfer->operation != CC_VALUE)
+        status = find_range(connection, false, (uint32_t)(request->keys >> 32),
+                            transfer->local_offset, transfer->bytes, &transfer->local);
+    if (status != CCOMM_OK || transfer->operation == CC_PUT || transfer->operation == CC_GET)
+        return status;
+    if (!is_aligned(transfer->remote, transfer->remote_offset, transfer->bytes) ||
+        (transfer->local && !is_aligned(transfer->local, transfer->local_offset, 0)))
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "the word is misaligned: its address must be a multiple of 8");
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_port_set_open(const cc_port_set_params_t *params, cc_writer_t *offer,
-                                cc_port_set_t **opened)
+/* Set-up has registered all that it could, because doing so here would stall every port. */
+static ccomm_status_t check_local(const cc_connection_t *connection, cc_link_t *link,
+                                  cc_region_t *local, bool is_last_route)
 {
-    uint32_t count = params->states->count;
-    cc_port_set_t *set = calloc(1, sizeof *set + count * sizeof *set->ports);
-    *opened = set;
-    if (!set)
-        return cc_fail_no_memory("port channels");
-    set->task = (cc_task_t){.ops = &cc_proxy_task_ops, .group = params->connection->comm};
-    cc_list_init(&set->task.node);
-    set->params = *params;
-    set->count = count;
-    set->trace = params->connection->comm->context->trace;
-    for (int route = 0; route < params->connection->endpoint_count; route++)
-        set->link_bits[route] = cc_link_bit(cc_endpoint_link(params->connection->endpoints[route]));
+    if (!(link->ops->capabilities & CC_LINK_PINS_MEMORY))
+        return cc_link_register_mr(link, local, is_last_route);
+    if (local->carried_by & cc_link_bit(link->ops->id))
+        return CCOMM_OK;
+    const char *reason =
+        local->why_unregistered ? local->why_unregistered : "the NIC has not registered it";
+    if (is_last_route)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s", reason);
+    cc_region_warn_unregistered(connection, local, reason);
+    return CCOMM_ERR_UNSUPPORTED;
+}
 
-    ccomm_status_t status = CCOMM_OK;
-    cc_progress_pause(progress_of(set));
-    for (uint32_t i = 0; i < count && status == CCOMM_OK; i++) {
-        uint64_t *fifo = params->fifos + (size_t)i * params->ring_depth * CCOMM_IMPL_REQUEST_WORDS;
-        cc_fifo_init(fifo, params->ring_depth, params->start);
-        set->ports[i] = (cc_port_t){.fifo = fifo,
-                                    .tail = params->start,
-                                    .window = CC_MAX_POSTED,
-                                    .signals = params->start,
-                                    .host_state = &params->states->host[i]};
-        status = open_queues(set, &set->ports[i], offer);
+static ccomm_status_t check_route(const cc_connection_t *connection, int route,
+                                  const cc_transfer_t *transfer)
+{
+    cc_endpoint_t *endpoint = connection->endpoints[route];
+    bool explain = route == connection->endpoint_count - 1;
+    ccomm_link_t link = cc_endpoint_link(endpoint);
+    cc_region_t *remote = transfer->remote;
+    bool maps = cc_endpoint_has(endpoint, CC_LINK_USES_MAPPINGS);
+    /* On a channel to oneself, the remote region may be one that was never shared. */
+    if (!remote->imported && maps)
+        cc_link_register_mr(endpoint->link, remote, false);
+    if (!(remote->carried_by & cc_link_bit(link)) || (!remote->imported && !maps))
+        return !explain ? CCOMM_ERR_UNSUPPORTED
+                        : cc_fail(CCOMM_ERR_UNSUPPORTED,
+                                  "the %s link cannot reach the remote region, which is %s: leave "
+                                  "CCOMM_LINK unset, or see the warning in the log",
+                                  cc_link_names[link],
+                                  !remote->imported ? "not an import"
+                                  : remote->address ? "refused by it"
+                                                    : "not mapped");
+    return transfer->local ? check_local(connection, endpoint->link, transfer->local, explain)
+                           : CCOMM_OK;
+}
+
+__attribute__((noinline)) static ccomm_status_t
+choose_route(const cc_connection_t *connection, const cc_transfer_t *transfer, int *route)
+{
+    ccomm_status_t status = CCOMM_ERR_UNSUPPORTED;
+    for (int i = 0; i < CC_ROUTES && connection->endpoints[i] && status != CCOMM_OK; i++) {
+        status = check_route(connection, i, transfer);
+        *route = i;
     }
-    cc_progress_resume(progress_of(set));
     return status;
 }
 
-static ccomm_status_t connect_queues(cc_port_set_t *set, cc_reader_t *offer)
+static const char *const operation_names[] = {
+    [CC_PUT] = "put", [CC_GET] = "get", [CC_PACKETS] = "packets", [CC_VALUE] = "value"};
+
+static cc_event_t event_of(const cc_port_t *port, const char *name, cc_phase_t phase, uint64_t time)
 {
-    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
-        for (int route = 0; route < CC_ROUTES && port->queues[route]; route++) {
-            cc_link_queue_t *queue = port->queues[route];
-            const cc_link_ops_t *ops = queue->endpoint->link->ops;
-            cc_reader_t section = cc_read_section(offer);
-            ccomm_status_t status =
-                ops->queue_connect ? ops->queue_connect(queue, &section) : CCOMM_OK;
-            if (status != CCOMM_OK)
-                return status;
+    return (cc_event_t){.name = name, .phase = phase, .track = port->track, .time = time};
+}
+
+static void set_arg(cc_event_t *event, int index, const char *name, uint64_t value)
+{
+    event->args[index].name = name;
+    event->args[index].value = value;
+}
+
+static uint64_t request_number(const cc_port_set_t *set, const cc_port_t *port, uint32_t from_tail)
+{
+    return port->tail + from_tail - set->params.start;
+}
+
+/* The span's two ends must alternate, even where one is lost. */
+static void set_in_flight(cc_port_set_t *set, cc_port_t *port, bool in_flight, uint64_t time)
+{
+    cc_event_t event = event_of(port, "in flight", in_flight ? CC_PHASE_BEGIN : CC_PHASE_END, time);
+    if (port->traced_in_flight != in_flight && cc_trace_record(set->trace, &event))
+        port->traced_in_flight = in_flight;
+}
+
+__attribute__((noinline)) static void trace_post(cc_port_set_t *set, cc_port_t *port,
+                                                 uint64_t since, cc_accepted_t accepted)
+{
+    size_t count = accepted.transfers + (accepted.bytes_of_next > 0);
+    if (count == 0)
+        return;
+    cc_event_t post = event_of(port, "post", CC_PHASE_SPAN, since + 1);
+    post.duration = cc_now() - since;
+    post.duration = post.duration > count ? post.duration : count + 1;
+    set_arg(&post, 0, "transfers", count);
+    set_in_flight(set, port, true, since);
+    cc_trace_record(set->trace, &post);
+
+    uint64_t signals = port->signals - set->params.start;
+    for (size_t i = 0; i < count; i++) {
+        const cc_transfer_t *transfer = &set->scratch->transfers[i];
+        cc_event_t event = event_of(port, operation_names[transfer->operation], CC_PHASE_INSTANT,
+                                    post.time + 1 + i);
+        set_arg(&event, 0, "request", request_number(set, port, set->scratch->origins[i].request));
+        if (set->scratch->origins[i].is_signal) {
+            event.name = "signal";
+            set_arg(&event, 1, "number", ++signals);
+        } else {
+            set_arg(&event, 1, "bytes",
+                    i < accepted.transfers ? transfer->bytes : accepted.bytes_of_next);
+        }
+        cc_trace_record(set->trace, &event);
+    }
+}
+
+__attribute__((noinline)) static void trace_flush(cc_port_set_t *set, cc_port_t *port)
+{
+    cc_event_t event = event_of(port, "flush", CC_PHASE_INSTANT, cc_now());
+    set_arg(&event, 0, "request", request_number(set, port, 0));
+    cc_trace_record(set->trace, &event);
+}
+
+__attribute__((noinline)) static void trace_completion(cc_port_set_t *set, cc_port_t *port)
+{
+    const cc_link_queue_t *queue = port->queues[port->route];
+    cc_event_t event = event_of(port, "completion", CC_PHASE_INSTANT, cc_now());
+    cc_trace_record(set->trace, &event);
+    set_in_flight(set, port, queue->completed != queue->posted, event.time + 1);
+}
+
+__attribute__((noinline)) static void trace_failure(cc_port_set_t *set, cc_port_t *port,
+                                                    ccomm_status_t status)
+{
+    cc_event_t event = event_of(port, ccomm_status_name(status), CC_PHASE_INSTANT, cc_now());
+    set_arg(&event, 0, "request", request_number(set, port, 0));
+    cc_trace_record(set->trace, &event);
+}
+
+static uint64_t key_bit(uint32_t key)
+{
+    return UINT64_C(1) << key % 64;
+}
+
+static uint64_t count_posted(const cc_port_t *port)
+{
+    return port->queues[0]->posted + (port->queues[1] ? port->queues[1]->posted : 0);
+}
+
+static uint64_t count_completed(const cc_port_t *port)
+{
+    return port->queues[0]->completed + (port->queues[1] ? port->queues[1]->completed : 0);
+}
+
+static bool has_stopped(const cc_port_t *port)
+{
+    return __atomic_load_n(&port->host_state->port_stop, __ATOMIC_RELAXED) != CCOMM_OK;
+}
+
+static void want_completion(cc_port_t *port)
+{
+    port->queues[port->route]->wanted = port->queues[port->route]->posted;
+}
+
+static void fail_port(cc_port_set_t *set, cc_port_t *port, ccomm_status_t status)
+{
+    if (TRACING(set))
+        trace_failure(set, port, status);
+    if (!port->stopped)
+        cc_comm_fail_port(set->params.states, (uint32_t)(port - set->ports), status);
+    port->stopped = true;
+}
+
+static void break_port(cc_port_set_t *set, cc_port_t *port, ccomm_status_t status)
+{
+    fail_port(set, port, status);
+    port->in_flight = false;
+}
+
+/* Release: the producer may then reuse the slots, or what its flushed requests named. */
+static void publish(uint64_t *word, uint64_t position)
+{
+    __atomic_store_n(word, position, __ATOMIC_RELEASE);
+}
+
+static void track_completion(cc_port_set_t *set, cc_port_t *port)
+{
+    cc_link_queue_t *queue = port->queues[port->route];
+    if (queue->completed != queue->posted) {
+        ccomm_status_t status = queue->endpoint->link->ops->poll(queue);
+        if (status != CCOMM_OK) {
+            break_port(set, port, status);
+            return;
         }
     }
-    return CCOMM_OK;
-}
-
-ccomm_status_t cc_port_set_start(cc_port_set_t *set, cc_reader_t *offer, cc_region_t *inboxes)
-{
-    cc_progress_t *progress = progress_of(set);
-    if (CC_TRACING(set))
-        cc_port_trace_open(set);
-    cc_progress_pause(progress);
-    if (!progress->scratch)
-        progress->scratch = malloc(sizeof(cc_port_scratch_t));
-    set->scratch = progress->scratch;
-    set->inboxes = inboxes;
-    ccomm_status_t status =
-        set->scratch ? connect_queues(set, offer) : cc_fail_no_memory("the proxy");
-    if (status == CCOMM_OK) {
-        cc_list_append(&progress->tasks, &set->task.node);
-        cc_progress_wake(progress);
+    if (queue->completed == queue->posted) {
+        port->in_flight = false;
+        port->flush_count = 0;
+        port->touched = 0;
+        publish(&port->host_state->completed, port->tail);
+    } else if (port->flush_count > 0 && count_completed(port) >= port->flushes[0].posted) {
+        publish(&port->host_state->completed, port->flushes[0].position);
+        port->flushes[0] = port->flushes[1];
+        port->flush_count--;
     }
-    cc_progress_resume(progress);
-    return status;
 }
 
-/* Whether a kernel has had a failure on the port, or waits for room in its ring and will have one.
- */
-static bool kernel_sees_failure(const cc_port_set_t *set, const cc_port_t *port)
+/* The oldest flush keeps its place, so that a stream of later ones cannot starve it. */
+static void take_flush(cc_port_set_t *set, cc_port_t *port)
 {
-    uint32_t depth = set->params.ring_depth;
-    uint64_t awaited = __atomic_load_n(&port->host_state->awaited, __ATOMIC_RELAXED);
-    ccomm_impl_request_t last;
-    return __atomic_load_n(&port->host_state->poison, __ATOMIC_RELAXED) != CCOMM_OK ||
-           ((int64_t)(awaited - port->tail) > 0 &&
-            cc_fifo_read(port->fifo, depth, port->tail + depth - 1, &last));
+    if (TRACING(set))
+        trace_flush(set, port);
+    port->tail++;
+    port->copy_run = 0;
+    port->flush_count += port->flush_count < 2;
+    port->flushes[port->flush_count - 1] = (cc_pending_flush_t){port->tail, count_posted(port)};
+    want_completion(port);
 }
 
 /*
- * Whether closing loses requests that no flush follows. Those behind a slot that a batch reserved
- * and never filled are always lost. Others count only if the drain `is_late`, because kernels that
- * are still queued when their communicator is destroyed may post more.
+ * Adds the transfer that lies next in the scratch, unless it needs another route. A value stays on
+ * the route in use if it can, because a change of route has to wait for completion.
  */
-static bool drops_requests(const cc_port_set_t *set, const cc_port_t *port, bool is_late)
+static inline ccomm_status_t add_transfer(cc_port_set_t *set, decoded_t *decoded, bool is_signal)
 {
-    if (!set->inboxes || kernel_sees_failure(set, port))
-        return false;
-    const cc_link_queue_t *queue = port->queues[port->route];
-    bool unflushed =
-        queue->completed != queue->posted &&
-        !cc_endpoint_has(queue->endpoint, CC_LINK_COMPLETES_ALONE) &&
-        (port->flush_count == 0 || port->flushes[port->flush_count - 1].position != port->tail);
-    bool has_gap = false;
-    bool is_blocked = false;
-    for (uint32_t i = 0; i < set->params.ring_depth; i++) {
-        ccomm_impl_request_t request;
-        if (!cc_fifo_read(port->fifo, set->params.ring_depth, port->tail + i, &request)) {
-            has_gap = true;
-        } else if (request.command != CCOMM_IMPL_NOTHING) {
-            unflushed = (request.command & CCOMM_IMPL_OPERATION_MASK) != CCOMM_IMPL_FLUSH;
-            is_blocked = has_gap;
+    const cc_connection_t *connection = set->params.connection;
+    const cc_transfer_t *transfer = &set->scratch->transfers[decoded->transfers];
+    const cc_region_t *remote = transfer->remote;
+    const cc_region_t *local = transfer->local;
+    int route = local ? 0 : decoded->route;
+    uint8_t carriers =
+        remote->imported ? remote->carried_by & (local ? local->carried_by : 0xff) : 0;
+    if (!(carriers & set->link_bits[route])) {
+        ccomm_status_t status = choose_route(connection, transfer, &route);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    if (route != decoded->route && decoded->transfers > 0)
+        return CCOMM_PENDING;
+    decoded->route = route;
+    decoded->touched |= key_bit(remote->key) | (local ? key_bit(local->key) : 0);
+    set->scratch->origins[decoded->transfers++] = (cc_origin_t){decoded->requests, is_signal};
+    return CCOMM_OK;
+}
+
+static ccomm_status_t add_inbox_word(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded,
+                                     uint64_t word, uint64_t value)
+{
+    uint64_t inbox = (uint64_t)(port - set->ports) * CCOMM_IMPL_INBOX_WORDS;
+    set->scratch->transfers[decoded->transfers] = (cc_transfer_t){
+        .remote = set->inboxes,
+        .remote_offset = (inbox + word) * sizeof value,
+        .value = value,
+        .bytes = sizeof value,
+        .operation = CC_VALUE,
+    };
+    return add_transfer(set, decoded, word == 0);
+}
+
+static ccomm_status_t add_data(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded,
+                               const ccomm_impl_request_t *request, uint64_t bytes_taken)
+{
+    if ((request->command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_MAILBOX_VALUE)
+        return add_inbox_word(set, port, decoded,
+                              CCOMM_IMPL_MAILBOX_WORD + request->remote % CCOMM_MAILBOX_WORDS,
+                              request_value(request));
+    cc_transfer_t *transfer = &set->scratch->transfers[decoded->transfers];
+    ccomm_status_t status = decode_request(set->params.connection, request, transfer);
+    if (status != CCOMM_OK || transfer->bytes <= bytes_taken)
+        return status;
+    transfer->remote_offset += bytes_taken;
+    transfer->local_offset += bytes_taken;
+    transfer->bytes -= bytes_taken;
+    return add_transfer(set, decoded, false);
+}
+
+static bool is_plain_copy(uint64_t command)
+{
+    return (uint8_t)command == CCOMM_IMPL_PUT || (uint8_t)command == CCOMM_IMPL_GET;
+}
+
+/*
+ * Adds the requests that differ only in their ranges from `model`, which gave the last transfer.
+ * They share its regions and its route, so nothing is looked up. It leaves any other to its caller,
+ * a bad one too.
+ */
+static void add_similar(cc_port_set_t *set, const cc_port_t *port, ccomm_impl_request_t model,
+                        decoded_t *decoded)
+{
+    /* Copies, which the compiler can keep in registers across the ring's acquiring loads. */
+    cc_port_scratch_t *scratch = set->scratch;
+    const uint64_t *fifo = port->fifo;
+    const uint64_t tail = port->tail;
+    const uint32_t depth = set->params.ring_depth;
+    const size_t window = port->window;
+    size_t count = decoded->transfers;
+    uint32_t requests = decoded->requests;
+    cc_region_t *remote = scratch->transfers[count - 1].remote;
+    cc_region_t *local = scratch->transfers[count - 1].local;
+    const cc_operation_t operation = scratch->transfers[count - 1].operation;
+    const uint64_t remote_bytes = remote->bytes, local_bytes = local->bytes;
+
+    ccomm_impl_request_t next;
+    for (; requests < depth && count < window && cc_fifo_read(fifo, depth, tail + requests, &next);
+         requests++, count++) {
+        uint64_t bytes = next.command >> CCOMM_IMPL_BYTES_SHIFT;
+        /* No word of a request has its top bit, so the sums cannot wrap. */
+        if (next.keys != model.keys || (uint8_t)next.command != (uint8_t)model.command ||
+            bytes == 0 || next.remote + bytes > remote_bytes || next.local + bytes > local_bytes)
+            break;
+        scratch->transfers[count] =
+            (cc_transfer_t){remote, local, next.remote, {next.local}, bytes, operation};
+        scratch->origins[count] = (cc_origin_t){requests, false};
+    }
+    decoded->transfers = count;
+    decoded->requests = requests;
+}
+
+/*
+ * Decodes up to a flush, a change of route or a bad request. If that lies between the data and the
+ * signal of one request, the data is among the transfers and the request is not counted.
+ */
+static ccomm_status_t decode_requests(cc_port_set_t *set, const cc_port_t *port,
+                                      ccomm_impl_request_t request, decoded_t *decoded)
+{
+    uint32_t depth = set->params.ring_depth;
+    uint64_t bytes_taken = port->bytes_taken;
+    uint64_t signals = port->signals;
+    do {
+        size_t before = decoded->transfers;
+        ccomm_status_t status = bytes_taken == ALL_BYTES
+                                    ? CCOMM_OK
+                                    : add_data(set, port, decoded, &request, bytes_taken);
+        if (status == CCOMM_OK && (request.command & CCOMM_IMPL_THEN_SIGNAL))
+            status = add_inbox_word(set, port, decoded, 0, ++signals);
+        if (status != CCOMM_OK)
+            return status;
+        bytes_taken = 0;
+        decoded->requests++;
+        if (!is_plain_copy(request.command))
+            decoded->is_urgent = true;
+        else if (decoded->transfers > before)
+            add_similar(set, port, request, decoded);
+    } while (decoded->requests < depth && decoded->transfers + 2 <= port->window &&
+             cc_fifo_read(port->fifo, depth, port->tail + decoded->requests, &request) &&
+             (request.command & CCOMM_IMPL_OPERATION_MASK) != CCOMM_IMPL_FLUSH);
+    return CCOMM_OK;
+}
+
+static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port,
+                         const decoded_t *decoded, cc_accepted_t accepted)
+{
+    size_t next = accepted.transfers;
+    uint64_t signals = 0;
+    for (size_t i = 0; i < next; i++)
+        signals += scratch->origins[i].is_signal;
+    port->signals += signals;
+
+    uint32_t requests =
+        next < decoded->transfers ? scratch->origins[next].request : decoded->requests;
+    if (next > 0 && scratch->origins[next - 1].request == requests)
+        port->bytes_taken = ALL_BYTES;
+    else
+        port->bytes_taken = (requests == 0 ? port->bytes_taken : 0) + accepted.bytes_of_next;
+    port->tail += requests;
+
+    /* What a full link leaves must be decoded again, so decode little more than it takes. */
+    size_t window = next == decoded->transfers ? 2 * port->window : next + next / 8;
+    window = window < SMALLEST_WINDOW ? SMALLEST_WINDOW : window;
+    port->window = (uint32_t)(window < CC_MAX_POSTED ? window : CC_MAX_POSTED);
+}
+
+/*
+ * A read of the line that a producer is filling makes each of its stores wait for this core's
+ * cache. So a proxy that has caught up with a long run of copies lets some more gather, if
+ * the ring has room for them.
+ */
+static void consider_backoff(cc_port_t *port, const decoded_t *decoded, uint32_t depth)
+{
+    port->copy_run = decoded->is_urgent ? 0 : port->copy_run + decoded->requests;
+    bool has_caught_up = decoded->transfers + 2 <= port->window;
+    if (port->copy_run >= LONG_COPY_RUN && has_caught_up &&
+        decoded->requests + POSTED_IN_A_BACKOFF <= depth)
+        port->backoff_until = cc_now() + BACKOFF;
+}
+
+static bool is_backing_off(cc_port_t *port)
+{
+    if (port->backoff_until != 0 && cc_now() >= port->backoff_until)
+        port->backoff_until = 0;
+    return port->backoff_until != 0;
+}
+
+static bool take_transfers(cc_port_set_t *set, cc_port_t *port, ccomm_impl_request_t first)
+{
+    decoded_t decoded = {.route = port->route};
+    ccomm_status_t status = decode_requests(set, port, first, &decoded);
+    /* A bad request fails the port only at the front, so that all before it are carried out. */
+    if (status != CCOMM_OK && decoded.transfers == 0 && decoded.requests == 0) {
+        fail_port(set, port, status);
+        return true;
+    }
+
+    cc_accepted_t accepted = {0};
+    if (decoded.transfers > 0) {
+        cc_link_queue_t *queue = port->queues[port->route];
+        if (decoded.route != port->route && queue->completed != queue->posted) {
+            want_completion(port);
+            return false;
+        }
+        port->route = (uint8_t)decoded.route;
+        port->touched |= decoded.touched;
+        queue = port->queues[port->route];
+        uint64_t since = TRACING(set) ? cc_now() : 0;
+        status = queue->endpoint->link->ops->post(queue, set->scratch->transfers, decoded.transfers,
+                                                  &accepted);
+        if (status != CCOMM_OK) {
+            break_port(set, port, status);
+            return true;
+        }
+        if (TRACING(set)) {
+            trace_post(set, port, since, accepted);
+            /* Unasked, a link would report it only when the proxy is about to nap. */
+            want_completion(port);
         }
     }
-    return unflushed && (is_late || is_blocked);
+    if (accepted.transfers == decoded.transfers)
+        consider_backoff(port, &decoded, set->params.ring_depth);
+    advance_tail(set->scratch, port, &decoded, accepted);
+    return decoded.transfers == 0 || accepted.transfers > 0 || accepted.bytes_of_next > 0;
 }
 
-cc_usage_t cc_port_set_close(cc_port_set_t *set, uint64_t deadline, bool *dropped)
+static bool take_requests(cc_port_set_t *set, cc_port_t *port, ccomm_impl_request_t first)
 {
-    if (!set)
-        return CC_IDLE;
-    cc_progress_t *progress = progress_of(set);
-    bool is_late = deadline == 0 ? atomic_load(&set->params.connection->comm->is_undrained)
-                                 : !cc_progress_drain(progress, &set->task, deadline);
-
-    cc_usage_t usage = CC_IDLE;
-    cc_progress_pause(progress);
-    cc_list_remove(&set->task.node);
-    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++)
-        *dropped |= drops_requests(set, port, is_late);
-    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++)
-        for (int route = 0; route < CC_ROUTES && port->queues[route]; route++)
-            usage |= port->queues[route]->endpoint->link->ops->queue_close(port->queues[route]);
-    atomic_fetch_or(&set->params.connection->comm->context->usage, usage);
-    cc_progress_resume(progress);
-    free(set);
-    return usage;
+    if (has_stopped(port)) {
+        port->stopped = true;
+        return false;
+    }
+    port->in_flight = true;
+    if ((first.command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_FLUSH)
+        take_flush(set, port);
+    else if (!take_transfers(set, port, first))
+        return false;
+    publish(&port->host_state->tail, port->tail);
+    return true;
 }
+
+static bool poll_ports(cc_task_t *task, bool about_to_sleep)
+{
+    cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
+    bool worked = false;
+    if (about_to_sleep)
+        cc_states_note_health(set->params.states);
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
+        ccomm_impl_request_t request;
+        if (is_backing_off(port))
+            worked = true;
+        else if (!port->stopped &&
+                 cc_fifo_read(port->fifo, set->params.ring_depth, port->tail, &request))
+            worked |= take_requests(set, port, request);
+        if (!port->in_flight)
+            continue;
+        /* With time to spare, learn of completion unasked: it shows errors, and speeds closing. */
+        if (about_to_sleep && !port->stopped)
+            want_completion(port);
+        uint64_t before = port->queues[port->route]->completed;
+        track_completion(set, port);
+        bool advanced = port->queues[port->route]->completed != before;
+        worked |= !about_to_sleep && advanced;
+        if (TRACING(set) && (advanced || (port->traced_in_flight && !port->in_flight)))
+            trace_completion(set, port);
+    }
+    return worked;
+}
+
+/* A stopped port's peer may never answer. Only copies that the device has queued are sure to end.
+ */
+static bool can_finish(const cc_port_t *port)
+{
+    return !has_stopped(port) ||
+           cc_endpoint_has(port->queues[port->route]->endpoint, CC_LINK_COMPLETES_ALONE);
+}
+
+static bool ports_drained(cc_task_t *task)
+{
+    cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
+    bool drained = true;
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
+        ccomm_impl_request_t request;
+        if (!has_stopped(port) &&
+            cc_fifo_read(port->fifo, set->params.ring_depth, port->tail, &request)) {
+            drained = false;
+        } else if (port->in_flight && can_finish(port)) {
+            want_completion(port);
+            drained = false;
+        }
+    }
+    return drained;
+}
+
+static bool ports_quiesced(cc_task_t *task, uint32_t key, uint64_t epoch)
+{
+    cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
+    bool quiesced = true;
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
+        if (!port->in_flight || !(port->touched & key_bit(key)) || !can_finish(port))
+            continue;
+        if (port->epoch < epoch) {
+            port->epoch = epoch;
+            port->epoch_posted = count_posted(port);
+            want_completion(port);
+        }
+        quiesced &= count_completed(port) >= port->epoch_posted;
+    }
+    return quiesced;
+}
+
+const cc_task_ops_t cc_proxy_task_ops = {poll_ports, ports_drained, ports_quiesced};

@@ -1,13 +1,9 @@
-/*
- * One end of a run of channels to a peer. A channel set is just that. A packet buffer or a pipe is
- * one with a store: memory that the peer writes to, and that lives as long as the channels do.
- */
 #ifndef CC_CHANNELS_SET_H
 #define CC_CHANNELS_SET_H
 
 #include <ccomm/channel.h>
 
-#include "channels/proxy.h"
+#include "channels/port.h"
 #include "core/handle.h"
 #include "core/region.h"
 #include "core/setup.h"
@@ -24,10 +20,6 @@ typedef struct cc_set_type {
     const cc_request_ops_t *request_ops;
     const char *name;
 } cc_set_type_t;
-
-extern const cc_set_type_t cc_channel_set_type;
-extern const cc_set_type_t cc_packet_buffer_type;
-extern const cc_set_type_t cc_pipe_set_type;
 
 typedef struct cc_set_arguments {
     const cc_set_type_t *type;
@@ -65,23 +57,35 @@ typedef struct cc_set {
     struct cc_op_queue **queues; /* Of immediate operations, by channel. Made on first use. */
 } cc_set_t;
 
-/* A cc_request_maker_t, for cc_set_arguments_t. The request is the start of a cc_set_t. */
-ccomm_status_t cc_set_make(cc_comm_t *comm, const void *given, cc_request_t **request);
+static inline bool cc_set_is_port(const cc_set_t *set)
+{
+    return set->config.kind == CCOMM_CHANNEL_PORT;
+}
 
-/* The body of each ccomm_setup_ function that opens a set. */
-ccomm_status_t cc_set_post(const char *function, const void *setup, int peer,
-                           const cc_set_arguments_t *arguments);
+static inline ccomm_channel_t cc_set_channel(const cc_set_t *set)
+{
+    return (ccomm_channel_t){
+        .state = set->states.device,
+        .inbox = (void *)set->inboxes.chunk.address,
+        .outbox = (void *)(cc_set_is_port(set) ? set->fifos.address : set->peer_inboxes.address),
+        .local_owner = set->comm->context->owner,
+        .remote_owner = set->remote_owner,
+        .peer = set->states.identity.peer,
+        .count = (uint32_t)set->config.count,
+        .kind = set->config.kind,
+        .ring_depth = cc_set_is_port(set) ? (uint32_t)set->config.ring_depth : 0,
+    };
+}
 
-/* Like cc_handle_use(), for the getters of kernels' handles. */
-ccomm_status_t cc_set_use_for_kernel(const char *function, const void *handle, cc_kind_t kind,
-                                     int layout_version, const void *output, cc_set_t **set);
+static inline ccomm_status_t cc_set_check_index(const cc_set_t *set, int index)
+{
+    if (index < 0 || index >= set->config.count)
+        return cc_fail(CCOMM_ERR_RANGE, "index %d is out of range: the set has channels 0 to %d",
+                       index, set->config.count - 1);
+    return CCOMM_OK;
+}
 
-ccomm_status_t cc_set_check_index(const cc_set_t *set, int index);
-
-/* The handle to the set's first channel. */
-ccomm_channel_t cc_set_channel(const cc_set_t *set);
-
-/* The body of each function that closes a set. */
-ccomm_status_t cc_set_close(const char *function, const void *handle, cc_kind_t kind);
+ccomm_status_t cc_set_make_channels(cc_comm_t *comm, const ccomm_channel_config_t *config,
+                                    ccomm_channel_set_t **output, cc_request_t **request);
 
 #endif

@@ -6,7 +6,7 @@
 #include <ccomm/collectives/device.h>
 #include <ccomm/device.h>
 
-#include "channels/host/steps.h"
+#include "channels/host/job.h"
 
 extern "C" {
 __constant__ ccomm_channel_t channel;

@@ -1,4 +1,4 @@
-ccomm_layer(host_ops engine.c launch.c operation.c queue.c transfer.c)
+ccomm_layer(host_ops engine.c launch.c operation.c transfer.c)
 target_compile_definitions(ccomm_host_ops PRIVATE CC_HAVE_KERNELS=$<BOOL:${CCOMM_HAVE_CUDA}>)
 
 # The kernels enter the library as an array of bytes, so that it links no part of a toolkit.

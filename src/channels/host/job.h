@@ -1,10 +1,7 @@
-/*
- * A job is as much of a host-issued operation as one launch does. It travels whole as the kernel's
- * parameter, so a graph that captures the launch owns its pages.
- */
 #ifndef CC_CHANNELS_HOST_JOB_H
 #define CC_CHANNELS_HOST_JOB_H
 
+#include <ccomm/device.h>
 #include <ccomm/transfer.h>
 
 enum {
@@ -58,5 +55,177 @@ typedef struct cc_job {
 
 /* Larger parameters need newer drivers, and make every launch slower. */
 CCOMM_STATIC_ASSERT(sizeof(cc_job_t) <= 4096);
+
+/* Why the job must not start. A wait may still take a signal that a lost peer had sent. */
+CCOMM_INLINE ccomm_status_t cc_job_check_stop(const cc_job_t *job)
+{
+    const ccomm_impl_state_t *state = job->channel.state;
+    uint64_t poison = ccomm_impl_load_gpu(&state->poison);
+    uint64_t stop = ccomm_impl_load_relaxed(&state->host_state->stop);
+    if (poison != CCOMM_OK)
+        return (ccomm_status_t)poison;
+    if (stop == CCOMM_OK || stop == CCOMM_ERR_ABORTED)
+        return (ccomm_status_t)stop;
+    if (job->opcode == CC_OP_WAIT)
+        return CCOMM_OK;
+    return (ccomm_status_t)ccomm_impl_load_relaxed(&state->host_state->port_stop);
+}
+
+/* The share of mapped pages that falls to team `first` of `teams`. */
+CCOMM_INLINE void cc_job_copy(const cc_job_t *job, ccomm_team_t team, uint32_t first,
+                              uint32_t teams)
+{
+    uint64_t poison = ccomm_impl_load_gpu(&job->channel.state->poison);
+    if (ccomm_team_agree(team, (ccomm_status_t)poison) != CCOMM_OK)
+        return;
+    for (uint32_t i = first; i < job->count * job->slices; i += teams) {
+        ccomm_page_t page = job->pages[i / job->slices];
+        ccomm_team_t slice = ccomm_team_slice(team, i % job->slices, job->slices);
+        ccomm_ref_t remote = ccomm_ref_at(job->remote, page.remote_offset);
+        ccomm_ref_t local = ccomm_ref_at(job->local, page.local_offset);
+        if (job->opcode == CC_OP_PUT)
+            ccomm_mem_put(slice, job->channel, remote, local, page.bytes);
+        else
+            ccomm_mem_get(slice, job->channel, local, remote, page.bytes);
+    }
+}
+
+CCOMM_INLINE ccomm_status_t cc_job_stall(const cc_job_t *job, uint32_t cause, uint64_t expected,
+                                         uint64_t seen)
+{
+    if (job->give_up == CCOMM_OK)
+        return CCOMM_PENDING;
+    return ccomm_impl_fail(job->channel.state, (ccomm_status_t)job->give_up, cause, expected, seen);
+}
+
+/* Cuts `*count` down to the requests that the ring takes without blocking, which is at least 1. */
+CCOMM_INLINE ccomm_status_t cc_job_find_room(const cc_job_t *job, uint32_t *count)
+{
+    const ccomm_impl_state_t *state = job->channel.state;
+    for (uint64_t since = ccomm_impl_clock();;) {
+        uint64_t head = ccomm_impl_load_gpu(&state->head);
+        uint64_t tail = ccomm_impl_load_acquire(&state->host_state->tail);
+        int64_t room = ccomm_impl_fifo_room(job->channel, head, tail);
+        if (room > 0) {
+            *count = room < *count ? (uint32_t)room : *count;
+            return CCOMM_OK;
+        }
+        if (ccomm_impl_clock() - since >= job->spin_ns)
+            return cc_job_stall(job, CCOMM_IMPL_AWAIT_ROOM, tail + 1 - (uint64_t)room, tail);
+    }
+}
+
+CCOMM_INLINE void cc_job_post_one(const cc_job_t *job, ccomm_port_batch_t *batch, uint32_t index)
+{
+    if (job->opcode == CC_OP_SIGNAL) {
+        ccomm_port_batch_signal(batch);
+    } else if (job->opcode == CC_OP_VALUE) {
+        ccomm_port_batch_put_value(batch, job->remote, job->value);
+    } else {
+        ccomm_page_t page = job->pages[index];
+        ccomm_ref_t remote = ccomm_ref_at(job->remote, page.remote_offset);
+        ccomm_ref_t local = ccomm_ref_at(job->local, page.local_offset);
+        if (job->opcode == CC_OP_PUT)
+            ccomm_port_batch_put(batch, remote, local, page.bytes);
+        else
+            ccomm_port_batch_get(batch, local, remote, page.bytes);
+    }
+}
+
+/* The host awaits the completion, which it can see for itself. */
+CCOMM_INLINE ccomm_status_t cc_job_post_flush(const cc_job_t *job, cc_report_t *result)
+{
+    uint32_t count = 1;
+    ccomm_status_t status = cc_job_find_room(job, &count);
+    if (status != CCOMM_OK)
+        return status;
+    status = ccomm_impl_fifo_push(job->channel, ccomm_impl_bare_request(CCOMM_IMPL_FLUSH), false,
+                                  &result->position);
+    result->position++;
+    return status;
+}
+
+CCOMM_INLINE ccomm_status_t cc_job_post(const cc_job_t *job, cc_report_t *result)
+{
+    while (result->done < job->count) {
+        uint32_t count = job->count - (uint32_t)result->done;
+        ccomm_status_t status = job->report ? cc_job_find_room(job, &count) : CCOMM_OK;
+        if (status != CCOMM_OK)
+            return status;
+        ccomm_port_batch_t batch = ccomm_port_batch_begin(job->channel, count);
+        for (uint32_t i = 0; i < count; i++)
+            cc_job_post_one(job, &batch, (uint32_t)result->done++);
+        status = ccomm_port_batch_end(&batch);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    return job->then_flush ? cc_job_post_flush(job, result) : CCOMM_OK;
+}
+
+CCOMM_INLINE ccomm_status_t cc_job_wait(const cc_job_t *job)
+{
+    ccomm_channel_t channel = job->channel;
+    if (!job->report)
+        return ccomm_wait(ccomm_team_thread(), channel);
+    ccomm_status_t status = ccomm_try_wait(ccomm_team_thread(), channel, job->spin_ns);
+    if (status != CCOMM_PENDING)
+        return status;
+    uint64_t expected = ccomm_impl_load_cta(&channel.state->signals_taken) + 1;
+    uint64_t seen = ccomm_impl_load_relaxed(channel.inbox);
+    ccomm_impl_store_relaxed(&channel.state->host_state->awaited, expected);
+    ccomm_impl_store_relaxed(&channel.state->host_state->seen, seen);
+    ccomm_impl_store_relaxed(&channel.state->host_state->waited_ns, job->waited_ns);
+    return cc_job_stall(job, CCOMM_IMPL_AWAIT_SIGNAL, expected, seen);
+}
+
+/* Not the communicator's error, as a kernel's failure is, because the host was the cause. */
+CCOMM_INLINE ccomm_status_t cc_job_poison(ccomm_impl_state_t *state, ccomm_status_t status)
+{
+    if (ccomm_impl_cas_zero(&state->poison, status) == 0)
+        ccomm_impl_store_relaxed(&state->host_state->poison, status);
+    return status;
+}
+
+CCOMM_INLINE ccomm_status_t cc_job_perform(const cc_job_t *job, cc_report_t *result)
+{
+    ccomm_team_t thread = ccomm_team_thread();
+    ccomm_impl_state_t *state = job->channel.state;
+    if (job->opcode == CC_OP_POISON)
+        return cc_job_poison(state, (ccomm_status_t)job->give_up);
+    if (job->opcode == CC_OP_FAIL_FLUSH)
+        return cc_job_stall(job, CCOMM_IMPL_AWAIT_FLUSH, job->value,
+                            ccomm_impl_load_relaxed(&state->host_state->completed));
+    ccomm_status_t status = cc_job_check_stop(job);
+    if (status == CCOMM_ERR_ABORTED)
+        return cc_job_poison(state, status);
+    /* A link that lost its peer is not yet the communicator's error, and a stream has no other. */
+    if (status != CCOMM_OK)
+        return ccomm_impl_fail(state, status, CCOMM_IMPL_AWAIT_FLUSH,
+                               ccomm_impl_load_gpu(&state->head) + 1,
+                               ccomm_impl_load_relaxed(&state->host_state->completed));
+
+    if (job->opcode == CC_OP_WAIT)
+        return cc_job_wait(job);
+    if (job->opcode == CC_OP_FLUSH && !job->then_flush)
+        return ccomm_flush(thread, job->channel);
+    if (job->channel.kind == CCOMM_CHANNEL_PORT)
+        return cc_job_post(job, result);
+    if (job->opcode == CC_OP_VALUE)
+        return ccomm_mem_put_value(thread, job->channel, job->remote, job->value);
+    return ccomm_mem_signal(thread, job->channel);
+}
+
+/* Every job but a mapped copy. One thread runs it. */
+CCOMM_INLINE void cc_job_step(const cc_job_t *job)
+{
+    cc_report_t result = {0, 0, 0, 0};
+    ccomm_status_t status = cc_job_perform(job, &result);
+    if (!job->report)
+        return;
+    job->report->status = status;
+    job->report->done = result.done;
+    job->report->position = result.position;
+    ccomm_impl_store_release(&job->report->serial, job->serial);
+}
 
 #endif

@@ -1,5 +1,5 @@
 /* The library's own kernels. The build embeds their image, and launch.c finds them by name. */
-#include "channels/host/steps.h"
+#include "channels/host/job.h"
 
 #ifdef __HIP__
 #include <hip/hip_runtime.h>

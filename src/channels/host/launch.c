@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "channels/host/steps.h"
+#include "channels/host/job.h"
 
 extern const unsigned char cc_kernel_image[];
 extern const unsigned char cc_hip_kernel_image[];

@@ -17,11 +17,6 @@ static bool has_pages(const cc_call_t *call)
     return call->opcode == CC_OP_PUT || call->opcode == CC_OP_GET;
 }
 
-static bool is_port(const cc_host_op_t *operation)
-{
-    return operation->set->config.kind == CCOMM_CHANNEL_PORT;
-}
-
 static bool fits(const cc_memory_t *memory, uint64_t offset, uint64_t bytes)
 {
     return offset <= memory->region.bytes && bytes <= memory->region.bytes - offset;
@@ -36,7 +31,7 @@ static ccomm_status_t check_remote(const cc_host_op_t *operation)
                        "`remote` is not from the channel's peer: import it from rank %d on this "
                        "communicator, and check the order of the arguments",
                        peer);
-    if (!region->address && !is_port(operation))
+    if (!region->address && !cc_set_is_port(operation->set))
         return cc_fail(CCOMM_ERR_INVALID,
                        "`remote` is not mapped: use a port channel, or have rank %d take it from "
                        "ccomm_memory_alloc()",
@@ -168,12 +163,12 @@ bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation)
         return false;
     /* Any other link was forced, or chosen because stores do not reach the peer. */
     bool link_maps = cc_link_has(operation->set->states.identity.link, CC_LINK_USES_MAPPINGS);
-    return !is_port(operation) || (link_maps && operation->call.count > FEW_PAGES);
+    return !cc_set_is_port(operation->set) || (link_maps && operation->call.count > FEW_PAGES);
 }
 
 bool cc_host_op_bypasses_port(const cc_host_op_t *operation)
 {
-    return is_port(operation) && cc_host_op_is_mapped_copy(operation);
+    return cc_set_is_port(operation->set) && cc_host_op_is_mapped_copy(operation);
 }
 
 void cc_host_op_job(const cc_host_op_t *operation, cc_job_t *job)

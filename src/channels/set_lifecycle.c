@@ -1,4 +1,5 @@
-#include "channels/set.h"
+#include <ccomm/device.h>
+#include <ccomm/setup.h>
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -6,7 +7,9 @@
 
 #include "base/sized.h"
 #include "channels/host/engine.h"
-#include "channels/ring.h"
+#include "channels/proxy.h"
+#include "channels/set.h"
+#include "core/channel_states.h"
 #include "core/connection.h"
 #include "core/errors.h"
 
@@ -16,11 +19,6 @@ static const char *const kind_names[] = {"channels of either kind", "memory chan
 static uint64_t counter_start(const cc_set_t *set)
 {
     return (uint64_t)set->comm->context->settings.counter_start;
-}
-
-static bool is_port(const cc_set_t *set)
-{
-    return set->config.kind == CCOMM_CHANNEL_PORT;
 }
 
 static size_t inboxes_bytes(const cc_set_t *set)
@@ -142,7 +140,7 @@ static ccomm_status_t choose_kind(cc_set_t *set, const cc_connection_t *connecti
         config->kind = connection->mappable ? CCOMM_CHANNEL_MEMORY : CCOMM_CHANNEL_PORT;
     if (connection->mixed && connection->same_node)
         config->signal_memory = config->buffer_memory = CCOMM_MEMORY_HOST;
-    if (is_port(set))
+    if (cc_set_is_port(set))
         return cc_connection_check_linked(connection);
     if (cc_connection_check_mappable(connection) != CCOMM_OK)
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s; open port channels instead", ccomm_last_error());
@@ -152,10 +150,11 @@ static ccomm_status_t choose_kind(cc_set_t *set, const cc_connection_t *connecti
 static ccomm_status_t open_states(cc_set_t *set, const cc_connection_t *connection)
 {
     cc_identity_t identity = {.peer = (uint16_t)connection->peer};
-    identity.type = is_port(set) ? CC_TYPE_PORT : CC_TYPE_MEMORY;
+    identity.type = cc_set_is_port(set) ? CC_TYPE_PORT : CC_TYPE_MEMORY;
     if (set->buffer_bytes)
-        identity.type = set->arguments.type == &cc_pipe_set_type ? CC_TYPE_PIPE : CC_TYPE_PACKETS;
-    if (is_port(set))
+        identity.type =
+            set->arguments.type->kind == CC_KIND_PIPE_SET ? CC_TYPE_PIPE : CC_TYPE_PACKETS;
+    if (cc_set_is_port(set))
         identity.link = (uint8_t)cc_endpoint_link(connection->endpoints[0]);
     return cc_states_open(set->comm, identity, (uint32_t)set->config.count, counter_start(set),
                           &set->states);
@@ -186,9 +185,9 @@ static ccomm_status_t offer_buffers(cc_set_t *set, cc_connection_t *connection, 
     size_t bytes = set->buffer_bytes * (size_t)set->config.count;
     ccomm_status_t status =
         keyed_chunk_open(set, set->config.buffer_memory, bytes, NULL, &set->receive_buffer);
-    if (status == CCOMM_OK && is_port(set))
+    if (status == CCOMM_OK && cc_set_is_port(set))
         status = keyed_chunk_open(set, set->config.buffer_memory, bytes, NULL, &set->send_buffer);
-    if (status == CCOMM_OK && is_port(set))
+    if (status == CCOMM_OK && cc_set_is_port(set))
         cc_region_register(connection, &set->send_buffer.region);
     return status == CCOMM_OK ? cc_region_export(connection, &set->receive_buffer.region, offer)
                               : status;
@@ -233,7 +232,7 @@ static ccomm_status_t set_offer(cc_request_t *request, cc_connection_t *connecti
     status = offer_inboxes(set, connection, offer);
     if (status == CCOMM_OK && set->buffer_bytes)
         status = offer_buffers(set, connection, offer);
-    if (status == CCOMM_OK && is_port(set))
+    if (status == CCOMM_OK && cc_set_is_port(set))
         status = offer_ports(set, connection, offer);
     return status;
 }
@@ -267,7 +266,7 @@ static ccomm_status_t check_agreement(const cc_set_t *set, int peer, cc_reader_t
 static ccomm_status_t accept_region(cc_set_t *set, cc_connection_t *connection, cc_reader_t *offer,
                                     const cc_keyed_chunk_t *mine, cc_region_t *theirs)
 {
-    ccomm_status_t status = cc_region_import(connection, offer, !is_port(set), theirs);
+    ccomm_status_t status = cc_region_import(connection, offer, !cc_set_is_port(set), theirs);
     if (status == CCOMM_OK && (theirs->bytes != mine->region.bytes || theirs->misalignment))
         return cc_fail_malformed(connection->peer);
     return status;
@@ -283,7 +282,7 @@ static ccomm_status_t set_accept(cc_request_t *request, cc_connection_t *connect
         status = accept_region(set, connection, offer, &set->inboxes, &set->peer_inboxes);
     if (status == CCOMM_OK && set->buffer_bytes)
         status = accept_region(set, connection, offer, &set->receive_buffer, &set->peer_buffer);
-    if (status == CCOMM_OK && is_port(set))
+    if (status == CCOMM_OK && cc_set_is_port(set))
         status = cc_port_set_start(set->ports, offer, &set->peer_inboxes);
     return status;
 }
@@ -309,11 +308,11 @@ static void set_discard(cc_request_t *request, bool peer_may_use)
     &(const cc_request_ops_t){&(const cc_request_kind_t){objects, "opens", "opens", order}, \
                               set_offer, set_accept, set_commit, set_discard}
 
-const cc_set_type_t cc_channel_set_type = {CC_KIND_CHANNEL_SET, SET_OPS("channel sets", 20),
-                                           "channel set"};
-const cc_set_type_t cc_packet_buffer_type = {CC_KIND_PACKET_BUFFER, SET_OPS("packet buffers", 30),
-                                             "packet buffer"};
-const cc_set_type_t cc_pipe_set_type = {CC_KIND_PIPE_SET, SET_OPS("pipes", 50), "pipe"};
+static const cc_set_type_t channel_set_type = {CC_KIND_CHANNEL_SET, SET_OPS("channel sets", 20),
+                                               "channel set"};
+static const cc_set_type_t packet_buffer_type = {CC_KIND_PACKET_BUFFER,
+                                                 SET_OPS("packet buffers", 30), "packet buffer"};
+static const cc_set_type_t pipe_set_type = {CC_KIND_PIPE_SET, SET_OPS("pipes", 50), "pipe"};
 
 static ccomm_status_t resolve_config(const cc_settings_t *settings,
                                      const ccomm_channel_config_t *given,
@@ -343,7 +342,7 @@ static ccomm_status_t resolve_config(const cc_settings_t *settings,
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_set_make(cc_comm_t *comm, const void *given, cc_request_t **request)
+static ccomm_status_t make_set(cc_comm_t *comm, const void *given, cc_request_t **request)
 {
     const cc_set_arguments_t *arguments = given;
     if (!arguments->output)
@@ -369,13 +368,7 @@ ccomm_status_t cc_set_make(cc_comm_t *comm, const void *given, cc_request_t **re
     return status;
 }
 
-ccomm_status_t cc_set_post(const char *function, const void *setup, int peer,
-                           const cc_set_arguments_t *arguments)
-{
-    return cc_setup_post(function, setup, peer, cc_set_make, arguments);
-}
-
-ccomm_status_t cc_set_use_for_kernel(const char *function, const void *handle, cc_kind_t kind,
+static ccomm_status_t use_for_kernel(const char *function, const void *handle, cc_kind_t kind,
                                      int layout_version, const void *output, cc_set_t **set)
 {
     if (!output)
@@ -387,22 +380,7 @@ ccomm_status_t cc_set_use_for_kernel(const char *function, const void *handle, c
     return *set ? CCOMM_OK : CCOMM_ERR_INVALID;
 }
 
-ccomm_channel_t cc_set_channel(const cc_set_t *set)
-{
-    return (ccomm_channel_t){
-        .state = set->states.device,
-        .inbox = (void *)set->inboxes.chunk.address,
-        .outbox = (void *)(is_port(set) ? set->fifos.address : set->peer_inboxes.address),
-        .local_owner = set->comm->context->owner,
-        .remote_owner = set->remote_owner,
-        .peer = set->states.identity.peer,
-        .count = (uint32_t)set->config.count,
-        .kind = set->config.kind,
-        .ring_depth = is_port(set) ? (uint32_t)set->config.ring_depth : 0,
-    };
-}
-
-ccomm_status_t cc_set_close(const char *function, const void *handle, cc_kind_t kind)
+static ccomm_status_t close_set(const char *function, const void *handle, cc_kind_t kind)
 {
     if (cc_handle_needs_no_close(handle, kind))
         return CCOMM_OK;
@@ -419,4 +397,179 @@ ccomm_status_t cc_set_close(const char *function, const void *handle, cc_kind_t 
     pthread_mutex_unlock(&comm->setup_lock);
     cc_handle_close(handle);
     return cc_failure_raise(&failure);
+}
+
+ccomm_status_t cc_set_make_channels(cc_comm_t *comm, const ccomm_channel_config_t *config,
+                                    ccomm_channel_set_t **output, cc_request_t **request)
+{
+    cc_set_arguments_t arguments = {&channel_set_type, config, .output = output};
+    return make_set(comm, &arguments, request);
+}
+
+ccomm_status_t ccomm_setup_channels(ccomm_setup_t *setup, int peer,
+                                    const ccomm_channel_config_t *config, ccomm_channel_set_t **set)
+{
+    cc_set_arguments_t arguments = {.type = &channel_set_type, .config = config, .output = set};
+    return cc_setup_post(__func__, setup, peer, make_set, &arguments);
+}
+
+static ccomm_status_t post_kind(const char *function, ccomm_setup_t *setup, int peer,
+                                ccomm_channel_kind_t kind, int count, ccomm_channel_set_t **set)
+{
+    ccomm_channel_config_t config = {sizeof config, kind, .count = count};
+    cc_set_arguments_t arguments = {&channel_set_type, &config, .output = set,
+                                    .count_is_required = true};
+    return cc_setup_post(function, setup, peer, make_set, &arguments);
+}
+
+ccomm_status_t ccomm_setup_memory_channels(ccomm_setup_t *setup, int peer, int count,
+                                           ccomm_channel_set_t **set)
+{
+    return post_kind(__func__, setup, peer, CCOMM_CHANNEL_MEMORY, count, set);
+}
+
+ccomm_status_t ccomm_setup_port_channels(ccomm_setup_t *setup, int peer, int count,
+                                         ccomm_channel_set_t **set)
+{
+    return post_kind(__func__, setup, peer, CCOMM_CHANNEL_PORT, count, set);
+}
+
+ccomm_status_t ccomm_channel_set_handle_versioned(ccomm_channel_set_t *handle, int index,
+                                                  int layout_version, ccomm_channel_t *channel)
+{
+    cc_set_t *set;
+    ccomm_status_t status = use_for_kernel("ccomm_channel_set_handle", handle, CC_KIND_CHANNEL_SET,
+                                           layout_version, channel, &set);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_set_check_index(set, index);
+    if (status == CCOMM_OK)
+        *channel = ccomm_impl_channel_at(cc_set_channel(set), (uint32_t)index);
+    cc_handle_unuse(handle);
+    return status;
+}
+
+ccomm_status_t ccomm_channel_set_info(ccomm_channel_set_t *handle, int index,
+                                      ccomm_channel_info_t *info)
+{
+    cc_set_t *set = cc_handle_use(handle, CC_KIND_CHANNEL_SET);
+    if (!set)
+        return CCOMM_ERR_INVALID;
+    ccomm_status_t status = cc_set_check_index(set, index);
+    if (status == CCOMM_OK) {
+        ccomm_channel_info_t full = cc_states_inspect(&set->states, (uint32_t)index);
+        status = cc_sized_write("ccomm_channel_info_t", &full, sizeof full, info);
+    }
+    cc_handle_unuse(handle);
+    return status;
+}
+
+ccomm_status_t ccomm_channel_set_close(ccomm_channel_set_t *set)
+{
+    return close_set(__func__, set, CC_KIND_CHANNEL_SET);
+}
+
+enum {
+    /* Two halves, in each of which the flags take as much room as the payload. */
+    BUFFER_BYTES_PER_BYTE = 4
+};
+
+static ccomm_status_t measure_packets(size_t bytes, int count, size_t *buffer_bytes)
+{
+    if (bytes == 0 || bytes > CCOMM_MAX_PACKET_BYTES)
+        return cc_fail(bytes == 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
+                       "a packet buffer of %zu bytes: give 1 to %zu, and use puts for more", bytes,
+                       CCOMM_MAX_PACKET_BYTES);
+    *buffer_bytes = BUFFER_BYTES_PER_BYTE * ccomm_impl_max_slice_bytes(bytes, (uint32_t)count);
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_setup_packet_buffer(ccomm_setup_t *setup, int peer, size_t bytes,
+                                         const ccomm_channel_config_t *config,
+                                         ccomm_packet_buffer_t **buffer)
+{
+    cc_set_arguments_t arguments = {&packet_buffer_type, config, bytes, measure_packets,
+                                    .output = buffer};
+    return cc_setup_post(__func__, setup, peer, make_set, &arguments);
+}
+
+ccomm_status_t ccomm_packet_buffer_handle_versioned(ccomm_packet_buffer_t *handle,
+                                                    int layout_version, ccomm_packets_t *packets)
+{
+    cc_set_t *set;
+    ccomm_status_t status = use_for_kernel("ccomm_packet_buffer_handle", handle,
+                                           CC_KIND_PACKET_BUFFER, layout_version, packets, &set);
+    if (status != CCOMM_OK)
+        return status;
+    bool port = cc_set_is_port(set);
+    *packets = (ccomm_packets_t){
+        .channel = cc_set_channel(set),
+        .inbound = (void *)set->receive_buffer.region.address,
+        .outbound = (void *)(port ? set->send_buffer.region.address : set->peer_buffer.address),
+        .local_key = set->send_buffer.region.key,
+        .remote_key = set->peer_buffer.key,
+        .slice_bytes = (uint32_t)(set->buffer_bytes / BUFFER_BYTES_PER_BYTE),
+    };
+    cc_handle_unuse(handle);
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_packet_buffer_close(ccomm_packet_buffer_t *buffer)
+{
+    return close_set(__func__, buffer, CC_KIND_PACKET_BUFFER);
+}
+
+static uint32_t capacity_for(size_t bytes)
+{
+    uint32_t capacity = CCOMM_PIPE_TILE_BYTES;
+    while (capacity < bytes)
+        capacity *= 2;
+    return capacity;
+}
+
+static ccomm_status_t measure_pipe(size_t bytes, int count, size_t *buffer_bytes)
+{
+    (void)count;
+    if (bytes == 0 || bytes > CCOMM_MAX_PIPE_BYTES)
+        return cc_fail(bytes == 0 ? CCOMM_ERR_INVALID : CCOMM_ERR_LIMIT,
+                       "a pipe of %zu bytes: give 1 to %zu, which carries longer messages too",
+                       bytes, CCOMM_MAX_PIPE_BYTES);
+    ccomm_pipe_t pipe = {.capacity = capacity_for(bytes)};
+    *buffer_bytes = ccomm_impl_ring_words(pipe, 1) * sizeof(uint64_t);
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_setup_pipe(ccomm_setup_t *setup, int peer, size_t capacity,
+                                const ccomm_channel_config_t *config, ccomm_pipe_set_t **set)
+{
+    cc_set_arguments_t arguments = {&pipe_set_type, config, capacity, measure_pipe, .output = set};
+    return cc_setup_post(__func__, setup, peer, make_set, &arguments);
+}
+
+ccomm_status_t ccomm_pipe_set_handle_versioned(ccomm_pipe_set_t *handle, int layout_version,
+                                               ccomm_pipe_t *pipe)
+{
+    cc_set_t *set;
+    ccomm_status_t status = use_for_kernel("ccomm_pipe_set_handle", handle, CC_KIND_PIPE_SET,
+                                           layout_version, pipe, &set);
+    if (status != CCOMM_OK)
+        return status;
+    bool port = cc_set_is_port(set);
+    *pipe = (ccomm_pipe_t){
+        .channel = cc_set_channel(set),
+        .inbound = (void *)set->receive_buffer.region.address,
+        .outbound = (void *)(port ? set->send_buffer.region.address : set->peer_buffer.address),
+        .capacity = capacity_for(set->arguments.bytes),
+        .origin = (uint32_t)set->comm->context->settings.counter_start,
+        .local_key = set->send_buffer.region.key,
+        .remote_key = set->peer_buffer.key,
+        .inbox_key = set->peer_inboxes.key,
+    };
+    cc_handle_unuse(handle);
+    return CCOMM_OK;
+}
+
+ccomm_status_t ccomm_pipe_set_close(ccomm_pipe_set_t *set)
+{
+    return close_set(__func__, set, CC_KIND_PIPE_SET);
 }
