@@ -7,8 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "links/verbs/topology.h"
-
 enum {
     MOST_EQUALS = 64,
     MOST_READS = 16,

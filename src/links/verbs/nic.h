@@ -2,8 +2,9 @@
 #ifndef CC_LINKS_VERBS_NIC_H
 #define CC_LINKS_VERBS_NIC_H
 
+#include "links/link.h"
 #include "links/verbs/library.h"
-#include "links/verbs/verbs.h"
+#include "links/verbs/topology.h"
 
 /* What a peer must know to connect to a port. */
 typedef struct cc_nic_address {

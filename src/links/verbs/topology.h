@@ -3,6 +3,23 @@
 
 #include "base/settings.h"
 
+enum {
+    CC_NIC_NAME_BYTES = 176
+};
+
+/* The texts last for the visit. */
+typedef struct cc_nic_port {
+    const char *device;
+    int port;            /* 0 if the whole device was passed over. */
+    const char *problem; /* Why ccomm cannot use it. The rest is set only if this is null. */
+    const char *type;    /* "InfiniBand", "RoCE v1" or "RoCE v2". */
+    int gid_index;
+    const char *gid;
+    double gigabits;
+} cc_nic_port_t;
+
+typedef void cc_nic_port_fn(void *data, const cc_nic_port_t *port);
+
 /*
  * How near two devices are, given their sysfs folders. Each PCI bridge above both counts for more
  * than a common NUMA node. 0 if they share neither, or if one is unknown.

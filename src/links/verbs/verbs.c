@@ -1,10 +1,12 @@
-/* The link, its regions and its endpoints. */
 #include "links/verbs/verbs.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
-#include "links/verbs/state.h"
+#include "links/verbs/qp.h"
 
 enum {
     FLUSH_BUFFER_BYTES = 4096, /* A packet of the largest MTU. */
@@ -13,6 +15,478 @@ enum {
 
 /* The NIC's retries end a probe sooner, unless CCOMM_VERBS_ACK_TIMEOUT is high. */
 #define PROBE_TIMEOUT (10 * CC_SECOND)
+
+/* The keys are local ones for this context's memory, and remote ones for a peer's. */
+typedef struct cc_verbs_mr {
+    uint64_t address;
+    uint32_t ordered_key; /* Never has relaxed PCIe ordering. */
+    uint32_t bulk_key;    /* May have it. */
+    bool holds_signals;
+    struct ibv_mr *ordered; /* Null for a peer's memory. */
+    struct ibv_mr *relaxed; /* Usually null. */
+} cc_verbs_mr_t;
+
+/* PCIe orders a NIC's writes only if they go the same way. Indexed by cc_region_t.on_gpu. */
+typedef enum cc_path {
+    CC_PATH_HOST,
+    CC_PATH_GPU,
+    CC_PATHS,
+} cc_path_t;
+
+/*
+ * Memory at the end of a path, whose contents never matter. Reading it pushes earlier writes down
+ * that path. The written region would not do for that, as its owner may have closed it by then.
+ */
+typedef struct cc_flush_buffer {
+    cc_buffer_t *buffer;
+    cc_verbs_mr_t memory;
+} cc_flush_buffer_t;
+
+typedef struct cc_verbs_link {
+    cc_link_t base;
+    const cc_link_params_t *params;
+    cc_nic_t nic; /* Opened with the first endpoint, when the rank is known. */
+    cc_flush_buffer_t flush_buffers[CC_PATHS];
+} cc_verbs_link_t;
+
+typedef struct cc_verbs_endpoint {
+    cc_endpoint_t base;
+    int peer;
+    uint32_t largest_message;              /* A multiple of 8. */
+    bool fabric_reorders;                  /* A write can overtake another on the way. */
+    bool peer_orders[CC_PATHS];            /* Writes on the path become visible in order. */
+    cc_verbs_mr_t flush_buffers[CC_PATHS]; /* The peer's. */
+    cc_nic_address_t address;              /* The peer's. */
+    cc_qp_t *probe;
+    uint64_t probe_deadline; /* 0 until the probe is posted. */
+    uint64_t probes_completed;
+    cc_list_t closed_qps; /* Queues of closed queues, oldest first. */
+    size_t closed_qp_count;
+} cc_verbs_endpoint_t;
+
+/* Its counts are of work requests. */
+typedef struct cc_verbs_queue {
+    cc_link_queue_t base;
+    cc_qp_t *qp;
+    struct cc_verbs_queue *first_of_set; /* Only until it has connected. */
+    uint64_t last_read;                  /* `posted` just after it. */
+    uint64_t last_fence;
+    uint64_t reported;            /* `completed` at the last poll. */
+    uint64_t unflushed[CC_PATHS]; /* 0, the address of the only word written, or all ones. */
+} cc_verbs_queue_t;
+
+static inline cc_verbs_link_t *cc_verbs_link_of(const cc_verbs_endpoint_t *endpoint)
+{
+    return (cc_verbs_link_t *)endpoint->base.link;
+}
+
+#define cc_verbs_fail_malformed(endpoint)                                                     \
+    cc_fail(CCOMM_ERR_MISMATCH,                                                               \
+            "rank %d's RDMA offer is malformed: run the same version of ccomm on every rank", \
+            (endpoint)->peer)
+
+enum {
+    ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ
+};
+
+typedef ccomm_status_t register_fn(const cc_nic_t *nic, const cc_region_t *region, int access,
+                                   struct ibv_mr **mr);
+
+static ccomm_status_t register_host(const cc_nic_t *nic, const cc_region_t *region, int access,
+                                    struct ibv_mr **mr)
+{
+    *mr = cc_verbs.reg_mr(nic->pd, region->host, region->bytes, (uintptr_t)region->host,
+                          (unsigned)access);
+    return *mr ? CCOMM_OK
+               : cc_verbs_fail_pinning(nic->address.name, "register host memory", region->bytes);
+}
+
+static ccomm_status_t register_dmabuf(const cc_nic_t *nic, const cc_region_t *region, int access,
+                                      struct ibv_mr **mr)
+{
+    if (!cc_verbs.reg_dmabuf_mr)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "it needs rdma-core 34 or later");
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t offset = (uintptr_t)region->address % page;
+    size_t bytes = (offset + region->bytes + page - 1) / page * page;
+    int fd;
+    ccomm_status_t status =
+        cc_buffer_export_dmabuf(region->buffer, region->address - offset, bytes, &fd);
+    if (status != CCOMM_OK)
+        return status;
+    /* The descriptor covers whole pages, but the keys open the region alone. */
+    *mr = cc_verbs.reg_dmabuf_mr(nic->pd, offset, region->bytes, (uintptr_t)region->address, fd,
+                                 access);
+    if (!*mr)
+        status = cc_fail_errno("the NIC's driver refuses it, as all do before Linux 5.12");
+    close(fd);
+    return status;
+}
+
+static ccomm_status_t register_peermem(const cc_nic_t *nic, const cc_region_t *region, int access,
+                                       struct ibv_mr **mr)
+{
+    ccomm_status_t status = cc_buffer_prepare_peermem(region->buffer);
+    if (status != CCOMM_OK)
+        return status;
+    *mr = cc_verbs.reg_mr(nic->pd, region->address, region->bytes, (uintptr_t)region->address,
+                          (unsigned)access);
+    return *mr ? CCOMM_OK
+               : cc_fail_errno("registering fails, as without `modprobe nvidia-peermem`");
+}
+
+static ccomm_status_t register_gpu(const cc_nic_t *nic, const cc_region_t *region, int access,
+                                   struct ibv_mr **mr)
+{
+    if (register_dmabuf(nic, region, access, mr) == CCOMM_OK)
+        return CCOMM_OK;
+    char why_no_dmabuf[CC_MESSAGE_BYTES];
+    snprintf(why_no_dmabuf, sizeof why_no_dmabuf, "%s", ccomm_last_error());
+    if (register_peermem(nic, region, access, mr) == CCOMM_OK)
+        return CCOMM_OK;
+    return cc_fail(CCOMM_ERR_UNSUPPORTED,
+                   "%s cannot reach this GPU memory by dma-buf (%s) or by peermem (%s); host "
+                   "memory needs neither",
+                   nic->context->device->name, why_no_dmabuf, ccomm_last_error());
+}
+
+static ccomm_status_t mr_register(const cc_nic_t *nic, const cc_region_t *region,
+                                  cc_verbs_mr_t *memory)
+{
+    register_fn *register_with = region->on_gpu ? register_gpu : register_host;
+    struct ibv_mr *ordered;
+    ccomm_status_t status = register_with(nic, region, ACCESS, &ordered);
+    if (status != CCOMM_OK)
+        return status;
+
+    /* Any word of a user's region can be a flag, so relaxed ordering takes a second key. */
+    struct ibv_mr *relaxed = NULL;
+    if (nic->settings->verbs_relaxed_ordering && !region->holds_signals &&
+        register_with(nic, region, ACCESS | IBV_ACCESS_RELAXED_ORDERING, &relaxed) != CCOMM_OK)
+        cc_warn_once(
+            nic->logger, CC_FALLBACK_STRICT_ORDERING,
+            "puts do without CCOMM_VERBS_RELAXED_ORDERING, which registers a region twice: "
+            "%s",
+            ccomm_last_error());
+    *memory = (cc_verbs_mr_t){
+        .address = (uintptr_t)(region->on_gpu ? region->address : region->host),
+        .ordered_key = ordered->lkey,
+        .bulk_key = (relaxed ? relaxed : ordered)->lkey,
+        .holds_signals = region->holds_signals,
+        .ordered = ordered,
+        .relaxed = relaxed,
+    };
+    return CCOMM_OK;
+}
+
+static void mr_deregister(cc_verbs_mr_t *memory)
+{
+    if (memory->relaxed)
+        cc_verbs.dereg_mr(memory->relaxed);
+    if (memory->ordered)
+        cc_verbs.dereg_mr(memory->ordered);
+    *memory = (cc_verbs_mr_t){0};
+}
+
+static void write_mr(cc_writer_t *writer, const cc_verbs_mr_t *memory)
+{
+    cc_write_u64(writer, memory->address);
+    cc_write_u32(writer, memory->ordered->rkey);
+    cc_write_u32(writer, (memory->relaxed ? memory->relaxed : memory->ordered)->rkey);
+    cc_write_u32(writer, memory->holds_signals);
+}
+
+static cc_verbs_mr_t read_mr(cc_reader_t *reader)
+{
+    cc_verbs_mr_t memory = {.address = cc_read_u64(reader)};
+    memory.ordered_key = cc_read_u32(reader);
+    memory.bulk_key = cc_read_u32(reader);
+    memory.holds_signals = cc_read_u32(reader) != 0;
+    return memory;
+}
+
+enum {
+    MOST_CLOSED_QPS = 8
+};
+
+static void use_qp(cc_verbs_queue_t *queue, cc_qp_t *qp)
+{
+    queue->qp = qp;
+    qp->users++;
+}
+
+static ccomm_status_t verbs_queue_open(cc_endpoint_t *base, const cc_link_queue_params_t *params,
+                                       cc_writer_t *offer, cc_link_queue_t **opened)
+{
+    const cc_nic_t *nic = &((cc_verbs_link_t *)base->link)->nic;
+    cc_verbs_queue_t *queue = calloc(1, sizeof *queue);
+    if (!queue)
+        return cc_fail_no_memory("a verbs lane");
+    queue->base.endpoint = base;
+    queue->first_of_set = (cc_verbs_queue_t *)params->first_of_set;
+
+    bool shares = queue->first_of_set && !params->own_queue;
+    cc_qp_t *qp = shares ? queue->first_of_set->qp : NULL;
+    ccomm_status_t status =
+        shares ? CCOMM_OK : cc_qp_create(nic, (uint32_t)nic->settings->verbs_queue_depth, &qp);
+    if (status != CCOMM_OK) {
+        free(queue);
+        return status;
+    }
+    use_qp(queue, qp);
+    cc_write_qp_address(offer, shares ? (cc_qp_address_t){0} : qp->address);
+    *opened = &queue->base;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t verbs_queue_connect(cc_link_queue_t *base, cc_reader_t *offer)
+{
+    cc_verbs_queue_t *queue = (cc_verbs_queue_t *)base;
+    cc_verbs_endpoint_t *endpoint = (cc_verbs_endpoint_t *)base->endpoint;
+    cc_qp_t *common = queue->first_of_set ? queue->first_of_set->qp : NULL;
+    cc_qp_address_t theirs = cc_read_qp_address(offer);
+    if (offer->failed || (theirs.qpn == 0 && !common))
+        return cc_verbs_fail_malformed(endpoint);
+    if (queue->qp == common)
+        return CCOMM_OK;
+    if (theirs.qpn != 0)
+        return cc_qp_connect(queue->qp, &endpoint->address, theirs);
+
+    cc_warn_once(cc_verbs_link_of(endpoint)->params->logger, CC_FALLBACK_SHARED_QUEUE,
+                 "ports to rank %d share a queue pair, since that rank does not ask for own_queue: "
+                 "set it at both ends",
+                 endpoint->peer);
+    cc_qp_destroy(queue->qp);
+    use_qp(queue, common);
+    return CCOMM_OK;
+}
+
+static void limit_closed_qps(cc_verbs_endpoint_t *endpoint, size_t most)
+{
+    for (; endpoint->closed_qp_count > most; endpoint->closed_qp_count--)
+        cc_qp_destroy(CC_CONTAINER(cc_list_take(&endpoint->closed_qps), cc_qp_t, node));
+}
+
+/* An idle queue stays a while, so that the peer's last credits need not run out of retries. */
+static void defer_destroy_qp(cc_verbs_endpoint_t *endpoint, cc_qp_t *qp)
+{
+    if (!qp->peer || qp->failure || qp->room != qp->depth) {
+        cc_qp_destroy(qp);
+        return;
+    }
+    cc_list_append(&endpoint->closed_qps, &qp->node);
+    endpoint->closed_qp_count++;
+    limit_closed_qps(endpoint, MOST_CLOSED_QPS);
+}
+
+static cc_usage_t verbs_queue_close(cc_link_queue_t *base)
+{
+    cc_verbs_queue_t *queue = (cc_verbs_queue_t *)base;
+    cc_qp_disown(queue->qp, &base->completed);
+    if (--queue->qp->users == 0)
+        defer_destroy_qp((cc_verbs_endpoint_t *)base->endpoint, queue->qp);
+    free(queue);
+    return CC_IDLE;
+}
+
+enum {
+    LONGEST_CHAIN = 32,
+    MOST_FLUSHES = CC_PATHS + 1, /* That can follow a chain's last transfer, or lead to it. */
+};
+
+#define MANY_WORDS UINT64_MAX
+
+typedef struct chain_builder {
+    cc_verbs_queue_t *queue;
+    const cc_verbs_endpoint_t *endpoint;
+    uint32_t length;
+    struct ibv_sge last_gpu_get; /* Where it lands. Empty if the chain has none. */
+    struct ibv_send_wr requests[LONGEST_CHAIN + MOST_FLUSHES];
+    struct ibv_sge sges[LONGEST_CHAIN + MOST_FLUSHES];
+} chain_builder_t;
+
+static const cc_verbs_mr_t *mr_of(const cc_region_t *region)
+{
+    return region->link_data[CCOMM_LINK_VERBS];
+}
+
+/* Sets only the fields that a read or write on a reliable connection uses. */
+static inline struct ibv_send_wr *add_request(chain_builder_t *chain, enum ibv_wr_opcode opcode,
+                                              struct ibv_sge local, uint64_t address, uint32_t key)
+{
+    struct ibv_send_wr *request = &chain->requests[chain->length];
+    chain->sges[chain->length] = local;
+    request->wr_id = CC_NAMES_USER_MEMORY;
+    request->sg_list = &chain->sges[chain->length++];
+    request->num_sge = 1;
+    request->opcode = opcode;
+    request->send_flags = 0;
+    request->imm_data = 0;
+    request->wr.rdma.remote_addr = address;
+    request->wr.rdma.rkey = key;
+    if (opcode == IBV_WR_RDMA_READ)
+        chain->queue->last_read = chain->queue->base.posted + chain->length;
+    return request;
+}
+
+static void add_flushing_read(chain_builder_t *chain, cc_path_t path)
+{
+    const cc_verbs_mr_t *sink =
+        &cc_verbs_link_of(chain->endpoint)->flush_buffers[CC_PATH_HOST].memory;
+    const cc_verbs_mr_t *source = &chain->endpoint->flush_buffers[path];
+    struct ibv_sge local = {sink->address, sizeof(uint64_t), sink->ordered_key};
+    add_request(chain, IBV_WR_RDMA_READ, local, source->address, source->ordered_key)->wr_id =
+        CC_NAMES_CHANNEL_MEMORY;
+    chain->queue->unflushed[path] = 0;
+}
+
+/*
+ * A completion goes to host memory, so it could overtake what gets bring to the GPU. To send one of
+ * their bytes back, the NIC has to read the GPU, which pushes all of them home.
+ */
+static void add_flushing_write(chain_builder_t *chain)
+{
+    const cc_verbs_mr_t *sink = &chain->endpoint->flush_buffers[CC_PATH_HOST];
+    struct ibv_sge local = {chain->last_gpu_get.addr, 1, chain->last_gpu_get.lkey};
+    struct ibv_send_wr *request =
+        add_request(chain, IBV_WR_RDMA_WRITE, local, sink->address, sink->ordered_key);
+    request->wr_id = CC_NAMES_CHANNEL_MEMORY;
+    request->send_flags = IBV_SEND_FENCE;
+}
+
+static void add_value(chain_builder_t *chain, const cc_transfer_t *transfer)
+{
+    cc_verbs_queue_t *queue = chain->queue;
+    const cc_verbs_mr_t *remote = mr_of(transfer->remote);
+    uint64_t address = remote->address + transfer->remote_offset;
+    cc_path_t path = transfer->remote->on_gpu ? CC_PATH_GPU : CC_PATH_HOST;
+    cc_path_t other = transfer->remote->on_gpu ? CC_PATH_HOST : CC_PATH_GPU;
+    if (queue->unflushed[other])
+        add_flushing_read(chain, other);
+    if (!chain->endpoint->peer_orders[path] && queue->unflushed[path] &&
+        queue->unflushed[path] != address)
+        add_flushing_read(chain, path);
+    bool alone = !queue->unflushed[path] || queue->unflushed[path] == address;
+    queue->unflushed[path] = alone ? address : MANY_WORDS;
+
+    struct ibv_sge local = {(uintptr_t)&transfer->value, sizeof transfer->value, 0};
+    struct ibv_send_wr *request =
+        add_request(chain, IBV_WR_RDMA_WRITE, local, address, remote->ordered_key);
+    request->wr_id = remote->holds_signals ? CC_NAMES_CHANNEL_MEMORY : CC_NAMES_USER_MEMORY;
+    request->send_flags = IBV_SEND_INLINE;
+    if (queue->last_read > queue->last_fence) {
+        request->send_flags |= IBV_SEND_FENCE;
+        queue->last_fence = queue->last_read;
+    }
+}
+
+static void add_copy(chain_builder_t *chain, const cc_transfer_t *transfer, uint64_t from,
+                     uint32_t bytes)
+{
+    cc_verbs_queue_t *queue = chain->queue;
+    const cc_verbs_mr_t *remote = mr_of(transfer->remote);
+    const cc_verbs_mr_t *own = mr_of(transfer->local);
+    uint64_t address = remote->address + transfer->remote_offset + from;
+    struct ibv_sge local = {own->address + transfer->local_offset + from, bytes, own->bulk_key};
+    if (transfer->operation == CC_GET) {
+        local.lkey = own->ordered_key;
+        if (transfer->local->on_gpu)
+            chain->last_gpu_get = local;
+        add_request(chain, IBV_WR_RDMA_READ, local, address, remote->ordered_key);
+        return;
+    }
+
+    bool packets = transfer->operation == CC_PACKETS;
+    struct ibv_send_wr *request = add_request(chain, IBV_WR_RDMA_WRITE, local, address,
+                                              packets ? remote->ordered_key : remote->bulk_key);
+    request->wr_id = packets ? CC_NAMES_CHANNEL_MEMORY : CC_NAMES_USER_MEMORY;
+    /* Inline data is copied now, which would be too early if a read has yet to bring it. */
+    if (bytes <= queue->qp->inline_bytes && !transfer->local->on_gpu &&
+        queue->last_read <= queue->base.completed)
+        request->send_flags = IBV_SEND_INLINE;
+    queue->unflushed[transfer->remote->on_gpu] = MANY_WORDS;
+}
+
+static bool must_hold_value(const chain_builder_t *chain)
+{
+    const cc_link_queue_t *queue = &chain->queue->base;
+    return chain->endpoint->fabric_reorders &&
+           (chain->length > 0 || queue->completed != queue->posted);
+}
+
+/* Drafts `length` requests if there is that much to do, and any flushes that they need. */
+static void fill(chain_builder_t *chain, uint32_t length, const cc_transfer_t *transfers,
+                 size_t count, cc_accepted_t *accepted)
+{
+    uint32_t largest = chain->endpoint->largest_message;
+    size_t next = accepted->transfers;
+    uint64_t taken = accepted->bytes_of_next;
+    while (next < count && chain->length < length) {
+        const cc_transfer_t *transfer = &transfers[next];
+        if (transfer->operation == CC_VALUE) {
+            if (must_hold_value(chain))
+                break;
+            add_value(chain, transfer);
+            next++;
+            continue;
+        }
+        uint64_t left = transfer->bytes - taken;
+        add_copy(chain, transfer, taken, left < largest ? (uint32_t)left : largest);
+        next += left <= largest;
+        taken = left <= largest ? 0 : taken + largest;
+    }
+    if (chain->last_gpu_get.length)
+        add_flushing_write(chain);
+    *accepted = (cc_accepted_t){next, taken};
+}
+
+/* A queue that shares its queue holds no more of it than it leaves free, so none starves another.
+ */
+static uint32_t available_requests(const cc_verbs_queue_t *queue)
+{
+    const cc_qp_t *qp = queue->qp;
+    if (qp->room <= MOST_FLUSHES)
+        return 0;
+    uint32_t room = qp->room - MOST_FLUSHES;
+    uint64_t held = queue->base.posted - queue->base.completed;
+    if (qp->users > 1)
+        room = room > held ? (room - (uint32_t)held + 1) / 2 : 0;
+    return room < LONGEST_CHAIN ? room : LONGEST_CHAIN;
+}
+
+static ccomm_status_t verbs_post(cc_link_queue_t *base, const cc_transfer_t *transfers,
+                                 size_t count, cc_accepted_t *accepted)
+{
+    cc_verbs_queue_t *queue = (cc_verbs_queue_t *)base;
+    if (queue->qp->failure)
+        return cc_qp_explain(queue->qp);
+    chain_builder_t chain;
+    chain.queue = queue;
+    chain.endpoint = (const cc_verbs_endpoint_t *)base->endpoint;
+    for (uint32_t length;
+         accepted->transfers < count && (length = available_requests(queue)) > 0;) {
+        chain.length = chain.last_gpu_get.length = 0;
+        fill(&chain, length, transfers, count, accepted);
+        if (chain.length == 0)
+            break;
+        ccomm_status_t status =
+            cc_qp_post(queue->qp, chain.requests, chain.length, &base->completed);
+        if (status != CCOMM_OK)
+            return status;
+        base->posted += chain.length;
+    }
+    return CCOMM_OK;
+}
+
+static ccomm_status_t verbs_poll(cc_link_queue_t *base)
+{
+    cc_verbs_queue_t *queue = (cc_verbs_queue_t *)base;
+    cc_qp_poll(queue->qp);
+    /* What finished before a failure is told first, so that a flush of it succeeds. */
+    bool advanced = queue->reported != base->completed;
+    queue->reported = base->completed;
+    return queue->qp->failure && !advanced ? cc_qp_explain(queue->qp) : CCOMM_OK;
+}
 
 static ccomm_status_t verbs_open(const cc_link_params_t *params, cc_link_t **opened)
 {
@@ -32,7 +506,7 @@ static void verbs_close(cc_link_t *base)
 {
     cc_verbs_link_t *link = (cc_verbs_link_t *)base;
     for (int path = 0; path < CC_PATHS; path++) {
-        cc_verbs_deregister(&link->flush_buffers[path].memory);
+        mr_deregister(&link->flush_buffers[path].memory);
         cc_buffer_release(link->flush_buffers[path].buffer);
     }
     cc_nic_close(&link->nic);
@@ -56,7 +530,7 @@ static ccomm_status_t need_flush_buffer(cc_verbs_link_t *link, cc_path_t path)
         .on_gpu = path == CC_PATH_GPU,
         .holds_signals = true,
     };
-    return cc_verbs_register(&link->nic, &region, &flush->memory);
+    return mr_register(&link->nic, &region, &flush->memory);
 }
 
 /* Takes over the memory, also when it fails. */
@@ -64,7 +538,7 @@ static ccomm_status_t attach(cc_region_t *region, cc_verbs_mr_t *memory)
 {
     cc_verbs_mr_t *kept = malloc(sizeof *kept);
     if (!kept) {
-        cc_verbs_deregister(memory);
+        mr_deregister(memory);
         return cc_fail_no_memory("a region's RDMA keys");
     }
     *kept = *memory;
@@ -75,7 +549,7 @@ static ccomm_status_t attach(cc_region_t *region, cc_verbs_mr_t *memory)
 static ccomm_status_t verbs_register_mr(cc_link_t *base, cc_region_t *region)
 {
     cc_verbs_mr_t memory;
-    ccomm_status_t status = cc_verbs_register(&((cc_verbs_link_t *)base)->nic, region, &memory);
+    ccomm_status_t status = mr_register(&((cc_verbs_link_t *)base)->nic, region, &memory);
     return status == CCOMM_OK ? attach(region, &memory) : status;
 }
 
@@ -85,7 +559,7 @@ static cc_usage_t verbs_deregister_mr(cc_link_t *link, cc_region_t *region, bool
     (void)force;
     cc_verbs_mr_t *memory = region->link_data[CCOMM_LINK_VERBS];
     if (memory)
-        cc_verbs_deregister(memory);
+        mr_deregister(memory);
     free(memory);
     region->link_data[CCOMM_LINK_VERBS] = NULL;
     return CC_IDLE;
@@ -245,9 +719,25 @@ const cc_link_ops_t cc_verbs_link = {
     .endpoint_close = verbs_endpoint_close,
     .export_mr = verbs_export_mr,
     .import_mr = verbs_import_mr,
-    .queue_open = cc_verbs_queue_open,
-    .queue_connect = cc_verbs_queue_connect,
-    .queue_close = cc_verbs_queue_close,
-    .post = cc_verbs_post,
-    .poll = cc_verbs_poll,
+    .queue_open = verbs_queue_open,
+    .queue_connect = verbs_queue_connect,
+    .queue_close = verbs_queue_close,
+    .post = verbs_post,
+    .poll = verbs_poll,
 };
+
+ccomm_status_t cc_verbs_preview(const cc_link_params_t *params, int rank, const cc_region_t *region,
+                                cc_nic_port_fn *visit, void *data, cc_verbs_preview_t *preview)
+{
+    cc_nic_t nic;
+    ccomm_status_t status = cc_nic_open(params, rank, visit, data, &nic);
+    if (status != CCOMM_OK)
+        return status;
+    *preview = (cc_verbs_preview_t){0};
+    memcpy(preview->nic, nic.address.name, sizeof preview->nic);
+    cc_verbs_mr_t memory = {0};
+    cc_failure_keep(&preview->registration, mr_register(&nic, region, &memory));
+    mr_deregister(&memory);
+    cc_nic_close(&nic);
+    return CCOMM_OK;
+}

@@ -1,27 +1,10 @@
-/* Transfers by RDMA, over reliable connections on InfiniBand or RoCE. */
 #ifndef CC_LINKS_VERBS_VERBS_H
 #define CC_LINKS_VERBS_VERBS_H
 
 #include "links/link.h"
+#include "links/verbs/topology.h"
 
 extern const cc_link_ops_t cc_verbs_link;
-
-enum {
-    CC_NIC_NAME_BYTES = 176
-};
-
-/* The texts last for the visit. */
-typedef struct cc_nic_port {
-    const char *device;
-    int port;            /* 0 if the whole device was passed over. */
-    const char *problem; /* Why ccomm cannot use it. The rest is set only if this is null. */
-    const char *type;    /* "InfiniBand", "RoCE v1" or "RoCE v2". */
-    int gid_index;
-    const char *gid;
-    double gigabits;
-} cc_nic_port_t;
-
-typedef void cc_nic_port_fn(void *data, const cc_nic_port_t *port);
 
 /* What the link would do for a rank. */
 typedef struct cc_verbs_preview {

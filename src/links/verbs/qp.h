@@ -2,8 +2,8 @@
  * A reliable queue pair with a completion queue of its own. Work goes in as chains, of which only
  * the last request asks for a completion.
  */
-#ifndef CC_LINKS_VERBS_QUEUE_H
-#define CC_LINKS_VERBS_QUEUE_H
+#ifndef CC_LINKS_VERBS_QP_H
+#define CC_LINKS_VERBS_QP_H
 
 #include "base/list.h"
 #include "links/verbs/nic.h"

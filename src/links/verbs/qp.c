@@ -1,4 +1,4 @@
-#include "links/verbs/queue.h"
+#include "links/verbs/qp.h"
 
 #include <errno.h>
 #include <stdlib.h>
