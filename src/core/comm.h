@@ -3,12 +3,9 @@
 
 #include <ccomm/device/impl/layout.h>
 
-#include <string.h>
-
 #include "base/clock.h"
 #include "bootstrap/bootstrap.h"
 #include "core/arena.h"
-#include "core/handle.h"
 
 /* How long closing waits for port requests that were posted and never flushed. */
 #define CC_CLOSE_GRACE (250 * CC_MILLISECOND)
@@ -79,46 +76,11 @@ typedef struct cc_comm {
     cc_failure_t failure;
 } cc_comm_t;
 
-#define cc_fail_joining(function)                                                            \
-    cc_fail(CCOMM_ERR_INVALID,                                                               \
-            "%s: ranks are still joining: call ccomm_comm_test() until it returns CCOMM_OK", \
-            function)
+cc_peer_info_t cc_comm_peer_info(const cc_comm_t *comm, int rank);
 
-CCOMM_STATIC_ASSERT(sizeof(cc_peer_info_t) <= CC_PEER_INFO_BYTES);
+ccomm_status_t cc_comm_check_rank(const cc_comm_t *comm, int rank);
 
-static inline cc_peer_info_t cc_comm_peer_info(const cc_comm_t *comm, int rank)
-{
-    cc_peer_info_t peer_info;
-    memcpy(&peer_info, cc_bootstrap_peer_info(comm->bootstrap, rank), sizeof peer_info);
-    return peer_info;
-}
-
-static inline ccomm_status_t cc_comm_check_rank(const cc_comm_t *comm, int rank)
-{
-    if (rank < 0 || rank >= comm->size)
-        return cc_fail(CCOMM_ERR_RANGE, "there is no rank %d: the communicator has ranks 0 to %d",
-                       rank, comm->size - 1);
-    return CCOMM_OK;
-}
-
-static inline ccomm_status_t cc_comm_use_in(const char *function, const void *handle,
-                                            cc_comm_t **used)
-{
-    cc_comm_t *comm = cc_handle_use_in(function, handle, CC_KIND_COMM);
-    if (!comm)
-        return CCOMM_ERR_INVALID;
-    ccomm_status_t status = cc_bootstrap_test(comm->bootstrap);
-    if (status == CCOMM_OK && comm->size == 0)
-        status = cc_fail(CCOMM_ERR_INVALID,
-                         "%s: this child of CCOMM_NO_COLOR has no ranks: destroy it", function);
-    if (status == CCOMM_OK) {
-        *used = comm;
-        return CCOMM_OK;
-    }
-    cc_handle_unuse(handle);
-    return status == CCOMM_PENDING ? cc_fail_joining(function) : status;
-}
-
+ccomm_status_t cc_comm_use_in(const char *function, const void *handle, cc_comm_t **used);
 #define cc_comm_use(handle, comm) cc_comm_use_in(__func__, handle, comm)
 
 #endif

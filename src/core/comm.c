@@ -1,11 +1,50 @@
+#include "core/comm.h"
+
 #include <ccomm/group.h>
 
 #include <string.h>
 
 #include "base/sized.h"
-#include "core/comm.h"
-#include "core/errors.h"
 #include "core/handle.h"
+
+CCOMM_STATIC_ASSERT(sizeof(cc_peer_info_t) <= CC_PEER_INFO_BYTES);
+
+#define cc_fail_joining(function)                                                            \
+    cc_fail(CCOMM_ERR_INVALID,                                                               \
+            "%s: ranks are still joining: call ccomm_comm_test() until it returns CCOMM_OK", \
+            function)
+
+cc_peer_info_t cc_comm_peer_info(const cc_comm_t *comm, int rank)
+{
+    cc_peer_info_t peer_info;
+    memcpy(&peer_info, cc_bootstrap_peer_info(comm->bootstrap, rank), sizeof peer_info);
+    return peer_info;
+}
+
+ccomm_status_t cc_comm_check_rank(const cc_comm_t *comm, int rank)
+{
+    if (rank < 0 || rank >= comm->size)
+        return cc_fail(CCOMM_ERR_RANGE, "there is no rank %d: the communicator has ranks 0 to %d",
+                       rank, comm->size - 1);
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_comm_use_in(const char *function, const void *handle, cc_comm_t **used)
+{
+    cc_comm_t *comm = cc_handle_use_in(function, handle, CC_KIND_COMM);
+    if (!comm)
+        return CCOMM_ERR_INVALID;
+    ccomm_status_t status = cc_bootstrap_test(comm->bootstrap);
+    if (status == CCOMM_OK && comm->size == 0)
+        status = cc_fail(CCOMM_ERR_INVALID,
+                         "%s: this child of CCOMM_NO_COLOR has no ranks: destroy it", function);
+    if (status == CCOMM_OK) {
+        *used = comm;
+        return CCOMM_OK;
+    }
+    cc_handle_unuse(handle);
+    return status == CCOMM_PENDING ? cc_fail_joining(function) : status;
+}
 
 /* A child learns both as it forms. Any other communicator has them from the start. */
 static ccomm_status_t rank_and_size(const char *function, ccomm_comm_t *handle, int *rank,
@@ -76,56 +115,6 @@ ccomm_status_t ccomm_comm_rank_info(ccomm_comm_t *handle, int rank, ccomm_rank_i
         ccomm_rank_info_t full = locate(comm, rank);
         status = cc_sized_write("ccomm_rank_info_t", &full, sizeof full, info);
     }
-    cc_handle_unuse(handle);
-    return status;
-}
-
-ccomm_status_t ccomm_comm_send(ccomm_comm_t *handle, int peer, uint32_t tag, const void *data,
-                               size_t bytes)
-{
-    cc_comm_t *comm;
-    ccomm_status_t status = cc_comm_use(handle, &comm);
-    if (status != CCOMM_OK)
-        return status;
-    status = cc_bootstrap_send(comm->bootstrap, peer, tag, data, bytes);
-    /* The message may yet arrive, and a second try would then be taken for the next one. */
-    if (status == CCOMM_ERR_TIMEOUT)
-        cc_comm_drop_peer(comm, peer, status);
-    cc_handle_unuse(handle);
-    return status;
-}
-
-ccomm_status_t ccomm_comm_receive(ccomm_comm_t *handle, int peer, uint32_t tag, void *data,
-                                  size_t bytes)
-{
-    cc_comm_t *comm;
-    ccomm_status_t status = cc_comm_use(handle, &comm);
-    if (status != CCOMM_OK)
-        return status;
-    status = cc_bootstrap_receive(comm->bootstrap, peer, tag, data, bytes);
-    cc_handle_unuse(handle);
-    return status;
-}
-
-ccomm_status_t ccomm_comm_all_gather(ccomm_comm_t *handle, const void *mine, void *all,
-                                     size_t bytes)
-{
-    cc_comm_t *comm;
-    ccomm_status_t status = cc_comm_use(handle, &comm);
-    if (status != CCOMM_OK)
-        return status;
-    status = cc_bootstrap_all_gather(comm->bootstrap, mine, all, bytes);
-    cc_handle_unuse(handle);
-    return status;
-}
-
-ccomm_status_t ccomm_comm_barrier(ccomm_comm_t *handle)
-{
-    cc_comm_t *comm;
-    ccomm_status_t status = cc_comm_use(handle, &comm);
-    if (status != CCOMM_OK)
-        return status;
-    status = cc_bootstrap_barrier(comm->bootstrap);
     cc_handle_unuse(handle);
     return status;
 }
