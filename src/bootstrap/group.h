@@ -13,10 +13,21 @@
  * is stopped must not wait for that rank to run. These early frames are encrypted with the session
  * key. Descriptors cannot be encrypted, so they wait for the WELCOME, as long frames do.
  */
+/*
+ * Which ranks share a host. Each binds a datagram socket with a random abstract name, its beacon,
+ * and looks for the lowest rank whose beacon it can reach. Host names play no part.
+ */
+/* What one rank knows of the others' fates. Any thread may read or add to it. */
 #ifndef CC_BOOTSTRAP_GROUP_H
 #define CC_BOOTSTRAP_GROUP_H
 
-#include "bootstrap/line.h"
+#include <ccomm/group.h>
+
+#include <stdatomic.h>
+
+#include "base/wire.h"
+#include "bootstrap/framed_socket.h"
+#include "bootstrap/protocol.h"
 
 /* Nothing in it changes once the ranks have met. */
 typedef struct cc_group {
@@ -67,5 +78,46 @@ typedef struct cc_ranks_text {
 
 /* Such as "rank 3", "ranks 1, 4" or "no rank". It reads at most CC_MOST_RANKS_NAMED. */
 cc_ranks_text_t cc_ranks_text(const int *ranks, int count);
+
+/* The beacon must stay open until every rank has looked for it. */
+ccomm_status_t cc_host_probe_open(uint64_t local_name, int *host_probe);
+
+/* Gives `rank` itself if it reaches no lower one. */
+ccomm_status_t cc_lowest_rank_on_host(const cc_group_member_t *members, int rank, int *lowest);
+
+/*
+ * Turns each rank's lowest neighbour into its node, in place. Nodes are numbered in the order of
+ * their lowest ranks, and hold at most `ranks_per_node` ranks unless that is 0.
+ */
+ccomm_status_t cc_number_nodes(int *ranks, int size, int ranks_per_node);
+
+enum {
+    CC_LOSS_WIRE_BYTES = 8
+};
+
+typedef struct cc_losses {
+    int size;
+    atomic_uchar *by_rank; /* One ccomm_loss_t, or 0. */
+    atomic_uint version;   /* Rises with each change. */
+} cc_losses_t;
+
+ccomm_status_t cc_losses_init(cc_losses_t *losses, int size);
+void cc_losses_destroy(cc_losses_t *losses);
+
+unsigned cc_losses_of(const cc_losses_t *losses, int rank);
+
+/* Keeps the graver of this and what was known. */
+void cc_losses_note(cc_losses_t *losses, int rank, ccomm_loss_t loss);
+
+/* The rank has answered, so it is no longer silent. */
+void cc_losses_note_answer(cc_losses_t *losses, int rank);
+
+/* Such as "has died". */
+const char *cc_loss_text(unsigned loss);
+
+void cc_losses_write(cc_writer_t *body, const cc_losses_t *losses);
+
+/* Adds what another rank knows. Of `self`, it believes only that it was excluded. */
+void cc_losses_merge(cc_reader_t *body, int self, cc_losses_t *losses);
 
 #endif

@@ -1,8 +1,12 @@
 /* The server of one meeting: it collects the ranks, and gives all the roster or the same error. */
+/* A one-off place as the 128 bytes of a ccomm_id_t. */
 #ifndef CC_BOOTSTRAP_ROOT_H
 #define CC_BOOTSTRAP_ROOT_H
 
+#include <ccomm/comm.h>
+
 #include "bootstrap/handshake.h"
+#include "bootstrap/rendezvous_address.h"
 
 typedef struct cc_root cc_root_t;
 
@@ -24,5 +28,8 @@ void cc_root_run(cc_root_t *root);
 void cc_root_cancel(cc_root_t *root, const char *reason);
 
 void cc_root_destroy(cc_root_t *root);
+
+ccomm_status_t cc_id_encode(const cc_rendezvous_address_t *root_address, ccomm_id_t *id);
+ccomm_status_t cc_id_parse(const ccomm_id_t *id, cc_rendezvous_address_t *root_address);
 
 #endif

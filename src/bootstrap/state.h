@@ -3,9 +3,9 @@
 
 #include <stdatomic.h>
 
-#include "bootstrap/mailbox.h"
-#include "bootstrap/meeting.h"
-#include "bootstrap/petition.h"
+#include "bootstrap/message_queues.h"
+#include "bootstrap/rendezvous.h"
+#include "bootstrap/split.h"
 
 struct cc_bootstrap {
     cc_group_t group;

@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include "base/socket.h"
-#include "bootstrap/launcher.h"
 #include "bootstrap/machines.h"
+#include "bootstrap/rendezvous_address.h"
 #include "bootstrap/state.h"
 
 typedef enum way {

@@ -1,8 +1,8 @@
 /* Ranks that meet where torchrun, Open MPI or Slurm says. */
 #include <unistd.h>
 
-#include "bootstrap/launcher.h"
 #include "bootstrap/ranks.h"
+#include "bootstrap/rendezvous_address.h"
 
 /* The environment is read as a rank starts, so one process can play all of them. */
 static rank_t *start_launched(const char *rank_variable)

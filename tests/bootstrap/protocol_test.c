@@ -3,7 +3,7 @@
 
 #include "base/random.h"
 #include "base/seeded.h"
-#include "bootstrap/locality.h"
+#include "bootstrap/group.h"
 #include "support/test.h"
 
 static const unsigned char key[CC_KEY_BYTES] = "sixteen bytes..";

@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include "base/socket.h"
-#include "bootstrap/id.h"
-#include "bootstrap/line.h"
+#include "bootstrap/framed_socket.h"
 #include "bootstrap/ranks.h"
+#include "bootstrap/root.h"
 
 static ports_t reserve_port(void)
 {

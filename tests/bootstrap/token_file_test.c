@@ -1,5 +1,5 @@
 /* The file by which one user's ranks recognise each other across hosts. */
-#include "bootstrap/token_file.h"
+#include "bootstrap/rendezvous_address.h"
 
 #include <stdio.h>
 #include <sys/stat.h>

@@ -1,8 +1,8 @@
 /* Every parser of the bootstrap gets each input. What one accepts must be safe to use. */
 #include <string.h>
 
-#include "bootstrap/losses.h"
-#include "bootstrap/proposal.h"
+#include "bootstrap/group.h"
+#include "bootstrap/split.h"
 #include "fuzz/fuzz.h"
 
 static void fuzz_header(cc_reader_t body)

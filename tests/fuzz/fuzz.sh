@@ -19,7 +19,7 @@ fi
 
 sources=("$root/tests/fuzz/${target}_fuzz.c" "$root"/src/base/*.c)
 if [ "$target" = bootstrap ]; then
-    sources+=("$root"/src/bootstrap/{losses,proposal,protocol}.c)
+    sources+=("$root"/src/bootstrap/{framed_socket,group,protocol,split}.c)
 else
     mapfile -t below < <(find "$root"/src/{device,links} -name '*.c' -not -path '*/verbs/*')
     sources+=("$root/tests/tcp/node.c" "$root"/src/links/verbs/{absent,topology}.c "${below[@]}")

@@ -1,9 +1,34 @@
+/*
+ * The secret by which one user's ranks recognise each other across hosts, unless CCOMM_TOKEN or an
+ * id gives one. It lies in the user's home folder, which the hosts of a cluster usually share, as
+ * one line: "ccomm-token", the format's version, and 32 hexadecimal digits.
+ */
 /* Where a group meets, and what its ranks share beforehand. */
-#ifndef CC_BOOTSTRAP_PLACE_H
-#define CC_BOOTSTRAP_PLACE_H
+/* What torchrun, Open MPI and Slurm say in the environment. */
+#ifndef CC_BOOTSTRAP_RENDEZVOUS_ADDRESS_H
+#define CC_BOOTSTRAP_RENDEZVOUS_ADDRESS_H
+
+#include <ccomm/comm.h>
 
 #include "base/address.h"
-#include "bootstrap/token_file.h"
+#include "base/random.h"
+
+#define CC_TOKEN_FILE_NAME ".ccomm-token"
+
+typedef struct cc_token_file {
+    char path[512]; /* Empty if HOME is of no use. */
+    bool loaded;
+    unsigned char secret[CC_KEY_BYTES];
+} cc_token_file_t;
+
+/* Reads HOME, and touches no file. It is separate so that no thread of ours calls getenv(). */
+void cc_token_file_locate(cc_token_file_t *file);
+
+/*
+ * Reads the secret, unless that has been done. It makes the file if there is none, and any number
+ * of processes may do so at once. After CCOMM_ERR_SYSTEM, errno is that of the call that failed.
+ */
+ccomm_status_t cc_token_file_load(cc_token_file_t *file);
 
 enum {
     /* The ports that a launcher's job may use, because other programs may hold some. */
@@ -74,5 +99,14 @@ ccomm_status_t cc_rendezvous_address_open(const char *interface,
 ccomm_status_t cc_choose_listen_interface(const cc_rendezvous_address_t *root_address,
                                           const char *interface, const cc_address_t *root,
                                           cc_address_t *address);
+
+/* Mixes the launcher's name for this job into the place's key. Does nothing without a launcher. */
+void cc_launcher_mix_job(cc_rendezvous_address_t *root_address);
+
+/* Fills in where the launcher's ranks meet. The key and the secret must be complete. */
+ccomm_status_t cc_launcher_find_root(cc_rendezvous_address_t *root_address);
+
+/* The first host of a Slurm node list such as "gpu[07-09,12],cpu3". */
+bool cc_first_slurm_host(const char *list, char host[CC_HOST_BYTES]);
 
 #endif

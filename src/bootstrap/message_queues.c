@@ -1,4 +1,4 @@
-#include "bootstrap/mailbox.h"
+#include "bootstrap/message_queues.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,3 +1,4 @@
+/* The control thread's work once the ranks have met: the sockets between this rank and peers. */
 /*
  * A rank sends all its frames to a peer on the first line that it has with it, its `sender`. If
  * both dial at once, each also gets a `spare`, on which it sends only its WELCOME. Nothing is
@@ -13,13 +14,36 @@
  * received. On any socket, a sender that has reached CCOMM_MAX_UNRECEIVED_BYTES asks for one. A
  * receiver also sends one unasked every few MiB, since it may be stopped by the time it is asked.
  */
-#include "bootstrap/switchboard.h"
-
+/* A bootstrap's life: its control thread attends the meeting, and then runs the switchboard. */
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/socket.h"
-#include "bootstrap/visit.h"
+#include "base/thread.h"
+#include "bootstrap/bootstrap.h"
+#include "bootstrap/framed_socket.h"
+#include "bootstrap/rendezvous.h"
+#include "bootstrap/split.h"
+#include "bootstrap/state.h"
+
+typedef struct control_loop {
+    const cc_group_t *group;
+    cc_message_queues_t *queues;
+    cc_poller_t *poller;
+    cc_bootstrap_callbacks_t callbacks;
+    unsigned char hello_key[CC_KEY_BYTES];
+    cc_acceptor_t acceptors[CC_LISTENER_COUNT];
+    cc_list_t active; /* Peers that have a socket, or need one. */
+    cc_split_server_t split_server;
+    bool warned;
+
+    /* The mailbox's, as they were at the start of this round. */
+    bool stopped;
+    cc_departure_t how;
+    uint64_t closing_since; /* Or 0. */
+} control_loop_t;
 
 /* Closing waits this long for a peer that takes nothing, and this long in all. */
 #define IDLE_LINGER (500 * CC_MILLISECOND)
@@ -36,13 +60,13 @@ enum {
     FRAMES_PER_ROUND = 256
 };
 
-static void activate(cc_control_loop_t *loop, cc_peer_t *peer)
+static void activate(control_loop_t *loop, cc_peer_t *peer)
 {
     if (cc_list_empty(&peer->active))
         cc_list_append(&loop->active, &peer->active);
 }
 
-static void attach(cc_control_loop_t *loop, cc_peer_t *peer, cc_framed_socket_t *sock)
+static void attach(control_loop_t *loop, cc_peer_t *peer, cc_framed_socket_t *sock)
 {
     sock->body_limit = CCOMM_MAX_MESSAGE_BYTES;
     sock->takes_fds = cc_group_shares_node(loop->group, peer->rank);
@@ -60,7 +84,7 @@ static void disconnect(cc_peer_t *peer)
 
 static void on_hello(void *data, cc_framed_socket_t *sock, const cc_hello_t *hello)
 {
-    cc_control_loop_t *loop = data;
+    control_loop_t *loop = data;
     const cc_group_t *group = loop->group;
     bool is_peer = hello->size == group->size && hello->rank != group->rank;
     if (!is_peer || cc_group_welcome(group, hello, sock) != CCOMM_OK) {
@@ -80,7 +104,7 @@ static void on_hello(void *data, cc_framed_socket_t *sock, const cc_hello_t *hel
         cc_framed_socket_close(&sock);
 }
 
-static void serve_acceptors(cc_control_loop_t *loop, const cc_poller_t *poller)
+static void serve_acceptors(control_loop_t *loop, const cc_poller_t *poller)
 {
     for (int i = 0; i < CC_LISTENER_COUNT; i++) {
         if (cc_acceptor_serve(&loop->acceptors[i], poller) == CCOMM_OK || loop->warned)
@@ -91,7 +115,7 @@ static void serve_acceptors(cc_control_loop_t *loop, const cc_poller_t *poller)
     }
 }
 
-static void report_departure(cc_control_loop_t *loop, cc_peer_t *peer, cc_departure_t how,
+static void report_departure(control_loop_t *loop, cc_peer_t *peer, cc_departure_t how,
                              const char *reason)
 {
     static const ccomm_loss_t losses[] = {[CC_PEER_CLOSED] = CCOMM_LOST_CLOSED,
@@ -112,7 +136,7 @@ static void report_departure(cc_control_loop_t *loop, cc_peer_t *peer, cc_depart
         loop->callbacks.on_departure(loop->callbacks.data, peer->rank, how, peer->reason);
 }
 
-static void depart(cc_control_loop_t *loop, cc_peer_t *peer, cc_departure_t how, const char *reason)
+static void depart(control_loop_t *loop, cc_peer_t *peer, cc_departure_t how, const char *reason)
 {
     disconnect(peer);
     report_departure(loop, peer, how, reason);
@@ -128,7 +152,7 @@ static void say_goodbye(cc_peer_t *peer, cc_departure_t how, const char *reason)
 }
 
 /* For a fault on this side, which this thread's error text describes. The peer is told of it. */
-static void give_up(cc_control_loop_t *loop, cc_peer_t *peer)
+static void give_up(control_loop_t *loop, cc_peer_t *peer)
 {
     char reason[CC_MESSAGE_BYTES];
     snprintf(reason, sizeof reason, "rank %d lost its connection with rank %d: %s",
@@ -144,7 +168,7 @@ static void give_up(cc_control_loop_t *loop, cc_peer_t *peer)
  * After a line has ended or a dial has failed. The peer's messages may yet be on a line that it
  * opened and that is still in a lobby; if so, the end of that line is its departure.
  */
-static void handle_broken_socket(cc_control_loop_t *loop, cc_peer_t *peer)
+static void handle_broken_socket(control_loop_t *loop, cc_peer_t *peer)
 {
     char reason[CC_MESSAGE_BYTES];
     snprintf(reason, sizeof reason,
@@ -161,7 +185,7 @@ static void handle_broken_socket(cc_control_loop_t *loop, cc_peer_t *peer)
         say_goodbye(peer, CC_PEER_ABORTED, reason);
 }
 
-static void deliver(cc_control_loop_t *loop, cc_peer_t *peer, cc_frame_t *frame)
+static void deliver(control_loop_t *loop, cc_peer_t *peer, cc_frame_t *frame)
 {
     cc_message_queues_t *queues = loop->queues;
     bool is_notice = frame->header.space == CC_SPACE_NOTICE;
@@ -179,13 +203,13 @@ static void deliver(cc_control_loop_t *loop, cc_peer_t *peer, cc_frame_t *frame)
     cc_frame_free(frame);
 }
 
-static void refuse_malformed(cc_control_loop_t *loop, cc_peer_t *peer)
+static void refuse_malformed(control_loop_t *loop, cc_peer_t *peer)
 {
     cc_describe("it sent a malformed message");
     give_up(loop, peer);
 }
 
-static void take_ack(cc_control_loop_t *loop, cc_peer_t *peer, cc_reader_t body)
+static void take_ack(control_loop_t *loop, cc_peer_t *peer, cc_reader_t body)
 {
     uint64_t arrived = cc_read_u64(&body);
     uint64_t bytes_received = cc_read_u64(&body);
@@ -203,7 +227,7 @@ static void take_ack(cc_control_loop_t *loop, cc_peer_t *peer, cc_reader_t body)
         refuse_malformed(loop, peer);
 }
 
-static void handle_message(cc_control_loop_t *loop, cc_peer_t *peer, cc_frame_t *frame)
+static void handle_message(control_loop_t *loop, cc_peer_t *peer, cc_frame_t *frame)
 {
     if (frame->header.space != CC_SPACE_ACK) {
         peer->arrived++;
@@ -220,7 +244,7 @@ static void handle_message(cc_control_loop_t *loop, cc_peer_t *peer, cc_frame_t 
     cc_frame_free(frame);
 }
 
-static void handle_frame(cc_control_loop_t *loop, cc_peer_t *peer, cc_frame_t *frame)
+static void handle_frame(control_loop_t *loop, cc_peer_t *peer, cc_frame_t *frame)
 {
     if (frame->header.type == CC_FRAME_MESSAGE) {
         handle_message(loop, peer, frame);
@@ -239,7 +263,7 @@ static void handle_frame(cc_control_loop_t *loop, cc_peer_t *peer, cc_frame_t *f
     cc_frame_free(frame);
 }
 
-static void close_broken_socket(cc_control_loop_t *loop, cc_peer_t *peer, cc_framed_socket_t **sock)
+static void close_broken_socket(control_loop_t *loop, cc_peer_t *peer, cc_framed_socket_t **sock)
 {
     cc_framed_socket_close(sock);
     if (!peer->primary) {
@@ -249,7 +273,7 @@ static void close_broken_socket(cc_control_loop_t *loop, cc_peer_t *peer, cc_fra
     handle_broken_socket(loop, peer);
 }
 
-static void receive_frames(cc_control_loop_t *loop, cc_peer_t *peer, cc_framed_socket_t **sock)
+static void receive_frames(control_loop_t *loop, cc_peer_t *peer, cc_framed_socket_t **sock)
 {
     if (!*sock || !cc_poller_ready(loop->poller, (*sock)->slot))
         return;
@@ -268,7 +292,7 @@ static void receive_frames(cc_control_loop_t *loop, cc_peer_t *peer, cc_framed_s
     }
 }
 
-static void dial(cc_control_loop_t *loop, cc_peer_t *peer)
+static void dial(control_loop_t *loop, cc_peer_t *peer)
 {
     cc_framed_socket_t *sock;
     ccomm_status_t status = cc_group_dial(loop->group, peer->rank, CC_DIAL_MESSAGES, &sock);
@@ -280,7 +304,7 @@ static void dial(cc_control_loop_t *loop, cc_peer_t *peer)
         give_up(loop, peer);
 }
 
-static cc_peer_state_t take_outbox(cc_control_loop_t *loop, cc_peer_t *peer, cc_list_t *frames)
+static cc_peer_state_t take_outbox(control_loop_t *loop, cc_peer_t *peer, cc_list_t *frames)
 {
     pthread_mutex_lock(&loop->queues->lock);
     for (cc_list_t *node; (node = cc_list_take(&peer->outbox));)
@@ -291,7 +315,7 @@ static cc_peer_state_t take_outbox(cc_control_loop_t *loop, cc_peer_t *peer, cc_
 }
 
 /* Without memory it stays owed, and is tried again shortly. */
-static void queue_ack(cc_control_loop_t *loop, cc_peer_t *peer)
+static void queue_ack(control_loop_t *loop, cc_peer_t *peer)
 {
     pthread_mutex_lock(&loop->queues->lock);
     uint64_t bytes_received = peer->bytes_reported = peer->bytes_received;
@@ -308,7 +332,7 @@ static void queue_ack(cc_control_loop_t *loop, cc_peer_t *peer)
     peer->owes_ack = false;
 }
 
-static void flush_primary(cc_control_loop_t *loop, cc_peer_t *peer)
+static void flush_primary(control_loop_t *loop, cc_peer_t *peer)
 {
     cc_framed_socket_t *sock = peer->primary;
     cc_framed_socket_flush(sock);
@@ -326,7 +350,7 @@ static void flush_primary(cc_control_loop_t *loop, cc_peer_t *peer)
     pthread_mutex_unlock(&loop->queues->lock);
 }
 
-static void fill_primary(cc_control_loop_t *loop, cc_peer_t *peer)
+static void fill_primary(control_loop_t *loop, cc_peer_t *peer)
 {
     if (peer->owes_ack)
         queue_ack(loop, peer);
@@ -344,7 +368,7 @@ static void fill_primary(cc_control_loop_t *loop, cc_peer_t *peer)
     say_goodbye(peer, state == CC_PEER_PRESENT ? loop->how : CC_PEER_ABORTED, ccomm_last_error());
 }
 
-static void serve_self(cc_control_loop_t *loop, cc_peer_t *self)
+static void serve_self(control_loop_t *loop, cc_peer_t *self)
 {
     cc_list_t notices;
     cc_list_init(&notices);
@@ -354,7 +378,7 @@ static void serve_self(cc_control_loop_t *loop, cc_peer_t *self)
     self->finished = true;
 }
 
-static void serve_peer(cc_control_loop_t *loop, cc_peer_t *peer)
+static void serve_peer(control_loop_t *loop, cc_peer_t *peer)
 {
     if (peer->rank == loop->group->rank)
         serve_self(loop, peer);
@@ -372,7 +396,7 @@ static void serve_peer(cc_control_loop_t *loop, cc_peer_t *peer)
         cc_list_remove(&peer->active);
 }
 
-static void read_requests(cc_control_loop_t *loop)
+static void read_requests(control_loop_t *loop)
 {
     cc_message_queues_t *queues = loop->queues;
     pthread_mutex_lock(&queues->lock);
@@ -388,7 +412,7 @@ static void read_requests(cc_control_loop_t *loop)
     pthread_mutex_unlock(&queues->lock);
 }
 
-static bool worth_lingering_for(const cc_control_loop_t *loop, const cc_peer_t *peer, uint64_t now)
+static bool worth_lingering_for(const control_loop_t *loop, const cc_peer_t *peer, uint64_t now)
 {
     uint64_t progress_at = loop->closing_since;
     if (peer->primary) {
@@ -400,7 +424,7 @@ static bool worth_lingering_for(const cc_control_loop_t *loop, const cc_peer_t *
     return now < progress_at + IDLE_LINGER && now < loop->closing_since + TOTAL_LINGER;
 }
 
-static bool may_close(const cc_control_loop_t *loop)
+static bool may_close(const control_loop_t *loop)
 {
     if (!loop->closing_since)
         return false;
@@ -412,7 +436,7 @@ static bool may_close(const cc_control_loop_t *loop)
            now >= loop->closing_since + IDLE_LINGER;
 }
 
-static void await_work(cc_control_loop_t *loop)
+static void await_work(control_loop_t *loop)
 {
     cc_poller_t *poller = loop->poller;
     cc_poller_begin(poller);
@@ -438,12 +462,13 @@ static void await_work(cc_control_loop_t *loop)
     cc_poller_wait(poller);
 }
 
-void cc_control_loop_init(cc_control_loop_t *loop, const cc_group_t *group,
-                          cc_message_queues_t *queues, cc_poller_t *poller,
-                          const cc_bootstrap_callbacks_t *callbacks,
-                          int listeners[CC_LISTENER_COUNT])
+/* Takes over the listeners, and sets them to -1. */
+static void control_loop_init(control_loop_t *loop, const cc_group_t *group,
+                              cc_message_queues_t *queues, cc_poller_t *poller,
+                              const cc_bootstrap_callbacks_t *callbacks,
+                              int listeners[CC_LISTENER_COUNT])
 {
-    *loop = (cc_control_loop_t){
+    *loop = (control_loop_t){
         .group = group, .queues = queues, .poller = poller, .callbacks = *callbacks};
     cc_list_init(&loop->active);
     cc_split_server_init(&loop->split_server, group, queues);
@@ -455,7 +480,8 @@ void cc_control_loop_init(cc_control_loop_t *loop, const cc_group_t *group,
     }
 }
 
-void cc_control_loop_run(cc_control_loop_t *loop)
+/* Serves until the mailbox is closing and queued messages have left, then closes every socket. */
+static void control_loop_run(control_loop_t *loop)
 {
     for (;;) {
         read_requests(loop);
@@ -472,4 +498,281 @@ void cc_control_loop_run(cc_control_loop_t *loop)
     cc_split_server_close(&loop->split_server);
     for (cc_list_t *node; (node = cc_list_take(&loop->active));)
         disconnect(CC_CONTAINER(node, cc_peer_t, active));
+}
+
+static ccomm_status_t run_rendezvous(cc_bootstrap_t *bootstrap)
+{
+    for (;;) {
+        ccomm_status_t status = cc_bootstrap_test(bootstrap);
+        if (status == CCOMM_PENDING)
+            status = cc_rendezvous_step(&bootstrap->rendezvous);
+        if (status != CCOMM_PENDING)
+            return status;
+        cc_poller_begin(&bootstrap->poller);
+        cc_rendezvous_watch(&bootstrap->rendezvous, &bootstrap->poller);
+        cc_poller_wait(&bootstrap->poller);
+    }
+}
+
+static ccomm_status_t await_parent(cc_bootstrap_t *bootstrap)
+{
+    ccomm_status_t status;
+    for (;;) {
+        status = cc_bootstrap_test(bootstrap);
+        if (status == CCOMM_PENDING)
+            status = cc_split_request_test(bootstrap->request, &bootstrap->group);
+        if (status != CCOMM_PENDING)
+            break;
+        cc_poller_begin(&bootstrap->poller);
+        cc_poller_wait(&bootstrap->poller);
+    }
+    cc_split_request_withdraw(bootstrap->request);
+    bootstrap->request = NULL;
+    if (status == CCOMM_OK && bootstrap->callbacks.on_formed)
+        bootstrap->callbacks.on_formed(bootstrap->callbacks.data, bootstrap->group.rank,
+                                       bootstrap->group.size);
+    return status;
+}
+
+static void publish_outcome(cc_message_queues_t *queues, const cc_failure_t *failure)
+{
+    pthread_mutex_lock(&queues->lock);
+    cc_failure_keep(&queues->rendezvous_failure, cc_failure_raise(failure));
+    queues->formed = queues->rendezvous_failure.status == CCOMM_OK;
+    cc_message_queues_notify(queues);
+    pthread_mutex_unlock(&queues->lock);
+}
+
+static void *run_control_thread(void *argument)
+{
+    cc_bootstrap_t *bootstrap = argument;
+    cc_failure_t failure = {0};
+    control_loop_t loop;
+    cc_failure_keep(&failure,
+                    bootstrap->request ? await_parent(bootstrap) : run_rendezvous(bootstrap));
+    if (failure.status == CCOMM_OK)
+        control_loop_init(&loop, &bootstrap->group, &bootstrap->queues, &bootstrap->poller,
+                          &bootstrap->callbacks, bootstrap->rendezvous.listeners);
+    cc_rendezvous_end(&bootstrap->rendezvous);
+    publish_outcome(&bootstrap->queues, &failure);
+    if (failure.status == CCOMM_OK)
+        control_loop_run(&loop);
+    return NULL;
+}
+
+static ccomm_status_t start_control_thread(cc_bootstrap_t *bootstrap,
+                                           const unsigned char *peer_info)
+{
+    cc_group_t *group = &bootstrap->group;
+    group->members = calloc((size_t)group->size, sizeof *group->members);
+    if (!group->members)
+        return cc_fail_no_memory("the list of ranks");
+    memcpy(group->members[group->rank].peer_info, peer_info, CC_PEER_INFO_BYTES);
+
+    ccomm_status_t status = cc_poller_init(&bootstrap->poller);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_message_queues_init(&bootstrap->queues, group->size, &bootstrap->poller);
+    if (status != CCOMM_OK)
+        goto destroy_poller;
+    status = cc_rendezvous_begin(&bootstrap->rendezvous, &bootstrap->poller);
+    if (status == CCOMM_OK)
+        status =
+            cc_thread_start("ccomm-control", run_control_thread, bootstrap, &bootstrap->thread);
+    if (status == CCOMM_OK)
+        return CCOMM_OK;
+
+    /* The turn refers to the poller. */
+    cc_rendezvous_end(&bootstrap->rendezvous);
+    cc_message_queues_destroy(&bootstrap->queues);
+destroy_poller:
+    cc_poller_destroy(&bootstrap->poller);
+    return status;
+}
+
+ccomm_status_t cc_bootstrap_start(const cc_bootstrap_params_t *params, cc_bootstrap_t **bootstrap)
+{
+    cc_group_t group;
+    ccomm_status_t status = cc_group_configure(params, &group);
+    if (status != CCOMM_OK)
+        return status;
+    cc_bootstrap_t *created = calloc(1, sizeof *created);
+    if (!created)
+        return cc_fail_no_memory("a communicator");
+    created->group = group;
+    created->callbacks = params->callbacks;
+    cc_rendezvous_init(&created->rendezvous, &created->group);
+
+    status = cc_rendezvous_configure(params->config, &created->rendezvous);
+    if (status == CCOMM_OK)
+        status = start_control_thread(created, params->peer_info);
+    if (status != CCOMM_OK) {
+        cc_rendezvous_end(&created->rendezvous);
+        free(created->group.members);
+        free(created);
+        return status;
+    }
+    *bootstrap = created;
+    return CCOMM_OK;
+}
+
+static ccomm_status_t start_child_thread(cc_bootstrap_t *child, const cc_split_params_t *split)
+{
+    cc_bootstrap_t *parent = split->parent;
+    ccomm_status_t status = cc_poller_init(&child->poller);
+    if (status != CCOMM_OK)
+        return status;
+    status = cc_message_queues_init(&child->queues, parent->group.size, &child->poller);
+    if (status != CCOMM_OK)
+        goto destroy_poller;
+
+    /* The thread waits for this lock, so a call that fails has not taken a split's number. */
+    pthread_mutex_lock(&child->queues.lock);
+    cc_split_request_t *request = child->request;
+    status = cc_thread_start("ccomm-control", run_control_thread, child, &child->thread);
+    if (status == CCOMM_OK)
+        cc_split_request_submit(request, split->is_split, child->group.timeout, parent->group.rank,
+                                &parent->queues, &child->poller);
+    pthread_mutex_unlock(&child->queues.lock);
+    if (status == CCOMM_OK)
+        return CCOMM_OK;
+
+    cc_message_queues_destroy(&child->queues);
+destroy_poller:
+    cc_poller_destroy(&child->poller);
+    return status;
+}
+
+ccomm_status_t cc_bootstrap_split(const cc_bootstrap_params_t *params,
+                                  const cc_split_params_t *split, cc_bootstrap_t **bootstrap)
+{
+    cc_bootstrap_t *child = calloc(1, sizeof *child);
+    if (!child)
+        return cc_fail_no_memory("a communicator");
+    child->group = (cc_group_t){.timeout = params->config->setup_timeout_ns,
+                                .settings = params->settings,
+                                .logger = params->logger};
+    child->callbacks = params->callbacks;
+    cc_rendezvous_init(&child->rendezvous, &child->group);
+
+    ccomm_status_t status = cc_split_request_create(&split->parent->group, split, params->peer_info,
+                                                    child->rendezvous.listeners, &child->request);
+    if (status == CCOMM_OK)
+        status = start_child_thread(child, split);
+    if (status == CCOMM_OK) {
+        *bootstrap = child;
+        return CCOMM_OK;
+    }
+    if (child->request)
+        cc_split_request_free(child->request);
+    cc_rendezvous_end(&child->rendezvous);
+    free(child);
+    return status;
+}
+
+ccomm_status_t cc_bootstrap_test(cc_bootstrap_t *bootstrap)
+{
+    cc_message_queues_t *queues = &bootstrap->queues;
+    pthread_mutex_lock(&queues->lock);
+    ccomm_status_t status = cc_failure_raise(&queues->rendezvous_failure);
+    if (status == CCOMM_OK && !queues->formed)
+        status = CCOMM_PENDING;
+    pthread_mutex_unlock(&queues->lock);
+    return status;
+}
+
+int cc_bootstrap_rank(const cc_bootstrap_t *bootstrap)
+{
+    return bootstrap->group.rank;
+}
+
+int cc_bootstrap_size(const cc_bootstrap_t *bootstrap)
+{
+    return bootstrap->group.size;
+}
+
+const unsigned char *cc_bootstrap_peer_info(const cc_bootstrap_t *bootstrap, int rank)
+{
+    return bootstrap->group.members[rank].peer_info;
+}
+
+unsigned cc_bootstrap_loss(const cc_bootstrap_t *bootstrap, int rank)
+{
+    return cc_losses_of(&bootstrap->queues.losses, rank);
+}
+
+const unsigned char *cc_bootstrap_token(const cc_bootstrap_t *bootstrap)
+{
+    return bootstrap->group.token;
+}
+
+int cc_bootstrap_node(const cc_bootstrap_t *bootstrap, int rank)
+{
+    return bootstrap->group.members[rank].node;
+}
+
+cc_address_t cc_bootstrap_address(const cc_bootstrap_t *bootstrap, int rank)
+{
+    return cc_address_with_port(&bootstrap->group.members[rank].address, 0);
+}
+
+uint64_t cc_bootstrap_events(cc_bootstrap_t *bootstrap)
+{
+    pthread_mutex_lock(&bootstrap->queues.lock);
+    uint64_t events = bootstrap->queues.events;
+    pthread_mutex_unlock(&bootstrap->queues.lock);
+    return events;
+}
+
+void cc_bootstrap_wait(cc_bootstrap_t *bootstrap, uint64_t events, uint64_t deadline)
+{
+    cc_message_queues_t *queues = &bootstrap->queues;
+    pthread_mutex_lock(&queues->lock);
+    while (queues->events == events)
+        if (!cc_cond_wait_until(&queues->changed, &queues->lock, deadline))
+            break;
+    pthread_mutex_unlock(&queues->lock);
+}
+
+void cc_bootstrap_wake(cc_bootstrap_t *bootstrap)
+{
+    pthread_mutex_lock(&bootstrap->queues.lock);
+    cc_message_queues_notify(&bootstrap->queues);
+    pthread_mutex_unlock(&bootstrap->queues.lock);
+}
+
+static void stop(cc_bootstrap_t *bootstrap, cc_departure_t how, bool closing)
+{
+    cc_message_queues_t *queues = &bootstrap->queues;
+    pthread_mutex_lock(&queues->lock);
+    if (!queues->stopped) {
+        queues->stopped = true;
+        queues->how = how;
+    }
+    /* Not through cc_fail(): the caller may be unwinding, and about to return its own error. */
+    if (!queues->formed && queues->rendezvous_failure.status == CCOMM_OK)
+        queues->rendezvous_failure =
+            (cc_failure_t){CCOMM_ERR_ABORTED,
+                           "the communicator was aborted or destroyed before its ranks had met"};
+    queues->stops++;
+    queues->shut |= how == CC_PEER_CLOSED;
+    queues->closing |= closing;
+    cc_message_queues_notify(queues);
+    cc_poller_wake(&bootstrap->poller);
+    pthread_mutex_unlock(&queues->lock);
+}
+
+void cc_bootstrap_stop(cc_bootstrap_t *bootstrap, cc_departure_t how)
+{
+    stop(bootstrap, how, false);
+}
+
+void cc_bootstrap_close(cc_bootstrap_t *bootstrap)
+{
+    stop(bootstrap, CC_PEER_CLOSED, true);
+    pthread_join(bootstrap->thread, NULL);
+    cc_message_queues_destroy(&bootstrap->queues);
+    cc_poller_destroy(&bootstrap->poller);
+    free(bootstrap->group.members);
+    free(bootstrap);
 }

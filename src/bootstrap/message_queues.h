@@ -1,11 +1,10 @@
 /* What callers share with the control thread: queues for each peer, under one lock. */
-#ifndef CC_BOOTSTRAP_MAILBOX_H
-#define CC_BOOTSTRAP_MAILBOX_H
+#ifndef CC_BOOTSTRAP_MESSAGE_QUEUES_H
+#define CC_BOOTSTRAP_MESSAGE_QUEUES_H
 
 #include <pthread.h>
 
 #include "bootstrap/group.h"
-#include "bootstrap/losses.h"
 
 typedef enum cc_peer_state {
     CC_PEER_PRESENT,
