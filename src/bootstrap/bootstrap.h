@@ -16,7 +16,6 @@ typedef struct cc_bootstrap cc_bootstrap_t;
 
 enum {
     CC_PEER_INFO_BYTES = 64,
-    CC_TOKEN_BYTES = 16,
 };
 
 /* Tags in different spaces never match. */
@@ -87,9 +86,6 @@ const unsigned char *cc_bootstrap_peer_info(const cc_bootstrap_t *bootstrap, int
 
 /* One ccomm_loss_t, or 0. */
 unsigned cc_bootstrap_loss(const cc_bootstrap_t *bootstrap, int rank);
-
-/* The job's secret, CC_TOKEN_BYTES long: random, and new for each communicator. */
-const unsigned char *cc_bootstrap_token(const cc_bootstrap_t *bootstrap);
 
 /*
  * Every rank gets the same answer. Two ranks are on one node if they reach each other's Unix

@@ -24,15 +24,16 @@
 #include "base/thread.h"
 #include "bootstrap/bootstrap.h"
 #include "bootstrap/framed_socket.h"
+#include "bootstrap/link_sockets.h"
 #include "bootstrap/rendezvous.h"
 #include "bootstrap/split.h"
 #include "bootstrap/state.h"
 
 typedef struct control_loop {
-    const cc_group_t *group;
+    cc_bootstrap_t *bootstrap;
+    const cc_group_t *group; /* This and the next two point into the bootstrap. */
     cc_message_queues_t *queues;
     cc_poller_t *poller;
-    cc_bootstrap_callbacks_t callbacks;
     unsigned char hello_key[CC_KEY_BYTES];
     cc_acceptor_t acceptors[CC_LISTENER_COUNT];
     cc_list_t active; /* Peers that have a socket, or need one. */
@@ -91,6 +92,10 @@ static void on_hello(void *data, cc_framed_socket_t *sock, const cc_hello_t *hel
         cc_framed_socket_close(&sock);
         return;
     }
+    if (hello->attempt == CC_DIAL_LINK) {
+        cc_link_sockets_accept(loop->bootstrap, sock, hello);
+        return;
+    }
     if (hello->attempt == CC_DIAL_SPLIT) {
         cc_split_incoming_open(&loop->split_server, sock, hello->rank);
         return;
@@ -132,8 +137,9 @@ static void report_departure(control_loop_t *loop, cc_peer_t *peer, cc_departure
     if (!is_news)
         return;
     cc_log(loop->group->logger, CCOMM_LOG_DEBUG, "rank %d: %s", loop->group->rank, peer->reason);
-    if (loop->callbacks.on_departure)
-        loop->callbacks.on_departure(loop->callbacks.data, peer->rank, how, peer->reason);
+    if (loop->bootstrap->callbacks.on_departure)
+        loop->bootstrap->callbacks.on_departure(loop->bootstrap->callbacks.data, peer->rank, how,
+                                                peer->reason);
 }
 
 static void depart(control_loop_t *loop, cc_peer_t *peer, cc_departure_t how, const char *reason)
@@ -197,9 +203,9 @@ static void deliver(control_loop_t *loop, cc_peer_t *peer, cc_frame_t *frame)
         frame = NULL;
     }
     pthread_mutex_unlock(&queues->lock);
-    if (frame && wanted && loop->callbacks.on_notice)
-        loop->callbacks.on_notice(loop->callbacks.data, peer->rank, frame->header.tag,
-                                  cc_reader_of(&frame->body));
+    if (frame && wanted && loop->bootstrap->callbacks.on_notice)
+        loop->bootstrap->callbacks.on_notice(loop->bootstrap->callbacks.data, peer->rank,
+                                             frame->header.tag, cc_reader_of(&frame->body));
     cc_frame_free(frame);
 }
 
@@ -295,7 +301,7 @@ static void receive_frames(control_loop_t *loop, cc_peer_t *peer, cc_framed_sock
 static void dial(control_loop_t *loop, cc_peer_t *peer)
 {
     cc_framed_socket_t *sock;
-    ccomm_status_t status = cc_group_dial(loop->group, peer->rank, CC_DIAL_MESSAGES, &sock);
+    ccomm_status_t status = cc_group_dial(loop->group, peer->rank, CC_DIAL_MESSAGES, 0, &sock);
     if (status == CCOMM_OK)
         attach(loop, peer, sock);
     else if (status == CCOMM_ERR_PEER_LOST)
@@ -443,6 +449,7 @@ static void await_work(control_loop_t *loop)
     for (int i = 0; i < CC_LISTENER_COUNT; i++)
         cc_acceptor_watch(&loop->acceptors[i], poller);
     cc_split_server_watch(&loop->split_server, poller);
+    cc_link_sockets_watch(loop->bootstrap);
     if (loop->closing_since)
         cc_poller_until(poller, cc_deadline_after(RETRY_PAUSE));
     CC_LIST_EACH (node, &loop->active) {
@@ -462,16 +469,17 @@ static void await_work(control_loop_t *loop)
     cc_poller_wait(poller);
 }
 
-/* Takes over the listeners, and sets them to -1. */
-static void control_loop_init(control_loop_t *loop, const cc_group_t *group,
-                              cc_message_queues_t *queues, cc_poller_t *poller,
-                              const cc_bootstrap_callbacks_t *callbacks,
-                              int listeners[CC_LISTENER_COUNT])
+/* Takes over the listeners that the rendezvous or the split has opened. */
+static void control_loop_init(control_loop_t *loop, cc_bootstrap_t *bootstrap)
 {
-    *loop = (control_loop_t){
-        .group = group, .queues = queues, .poller = poller, .callbacks = *callbacks};
+    const cc_group_t *group = &bootstrap->group;
+    int *listeners = bootstrap->rendezvous.listeners;
+    *loop = (control_loop_t){.bootstrap = bootstrap,
+                             .group = group,
+                             .queues = &bootstrap->queues,
+                             .poller = &bootstrap->poller};
     cc_list_init(&loop->active);
-    cc_split_server_init(&loop->split_server, group, queues);
+    cc_split_server_init(&loop->split_server, group, loop->queues);
     cc_group_hello_key(group, group->rank, loop->hello_key);
     for (int i = 0; i < CC_LISTENER_COUNT; i++) {
         cc_acceptor_init(&loop->acceptors[i], loop->hello_key, on_hello, loop);
@@ -489,6 +497,7 @@ static void control_loop_run(control_loop_t *loop)
         CC_LIST_EACH (node, &loop->active)
             serve_peer(loop, CC_CONTAINER(node, cc_peer_t, active));
         cc_split_server_serve(&loop->split_server, loop->poller);
+        cc_link_sockets_serve(loop->bootstrap);
         if (may_close(loop))
             break;
         await_work(loop);
@@ -551,8 +560,7 @@ static void *run_control_thread(void *argument)
     cc_failure_keep(&failure,
                     bootstrap->request ? await_parent(bootstrap) : run_rendezvous(bootstrap));
     if (failure.status == CCOMM_OK)
-        control_loop_init(&loop, &bootstrap->group, &bootstrap->queues, &bootstrap->poller,
-                          &bootstrap->callbacks, bootstrap->rendezvous.listeners);
+        control_loop_init(&loop, bootstrap);
     cc_rendezvous_end(&bootstrap->rendezvous);
     publish_outcome(&bootstrap->queues, &failure);
     if (failure.status == CCOMM_OK)
@@ -699,11 +707,6 @@ const unsigned char *cc_bootstrap_peer_info(const cc_bootstrap_t *bootstrap, int
 unsigned cc_bootstrap_loss(const cc_bootstrap_t *bootstrap, int rank)
 {
     return cc_losses_of(&bootstrap->queues.losses, rank);
-}
-
-const unsigned char *cc_bootstrap_token(const cc_bootstrap_t *bootstrap)
-{
-    return bootstrap->group.token;
 }
 
 int cc_bootstrap_node(const cc_bootstrap_t *bootstrap, int rank)

@@ -214,10 +214,12 @@ static ccomm_status_t nothing_read(const cc_framed_socket_t *sock, ssize_t resul
         return CCOMM_PENDING;
     if (result < 0 && (errno == EMFILE || errno == EPROTO || errno == ENOMEM))
         return cc_fail_errno("cannot receive a message with its descriptors");
+    if (result == 0 && !sock->send_error) {
+        errno = ECONNRESET;
+        return cc_fail(CCOMM_ERR_PEER_LOST, "the connection was closed");
+    }
     if (sock->send_error)
         errno = sock->send_error;
-    else if (result == 0)
-        return cc_fail(CCOMM_ERR_PEER_LOST, "the connection was closed");
     cc_describe_errno("the connection failed");
     return CCOMM_ERR_PEER_LOST;
 }
@@ -237,6 +239,7 @@ static ccomm_status_t fill(cc_framed_socket_t *sock, unsigned char *data, size_t
 /* A rank keeps its address for as long as it lives, so it has ended if another answers there. */
 static ccomm_status_t fail_impostor(void)
 {
+    errno = EPROTO;
     return cc_fail(CCOMM_ERR_PEER_LOST, "another program now listens at its address");
 }
 

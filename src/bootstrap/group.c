@@ -55,18 +55,18 @@ static void derive_session_key(const cc_group_t *group, int listener, const cc_h
                                unsigned char key[CC_KEY_BYTES])
 {
     uint64_t words[] = {htole64((uint64_t)hello->rank), htole64(hello->attempt),
-                        htole64(hello->nonce)};
+                        htole64(hello->nonce), htole64(hello->challenge)};
     cc_group_hello_key(group, listener, key);
     cc_key_mix(key, words, sizeof words);
 }
 
 ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_dial_purpose_t purpose,
-                             cc_framed_socket_t **sock)
+                             uint64_t challenge, cc_framed_socket_t **sock)
 {
     const cc_group_member_t *member = &group->members[rank];
-    bool is_local = cc_group_shares_node(group, rank);
+    bool is_local = purpose != CC_DIAL_LINK && cc_group_shares_node(group, rank);
     cc_address_t address = is_local ? cc_address_local(member->local_name) : member->address;
-    cc_hello_t hello = {CC_PROTOCOL_VERSION, group->rank, group->size, purpose, 0};
+    cc_hello_t hello = {CC_PROTOCOL_VERSION, group->rank, group->size, purpose, 0, challenge};
     unsigned char key[CC_KEY_BYTES];
     cc_group_hello_key(group, rank, key);
     ccomm_status_t status = cc_random(&hello.nonce, sizeof hello.nonce);

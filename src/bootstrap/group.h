@@ -62,7 +62,7 @@ void cc_group_hello_key(const cc_group_t *group, int rank, unsigned char key[CC_
 /* As cc_framed_socket_dial(). The line then awaits its WELCOME, which is the first frame that it
  * gives. */
 ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_dial_purpose_t purpose,
-                             cc_framed_socket_t **sock);
+                             uint64_t challenge, cc_framed_socket_t **sock);
 
 /* Queues the answer to a HELLO that was parsed with this rank's key. */
 ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello,

@@ -17,6 +17,7 @@ ccomm_status_t cc_message_queues_init(cc_message_queues_t *queues, int size,
         free(queues->peers);
         return status;
     }
+    cc_list_init(&queues->link_sockets);
     cc_list_init(&queues->split_requests);
     pthread_mutex_init(&queues->lock, NULL);
     cc_cond_init(&queues->changed);

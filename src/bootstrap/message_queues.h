@@ -68,6 +68,8 @@ typedef struct cc_message_queues {
     bool shut; /* The communicator is being destroyed, even if it was aborted first. */
     bool closing;
 
+    cc_list_t link_sockets; /* Those that are expected or being dialled. See link_sockets.h. */
+
     cc_list_t split_requests;
     uint32_t splits;    /* How many were filed. */
     uint64_t stops;     /* Each one ends the splits and shrinks that were filed before it. */

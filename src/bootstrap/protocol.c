@@ -103,20 +103,24 @@ void cc_hello_write(cc_writer_t *body, const unsigned char key[CC_KEY_BYTES],
     cc_write_u32(body, (uint32_t)hello->size);
     cc_write_u32(body, hello->attempt);
     cc_write_u64(body, hello->nonce);
+    if (hello->challenge != 0)
+        cc_write_u64(body, hello->challenge);
     cc_write_u64(body, cc_siphash(key, body->data, body->bytes));
 }
 
 bool cc_hello_parse(cc_reader_t body, const unsigned char key[CC_KEY_BYTES], cc_hello_t *hello)
 {
-    if (body.bytes != CC_HELLO_BYTES)
+    bool has_challenge = body.bytes == CC_HELLO_BYTES + sizeof hello->challenge;
+    if (body.bytes != CC_HELLO_BYTES && !has_challenge)
         return false;
-    uint64_t proof = cc_siphash(key, body.data, CC_HELLO_BYTES - sizeof proof);
+    uint64_t proof = cc_siphash(key, body.data, body.bytes - sizeof proof);
     uint64_t magic = cc_read_u64(&body);
     hello->version = cc_read_u32(&body);
     hello->rank = read_at_most(&body, CCOMM_MAX_RANKS);
     hello->size = read_at_most(&body, CCOMM_MAX_RANKS);
     hello->attempt = cc_read_u32(&body);
     hello->nonce = cc_read_u64(&body);
+    hello->challenge = has_challenge ? cc_read_u64(&body) : 0;
     return cc_read_u64(&body) == proof && !body.failed && magic == HELLO_MAGIC &&
            hello->rank < hello->size;
 }

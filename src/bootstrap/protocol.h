@@ -16,7 +16,8 @@
 #include "bootstrap/bootstrap.h"
 
 enum {
-    CC_PROTOCOL_VERSION = 2,
+    CC_PROTOCOL_VERSION = 3,
+    CC_TOKEN_BYTES = 16,
     CC_HEADER_BYTES = 16,
     CC_HELLO_BYTES = 40,
     CC_MAC_BYTES = 8,
@@ -47,6 +48,7 @@ typedef enum cc_frame_type {
 typedef enum cc_dial_purpose {
     CC_DIAL_MESSAGES,
     CC_DIAL_SPLIT,
+    CC_DIAL_LINK,
 } cc_dial_purpose_t;
 
 typedef struct cc_header {
@@ -64,6 +66,7 @@ typedef struct cc_hello {
     int size;
     uint32_t attempt; /* To the root see turn.h; to a peer a cc_dial_purpose_t. */
     uint64_t nonce;
+    uint64_t challenge; /* With CC_DIAL_LINK. Otherwise it is 0, and is left out of the frame. */
 } cc_hello_t;
 
 typedef struct cc_challenge {

@@ -546,7 +546,8 @@ static ccomm_status_t fail_dead_rank(split_op_t *op, int rank)
 
 static ccomm_status_t send_args(split_op_t *op, int rank, split_peer_t *peer)
 {
-    ccomm_status_t status = cc_group_dial(op->server->group, rank, CC_DIAL_SPLIT, &peer->outgoing);
+    ccomm_status_t status =
+        cc_group_dial(op->server->group, rank, CC_DIAL_SPLIT, 0, &peer->outgoing);
     op->must_redial |= status == CCOMM_PENDING;
     if (status != CCOMM_OK)
         return status == CCOMM_ERR_PEER_LOST ? fail_dead_rank(op, rank) : status;

@@ -206,10 +206,7 @@ static ccomm_status_t open_endpoint(cc_connection_t *connection, int route, cc_w
         .peer = connection->peer,
         .same_node = connection->same_node,
         .standby = route > 0 && connection->mappable,
-        .address = cc_bootstrap_address(comm->bootstrap, comm->rank),
-        .peer_address = cc_bootstrap_address(comm->bootstrap, connection->peer),
-        .token = cc_bootstrap_token(comm->bootstrap),
-        .token_bytes = CC_TOKEN_BYTES,
+        .bootstrap = comm->bootstrap,
     };
     return link->ops->endpoint_open(link, &params, offer, &connection->endpoints[route]);
 }

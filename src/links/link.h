@@ -12,8 +12,8 @@
 
 #include <ccomm/comm.h>
 
-#include "base/address.h"
 #include "base/settings.h"
+#include "base/wire.h"
 #include "device/usage.h"
 
 enum {
@@ -123,12 +123,9 @@ typedef struct cc_link_params {
 typedef struct cc_endpoint_params {
     int rank;
     int peer;
-    bool same_node;       /* If so, offers can hold descriptors. */
-    bool standby;         /* It serves only what another link cannot, so it is usually silent. */
-    cc_address_t address; /* This rank's, with port 0. */
-    cc_address_t peer_address;
-    const unsigned char *token; /* The job's secret. */
-    size_t token_bytes;
+    bool same_node; /* If so, offers can hold descriptors. */
+    bool standby;   /* It serves only what another link cannot, so it is usually silent. */
+    struct cc_bootstrap *bootstrap; /* The communicator's. It outlives the endpoint. */
 } cc_endpoint_params_t;
 
 typedef struct cc_link_queue_params {

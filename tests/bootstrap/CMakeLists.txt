@@ -3,8 +3,8 @@ target_include_directories(bootstrap_ranks PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_include_directories(bootstrap_ranks SYSTEM PRIVATE ${CMOCKA_INCLUDE_DIR})
 target_link_libraries(bootstrap_ranks PRIVATE ccomm_base)
 
-foreach(topic access faults hosts launcher messages peers processes protocol rendezvous scale
-        token_file)
+foreach(topic access faults hosts launcher link_sockets messages peers processes protocol
+        rendezvous scale token_file)
     ccomm_test_program(bootstrap_${topic}_test ${topic}_test.c)
     target_link_libraries(bootstrap_${topic}_test PRIVATE bootstrap_ranks ccomm_bootstrap
                           ccomm_base)

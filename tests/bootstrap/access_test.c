@@ -279,7 +279,7 @@ static void a_relay_learns_nothing_that_lets_it_in(void **state)
         recording_t recording = relay(&job, ranks, SIZE_MAX);
         assert_ok(rank_await(&ranks[0]));
         assert_null(memmem(recording.from[1].data, recording.from[1].bytes,
-                           cc_bootstrap_token(ranks[0].bootstrap), CC_TOKEN_BYTES));
+                           ranks[0].bootstrap->group.token, CC_TOKEN_BYTES));
         finish(ranks);
         recording_free(&recording);
         ports_release(&job.ports);
@@ -347,8 +347,8 @@ static void hellos_of_other_attempts_and_versions_do_not_end_a_rendezvous(void *
     rank_t *ranks = ranks_create(2, job.ports.address);
     assert_ok(rank_start(&ranks[0]));
     cc_address_t address = first_port(&job);
-    const cc_hello_t hellos[] = {{CC_PROTOCOL_VERSION, 1, 2, 7, 1},
-                                 {CC_PROTOCOL_VERSION + 1, 1, 2, 0, 1}};
+    const cc_hello_t hellos[] = {{CC_PROTOCOL_VERSION, 1, 2, 7, 1, 0},
+                                 {CC_PROTOCOL_VERSION + 1, 1, 2, 0, 1, 0}};
     cc_framed_socket_t *socks[COUNT_OF(hellos)];
     for (size_t i = 0; i < COUNT_OF(hellos); i++) {
         cc_writer_t body = {0};

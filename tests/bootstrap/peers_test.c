@@ -83,7 +83,7 @@ static void an_impostor_cannot_read_a_message(void **state)
     size_t frame_bytes = CC_HEADER_BYTES + sizeof PRIVATE_TEXT;
     assert_int_equal(heard.bytes, CC_HEADER_BYTES + CC_HELLO_BYTES + 2 * frame_bytes);
     assert_null(memmem(heard.data, heard.bytes, PRIVATE_TEXT, 8));
-    assert_null(memmem(heard.data, heard.bytes, cc_bootstrap_token(ranks[1].bootstrap), 8));
+    assert_null(memmem(heard.data, heard.bytes, ranks[1].bootstrap->group.token, 8));
     const unsigned char *last = heard.data + heard.bytes - sizeof PRIVATE_TEXT;
     assert_memory_not_equal(last, last - frame_bytes, sizeof PRIVATE_TEXT);
     cc_writer_free(&heard);

@@ -13,16 +13,20 @@ static void a_hello_with_any_bit_changed_is_refused(void **state)
     (void)state;
     cc_writer_t body = {0};
     cc_hello_t hello;
-    cc_hello_write(&body, key, &(cc_hello_t){CC_PROTOCOL_VERSION, 3, 8, 2, 99});
-    assert_true(cc_hello_parse(cc_reader_of(&body), key, &hello));
-    assert_true(hello.rank == 3 && hello.size == 8 && hello.attempt == 2 && hello.nonce == 99);
-    for (size_t bit = 0; bit < 8 * body.bytes; bit++) {
-        body.data[bit / 8] ^= 1 << bit % 8;
-        assert_false(cc_hello_parse(cc_reader_of(&body), key, &hello));
-        body.data[bit / 8] ^= 1 << bit % 8;
+    for (uint64_t challenge = 0; challenge < 2; challenge++) {
+        cc_hello_write(&body, key, &(cc_hello_t){CC_PROTOCOL_VERSION, 3, 8, 2, 99, challenge});
+        assert_true(cc_hello_parse(cc_reader_of(&body), key, &hello));
+        assert_true(hello.rank == 3 && hello.size == 8 && hello.attempt == 2 && hello.nonce == 99);
+        assert_int_equal(hello.challenge, challenge);
+        assert_int_equal(body.bytes == CC_HELLO_BYTES, challenge == 0);
+        for (size_t bit = 0; bit < 8 * body.bytes; bit++) {
+            body.data[bit / 8] ^= 1 << bit % 8;
+            assert_false(cc_hello_parse(cc_reader_of(&body), key, &hello));
+            body.data[bit / 8] ^= 1 << bit % 8;
+        }
+        cc_writer_free(&body);
     }
-    cc_writer_free(&body);
-    cc_hello_write(&body, key, &(cc_hello_t){CC_PROTOCOL_VERSION, 8, 8, 0, 0});
+    cc_hello_write(&body, key, &(cc_hello_t){CC_PROTOCOL_VERSION, 8, 8, 0, 0, 0});
     assert_false(cc_hello_parse(cc_reader_of(&body), key, &hello));
     cc_writer_free(&body);
 }

@@ -6,6 +6,7 @@
 #include "bootstrap/framed_socket.h"
 #include "bootstrap/ranks.h"
 #include "bootstrap/root.h"
+#include "bootstrap/state.h"
 
 static ports_t reserve_port(void)
 {
@@ -17,8 +18,8 @@ static ports_t reserve_port(void)
 static void assert_group_works(rank_t *ranks, int size)
 {
     for (int i = 0; i < size; i++) {
-        assert_memory_equal(cc_bootstrap_token(ranks[i].bootstrap),
-                            cc_bootstrap_token(ranks[0].bootstrap), CC_TOKEN_BYTES);
+        assert_memory_equal(ranks[i].bootstrap->group.token, ranks[0].bootstrap->group.token,
+                            CC_TOKEN_BYTES);
         for (int peer = 0; peer < size; peer++) {
             cc_address_t address = cc_bootstrap_address(ranks[i].bootstrap, peer);
             assert_true(cc_address_is_loopback(&address));
@@ -303,7 +304,7 @@ static void another_protocol_version_is_named(void **state)
     rank_t rank;
     rank_init(&rank, 0, 2);
     rank.config.id = &id;
-    assert_fails(rank_meet(&rank), CCOMM_ERR_MISMATCH, "rank 1 speaks protocol version 3");
+    assert_fails(rank_meet(&rank), CCOMM_ERR_MISMATCH, "rank 1 speaks protocol version 4");
     rank_close(&rank);
     cc_framed_socket_close(&stranger);
 }
@@ -386,8 +387,8 @@ static void one_address_serves_groups_that_start_together(void **state)
             assert_ok(rank_await(&groups[g][i]));
         assert_group_works(groups[g], 3);
     }
-    assert_memory_not_equal(cc_bootstrap_token(groups[0]->bootstrap),
-                            cc_bootstrap_token(groups[1]->bootstrap), CC_TOKEN_BYTES);
+    assert_memory_not_equal(groups[0]->bootstrap->group.token, groups[1]->bootstrap->group.token,
+                            CC_TOKEN_BYTES);
     for (int g = 0; g < 4; g++)
         ranks_close(groups[g], 3);
     ports_release(&ports);

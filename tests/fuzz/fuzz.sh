@@ -17,12 +17,14 @@ if ! why=$("${compile[@]}" -x c - -o probe 2>&1 <<<'int LLVMFuzzerTestOneInput(v
     exit 77
 fi
 
-sources=("$root/tests/fuzz/${target}_fuzz.c" "$root"/src/base/*.c)
+sources=("$root/tests/fuzz/${target}_fuzz.c" "$root"/src/base/*.c
+    "$root"/src/bootstrap/{framed_socket,group,protocol}.c)
 if [ "$target" = bootstrap ]; then
-    sources+=("$root"/src/bootstrap/{framed_socket,group,protocol,split}.c)
+    sources+=("$root/src/bootstrap/split.c")
 else
     mapfile -t below < <(find "$root"/src/{device,links} -name '*.c' -not -path '*/verbs/*')
-    sources+=("$root/tests/tcp/node.c" "$root"/src/links/verbs/{absent,topology}.c "${below[@]}")
+    sources+=("$root/tests/tcp/node.c" "$root"/src/links/verbs/{absent,topology}.c "${below[@]}"
+        "$root/src/bootstrap/link_sockets.c")
 fi
 "${compile[@]}" "${sources[@]}" -o "$target"
 exec "./$target" -use_value_profile=1 -len_control=0 -max_len=1024 "$@"

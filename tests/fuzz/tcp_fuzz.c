@@ -8,7 +8,6 @@
 
 #include "fuzz/fuzz.h"
 #include "links/tcp/frame.h"
-#include "links/tcp/greeting.h"
 #include "links/tcp/tcp.h"
 #include "tcp/node.h"
 
@@ -34,10 +33,8 @@ static node_t *the_node(void)
     return &node;
 }
 
-static void fuzz_parsers(const uint8_t *data)
+static void fuzz_header(const uint8_t *data)
 {
-    cc_greeting_t greeting = {.from = 1};
-    require(!cc_greeting_parse(data, node_token, &greeting));
     cc_tcp_frame_t frame;
     unsigned char again[CC_TCP_HEADER_BYTES];
     if (!cc_tcp_frame_parse(data, &frame))
@@ -50,7 +47,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     if (size < CC_TCP_HEADER_BYTES)
         return 0;
-    fuzz_parsers(data);
+    fuzz_header(data);
 
     node_t *node = the_node();
     int fd;

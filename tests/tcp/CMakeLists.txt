@@ -12,7 +12,7 @@ ccomm_test_program(test_tcp_link late_streams.c main.c node.c pair.c test_driver
 foreach(name cc_now cc_stream_copy cc_stream_copy_rows cc_stream_store cc_stream_destroy)
     target_link_options(test_tcp_link PRIVATE LINKER:--wrap=${name})
 endforeach()
-target_link_libraries(test_tcp_link PRIVATE ccomm_static ${CMAKE_DL_LIBS})
+target_link_libraries(test_tcp_link PRIVATE bootstrap_ranks ccomm_static ${CMAKE_DL_LIBS})
 ccomm_test(tcp-link-cpu COMMAND test_tcp_link cpu)
 ccomm_test(tcp-link-gpu GPU COMMAND test_tcp_link gpu)
 ccomm_fake_cuda_test(tcp-link-fake-gpu COMMAND test_tcp_link fake)

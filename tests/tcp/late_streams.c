@@ -25,7 +25,8 @@ WRAPPED(cc_stream_copy_rows);
 WRAPPED(cc_stream_store);
 WRAPPED(cc_stream_destroy);
 
-static bool is_late;
+/* Only for the test's thread: the bootstrap's threads read the clock too. */
+static _Thread_local bool is_late;
 static work_t held[MAX_HELD];
 static size_t queued;
 static size_t done;
@@ -60,6 +61,8 @@ uint64_t __wrap_cc_now(void)
 {
     static uint64_t seed = 3;
     static bool is_running;
+    if (!is_late)
+        return __real_cc_now();
     is_running ^= seeded_next(&seed) % 256 < CHANGES_OF_PACE;
     if (is_running && done != queued)
         perform_oldest();

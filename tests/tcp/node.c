@@ -6,8 +6,6 @@
 
 #include "links/tcp/tcp.h"
 
-const unsigned char node_token[CC_KEY_BYTES] = "the job's token";
-
 void node_must(ccomm_status_t status)
 {
     if (status == CCOMM_OK)
@@ -71,17 +69,14 @@ cc_region_t node_export(cc_endpoint_t *endpoint, cc_region_t *region)
     return (cc_region_t){.bytes = region->bytes, .remote_key = region->key, .imported = true};
 }
 
-cc_endpoint_t *node_offer(node_t *node, int rank, int peer, const cc_address_t *address,
+cc_endpoint_t *node_offer(node_t *node, int rank, int peer, cc_bootstrap_t *bootstrap,
                           cc_writer_t *offer)
 {
     cc_endpoint_params_t params = {.rank = rank,
                                    .peer = peer,
-                                   .same_node = !address,
-                                   .standby = !address,
-                                   .token = node_token,
-                                   .token_bytes = sizeof node_token};
-    if (address)
-        params.address = params.peer_address = *address;
+                                   .same_node = true,
+                                   .standby = !bootstrap,
+                                   .bootstrap = bootstrap};
     cc_endpoint_t *endpoint;
     node_must(cc_tcp_link.endpoint_open(node->link, &params, offer, &endpoint));
     return endpoint;

@@ -5,7 +5,7 @@
 #ifndef TESTS_TCP_NODE_H
 #define TESTS_TCP_NODE_H
 
-#include "base/random.h"
+#include "bootstrap/bootstrap.h"
 #include "links/link.h"
 
 enum {
@@ -21,8 +21,6 @@ typedef struct node {
     uint32_t region_count;
 } node_t;
 
-extern const unsigned char node_token[CC_KEY_BYTES];
-
 void node_must(ccomm_status_t status);
 
 void node_open(node_t *node, ccomm_device_kind_t kind);
@@ -34,8 +32,8 @@ cc_region_t *node_alloc(node_t *node, size_t bytes, ccomm_memory_kind_t kind);
 /* The region as the endpoint's peer would import it. */
 cc_region_t node_export(cc_endpoint_t *endpoint, cc_region_t *region);
 
-/* Null for `address` makes it a standby. */
-cc_endpoint_t *node_offer(node_t *node, int rank, int peer, const cc_address_t *address,
+/* Without a bootstrap, the endpoint is a standby on a socket pair. */
+cc_endpoint_t *node_offer(node_t *node, int rank, int peer, cc_bootstrap_t *bootstrap,
                           cc_writer_t *offer);
 
 /* A standby endpoint of rank 0 whose peer is the socket `*fd`. */

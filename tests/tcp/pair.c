@@ -8,6 +8,7 @@
 const cc_link_ops_t *const tcp = &cc_tcp_link;
 ccomm_device_kind_t device_kind = CCOMM_DEVICE_CPU;
 node_t nodes[NODES];
+rank_t *ranks;
 end_t ends[NODES];
 unsigned char expected[NODES][KINDS][REGION_BYTES];
 unsigned char seen[REGION_BYTES];
@@ -59,6 +60,9 @@ int close_nodes(void **state)
         close_end(&ends[i]);
         node_close(&nodes[i]);
     }
+    if (ranks)
+        ranks_close(ranks, NODES);
+    ranks = NULL;
     return 0;
 }
 
@@ -74,13 +78,34 @@ void check_all_memory(void)
         assert_true(holds_expected(i / KINDS, i % KINDS, 0, REGION_BYTES));
 }
 
-void finish_connecting(cc_writer_t *offer, const cc_address_t *address)
+void start_ranks(const char *host)
 {
-    cc_writer_t empty = {0};
-    ends[1].endpoint = node_offer(&nodes[1], 1, 0, address, &empty);
-    cc_reader_t reader = cc_reader_of(offer);
-    assert_ok(tcp->endpoint_connect(ends[1].endpoint, &reader));
-    cc_writer_free(offer);
+    ports_t ports;
+    assert_true(ports_reserve(&ports, host, 0, 1));
+    ranks = ranks_create(NODES, ports.address);
+    /* Each rank then listens on the route to the root. */
+    for (int i = 0; i < NODES; i++)
+        ranks[i].settings.socket_interface[0] = '\0';
+    ranks_meet(ranks, NODES);
+    ports_release(&ports);
+    assert_true(cc_bootstrap_address(ranks[0].bootstrap, 0).any.sa_family ==
+                (strchr(host, ':') ? AF_INET6 : AF_INET));
+}
+
+void connect_at(const char *host)
+{
+    if (host)
+        start_ranks(host);
+    cc_writer_t offers[NODES] = {{0}};
+    for (int i = 0; i < NODES; i++)
+        ends[i].endpoint =
+            node_offer(&nodes[i], i, !i, host ? ranks[i].bootstrap : NULL, &offers[i]);
+    for (int i = 0; i < NODES; i++) {
+        cc_reader_t offer = cc_reader_of(&offers[!i]);
+        assert_ok(tcp->endpoint_connect(ends[i].endpoint, &offer));
+        cc_writer_free(&offers[!i]);
+    }
+    assert_ok(tcp->endpoint_test(ends[0].endpoint));
     ccomm_status_t status;
     UNTIL((status = tcp->endpoint_test(ends[1].endpoint)) != CCOMM_PENDING);
     assert_ok(status);
@@ -91,17 +116,9 @@ void finish_connecting(cc_writer_t *offer, const cc_address_t *address)
     }
 }
 
-void connect_at(const cc_address_t *address)
-{
-    cc_writer_t offer = {0};
-    ends[0].endpoint = node_offer(&nodes[0], 0, 1, address, &offer);
-    finish_connecting(&offer, address);
-}
-
 void connect_on_loopback(void)
 {
-    cc_address_t loopback = cc_address_loopback();
-    connect_at(&loopback);
+    connect_at("127.0.0.1");
 }
 
 cc_transfer_t plan(int node, cc_operation_t operation, int local, int remote, size_t offset,

@@ -2,7 +2,7 @@
 #ifndef TESTS_TCP_PAIR_H
 #define TESTS_TCP_PAIR_H
 
-#include "support/test.h"
+#include "bootstrap/ranks.h"
 #include "tcp/node.h"
 
 #define REGION_BYTES ((size_t)8 << 20)
@@ -36,6 +36,7 @@ typedef struct backlog {
 extern const cc_link_ops_t *const tcp;
 extern ccomm_device_kind_t device_kind;
 extern node_t nodes[NODES];
+extern rank_t *ranks; /* The nodes' bootstraps, if they were started. */
 extern end_t ends[NODES];
 extern unsigned char expected[NODES][KINDS][REGION_BYTES];
 extern unsigned char seen[REGION_BYTES];
@@ -47,8 +48,12 @@ void close_end(end_t *end);
 int close_nodes(void **state);
 bool holds_expected(int node, int kind, size_t offset, size_t bytes);
 void check_all_memory(void);
-void finish_connecting(cc_writer_t *offer, const cc_address_t *address);
-void connect_at(const cc_address_t *address);
+
+/* Starts `ranks`, which listen at the numeric address `host`. */
+void start_ranks(const char *host);
+
+/* Connects the nodes over TCP at `host`, or with null as standbys over a socket pair. */
+void connect_at(const char *host);
 void connect_on_loopback(void);
 
 /* Keeps the offsets equal at both ends, and notes the result in `expected`. */

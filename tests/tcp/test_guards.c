@@ -1,10 +1,9 @@
-/* What a receiver and a listener refuse. */
+/* What a receiver refuses, and how a connection fails. */
 #include <errno.h>
 #include <unistd.h>
 
 #include "base/socket.h"
 #include "links/tcp/frame.h"
-#include "links/tcp/greeting.h"
 #include "tcp/pair.h"
 #include "tcp/suites.h"
 
@@ -127,88 +126,27 @@ static void region_deregistered_within_a_payload_takes_no_more_of_it(void **stat
     close(fd);
 }
 
-static int call(const cc_address_t *address)
-{
-    int fd = socket(AF_INET, SOCK_STREAM, 0);
-    /* NOLINTNEXTLINE(clang-analyzer-unix.StdCLibraryFunctions): a bad socket fails the test. */
-    assert_int_equal(connect(fd, &address->any, cc_address_length(address)), 0);
-    return fd;
-}
-
-static void listener_admits_only_its_peer_and_then_closes(void **state)
+static void wrong_offer_fails_the_dial_and_does_not_stall_the_listener(void **state)
 {
     (void)state;
-    cc_address_t loopback = cc_address_loopback();
-    cc_writer_t offer = {0};
-    ends[0].endpoint = node_offer(&nodes[0], 0, 1, &loopback, &offer);
-    cc_reader_t reader = cc_reader_of(&offer);
-    cc_address_t listener = cc_address_with_port(&loopback, (uint16_t)cc_read_u32(&reader));
-    uint64_t number = cc_read_u64(&reader);
+    start_ranks("127.0.0.1");
+    cc_writer_t offers[NODES] = {{0}};
+    for (int i = 0; i < NODES; i++)
+        ends[i].endpoint = node_offer(&nodes[i], i, !i, ranks[i].bootstrap, &offers[i]);
+    assert_fails(tcp->endpoint_connect(ends[1].endpoint, &(cc_reader_t){0}), CCOMM_ERR_LINK,
+                 "malformed");
 
-    static const unsigned char other_token[CC_KEY_BYTES] = "another job's";
-    const struct {
-        cc_greeting_t greeting;
-        const unsigned char *token;
-    } rows[] = {{{number, 5, 1, 0}, other_token},
-                {{number + 1, 5, 1, 0}, node_token},
-                {{number, 5, 2, 0}, node_token},
-                {{number, 5, 0, 1}, node_token}};
-    for (size_t i = 0; i < COUNT_OF(rows); i++) {
-        cc_greeter_t stranger = {.fd = call(&listener)};
-        assert_ok(cc_greeter_say(&stranger, &rows[i].greeting, rows[i].token));
-        ssize_t received;
-        UNTIL((received = recv(stranger.fd, seen, 1, MSG_DONTWAIT)) >= 0);
-        assert_int_equal(received, 0);
-        close(stranger.fd);
-    }
-
-    int silent[50];
-    for (size_t i = 0; i < COUNT_OF(silent); i++)
-        silent[i] = call(&listener);
-    finish_connecting(&offer, &loopback);
-    carry(ends[1].queue, plan(1, CC_PUT, GPU, GPU, 0, 19));
-    check_all_memory();
-    for (size_t i = 0; i < COUNT_OF(silent); i++) {
-        UNTIL(is_cut_off(silent[i]));
-        close(silent[i]);
-    }
-}
-
-/* The listener lacks the token, so it can only send back what it hears, or use another token. */
-static void caller_refuses_a_listener_that_is_not_its_peer(void **state)
-{
-    (void)state;
-    for (int echoes = 0; echoes < 2; echoes++) {
-        cc_address_t loopback = cc_address_loopback();
-        cc_address_t address = loopback;
-        int listener = -1;
-        assert_ok(cc_socket_listen(&address, &listener));
-        cc_writer_t offer = {0};
-        cc_endpoint_t *caller = node_offer(&nodes[1], 1, 0, &loopback, &offer);
-        cc_write_u32(&offer, cc_address_port(&address));
-        cc_write_u64(&offer, 7);
-        cc_reader_t reader = cc_reader_of(&offer);
-        assert_ok(tcp->endpoint_connect(caller, &reader));
-        cc_writer_free(&offer);
-
-        cc_greeter_t impostor = {.fd = -1};
-        UNTIL(cc_socket_accept(listener, &impostor.fd) == CCOMM_OK);
-        UNTIL(tcp->endpoint_test(caller) == CCOMM_PENDING &&
-              cc_greeter_hear(&impostor) == CCOMM_OK);
-        cc_greeting_t heard = {.from = 1, .to = 0};
-        assert_true(cc_greeting_parse(impostor.bytes, node_token, &heard));
-        static const unsigned char guess[CC_KEY_BYTES] = "a guess";
-        if (!echoes)
-            cc_greeting_encode(&(cc_greeting_t){heard.offer, heard.challenge, 0, 1}, guess,
-                               impostor.bytes);
-        assert_int_equal(write(impostor.fd, impostor.bytes, CC_GREETING_BYTES), CC_GREETING_BYTES);
-        ccomm_status_t status;
-        UNTIL((status = tcp->endpoint_test(caller)) != CCOMM_PENDING);
-        assert_fails(status, CCOMM_ERR_LINK, "is not rank 0");
-        tcp->endpoint_close(caller);
-        cc_socket_close(&impostor.fd);
-        cc_socket_close(&listener);
-    }
+    offers[0].data[0] ^= 1;
+    cc_reader_t offer = cc_reader_of(&offers[0]);
+    assert_ok(tcp->endpoint_connect(ends[1].endpoint, &offer));
+    cc_writer_free(&offers[0]);
+    ccomm_status_t status;
+    UNTIL((status = tcp->endpoint_test(ends[1].endpoint)) != CCOMM_PENDING);
+    assert_fails(status, CCOMM_ERR_LINK, "cannot reach rank 0");
+    assert_ok(tcp->endpoint_test(ends[0].endpoint));
+    assert_fails(
+        tcp->queue_open(ends[0].endpoint, &(cc_link_queue_params_t){0}, &offers[0], &ends[0].queue),
+        CCOMM_ERR_LINK, "rank 1 has not");
 }
 
 int run_guard_tests(void)
@@ -218,8 +156,7 @@ int run_guard_tests(void)
         TEST(garbage_ends_only_its_own_socket),
         TEST(peer_with_too_many_open_reads_is_cut_off),
         TEST(region_deregistered_within_a_payload_takes_no_more_of_it),
-        TEST(listener_admits_only_its_peer_and_then_closes),
-        TEST(caller_refuses_a_listener_that_is_not_its_peer),
+        TEST(wrong_offer_fails_the_dial_and_does_not_stall_the_listener),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -17,14 +17,13 @@ static void random_two_way_traffic_arrives_over_ipv6(void **state)
     (void)state;
     cc_address_t address;
     assert_true(cc_address_from_numbers("::1", &address));
-    cc_address_t probe = address;
     int fd = -1;
-    if (cc_socket_listen(&probe, &fd) != CCOMM_OK) {
+    if (cc_socket_listen(&address, &fd) != CCOMM_OK) {
         print_message("skipped: %s\n", ccomm_last_error());
         skip();
     }
     cc_socket_close(&fd);
-    connect_at(&address);
+    connect_at("::1");
     exchange_at_random();
 }
 

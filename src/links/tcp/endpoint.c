@@ -1,25 +1,18 @@
-#include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/random.h"
 #include "base/socket.h"
 #include "links/tcp/state.h"
 
-#define LONGEST_CALL (60 * CC_SECOND)
-
 enum {
-    MAX_CALLS = 16,
     PAIR_BUFFER_BYTES = 2 << 20,
     LAST_READS = 64,
 };
 
 static bool watch(cc_tcp_endpoint_t *endpoint, int operation, int fd, uint32_t events)
 {
-    struct epoll_event event = {events, {.ptr = &endpoint->watched}};
+    struct epoll_event event = {events, {.ptr = endpoint}};
     return epoll_ctl(endpoint->link->base.wake_fd, operation, fd, &event) == 0;
 }
 
@@ -46,6 +39,21 @@ ccomm_status_t cc_tcp_attach(cc_tcp_endpoint_t *endpoint, int in_fd, int out_fd)
         return CCOMM_OK;
     ccomm_status_t status = cc_fail_errno("cannot watch the socket to rank %d", endpoint->peer);
     close_sockets(endpoint);
+    return status;
+}
+
+ccomm_status_t cc_tcp_take_socket(cc_tcp_endpoint_t *endpoint)
+{
+    if (!endpoint->link_socket)
+        return CCOMM_OK;
+    int fd;
+    ccomm_status_t status = cc_link_socket_take(endpoint->link_socket, &fd);
+    if (status == CCOMM_PENDING)
+        return status;
+    cc_link_socket_free(&endpoint->link_socket);
+    if (status == CCOMM_OK)
+        status = cc_tcp_attach(endpoint, fd, fd);
+    cc_failure_keep(&endpoint->failure, status);
     return status;
 }
 
@@ -160,15 +168,12 @@ static ccomm_status_t offer_pair(cc_tcp_endpoint_t *endpoint, cc_writer_t *offer
     return cc_tcp_attach(endpoint, ends[0], ends[0]);
 }
 
-static ccomm_status_t offer_listener(cc_tcp_endpoint_t *endpoint, const cc_address_t *address,
-                                     cc_writer_t *offer)
+static ccomm_status_t offer_challenge(cc_tcp_endpoint_t *endpoint, cc_writer_t *offer)
 {
-    uint16_t port = 0;
-    ccomm_status_t status = cc_random(&endpoint->greeting.offer, sizeof endpoint->greeting.offer);
-    if (status == CCOMM_OK)
-        status = cc_tcp_lobby_join(endpoint, address, &port);
-    cc_write_u32(offer, port);
-    cc_write_u64(offer, endpoint->greeting.offer);
+    uint64_t challenge = 0;
+    ccomm_status_t status = cc_link_socket_expect(endpoint->bootstrap, endpoint->peer, &challenge,
+                                                  &endpoint->link_socket);
+    cc_write_u64(offer, challenge);
     return status;
 }
 
@@ -182,54 +187,27 @@ ccomm_status_t cc_tcp_endpoint_open(cc_link_t *base, const cc_endpoint_params_t 
     *endpoint = (cc_tcp_endpoint_t){
         .base = {base},
         .link = link,
-        .watched = CC_TCP_WATCHED_ENDPOINT,
         .rank = params->rank,
         .peer = params->peer,
+        .bootstrap = params->bootstrap,
         .in_fd = -1,
         .out_fd = -1,
         .is_local = params->standby || params->peer == params->rank,
         .needed = !params->standby,
-        .greeting = {.from = params->rank, .to = params->peer},
-        .peer_address = params->peer_address,
-        .call = {.fd = -1},
     };
-    memcpy(endpoint->token, params->token,
-           params->token_bytes < CC_KEY_BYTES ? params->token_bytes : CC_KEY_BYTES);
     cc_list_init(&endpoint->active_node);
     cc_list_init(&endpoint->queues);
     cc_list_append(&link->endpoints, &endpoint->node);
 
     ccomm_status_t status = CCOMM_OK;
     if (params->rank <= params->peer)
-        status = endpoint->is_local ? offer_pair(endpoint, offer)
-                                    : offer_listener(endpoint, &params->address, offer);
+        status =
+            endpoint->is_local ? offer_pair(endpoint, offer) : offer_challenge(endpoint, offer);
     if (status == CCOMM_OK)
         *opened = &endpoint->base;
     else
         cc_tcp_endpoint_close(&endpoint->base);
     return status;
-}
-
-static ccomm_status_t fail_unreachable(const cc_tcp_endpoint_t *endpoint, int error)
-{
-    return cc_fail(
-        CCOMM_ERR_LINK,
-        "rank %d cannot reach rank %d at %s: %s; set CCOMM_SOCKET_INTERFACE to a network "
-        "that both are on, and let TCP through any firewall",
-        endpoint->rank, endpoint->peer, cc_address_text(&endpoint->peer_address).text,
-        strerror(error));
-}
-
-static ccomm_status_t call(cc_tcp_endpoint_t *endpoint)
-{
-    cc_socket_close(&endpoint->call.fd);
-    endpoint->call.received = 0;
-    endpoint->has_greeted = false;
-    endpoint->calls++;
-    ccomm_status_t status = cc_socket_connect(&endpoint->peer_address, &endpoint->call.fd);
-    return status == CCOMM_PENDING || status == CCOMM_ERR_PEER_LOST
-               ? fail_unreachable(endpoint, errno)
-               : status;
 }
 
 ccomm_status_t cc_tcp_endpoint_connect(cc_endpoint_t *base, cc_reader_t *offer)
@@ -242,57 +220,21 @@ ccomm_status_t cc_tcp_endpoint_connect(cc_endpoint_t *base, cc_reader_t *offer)
         return fd < 0 ? cc_fail_errno("cannot keep the socket from rank %d", endpoint->peer)
                       : cc_tcp_attach(endpoint, fd, fd);
     }
-    uint32_t port = cc_read_u32(offer);
-    endpoint->greeting.offer = cc_read_u64(offer);
-    if (offer->failed || port > UINT16_MAX)
+    uint64_t challenge = cc_read_u64(offer);
+    if (offer->failed)
         return cc_fail(CCOMM_ERR_LINK, "the offer of rank %d is malformed", endpoint->peer);
-    endpoint->peer_address = cc_address_with_port(&endpoint->peer_address, (uint16_t)port);
-
-    /* Early enough for the set-up to say why, or to go on with another link. */
-    uint64_t patience = endpoint->link->params.settings->setup_timeout / 2;
-    endpoint->call_deadline = cc_deadline_after(patience < LONGEST_CALL ? patience : LONGEST_CALL);
-    ccomm_status_t status =
-        cc_random(&endpoint->greeting.challenge, sizeof endpoint->greeting.challenge);
-    return status == CCOMM_OK ? call(endpoint) : status;
+    return cc_link_socket_dial(endpoint->bootstrap, endpoint->peer, challenge,
+                               &endpoint->link_socket);
 }
 
-static ccomm_status_t check_welcome(cc_tcp_endpoint_t *endpoint)
-{
-    cc_greeting_t theirs = {.from = endpoint->peer, .to = endpoint->rank};
-    if (!cc_greeting_parse(endpoint->call.bytes, endpoint->token, &theirs) ||
-        theirs.offer != endpoint->greeting.offer ||
-        theirs.challenge != endpoint->greeting.challenge)
-        return cc_fail(CCOMM_ERR_LINK,
-                       "what listens at %s is not rank %d: set CCOMM_SOCKET_INTERFACE to a network "
-                       "that both ranks are on",
-                       cc_address_text(&endpoint->peer_address).text, endpoint->peer);
-    int fd = endpoint->call.fd;
-    endpoint->call.fd = -1;
-    return cc_tcp_attach(endpoint, fd, fd);
-}
-
-/* A listening end has nothing to wait for: the set-up goes on only if its caller was welcomed. */
+/*
+ * Only the rank that dials waits here. If its dial fails, a listening rank that waited too would
+ * never read the message that says so. That rank takes its socket when it opens its first queue.
+ */
 ccomm_status_t cc_tcp_endpoint_test(cc_endpoint_t *base)
 {
     cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
-    if (endpoint->call.fd < 0)
-        return CCOMM_OK;
-    ccomm_status_t status = CCOMM_OK;
-    if (!endpoint->has_greeted)
-        status = cc_greeter_say(&endpoint->call, &endpoint->greeting, endpoint->token);
-    endpoint->has_greeted = status == CCOMM_OK;
-    if (status == CCOMM_OK)
-        status = cc_greeter_hear(&endpoint->call);
-    if (status == CCOMM_OK)
-        return check_welcome(endpoint);
-    if (status == CCOMM_PENDING)
-        return cc_now() < endpoint->call_deadline ? status : fail_unreachable(endpoint, ETIMEDOUT);
-
-    bool was_dropped = errno == ECONNRESET || errno == EPIPE;
-    if (!was_dropped || endpoint->calls == MAX_CALLS)
-        return fail_unreachable(endpoint, errno);
-    status = call(endpoint);
-    return status == CCOMM_OK ? CCOMM_PENDING : status;
+    return endpoint->rank > endpoint->peer ? cc_tcp_take_socket(endpoint) : CCOMM_OK;
 }
 
 /* The peer may be about to flush what this rank has already seen arrive. */
@@ -322,8 +264,7 @@ void cc_tcp_endpoint_close(cc_endpoint_t *base)
     cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
     send_close_frame(endpoint);
     close_sockets(endpoint);
-    cc_socket_close(&endpoint->call.fd);
-    cc_tcp_lobby_leave(endpoint);
+    cc_link_socket_free(&endpoint->link_socket);
     free_buffers(endpoint);
     cc_keyset_free(&endpoint->exported);
     cc_list_remove(&endpoint->active_node);

@@ -15,7 +15,12 @@ ccomm_status_t cc_tcp_queue_open(cc_endpoint_t *base, const cc_link_queue_params
     (void)params;
     (void)offer;
     cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
-    ccomm_status_t status = endpoint->needed ? cc_tcp_alloc_buffers(endpoint) : CCOMM_OK;
+    /* The peer sends nothing before a queue is open at both ends, so this is early enough. */
+    ccomm_status_t status = cc_tcp_take_socket(endpoint);
+    if (status == CCOMM_PENDING)
+        return cc_fail(CCOMM_ERR_LINK, "rank %d has not made its tcp connection", endpoint->peer);
+    if (status == CCOMM_OK && endpoint->needed)
+        status = cc_tcp_alloc_buffers(endpoint);
     if (status != CCOMM_OK)
         return status;
     cc_tcp_queue_t *queue = calloc(1, sizeof *queue);

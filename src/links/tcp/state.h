@@ -2,9 +2,9 @@
 #ifndef CC_LINKS_TCP_STATE_H
 #define CC_LINKS_TCP_STATE_H
 
+#include "bootstrap/link_sockets.h"
 #include "links/tcp/bounce.h"
 #include "links/tcp/frame.h"
-#include "links/tcp/greeting.h"
 #include "links/tcp/keyset.h"
 
 enum {
@@ -13,18 +13,11 @@ enum {
     CC_TCP_SMALL_CHUNK = 32 << 10,
 };
 
-/* What an event of the link's epoll points to. */
-typedef enum cc_tcp_watched {
-    CC_TCP_WATCHED_ENDPOINT,
-    CC_TCP_WATCHED_LOBBY,
-} cc_tcp_watched_t;
-
 typedef struct cc_tcp_link {
     cc_link_t base; /* Its wake_fd is an epoll of all sockets. */
     cc_link_params_t params;
     cc_list_t endpoints;
-    cc_list_t active; /* The endpoints that each sweep serves. */
-    cc_list_t lobbies;
+    cc_list_t active;                /* The endpoints that each sweep serves. */
     unsigned endpoints_with_buffers; /* Endpoints. */
     unsigned sweeps;
     bool polls_every_sweep; /* The hot endpoints are better polled all at once. */
@@ -70,7 +63,7 @@ typedef struct cc_tcp_rx {
     bool waits_for_device; /* The next header must be parsed again. */
 } cc_tcp_rx_t;
 
-typedef struct cc_tcp_enqueue {
+typedef struct cc_tcp_queue {
     cc_link_queue_t base; /* Counts in the endpoint's request numbers. */
     cc_list_t node;
     uint32_t id;
@@ -123,10 +116,11 @@ typedef struct cc_tcp_endpoint {
     cc_tcp_link_t *link;
     cc_list_t node;
     cc_list_t active_node;
-    cc_tcp_watched_t watched;
     int rank;
     int peer;
-    int in_fd; /* The same socket, unless the peer is this rank. */
+    cc_bootstrap_t *bootstrap;
+    cc_link_socket_t *link_socket; /* The TCP socket, until it has been taken. */
+    int in_fd;                     /* The same socket, unless the peer is this rank. */
     int out_fd;
     bool is_local; /* A socket pair. */
     bool needed;
@@ -144,16 +138,6 @@ typedef struct cc_tcp_endpoint {
     uint64_t wanted;
     uint64_t completed;
     uint64_t landed_at_close;
-
-    /* For meeting over TCP, where the lower rank listens. */
-    unsigned char token[CC_KEY_BYTES];
-    cc_greeting_t greeting;
-    struct cc_tcp_lobby *lobby;
-    cc_address_t peer_address;
-    cc_greeter_t call;
-    bool has_greeted;
-    unsigned calls;
-    uint64_t call_deadline;
 } cc_tcp_endpoint_t;
 
 static inline bool cc_tcp_has_failed(const cc_tcp_endpoint_t *endpoint)
@@ -169,6 +153,9 @@ ccomm_status_t cc_tcp_endpoint_connect(cc_endpoint_t *base, cc_reader_t *offer);
 ccomm_status_t cc_tcp_endpoint_test(cc_endpoint_t *base);
 void cc_tcp_endpoint_close(cc_endpoint_t *base);
 
+/* Takes the TCP socket from the bootstrap, unless that has been done. May return CCOMM_PENDING. */
+ccomm_status_t cc_tcp_take_socket(cc_tcp_endpoint_t *endpoint);
+
 /* Takes over the socket, also when it fails. */
 ccomm_status_t cc_tcp_attach(cc_tcp_endpoint_t *endpoint, int in_fd, int out_fd);
 
@@ -182,13 +169,6 @@ void cc_tcp_set_blocked(cc_tcp_endpoint_t *endpoint, bool blocked);
 /* Closes the socket. What has not completed fails with `status` and this thread's error text. */
 void cc_tcp_fail(cc_tcp_endpoint_t *endpoint, ccomm_status_t status);
 void cc_tcp_protocol_error(cc_tcp_endpoint_t *endpoint, const char *what);
-
-/* lobby.c: a listener, which exists only while some endpoint awaits its peer's call. */
-
-ccomm_status_t cc_tcp_lobby_join(cc_tcp_endpoint_t *endpoint, const cc_address_t *address,
-                                 uint16_t *port);
-void cc_tcp_lobby_leave(cc_tcp_endpoint_t *endpoint);
-void cc_tcp_lobbies_serve(cc_tcp_link_t *link);
 
 /* outbox.c: frames on their way to the socket. */
 

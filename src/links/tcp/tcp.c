@@ -37,7 +37,6 @@ static ccomm_status_t tcp_open(const cc_link_params_t *params, cc_link_t **opene
     link->params = *params;
     cc_list_init(&link->endpoints);
     cc_list_init(&link->active);
-    cc_list_init(&link->lobbies);
     cc_chunk_pool_init(&link->small_chunks, CC_TCP_SMALL_CHUNK);
     cc_chunk_pool_init(&link->large_chunks, CC_TCP_MAX_PAYLOAD);
     *opened = &link->base;
@@ -90,7 +89,7 @@ static void note_event(cc_tcp_endpoint_t *endpoint, uint32_t events)
 
 static bool is_silent(const cc_tcp_link_t *link)
 {
-    return link->endpoints_with_buffers == 0 && cc_list_empty(&link->lobbies);
+    return link->endpoints_with_buffers == 0;
 }
 
 static void poll_sockets(cc_tcp_link_t *link)
@@ -99,16 +98,8 @@ static void poll_sockets(cc_tcp_link_t *link)
 
     struct epoll_event events[EVENTS_PER_POLL];
     int count = epoll_wait(link->base.wake_fd, events, EVENTS_PER_POLL, 0);
-    bool has_callers = false;
-    for (int i = 0; i < count; i++) {
-        cc_tcp_watched_t *watched = events[i].data.ptr;
-        if (*watched == CC_TCP_WATCHED_LOBBY)
-            has_callers = true;
-        else
-            note_event(CC_CONTAINER(watched, cc_tcp_endpoint_t, watched), events[i].events);
-    }
-    if (has_callers)
-        cc_tcp_lobbies_serve(link);
+    for (int i = 0; i < count; i++)
+        note_event(events[i].data.ptr, events[i].events);
 }
 
 static bool waits_for_device(cc_tcp_endpoint_t *endpoint)
