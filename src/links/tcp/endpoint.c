@@ -1,14 +1,66 @@
+#include "links/tcp/endpoint.h"
+
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
-#include <unistd.h>
 
 #include "base/socket.h"
-#include "links/tcp/state.h"
 
 enum {
-    PAIR_BUFFER_BYTES = 2 << 20,
-    LAST_READS = 64,
+    PAIR_BUFFER_BYTES = 2 << 20
 };
+
+/* Tells whether the key is there, and where it belongs. */
+static bool find(const cc_keyset_t *set, uint32_t key, size_t *place)
+{
+    size_t low = 0;
+    for (size_t high = set->count; low < high;) {
+        size_t middle = (low + high) / 2;
+        if (set->keys[middle] < key)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    *place = low;
+    return low < set->count && set->keys[low] == key;
+}
+
+bool cc_keyset_add(cc_keyset_t *set, uint32_t key)
+{
+    size_t place;
+    if (find(set, key, &place))
+        return true;
+    if (set->count == set->capacity) {
+        size_t capacity = 2 * set->capacity + 8;
+        uint32_t *grown = realloc(set->keys, capacity * sizeof *grown);
+        if (!grown)
+            return false;
+        set->keys = grown;
+        set->capacity = capacity;
+    }
+    memmove(set->keys + place + 1, set->keys + place, (set->count++ - place) * sizeof key);
+    set->keys[place] = key;
+    return true;
+}
+
+void cc_keyset_remove(cc_keyset_t *set, uint32_t key)
+{
+    size_t place;
+    if (find(set, key, &place))
+        memmove(set->keys + place, set->keys + place + 1, (--set->count - place) * sizeof key);
+}
+
+bool cc_keyset_has(const cc_keyset_t *set, uint32_t key)
+{
+    size_t place;
+    return find(set, key, &place);
+}
+
+void cc_keyset_free(cc_keyset_t *set)
+{
+    free(set->keys);
+    *set = (cc_keyset_t){0};
+}
 
 static bool watch(cc_tcp_endpoint_t *endpoint, int operation, int fd, uint32_t events)
 {
@@ -16,7 +68,7 @@ static bool watch(cc_tcp_endpoint_t *endpoint, int operation, int fd, uint32_t e
     return epoll_ctl(endpoint->link->base.wake_fd, operation, fd, &event) == 0;
 }
 
-static void close_sockets(cc_tcp_endpoint_t *endpoint)
+void cc_tcp_close_sockets(cc_tcp_endpoint_t *endpoint)
 {
     if (endpoint->in_fd < 0)
         return;
@@ -38,7 +90,7 @@ ccomm_status_t cc_tcp_attach(cc_tcp_endpoint_t *endpoint, int in_fd, int out_fd)
         (out_fd == in_fd || watch(endpoint, EPOLL_CTL_ADD, out_fd, 0)))
         return CCOMM_OK;
     ccomm_status_t status = cc_fail_errno("cannot watch the socket to rank %d", endpoint->peer);
-    close_sockets(endpoint);
+    cc_tcp_close_sockets(endpoint);
     return status;
 }
 
@@ -73,14 +125,22 @@ void cc_tcp_mark_active(cc_tcp_endpoint_t *endpoint)
     endpoint->last_traffic = endpoint->link->now;
 }
 
+static void tx_discard(cc_tcp_endpoint_t *endpoint)
+{
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    while (tx->head != tx->tail)
+        cc_tcp_tx_pop(endpoint);
+    tx->sent_of_head = 0;
+}
+
 void cc_tcp_fail(cc_tcp_endpoint_t *endpoint, ccomm_status_t status)
 {
     if (status != CCOMM_ERR_PEER_LOST)
         cc_log(endpoint->link->params.logger, CCOMM_LOG_ERROR, "tcp: %s", ccomm_last_error());
     cc_failure_keep(&endpoint->failure, status);
-    close_sockets(endpoint);
+    cc_tcp_close_sockets(endpoint);
     if (endpoint->buffers)
-        cc_tcp_tx_discard(endpoint);
+        tx_discard(endpoint);
 }
 
 void cc_tcp_protocol_error(cc_tcp_endpoint_t *endpoint, const char *what)
@@ -91,13 +151,13 @@ void cc_tcp_protocol_error(cc_tcp_endpoint_t *endpoint, const char *what)
                                   endpoint->peer, what));
 }
 
-static void free_buffers(cc_tcp_endpoint_t *endpoint)
+void cc_tcp_free_buffers(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_link_t *link = endpoint->link;
     cc_tcp_buffers_t *buffers = endpoint->buffers;
     if (!buffers)
         return;
-    cc_tcp_tx_discard(endpoint);
+    tx_discard(endpoint);
     if (buffers->rx.chunk && buffers->rx.chunk->pool == &link->large_chunks)
         cc_chunk_pool_put(buffers->rx.chunk, &link->copier);
     for (int i = 0; i < CC_TCP_OWN_CHUNKS; i++) {
@@ -145,7 +205,7 @@ ccomm_status_t cc_tcp_alloc_buffers(cc_tcp_endpoint_t *endpoint)
     if (status == CCOMM_OK && cc_device_info(link->params.device)->kind != CCOMM_DEVICE_CPU)
         status = alloc_gpu_buffers(endpoint);
     if (status != CCOMM_OK) {
-        free_buffers(endpoint);
+        cc_tcp_free_buffers(endpoint);
         return status;
     }
     endpoint->buffers->rx.chunk = endpoint->buffers->rx.own[0];
@@ -155,119 +215,12 @@ ccomm_status_t cc_tcp_alloc_buffers(cc_tcp_endpoint_t *endpoint)
     return CCOMM_OK;
 }
 
-static ccomm_status_t offer_pair(cc_tcp_endpoint_t *endpoint, cc_writer_t *offer)
+cc_tcp_queue_t *cc_tcp_find_queue(cc_tcp_endpoint_t *endpoint, uint32_t id)
 {
-    int ends[2];
-    ccomm_status_t status = cc_socket_pair(ends);
-    if (status != CCOMM_OK)
-        return status;
-    if (endpoint->peer == endpoint->rank)
-        return cc_tcp_attach(endpoint, ends[0], ends[1]);
-    cc_write_fd(offer, ends[1]);
-    close(ends[1]);
-    return cc_tcp_attach(endpoint, ends[0], ends[0]);
-}
-
-static ccomm_status_t offer_challenge(cc_tcp_endpoint_t *endpoint, cc_writer_t *offer)
-{
-    uint64_t challenge = 0;
-    ccomm_status_t status = cc_link_socket_expect(endpoint->bootstrap, endpoint->peer, &challenge,
-                                                  &endpoint->link_socket);
-    cc_write_u64(offer, challenge);
-    return status;
-}
-
-ccomm_status_t cc_tcp_endpoint_open(cc_link_t *base, const cc_endpoint_params_t *params,
-                                    cc_writer_t *offer, cc_endpoint_t **opened)
-{
-    cc_tcp_link_t *link = (cc_tcp_link_t *)base;
-    cc_tcp_endpoint_t *endpoint = malloc(sizeof *endpoint);
-    if (!endpoint)
-        return cc_fail_no_memory("a tcp endpoint");
-    *endpoint = (cc_tcp_endpoint_t){
-        .base = {base},
-        .link = link,
-        .rank = params->rank,
-        .peer = params->peer,
-        .bootstrap = params->bootstrap,
-        .in_fd = -1,
-        .out_fd = -1,
-        .is_local = params->standby || params->peer == params->rank,
-        .needed = !params->standby,
-    };
-    cc_list_init(&endpoint->active_node);
-    cc_list_init(&endpoint->queues);
-    cc_list_append(&link->endpoints, &endpoint->node);
-
-    ccomm_status_t status = CCOMM_OK;
-    if (params->rank <= params->peer)
-        status =
-            endpoint->is_local ? offer_pair(endpoint, offer) : offer_challenge(endpoint, offer);
-    if (status == CCOMM_OK)
-        *opened = &endpoint->base;
-    else
-        cc_tcp_endpoint_close(&endpoint->base);
-    return status;
-}
-
-ccomm_status_t cc_tcp_endpoint_connect(cc_endpoint_t *base, cc_reader_t *offer)
-{
-    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
-    if (endpoint->rank <= endpoint->peer)
-        return CCOMM_OK;
-    if (endpoint->is_local) {
-        int fd = cc_duplicate_fd(cc_read_fd(offer));
-        return fd < 0 ? cc_fail_errno("cannot keep the socket from rank %d", endpoint->peer)
-                      : cc_tcp_attach(endpoint, fd, fd);
+    CC_LIST_EACH (node, &endpoint->queues) {
+        cc_tcp_queue_t *queue = CC_CONTAINER(node, cc_tcp_queue_t, node);
+        if (queue->id == id)
+            return queue;
     }
-    uint64_t challenge = cc_read_u64(offer);
-    if (offer->failed)
-        return cc_fail(CCOMM_ERR_LINK, "the offer of rank %d is malformed", endpoint->peer);
-    return cc_link_socket_dial(endpoint->bootstrap, endpoint->peer, challenge,
-                               &endpoint->link_socket);
-}
-
-/*
- * Only the rank that dials waits here. If its dial fails, a listening rank that waited too would
- * never read the message that says so. That rank takes its socket when it opens its first queue.
- */
-ccomm_status_t cc_tcp_endpoint_test(cc_endpoint_t *base)
-{
-    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
-    return endpoint->rank > endpoint->peer ? cc_tcp_take_socket(endpoint) : CCOMM_OK;
-}
-
-/* The peer may be about to flush what this rank has already seen arrive. */
-static void send_close_frame(cc_tcp_endpoint_t *endpoint)
-{
-    cc_tcp_buffers_t *buffers = endpoint->buffers;
-    if (!buffers || buffers->rx.requests == 0 || endpoint->in_fd < 0 ||
-        !cc_copier_finish(&endpoint->link->copier, buffers->rx.ticket))
-        return;
-    cc_tcp_reply(endpoint);
-    if (cc_tcp_has_failed(endpoint) || buffers->refusals_queued < buffers->refused_queues.count)
-        return;
-    cc_tcp_enqueue_control(endpoint,
-                           &(cc_tcp_frame_t){.type = CC_TCP_CLOSE, .value = buffers->rx.requests});
-    endpoint->blocked = false;
-    cc_tcp_send(endpoint);
-
-    /* Closing with unread bytes resets the connection, which discards what has not left yet. */
-    char unread[16 << 10];
-    for (int i = 0; i < LAST_READS; i++)
-        if (cc_socket_receive(endpoint->in_fd, unread, sizeof unread) <= 0)
-            break;
-}
-
-void cc_tcp_endpoint_close(cc_endpoint_t *base)
-{
-    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
-    send_close_frame(endpoint);
-    close_sockets(endpoint);
-    cc_link_socket_free(&endpoint->link_socket);
-    free_buffers(endpoint);
-    cc_keyset_free(&endpoint->exported);
-    cc_list_remove(&endpoint->active_node);
-    cc_list_remove(&endpoint->node);
-    free(endpoint);
+    return NULL;
 }

@@ -4,12 +4,15 @@
  */
 #include "links/tcp/tcp.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "links/tcp/state.h"
+#include "base/socket.h"
+#include "links/tcp/receive.h"
+#include "links/tcp/send.h"
 
 #define IDLE_TIMEOUT (50 * CC_MILLISECOND)
 #define IDLE_POLL_INTERVAL (100 * CC_MICROSECOND)
@@ -20,6 +23,7 @@ enum {
     /* Up to this many sockets are read blindly, which saves a system call on arrival. */
     MAX_READ_WITHOUT_POLL = 2,
     EVENTS_PER_POLL = 64,
+    LAST_READS = 64,
     IDLE_SWEEPS_PER_CLOCK_READ = 16,
 };
 
@@ -66,6 +70,272 @@ static void tcp_close(cc_link_t *base)
     cc_copier_close(&link->copier, empty_pools(link));
     close(base->wake_fd);
     free(link);
+}
+
+/* The peer may be about to flush what this rank has already seen arrive. */
+static void send_close_frame(cc_tcp_endpoint_t *endpoint)
+{
+    cc_tcp_buffers_t *buffers = endpoint->buffers;
+    if (!buffers || buffers->rx.requests == 0 || endpoint->in_fd < 0 ||
+        !cc_copier_finish(&endpoint->link->copier, buffers->rx.ticket))
+        return;
+    cc_tcp_reply(endpoint);
+    if (cc_tcp_has_failed(endpoint) || buffers->refusals_queued < buffers->refused_queues.count)
+        return;
+    cc_tcp_enqueue_control(endpoint,
+                           &(cc_tcp_frame_t){.type = CC_TCP_CLOSE, .value = buffers->rx.requests});
+    endpoint->blocked = false;
+    cc_tcp_send(endpoint);
+
+    /* Closing with unread bytes resets the connection, which discards what has not left yet. */
+    char unread[16 << 10];
+    for (int i = 0; i < LAST_READS; i++)
+        if (cc_socket_receive(endpoint->in_fd, unread, sizeof unread) <= 0)
+            break;
+}
+
+static void tcp_endpoint_close(cc_endpoint_t *base)
+{
+    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
+    send_close_frame(endpoint);
+    cc_tcp_close_sockets(endpoint);
+    cc_link_socket_free(&endpoint->link_socket);
+    cc_tcp_free_buffers(endpoint);
+    cc_keyset_free(&endpoint->exported);
+    cc_list_remove(&endpoint->active_node);
+    cc_list_remove(&endpoint->node);
+    free(endpoint);
+}
+
+static ccomm_status_t offer_pair(cc_tcp_endpoint_t *endpoint, cc_writer_t *offer)
+{
+    int ends[2];
+    ccomm_status_t status = cc_socket_pair(ends);
+    if (status != CCOMM_OK)
+        return status;
+    if (endpoint->peer == endpoint->rank)
+        return cc_tcp_attach(endpoint, ends[0], ends[1]);
+    cc_write_fd(offer, ends[1]);
+    close(ends[1]);
+    return cc_tcp_attach(endpoint, ends[0], ends[0]);
+}
+
+static ccomm_status_t offer_challenge(cc_tcp_endpoint_t *endpoint, cc_writer_t *offer)
+{
+    uint64_t challenge = 0;
+    ccomm_status_t status = cc_link_socket_expect(endpoint->bootstrap, endpoint->peer, &challenge,
+                                                  &endpoint->link_socket);
+    cc_write_u64(offer, challenge);
+    return status;
+}
+
+static ccomm_status_t tcp_endpoint_open(cc_link_t *base, const cc_endpoint_params_t *params,
+                                        cc_writer_t *offer, cc_endpoint_t **opened)
+{
+    cc_tcp_link_t *link = (cc_tcp_link_t *)base;
+    cc_tcp_endpoint_t *endpoint = malloc(sizeof *endpoint);
+    if (!endpoint)
+        return cc_fail_no_memory("a tcp endpoint");
+    *endpoint = (cc_tcp_endpoint_t){
+        .base = {base},
+        .link = link,
+        .rank = params->rank,
+        .peer = params->peer,
+        .bootstrap = params->bootstrap,
+        .in_fd = -1,
+        .out_fd = -1,
+        .is_local = params->standby || params->peer == params->rank,
+        .needed = !params->standby,
+    };
+    cc_list_init(&endpoint->active_node);
+    cc_list_init(&endpoint->queues);
+    cc_list_append(&link->endpoints, &endpoint->node);
+
+    ccomm_status_t status = CCOMM_OK;
+    if (params->rank <= params->peer)
+        status =
+            endpoint->is_local ? offer_pair(endpoint, offer) : offer_challenge(endpoint, offer);
+    if (status == CCOMM_OK)
+        *opened = &endpoint->base;
+    else
+        tcp_endpoint_close(&endpoint->base);
+    return status;
+}
+
+static ccomm_status_t tcp_endpoint_connect(cc_endpoint_t *base, cc_reader_t *offer)
+{
+    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
+    if (endpoint->rank <= endpoint->peer)
+        return CCOMM_OK;
+    if (endpoint->is_local) {
+        int fd = cc_duplicate_fd(cc_read_fd(offer));
+        return fd < 0 ? cc_fail_errno("cannot keep the socket from rank %d", endpoint->peer)
+                      : cc_tcp_attach(endpoint, fd, fd);
+    }
+    uint64_t challenge = cc_read_u64(offer);
+    if (offer->failed)
+        return cc_fail(CCOMM_ERR_LINK, "the offer of rank %d is malformed", endpoint->peer);
+    return cc_link_socket_dial(endpoint->bootstrap, endpoint->peer, challenge,
+                               &endpoint->link_socket);
+}
+
+/*
+ * Only the rank that dials waits here. If its dial fails, a listening rank that waited too would
+ * never read the message that says so. That rank takes its socket when it opens its first queue.
+ */
+static ccomm_status_t tcp_endpoint_test(cc_endpoint_t *base)
+{
+    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
+    return endpoint->rank > endpoint->peer ? cc_tcp_take_socket(endpoint) : CCOMM_OK;
+}
+
+static cc_tcp_endpoint_t *endpoint_of(const cc_tcp_queue_t *queue)
+{
+    return (cc_tcp_endpoint_t *)queue->base.endpoint;
+}
+
+static ccomm_status_t tcp_queue_open(cc_endpoint_t *base, const cc_link_queue_params_t *params,
+                                     cc_writer_t *offer, cc_link_queue_t **opened)
+{
+    (void)params;
+    (void)offer;
+    cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
+    /* The peer sends nothing before a queue is open at both ends, so this is early enough. */
+    ccomm_status_t status = cc_tcp_take_socket(endpoint);
+    if (status == CCOMM_PENDING)
+        return cc_fail(CCOMM_ERR_LINK, "rank %d has not made its tcp connection", endpoint->peer);
+    if (status == CCOMM_OK && endpoint->needed)
+        status = cc_tcp_alloc_buffers(endpoint);
+    if (status != CCOMM_OK)
+        return status;
+    cc_tcp_queue_t *queue = calloc(1, sizeof *queue);
+    if (!queue)
+        return cc_fail_no_memory("a tcp lane");
+    queue->base.endpoint = base;
+    queue->id = ++endpoint->queues_opened;
+    cc_list_append(&endpoint->queues, &queue->node);
+    *opened = &queue->base;
+    return CCOMM_OK;
+}
+
+/* The device never touches a queue's own memory, and deregister_mr() answers for the regions. */
+static cc_usage_t tcp_queue_close(cc_link_queue_t *base)
+{
+    cc_tcp_queue_t *queue = (cc_tcp_queue_t *)base;
+    cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
+    if (queue->last_get > endpoint->completed)
+        cc_tcp_abandon_gets(endpoint, queue, NULL);
+    cc_list_remove(&queue->node);
+    free(queue);
+    return CC_IDLE;
+}
+
+static ccomm_status_t check_queue(const cc_tcp_queue_t *queue)
+{
+    static const char *const reasons[] = {
+        [CC_TCP_UNKNOWN_KEY] = "its region is closed, or was never shared with this rank: keep a "
+                               "region open until its importers have flushed",
+        [CC_TCP_OUT_OF_RANGE] = "they are out of its region's range",
+        [CC_TCP_MISALIGNED] = "they are not whole, aligned words",
+    };
+    const cc_tcp_frame_t *refusal = &queue->refusal;
+    if (refusal->type == CC_TCP_REFUSAL)
+        return cc_fail(refusal->value == CC_TCP_OUT_OF_RANGE ? CCOMM_ERR_RANGE : CCOMM_ERR_LINK,
+                       "rank %d refused %" PRIu32 " bytes at offset %" PRIu64 ", because %s",
+                       endpoint_of(queue)->peer, refusal->bytes, refusal->offset,
+                       reasons[refusal->value]);
+    if (queue->lost_target)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "a region was closed while a get was filling it: flush before you close");
+    return CCOMM_OK;
+}
+
+/* Whether it waits for answers, and not for room. */
+static bool awaits_peer(const cc_tcp_queue_t *queue, const cc_transfer_t *transfer)
+{
+    const cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
+    if (transfer->operation == CC_GET)
+        return !cc_tcp_can_issue_read(endpoint);
+    return transfer->operation == CC_VALUE && queue->last_get > endpoint->completed;
+}
+
+/* Returns how many more bytes it took. */
+static uint32_t post_piece(cc_tcp_queue_t *queue, const cc_transfer_t *transfer, uint64_t done)
+{
+    static const cc_tcp_type_t types[] = {[CC_PUT] = CC_TCP_PUT,
+                                          [CC_GET] = CC_TCP_GET,
+                                          [CC_PACKETS] = CC_TCP_PACKETS,
+                                          [CC_VALUE] = CC_TCP_VALUE};
+    cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
+    cc_tcp_frame_t frame = {.type = types[transfer->operation],
+                            .queue = queue->id,
+                            .key = transfer->remote->remote_key,
+                            .offset = transfer->remote_offset + done,
+                            .value = transfer->operation == CC_VALUE ? transfer->value : 0};
+    bool is_get = transfer->operation == CC_GET;
+    uint32_t taken = (is_get ? cc_tcp_issue_read : cc_tcp_enqueue)(
+        endpoint, frame, transfer->local, transfer->local_offset + done, transfer->bytes - done);
+    if (taken == 0)
+        return 0;
+    queue->base.posted = endpoint->requests;
+    if (is_get)
+        queue->last_get = endpoint->requests;
+    return taken;
+}
+
+static ccomm_status_t tcp_post(cc_link_queue_t *base, const cc_transfer_t *transfers, size_t count,
+                               cc_accepted_t *accepted)
+{
+    cc_tcp_queue_t *queue = (cc_tcp_queue_t *)base;
+    cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
+    ccomm_status_t status = check_queue(queue);
+    if (status == CCOMM_OK)
+        status = cc_tcp_alloc_buffers(endpoint);
+    if (status != CCOMM_OK)
+        return status;
+    /* The failure then shows in poll(), after all that did complete. */
+    if (cc_tcp_has_failed(endpoint))
+        return base->completed == base->posted ? cc_failure_raise(&endpoint->failure) : CCOMM_OK;
+    if (!cc_tcp_turn_begin(endpoint, queue))
+        return CCOMM_OK;
+
+    bool found_no_room = false;
+    while (accepted->transfers < count && !awaits_peer(queue, &transfers[accepted->transfers])) {
+        const cc_transfer_t *next = &transfers[accepted->transfers];
+        uint32_t taken = post_piece(queue, next, accepted->bytes_of_next);
+        if (taken == 0) {
+            found_no_room = accepted->transfers == 0 && accepted->bytes_of_next == 0;
+            break;
+        }
+        accepted->bytes_of_next += taken;
+        if (accepted->bytes_of_next == next->bytes)
+            *accepted = (cc_accepted_t){accepted->transfers + 1, 0};
+    }
+    cc_tcp_turn_end(endpoint, queue, found_no_room);
+    return CCOMM_OK;
+}
+
+static ccomm_status_t tcp_poll(cc_link_queue_t *base)
+{
+    cc_tcp_queue_t *queue = (cc_tcp_queue_t *)base;
+    cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
+    ccomm_status_t status = check_queue(queue);
+    if (status != CCOMM_OK)
+        return status;
+
+    bool nothing_landing = cc_tcp_complete_reads(endpoint);
+    uint64_t completed = endpoint->completed < base->posted ? endpoint->completed : base->posted;
+    if (completed > base->completed) {
+        base->completed = completed;
+        return CCOMM_OK;
+    }
+    if (cc_tcp_has_failed(endpoint))
+        return nothing_landing ? cc_failure_raise(&endpoint->failure) : CCOMM_OK;
+    if (base->wanted > endpoint->wanted) {
+        endpoint->wanted = base->wanted;
+        cc_tcp_mark_active(endpoint);
+    }
+    return CCOMM_OK;
 }
 
 static void note_event(cc_tcp_endpoint_t *endpoint, uint32_t events)
@@ -245,14 +515,14 @@ const cc_link_ops_t cc_tcp_link = {
     .progress = tcp_progress,
     .register_mr = tcp_register_mr,
     .deregister_mr = tcp_deregister_mr,
-    .endpoint_open = cc_tcp_endpoint_open,
-    .endpoint_connect = cc_tcp_endpoint_connect,
-    .endpoint_test = cc_tcp_endpoint_test,
-    .endpoint_close = cc_tcp_endpoint_close,
+    .endpoint_open = tcp_endpoint_open,
+    .endpoint_connect = tcp_endpoint_connect,
+    .endpoint_test = tcp_endpoint_test,
+    .endpoint_close = tcp_endpoint_close,
     .export_mr = tcp_export_mr,
     .import_mr = tcp_import_mr,
-    .queue_open = cc_tcp_queue_open,
-    .queue_close = cc_tcp_queue_close,
-    .post = cc_tcp_post,
-    .poll = cc_tcp_poll,
+    .queue_open = tcp_queue_open,
+    .queue_close = tcp_queue_close,
+    .post = tcp_post,
+    .poll = tcp_poll,
 };

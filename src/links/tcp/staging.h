@@ -1,17 +1,10 @@
-/*
- * The link's copies to and from GPU memory, in order on one stream. Work has a ticket, which the
- * stream stores in pinned memory when it gets there, but only once somebody waits for it. Ticket 0
- * is always reached. After a failure nothing more is queued, so no signal follows a lost copy.
- */
-#ifndef CC_LINKS_TCP_COPIER_H
-#define CC_LINKS_TCP_COPIER_H
+/* Copies to and from GPU memory, and the host buffers that they pass through. */
+#ifndef CC_LINKS_TCP_STAGING_H
+#define CC_LINKS_TCP_STAGING_H
 
+#include "base/list.h"
 #include "links/link.h"
 #include "links/merge.h"
-
-enum {
-    CC_COPIER_BATCH = 256
-};
 
 /* It starts zeroed, and on the CPU stays so. */
 typedef struct cc_copier {
@@ -51,5 +44,36 @@ static inline uint64_t cc_copier_ticket_of(const cc_region_t *region)
 {
     return (uintptr_t)region->link_data[CCOMM_LINK_TCP];
 }
+
+typedef struct cc_chunk {
+    cc_list_t node;
+    struct cc_chunk_pool *pool;
+    char *data;
+    char *device_data; /* The same bytes, as the GPU's copies reach them. */
+    uint32_t id;
+    uint32_t bytes;
+    uint32_t used;   /* By the outbox, as is the next. */
+    uint32_t frames; /* Unsent ones whose payload is here. */
+    uint64_t ticket; /* Of the last copy from or to it. */
+} cc_chunk_t;
+
+typedef struct cc_chunk_pool {
+    uint32_t chunk_bytes;
+    uint32_t chunk_count;
+    cc_list_t idle;
+    cc_list_t slabs;
+} cc_chunk_pool_t;
+
+void cc_chunk_pool_init(cc_chunk_pool_t *pool, uint32_t chunk_bytes);
+
+/* Every chunk must be idle. The pool can grow again. */
+void cc_chunk_pool_empty(cc_chunk_pool_t *pool, cc_usage_t usage);
+ccomm_status_t cc_chunk_pool_grow(cc_chunk_pool_t *pool, cc_device_t *device);
+
+/* Null if no chunk is idle, and finished with by the device. */
+cc_chunk_t *cc_chunk_pool_get(cc_chunk_pool_t *pool, cc_copier_t *copier);
+
+/* Ignores null. */
+void cc_chunk_pool_put(cc_chunk_t *chunk, cc_copier_t *copier);
 
 #endif

@@ -1,11 +1,22 @@
-/* What the files of the tcp link share. frame.h describes the protocol. */
-#ifndef CC_LINKS_TCP_STATE_H
-#define CC_LINKS_TCP_STATE_H
+/* The state of the tcp link and its endpoints. frame.h describes the protocol. */
+#ifndef CC_LINKS_TCP_ENDPOINT_H
+#define CC_LINKS_TCP_ENDPOINT_H
 
 #include "bootstrap/link_sockets.h"
-#include "links/tcp/bounce.h"
 #include "links/tcp/frame.h"
-#include "links/tcp/keyset.h"
+#include "links/tcp/staging.h"
+
+typedef struct cc_keyset {
+    uint32_t *keys;
+    size_t count;
+    size_t capacity;
+} cc_keyset_t;
+
+/* False if memory ran out. */
+bool cc_keyset_add(cc_keyset_t *set, uint32_t key);
+void cc_keyset_remove(cc_keyset_t *set, uint32_t key);
+bool cc_keyset_has(const cc_keyset_t *set, uint32_t key);
+void cc_keyset_free(cc_keyset_t *set);
 
 enum {
     CC_TCP_TX_FRAMES = 256,
@@ -145,22 +156,38 @@ static inline bool cc_tcp_has_failed(const cc_tcp_endpoint_t *endpoint)
     return endpoint->failure.status != CCOMM_OK;
 }
 
-/* endpoint.c: an endpoint's life. */
+static inline cc_tcp_tx_frame_t *cc_tcp_tx_slot(cc_tcp_tx_t *tx, uint32_t position)
+{
+    return &tx->frames[position % CC_TCP_TX_FRAMES];
+}
 
-ccomm_status_t cc_tcp_endpoint_open(cc_link_t *base, const cc_endpoint_params_t *params,
-                                    cc_writer_t *offer, cc_endpoint_t **opened);
-ccomm_status_t cc_tcp_endpoint_connect(cc_endpoint_t *base, cc_reader_t *offer);
-ccomm_status_t cc_tcp_endpoint_test(cc_endpoint_t *base);
-void cc_tcp_endpoint_close(cc_endpoint_t *base);
+static inline void cc_tcp_tx_pop(cc_tcp_endpoint_t *endpoint)
+{
+    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
+    const cc_tcp_tx_frame_t *head = cc_tcp_tx_slot(tx, tx->head++);
+    tx->payload_bytes -= cc_tcp_payload_bytes(&head->frame);
+    cc_chunk_t *chunk = head->chunk;
+    if (!chunk || --chunk->frames > 0)
+        return;
+    chunk->used = 0;
+    if (tx->filling == chunk)
+        tx->filling = NULL;
+    if (chunk->pool == &endpoint->link->large_chunks) {
+        tx->borrowed--;
+        cc_chunk_pool_put(chunk, &endpoint->link->copier);
+    }
+}
 
 /* Takes the TCP socket from the bootstrap, unless that has been done. May return CCOMM_PENDING. */
 ccomm_status_t cc_tcp_take_socket(cc_tcp_endpoint_t *endpoint);
 
 /* Takes over the socket, also when it fails. */
 ccomm_status_t cc_tcp_attach(cc_tcp_endpoint_t *endpoint, int in_fd, int out_fd);
+void cc_tcp_close_sockets(cc_tcp_endpoint_t *endpoint);
 
 /* Gives it its queues and buffers, if it has none. */
 ccomm_status_t cc_tcp_alloc_buffers(cc_tcp_endpoint_t *endpoint);
+void cc_tcp_free_buffers(cc_tcp_endpoint_t *endpoint);
 
 /* Has each sweep serve it for a while. */
 void cc_tcp_mark_active(cc_tcp_endpoint_t *endpoint);
@@ -169,66 +196,6 @@ void cc_tcp_set_blocked(cc_tcp_endpoint_t *endpoint, bool blocked);
 /* Closes the socket. What has not completed fails with `status` and this thread's error text. */
 void cc_tcp_fail(cc_tcp_endpoint_t *endpoint, ccomm_status_t status);
 void cc_tcp_protocol_error(cc_tcp_endpoint_t *endpoint, const char *what);
-
-/* outbox.c: frames on their way to the socket. */
-
-/* A frame without payload. False if there is no room. */
-bool cc_tcp_enqueue_control(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame);
-
-/* Whether `sender` may queue now. One that then gets no room at all goes first in line. */
-bool cc_tcp_turn_begin(cc_tcp_endpoint_t *endpoint, const void *sender);
-void cc_tcp_turn_end(cc_tcp_endpoint_t *endpoint, const void *sender, bool found_no_room);
-
-/*
- * Queues a frame for as many of `bytes` as fit, and returns how many: all, or whole words. `source`
- * is null for a frame without payload.
- */
-uint32_t cc_tcp_enqueue(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *source,
-                        uint64_t offset, uint64_t bytes);
-
-bool cc_tcp_send(cc_tcp_endpoint_t *endpoint);
-bool cc_tcp_tx_reads_region(const cc_tcp_tx_t *tx, const cc_region_t *region);
-void cc_tcp_tx_discard(cc_tcp_endpoint_t *endpoint);
-
-/* inbox.c: frames from the socket. */
-
-bool cc_tcp_receive(cc_tcp_endpoint_t *endpoint);
-
-/* The region that a request may use. Otherwise null, and its queue is refused. */
-cc_region_t *cc_tcp_authorize(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *request);
-void cc_tcp_rx_drop_region(cc_tcp_endpoint_t *endpoint, const cc_region_t *region);
-
-/* questions.c: gets and flushes, at both ends. */
-
-/* Returns how many bytes it asked for. */
-uint32_t cc_tcp_issue_read(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_region_t *target,
-                           uint64_t offset, uint64_t bytes);
-bool cc_tcp_can_issue_read(const cc_tcp_endpoint_t *endpoint);
-void cc_tcp_handle_get(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame);
-void cc_tcp_handle_close(cc_tcp_endpoint_t *endpoint, uint64_t landed);
-
-/* These two enclose an answer's payload. The first says where it goes. */
-void cc_tcp_begin_response(cc_tcp_endpoint_t *endpoint);
-void cc_tcp_end_response(cc_tcp_endpoint_t *endpoint);
-
-/* Queues the refusals, answers and flush that are due. */
-bool cc_tcp_reply(cc_tcp_endpoint_t *endpoint);
-
-/* Advances `completed`. Returns false while answers are on their way into the GPU. */
-bool cc_tcp_complete_reads(cc_tcp_endpoint_t *endpoint);
-
-/* Drops what is yet to come for that queue or that region. Either may be null. */
-void cc_tcp_abandon_gets(cc_tcp_endpoint_t *endpoint, const cc_tcp_queue_t *queue,
-                         const cc_region_t *region);
-
-/* queue.c */
-
-ccomm_status_t cc_tcp_queue_open(cc_endpoint_t *base, const cc_link_queue_params_t *params,
-                                 cc_writer_t *offer, cc_link_queue_t **opened);
-cc_usage_t cc_tcp_queue_close(cc_link_queue_t *base);
-ccomm_status_t cc_tcp_post(cc_link_queue_t *base, const cc_transfer_t *transfers, size_t count,
-                           cc_accepted_t *accepted);
-ccomm_status_t cc_tcp_poll(cc_link_queue_t *base);
 
 /* Null if it was closed. */
 cc_tcp_queue_t *cc_tcp_find_queue(cc_tcp_endpoint_t *endpoint, uint32_t id);

@@ -1,10 +1,10 @@
-/* Host memory is sent from where it lies. GPU memory is first copied into chunks. */
+#include "links/tcp/send.h"
+
 #include <errno.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/socket.h"
-#include "links/tcp/state.h"
 
 enum {
     /* Slots that transfers leave free, so that they cannot hold up a flush. */
@@ -15,15 +15,10 @@ enum {
     PARTS_PER_FRAME = 3,
 };
 
-static cc_tcp_tx_frame_t *slot(cc_tcp_tx_t *tx, uint32_t position)
-{
-    return &tx->frames[position % CC_TCP_TX_FRAMES];
-}
-
 static void append(cc_tcp_endpoint_t *endpoint, const cc_tcp_tx_frame_t *outgoing)
 {
     cc_tcp_tx_t *tx = &endpoint->buffers->tx;
-    *slot(tx, tx->tail++) = *outgoing;
+    *cc_tcp_tx_slot(tx, tx->tail++) = *outgoing;
     if (outgoing->chunk)
         outgoing->chunk->frames++;
     endpoint->requests += outgoing->frame.type <= CC_TCP_GET;
@@ -96,7 +91,7 @@ static bool stage(cc_tcp_endpoint_t *endpoint, cc_tcp_tx_frame_t *outgoing, cc_r
 static bool extend_last(cc_tcp_tx_t *tx, const cc_tcp_tx_frame_t *next)
 {
     uint32_t untouched = tx->tail - tx->head - (tx->sent_of_head > 0);
-    cc_tcp_tx_frame_t *last = slot(tx, tx->tail - 1);
+    cc_tcp_tx_frame_t *last = cc_tcp_tx_slot(tx, tx->tail - 1);
     if (untouched == 0 || next->frame.type > CC_TCP_PACKETS ||
         last->frame.type != next->frame.type || last->frame.queue != next->frame.queue ||
         last->frame.key != next->frame.key || last->region != next->region ||
@@ -128,31 +123,6 @@ uint32_t cc_tcp_enqueue(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc_re
     if (!extend_last(tx, &outgoing))
         append(endpoint, &outgoing);
     return outgoing.frame.bytes;
-}
-
-static void drop_head(cc_tcp_endpoint_t *endpoint)
-{
-    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
-    const cc_tcp_tx_frame_t *head = slot(tx, tx->head++);
-    tx->payload_bytes -= cc_tcp_payload_bytes(&head->frame);
-    cc_chunk_t *chunk = head->chunk;
-    if (!chunk || --chunk->frames > 0)
-        return;
-    chunk->used = 0;
-    if (tx->filling == chunk)
-        tx->filling = NULL;
-    if (chunk->pool == &endpoint->link->large_chunks) {
-        tx->borrowed--;
-        cc_chunk_pool_put(chunk, &endpoint->link->copier);
-    }
-}
-
-void cc_tcp_tx_discard(cc_tcp_endpoint_t *endpoint)
-{
-    cc_tcp_tx_t *tx = &endpoint->buffers->tx;
-    while (tx->head != tx->tail)
-        drop_head(endpoint);
-    tx->sent_of_head = 0;
 }
 
 bool cc_tcp_tx_reads_region(const cc_tcp_tx_t *tx, const cc_region_t *region)
@@ -197,7 +167,7 @@ static void gather(cc_tcp_endpoint_t *endpoint, send_batch_t *batch)
     batch->to_skip = tx->sent_of_head;
     batch->has_packets = false;
     for (uint32_t i = 0; i < tx->tail - tx->head; i++) {
-        const cc_tcp_tx_frame_t *next = slot(tx, tx->head + i);
+        const cc_tcp_tx_frame_t *next = cc_tcp_tx_slot(tx, tx->head + i);
         if (!cc_copier_await(&endpoint->link->copier, next->ticket))
             return;
         uint32_t payload_bytes = cc_tcp_payload_bytes(&next->frame);
@@ -226,11 +196,12 @@ static void advance(cc_tcp_endpoint_t *endpoint, size_t sent)
     cc_tcp_tx_t *tx = &endpoint->buffers->tx;
     tx->sent_of_head += sent;
     while (tx->head != tx->tail) {
-        size_t bytes = CC_TCP_HEADER_BYTES + cc_tcp_padded_bytes(&slot(tx, tx->head)->frame);
+        size_t bytes =
+            CC_TCP_HEADER_BYTES + cc_tcp_padded_bytes(&cc_tcp_tx_slot(tx, tx->head)->frame);
         if (tx->sent_of_head < bytes)
             return;
         tx->sent_of_head -= bytes;
-        drop_head(endpoint);
+        cc_tcp_tx_pop(endpoint);
     }
 }
 
