@@ -1,6 +1,13 @@
 /*
- * How the ranks of one communicator meet and exchange host messages. A control thread does all the
- * socket work, and never calls a GPU driver. Every function may be called from any thread.
+ * The bootstrap brings the ranks of one communicator together, and carries host messages between
+ * them. This header is its interface to the core.
+ *
+ * Each bootstrap has a control thread, which does all the socket work and never calls a GPU driver.
+ * The thread first forms the communicator, by a rendezvous (rendezvous.h) or by splitting a parent
+ * (split.h). It then serves the sockets to the other ranks (control_thread.c). A link gets sockets
+ * of its own through link_sockets.h.
+ *
+ * Every function may be called from any thread.
  */
 #ifndef CC_BOOTSTRAP_H
 #define CC_BOOTSTRAP_H
@@ -18,15 +25,15 @@ enum {
     CC_PEER_INFO_BYTES = 64,
 };
 
-/* Tags in different spaces never match. */
+/* Each kind of traffic has its own space of tags, so tags in different spaces never match. */
 typedef enum cc_space {
     CC_SPACE_USER,
-    CC_SPACE_COLLECTIVE, /* The bootstrap's own. */
+    CC_SPACE_COLLECTIVE, /* The bootstrap's own all-gather and barrier. */
     CC_SPACE_CONNECTION,
     CC_SPACE_SETUP,
-    CC_SPACE_OWN_SETUP, /* Batches that the library runs for a call of the user's. */
-    CC_SPACE_NOTICE,    /* Given to on_notice() instead of being queued. */
-    CC_SPACE_ACK,       /* The control threads' own: see switchboard.c. */
+    CC_SPACE_OWN_SETUP, /* Set-up batches that the library runs within a user's call. */
+    CC_SPACE_NOTICE,    /* These messages go to on_notice(), and are not queued. */
+    CC_SPACE_ACK,       /* Acknowledgements between control threads. */
     CC_SPACE_COUNT,
 } cc_space_t;
 
@@ -36,19 +43,22 @@ typedef enum cc_departure {
     CC_PEER_DIED,    /* Its socket broke without a goodbye. */
 } cc_departure_t;
 
-/* The control thread calls these with no bootstrap lock held, and none after close returns. */
+/* The control thread calls these with no bootstrap lock held, and never after the close returns. */
 typedef struct cc_bootstrap_callbacks {
     void *data;
-    /* Once for a peer, after every message that it sent was delivered. `reason` is a sentence. */
+    /* Called once for a peer, after all its messages were delivered. `reason` is a sentence. */
     void (*on_departure)(void *data, int peer, cc_departure_t how, const char *reason);
     void (*on_notice)(void *data, int peer, uint32_t tag, cc_reader_t body);
-    /* For a child, before cc_bootstrap_test() succeeds. Without a colour, -1 and 0. */
+    /*
+     * Called for a child, before cc_bootstrap_test() succeeds. A rank that gave no color gets rank
+     * -1 and size 0.
+     */
     void (*on_formed)(void *data, int rank, int size);
 } cc_bootstrap_callbacks_t;
 
-/* A split or a shrink, with checked arguments. */
+/* The arguments of a split or a shrink, which the caller has checked. */
 typedef struct cc_split_params {
-    cc_bootstrap_t *parent; /* Its ranks have met. */
+    cc_bootstrap_t *parent; /* It must have formed. */
     bool is_split;
     int color;
     int key;
@@ -57,79 +67,88 @@ typedef struct cc_split_params {
 } cc_split_params_t;
 
 typedef struct cc_bootstrap_params {
-    /* As the user gave it, but with setup_timeout_ns and ranks_per_node resolved. */
+    /* The user's config, with setup_timeout_ns and ranks_per_node resolved. */
     const ccomm_comm_config_t *config;
     const cc_settings_t *settings; /* This and the logger outlive the bootstrap. */
     const cc_logger_t *logger;
     cc_bootstrap_callbacks_t callbacks;
     unsigned char
-        peer_info[CC_PEER_INFO_BYTES]; /* What every rank learns about this one as they meet. */
+        /* Opaque bytes about this rank, which every other rank learns. */
+        peer_info[CC_PEER_INFO_BYTES];
 } cc_bootstrap_params_t;
 
-/* Checks the config and starts to meet the other ranks. Only the user's all-gather can block it. */
+/*
+ * Checks the config, and starts the rendezvous. It blocks only in the config's all-gather, if there
+ * is one.
+ */
 ccomm_status_t cc_bootstrap_start(const cc_bootstrap_params_t *params, cc_bootstrap_t **bootstrap);
 
 /*
- * Starts to form a child through its parent, which may be closed at any time afterwards. Of the
- * config, only setup_timeout_ns counts.
+ * Starts to form a child communicator through its parent, which may be closed at any time
+ * afterwards. Only setup_timeout_ns is read from the config.
  */
 ccomm_status_t cc_bootstrap_split(const cc_bootstrap_params_t *params,
                                   const cc_split_params_t *split, cc_bootstrap_t **bootstrap);
 
-/* CCOMM_PENDING until the ranks have met, and then always the same result. */
+/*
+ * Returns CCOMM_PENDING until the communicator has formed or failed, and then always that result.
+ */
 ccomm_status_t cc_bootstrap_test(cc_bootstrap_t *bootstrap);
 
-/* These two are known from the start, except in a child; the rest once the ranks have met. */
+/*
+ * The rank and the size are known from the start, except in a child. Everything else is known once
+ * the communicator has formed.
+ */
 int cc_bootstrap_rank(const cc_bootstrap_t *bootstrap);
 int cc_bootstrap_size(const cc_bootstrap_t *bootstrap);
 const unsigned char *cc_bootstrap_peer_info(const cc_bootstrap_t *bootstrap, int rank);
 
-/* One ccomm_loss_t, or 0. */
+/* Returns how a rank was lost, as one ccomm_loss_t, or 0 if it is not known to be lost. */
 unsigned cc_bootstrap_loss(const cc_bootstrap_t *bootstrap, int rank);
 
 /*
- * Every rank gets the same answer. Two ranks are on one node if they reach each other's Unix
- * sockets and ranks_per_node does not part them. Only such ranks can pass descriptors.
+ * Returns a rank's node, on which all ranks agree. Two ranks share a node if they reach each
+ * other's Unix sockets and ranks_per_node does not separate them. Only such ranks can pass
+ * descriptors.
  */
 int cc_bootstrap_node(const cc_bootstrap_t *bootstrap, int rank);
 
-/*
- * The IP address, with port 0, at which a rank is reached; known once the ranks have met. A link
- * listens at this rank's, and connects to a peer's.
- */
+/* Returns the IP address at which a rank listens, with port 0. */
 cc_address_t cc_bootstrap_address(const cc_bootstrap_t *bootstrap, int rank);
 
 /*
- * Queues a message without blocking, and takes over its contents whatever the result. It may hold
- * any number of descriptors. A writer that has failed is refused.
+ * Queues a message without blocking, and takes over its contents whatever the result. The message
+ * may hold any number of descriptors. A writer that has failed is refused.
  */
 ccomm_status_t cc_bootstrap_post(cc_bootstrap_t *bootstrap, int peer, cc_space_t space,
                                  uint32_t tag, cc_writer_t *message);
 
 /*
- * CCOMM_PENDING while a message that was posted to the peer in this space would be lost if this
- * process ended. A call must not report success before then. It gives CCOMM_OK too if the peer has
- * left, which cc_bootstrap_poll() reports. Delivery does not depend on any call of the peer's.
+ * Returns CCOMM_PENDING while the end of this process could still lose a message that was posted to
+ * the peer in this space. A public call must not report success before then. It also returns
+ * CCOMM_OK if the peer has left, which cc_bootstrap_poll() reports. Delivery does not depend on any
+ * call that the peer makes.
  */
 ccomm_status_t cc_bootstrap_test_delivery(cc_bootstrap_t *bootstrap, int peer, cc_space_t space);
 
 /*
- * Takes the oldest matching message, to be freed with cc_writer_free(), or returns CCOMM_PENDING.
- * Returns CCOMM_ERR_PEER_LOST if none can come. Asking opens the socket that reveals a death.
+ * Takes the oldest matching message, which the caller frees with cc_writer_free(), or returns
+ * CCOMM_PENDING. Returns CCOMM_ERR_PEER_LOST if no such message can come any more. Polling also
+ * opens a socket to the peer, so that its death will be noticed.
  */
 ccomm_status_t cc_bootstrap_poll(cc_bootstrap_t *bootstrap, int peer, cc_space_t space,
                                  uint32_t tag, cc_writer_t *message);
 
 /*
- * Sleeping without missing anything: read the event count, poll, then wait with that count. It
- * rises when the meeting ends, a message arrives or is delivered, a peer departs, and on abort or
- * wake.
+ * To sleep without missing an event, read the event count, then poll, and then wait with that
+ * count. The count rises when forming ends, when a message arrives or is delivered, when a peer
+ * departs, and on a stop or a wake.
  */
 uint64_t cc_bootstrap_events(cc_bootstrap_t *bootstrap);
 void cc_bootstrap_wait(cc_bootstrap_t *bootstrap, uint64_t events, uint64_t deadline);
 void cc_bootstrap_wake(cc_bootstrap_t *bootstrap);
 
-/* The bodies of ccomm_comm_send() and its like. They check every argument but the first. */
+/* These implement ccomm_comm_send() and its relatives, and check every argument but the first. */
 ccomm_status_t cc_bootstrap_send(cc_bootstrap_t *bootstrap, int peer, uint32_t tag,
                                  const void *data, size_t bytes);
 ccomm_status_t cc_bootstrap_receive(cc_bootstrap_t *bootstrap, int peer, uint32_t tag, void *data,
@@ -140,14 +159,14 @@ ccomm_status_t cc_bootstrap_barrier(cc_bootstrap_t *bootstrap);
 
 /*
  * Gives up on one peer for good. Later calls that name it return CCOMM_ERR_PEER_LOST with `reason`,
- * and the peer sees CC_PEER_ABORTED with it. This rank's on_departure() is not called.
+ * and the peer sees CC_PEER_ABORTED with the same reason. This rank's on_departure() is not called.
  */
 void cc_bootstrap_drop(cc_bootstrap_t *bootstrap, int peer, const char *reason);
 
 /*
- * Makes running and later calls return CCOMM_ERR_ABORTED, without blocking. Peers get what was
- * already queued, and then see `how`, which is CC_PEER_CLOSED or CC_PEER_ABORTED. The first call
- * decides.
+ * Makes running and later calls return CCOMM_ERR_ABORTED, and does not block. Peers get the
+ * messages that were already queued, and then see `how`, which is CC_PEER_CLOSED or
+ * CC_PEER_ABORTED. Only the first call's `how` counts.
  */
 void cc_bootstrap_stop(cc_bootstrap_t *bootstrap, cc_departure_t how);
 

@@ -1,8 +1,10 @@
 /*
- * All-gather and barrier over a binomial tree, so a rank has at most log2(size) + 1 neighbours.
- * Data flows up to rank 0 and down again. A rank listens to all its neighbours throughout, and
- * passes any failure on to them, so one rank's error promptly becomes everyone's. A rank
- * returns only once its children have the result, since its process may end straight afterwards.
+ * The all-gather and the barrier of host messages. They use a binomial tree, so a rank has at most
+ * log2(size) + 1 neighbours. Data flows up to rank 0, and then down again.
+ *
+ * A rank listens to all its neighbours throughout, and passes any failure on to them, so one rank's
+ * error promptly becomes everyone's. A rank returns only once its children have the result, since
+ * its process may end straight afterwards.
  */
 #include <stdio.h>
 #include <string.h>
@@ -10,7 +12,7 @@
 #include "base/clock.h"
 #include "bootstrap/state.h"
 
-/* In place of the bytes from each rank. */
+/* A collective's signature is the number of bytes from each rank, or this for a barrier. */
 #define BARRIER UINT64_MAX
 
 enum {
@@ -22,11 +24,12 @@ _Static_assert(CCOMM_MAX_RANKS <= 1 << (MAX_NEIGHBOURS - 1), "the tree fits");
 
 typedef enum kind {
     KIND_DATA,
-    KIND_LATE_RANK, /* Whom the sender is waiting for, so that a timeout can name the late rank. */
+    /* Names the rank that the sender waits for, so that a timeout can name it too. */
+    KIND_LATE_RANK,
     KIND_FAILURE,
 } message_kind_t;
 
-/* A part of the result. */
+/* A range of bytes in the result. */
 typedef struct span {
     size_t offset;
     size_t bytes;
@@ -46,7 +49,8 @@ typedef struct collective {
     uint64_t signature;
     size_t bytes;
     unsigned char *all;
-    neighbour_t neighbours[MAX_NEIGHBOURS]; /* The children, and then any parent. */
+    /* The children come first, and then the parent, if there is one. */
+    neighbour_t neighbours[MAX_NEIGHBOURS];
     int child_count;
     int neighbour_count;
     uint64_t report_late_at;
@@ -66,7 +70,7 @@ static signature_text_t signature_text(uint64_t signature)
     return result;
 }
 
-/* A rank's subtree is itself and the ranks that follow, this many at most. */
+/* A rank's subtree is itself and the ranks after it. This returns the most that it can hold. */
 static int subtree_limit(int rank)
 {
     return rank == 0 ? CCOMM_MAX_RANKS : rank & -rank;
@@ -117,7 +121,7 @@ static ccomm_status_t send_span(const collective_t *collective, int rank, span_t
         span.offset += bytes;
         span.bytes -= bytes;
     } while (status == CCOMM_OK && span.bytes > 0);
-    /* A neighbour that has left may have said why, which listening to it finds. */
+    /* A neighbour that has left may have sent its reason, which receive_from() will report. */
     return status == CCOMM_ERR_PEER_LOST ? CCOMM_OK : status;
 }
 
@@ -165,7 +169,7 @@ static ccomm_status_t handle_message(collective_t *collective, neighbour_t *from
 static ccomm_status_t receive_from(collective_t *collective, int index)
 {
     neighbour_t *from = &collective->neighbours[index];
-    /* Once the parent has sent the result, it is free to leave. */
+    /* The parent may leave once it has sent the result, so it is not polled after that. */
     while (index < collective->child_count || !from->complete) {
         cc_writer_t message;
         ccomm_status_t status = cc_bootstrap_poll(collective->bootstrap, from->rank,
@@ -273,11 +277,14 @@ static ccomm_status_t exchange(collective_t *collective)
         status = send_span(collective, rank - subtree_limit(rank), subtree(collective, rank));
     if (status == CCOMM_OK && rank != 0)
         status = await_neighbours(collective, collective->neighbour_count);
-    /* The largest subtree first, since it has the furthest to go. */
+    /* The largest subtree is served first, since its data has the furthest to go. */
     for (int step = subtree_limit(rank) / 2; step > 0 && status == CCOMM_OK; step /= 2)
         if (rank + step < collective->group->size)
             status = send_span(collective, rank + step, subtree(collective, 0));
-    /* A new deadline, or a rank that came just in time could fail this one and no other. */
+    /*
+     * Delivery gets a new deadline. Otherwise a rank that arrived just in time could make this rank
+     * fail while all the others succeed.
+     */
     uint64_t deadline = cc_deadline_after(collective->group->timeout);
     for (int i = 0; i < collective->child_count && status == CCOMM_OK; i++)
         status = await_delivery(collective, collective->neighbours[i].rank, deadline);

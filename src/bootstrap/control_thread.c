@@ -1,20 +1,23 @@
-/* The control thread's work once the ranks have met: the sockets between this rank and peers. */
 /*
- * A rank sends all its frames to a peer on the first line that it has with it, its `sender`. If
- * both dial at once, each also gets a `spare`, on which it sends only its WELCOME. Nothing is
- * negotiated, and order is kept. A goodbye is the last frame on the sender; the spare stays open
- * until the sender has delivered, so a peer that sees every line end has missed nothing.
+ * A bootstrap's life, and its control thread. The thread first forms the communicator, and then
+ * runs the control loop, which serves the sockets to peers, the split server and the link sockets.
+ *
+ * A rank sends all its frames to a peer on the first socket that it has with that peer, which is
+ * the primary. If both ranks dial at once, each also gets a secondary, on which it sends only its
+ * WELCOME. So order is kept without any negotiation. A GOODBYE is the last frame on the primary.
+ * The secondary stays open until the primary has delivered everything, so a peer that sees all its
+ * sockets end has missed nothing.
  *
  * A message is delivered once the end of this process can no longer lose it. On a Unix socket that
- * is so when it has been written, since it then lies in the peer's queue. TCP discards what it has
- * not sent if the process ends with input unread, so there the peer's control thread answers
- * messages with a receipt. A frozen peer sends none, and then its kernel's acknowledgement serves.
+ * is so as soon as it is written, since it then lies in the peer's queue. TCP discards unsent bytes
+ * if the process ends with input unread, so there the peer's control thread answers messages with
+ * an ack. A frozen peer sends none, and then its kernel's TCP acknowledgement serves instead.
  *
- * A receipt holds the number of messages that have arrived, and the bytes that the application has
- * received. On any socket, a sender that has reached CCOMM_MAX_UNRECEIVED_BYTES asks for one. A
- * receiver also sends one unasked every few MiB, since it may be stopped by the time it is asked.
+ * An ack holds the number of messages that have arrived, and the bytes that the application has
+ * received. On either kind of socket, a sender that has reached CCOMM_MAX_UNRECEIVED_BYTES asks for
+ * an ack. A receiver also sends one unasked every few MiB, since it may be stopped by the time it
+ * is asked.
  */
-/* A bootstrap's life: its control thread attends the meeting, and then runs the switchboard. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -36,28 +39,28 @@ typedef struct control_loop {
     cc_poller_t *poller;
     unsigned char hello_key[CC_KEY_BYTES];
     cc_acceptor_t acceptors[CC_LISTENER_COUNT];
-    cc_list_t active; /* Peers that have a socket, or need one. */
+    cc_list_t active; /* The peers that have a socket, or need one. */
     cc_split_server_t split_server;
     bool warned;
 
-    /* The mailbox's, as they were at the start of this round. */
+    /* Copies of the message queues' fields, as they were at the start of this round. */
     bool stopped;
     cc_departure_t how;
-    uint64_t closing_since; /* Or 0. */
+    uint64_t closing_since; /* It is 0 until the close begins. */
 } control_loop_t;
 
-/* Closing waits this long for a peer that takes nothing, and this long in all. */
+/* Closing waits for the first time if a peer takes no bytes, and for the second time in all. */
 #define IDLE_LINGER (500 * CC_MILLISECOND)
 #define TOTAL_LINGER (5 * CC_SECOND)
 
-/* For what poll() cannot wait for: room in a listener's queue, and acknowledgements. */
+/* The interval for retrying what poll() cannot wait for, such as room in a listener's queue. */
 #define RETRY_PAUSE CC_MILLISECOND
 
-/* How long a receipt may take before the kernel is asked what it has had acknowledged. */
+/* If no ack comes within this time, the kernel is asked what TCP has had acknowledged. */
 #define ACK_TIMEOUT (10 * CC_MILLISECOND)
 
 enum {
-    /* So that one busy peer cannot hide another's death. */
+    /* The limit keeps one busy peer from hiding another's death. */
     FRAMES_PER_ROUND = 256
 };
 
@@ -129,7 +132,7 @@ static void report_departure(control_loop_t *loop, cc_peer_t *peer, cc_departure
     pthread_mutex_lock(&loop->queues->lock);
     bool is_news = cc_message_queues_mark_gone(loop->queues, peer, CC_PEER_DEPARTED, reason) &&
                    !loop->queues->stopped;
-    /* A live peer hangs up too, when it has this rank's goodbye. */
+    /* After a stop, a closed socket proves no death: a live peer hangs up on our GOODBYE. */
     if (is_news || how != CC_PEER_DIED)
         cc_losses_note(&loop->queues->losses, peer->rank, losses[how]);
     cc_frames_free(&peer->outbox);
@@ -157,7 +160,10 @@ static void say_goodbye(cc_peer_t *peer, cc_departure_t how, const char *reason)
         disconnect(peer);
 }
 
-/* For a fault on this side, which this thread's error text describes. The peer is told of it. */
+/*
+ * Gives up on a peer because of a fault at this end, which this thread's error text describes. The
+ * peer is told the reason.
+ */
 static void give_up(control_loop_t *loop, cc_peer_t *peer)
 {
     char reason[CC_MESSAGE_BYTES];
@@ -171,8 +177,9 @@ static void give_up(control_loop_t *loop, cc_peer_t *peer)
 }
 
 /*
- * After a line has ended or a dial has failed. The peer's messages may yet be on a line that it
- * opened and that is still in a lobby; if so, the end of that line is its departure.
+ * Called after a socket has ended or a dial has failed. The peer's last messages may still be on a
+ * socket that it opened and that an acceptor still holds. If so, the peer departs only when that
+ * socket ends too.
  */
 static void handle_broken_socket(control_loop_t *loop, cc_peer_t *peer)
 {
@@ -186,7 +193,7 @@ static void handle_broken_socket(control_loop_t *loop, cc_peer_t *peer)
         depart(loop, peer, CC_PEER_DIED, reason);
         return;
     }
-    /* Frames may have been lost with the other line, so none may follow them on this one. */
+    /* Frames may have been lost with the other socket, so none may follow them on this one. */
     if (!peer->said_goodbye)
         say_goodbye(peer, CC_PEER_ABORTED, reason);
 }
@@ -320,7 +327,7 @@ static cc_peer_state_t take_outbox(control_loop_t *loop, cc_peer_t *peer, cc_lis
     return state;
 }
 
-/* Without memory it stays owed, and is tried again shortly. */
+/* If memory runs out, the ack stays owed, and is tried again shortly. */
 static void queue_ack(control_loop_t *loop, cc_peer_t *peer)
 {
     pthread_mutex_lock(&loop->queues->lock);
@@ -342,7 +349,7 @@ static void flush_primary(control_loop_t *loop, cc_peer_t *peer)
 {
     cc_framed_socket_t *sock = peer->primary;
     cc_framed_socket_flush(sock);
-    /* A spare that has replaced the sender carries no messages, and so has written none. */
+    /* A secondary that has replaced the primary carries no messages, so its `written` is 0. */
     if (sock->written <= peer->delivered)
         return;
     bool delivered = cc_group_shares_node(loop->group, peer->rank) ||
@@ -462,7 +469,7 @@ static void await_work(control_loop_t *loop)
             cc_poller_until(poller, cc_deadline_after(RETRY_PAUSE));
         else if (peer->primary->written > peer->delivered)
             cc_poller_until(poller, cc_deadline_after(ACK_TIMEOUT));
-        /* It was admitted too late in the round to be served. */
+        /* This peer connected too late in the round to be sent its GOODBYE. */
         if (peer->primary && loop->stopped && !peer->said_goodbye)
             cc_poller_until(poller, 0);
     }
@@ -488,7 +495,9 @@ static void control_loop_init(control_loop_t *loop, cc_bootstrap_t *bootstrap)
     }
 }
 
-/* Serves until the mailbox is closing and queued messages have left, then closes every socket. */
+/*
+ * Serves until the bootstrap is closing and its messages have left, and then closes every socket.
+ */
 static void control_loop_run(control_loop_t *loop)
 {
     for (;;) {
@@ -508,6 +517,8 @@ static void control_loop_run(control_loop_t *loop)
     for (cc_list_t *node; (node = cc_list_take(&loop->active));)
         disconnect(CC_CONTAINER(node, cc_peer_t, active));
 }
+
+/* Forming the communicator, and starting the thread. */
 
 static ccomm_status_t run_rendezvous(cc_bootstrap_t *bootstrap)
 {
@@ -590,7 +601,7 @@ static ccomm_status_t start_control_thread(cc_bootstrap_t *bootstrap,
     if (status == CCOMM_OK)
         return CCOMM_OK;
 
-    /* The turn refers to the poller. */
+    /* The rendezvous ends first, because its turn refers to the poller. */
     cc_rendezvous_end(&bootstrap->rendezvous);
     cc_message_queues_destroy(&bootstrap->queues);
 destroy_poller:
@@ -634,7 +645,10 @@ static ccomm_status_t start_child_thread(cc_bootstrap_t *child, const cc_split_p
     if (status != CCOMM_OK)
         goto destroy_poller;
 
-    /* The thread waits for this lock, so a call that fails has not taken a split's number. */
+    /*
+     * The new thread waits for this lock. So the request can be submitted after the thread has
+     * started, and a call that fails has not used up a split's number.
+     */
     pthread_mutex_lock(&child->queues.lock);
     cc_split_request_t *request = child->request;
     status = cc_thread_start("ccomm-control", run_control_thread, child, &child->thread);
@@ -752,7 +766,7 @@ static void stop(cc_bootstrap_t *bootstrap, cc_departure_t how, bool closing)
         queues->stopped = true;
         queues->how = how;
     }
-    /* Not through cc_fail(): the caller may be unwinding, and about to return its own error. */
+    /* This avoids cc_fail(), because the caller may be about to return an error text of its own. */
     if (!queues->formed && queues->rendezvous_failure.status == CCOMM_OK)
         queues->rendezvous_failure =
             (cc_failure_t){CCOMM_ERR_ABORTED,

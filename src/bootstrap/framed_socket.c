@@ -1,6 +1,6 @@
 /*
- * A frame is a header, one carrier byte for each batch of descriptors, and a body. The kernel ties
- * descriptors to a byte, so the receiver knows exactly which read brings them.
+ * On the wire, a frame is a header, one carrier byte for each batch of descriptors, and a body. The
+ * kernel ties passed descriptors to a byte, so the receiver knows exactly which read brings them.
  */
 #include "bootstrap/framed_socket.h"
 
@@ -11,7 +11,7 @@
 #include "base/clock.h"
 
 enum {
-    /* The longest body that is sent before the WELCOME. Few sockets' buffers would take more. */
+    /* The longest body that is sent before the WELCOME. Few sockets could buffer more anyway. */
     MAX_EARLY_BYTES = 1 << 20
 };
 
@@ -156,11 +156,11 @@ static void note_send_error(cc_framed_socket_t *sock, int error)
     if (sock->congested || error == EAGAIN)
         return;
     sock->send_error = error;
-    /* Whatever the cause, the peer must not wait for the rest of a frame. */
+    /* Whatever the cause, the peer must not be left waiting for the rest of a frame. */
     shutdown(sock->fd, SHUT_WR);
 }
 
-/* Encrypts the next frame that is sent before the WELCOME, or at the other end decrypts it. */
+/* Encrypts the next frame that is sent before the WELCOME. At the other end, it decrypts it. */
 static void cipher_early_frame(cc_framed_socket_t *sock, cc_frame_t *frame)
 {
     uint64_t number = 2 * sock->early_frames++;
@@ -171,7 +171,7 @@ static void cipher_early_frame(cc_framed_socket_t *sock, cc_frame_t *frame)
     frame->header.encrypted = !frame->header.encrypted;
 }
 
-/* Gives null if nothing is queued, or if the first frame must wait for the WELCOME. */
+/* Returns null if nothing is queued, or if the first frame must wait for the WELCOME. */
 static cc_frame_t *next_to_send(const cc_framed_socket_t *sock)
 {
     if (cc_list_empty(&sock->output))
@@ -207,7 +207,7 @@ void cc_framed_socket_flush(cc_framed_socket_t *sock)
         cc_frames_free(&sock->output);
 }
 
-/* Explains a read that gave no bytes. */
+/* Turns the result of a read that gave no bytes into a status and an error text. */
 static ccomm_status_t nothing_read(const cc_framed_socket_t *sock, ssize_t result)
 {
     if (result < 0 && errno == EAGAIN)
@@ -236,7 +236,10 @@ static ccomm_status_t fill(cc_framed_socket_t *sock, unsigned char *data, size_t
     return CCOMM_OK;
 }
 
-/* A rank keeps its address for as long as it lives, so it has ended if another answers there. */
+/*
+ * A rank keeps its address for as long as it lives. So if another program answers at that address,
+ * the rank has ended.
+ */
 static ccomm_status_t fail_impostor(void)
 {
     errno = EPROTO;
@@ -321,7 +324,7 @@ bool cc_framed_socket_delivered(const cc_framed_socket_t *sock)
     return sock->send_error || (cc_list_empty(&sock->output) && cc_socket_delivered(sock->fd));
 }
 
-/* A rank says hello as it connects, so only one that is frozen can run into these. */
+/* A rank sends its HELLO as soon as it connects, so only a frozen rank can meet these timeouts. */
 #define HELLO_TIMEOUT (60 * CC_SECOND)
 #define HELLO_TIMEOUT_UNDER_LOAD (2 * CC_SECOND)
 
@@ -329,7 +332,7 @@ bool cc_framed_socket_delivered(const cc_framed_socket_t *sock)
 
 enum {
     MANY_PENDING = 64,
-    /* So that a flood of connections cannot keep the thread from its other sockets. */
+    /* The limit keeps a flood of connections from starving the thread's other sockets. */
     ACCEPTS_PER_ROUND = 64,
 };
 
@@ -387,7 +390,9 @@ static ccomm_status_t accept_connections(cc_acceptor_t *acceptor, size_t most)
 static ccomm_status_t receive_hello(cc_acceptor_t *acceptor, cc_framed_socket_t *pending,
                                     bool ready)
 {
-    /* A last look before it is dropped, since this process may be the one that was stopped. */
+    /*
+     * An expired connection is read once more, since this process may be the one that was stopped.
+     */
     bool expired = cc_now() >= cc_acceptor_expiry(acceptor, pending);
     cc_frame_t *frame = NULL;
     ccomm_status_t status =

@@ -32,9 +32,9 @@ bool cc_group_shares_node(const cc_group_t *group, int rank)
 }
 
 /*
- * On a Unix socket the kernel shows at once that another user has taken the name, where the
- * handshake would leave a silent listener looking like a stopped rank. A uid from another user
- * namespace, or the overflow uid, cannot be checked.
+ * On a Unix socket, the kernel shows at once whether another user has taken the rank's name. With
+ * the handshake alone, such a listener could stay silent and look like a stopped rank. A uid from
+ * another user namespace, or the overflow uid, cannot be checked.
  */
 static bool leads_to_member(const cc_group_t *group, const cc_group_member_t *member,
                             const cc_framed_socket_t *sock)
@@ -113,7 +113,10 @@ typedef struct host {
     int latest_node;
 } host_t;
 
-/* Some kernels keep one set of names for line and datagram sockets. */
+/*
+ * The name differs from the listener's, as some kernels give stream and datagram sockets one
+ * namespace.
+ */
 static cc_address_t host_probe_address(uint64_t local_name)
 {
     return cc_address_local(~local_name);
@@ -187,7 +190,10 @@ unsigned cc_losses_of(const cc_losses_t *losses, int rank)
     return atomic_load(&losses->by_rank[rank]);
 }
 
-/* 0 for anything but one ccomm_loss_t. A rank that is gone without a word may have closed. */
+/*
+ * Orders the losses, and returns 0 for anything but one ccomm_loss_t. CLOSED outranks DIED, because
+ * a rank that vanished without a goodbye may later prove to have closed.
+ */
 static int severity(unsigned loss)
 {
     static const unsigned by_severity[] = {CCOMM_LOST_ABORTED, CCOMM_LOST_SILENT,
@@ -232,7 +238,7 @@ void cc_losses_write(cc_writer_t *body, const cc_losses_t *losses)
 {
     for (int rank = 0; rank < losses->size; rank++) {
         unsigned loss = cc_losses_of(losses, rank);
-        /* One rank's giving up on another says nothing about the rest. */
+        /* An abort is not passed on: a rank that gave up on this one may still serve the others. */
         if (loss == 0 || loss == CCOMM_LOST_ABORTED)
             continue;
         cc_write_u32(body, loss);

@@ -1,23 +1,19 @@
 /*
- * A rank's view of its group, and how two of its ranks connect once they have met.
+ * One rank's view of its group: who the members are, how to connect to one, which of them share a
+ * node, and which have been lost.
  *
  * Any program can take the address of a rank that has ended. So both ends of a connection prove
- * that they know the group's token, which itself is never sent:
+ * that they know the group's token, without sending it:
  *
- *   dialler:  HELLO    with a nonce, under a key made of the token and the listener's rank
- *   listener: WELCOME  sealed with the session key, which is made of that key and the HELLO
+ *   dialler:  HELLO    with a nonce, under a key made from the token and the listener's rank
+ *   listener: WELCOME  under the session key, which is made from that key and the HELLO
  *
- * A HELLO is therefore of no use at another rank, nor a WELCOME on another connection.
+ * A HELLO is therefore of no use at another rank, and a WELCOME is of no use on another connection.
  *
- * The dialler believes nothing before the WELCOME. But it does send, because a send to a rank that
- * is stopped must not wait for that rank to run. These early frames are encrypted with the session
- * key. Descriptors cannot be encrypted, so they wait for the WELCOME, as long frames do.
+ * The dialler believes nothing before the WELCOME. It does send before then, because a send to a
+ * stopped rank must not wait for that rank to run. These early frames are encrypted with the
+ * session key. Descriptors cannot be encrypted, so they wait for the WELCOME, as long frames do.
  */
-/*
- * Which ranks share a host. Each binds a datagram socket with a random abstract name, its beacon,
- * and looks for the lowest rank whose beacon it can reach. Host names play no part.
- */
-/* What one rank knows of the others' fates. Any thread may read or add to it. */
 #ifndef CC_BOOTSTRAP_GROUP_H
 #define CC_BOOTSTRAP_GROUP_H
 
@@ -29,7 +25,7 @@
 #include "bootstrap/framed_socket.h"
 #include "bootstrap/protocol.h"
 
-/* Nothing in it changes once the ranks have met. */
+/* Nothing in a group changes once it has formed. */
 typedef struct cc_group {
     int rank;
     int size;
@@ -41,7 +37,7 @@ typedef struct cc_group {
     cc_group_member_t *members;
 } cc_group_t;
 
-/* Where a rank awaits peers from other nodes, and from its own. */
+/* A rank has a TCP listener for peers on other nodes, and a Unix listener for those on its own. */
 enum {
     CC_LISTENER_TCP,
     CC_LISTENER_UNIX,
@@ -56,15 +52,17 @@ ccomm_status_t cc_group_listen(cc_group_member_t *self, int listeners[CC_LISTENE
 
 bool cc_group_shares_node(const cc_group_t *group, int rank);
 
-/* The key of the HELLOs that are meant for `rank`. */
+/* Derives the key of the HELLOs that are addressed to `rank`. */
 void cc_group_hello_key(const cc_group_t *group, int rank, unsigned char key[CC_KEY_BYTES]);
 
-/* As cc_framed_socket_dial(). The line then awaits its WELCOME, which is the first frame that it
- * gives. */
+/*
+ * Connects to a rank as cc_framed_socket_dial() does. The first frame that the socket receives is
+ * then the WELCOME. `challenge` is 0 unless the purpose is CC_DIAL_LINK.
+ */
 ccomm_status_t cc_group_dial(const cc_group_t *group, int rank, cc_dial_purpose_t purpose,
                              uint64_t challenge, cc_framed_socket_t **sock);
 
-/* Queues the answer to a HELLO that was parsed with this rank's key. */
+/* Queues the WELCOME for a HELLO that was parsed with this rank's key. */
 ccomm_status_t cc_group_welcome(const cc_group_t *group, const cc_hello_t *hello,
                                 cc_framed_socket_t *sock);
 
@@ -76,18 +74,26 @@ typedef struct cc_ranks_text {
     char text[CC_MOST_RANKS_NAMED * 7 + 32];
 } cc_ranks_text_t;
 
-/* Such as "rank 3", "ranks 1, 4" or "no rank". It reads at most CC_MOST_RANKS_NAMED. */
+/*
+ * Formats a list such as "rank 3", "ranks 1, 4" or "no rank". It reads at most CC_MOST_RANKS_NAMED
+ * ranks, and counts the rest.
+ */
 cc_ranks_text_t cc_ranks_text(const int *ranks, int count);
 
-/* The beacon must stay open until every rank has looked for it. */
+/*
+ * Host names cannot tell which ranks share a host, so ranks use a probe instead. Each binds a
+ * datagram socket with a random abstract name, and looks for the lowest rank whose probe it can
+ * reach. A probe must stay open until every rank has looked for it.
+ */
 ccomm_status_t cc_host_probe_open(uint64_t local_name, int *host_probe);
 
-/* Gives `rank` itself if it reaches no lower one. */
+/* Sets `*lowest` to `rank` itself if no lower rank's probe can be reached. */
 ccomm_status_t cc_lowest_rank_on_host(const cc_group_member_t *members, int rank, int *lowest);
 
 /*
- * Turns each rank's lowest neighbour into its node, in place. Nodes are numbered in the order of
- * their lowest ranks, and hold at most `ranks_per_node` ranks unless that is 0.
+ * `ranks` holds the lowest rank on each rank's host, and this replaces it with that rank's node.
+ * Nodes are numbered in the order of their lowest ranks, and hold at most `ranks_per_node` ranks
+ * unless that is 0.
  */
 ccomm_status_t cc_number_nodes(int *ranks, int size, int ranks_per_node);
 
@@ -95,10 +101,11 @@ enum {
     CC_LOSS_WIRE_BYTES = 8
 };
 
+/* Which ranks this one knows to be lost, and how. Any thread may read it or add to it. */
 typedef struct cc_losses {
     int size;
-    atomic_uchar *by_rank; /* One ccomm_loss_t, or 0. */
-    atomic_uint version;   /* Rises with each change. */
+    atomic_uchar *by_rank; /* Each is one ccomm_loss_t, or 0. */
+    atomic_uint version;   /* It rises whenever a loss is noted. */
 } cc_losses_t;
 
 ccomm_status_t cc_losses_init(cc_losses_t *losses, int size);
@@ -106,18 +113,21 @@ void cc_losses_destroy(cc_losses_t *losses);
 
 unsigned cc_losses_of(const cc_losses_t *losses, int rank);
 
-/* Keeps the graver of this and what was known. */
+/* Records a loss, unless a more severe one is already known for that rank. */
 void cc_losses_note(cc_losses_t *losses, int rank, ccomm_loss_t loss);
 
-/* The rank has answered, so it is no longer silent. */
+/* Clears CCOMM_LOST_SILENT, because the rank has answered. */
 void cc_losses_note_answer(cc_losses_t *losses, int rank);
 
-/* Such as "has died". */
+/* Returns words to follow "rank N", such as "has aborted". */
 const char *cc_loss_text(unsigned loss);
 
 void cc_losses_write(cc_writer_t *body, const cc_losses_t *losses);
 
-/* Adds what another rank knows. Of `self`, it believes only that it was excluded. */
+/*
+ * Adds the losses that another rank has sent. The only loss of `self` that it believes is an
+ * exclusion.
+ */
 void cc_losses_merge(cc_reader_t *body, int self, cc_losses_t *losses);
 
 #endif

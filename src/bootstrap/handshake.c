@@ -12,7 +12,7 @@
 #include "base/random.h"
 #include "base/socket.h"
 
-/* The remedy for any refusal, to follow its cause. */
+/* This remedy follows the cause in the error text of every refusal. */
 #define HANDSHAKE_REMEDY                                                                          \
     "give every rank the same CCOMM_TOKEN, or run them as one user and give every host the same " \
     "~/" CC_TOKEN_FILE_NAME " (copy it with `scp -p`)"
@@ -22,7 +22,9 @@ static bool peer_is_this_user(int fd)
     return cc_peer_is_user(fd, geteuid());
 }
 
-/* With CC_CREDENTIAL_USER the key is no secret, and need not be: the kernel guards the socket. */
+/*
+ * With CC_CREDENTIAL_USER the key is not secret. It need not be, as the kernel guards the socket.
+ */
 static void derive_session_key(const cc_rendezvous_address_t *root_address,
                                cc_credential_t credential, const cc_hello_t *hello,
                                const cc_challenge_t *challenge, unsigned char key[CC_KEY_BYTES])
@@ -39,14 +41,18 @@ static void derive_session_key(const cc_rendezvous_address_t *root_address,
     cc_key_mix(key, words, sizeof words);
 }
 
-/* Where a root awaits the ranks of its own host. */
-/* With the port in the name, no listener can send a rank to the root of another job. */
+/*
+ * Returns the Unix socket at which a root awaits the ranks of its own host. The port is part of the
+ * name, so that no other listener can redirect a rank to the root of another job.
+ */
 static cc_address_t handshake_local_address(const cc_rendezvous_address_t *root_address,
                                             const cc_challenge_t *challenge)
 {
     uint64_t words[] = {htole64(challenge->local_seed), htole64(challenge->port)};
     return cc_address_local(cc_siphash(root_address->key, words, sizeof words));
 }
+
+/* The rank's half. */
 
 ccomm_status_t cc_handshake_start(cc_handshake_t *handshake,
                                   const cc_rendezvous_address_t *root_address,
@@ -70,7 +76,11 @@ static ccomm_status_t prove(cc_handshake_t *handshake, const cc_rendezvous_addre
     return status == CCOMM_OK ? CCOMM_PENDING : status;
 }
 
-/* Without a secret, over TCP: the Unix socket decides if it is there, and else the token file. */
+/*
+ * Answers a challenge that came over TCP when there is no secret. If the root's Unix socket is on
+ * this host, the handshake starts again there. Otherwise the rank proves that it has the token
+ * file.
+ */
 static ccomm_status_t try_unix_socket_or_prove(cc_handshake_t *handshake,
                                                cc_rendezvous_address_t *root_address,
                                                const cc_hello_t *hello)
@@ -87,11 +97,17 @@ static ccomm_status_t try_unix_socket_or_prove(cc_handshake_t *handshake,
     if (status == CCOMM_ERR_SYSTEM || status == CCOMM_ERR_NO_MEMORY)
         return status;
 
-    /* If the root is elsewhere, any user here could have taken the name, so it means nothing. */
+    /*
+     * If the root is on another host, any user here could have taken that name, so it means
+     * nothing.
+     */
     if (cc_address_is_own(&handshake->address)) {
         if (status == CCOMM_OK)
             return prove(handshake, root_address, hello, CC_CREDENTIAL_NONE);
-        /* Missed once, the root may just have ended. Missed twice, it is behind a proxy. */
+        /*
+         * If the Unix socket is missing once, the root may just have ended. If the same socket is
+         * missing twice, the root is on another host, behind a proxy.
+         */
         if (status == CCOMM_PENDING || handshake->missed_seed != handshake->challenge.local_seed) {
             handshake->missed_seed = handshake->challenge.local_seed;
             return cc_fail(CCOMM_ERR_PEER_LOST, "its Unix socket took no connection");
@@ -102,7 +118,7 @@ static ccomm_status_t try_unix_socket_or_prove(cc_handshake_t *handshake,
                  handshake->lacks_token_file ? CC_CREDENTIAL_NONE : CC_CREDENTIAL_FILE);
 }
 
-/* A rank that has no credential says so, which lets the root explain that rank's absence. */
+/* A rank that has no credential still says so, which lets the root explain that rank's absence. */
 static ccomm_status_t answer_challenge(cc_handshake_t *handshake,
                                        cc_rendezvous_address_t *root_address,
                                        const cc_hello_t *hello)
@@ -137,7 +153,7 @@ static ccomm_status_t explain_refusal(cc_handshake_t *handshake,
                                       cc_rendezvous_address_t *root_address, char *cause)
 {
     handshake->refused = true;
-    /* The text is a stranger's, and may end up on a terminal. */
+    /* Anybody may have sent this text, and it may end up on a terminal. */
     for (char *letter = cause; *letter; letter++)
         if (iscntrl((unsigned char)*letter))
             *letter = '?';
@@ -179,6 +195,8 @@ ccomm_status_t cc_handshake_step(cc_handshake_t *handshake, cc_rendezvous_addres
     return status;
 }
 
+/* The root's half. */
+
 static ccomm_status_t load_roots_file(cc_token_file_t *file)
 {
     ccomm_status_t status = cc_token_file_load(file);
@@ -187,7 +205,7 @@ static ccomm_status_t load_roots_file(cc_token_file_t *file)
     return cc_fail(CCOMM_ERR_MISMATCH, "on rank 0's host, %s", ccomm_last_error());
 }
 
-/* Whether the root takes this kind of credential over this socket. */
+/* Checks that the root accepts this kind of credential over this socket. */
 static ccomm_status_t check_credential(cc_rendezvous_address_t *root_address, uint32_t credential,
                                        int fd)
 {
@@ -204,8 +222,8 @@ static ccomm_status_t check_credential(cc_rendezvous_address_t *root_address, ui
 }
 
 /*
- * The root's half. It answers a PROOF with a WELCOME, and sets the key of the session, whose token
- * the caller has set. CCOMM_ERR_MISMATCH means that the rank must be refused, for the cause in the
+ * Checks a PROOF, and queues the WELCOME. It sets the session's key, and the caller must have set
+ * the session's token. CCOMM_ERR_MISMATCH means that the rank must be refused, for the cause in the
  * error text. Any other error is a shortage in this process.
  */
 static ccomm_status_t handshake_verify(cc_rendezvous_address_t *root_address,
@@ -226,7 +244,7 @@ static ccomm_status_t handshake_verify(cc_rendezvous_address_t *root_address,
 
     unsigned char encrypted[CC_TOKEN_BYTES];
     memcpy(encrypted, session->token, sizeof encrypted);
-    /* The key encrypts nothing else, since the root's nonce is new for each session. */
+    /* This key encrypts nothing else, since the root's nonce is new for each session. */
     cc_cipher(session->key, 0, encrypted, sizeof encrypted);
     cc_writer_t body = {0};
     cc_write_bytes(&body, encrypted, sizeof encrypted);
@@ -255,8 +273,9 @@ void cc_handshake_server_refuse(const cc_handshake_server_t *handshakes, cc_fram
 }
 
 /*
- * Refuses a process for the cause in this thread's error text. It may be a stranger, so the meeting
- * goes on. It may also be a rank that the others will wait for in vain, so the user is told.
+ * Refuses a process, for the cause in this thread's error text. The process may have nothing to do
+ * with the job, so the rendezvous goes on. It may also be a rank for which the others will wait in
+ * vain, so the user is warned.
  */
 static void refuse_unauthenticated(cc_handshake_server_t *handshakes, cc_framed_socket_t *sock,
                                    int rank, const char *remedy)
@@ -281,7 +300,7 @@ static void remove_handshake(cc_handshake_server_t *handshakes, pending_handshak
     free(pending);
 }
 
-/* Takes over the line. */
+/* Takes over the socket. */
 static ccomm_status_t send_challenge(cc_handshake_server_t *handshakes, cc_framed_socket_t *sock,
                                      const cc_hello_t *hello)
 {
@@ -313,7 +332,7 @@ static void handle_hello(void *data, cc_framed_socket_t *sock, const cc_hello_t 
     cc_describe("rank %d speaks protocol version %u, and the meeting's libccomm %s speaks %d: "
                 "load the same library in every rank",
                 hello->rank, hello->version, ccomm_version(), CC_PROTOCOL_VERSION);
-    /* Only at a one-off place does a hello show that its sender belongs to the job. */
+    /* Only at a single-use address is the key secret, so that a HELLO shows a member of the job. */
     if (handshakes->root_address.single_use)
         handshakes->callbacks.on_other_version(handshakes->callbacks.data, hello);
     refuse_unauthenticated(handshakes, sock, hello->rank, "");
@@ -337,7 +356,10 @@ static void handle_proof(cc_handshake_server_t *handshakes, pending_handshake_t 
     pending->sock = NULL;
 }
 
-/* An id's ranks dial only once, and their hello has shown the secret, so they may take long. */
+/*
+ * At a single-use address a handshake never expires. The ranks there dial only once, and their
+ * HELLO has already shown the secret.
+ */
 static uint64_t handshake_expiry(const cc_handshake_server_t *handshakes,
                                  const pending_handshake_t *pending)
 {
@@ -353,7 +375,9 @@ static void serve_handshake(cc_handshake_server_t *handshakes, pending_handshake
                             const cc_poller_t *poller)
 {
     cc_framed_socket_flush(pending->sock);
-    /* A last look before it is dropped, since this process may be the one that was stopped. */
+    /*
+     * An expired connection is read once more, since this process may be the one that was stopped.
+     */
     bool expired = cc_now() >= handshake_expiry(handshakes, pending);
     if (!expired && !cc_poller_ready(poller, pending->sock->slot))
         return;
@@ -382,7 +406,7 @@ static bool has_pending_connections(const cc_handshake_server_t *handshakes)
 ccomm_status_t cc_handshake_server_serve(cc_handshake_server_t *handshakes,
                                          const cc_poller_t *poller)
 {
-    /* While strangers hold descriptors, a shortage may pass when they are dropped. */
+    /* A shortage of descriptors is not fatal while untrusted connections hold some of them. */
     for (int i = 0; i < CC_ACCEPTOR_COUNT; i++) {
         ccomm_status_t status = cc_acceptor_serve(&handshakes->acceptors[i], poller);
         if (status == CCOMM_ERR_NO_MEMORY || !has_pending_connections(handshakes))
@@ -404,7 +428,7 @@ void cc_handshake_server_watch(cc_handshake_server_t *handshakes, cc_poller_t *p
     }
 }
 
-/* The Unix socket's name is random, so that nobody can take it first. */
+/* The Unix socket's name is random, so that no other program can take it first. */
 static ccomm_status_t open_local_acceptor(cc_handshake_server_t *handshakes)
 {
     cc_challenge_t *common = &handshakes->challenge;

@@ -1,9 +1,10 @@
 /*
- * Tagged messages between two ranks, on the caller's side of the mailbox.
+ * Tagged messages between two ranks, as the calling threads see them. The control thread does the
+ * sending and receiving, and the two sides meet in message_queues.h.
  *
- * A user's send first takes credit, which is room under CCOMM_MAX_UNRECEIVED_BYTES, then posts its
- * message, and then waits until it is delivered. The peer's receipts give credit back and confirm
- * delivery: see switchboard.c.
+ * A user's send first takes credit, which is room under CCOMM_MAX_UNRECEIVED_BYTES. It then posts
+ * its message, and waits until that is delivered. The peer's acks return credit and confirm
+ * delivery: see control_thread.c.
  */
 #include <inttypes.h>
 #include <string.h>
@@ -13,7 +14,7 @@
 
 #define ANY_LENGTH SIZE_MAX
 
-/* How long a send that is at the limit waits for a new receipt from a frozen peer. */
+/* A send that has no credit waits this long for a new ack, in case the peer is frozen. */
 #define CREDIT_TIMEOUT (2 * CC_SECOND)
 
 static ccomm_status_t check_usable(const cc_bootstrap_t *bootstrap)
@@ -162,7 +163,7 @@ ccomm_status_t cc_bootstrap_test_delivery(cc_bootstrap_t *bootstrap, int peer, c
     return status;
 }
 
-/* What a user's message counts as, towards CCOMM_MAX_UNRECEIVED_BYTES. */
+/* Returns how much a user's message counts towards CCOMM_MAX_UNRECEIVED_BYTES. */
 static uint64_t charge_for(size_t bytes)
 {
     return bytes + CCOMM_MESSAGE_OVERHEAD_BYTES;
@@ -232,8 +233,8 @@ static ccomm_status_t check_buffer(const void *data, size_t bytes)
 }
 
 /*
- * Needs the lock, and releases it while it waits for `*count`, one of the peer's, to reach
- * `number`. Returns CCOMM_PENDING at the deadline.
+ * Needs the lock, and releases it while it waits for `*count`, which is one of the peer's fields,
+ * to reach `number`. Returns CCOMM_PENDING at the deadline.
  */
 static ccomm_status_t await_count(cc_bootstrap_t *bootstrap, const cc_peer_t *peer,
                                   const uint64_t *count, uint64_t number, uint64_t deadline)
@@ -250,8 +251,9 @@ static ccomm_status_t await_count(cc_bootstrap_t *bootstrap, const cc_peer_t *pe
 }
 
 /*
- * Needs the lock. Asks the peer what it has received, so that a send is not refused for messages
- * that were received before it began. Requests to a frozen peer do not pile up.
+ * Needs the lock. Asks the peer what it has received, so that a send is not refused because of
+ * messages that were received before it began. It first awaits the answer to any earlier request,
+ * so that requests to a frozen peer do not pile up.
  */
 static ccomm_status_t refresh_credit(cc_bootstrap_t *bootstrap, cc_peer_t *peer)
 {
@@ -272,7 +274,7 @@ static bool has_credit(const cc_peer_t *peer, size_t bytes)
            CCOMM_MAX_UNRECEIVED_BYTES;
 }
 
-/* Needs the lock. Counts a message as sent, unless that would pass the limit. */
+/* Needs the lock. Counts a message as sent, unless that would exceed the limit. */
 static ccomm_status_t take_credit(cc_bootstrap_t *bootstrap, cc_peer_t *peer, size_t bytes)
 {
     ccomm_status_t status = CCOMM_OK;
@@ -295,14 +297,14 @@ static ccomm_status_t take_credit(cc_bootstrap_t *bootstrap, cc_peer_t *peer, si
     return CCOMM_OK;
 }
 
-/* Needs the lock. Waits for the user's message that was posted last. */
+/* Needs the lock. Waits until the user's message that was posted last is delivered. */
 static ccomm_status_t await_delivery(cc_bootstrap_t *bootstrap, const cc_peer_t *peer)
 {
     const cc_group_t *group = &bootstrap->group;
     uint64_t number = peer->latest[CC_SPACE_USER];
     ccomm_status_t status =
         await_count(bootstrap, peer, &peer->delivered, number, cc_deadline_after(group->timeout));
-    /* A peer may take the message and exit before its receipt has left. */
+    /* A peer may take the message and then exit before its ack has been sent. */
     if (status == CCOMM_ERR_PEER_LOST && peer->state == CC_PEER_DEPARTED && peer->written >= number)
         return CCOMM_OK;
     if (status == CCOMM_PENDING)
@@ -328,7 +330,7 @@ ccomm_status_t cc_bootstrap_send(cc_bootstrap_t *bootstrap, int peer, uint32_t t
     if (status != CCOMM_OK)
         return status;
 
-    /* The copy can be long, so it is made without the lock, and only for a message that may go. */
+    /* The copy can be long, so it is made without the lock, and only once there is credit. */
     cc_writer_t message = {0};
     cc_write_bytes(&message, data, bytes);
     pthread_mutex_lock(&bootstrap->queues.lock);
@@ -404,7 +406,7 @@ void cc_bootstrap_drop(cc_bootstrap_t *bootstrap, int peer, const char *reason)
     else if (dropped)
         cc_peer_clear_inboxes(dropped);
     pthread_mutex_unlock(&queues->lock);
-    /* With no memory to remember one peer, the only way to keep it out is to give up on all. */
+    /* Without memory to record one dropped peer, the only way to keep it out is to abort. */
     if (!dropped)
         cc_bootstrap_stop(bootstrap, CC_PEER_ABORTED);
 }

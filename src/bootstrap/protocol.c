@@ -5,7 +5,7 @@
 
 #define HELLO_MAGIC UINT64_C(0x00696e6d6d6f6363)
 
-/* In a header's first word, above the type and the space. */
+/* This bit is in a header's first word, above the type and the space. */
 #define ENCRYPTED_BIT (UINT32_C(1) << 31)
 
 _Static_assert((int)CC_TOKEN_BYTES == (int)CC_KEY_BYTES, "the token is the key between peers");

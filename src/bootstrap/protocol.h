@@ -1,13 +1,24 @@
 /*
- * What travels on the bootstrap's sockets. Parsers are pure functions that trust no byte.
+ * The frames that travel on the bootstrap's sockets, and the keys that protect them. The parsers
+ * are pure functions, and trust no byte.
  *
- *   to meet   the handshake of handshake.h, and then, all sealed:
- *             rank: JOIN    root: ROSTER    rank: LOCATED    root: NODES, or at any time REFUSAL
- *   to a peer HELLO and WELCOME as in group.h, and then both ways MESSAGE... GOODBYE
- *   to split or shrink, see desk.h
+ * A rendezvous starts with the handshake of handshake.h. These frames follow, each with a message
+ * authentication code (MAC). The root may send a REFUSAL in place of either of its own.
  *
- * The header, HELLO and an unsealed REFUSAL never change, so that two versions can report their
- * difference.
+ *   rank: JOIN        its timeout, its listeners and its peer info
+ *   root: RANK_TABLE  the same for every rank
+ *   rank: LOCATED     the lowest rank on its host
+ *   root: NODES       every rank's node
+ *
+ * A socket between two ranks starts with the HELLO and the WELCOME of group.h. What follows depends
+ * on the HELLO's purpose:
+ *
+ *   CC_DIAL_MESSAGES  any number of MESSAGEs each way, and then a GOODBYE
+ *   CC_DIAL_SPLIT     see split.h
+ *   CC_DIAL_LINK      the link's own bytes: see link_sockets.h
+ *
+ * The header, a HELLO to the root and a REFUSAL without a MAC must never change, so that two
+ * versions of the library can report that they differ.
  */
 #ifndef CC_BOOTSTRAP_PROTOCOL_H
 #define CC_BOOTSTRAP_PROTOCOL_H
@@ -22,9 +33,9 @@ enum {
     CC_HELLO_BYTES = 40,
     CC_MAC_BYTES = 8,
     CC_GROUP_MEMBER_BYTES = CC_ADDRESS_WIRE_BYTES + 16 + CC_PEER_INFO_BYTES,
-    /* Enough for any frame but ROSTER, NODES and MESSAGE. */
+    /* This is enough for any frame whose size does not depend on the ranks or on a user. */
     CC_SMALL_FRAME_BYTES = 1024,
-    /* Far above any `ulimit -n` in use. It bounds what a header makes the receiver allocate. */
+    /* This is far above any `ulimit -n` in use. It bounds what a header can make us allocate. */
     CC_MAX_FRAME_FDS = 1 << 20,
 };
 
@@ -57,27 +68,31 @@ typedef struct cc_header {
     uint32_t tag;
     uint32_t bytes;
     uint32_t fd_count;
-    bool encrypted; /* The tag and the body are. See group.h. */
+    bool encrypted; /* Whether the tag and the body are encrypted. See group.h. */
 } cc_header_t;
 
 typedef struct cc_hello {
     uint32_t version;
     int rank;
     int size;
-    uint32_t attempt; /* To the root see turn.h; to a peer a cc_dial_purpose_t. */
+    /*
+     * In a HELLO to the root, this counts the sender's failed attempts: see rendezvous.h. In a
+     * HELLO to a peer, it is a cc_dial_purpose_t.
+     */
+    uint32_t attempt;
     uint64_t nonce;
-    uint64_t challenge; /* With CC_DIAL_LINK. Otherwise it is 0, and is left out of the frame. */
+    uint64_t challenge; /* Only CC_DIAL_LINK has one. A challenge of 0 is left out of the frame. */
 } cc_hello_t;
 
 typedef struct cc_challenge {
     uint64_t nonce;
-    uint64_t local_seed; /* Names the root's Unix socket. */
-    uint32_t user;       /* The root's uid. It is only a claim. */
-    uint16_t port;       /* Where the root listens, or 0 at a Unix socket alone. */
+    uint64_t local_seed; /* The name of the root's Unix socket is derived from this. */
+    uint32_t user;       /* The uid that the root claims to have. Nothing proves it. */
+    uint16_t port;       /* The root's TCP port, or 0 if it has only a Unix socket. */
     bool has_secret;
 } cc_challenge_t;
 
-/* What a rank shows in its PROOF. */
+/* The kind of credential that a rank presents in its PROOF. */
 typedef enum cc_credential {
     CC_CREDENTIAL_NONE,
     CC_CREDENTIAL_SECRET, /* An id's key, or CCOMM_TOKEN. */
@@ -85,19 +100,20 @@ typedef enum cc_credential {
     CC_CREDENTIAL_FILE,
 } cc_credential_t;
 
-/* What all ranks learn about one. */
+/* What every rank knows about each member of the group: one entry of the rank table. */
 typedef struct cc_group_member {
     cc_address_t address;
-    int node; /* Travels in NODES. */
+    int node; /* It is not in the RANK_TABLE frame, but arrives later in NODES. */
+    /* The abstract name of the rank's Unix socket. */
     uint64_t local_name;
-    uint32_t user; /* Who owns the Unix socket of that name, as a uid of `user_namespace`. */
+    uint32_t user; /* The owner of that socket, as a uid of `user_namespace`. */
     uint32_t user_namespace;
     unsigned char peer_info[CC_PEER_INFO_BYTES];
 } cc_group_member_t;
 
 typedef struct cc_join {
     uint64_t process;
-    uint64_t timeout; /* All of it, for error texts. */
+    uint64_t timeout; /* The rank's whole timeout, which error texts quote. */
     uint64_t time_left;
     int ranks_per_node;
     cc_group_member_t member;
@@ -115,8 +131,8 @@ bool cc_header_parse(const unsigned char bytes[CC_HEADER_BYTES], cc_header_t *he
 void cc_key_mix(unsigned char key[CC_KEY_BYTES], const void *data, size_t bytes);
 
 /*
- * Appends a message authentication code, which fits no other type of frame. cc_mac_verify() checks
- * it, and takes it off.
+ * Appends a MAC, which is valid only for this type of frame. cc_mac_verify() checks the MAC, and
+ * removes it from the reader.
  */
 void cc_mac_append(cc_writer_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES]);
 bool cc_mac_verify(cc_reader_t *body, cc_frame_type_t type, const unsigned char key[CC_KEY_BYTES]);
@@ -127,7 +143,7 @@ bool cc_mac_verify(cc_reader_t *body, cc_frame_type_t type, const unsigned char 
  */
 void cc_cipher(const unsigned char key[CC_KEY_BYTES], uint64_t number, void *data, size_t bytes);
 
-/* The parser also refuses a hello that was written with another key. */
+/* A HELLO ends in a MAC under `key`. The parser refuses one that was written with another key. */
 void cc_hello_write(cc_writer_t *body, const unsigned char key[CC_KEY_BYTES],
                     const cc_hello_t *hello);
 bool cc_hello_parse(cc_reader_t body, const unsigned char key[CC_KEY_BYTES], cc_hello_t *hello);
@@ -142,9 +158,9 @@ void cc_group_member_write(cc_writer_t *body, const cc_group_member_t *member);
 void cc_group_member_read(cc_reader_t *body, cc_group_member_t *member);
 
 /*
- * A roster is the address at which other hosts reached the root, or loopback if none did, and then
- * each member. Ranks on the root's host move to that address, so LOCATED has a rank's final address
- * after its lowest neighbour, and NODES has each rank's after its node.
+ * A RANK_TABLE holds the address at which other hosts reached the root, or loopback if none did,
+ * and then each member. The ranks on the root's host move their listeners to that address. So
+ * LOCATED also carries a rank's final address, and NODES repeats it after each rank's node.
  */
 bool cc_rank_table_parse(cc_reader_t body, int size, cc_address_t *reached,
                          cc_group_member_t *members);

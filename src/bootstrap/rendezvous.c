@@ -12,6 +12,8 @@
 #include "base/status.h"
 #include "base/thread.h"
 
+/* Taking turns at a fixed address. There is one queue for each address, rank and size. */
+
 typedef struct cc_turn_queue {
     cc_list_t node;
     uint64_t name;
@@ -67,7 +69,7 @@ static ccomm_status_t turn_request(cc_turn_t *turn, const cc_rendezvous_address_
     return turn->queue ? CCOMM_OK : cc_fail_no_memory("a meeting");
 }
 
-/* True at once, with attempt 0, for a turn that was never requested. */
+/* Returns true at once, with attempt 0, for a turn that was never requested. */
 static bool turn_has_come(const cc_turn_t *turn, uint32_t *attempt)
 {
     *attempt = 0;
@@ -80,7 +82,10 @@ static bool turn_has_come(const cc_turn_t *turn, uint32_t *attempt)
     return first;
 }
 
-/* `next_attempt` is 0 after a success. It counts only if the turn had come. May be called again. */
+/*
+ * Lets the next rendezvous in the queue start. `next_attempt` is 0 after a success, and is recorded
+ * only if this turn had come. It may be called more than once.
+ */
 static void turn_end(cc_turn_t *turn, uint32_t next_attempt)
 {
     cc_turn_queue_t *queue = turn->queue;
@@ -100,15 +105,20 @@ static void turn_end(cc_turn_t *turn, uint32_t next_attempt)
     turn->queue = NULL;
 }
 
+/* Searching for the root. */
+
 #define LONGEST_REDIAL_PAUSE (200 * CC_MILLISECOND)
 
-/* After one listener's refusal, the time that the root has to answer at another address or port. */
+/*
+ * After one listener has refused, the true root has this long to answer at another address or port.
+ */
 #define REFUSAL_GRACE CC_SECOND
 
 /*
- * A one-off place's addresses are dialled in order, so that ranks that can all reach one agree on
- * it. One that does not connect gets a short lead over the next, and one that does a longer lead.
- * If some fail, the rest get time for TCP's first three retransmissions.
+ * The IP addresses of a single-use root are dialled in order, so that ranks which can all reach one
+ * of them agree on it. An address that has not connected gets a short lead over the next, and one
+ * that has connected gets a longer lead. If some addresses fail, the rest get enough time for TCP's
+ * first three retransmissions.
  */
 #define SILENT_ADDRESS_LEAD (250 * CC_MILLISECOND)
 #define CONNECTED_ADDRESS_LEAD (2 * CC_SECOND)
@@ -139,7 +149,7 @@ static size_t open_dials(const cc_root_search_t *search)
     return open;
 }
 
-/* A dial has connected if its hello has left. */
+/* A dial counts as connected once its HELLO has been sent. */
 static bool has_connected(const cc_root_search_t *search)
 {
     for (size_t i = 0; search->dials && i < dial_count(search); i++) {
@@ -150,7 +160,7 @@ static bool has_connected(const cc_root_search_t *search)
     return false;
 }
 
-/* When dial_more() is next due. */
+/* Returns the time at which dial_more() is next due. */
 static uint64_t next_dial_time(const cc_root_search_t *search)
 {
     size_t open = open_dials(search);
@@ -159,7 +169,7 @@ static uint64_t next_dial_time(const cc_root_search_t *search)
             return 0;
         if (open > 0 && open == dial_count(search))
             return CCOMM_NEVER;
-        /* The wait grows with the time waited, so it is never a large part of it. */
+        /* The pause grows with the time already waited, so it never adds much to the total. */
         uint64_t pause = CC_MILLISECOND / 2 + (search->dialled_at - search->started_at) / 8;
         return search->dialled_at + (pause < LONGEST_REDIAL_PAUSE ? pause : LONGEST_REDIAL_PAUSE);
     }
@@ -177,7 +187,7 @@ static ccomm_status_t start_dial(cc_root_search_t *search, size_t dial)
     cc_address_t address = dial_address(search, dial);
     ccomm_status_t status =
         cc_handshake_start(&search->dials[dial], search->root_address, search->hello, &address);
-    /* With several addresses, this host may lack the family of one. */
+    /* If there are several addresses, this host may simply lack the address family of one. */
     if (status == CCOMM_ERR_PEER_LOST ||
         (status == CCOMM_ERR_SYSTEM && search->address_count > 1)) {
         note_dial_error(search);
@@ -186,7 +196,10 @@ static ccomm_status_t start_dial(cc_root_search_t *search, size_t dial)
     return status == CCOMM_PENDING ? CCOMM_OK : status;
 }
 
-/* Rank 0 may be yet to listen, but a one-off root that does not answer never will. */
+/*
+ * Dials each address of a single-use root only once. Such a root listens from the start, so if it
+ * does not answer now, it never will.
+ */
 static ccomm_status_t dial_next_address(cc_root_search_t *search)
 {
     if (search->dials_started < dial_count(search))
@@ -201,7 +214,7 @@ static ccomm_status_t dial_next_address(cc_root_search_t *search)
                    search->dial_error);
 }
 
-/* Dials every port at once, so that a foreign listener that stays silent holds nothing up. */
+/* Dials every port at once, so that another program's silent listener delays nothing. */
 static ccomm_status_t dial_all(cc_root_search_t *search)
 {
     ccomm_status_t status = CCOMM_OK;
@@ -214,7 +227,7 @@ static ccomm_status_t dial_all(cc_root_search_t *search)
 static ccomm_status_t dial_more(cc_root_search_t *search)
 {
     search->dialled_at = cc_now();
-    /* A scheduler may publish rank 0's name only after the others have started. */
+    /* A scheduler may publish rank 0's host name only after the other ranks have started. */
     if (search->address_count == 0 &&
         cc_rendezvous_address_resolve(search->root_address, search->addresses,
                                       &search->address_count) != CCOMM_OK) {
@@ -233,9 +246,10 @@ static ccomm_status_t dial_more(cc_root_search_t *search)
 }
 
 /*
- * Whether the listener that refused should be passed over. In a range of ports, this job's root may
- * yet come to listen beside it. On this host, that root would have recognised the rank's user. A
- * listener on another host is taken for another job's if it claims another uid.
+ * Returns whether to pass over a listener that has refused this rank. In a range of ports, this
+ * job's root may still come to listen at another port. On this host, the job's root would have
+ * recognised the rank's user, so the listener is another job's. On another host, it is taken for
+ * another job's if it claims a different uid.
  */
 static bool may_be_another_jobs(const cc_root_search_t *search, const cc_handshake_t *dial)
 {
@@ -245,7 +259,10 @@ static bool may_be_another_jobs(const cc_root_search_t *search, const cc_handsha
            (dial->challenged && dial->challenge.user != geteuid() && !dial->lacks_token_file);
 }
 
-/* A refusal that is not sealed may be a stranger's, so it counts only where no root can follow. */
+/*
+ * Anybody could have sent a refusal that has no MAC, so it ends the search only if the true root
+ * cannot still turn up.
+ */
 static ccomm_status_t handle_refusal(cc_root_search_t *search, const cc_handshake_t *dial)
 {
     search->refusal.status = CCOMM_OK;
@@ -277,8 +294,8 @@ static ccomm_status_t serve_dial(cc_root_search_t *search, cc_handshake_t *dial)
 }
 
 /*
- * Returns CCOMM_PENDING until a root has welcomed this rank, and has no deadline. It then gives the
- * line, which the caller owns, its session, and the address that was dialled.
+ * Returns CCOMM_PENDING until a root has welcomed this rank, and has no deadline of its own. It
+ * then gives the socket, which the caller owns, its session, and the address that was dialled.
  */
 static ccomm_status_t root_search_step(cc_root_search_t *search, cc_framed_socket_t **sock,
                                        cc_session_t *session, cc_address_t *root)
@@ -307,7 +324,7 @@ static void root_search_watch(cc_root_search_t *search, cc_poller_t *poller)
     cc_poller_until(poller, next_dial_time(search));
 }
 
-/* Closes the dials that are still open. May be called again. */
+/* Closes the dials that are still open. It may be called more than once. */
 static void root_search_end(cc_root_search_t *search)
 {
     for (size_t i = 0; search->dials && i < dial_count(search); i++)
@@ -316,7 +333,10 @@ static void root_search_end(cc_root_search_t *search)
     search->dials = NULL;
 }
 
-/* The root keeps the deadline, because it knows who is missing. A rank waits this much longer. */
+/*
+ * The root enforces the deadline, because it knows which ranks are missing. A rank that has joined
+ * waits this much longer, so that it gets the root's error.
+ */
 #define ROOT_DEADLINE_MARGIN CC_SECOND
 
 void cc_rendezvous_init(cc_rendezvous_t *rendezvous, cc_group_t *group)
@@ -334,7 +354,7 @@ static void *run_root(void *root)
     return NULL;
 }
 
-/* As rank 0, serves the meeting from a new thread. Takes over `listener` whatever the result. */
+/* Runs the root in a new thread of rank 0. It takes over `listener` whatever the result. */
 static ccomm_status_t rendezvous_start_root(cc_rendezvous_t *rendezvous, int listener)
 {
     cc_root_t *root;
@@ -363,7 +383,7 @@ ccomm_status_t cc_rendezvous_begin(cc_rendezvous_t *rendezvous, const cc_poller_
         return CCOMM_OK;
     ccomm_status_t status = turn_request(&rendezvous->turn, &rendezvous->root_address, group->rank,
                                          group->size, poller);
-    /* Ending this turn before it has been used must leave the count of attempts as it is. */
+    /* If this turn ends before it is used, the count of attempts must stay as it is. */
     turn_has_come(&rendezvous->turn, &rendezvous->next_attempt);
     return status;
 }
@@ -418,7 +438,10 @@ static ccomm_status_t send_with_mac(cc_rendezvous_t *rendezvous, cc_frame_type_t
     return cc_framed_socket_queue(rendezvous->sock, type, body);
 }
 
-/* The meeting has its line and its session. `root` is the address that was dialled. */
+/*
+ * Opens this rank's listeners, and sends its JOIN. The handshake has succeeded, and `root` is the
+ * address that was dialled.
+ */
 static ccomm_status_t join(cc_rendezvous_t *rendezvous, cc_address_t root)
 {
     cc_group_t *group = rendezvous->group;
@@ -458,7 +481,7 @@ static ccomm_status_t find_root(cc_rendezvous_t *rendezvous)
     cc_address_t root;
     ccomm_status_t status =
         root_search_step(search, &rendezvous->sock, &rendezvous->session, &root);
-    /* The root's meeting goes on, so this rank's next try belongs to the same attempt. */
+    /* The root's rendezvous goes on, so this rank's next try belongs to the same attempt. */
     if (search->was_refused)
         rendezvous->next_attempt = rendezvous->hello.attempt;
     if (status == CCOMM_OK)
@@ -467,8 +490,9 @@ static ccomm_status_t find_root(cc_rendezvous_t *rendezvous)
 }
 
 /*
- * A rank on the root's host reached the root without the network, so it could only guess which
- * interface the other hosts reach. Now that they have come, it moves to the one that they used.
+ * A rank on the root's host reached the root without the network, so it could only guess which of
+ * its interfaces the other hosts can reach. Now that they have joined, it moves its listener to the
+ * address that they used.
  */
 static ccomm_status_t move_listener(cc_rendezvous_t *rendezvous, const cc_address_t *reached)
 {
@@ -614,6 +638,8 @@ void cc_rendezvous_end(cc_rendezvous_t *rendezvous)
     turn_end(&rendezvous->turn, rendezvous->next_attempt);
 }
 
+/* Reading the config, the settings and the launcher's variables. */
+
 static int count_root_sources(const ccomm_comm_config_t *config)
 {
     return (config->id != NULL) + (config->address != NULL) + (config->all_gather != NULL);
@@ -679,7 +705,10 @@ static ccomm_status_t host_root(cc_rendezvous_t *rendezvous, ccomm_id_t *id)
     return status == CCOMM_OK ? cc_id_encode(&rendezvous->root_address, id) : status;
 }
 
-/* Rank 0 takes part even if it has failed, or the others would hang in the user's code. */
+/*
+ * Spreads rank 0's address through the user's all-gather. Rank 0 takes part even if it has failed,
+ * or the other ranks would hang in the user's code.
+ */
 static ccomm_status_t gather_root_address(const ccomm_comm_config_t *config,
                                           cc_rendezvous_t *rendezvous)
 {
@@ -712,9 +741,14 @@ static ccomm_status_t find_fixed_address(const ccomm_comm_config_t *config,
 {
     bool has_address = config->address || settings->address[0];
     cc_rendezvous_address_set_secret(root_address, settings->token);
-    /* Every version starts the key so, which lets ranks of two versions report their difference. */
+    /*
+     * Every version starts the key in this way, so that two versions can report that they differ.
+     */
     cc_rendezvous_address_mix_key(root_address, "");
-    /* Ranks that name themselves and their address may come from several launches. */
+    /*
+     * Ranks that give their own rank, size and address may come from several launches, so the
+     * launcher's job is then left out of the key.
+     */
     if (!has_address || config->size == 0)
         cc_launcher_mix_job(root_address);
     if (!has_address)
@@ -727,7 +761,7 @@ static ccomm_status_t find_fixed_address(const ccomm_comm_config_t *config,
                             &root_address->first_port);
 }
 
-/* Reports a mistaken setting at once, and not after a wait for rank 0. */
+/* Reports a mistaken CCOMM_SOCKET_INTERFACE at once, and not after a wait for rank 0. */
 static ccomm_status_t check_interface(const cc_settings_t *settings)
 {
     cc_address_t address;

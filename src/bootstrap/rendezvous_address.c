@@ -16,6 +16,8 @@
 #include "base/status.h"
 #include "bootstrap/protocol.h"
 
+/* The token file. */
+
 #define FORMAT_NAME "ccomm-token"
 #define FORMAT_VERSION "1"
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
@@ -49,8 +51,9 @@ static ccomm_status_t write_draft(const char *draft, const uint64_t secret[2], c
 }
 
 /*
- * The file appears complete or not at all, and the first one stays. link() does that on NFS too,
- * and the rename is for file systems that have no hard links.
+ * Gives a finished draft the token file's name. The file appears complete or not at all, and if
+ * several processes race, the first one wins. link() guarantees that on NFS too, and the rename is
+ * for file systems without hard links.
  */
 static ccomm_status_t publish_draft(const char *draft, const char *path)
 {
@@ -141,7 +144,7 @@ static ccomm_status_t read_secret(int fd, cc_token_file_t *file)
     return parse_token_file(text, file);
 }
 
-/* A file that may not be opened is usually another user's, which has a remedy of its own. */
+/* A file that may not be opened usually belongs to another user, which has a remedy of its own. */
 static ccomm_status_t explain_unopened(const char *path)
 {
     int error = errno;
@@ -160,7 +163,7 @@ ccomm_status_t cc_token_file_load(cc_token_file_t *file)
         return cc_fail(CCOMM_ERR_INVALID,
                        "HOME is unset or too long, so there is no ~/" CC_TOKEN_FILE_NAME);
 
-    /* Without O_NONBLOCK, a FIFO in the file's place would stop this thread for good. */
+    /* Without O_NONBLOCK, a named pipe at this path would block the thread for ever. */
     const int flags = O_RDONLY | O_NONBLOCK | O_CLOEXEC;
     int fd = open(file->path, flags);
     if (fd < 0 && errno == ENOENT) {
@@ -176,6 +179,8 @@ ccomm_status_t cc_token_file_load(cc_token_file_t *file)
     file->loaded = status == CCOMM_OK;
     return status;
 }
+
+/* The address and its key. */
 
 static const cc_address_t wildcards[2] = {{.v6.sin6_family = AF_INET6},
                                           {.v6.sin6_family = AF_INET}};
@@ -250,7 +255,10 @@ ccomm_status_t cc_rendezvous_address_resolve(const cc_rendezvous_address_t *root
     return status;
 }
 
-/* A host often resolves its own name to loopback, or to another address than its peers do. */
+/*
+ * Returns whether the root is given by a host name, which hosts may resolve differently. A host
+ * often resolves its own name to loopback, or to another address than its peers do.
+ */
 static bool varies_by_host(const cc_rendezvous_address_t *root_address)
 {
     cc_address_t numeric;
@@ -265,7 +273,7 @@ static bool confined_to_loopback(const char *interface)
            cc_address_is_loopback(&chosen);
 }
 
-/* Tries the next address only where this host lacks one, such as IPv6. */
+/* Listens at the first of the addresses that this host has. It may lack IPv6, for example. */
 static ccomm_status_t listen_at_port(const cc_address_t *addresses, size_t count, uint16_t port,
                                      int *listener)
 {
@@ -351,21 +359,21 @@ ccomm_status_t cc_choose_listen_interface(const cc_rendezvous_address_t *root_ad
 }
 
 enum {
-    /* Below the ports that Linux gives to outgoing connections. */
+    /* These ports are below those that Linux gives to outgoing connections. */
     SLURM_FIRST_PORT = 20000,
     SLURM_PORT_RANGES = 1000,
 };
 
+/* A launcher is a program that starts ranks, and describes the job in environment variables. */
 typedef struct launcher {
     const char *name;
     const char *rank;
     const char *size;
     const char *local_rank;
-    const char *job[5]; /* Together these tell one job, or one restart, from another. */
+    const char *job[5]; /* Together, these variables tell one job or restart from another. */
     ccomm_status_t (*find_root)(cc_rendezvous_address_t *root_address);
 } launcher_t;
 
-/* Null if it is unset or blank. */
 static ccomm_status_t fail_unset(const char *name)
 {
     return cc_fail(CCOMM_ERR_INVALID,
@@ -399,7 +407,7 @@ static ccomm_status_t torchrun_root(cc_rendezvous_address_t *root_address)
         memmove(root_address->host, root_address->host + 1, length - 2);
         root_address->host[length - 2] = '\0';
     }
-    /* torchrun's own store listens at MASTER_PORT. */
+    /* torchrun's own store listens at MASTER_PORT, so the root uses the ports next to it. */
     root_address->first_port =
         (uint16_t)(port + CC_PORT_RANGE <= UINT16_MAX ? port + 1 : port - CC_PORT_RANGE);
     root_address->port_count = CC_PORT_RANGE;
@@ -473,10 +481,10 @@ static ccomm_status_t slurm_root(cc_rendezvous_address_t *root_address)
 }
 
 /*
- * Innermost first: srun may start mpirun, and either may start torchrun.
+ * The innermost launcher comes first: srun may start mpirun, and either may start torchrun.
  *
  * No job variable can serve as a secret. Open MPI's key for its transports is random, but it is
- * handed to the network's libraries, of which PSM shows it in the name of a file in /dev/shm.
+ * handed to the network's libraries, and PSM shows it in the name of a file in /dev/shm.
  */
 static const launcher_t launchers[] = {
     {"torchrun",
@@ -508,7 +516,7 @@ static const launcher_t *find_launcher(void)
     return NULL;
 }
 
-/* Otherwise each process of a job would quietly run alone. */
+/* Without this check, each process of such a job would quietly run alone. */
 static ccomm_status_t check_no_size_lacks_its_rank(void)
 {
     for (size_t i = 0; i < sizeof launchers / sizeof *launchers; i++)

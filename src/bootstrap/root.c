@@ -1,8 +1,8 @@
 /*
- * A guest is a rank that admission.c has let in. Its JOIN gives it the seat of its rank number.
- * Once every seat is taken, all get the ROSTER, from which each works out who shares its node, and
- * says so in LOCATED. The root then numbers the nodes, and sends NODES. After any failure, all get
- * the same REFUSAL instead.
+ * A joiner is a rank that has passed the handshake. Its JOIN gives it the slot of its rank number.
+ * Once every slot is taken, each joiner gets the RANK_TABLE, works out the lowest rank on its host,
+ * and reports that in LOCATED. The root then numbers the nodes, and sends NODES. After any failure,
+ * all joiners get the same REFUSAL instead.
  */
 #include "bootstrap/root.h"
 
@@ -17,10 +17,10 @@
 #include "base/thread.h"
 #include "bootstrap/group.h"
 
-/* How long a disagreement waits for ranks on their way, so that they hear of it too. */
+/* After a disagreement, the root waits this long for more ranks, so that they learn of it too. */
 #define MISMATCH_GRACE CC_SECOND
 
-/* How long the root waits for its NODES or REFUSAL to leave. */
+/* The root waits this long for its NODES or REFUSAL to be sent. */
 #define LINGER CC_SECOND
 
 typedef enum joiner_stage {
@@ -31,10 +31,10 @@ typedef enum joiner_stage {
 
 typedef struct joiner {
     cc_list_t node;
-    cc_framed_socket_t *sock; /* Null once it has left. */
+    cc_framed_socket_t *sock; /* It is null once the joiner has left. */
     joiner_stage_t stage;
     cc_session_t session;
-    cc_address_t reached; /* Where it found the root, if it is on another host. */
+    cc_address_t reached; /* The address at which it found the root, if it is on another host. */
     cc_hello_t hello;
     cc_join_t join;
     int lowest_rank_on_host;
@@ -47,11 +47,11 @@ struct cc_root {
     _Atomic(const char *) cancelled;
 
     cc_list_t joiners;
-    const joiner_t *first; /* The others must agree with it. */
-    joiner_t **rank_slots; /* By rank. */
+    const joiner_t *first; /* The first to join, with which the others must agree. */
+    joiner_t **rank_slots; /* Indexed by rank. */
     int joined;
     int located;
-    int arrivals; /* Those that disagree count too. */
+    int arrivals; /* This also counts the ranks that disagree. */
     int largest_size;
     uint64_t deadline;
     uint64_t timeout;
@@ -62,7 +62,7 @@ struct cc_root {
     uint64_t refuse_at;
 };
 
-/* Keeps the first failure, with this thread's error text. Ranks hear of it after `delay`. */
+/* Keeps the first failure, with this thread's error text. The ranks are told within `delay`. */
 static void schedule_failure(cc_root_t *root, uint64_t delay, ccomm_status_t status)
 {
     if (status == CCOMM_OK)
@@ -98,7 +98,10 @@ static void count_arrival(cc_root_t *root, const cc_hello_t *hello)
         root->largest_size = hello->size;
 }
 
-/* The rank that is ahead is not answered, so it goes on dialling until the next root listens. */
+/*
+ * Ends this rendezvous, because a rank has already gone on to a later attempt. That rank gets no
+ * answer, so it goes on dialling until the next root listens.
+ */
 static void yield_to_newer_group(cc_root_t *root, const cc_hello_t *hello)
 {
     if (hello->attempt > root->refusal.next_attempt)
@@ -111,7 +114,7 @@ static void yield_to_newer_group(cc_root_t *root, const cc_hello_t *hello)
                 hello->rank));
 }
 
-/* Takes over the line. */
+/* Takes over the socket. */
 static void add_joiner(cc_root_t *root, cc_framed_socket_t *sock, const cc_hello_t *hello,
                        const cc_session_t *session)
 {
@@ -177,8 +180,8 @@ static void record_route(joiner_t *joiner)
 }
 
 /*
- * The address at which ranks on other hosts found the root, or loopback if there are none. Should
- * they differ, Boyer and Moore's vote finds the majority's.
+ * Returns the address at which ranks on other hosts found the root, or loopback if there are none.
+ * If they used different addresses, Boyer and Moore's vote finds that of the majority.
  */
 static cc_address_t reached_address(const cc_root_t *root)
 {
@@ -266,7 +269,7 @@ static bool handle_location(cc_root_t *root, joiner_t *joiner, cc_reader_t body)
     return true;
 }
 
-/* Returns whether the guest stays. */
+/* Returns false if the joiner must be dropped. */
 static bool handle_frame(cc_root_t *root, joiner_t *joiner, const cc_frame_t *frame)
 {
     cc_frame_type_t type = frame->header.type;
@@ -360,7 +363,7 @@ static void serve_once(cc_root_t *root)
         schedule_failure(root, 0, fail_absent_ranks(root));
 }
 
-/* A failure is announced once every rank has come to hear it, or its delay has run out. */
+/* A failure is announced once every rank has arrived to hear it, or its delay has run out. */
 static bool is_decided(const cc_root_t *root)
 {
     if (!has_failed(root))
@@ -411,7 +414,7 @@ static void await_writable(cc_root_t *root, uint64_t deadline)
     cc_poller_wait(&root->poller);
 }
 
-/* Sends the outcome to the guests in this process, or else to all the others. */
+/* Sends the outcome either to the joiners in this process, or to all the others. */
 static void send_outcome(cc_root_t *root, bool in_this_process)
 {
     cc_frame_type_t type = has_failed(root) ? CC_FRAME_REFUSAL : CC_FRAME_NODES;
@@ -432,7 +435,7 @@ void cc_root_run(cc_root_t *root)
 {
     while (!is_decided(root))
         serve_once(root);
-    /* First, so that a rank that hears the outcome and starts again cannot reach this root. */
+    /* The listeners close first, so that a rank which starts again cannot reach this old root. */
     cc_handshake_server_close(&root->handshakes);
 
     if (!has_failed(root))
@@ -444,7 +447,7 @@ void cc_root_run(cc_root_t *root)
         cc_refusal_write(&root->outcome, &root->refusal);
         cc_mac_append(&root->outcome, CC_FRAME_REFUSAL, root->handshakes.token);
     }
-    /* A rank in this process may exit as soon as it hears, and take this thread with it. */
+    /* Ranks in this process are told last, because one may exit at once and so end this thread. */
     send_outcome(root, false);
     send_outcome(root, true);
     CC_LIST_EACH (node, &root->joiners)
@@ -485,7 +488,7 @@ ccomm_status_t cc_root_connect(cc_root_t *root, const cc_hello_t *hello, cc_sess
     cc_framed_socket_t *joiner_socket;
     status = cc_framed_socket_create(ends[0], &joiner_socket);
     if (status == CCOMM_OK) {
-        /* The session's key stays zero, since nobody else can reach these sockets. */
+        /* The session's key stays zero, since nobody else can reach a socket pair. */
         *session = (cc_session_t){0};
         memcpy(session->token, root->handshakes.token, sizeof session->token);
         add_joiner(root, joiner_socket, hello, session);
@@ -518,14 +521,19 @@ void cc_root_destroy(cc_root_t *root)
     free(root);
 }
 
+/*
+ * Ids. The bytes of a ccomm_id_t are a magic number, the creator's process id, the key, the port
+ * and IP addresses of the root, and a checksum.
+ */
+
 #define ID_MAGIC UINT64_C(0x0064696d6d6f6363)
 
 enum {
-    /* What ends the list of addresses, and the checksum. */
+    /* The byte that ends the list of addresses, and the checksum. */
     ID_TAIL_BYTES = 1 + 8
 };
 
-/* Writes the port, and as many addresses as fit: each is a byte with its length, and its bytes. */
+/* Writes the port and as many IP addresses as fit, each after a byte that gives its length. */
 static void write_addresses(cc_writer_t *writer, const cc_rendezvous_address_t *root_address)
 {
     cc_write_u32(writer, cc_address_port(&root_address->addresses[0]));
@@ -563,7 +571,10 @@ static void read_addresses(cc_reader_t *reader, cc_rendezvous_address_t *root_ad
     reader->failed |= root_address->address_count == 0;
 }
 
-/* A root that serves an id. It ends by itself, and is listed so that it can be discarded. */
+/*
+ * A root that serves an id from its own thread. It ends by itself, and is kept in a list so that
+ * ccomm_id_discard() can find it.
+ */
 typedef struct id_server {
     cc_list_t node;
     ccomm_id_t id;

@@ -8,46 +8,51 @@
 #include "base/clock.h"
 #include "base/random.h"
 
+/* A connection that another rank has opened to this rank's split server. */
 typedef struct split_incoming {
     cc_list_t node;
     int rank;
     cc_framed_socket_t *sock;
-    cc_frame_t *frame; /* The proposal, once it has come. */
+    cc_frame_t *frame; /* The SPLIT_ARGS frame, once it has arrived. */
     cc_split_args_t args;
-    cc_reader_t losses;           /* In `frame`. */
-    unsigned known_version;       /* Of this rank's losses, when they last left it possible. */
-    struct split_incoming **slot; /* In the attempt that this rank leads, or null. */
+    cc_reader_t losses; /* The sender's losses, within `frame`. */
+    /* The version of this rank's losses against which the args were last checked. */
+    unsigned known_version;
+    struct split_incoming **slot; /* Its slot in the operation that this rank leads, or null. */
     bool answered;
 } split_incoming_t;
 
-/* A rank that this one deals with: the leader, or for the leader every rank. */
+/* A rank that an operation deals with. A follower has only the leader, and the leader has all. */
 typedef struct split_peer {
     cc_framed_socket_t *outgoing;
-    bool welcomed; /* Its desk has answered `call`. */
+    bool welcomed; /* The peer has answered `outgoing` with its WELCOME. */
     split_incoming_t *incoming;
-    const cc_writer_t *rank_table; /* Of its child, once the leader has decided. */
+    const cc_writer_t *rank_table; /* The table of the peer's child, once the leader has decided. */
 } split_peer_t;
 
+/* This rank's part in one split or shrink. */
 typedef struct split_op {
     cc_list_t node;
     cc_split_server_t *server;
     cc_split_request_t *request;
     int leader;
     bool started;
-    bool decided; /* The leader has queued every roster, and waits for them to leave. */
+    bool decided; /* The leader has queued every rank table, and waits for them to be sent. */
     bool must_redial;
-    cc_failure_t failure; /* What a visit has shown. */
+    cc_failure_t failure; /* A failure that an incoming connection has revealed. */
     int peer_count;
     split_peer_t peers[];
 } split_op_t;
 
 /*
- * A child's token is made of its parent's token and a random seed in its roster. Whoever sees the
- * roster pass lacks the first, and the parent's ranks outside the child lack the second.
+ * A child's token is made from its parent's token and a random seed in its rank table. An
+ * eavesdropper lacks the parent's token, and the parent's ranks outside the child lack the seed.
  */
 enum {
     SEED_BYTES = 16
 };
+
+/* The arguments, and the rank table of a child. */
 
 static int compare(int one, int other)
 {
@@ -59,7 +64,7 @@ static int compare_ranks(const void *one, const void *other)
     return compare(*(const int *)one, *(const int *)other);
 }
 
-/* Copies the ranks, which may be in any order and repeat. */
+/* Copies and sorts the excluded ranks, which may be in any order and may repeat. */
 static ccomm_status_t split_args_exclude(cc_split_args_t *args, const int *ranks, int count)
 {
     if (count == 0)
@@ -104,7 +109,6 @@ int cc_split_args_leader(const cc_split_args_t *args)
     return rank;
 }
 
-/* "split" or "shrink". */
 static const char *split_args_name(const cc_split_args_t *args)
 {
     return args->split ? "split" : "shrink";
@@ -158,7 +162,7 @@ static int compare_participants(const void *first, const void *second)
     return order != 0 ? order : compare(one->rank, other->rank);
 }
 
-/* Sorts by colour, then key, then rank. */
+/* Sorts by color, then by key, and then by rank in the parent. */
 static void split_participants_sort(cc_split_participant_t *participants, int count)
 {
     qsort(participants, (size_t)count, sizeof *participants, compare_participants);
@@ -182,7 +186,10 @@ ccomm_status_t cc_child_rank_table_write(cc_writer_t *body,
     return body->failed ? cc_fail_no_memory("the list of ranks") : CCOMM_OK;
 }
 
-/* `nodes` starts zeroed, and comes to hold 1 + the child's number for each node of the parent. */
+/*
+ * `nodes` has a zero for each node of the parent. As a node is met, its entry becomes one more than
+ * its number in the child.
+ */
 static void read_members(cc_reader_t *body, const cc_group_t *parent, int *nodes, cc_group_t *child)
 {
     int node_count = 0;
@@ -233,6 +240,8 @@ ccomm_status_t cc_child_rank_table_read(cc_reader_t body, const cc_group_t *pare
         return cc_fail_no_memory("the list of ranks");
     return body.failed ? fail_malformed() : CCOMM_OK;
 }
+
+/* Requests from a child to its parent's control thread. */
 
 void cc_split_request_free(cc_split_request_t *request)
 {
@@ -325,7 +334,6 @@ void cc_split_request_withdraw(cc_split_request_t *request)
     release_request(request, &request->child, &request->parent);
 }
 
-/* The parent's side. Answering keeps this thread's error text, and lets go. */
 static bool split_request_withdrawn(cc_split_request_t *request)
 {
     pthread_mutex_lock(&request->lock);
@@ -334,13 +342,16 @@ static bool split_request_withdrawn(cc_split_request_t *request)
     return withdrawn;
 }
 
+/*
+ * Gives the child `status` and this thread's error text. The parent may not use the request again.
+ */
 static void split_request_answer(cc_split_request_t *request, ccomm_status_t status)
 {
     cc_failure_keep(&request->failure, status);
     release_request(request, &request->parent, &request->child);
 }
 
-/* The longest frame between the desks of a group. */
+/* Returns the size of the longest frame that the split servers of a group exchange. */
 static size_t split_server_body_limit(const cc_group_t *group)
 {
     return CC_SMALL_FRAME_BYTES +
@@ -356,6 +367,8 @@ bool cc_split_server_sending(const cc_split_server_t *server)
     }
     return false;
 }
+
+/* Incoming connections. */
 
 void cc_split_incoming_open(cc_split_server_t *server, cc_framed_socket_t *sock, int rank)
 {
@@ -402,11 +415,13 @@ static bool take_args(const cc_split_server_t *server, split_incoming_t *incomin
            split_args_includes(&incoming->args, incoming->rank);
 }
 
-/* Closes the visit if the caller has hung up. */
+/* Reads the other rank's args, and closes the connection if that rank has hung up. */
 static void split_incoming_receive(cc_split_server_t *server, split_incoming_t *incoming,
                                    const cc_poller_t *poller)
 {
-    /* Whether ready or not, since no event ends a shortage in the kernel. */
+    /*
+     * This flushes even if the socket is not ready, because no event ends a shortage in the kernel.
+     */
     cc_framed_socket_flush(incoming->sock);
     if (!cc_poller_ready(poller, incoming->sock->slot))
         return;
@@ -419,7 +434,7 @@ static void split_incoming_receive(cc_split_server_t *server, split_incoming_t *
         split_incoming_close(incoming);
 }
 
-/* If the answer could not be queued, the caller sees the line end, and calls again. */
+/* If the answer could not be queued, the other rank sees the socket close, and dials again. */
 static void finish_answer(split_incoming_t *incoming, ccomm_status_t queued)
 {
     split_incoming_detach(incoming);
@@ -442,12 +457,14 @@ static void split_incoming_reject(const cc_split_server_t *server, split_incomin
     cc_failure_raise(&failure);
 }
 
-/* The roster must outlive its sending. */
+/* `rank_table` must stay valid until it has been sent. */
 static void split_incoming_accept(split_incoming_t *incoming, const cc_writer_t *rank_table)
 {
     finish_answer(incoming,
                   cc_framed_socket_queue_shared(incoming->sock, CC_FRAME_RANK_TABLE, rank_table));
 }
+
+/* Operations. */
 
 #define REDIAL_PAUSE CC_MILLISECOND
 
@@ -490,7 +507,7 @@ static ccomm_status_t fail_lost(const cc_split_args_t *args, int rank, unsigned 
                    rank, cc_loss_text(loss));
 }
 
-/* Fails if a rank that the proposal includes is known to be unable to take part. */
+/* Fails if a rank that the args include is known to be unable to take part. */
 static ccomm_status_t split_op_check_ranks(const cc_split_server_t *server,
                                            const cc_split_args_t *args)
 {
@@ -504,7 +521,7 @@ static ccomm_status_t split_op_check_ranks(const cc_split_server_t *server,
     return CCOMM_OK;
 }
 
-/* Adds it to the desk, or without memory answers the petition. */
+/* Starts an operation for a request. If memory runs out, it fails the request instead. */
 static void split_op_open(cc_split_server_t *server, cc_split_request_t *request)
 {
     int leader = cc_split_args_leader(&request->args);
@@ -527,7 +544,7 @@ static void close_outgoing(split_peer_t *peer)
     peer->welcomed = false;
 }
 
-/* Takes in a visit with a matching proposal, if this rank leads. */
+/* If this rank is the leader, it counts the sender of matching args as having arrived. */
 static void split_op_add_incoming(split_op_t *op, split_incoming_t *incoming)
 {
     if (!is_leader(op) || op->peers[incoming->rank].incoming)
@@ -583,7 +600,10 @@ static ccomm_status_t handle_reply(split_op_t *op, int rank, split_peer_t *peer,
     return cc_failure_raise(&failure);
 }
 
-/* Only a call that ends unanswered shows a death: a live desk may hang up for want of memory. */
+/*
+ * Only a connection that ends before its WELCOME shows that the rank has died. A live rank may hang
+ * up later for lack of memory, and is then dialled again.
+ */
 static ccomm_status_t receive_replies(split_op_t *op, int rank, split_peer_t *peer)
 {
     cc_framed_socket_flush(peer->outgoing);
@@ -604,7 +624,10 @@ static ccomm_status_t receive_replies(split_op_t *op, int rank, split_peer_t *pe
     return CCOMM_PENDING;
 }
 
-/* Gives each entrant the roster of its colour, which the desk then keeps. */
+/*
+ * Writes one rank table for each color, and points each participant at its own. The server keeps
+ * the tables until they have been sent.
+ */
 static ccomm_status_t write_rank_tables(split_op_t *op, const cc_split_participant_t *participants,
                                         int count)
 {
@@ -642,7 +665,7 @@ static ccomm_status_t sort_into_children(split_op_t *op)
     return status;
 }
 
-/* All that can fail comes before the first rank is told. */
+/* The leader's decision. Every step that can fail comes before the first rank is told. */
 static ccomm_status_t assign_ranks(split_op_t *op)
 {
     ccomm_status_t status = sort_into_children(op);
@@ -657,15 +680,19 @@ static ccomm_status_t assign_ranks(split_op_t *op)
 }
 
 /*
- * The leader's process may end as soon as it has its child. The kernel still sends what has been
- * written by then, because a follower says nothing after its proposal, so no input is left unread.
+ * The leader's process may end as soon as it has its child, so it first waits until the tables are
+ * written. The kernel then still sends them, because a follower says nothing after its args, and so
+ * no unread input can reset the socket.
  */
 static ccomm_status_t test_rank_tables_written(const split_op_t *op)
 {
     return cc_split_server_sending(op->server) ? CCOMM_PENDING : CCOMM_OK;
 }
 
-/* Once a follower has called, a rank that is gone may be one that the leader told first. */
+/*
+ * A follower checks for lost ranks only before it starts. After that, a rank that is gone may just
+ * be one that the leader told first, and that has since exited.
+ */
 static ccomm_status_t advance_op(split_op_t *op, const cc_poller_t *poller)
 {
     if (op->decided)
@@ -695,7 +722,10 @@ static ccomm_status_t advance_op(split_op_t *op, const cc_poller_t *poller)
     return status == CCOMM_OK ? test_rank_tables_written(op) : status;
 }
 
-/* A call opened just now has had no time to be answered: this rank may be the one that slept. */
+/*
+ * A rank is silent if it has not answered for half the timeout. A connection that was opened just
+ * now does not count, because this rank may be the one that was stopped.
+ */
 static bool is_silent(const split_op_t *op, const split_peer_t *peer)
 {
     return peer->outgoing && !peer->welcomed &&
@@ -749,7 +779,7 @@ static ccomm_status_t check_not_cancelled(split_op_t *op)
 static void end_op(split_op_t *op, ccomm_status_t status)
 {
     const cc_split_args_t *args = args_of(op);
-    /* First, so that a rank which tries again finds no old proposal at its desk. */
+    /* These close first, so that a rank which tries again does not find this rank's old args. */
     for (int i = 0; i < op->peer_count; i++)
         close_outgoing(&op->peers[i]);
     for (int i = 0; i < op->peer_count; i++)
@@ -766,7 +796,10 @@ static void end_op(split_op_t *op, ccomm_status_t status)
     free(op);
 }
 
-/* Unless it `may_begin`, it only checks its deadline. Returns false if it has ended and is gone. */
+/*
+ * Advances an operation. Unless it `may_start`, this only checks for cancellation and the deadline.
+ * Returns false if the operation has ended and been freed.
+ */
 static bool split_op_step(split_op_t *op, bool may_start, const cc_poller_t *poller)
 {
     if (!op->started)
@@ -792,6 +825,8 @@ static void split_op_watch(split_op_t *op, cc_poller_t *poller)
             cc_framed_socket_watch(op->peers[i].outgoing, poller);
 }
 
+/* The server. */
+
 void cc_split_server_init(cc_split_server_t *server, const cc_group_t *group,
                           cc_message_queues_t *queues)
 {
@@ -813,7 +848,7 @@ static void take_requests(cc_split_server_t *server)
     pthread_mutex_unlock(&queues->lock);
 }
 
-/* Shrinks have no numbers, so they take turns. */
+/* Finds a split by its number, or with 0 the oldest shrink. Shrinks run one at a time. */
 static split_op_t *find_op(const cc_split_server_t *server, uint32_t split)
 {
     CC_LIST_EACH (node, &server->ops) {
@@ -824,7 +859,10 @@ static split_op_t *find_op(const cc_split_server_t *server, uint32_t split)
     return NULL;
 }
 
-/* What the visitor knows may show which of the two is out of date, and spare the other. */
+/*
+ * Handles two ranks that exclude different lists. The other rank's losses may show that this rank's
+ * list is out of date, and then only this rank fails. Otherwise both do.
+ */
 static ccomm_status_t resolve_mismatch(cc_split_server_t *server, split_op_t *op,
                                        split_incoming_t *incoming)
 {
@@ -846,7 +884,10 @@ static ccomm_status_t resolve_mismatch(cc_split_server_t *server, split_op_t *op
     return status;
 }
 
-/* An error is a veto. A visit that is neither vetoed nor seated waits for a later round. */
+/*
+ * Matches incoming args with an operation of this rank's, and returns an error to reject them. Args
+ * that are neither matched nor rejected wait for a later round.
+ */
 static ccomm_status_t match_incoming(cc_split_server_t *server, split_incoming_t *incoming)
 {
     const cc_split_args_t *theirs = &incoming->args;
@@ -866,7 +907,7 @@ static ccomm_status_t match_incoming(cc_split_server_t *server, split_incoming_t
         return CCOMM_OK;
     if (split_args_match(&op->request->args, theirs))
         split_op_add_incoming(op, incoming);
-    /* With another count, one of the two is a shrink ahead, and the other will catch up. */
+    /* If the counts differ, one rank is a shrink ahead, and the other will catch up. */
     else if (theirs->shrinks == server->shrinks)
         return resolve_mismatch(server, op, incoming);
     return CCOMM_OK;
@@ -884,7 +925,7 @@ static void match_all_incoming(cc_split_server_t *server)
     }
 }
 
-/* Returns whether one has ended, which may change the verdict on a visit. */
+/* Returns whether an operation has ended, which may change how incoming args are matched. */
 static bool step_ops(cc_split_server_t *server, const cc_poller_t *poller)
 {
     bool any_ended = false;

@@ -1,42 +1,39 @@
-/* What ranks say to each other to form a child communicator. See desk.h for the order. */
 /*
- * A child's request to its parent's control thread, and the answer. Either communicator may be
- * destroyed first, so whichever lets go last frees it.
+ * Split and shrink, by which some ranks of a parent communicator form a child.
+ *
+ * The child's bootstrap submits a request to the parent's control thread, whose split server runs
+ * an operation for it. The server has sockets of its own, so it still works after an abort, and
+ * between ranks that have given up on each other.
+ *
+ * The lowest rank that takes part is the leader, and the others are followers. Each follower dials
+ * the leader. The leader also dials the ranks that have yet to arrive, to notice deaths and
+ * disagreements. On every such connection:
+ *
+ *   dialler: HELLO, SPLIT_ARGS
+ *   server:  WELCOME at once, and later SPLIT_REJECT or, from the leader, the child's RANK_TABLE
+ *
+ * A rank's args hold only while their socket is open. So a failed shrink leaves nothing behind, and
+ * ranks need not agree on how often they have tried. Args and rejections both carry the sender's
+ * losses, so that ranks which try again arrive at the same list to exclude.
  */
-/*
- * Where a communicator's ranks form children, by split or shrink. It is part of the control thread,
- * but has sockets of its own, so it works after an abort and between ranks that gave up on each
- * other.
- *
- * The lowest rank that takes part leads. The others call it, and it calls those that have yet to
- * come, to see deaths and disagreement. To the rank that is called, a call is a visit:
- *
- *   caller: HELLO, PROPOSAL    desk: WELCOME at once, and later VETO or, from the leader, ROSTER
- *
- * A proposal stands only while its socket is open. So a failed shrink leaves nothing behind, and
- * ranks need not agree on how often they have tried. Proposals and vetoes carry the sender's
- * losses, by which ranks that try again come to the same list.
- */
-/* The receiving end of another rank's call to the desk. */
-/* This rank's part in one split or shrink. See desk.h. */
 #ifndef CC_BOOTSTRAP_SPLIT_H
 #define CC_BOOTSTRAP_SPLIT_H
 
 #include "bootstrap/group.h"
 #include "bootstrap/message_queues.h"
 
-/* A shrink is a split among some of the ranks, all of one colour and key. */
+/* One rank's arguments. A shrink is a split among some of the ranks, all with one color and key. */
 typedef struct cc_split_args {
-    uint32_t split;   /* Its number among the parent's splits, from 1; or 0 for a shrink. */
-    uint32_t shrinks; /* How many the sender has completed. */
+    uint32_t split;   /* The split's number among the parent's, from 1. It is 0 for a shrink. */
+    uint32_t shrinks; /* How many shrinks the sender has completed. */
     int color;
     int key;
-    cc_group_member_t member; /* The sender, in the child. */
-    int *excluded;            /* Ascending, and owned. */
+    cc_group_member_t member; /* The sender's entry in the child's rank table. */
+    int *excluded;            /* The args own this array, which is in ascending order. */
     int excluded_count;
 } cc_split_args_t;
 
-/* A rank that came to a split. */
+/* A rank of the parent that takes part in a split. */
 typedef struct cc_split_participant {
     int rank;
     const cc_split_args_t *args;
@@ -44,50 +41,62 @@ typedef struct cc_split_participant {
 
 void cc_split_args_free(cc_split_args_t *args);
 
-/* The lowest rank that takes part. */
+/* Returns the lowest rank that takes part. */
 int cc_split_args_leader(const cc_split_args_t *args);
 
-/* `size` is the parent's. Free the proposal whatever the result. */
+/* `size` is the parent's size. The caller frees the args whatever the result. */
 bool cc_split_args_read(cc_reader_t *body, int size, cc_split_args_t *args);
 
-/* The roster of one child, with the seed of its token. Without a colour, it is empty. */
+/*
+ * Writes the rank table of one child, with the seed of its token. The table for ranks without a
+ * color is empty.
+ */
 ccomm_status_t cc_child_rank_table_write(cc_writer_t *body,
                                          const cc_split_participant_t *participants, int count);
 
-/* Fills in the child's rank, size, token and members, which keep the parent's nodes. */
+/*
+ * Fills in the child's rank, size, token and members. Ranks share a node if they did in the parent.
+ */
 ccomm_status_t cc_child_rank_table_read(cc_reader_t body, const cc_group_t *parent,
                                         cc_group_t *child);
 
+/*
+ * A child's request to its parent's control thread, and the answer. Either communicator may be
+ * destroyed first, so the side that releases the request last frees it.
+ */
 typedef struct cc_split_request {
-    /* The parent's, once it is filed. */
+    /* Once the request is submitted, these belong to the parent until it answers. */
     cc_list_t node;
     cc_split_args_t args;
     uint64_t timeout;
     uint64_t deadline;
-    uint64_t stops; /* The parent's count when it was filed. */
+    uint64_t stops; /* The parent's count of stops when the request was submitted. */
     cc_group_t formed;
 
     pthread_mutex_t lock;
-    const cc_poller_t *parent; /* Each is null once that side has let go. */
+    const cc_poller_t *parent; /* Each of these is null once that side has released the request. */
     const cc_poller_t *child;
     cc_failure_t failure;
 } cc_split_request_t;
 
-/* Opens the child's listeners, which the caller closes whatever the result. */
+/* It also opens the child's listeners, which the caller closes whatever the result. */
 ccomm_status_t cc_split_request_create(const cc_group_t *parent, const cc_split_params_t *split,
                                        const unsigned char peer_info[CC_PEER_INFO_BYTES],
                                        int listeners[CC_LISTENER_COUNT],
                                        cc_split_request_t **request);
 
-/* For one that was never filed. */
+/* Frees a request that was never submitted. */
 void cc_split_request_free(cc_split_request_t *request);
 
-/* Hands it to the parent, which may answer at once that it has stopped. */
+/* Hands the request to the parent. If the parent has stopped, the request fails at once. */
 void cc_split_request_submit(cc_split_request_t *request, bool is_split, uint64_t timeout,
                              int parent_rank, cc_message_queues_t *parent,
                              const cc_poller_t *child);
 
-/* The child's side. After CCOMM_OK, `group` has its rank, size, token and members. */
+/*
+ * The child calls these two. After CCOMM_OK from the first, `group` has its rank, size, token and
+ * members. The second releases the request, and cancels it if it is unanswered.
+ */
 ccomm_status_t cc_split_request_test(cc_split_request_t *request, cc_group_t *group);
 void cc_split_request_withdraw(cc_split_request_t *request);
 
@@ -95,11 +104,11 @@ typedef struct cc_split_server {
     const cc_group_t *group;
     cc_message_queues_t *queues;
     cc_list_t incoming_list;
-    cc_list_t ops;         /* Oldest first. */
-    cc_list_t rank_tables; /* Frames whose bodies are lent to visits. */
+    cc_list_t ops;         /* The oldest is first. */
+    cc_list_t rank_tables; /* Frames whose bodies the incoming connections are sending. */
     uint32_t shrinks;
 
-    /* The mailbox's, as they were at the start of this round. */
+    /* Copies of the message queues' fields, as they were at the start of this round. */
     uint32_t splits;
     uint64_t stops;
     bool stopped;
@@ -111,13 +120,13 @@ void cc_split_server_init(cc_split_server_t *server, const cc_group_t *group,
 void cc_split_server_serve(cc_split_server_t *server, const cc_poller_t *poller);
 void cc_split_server_watch(cc_split_server_t *server, cc_poller_t *poller);
 
-/* Whether an answer has yet to leave. */
+/* Returns whether an answer to another rank has yet to be sent. */
 bool cc_split_server_sending(const cc_split_server_t *server);
 
-/* After a round in which the mailbox was closing, which has ended every attempt. */
+/* Call this only after a round in which the bootstrap was closing, which ends every operation. */
 void cc_split_server_close(cc_split_server_t *server);
 
-/* Takes over the line, whose WELCOME is queued. Without memory it hangs up. */
+/* Takes over a socket whose WELCOME is queued. If memory runs out, it closes the socket. */
 void cc_split_incoming_open(cc_split_server_t *server, cc_framed_socket_t *sock, int rank);
 
 #endif

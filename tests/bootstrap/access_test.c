@@ -60,7 +60,10 @@ static void prepare(const job_t *job, rank_t *rank, int number)
         rank->config.address = job->ports.address;
 }
 
-/* In a range a stranger goes on dialling, and ranks of one process and size would take turns. */
+/*
+ * In a range of ports, a refused rank goes on dialling. It needs a size of its own, or the true
+ * rank of the same number in this process would wait for its turn.
+ */
 static void set_size(way_t way, int size)
 {
     if (way >= TORCHRUN)
@@ -98,7 +101,7 @@ static void count_warning(void *data, ccomm_log_level_t level, const char *messa
         atomic_fetch_add(&warnings, 1);
 }
 
-/* Returns when a root has refused the rank, or the rank's meeting has ended. */
+/* Returns when a root has refused the rank, or the rank's rendezvous has ended. */
 static void await_warning(const rank_t *rank)
 {
     while (atomic_load(&warnings) == 0 && cc_bootstrap_test(rank->bootstrap) == CCOMM_PENDING)
@@ -339,7 +342,7 @@ static void a_relay_cannot_alter_the_rank_table(void **state)
     ports_release(&job.ports);
 }
 
-/* Anybody can write these, since the key at an address is no secret. */
+/* Anybody can write these HELLOs, since the key of a fixed address is not secret. */
 static void hellos_of_other_attempts_and_versions_do_not_end_a_rendezvous(void **state)
 {
     (void)state;

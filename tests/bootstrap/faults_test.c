@@ -50,7 +50,7 @@ WRAP(int, pthread_create, EAGAIN, EAGAIN,
      (thread, options, run, argument))
 /* clang-format on */
 
-/* While set, no roster leaves, as if a large one had filled its socket. */
+/* While this is set, no rank table is sent, as if a large one had filled its socket. */
 static atomic_bool holds_rank_tables;
 static atomic_int rank_tables_held;
 

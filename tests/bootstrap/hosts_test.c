@@ -63,7 +63,7 @@ static int create_hosts(void **state)
     return 0;
 }
 
-/* Each test is another job, so that failed meetings do not count against later ones. */
+/* Each test is another job, so that a failed rendezvous does not count against later ones. */
 static int prepare_test(void **state)
 {
     static int restarts;

@@ -1,5 +1,4 @@
-/* An impostor is a program that takes the address of a rank that has ended. These tests play one.
- */
+/* These tests play an impostor: a program that takes the address of a rank that has ended. */
 #include <poll.h>
 #include <unistd.h>
 
@@ -139,7 +138,7 @@ static void an_impostor_cannot_answer_a_receive(void **state)
     }
 }
 
-/* The roster of a child of ranks 0 and 1. */
+/* Returns the rank table of a child of ranks 0 and 1. */
 static cc_writer_t write_rank_table(const cc_group_t *parent)
 {
     cc_split_args_t args[] = {{.member = parent->members[0]}, {.member = parent->members[1]}};

@@ -1,4 +1,4 @@
-/* The parsers, and the judgement of locality, without a meeting. */
+/* The parsers, the host probe and the numbering of nodes, without a rendezvous. */
 #include <unistd.h>
 
 #include "base/random.h"

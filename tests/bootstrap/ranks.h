@@ -23,12 +23,12 @@ typedef struct rank {
     cc_logger_t logger;
     cc_bootstrap_t *bootstrap;
 
-    atomic_int departures; /* The next three describe the first. */
+    atomic_int departures; /* The next three fields describe the first departure. */
     int departed_peer;
     cc_departure_t how;
     char reason[CC_MESSAGE_BYTES];
     atomic_int notices;
-    atomic_uint notice_sum; /* Of their tags and first words. */
+    atomic_uint notice_sum; /* The sum of the notices' tags and first words. */
 
     pthread_t thread;
     ccomm_status_t (*body)(struct rank *rank);
@@ -37,7 +37,10 @@ typedef struct rank {
 
 typedef ccomm_status_t (*rank_body_t)(rank_t *rank);
 
-/* Bound and not listening: dials are refused, no other program gets them, and a root can listen. */
+/*
+ * Ports that are bound but not listening. Dials to them are refused, no other program can get them,
+ * and a root can still listen there.
+ */
 typedef struct ports {
     int fds[16];
     int count;
@@ -54,7 +57,7 @@ void set_number(const char *name, long value);
 /* Sets variables given as "A=1 B=2". */
 void set_variables(const char *assignments);
 
-/* With `first` 0, any free ones. Returns false if they cannot be had. */
+/* If `first` is 0, it takes any free ports. Returns false if the ports cannot be had. */
 bool ports_reserve(ports_t *ports, const char *host, uint16_t first, int count);
 void ports_release(ports_t *ports);
 
@@ -91,7 +94,7 @@ pid_t rank_fork(rank_t *rank, rank_body_t body);
 void assert_child_succeeds(pid_t child);
 void kill_child(pid_t child);
 
-/* An id's thread ends a moment after its ranks have met. */
+/* It waits for the count to fall, because an id's thread ends a moment after its ranks have met. */
 void assert_falls_to(int (*count)(void), int baseline);
 
 #endif

@@ -449,7 +449,7 @@ static void stopping_ends_a_rendezvous_for_all(void **state)
         ports_t ports = reserve_port();
         rank_t *ranks = ranks_create(3, ports.address);
         start_all(ranks, 2);
-        /* Nothing shows that a rank has joined, short of the meeting's end. */
+        /* Only the end of the rendezvous would show that a rank has joined, so give it time. */
         cc_sleep(IMPATIENT);
         cc_bootstrap_stop(ranks[quitter].bootstrap, CC_PEER_ABORTED);
         assert_fails(cc_bootstrap_test(ranks[quitter].bootstrap), CCOMM_ERR_ABORTED, "aborted");

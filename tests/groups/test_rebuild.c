@@ -59,7 +59,7 @@ static void a_peer_that_leaves_at_any_step_of_set_up_is_lost(rank_t *rank)
     }
 }
 
-/* Forcing different links stands in for the refused call that a death causes. */
+/* Forcing different links stands in for the refused dial that a peer's death causes. */
 static void a_link_is_blamed_only_if_the_peer_outlives_its_failure(rank_t *rank)
 {
     check_fails(leave_after(rank, 3, CCOMM_LINK_DMA), CCOMM_ERR_PEER_LOST, "rank 0");

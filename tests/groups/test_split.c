@@ -184,7 +184,7 @@ static void a_death_fails_a_split_that_has_no_deadline(rank_t *rank)
     check_fails(finish(child), CCOMM_ERR_PEER_LOST, "rank 2 has died");
 }
 
-/* Rank 2 never calls, so only the ending can end it. */
+/* Rank 2 never calls the split, so only an abort or a destroy can end it. */
 static void end_a_split(rank_t *rank, ccomm_comm_t **ended, ccomm_comm_t **child,
                         ccomm_status_t (*ending)(ccomm_comm_t *))
 {

@@ -1,4 +1,6 @@
-/* One port whose requests go by dma or by tcp, as their memory allows. The ranks are the kernels.
+/*
+ * One port whose requests go by dma or by tcp, as their memory allows. Each rank's thread makes the
+ * calls that a kernel would.
  */
 #include <ccomm/device.h>
 

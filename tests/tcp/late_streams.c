@@ -6,7 +6,7 @@
 
 enum {
     MAX_HELD = 1 << 16,
-    /* Of 256 readings of the clock, after which the stream starts or stops. */
+    /* The stream starts or stops at about this many of every 256 readings of the clock. */
     CHANGES_OF_PACE = 12,
 };
 

@@ -1,5 +1,7 @@
-/* The link by itself, on one thread. The argument is cpu, gpu, or with the fake driver fake or
- * late. */
+/*
+ * Tests the link without a context, on one thread. The argument is cpu or gpu, or with the fake
+ * driver fake or late.
+ */
 #include <stdio.h>
 
 #include "tcp/late_streams.h"

@@ -95,7 +95,7 @@ static void flush_of_what_a_closed_peer_never_took_fails(void **state)
     assert_fails(flush(ends[0].queue), CCOMM_ERR_PEER_LOST, "rank 1");
 }
 
-/* Enough of them to borrow every shared buffer. */
+/* There are enough frozen peers to borrow every large chunk. */
 static void frozen_peers_hold_up_no_other_and_let_regions_close(void **state)
 {
     (void)state;

@@ -10,7 +10,7 @@ enum {
     PAIR_BUFFER_BYTES = 2 << 20
 };
 
-/* Tells whether the key is there, and where it belongs. */
+/* Returns whether the set holds `key`, and sets `*place` to the index at which it belongs. */
 static bool find(const cc_keyset_t *set, uint32_t key, size_t *place)
 {
     size_t low = 0;
@@ -72,7 +72,10 @@ void cc_tcp_close_sockets(cc_tcp_endpoint_t *endpoint)
 {
     if (endpoint->in_fd < 0)
         return;
-    /* A child that is being forked has a copy, which would keep a closed socket in the epoll. */
+    /*
+     * A child that is being forked has a copy of the descriptor, which would keep the socket in the
+     * epoll set after it is closed. So it is removed explicitly.
+     */
     watch(endpoint, EPOLL_CTL_DEL, endpoint->in_fd, 0);
     if (endpoint->out_fd != endpoint->in_fd) {
         watch(endpoint, EPOLL_CTL_DEL, endpoint->out_fd, 0);
@@ -209,7 +212,7 @@ ccomm_status_t cc_tcp_alloc_buffers(cc_tcp_endpoint_t *endpoint)
         return status;
     }
     endpoint->buffers->rx.chunk = endpoint->buffers->rx.own[0];
-    /* Unlike TCP's, a socket pair's buffer does not grow by itself. */
+    /* The send buffer of a socket pair does not grow by itself, as that of a TCP socket does. */
     if (endpoint->is_local)
         setsockopt(endpoint->out_fd, SOL_SOCKET, SO_SNDBUF, &(int){PAIR_BUFFER_BYTES}, sizeof(int));
     return CCOMM_OK;

@@ -1,10 +1,13 @@
 /*
- * What travels on a socket after the greetings: frames of a header, a payload, and zeros up to a
- * whole word. Each end numbers its requests from 1, and the other takes them in order.
+ * The tcp link's wire protocol. The bootstrap has already authenticated the socket.
  *
- * A GET is a question, and has one ANSWER, in order. That also says that all earlier requests have
- * landed, so a flush is a GET of no bytes. A receiver holds every open question, and so never needs
- * to send in order to receive.
+ * A frame is a header, a payload, and zeros up to a whole word. PUT, PACKETS, VALUE and GET are
+ * requests. Each end numbers its requests from 1, and the other end performs them in that order.
+ *
+ * Only a GET gets a response. Responses come in order, and each also shows that all earlier
+ * requests have landed, so a flush is a GET of no bytes. A receiver has room for all the GETs that
+ * its peer may have open. It therefore never has to send in order to go on receiving, and two ends
+ * with full sockets cannot deadlock.
  */
 #ifndef CC_LINKS_TCP_FRAME_H
 #define CC_LINKS_TCP_FRAME_H
@@ -23,9 +26,9 @@ typedef enum cc_tcp_type {
     CC_TCP_PACKETS,
     CC_TCP_VALUE,
     CC_TCP_GET,
-    CC_TCP_GET_RESPONSE, /* A refused GET has one too, without the bytes. */
-    CC_TCP_REFUSAL,      /* Repeats a request's fields. The queue's later requests are ignored. */
-    CC_TCP_CLOSE,        /* `value` is the last request that landed. */
+    CC_TCP_GET_RESPONSE, /* It may take several frames. For a refused GET it has no bytes. */
+    CC_TCP_REFUSAL, /* It repeats the refused request. That queue's later requests are ignored. */
+    CC_TCP_CLOSE,   /* The sender is leaving. `value` is the last request that landed. */
 } cc_tcp_type_t;
 
 typedef enum cc_tcp_access {
@@ -41,12 +44,16 @@ typedef struct cc_tcp_frame {
     uint32_t key;
     uint32_t bytes;
     uint64_t offset;
-    uint64_t value; /* In a REFUSAL the verdict, and in an ANSWER the number of its question. */
+    /*
+     * The word of a VALUE, the cc_tcp_access_t of a REFUSAL, or the number of the GET that a
+     * GET_RESPONSE belongs to.
+     */
+    uint64_t value;
 } cc_tcp_frame_t;
 
 void cc_tcp_frame_encode(const cc_tcp_frame_t *frame, unsigned char header[CC_TCP_HEADER_BYTES]);
 
-/* False for what no version of this link sends. */
+/* Returns false for a header that this link would never send. */
 bool cc_tcp_frame_parse(const unsigned char header[CC_TCP_HEADER_BYTES], cc_tcp_frame_t *frame);
 
 static inline uint32_t cc_tcp_payload_bytes(const cc_tcp_frame_t *frame)

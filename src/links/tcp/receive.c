@@ -8,13 +8,18 @@
 #include "links/tcp/send.h"
 
 enum {
-    /* From here on, a system call of its own costs a payload less than a copy does. */
+    /*
+     * A payload of this size or more is read straight into its target, because an extra system call
+     * then costs less than a copy.
+     */
     FEWEST_DIRECT_BYTES = 16 << 10,
-    /* What is read beyond such a payload, which is likely to be the start of another. */
+    /* How much is read beyond such a payload. It is little, since another large one may follow. */
     LOOKAHEAD_BYTES = 1024,
     FEWEST_FREE_BYTES = 4096,
     MAX_REFUSED_QUEUES = 1 << 16,
 };
+
+/* Checks of the peer's requests. */
 
 static void refuse(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *request,
                    cc_tcp_access_t result)
@@ -51,7 +56,10 @@ static cc_tcp_access_t check_access(const cc_region_t *region, const cc_tcp_fram
     return in_words && bits % CC_TCP_WORD_BYTES != 0 ? CC_TCP_MISALIGNED : CC_TCP_ALLOWED;
 }
 
-/* The region that a request may use. Otherwise null, and its queue is refused. */
+/*
+ * Returns the region that a request names, if the request may use it. Otherwise it returns null,
+ * and refuses this and all later requests of the same queue.
+ */
 static cc_region_t *authorize(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *request)
 {
     if (cc_keyset_has(&endpoint->buffers->refused_queues, request->queue))
@@ -66,6 +74,8 @@ static cc_region_t *authorize(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t 
     refuse(endpoint, request, result);
     return NULL;
 }
+
+/* Gets and flushes that this end issues. */
 
 static cc_tcp_pending_read_t *pending_read_at(cc_tcp_endpoint_t *endpoint, uint32_t position)
 {
@@ -96,6 +106,7 @@ uint32_t cc_tcp_issue_read(cc_tcp_endpoint_t *endpoint, cc_tcp_frame_t frame, cc
     return issued;
 }
 
+/* Sends a GET of no bytes, if a queue waits for a request that no earlier GET covers. */
 static bool issue_flush(cc_tcp_endpoint_t *endpoint)
 {
     if (endpoint->wanted <= endpoint->buffers->reads.last_number ||
@@ -106,13 +117,13 @@ static bool issue_flush(cc_tcp_endpoint_t *endpoint)
     return true;
 }
 
-/* These two enclose an answer's payload. The first says where it goes. */
+/* Checks a response's header against the oldest open GET, and says where the payload goes. */
 static void begin_response(cc_tcp_endpoint_t *endpoint)
 {
     const cc_tcp_reads_t *reads = &endpoint->buffers->reads;
     cc_tcp_rx_t *rx = &endpoint->buffers->rx;
     const cc_tcp_pending_read_t *entry = pending_read_at(endpoint, reads->responded);
-    /* The refusal of a get comes first, and takes its target away. */
+    /* A response may lack its bytes only after a REFUSAL, which has cleared the target. */
     if (reads->responded == reads->issued || rx->frame.value != entry->number ||
         rx->frame.bytes > entry->bytes || (rx->frame.bytes == 0 && entry->target)) {
         cc_tcp_protocol_error(endpoint, "an answer that fits no question");
@@ -134,6 +145,10 @@ static void end_response(cc_tcp_endpoint_t *endpoint)
     reads->responded += entry->bytes == 0 || rx->frame.bytes == 0;
 }
 
+/*
+ * The peer's CLOSE completes the requests that had landed there, but only up to the first get that
+ * still lacks its response.
+ */
 static void handle_close(cc_tcp_endpoint_t *endpoint, uint64_t landed)
 {
     const cc_tcp_reads_t *reads = &endpoint->buffers->reads;
@@ -181,11 +196,13 @@ void cc_tcp_abandon_gets(cc_tcp_endpoint_t *endpoint, const cc_tcp_queue_t *queu
     }
 }
 
+/* Gets and flushes that the peer issues. */
+
 static void handle_get(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
 {
     cc_tcp_reads_t *reads = &endpoint->buffers->reads;
     const cc_tcp_rx_t *rx = &endpoint->buffers->rx;
-    /* Judged now as well, so that a refusal stops the requests that follow. */
+    /* The GET is checked now as well as later, so that a refusal stops the requests behind it. */
     if (frame->bytes > 0)
         authorize(endpoint, frame);
     if (reads->received - reads->served == CC_TCP_MAX_READS)
@@ -195,7 +212,10 @@ static void handle_get(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
             .frame = *frame, .number = rx->requests + 1, .ticket = rx->ticket};
 }
 
-/* No answer may pass a refusal, or the peer would take the refused request for landed. */
+/*
+ * Returns whether every REFUSAL is queued. No response may overtake one, or the peer would conclude
+ * that the refused request had landed.
+ */
 static bool queue_refusals(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_buffers_t *buffers = endpoint->buffers;
@@ -205,7 +225,10 @@ static bool queue_refusals(cc_tcp_endpoint_t *endpoint)
     return true;
 }
 
-/* Tells whether the whole answer is queued. The region is looked up each time, as it may close. */
+/*
+ * Returns whether the whole response is queued. The region is looked up on every call, because it
+ * may be closed between two parts of a response.
+ */
 static bool respond(cc_tcp_endpoint_t *endpoint, cc_tcp_incoming_read_t *incoming)
 {
     if (!cc_copier_await(&endpoint->link->copier, incoming->ticket))
@@ -251,7 +274,10 @@ void cc_tcp_rx_drop_region(cc_tcp_endpoint_t *endpoint, const cc_region_t *regio
         refuse(endpoint, &rx->frame, CC_TCP_UNKNOWN_KEY);
 }
 
-/* False if the CPU would overtake the stream. */
+/*
+ * Returns false if the store must wait. A value for host memory is stored by the CPU, which must
+ * not overtake the earlier copies on the stream.
+ */
 static bool store_value(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *frame)
 {
     cc_tcp_rx_t *rx = &endpoint->buffers->rx;
@@ -279,7 +305,7 @@ static void handle_refusal(cc_tcp_endpoint_t *endpoint, const cc_tcp_frame_t *fr
     }
 }
 
-/* False if it must be tried again. */
+/* Returns false if the frame must be tried again later. */
 static bool begin_frame(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_rx_t *rx = &endpoint->buffers->rx;
@@ -307,6 +333,8 @@ static bool begin_frame(cc_tcp_endpoint_t *endpoint)
     }
     return true;
 }
+
+/* Parsing the stream. */
 
 static bool is_within_frame(const cc_tcp_rx_t *rx)
 {
@@ -395,7 +423,10 @@ static bool take_frames(cc_tcp_endpoint_t *endpoint)
     return took;
 }
 
-/* What is unparsed is less than a header, and moves along. */
+/*
+ * Continues at the front of `chunk`, which may be the current one. The unparsed bytes are fewer
+ * than a header, and are moved there.
+ */
 static void restart_in(cc_tcp_endpoint_t *endpoint, cc_chunk_t *chunk)
 {
     cc_tcp_link_t *link = endpoint->link;
@@ -410,7 +441,11 @@ static void restart_in(cc_tcp_endpoint_t *endpoint, cc_chunk_t *chunk)
     rx->chunk = chunk;
 }
 
-/* False if the device has yet to read all the chunks that could be used. */
+/*
+ * Chooses the chunk for the next read: a large one for a long payload into GPU memory, and
+ * otherwise a small one. Returns false if the device is still reading every chunk that could be
+ * used.
+ */
 static bool make_room(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_link_t *link = endpoint->link;
@@ -449,7 +484,10 @@ static size_t next_congruent(size_t position, size_t taken)
     return position + (taken - position) % CC_TCP_WORD_BYTES;
 }
 
-/* Reads a payload straight into host memory, and what follows it into the chunk, which is empty. */
+/*
+ * Reads a payload straight into its target in host memory. Whatever follows the payload goes into
+ * the chunk, which holds nothing unparsed.
+ */
 static ssize_t read_direct(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_rx_t *rx = &endpoint->buffers->rx;
@@ -493,7 +531,7 @@ bool cc_tcp_receive(cc_tcp_endpoint_t *endpoint)
     cc_tcp_rx_t *rx = &endpoint->buffers->rx;
     if (rx->waits_for_device)
         return take_frames(endpoint);
-    /* Making room also gives back a large chunk that a quiet peer no longer needs. */
+    /* This comes first, because it also returns a large chunk that an idle peer no longer needs. */
     if (!make_room(endpoint) || !endpoint->readable)
         return false;
     endpoint->readable = false;

@@ -7,9 +7,9 @@
 #include "base/socket.h"
 
 enum {
-    /* Slots that transfers leave free, so that they cannot hold up a flush. */
+    /* Transfers leave this many slots of the ring free, so that they cannot hold up a flush. */
     CONTROL_FRAMES = 8,
-    /* More would only lengthen the wait of the other queues. */
+    /* Queueing more payload than this would only make the other queues wait longer. */
     MAX_PAYLOAD_BYTES = 4 * CC_TCP_MAX_PAYLOAD,
     MAX_BORROWED_CHUNKS = 4,
     PARTS_PER_FRAME = 3,
@@ -46,6 +46,7 @@ void cc_tcp_turn_end(cc_tcp_endpoint_t *endpoint, const void *sender, bool found
     endpoint->buffers->tx.next_sender_retried = found_no_room;
 }
 
+/* Returns an empty chunk, which is a large one if the payload needs it and one is free, or null. */
 static cc_chunk_t *next_chunk(cc_tcp_endpoint_t *endpoint, uint32_t bytes)
 {
     cc_tcp_link_t *link = endpoint->link;
@@ -64,7 +65,10 @@ static cc_chunk_t *next_chunk(cc_tcp_endpoint_t *endpoint, uint32_t bytes)
     return NULL;
 }
 
-/* Shortens the frame to the room that there is. */
+/*
+ * Starts to copy a payload from GPU memory into a chunk, and shortens the frame if the chunk is
+ * smaller. Returns false if no chunk is free.
+ */
 static bool stage(cc_tcp_endpoint_t *endpoint, cc_tcp_tx_frame_t *outgoing, cc_region_t *source,
                   uint64_t offset)
 {
@@ -88,6 +92,7 @@ static bool stage(cc_tcp_endpoint_t *endpoint, cc_tcp_tx_frame_t *outgoing, cc_r
     return true;
 }
 
+/* Merges a put into the last frame, if both their sources and their targets are adjacent. */
 static bool extend_last(cc_tcp_tx_t *tx, const cc_tcp_tx_frame_t *next)
 {
     uint32_t untouched = tx->tail - tx->head - (tx->sent_of_head > 0);
@@ -133,6 +138,7 @@ bool cc_tcp_tx_reads_region(const cc_tcp_tx_t *tx, const cc_region_t *region)
     return false;
 }
 
+/* The arguments of one sendmsg(). */
 typedef struct batch {
     unsigned char headers[CC_TCP_TX_FRAMES][CC_TCP_HEADER_BYTES];
     struct iovec parts[PARTS_PER_FRAME * CC_TCP_TX_FRAMES];
@@ -158,7 +164,7 @@ static void gather_part(send_batch_t *batch, const void *data, size_t bytes)
     batch->count++;
 }
 
-/* Up to the first frame whose payload is still leaving the GPU. */
+/* Collects the queued frames, up to the first whose payload has not yet left the GPU. */
 static void gather(cc_tcp_endpoint_t *endpoint, send_batch_t *batch)
 {
     static const char zeros[CC_TCP_WORD_BYTES];
@@ -180,8 +186,9 @@ static void gather(cc_tcp_endpoint_t *endpoint, send_batch_t *batch)
 }
 
 /*
- * What frees a source of packets is a packet from the peer, which ThreadSanitizer does not take for
- * an order. It would report the read by libc's sendmsg() in users' correct programs.
+ * A kernel may reuse the source of its packets once it has seen a packet from the peer, but
+ * ThreadSanitizer does not count that as synchronization. If packets went through libc's sendmsg(),
+ * which it intercepts, it would report races in users' correct programs.
  */
 static ssize_t send_batch(int fd, send_batch_t *batch)
 {
@@ -208,14 +215,14 @@ static void advance(cc_tcp_endpoint_t *endpoint, size_t sent)
 bool cc_tcp_send(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_tx_t *tx = &endpoint->buffers->tx;
-    /* A port that has stopped does not come back for its turn. */
+    /* A port that has stopped never retries, so a sender that does not retry loses its turn. */
     if (!tx->next_sender_retried)
         tx->next_sender = NULL;
     tx->next_sender_retried = false;
     if (tx->head == tx->tail || endpoint->blocked || endpoint->cannot_send)
         return false;
 
-    /* Asked for now, the last copy's ticket comes while the earlier frames are being sent. */
+    /* Awaiting the last copy now lets its ticket arrive while the earlier frames are being sent. */
     if (tx->filling)
         cc_copier_await(&endpoint->link->copier, tx->filling->ticket);
     send_batch_t batch;

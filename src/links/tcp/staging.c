@@ -112,7 +112,7 @@ bool cc_copier_busy(cc_copier_t *copier, uint64_t now)
 {
     if (cc_copier_peek(copier, copier->marked) || !is_healthy(copier))
         return false;
-    /* A stream that has failed would never store the ticket. */
+    /* A stream that has failed would never store the ticket, so ask the driver now and then. */
     if (now >= copier->next_check) {
         copier->next_check = now + STREAM_CHECK_INTERVAL;
         ccomm_status_t status = cc_stream_test(copier->stream);
@@ -162,7 +162,7 @@ ccomm_status_t cc_chunk_pool_grow(cc_chunk_pool_t *pool, cc_device_t *device)
     }
     cc_list_append(&pool->slabs, &slab->node);
     for (size_t i = 0; i < SLAB_CHUNKS; i++) {
-        /* Adding the size keeps the ids of two pools apart. */
+        /* Adding the chunk size keeps the ids of the two pools distinct. */
         slab->chunks[i] = (cc_chunk_t){.pool = pool,
                                        .data = slab->buffer->host + i * bytes,
                                        .device_data = slab->buffer->address + i * bytes,
@@ -173,7 +173,7 @@ ccomm_status_t cc_chunk_pool_grow(cc_chunk_pool_t *pool, cc_device_t *device)
     return CCOMM_OK;
 }
 
-/* The one given back last is the likeliest to be in a cache. */
+/* The search starts at the chunk that came back last, which is the likeliest to be in a cache. */
 cc_chunk_t *cc_chunk_pool_get(cc_chunk_pool_t *pool, cc_copier_t *copier)
 {
     for (cc_list_t *node = pool->idle.previous; node != &pool->idle; node = node->previous) {

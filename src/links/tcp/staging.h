@@ -1,4 +1,15 @@
-/* Copies to and from GPU memory, and the host buffers that they pass through. */
+/*
+ * How the tcp link moves bytes between a socket and GPU memory: through chunks of pinned host
+ * memory.
+ *
+ * The copier queues the copies and stores, in order, on one stream. Each returns a ticket, which is
+ * a sequence number. When somebody awaits a ticket, the copier has the stream store it in pinned
+ * memory, where the CPU can poll it without calling the driver. Ticket 0 is always reached. After a
+ * failure nothing more is queued, so that no signal can follow a copy that was lost.
+ *
+ * Chunks come from two pools. An endpoint keeps a few small chunks, which are enough for any
+ * transfer, and borrows large ones for speed. So a stalled peer cannot hold up another.
+ */
 #ifndef CC_LINKS_TCP_STAGING_H
 #define CC_LINKS_TCP_STAGING_H
 
@@ -6,9 +17,13 @@
 #include "links/link.h"
 #include "links/merge.h"
 
-/* It starts zeroed, and on the CPU stays so. */
+/* A zeroed copier is closed. On the CPU it is never opened. */
 typedef struct cc_copier {
     cc_stream_t *stream;
+    /*
+     * The stream stores tickets in `marker`. `marked` is the last whose store was queued, and
+     * `reached` is the last that was seen there.
+     */
     cc_buffer_t *marker;
     uint64_t marked;
     uint64_t reached;
@@ -19,27 +34,36 @@ typedef struct cc_copier {
     cc_failure_t failure;
 } cc_copier_t;
 
-/* Does nothing if it is open. */
+/* Does nothing if the copier is already open. */
 ccomm_status_t cc_copier_open(cc_copier_t *copier, cc_device_t *device);
 void cc_copier_close(cc_copier_t *copier, cc_usage_t usage);
 
-/* Both return a ticket. Copies gather, to be merged, until any other call but a peek. */
+/*
+ * The first two return a ticket. Copies are collected so that adjacent ones can be merged. They
+ * reach the stream at the next store or submit, or when their ticket is awaited.
+ */
 uint64_t cc_copier_copy(cc_copier_t *copier, cc_region_t *region, uint32_t chunk_id, void *to,
                         const void *from, size_t bytes);
 uint64_t cc_copier_store(cc_copier_t *copier, cc_region_t *region, void *word, uint64_t value);
 void cc_copier_submit(cc_copier_t *copier);
 
-/* Both tell whether the ticket was reached. Without a call of the second it may never be. */
+/*
+ * Both return whether the ticket has been reached, without blocking. Only the second asks the
+ * stream to store it, so a ticket that is only peeked at may never be reached.
+ */
 bool cc_copier_peek(cc_copier_t *copier, uint64_t ticket);
 bool cc_copier_await(cc_copier_t *copier, uint64_t ticket);
 
-/* Blocks briefly for the ticket. A stream that stays stuck is waited for only once. */
+/*
+ * Blocks for a short time until the ticket is reached, and returns whether it was. A stream that
+ * stays stuck is waited for only once.
+ */
 bool cc_copier_finish(cc_copier_t *copier, uint64_t ticket);
 
-/* Tells whether an awaited ticket is outstanding, and now and then looks for a failure. */
+/* Returns whether an awaited ticket is outstanding. It also checks the stream for a failure. */
 bool cc_copier_busy(cc_copier_t *copier, uint64_t now);
 
-/* That of the last work on the region. */
+/* Returns the ticket of the last copy or store that touched the region. */
 static inline uint64_t cc_copier_ticket_of(const cc_region_t *region)
 {
     return (uintptr_t)region->link_data[CCOMM_LINK_TCP];
@@ -49,12 +73,12 @@ typedef struct cc_chunk {
     cc_list_t node;
     struct cc_chunk_pool *pool;
     char *data;
-    char *device_data; /* The same bytes, as the GPU's copies reach them. */
+    char *device_data; /* The same bytes, at the address that the GPU uses. */
     uint32_t id;
     uint32_t bytes;
-    uint32_t used;   /* By the outbox, as is the next. */
-    uint32_t frames; /* Unsent ones whose payload is here. */
-    uint64_t ticket; /* Of the last copy from or to it. */
+    uint32_t used;   /* When sending, how many bytes have been filled. */
+    uint32_t frames; /* When sending, how many unsent frames have their payload here. */
+    uint64_t ticket; /* The ticket of the last copy from or to this chunk. */
 } cc_chunk_t;
 
 typedef struct cc_chunk_pool {
@@ -66,14 +90,14 @@ typedef struct cc_chunk_pool {
 
 void cc_chunk_pool_init(cc_chunk_pool_t *pool, uint32_t chunk_bytes);
 
-/* Every chunk must be idle. The pool can grow again. */
+/* Frees the pool's memory. Every chunk must have been put back. The pool can grow again. */
 void cc_chunk_pool_empty(cc_chunk_pool_t *pool, cc_usage_t usage);
 ccomm_status_t cc_chunk_pool_grow(cc_chunk_pool_t *pool, cc_device_t *device);
 
-/* Null if no chunk is idle, and finished with by the device. */
+/* Returns an idle chunk with which the device has finished, or null if there is none. */
 cc_chunk_t *cc_chunk_pool_get(cc_chunk_pool_t *pool, cc_copier_t *copier);
 
-/* Ignores null. */
+/* Returns a chunk to its pool, and ignores null. */
 void cc_chunk_pool_put(cc_chunk_t *chunk, cc_copier_t *copier);
 
 #endif

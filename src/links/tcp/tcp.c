@@ -1,6 +1,12 @@
 /*
- * The link's sweep. An endpoint with recent traffic is hot, and is served every time. The others
- * cost one system call for all of them, now and then.
+ * The tcp link's operations: opening endpoints and queues, posting, progress, and regions.
+ *
+ * To connect, the lower rank offers a challenge, with which the higher rank dials it through the
+ * bootstrap (see bootstrap/link_sockets.h). For a standby, the lower rank offers one end of a
+ * socket pair instead.
+ *
+ * Each call of progress() is a sweep. An endpoint with recent traffic is active, and every sweep
+ * serves it. All the idle endpoints together cost one epoll_wait() now and then.
  */
 #include "links/tcp/tcp.h"
 
@@ -16,11 +22,11 @@
 
 #define IDLE_TIMEOUT (50 * CC_MILLISECOND)
 #define IDLE_POLL_INTERVAL (100 * CC_MICROSECOND)
-/* While no endpoint is expected to carry anything. */
+/* The interval while no endpoint has buffers, so that none is expected to carry anything. */
 #define SILENT_POLL_INTERVAL CC_MILLISECOND
 
 enum {
-    /* Up to this many sockets are read blindly, which saves a system call on arrival. */
+    /* Up to this many active sockets are read without asking epoll, which saves a system call. */
     MAX_READ_WITHOUT_POLL = 2,
     EVENTS_PER_POLL = 64,
     LAST_READS = 64,
@@ -49,7 +55,7 @@ static ccomm_status_t tcp_open(const cc_link_params_t *params, cc_link_t **opene
 
 static cc_usage_t empty_pools(cc_tcp_link_t *link)
 {
-    /* Each chunk's last copy was awaited when it came back to its pool. */
+    /* Each chunk's last copy was awaited when it was put back, so `marked` covers them all. */
     cc_usage_t usage =
         cc_copier_peek(&link->copier, link->copier.marked) ? CC_IDLE : CC_TRANSFERS_PENDING;
     cc_chunk_pool_empty(&link->small_chunks, usage);
@@ -72,7 +78,10 @@ static void tcp_close(cc_link_t *base)
     free(link);
 }
 
-/* The peer may be about to flush what this rank has already seen arrive. */
+/*
+ * Tells the peer which of its requests have landed. This rank may leave as soon as it has seen a
+ * signal, and the peer's later flush of that signal must still succeed.
+ */
 static void send_close_frame(cc_tcp_endpoint_t *endpoint)
 {
     cc_tcp_buffers_t *buffers = endpoint->buffers;
@@ -87,7 +96,9 @@ static void send_close_frame(cc_tcp_endpoint_t *endpoint)
     endpoint->blocked = false;
     cc_tcp_send(endpoint);
 
-    /* Closing with unread bytes resets the connection, which discards what has not left yet. */
+    /*
+     * Closing a socket with unread bytes resets it, which would discard the CLOSE if it is unsent.
+     */
     char unread[16 << 10];
     for (int i = 0; i < LAST_READS; i++)
         if (cc_socket_receive(endpoint->in_fd, unread, sizeof unread) <= 0)
@@ -200,7 +211,7 @@ static ccomm_status_t tcp_queue_open(cc_endpoint_t *base, const cc_link_queue_pa
     (void)params;
     (void)offer;
     cc_tcp_endpoint_t *endpoint = (cc_tcp_endpoint_t *)base;
-    /* The peer sends nothing before a queue is open at both ends, so this is early enough. */
+    /* The peer sends nothing until a queue is open at both ends, so this is early enough. */
     ccomm_status_t status = cc_tcp_take_socket(endpoint);
     if (status == CCOMM_PENDING)
         return cc_fail(CCOMM_ERR_LINK, "rank %d has not made its tcp connection", endpoint->peer);
@@ -218,7 +229,7 @@ static ccomm_status_t tcp_queue_open(cc_endpoint_t *base, const cc_link_queue_pa
     return CCOMM_OK;
 }
 
-/* The device never touches a queue's own memory, and deregister_mr() answers for the regions. */
+/* The device never touches a queue's own memory, and deregister_mr() reports on the regions. */
 static cc_usage_t tcp_queue_close(cc_link_queue_t *base)
 {
     cc_tcp_queue_t *queue = (cc_tcp_queue_t *)base;
@@ -250,7 +261,10 @@ static ccomm_status_t check_queue(const cc_tcp_queue_t *queue)
     return CCOMM_OK;
 }
 
-/* Whether it waits for answers, and not for room. */
+/*
+ * Returns whether the transfer must wait for responses, as opposed to room. A value waits for the
+ * queue's earlier gets, because it may tell the peer that their sources can be overwritten.
+ */
 static bool awaits_peer(const cc_tcp_queue_t *queue, const cc_transfer_t *transfer)
 {
     const cc_tcp_endpoint_t *endpoint = endpoint_of(queue);
@@ -259,7 +273,9 @@ static bool awaits_peer(const cc_tcp_queue_t *queue, const cc_transfer_t *transf
     return transfer->operation == CC_VALUE && queue->last_get > endpoint->completed;
 }
 
-/* Returns how many more bytes it took. */
+/*
+ * Queues the next part of a transfer, of which `done` bytes are queued. Returns that part's size.
+ */
 static uint32_t post_piece(cc_tcp_queue_t *queue, const cc_transfer_t *transfer, uint64_t done)
 {
     static const cc_tcp_type_t types[] = {[CC_PUT] = CC_TCP_PUT,
@@ -293,7 +309,7 @@ static ccomm_status_t tcp_post(cc_link_queue_t *base, const cc_transfer_t *trans
         status = cc_tcp_alloc_buffers(endpoint);
     if (status != CCOMM_OK)
         return status;
-    /* The failure then shows in poll(), after all that did complete. */
+    /* While requests are outstanding, poll() reports the failure after those that did complete. */
     if (cc_tcp_has_failed(endpoint))
         return base->completed == base->posted ? cc_failure_raise(&endpoint->failure) : CCOMM_OK;
     if (!cc_tcp_turn_begin(endpoint, queue))
@@ -344,7 +360,10 @@ static void note_event(cc_tcp_endpoint_t *endpoint, uint32_t events)
         cc_tcp_set_blocked(endpoint, false);
     endpoint->readable |= events != EPOLLOUT;
 
-    /* Either a silent peer has left, or it could not map a region that seemed mappable. */
+    /*
+     * An endpoint without buffers expected no traffic. Either its peer has left, or the peer could
+     * not map a region that seemed mappable, and is now sending.
+     */
     char first;
     if (!endpoint->buffers && recv(endpoint->in_fd, &first, 1, MSG_PEEK) <= 0) {
         cc_tcp_fail(endpoint, cc_fail(CCOMM_ERR_PEER_LOST, "rank %d has left", endpoint->peer));
@@ -394,7 +413,9 @@ static bool serve(cc_tcp_endpoint_t *endpoint)
     return worked;
 }
 
-/* Whatever it does next, an event on its socket will come first. */
+/*
+ * An endpoint may become idle once it has no work left that an event on its socket would not bring.
+ */
 static bool can_deactivate(const cc_tcp_endpoint_t *endpoint)
 {
     const cc_tcp_buffers_t *buffers = endpoint->buffers;
@@ -437,7 +458,11 @@ static bool tcp_progress(cc_link_t *base, bool about_to_sleep)
     if ((about_to_sleep && !is_silent(link)) || link->polls_every_sweep ||
         link->now >= link->next_poll)
         poll_sockets(link);
-    /* Nothing would end a sleep when the device gets there. Asked first, so that none is missed. */
+    /*
+     * Nothing wakes the progress thread when the device reaches a ticket, so it must stay awake
+     * while one is outstanding. This is read before the sweep, so that no ticket's arrival is
+     * missed.
+     */
     bool stays_awake = cc_copier_busy(&link->copier, link->now);
     uint64_t marked = link->copier.marked;
     bool worked = serve_active(link);
@@ -451,7 +476,9 @@ static ccomm_status_t tcp_register_mr(cc_link_t *link, cc_region_t *region)
     return CCOMM_OK;
 }
 
-/* Equips a standby now, because creating a stream can block once a kernel is waiting. */
+/*
+ * Allocates a standby's buffers now, because creating a stream can block once a kernel is waiting.
+ */
 static ccomm_status_t expect_traffic(cc_tcp_endpoint_t *endpoint)
 {
     endpoint->needed = true;
@@ -484,7 +511,7 @@ static bool endpoint_deregister(cc_tcp_endpoint_t *endpoint, const cc_region_t *
     cc_tcp_rx_drop_region(endpoint, region);
     if (!cc_tcp_tx_reads_region(&endpoint->buffers->tx, region))
         return true;
-    /* A frame that has been promised cannot be taken out of the stream. */
+    /* A frame that is already queued cannot be withdrawn, so only closing the socket stops it. */
     if (force)
         cc_tcp_fail(endpoint, cc_fail(CCOMM_ERR_LINK,
                                       "a region was closed while rank %d was not taking its bytes, "

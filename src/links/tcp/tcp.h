@@ -1,4 +1,6 @@
-/* The link for all that no other carries: a stream socket to each peer, served by the proxy. */
+/*
+ * The link of last resort. It has a stream socket to each peer, which the progress thread serves.
+ */
 #ifndef CC_LINKS_TCP_TCP_H
 #define CC_LINKS_TCP_TCP_H
 
