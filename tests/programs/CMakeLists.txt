@@ -49,5 +49,5 @@ include(Diagnosis.cmake)
 
 foreach(test gives_each_peer_its_best drops_wrong_results_of_nccl_tests goes_on_after_a_peer_hangs)
     ccomm_test(peers.${test} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/peers.sh ${test}
-               ${PROJECT_SOURCE_DIR}/bench/peers/compare)
+               ${PROJECT_SOURCE_DIR}/tools/bench/peers/compare)
 endforeach()

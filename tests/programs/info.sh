@@ -79,7 +79,7 @@ lists_every_setting() {
     grep -rhoE '[({]"CCOMM_[A-Z_]+"[,)]' "$sources" | tr -d '({",)' | sort -u >"$work/names"
     expect_text "$work/names" CCOMM_COLL_BLOCKS
     while read -r name; do
-        grep -q "\"$name\"" "$out" || fail "add $name to other_settings in info/environment.c"
+        grep -q "\"$name\"" "$out" || fail "add $name to other_settings in tools/info/environment.c"
     done <"$work/names"
 }
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tests of bench/peers/compare. MPS, mpirun and the measuring programs are faked, as they need a GPU.
+# Tests of tools/bench/peers/compare. MPS, mpirun and the measuring programs are faked, as they need a GPU.
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
 command -v python3 >/dev/null || skip "python3 is not installed"

@@ -47,7 +47,7 @@ run_against(fake_verbs verbs-fake-channels CCOMM_LINK=verbs CCOMM_VERBS_QUEUE_DE
 ccomm_test(verbs-fake-adaptive COMMAND test_channels --scale 10 /port)
 run_against(fake_verbs verbs-fake-adaptive CCOMM_LINK=verbs CCOMM_VERBS_ADAPTIVE_ROUTING=1)
 
-ccomm_test_program(verbs-proxy-cost ${PROJECT_SOURCE_DIR}/bench/verbs/proxy_cost.c)
+ccomm_test_program(verbs-proxy-cost ${PROJECT_SOURCE_DIR}/tools/bench/verbs/proxy_cost.c)
 target_link_libraries(verbs-proxy-cost PRIVATE ccomm_static ${CMAKE_DL_LIBS})
 target_compile_definitions(verbs-proxy-cost PRIVATE FAKE_VERBS_PATH="$<TARGET_FILE:fake_verbs>")
 target_link_options(fake_verbs PRIVATE LINKER:-soname,libibverbs.so.1)
