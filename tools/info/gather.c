@@ -18,8 +18,8 @@ enum {
     LONGEST_CELL = 4 * CC_MESSAGE_BYTES,
 };
 
-static ccomm_status_t receive_patiently(info_rank_t *rank, int peer, uint32_t tag, void *data,
-                                        size_t bytes, int tries)
+static ccomm_status_t receive_with_retries(info_rank_t *rank, int peer, uint32_t tag, void *data,
+                                           size_t bytes, int tries)
 {
     ccomm_status_t status;
     do
@@ -81,7 +81,8 @@ static void move_rows(info_report_t *from, info_report_t *to)
 static ccomm_status_t take_report(info_rank_t *rank, int peer)
 {
     uint32_t bytes;
-    ccomm_status_t status = receive_patiently(rank, peer, LENGTH_TAG, &bytes, sizeof bytes, TRIES);
+    ccomm_status_t status =
+        receive_with_retries(rank, peer, LENGTH_TAG, &bytes, sizeof bytes, TRIES);
     if (status != CCOMM_OK)
         return status;
     unsigned char *data = info_allocate(bytes, 1);
@@ -100,20 +101,20 @@ static ccomm_status_t take_report(info_rank_t *rank, int peer)
     return status;
 }
 
-void info_gather(info_rank_t *rank)
+void info_gather_reports(info_rank_t *rank)
 {
     for (int peer = 1; peer < rank->size; peer++)
         if (take_report(rank, peer) != CCOMM_OK)
             info_error(&rank->report, "no report from rank %d: %s", peer, ccomm_last_error());
 }
 
-void info_dismiss(info_rank_t *rank, int code)
+void info_send_exit_code(info_rank_t *rank, int code)
 {
     for (int peer = 1; peer < rank->size; peer++)
         ccomm_comm_send(rank->comm, peer, CODE_TAG, &code, sizeof code);
 }
 
-bool info_hand_in(info_rank_t *rank, int *code)
+bool info_send_report(info_rank_t *rank, int *code)
 {
     cc_writer_t writer = {0};
     write_report(&rank->report, &writer);
@@ -125,7 +126,7 @@ bool info_hand_in(info_rank_t *rank, int *code)
         status = ccomm_comm_send(rank->comm, 0, REPORT_TAG, writer.data, bytes);
     cc_writer_free(&writer);
     if (status == CCOMM_OK)
-        status = receive_patiently(rank, 0, CODE_TAG, code, sizeof *code, 2 * TRIES);
+        status = receive_with_retries(rank, 0, CODE_TAG, code, sizeof *code, 2 * TRIES);
     if (status != CCOMM_OK)
         info_error(&rank->report, "no answer from rank 0: %s", ccomm_last_error());
     return status == CCOMM_OK;

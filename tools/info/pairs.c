@@ -8,29 +8,29 @@
 #define POLL_INTERVAL (200 * CC_MICROSECOND)
 
 typedef struct pair {
-    info_trial_t port;
-    info_trial_t memory;
+    pair_check_t port;
+    pair_check_t memory;
 } pair_t;
 
-static void run_trials(info_rank_t *rank, ccomm_memory_t *region, pair_t *pairs)
+static void run_checks(info_rank_t *rank, ccomm_memory_t *region, pair_t *pairs)
 {
     for (int peer = 0; peer < rank->size; peer++) {
         pair_t *pair = &pairs[peer];
-        pair->port = (info_trial_t){.rank = rank, .peer = peer, .mine = region};
+        pair->port = (pair_check_t){.rank = rank, .peer = peer, .mine = region};
         pair->memory = pair->port;
         pair->port.kind = CCOMM_CHANNEL_PORT;
         pair->memory.kind = CCOMM_CHANNEL_MEMORY;
         pair->port.has_ended = pair->memory.has_ended = peer == rank->number;
         if (peer != rank->number) {
-            info_trial_start(&pair->port);
-            info_trial_start(&pair->memory);
+            check_start(&pair->port);
+            check_start(&pair->memory);
         }
     }
     for (bool all_ended = false; !all_ended; cc_sleep(POLL_INTERVAL)) {
         all_ended = true;
         for (pair_t *pair = pairs; pair < pairs + rank->size; pair++) {
-            all_ended &= info_trial_advance(&pair->port);
-            all_ended &= info_trial_advance(&pair->memory);
+            all_ended &= check_advance(&pair->port);
+            all_ended &= check_advance(&pair->memory);
         }
     }
 }
@@ -64,11 +64,11 @@ static void describe_connection(const cc_connection_t *connection, info_row_t *e
         info_append(end, PAIR_REASON, "passed over %s", connection->why_no_link);
 }
 
-static void describe_failure(const info_trial_t *trial, info_row_t *end)
+static void describe_failure(const pair_check_t *check, info_row_t *end)
 {
-    if (trial->failure.status != CCOMM_OK)
-        info_append(end, PAIR_FAILURE, "rank %d's %s channel: %s", trial->rank->number,
-                    trial->kind == CCOMM_CHANNEL_PORT ? "port" : "memory", trial->failure.message);
+    if (check->failure.status != CCOMM_OK)
+        info_append(end, PAIR_FAILURE, "rank %d's %s channel: %s", check->rank->number,
+                    check->kind == CCOMM_CHANNEL_PORT ? "port" : "memory", check->failure.message);
 }
 
 /* A pair that fell back to a slower way still passes the check, so that needs saying. */
@@ -110,12 +110,12 @@ void info_try_pairs(info_rank_t *rank)
 {
     ccomm_memory_t *region;
     cc_comm_t *comm;
-    if (!info_ok(&rank->report, ccomm_memory_alloc(rank->context, info_trial_region_bytes(rank),
+    if (!info_ok(&rank->report, ccomm_memory_alloc(rank->context, check_region_bytes(rank),
                                                    CCOMM_MEMORY_DEVICE, &region)) ||
         !info_ok(&rank->report, cc_comm_use(rank->comm, &comm)))
         return;
     pair_t *pairs = info_allocate((size_t)rank->size, sizeof *pairs);
-    run_trials(rank, region, pairs);
+    run_checks(rank, region, pairs);
     pthread_mutex_lock(&comm->setup_lock);
     describe_ends(rank, comm, pairs);
     pthread_mutex_unlock(&comm->setup_lock);

@@ -27,13 +27,13 @@ static void join(info_rank_t *rank)
     info_ok(&rank->report, ccomm_comm_create(rank->context, &config, &rank->comm));
 }
 
-static int conclude(info_rank_t *rank, bool has_all_reports)
+static int print_and_judge(info_rank_t *rank, bool has_all_reports)
 {
     info_join_ends(rank, has_all_reports);
     bool printed = info_print(rank);
-    bool sound = rank->report.sections[INFO_ERRORS].count == 0 &&
-                 info_count_failed_pairs(&rank->report) == 0;
-    return printed && sound ? EXIT_SUCCESS : EXIT_FAILURE;
+    bool passed = rank->report.sections[INFO_ERRORS].count == 0 &&
+                  info_count_failed_pairs(&rank->report) == 0;
+    return printed && passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 int info_run_rank(info_rank_t *rank)
@@ -48,14 +48,14 @@ int info_run_rank(info_rank_t *rank)
 
     int code = EXIT_FAILURE;
     if (rank->number == 0 && rank->comm) {
-        info_gather(rank);
-        code = conclude(rank, true);
+        info_gather_reports(rank);
+        code = print_and_judge(rank, true);
         /* Only now, because a launcher ends all ranks once one of them has failed. */
-        info_dismiss(rank, code);
-    } else if (!rank->comm || !info_hand_in(rank, &code)) {
+        info_send_exit_code(rank, code);
+    } else if (!rank->comm || !info_send_report(rank, &code)) {
         /* A process that cannot reach rank 0 says for itself what it found. */
         if (rank->number == 0 || rank->launcher)
-            code = conclude(rank, false);
+            code = print_and_judge(rank, false);
     }
     ccomm_context_destroy(rank->context);
     info_report_free(&rank->report);

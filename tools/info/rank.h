@@ -48,11 +48,11 @@ void info_try_pairs(info_rank_t *rank);
 void info_join_ends(info_rank_t *rank, bool has_all_reports);
 
 /* gather.c. Rank 0 takes the others' rows, and afterwards tells them the exit status. */
-void info_gather(info_rank_t *rank);
-void info_dismiss(info_rank_t *rank, int code);
+void info_gather_reports(info_rank_t *rank);
+void info_send_exit_code(info_rank_t *rank, int code);
 
 /* gather.c. For the other ranks. Returns false unless rank 0 answered with a `code`. */
-bool info_hand_in(info_rank_t *rank, int *code);
+bool info_send_report(info_rank_t *rank, int *code);
 
 /* print.c. Returns false if standard output failed. */
 bool info_print(const info_rank_t *rank);

@@ -9,11 +9,11 @@
 #include "rank.h"
 
 /* Starts zeroed, but for the first four. */
-typedef struct info_trial {
+typedef struct pair_check {
     info_rank_t *rank;
     int peer;
     ccomm_channel_kind_t kind;
-    ccomm_memory_t *mine; /* Of info_trial_region_bytes(), for all of a rank's trials. */
+    ccomm_memory_t *mine; /* Of check_region_bytes(), for all of a rank's trials. */
 
     ccomm_setup_t *setup;
     ccomm_memory_t *theirs;
@@ -22,13 +22,13 @@ typedef struct info_trial {
     bool has_ended;
     bool has_opened;
     cc_failure_t failure;
-} info_trial_t;
+} pair_check_t;
 
-size_t info_trial_region_bytes(const info_rank_t *rank);
+size_t check_region_bytes(const info_rank_t *rank);
 
-void info_trial_start(info_trial_t *trial);
+void check_start(pair_check_t *check);
 
 /* Returns true once the trial has ended. */
-bool info_trial_advance(info_trial_t *trial);
+bool check_advance(pair_check_t *check);
 
 #endif

@@ -173,9 +173,9 @@ BULK_STREAM(floor, 12)
 #ifndef __CUDACC__
 #include "harness/case.h"
 
-static bench_contenders_t either(const bench_kernel_t *one, const bench_kernel_t *other)
+static bench_candidates_t either(const bench_kernel_t *one, const bench_kernel_t *other)
 {
-    return (bench_contenders_t){{{.kernel = one, .threads = 1}, {.kernel = other, .threads = 1}},
+    return (bench_candidates_t){{{.kernel = one, .threads = 1}, {.kernel = other, .threads = 1}},
                                 2};
 }
 

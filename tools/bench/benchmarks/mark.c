@@ -26,7 +26,7 @@ BENCH_DEFINE(bench_mark)
                          .channel_kind = CCOMM_CHANNEL_MEMORY};
     bench_must(ccomm_trace_handle(rank->context, &spec.trace));
     spec.variant = spec.trace.ring ? "trace on" : "trace off";
-    bench_contender_t lone = {
+    bench_candidate_t lone = {
         .kernel = &marked_signal, .blocks = 1, .threads = 1, .moves_no_data = true};
     spec.library = bench_only(lone);
     lone.kernel = &unmarked_signal;

@@ -146,7 +146,7 @@ static void add_floor(const bench_rank_t *rank, bench_case_t *spec, uint32_t dep
 {
     uint64_t bytes = spec->layout.bytes;
     uint32_t thread_bytes = depth * sizeof(bench_vector_t);
-    bench_contenders_t sizes = {0};
+    bench_candidates_t sizes = {0};
     bench_add_block_sizes(rank, &sizes, kernel, bytes, thread_bytes, 2);
     for (int i = 0; i < sizes.count; i++) {
         uint64_t step_bytes = (uint64_t)(depth == 1 ? 1 : sizes.each[i].threads) * thread_bytes;

@@ -17,7 +17,7 @@ CCOMM_INLINE bool post_put_then_signal(const bench_job_t *job, uint32_t message)
 
 CCOMM_INLINE bool ask_host(const bench_job_t *job, uint32_t message)
 {
-    bench_store_release(job->mailbox->asked, message);
+    bench_store_release(job->pinned->asked, message);
     return true;
 }
 
@@ -39,7 +39,7 @@ static void relay_by_dma(const bench_service_t *service, uint64_t bytes)
     const bench_job_t *job = service->job;
     bench_device_t *device = service->device;
     for (uint32_t message = job->before + 1 + !job->leads; message <= job->last; message += 2) {
-        bench_await(service->mailbox->asked, message);
+        bench_await(service->pinned->asked, message);
         if (bytes != 0)
             device->ops->copy(device, job->remote.address, job->local.address, bytes);
         if (bytes == 0 && service->host_wire_out)
@@ -66,7 +66,7 @@ static void relay_by_socket(const bench_service_t *service, void *data, uint64_t
     bool sends = job->leads;
     for (uint32_t message = job->before + 1; message <= job->last; message++, sends = !sends) {
         if (sends) {
-            bench_await(service->mailbox->asked, message);
+            bench_await(service->pinned->asked, message);
             bench_socket_send(service->socket, data, bytes);
         } else {
             bench_socket_receive(service->socket, data, bytes);
@@ -89,11 +89,11 @@ static void relay_puts_by_socket(const bench_service_t *service)
         relay_by_socket(service, job->local.address, job->layout.bytes);
 }
 
-static void measure(bench_rank_t *rank, bench_case_t spec, bench_contender_t library,
+static void measure(bench_rank_t *rank, bench_case_t spec, bench_candidate_t library,
                     bench_serve_fn *const *relay)
 {
     library.blocks = library.threads = 1;
-    bench_contender_t floor = library;
+    bench_candidate_t floor = library;
     floor.kernel = &port_floor;
     floor.serve = relay;
     spec.library = bench_only(library);
@@ -117,7 +117,7 @@ BENCH_DEFINE(bench_port_signal)
                                                        [CCOMM_LINK_TCP] = relay_signals_by_socket};
     bench_case_t spec = {.layout = bench_adjacent(BENCH_WORD_BYTES, 1),
                          .checker = &port_signal_checker};
-    measure(rank, spec, (bench_contender_t){.kernel = &port_signal_library, .moves_no_data = true},
+    measure(rank, spec, (bench_candidate_t){.kernel = &port_signal_library, .moves_no_data = true},
             relay);
 }
 
@@ -126,6 +126,6 @@ BENCH_DEFINE(bench_port_put)
     static bench_serve_fn *const relay[BENCH_LINKS] = {[CCOMM_LINK_DMA] = relay_puts_by_dma,
                                                        [CCOMM_LINK_TCP] = relay_puts_by_socket};
     bench_case_t spec = {.layout = bench_adjacent(bytes, 1), .checker = &port_put_checker};
-    measure(rank, spec, (bench_contender_t){.kernel = &port_put_library}, relay);
+    measure(rank, spec, (bench_candidate_t){.kernel = &port_put_library}, relay);
 }
 #endif

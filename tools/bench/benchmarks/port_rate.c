@@ -5,13 +5,13 @@ BENCH_STREAM(rate_batched, bench_post_run, bench_flush_port)
 BENCH_STREAM(rate_unbatched, bench_post_each, bench_flush_port)
 
 /* The floor's host thread knows the pieces, so the kernel only starts it and holds the clock. */
-CCOMM_INLINE void delegate(const bench_job_t *job, uint32_t rounds)
+CCOMM_INLINE void start_host_thread(const bench_job_t *job, uint32_t rounds)
 {
-    bench_store_release(job->mailbox->asked, rounds);
-    bench_await(job->mailbox->done, rounds);
+    bench_store_release(job->pinned->asked, rounds);
+    bench_await(job->pinned->done, rounds);
 }
 
-BENCH_STREAM(rate_floor, bench_do_nothing, delegate)
+BENCH_STREAM(rate_floor, bench_do_nothing, start_host_thread)
 
 #ifndef __CUDACC__
 #include <stdio.h>
@@ -33,7 +33,7 @@ static void copy_each_by_dma(const bench_service_t *service)
 {
     const bench_job_t *job = service->job;
     bench_device_t *device = service->device;
-    bench_await(service->mailbox->asked, job->rounds);
+    bench_await(service->pinned->asked, job->rounds);
     for (uint32_t round = 0; round < job->rounds; round++)
         for (uint32_t i = 0; i < job->layout.count && job->layout.bytes != 0; i++) {
             uint64_t offset = bench_piece_offset(job->layout, i);
@@ -41,7 +41,7 @@ static void copy_each_by_dma(const bench_service_t *service)
                               (char *)job->local.address + offset, job->layout.bytes);
         }
     device->ops->drain(device);
-    bench_store_release(service->mailbox->done, job->rounds);
+    bench_store_release(service->pinned->done, job->rounds);
 }
 
 /* One call for each piece, or for each round where they are adjacent. */
@@ -63,10 +63,10 @@ static void move_by_socket(const bench_service_t *service, bool sends)
 
 static void send_by_socket(const bench_service_t *service)
 {
-    bench_await(service->mailbox->asked, service->job->rounds);
+    bench_await(service->pinned->asked, service->job->rounds);
     move_by_socket(service, true);
     bench_socket_receive(service->socket, &(char){0}, 1);
-    bench_store_release(service->mailbox->done, service->job->rounds);
+    bench_store_release(service->pinned->done, service->job->rounds);
 }
 
 static void receive_by_socket(const bench_service_t *service)
@@ -83,8 +83,8 @@ static void measure(bench_rank_t *rank, const char *pattern, bench_layout_t layo
     static bench_serve_fn *const receive[BENCH_LINKS] = {[CCOMM_LINK_TCP] = receive_by_socket};
     char variant[32];
     snprintf(variant, sizeof variant, "%s %ux1", pattern, producers);
-    bench_contender_t library = {.kernel = kernel, .blocks = producers, .threads = 1};
-    bench_contender_t floor = {
+    bench_candidate_t library = {.kernel = kernel, .blocks = producers, .threads = 1};
+    bench_candidate_t floor = {
         .kernel = &rate_floor, .blocks = 1, .threads = 1, .serve = serve, .receive = receive};
     bench_case_t spec = {.variant = variant,
                          .traffic = BENCH_RATE,

@@ -33,8 +33,8 @@ BENCH_DEFINE(bench_put_bandwidth)
                          .layout = bench_adjacent(bytes, 1),
                          .channel_kind = CCOMM_CHANNEL_MEMORY};
     spec.library =
-        bench_only((bench_contender_t){.kernel = &bandwidth_library, .threads = THREADS});
-    spec.floor = bench_only((bench_contender_t){.kernel = &bandwidth_floor, .threads = THREADS});
+        bench_only((bench_candidate_t){.kernel = &bandwidth_library, .threads = THREADS});
+    spec.floor = bench_only((bench_candidate_t){.kernel = &bandwidth_floor, .threads = THREADS});
     bench_measure_by_blocks(rank, spec);
 }
 #endif

@@ -19,9 +19,9 @@ BENCH_STREAM(ring_strided, post_strided, bench_flush_port)
 BENCH_STREAM(ring_batched, bench_post_run, bench_flush_port)
 BENCH_STREAM(ring_unbatched, bench_post_each, bench_flush_port)
 
-CCOMM_INLINE uint64_t *slot_at(bench_mailbox_t *mailbox, uint64_t position)
+CCOMM_INLINE uint64_t *slot_at(bench_pinned_t *pinned, uint64_t position)
 {
-    return mailbox->ring + position % BENCH_RING_DEPTH * BENCH_REQUEST_WORDS;
+    return pinned->ring + position % BENCH_RING_DEPTH * BENCH_REQUEST_WORDS;
 }
 
 /* Returns a tail that leaves room for `position`. */
@@ -30,7 +30,7 @@ CCOMM_INLINE uint64_t await_room(const bench_job_t *job, uint64_t position)
     uint64_t tail;
     BENCH_NO_UNROLL
     for (uint32_t polls = 0;
-         (tail = bench_load_relaxed(job->mailbox->done)) + BENCH_RING_DEPTH <= position;)
+         (tail = bench_load_relaxed(job->pinned->done)) + BENCH_RING_DEPTH <= position;)
         bench_pause(++polls);
     return tail;
 }
@@ -38,7 +38,7 @@ CCOMM_INLINE uint64_t await_room(const bench_job_t *job, uint64_t position)
 /* Every word of an entry is the launch's key plus the position, and so proves its own arrival. */
 CCOMM_INLINE void write_entry(const bench_job_t *job, uint64_t position, bool release)
 {
-    uint64_t *slot = slot_at(job->mailbox, position);
+    uint64_t *slot = slot_at(job->pinned, position);
     uint64_t word = job->key + position;
     if (release)
         bench_release_pair(slot, word, word);
@@ -73,7 +73,7 @@ CCOMM_INLINE void write_shared(const bench_job_t *job, uint32_t round)
 
 CCOMM_INLINE void await_drained(const bench_job_t *job, uint32_t rounds)
 {
-    bench_await(job->mailbox->done, (uint64_t)rounds * job->layout.count);
+    bench_await(job->pinned->done, (uint64_t)rounds * job->layout.count);
 }
 
 BENCH_STREAM(ring_floor_owned, write_owned, await_drained)
@@ -110,11 +110,11 @@ static void drain(const bench_service_t *service)
     const bench_job_t *job = service->job;
     uint64_t total = (uint64_t)job->rounds * job->layout.count;
     for (uint64_t position = 0; position < total;) {
-        const uint64_t *slot = slot_at(service->mailbox, position);
+        const uint64_t *slot = slot_at(service->pinned, position);
         for (uint32_t polls = 0; !has_arrived(slot, job->key + position);)
             bench_pause(++polls);
         if (++position % TAIL_INTERVAL == 0)
-            bench_store_release(service->mailbox->done, position);
+            bench_store_release(service->pinned->done, position);
     }
 }
 
@@ -129,7 +129,7 @@ static void measure(bench_rank_t *rank, const producers_t *producers)
                          .data_memory = batched ? CCOMM_MEMORY_DEVICE : CCOMM_MEMORY_HOST,
                          .channel_kind = CCOMM_CHANNEL_PORT,
                          .ring_depth = BENCH_RING_DEPTH};
-    bench_contender_t grid = {
+    bench_candidate_t grid = {
         .kernel = producers->kernel, .blocks = producers->blocks, .threads = producers->threads};
     spec.library = bench_only(grid);
     grid.kernel = batched ? &ring_floor_owned : &ring_floor_shared;

@@ -59,7 +59,7 @@ static void measure(bench_rank_t *rank, const char *variant, const bench_kernel_
                          .layout = bench_adjacent(BENCH_WORD_BYTES, 1),
                          .channel_kind = CCOMM_CHANNEL_MEMORY,
                          .checker = checker};
-    bench_contender_t lone = {.kernel = library, .blocks = 1, .threads = 1, .moves_no_data = true};
+    bench_candidate_t lone = {.kernel = library, .blocks = 1, .threads = 1, .moves_no_data = true};
     spec.library = bench_only(lone);
     lone.kernel = floor;
     spec.floor = bench_only(lone);

@@ -22,13 +22,14 @@ static int64_t read_settled(const bench_rank_t *rank, bench_gauge_t gauge, int64
     return value;
 }
 
-void chaos_audit(chaos_audit_t *audit, const bench_rank_t *rank, bool alone, chaos_report_t *report)
+void compare_with_baseline(leak_baseline_t *gauges, const bench_rank_t *rank, bool alone,
+                           chaos_report_t *report)
 {
-    int gauges = alone && rank->on_gpu ? CHAOS_GAUGES : BENCH_GPU_MEMORY;
-    for (int gauge = 0; gauge < gauges; gauge++) {
-        int64_t *baseline = &audit->baseline[gauge];
-        if (!audit->known[gauge]) {
-            audit->known[gauge] = true;
+    int count = alone && rank->on_gpu ? CHAOS_GAUGES : BENCH_GPU_MEMORY;
+    for (int gauge = 0; gauge < count; gauge++) {
+        int64_t *baseline = &gauges->baseline[gauge];
+        if (!gauges->known[gauge]) {
+            gauges->known[gauge] = true;
             *baseline = bench_read_gauge(rank->device, gauge);
             continue;
         }

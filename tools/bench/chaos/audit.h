@@ -6,13 +6,13 @@
 #include "program/rank.h"
 
 /* Starts zeroed. The first reading of each gauge is its baseline. */
-typedef struct chaos_audit {
+typedef struct leak_baseline {
     bool known[CHAOS_GAUGES];
     int64_t baseline[CHAOS_GAUGES];
-} chaos_audit_t;
+} leak_baseline_t;
 
 /* Fills in the report's growth and leaks. */
-void chaos_audit(chaos_audit_t *audit, const bench_rank_t *rank, bool alone,
-                 chaos_report_t *report);
+void compare_with_baseline(leak_baseline_t *gauges, const bench_rank_t *rank, bool alone,
+                           chaos_report_t *report);
 
 #endif

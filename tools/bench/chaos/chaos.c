@@ -33,10 +33,10 @@ typedef struct tally {
 } tally_t;
 
 typedef struct chaos {
-    chaos_crew_t crew;
-    chaos_script_t script;
+    chaos_pool_t pool;
+    chaos_schedule_t schedule;
     tally_t tally;
-    unsigned pool;
+    unsigned pool_slots;
     chaos_round_t round; /* The latest. */
 } chaos_t;
 
@@ -68,12 +68,12 @@ static void describe_round(const chaos_round_t *round)
                    phases[round->fault_phase]);
 }
 
-static bool audit(chaos_t *chaos, unsigned slots, chaos_task_t task)
+static bool check_leaks(chaos_t *chaos, unsigned slots, chaos_task_t task)
 {
-    if (!chaos_crew_ask(&chaos->crew, slots, task))
+    if (!chaos_pool_ask(&chaos->pool, slots, task))
         return false;
     CHAOS_EACH (slot, slots) {
-        const chaos_report_t *report = &chaos->crew.reports[slot];
+        const chaos_report_t *report = &chaos->pool.reports[slot];
         for (int gauge = 0; gauge < CHAOS_GAUGES; gauge++) {
             if (report->growth[gauge] > chaos->tally.growth[gauge])
                 chaos->tally.growth[gauge] = report->growth[gauge];
@@ -81,7 +81,7 @@ static bool audit(chaos_t *chaos, unsigned slots, chaos_task_t task)
                 continue;
             chaos->tally.leaks++;
             bench_note("a leak in process %d, seen after round %" PRIu64 ": %s grew by %" PRId64,
-                       (int)chaos->crew.processes[slot], chaos->tally.rounds,
+                       (int)chaos->pool.processes[slot], chaos->tally.rounds,
                        bench_gauge_names[gauge], report->growth[gauge]);
         }
     }
@@ -90,18 +90,18 @@ static bool audit(chaos_t *chaos, unsigned slots, chaos_task_t task)
 
 static bool is_due_to_fault(const chaos_round_t *round, ccomm_status_t status)
 {
-    return chaos_round_is_doomed(round) &&
+    return chaos_round_must_fail(round) &&
            (status == CCOMM_ERR_PEER_LOST ||
             (status == CCOMM_ERR_ABORTED && round->fault == CHAOS_ABORT) ||
             (status == CCOMM_ERR_TIMEOUT && round->timeout != CCOMM_NEVER));
 }
 
-static void judge(chaos_t *chaos, const chaos_round_t *round, unsigned slots)
+static void check_reports(chaos_t *chaos, const chaos_round_t *round, unsigned slots)
 {
     tally_t *tally = &chaos->tally;
     uint64_t findings = tally->wrong + tally->failures;
     CHAOS_EACH (slot, slots) {
-        const chaos_report_t *report = &chaos->crew.reports[slot];
+        const chaos_report_t *report = &chaos->pool.reports[slot];
         int rank = chaos_rank_in(&round->group, slot);
         tally->checked_bytes += report->checked_bytes;
         tally->wrong += report->wrong;
@@ -123,20 +123,20 @@ static bool prepare(chaos_t *chaos, chaos_round_t *round)
 {
     unsigned members = chaos_slots_of(&round->group);
     if (round->build != CHAOS_CREATE)
-        return audit(chaos, chaos->script.survivors & ~members, CHAOS_AUDIT);
-    int host = round->group.slots[chaos_draw(&chaos->script, (uint64_t)round->group.size)];
-    return audit(chaos, chaos->script.survivors, CHAOS_AUDIT) &&
-           chaos_crew_make_id(&chaos->crew, host, round);
+        return check_leaks(chaos, chaos->schedule.survivors & ~members, CHAOS_CHECK_LEAKS);
+    int host = round->group.slots[chaos_draw(&chaos->schedule, (uint64_t)round->group.size)];
+    return check_leaks(chaos, chaos->schedule.survivors, CHAOS_CHECK_LEAKS) &&
+           chaos_pool_make_id(&chaos->pool, host, round);
 }
 
 static bool end_pauses(chaos_t *chaos, unsigned victims)
 {
-    chaos_crew_t *crew = &chaos->crew;
-    for (; victims; victims &= crew->may_freeze & crew->busy) {
-        if (!chaos_crew_await(crew, victims, true))
+    chaos_pool_t *pool = &chaos->pool;
+    for (; victims; victims &= pool->may_freeze & pool->busy) {
+        if (!chaos_pool_await(pool, victims, true))
             return false;
-        bench_sleep(chaos_draw(&chaos->script, LONGEST_PAUSE));
-        chaos_crew_thaw(crew, victims);
+        bench_sleep(chaos_draw(&chaos->schedule, LONGEST_PAUSE));
+        chaos_pool_resume(pool, victims);
     }
     return true;
 }
@@ -144,34 +144,35 @@ static bool end_pauses(chaos_t *chaos, unsigned victims)
 /* The stragglers, frozen in the round before, thaw in the middle of this one. */
 static bool run_ranks(chaos_t *chaos, const chaos_round_t *round, unsigned stragglers)
 {
-    chaos_crew_t *crew = &chaos->crew;
+    chaos_pool_t *pool = &chaos->pool;
     unsigned members = chaos_slots_of(&round->group);
     if (round->fault == CHAOS_KILL)
-        crew->may_die |= round->victims;
+        pool->may_die |= round->victims;
     if (round->fault == CHAOS_FREEZE || round->fault == CHAOS_PAUSE)
-        crew->may_freeze |= round->victims;
-    chaos_crew_order(crew, members, &(chaos_order_t){CHAOS_PLAY, *round});
+        pool->may_freeze |= round->victims;
+    chaos_pool_send(pool, members, &(chaos_command_t){CHAOS_RUN_ROUND, *round});
     if (stragglers) {
-        const uint64_t *usual = chaos->script.usual;
-        bench_sleep(chaos_draw(&chaos->script,
+        const uint64_t *usual = chaos->schedule.usual;
+        bench_sleep(chaos_draw(&chaos->schedule,
                                usual[CHAOS_BUILD] + usual[CHAOS_MESH] + usual[CHAOS_TRAFFIC] + 1));
-        chaos_crew_thaw(crew, stragglers);
+        chaos_pool_resume(pool, stragglers);
     }
     bool ended = (round->fault != CHAOS_PAUSE || end_pauses(chaos, round->victims)) &&
-                 chaos_crew_await(crew, members | stragglers, false);
-    crew->may_die = crew->may_freeze = 0;
+                 chaos_pool_await(pool, members | stragglers, false);
+    pool->may_die = pool->may_freeze = 0;
     CHAOS_EACH (slot, round->victims)
-        chaos->tally.faults[round->fault] += bench_load_acquire(&crew->traces[slot].struck_at) != 0;
+        chaos->tally.faults[round->fault] +=
+            bench_load_acquire(&pool->progress[slot].injected_at) != 0;
     return ended;
 }
 
 static bool test_stragglers(chaos_t *chaos, const chaos_round_t *round, unsigned stragglers)
 {
-    chaos_crew_order(&chaos->crew, stragglers, &(chaos_order_t){CHAOS_STRAGGLE, *round});
-    if (!chaos_crew_await(&chaos->crew, stragglers, false))
+    chaos_pool_send(&chaos->pool, stragglers, &(chaos_command_t){CHAOS_TRY_REJOIN, *round});
+    if (!chaos_pool_await(&chaos->pool, stragglers, false))
         return false;
     CHAOS_EACH (slot, stragglers) {
-        const chaos_report_t *report = &chaos->crew.reports[slot];
+        const chaos_report_t *report = &chaos->pool.reports[slot];
         if (report->formed && report->status != CCOMM_ERR_PEER_LOST) {
             chaos->tally.failures++;
             bench_note("a straggler's shrink gave %s", ccomm_status_name(report->status));
@@ -183,87 +184,88 @@ static bool test_stragglers(chaos_t *chaos, const chaos_round_t *round, unsigned
 }
 
 /* Finds the communicator that the next round could shrink. Returns whether it is this round's. */
-static bool take_stock(chaos_t *chaos, const chaos_round_t *round)
+static bool find_next_parent(chaos_t *chaos, const chaos_round_t *round)
 {
-    chaos_script_t *script = &chaos->script;
-    chaos_crew_t *crew = &chaos->crew;
+    chaos_schedule_t *schedule = &chaos->schedule;
+    chaos_pool_t *pool = &chaos->pool;
     unsigned members = chaos_slots_of(&round->group);
-    script->survivors = members & crew->alive & ~crew->frozen;
+    schedule->survivors = members & pool->alive & ~pool->frozen;
     bool formed = true;
-    CHAOS_EACH (slot, script->survivors)
-        formed &= crew->reports[slot].formed;
-    script->parent = formed ? round->group : round->parent;
-    script->buried = (formed ? 0 : script->buried) | (members & ~crew->alive);
+    CHAOS_EACH (slot, schedule->survivors)
+        formed &= pool->reports[slot].formed;
+    schedule->parent = formed ? round->group : round->parent;
+    schedule->dead = (formed ? 0 : schedule->dead) | (members & ~pool->alive);
     chaos->tally.shrinks += formed && round->build != CHAOS_CREATE;
     /* Waiting out a deadline says nothing about the machine's speed. */
     if (round->timeout == CCOMM_NEVER)
-        chaos_script_learn(script, &crew->reports[0]);
+        chaos_schedule_learn(schedule, &pool->reports[0]);
     return formed;
 }
 
-static bool play(chaos_t *chaos, chaos_round_t round)
+static bool run_round(chaos_t *chaos, chaos_round_t round)
 {
-    chaos_crew_t *crew = &chaos->crew;
+    chaos_pool_t *pool = &chaos->pool;
     chaos_round_t previous = chaos->round;
     chaos->round = round;
-    unsigned stragglers = crew->frozen;
+    unsigned stragglers = pool->frozen;
     if (!prepare(chaos, &round) || !run_ranks(chaos, &round, stragglers))
         return false;
-    judge(chaos, &previous, stragglers);
-    judge(chaos, &round, chaos_slots_of(&round.group) & crew->alive & ~crew->frozen);
+    check_reports(chaos, &previous, stragglers);
+    check_reports(chaos, &round, chaos_slots_of(&round.group) & pool->alive & ~pool->frozen);
 
-    unsigned doomed = chaos_draw(&chaos->script, 3) == 0 ? crew->frozen : 0;
-    chaos_crew_kill(crew, doomed);
-    bool shrank = take_stock(chaos, &round) && round.build != CHAOS_CREATE;
+    unsigned to_kill = chaos_draw(&chaos->schedule, 3) == 0 ? pool->frozen : 0;
+    chaos_pool_kill(pool, to_kill);
+    bool shrank = find_next_parent(chaos, &round) && round.build != CHAOS_CREATE;
     /* A frozen rank would answer no straggler. */
-    if (shrank && !crew->frozen && !test_stragglers(chaos, &round, stragglers))
+    if (shrank && !pool->frozen && !test_stragglers(chaos, &round, stragglers))
         return false;
-    return audit(chaos, stragglers, CHAOS_AUDIT);
+    return check_leaks(chaos, stragglers, CHAOS_CHECK_LEAKS);
 }
 
 /* The GPU's free memory means something only while no other process holds any. */
-static bool audit_elder_alone(chaos_t *chaos)
+static bool check_leaks_alone(chaos_t *chaos)
 {
-    chaos_crew_t *crew = &chaos->crew;
-    chaos_crew_kill(crew, crew->frozen);
-    chaos->script.parent.number = 0;
-    unsigned others = chaos->script.survivors & ~CHAOS_ELDER;
-    chaos->script.survivors = CHAOS_ELDER;
-    return audit(chaos, others, CHAOS_AUDIT) &&
-           chaos_crew_dismiss(crew, crew->alive & ~CHAOS_ELDER) &&
-           audit(chaos, CHAOS_ELDER, CHAOS_AUDIT_ALONE);
+    chaos_pool_t *pool = &chaos->pool;
+    chaos_pool_kill(pool, pool->frozen);
+    chaos->schedule.parent.number = 0;
+    unsigned others = chaos->schedule.survivors & ~CHAOS_PERMANENT;
+    chaos->schedule.survivors = CHAOS_PERMANENT;
+    return check_leaks(chaos, others, CHAOS_CHECK_LEAKS) &&
+           chaos_pool_quit(pool, pool->alive & ~CHAOS_PERMANENT) &&
+           check_leaks(chaos, CHAOS_PERMANENT, CHAOS_CHECK_LEAKS_ALONE);
 }
 
 /* Round 0, which gives the first timings and the elder's baselines. */
 static bool warm_up(chaos_t *chaos)
 {
-    const unsigned pair = CHAOS_ELDER | CHAOS_ELDER << 1;
-    chaos_crew_hire(&chaos->crew, pair);
-    return chaos_crew_await(&chaos->crew, pair, false) &&
-           play(chaos, chaos_script_calm_round(&chaos->script, pair)) &&
-           chaos->tally.failures == 0 && audit_elder_alone(chaos);
+    const unsigned pair = CHAOS_PERMANENT | CHAOS_PERMANENT << 1;
+    chaos_pool_spawn(&chaos->pool, pair);
+    return chaos_pool_await(&chaos->pool, pair, false) &&
+           run_round(chaos, chaos_schedule_fault_free_round(&chaos->schedule, pair)) &&
+           chaos->tally.failures == 0 && check_leaks_alone(chaos);
 }
 
-static bool play_all(chaos_t *chaos)
+static bool run_all_rounds(chaos_t *chaos)
 {
     if (!warm_up(chaos))
         return false;
-    while (chaos->tally.rounds < chaos->crew.options->rounds && !interrupted) {
+    while (chaos->tally.rounds < chaos->pool.options->rounds && !interrupted) {
         char text[32];
         snprintf(text, sizeof text, "round %" PRIu64, ++chaos->tally.rounds);
         bench_progress_show("chaos", text);
-        chaos_crew_hire(&chaos->crew, chaos->pool);
+        chaos_pool_spawn(&chaos->pool, chaos->pool_slots);
         chaos_round_t round;
-        if (!chaos_script_next_round(&chaos->script, &chaos->crew, &round) || !play(chaos, round))
+        if (!chaos_schedule_next_round(&chaos->schedule, &chaos->pool, &round) ||
+            !run_round(chaos, round))
             return false;
     }
-    return audit_elder_alone(chaos) && chaos_crew_dismiss(&chaos->crew, CHAOS_ELDER);
+    return check_leaks_alone(chaos) && chaos_pool_quit(&chaos->pool, CHAOS_PERMANENT);
 }
 
 static void print_summary(const chaos_t *chaos, uint64_t hangs, uint64_t elapsed)
 {
     const tally_t *tally = &chaos->tally;
-    const bench_options_t *options = chaos->crew.options;
+    const bench_options_t *options = chaos->pool.options;
     const struct {
         const char *key;
         uint64_t value;
@@ -274,7 +276,7 @@ static void print_summary(const chaos_t *chaos, uint64_t hangs, uint64_t elapsed
         {"leaks", tally->leaks},
         {"failures", tally->failures},
         {"seed", options->seed},
-        {"ranks", (uint64_t)chaos->script.most_ranks},
+        {"ranks", (uint64_t)chaos->schedule.most_ranks},
         {"kills", tally->faults[CHAOS_KILL]},
         {"aborts", tally->faults[CHAOS_ABORT]},
         {"freezes", tally->faults[CHAOS_FREEZE]},
@@ -285,7 +287,7 @@ static void print_summary(const chaos_t *chaos, uint64_t hangs, uint64_t elapsed
     };
     bench_progress_clear();
     printf("{\"benchmark\": \"chaos\", \"device\": \"%s\", \"link\": \"%s\"",
-           chaos->crew.context.device_kind == CCOMM_DEVICE_CPU ? "cpu" : "gpu",
+           chaos->pool.context.device_kind == CCOMM_DEVICE_CPU ? "cpu" : "gpu",
            bench_link_names[options->link]);
     for (size_t i = 0; i < sizeof counts / sizeof *counts; i++)
         printf(", \"%s\": %" PRIu64, counts[i].key, counts[i].value);
@@ -299,18 +301,18 @@ static void print_summary(const chaos_t *chaos, uint64_t hangs, uint64_t elapsed
 int bench_chaos(const bench_options_t *options)
 {
     uint64_t since = bench_now();
-    chaos_t chaos = {.script.seed = options->seed};
-    chaos_crew_open(&chaos.crew, options);
+    chaos_t chaos = {.schedule.seed = options->seed};
+    chaos_pool_open(&chaos.pool, options);
     catch_first_interrupt();
-    int usual_ranks = chaos.crew.context.device_kind == CCOMM_DEVICE_CPU ? CPU_RANKS : GPU_RANKS;
-    chaos.script.most_ranks = options->ranks ? options->ranks : usual_ranks;
-    chaos.pool = (1U << (chaos.script.most_ranks + CHAOS_SPARES)) - 1;
+    int usual_ranks = chaos.pool.context.device_kind == CCOMM_DEVICE_CPU ? CPU_RANKS : GPU_RANKS;
+    chaos.schedule.most_ranks = options->ranks ? options->ranks : usual_ranks;
+    chaos.pool_slots = (1U << (chaos.schedule.most_ranks + CHAOS_SPARES)) - 1;
 
-    if (!play_all(&chaos) && chaos.round.group.size > 0)
+    if (!run_all_rounds(&chaos) && chaos.round.group.size > 0)
         describe_round(&chaos.round);
-    chaos_crew_kill(&chaos.crew, CHAOS_ALL_SLOTS);
-    uint64_t hangs = (uint64_t)__builtin_popcount(chaos.crew.stuck);
-    chaos.tally.failures += (uint64_t)__builtin_popcount(chaos.crew.crashed);
+    chaos_pool_kill(&chaos.pool, CHAOS_ALL_SLOTS);
+    uint64_t hangs = (uint64_t)__builtin_popcount(chaos.pool.stuck);
+    chaos.tally.failures += (uint64_t)__builtin_popcount(chaos.pool.crashed);
     print_summary(&chaos, hangs, bench_now() - since);
     uint64_t findings = hangs + chaos.tally.wrong + chaos.tally.leaks + chaos.tally.failures;
     return findings == 0 && !interrupted ? EXIT_SUCCESS : BENCH_EXIT_FAILED;

@@ -18,7 +18,7 @@
 
 enum {
     /* No descriptor tells of a freeze, or of the very end of a process. */
-    KEEN_POLL_MS = 1,
+    FAST_POLL_MS = 1,
     IDLE_POLL_MS = 100,
 };
 
@@ -30,7 +30,7 @@ unsigned chaos_slots_of(const chaos_group_t *group)
     return slots;
 }
 
-static _Noreturn void become_worker(const chaos_crew_t *crew, int slot, int socket, pid_t parent)
+static _Noreturn void become_worker(const chaos_pool_t *pool, int slot, int socket, pid_t parent)
 {
     /* However the supervisor ends, no worker outlives it, not even a frozen one. */
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -39,182 +39,182 @@ static _Noreturn void become_worker(const chaos_crew_t *crew, int slot, int sock
     /* A terminal sends these to the whole group, and the supervisor decides. */
     signal(SIGINT, SIG_IGN);
     signal(SIGTERM, SIG_IGN);
-    CHAOS_EACH (other, crew->alive)
-        close(crew->sockets[other]);
-    chaos_work(crew->options, slot, socket, &crew->traces[slot]);
+    CHAOS_EACH (other, pool->alive)
+        close(pool->sockets[other]);
+    chaos_work(pool->options, slot, socket, &pool->progress[slot]);
     exit(EXIT_SUCCESS);
 }
 
-void chaos_crew_hire(chaos_crew_t *crew, unsigned slots)
+void chaos_pool_spawn(chaos_pool_t *pool, unsigned slots)
 {
-    CHAOS_EACH (slot, slots & ~crew->alive) {
+    CHAOS_EACH (slot, slots & ~pool->alive) {
         int ends[2];
         if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
             bench_fail("cannot open a socket to a rank: %s", strerror(errno));
-        bench_store_release(&crew->traces[slot].phase, CHAOS_PHASES);
-        crew->sockets[slot] = ends[0];
-        crew->alive |= 1U << slot;
-        crew->busy |= 1U << slot;
+        bench_store_release(&pool->progress[slot].phase, CHAOS_PHASES);
+        pool->sockets[slot] = ends[0];
+        pool->alive |= 1U << slot;
+        pool->busy |= 1U << slot;
         pid_t parent = getpid();
-        crew->processes[slot] = fork();
-        if (crew->processes[slot] < 0)
+        pool->processes[slot] = fork();
+        if (pool->processes[slot] < 0)
             bench_fail("cannot start a rank: %s; use fewer --ranks", strerror(errno));
-        if (crew->processes[slot] == 0)
-            become_worker(crew, slot, ends[1], parent);
+        if (pool->processes[slot] == 0)
+            become_worker(pool, slot, ends[1], parent);
         close(ends[1]);
     }
 }
 
-void chaos_crew_open(chaos_crew_t *crew, const bench_options_t *options)
+void chaos_pool_open(chaos_pool_t *pool, const bench_options_t *options)
 {
     if (options->ranks == 1 || options->ranks > CHAOS_MAX_RANKS)
         bench_exit(BENCH_EXIT_USAGE, "--ranks is %d: here, give 2 to %d", options->ranks,
                    CHAOS_MAX_RANKS);
-    *crew = (chaos_crew_t){.options = options};
+    *pool = (chaos_pool_t){.options = options};
     signal(SIGCHLD, SIG_DFL);
-    crew->traces = mmap(NULL, CHAOS_SLOTS * sizeof *crew->traces, PROT_READ | PROT_WRITE,
-                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (crew->traces == MAP_FAILED)
+    pool->progress = mmap(NULL, CHAOS_SLOTS * sizeof *pool->progress, PROT_READ | PROT_WRITE,
+                          MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (pool->progress == MAP_FAILED)
         bench_fail("cannot share memory with the ranks: %s", strerror(errno));
-    chaos_crew_hire(crew, 1);
-    if (!chaos_crew_await(crew, 1, false)) {
-        chaos_crew_kill(crew, CHAOS_ALL_SLOTS);
+    chaos_pool_spawn(pool, 1);
+    if (!chaos_pool_await(pool, 1, false)) {
+        chaos_pool_kill(pool, CHAOS_ALL_SLOTS);
         bench_fail("the first rank did not start");
     }
-    crew->context = crew->reports[0].context;
+    pool->context = pool->reports[0].context;
 }
 
-void chaos_crew_order(chaos_crew_t *crew, unsigned slots, const chaos_order_t *order)
+void chaos_pool_send(chaos_pool_t *pool, unsigned slots, const chaos_command_t *command)
 {
     /* If one cannot be sent, the worker is dead, which the wait for its report finds. */
-    CHAOS_EACH (slot, slots & crew->alive) {
-        bench_store_release(&crew->traces[slot].struck_at, 0);
-        bench_store_release(&crew->traces[slot].phase, CHAOS_PHASES);
-        crew->busy |= 1U << slot;
-        send(crew->sockets[slot], order, sizeof *order, MSG_NOSIGNAL);
+    CHAOS_EACH (slot, slots & pool->alive) {
+        bench_store_release(&pool->progress[slot].injected_at, 0);
+        bench_store_release(&pool->progress[slot].phase, CHAOS_PHASES);
+        pool->busy |= 1U << slot;
+        send(pool->sockets[slot], command, sizeof *command, MSG_NOSIGNAL);
     }
 }
 
-static void forget(chaos_crew_t *crew, int slot)
+static void forget(chaos_pool_t *pool, int slot)
 {
-    close(crew->sockets[slot]);
+    close(pool->sockets[slot]);
     unsigned others = ~(1U << slot);
-    crew->alive &= others;
-    crew->busy &= others;
-    crew->frozen &= others;
-    crew->may_freeze &= others;
-    crew->may_die &= others;
+    pool->alive &= others;
+    pool->busy &= others;
+    pool->frozen &= others;
+    pool->may_freeze &= others;
+    pool->may_die &= others;
 }
 
-static void look_at_process(chaos_crew_t *crew, int slot)
+static void look_at_process(chaos_pool_t *pool, int slot)
 {
     int status;
-    if (waitpid(crew->processes[slot], &status, WNOHANG | WUNTRACED) <= 0)
+    if (waitpid(pool->processes[slot], &status, WNOHANG | WUNTRACED) <= 0)
         return;
     if (WIFSTOPPED(status)) {
-        crew->frozen |= crew->may_freeze & 1U << slot;
+        pool->frozen |= pool->may_freeze & 1U << slot;
         return;
     }
-    bool as_ordered = status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
-    if (!as_ordered || !(crew->may_die >> slot & 1)) {
-        crew->crashed |= 1U << slot;
+    bool as_expected = status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+    if (!as_expected || !(pool->may_die >> slot & 1)) {
+        pool->crashed |= 1U << slot;
         if (WIFSIGNALED(status))
-            bench_note("the rank in process %d ended by a signal: %s", (int)crew->processes[slot],
+            bench_note("the rank in process %d ended by a signal: %s", (int)pool->processes[slot],
                        strsignal(WTERMSIG(status)));
         else
-            bench_note("the rank in process %d ended with status %d", (int)crew->processes[slot],
+            bench_note("the rank in process %d ended with status %d", (int)pool->processes[slot],
                        WEXITSTATUS(status));
     }
-    forget(crew, slot);
+    forget(pool, slot);
 }
 
 /* `hung_up` gathers the slots whose sockets have ended before their processes. */
-static void listen_once(chaos_crew_t *crew, unsigned *hung_up)
+static void listen_once(chaos_pool_t *pool, unsigned *hung_up)
 {
     struct pollfd sockets[CHAOS_SLOTS];
     for (int slot = 0; slot < CHAOS_SLOTS; slot++) {
-        bool listened_to = (crew->alive & ~*hung_up) >> slot & 1;
-        sockets[slot] = (struct pollfd){listened_to ? crew->sockets[slot] : -1, POLLIN, 0};
+        bool listened_to = (pool->alive & ~*hung_up) >> slot & 1;
+        sockets[slot] = (struct pollfd){listened_to ? pool->sockets[slot] : -1, POLLIN, 0};
     }
-    bool keen = (*hung_up | (crew->may_freeze & ~crew->frozen)) & crew->busy;
-    poll(sockets, CHAOS_SLOTS, keen ? KEEN_POLL_MS : IDLE_POLL_MS);
-    CHAOS_EACH (slot, crew->alive) {
+    bool polls_fast = (*hung_up | (pool->may_freeze & ~pool->frozen)) & pool->busy;
+    poll(sockets, CHAOS_SLOTS, polls_fast ? FAST_POLL_MS : IDLE_POLL_MS);
+    CHAOS_EACH (slot, pool->alive) {
         if (!sockets[slot].revents)
             continue;
-        if (recv(crew->sockets[slot], &crew->reports[slot], sizeof *crew->reports, 0) > 0)
-            crew->busy &= ~(1U << slot);
+        if (recv(pool->sockets[slot], &pool->reports[slot], sizeof *pool->reports, 0) > 0)
+            pool->busy &= ~(1U << slot);
         else
             *hung_up |= 1U << slot;
     }
-    CHAOS_EACH (slot, crew->alive & (*hung_up | crew->may_freeze))
-        look_at_process(crew, slot);
+    CHAOS_EACH (slot, pool->alive & (*hung_up | pool->may_freeze))
+        look_at_process(pool, slot);
 }
 
-static void name_the_stuck(chaos_crew_t *crew, unsigned slots)
+static void report_stuck(chaos_pool_t *pool, unsigned slots)
 {
-    static const char *const doings[] = {[CHAOS_BUILD] = "building its communicator",
-                                         [CHAOS_MESH] = "opening its meshes",
-                                         [CHAOS_TRAFFIC] = "in traffic",
-                                         [CHAOS_PHASES] = "starting, or between rounds"};
-    crew->stuck = slots;
+    static const char *const activities[] = {[CHAOS_BUILD] = "building its communicator",
+                                             [CHAOS_MESH] = "opening its meshes",
+                                             [CHAOS_TRAFFIC] = "in traffic",
+                                             [CHAOS_PHASES] = "starting, or between rounds"};
+    pool->stuck = slots;
     CHAOS_EACH (slot, slots)
-        bench_note("the rank in process %d is still %s after %s", (int)crew->processes[slot],
-                   doings[bench_load_acquire(&crew->traces[slot].phase)],
-                   cc_duration_text(crew->options->patience).text);
+        bench_note("the rank in process %d is still %s after %s", (int)pool->processes[slot],
+                   activities[bench_load_acquire(&pool->progress[slot].phase)],
+                   cc_duration_text(pool->options->patience).text);
 }
 
-bool chaos_crew_await(chaos_crew_t *crew, unsigned slots, bool any)
+bool chaos_pool_await(chaos_pool_t *pool, unsigned slots, bool any)
 {
-    uint64_t deadline = cc_deadline_after(crew->options->patience);
+    uint64_t deadline = cc_deadline_after(pool->options->patience);
     unsigned hung_up = 0;
-    while (!crew->crashed && !crew->stuck) {
-        unsigned awaited = slots & crew->busy & ~crew->frozen;
+    while (!pool->crashed && !pool->stuck) {
+        unsigned awaited = slots & pool->busy & ~pool->frozen;
         if (awaited == 0 || (any && awaited != slots))
             return true;
         if (cc_now() >= deadline)
-            name_the_stuck(crew, awaited);
+            report_stuck(pool, awaited);
         else
-            listen_once(crew, &hung_up);
+            listen_once(pool, &hung_up);
     }
     return false;
 }
 
-bool chaos_crew_ask(chaos_crew_t *crew, unsigned slots, chaos_task_t task)
+bool chaos_pool_ask(chaos_pool_t *pool, unsigned slots, chaos_task_t task)
 {
-    chaos_crew_order(crew, slots, &(chaos_order_t){.task = task});
-    return chaos_crew_await(crew, slots, false);
+    chaos_pool_send(pool, slots, &(chaos_command_t){.task = task});
+    return chaos_pool_await(pool, slots, false);
 }
 
-bool chaos_crew_make_id(chaos_crew_t *crew, int slot, chaos_round_t *round)
+bool chaos_pool_make_id(chaos_pool_t *pool, int slot, chaos_round_t *round)
 {
-    bool answered = chaos_crew_ask(crew, 1U << slot, CHAOS_MAKE_ID);
-    round->id = crew->reports[slot].id;
+    bool answered = chaos_pool_ask(pool, 1U << slot, CHAOS_MAKE_ID);
+    round->id = pool->reports[slot].id;
     return answered;
 }
 
-void chaos_crew_thaw(chaos_crew_t *crew, unsigned slots)
+void chaos_pool_resume(chaos_pool_t *pool, unsigned slots)
 {
-    slots &= crew->frozen;
+    slots &= pool->frozen;
     CHAOS_EACH (slot, slots)
-        kill(crew->processes[slot], SIGCONT);
-    crew->frozen &= ~slots;
-    crew->may_freeze &= ~slots;
+        kill(pool->processes[slot], SIGCONT);
+    pool->frozen &= ~slots;
+    pool->may_freeze &= ~slots;
 }
 
-void chaos_crew_kill(chaos_crew_t *crew, unsigned slots)
+void chaos_pool_kill(chaos_pool_t *pool, unsigned slots)
 {
-    CHAOS_EACH (slot, slots & crew->alive)
-        kill(crew->processes[slot], SIGKILL);
-    CHAOS_EACH (slot, slots & crew->alive) {
-        waitpid(crew->processes[slot], NULL, 0);
-        forget(crew, slot);
+    CHAOS_EACH (slot, slots & pool->alive)
+        kill(pool->processes[slot], SIGKILL);
+    CHAOS_EACH (slot, slots & pool->alive) {
+        waitpid(pool->processes[slot], NULL, 0);
+        forget(pool, slot);
     }
 }
 
-bool chaos_crew_dismiss(chaos_crew_t *crew, unsigned slots)
+bool chaos_pool_quit(chaos_pool_t *pool, unsigned slots)
 {
-    if (!chaos_crew_await(crew, slots, false))
+    if (!chaos_pool_await(pool, slots, false))
         return false;
-    crew->may_die |= slots & crew->alive;
-    return chaos_crew_ask(crew, slots, CHAOS_QUIT);
+    pool->may_die |= slots & pool->alive;
+    return chaos_pool_ask(pool, slots, CHAOS_QUIT);
 }

@@ -35,8 +35,8 @@ typedef enum chaos_fault {
 
 typedef enum chaos_build {
     CHAOS_CREATE,
-    CHAOS_SHRINK,        /* With the supervisor's list. */
-    CHAOS_SHRINK_UNTOLD, /* The ranks find out who is dead. */
+    CHAOS_SHRINK,          /* With the supervisor's list. */
+    CHAOS_SHRINK_DISCOVER, /* The ranks find out who is dead. */
 } chaos_build_t;
 
 /* A communicator is known by the number of the round that built it, from 1. */
@@ -58,26 +58,27 @@ typedef struct chaos_round {
     uint32_t launches;
 
     unsigned victims;  /* Slots, as bits. */
-    bool victims_rest; /* They launch nothing. */
-    bool others_rest;
+    bool victims_idle; /* They launch nothing. */
+    bool others_idle;
     chaos_fault_t fault;
     chaos_phase_t fault_phase;
     uint64_t fault_delay; /* From the start of that phase. */
 } chaos_round_t;
 
 typedef enum chaos_task {
-    CHAOS_PLAY,
+    CHAOS_RUN_ROUND,
     CHAOS_MAKE_ID,
-    CHAOS_STRAGGLE,    /* Try to get back into `round.parent`, which has shrunk without it. */
-    CHAOS_AUDIT,       /* Destroy all communicators, and look for leaks. */
-    CHAOS_AUDIT_ALONE, /* The same with the GPU's memory, which any other process would disturb. */
+    CHAOS_TRY_REJOIN,        /* Try to get back into `round.parent`, which has shrunk without it. */
+    CHAOS_CHECK_LEAKS,       /* Destroy all communicators, and look for leaks. */
+    CHAOS_CHECK_LEAKS_ALONE, /* The same with the GPU's memory, which any other process would
+                                disturb. */
     CHAOS_QUIT,
 } chaos_task_t;
 
-typedef struct chaos_order {
+typedef struct chaos_command {
     chaos_task_t task;
     chaos_round_t round;
-} chaos_order_t;
+} chaos_command_t;
 
 /* A worker sends one when it is ready, and one for each order. */
 typedef struct chaos_report {
@@ -100,9 +101,9 @@ typedef struct chaos_report {
 } chaos_report_t;
 
 /* In memory that the supervisor shares, for what the dead and the stuck cannot report. */
-typedef struct chaos_trace {
-    uint64_t struck_at;
+typedef struct chaos_progress {
+    uint64_t injected_at;
     uint64_t phase;
-} chaos_trace_t;
+} chaos_progress_t;
 
 #endif

@@ -18,8 +18,8 @@ enum {
 };
 
 typedef struct recovery {
-    chaos_crew_t crew;
-    chaos_script_t script;
+    chaos_pool_t pool;
+    chaos_schedule_t schedule;
     unsigned slots;
     chaos_group_t group; /* The latest. */
     uint64_t wrong;
@@ -32,38 +32,38 @@ static void must(recovery_t *recovery, bool succeeded)
 {
     if (succeeded)
         return;
-    chaos_crew_kill(&recovery->crew, CHAOS_ALL_SLOTS);
+    chaos_pool_kill(&recovery->pool, CHAOS_ALL_SLOTS);
     bench_fail("cannot measure recovery");
 }
 
 static chaos_round_t new_round(recovery_t *recovery, unsigned slots)
 {
-    chaos_crew_hire(&recovery->crew, slots);
-    must(recovery, chaos_crew_await(&recovery->crew, slots, false));
-    chaos_round_t round = chaos_script_calm_round(&recovery->script, slots);
+    chaos_pool_spawn(&recovery->pool, slots);
+    must(recovery, chaos_pool_await(&recovery->pool, slots, false));
+    chaos_round_t round = chaos_schedule_fault_free_round(&recovery->schedule, slots);
     round.meshes = 1;
     round.launches = 1;
     return round;
 }
 
-static void play(recovery_t *recovery, chaos_round_t *round, ccomm_status_t expected)
+static void run_round(recovery_t *recovery, chaos_round_t *round, ccomm_status_t expected)
 {
-    chaos_crew_t *crew = &recovery->crew;
+    chaos_pool_t *pool = &recovery->pool;
     unsigned slots = chaos_slots_of(&round->group);
     if (round->build == CHAOS_CREATE)
-        must(recovery, chaos_crew_make_id(crew, 0, round));
-    crew->may_die = round->fault == CHAOS_KILL ? round->victims : 0;
-    chaos_crew_order(crew, slots, &(chaos_order_t){CHAOS_PLAY, *round});
-    must(recovery, chaos_crew_await(crew, slots, false));
+        must(recovery, chaos_pool_make_id(pool, 0, round));
+    pool->may_die = round->fault == CHAOS_KILL ? round->victims : 0;
+    chaos_pool_send(pool, slots, &(chaos_command_t){CHAOS_RUN_ROUND, *round});
+    must(recovery, chaos_pool_await(pool, slots, false));
     recovery->group = round->group;
-    CHAOS_EACH (slot, slots & crew->alive) {
-        const chaos_report_t *report = &crew->reports[slot];
+    CHAOS_EACH (slot, slots & pool->alive) {
+        const chaos_report_t *report = &pool->reports[slot];
         recovery->wrong += report->wrong;
-        bool rested = round->others_rest && !(round->victims >> slot & 1);
-        if (!rested && report->status != expected)
+        bool was_idle = round->others_idle && !(round->victims >> slot & 1);
+        if (!was_idle && report->status != expected)
             bench_note("a rank got %s, not %s: %s", ccomm_status_name(report->status),
                        ccomm_status_name(expected), report->error);
-        must(recovery, rested || report->status == expected);
+        must(recovery, was_idle || report->status == expected);
     }
 }
 
@@ -74,19 +74,19 @@ static void play(recovery_t *recovery, chaos_round_t *round, ccomm_status_t expe
 static uint64_t time_fault(recovery_t *recovery, chaos_fault_t fault, int victim,
                            ccomm_status_t expected)
 {
-    const chaos_report_t *report = &recovery->crew.reports[0];
-    for (uint64_t delay = HEAD_START + 2 * recovery->script.usual[CHAOS_MESH];; delay *= 2) {
+    const chaos_report_t *report = &recovery->pool.reports[0];
+    for (uint64_t delay = HEAD_START + 2 * recovery->schedule.usual[CHAOS_MESH];; delay *= 2) {
         chaos_round_t round = new_round(recovery, 3);
         round.fault = fault;
         round.fault_phase = CHAOS_TRAFFIC;
         round.fault_delay = delay;
         round.victims = 1U << victim;
-        round.victims_rest = victim != 0;
-        round.others_rest = victim == 0;
-        play(recovery, &round, expected);
-        uint64_t struck_at = bench_load_acquire(&recovery->crew.traces[victim].struck_at);
-        if (report->launches > 0 && report->began_at[CHAOS_TRAFFIC] < struck_at)
-            return report->ended_at - struck_at;
+        round.victims_idle = victim != 0;
+        round.others_idle = victim == 0;
+        run_round(recovery, &round, expected);
+        uint64_t injected_at = bench_load_acquire(&recovery->pool.progress[victim].injected_at);
+        if (report->launches > 0 && report->began_at[CHAOS_TRAFFIC] < injected_at)
+            return report->ended_at - injected_at;
     }
 }
 
@@ -108,15 +108,15 @@ static uint64_t time_rebuild(recovery_t *recovery, chaos_build_t build)
         round.build = build;
         round.parent = recovery->group;
         round.group = recovery->group;
-        round.group.number = recovery->script.rounds;
+        round.group.number = recovery->schedule.rounds;
     }
     uint64_t since = bench_now();
-    play(recovery, &round, CCOMM_OK);
-    chaos_script_learn(&recovery->script, &recovery->crew.reports[0]);
+    run_round(recovery, &round, CCOMM_OK);
+    chaos_schedule_learn(&recovery->schedule, &recovery->pool.reports[0]);
     uint64_t ready_at = since;
     CHAOS_EACH (slot, recovery->slots)
-        if (recovery->crew.reports[slot].began_at[CHAOS_TRAFFIC] > ready_at)
-            ready_at = recovery->crew.reports[slot].began_at[CHAOS_TRAFFIC];
+        if (recovery->pool.reports[slot].began_at[CHAOS_TRAFFIC] > ready_at)
+            ready_at = recovery->pool.reports[slot].began_at[CHAOS_TRAFFIC];
     return ready_at - since;
 }
 
@@ -157,22 +157,22 @@ static void measure(recovery_t *recovery, const char *variant, sample_fn *sample
     row.unit = "ranks";
     row.value = recovery->group.size;
 
-    const bench_options_t *options = recovery->crew.options;
+    const bench_options_t *options = recovery->pool.options;
     bench_start_t start = {
         .options = options, .started_as = "processes", .size = recovery->group.size};
     bench_rank_t rank = {.start = &start,
                          .benchmark = options->benchmarks[0],
-                         .context_info = recovery->crew.context,
-                         .on_gpu = recovery->crew.context.device_kind != CCOMM_DEVICE_CPU,
-                         .ranks_on_device = recovery->crew.reports[0].ranks_on_device};
+                         .context_info = recovery->pool.context,
+                         .on_gpu = recovery->pool.context.device_kind != CCOMM_DEVICE_CPU,
+                         .ranks_on_device = recovery->pool.reports[0].ranks_on_device};
     bench_print_row(&rank, &row);
 }
 
 int bench_recovery(const bench_options_t *options)
 {
-    recovery_t recovery = {.script.seed = options->seed,
+    recovery_t recovery = {.schedule.seed = options->seed,
                            .slots = (1U << (options->ranks ? options->ranks : USUAL_RANKS)) - 1};
-    chaos_crew_open(&recovery.crew, options);
+    chaos_pool_open(&recovery.pool, options);
     if (!options->json)
         bench_print_columns();
     time_create(&recovery);
@@ -180,6 +180,6 @@ int bench_recovery(const bench_options_t *options)
     measure(&recovery, "shrink and mesh", time_shrink, SAMPLES);
     measure(&recovery, "abort to kernel end", time_abort, SAMPLES);
     measure(&recovery, "kill to peer's error", time_kill, KILL_SAMPLES);
-    must(&recovery, chaos_crew_dismiss(&recovery.crew, recovery.crew.alive));
+    must(&recovery, chaos_pool_quit(&recovery.pool, recovery.pool.alive));
     return recovery.wrong == 0 ? EXIT_SUCCESS : BENCH_EXIT_FAILED;
 }

@@ -4,47 +4,47 @@
 
 #include "harness/host.h"
 
-void chaos_saboteur_init(chaos_saboteur_t *saboteur, chaos_trace_t *trace)
+void injector_init(fault_injector_t *injector, chaos_progress_t *progress)
 {
-    *saboteur = (chaos_saboteur_t){.trace = trace};
-    pthread_mutex_init(&saboteur->lock, NULL);
+    *injector = (fault_injector_t){.progress = progress};
+    pthread_mutex_init(&injector->lock, NULL);
 }
 
-static void *strike(void *argument)
+static void *inject(void *argument)
 {
-    chaos_saboteur_t *saboteur = argument;
-    bench_sleep(saboteur->round->fault_delay);
-    bench_store_release(&saboteur->trace->struck_at, bench_now());
-    if (saboteur->round->fault != CHAOS_ABORT) {
-        raise(saboteur->round->fault == CHAOS_KILL ? SIGKILL : SIGSTOP);
+    fault_injector_t *injector = argument;
+    bench_sleep(injector->round->fault_delay);
+    bench_store_release(&injector->progress->injected_at, bench_now());
+    if (injector->round->fault != CHAOS_ABORT) {
+        raise(injector->round->fault == CHAOS_KILL ? SIGKILL : SIGSTOP);
         return NULL;
     }
-    pthread_mutex_lock(&saboteur->lock);
-    saboteur->aborted = true;
-    if (saboteur->target)
-        ccomm_comm_abort(saboteur->target);
-    pthread_mutex_unlock(&saboteur->lock);
+    pthread_mutex_lock(&injector->lock);
+    injector->aborted = true;
+    if (injector->target)
+        ccomm_comm_abort(injector->target);
+    pthread_mutex_unlock(&injector->lock);
     return NULL;
 }
 
-void chaos_saboteur_arm(chaos_saboteur_t *saboteur, const chaos_round_t *round)
+void injector_start(fault_injector_t *injector, const chaos_round_t *round)
 {
-    saboteur->round = round;
-    saboteur->thread = bench_start_thread(strike, saboteur);
+    injector->round = round;
+    injector->thread = bench_start_thread(inject, injector);
 }
 
-void chaos_saboteur_aim(chaos_saboteur_t *saboteur, ccomm_comm_t *comm)
+void injector_set_comm(fault_injector_t *injector, ccomm_comm_t *comm)
 {
-    pthread_mutex_lock(&saboteur->lock);
-    saboteur->target = comm;
-    if (saboteur->aborted)
+    pthread_mutex_lock(&injector->lock);
+    injector->target = comm;
+    if (injector->aborted)
         ccomm_comm_abort(comm);
-    pthread_mutex_unlock(&saboteur->lock);
+    pthread_mutex_unlock(&injector->lock);
 }
 
-void chaos_saboteur_finish(chaos_saboteur_t *saboteur)
+void injector_finish(fault_injector_t *injector)
 {
-    if (saboteur->round)
-        pthread_join(saboteur->thread, NULL);
-    pthread_mutex_destroy(&saboteur->lock);
+    if (injector->round)
+        pthread_join(injector->thread, NULL);
+    pthread_mutex_destroy(&injector->lock);
 }

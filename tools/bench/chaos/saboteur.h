@@ -6,24 +6,24 @@
 
 #include "chaos/orders.h"
 
-typedef struct chaos_saboteur {
+typedef struct fault_injector {
     pthread_mutex_t lock;
     pthread_t thread;
     const chaos_round_t *round; /* Null until it is armed. */
-    chaos_trace_t *trace;
+    chaos_progress_t *progress;
     ccomm_comm_t *target;
     bool aborted;
-} chaos_saboteur_t;
+} fault_injector_t;
 
-void chaos_saboteur_init(chaos_saboteur_t *saboteur, chaos_trace_t *trace);
+void injector_init(fault_injector_t *injector, chaos_progress_t *progress);
 
 /* Starts the round's delay. */
-void chaos_saboteur_arm(chaos_saboteur_t *saboteur, const chaos_round_t *round);
+void injector_start(fault_injector_t *injector, const chaos_round_t *round);
 
 /* Names the communicator to abort, even if that time has passed. */
-void chaos_saboteur_aim(chaos_saboteur_t *saboteur, ccomm_comm_t *comm);
+void injector_set_comm(fault_injector_t *injector, ccomm_comm_t *comm);
 
 /* Waits until it has struck, if it was armed. */
-void chaos_saboteur_finish(chaos_saboteur_t *saboteur);
+void injector_finish(fault_injector_t *injector);
 
 #endif

@@ -31,7 +31,7 @@ typedef struct buffer {
     uint64_t inboxes[2][CHAOS_SLOTS][CELL_WORDS];
     uint64_t outboxes[CHAOS_MAX_RANKS][CELL_WORDS];
     plan_t plan;
-    uint64_t keepsake;
+    uint64_t canary;
 } buffer_t;
 
 CCOMM_INLINE uint64_t message_key(const bench_job_t *job, uint32_t step, uint32_t from, uint32_t to)
@@ -112,7 +112,7 @@ BENCH_KERNEL(chaos_exchange, exchange, BENCH_UP_TO(THREADS))
 #include "chaos/traffic.h"
 #include "program/fail.h"
 
-static const uint64_t keepsake = 0x0123456789abcdef;
+static const uint64_t canary = 0x0123456789abcdef;
 
 void chaos_traffic_open(chaos_traffic_t *traffic, bench_rank_t *rank)
 {
@@ -121,8 +121,8 @@ void chaos_traffic_open(chaos_traffic_t *traffic, bench_rank_t *rank)
     bench_must(
         ccomm_memory_alloc(rank->context, sizeof(buffer_t), CCOMM_MEMORY_DEVICE, &traffic->memory));
     bench_must(ccomm_memory_ref(traffic->memory, &traffic->job.local));
-    bench_must(ccomm_memory_write(traffic->memory, offsetof(buffer_t, keepsake), &keepsake,
-                                  sizeof keepsake));
+    bench_must(
+        ccomm_memory_write(traffic->memory, offsetof(buffer_t, canary), &canary, sizeof canary));
 }
 
 void chaos_traffic_plan(chaos_traffic_t *traffic, const chaos_round_t *round,
@@ -156,8 +156,7 @@ ccomm_status_t chaos_traffic_launch(chaos_traffic_t *traffic, chaos_report_t *re
 bool chaos_traffic_intact(const chaos_traffic_t *traffic)
 {
     uint64_t word = 0;
-    bench_must(
-        ccomm_memory_read(traffic->memory, offsetof(buffer_t, keepsake), &word, sizeof word));
-    return word == keepsake;
+    bench_must(ccomm_memory_read(traffic->memory, offsetof(buffer_t, canary), &word, sizeof word));
+    return word == canary;
 }
 #endif

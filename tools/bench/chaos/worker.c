@@ -19,10 +19,10 @@ typedef struct held {
 
 typedef struct worker {
     int slot;
-    chaos_trace_t *trace;
+    chaos_progress_t *progress;
     bench_rank_t rank;
     chaos_traffic_t traffic;
-    chaos_audit_t audit;
+    leak_baseline_t leak_baseline;
     bool warm; /* It has used all that the library starts lazily. */
     bool has_id;
     ccomm_id_t id;
@@ -31,7 +31,7 @@ typedef struct worker {
     held_t parent;
     held_t latest;
     ccomm_mesh_t *meshes[CHAOS_MESHES];
-    chaos_saboteur_t saboteur;
+    fault_injector_t injector;
     chaos_report_t report;
 } worker_t;
 
@@ -65,9 +65,9 @@ static void begin(worker_t *worker, const chaos_round_t *round, chaos_phase_t ph
 {
     worker->report.phase = phase;
     worker->report.began_at[phase] = bench_now();
-    bench_store_release(&worker->trace->phase, phase);
+    bench_store_release(&worker->progress->phase, phase);
     if (is_victim(worker, round) && phase == round->fault_phase)
-        chaos_saboteur_arm(&worker->saboteur, round);
+        injector_start(&worker->injector, round);
 }
 
 static ccomm_status_t create(worker_t *worker, const chaos_round_t *round, ccomm_comm_t **comm)
@@ -84,7 +84,7 @@ static ccomm_status_t create(worker_t *worker, const chaos_round_t *round, ccomm
 
     /* Only this form gives the saboteur something to abort. */
     bench_must(ccomm_comm_start(worker->rank.context, &config, comm));
-    chaos_saboteur_aim(&worker->saboteur, *comm);
+    injector_set_comm(&worker->injector, *comm);
     ccomm_status_t status;
     while ((status = ccomm_comm_test(*comm)) == CCOMM_PENDING)
         bench_sleep(TEST_PAUSE);
@@ -94,7 +94,7 @@ static ccomm_status_t create(worker_t *worker, const chaos_round_t *round, ccomm
 static int list_excluded(const worker_t *worker, const chaos_round_t *round, int *excluded)
 {
     int count = 0;
-    if (round->build == CHAOS_SHRINK_UNTOLD)
+    if (round->build == CHAOS_SHRINK_DISCOVER)
         bench_must(ccomm_comm_lost_ranks(worker->parent.comm, CCOMM_LOST_DIED, excluded,
                                          CHAOS_MAX_RANKS, &count));
     else
@@ -109,9 +109,9 @@ static ccomm_status_t shrink(worker_t *worker, const chaos_round_t *round, ccomm
     ccomm_child_config_t config = CCOMM_CHILD_CONFIG_INIT;
     config.timeout_ns = round->timeout;
     config.setup_timeout_ns = round->setup_timeout;
-    chaos_saboteur_aim(&worker->saboteur, worker->parent.comm);
+    injector_set_comm(&worker->injector, worker->parent.comm);
     /* Each failure teaches this rank of one more death. */
-    int attempts = round->build == CHAOS_SHRINK_UNTOLD ? round->parent.size : 1;
+    int attempts = round->build == CHAOS_SHRINK_DISCOVER ? round->parent.size : 1;
     ccomm_status_t status;
     do {
         int excluded[CHAOS_MAX_RANKS];
@@ -130,7 +130,7 @@ static ccomm_status_t build(worker_t *worker, const chaos_round_t *round)
         round->build == CHAOS_CREATE ? create(worker, round, comm) : shrink(worker, round, comm);
     if (status != CCOMM_OK)
         return status;
-    chaos_saboteur_aim(&worker->saboteur, *comm);
+    injector_set_comm(&worker->injector, *comm);
     worker->report.formed = true;
 
     int rank;
@@ -165,7 +165,7 @@ static ccomm_status_t run_traffic(worker_t *worker, const chaos_round_t *round)
 {
     chaos_traffic_plan(&worker->traffic, round, worker->meshes);
     begin(worker, round, CHAOS_TRAFFIC);
-    if (is_victim(worker, round) ? round->victims_rest : round->others_rest)
+    if (is_victim(worker, round) ? round->victims_idle : round->others_idle)
         return CCOMM_OK;
     ccomm_status_t status = CCOMM_OK;
     while (status == CCOMM_OK && worker->report.launches < round->launches)
@@ -184,12 +184,12 @@ static void close_meshes(worker_t *worker)
     }
 }
 
-static void play(worker_t *worker, const chaos_round_t *round)
+static void run_round(worker_t *worker, const chaos_round_t *round)
 {
     chaos_report_t *report = &worker->report;
     close_meshes(worker);
     keep_only(worker, round->parent.number);
-    chaos_saboteur_init(&worker->saboteur, worker->trace);
+    injector_init(&worker->injector, worker->progress);
     report->status = build(worker, round);
     if (report->status == CCOMM_OK)
         report->status = open_meshes(worker, round);
@@ -200,12 +200,12 @@ static void play(worker_t *worker, const chaos_round_t *round)
         if (worker->latest.comm)
             bench_must(ccomm_comm_abort(worker->latest.comm));
     }
-    chaos_saboteur_finish(&worker->saboteur);
+    injector_finish(&worker->injector);
     if (!chaos_traffic_intact(&worker->traffic))
         report->wrong++;
 }
 
-static void straggle(worker_t *worker, const chaos_group_t *old_group)
+static void try_rejoin(worker_t *worker, const chaos_group_t *old_group)
 {
     close_meshes(worker);
     keep_only(worker, old_group->number);
@@ -226,7 +226,7 @@ static void discard_id(worker_t *worker)
     worker->has_id = false;
 }
 
-static void audit(worker_t *worker, bool alone)
+static void check_leaks(worker_t *worker, bool alone)
 {
     /* Destroying a communicator must close its meshes too. */
     memset((void *)worker->meshes, 0, sizeof worker->meshes);
@@ -234,15 +234,15 @@ static void audit(worker_t *worker, bool alone)
     discard_id(worker);
     bench_must(ccomm_context_trim(worker->rank.context));
     if (worker->warm)
-        chaos_audit(&worker->audit, &worker->rank, alone, &worker->report);
+        compare_with_baseline(&worker->leak_baseline, &worker->rank, alone, &worker->report);
 }
 
-static void obey(worker_t *worker, const chaos_order_t *order)
+static void execute(worker_t *worker, const chaos_command_t *command)
 {
     worker->report = (chaos_report_t){0};
-    switch (order->task) {
-    case CHAOS_PLAY:
-        play(worker, &order->round);
+    switch (command->task) {
+    case CHAOS_RUN_ROUND:
+        run_round(worker, &command->round);
         break;
     case CHAOS_MAKE_ID:
         discard_id(worker);
@@ -250,27 +250,27 @@ static void obey(worker_t *worker, const chaos_order_t *order)
         worker->has_id = true;
         worker->report.id = worker->id;
         break;
-    case CHAOS_STRAGGLE:
-        straggle(worker, &order->round.parent);
+    case CHAOS_TRY_REJOIN:
+        try_rejoin(worker, &command->round.parent);
         break;
     default:
-        audit(worker, order->task == CHAOS_AUDIT_ALONE);
+        check_leaks(worker, command->task == CHAOS_CHECK_LEAKS_ALONE);
     }
 }
 
-void chaos_work(const bench_options_t *options, int slot, int socket, chaos_trace_t *trace)
+void chaos_work(const bench_options_t *options, int slot, int socket, chaos_progress_t *progress)
 {
     bench_start_t start = {.options = options, .local_rank = slot};
     worker_t worker = {.slot = slot,
-                       .trace = trace,
+                       .progress = progress,
                        .rank = {.start = &start, .context_info = CCOMM_CONTEXT_INFO_INIT}};
     bench_open_device(&worker.rank);
     chaos_traffic_open(&worker.traffic, &worker.rank);
     worker.report.context = worker.rank.context_info;
-    chaos_order_t order;
+    chaos_command_t command;
     while (send(socket, &worker.report, sizeof worker.report, MSG_NOSIGNAL) > 0 &&
-           recv(socket, &order, sizeof order, 0) > 0 && order.task != CHAOS_QUIT)
-        obey(&worker, &order);
+           recv(socket, &command, sizeof command, 0) > 0 && command.task != CHAOS_QUIT)
+        execute(&worker, &command);
     discard_id(&worker);
     bench_must(ccomm_context_destroy(worker.rank.context));
     worker.rank.device->ops->close(worker.rank.device);

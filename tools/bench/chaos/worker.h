@@ -6,7 +6,7 @@
 #include "program/options.h"
 
 /* Serves the orders that come on the socket, until the one to quit. */
-void chaos_work(const bench_options_t *options, int slot, int socket, chaos_trace_t *trace);
+void chaos_work(const bench_options_t *options, int slot, int socket, chaos_progress_t *progress);
 
 /* The slot's rank in the group, or -1. */
 int chaos_rank_in(const chaos_group_t *group, int slot);

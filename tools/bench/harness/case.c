@@ -27,7 +27,7 @@ enum {
     CHECKER_THREADS = 256,
     MAX_ROUNDS = 4096,
     MIN_TRIALS = 3,
-    MAX_TRIALS = 2 * BENCH_MAX_PLACES,
+    MAX_TRIALS = 2 * BENCH_MAX_PLACEMENTS,
     MAX_TUNING_TRIALS = 8,
 };
 
@@ -37,7 +37,7 @@ typedef struct timing {
     uint32_t count;
 } timing_t;
 
-void bench_add_block_sizes(const bench_rank_t *rank, bench_contenders_t *contenders,
+void bench_add_block_sizes(const bench_rank_t *rank, bench_candidates_t *candidates,
                            const bench_kernel_t *kernel, uint64_t bytes, uint32_t thread_bytes,
                            int count)
 {
@@ -45,10 +45,10 @@ void bench_add_block_sizes(const bench_rank_t *rank, bench_contenders_t *contend
     while (rank->on_gpu && threads < MAX_THREADS && (uint64_t)threads * thread_bytes < bytes)
         threads *= 2;
     do {
-        if (contenders->count == BENCH_MAX_CONTENDERS)
-            bench_fail("%s has too many contenders; raise BENCH_MAX_CONTENDERS", kernel->name);
-        contenders->each[contenders->count++] =
-            (bench_contender_t){.kernel = kernel, .blocks = 1, .threads = threads};
+        if (candidates->count == BENCH_MAX_CANDIDATES)
+            bench_fail("%s has too many candidates; raise BENCH_MAX_CANDIDATES", kernel->name);
+        candidates->each[candidates->count++] =
+            (bench_candidate_t){.kernel = kernel, .blocks = 1, .threads = threads};
         threads /= 2;
     } while (--count > 0 && threads >= WARP_THREADS);
 }
@@ -96,7 +96,7 @@ static uint64_t calibrate(bench_fixture_t *fixture, bench_plan_t *plan, uint32_t
 static void check_every_round(bench_fixture_t *fixture)
 {
     const bench_case_t *spec = fixture->spec;
-    bench_contender_t checker = {.kernel = spec->checker,
+    bench_candidate_t checker = {.kernel = spec->checker,
                                  .blocks = 1,
                                  .threads =
                                      spec->slices ? spec->slices * WARP_THREADS : CHECKER_THREADS};
@@ -108,24 +108,24 @@ static void check_every_round(bench_fixture_t *fixture)
     while (has_time(fixture->rank, since, CHECKING_TIME));
 }
 
-static bench_plan_t choose_fastest(bench_fixture_t *fixture, const bench_contenders_t *contenders)
+static bench_plan_t choose_fastest(bench_fixture_t *fixture, const bench_candidates_t *candidates)
 {
-    bench_plan_t plans[BENCH_MAX_CONTENDERS] = {{NULL, 0, 0}};
-    uint64_t totals[BENCH_MAX_CONTENDERS] = {0};
-    for (int i = 0; i < contenders->count; i++)
-        plans[i] = (bench_plan_t){&contenders->each[i], 1, 1};
+    bench_plan_t plans[BENCH_MAX_CANDIDATES] = {{NULL, 0, 0}};
+    uint64_t totals[BENCH_MAX_CANDIDATES] = {0};
+    for (int i = 0; i < candidates->count; i++)
+        plans[i] = (bench_plan_t){&candidates->each[i], 1, 1};
 
     uint64_t since = bench_now();
-    uint32_t turns = contenders->count > 1 ? MAX_TUNING_TRIALS : 2;
+    uint32_t turns = candidates->count > 1 ? MAX_TUNING_TRIALS : 2;
     uint32_t turn = 0;
     do {
         /* The first turn is one cold round, so it counts only if there is no time for more. */
-        for (int i = 0; i < contenders->count; i++)
+        for (int i = 0; i < candidates->count; i++)
             totals[i] = (turn > 1 ? totals[i] : 0) + calibrate(fixture, &plans[i], turn);
     } while (++turn < turns && has_time(fixture->rank, since, TUNING_TIME));
 
     int best = 0;
-    for (int i = 1; i < contenders->count; i++)
+    for (int i = 1; i < candidates->count; i++)
         if (totals[i] < totals[best])
             best = i;
     return plans[best];
@@ -165,7 +165,7 @@ static void add_rates(const bench_case_t *spec, bench_row_t *row)
 static bench_row_t summarise(const bench_fixture_t *fixture, timing_t *library, timing_t *floor)
 {
     const bench_case_t *spec = fixture->spec;
-    const bench_contender_t *chosen = library->plan.contender;
+    const bench_candidate_t *chosen = library->plan.candidate;
     bool on_gpu = fixture->rank->on_gpu;
     bench_row_t row = bench_row(spec->variant);
     row.link = fixture->link == CCOMM_LINK_AUTO ? "memory" : bench_link_names[fixture->link];
@@ -179,8 +179,8 @@ static bench_row_t summarise(const bench_fixture_t *fixture, timing_t *library, 
     row.samples = library->count;
     if (floor) {
         row.floor_us = microseconds(spec, floor, 50);
-        row.floor_kernel = floor->plan.contender->kernel->name;
-        row.floor_threads = on_gpu ? floor->plan.contender->threads : 1;
+        row.floor_kernel = floor->plan.candidate->kernel->name;
+        row.floor_threads = on_gpu ? floor->plan.candidate->threads : 1;
     }
     add_rates(spec, &row);
     return row;
@@ -188,7 +188,7 @@ static bench_row_t summarise(const bench_fixture_t *fixture, timing_t *library, 
 
 static bool has_floor(const bench_fixture_t *fixture)
 {
-    const bench_contenders_t *floor = &fixture->spec->floor;
+    const bench_candidates_t *floor = &fixture->spec->floor;
     bench_serve_fn *const *serve = floor->each[0].serve;
     bool can_serve =
         serve && serve[fixture->link] && (fixture->link != CCOMM_LINK_TCP || fixture->on_host);
@@ -238,7 +238,7 @@ void bench_measure_by_blocks(bench_rank_t *rank, bench_case_t spec)
         if (!rank->on_gpu && blocks > (uint32_t)rank->cores)
             return;
         snprintf(variant, sizeof variant, "%u block%s", blocks, blocks == 1 ? "" : "s");
-        for (int i = 0; i < BENCH_MAX_CONTENDERS; i++)
+        for (int i = 0; i < BENCH_MAX_CANDIDATES; i++)
             spec.library.each[i].blocks = spec.floor.each[i].blocks = blocks;
         bench_measure(rank, &spec);
     }
@@ -265,6 +265,6 @@ void bench_measure_by_warps(bench_rank_t *rank, bench_case_t spec, const bench_k
     spec.pipe_capacity /= BENCH_SLICED_WARPS / 4;
     spec.checker = checker;
     spec.library = bench_only(
-        (bench_contender_t){.kernel = kernel, .blocks = 1, .threads = spec.slices * WARP_THREADS});
+        (bench_candidate_t){.kernel = kernel, .blocks = 1, .threads = spec.slices * WARP_THREADS});
     bench_measure(rank, &spec);
 }

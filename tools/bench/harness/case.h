@@ -6,14 +6,14 @@
 #include "program/rank.h"
 
 enum {
-    BENCH_MAX_CONTENDERS = 12
+    BENCH_MAX_CANDIDATES = 12
 };
 
 /* What a floor's host thread works with, in place of a proxy. */
 typedef struct bench_service {
     bench_device_t *device;
     const bench_job_t *job;
-    bench_mailbox_t *mailbox;
+    bench_pinned_t *pinned;
     uint64_t *host_wire_out; /* The job's wire_out for this thread, or null in GPU memory. */
     int socket;              /* To the peer, on the tcp link. */
 } bench_service_t;
@@ -22,7 +22,7 @@ typedef struct bench_service {
 typedef void bench_serve_fn(const bench_service_t *service);
 
 /* One way to do a case's work. */
-typedef struct bench_contender {
+typedef struct bench_candidate {
     const bench_kernel_t *kernel;
     uint32_t blocks;
     uint32_t threads;
@@ -31,13 +31,13 @@ typedef struct bench_contender {
     bench_serve_fn *const *serve;
     /* The same for the rank that a stream goes to, on the links where it has work too. */
     bench_serve_fn *const *receive;
-} bench_contender_t;
+} bench_candidate_t;
 
 /* The fastest of them is measured. */
-typedef struct bench_contenders {
-    bench_contender_t each[BENCH_MAX_CONTENDERS];
+typedef struct bench_candidates {
+    bench_candidate_t each[BENCH_MAX_CANDIDATES];
     int count;
-} bench_contenders_t;
+} bench_candidates_t;
 
 typedef enum bench_traffic {
     BENCH_LATENCY,   /* Kernels of kernel/ping_pong.h. */
@@ -60,8 +60,8 @@ typedef struct bench_case {
     uint32_t shared_bytes;
     ccomm_trace_t trace;
 
-    bench_contenders_t library;
-    bench_contenders_t floor;
+    bench_candidates_t library;
+    bench_candidates_t floor;
     const bench_kernel_t *checker; /* A latency case's BENCH_CHECKED_PING_PONG. */
 } bench_case_t;
 
@@ -84,16 +84,16 @@ static inline bench_layout_t bench_adjacent(uint64_t bytes, uint32_t count)
     return (bench_layout_t){.bytes = bytes, .pitch = bytes, .count = count};
 }
 
-static inline bench_contenders_t bench_only(bench_contender_t contender)
+static inline bench_candidates_t bench_only(bench_candidate_t candidate)
 {
-    return (bench_contenders_t){{contender}, 1};
+    return (bench_candidates_t){{candidate}, 1};
 }
 
 /*
  * Adds up to `count` block sizes for a kernel: the one that gives each thread `thread_bytes` of the
  * data, then half of that, and so on. A CPU has one block size.
  */
-void bench_add_block_sizes(const bench_rank_t *rank, bench_contenders_t *contenders,
+void bench_add_block_sizes(const bench_rank_t *rank, bench_candidates_t *candidates,
                            const bench_kernel_t *kernel, uint64_t bytes, uint32_t thread_bytes,
                            int count);
 

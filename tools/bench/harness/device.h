@@ -37,6 +37,6 @@ typedef struct bench_device_ops {
 bench_device_t *bench_open_cpu(void);
 
 /* Returns null, and says why, if there is no GPU to use. */
-bench_device_t *bench_open_gpu(int local_rank, const char **obstacle);
+bench_device_t *bench_open_gpu(int local_rank, const char **reason);
 
 #endif

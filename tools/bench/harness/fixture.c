@@ -9,18 +9,20 @@ enum {
     SETUP_TAG = 1,
     LINE_BYTES = BENCH_LINE_WORDS * BENCH_WORD_BYTES,
     /* A page and a line apart, so that places differ in both. A channel's flag takes a line. */
-    PLACE_LINES = 33,
-    PLACE_BYTES = PLACE_LINES * LINE_BYTES,
-    ALL_PLACES_BYTES = 16 << 20,
+    PLACEMENT_LINES = 33,
+    PLACEMENT_BYTES = PLACEMENT_LINES * LINE_BYTES,
+    ALL_PLACEMENTS_BYTES = 16 << 20,
 };
 
-static uint32_t count_places(const bench_case_t *spec)
+static uint32_t count_placements(const bench_case_t *spec)
 {
     /* A port's time is spent on the host, and idle ports would only distract the proxy. */
     if (spec->traffic != BENCH_LATENCY || spec->channel_kind != CCOMM_CHANNEL_MEMORY)
         return 1;
-    uint64_t places = ALL_PLACES_BYTES / bench_span(spec->layout);
-    return places < 1 ? 1 : places > BENCH_MAX_PLACES ? BENCH_MAX_PLACES : (uint32_t)places;
+    uint64_t placements = ALL_PLACEMENTS_BYTES / bench_span(spec->layout);
+    return placements < 1                      ? 1
+           : placements > BENCH_MAX_PLACEMENTS ? BENCH_MAX_PLACEMENTS
+                                               : (uint32_t)placements;
 }
 
 static ccomm_memory_t *allocate(const bench_rank_t *rank, uint64_t bytes, ccomm_memory_kind_t kind)
@@ -47,8 +49,8 @@ static ccomm_setup_t *begin_setup(const bench_rank_t *rank)
 static void request_region(const bench_fixture_t *fixture, ccomm_setup_t *setup, uint64_t bytes,
                            ccomm_memory_kind_t kind, bench_region_t *region)
 {
-    region->stride = bench_round_up(bytes, PLACE_BYTES);
-    region->mine = allocate(fixture->rank, region->stride * fixture->places, kind);
+    region->stride = bench_round_up(bytes, PLACEMENT_BYTES);
+    region->mine = allocate(fixture->rank, region->stride * fixture->placements, kind);
     bench_must(ccomm_setup_share(setup, fixture->rank->peer, region->mine));
     bench_must(ccomm_setup_import(setup, fixture->rank->peer, &region->theirs));
 }
@@ -64,7 +66,7 @@ static void open_memory(bench_fixture_t *fixture)
     request_region(fixture, setup, wire_bytes, spec->signal_memory, &fixture->wire);
     bench_must(ccomm_setup_finish(setup));
     fixture->report = allocate(fixture->rank, sizeof(bench_report_t), CCOMM_MEMORY_DEVICE);
-    fixture->mailbox = allocate(fixture->rank, sizeof(bench_mailbox_t), CCOMM_MEMORY_HOST);
+    fixture->pinned = allocate(fixture->rank, sizeof(bench_pinned_t), CCOMM_MEMORY_HOST);
 }
 
 static uint32_t count_slices(const bench_case_t *spec)
@@ -83,13 +85,13 @@ static void open_channels(bench_fixture_t *fixture)
 
     ccomm_setup_t *setup = begin_setup(fixture->rank);
     config.count = (int)count_slices(spec);
-    for (uint32_t i = 0; spec->packet_bytes && i < fixture->places; i++)
+    for (uint32_t i = 0; spec->packet_bytes && i < fixture->placements; i++)
         bench_must(ccomm_setup_packet_buffer(setup, peer, spec->packet_bytes, &config,
                                              &fixture->packets[i]));
-    config.count = (int)(fixture->places * count_slices(spec));
+    config.count = (int)(fixture->placements * count_slices(spec));
     if (spec->pipe_capacity)
         bench_must(ccomm_setup_pipe(setup, peer, spec->pipe_capacity, &config, &fixture->pipes));
-    config.count = (int)(fixture->places - 1) * PLACE_LINES + 1;
+    config.count = (int)(fixture->placements - 1) * PLACEMENT_LINES + 1;
     bench_must(ccomm_setup_channels(setup, peer, &config, &fixture->channels));
     bench_must(ccomm_setup_finish(setup));
 
@@ -100,8 +102,8 @@ static void open_channels(bench_fixture_t *fixture)
 
 bool bench_fixture_open(bench_rank_t *rank, const bench_case_t *spec, bench_fixture_t *fixture)
 {
-    *fixture =
-        (bench_fixture_t){.rank = rank, .spec = spec, .places = count_places(spec), .socket = -1};
+    *fixture = (bench_fixture_t){
+        .rank = rank, .spec = spec, .placements = count_placements(spec), .socket = -1};
     open_memory(fixture);
     bool all_mapped = bench_tally(rank, describe(fixture->data.theirs).address != NULL).least;
     if (!all_mapped && spec->channel_kind == CCOMM_CHANNEL_MEMORY) {
@@ -119,11 +121,11 @@ bool bench_fixture_open(bench_rank_t *rank, const bench_case_t *spec, bench_fixt
 void bench_fixture_close(bench_fixture_t *fixture)
 {
     cc_socket_close(&fixture->socket);
-    for (uint32_t i = 0; i < fixture->places; i++)
+    for (uint32_t i = 0; i < fixture->placements; i++)
         bench_must(ccomm_packet_buffer_close(fixture->packets[i]));
     bench_must(ccomm_pipe_set_close(fixture->pipes));
     bench_must(ccomm_channel_set_close(fixture->channels));
-    ccomm_memory_t *regions[] = {fixture->mailbox,   fixture->report,      fixture->wire.theirs,
+    ccomm_memory_t *regions[] = {fixture->pinned,    fixture->report,      fixture->wire.theirs,
                                  fixture->wire.mine, fixture->data.theirs, fixture->data.mine};
     for (size_t i = 0; i < sizeof regions / sizeof regions[0]; i++)
         bench_must(ccomm_memory_close(regions[i]));
@@ -137,37 +139,38 @@ static ccomm_ref_t ref_at(ccomm_memory_t *memory, uint64_t offset)
     return ccomm_ref_at(ref, offset);
 }
 
-bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t place)
+bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t placement)
 {
     const bench_region_t *data = &fixture->data;
     const bench_region_t *wire = &fixture->wire;
-    bench_job_t job = {.local = ref_at(data->mine, place * data->stride),
-                       .remote = ref_at(data->theirs, place * data->stride),
+    bench_job_t job = {.local = ref_at(data->mine, placement * data->stride),
+                       .remote = ref_at(data->theirs, placement * data->stride),
                        .layout = fixture->spec->layout,
                        .shared_bytes = fixture->spec->shared_bytes,
                        .trace = fixture->spec->trace,
-                       .wire_in = ref_at(wire->mine, place * wire->stride).address,
-                       .wire_out = ref_at(wire->theirs, place * wire->stride).address,
-                       .mailbox = describe(fixture->mailbox).address,
+                       .wire_in = ref_at(wire->mine, placement * wire->stride).address,
+                       .wire_out = ref_at(wire->theirs, placement * wire->stride).address,
+                       .pinned = describe(fixture->pinned).address,
                        .report = describe(fixture->report).address};
-    bench_must(ccomm_channel_set_handle(fixture->channels, (int)place * PLACE_LINES, &job.channel));
+    bench_must(ccomm_channel_set_handle(fixture->channels, (int)placement * PLACEMENT_LINES,
+                                        &job.channel));
     if (fixture->spec->packet_bytes)
-        bench_must(ccomm_packet_buffer_handle(fixture->packets[place], &job.packets));
+        bench_must(ccomm_packet_buffer_handle(fixture->packets[placement], &job.packets));
     if (fixture->pipes) {
         bench_must(ccomm_pipe_set_handle(fixture->pipes, &job.pipe));
-        job.pipe = ccomm_pipe_at(job.pipe, place * count_slices(fixture->spec));
+        job.pipe = ccomm_pipe_at(job.pipe, placement * count_slices(fixture->spec));
     }
     return job;
 }
 
-bench_service_t bench_fixture_service(const bench_fixture_t *fixture, uint32_t place,
+bench_service_t bench_fixture_service(const bench_fixture_t *fixture, uint32_t placement,
                                       const bench_job_t *job)
 {
     char *wire = describe(fixture->wire.theirs).host_address;
-    void *host_wire_out = wire ? wire + place * fixture->wire.stride : NULL;
+    void *host_wire_out = wire ? wire + placement * fixture->wire.stride : NULL;
     return (bench_service_t){.device = fixture->rank->device,
                              .job = job,
-                             .mailbox = describe(fixture->mailbox).host_address,
+                             .pinned = describe(fixture->pinned).host_address,
                              .host_wire_out = host_wire_out,
                              .socket = fixture->socket};
 }

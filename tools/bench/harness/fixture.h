@@ -8,7 +8,7 @@
 #include "harness/case.h"
 
 enum {
-    BENCH_MAX_PLACES = 32
+    BENCH_MAX_PLACEMENTS = 32
 };
 
 /* A region on each rank of the pair, divided among the places. */
@@ -21,13 +21,13 @@ typedef struct bench_region {
 typedef struct bench_fixture {
     bench_rank_t *rank;
     const bench_case_t *spec;
-    uint32_t places;
+    uint32_t placements;
     bench_region_t data;
     bench_region_t wire;
     ccomm_memory_t *report;
-    ccomm_memory_t *mailbox;
+    ccomm_memory_t *pinned;
     ccomm_channel_set_t *channels;
-    ccomm_packet_buffer_t *packets[BENCH_MAX_PLACES];
+    ccomm_packet_buffer_t *packets[BENCH_MAX_PLACEMENTS];
     ccomm_pipe_set_t *pipes; /* A stream for each place. */
     ccomm_link_t link;       /* CCOMM_LINK_AUTO for memory channels. */
     uint32_t messages;       /* How many the ping-pongs have sent. */
@@ -40,9 +40,9 @@ bool bench_fixture_open(bench_rank_t *rank, const bench_case_t *spec, bench_fixt
 void bench_fixture_close(bench_fixture_t *fixture);
 
 /* A job with one place's handles and addresses. */
-bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t place);
+bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t placement);
 
-bench_service_t bench_fixture_service(const bench_fixture_t *fixture, uint32_t place,
+bench_service_t bench_fixture_service(const bench_fixture_t *fixture, uint32_t placement,
                                       const bench_job_t *job);
 
 #endif

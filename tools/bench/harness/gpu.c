@@ -125,19 +125,19 @@ static void find(void *driver, const char *name, void *function)
     memcpy(function, &symbol, sizeof symbol);
 }
 
-bench_device_t *bench_open_gpu(int local_rank, const char **obstacle)
+bench_device_t *bench_open_gpu(int local_rank, const char **reason)
 {
     static const bench_device_ops_t ops = {load,  launch, join,           copy,
                                            store, drain,  used_gpu_bytes, close_gpu};
     void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NODELETE);
     if (!driver) {
-        *obstacle = "no CUDA driver is installed";
+        *reason = "no CUDA driver is installed";
         return NULL;
     }
     int count = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
     if (error != cudaSuccess || count == 0) {
-        *obstacle = cudaGetErrorString(error != cudaSuccess ? error : cudaErrorNoDevice);
+        *reason = cudaGetErrorString(error != cudaSuccess ? error : cudaErrorNoDevice);
         dlclose(driver);
         return NULL;
     }

@@ -5,7 +5,7 @@
 #include "harness/fixture.h"
 
 typedef struct bench_plan {
-    const bench_contender_t *contender;
+    const bench_candidate_t *candidate;
     uint32_t rounds; /* In each sample. */
     uint32_t samples;
 } bench_plan_t;

@@ -32,11 +32,11 @@ typedef struct bench_report {
 } bench_report_t;
 
 /* In pinned memory, between a floor's kernel and its host thread. Each counter has a cache line. */
-typedef struct bench_mailbox {
+typedef struct bench_pinned {
     uint64_t asked[BENCH_LINE_WORDS];
     uint64_t done[BENCH_LINE_WORDS];
     uint64_t ring[BENCH_RING_DEPTH * BENCH_REQUEST_WORDS];
-} bench_mailbox_t;
+} bench_pinned_t;
 
 typedef struct bench_job {
     ccomm_channel_t channel;
@@ -49,7 +49,7 @@ typedef struct bench_job {
     /* What a floor has in place of a channel: its flag or its packets at each end. */
     uint64_t *wire_in;
     uint64_t *wire_out;
-    bench_mailbox_t *mailbox;
+    bench_pinned_t *pinned;
 
     bench_report_t *report;
     uint64_t key;    /* New for every launch, and the same on both ranks. */

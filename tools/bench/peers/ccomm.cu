@@ -265,20 +265,20 @@ handles_t open_port(ccomm_comm_t *comm, handles_t end, ccomm_memory_kind_t signa
 }
 
 template <typename link_t>
-peers_contender_t by_warps(const char *setting, void *data, const std::vector<handles_t> &places)
+peers_candidate_t by_warps(const char *setting, void *data, const std::vector<handles_t> &places)
 {
-    peers_contender_t contender = peers_ping_pong<link_t>(setting, data, places);
-    contender.block_sizes = {32 * WARPS};
-    return contender;
+    peers_candidate_t candidate = peers_ping_pong<link_t>(setting, data, places);
+    candidate.block_sizes = {32 * WARPS};
+    return candidate;
 }
 
 void measure_flagged(ccomm_comm_t *comm, void *data)
 {
     std::vector<handles_t> sliced = open_packets(comm, WARPS);
-    peers_contender_t whole = peers_ping_pong<packets_t<1>>("packets", data, open_packets(comm, 1));
-    peers_contenders_t packets = {whole, by_warps<packets_t<WARPS, true>>("warps", data, sliced)};
-    peers_contenders_t unjoined = {by_warps<packets_t<WARPS>>("warps' packets", data, sliced)};
-    peers_contenders_t pipes;
+    peers_candidate_t whole = peers_ping_pong<packets_t<1>>("packets", data, open_packets(comm, 1));
+    peers_candidates_t packets = {whole, by_warps<packets_t<WARPS, true>>("warps", data, sliced)};
+    peers_candidates_t unjoined = {by_warps<packets_t<WARPS>>("warps' packets", data, sliced)};
+    peers_candidates_t pipes;
     for (uint64_t capacity : {64 << 10, 256 << 10}) {
         sliced = open_pipes(comm, WARPS, capacity / 4);
         whole = peers_ping_pong<pipe_t<1>>("pipe", data, open_pipes(comm, 1, capacity));

@@ -29,7 +29,7 @@ struct meeting_t {
 
 /* One contender with one grid. */
 struct entry_t {
-    const peers_contender_t *contender;
+    const peers_candidate_t *candidate;
     uint32_t blocks;
     uint32_t threads;
     uint32_t rounds;
@@ -80,7 +80,7 @@ peers_job_t make_job(const case_t &what, const entry_t &entry, uint32_t place)
 {
     peers_job_t job = {};
     job.offset = peers_place_offset(place);
-    job.data = entry.contender->data ? entry.contender->data + job.offset : nullptr;
+    job.data = entry.candidate->data ? entry.candidate->data + job.offset : nullptr;
     job.layout = what.layout;
     job.key = bench_random(1, trials++);
     job.rank = rank;
@@ -96,22 +96,22 @@ peers_job_t make_job(const case_t &what, const entry_t &entry, uint32_t place)
 /* Rank 0 starts with the data, and both must end with it. Gives rank 0's microseconds a round. */
 double run_trial(const case_t &what, const entry_t &entry, uint32_t place, bool checked = false)
 {
-    const peers_contender_t &contender = *entry.contender;
-    const void *timed = entry.threads <= PEERS_NARROW_THREADS ? contender.narrow : contender.wide;
-    const void *kernel = checked ? contender.checked : timed;
-    bool is_stream = !contender.checked;
+    const peers_candidate_t &candidate = *entry.candidate;
+    const void *timed = entry.threads <= PEERS_NARROW_THREADS ? candidate.narrow : candidate.wide;
+    const void *kernel = checked ? candidate.checked : timed;
+    bool is_stream = !candidate.checked;
     bool listens = is_stream && rank == 1;
     peers_job_t job = make_job(what, entry, place);
-    void *arguments[] = {const_cast<void *>(contender.end(place)), &job};
+    void *arguments[] = {const_cast<void *>(candidate.end(place)), &job};
     /* This also loads the kernel, which must not happen while the other rank's waits for it. */
     peers_check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     (int)contender.shared_bytes));
+                                     (int)candidate.shared_bytes));
     visit(job, job.key + rank, true);
 
     meet();
     peers_check(cudaEventRecord(started, stream));
     peers_check(cudaLaunchKernel(kernel, listens ? 1 : entry.blocks, listens ? 1 : entry.threads,
-                                 arguments, contender.shared_bytes, stream));
+                                 arguments, candidate.shared_bytes, stream));
     peers_check(cudaEventRecord(ended, stream));
     /* A thread that spins in the driver would slow a proxy's calls. */
     while (cudaEventQuery(ended) == cudaErrorNotReady)
@@ -122,7 +122,7 @@ double run_trial(const case_t &what, const entry_t &entry, uint32_t place, bool 
     if (!checked)
         visit(job, job.key, false);
     if (report->wrong)
-        peers_fail(std::string(what.benchmark) + " " + what.variant + " by " + contender.setting,
+        peers_fail(std::string(what.benchmark) + " " + what.variant + " by " + candidate.setting,
                    "the data is wrong, or a wait ended early");
     float milliseconds = 0;
     peers_check(cudaEventElapsedTime(&milliseconds, started, ended));
@@ -134,10 +134,10 @@ double run_trial(const case_t &what, const entry_t &entry, uint32_t place, bool 
 
 void check_every_message(const case_t &what, entry_t entry)
 {
-    if (!entry.contender->checked)
+    if (!entry.candidate->checked)
         return;
     entry.rounds = what.layout.bytes <= PEERS_MESSAGE_BYTES ? CHECKED_ROUNDS : 1;
-    if (entry.contender->one_thread_calls && what.layout.bytes != 0)
+    if (entry.candidate->one_thread_calls && what.layout.bytes != 0)
         entry.threads = CHECKER_THREADS;
     run_trial(what, entry, 0, true);
 }
@@ -145,7 +145,7 @@ void check_every_message(const case_t &what, entry_t entry)
 /* Fits the rounds to a trial's time, and gives a round's. The first trial runs cold. */
 double calibrate(const case_t &what, entry_t &entry)
 {
-    double allowed_us = entry.contender->places > 1 ? TRIAL_US : LONG_TRIAL_US;
+    double allowed_us = entry.candidate->places > 1 ? TRIAL_US : LONG_TRIAL_US;
     double round_us = 0;
     for (int i = 0; i < 2 && round_us < SLOW_ROUND_US; i++) {
         round_us = run_trial(what, entry, 0);
@@ -186,7 +186,7 @@ void measure(const case_t &what, std::vector<entry_t> entries)
         check_every_message(what, entry);
         double round_us = calibrate(what, entry);
         if (entries.size() > 1 && round_us < SLOW_ROUND_US)
-            round_us = entry.contender->places > 1 ? sample(what, entry, TUNING_PLACES, 1)
+            round_us = entry.candidate->places > 1 ? sample(what, entry, TUNING_PLACES, 1)
                                                    : sample(what, entry, 1, 3);
         if (round_us < best_us) {
             best = &entry;
@@ -195,14 +195,14 @@ void measure(const case_t &what, std::vector<entry_t> entries)
     }
     if (!best)
         peers_fail(std::string(what.benchmark) + " " + what.variant, "no contender gave a time");
-    uint32_t places = best->contender->places;
+    uint32_t places = best->candidate->places;
     double round_us = sample(what, *best, places, places > 1 || best_us > SLOW_ROUND_US ? 3 : 7);
     if (rank != 0)
         return;
     printf("{\"benchmark\": \"%s\", \"variant\": \"%s\", \"bytes\": %lu, \"unit\": \"%s\", "
            "\"value\": %.5g, \"setting\": \"%s, %ux%u\"}\n",
            what.benchmark, what.variant.c_str(), what.layout.bytes, what.unit,
-           in_unit(what, round_us), best->contender->setting.c_str(), best->blocks, best->threads);
+           in_unit(what, round_us), best->candidate->setting.c_str(), best->blocks, best->threads);
     fflush(stdout);
 }
 
@@ -211,12 +211,12 @@ bench_layout_t adjacent(uint64_t bytes, uint32_t count)
     return {bytes, bytes, count, false};
 }
 
-std::vector<entry_t> with_grid(const peers_contenders_t &contenders, uint32_t blocks,
+std::vector<entry_t> with_grid(const peers_candidates_t &candidates, uint32_t blocks,
                                uint32_t threads)
 {
     std::vector<entry_t> entries;
-    for (const peers_contender_t &contender : contenders)
-        entries.push_back({&contender, blocks, threads, 1});
+    for (const peers_candidate_t &candidate : candidates)
+        entries.push_back({&candidate, blocks, threads, 1});
     return entries;
 }
 
@@ -286,41 +286,41 @@ void peers_broadcast(void *data, size_t bytes)
 }
 
 void peers_measure_signal(const char *benchmark, const char *variant,
-                          const peers_contenders_t &contenders)
+                          const peers_candidates_t &candidates)
 {
-    measure({benchmark, variant, adjacent(0, 1), "us"}, with_grid(contenders, 1, 1));
+    measure({benchmark, variant, adjacent(0, 1), "us"}, with_grid(candidates, 1, 1));
 }
 
-void peers_measure_messages(const char *benchmark, const peers_contenders_t &contenders)
+void peers_measure_messages(const char *benchmark, const peers_candidates_t &candidates)
 {
     for (uint64_t bytes = 1024; bytes <= PEERS_MESSAGE_BYTES; bytes *= 4) {
         std::vector<entry_t> entries;
-        for (const peers_contender_t &contender : contenders)
-            for (uint32_t threads : contender.block_sizes)
+        for (const peers_candidate_t &candidate : candidates)
+            for (uint32_t threads : candidate.block_sizes)
                 if (threads >= bytes / 1024 && threads <= bytes / 4)
-                    entries.push_back({&contender, 1, threads, 1});
+                    entries.push_back({&candidate, 1, threads, 1});
         /* A contender with one block size does not suit every message. */
         if (!entries.empty())
             measure({benchmark, "", adjacent(bytes, 1), "us"}, entries);
     }
 }
 
-void peers_measure_port_puts(const char *link, const peers_contenders_t &contenders)
+void peers_measure_port_puts(const char *link, const peers_candidates_t &candidates)
 {
     for (uint64_t bytes : {1 << 10, 1 << 20, 16 << 20})
-        measure({"port-put", link, adjacent(bytes, 1), "us"}, with_grid(contenders, 1, 1));
+        measure({"port-put", link, adjacent(bytes, 1), "us"}, with_grid(candidates, 1, 1));
 }
 
-void peers_measure_bandwidth(const peers_contenders_t &contenders)
+void peers_measure_bandwidth(const peers_candidates_t &candidates)
 {
     for (uint32_t threads : {256, 1024})
         for (uint32_t blocks : {1, 8, 32})
             measure({"put-bandwidth", name_grid(blocks, threads), adjacent(PEERS_DATA_BYTES, 1),
                      "GB/s"},
-                    with_grid(contenders, blocks, threads));
+                    with_grid(candidates, blocks, threads));
 }
 
-void peers_measure_ring(const peers_contender_t &batch, const peers_contender_t &single)
+void peers_measure_ring(const peers_candidate_t &batch, const peers_candidate_t &single)
 {
     bench_layout_t layout = adjacent(BENCH_WORD_BYTES, PEERS_RING_REQUESTS);
     measure({"ring", "batched 1x1", layout, "M/s"}, {{&batch, 1, 1, 1}});
@@ -329,7 +329,7 @@ void peers_measure_ring(const peers_contender_t &batch, const peers_contender_t 
                 {{&single, blocks, threads, 1}});
 }
 
-void peers_measure_port_rates(const char *link, const peers_contenders_t &contenders)
+void peers_measure_port_rates(const char *link, const peers_candidates_t &candidates)
 {
     const uint64_t bytes = 1024;
     const std::pair<const char *, bench_layout_t> patterns[] = {
@@ -339,5 +339,5 @@ void peers_measure_port_rates(const char *link, const peers_contenders_t &conten
     };
     for (const auto &[name, layout] : patterns)
         measure({"port-rate", std::string(link) + name, layout, "M/s"},
-                with_grid(contenders, 1, 1));
+                with_grid(candidates, 1, 1));
 }

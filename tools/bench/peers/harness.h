@@ -45,7 +45,7 @@ struct peers_job_t {
     peers_report_t *report;
 };
 
-struct peers_contender_t {
+struct peers_candidate_t {
     std::string setting;
     char *data;         /* Null if it moves none. */
     const void *narrow; /* For up to PEERS_NARROW_THREADS, which can each have more registers. */
@@ -58,7 +58,7 @@ struct peers_contender_t {
     std::function<const void *(uint32_t place)> end; /* The kernel's first argument. */
 };
 
-using peers_contenders_t = std::vector<peers_contender_t>;
+using peers_candidates_t = std::vector<peers_candidate_t>;
 
 inline uint64_t peers_place_offset(uint32_t place)
 {
@@ -79,13 +79,13 @@ void peers_broadcast(void *data, size_t bytes);
 
 /* These take ping-pongs. Messages go in every size up to PEERS_MESSAGE_BYTES. */
 void peers_measure_signal(const char *benchmark, const char *variant,
-                          const peers_contenders_t &contenders);
-void peers_measure_messages(const char *benchmark, const peers_contenders_t &contenders);
-void peers_measure_port_puts(const char *link, const peers_contenders_t &contenders);
+                          const peers_candidates_t &candidates);
+void peers_measure_messages(const char *benchmark, const peers_candidates_t &candidates);
+void peers_measure_port_puts(const char *link, const peers_candidates_t &candidates);
 
 /* These take streams. A batch has one producer, and `single` has any number. */
-void peers_measure_bandwidth(const peers_contenders_t &contenders);
-void peers_measure_ring(const peers_contender_t &batch, const peers_contender_t &single);
-void peers_measure_port_rates(const char *link, const peers_contenders_t &contenders);
+void peers_measure_bandwidth(const peers_candidates_t &candidates);
+void peers_measure_ring(const peers_candidate_t &batch, const peers_candidate_t &single);
+void peers_measure_port_rates(const char *link, const peers_candidates_t &candidates);
 
 #endif

@@ -147,38 +147,38 @@ __global__ void __launch_bounds__(most_threads, 1)
 }
 
 template <typename link_t>
-peers_contender_t peers_contender(const char *setting, void *data,
+peers_candidate_t peers_contender(const char *setting, void *data,
                                   const std::vector<typename link_t::end_t> &places)
 {
-    peers_contender_t contender = {};
-    contender.setting = setting;
-    contender.data = (char *)data;
-    contender.one_thread_calls = link_t::one_thread_calls;
-    contender.places = places.size();
-    contender.end = [places](uint32_t place) { return &places[place]; };
-    return contender;
+    peers_candidate_t candidate = {};
+    candidate.setting = setting;
+    candidate.data = (char *)data;
+    candidate.one_thread_calls = link_t::one_thread_calls;
+    candidate.places = places.size();
+    candidate.end = [places](uint32_t place) { return &places[place]; };
+    return candidate;
 }
 
 template <typename link_t>
-peers_contender_t peers_ping_pong(const char *setting, void *data,
+peers_candidate_t peers_ping_pong(const char *setting, void *data,
                                   const std::vector<typename link_t::end_t> &places)
 {
-    peers_contender_t contender = peers_contender<link_t>(setting, data, places);
-    contender.narrow = (const void *)peers_ping_pong_kernel<link_t, PEERS_NARROW_THREADS>;
-    contender.wide = (const void *)peers_ping_pong_kernel<link_t, peers_most_threads<link_t>>;
-    contender.checked =
+    peers_candidate_t candidate = peers_contender<link_t>(setting, data, places);
+    candidate.narrow = (const void *)peers_ping_pong_kernel<link_t, PEERS_NARROW_THREADS>;
+    candidate.wide = (const void *)peers_ping_pong_kernel<link_t, peers_most_threads<link_t>>;
+    candidate.checked =
         (const void *)peers_ping_pong_kernel<peers_checked_t<link_t>, peers_most_threads<link_t>>;
-    contender.block_sizes = {32, 64, 128, 256, 512, 1024};
-    return contender;
+    candidate.block_sizes = {32, 64, 128, 256, 512, 1024};
+    return candidate;
 }
 
 template <typename link_t>
-peers_contender_t peers_stream(const char *setting, void *data, const typename link_t::end_t &end)
+peers_candidate_t peers_stream(const char *setting, void *data, const typename link_t::end_t &end)
 {
-    peers_contender_t contender = peers_contender<link_t>(setting, data, {end});
-    contender.narrow = (const void *)peers_stream_kernel<link_t, PEERS_NARROW_THREADS>;
-    contender.wide = (const void *)peers_stream_kernel<link_t, peers_most_threads<link_t>>;
-    return contender;
+    peers_candidate_t candidate = peers_contender<link_t>(setting, data, {end});
+    candidate.narrow = (const void *)peers_stream_kernel<link_t, PEERS_NARROW_THREADS>;
+    candidate.wide = (const void *)peers_stream_kernel<link_t, peers_most_threads<link_t>>;
+    return candidate;
 }
 
 #endif

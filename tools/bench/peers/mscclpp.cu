@@ -209,7 +209,7 @@ void measure_queue()
         count = requests;
         sum = total;
     });
-    peers_contender_t pushes = peers_stream<queue_t>("bare Fifo", nullptr, queue.deviceHandle());
+    peers_candidate_t pushes = peers_stream<queue_t>("bare Fifo", nullptr, queue.deviceHandle());
     peers_measure_ring(pushes, pushes);
     done = true;
     reader.join();

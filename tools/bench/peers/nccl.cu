@@ -244,7 +244,7 @@ int main(int argc, char **argv)
                                    peers_ping_pong<put_t<4>>("ncclLsaCopy of 4", data, places)});
     peers_measure_messages("packet", {peers_ping_pong<packets_t<1>>("LLA2A of 1", data, places),
                                       peers_ping_pong<packets_t<4>>("LLA2A of 4", data, places)});
-    peers_contender_t flow = peers_ping_pong<flow_t>("Flow LL128", data, places);
+    peers_candidate_t flow = peers_ping_pong<flow_t>("Flow LL128", data, places);
     flow.block_sizes = {96, 128, 192, 320, 512, 640, 1024}; /* One warp only signals. */
     peers_measure_messages("pipe", {flow});
     peers_finish();

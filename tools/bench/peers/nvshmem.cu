@@ -68,8 +68,8 @@ template <uint32_t shared_bytes> struct staged_put_t : put_t {
 
 template <typename link_t>
 void add_puts(const char *setting, uint32_t shared_bytes, void *data,
-              const std::vector<place_t> &places, peers_contenders_t &messages,
-              peers_contenders_t &streams)
+              const std::vector<place_t> &places, peers_candidates_t &messages,
+              peers_candidates_t &streams)
 {
     messages.push_back(peers_ping_pong<link_t>(setting, data, places));
     streams.push_back(peers_stream<link_t>(setting, data, places[0]));
@@ -105,8 +105,8 @@ int main(int argc, char **argv)
     for (uint32_t i = 0; i < PEERS_PLACES; i++)
         places.push_back({(uint64_t *)(flags + i * PEERS_PLACE_SKEW)});
 
-    peers_contenders_t messages;
-    peers_contenders_t streams;
+    peers_candidates_t messages;
+    peers_candidates_t streams;
     if (part == "tma") {
         add_puts<staged_put_t<64 << 10>>("TMA, 64 KiB", 64 << 10, data, places, messages, streams);
         add_puts<staged_put_t<192 << 10>>("TMA, 192 KiB", 192 << 10, data, places, messages,

@@ -7,7 +7,7 @@
 #include "program/fail.h"
 #include "program/output.h"
 
-#define TABLE_LINE "%-14s %-20s %-6s %6s %10s %10s %7s  %s%s%s\n"
+#define CHANGE_LINE "%-14s %-20s %-6s %6s %10s %10s %7s  %s%s%s\n"
 
 /*
  * How far a run's median may stray either way, however tight its own samples are. Work that
@@ -161,7 +161,7 @@ static void print_change(FILE *output, const bench_result_t *row, const summary_
                                                 [WRONG] = "wrong data",
                                                 [GONE] = "gone"};
     double percent = after->runs ? 100 * (after->cost / before->cost - 1) : NAN;
-    fprintf(output, TABLE_LINE, row->benchmark, row->variant, row->link[0] ? row->link : "-",
+    fprintf(output, CHANGE_LINE, row->benchmark, row->variant, row->link[0] ? row->link : "-",
             bench_size_cell((uint64_t)row->bytes).text, cost_cell(before).text,
             cost_cell(after).text,
             (isfinite(percent) ? bench_cell("%+.0f%%", percent) : bench_cell("-")).text,
@@ -180,7 +180,7 @@ static void report(FILE *output, const bench_result_t *row, summary_t before, su
     if (verdict == SAME || verdict == NEW)
         return;
     if (printed == 0)
-        fprintf(output, TABLE_LINE, "benchmark", "variant", "link", "bytes", "before us",
+        fprintf(output, CHANGE_LINE, "benchmark", "variant", "link", "bytes", "before us",
                 "after us", "change", "verdict", "", "");
     print_change(output, row, &before, &after, verdict);
 }

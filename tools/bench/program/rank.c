@@ -55,14 +55,14 @@ ccomm_context_t *bench_create_context(const bench_rank_t *rank)
 void bench_open_device(bench_rank_t *rank)
 {
     ccomm_device_kind_t wanted = rank->start->options->device;
-    const char *obstacle = "this program was built without nvcc";
+    const char *reason = "this program was built without nvcc";
 #if BENCH_HAS_CUDA
     if (wanted != CCOMM_DEVICE_CPU)
-        rank->device = bench_open_gpu(rank->start->local_rank, &obstacle);
+        rank->device = bench_open_gpu(rank->start->local_rank, &reason);
 #endif
     rank->on_gpu = rank->device != NULL;
     if (!rank->on_gpu && wanted == CCOMM_DEVICE_CUDA)
-        bench_fail("no usable GPU: %s; --device cpu needs none", obstacle);
+        bench_fail("no usable GPU: %s; --device cpu needs none", reason);
     if (!rank->on_gpu)
         rank->device = bench_open_cpu();
     rank->context = bench_create_context(rank);

@@ -71,7 +71,7 @@ static int64_t allowance(const soak_growth_t *growth, const bench_rank_t *rank, 
 }
 
 /* Why growth beyond the allowance proves no leak, or null. */
-static const char *excuse(const soak_growth_t *growth, bench_gauge_t gauge)
+static const char *exemption(const soak_growth_t *growth, bench_gauge_t gauge)
 {
     if (gauge == BENCH_RESIDENT && bench_is_sanitized())
         return "a sanitizer keeps freed memory";
@@ -90,7 +90,7 @@ bool soak_growth_judge(const soak_growth_t *growth, const bench_rank_t *rank, ui
         int64_t most = (int64_t)bench_tally(rank, mine > 0 ? (uint64_t)mine : 0).most;
         int64_t allowed =
             (int64_t)bench_tally(rank, (uint64_t)allowance(growth, rank, gauge, largest)).most;
-        const char *reason = excuse(growth, gauge);
+        const char *reason = exemption(growth, gauge);
         bool leaks = bench_tally(rank, mine > allowed && !reason).most;
         leaked |= leaks;
 

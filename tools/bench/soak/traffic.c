@@ -7,8 +7,8 @@
 #include "kernel/pattern.h"
 
 enum {
-    LASTING_STEPS = 12,
-    PASSING_STEPS = 3,
+    PERSISTENT_STEPS = 12,
+    TRANSIENT_STEPS = 3,
     THREADS = 256,
     MOST_ROUNDS = 8,
     MOST_PAGES = 64,
@@ -72,15 +72,15 @@ static const kind_t *draw_kind(soak_traffic_t *traffic)
     return &kinds[draw(traffic, SOAK_KINDS - 1)];
 }
 
-static bool open_link(soak_link_t *link, bench_rank_t *rank, ccomm_channel_kind_t channel,
+static bool open_pair(soak_pair_t *pair, bench_rank_t *rank, ccomm_channel_kind_t channel,
                       uint64_t largest)
 {
     uint64_t bytes = largest + MOST_PAGES * PAGE_GRAIN;
-    link->spec = (bench_case_t){.layout = bench_adjacent(bytes, 1),
+    pair->spec = (bench_case_t){.layout = bench_adjacent(bytes, 1),
                                 .channel_kind = channel,
                                 .packet_bytes = bytes,
                                 .pipe_capacity = PIPE_CAPACITY};
-    return bench_fixture_open(rank, &link->spec, &link->fixture);
+    return bench_fixture_open(rank, &pair->spec, &pair->fixture);
 }
 
 static void count_step(soak_traffic_t *traffic, const kind_t *kind, uint64_t bytes, uint64_t wrong)
@@ -93,31 +93,31 @@ static void count_step(soak_traffic_t *traffic, const kind_t *kind, uint64_t byt
                    traffic->cycles, traffic->rank->seed, kind->name, bytes);
 }
 
-static void step_on_link(soak_traffic_t *traffic, soak_link_t *link, const kind_t *kind,
+static void step_on_pair(soak_traffic_t *traffic, soak_pair_t *pair, const kind_t *kind,
                          uint64_t largest)
 {
     if (traffic->failed)
         return;
-    const bench_rank_t *rank = link->fixture.rank;
+    const bench_rank_t *rank = pair->fixture.rank;
     uint64_t wrong_before = rank->wrong;
     uint64_t bytes = draw_size(traffic, largest);
     if (kind->action == PING_PONG) {
-        bench_contender_t checker = {.kernel = *kind->kernel, .blocks = 1, .threads = THREADS};
+        bench_candidate_t checker = {.kernel = *kind->kernel, .blocks = 1, .threads = THREADS};
         bench_plan_t plan = {&checker, 1 + draw(traffic, MOST_ROUNDS), 1};
-        link->spec.layout = bench_adjacent(bytes, 1);
-        link->spec.checker = checker.kernel;
-        bench_run_trial(&link->fixture, plan, draw(traffic, UINT32_MAX), &(double){0});
+        pair->spec.layout = bench_adjacent(bytes, 1);
+        pair->spec.checker = checker.kernel;
+        bench_run_trial(&pair->fixture, plan, draw(traffic, UINT32_MAX), &(double){0});
     } else {
         uint32_t pages = 1 + draw(traffic, bytes < MOST_PAGES ? bytes : MOST_PAGES);
-        link->spec.layout = (bench_layout_t){.bytes = bytes / pages,
+        pair->spec.layout = (bench_layout_t){.bytes = bytes / pages,
                                              .pitch = bench_round_up(bytes / pages + 1, PAGE_GRAIN),
                                              .count = pages};
-        bench_check_host_put(&link->fixture, kind->action == STREAM_PUT);
+        bench_check_host_put(&pair->fixture, kind->action == STREAM_PUT);
     }
     count_step(traffic, kind, bytes, rank->wrong - wrong_before);
 }
 
-static void step_together(soak_traffic_t *traffic, bench_rank_t *rank, const kind_t *kind)
+static void step_collective(soak_traffic_t *traffic, bench_rank_t *rank, const kind_t *kind)
 {
     if (traffic->failed)
         return;
@@ -129,32 +129,32 @@ static void step_together(soak_traffic_t *traffic, bench_rank_t *rank, const kin
     count_step(traffic, kind, bytes, rank->wrong - wrong_before);
 }
 
-static void use_lasting(soak_traffic_t *traffic, const kind_t *kind)
+static void use_persistent(soak_traffic_t *traffic, const kind_t *kind)
 {
     if (kind->action == COLLECTIVE)
-        step_together(traffic, traffic->rank, kind);
+        step_collective(traffic, traffic->rank, kind);
     else if (kind->channel == CCOMM_CHANNEL_PORT)
-        step_on_link(traffic, &traffic->port, kind, traffic->largest);
+        step_on_pair(traffic, &traffic->port, kind, traffic->largest);
     else if (traffic->has_memory)
-        step_on_link(traffic, &traffic->memory, kind, traffic->largest);
+        step_on_pair(traffic, &traffic->memory, kind, traffic->largest);
 }
 
-static void use_new_link(soak_traffic_t *traffic, bench_rank_t *rank, ccomm_channel_kind_t channel)
+static void use_new_pair(soak_traffic_t *traffic, bench_rank_t *rank, ccomm_channel_kind_t channel)
 {
-    soak_link_t link;
+    soak_pair_t pair;
     uint64_t largest = draw_size(traffic, traffic->largest);
-    if (!open_link(&link, rank, channel, largest))
+    if (!open_pair(&pair, rank, channel, largest))
         return;
     /* By design, a set that a stream has used holds memory until its communicator ends. */
     bool may_stream = rank != traffic->rank;
-    for (int steps = 0; steps < PASSING_STEPS;) {
+    for (int steps = 0; steps < TRANSIENT_STEPS;) {
         const kind_t *kind = draw_kind(traffic);
         if (kind->channel == channel && (may_stream || kind->action != STREAM_PUT)) {
-            step_on_link(traffic, &link, kind, largest);
+            step_on_pair(traffic, &pair, kind, largest);
             steps++;
         }
     }
-    bench_fixture_close(&link.fixture);
+    bench_fixture_close(&pair.fixture);
 }
 
 /* All ranks join one child, in a new order: a second child's frees would wait for its kernels. */
@@ -167,8 +167,8 @@ static void use_new_comm(soak_traffic_t *traffic)
     bench_must(ccomm_comm_rank(child.comm, &child.number));
     child.peer = bench_peer_of(child.number, child.start->size);
 
-    use_new_link(traffic, &child, draw(traffic, 2) ? CCOMM_CHANNEL_MEMORY : CCOMM_CHANNEL_PORT);
-    step_together(traffic, &child, split_collective);
+    use_new_pair(traffic, &child, draw(traffic, 2) ? CCOMM_CHANNEL_MEMORY : CCOMM_CHANNEL_PORT);
+    step_collective(traffic, &child, split_collective);
     parent->launches = child.launches;
     parent->wrong = child.wrong;
     bench_must(ccomm_comm_barrier(parent->comm));
@@ -179,10 +179,10 @@ static void use_new_comm(soak_traffic_t *traffic)
 void soak_traffic_open(soak_traffic_t *traffic, bench_rank_t *rank, uint64_t largest)
 {
     *traffic = (soak_traffic_t){.rank = rank, .largest = largest};
-    traffic->has_memory = open_link(&traffic->memory, rank, CCOMM_CHANNEL_MEMORY, largest);
+    traffic->has_memory = open_pair(&traffic->memory, rank, CCOMM_CHANNEL_MEMORY, largest);
     if (!traffic->has_memory)
         bench_print_skip(rank, "memory channels, as the ranks cannot map each other's memory");
-    open_link(&traffic->port, rank, CCOMM_CHANNEL_PORT, largest);
+    open_pair(&traffic->port, rank, CCOMM_CHANNEL_PORT, largest);
     bench_must(ccomm_coll_create(rank->comm, NULL, &traffic->coll));
 }
 
@@ -190,12 +190,12 @@ void soak_traffic_cycle(soak_traffic_t *traffic)
 {
     if (traffic->cycles == 0)
         for (const kind_t *kind = kinds; kind < split_collective; kind++)
-            use_lasting(traffic, kind);
+            use_persistent(traffic, kind);
     else
-        for (int i = 0; i < LASTING_STEPS; i++)
-            use_lasting(traffic, draw_kind(traffic));
-    use_new_link(traffic, traffic->rank, CCOMM_CHANNEL_MEMORY);
-    use_new_link(traffic, traffic->rank, CCOMM_CHANNEL_PORT);
+        for (int i = 0; i < PERSISTENT_STEPS; i++)
+            use_persistent(traffic, draw_kind(traffic));
+    use_new_pair(traffic, traffic->rank, CCOMM_CHANNEL_MEMORY);
+    use_new_pair(traffic, traffic->rank, CCOMM_CHANNEL_PORT);
     use_new_comm(traffic);
     traffic->cycles++;
 }

@@ -9,18 +9,18 @@ enum {
 };
 
 /* A fixture whose layout changes with each step. */
-typedef struct soak_link {
+typedef struct soak_pair {
     bench_case_t spec;
     bench_fixture_t fixture;
-} soak_link_t;
+} soak_pair_t;
 
 typedef struct soak_traffic {
     bench_rank_t *rank;
     uint64_t largest;
     uint64_t draws;
     /* These last for the whole run. */
-    soak_link_t memory;
-    soak_link_t port;
+    soak_pair_t memory;
+    soak_pair_t port;
     ccomm_coll_t *coll;
     bool has_memory; /* Every pair can map each other's. */
 
