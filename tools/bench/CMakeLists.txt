@@ -3,14 +3,9 @@ function(ccomm_bench_program target with_cuda)
     set(root ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
     file(GLOB with_kernels CONFIGURE_DEPENDS ${root}/benchmarks/*.c)
     list(APPEND with_kernels ${root}/chaos/traffic.c ${root}/harness/data.c)
-    set(host_only harness/bare_socket.c harness/case.c harness/cpu.c harness/fixture.c
-                  harness/gauges.c harness/host.c harness/replay.c harness/trial.c
-                  program/compare.c program/fail.c program/main.c program/options.c
-                  program/output.c program/progress.c program/rank.c program/results.c
-                  program/table.c)
-    list(APPEND host_only chaos/audit.c chaos/chaos.c chaos/crew.c chaos/recovery.c
-                          chaos/saboteur.c chaos/script.c chaos/worker.c
-                          soak/growth.c soak/soak.c soak/traffic.c)
+    set(host_only main.c options.c rank.c results.c harness/device_cpu.c harness/fixture.c
+                  harness/gauges.c harness/host.c harness/measure.c chaos/chaos.c chaos/recovery.c
+                  chaos/supervisor.c chaos/worker.c)
     list(TRANSFORM host_only PREPEND ${root}/)
 
     add_executable(${target} ${with_kernels} ${host_only})
@@ -28,7 +23,7 @@ function(ccomm_bench_program target with_cuda)
              CONTENT "#include \"${source}\" // NOLINT(bugprone-suspicious-include)\n")
         target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
     endforeach()
-    target_sources(${target} PRIVATE ${root}/harness/gpu.c)
+    target_sources(${target} PRIVATE ${root}/harness/device_cuda.c)
     target_link_libraries(${target} PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endfunction()
 

@@ -10,7 +10,7 @@
 #include "base/parse.h"
 #include "base/settings.h"
 #include "collectives/config.h"
-#include "rank.h"
+#include "info.h"
 
 #define PREFIX "CCOMM_"
 #define LINUX_MEMLOCK ((rlim_t)8 << 20)

@@ -5,8 +5,8 @@
 
 #include "core/comm.h"
 #include "core/handle.h"
+#include "info.h"
 #include "links/verbs/verbs.h"
-#include "rank.h"
 
 enum {
     PROBE_BYTES = 64 << 10 /* Whole pages on any host. */

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
-#include "rank.h"
+#include "info.h"
 
 enum {
     FORMAT_VERSION = 1,

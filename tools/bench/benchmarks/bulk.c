@@ -3,7 +3,7 @@
  * The floor is the same ring in bare instructions, with no check, bound or fence between tiles.
  * Each takes the faster of two ways to divide the same memory into stages.
  */
-#include "kernel/stream.h"
+#include "harness/stream.h"
 
 #define STORES_IN_FLIGHT 1u
 #define ARRIVALS_BYTES 128u
@@ -128,8 +128,6 @@ CCOMM_INLINE void floor_flush(const bench_job_t *job)
 
 #else
 
-#include "kernel/bare_copy.h"
-
 #define floor_init(arrival) (void)(arrival)
 #define floor_flush(job) (void)(job)
 
@@ -171,7 +169,7 @@ BULK_STREAM(floor, 4)
 BULK_STREAM(floor, 12)
 
 #ifndef __CUDACC__
-#include "harness/case.h"
+#include "harness/harness.h"
 
 static bench_candidates_t either(const bench_kernel_t *one, const bench_kernel_t *other)
 {

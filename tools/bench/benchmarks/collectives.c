@@ -7,11 +7,7 @@
 #include <ccomm/collectives.h>
 #include <stdlib.h>
 
-#include "benchmarks/checked.h"
-#include "harness/replay.h"
-#include "kernel/pattern.h"
-#include "program/fail.h"
-#include "program/output.h"
+#include "harness/harness.h"
 
 enum {
     CALLS = 20,

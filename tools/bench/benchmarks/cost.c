@@ -1,5 +1,5 @@
 /* What the library takes from its user: registers, GPU memory, and CPU time while it is idle. */
-#include "kernel/define.h"
+#include "harness/kernel.h"
 
 /* These kernels are compiled as a user's would be, with no launch bounds, and are never run. */
 
@@ -60,9 +60,7 @@ BENCH_KERNEL(cost_of_batch, post_batch_and_wait, BENCH_UNBOUNDED)
 #ifndef __CUDACC__
 #include <time.h>
 
-#include "harness/host.h"
-#include "program/fail.h"
-#include "program/output.h"
+#include "bench.h"
 
 #define SETTLING_TIME (100 * BENCH_MILLISECOND)
 #define IDLE_TIME (500 * BENCH_MILLISECOND)

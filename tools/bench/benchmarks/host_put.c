@@ -2,12 +2,7 @@
 #ifndef __CUDACC__
 #include <stdlib.h>
 
-#include "benchmarks/checked.h"
-#include "harness/data.h"
-#include "harness/fixture.h"
-#include "harness/host.h"
-#include "kernel/pattern.h"
-#include "program/fail.h"
+#include "harness/harness.h"
 
 enum {
     GPU_BYTES = 64 << 20,

@@ -1,5 +1,5 @@
 /* A signal with a span around it, against the same signal with no marks. */
-#include "kernel/ping_pong.h"
+#include "harness/ping_pong.h"
 
 CCOMM_INLINE bool send_marked(const bench_job_t *job, uint32_t message)
 {
@@ -16,8 +16,7 @@ BENCH_PING_PONG(marked_signal, send_marked, bench_thread_waits)
 BENCH_PING_PONG(unmarked_signal, send_unmarked, bench_thread_waits)
 
 #ifndef __CUDACC__
-#include "harness/case.h"
-#include "program/fail.h"
+#include "harness/harness.h"
 
 BENCH_DEFINE(bench_mark)
 {

@@ -3,11 +3,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "bench.h"
 #include "core/comm.h"
 #include "core/handle.h"
-#include "harness/host.h"
-#include "program/fail.h"
-#include "program/output.h"
 
 #define MEBIBYTE ((double)(1 << 20))
 

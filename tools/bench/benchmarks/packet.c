@@ -2,7 +2,7 @@
  * Packets, against bare words of half data and half flag. The floor needs no barrier, credit or
  * second buffer, because each thread sends back just what it received.
  */
-#include "kernel/ping_pong.h"
+#include "harness/ping_pong.h"
 
 #define MAX_DEPTH 4u
 #define ROUND_BYTES ((uint64_t)16 << 20)
@@ -177,8 +177,7 @@ FLOOR(packet_floor_ragged_2, 2, true)
 FLOOR(packet_floor_ragged_4, 4, true)
 
 #ifndef __CUDACC__
-#include "benchmarks/checked.h"
-#include "harness/case.h"
+#include "harness/harness.h"
 
 const bench_kernel_t *const bench_checked_packets = &packet_checker;
 

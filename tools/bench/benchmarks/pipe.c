@@ -3,7 +3,7 @@
  * length or barrier, because each thread sends back just what it received. It takes the best of 1
  * to 8 vectors for each word of displaced bits.
  */
-#include "kernel/ping_pong.h"
+#include "harness/ping_pong.h"
 
 #define MAX_DEPTH 8u
 
@@ -130,8 +130,7 @@ FLOOR(pipe_floor_depth_4, 4)
 FLOOR(pipe_floor_depth_8, 8)
 
 #ifndef __CUDACC__
-#include "benchmarks/checked.h"
-#include "harness/case.h"
+#include "harness/harness.h"
 
 const bench_kernel_t *const bench_checked_pipe = &pipe_checker;
 

@@ -1,5 +1,5 @@
 /* A port's signal and put, against a bare host thread that relays each message. */
-#include "kernel/ping_pong.h"
+#include "harness/ping_pong.h"
 
 BENCH_STEP(post_signal, ccomm_port_signal(ccomm_team_thread(), job->channel))
 BENCH_STEP(thread_posts_put, ccomm_port_put_signal(ccomm_team_thread(), job->channel, job->remote,
@@ -28,9 +28,7 @@ BENCH_CHECKED_PING_PONG(port_put_checker, block_posts_put, bench_block_waits)
 BENCH_PING_PONG(port_floor, ask_host, bench_await_flag)
 
 #ifndef __CUDACC__
-#include "benchmarks/checked.h"
-#include "harness/bare_socket.h"
-#include "harness/case.h"
+#include "harness/harness.h"
 
 const bench_kernel_t *const bench_checked_port_put = &port_put_checker;
 

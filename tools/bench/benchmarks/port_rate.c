@@ -1,5 +1,5 @@
 /* Many puts through one port, against a bare host thread that queues one copy for each. */
-#include "kernel/port_stream.h"
+#include "harness/stream.h"
 
 BENCH_STREAM(rate_batched, bench_post_run, bench_flush_port)
 BENCH_STREAM(rate_unbatched, bench_post_each, bench_flush_port)
@@ -16,8 +16,7 @@ BENCH_STREAM(rate_floor, bench_do_nothing, start_host_thread)
 #ifndef __CUDACC__
 #include <stdio.h>
 
-#include "harness/bare_socket.h"
-#include "harness/case.h"
+#include "harness/harness.h"
 
 enum {
     PRODUCERS = 32,

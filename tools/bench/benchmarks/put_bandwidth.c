@@ -1,6 +1,5 @@
 /* One large put, sliced among blocks, against a bare copy by the same grid. */
-#include "kernel/bare_copy.h"
-#include "kernel/stream.h"
+#include "harness/stream.h"
 
 CCOMM_INLINE void put_slice(const bench_job_t *job, uint32_t round)
 {
@@ -21,7 +20,7 @@ BENCH_STREAM(bandwidth_library, put_slice, bench_do_nothing)
 BENCH_STREAM(bandwidth_floor, copy_share, bench_do_nothing)
 
 #ifndef __CUDACC__
-#include "harness/case.h"
+#include "harness/harness.h"
 
 enum {
     THREADS = 256

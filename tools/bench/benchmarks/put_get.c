@@ -1,6 +1,5 @@
 /* A block's put or get with a signal, against a bare copy, a barrier and a flag. */
-#include "kernel/bare_copy.h"
-#include "kernel/ping_pong.h"
+#include "harness/ping_pong.h"
 
 BENCH_STEP(put_and_signal, ccomm_mem_put_signal(ccomm_team_block(), job->channel, job->remote,
                                                 job->local, job->layout.bytes))
@@ -57,8 +56,7 @@ FLOORS_OF_DEPTH(4)
 FLOORS_OF_DEPTH(8)
 
 #ifndef __CUDACC__
-#include "benchmarks/checked.h"
-#include "harness/case.h"
+#include "harness/harness.h"
 
 const bench_kernel_t *const bench_checked_put = &put_checker;
 const bench_kernel_t *const bench_checked_get = &get_checker;

@@ -3,7 +3,7 @@
  * a put of 8 bytes that costs the link little: a batch's puts merge, and the others are in host
  * memory.
  */
-#include "kernel/port_stream.h"
+#include "harness/stream.h"
 
 CCOMM_INLINE void post_strided(const bench_job_t *job, uint32_t round)
 {
@@ -80,7 +80,7 @@ BENCH_STREAM(ring_floor_owned, write_owned, await_drained)
 BENCH_STREAM(ring_floor_shared, write_shared, await_drained)
 
 #ifndef __CUDACC__
-#include "harness/case.h"
+#include "harness/harness.h"
 
 enum {
     TAIL_INTERVAL = 128,

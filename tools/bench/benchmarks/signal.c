@@ -1,5 +1,5 @@
 /* A memory channel's signal, against a store and a polling load. */
-#include "kernel/ping_pong.h"
+#include "harness/ping_pong.h"
 
 BENCH_STEP(send_signal, ccomm_mem_signal(ccomm_team_thread(), job->channel))
 BENCH_STEP(send_relaxed, ccomm_mem_signal_relaxed(ccomm_team_thread(), job->channel))
@@ -50,7 +50,7 @@ BENCH_PING_PONG(relaxed_floor, raise_flag_relaxed, await_flag_relaxed)
 BENCH_CHECKED_PING_PONG(relaxed_checker, send_both_kinds, await_both_kinds)
 
 #ifndef __CUDACC__
-#include "harness/case.h"
+#include "harness/harness.h"
 
 static void measure(bench_rank_t *rank, const char *variant, const bench_kernel_t *library,
                     const bench_kernel_t *floor, const bench_kernel_t *checker)

@@ -6,12 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "chaos/commands.h"
-#include "chaos/script.h"
-#include "chaos/worker.h"
-#include "harness/host.h"
-#include "program/fail.h"
-#include "program/progress.h"
+#include "chaos/supervisor.h"
 
 #define LONGEST_PAUSE (10 * BENCH_MILLISECOND)
 

@@ -1,11 +1,7 @@
 /* How long a failure takes to be felt, and a group to be rebuilt. Every rank is a process. */
 #include <stdlib.h>
 
-#include "chaos/commands.h"
-#include "chaos/script.h"
-#include "harness/host.h"
-#include "program/fail.h"
-#include "program/output.h"
+#include "chaos/supervisor.h"
 
 /* Time for a kernel to start, and to settle into its wait. */
 #define HEAD_START (30 * BENCH_MILLISECOND)

@@ -5,9 +5,7 @@
  * Cells belong to slots, not to ranks: a straggler's mapped writes cannot be revoked, and so must
  * land where no rank of a later group looks.
  */
-#include "chaos/orders.h"
-#include "kernel/define.h"
-#include "kernel/pattern.h"
+#include "chaos/protocol.h"
 
 enum {
     CELL_WORDS = 4096,
@@ -108,9 +106,6 @@ BENCH_KERNEL(chaos_exchange, exchange, BENCH_UP_TO(THREADS))
 
 #ifndef __CUDACC__
 #include <string.h>
-
-#include "chaos/traffic.h"
-#include "program/fail.h"
 
 static const uint64_t canary = 0x0123456789abcdef;
 

@@ -1,14 +1,124 @@
-#include "chaos/worker.h"
-
+/*
+ * A worker is one rank's process. It carries out the supervisor's commands, injects its own faults,
+ * and checks itself for leaks.
+ */
+#include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 
-#include "chaos/audit.h"
-#include "chaos/saboteur.h"
-#include "chaos/traffic.h"
-#include "harness/host.h"
-#include "program/fail.h"
+#include "chaos/protocol.h"
+
+/* Looks for leaks, by comparing what a process holds each time that it has no communicator. */
+
+/* Starts zeroed. The first reading of each gauge is its baseline. */
+typedef struct leak_baseline {
+    bool known[CHAOS_GAUGES];
+    int64_t baseline[CHAOS_GAUGES];
+} leak_baseline_t;
+
+/* Bounded tables and caches fill up over the first rounds, in the GPU's driver above all. */
+static int64_t slack(const bench_rank_t *rank, bench_gauge_t gauge)
+{
+    static const int64_t on_cpu[CHAOS_GAUGES] = {[BENCH_HEAP] = 64 << 10};
+    static const int64_t on_gpu[CHAOS_GAUGES] = {[BENCH_HEAP] = 256 << 10,
+                                                 [BENCH_GPU_MEMORY] = 16 << 20};
+    return (rank->on_gpu ? on_gpu : on_cpu)[gauge] +
+           (gauge == BENCH_HEAP ? bench_quarantine_heap(rank) : 0);
+}
+
+/* A thread stays listed, and a dead peer's GPU memory stays taken, for a moment after its end. */
+static int64_t read_settled(const bench_rank_t *rank, bench_gauge_t gauge, int64_t allowed)
+{
+    uint64_t deadline = bench_now() + rank->start->options->patience / 10;
+    int64_t value;
+    while ((value = bench_read_gauge(rank->device, gauge)) > allowed && bench_now() < deadline)
+        bench_sleep(BENCH_MILLISECOND);
+    return value;
+}
+
+/* Fills in the report's growth and leaks. */
+static void compare_with_baseline(leak_baseline_t *gauges, const bench_rank_t *rank, bool alone,
+                                  chaos_report_t *report)
+{
+    int count = alone && rank->on_gpu ? CHAOS_GAUGES : BENCH_GPU_MEMORY;
+    for (int gauge = 0; gauge < count; gauge++) {
+        int64_t *baseline = &gauges->baseline[gauge];
+        if (!gauges->known[gauge]) {
+            gauges->known[gauge] = true;
+            *baseline = bench_read_gauge(rank->device, gauge);
+            continue;
+        }
+        int64_t allowed = *baseline + slack(rank, gauge);
+        int64_t value = read_settled(rank, gauge, allowed);
+        report->growth[gauge] = value - *baseline;
+        if (value > allowed)
+            report->leaks |= 1U << gauge;
+        /* A leak counts once, and an exact gauge may have been read too early. */
+        if (value > allowed || slack(rank, gauge) == 0)
+            *baseline = value;
+    }
+}
+
+/* A thread that kills, freezes or aborts its own process, at a set time into a phase. */
+
+typedef struct fault_injector {
+    pthread_mutex_t lock;
+    pthread_t thread;
+    const chaos_round_t *round; /* Null until it is armed. */
+    chaos_progress_t *progress;
+    ccomm_comm_t *target;
+    bool aborted;
+} fault_injector_t;
+
+static void injector_init(fault_injector_t *injector, chaos_progress_t *progress)
+{
+    *injector = (fault_injector_t){.progress = progress};
+    pthread_mutex_init(&injector->lock, NULL);
+}
+
+static void *inject(void *argument)
+{
+    fault_injector_t *injector = argument;
+    bench_sleep(injector->round->fault_delay);
+    bench_store_release(&injector->progress->injected_at, bench_now());
+    if (injector->round->fault != CHAOS_ABORT) {
+        raise(injector->round->fault == CHAOS_KILL ? SIGKILL : SIGSTOP);
+        return NULL;
+    }
+    pthread_mutex_lock(&injector->lock);
+    injector->aborted = true;
+    if (injector->target)
+        ccomm_comm_abort(injector->target);
+    pthread_mutex_unlock(&injector->lock);
+    return NULL;
+}
+
+/* Starts the round's delay. */
+static void injector_start(fault_injector_t *injector, const chaos_round_t *round)
+{
+    injector->round = round;
+    injector->thread = bench_start_thread(inject, injector);
+}
+
+/* Names the communicator to abort, even if that time has passed. */
+static void injector_set_comm(fault_injector_t *injector, ccomm_comm_t *comm)
+{
+    pthread_mutex_lock(&injector->lock);
+    injector->target = comm;
+    if (injector->aborted)
+        ccomm_comm_abort(comm);
+    pthread_mutex_unlock(&injector->lock);
+}
+
+/* Waits until it has struck, if it was armed. */
+static void injector_finish(fault_injector_t *injector)
+{
+    if (injector->round)
+        pthread_join(injector->thread, NULL);
+    pthread_mutex_destroy(&injector->lock);
+}
 
 #define TEST_PAUSE (50 * BENCH_MICROSECOND)
 

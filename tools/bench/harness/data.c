@@ -1,5 +1,4 @@
-#include "kernel/define.h"
-#include "kernel/pattern.h"
+#include "harness/kernel.h"
 
 #define DATA_THREADS 256
 
@@ -64,7 +63,7 @@ BENCH_KERNEL(data_verify_moved, verify_moved, BENCH_UP_TO(DATA_THREADS))
 BENCH_KERNEL(data_verify_untouched, verify_untouched, BENCH_UP_TO(DATA_THREADS))
 
 #ifndef __CUDACC__
-#include "harness/data.h"
+#include "harness/harness.h"
 
 static void sweep(const bench_rank_t *rank, const bench_kernel_t *kernel, bench_job_t job)
 {

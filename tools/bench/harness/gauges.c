@@ -1,4 +1,4 @@
-#include "harness/gauges.h"
+#include "bench.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -7,8 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#include "program/fail.h"
 
 enum {
     /* The shape of glibc's cache of freed chunks. */

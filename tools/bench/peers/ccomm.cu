@@ -1,8 +1,8 @@
 /* ccomm under the harness that its peers get, with deadlines and range checks on. */
 #include <ccomm/ccomm.h>
 
-#include "kernel/ping_pong.h"
-#include "peers/kernels.h"
+#include "harness/ping_pong.h"
+#include "peers/harness.h"
 
 namespace
 {

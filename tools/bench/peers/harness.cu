@@ -9,7 +9,7 @@
 #include <cstring>
 #include <new>
 
-#include "peers/kernels.h"
+#include "peers/harness.h"
 
 namespace
 {

@@ -6,7 +6,7 @@
 #include <mscclpp/port_channel.hpp>
 #include <thread>
 
-#include "peers/kernels.h"
+#include "peers/harness.h"
 
 namespace
 {

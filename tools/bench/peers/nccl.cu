@@ -2,7 +2,7 @@
 #include <nccl.h>
 #include <nccl_device.h>
 
-#include "peers/kernels.h"
+#include "peers/harness.h"
 
 namespace
 {

@@ -3,7 +3,7 @@
 #include <nvshmem.h>
 #include <nvshmemx.h>
 
-#include "peers/kernels.h"
+#include "peers/harness.h"
 
 namespace
 {

@@ -1,0 +1,202 @@
+/* The harness. */
+#ifndef BENCH_HARNESS_HARNESS_H
+#define BENCH_HARNESS_HARNESS_H
+
+#include <ccomm/collectives.h>
+
+#include "bench.h"
+
+/* A benchmark describes each of its rows as a case, and the harness does the rest. */
+
+enum {
+    BENCH_MAX_CANDIDATES = 12
+};
+
+/* What a floor's host thread works with, in place of a proxy. */
+typedef struct bench_service {
+    bench_device_t *device;
+    const bench_job_t *job;
+    bench_pinned_t *pinned;
+    uint64_t *host_wire_out; /* The job's wire_out for this thread, or null in GPU memory. */
+    int socket;              /* To the peer, on the tcp link. */
+} bench_service_t;
+
+/* Runs beside one launch, and returns when it has served all of it. */
+typedef void bench_serve_fn(const bench_service_t *service);
+
+/* One way to do a case's work. */
+typedef struct bench_candidate {
+    const bench_kernel_t *kernel;
+    uint32_t blocks;
+    uint32_t threads;
+    bool moves_no_data;
+    /* For a floor with a host thread, indexed by link. A link that has none gets no floor. */
+    bench_serve_fn *const *serve;
+    /* The same for the rank that a stream goes to, on the links where it has work too. */
+    bench_serve_fn *const *receive;
+} bench_candidate_t;
+
+/* The fastest of them is measured. */
+typedef struct bench_candidates {
+    bench_candidate_t each[BENCH_MAX_CANDIDATES];
+    int count;
+} bench_candidates_t;
+
+typedef enum bench_traffic {
+    BENCH_LATENCY,   /* Kernels of kernel/ping_pong.h. */
+    BENCH_BANDWIDTH, /* Kernels of kernel/stream.h, in bytes a second. */
+    BENCH_RATE,      /* The same, in pieces a second. */
+} bench_traffic_t;
+
+typedef struct bench_case {
+    const char *variant;
+    bench_traffic_t traffic;
+    bench_layout_t layout;
+    ccomm_memory_kind_t data_memory;
+
+    ccomm_channel_kind_t channel_kind;
+    ccomm_memory_kind_t signal_memory; /* For the floor's flag too. */
+    int ring_depth;
+    uint64_t packet_bytes;  /* Of one round; 0 for no packet buffer. */
+    uint64_t pipe_capacity; /* 0 for no pipe. */
+    uint32_t slices;        /* Of the packets or the pipe; 0 for one. */
+    uint32_t shared_bytes;
+    ccomm_trace_t trace;
+
+    bench_candidates_t library;
+    bench_candidates_t floor;
+    const bench_kernel_t *checker; /* A latency case's BENCH_CHECKED_PING_PONG. */
+} bench_case_t;
+
+/* Measures, checks and prints one row. All ranks call it with the same case. */
+void bench_measure(bench_rank_t *rank, const bench_case_t *spec);
+
+/* A row for each number of blocks, doubling from 1. It sets `variant`, and every `blocks`. */
+void bench_measure_by_blocks(bench_rank_t *rank, bench_case_t spec);
+
+/* A bare socket cannot reach GPU memory, so with `--link tcp` a GPU gets a row of host memory too.
+ */
+void bench_measure_host_buffers(bench_rank_t *rank, bench_case_t spec, const char *variant);
+
+/* On a GPU, a further row with a slice for each warp, if that gives each some whole KiB. */
+void bench_measure_by_warps(bench_rank_t *rank, bench_case_t spec, const bench_kernel_t *kernel,
+                            const bench_kernel_t *checker);
+
+static inline bench_layout_t bench_adjacent(uint64_t bytes, uint32_t count)
+{
+    return (bench_layout_t){.bytes = bytes, .pitch = bytes, .count = count};
+}
+
+static inline bench_candidates_t bench_only(bench_candidate_t candidate)
+{
+    return (bench_candidates_t){{candidate}, 1};
+}
+
+/*
+ * Adds up to `count` block sizes for a kernel: the one that gives each thread `thread_bytes` of the
+ * data, then half of that, and so on. A CPU has one block size.
+ */
+void bench_add_block_sizes(const bench_rank_t *rank, bench_candidates_t *candidates,
+                           const bench_kernel_t *kernel, uint64_t bytes, uint32_t thread_bytes,
+                           int count);
+
+/*
+ * The memory and channels of one case. A flag's latency depends on where its address falls in the
+ * GPU's cache, so there are several places, and the library and the floor visit each in turn.
+ */
+
+enum {
+    BENCH_MAX_PLACEMENTS = 32
+};
+
+/* A region on each rank of the pair, divided among the places. */
+typedef struct bench_region {
+    ccomm_memory_t *mine;
+    ccomm_memory_t *theirs;
+    uint64_t stride;
+} bench_region_t;
+
+typedef struct bench_fixture {
+    bench_rank_t *rank;
+    const bench_case_t *spec;
+    uint32_t placements;
+    bench_region_t data;
+    bench_region_t wire;
+    ccomm_memory_t *report;
+    ccomm_memory_t *pinned;
+    ccomm_channel_set_t *channels;
+    ccomm_packet_buffer_t *packets[BENCH_MAX_PLACEMENTS];
+    ccomm_pipe_set_t *pipes; /* A stream for each place. */
+    ccomm_link_t link;       /* CCOMM_LINK_AUTO for memory channels. */
+    uint32_t messages;       /* How many the ping-pongs have sent. */
+    bool on_host;            /* The CPU can reach the data and the flags. */
+    int socket;              /* For the tcp link's floor, or -1. */
+} bench_fixture_t;
+
+/* Returns false on all ranks, with nothing open, if a pair cannot have memory channels. */
+bool bench_fixture_open(bench_rank_t *rank, const bench_case_t *spec, bench_fixture_t *fixture);
+void bench_fixture_close(bench_fixture_t *fixture);
+
+/* A job with one place's handles and addresses. */
+bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t placement);
+
+bench_service_t bench_fixture_service(const bench_fixture_t *fixture, uint32_t placement,
+                                      const bench_job_t *job);
+
+/* The data before and after a launch. */
+
+/* Clears the report, and fills the local data with random bytes that differ from the peer's. */
+void bench_fill_data(const bench_rank_t *rank, bench_job_t job);
+
+/*
+ * Adds the wrong bytes to the report. The pieces must be the leader's if `moved`, and all other
+ * bytes as they were.
+ */
+void bench_verify_data(const bench_rank_t *rank, bench_job_t job, bool moved);
+
+/* One launch on every rank, from new data to its check. */
+
+typedef struct bench_plan {
+    const bench_candidate_t *candidate;
+    uint32_t rounds; /* In each sample. */
+    uint32_t samples;
+} bench_plan_t;
+
+/*
+ * Adds the wrong bytes of all ranks to the rank's count. `turn` chooses the place and the leader.
+ * Gives the nanoseconds that a round took in each sample, or zeros if this rank launched nothing.
+ */
+void bench_run_trial(bench_fixture_t *fixture, bench_plan_t plan, uint32_t turn, double *round_ns);
+
+/* The tcp link's floor: a TCP socket between the ranks of a pair, with no frames and no checks. */
+
+/* Both spin until all the bytes have gone, as a proxy would. */
+void bench_socket_send(int socket, const void *data, uint64_t bytes);
+void bench_socket_receive(int socket, void *data, uint64_t bytes);
+
+/* Times a run of calls: on a GPU as replays of one captured graph, and on a CPU as they are made.
+ */
+
+typedef void bench_calls_fn(const void *data, void *stream);
+
+/* All ranks call it. Gives the microseconds that one run took in each sample, after a warm-up. */
+void bench_replay(const bench_rank_t *rank, bench_calls_fn *calls, const void *data,
+                  uint32_t runs_per_sample, uint32_t samples, double *run_us);
+
+/* The benchmarks' checked traffic, with no timing. Wrong bytes are added to the rank's count. */
+
+/* Each is a BENCH_CHECKED_PING_PONG. */
+extern const bench_kernel_t *const bench_checked_put;
+extern const bench_kernel_t *const bench_checked_get;
+extern const bench_kernel_t *const bench_checked_port_put;
+extern const bench_kernel_t *const bench_checked_packets;
+extern const bench_kernel_t *const bench_checked_pipe;
+
+/* The host puts the pieces of the fixture's layout, as one list of pages. */
+void bench_check_host_put(const bench_fixture_t *fixture, bool on_stream);
+
+/* Makes a few calls on new buffers. A null `coll` stands for a new one, which registers them. */
+void bench_check_collective(bench_rank_t *rank, ccomm_coll_t *coll, ccomm_collective_t collective,
+                            uint64_t bytes);
+
+#endif
