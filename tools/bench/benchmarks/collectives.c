@@ -150,12 +150,6 @@ static void make_calls(const void *data, void *stream)
     }
 }
 
-static int compare(const void *one, const void *other)
-{
-    double difference = *(const double *)one - *(const double *)other;
-    return (difference > 0) - (difference < 0);
-}
-
 static size_t most_parts(const workload_t *work)
 {
     return work->send_parts > work->receive_parts ? work->send_parts : work->receive_parts;
@@ -168,7 +162,7 @@ static void measure(workload_t *work, ccomm_plan_t plan)
     fill(work);
     bench_replay(rank, make_calls, work, rank->on_gpu ? 5 : 1, SAMPLES, run_us);
     bench_must(ccomm_comm_error(rank->comm, NULL));
-    qsort(run_us, SAMPLES, sizeof *run_us, compare);
+    bench_sort(run_us, SAMPLES);
 
     bench_row_t row = bench_row(ccomm_algorithm_name(plan.algorithm));
     uint64_t slowest_ns = bench_tally(rank, (uint64_t)(run_us[SAMPLES / 2] * 1e3)).most;

@@ -61,12 +61,6 @@ static ccomm_page_t *shuffled_pages(bench_layout_t layout, uint64_t seed)
     return pages;
 }
 
-static int compare_times(const void *left, const void *right)
-{
-    double difference = *(const double *)left - *(const double *)right;
-    return (difference > 0) - (difference < 0);
-}
-
 /* Gives the microseconds of whole lists in rising order, after one for warming up, and checks. */
 static void time_moves(transfer_t *transfer, move_fn *move, double *times)
 {
@@ -88,7 +82,7 @@ static void time_moves(transfer_t *transfer, move_fn *move, double *times)
     bench_report_t report = {0};
     bench_must(ccomm_memory_read(transfer->fixture->report, 0, &report, sizeof report));
     rank->wrong += bench_tally(rank, report.wrong).sum;
-    qsort(times, SAMPLES, sizeof *times, compare_times);
+    bench_sort(times, SAMPLES);
 }
 
 static void measure(transfer_t *transfer, const char *variant, move_fn *move)

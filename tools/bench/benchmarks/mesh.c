@@ -97,12 +97,6 @@ static void take_sample(const bench_rank_t *rank, const ccomm_mesh_config_t *con
     bench_must(ccomm_context_trim(rank->context));
 }
 
-static int compare(const void *one, const void *other)
-{
-    double difference = *(const double *)one - *(const double *)other;
-    return (difference > 0) - (difference < 0);
-}
-
 static void measure(const bench_rank_t *rank, ccomm_memory_t *const *regions,
                     ccomm_channel_kind_t kind, int channels)
 {
@@ -118,7 +112,7 @@ static void measure(const bench_rank_t *rank, ccomm_memory_t *const *regions,
         double values[SAMPLES];
         for (int i = 0; i < SAMPLES; i++)
             values[i] = samples[i][figure];
-        qsort(values, SAMPLES, sizeof *values, compare);
+        bench_sort(values, SAMPLES);
         bench_row_t row = bench_row(variant);
         row.value = values[SAMPLES / 2];
         row.unit = units[figure];

@@ -126,28 +126,19 @@ static uint64_t time_shrink(recovery_t *recovery)
     return time_rebuild(recovery, CHAOS_SHRINK);
 }
 
-static int compare_times(const void *one, const void *other)
-{
-    return (*(const uint64_t *)one > *(const uint64_t *)other) -
-           (*(const uint64_t *)one < *(const uint64_t *)other);
-}
-
 static void measure(recovery_t *recovery, const char *variant, sample_fn *sample, uint32_t count)
 {
     uint64_t wrong_before = recovery->wrong;
-    uint64_t times[SAMPLES];
+    double times_us[SAMPLES];
     for (uint32_t i = 0; i < count; i++)
-        times[i] = sample(recovery);
-    qsort(times, count, sizeof *times, compare_times);
-    uint64_t lower_quartile = times[count / 4];
-    uint64_t median = times[count / 2];
-    uint64_t upper_quartile = times[count * 3 / 4];
+        times_us[i] = (double)sample(recovery) / BENCH_MICROSECOND;
+    bench_sort(times_us, count);
 
     bench_row_t row = bench_row(variant);
-    row.median_us = (double)median / BENCH_MICROSECOND;
-    row.p25_us = (double)lower_quartile / BENCH_MICROSECOND;
-    row.p75_us = (double)upper_quartile / BENCH_MICROSECOND;
-    row.p99_us = (double)times[count - 1] / BENCH_MICROSECOND;
+    row.median_us = times_us[count / 2];
+    row.p25_us = times_us[count / 4];
+    row.p75_us = times_us[count * 3 / 4];
+    row.p99_us = times_us[count - 1];
     row.samples = count;
     row.wrong = recovery->wrong - wrong_before;
     row.unit = "ranks";

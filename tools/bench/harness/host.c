@@ -142,3 +142,14 @@ void bench_cpu_pause(uint32_t pauses)
         bench_fail("a floor waited %d s in vain; a rank is stopped, or the machine is overloaded",
                    WAIT_LIMIT_SECONDS);
 }
+
+static int compare_figures(const void *left, const void *right)
+{
+    double difference = *(const double *)left - *(const double *)right;
+    return (difference > 0) - (difference < 0);
+}
+
+void bench_sort(double *figures, size_t count)
+{
+    qsort(figures, count, sizeof *figures, compare_figures);
+}

@@ -62,6 +62,9 @@ bool bench_cores_are_scarce(void);
 /* Tells waits how many threads of each rank are about to spin. */
 void bench_expect_threads(uint32_t threads);
 
+/* Sorts in ascending order. */
+void bench_sort(double *figures, size_t count);
+
 CCOMM_END_DECLS
 
 #endif

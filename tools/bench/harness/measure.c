@@ -125,16 +125,10 @@ void bench_add_block_sizes(const bench_rank_t *rank, bench_candidates_t *candida
     } while (--count > 0 && threads >= WARP_THREADS);
 }
 
-static int compare_times(const void *left, const void *right)
-{
-    double difference = *(const double *)left - *(const double *)right;
-    return (difference > 0) - (difference < 0);
-}
-
 /* By nearest rank. Sorts the times. */
 static double percentile(double *times, uint32_t count, uint32_t percent)
 {
-    qsort(times, count, sizeof *times, compare_times);
+    bench_sort(times, count);
     return times[(count * percent + 99) / 100 - 1];
 }
 
