@@ -1,4 +1,16 @@
-/* ccomm-bench. */
+/*
+ * ccomm-bench measures each operation beside its "floor", which is the same work done with no
+ * library, and checks the data.
+ *
+ *   main.c, options.c   start the ranks, and choose the benchmarks
+ *   benchmarks/         has one file for each benchmark, with its kernels
+ *   chaos/              has the benchmarks that kill and restart rank processes
+ *   harness/            runs, times and checks a benchmark's kernels
+ *   results.c           prints rows, and compares them with stored ones
+ *   peers/              measures other libraries, in programs of its own
+ *
+ * This header has what all of them share.
+ */
 #ifndef BENCH_BENCH_H
 #define BENCH_BENCH_H
 
@@ -8,7 +20,7 @@
 
 #include "harness/kernel.h"
 
-/* The benchmarks. A new one is a file in benchmarks/, and a line in table.c. */
+/* A new benchmark is a file in benchmarks/, and a line in the list in options.c. */
 
 struct bench_options;
 struct bench_rank;
@@ -19,30 +31,30 @@ typedef void bench_run_fn(struct bench_rank *rank, uint64_t bytes);
 typedef struct bench_benchmark {
     const char *name;
     bench_run_fn *run;
-    const char *sizes; /* The usual ones, or null if it takes none. */
+    const char *sizes; /* Its default sizes, or null if it takes none. */
     const char *summary;
     bool only_by_name;
-    /* In place of `run`, for one that starts its own ranks and so runs alone. */
+    /* A benchmark that starts its own ranks has this in place of `run`, and must run alone. */
     int (*supervise)(const struct bench_options *options);
 } bench_benchmark_t;
 
-/* Declares and begins the function that table.c names. */
+/* Declares and begins a function that the list in options.c names. */
 #define BENCH_DEFINE(function) \
     bench_run_fn function;     \
     void function(struct bench_rank *rank, uint64_t bytes)
 
-/* Reads back what --json printed. docs/diagnosing.md has the format. */
+/* Stored results, as --json printed them. docs/diagnosing.md has the format. */
 
 /* The unit of the collectives, whose variant is the algorithm that the library chose. */
 #define BENCH_COLLECTIVE_UNIT "GB/s of the larger buffer"
 
 enum {
-    /* Rises only when a member goes, or changes its meaning. */
+    /* The format's number rises only when a member is removed, or changes its meaning. */
     BENCH_FORMAT = 1,
     BENCH_TEXT_BYTES = 128,
 };
 
-/* What is null or absent is NAN, or empty. */
+/* One stored row. A figure that is null or absent is NAN, and such a text is empty. */
 typedef struct bench_result {
     char benchmark[BENCH_TEXT_BYTES];
     char variant[BENCH_TEXT_BYTES];
@@ -97,17 +109,18 @@ typedef struct bench_sizes {
 typedef struct bench_options {
     const struct bench_benchmark *benchmarks[BENCH_MAX_NAMES];
     int benchmark_count;
-    bool are_named;      /* On the command line, so each must give a result. */
-    bench_sizes_t sizes; /* None leaves the choice to each benchmark. */
+    bool are_named;      /* They were named on the command line, so each must give a result. */
+    bench_sizes_t sizes; /* If there are none, each benchmark uses its own. */
     ccomm_device_kind_t device;
     ccomm_link_t link;
     int ranks; /* 0 if it was not given. */
-    int nodes; /* Likewise. */
+    int nodes; /* 0 if it was not given. */
     uint64_t rounds;
     uint64_t seed;
     uint64_t duration; /* Of a soak, in nanoseconds. */
     uint64_t patience; /* Nanoseconds until a rank that has not answered counts as hung. */
-    bench_comparison_t *comparison; /* Null without --compare. It has an `after` with --with. */
+    /* It is null without --compare. With --with, its `after` is already filled in. */
+    bench_comparison_t *comparison;
     bool procs;
     bool json;
 } bench_options_t;
@@ -125,7 +138,7 @@ bench_sizes_t bench_parse_sizes(const char *list);
 int bench_chaos(const bench_options_t *options);
 int bench_recovery(const bench_options_t *options);
 
-/* What runs a rank's kernels and its floors' copies, with no help from the library. */
+/* A device runs a rank's kernels and its floors' copies, without using the library. */
 
 typedef struct bench_device {
     const struct bench_device_ops *ops;
@@ -162,20 +175,20 @@ bench_device_t *bench_open_cpu(void);
 /* Returns null, and says why, if there is no GPU to use. */
 bench_device_t *bench_open_gpu(int local_rank, const char **reason);
 
-/* What a process holds, for those who look for leaks. */
+/* Gauges measure what a process holds, for the benchmarks that look for leaks. */
 
 typedef enum bench_gauge {
     BENCH_HEAP,
     BENCH_DESCRIPTORS,
     BENCH_THREADS,
-    BENCH_MAPPINGS,   /* Shared ones. */
+    BENCH_MAPPINGS,   /* The number of shared mappings. */
     BENCH_GPU_MEMORY, /* Of all processes on the GPU; 0 on a CPU. */
     BENCH_RESIDENT,   /* Private memory. */
     BENCH_SHARED,     /* The size of the shared mappings, resident or not. */
     BENCH_GAUGES,
 } bench_gauge_t;
 
-/* As results spell them. */
+/* The gauges' names in results. */
 extern const char *const bench_gauge_names[BENCH_GAUGES];
 
 int64_t bench_read_gauge(const bench_device_t *device, bench_gauge_t gauge);
@@ -183,7 +196,7 @@ int64_t bench_read_gauge(const bench_device_t *device, bench_gauge_t gauge);
 /* Whether a sanitizer has replaced malloc(). */
 bool bench_is_sanitized(void);
 
-/* One rank's life, and what its benchmarks share. */
+/* A rank, and what its benchmarks share. */
 
 typedef struct bench_start {
     const bench_options_t *options;
@@ -202,7 +215,8 @@ typedef struct bench_rank {
     ccomm_context_info_t context_info;
     ccomm_comm_t *comm;
     int number;
-    int peer; /* The last of an odd number of ranks has itself, and launches nothing. */
+    /* Ranks work in pairs. The last of an odd number is its own peer, and launches nothing. */
+    int peer;
     int ranks_on_device;
     bool on_gpu;
     bool left_out; /* Something that was asked for gave no row. Only rank 0 knows. */
@@ -220,7 +234,10 @@ static inline int bench_peer_of(int rank, int size)
     return (rank ^ 1) < size ? rank ^ 1 : rank;
 }
 
-/* For --nodes. All nodes but the last are equal, and 0 leaves the ranks where they are. */
+/*
+ * Gives the size of the pretend nodes of --nodes, which are all equal but for the last. Without
+ * that option it gives 0.
+ */
 int bench_ranks_per_node(const bench_start_t *start);
 
 typedef struct bench_tally {
@@ -229,7 +246,7 @@ typedef struct bench_tally {
     uint64_t most;
 } bench_tally_t;
 
-/* Combines a value from every rank. */
+/* Gives the sum, the least and the most of one value from each rank. All ranks call it. */
 bench_tally_t bench_tally(const bench_rank_t *rank, uint64_t value);
 
 /* Gives the rank its device and its context. */
@@ -243,7 +260,7 @@ int64_t bench_quarantine_heap(const bench_rank_t *rank);
 
 /* Results, as a table or as JSON. Every rank may call these, and rank 0 alone prints. */
 
-/* A figure that there is none of is NAN. */
+/* One row of results. A figure that does not apply is NAN. */
 typedef struct bench_row {
     const char *variant;
     const char *link;
@@ -282,7 +299,10 @@ void bench_print_row(const bench_rank_t *rank, const bench_row_t *row);
 /* How many rows this process has printed. Only rank 0 may ask. */
 size_t bench_count_rows(void);
 
-/* For the process that printed the rows. Turns the run's exit status into the program's. */
+/*
+ * Prints the comparison, if one was asked for, in the process that printed the rows. It takes the
+ * run's exit status, and gives the program's.
+ */
 int bench_print_comparison(const bench_options_t *options, int code);
 
 /* Says on standard error why the running benchmark leaves something out. */

@@ -15,7 +15,10 @@
 
 #include "bench.h"
 
-/* A floor's waits know nothing of the communicator, so a thread watches it for them. */
+/*
+ * A floor's waits do not look at the communicator, so a thread watches it, and ends the program on
+ * an error.
+ */
 typedef struct watchdog {
     pthread_t thread;
     ccomm_comm_t *comm;
@@ -65,7 +68,7 @@ static void agree_on_facts(bench_rank_t *rank)
     rank->seed = bench_tally(rank, seed).sum;
 }
 
-/* Of the usual set, which nobody named, only what these ranks can run is wanted. */
+/* A benchmark that was named must print a row. One of the default set may be skipped. */
 static void run_size(bench_rank_t *rank, uint64_t bytes)
 {
     const bench_benchmark_t *benchmark = rank->benchmark;
@@ -162,7 +165,7 @@ static int run_threads(bench_start_t start)
 
 static _Noreturn void run_child(bench_start_t start, pid_t parent, const int id_pipe[2])
 {
-    /* However the parent ends, and it does when any rank fails, no rank outlives it. */
+    /* No rank outlives the parent, which ends as soon as any rank fails. */
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     close(id_pipe[1]);
     ccomm_id_t id;
@@ -189,7 +192,9 @@ static int await_children(int count)
     return EXIT_SUCCESS;
 }
 
-/* Forks first, because neither CUDA nor the meeting place's thread survives a fork. */
+/*
+ * Forks before it creates the id, because neither CUDA nor the rendezvous's thread survives a fork.
+ */
 static int run_processes(bench_start_t start)
 {
     int id_pipe[2];
@@ -248,8 +253,9 @@ int main(int argc, char **argv)
     if (options.comparison && options.comparison->after.count > 0)
         return bench_compare(options.comparison, stdout);
     /*
-     * With the default 8, a proxy's stream can share a queue with a kernel that waits for it. A
-     * supervised rank has no more streams than that, and starts several times sooner with them.
+     * With the default of 8 work queues, a proxy's stream can share one with a kernel that waits
+     * for it. The ranks of chaos and recovery need no more than 8, and start several times sooner
+     * with that.
      */
     if (!options.benchmarks[0]->supervise)
         setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);

@@ -126,7 +126,7 @@ static int parse_choice(const char *name, const char *text, const char *const *c
     return index;
 }
 
-/* It is the rest of a number with a thousands separator, or was meant as octal. */
+/* Such a number is the rest of one with a thousands separator, or was meant as octal. */
 static bool has_leading_zero(const char *text)
 {
     text += strspn(text, " \t+\"'");
@@ -272,7 +272,7 @@ static bool is_chosen(const bench_options_t *options, const char *name)
     return false;
 }
 
-/* The rows of benchmarks that were not named have not gone: they were not asked for. */
+/* Drops the stored rows of benchmarks that were not named, so that they do not count as gone. */
 static void drop_unasked(const bench_options_t *options)
 {
     bench_results_t *results = &options->comparison->before;
@@ -322,7 +322,7 @@ static void refuse_unused(const bench_options_t *options, const char *given)
     }
     bool has_soak = is_chosen(options, "soak");
     bool has_chaos = is_chosen(options, "chaos");
-    /* Scripts give one list of sizes to each benchmark in turn. */
+    /* This is only a note, because scripts give one list of sizes to each benchmark in turn. */
     if (!any_sizes && options->sizes.count > 0)
         bench_note("--sizes has no effect: none of these benchmarks takes a size");
     refuse_unless(has_chaos, given, 'n', "it is for chaos");

@@ -138,7 +138,7 @@ bench_results_t bench_read_results(const char *path)
                        "%s, line %zu, has zero bytes: it is damaged or in UTF-16, so save it again "
                        "in UTF-8",
                        path, number);
-        /* On any line, since files are joined. */
+        /* A byte order mark may start any line, since users join files. */
         const char *text = line;
         take(&text, BYTE_ORDER_MARK);
         if (text[strspn(text, SPACES)] == '\0')
@@ -277,7 +277,7 @@ static void write_json_row(FILE *line, const bench_rank_t *rank, const bench_row
     fputs("}\n", line);
 }
 
-/* By way of its JSON, so that a live run compares just as its stored results would. */
+/* Keeps a row by parsing its JSON, so that a live run compares just as its stored results would. */
 static void keep_row(const bench_rank_t *rank, const bench_row_t *row, bench_results_t *results)
 {
     char text[2048] = "";
@@ -388,7 +388,7 @@ typedef enum verdict {
 /* All the runs of one row in one file. */
 typedef struct summary {
     size_t runs;
-    double cost; /* Their mean. Less is better. */
+    double cost; /* The mean of their times or values. Less is better. */
     double floor;
     double least;
     double most;
@@ -427,8 +427,11 @@ static const bench_result_t *find_row(const bench_results_t *results, const benc
     return NULL;
 }
 
-/* A collective's variant is the algorithm that it chose, so a case's only unmatched variants pair
- * up. */
+/*
+ * Finds the row of the other run to compare with. A collective's variant is the algorithm that the
+ * library chose, which may have changed. So if each run has just one unmatched variant of a case,
+ * those two are compared.
+ */
 static const bench_result_t *find_counterpart(const bench_results_t *own,
                                               const bench_results_t *others,
                                               const bench_result_t *row)

@@ -1,4 +1,4 @@
-/* The process's variables and limits. */
+/* Lists the settings, and warns of misspelt variables and of limits that would slow a job. */
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,7 +23,7 @@ enum {
     USUAL_WORK_QUEUES = 8,
 };
 
-/* Those that the core library does not read itself. A test finds any that is missing here. */
+/* These are the settings that the core library does not read. A test finds any that is missing. */
 static const char *const other_settings[][2] = {
     {"CCOMM_COLL_ALGORITHM", "auto"},
     {"CCOMM_COLL_BLOCKS", ""},
@@ -71,7 +71,7 @@ static size_t count_typos(const char *typed, const char *known)
     return costs[length];
 }
 
-/* For a name that was guessed, such as CCOMM_TRACE. Null if no setting starts much like it. */
+/* Finds the setting that starts most like a guessed name, such as CCOMM_TRACE, or gives null. */
 static const char *find_same_stem(const info_rows_t *settings, const char *name)
 {
     const char *found = NULL;
@@ -99,7 +99,10 @@ static void check_spelling(info_report_t *report, const char *name)
             nearest = known;
         }
     }
-    /* A slip in the prefix itself, such as CCOM_LINK. Other programs' names are further off. */
+    /*
+     * A name without the prefix counts only if it is one typo away, as CCOM_LINK is. Other
+     * programs' variables differ by more.
+     */
     if (strncasecmp(name, PREFIX, strlen(PREFIX)) != 0 && fewest > 1)
         return;
     char remedy[LONGEST_NAME + 32] = "unset it, or find the name that you meant under Settings";
@@ -127,7 +130,7 @@ void info_read_environment(info_report_t *report)
     }
 }
 
-/* A variable that is set matters without a GPU too, as on a login node that passes it on. */
+/* A variable that is set gets its warning even without a GPU, since a login node may pass it on. */
 static void check_cuda(info_rank_t *rank)
 {
     const char *loading = cc_getenv("CUDA_MODULE_LOADING");

@@ -1,4 +1,7 @@
-/* The rank's device, and the NICs beside it. What can be tried is tried, and not just asked. */
+/*
+ * Describes the rank's device and the NICs beside it. Where possible it tries a feature, and does
+ * not just ask the driver about it.
+ */
 #include <limits.h>
 #include <string.h>
 #include <unistd.h>
@@ -28,7 +31,7 @@ static void list_port(void *report, const cc_nic_port_t *port)
     info_set(row, NIC_GID, "%s", port->gid);
 }
 
-/* The GPU's half of GPUDirect, which is all that can be known without a NIC. */
+/* Says what the GPU offers for GPUDirect, which is all that can be known without a NIC. */
 static void describe_offer(cc_buffer_t *buffer, info_row_t *row)
 {
     int fd;
@@ -103,7 +106,7 @@ static void describe_device(info_rank_t *rank, const cc_device_info_t *device, i
     }
     if (rank->options->device == CCOMM_DEVICE_CPU)
         return;
-    /* Counting none leaves the reason as the error text. */
+    /* A count of zero leaves the reason in the error text. */
     ccomm_device_count(CCOMM_DEVICE_CUDA, &(int){0});
     info_append(row, DEVICE_NOTE, "no GPU: %s", ccomm_last_error());
     if (rank->options->needs_gpu)

@@ -1,4 +1,8 @@
-/* All that the program finds, as rows of text in sections. docs/diagnosing.md has the format. */
+/*
+ * ccomm-info shows what a job would get on this machine. Each rank inspects its environment and its
+ * hardware, and connects to every peer. What it finds goes into its report, as rows of text in
+ * sections. Rank 0 gathers the reports and prints them. docs/diagnosing.md has the format.
+ */
 #ifndef INFO_INFO_H
 #define INFO_INFO_H
 
@@ -73,13 +77,13 @@ typedef struct info_rows {
     size_t capacity;
 } info_rows_t;
 
-/* Starts zeroed, but for the rank that writes it. */
+/* It starts as zeros, except for `rank`, which is the rank that writes it. */
 typedef struct info_report {
     int rank;
     info_rows_t sections[INFO_SECTIONS];
 } info_report_t;
 
-/* The row lasts until the section's next is added. */
+/* Adds a row. The pointer is valid until the next row is added to that section. */
 info_row_t *info_add_row(info_report_t *report, info_section_t section);
 
 /* An argument may be the cell's earlier text. */
@@ -97,7 +101,7 @@ void info_warn(info_report_t *report, const char *id, const char *remedy, const 
     CC_PRINTF(4);
 void info_error(info_report_t *report, const char *format, ...) CC_PRINTF(2);
 
-/* Unless `status` is CCOMM_OK, adds the library's text as an error. Tells whether it is. */
+/* Returns whether `status` is CCOMM_OK. If not, it adds the library's error text to the report. */
 bool info_ok(info_report_t *report, ccomm_status_t status);
 
 size_t info_count_failed_pairs(const info_report_t *report);
@@ -105,7 +109,7 @@ size_t info_count_failed_pairs(const info_report_t *report);
 void info_row_free(info_row_t *row);
 void info_report_free(info_report_t *report);
 
-/* Zeroed. Running out of memory ends the program. */
+/* Gives zeroed memory. Running out of memory ends the program. */
 void *info_allocate(size_t count, size_t bytes);
 
 /* One rank's life, and the steps of it. Each step adds what it finds to the rank's report. */
@@ -132,7 +136,7 @@ typedef struct info_rank {
     info_report_t report;
 } info_rank_t;
 
-/* environment.c. The first lists the settings, and must precede any change to them. */
+/* environment.c. The first lists the settings, and must run before the program changes any. */
 void info_read_environment(info_report_t *report);
 void info_warn_of_limits(info_rank_t *rank);
 
@@ -142,14 +146,17 @@ void info_inspect_hardware(info_rank_t *rank);
 /* pairs.c. Connects to every peer, and adds a row of INFO_ENDS for each. */
 void info_try_pairs(info_rank_t *rank);
 
-/* pairs.c. Makes the rows of INFO_PAIRS from the ends that the report has. */
+/* pairs.c. Makes each row of INFO_PAIRS from its two ranks' rows of INFO_ENDS. */
 void info_join_ends(info_rank_t *rank, bool has_all_reports);
 
-/* gather.c. Rank 0 takes the others' rows, and afterwards tells them the exit status. */
+/* report.c. Rank 0 gathers the other ranks' rows, and afterwards sends them the exit status. */
 void info_gather_reports(info_rank_t *rank);
 void info_send_exit_code(info_rank_t *rank, int code);
 
-/* gather.c. For the other ranks. Returns false unless rank 0 answered with a `code`. */
+/*
+ * report.c. The other ranks send their rows, and wait for the exit status in `code`. It returns
+ * false if rank 0 did not answer.
+ */
 bool info_send_report(info_rank_t *rank, int *code);
 
 /* print.c. Returns false if standard output failed. */

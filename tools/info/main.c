@@ -1,4 +1,7 @@
-/* ccomm-info. */
+/*
+ * The start of ccomm-info: what each rank does, the command line, and starting the ranks or joining
+ * a launcher's.
+ */
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,10 +61,13 @@ static int run_rank(info_rank_t *rank)
     if (rank->number == 0 && rank->comm) {
         info_gather_reports(rank);
         code = print_and_judge(rank, true);
-        /* Only now, because a launcher ends all ranks once one of them has failed. */
+        /*
+         * The others get the status only after the report is printed, because a launcher ends all
+         * ranks once one of them has failed.
+         */
         info_send_exit_code(rank, code);
     } else if (!rank->comm || !info_send_report(rank, &code)) {
-        /* A process that cannot reach rank 0 says for itself what it found. */
+        /* A process that cannot reach rank 0 prints its own findings. */
         if (rank->number == 0 || rank->launcher)
             code = print_and_judge(rank, false);
     }
@@ -70,7 +76,7 @@ static int run_rank(info_rank_t *rank)
     return code;
 }
 
-/* Reads the command line, and then starts the ranks or joins a launcher's. */
+/* The command line, and the start of the ranks. */
 
 enum {
     EXIT_USAGE = 2,

@@ -6,17 +6,17 @@
 #include "info.h"
 
 /*
- * A trial opens one kind of channel to one peer, and with --check moves data both ways. No step
- * blocks, so all trials run at once, and one pair that is stuck cannot make another miss a
+ * A check opens one kind of channel to one peer, and with --check moves data both ways. No step
+ * blocks, so all checks run at once, and one pair that is stuck cannot make another miss a
  * deadline.
  */
 
-/* Starts zeroed, but for the first four. */
+/* It starts as zeros, except for the first four fields. */
 typedef struct pair_check {
     info_rank_t *rank;
     int peer;
     ccomm_channel_kind_t kind;
-    ccomm_memory_t *mine; /* Of check_region_bytes(), for all of a rank's trials. */
+    ccomm_memory_t *mine; /* All of a rank's checks share it. */
 
     ccomm_setup_t *setup;
     ccomm_memory_t *theirs;
@@ -27,7 +27,7 @@ typedef struct pair_check {
     cc_failure_t failure;
 } pair_check_t;
 
-/* For each trial, a rank's region has these three areas. */
+/* For each check, a rank's region has these three areas. */
 typedef enum area {
     SOURCE,
     PUT_BY_PEER,
@@ -47,14 +47,17 @@ static size_t check_region_bytes(const info_rank_t *rank)
     return rank->options->check ? (size_t)rank->size * KINDS * AREAS * AREA_BYTES : AREA_BYTES;
 }
 
-/* In the region of the rank whose peer is `peer`. */
+/* Gives the offset of an area in the region of the rank whose peer is `peer`. */
 static uint64_t offset_of(const pair_check_t *check, int peer, area_t area)
 {
     uint64_t index = (uint64_t)peer * KINDS + (check->kind == CCOMM_CHANNEL_PORT);
     return (index * AREAS + area) * AREA_BYTES;
 }
 
-/* Never zero within the data, and different for each sender, receiver, kind and place. */
+/*
+ * The byte is never zero, and depends on the sender, the receiver, the kind of channel and the
+ * offset.
+ */
 static unsigned char expected_byte(const pair_check_t *check, int from, int to, size_t index)
 {
     uint64_t mixed = (uint64_t)from << 48 | (uint64_t)to << 32 | check->kind << 24 | index;
@@ -156,7 +159,7 @@ static bool check_advance(pair_check_t *check)
     return check->has_ended;
 }
 
-/* Each pair of ranks really connects, so what is reported is what a job would get. */
+/* Running the checks, and describing their results. */
 
 #define POLL_INTERVAL (200 * CC_MICROSECOND)
 
@@ -224,7 +227,7 @@ static void describe_failure(const pair_check_t *check, info_row_t *end)
                     check->kind == CCOMM_CHANNEL_PORT ? "port" : "memory", check->failure.message);
 }
 
-/* A pair that fell back to a slower way still passes the check, so that needs saying. */
+/* A pair that fell back to a slower way still passes the check, so this also warns of those. */
 static void describe_ends(info_rank_t *rank, cc_comm_t *comm, const pair_t *pairs)
 {
     bool lacks_peer_access = false;

@@ -1,4 +1,4 @@
-/* A report as text or as JSON, from one description of its columns. */
+/* Prints a report as text or as JSON, from one description of its columns. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,7 +11,7 @@ enum {
     FORMAT_VERSION = 1,
     LINE_WIDTH = 100,
     NOTE_INDENT = 6,
-    MOST_NAMED = 6, /* Of the ranks or pairs that share a line. */
+    MOST_NAMED = 6, /* A line that several ranks or pairs share names at most this many. */
 };
 
 typedef enum kind {
@@ -24,7 +24,7 @@ typedef enum kind {
 typedef struct column {
     const char *key;
     kind_t kind;
-    const char *lead; /* Of a note. */
+    const char *lead; /* The text that is printed before a note. */
 } column_t;
 
 typedef struct layout {
@@ -118,7 +118,7 @@ static void print_json(const info_rank_t *rank)
     puts("}");
 }
 
-/* Rows that say the same. */
+/* One printed line, which stands for all the rows that differ only in their ranks. */
 typedef struct line {
     const info_row_t *row;
     size_t count;
@@ -165,7 +165,7 @@ static size_t merge_rows(const layout_t *layout, const info_rows_t *rows, line_t
     return count;
 }
 
-/* With a null line, the heading. */
+/* Gives the text of a line's cell, or of the column's heading if `line` is null. */
 static const char *text_at(const layout_t *layout, const line_t *line, int cell)
 {
     if (cell == INFO_RANK)
@@ -203,7 +203,7 @@ static void print_line(const layout_t *layout, const line_t *line, const int *wi
             print_note(layout->columns[cell].lead, line->row->cells[cell]);
 }
 
-/* 0 for a column that is not in the table, or that no line fills. */
+/* Gives 0 for a column that is not in the table, or that no line fills. */
 static int column_width(const layout_t *layout, const line_t *lines, size_t count, int cell)
 {
     if (layout->columns[cell].kind == NOTE || (cell != INFO_RANK && cell < layout->owners))

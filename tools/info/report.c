@@ -92,7 +92,7 @@ void info_error(info_report_t *report, const char *format, ...)
 {
     info_row_t *row = info_add_row(report, INFO_ERRORS);
     SET_FROM_ARGUMENTS(row, ERROR_MESSAGE, format);
-    /* One cause can fail the same step for each device. */
+    /* One cause can fail the same step for each device, so a repeated error is dropped. */
     info_rows_t *errors = &report->sections[INFO_ERRORS];
     if (errors->count > 1 &&
         strcmp(info_cell(row - 1, ERROR_MESSAGE), info_cell(row, ERROR_MESSAGE)) == 0) {
@@ -132,8 +132,10 @@ void info_report_free(info_report_t *report)
     }
 }
 
-/* Reports go straight to rank 0, not by a collective, so that a rank which is gone costs only its
- * own. */
+/*
+ * Each report goes straight to rank 0, and not through a collective, so that a lost rank costs only
+ * its own report.
+ */
 
 enum {
     LENGTH_TAG,
@@ -142,7 +144,7 @@ enum {
 };
 
 enum {
-    /* A rank that is sound may first have sat out the deadlines of a peer that is not. */
+    /* A healthy rank may first have had to wait out the deadlines of a peer that is stuck. */
     TRIES = 3,
     LONGEST_CELL = 4 * CC_MESSAGE_BYTES,
 };

@@ -35,13 +35,16 @@ typedef struct workload {
     ccomm_memory_t *counts; /* Those sent, then those received. */
 } workload_t;
 
-/* Whole numbers, so that sums are exact in any order. They differ by rank, place and run. */
+/*
+ * Inputs are whole numbers, so that sums are exact in any order. They differ by rank, index and
+ * run.
+ */
 static float input(const workload_t *work, size_t rank, size_t at)
 {
     return (float)((at + work->seed) % PERIOD + 1 + rank * 7);
 }
 
-/* From half of the capacity to all of it. */
+/* Gives the rows that one rank sends another: from half of the capacity to all of it. */
 static uint32_t rows(const workload_t *work, size_t from, size_t to)
 {
     return (uint32_t)(work->call.capacity - work->call.capacity * ((from + 2 * to) % 5) / 8);

@@ -112,7 +112,9 @@ static double process_seconds(void)
     return (double)used.tv_sec + (double)used.tv_nsec / BENCH_SECOND;
 }
 
-/* Of the whole process, whose other threads are blocked, so the proxy's share is no larger. */
+/*
+ * This measures the whole process, whose other threads are blocked, so it bounds the proxy's share.
+ */
 static double idle_percent(void)
 {
     bench_sleep(SETTLING_TIME);

@@ -61,7 +61,10 @@ static ccomm_page_t *shuffled_pages(bench_layout_t layout, uint64_t seed)
     return pages;
 }
 
-/* Gives the microseconds of whole lists in rising order, after one for warming up, and checks. */
+/*
+ * Times whole lists, after one for warming up, and checks the data. It gives the microseconds in
+ * ascending order.
+ */
 static void time_moves(transfer_t *transfer, move_fn *move, double *times)
 {
     bench_rank_t *rank = transfer->fixture->rank;
@@ -151,7 +154,7 @@ BENCH_DEFINE(bench_host_put)
 {
     uint64_t count = (rank->on_gpu ? GPU_BYTES : CPU_BYTES) / (bytes ? bytes : 1);
     count = count < 1 ? 1 : count > MOST_PAGES ? MOST_PAGES : count;
-    /* With a page's gap after each, so that no two could be merged. */
+    /* Each page is followed by a gap of its own size, so that no two can be merged. */
     bench_layout_t layout = {
         .bytes = bytes, .pitch = bench_round_up(2 * bytes, 16), .count = (uint32_t)count};
     measure_kind(rank, layout, CCOMM_CHANNEL_MEMORY);

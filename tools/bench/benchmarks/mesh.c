@@ -43,7 +43,10 @@ static ccomm_id_t agree_on_id(const bench_rank_t *rank)
     return id;
 }
 
-/* No public call tells, and the system cannot say whose a shared page is. */
+/*
+ * This looks inside the library: no public call gives the figure, and the system cannot say whose a
+ * shared page is.
+ */
 static double pinned_bytes(ccomm_comm_t *handle)
 {
     const cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
@@ -52,7 +55,7 @@ static double pinned_bytes(ccomm_comm_t *handle)
     return (double)bytes;
 }
 
-/* Read while every rank rests, since those that share the GPU all count in it. */
+/* It is read while every rank is idle, since the figure includes all ranks that share the GPU. */
 static double used_gpu_bytes(const bench_rank_t *rank)
 {
     bench_must(ccomm_comm_barrier(rank->comm));

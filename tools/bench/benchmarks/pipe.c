@@ -139,7 +139,9 @@ enum {
     MOST_CAPACITY = 1 << 20,
 };
 
-/* The floor moves whole steps alone, so only positive multiples of 16 bytes have one. */
+/*
+ * The floor moves only whole steps, so only sizes that are positive multiples of 16 bytes have one.
+ */
 static void add_floor(const bench_rank_t *rank, bench_case_t *spec, uint32_t depth,
                       const bench_kernel_t *kernel)
 {

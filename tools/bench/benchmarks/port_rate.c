@@ -43,7 +43,7 @@ static void copy_each_by_dma(const bench_service_t *service)
     bench_store_release(service->pinned->done, job->rounds);
 }
 
-/* One call for each piece, or for each round where they are adjacent. */
+/* Makes one call for each piece, or one for each round if the pieces are adjacent. */
 static void move_by_socket(const bench_service_t *service, bool sends)
 {
     const bench_job_t *job = service->job;
@@ -102,7 +102,7 @@ static uint32_t count_producers(uint64_t bytes)
     return bytes > LONG_PIECE_BYTES ? LONG_PIECE_PRODUCERS : PRODUCERS;
 }
 
-/* Every producer gets the same number. */
+/* Counts the pieces, of which every producer gets the same number. */
 static uint32_t count_pieces(uint64_t bytes, uint32_t most)
 {
     uint32_t count = most;

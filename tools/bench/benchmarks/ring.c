@@ -1,7 +1,7 @@
 /*
- * Requests that a proxy carries out, against 32-byte entries that a bare thread only reads. Each is
- * a put of 8 bytes that costs the link little: a batch's puts merge, and the others are in host
- * memory.
+ * The rate of a port's request FIFO: requests that a proxy carries out, against 32-byte entries
+ * that a bare thread only reads. Each request is a put of 8 bytes that costs the link little,
+ * because a batch's puts merge, and the others are in host memory.
  */
 #include "harness/stream.h"
 

@@ -8,8 +8,10 @@
 
 #include "harness/harness.h"
 
-/* Whether what the ranks' processes hold stays flat. All ranks make each call, with no kernel
- * running. */
+/*
+ * Growth: whether what the ranks' processes hold stays flat. All ranks make each of these calls,
+ * while no kernel runs.
+ */
 
 /* Starts zeroed. The first sample is the baseline. */
 typedef struct soak_growth {
@@ -63,7 +65,10 @@ static void soak_growth_sample(soak_growth_t *growth, const bench_rank_t *rank, 
                most[BENCH_DESCRIPTORS], most[BENCH_THREADS]);
 }
 
-/* Pools and tables grow in steps until they have met their worst case, which takes luck. */
+/*
+ * Gives the growth that is allowed. Pools and tables grow in steps until they have met their worst
+ * case, which may come late.
+ */
 static int64_t allowance(const soak_growth_t *growth, const bench_rank_t *rank, bench_gauge_t gauge,
                          uint64_t largest)
 {
@@ -85,7 +90,7 @@ static int64_t allowance(const soak_growth_t *growth, const bench_rank_t *rank, 
     }
 }
 
-/* Why growth beyond the allowance proves no leak, or null. */
+/* Gives the reason why growth beyond the allowance proves no leak here, or null. */
 static const char *exemption(const soak_growth_t *growth, bench_gauge_t gauge)
 {
     if (gauge == BENCH_RESIDENT && bench_is_sanitized())
@@ -193,7 +198,7 @@ static const kind_t kinds[SOAK_KINDS] = {
     {"split collective", COLLECTIVE, CCOMM_CHANNEL_AUTO, NULL},
 };
 
-/* The others are drawn at random. */
+/* Only a new communicator takes this kind of step. The other kinds are drawn at random. */
 static const kind_t *const split_collective = &kinds[SOAK_KINDS - 1];
 
 static const ccomm_collective_t collectives[] = {
@@ -205,7 +210,7 @@ static uint32_t draw(soak_traffic_t *traffic, uint64_t limit)
     return (uint32_t)(bench_random(~traffic->rank->seed, traffic->draws++) % limit);
 }
 
-/* Short ones are as likely as long ones. */
+/* Sizes are drawn so that short ones are as likely as long ones. */
 static uint64_t draw_size(soak_traffic_t *traffic, uint64_t largest)
 {
     if (traffic->cycles == 0)
@@ -304,7 +309,10 @@ static void use_new_pair(soak_traffic_t *traffic, bench_rank_t *rank, ccomm_chan
     bench_fixture_close(&pair.fixture);
 }
 
-/* All ranks join one child, in a new order: a second child's frees would wait for its kernels. */
+/*
+ * All ranks join one child, in a new order. With two children, one's frees would wait for the
+ * other's kernels.
+ */
 static void use_new_comm(soak_traffic_t *traffic)
 {
     bench_rank_t *parent = traffic->rank;
@@ -323,7 +331,7 @@ static void use_new_comm(soak_traffic_t *traffic)
     bench_must(ccomm_comm_barrier(parent->comm));
 }
 
-/* It must not move while it is open. */
+/* The struct must not move while it is open. */
 static void soak_traffic_open(soak_traffic_t *traffic, bench_rank_t *rank, uint64_t largest)
 {
     *traffic = (soak_traffic_t){.rank = rank, .largest = largest};
@@ -375,8 +383,7 @@ static void soak_traffic_close(soak_traffic_t *traffic)
         bench_fixture_close(&traffic->memory.fixture);
 }
 
-/* Mixed traffic for a long time, with all data checked, while nothing that the ranks hold may grow.
- */
+/* The test itself. */
 
 #define MOST_BYTES (UINT64_C(64) << 20)
 
@@ -389,7 +396,9 @@ enum {
 BENCH_DEFINE(bench_soak)
 {
     const bench_options_t *options = rank->start->options;
-    /* All sizes at once, so that a bad one is not found after the others have soaked. */
+    /*
+     * All sizes are checked at once, so that a bad one is not found only after the others have run.
+     */
     for (int i = 0; i < options->sizes.count; i++)
         if (options->sizes.bytes[i] == 0 || options->sizes.bytes[i] > MOST_BYTES)
             bench_exit(BENCH_EXIT_USAGE, "--sizes: give soak a largest size from 1 to %s",

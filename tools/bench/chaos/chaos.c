@@ -24,7 +24,7 @@ typedef struct tally {
     uint64_t shrinks;
     uint64_t stragglers;
     uint64_t checked_bytes;
-    int64_t growth[CHAOS_GAUGES]; /* The most that any audit saw. */
+    int64_t growth[CHAOS_GAUGES]; /* The most that any check for leaks saw. */
 } tally_t;
 
 typedef struct chaos {
@@ -112,7 +112,9 @@ static void check_reports(chaos_t *chaos, const chaos_round_t *round, unsigned s
         describe_round(round);
 }
 
-/* Ranks that are not in a shrink, and all ranks before a new communicator, give up what they hold.
+/*
+ * Workers that a shrink leaves out, and all workers before a new communicator, destroy their
+ * communicators and check for leaks.
  */
 static bool prepare(chaos_t *chaos, chaos_round_t *round)
 {
@@ -136,7 +138,7 @@ static bool end_pauses(chaos_t *chaos, unsigned victims)
     return true;
 }
 
-/* The stragglers, frozen in the round before, thaw in the middle of this one. */
+/* Stragglers are the workers that froze in the round before. They resume during this one. */
 static bool run_ranks(chaos_t *chaos, const chaos_round_t *round, unsigned stragglers)
 {
     chaos_pool_t *pool = &chaos->pool;
@@ -230,7 +232,7 @@ static bool check_leaks_alone(chaos_t *chaos)
            check_leaks(chaos, CHAOS_PERMANENT, CHAOS_CHECK_LEAKS_ALONE);
 }
 
-/* Round 0, which gives the first timings and the elder's baselines. */
+/* Runs round 0, which gives the first timings, and the permanent worker's baselines for leaks. */
 static bool warm_up(chaos_t *chaos)
 {
     const unsigned pair = CHAOS_PERMANENT | CHAOS_PERMANENT << 1;

@@ -1,4 +1,11 @@
-/* What the supervisor and its rank processes, the workers, say to each other. */
+/*
+ * The chaos and recovery benchmarks have a supervisor process, and a worker process for each rank.
+ * In each round, some workers build a communicator, open meshes and exchange checked data, while
+ * one or two of them, the victims, kill, freeze or abort themselves.
+ *
+ * This header has the supervisor's commands and the workers' reports, and what a worker's two files
+ * share.
+ */
 #ifndef BENCH_CHAOS_PROTOCOL_H
 #define BENCH_CHAOS_PROTOCOL_H
 
@@ -26,15 +33,15 @@ typedef enum chaos_fault {
     CHAOS_NO_FAULT,
     CHAOS_KILL,
     CHAOS_ABORT,
-    CHAOS_FREEZE, /* Until the others have run into their deadlines. */
+    CHAOS_FREEZE, /* It stays stopped until the others have reached their deadlines. */
     CHAOS_PAUSE,  /* A freeze that ends in time, and must do no harm. */
     CHAOS_FAULTS,
 } chaos_fault_t;
 
 typedef enum chaos_build {
     CHAOS_CREATE,
-    CHAOS_SHRINK,          /* With the supervisor's list. */
-    CHAOS_SHRINK_DISCOVER, /* The ranks find out who is dead. */
+    CHAOS_SHRINK,          /* The supervisor says which ranks to leave out. */
+    CHAOS_SHRINK_DISCOVER, /* The ranks find out themselves who has died. */
 } chaos_build_t;
 
 /* A communicator is known by the number of the round that built it, from 1. */
@@ -60,7 +67,7 @@ typedef struct chaos_round {
     bool others_idle;
     chaos_fault_t fault;
     chaos_phase_t fault_phase;
-    uint64_t fault_delay; /* From the start of that phase. */
+    uint64_t fault_delay; /* Nanoseconds from the start of that phase. */
 } chaos_round_t;
 
 typedef enum chaos_task {
@@ -68,8 +75,7 @@ typedef enum chaos_task {
     CHAOS_MAKE_ID,
     CHAOS_TRY_REJOIN,        /* Try to get back into `round.parent`, which has shrunk without it. */
     CHAOS_CHECK_LEAKS,       /* Destroy all communicators, and look for leaks. */
-    CHAOS_CHECK_LEAKS_ALONE, /* The same with the GPU's memory, which any other process would
-                                disturb. */
+    CHAOS_CHECK_LEAKS_ALONE, /* Also check the GPU's memory, which another process would disturb. */
     CHAOS_QUIT,
 } chaos_task_t;
 
@@ -78,7 +84,7 @@ typedef struct chaos_command {
     chaos_round_t round;
 } chaos_command_t;
 
-/* A worker sends one when it is ready, and one for each order. */
+/* A worker sends one when it is ready, and one for each command. */
 typedef struct chaos_report {
     ccomm_context_info_t context;
     ccomm_id_t id;
@@ -87,7 +93,7 @@ typedef struct chaos_report {
     char error[640];
     bool formed;
     int ranks_on_device;
-    chaos_phase_t phase;             /* The last that it began. */
+    chaos_phase_t phase;             /* The last phase that it began. */
     uint64_t began_at[CHAOS_PHASES]; /* Times are those of bench_now(). */
     uint64_t ended_at;
     uint32_t launches;
@@ -98,7 +104,10 @@ typedef struct chaos_report {
     unsigned leaks; /* Gauges, as bits. */
 } chaos_report_t;
 
-/* In memory that the supervisor shares, for what the dead and the stuck cannot report. */
+/*
+ * A worker's progress. It lies in memory that the supervisor shares, because a dead or stuck worker
+ * cannot send a report.
+ */
 typedef struct chaos_progress {
     uint64_t injected_at;
     uint64_t phase;
@@ -106,7 +115,7 @@ typedef struct chaos_progress {
 
 /* A rank process. It keeps one context and one buffer through any number of groups. */
 
-/* Serves the orders that come on the socket, until the one to quit. */
+/* Carries out the commands that come on the socket, until the one to quit. */
 void chaos_work(const bench_options_t *options, int slot, int socket, chaos_progress_t *progress);
 
 /* The slot's rank in the group, or -1. */
@@ -129,7 +138,7 @@ void chaos_traffic_plan(chaos_traffic_t *traffic, const chaos_round_t *round,
 /* Runs one kernel to its end, and adds to the report. Gives the kernel's first error. */
 ccomm_status_t chaos_traffic_launch(chaos_traffic_t *traffic, chaos_report_t *report);
 
-/* Whether what was written at the start can still be read. */
+/* Whether the canary that was written to the buffer at the start is still there. */
 bool chaos_traffic_intact(const chaos_traffic_t *traffic);
 
 #endif

@@ -1,4 +1,7 @@
-/* How long a failure takes to be felt, and a group to be rebuilt. Every rank is a process. */
+/*
+ * Measures how long a failure takes to be noticed, and a group to be rebuilt. Every rank is a
+ * process.
+ */
 #include <stdlib.h>
 
 #include "chaos/supervisor.h"
@@ -9,7 +12,10 @@
 enum {
     USUAL_RANKS = 8,
     SAMPLES = 15,
-    /* Each costs a process, which on a GPU takes a second to start. */
+    /*
+     * There are fewer of these, because each needs a new process, which on a GPU takes a second to
+     * start.
+     */
     KILL_SAMPLES = 5,
 };
 

@@ -14,7 +14,10 @@
 #include "base/clock.h"
 
 enum {
-    /* No descriptor tells of a freeze, or of the very end of a process. */
+    /*
+     * No descriptor shows that a process has stopped or has finished exiting, so these are polled
+     * for.
+     */
     FAST_POLL_MS = 1,
     IDLE_POLL_MS = 100,
 };
@@ -33,7 +36,10 @@ static _Noreturn void become_worker(const chaos_pool_t *pool, int slot, int sock
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent)
         _exit(BENCH_EXIT_FAILED);
-    /* A terminal sends these to the whole group, and the supervisor decides. */
+    /*
+     * A terminal sends these signals to the whole process group, but only the supervisor handles
+     * them.
+     */
     signal(SIGINT, SIG_IGN);
     signal(SIGTERM, SIG_IGN);
     CHAOS_EACH (other, pool->alive)
@@ -237,7 +243,7 @@ static int count_of(unsigned slots)
     return __builtin_popcount(slots);
 }
 
-/* One of the slots as a bit, or 0 if there is none. */
+/* Draws one of the slots, as a bit, or gives 0 if there is none. */
 static unsigned draw_slot(chaos_schedule_t *schedule, unsigned slots)
 {
     for (uint64_t skip = chaos_draw(schedule, slots ? (uint64_t)count_of(slots) : 1); skip > 0;
@@ -302,8 +308,9 @@ bool chaos_round_must_fail(const chaos_round_t *round)
 }
 
 /*
- * A rank that is frozen, that never came to a meeting, or that may yet try a shrink again, can only
- * be waited out. All other rounds have no deadline, so a loss that goes unnoticed is a hang.
+ * Peers can only time out on a rank that is frozen, that never reached the rendezvous, or that may
+ * yet retry a shrink. All other rounds have no deadline, so a loss that goes unnoticed shows as a
+ * hang.
  */
 static bool needs_deadline(const chaos_round_t *round)
 {
@@ -348,7 +355,10 @@ bool chaos_schedule_next_round(chaos_schedule_t *schedule, chaos_pool_t *pool, c
         return false;
     add_fault(schedule, round);
 
-    /* A death in this round's shrink, or just after it, would change the list once more. */
+    /*
+     * The ranks can find the dead themselves only if none dies during this round's shrink or just
+     * after it, which would change the list again.
+     */
     unsigned absent = chaos_slots_of(&round->parent) & ~chaos_slots_of(&round->group);
     bool undisturbed = !needs_deadline(round) && round->fault_phase == CHAOS_TRAFFIC;
     if (round->build == CHAOS_SHRINK && absent == schedule->dead &&

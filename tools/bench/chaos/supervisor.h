@@ -1,4 +1,7 @@
-/* The supervisor's rank processes. It has no thread and no GPU of its own, so it can fork. */
+/*
+ * The supervisor's pool of worker processes, and its schedule of rounds. The supervisor has no
+ * thread and no GPU of its own, so it can fork at any time.
+ */
 #ifndef BENCH_CHAOS_SUPERVISOR_H
 #define BENCH_CHAOS_SUPERVISOR_H
 
@@ -17,7 +20,7 @@ typedef struct chaos_pool {
     const bench_options_t *options;
     pid_t processes[CHAOS_SLOTS];
     int sockets[CHAOS_SLOTS];
-    chaos_report_t reports[CHAOS_SLOTS]; /* Each one's latest. */
+    chaos_report_t reports[CHAOS_SLOTS]; /* Each worker's latest report. */
     chaos_progress_t *progress;
     ccomm_context_info_t context;
 
@@ -27,7 +30,7 @@ typedef struct chaos_pool {
     unsigned frozen;
     unsigned may_freeze;
     unsigned may_die;
-    unsigned crashed; /* They ended unasked. */
+    unsigned crashed; /* They ended without being told to. */
     unsigned stuck;
 } chaos_pool_t;
 
@@ -45,7 +48,7 @@ void chaos_pool_send(chaos_pool_t *pool, unsigned slots, const chaos_command_t *
  */
 bool chaos_pool_await(chaos_pool_t *pool, unsigned slots, bool any);
 
-/* Gives an order that needs no round, and waits for the reports. */
+/* Sends a command that needs no round, and waits for the reports. */
 bool chaos_pool_ask(chaos_pool_t *pool, unsigned slots, chaos_task_t task);
 
 /* Gives the round an id from this worker. */
@@ -53,13 +56,16 @@ bool chaos_pool_make_id(chaos_pool_t *pool, int slot, chaos_round_t *round);
 
 void chaos_pool_resume(chaos_pool_t *pool, unsigned slots);
 
-/* These return when the processes are gone. Dismissed workers must end by themselves, and well. */
+/*
+ * These return when the processes are gone. A worker that is told to quit must exit by itself, with
+ * status 0.
+ */
 void chaos_pool_kill(chaos_pool_t *pool, unsigned slots);
 bool chaos_pool_quit(chaos_pool_t *pool, unsigned slots);
 
 unsigned chaos_slots_of(const chaos_group_t *group);
 
-/* Chooses each round's ranks, way of building, fault and deadlines. */
+/* The schedule chooses each round's ranks, way of building, fault and deadlines, from a seed. */
 
 /* This slot's process is in every round and is never killed, so that small leaks add up. */
 #define CHAOS_PERMANENT 1U
@@ -76,20 +82,26 @@ typedef struct chaos_schedule {
     unsigned dead;        /* Slots of `parent` whose processes have died. */
 } chaos_schedule_t;
 
-/* A number below `bound`, which follows from the seed. */
+/* Draws a number below `bound`, which follows from the seed. */
 uint64_t chaos_draw(chaos_schedule_t *schedule, uint64_t bound);
 
-/* A round without a fault, of a new communicator for these slots. */
+/* Makes a round without a fault, which creates a new communicator for these slots. */
 chaos_round_t chaos_schedule_fault_free_round(chaos_schedule_t *schedule, unsigned slots);
 
-/* Waits for spares if it needs them. Returns false as chaos_pool_await() does. */
+/*
+ * Draws the next round, and waits for spare workers if it needs them. It returns false as
+ * chaos_pool_await() does.
+ */
 bool chaos_schedule_next_round(chaos_schedule_t *schedule, chaos_pool_t *pool,
                                chaos_round_t *round);
 
-/* Follows the machine's speed. */
+/*
+ * Updates the usual length of each phase from a report, so that delays and deadlines suit the
+ * machine.
+ */
 void chaos_schedule_learn(chaos_schedule_t *schedule, const chaos_report_t *report);
 
-/* Whether the round's ranks must end in an error, where otherwise none may. */
+/* Whether the round's ranks must end in an error. In any other round, none may. */
 bool chaos_round_must_fail(const chaos_round_t *round);
 
 #endif

@@ -37,7 +37,7 @@ CCOMM_INLINE uint64_t message_key(const bench_job_t *job, uint32_t step, uint32_
     return bench_random(job->key, (step * CHAOS_SLOTS + from) * CHAOS_SLOTS + to);
 }
 
-/* Short ones are as likely as long ones. */
+/* The length is drawn so that short messages are as likely as long ones. */
 CCOMM_INLINE uint32_t message_words(uint64_t key)
 {
     return 1 + (uint32_t)(key >> 32) % (CELL_WORDS >> key % 12);

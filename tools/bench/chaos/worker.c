@@ -18,7 +18,10 @@ typedef struct leak_baseline {
     int64_t baseline[CHAOS_GAUGES];
 } leak_baseline_t;
 
-/* Bounded tables and caches fill up over the first rounds, in the GPU's driver above all. */
+/*
+ * Gives the growth that is allowed. Bounded tables and caches fill up over the first rounds, above
+ * all in the GPU's driver.
+ */
 static int64_t slack(const bench_rank_t *rank, bench_gauge_t gauge)
 {
     static const int64_t on_cpu[CHAOS_GAUGES] = {[BENCH_HEAP] = 64 << 10};
@@ -55,7 +58,10 @@ static void compare_with_baseline(leak_baseline_t *gauges, const bench_rank_t *r
         report->growth[gauge] = value - *baseline;
         if (value > allowed)
             report->leaks |= 1U << gauge;
-        /* A leak counts once, and an exact gauge may have been read too early. */
+        /*
+         * The baseline moves so that a leak counts only once. It also follows a gauge with no
+         * slack, whose first reading may have come before an ended thread was gone.
+         */
         if (value > allowed || slack(rank, gauge) == 0)
             *baseline = value;
     }
@@ -102,7 +108,7 @@ static void injector_start(fault_injector_t *injector, const chaos_round_t *roun
     injector->thread = bench_start_thread(inject, injector);
 }
 
-/* Names the communicator to abort, even if that time has passed. */
+/* Names the communicator to abort. If the time for that has passed, it aborts it at once. */
 static void injector_set_comm(fault_injector_t *injector, ccomm_comm_t *comm)
 {
     pthread_mutex_lock(&injector->lock);
@@ -112,7 +118,7 @@ static void injector_set_comm(fault_injector_t *injector, ccomm_comm_t *comm)
     pthread_mutex_unlock(&injector->lock);
 }
 
-/* Waits until it has struck, if it was armed. */
+/* Waits until the fault has been injected, if the injector was started. */
 static void injector_finish(fault_injector_t *injector)
 {
     if (injector->round)
@@ -192,7 +198,7 @@ static ccomm_status_t create(worker_t *worker, const chaos_round_t *round, ccomm
     if (!is_victim(worker, round))
         return ccomm_comm_create(worker->rank.context, &config, comm);
 
-    /* Only this form gives the saboteur something to abort. */
+    /* Only the non-blocking form gives the injector a communicator to abort. */
     bench_must(ccomm_comm_start(worker->rank.context, &config, comm));
     injector_set_comm(&worker->injector, *comm);
     ccomm_status_t status;
@@ -328,7 +334,7 @@ static void try_rejoin(worker_t *worker, const chaos_group_t *old_group)
     worker->latest.number = UINT32_MAX;
 }
 
-/* A meeting that failed early may have left the id's thread waiting. */
+/* A rendezvous that failed early may have left the id's thread waiting. */
 static void discard_id(worker_t *worker)
 {
     if (worker->has_id)

@@ -1,3 +1,4 @@
+/* The kernels that fill a job's data before a launch, and verify it afterwards. */
 #include "harness/kernel.h"
 
 #define DATA_THREADS 256

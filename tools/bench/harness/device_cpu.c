@@ -1,4 +1,4 @@
-/* A CPU runs each block as a thread. */
+/* The CPU as a benchmark's device. It runs each block as a thread. */
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,4 +1,7 @@
-/* Kernels go through the CUDA runtime. Floors call the driver, which is the quicker of the two. */
+/*
+ * An NVIDIA GPU as a benchmark's device. Kernels go through the CUDA runtime. The floors' copies
+ * call the driver, which is the quicker of the two.
+ */
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
@@ -12,7 +15,7 @@ typedef struct gpu {
     cudaStream_t kernels;
     cudaStream_t copies;
     const bench_kernel_t *running;
-    /* Found at run time, so that the program starts on a machine with no driver. */
+    /* The driver is loaded at run time, so that the program starts on a machine without one. */
     void *driver;
     CUresult (*copy)(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream);
     CUresult (*store)(CUstream stream, CUdeviceptr word, cuuint64_t value, unsigned flags);

@@ -83,7 +83,10 @@ static int open_floor_socket(const bench_rank_t *rank)
 enum {
     SETUP_TAG = 1,
     LINE_BYTES = BENCH_LINE_WORDS * BENCH_WORD_BYTES,
-    /* A page and a line apart, so that places differ in both. A channel's flag takes a line. */
+    /*
+     * Placements lie a page and a line apart, so that they differ in both. A channel's semaphore
+     * takes a line.
+     */
     PLACEMENT_LINES = 33,
     PLACEMENT_BYTES = PLACEMENT_LINES * LINE_BYTES,
     ALL_PLACEMENTS_BYTES = 16 << 20,
@@ -91,7 +94,10 @@ enum {
 
 static uint32_t count_placements(const bench_case_t *spec)
 {
-    /* A port's time is spent on the host, and idle ports would only distract the proxy. */
+    /*
+     * Ports get one placement: their time is spent on the host, and idle ports would slow the
+     * proxy.
+     */
     if (spec->traffic != BENCH_LATENCY || spec->channel_kind != CCOMM_CHANNEL_MEMORY)
         return 1;
     uint64_t placements = ALL_PLACEMENTS_BYTES / bench_span(spec->layout);

@@ -1,3 +1,4 @@
+/* Reads what the process holds, for the benchmarks that look for leaks. */
 #include "bench.h"
 
 #include <dirent.h>
@@ -18,7 +19,7 @@ enum {
 const char *const bench_gauge_names[] = {"heap_bytes", "descriptors",    "threads",     "mappings",
                                          "gpu_bytes",  "resident_bytes", "shared_bytes"};
 
-/* A sanitizer's, which replaces malloc(). */
+/* This exists only if a sanitizer has replaced malloc(). */
 // NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,readability-identifier-naming)
 __attribute__((weak)) size_t __sanitizer_get_current_allocated_bytes(void);
 
@@ -68,7 +69,10 @@ static FILE *open_text(const char *path)
     return file;
 }
 
-/* Private ones come and go with libc's caches of stacks and arenas. */
+/*
+ * Only shared mappings count, because private ones come and go with libc's caches of stacks and
+ * arenas.
+ */
 static int64_t sum_shared_mappings(bool in_bytes)
 {
     FILE *maps = open_text("/proc/self/maps");
@@ -83,7 +87,7 @@ static int64_t sum_shared_mappings(bool in_bytes)
     return sum;
 }
 
-/* Without the shared pages, which become resident only as traffic first reaches them. */
+/* Shared pages are left out, because they become resident only as traffic first reaches them. */
 static int64_t resident_bytes(void)
 {
     FILE *pages = open_text("/proc/self/statm");

@@ -1,4 +1,8 @@
-/* The harness. */
+/*
+ * The harness measures a case, which is one row of results. It opens a fixture of memory and
+ * channels, checks the data, picks the fastest candidate kernel for the library and for the floor,
+ * and then times those two in alternating trials. A trial is one launch on every rank.
+ */
 #ifndef BENCH_HARNESS_HARNESS_H
 #define BENCH_HARNESS_HARNESS_H
 
@@ -6,7 +10,7 @@
 
 #include "bench.h"
 
-/* A benchmark describes each of its rows as a case, and the harness does the rest. */
+/* A benchmark describes each of its rows as a case. */
 
 enum {
     BENCH_MAX_CANDIDATES = 12
@@ -24,27 +28,29 @@ typedef struct bench_service {
 /* Runs beside one launch, and returns when it has served all of it. */
 typedef void bench_serve_fn(const bench_service_t *service);
 
-/* One way to do a case's work. */
+/* One way to do a case's work: a kernel and the shape of its grid. */
 typedef struct bench_candidate {
     const bench_kernel_t *kernel;
     uint32_t blocks;
     uint32_t threads;
     bool moves_no_data;
-    /* For a floor with a host thread, indexed by link. A link that has none gets no floor. */
+    /*
+     * If the floor has a host thread, its function for each link. A link without one gets no floor.
+     */
     bench_serve_fn *const *serve;
-    /* The same for the rank that a stream goes to, on the links where it has work too. */
+    /* The same for the receiving rank of a stream, on the links where that rank has work too. */
     bench_serve_fn *const *receive;
 } bench_candidate_t;
 
-/* The fastest of them is measured. */
+/* The harness tries them all, and measures the fastest. */
 typedef struct bench_candidates {
     bench_candidate_t each[BENCH_MAX_CANDIDATES];
     int count;
 } bench_candidates_t;
 
 typedef enum bench_traffic {
-    BENCH_LATENCY,   /* Kernels of kernel/ping_pong.h. */
-    BENCH_BANDWIDTH, /* Kernels of kernel/stream.h, in bytes a second. */
+    BENCH_LATENCY,   /* Kernels of ping_pong.h. */
+    BENCH_BANDWIDTH, /* Kernels of stream.h, in bytes a second. */
     BENCH_RATE,      /* The same, in pieces a second. */
 } bench_traffic_t;
 
@@ -71,14 +77,16 @@ typedef struct bench_case {
 /* Measures, checks and prints one row. All ranks call it with the same case. */
 void bench_measure(bench_rank_t *rank, const bench_case_t *spec);
 
-/* A row for each number of blocks, doubling from 1. It sets `variant`, and every `blocks`. */
+/*
+ * Measures a row for each number of blocks, doubling from 1. It sets `variant`, and each `blocks`.
+ */
 void bench_measure_by_blocks(bench_rank_t *rank, bench_case_t spec);
 
 /* A bare socket cannot reach GPU memory, so with `--link tcp` a GPU gets a row of host memory too.
  */
 void bench_measure_host_buffers(bench_rank_t *rank, bench_case_t spec, const char *variant);
 
-/* On a GPU, a further row with a slice for each warp, if that gives each some whole KiB. */
+/* On a GPU, measures a further row with a slice for each warp, if each slice is whole KiB. */
 void bench_measure_by_warps(bench_rank_t *rank, bench_case_t spec, const bench_kernel_t *kernel,
                             const bench_kernel_t *checker);
 
@@ -101,15 +109,16 @@ void bench_add_block_sizes(const bench_rank_t *rank, bench_candidates_t *candida
                            int count);
 
 /*
- * The memory and channels of one case. A flag's latency depends on where its address falls in the
- * GPU's cache, so there are several places, and the library and the floor visit each in turn.
+ * A fixture is the memory and the channels of one case. A flag's latency depends on where its
+ * address falls in the GPU's cache, so a fixture has several placements of them, and the library
+ * and the floor use each in turn.
  */
 
 enum {
     BENCH_MAX_PLACEMENTS = 32
 };
 
-/* A region on each rank of the pair, divided among the places. */
+/* A region on each rank of the pair, divided among the placements. */
 typedef struct bench_region {
     ccomm_memory_t *mine;
     ccomm_memory_t *theirs;
@@ -126,7 +135,7 @@ typedef struct bench_fixture {
     ccomm_memory_t *pinned;
     ccomm_channel_set_t *channels;
     ccomm_packet_buffer_t *packets[BENCH_MAX_PLACEMENTS];
-    ccomm_pipe_set_t *pipes; /* A stream for each place. */
+    ccomm_pipe_set_t *pipes; /* A stream for each placement. */
     ccomm_link_t link;       /* CCOMM_LINK_AUTO for memory channels. */
     uint32_t messages;       /* How many the ping-pongs have sent. */
     bool on_host;            /* The CPU can reach the data and the flags. */
@@ -137,7 +146,7 @@ typedef struct bench_fixture {
 bool bench_fixture_open(bench_rank_t *rank, const bench_case_t *spec, bench_fixture_t *fixture);
 void bench_fixture_close(bench_fixture_t *fixture);
 
-/* A job with one place's handles and addresses. */
+/* Makes a job with the handles and addresses of one placement. */
 bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t placement);
 
 bench_service_t bench_fixture_service(const bench_fixture_t *fixture, uint32_t placement,
@@ -163,14 +172,15 @@ typedef struct bench_plan {
 } bench_plan_t;
 
 /*
- * Adds the wrong bytes of all ranks to the rank's count. `turn` chooses the place and the leader.
- * Gives the nanoseconds that a round took in each sample, or zeros if this rank launched nothing.
+ * Runs a trial, and adds the wrong bytes of all ranks to the rank's count. `turn` chooses the
+ * placement and which rank leads. It gives the nanoseconds that a round took in each sample, or
+ * zeros if this rank launched nothing.
  */
 void bench_run_trial(bench_fixture_t *fixture, bench_plan_t plan, uint32_t turn, double *round_ns);
 
 /* The tcp link's floor: a TCP socket between the ranks of a pair, with no frames and no checks. */
 
-/* Both spin until all the bytes have gone, as a proxy would. */
+/* Both spin until all the bytes have moved, as a proxy would. */
 void bench_socket_send(int socket, const void *data, uint64_t bytes);
 void bench_socket_receive(int socket, void *data, uint64_t bytes);
 
@@ -195,7 +205,10 @@ extern const bench_kernel_t *const bench_checked_pipe;
 /* The host puts the pieces of the fixture's layout, as one list of pages. */
 void bench_check_host_put(const bench_fixture_t *fixture, bool on_stream);
 
-/* Makes a few calls on new buffers. A null `coll` stands for a new one, which registers them. */
+/*
+ * Makes a few calls on new buffers. If `coll` is null, it creates one, and registers the receive
+ * buffer with it.
+ */
 void bench_check_collective(bench_rank_t *rank, ccomm_coll_t *coll, ccomm_collective_t collective,
                             uint64_t bytes);
 

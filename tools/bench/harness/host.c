@@ -29,7 +29,10 @@ void bench_note(const char *format, ...)
 
 void bench_exit(int code, const char *format, ...)
 {
-    /* Never unlocked, so that only the first rank of a process to fail is heard. */
+    /*
+     * The lock is never released, so that only the first rank of a process to fail prints its
+     * message.
+     */
     flockfile(stderr);
     va_list arguments;
     va_start(arguments, format);

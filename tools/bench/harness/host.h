@@ -28,7 +28,7 @@ __attribute__((noreturn)) void bench_exit(int code, const char *format, ...) BEN
 /* Fails with the library's own explanation. */
 void bench_must(ccomm_status_t status);
 
-/* Zeroed, and never null. */
+/* Gives zeroed memory, or ends the program. */
 void *bench_allocate(size_t count, size_t bytes);
 
 /* One line on standard error that says what is running, if that is a terminal. */
@@ -44,7 +44,10 @@ void bench_progress_clear(void);
 
 uint64_t bench_now(void);
 
-/* Yields when that helps, and ends the program once a wait has lasted too long. */
+/*
+ * A wait on the CPU calls this between its polls. It yields when that helps, and ends the program
+ * once the wait has lasted too long.
+ */
 void bench_cpu_pause(uint32_t pauses);
 
 void bench_sleep(uint64_t nanoseconds);

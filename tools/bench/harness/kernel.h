@@ -26,7 +26,10 @@ typedef struct bench_layout {
     uint32_t scattered; /* Pieces go last to first, at irregular places in their cells. */
 } bench_layout_t;
 
-/* In the device's memory, because a store across PCIe would delay the next release. */
+/*
+ * What a kernel reports. It lies in the device's memory, because a store across PCIe would delay
+ * the kernel's next release.
+ */
 typedef struct bench_report {
     uint64_t wrong;
     uint64_t arrivals;
@@ -35,7 +38,10 @@ typedef struct bench_report {
     uint64_t known_tail[BENCH_LINE_WORDS];
 } bench_report_t;
 
-/* In pinned memory, between a floor's kernel and its host thread. Each counter has a cache line. */
+/*
+ * The pinned memory through which a floor's kernel and its host thread talk. Each counter has a
+ * cache line.
+ */
 typedef struct bench_pinned {
     uint64_t asked[BENCH_LINE_WORDS];
     uint64_t done[BENCH_LINE_WORDS];
@@ -50,13 +56,17 @@ typedef struct bench_job {
     ccomm_ref_t remote;
     bench_layout_t layout;
 
-    /* What a floor has in place of a channel: its flag or its packets at each end. */
+    /*
+     * A floor has these in place of a channel: its flag or its packets, at this end and at the
+     * peer's.
+     */
     uint64_t *wire_in;
     uint64_t *wire_out;
     bench_pinned_t *pinned;
 
     bench_report_t *report;
-    uint64_t key;    /* New for every launch, and the same on both ranks. */
+    /* The key of the random data. It is new for every launch, and the same on both ranks. */
+    uint64_t key;
     uint32_t leads;  /* This rank has the data, and sends first. */
     uint32_t rounds; /* Round trips, or passes over the layout, in one sample. */
     /* A ping-pong's messages are numbered from `before` + 1 to `last`, and no number recurs. */
@@ -115,7 +125,10 @@ CCOMM_INLINE uint64_t bench_clock(void)
     return nanoseconds;
 }
 
-/* A count and a trap are the cheapest bound that a floor can have. This one is 10 s or more. */
+/*
+ * A floor's wait traps after a number of polls, which is the cheapest bound. This one is 10 s or
+ * more.
+ */
 CCOMM_INLINE void bench_pause(uint32_t polls)
 {
     if (polls == 1u << 26)
@@ -327,7 +340,7 @@ CCOMM_INLINE uint32_t bench_grid_threads(const bench_job_t *job)
 
 #define BENCH_WORD_BYTES 8u
 
-/* Follows the data, and must never change. */
+/* A guard of this size follows the data, and must never change. */
 #define BENCH_GUARD_BYTES 64u
 
 /* A scattered piece starts up to this far into its cell. */
@@ -372,7 +385,7 @@ CCOMM_INLINE uint64_t bench_piece_offset(bench_layout_t layout, uint32_t piece)
     return cell * layout.pitch + bench_start_in_cell(layout, cell);
 }
 
-/* All cells and the guard, in whole words. */
+/* Gives the bytes of all cells and the guard, rounded up to whole words. */
 CCOMM_INLINE uint64_t bench_span(bench_layout_t layout)
 {
     return bench_round_up(layout.count * layout.pitch, BENCH_WORD_BYTES) + BENCH_GUARD_BYTES;
@@ -392,7 +405,7 @@ CCOMM_INLINE void bench_copy_own_range(uint32_t member, uint32_t members, char *
         __builtin_memcpy(to + start, from + start, bytes - start < share ? bytes - start : share);
 }
 
-/* Sizes are limited so that 32 bits can count vectors. */
+/* Sizes are limited, so that 32 bits can count the vectors. */
 CCOMM_INLINE void bench_copy_interleaved(uint32_t member, uint32_t members, bench_vector_t *to,
                                          const bench_vector_t *from, uint32_t count, uint32_t depth)
 {
@@ -412,7 +425,7 @@ CCOMM_INLINE void bench_copy_interleaved(uint32_t member, uint32_t members, benc
         to[at] = from[at];
 }
 
-/* One member's part. On a GPU, it keeps `depth` loads of 16 bytes in flight. */
+/* Copies one member's part. On a GPU, it keeps `depth` loads of 16 bytes in flight. */
 CCOMM_INLINE void bench_copy(uint32_t member, uint32_t members, void *to, const void *from,
                              uint64_t bytes, uint32_t depth)
 {

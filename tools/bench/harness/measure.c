@@ -18,7 +18,10 @@ static bench_job_t make_job(bench_fixture_t *fixture, bench_plan_t plan, uint32_
     if (fixture->spec->traffic != BENCH_LATENCY)
         return job;
 
-    /* The leader has the data from the start, so only a change of leader checks both ways. */
+    /*
+     * The leader has the data from the start, so both directions are checked only if the leader
+     * alternates.
+     */
     job.leads ^= turn % 2;
     job.before = fixture->messages;
     fixture->messages += 2 * (BENCH_WARM_UP_ROUNDS + plan.samples * plan.rounds);
@@ -80,7 +83,7 @@ void bench_run_trial(bench_fixture_t *fixture, bench_plan_t plan, uint32_t turn,
 }
 
 /*
- * From a case to its row: check, choose the best contenders, then time the library and the floor in
+ * From a case to its row: check, choose the best candidates, then time the library and the floor in
  * turn. Every count follows from times that the ranks agree on, since a round trip takes under a
  * microsecond between threads but milliseconds between processes that take turns on a GPU.
  */
@@ -125,7 +128,7 @@ void bench_add_block_sizes(const bench_rank_t *rank, bench_candidates_t *candida
     } while (--count > 0 && threads >= WARP_THREADS);
 }
 
-/* By nearest rank. Sorts the times. */
+/* Sorts the times, and gives a percentile by the nearest-rank method. */
 static double percentile(double *times, uint32_t count, uint32_t percent)
 {
     bench_sort(times, count);
@@ -210,7 +213,7 @@ static void time_in_turn(bench_fixture_t *fixture, timing_t *timings, int count)
     }
 }
 
-/* Of one message, or of one piece. */
+/* Gives a percentile of the time of one message, or of one piece. */
 static double microseconds(const bench_case_t *spec, timing_t *timing, uint32_t percent)
 {
     double per_round = spec->traffic == BENCH_LATENCY ? 2 : spec->layout.count;
@@ -258,7 +261,7 @@ static bool has_floor(const bench_fixture_t *fixture)
     bench_serve_fn *const *serve = floor->each[0].serve;
     bool can_serve =
         serve && serve[fixture->link] && (fixture->link != CCOMM_LINK_TCP || fixture->on_host);
-    /* Pairs can have different links. */
+    /* Pairs can have different links, and there is a floor only if all of them have one. */
     return bench_tally(fixture->rank, floor->count != 0 && (!serve || can_serve)).least;
 }
 

@@ -15,7 +15,7 @@ typedef struct bench_stopwatch {
     uint32_t stamps;
 } bench_stopwatch_t;
 
-/* Follows a send, so that it costs nothing while the message travels. */
+/* This comes right after a send, so that it costs nothing while the message travels. */
 CCOMM_INLINE void bench_count_round(const bench_job_t *job, bench_stopwatch_t *watch)
 {
     if (--watch->rounds_left != 0)
@@ -83,13 +83,15 @@ CCOMM_INLINE void bench_visit_message(const bench_job_t *job, uint32_t message, 
     }                                                                          \
     BENCH_PING_PONG(name, name##_send, name##_receive)
 
-/* Each warp as a team with a slice of its own, so that no barrier holds it back for the others. */
+/*
+ * Makes each warp a team with a slice of its own, so that no warp waits for another at a barrier.
+ */
 CCOMM_INLINE ccomm_team_t bench_warp_slice(void)
 {
     return ccomm_team_slice(ccomm_team_warp(), bench_thread() / 32, (bench_threads() + 31) / 32);
 }
 
-/* `name` and `name`_checker, for bench_measure_by_warps(). */
+/* Defines the kernels `name` and `name`_checker, for bench_measure_by_warps(). */
 #define BENCH_PING_PONG_BY_WARPS(name, send, receive)                     \
     BENCH_PING_PONG_BODY(name##_body, send, receive)                      \
     BENCH_KERNEL(name, name##_body, BENCH_UP_TO(BENCH_SLICED_WARPS * 32)) \

@@ -27,7 +27,7 @@ struct meeting_t {
     char message[1024];
 };
 
-/* One contender with one grid. */
+/* One candidate with one grid. */
 struct entry_t {
     const peers_candidate_t *candidate;
     uint32_t blocks;
@@ -299,7 +299,7 @@ void peers_measure_messages(const char *benchmark, const peers_candidates_t &can
             for (uint32_t threads : candidate.block_sizes)
                 if (threads >= bytes / 1024 && threads <= bytes / 4)
                     entries.push_back({&candidate, 1, threads, 1});
-        /* A contender with one block size does not suit every message. */
+        /* A candidate with one block size does not suit every message. */
         if (!entries.empty())
             measure({benchmark, "", adjacent(bytes, 1), "us"}, entries);
     }

@@ -1,7 +1,7 @@
 /*
  * What every library's driver shares: two ranks as processes on GPU 0, the cases, the checks and
- * the clock. A driver only says how its library sends, as contenders (see kernels.h). Each case
- * prints the fastest contender as a line of JSON. Both ranks make every call.
+ * the clock. A driver only says how its library sends, as candidates for the kernels at the end of
+ * this file. Each case prints the fastest candidate as a line of JSON. Both ranks make every call.
  */
 #ifndef BENCH_PEERS_HARNESS_H
 #define BENCH_PEERS_HARNESS_H
@@ -149,7 +149,7 @@ __device__ inline void peers_visit(const peers_job_t &job, uint64_t key, bool wr
 }
 
 /*
- * Gives every message new data, which the receiver checks at once. A sender dawdles first, so that
+ * Gives every message new data, which the receiver checks at once. The sender delays first, so that
  * a wait that ends early shows even where there is no data.
  */
 template <typename link_t> struct peers_checked_t : peers_link_t<typename link_t::end_t> {
