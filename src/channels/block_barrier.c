@@ -1,4 +1,7 @@
-/* The public functions of block barriers. */
+/*
+ * The public functions of block barriers. On the host, a barrier is one channel state with no peer,
+ * which gives its waits a timeout and lets an abort end them.
+ */
 #include <ccomm/channel.h>
 
 #include <stdlib.h>

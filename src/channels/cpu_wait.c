@@ -1,4 +1,4 @@
-/* What the device headers need from the system on a CPU rank. */
+/* The clock, the thread's number and the idling that the device headers need on a CPU rank. */
 #include <ccomm/device/impl/arch.h>
 
 #include <sched.h>
@@ -7,7 +7,7 @@
 
 #include "base/clock.h"
 
-/* A peer on another core answers within this. One that shares the core needs the yield. */
+/* A peer on another core answers within SPIN_FOR. One that shares this core needs a yield. */
 #define SPIN_FOR (2 * CC_MICROSECOND)
 #define YIELD_FOR (5 * CC_MILLISECOND)
 #define LONGEST_SLEEP (500 * CC_MICROSECOND)

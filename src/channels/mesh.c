@@ -1,5 +1,12 @@
-
-
+/*
+ * Meshes. A mesh is a channel set to every rank and an import of every rank's region, with two
+ * tables in which kernels look those up. The file has three parts: the tables, the set-up request
+ * for one peer, and the public functions. The set-up lock guards every mesh.
+ *
+ * The offer to a peer carries the region and the channels together. It guesses that if the peer can
+ * be mapped, its region can be too. If either end then finds otherwise, the pair retries the
+ * exchange with ports in place of memory channels.
+ */
 #include <ccomm/mesh.h>
 
 #include <stdlib.h>
@@ -17,18 +24,19 @@ enum {
     LEAST_SHRUNK_DEPTH = 64,
 };
 
-/* The channels to every rank, which several meshes can use. The sets are the communicator's. */
+/* The channels to every rank, which several meshes can share. The communicator owns the sets. */
 typedef struct cc_mesh_channels {
     cc_resource_t resource;
     size_t users;
-    uint32_t number; /* Tells it from the communicator's others. */
+    /* Tells them from the channels of the communicator's other meshes. */
+    uint32_t number;
     ccomm_mesh_config_t config;
-    ccomm_peers_t peers; /* But for the refs. */
+    ccomm_peers_t peers; /* The kernels' handle, which lacks only the refs. */
     cc_arena_chunk_t table;
-    ccomm_impl_peer_row_t *rows; /* The host's copy. */
+    ccomm_impl_peer_row_t *rows; /* The host's copy of `table`. */
     struct cc_mesh_peer {
         ccomm_channel_set_t *set;
-        uint32_t their_number; /* What that rank calls the wiring. */
+        uint32_t their_number; /* That rank's `number` for these channels. */
     } by_rank[];
 } cc_mesh_channels_t;
 
@@ -38,15 +46,15 @@ typedef struct cc_mesh {
     cc_comm_t *comm;
     cc_mesh_channels_t *channels;
     cc_arena_chunk_t table;
-    ccomm_ref_t *refs; /* The host's copy. */
+    ccomm_ref_t *refs; /* The host's copy of `table`. */
 
-    /* While its batch runs. */
-    bool borrows_channels;
-    int unaccepted;
-    int unconcluded;
+    /* These four are used only while the mesh's batch runs. */
+    bool borrows_channels; /* It shares the channels of an earlier mesh. */
+    int unaccepted;        /* How many peers' offers have yet to be accepted. */
+    int unconcluded;       /* How many requests have yet to be committed or discarded. */
     ccomm_mesh_t **output;
 
-    ccomm_memory_t *regions[]; /* The imports are the communicator's. */
+    ccomm_memory_t *regions[]; /* Indexed by rank. The communicator owns the imports. */
 } cc_mesh_t;
 
 static size_t row_count(const cc_mesh_channels_t *channels)
@@ -55,7 +63,10 @@ static size_t row_count(const cc_mesh_channels_t *channels)
     return (size_t)peers->size + (peers->node_count > 1 ? peers->local_size : 0);
 }
 
-/* A counting sort by node, which leaves each node's ranks in order. */
+/*
+ * Fills in each rank's node and local rank. It is a counting sort by node, which leaves the ranks
+ * of each node in order.
+ */
 static void locate_ranks(const cc_comm_t *comm, ccomm_impl_peer_row_t *rows, ccomm_peers_t *peers)
 {
     for (uint32_t rank = 0; rank < peers->size; rank++) {
@@ -124,7 +135,10 @@ static void destroy_mesh(cc_resource_t *resource)
     mesh_free(mesh, CC_KERNELS_PENDING);
 }
 
-/* Kernels then find an empty region, so transfers are refused and stores land in the sink. */
+/*
+ * Runs when this rank closes a region. Kernels then find the region empty, so their transfers are
+ * refused and their stores land in the sink.
+ */
 static void clear_own_region(cc_resource_t *resource, const void *memory)
 {
     cc_mesh_t *mesh = CC_CONTAINER(resource, cc_mesh_t, resource);
@@ -134,7 +148,7 @@ static void clear_own_region(cc_resource_t *resource, const void *memory)
     mesh->regions[peers->rank] = NULL;
     mesh->refs[peers->rank].bytes = 0;
     mesh->refs[peers->size + peers->local_rank].bytes = 0;
-    /* A write that gives up is still queued, and lands before any later one. */
+    /* A write that misses its deadline is still queued, and lands before any later one. */
     cc_arena_write(&mesh->table, mesh->refs, row_count(mesh->channels) * sizeof *mesh->refs,
                    cc_deadline_after(CC_CLOSE_GRACE));
 }
@@ -146,9 +160,10 @@ static void channels_close(cc_mesh_channels_t *channels)
     channels_free(channels, CC_IDLE);
 }
 
+/* Frees a mesh that never reached its user. */
 static void discard_mesh(cc_mesh_t *mesh)
 {
-    /* A borrowed wiring that this leaves without users stays until the communicator goes. */
+    /* If this leaves borrowed channels without users, they stay until the communicator goes. */
     if (mesh->borrows_channels)
         mesh->channels->users--;
     else if (mesh->channels)
@@ -157,6 +172,10 @@ static void discard_mesh(cc_mesh_t *mesh)
     mesh_free(mesh, CC_IDLE);
 }
 
+/*
+ * Gives a mesh that has no regions and is in no list. Without `channels`, it gets new ones that
+ * have no sets yet.
+ */
 static ccomm_status_t mesh_new(cc_comm_t *comm, cc_mesh_channels_t *channels, cc_mesh_t **made)
 {
     size_t size = (size_t)comm->size;
@@ -181,6 +200,7 @@ static ccomm_status_t mesh_new(cc_comm_t *comm, cc_mesh_channels_t *channels, cc
     return status;
 }
 
+/* Appends this node's ranks to the tables once more, numbered as if they were the whole mesh. */
 static void repeat_own_node(cc_mesh_t *mesh)
 {
     const ccomm_peers_t *peers = &mesh->channels->peers;
@@ -202,6 +222,7 @@ static ccomm_status_t upload(cc_comm_t *comm, const void *contents, size_t bytes
                                 cc_deadline_after(comm->setup_timeout), table);
 }
 
+/* Copies the refs to the device, and the rows too unless they are borrowed. It can be repeated. */
 static ccomm_status_t upload_tables(cc_mesh_t *mesh)
 {
     cc_mesh_channels_t *channels = mesh->channels;
@@ -218,6 +239,7 @@ static ccomm_status_t upload_tables(cc_mesh_t *mesh)
     return status;
 }
 
+/* Leaves every region empty for any kernel that still has the mesh's handle. */
 static void quarantine_refs(cc_mesh_t *mesh)
 {
     size_t count = row_count(mesh->channels);
@@ -247,7 +269,9 @@ static ccomm_channel_kind_t choose_kind(const peer_request_t *peer_request,
                                         const cc_connection_t *connection)
 {
     ccomm_channel_kind_t asked = peer_request->mesh->channels->config.kind;
-    /* Only dma reaches a region that is no import, which this rank's own must be to serve as local.
+    /*
+     * This rank's own region is no import, and only a link that uses mappings can reach such a
+     * region as the remote end.
      */
     if (is_with_self(peer_request) && asked == CCOMM_CHANNEL_PORT &&
         (connection->endpoint_count == 0 ||
@@ -351,7 +375,7 @@ static ccomm_status_t accept_region(peer_request_t *peer_request, cc_connection_
     return status;
 }
 
-/* Asks for the second exchange, if that can mend it. */
+/* Checks that the channels can reach the peer's region, and asks for a retry if ports would. */
 static ccomm_status_t check_reach(peer_request_t *peer_request)
 {
     const cc_mesh_t *mesh = peer_request->mesh;
@@ -399,7 +423,7 @@ static ccomm_status_t mesh_accept(cc_request_t *request, cc_connection_t *connec
         status = accept_channels(peer_request, connection, offer);
     if (status == CCOMM_OK)
         status = check_reach(peer_request);
-    /* Here, because a commit cannot fail. */
+    /* The tables are uploaded after the last offer, and not in the commit, which cannot fail. */
     return status == CCOMM_OK && mesh->unaccepted == 0 ? upload_tables(mesh) : status;
 }
 
@@ -455,12 +479,13 @@ static ccomm_status_t post_peer_request(cc_mesh_t *mesh, int peer, cc_batch_t *b
     *peer_request = (peer_request_t){.request.ops = &mesh_ops, .mesh = mesh, .peer = peer};
     mesh->unconcluded++;
     ccomm_status_t status = cc_batch_add(batch, peer, &peer_request->request);
-    /* Only to find a bad config now, before any peer hears of the batch. */
+    /* This set is made only to find a bad config now, before any peer hears of the batch. */
     if (status == CCOMM_OK && !mesh->borrows_channels && is_with_self(peer_request))
         status = make_set(peer_request, mesh->channels->config.kind);
     return status;
 }
 
+/* Adds a request for each rank to the batch. It takes over the mesh, also when it fails. */
 static ccomm_status_t post_requests(cc_mesh_t *mesh, cc_batch_t *batch)
 {
     const cc_comm_t *comm = mesh->comm;
@@ -505,7 +530,10 @@ static ccomm_status_t post(cc_batch_t *batch, const arguments_t *arguments,
     return post_requests(mesh, batch);
 }
 
-/* Rings are most of a mesh's pinned memory and set-up time, and more channels share the traffic. */
+/*
+ * FIFOs account for most of a mesh's pinned memory and set-up time. More channels share the same
+ * traffic, so each gets a shorter FIFO.
+ */
 static int default_ring_depth(const cc_comm_t *comm, int channels)
 {
     int depth = (int)comm->context->settings.ring_depth;
@@ -615,14 +643,17 @@ ccomm_status_t ccomm_mesh_peer_info(ccomm_mesh_t *handle, int rank, ccomm_peer_i
     return status;
 }
 
-/* Any other failure means that another thread destroys the communicator, which closes the part. */
+/*
+ * Any other failure means that another thread is destroying the communicator, which then closes
+ * that part itself.
+ */
 static void keep_timeout(cc_failure_t *failure, ccomm_status_t status)
 {
     if (status == CCOMM_ERR_TIMEOUT)
         cc_failure_keep(failure, status);
 }
 
-/* Channels first, so that ports drain while the regions that they name are still open. */
+/* The channels close first, so that ports drain while the regions that they name are still open. */
 static void close_parts(const cc_mesh_t *mesh, bool with_channels, cc_failure_t *failure)
 {
     for (int rank = 0; with_channels && rank < mesh->comm->size; rank++) {
@@ -661,7 +692,7 @@ ccomm_status_t ccomm_mesh_close(ccomm_mesh_t *handle)
         channels_close(mesh->channels);
     mesh_free(mesh, CC_IDLE);
     pthread_mutex_unlock(&comm->setup_lock);
-    /* Last, since its use of the communicator is what keeps that from being freed. */
+    /* This comes last, because the handle's use is what keeps the communicator from being freed. */
     cc_handle_close(handle);
     return cc_failure_raise(&failure);
 }

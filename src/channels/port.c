@@ -106,7 +106,9 @@ ccomm_status_t cc_port_set_start(cc_port_set_t *set, cc_reader_t *offer, cc_regi
     return status;
 }
 
-/* Whether a kernel has had a failure on the port, or waits for room in its ring and will have one.
+/*
+ * Whether a kernel has had a failure on the port, or will have one because it is waiting for room
+ * in the FIFO.
  */
 static bool kernel_sees_failure(const cc_port_set_t *set, const cc_port_t *port)
 {
@@ -119,7 +121,7 @@ static bool kernel_sees_failure(const cc_port_set_t *set, const cc_port_t *port)
 }
 
 /*
- * Whether closing loses requests that no flush follows. Those behind a slot that a batch reserved
+ * Whether closing loses requests that no flush follows. Those behind a slot that a kernel reserved
  * and never filled are always lost. Others count only if the drain `is_late`, because kernels that
  * are still queued when their communicator is destroyed may post more.
  */

@@ -1,3 +1,19 @@
+/*
+ * The proxy's loop, which the progress thread runs for each set of ports. On each visit to a port,
+ * it:
+ *
+ *   1. reads requests from the tail of the FIFO, and decodes them into transfers;
+ *   2. posts the transfers to the queue of a link, which accepts as many as it has room for;
+ *   3. moves the tail past the requests that were accepted;
+ *   4. polls the link, and publishes how far the requests have completed, which answers flushes.
+ *
+ * A kernel can write anything into a FIFO, so every key and range is checked. The loop neither
+ * allocates nor locks, unless a port fails. A request stays in the FIFO until a link has accepted
+ * it, so back-pressure needs no queue here, and holds up only that port's producers.
+ *
+ * A new request that becomes a transfer is a case of decode_request(). One that the proxy handles
+ * by itself follows the flush, in take_requests() and at the end of decode_requests().
+ */
 #include "channels/proxy.h"
 
 #include <inttypes.h>
@@ -9,15 +25,16 @@
 enum {
     SMALLEST_WINDOW = 16,
     LONG_COPY_RUN = 64,
-    POSTED_IN_A_BACKOFF = 256, /* By the fastest producers. */
+    POSTED_IN_A_BACKOFF = 256, /* What the fastest producers post during one BACKOFF. */
 };
 
 #define BACKOFF (2 * CC_MICROSECOND)
+/* As a port's `bytes_taken`, this says that only the request's signal is left. */
 #define ALL_BYTES UINT64_MAX
 
 #define TRACING(set) __builtin_expect((set)->trace != NULL, 0)
 
-/* What was decoded from the front of a ring, all for one route. */
+/* What one visit has decoded from the tail of a FIFO. All its transfers take one route. */
 typedef struct decoded {
     size_t transfers;
     uint32_t requests;
@@ -26,7 +43,7 @@ typedef struct decoded {
     bool is_urgent; /* It holds a signal, a value or packets, which a peer may be waiting for. */
 } decoded_t;
 
-/* The ring's lap displaces the top bit of a request's value, which travels in its command. */
+/* The FIFO's lap displaces the top bit of a request's value, so that bit travels in the command. */
 static inline uint64_t request_value(const ccomm_impl_request_t *request)
 {
     return request->local | (request->command & CCOMM_IMPL_VALUE_TOP_BIT ? CCOMM_IMPL_LAP_BIT : 0);
@@ -68,6 +85,7 @@ static bool is_aligned(const cc_region_t *region, uint64_t offset, uint64_t byte
     return ((region->misalignment + offset) | bytes) % sizeof(uint64_t) == 0;
 }
 
+/* Checks a request and turns it into a transfer, which has 0 bytes if the request moves nothing. */
 static ccomm_status_t decode_request(const cc_connection_t *connection,
                                      const ccomm_impl_request_t *request, cc_transfer_t *transfer)
 {
@@ -111,7 +129,10 @@ static ccomm_status_t decode_request(const cc_connection_t *connection,
     return CCOMM_OK;
 }
 
-/* Set-up has registered all that it could, because doing so here would stall every port. */
+/*
+ * A link that pins memory is never asked to register a region here, because that would stall every
+ * port. Set-up has already registered all that it could.
+ */
 static ccomm_status_t check_local(const cc_connection_t *connection, cc_link_t *link,
                                   cc_region_t *local, bool is_last_route)
 {
@@ -151,6 +172,7 @@ static ccomm_status_t check_route(const cc_connection_t *connection, int route,
                            : CCOMM_OK;
 }
 
+/* Finds the best of the connection's routes that can carry both of the transfer's regions. */
 __attribute__((noinline)) static ccomm_status_t
 choose_route(const cc_connection_t *connection, const cc_transfer_t *transfer, int *route)
 {
@@ -165,6 +187,11 @@ choose_route(const cc_connection_t *connection, const cc_transfer_t *transfer, i
 static const char *const operation_names[] = {
     [CC_PUT] = "put", [CC_GET] = "get", [CC_PACKETS] = "packets", [CC_VALUE] = "value"};
 
+/*
+ * The functions from here to trace_failure() run only if the context is traced, and stay out of
+ * line to keep the loop small. They set events of one moment a nanosecond apart, because Perfetto
+ * reorders and nests events that have the same time.
+ */
 static cc_event_t event_of(const cc_port_t *port, const char *name, cc_phase_t phase, uint64_t time)
 {
     return (cc_event_t){.name = name, .phase = phase, .track = port->track, .time = time};
@@ -181,7 +208,7 @@ static uint64_t request_number(const cc_port_set_t *set, const cc_port_t *port, 
     return port->tail + from_tail - set->params.start;
 }
 
-/* The span's two ends must alternate, even where one is lost. */
+/* A span's beginnings and ends must alternate, even if the trace loses one of them. */
 static void set_in_flight(cc_port_set_t *set, cc_port_t *port, bool in_flight, uint64_t time)
 {
     cc_event_t event = event_of(port, "in flight", in_flight ? CC_PHASE_BEGIN : CC_PHASE_END, time);
@@ -189,6 +216,7 @@ static void set_in_flight(cc_port_set_t *set, cc_port_t *port, bool in_flight, u
         port->traced_in_flight = in_flight;
 }
 
+/* Records the transfers that a link has accepted, in a call that began at `since`. */
 __attribute__((noinline)) static void trace_post(cc_port_set_t *set, cc_port_t *port,
                                                  uint64_t since, cc_accepted_t accepted)
 {
@@ -262,11 +290,13 @@ static bool has_stopped(const cc_port_t *port)
     return __atomic_load_n(&port->host_state->port_stop, __ATOMIC_RELAXED) != CCOMM_OK;
 }
 
+/* Asks the link to report when all that has been posted so far has completed. */
 static void want_completion(cc_port_t *port)
 {
     port->queues[port->route]->wanted = port->queues[port->route]->posted;
 }
 
+/* Takes no more requests from the port, but still tracks the transfers that it has posted. */
 static void fail_port(cc_port_set_t *set, cc_port_t *port, ccomm_status_t status)
 {
     if (TRACING(set))
@@ -276,13 +306,14 @@ static void fail_port(cc_port_set_t *set, cc_port_t *port, ccomm_status_t status
     port->stopped = true;
 }
 
+/* Like fail_port(), for a failure of the link, after which its queue may not be polled again. */
 static void break_port(cc_port_set_t *set, cc_port_t *port, ccomm_status_t status)
 {
     fail_port(set, port, status);
     port->in_flight = false;
 }
 
-/* Release: the producer may then reuse the slots, or what its flushed requests named. */
+/* Release: a producer may then reuse the slots, or the memory that its flushed requests named. */
 static void publish(uint64_t *word, uint64_t position)
 {
     __atomic_store_n(word, position, __ATOMIC_RELEASE);
@@ -310,7 +341,10 @@ static void track_completion(cc_port_set_t *set, cc_port_t *port)
     }
 }
 
-/* The oldest flush keeps its place, so that a stream of later ones cannot starve it. */
+/*
+ * A new flush replaces the newest pending one but never the oldest, so that a stream of later
+ * flushes cannot starve it.
+ */
 static void take_flush(cc_port_set_t *set, cc_port_t *port)
 {
     if (TRACING(set))
@@ -323,8 +357,9 @@ static void take_flush(cc_port_set_t *set, cc_port_t *port)
 }
 
 /*
- * Adds the transfer that lies next in the scratch, unless it needs another route. A value stays on
- * the route in use if it can, because a change of route has to wait for completion.
+ * Adds the transfer that lies next in the scratch, or returns CCOMM_PENDING if it needs another
+ * route than those before it. A value stays on the current route if it can, because a change of
+ * route has to wait for completion.
  */
 static inline ccomm_status_t add_transfer(cc_port_set_t *set, decoded_t *decoded, bool is_signal)
 {
@@ -348,6 +383,7 @@ static inline ccomm_status_t add_transfer(cc_port_set_t *set, decoded_t *decoded
     return CCOMM_OK;
 }
 
+/* Adds a write to the peer's inbox. Word 0 is the count of signals, and others are the mailbox. */
 static ccomm_status_t add_inbox_word(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded,
                                      uint64_t word, uint64_t value)
 {
@@ -385,14 +421,16 @@ static bool is_plain_copy(uint64_t command)
 }
 
 /*
- * Adds the requests that differ only in their ranges from `model`, which gave the last transfer.
- * They share its regions and its route, so nothing is looked up. It leaves any other to its caller,
- * a bad one too.
+ * The fast path for a run of copies. It adds the requests that differ only in their ranges from
+ * `model`, which gave the last transfer. They share its regions and its route, so nothing has to be
+ * looked up. It leaves any other request, a bad one too, to its caller.
  */
 static void add_similar(cc_port_set_t *set, const cc_port_t *port, ccomm_impl_request_t model,
                         decoded_t *decoded)
 {
-    /* Copies, which the compiler can keep in registers across the ring's acquiring loads. */
+    /*
+     * These are local copies, which the compiler can keep in registers across the acquiring loads.
+     */
     cc_port_scratch_t *scratch = set->scratch;
     const uint64_t *fifo = port->fifo;
     const uint64_t tail = port->tail;
@@ -422,8 +460,8 @@ static void add_similar(cc_port_set_t *set, const cc_port_t *port, ccomm_impl_re
 }
 
 /*
- * Decodes up to a flush, a change of route or a bad request. If that lies between the data and the
- * signal of one request, the data is among the transfers and the request is not counted.
+ * Decodes requests up to a flush, a change of route or a bad request. If it stops between the data
+ * and the signal of one request, the data is among the transfers, but the request is not counted.
  */
 static ccomm_status_t decode_requests(cc_port_set_t *set, const cc_port_t *port,
                                       ccomm_impl_request_t request, decoded_t *decoded)
@@ -469,16 +507,16 @@ static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port,
         port->bytes_taken = (requests == 0 ? port->bytes_taken : 0) + accepted.bytes_of_next;
     port->tail += requests;
 
-    /* What a full link leaves must be decoded again, so decode little more than it takes. */
+    /* Whatever a full link leaves must be decoded again, so decode little more than it takes. */
     size_t window = next == decoded->transfers ? 2 * port->window : next + next / 8;
     window = window < SMALLEST_WINDOW ? SMALLEST_WINDOW : window;
     port->window = (uint32_t)(window < CC_MAX_POSTED ? window : CC_MAX_POSTED);
 }
 
 /*
- * A read of the line that a producer is filling makes each of its stores wait for this core's
- * cache. So a proxy that has caught up with a long run of copies lets some more gather, if
- * the ring has room for them.
+ * Reading the cache line that a producer is filling makes each of the producer's stores wait for
+ * this core's cache. So when the proxy has caught up with a long run of copies, it backs off to let
+ * more gather, provided that the FIFO has room for them.
  */
 static void consider_backoff(cc_port_t *port, const decoded_t *decoded, uint32_t depth)
 {
@@ -500,7 +538,10 @@ static bool take_transfers(cc_port_set_t *set, cc_port_t *port, ccomm_impl_reque
 {
     decoded_t decoded = {.route = port->route};
     ccomm_status_t status = decode_requests(set, port, first, &decoded);
-    /* A bad request fails the port only at the front, so that all before it are carried out. */
+    /*
+     * A bad request fails the port only once it is at the tail, so that all requests before it are
+     * carried out.
+     */
     if (status != CCOMM_OK && decoded.transfers == 0 && decoded.requests == 0) {
         fail_port(set, port, status);
         return true;
@@ -509,6 +550,7 @@ static bool take_transfers(cc_port_set_t *set, cc_port_t *port, ccomm_impl_reque
     cc_accepted_t accepted = {0};
     if (decoded.transfers > 0) {
         cc_link_queue_t *queue = port->queues[port->route];
+        /* Two links keep no order between them, so the old route must finish first. */
         if (decoded.route != port->route && queue->completed != queue->posted) {
             want_completion(port);
             return false;
@@ -525,7 +567,7 @@ static bool take_transfers(cc_port_set_t *set, cc_port_t *port, ccomm_impl_reque
         }
         if (TRACING(set)) {
             trace_post(set, port, since, accepted);
-            /* Unasked, a link would report it only when the proxy is about to nap. */
+            /* Otherwise the link would report completion only when the proxy is about to sleep. */
             want_completion(port);
         }
     }
@@ -565,7 +607,10 @@ static bool poll_ports(cc_task_t *task, bool about_to_sleep)
             worked |= take_requests(set, port, request);
         if (!port->in_flight)
             continue;
-        /* With time to spare, learn of completion unasked: it shows errors, and speeds closing. */
+        /*
+         * With time to spare, ask for completion although no flush has: that shows errors early,
+         * and makes closing faster.
+         */
         if (about_to_sleep && !port->stopped)
             want_completion(port);
         uint64_t before = port->queues[port->route]->completed;
@@ -578,8 +623,7 @@ static bool poll_ports(cc_task_t *task, bool about_to_sleep)
     return worked;
 }
 
-/* A stopped port's peer may never answer. Only copies that the device has queued are sure to end.
- */
+/* A stopped port's peer may never answer, so its work is awaited only if it needs no peer. */
 static bool can_finish(const cc_port_t *port)
 {
     return !has_stopped(port) ||

@@ -1,3 +1,10 @@
+/*
+ * What the proxy knows of each port. proxy.c serves ports, and port.c opens and closes them.
+ *
+ * A port's ring of requests is its FIFO: kernels push requests at the head, and the proxy takes
+ * them from the tail. Each word of a request carries the lap of the ring, so it proves its own
+ * arrival, and the proxy never has to clear a slot. <ccomm/device/impl/layout.h> has the format.
+ */
 #ifndef CC_CHANNELS_PROXY_H
 #define CC_CHANNELS_PROXY_H
 
@@ -11,7 +18,7 @@ static inline size_t cc_fifo_bytes(uint32_t depth)
     return depth * sizeof(ccomm_impl_request_t);
 }
 
-/* Turns zeroed memory into an empty ring whose first request will have the position `start`. */
+/* Turns zeroed memory into an empty FIFO whose first request will have the position `start`. */
 static inline void cc_fifo_init(uint64_t *fifo, uint32_t depth, uint64_t start)
 {
     for (uint64_t position = start; position != start + depth; position++)
@@ -30,7 +37,10 @@ static inline bool cc_fifo_read(const uint64_t *fifo, uint32_t depth, uint64_t p
     /* Acquire: pairs with the producer's release, which covers the data that the request names. */
     request->keys = __atomic_load_n(&slot[3], __ATOMIC_ACQUIRE) ^ lap;
     if (request->keys & CCOMM_IMPL_LAP_BIT) {
-        /* The look for a second request would otherwise miss the cache, and delay the first. */
+        /*
+         * Without this, reading the slot after a lone request would miss the cache, and delay that
+         * request.
+         */
         __builtin_prefetch(fifo + ((position + 1) & (depth - 1)) * CCOMM_IMPL_REQUEST_WORDS);
         return false;
     }
@@ -40,17 +50,20 @@ static inline bool cc_fifo_read(const uint64_t *fifo, uint32_t depth, uint64_t p
     return !((request->local | request->remote | request->command) & CCOMM_IMPL_LAP_BIT);
 }
 
-/* All that these point to outlives the proxy. */
+/* Everything that these point to outlives the set of ports. */
 typedef struct cc_port_set_params {
     cc_connection_t *connection;
     cc_channel_states_t *states;
-    uint64_t *fifos; /* Zeroed, one after another. */
+    uint64_t *fifos; /* Zeroed memory for the FIFOs, one after another. */
     uint32_t ring_depth;
     bool own_queues;
-    uint64_t start;
+    uint64_t start; /* The first value of every position and count. */
 } cc_port_set_params_t;
 
-/* The requests before `position` are finished once the queues have completed `posted`. */
+/*
+ * A flush that has been taken but not answered. The requests before `position` have finished once
+ * the port's queues have completed `posted`.
+ */
 typedef struct cc_pending_flush {
     uint64_t position;
     uint64_t posted;
@@ -58,45 +71,51 @@ typedef struct cc_pending_flush {
 
 typedef struct cc_port {
     const uint64_t *fifo;
+    /* The position of the first request that no link has accepted. */
     uint64_t tail;
-    uint64_t backoff_until; /* Or 0. */
+    uint64_t backoff_until; /* The FIFO is not read before this time. Usually 0. */
     bool in_flight;         /* Something posted is not known to have completed. */
     bool stopped;
-    bool traced_in_flight; /* In the trace. */
-    uint8_t route;
-    uint32_t window;      /* How many transfers to decode at once. */
-    uint64_t bytes_taken; /* Of the request at the tail. */
+    bool traced_in_flight; /* The trace has an open "in flight" span. */
+    uint8_t route;         /* The route of the last transfer. */
+    uint32_t window;       /* How many transfers to decode at once. */
+    uint64_t bytes_taken;  /* How much of the tail's request a link has accepted. */
+    /* The count that the last signal stored in the peer's inbox. */
     uint64_t signals;
-    uint64_t copy_run; /* Plain copies since the last request that anyone could be waiting for. */
+    /* Puts and gets since the last request that anyone could await. */
+    uint64_t copy_run;
     ccomm_impl_host_state_t *host_state;
-    cc_link_queue_t *queues[CC_ROUTES]; /* Only the one at `route` has unfinished work. */
-    uint32_t track;                     /* In the trace. */
+    /* Only the one at `route` has unfinished work. */
+    cc_link_queue_t *queues[CC_ROUTES];
+    uint32_t track; /* The port's track in the trace. */
     int flush_count;
-    cc_pending_flush_t flushes[2]; /* The oldest and the newest. */
-    uint64_t touched;              /* A bit for the keys that unfinished transfers name. */
-    uint64_t epoch;
-    uint64_t epoch_posted;
+    cc_pending_flush_t flushes[2]; /* The oldest and the newest pending flush. */
+    /* A bit, modulo 64, for each key that unfinished transfers name. */
+    uint64_t touched;
+    uint64_t epoch;        /* The last revocation that had to wait for this port. */
+    uint64_t epoch_posted; /* What the queues had posted when that began. */
 } cc_port_t;
 
 /* The request that a transfer came from. */
 typedef struct cc_origin {
-    uint32_t request; /* From the tail. */
+    uint32_t request; /* Its distance from the tail. */
     bool is_signal;
 } cc_origin_t;
 
-/* Transfers on their way from a ring to a link. One serves all ports of a context in turn. */
+/* Holds transfers on their way from a FIFO to a link. All ports of a context use one in turn. */
 typedef struct cc_port_scratch {
     cc_transfer_t transfers[CC_MAX_POSTED];
     cc_origin_t origins[CC_MAX_POSTED];
 } cc_port_scratch_t;
 
+/* The ports of one set, which all lead to one peer, and are one task of the progress thread. */
 typedef struct cc_port_set {
     cc_task_t task;
     cc_port_set_params_t params;
-    cc_region_t *inboxes;
+    cc_region_t *inboxes; /* The peer's inboxes, or null until the set has started. */
     cc_port_scratch_t *scratch;
-    cc_trace_t *trace; /* Usually null. */
-    uint8_t link_bits[CC_ROUTES];
+    cc_trace_t *trace;            /* Null unless the context is traced. */
+    uint8_t link_bits[CC_ROUTES]; /* The cc_link_bit() of each route. */
     uint32_t count;
     cc_port_t ports[];
 } cc_port_set_t;

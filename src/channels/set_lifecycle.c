@@ -1,3 +1,10 @@
+/*
+ * The set-up, the kernels' handles and the closing of channel sets, packet buffers and pipes.
+ *
+ * A set closes in two steps. Whatever writes to the peer ends at once, and the peer gets a notice.
+ * Whatever the peer writes to is freed only when the peer's own notice has come, or with the
+ * communicator, since a late signal would otherwise land in memory that has been reused.
+ */
 #include <ccomm/device.h>
 #include <ccomm/setup.h>
 
@@ -47,8 +54,8 @@ static void keyed_chunk_close(cc_set_t *set, cc_keyed_chunk_t *keyed, uint64_t d
 }
 
 /*
- * Ends all that writes to the peer. `usage` says that kernels may still be queued. It fails if
- * that lost transfers, and has closed then too.
+ * Closes the parts that write to the peer. It fails if that lost transfers, but closes them all the
+ * same.
  */
 static ccomm_status_t close_outward(cc_set_t *set, uint64_t deadline, cc_usage_t usage)
 {
@@ -70,17 +77,19 @@ static ccomm_status_t close_outward(cc_set_t *set, uint64_t deadline, cc_usage_t
                    cc_identity_text(set->states.identity).text, set->states.identity.peer);
 }
 
-/* The handle is the caller's to close. */
+/* The caller closes the handle. */
 static void set_free(cc_set_t *set, cc_usage_t usage)
 {
-    /* A port's transfers never name this end's own inboxes or store. */
+    /* A port's transfers never name this end's own inboxes or receive buffer. */
     usage |= set->usage & CC_KERNELS_PENDING;
     cc_engine_free_queues(set);
     cc_failure_keep(&set->comm->dropped, close_outward(set, 0, usage));
     uint64_t deadline = cc_deadline_after(CC_CLOSE_GRACE);
     cc_usage_t inboxes_usage =
         cc_region_close(set->comm->context, &set->inboxes.region, deadline, usage);
-    /* A stale poll reads its inbox, which lies right behind the states and so joins their record.
+    /*
+     * A kernel with a stale handle may still poll its inbox, so the inboxes are quarantined with
+     * the states. They usually lie right behind the states, and then share their record.
      */
     bool quarantines = set->states.is_poisoned && inboxes_usage == CC_IDLE;
     keyed_chunk_close(set, &set->receive_buffer, deadline, usage);
@@ -114,8 +123,7 @@ static void free_those_closed_by_peers(cc_comm_t *comm)
     }
 }
 
-/* What the peer writes to is reused only once it has closed too, or a late signal would land in it.
- */
+/* The first step of closing. free_those_closed_by_peers() takes the second. */
 static void defer_free(cc_set_t *set, cc_failure_t *failure)
 {
     cc_usage_t kernels = set->usage & CC_KERNELS_PENDING;
@@ -124,7 +132,9 @@ static void defer_free(cc_set_t *set, cc_failure_t *failure)
     cc_failure_keep(failure, close_outward(set, cc_deadline_after(CC_CLOSE_GRACE), kernels));
     if (kernels != CC_IDLE)
         cc_states_stop(&set->states, true);
-    /* A copy that is still queued could be such a signal, so the peer must then keep its inboxes.
+    /*
+     * A copy or a kernel that is still queued could signal the peer, which must then keep its
+     * inboxes.
      */
     bool may_write = set->usage != CC_IDLE;
     cc_states_announce_close(&set->states, set->peer_number, may_write);
@@ -368,6 +378,7 @@ static ccomm_status_t make_set(cc_comm_t *comm, const void *given, cc_request_t 
     return status;
 }
 
+/* Like cc_handle_use(), with the checks that every getter of a kernel's handle needs. */
 static ccomm_status_t use_for_kernel(const char *function, const void *handle, cc_kind_t kind,
                                      int layout_version, const void *output, cc_set_t **set)
 {
@@ -470,7 +481,7 @@ ccomm_status_t ccomm_channel_set_close(ccomm_channel_set_t *set)
 }
 
 enum {
-    /* Two halves, in each of which the flags take as much room as the payload. */
+    /* A buffer has two halves, in each of which the flags take as much room as the payload. */
     BUFFER_BYTES_PER_BYTE = 4
 };
 

@@ -6,12 +6,14 @@
 
 enum {
     ALIGNMENT = 128,
-    GPU_SLAB_BYTES = 2 << 20, /* The least that the driver gives. */
+    GPU_SLAB_BYTES = 2 << 20, /* The driver allocates no less. */
     HOST_SLAB_BYTES = 256 << 10,
     LARGEST_GROWTH = 16 << 20,
     ZEROS_BYTES = 1 << 20,
     LARGEST_STATE_SLAB = GPU_SLAB_BYTES,
-    /* The most for each channel is its state, its inbox and the two tables of a mesh of one rank.
+    /*
+     * A channel leaves at most four chunks: its state, its inbox, and the two tables of a mesh of
+     * one rank.
      */
     QUARANTINE_BYTES = CCOMM_QUARANTINED_CHANNELS * 4 * ALIGNMENT,
     LONGEST_QUARANTINED_RUN = 32 << 10,
@@ -26,10 +28,10 @@ typedef struct cc_slab {
     cc_list_t node;
     cc_arena_t *arena;
     cc_buffer_t *buffer;
-    cc_list_t chunks; /* By address. */
+    cc_list_t chunks; /* The chunks in use, ordered by address. */
     size_t free_bytes;
-    size_t fresh_from; /* From here on it was never used, and holds zeros. */
-    cc_usage_t usage;  /* Of the pieces that were freed. Unless it is idle, no more are cut. */
+    size_t fresh_from; /* From this offset on, the slab was never used and holds zeros. */
+    cc_usage_t usage;  /* That of the freed chunks. Unless it is idle, no more are cut. */
 } cc_slab_t;
 
 static size_t round_up(size_t bytes, size_t unit)
@@ -60,6 +62,7 @@ void cc_arena_finish(cc_arena_t *arena)
         slab_free(CC_CONTAINER(node, cc_slab_t, node), CC_KERNELS_PENDING);
 }
 
+/* Each slab is as large as all earlier ones together, up to `largest`, so an arena needs few. */
 static ccomm_status_t slab_add(cc_arena_t *arena, size_t needed, size_t largest, cc_slab_t **added)
 {
     bool on_gpu = arena->kind == CCOMM_MEMORY_DEVICE &&
@@ -85,7 +88,7 @@ static ccomm_status_t slab_add(cc_arena_t *arena, size_t needed, size_t largest,
     return CCOMM_OK;
 }
 
-/* Tries the gaps from the last one back, so that a slab which is still filling answers at once. */
+/* Looks for a gap from the end backwards, so that a slab which is still filling answers at once. */
 static bool cut_chunk(cc_slab_t *slab, size_t bytes, cc_arena_chunk_t *chunk)
 {
     if (slab->usage != CC_IDLE || slab->free_bytes < bytes)
@@ -167,7 +170,7 @@ static ccomm_status_t alloc(cc_arena_t *arena, size_t bytes, bool is_state, cons
         cut_chunk(slab, padded, chunk);
     }
     ccomm_status_t status = fill(chunk, bytes, contents, deadline);
-    /* A write that gave up may still land. */
+    /* A write that missed its deadline may still land. */
     if (status != CCOMM_OK)
         cc_arena_free(chunk, CC_TRANSFERS_PENDING);
     return status;
@@ -198,7 +201,9 @@ static void shorten_quarantine(cc_arena_t *arena)
     }
 }
 
-/* Pieces that are closed one after another mostly lie side by side, and then need one record. */
+/*
+ * Chunks that are freed one after another mostly lie side by side, and can then share one record.
+ */
 static bool join_newest(cc_arena_t *arena, cc_arena_chunk_t *chunk)
 {
     if (cc_list_empty(&arena->quarantine))
@@ -229,6 +234,7 @@ void cc_arena_quarantine(cc_arena_chunk_t *chunk)
         return;
     cc_arena_t *arena = chunk->slab->arena;
     if (!join_newest(arena, chunk) && !add_record(arena, chunk)) {
+        /* With no memory for a record, the chunk's slab is set aside for good instead. */
         cc_arena_free(chunk, CC_KERNELS_PENDING);
         return;
     }
@@ -247,7 +253,10 @@ void cc_arena_free(cc_arena_chunk_t *chunk, cc_usage_t usage)
     slab->free_bytes += chunk->bytes;
     slab->usage |= usage;
     *chunk = (cc_arena_chunk_t){0};
-    /* The communicator's own words keep its first slabs, so a lone channel does not churn them. */
+    /*
+     * The communicator's fault record and fault lock keep its first slabs alive, so opening and
+     * closing a lone channel does not allocate a slab each time.
+     */
     if (cc_list_empty(&slab->chunks))
         slab_free(slab, slab->usage);
 }

@@ -35,7 +35,7 @@ cc_identity_text_t cc_identity_text(cc_identity_t identity)
         [CC_TYPE_PACKETS] = "packet channel", [CC_TYPE_PIPE] = "pipe stream",
         [CC_TYPE_BARRIER] = "block barrier",
     };
-    /* A stray store of a kernel's could have put anything here. */
+    /* A kernel's stray store could have put any value in the identity. */
     const char *name = identity.type <= CC_TYPE_BARRIER ? names[identity.type] : "channel";
     cc_identity_text_t result = {{0}};
     if (identity.link == CCOMM_LINK_AUTO || identity.link >= CC_LINK_COUNT)
@@ -61,7 +61,10 @@ static bool waits_for(const cc_channel_states_t *states, int peer)
     return states->identity.type != CC_TYPE_BARRIER && states->identity.peer == peer;
 }
 
-/* The first reason stays, but an abort overrides it: busy kernels look for that one alone. */
+/*
+ * A stop word keeps its first status, except that an abort overrides it, because a kernel that is
+ * not waiting looks for that status alone.
+ */
 static void raise_stop(uint64_t *word, ccomm_status_t status)
 {
     if (status == CCOMM_ERR_ABORTED || __atomic_load_n(word, __ATOMIC_RELAXED) == CCOMM_OK)
@@ -87,7 +90,10 @@ static void set_timeout(cc_channel_states_t *states, uint64_t timeout)
         __atomic_store_n(&states->host[i].timeout_ns, timeout, __ATOMIC_RELAXED);
 }
 
-/* Made with the first channel, so a communicator that only sends messages takes no GPU memory. */
+/*
+ * The record is made with the first channel, so that a communicator which only sends host messages
+ * takes no GPU memory.
+ */
 static ccomm_status_t open_fault_record(cc_comm_t *comm, uint64_t deadline)
 {
     ccomm_status_t status = CCOMM_OK;
@@ -106,7 +112,7 @@ uint64_t *cc_states_device_address(const cc_channel_states_t *states, const uint
     return (void *)(chunk->address + ((const char *)word - chunk->host));
 }
 
-/* Gives the channels' states as they start, or null. The caller frees them. */
+/* Gives the initial states in host memory, which the caller frees, or null if memory ran out. */
 static ccomm_impl_state_t *make_states(const cc_channel_states_t *states, uint64_t poison)
 {
     ccomm_impl_state_t *initial = malloc(states->count * sizeof *initial);
@@ -162,7 +168,7 @@ static void poison_in_child(cc_fork_hook_t *hook)
         states->device[i].poison = CCOMM_ERR_INVALID;
 }
 
-/* If this fails, closing the watch sets its slab aside for good, which is as safe. */
+/* If this fails, cc_states_close() sets the slab aside for good, which is just as safe. */
 static void poison_states(cc_channel_states_t *states)
 {
     ccomm_impl_state_t *initial = make_states(states, CCOMM_IMPL_CLOSED_POISON);
@@ -172,6 +178,7 @@ static void poison_states(cc_channel_states_t *states)
     free(initial);
 }
 
+/* Adds new channels to the communicator, and applies any stop that came before them. */
 static void enlist(cc_channel_states_t *states)
 {
     cc_comm_t *comm = states->comm;
@@ -259,7 +266,7 @@ bool cc_states_peer_closed(cc_channel_states_t *states)
     return closed;
 }
 
-/* If the notice cannot go, the peer is gone or its waits will meet their deadline. */
+/* A failure to send is ignored: either the peer is gone, or its waits will reach their deadline. */
 void cc_states_announce_close(const cc_channel_states_t *states, uint32_t peer_number,
                               bool may_write)
 {
@@ -392,7 +399,7 @@ ccomm_channel_info_t cc_states_inspect(const cc_channel_states_t *states, uint32
     bool is_barrier = identity.type == CC_TYPE_BARRIER;
     bool is_port = identity.link != CCOMM_LINK_AUTO;
     uint64_t poison = peek(&host_state->poison);
-    /* Before the tail, so that it never seems to be ahead. */
+    /* This is read before the tail, so that it never seems to be ahead of the tail. */
     uint64_t completed = peek(&host_state->completed);
     ccomm_channel_info_t info = {
         .struct_size = sizeof info,

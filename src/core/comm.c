@@ -1,3 +1,4 @@
+/* What the library and its user can ask about a communicator's ranks. */
 #include "core/comm.h"
 
 #include <ccomm/group.h>
@@ -46,7 +47,7 @@ ccomm_status_t cc_comm_use_in(const char *function, const void *handle, cc_comm_
     return status == CCOMM_PENDING ? cc_fail_joining(function) : status;
 }
 
-/* A child learns both as it forms. Any other communicator has them from the start. */
+/* A child learns its rank and size as it forms. Any other communicator has them from the start. */
 static ccomm_status_t rank_and_size(const char *function, ccomm_comm_t *handle, int *rank,
                                     int *size)
 {

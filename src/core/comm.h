@@ -1,3 +1,10 @@
+/*
+ * A communicator. lifecycle.c creates and destroys it.
+ *
+ * Locks are taken in this order: the context's lock, `setup_lock`, a pause of the progress thread,
+ * and `lock`. Nothing waits or calls the driver while it holds `lock`, so an abort, which needs no
+ * other, never blocks.
+ */
 #ifndef CC_CORE_COMM_H
 #define CC_CORE_COMM_H
 
@@ -10,7 +17,7 @@
 /* How long closing waits for port requests that were posted and never flushed. */
 #define CC_CLOSE_GRACE (250 * CC_MILLISECOND)
 
-/* What every rank knows of every other. */
+/* What each rank tells all others at the rendezvous. */
 typedef struct cc_peer_info {
     uint64_t process;
     ccomm_device_kind_t device_kind;
@@ -19,21 +26,24 @@ typedef struct cc_peer_info {
     uint64_t allows_peer_access; /* A whole word, so that no padding is sent. */
 } cc_peer_info_t;
 
-/* Something that a communicator closes when it is destroyed. */
+/* An object that a communicator owns, and closes when it is destroyed. */
 typedef struct cc_resource {
     cc_list_t node;
-    /* Kernels may still be queued, and no other thread can reach the communicator. */
+    /*
+     * When this is called, kernels may still be queued, but no other thread can reach the object.
+     */
     void (*destroy)(struct cc_resource *resource);
-    /* Optional. Called with the set-up lock: see cc_memory_subscribe_resources(). */
+    /* Optional. It runs with the set-up lock held. See cc_memory_subscribe_resources(). */
     void (*on_region_closed)(struct cc_resource *resource, const void *memory);
 } cc_resource_t;
 
-/* The first word of a notice. Its tag is the number of the receiver's channels, or a region's key.
+/*
+ * A notice tells a peer, unasked, that something was closed. This is its first word. Its tag is the
+ * receiver's number for the channels, or the sender's key for the region.
  */
 typedef enum cc_notice {
     CC_NOTICE_SET_CLOSED,
-    CC_NOTICE_SET_CLOSED_WITH_WRITES, /* Copies or kernels that write to the receiver may be queued.
-                                       */
+    CC_NOTICE_SET_CLOSED_WITH_WRITES, /* Work that writes to the receiver may still be queued. */
     CC_NOTICE_REGION_CLOSED,
 } cc_notice_t;
 
@@ -42,37 +52,39 @@ typedef struct cc_comm {
     void *handle;
     cc_context_t *context;
     cc_bootstrap_t *bootstrap;
-    bool is_child; /* If so, rank and size are set under `lock` as it forms. */
+    bool is_child; /* If so, `rank` and `size` are set under `lock` once it has formed. */
     int rank;
     int size;
     uint64_t setup_timeout;
     uint64_t created_at;
 
-    pthread_mutex_t setup_lock;
-    cc_arena_t arenas[2]; /* By ccomm_memory_kind_t. */
+    pthread_mutex_t setup_lock; /* Guards the fields up to `lock`. */
+    cc_arena_t arenas[2];       /* Indexed by ccomm_memory_kind_t. */
+    /* The kernel that takes this word writes `fault_record`. */
     cc_arena_chunk_t fault_lock;
     cc_arena_chunk_t fault_record;
-    cc_arena_chunk_t sink;
-    struct cc_connection **connections; /* By rank, once there is one. */
+    cc_arena_chunk_t sink;              /* See cc_comm_open_sink(). */
+    struct cc_connection **connections; /* Indexed by rank, or null before the first. */
     cc_list_t batches;
     cc_list_t resources;
-    cc_list_t deferred_free; /* Members that are closed here, but that a peer may still write to. */
+    cc_list_t deferred_free; /* Resources closed here that a peer may still write to. */
     uint32_t next_channel;
-    uint32_t mesh_channels_made; /* How many sets of channels meshes have numbered. */
-    atomic_bool is_undrained;    /* When it was shut, its ports did not drain in time. */
-    cc_failure_t dropped;        /* Says what destroying its members has left undelivered. */
+    uint32_t mesh_channels_made; /* Gives each mesh's channels their number. */
+    atomic_bool is_undrained;    /* At shutdown, the ports did not drain in time. */
+    cc_failure_t dropped;        /* Describes any transfers that destruction has lost. */
 
-    pthread_mutex_t lock;
+    pthread_mutex_t lock; /* Guards the rest. */
     uint64_t timeout;
     bool stopped;
     bool peer_has_aborted;
-    bool is_acknowledged; /* The program has read its error, or has aborted or destroyed it. */
+    /* The program has read the error, or has aborted or destroyed the communicator. */
+    bool is_acknowledged;
     cc_list_t channel_states;
-    cc_list_t departures;
-    cc_list_t borrowed_imports; /* Those of memory that a peer registered. */
-    const ccomm_impl_fault_t *fault;
-    const uint64_t *canary; /* The words around the sink's middle, once there is one. */
-    ccomm_error_t error;
+    cc_list_t departures;            /* The peers that have left, and why. */
+    cc_list_t borrowed_imports;      /* Imports of memory that a peer registered. */
+    const ccomm_impl_fault_t *fault; /* The CPU's address of `fault_record`, or null. */
+    const uint64_t *canary;          /* The words around the sink's middle, once there is one. */
+    ccomm_error_t error;             /* The first error. `failure` holds its text. */
     cc_failure_t failure;
 } cc_comm_t;
 
@@ -80,6 +92,7 @@ cc_peer_info_t cc_comm_peer_info(const cc_comm_t *comm, int rank);
 
 ccomm_status_t cc_comm_check_rank(const cc_comm_t *comm, int rank);
 
+/* Like cc_handle_use(), for calls that need the rendezvous to have finished. */
 ccomm_status_t cc_comm_use_in(const char *function, const void *handle, cc_comm_t **used);
 #define cc_comm_use(handle, comm) cc_comm_use_in(__func__, handle, comm)
 

@@ -1,3 +1,15 @@
+/*
+ * The handshake that makes a connection. Both ends run the same steps. Each step reads the peer's
+ * last message and writes the next, with the outcomes of its own attempts, so both ends learn the
+ * same facts and draw the same conclusions.
+ *
+ * Two different GPUs of one node first probe peer access: each writes a word into the other's
+ * memory. A driver can claim peer access where an IOMMU or a PCIe switch then drops the writes,
+ * which would otherwise show as a kernel that waits for ever.
+ *
+ * Then every pair opens an endpoint on each candidate link, connects it, and tests it. A link that
+ * fails at either end is ruled out at both, and the reason is kept for later messages.
+ */
 #include "core/connection.h"
 
 #include <stdio.h>
@@ -8,6 +20,7 @@
 #define PROOF UINT64_C(0x70726f6f66210a5a)
 #define WRITE_TIMEOUT (10 * CC_SECOND)
 
+/* Offers the peer a word of this GPU's memory. */
 static ccomm_status_t probe_offer(cc_comm_t *comm, cc_distance_t distance, cc_probe_t *probe,
                                   cc_writer_t *offer)
 {
@@ -37,6 +50,7 @@ static ccomm_status_t store_and_wait(cc_device_t *device, void *word, uint64_t d
     return status;
 }
 
+/* Maps the peer's word, and has this GPU write to it. */
 static ccomm_status_t probe_write(cc_comm_t *comm, cc_probe_t *probe, cc_reader_t *offer)
 {
     cc_device_t *device = comm->context->device;
@@ -58,6 +72,7 @@ static ccomm_status_t probe_write(cc_comm_t *comm, cc_probe_t *probe, cc_reader_
     return status;
 }
 
+/* Looks for the peer's write in this GPU's word. */
 static ccomm_status_t probe_check(cc_comm_t *comm, cc_probe_t *probe)
 {
     uint64_t word;
@@ -85,14 +100,16 @@ enum step {
     JUDGE_PROBE,
     OFFER_LINKS,
     CONNECT_LINKS,
-    CONFIRM_LINKS, /* A NIC gives up within a second on a peer that has yet to connect. */
+    CONFIRM_LINKS, /* Both must have connected before a test, as a NIC gives up within a second. */
     TEST_LINKS,
     JUDGE_LINKS,
-    ACCEPT_NO_LINK, /* A peer that has just died looks unreachable too, but cannot answer this. */
+    ACCEPT_NO_LINK, /* Tells a pair with no link from a dead peer, which cannot answer. */
     CONNECTED,
 };
 
-/* Nothing is ever sent with the second, so polling it tells only whether anything could come. */
+/*
+ * Nothing is ever sent with SILENT_TAG, so polling it only tells whether the peer is still there.
+ */
 enum {
     STEP_TAG,
     SILENT_TAG,
@@ -211,7 +228,7 @@ static ccomm_status_t open_endpoint(cc_connection_t *connection, int route, cc_w
     return link->ops->endpoint_open(link, &params, offer, &connection->endpoints[route]);
 }
 
-/* Which running kernel, and which of its network namespaces. Empty where that is unknown. */
+/* Identifies the running Linux kernel and a network namespace in it. It is empty if unknown. */
 typedef struct network {
     char boot_id[40];
     char name[40];
@@ -229,7 +246,10 @@ static network_t own_network(void)
     return known ? network : (network_t){0};
 }
 
-/* Containers with networks of their own count as nodes, which costs their GPUs NVLink and PCIe. */
+/*
+ * Containers with networks of their own count as separate nodes, so their GPUs lose NVLink and
+ * PCIe. Ranks to which that may have happened compare their networks, in order to warn of it.
+ */
 static bool may_split_a_host(const cc_connection_t *connection)
 {
     const cc_comm_t *comm = connection->comm;
@@ -361,7 +381,7 @@ static ccomm_status_t take_step(cc_connection_t *connection, bool *polling)
         step_probe(connection, &in, &out);
     else
         status = step_links(connection, &in, &out);
-    /* A link that awaits the peer knows nothing of an abort here, or of the peer's death. */
+    /* A link that waits for the peer would not notice an abort here, or the peer's death. */
     if (status == CCOMM_PENDING)
         status = cc_bootstrap_poll(bootstrap, connection->peer, CC_SPACE_CONNECTION, SILENT_TAG,
                                    &received);
@@ -376,7 +396,7 @@ static ccomm_status_t take_step(cc_connection_t *connection, bool *polling)
     return status;
 }
 
-/* Both ends read it from the cards, so they agree even if only one has the setting. */
+/* Both ends read both ranks' settings, so they agree even if only one has turned it off. */
 static bool peer_access_is_off(const cc_connection_t *connection)
 {
     const cc_comm_t *comm = connection->comm;
@@ -394,7 +414,7 @@ static cc_connection_t *connection_new(cc_comm_t *comm, int peer)
     cc_peer_info_t theirs = cc_comm_peer_info(comm, peer);
     connection->comm = comm;
     connection->peer = peer;
-    /* So that a channel to oneself takes the context's own refs as remote ones. */
+    /* A channel to oneself takes the context's own refs as remote ones. */
     connection->owner = peer == comm->rank ? comm->context->owner : cc_new_owner();
     connection->same_node =
         cc_bootstrap_node(comm->bootstrap, peer) == cc_bootstrap_node(comm->bootstrap, comm->rank);

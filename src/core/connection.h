@@ -1,3 +1,8 @@
+/*
+ * A connection is what two ranks have agreed on: whether they can map each other's memory, and
+ * which links carry their ports. The first set-up batch that names the peer makes it. Every
+ * function here needs the set-up lock.
+ */
 #ifndef CC_CORE_CONNECTION_H
 #define CC_CORE_CONNECTION_H
 
@@ -5,52 +10,58 @@
 #include "base/wire.h"
 #include "core/comm.h"
 
-/* Starts zeroed. */
+/* A test write between two GPUs. It starts zeroed. */
 typedef struct cc_probe {
     cc_arena_chunk_t mine;
     cc_buffer_t *theirs;
 } cc_probe_t;
 
 enum {
-    /* The link of choice, and one for the regions that it cannot carry. */
+    /*
+     * A route is an index into a connection's endpoints. Route 0 is the best link, and route 1
+     * carries the regions which that link cannot.
+     */
     CC_ROUTES = 2
 };
 
 typedef struct cc_connection {
     cc_comm_t *comm;
     int peer;
-    uint32_t owner;
+    uint32_t owner; /* The number that refs to the peer's memory carry. */
     bool same_node;
     cc_distance_t distance;
-    bool mixed;    /* One rank has a GPU and the other has none, so they meet in host memory. */
-    bool mappable; /* Memory channels work. */
+    /* The ranks have different kinds of device, so they share only host memory. */
+    bool mixed;
+    /* The ranks can map each other's memory, so memory channels work. */
+    bool mappable;
     char *why_unmappable;
-    cc_endpoint_t *endpoints[CC_ROUTES]; /* Best first. */
+    cc_endpoint_t *endpoints[CC_ROUTES]; /* Indexed by route. */
     int endpoint_count;
     char *why_no_link;
 
-    int step;
+    int step; /* This and the rest are the state of the handshake. */
     cc_probe_t probe;
-    ccomm_link_t preferred; /* The first candidate, unless a link is forced. */
-    ccomm_link_t candidates[CC_ROUTES];
-    ccomm_status_t link_status;
-    ccomm_status_t failure;
+    /* The first candidate, or CCOMM_LINK_AUTO if a link is forced. */
+    ccomm_link_t preferred;
+    ccomm_link_t candidates[CC_ROUTES]; /* CCOMM_LINK_AUTO marks one that is ruled out. */
+    ccomm_status_t link_status;         /* Why the last link was ruled out. */
+    ccomm_status_t failure;             /* Set if the handshake itself broke. */
 } cc_connection_t;
 
 /*
- * Advances the handshake, and returns CCOMM_PENDING until it is over. `polling` is set if it awaits
- * something other than a message.
+ * Advances the handshake with the peer, and returns CCOMM_PENDING until it is over. It sets
+ * `*polling` if it waits for a link, in which case no message will wake the caller.
  */
 ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling,
                                  cc_connection_t **connected);
 
-/* Each says why the pair cannot have that kind of channel, if it cannot. */
+/* These fail, with the reason, if the pair cannot have memory channels or ports respectively. */
 ccomm_status_t cc_connection_check_mappable(const cc_connection_t *connection);
 ccomm_status_t cc_connection_check_linked(const cc_connection_t *connection);
 
 void cc_connections_close(cc_comm_t *comm);
 
-/* A failure travels with `text`. */
+/* Writes the result of a step, with `text` if it failed, so that both ends can fail alike. */
 static inline void cc_write_outcome(cc_writer_t *writer, ccomm_status_t status, const char *text)
 {
     cc_write_u32(writer, status);
@@ -65,7 +76,7 @@ static inline ccomm_status_t cc_fail_malformed(int peer)
                    peer);
 }
 
-/* Returns the peer's status, and makes its text this thread's. */
+/* Returns the status that the peer wrote, and makes the peer's text this thread's error text. */
 static inline ccomm_status_t cc_read_outcome(cc_reader_t *reader, int peer)
 {
     char text[CC_MESSAGE_BYTES] = "";

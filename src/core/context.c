@@ -51,7 +51,7 @@ ccomm_status_t ccomm_trace_handle_versioned(ccomm_context_t *handle, int layout_
     return status;
 }
 
-/* A trim waits for all that is queued on the GPU, so afterwards no copy is astray. */
+/* A trim waits for everything that is queued on the GPU, so afterwards no copy is pending. */
 static void trim(cc_context_t *context)
 {
     if (cc_device_retired_bytes(context->device) == 0)

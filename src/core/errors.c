@@ -1,3 +1,8 @@
+/*
+ * A kernel that fails leaves only numbers, in the communicator's fault record. The first part of
+ * this file turns those into a sentence with a remedy. The second keeps the first error, and
+ * reports it to the user.
+ */
 #include "core/errors.h"
 
 #include <ccomm/device.h>
@@ -11,7 +16,10 @@
 #include "core/handle.h"
 #include "device/device.h"
 
-/* These words lie around the sink's middle, so that a store shows. As floats they are NaNs. */
+/*
+ * Words of this value lie around the sink's middle, so that a store there can be detected. Read as
+ * floats, they are NaNs.
+ */
 #define CANARY UINT64_C(0xfffdfffefffbffff)
 enum {
     CANARY_WORDS = 32
@@ -42,7 +50,10 @@ static const char *name_of_call(uint64_t call)
     return call < sizeof names / sizeof *names ? names[call] : NULL;
 }
 
-/* Gives null unless the kernel has named its call. */
+/*
+ * Gives the name of the collective call that was waiting, or null if the kernel named none. A
+ * kernel that both sends and receives names only one, which may not be the half that failed.
+ */
 static const char *call_name(const ccomm_impl_fault_t *fault)
 {
     uint64_t call = fault->call >> CCOMM_IMPL_CALL_SHIFT;
@@ -144,7 +155,10 @@ static const char *remedy_for_timeout(const ccomm_impl_fault_t *fault)
     }
 }
 
-/* How long a stall held up a wait that timed out, or 0 if none can have been its cause. */
+/*
+ * Gives how long the driver stalled the proxy during a wait that timed out, or 0 if no stall can
+ * have caused the timeout.
+ */
 static uint64_t stall_behind(const cc_comm_t *comm, const ccomm_impl_fault_t *fault,
                              cc_identity_t identity)
 {
@@ -167,7 +181,7 @@ static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault
         call_name(fault) ? peer_in_call(fault, identity.peer) : awaited(fault, identity);
     cc_describe("rank %d waited%s for %s on %s", comm->rank, length.text, what.text,
                 cc_identity_text(identity).text);
-    /* A pipe's counts are of tiles and parts, which its user never sees. */
+    /* A pipe counts tiles and parts, which would mean nothing to its user. */
     if (!call_name(fault) && identity.type != CC_TYPE_PIPE)
         cc_describe("%s, saw %" PRIu64, ccomm_last_error(), fault->seen);
 
@@ -332,7 +346,10 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
     return phrase;
 }
 
-/* A call as ccomm_refuse_call() describes it, with what sets it apart from the `other`. */
+/*
+ * Describes a call that is encoded as for ccomm_refuse_call(), with whatever sets it apart from the
+ * call `other`.
+ */
 static phrase_t collective_call(uint32_t call, uint64_t bytes, uint32_t other, uint64_t other_bytes)
 {
     static const char *const types[16] = {"uint8",  "int8",  "uint32",   "int32",
@@ -367,7 +384,7 @@ static phrase_t collective_call(uint32_t call, uint64_t bytes, uint32_t other, u
     return phrase;
 }
 
-/* The failures that a protocol of collective calls reports by itself. */
+/* Describes the failures that a protocol of collective calls detects and reports by itself. */
 static void describe_protocol_failure(const cc_comm_t *comm, const ccomm_impl_fault_t *fault,
                                       int peer)
 {
@@ -422,7 +439,10 @@ static bool sink_was_written(const cc_comm_t *comm)
     return written;
 }
 
-/* A look-up outside a region leaves a fault, so this store came through a ref to a region's end. */
+/*
+ * A look-up outside a region leaves a fault. A store in the sink without a fault must therefore
+ * have come through a ref to the very end of a region.
+ */
 static ccomm_error_t describe_store_in_sink(const cc_comm_t *comm)
 {
     cc_describe("rank %d stored through a mesh's ref to the very end of a region, which is out of "
@@ -466,7 +486,7 @@ void cc_comm_collect_fault(cc_comm_t *comm)
 {
     if (comm->failure.status != CCOMM_OK || !comm->fault)
         return;
-    /* Before the fault, which a look-up records ahead of any store through its result. */
+    /* The sink is read first, because a look-up records its fault before any store can follow. */
     bool has_stray_store = sink_was_written(comm);
     bool has_fault = __atomic_load_n(&comm->fault->status, __ATOMIC_ACQUIRE) != CCOMM_OK;
     if (!has_fault && !has_stray_store)
@@ -497,7 +517,9 @@ void cc_comm_fail_port(cc_channel_states_t *states, uint32_t index, ccomm_status
     cc_comm_t *comm = states->comm;
     cc_identity_t identity = states->identity;
     identity.number += index;
-    /* A peer may rightly leave while credit is on its way, so its loss counts only if it is felt.
+    /*
+     * A peer may rightly leave while credit is still on its way to it. So the loss of a peer
+     * becomes an error only once a wait fails because of it.
      */
     if (status != CCOMM_ERR_PEER_LOST) {
         cc_describe("rank %d's transfer with rank %d on %s failed: %s", comm->rank, identity.peer,
@@ -544,8 +566,12 @@ bool cc_comm_expects_delivery(cc_channel_states_t *states)
     return healthy;
 }
 
+/* How many communicators of this process the program has known to be finished. */
 static atomic_uint_least64_t acknowledgements;
 
+/*
+ * Notes that the program knows the communicator to be finished. It needs the communicator's lock.
+ */
 static void acknowledge(cc_comm_t *comm)
 {
     if (!comm->is_acknowledged)
@@ -580,7 +606,10 @@ ccomm_status_t ccomm_comm_error(ccomm_comm_t *handle, ccomm_error_t *error)
     return status;
 }
 
-/* A protocol that names its calls may send to a peer that has finished, and judges that itself. */
+/*
+ * Whether the only error is that a peer has left without an abort. A protocol that names its calls
+ * may send to a peer that has already finished, and judges for itself whether that matters.
+ */
 static bool is_only_departure(const cc_comm_t *comm)
 {
     const ccomm_impl_fault_t *fault = comm->fault;

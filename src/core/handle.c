@@ -6,7 +6,10 @@
 #include "base/fork.h"
 #include "base/status.h"
 
-/* A handle is tag, generation and slot, from the top. No address has the tag's bits. */
+/*
+ * From its top bit down, a handle holds a tag for its kind, a generation and a slot. No address has
+ * the bits of a tag.
+ */
 enum {
     SLOT_BITS = 24,
     GENERATION_BITS = 32,
@@ -18,8 +21,8 @@ enum {
 typedef struct slot {
     void *object; /* Null while the slot is free. */
     uint32_t generation;
-    uint32_t parent; /* Or the next free slot. */
-    uint32_t users;  /* Of this object and of its descendants. */
+    uint32_t parent; /* In a free slot, this is the next free one. */
+    uint32_t users;  /* Counts the uses of this object and of its descendants. */
     bool claimed;
     bool held_by_mesh;
 } slot_t;
@@ -30,7 +33,7 @@ static slot_t *slots;
 static uint32_t slot_count;
 static uint32_t slot_capacity;
 static uint32_t first_free = NO_SLOT;
-static uint32_t inherited_slots; /* The first slots, in a forked child, are its parent's. */
+static uint32_t inherited_slots; /* In a forked child, this many slots are the parent's. */
 
 CC_IN_FORKED_CHILD(disown_handles)
 {
@@ -57,7 +60,7 @@ static uint32_t slot_of(const void *handle)
     return handle ? (uint32_t)((uintptr_t)handle & NO_SLOT) : NO_SLOT;
 }
 
-/* Under the fork lock, so that a child never finds the table half moved. */
+/* This holds the fork lock, so that a child never finds the table half moved. */
 static bool grow_table(void)
 {
     uint32_t capacity = slot_capacity ? 2 * slot_capacity : 64;

@@ -1,9 +1,10 @@
 /*
- * The opaque pointers that users hold. Each is a number that names a slot and its generation, so a
- * closed or foreign one is recognised without touching freed memory.
+ * The opaque pointers that users hold. Each is really a number, which names a slot of a table and
+ * the slot's generation, so a closed or foreign handle is recognised without touching freed memory.
  *
- * A call that uses an object also holds its ancestors. Closing one is: use, claim, end whatever
- * blocks other users, await_sole, free the object, close.
+ * A public function uses its handle for as long as it runs, which also keeps the object's ancestors
+ * alive. To close an object, take its handle, end whatever blocks its other users, call
+ * cc_handle_await_sole(), free the object, and close the handle.
  */
 #ifndef CC_CORE_HANDLE_H
 #define CC_CORE_HANDLE_H
@@ -26,19 +27,22 @@ typedef enum cc_kind {
 /* `parent` may be null, and must outlive the handle. */
 ccomm_status_t cc_handle_open(cc_kind_t kind, const void *parent, void *object, void **handle);
 
-/* Gives the object, or null with the error text set, which means CCOMM_ERR_INVALID. */
+/* Starts a use, and gives the object. Null means CCOMM_ERR_INVALID, and sets the error text. */
 void *cc_handle_use_in(const char *function, const void *handle, cc_kind_t kind);
 #define cc_handle_use(handle, kind) cc_handle_use_in(__func__, handle, kind)
 
-/* Whether closing it succeeds and does nothing: it is null, or it came through fork(). */
+/* Whether closing the handle should succeed and do nothing: it is null, or came through fork(). */
 bool cc_handle_needs_no_close(const void *handle, cc_kind_t kind);
 
 void cc_handle_unuse(const void *handle);
 
-/* Refuses new uses of a handle in use, and of its descendants. Only one caller gets true. */
+/*
+ * Makes new uses of the handle, and of its descendants, fail. The caller must be using it. Only the
+ * first caller gets true.
+ */
 bool cc_handle_claim(const void *handle);
 
-/* cc_handle_use() and cc_handle_claim() together. */
+/* Does cc_handle_use() and cc_handle_claim() in one step. */
 void *cc_handle_take_in(const char *function, const void *handle, cc_kind_t kind);
 #define cc_handle_take(handle, kind) cc_handle_take_in(__func__, handle, kind)
 
@@ -48,10 +52,13 @@ void cc_handle_set_held_by_mesh(const void *handle, bool is_held);
 /* Whether a handle that the caller uses, or an ancestor of it, has been claimed. */
 bool cc_handle_is_closing(const void *handle);
 
-/* Waits until the claimant is the only user. */
+/* Waits until the thread that claimed the handle is its only user. */
 void cc_handle_await_sole(const void *handle);
 
-/* Ends a claimed handle with its claimant's use, or one that nobody can be using. Ignores null. */
+/*
+ * Frees the slot of a claimed handle, which also ends the claimant's use, or that of a handle which
+ * nobody can be using. Ignores null.
+ */
 void cc_handle_close(const void *handle);
 
 #endif

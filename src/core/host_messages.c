@@ -1,3 +1,4 @@
+/* Messages and collectives between the ranks' hosts, which the bootstrap's sockets carry. */
 #include "core/errors.h"
 #include "core/handle.h"
 
@@ -9,7 +10,7 @@ ccomm_status_t ccomm_comm_send(ccomm_comm_t *handle, int peer, uint32_t tag, con
     if (status != CCOMM_OK)
         return status;
     status = cc_bootstrap_send(comm->bootstrap, peer, tag, data, bytes);
-    /* The message may yet arrive, and a second try would then be taken for the next one. */
+    /* The message may yet arrive, and the peer would then take a second try for the next one. */
     if (status == CCOMM_ERR_TIMEOUT)
         cc_comm_drop_peer(comm, peer, status);
     cc_handle_unuse(handle);

@@ -5,7 +5,7 @@
 enum {
     GENERATION_STEP = CC_KEY_SLOT_MASK + 1,
     KEY_MASK = 0x7fffffff,
-    /* Slots that rest before one is reused, unless the table is full. */
+    /* A slot is reused only once more than this many are free, unless the table is full. */
     RESERVED_FREE_SLOTS = 256,
 };
 

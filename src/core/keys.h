@@ -1,6 +1,7 @@
 /*
- * The keys by which requests name regions: 16 bits of slot under 15 of generation. Slots are reused
- * oldest first, so a stale key stays stale for millions of registrations. Not thread-safe.
+ * The table of keys, by which a port's requests name regions. A key has 16 bits of slot under 15
+ * bits of generation. Slots are reused oldest first, so a stale key stays stale for millions of
+ * registrations. The table is not thread-safe: the progress thread owns it.
  */
 #ifndef CC_CORE_KEYS_H
 #define CC_CORE_KEYS_H
@@ -32,6 +33,7 @@ ccomm_status_t cc_keys_add(cc_keys_t *keys, cc_region_t *region);
 void cc_keys_remove(cc_keys_t *keys, uint32_t key);
 void cc_keys_free(cc_keys_t *keys);
 
+/* Gives null for a stale key, and for any number that was never a key. */
 static inline cc_region_t *cc_keys_find(const cc_keys_t *keys, uint32_t key)
 {
     uint32_t index = key & CC_KEY_SLOT_MASK;

@@ -1,3 +1,10 @@
+/*
+ * The creation and destruction of contexts and communicators, with split, shrink and abort. These
+ * touch every part of the core, so they stand at its top, and no other file calls them.
+ *
+ * Destruction has two halves. The first ends every wait, so that other threads leave their calls.
+ * The second runs once they have, and frees everything.
+ */
 #include <ccomm/group.h>
 
 #include <stdlib.h>
@@ -36,7 +43,7 @@ static void warn_of_unused_gpu(const cc_context_t *context)
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     if ((visible && cc_spells(visible, "|-1|none")) || access("/dev/nvidiactl", F_OK) != 0)
         return;
-    /* Counting none leaves the reason as the error text. */
+    /* When this counts no GPU, it leaves the reason as the error text. */
     ccomm_device_count(CCOMM_DEVICE_CUDA, &(int){0});
     cc_warn_once(&context->logger, CC_FALLBACK_NO_GPU,
                  "this machine has an NVIDIA device, but the context uses the CPU: %s; if that is "
@@ -107,7 +114,10 @@ ccomm_status_t ccomm_context_create(const ccomm_context_config_t *given, ccomm_c
     return status;
 }
 
-/* Ports drain before the goodbye, or peers would give up on signals that are still on their way. */
+/*
+ * The first half of destruction, which can be repeated. The ports drain before the bootstrap says
+ * goodbye, or peers would give up on signals that are still on their way.
+ */
 static void comm_shutdown(cc_comm_t *comm)
 {
     cc_comm_stop(comm, false);
@@ -125,6 +135,10 @@ static void destroy_resources(cc_list_t *resources)
     }
 }
 
+/*
+ * The second half, for when no other thread is in a call on the communicator or its resources. It
+ * fails if transfers were lost, but frees the communicator all the same.
+ */
 static ccomm_status_t comm_free(cc_comm_t *comm)
 {
     pthread_mutex_lock(&comm->context->lock);
@@ -171,6 +185,7 @@ static ccomm_status_t resolve_config(const cc_settings_t *settings,
     return CCOMM_OK;
 }
 
+/* The bootstrap calls this function and the next two, mostly on its control thread. */
 static void on_departure(void *comm, int peer, cc_departure_t how, const char *reason)
 {
     cc_memory_note_departure(comm, peer);
@@ -273,6 +288,7 @@ static ccomm_status_t await_rendezvous(cc_bootstrap_t *bootstrap)
     }
 }
 
+/* Creates a communicator, which is a child if `split` is given. */
 static ccomm_status_t comm_open(cc_context_t *context, const ccomm_comm_config_t *given,
                                 const cc_split_params_t *split, bool wait, ccomm_comm_t **opened)
 {

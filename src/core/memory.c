@@ -1,3 +1,11 @@
+/*
+ * The public functions of memory regions, and the set-up requests that share and import them.
+ *
+ * The owner of registered memory may free it as soon as the region is closed, and a peer's mapping
+ * would then reach whatever takes its place. The tcp and verbs links refuse such a transfer at the
+ * owner's end. A mapping involves the owner in nothing, so the owner sends each importer a notice,
+ * and the importer then refuses its own transfers.
+ */
 #include "core/memory.h"
 
 #include <ccomm/setup.h>
@@ -19,7 +27,9 @@ static bool is_open(const void *comm)
     return true;
 }
 
-/* Destroyed communicators give up their entries, because a region can outlive any number of them.
+/*
+ * This also drops the entries of destroyed communicators, because a region can outlive any number
+ * of them.
  */
 static ccomm_status_t add_subscriber(cc_memory_t *memory, cc_subscriber_t added)
 {
@@ -68,7 +78,7 @@ static void notify_resources(cc_comm_t *comm, const cc_memory_t *memory)
     pthread_mutex_unlock(&comm->setup_lock);
 }
 
-/* If the notice cannot go, one of the two has left, which revokes the import as well. */
+/* A failure to send is ignored: one of the two ranks has left, which revokes the import as well. */
 static void notify_importer(cc_comm_t *comm, int peer, const cc_memory_t *memory)
 {
     cc_writer_t notice = {0};
@@ -76,6 +86,7 @@ static void notify_importer(cc_comm_t *comm, int peer, const cc_memory_t *memory
     cc_bootstrap_post(comm->bootstrap, peer, CC_SPACE_NOTICE, memory->region.key, &notice);
 }
 
+/* Tells every subscriber. The caller is the region's only user, so no lock is needed. */
 static void announce_close(const cc_memory_t *memory)
 {
     for (size_t i = 0; i < memory->subscriber_count; i++) {
@@ -91,7 +102,7 @@ static void announce_close(const cc_memory_t *memory)
     }
 }
 
-/* A key of 0, which no region has, stands for all of the peer's. */
+/* A key of 0, which no region has, stands for all of the peer's regions. */
 static void revoke_imports(cc_comm_t *comm, int peer, uint32_t key, ccomm_status_t status)
 {
     pthread_mutex_lock(&comm->lock);
@@ -124,7 +135,7 @@ cc_usage_t cc_memory_free(cc_memory_t *memory, cc_usage_t usage)
         cc_list_remove(&memory->borrowed_node);
         pthread_mutex_unlock(&memory->comm->lock);
     }
-    /* When its owner is destroyed, the ports have had their time already. */
+    /* If its communicator or context is being destroyed, the ports have had their time already. */
     uint64_t deadline =
         cc_deadline_after(usage != CC_IDLE ? CC_CLOSE_GRACE : context->settings.setup_timeout);
     usage =
@@ -239,7 +250,9 @@ ccomm_status_t ccomm_memory_ref_versioned(ccomm_memory_t *handle, int layout_ver
     cc_memory_t *memory = cc_handle_use_in("ccomm_memory_ref", handle, CC_KIND_MEMORY);
     if (!memory)
         return CCOMM_ERR_INVALID;
-    /* A peer may close its region while this rank still prepares a kernel that will not touch it.
+    /*
+     * An import is not checked, because a peer may close its region while this rank still prepares
+     * a kernel that will not touch it.
      */
     status = memory->comm ? CCOMM_OK : cc_memory_check_alive(memory);
     if (status == CCOMM_OK)
@@ -301,7 +314,7 @@ ccomm_status_t ccomm_memory_close(ccomm_memory_t *handle)
     return CCOMM_OK;
 }
 
-/* It keeps only the handle, so that closing the region never has to wait for a batch. */
+/* A share keeps only the region's handle, so that closing the region never waits for a batch. */
 typedef struct share {
     cc_request_t request;
     const void *handle;

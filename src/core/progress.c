@@ -1,3 +1,7 @@
+/*
+ * After its last work the thread first spins, then yields between sweeps, and once CCOMM_PROXY_SPIN
+ * has passed sleeps between them.
+ */
 #include "core/progress.h"
 
 #include <poll.h>
@@ -13,13 +17,13 @@
 #define LONGEST_SLEEP (500 * CC_MICROSECOND)
 #define PAUSE_CHECK_INTERVAL (10 * CC_MILLISECOND)
 
-/* Past this much quiet, other threads are offered the core between sweeps. */
+/* After this long without work, the thread offers its core to others between sweeps. */
 #define GPU_YIELD_AFTER (200 * CC_MICROSECOND)
 #define CPU_YIELD_AFTER (3 * CC_MICROSECOND)
 
 enum {
     SWEEPS_PER_CLOCK_READ = 16,
-    /* A nap lasts this part of the quiet so far, which bounds the delay it adds to a late burst. */
+    /* A sleep lasts this fraction of the idle time so far, which bounds the delay that it adds. */
     SLEEP_DIVISOR = 32,
 };
 
@@ -55,7 +59,10 @@ static bool sweep(cc_progress_t *progress, bool about_to_sleep)
     return worked;
 }
 
-/* Nothing can wake the thread when a kernel fills a ring, so with tasks it only naps. */
+/*
+ * A kernel that posts a request cannot wake the thread, so while there are tasks it sleeps only
+ * briefly.
+ */
 static void idle_sleep(cc_progress_t *progress, uint64_t quiet)
 {
     struct pollfd fds[1 + CC_LINK_COUNT] = {{progress->wake_fd, POLLIN, 0}};
@@ -143,7 +150,7 @@ static void *run(void *argument)
     uint64_t spin = progress->params.settings->proxy_spin;
     bool on_cpu = cc_device_info(progress->params.device)->kind == CCOMM_DEVICE_CPU;
     uint64_t yield_after = on_cpu ? CPU_YIELD_AFTER : GPU_YIELD_AFTER;
-    /* One sweep that reads a socket can take much of a CPU rank's allowance. */
+    /* On a CPU rank, one sweep that reads a socket can take much of the time before a yield. */
     unsigned sweeps_per_read = on_cpu ? 1 : SWEEPS_PER_CLOCK_READ;
 
     uint64_t quiet_since = 0;
@@ -164,7 +171,9 @@ static void *run(void *argument)
             else if (quiet > yield_after)
                 sched_yield();
         }
-        /* A pauser that gives up holds no lock, so it cannot wake this wait. */
+        /*
+         * The wait is timed, because a pauser that gives up holds no lock and so cannot signal it.
+         */
         while (atomic_load_explicit(&progress->pausers, memory_order_relaxed) > 0)
             cc_cond_wait_until(&progress->resumed, &progress->lock,
                                cc_deadline_after(PAUSE_CHECK_INTERVAL));
@@ -201,7 +210,7 @@ void cc_progress_wake(cc_progress_t *progress)
 
 static void enter_device(cc_progress_t *progress)
 {
-    /* If this fails, so will each call that needs the device, and that is where it is reported. */
+    /* If this fails, so will each call that needs the device, and that call reports it. */
     progress->entered_device =
         cc_device_enter(progress->params.device, &progress->saved_device) == CCOMM_OK;
 }
@@ -213,7 +222,10 @@ void cc_progress_pause(cc_progress_t *progress)
     enter_device(progress);
 }
 
-/* Gives up at the deadline, because the driver can hold the thread for as long as a kernel runs. */
+/*
+ * A pause that gives up at the deadline, because the driver can block the thread for as long as a
+ * kernel runs.
+ */
 static bool pause_by(cc_progress_t *progress, uint64_t deadline)
 {
     uint64_t since = cc_now();
@@ -247,7 +259,7 @@ ccomm_status_t cc_progress_link(cc_progress_t *progress, ccomm_link_t id, cc_lin
     ccomm_status_t status = progress->wake_fd < 0 ? start_thread(progress) : CCOMM_OK;
     if (status == CCOMM_OK && !progress->links[id]) {
         status = cc_link_open(id, &progress->params, &progress->links[id]);
-        /* So that its next sleep watches the new link too. */
+        /* Its next sleep must watch the new link's descriptor too. */
         wake(progress);
     }
     if (status == CCOMM_OK)
@@ -293,7 +305,7 @@ static void resume_for_a_while(cc_progress_t *progress, uint64_t since)
     cc_sleep(length < CC_MILLISECOND ? length : CC_MILLISECOND);
 }
 
-/* Called and returns paused; false once the deadline is past. */
+/* Lets the paused thread run for a while, and pauses it again. Returns false after the deadline. */
 static bool let_it_work(cc_progress_t *progress, uint64_t since, uint64_t deadline)
 {
     if (cc_now() >= deadline)

@@ -6,8 +6,8 @@
 #include "core/connection.h"
 
 /*
- * A refusal is no failure yet, and earns no warning: the region may never travel by this link. The
- * first transfer that needs it there gives the reason.
+ * A refusal is not yet a failure, and earns no warning, since the region may never travel by this
+ * link. The reason is kept for the first transfer that needs it.
  */
 static void register_ahead(cc_link_t *link, cc_region_t *region)
 {
@@ -16,8 +16,9 @@ static void register_ahead(cc_link_t *link, cc_region_t *region)
 }
 
 /*
- * Called while paused, once the link has adopted a peer's region, which every transfer needs. By
- * then this rank has exported its own for the same batch, so those get the pinned memory first.
+ * Registers all of the user's regions, once the link has imported its first region from a peer: no
+ * transfer is possible before that. By then this rank has exported its own regions for the same
+ * batch, so those get the pinned memory first. It needs a pause.
  */
 static void start_registering(cc_progress_t *progress, cc_link_t *link)
 {
@@ -59,7 +60,10 @@ ccomm_status_t cc_region_open(cc_context_t *context, cc_buffer_t *buffer, char *
     region->is_user_region = true;
     cc_link_t *link = progress->registering_link;
     cc_progress_resume(progress);
-    /* Pinning a large region takes long, so the proxy runs meanwhile. Nobody has the key yet. */
+    /*
+     * Pinning a large region takes long, so the proxy runs meanwhile. That is safe because nobody
+     * has the key yet.
+     */
     if (link)
         register_ahead(link, region);
     return CCOMM_OK;
@@ -110,7 +114,10 @@ static ccomm_status_t expose(cc_endpoint_t *endpoint, cc_region_t *region, cc_wr
     return status;
 }
 
-/* Fails as the last link does, which is the one that carries what the others cannot. */
+/*
+ * Succeeds if any link can carry the region, unless the last one ran out of memory. Otherwise it
+ * fails as the last link did, since that one is meant to carry what the others cannot.
+ */
 static ccomm_status_t export_on_links(cc_connection_t *connection, cc_region_t *region,
                                       bool unmappable, cc_writer_t *writer)
 {

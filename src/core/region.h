@@ -1,33 +1,43 @@
-/* Giving memory a key, and passing it to a peer. A region starts zeroed, and must not move. */
+/*
+ * Regions: memory with a key, which a port's requests can name, and which can be exported to a
+ * peer. An export carries a way to map the memory, and what each of the connection's links needs to
+ * reach it. A region starts zeroed, and must not move.
+ */
 #ifndef CC_CORE_REGION_H
 #define CC_CORE_REGION_H
 
 #include "core/connection.h"
 
 /*
- * Names `bytes` at `address` within one of the context's buffers, which stays the caller's. Any
- * port may name the region as its local end, so it is registered with the NIC: now, or by the
- * set-up that first reaches a peer by RDMA.
+ * Gives a key to `bytes` at `address`, within a buffer that stays the caller's. Any port may name
+ * the region as its local end, so it is registered with the NIC: either now, or by the first set-up
+ * that reaches a peer by RDMA.
  */
 ccomm_status_t cc_region_open(cc_context_t *context, cc_buffer_t *buffer, char *address,
                               size_t bytes, cc_region_t *region);
 
-/* The same for memory that serves one connection. Only the next two functions register it. */
+/*
+ * Like cc_region_open(), for memory that serves one connection. It is registered with the NIC only
+ * by cc_region_register() or cc_region_export().
+ */
 ccomm_status_t cc_region_open_private(cc_context_t *context, cc_buffer_t *buffer, char *address,
                                       size_t bytes, cc_region_t *region);
 
 /* Makes a private region, which no kernel knows yet, ready to be the local end of transfers. */
 void cc_region_register(cc_connection_t *connection, cc_region_t *region);
 
-/* Describes a region to the peer, for mapping and for each link. It fails if none of them works. */
+/*
+ * Writes what the peer needs to map the region, and to reach it by each link. It fails if none of
+ * those ways works.
+ */
 ccomm_status_t cc_region_export(cc_connection_t *connection, cc_region_t *region,
                                 cc_writer_t *writer);
 
-/* Opens what the peer exported. Unless `must_map` is set, a region that cannot be is no error. */
+/* Opens what the peer exported. A region that cannot be mapped is an error only with `must_map`. */
 ccomm_status_t cc_region_import(cc_connection_t *connection, cc_reader_t *reader, bool must_map,
                                 cc_region_t *region);
 
-/* Warns that one of the context's regions takes the connection's second route. */
+/* Warns that the NIC has refused one of the context's regions, which takes the second route. */
 void cc_region_warn_unregistered(const cc_connection_t *connection, const cc_region_t *region,
                                  const char *reason);
 

@@ -95,7 +95,7 @@ static cc_space_t space_of(const cc_batch_t *batch)
     return batch->function ? CC_SPACE_OWN_SETUP : CC_SPACE_SETUP;
 }
 
-/* From the back, since requests to one peer tend to come together. */
+/* Searches from the back, since requests to one peer tend to come together. */
 static exchange_t *find_exchange(const cc_batch_t *batch, int peer)
 {
     for (cc_list_t *node = batch->exchanges.previous; node != &batch->exchanges;
@@ -437,7 +437,8 @@ static ccomm_status_t run_stage(cc_batch_t *batch, exchange_t *exchange, bool *p
     }
 }
 
-/* Ends an exchange early. The two ends are then out of step, so `drop` gives the peer up for good.
+/*
+ * Ends an exchange early. The two ends are then out of step, so `drop` gives the peer up for good.
  */
 static void break_off(cc_batch_t *batch, exchange_t *exchange, ccomm_status_t status, bool drop)
 {
@@ -493,7 +494,7 @@ static uint64_t advance_batches(cc_comm_t *comm)
         if (batch->unfinished != 0 && batch->deadline < next)
             next = batch->deadline;
     }
-    /* Its own thread may be asleep. */
+    /* The thread that waits for that batch may be asleep. */
     if (one_finished)
         cc_bootstrap_wake(comm->bootstrap);
     return polling ? cc_deadline_after(POLL_INTERVAL) : next;
@@ -728,11 +729,13 @@ void cc_request_discard(cc_request_t *request, bool peer_may_use)
 
 static const cc_request_kind_t payload_kind = {"payloads", "sends", "receives", .order = 60};
 
-/* The bytes stay in the request, so that the user's buffer is written only if the batch succeeds.
+/*
+ * A payload is a request that carries a few of the user's bytes. They stay in the request, so that
+ * the receiver's buffer is written only if the batch succeeds.
  */
 typedef struct payload {
     cc_request_t request;
-    void *output; /* Of a receive. */
+    void *output; /* Null for a send. */
     unsigned char data[];
 } payload_t;
 

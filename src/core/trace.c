@@ -1,3 +1,10 @@
+/*
+ * This file has three parts: the writer of the file, the reader of the ring that kernels write
+ * marks to, and the thread that feeds the first from the second and from the proxy's events.
+ *
+ * The file is a JSON array in the Trace Event Format. It is complete after every commit, so a
+ * process that hangs or is killed leaves one that can be opened. Any thread may write to it.
+ */
 #include "core/trace.h"
 
 #include <ccomm/device/impl/layout.h>
@@ -26,14 +33,16 @@
 
 #define ENDING "\n]\n"
 
-/* Times are the wall clock's, modulo this, so that tools which hold them as doubles lose nothing.
+/*
+ * Times are the wall clock's, modulo this period, so that tools which hold them as doubles lose no
+ * precision.
  */
 #define TIME_PERIOD (UINT64_C(1) << 50)
 
 enum {
     FORMAT_VERSION = 1,
     NOTES_TRACK = 1,
-    /* No entry is as long as the second, so the buffer never overflows. */
+    /* No entry is as long as LONGEST_ENTRY, so the buffer never overflows. */
     BUFFER_BYTES = 256 << 10,
     LONGEST_ENTRY = 1 << 10,
     ENTRIES_PER_COMMIT = BUFFER_BYTES / LONGEST_ENTRY - 1,
@@ -49,8 +58,11 @@ typedef struct trace_file {
 
     pthread_mutex_t lock;
     int fd;
-    off_t end; /* Of the last entry in the file. */
-    /* Into `buffer`. One into the file would be flushed by exit(), also in a forked child. */
+    off_t end; /* The offset at which the file's last entry ends. */
+    /*
+     * This writes into `buffer`. A stream on the file itself would be flushed by exit(), even in a
+     * forked child.
+     */
     FILE *stream;
     uint32_t last_track;
     unsigned uncommitted;
@@ -68,7 +80,7 @@ static void begin_entry(trace_file_t *file, char phase, uint32_t track, const ch
     cc_json_write_text(file->stream, name);
 }
 
-/* By integers, because the application's locale may have a decimal comma. */
+/* This prints integers, because the application's locale may have a decimal comma. */
 static void write_microseconds(FILE *stream, const char *key, uint64_t nanoseconds)
 {
     fprintf(stream, ",\"%s\":%" PRIu64 ".%03" PRIu64, key, nanoseconds / CC_MICROSECOND,
@@ -124,7 +136,7 @@ static bool write_buffer(trace_file_t *file)
     return true;
 }
 
-/* Takes back a write that was cut short. That needs no room, so it works on a full disk. */
+/* Undoes a write that was cut short. That needs no space, so it works on a full disk. */
 static bool restore_ending(trace_file_t *file)
 {
     return ftruncate(file->fd, file->end + (off_t)strlen(ENDING)) == 0 &&
@@ -163,7 +175,7 @@ static ccomm_status_t fail_to_create(const char *path)
                          path);
 }
 
-/* With its parents. */
+/* Makes the folder that holds `path`, and any folders above it. */
 static ccomm_status_t make_folder(char *path)
 {
     ccomm_status_t status = CCOMM_OK;
@@ -212,7 +224,10 @@ static ccomm_status_t start_file(const char *folder, trace_file_t *file)
 
 static uint64_t wall_offset(void)
 {
-    /* Being descheduled between the two readings would shift this file against the others. */
+    /*
+     * Being descheduled between the two clocks' readings would shift this file against the others,
+     * so it tries again until they are close.
+     */
     for (uint64_t allowed = CC_MICROSECOND;; allowed *= 2) {
         struct timespec wall;
         uint64_t before = cc_now();
@@ -294,17 +309,17 @@ static void file_commit(trace_file_t *file)
     pthread_mutex_unlock(&file->lock);
 }
 
-/* Starts zeroed, but for the first two. */
+/* Reads the ring of marks, whose format is in <ccomm/device/impl/layout.h>. */
 typedef struct mark_reader {
     const uint64_t *ring;
     trace_file_t *file;
     uint64_t position;
-    uint64_t offset;     /* From the GPU's clock to the host's. */
-    uint64_t measured;   /* When `offset` was, or 0. */
+    uint64_t offset;     /* Added to the GPU's clock, it gives the host's. */
+    uint64_t measured;   /* When `offset` was last estimated, or 0. */
     uint64_t next_look;  /* When to look past a slot that stays empty. */
     uint64_t seen_ahead; /* The furthest mark that the last look found. */
     uint64_t given_up;   /* Slots before this position are awaited no longer. */
-    void *tracks;        /* A tree, by place. */
+    void *tracks;        /* A tsearch() tree of track_t. */
 } mark_reader_t;
 
 #define LOOK_INTERVAL (100 * CC_MILLISECOND)
@@ -371,8 +386,9 @@ static bool is_from_gpu(const mark_t *mark)
 }
 
 /*
- * A mark is seen after it was made, so each bounds the offset from above. The least bound is the
- * best, once older ones have been loosened by what the clocks may have drifted since.
+ * Estimates the offset between the clocks. A mark is seen after it was made, so each mark bounds
+ * the offset from above. The least bound is the best, once the older ones have been loosened by as
+ * much as the clocks may have drifted since.
  */
 static void fit_clock(mark_reader_t *marks, uint64_t made, uint64_t seen)
 {
@@ -389,7 +405,7 @@ static int compare_threads(const void *left, const void *right)
     return (first > second) - (first < second);
 }
 
-/* Null if memory ran out. */
+/* Gives the track of the thread that made the mark, or null if memory ran out. */
 static track_t *find_track(mark_reader_t *marks, const mark_t *mark)
 {
     track_t wanted = {.thread_id = (uint64_t)mark->thread << 32 | mark->block};
@@ -418,7 +434,10 @@ static bool write_mark(mark_reader_t *marks, const mark_t *mark)
     track_t *track = find_track(marks, mark);
     if (!track)
         return false;
-    /* A better offset must not put a span's end before its start, and Perfetto nests ties. */
+    /*
+     * Times on a track rise strictly: a better offset must not put a span's end before its start,
+     * and Perfetto nests events that have the same time.
+     */
     uint64_t time = mark->time + (is_from_gpu(mark) ? marks->offset : 0);
     track->latest = time > track->latest ? time : track->latest + 1;
     cc_event_t event = {.name = mark->name,
@@ -437,8 +456,9 @@ static bool write_mark(mark_reader_t *marks, const mark_t *mark)
 }
 
 /*
- * A writer that was held up for a lap spoils a later mark, which then never arrives. So a slot is
- * given up once it has had a mark behind it from one look to the next.
+ * A kernel that was held up for a whole lap of the ring overwrites a later mark, which then never
+ * arrives. So the reader gives up on an empty slot once a later mark has been visible from one look
+ * to the next.
  */
 static bool give_up_on_gaps(mark_reader_t *marks, bool is_closing)
 {
@@ -454,6 +474,7 @@ static bool give_up_on_gaps(mark_reader_t *marks, bool is_closing)
     return marks->given_up > marks->position;
 }
 
+/* Writes some of the marks that have arrived to the file. Returns false if there were none. */
 static bool marks_drain(mark_reader_t *marks, bool is_closing)
 {
     mark_t batch[BATCH];
@@ -485,8 +506,8 @@ static bool marks_drain(mark_reader_t *marks, bool is_closing)
 
 enum {
     EVENT_SLOTS = 1 << 17,
-    EVENTS_PER_TURN =
-        16, /* Few, because a mark that is seen late tells little of the GPU's clock. */
+    /* These are few, because a mark that is seen late tells little about the GPU's clock. */
+    EVENTS_PER_TURN = 16,
     MARK_RING_BYTES = sizeof(uint64_t) * CCOMM_IMPL_MARK_WORDS * CCOMM_IMPL_MARK_SLOTS,
 };
 
@@ -496,7 +517,7 @@ struct cc_trace {
     pthread_t thread;
     atomic_bool stopping;
     atomic_bool has_stopped;
-    cc_list_t node; /* Among the open traces, until its thread is joined. */
+    cc_list_t node; /* It is among the open traces until its thread is joined. */
 
     pthread_mutex_t marks_lock; /* Guards the setting of the next four. */
     cc_buffer_t *mark_ring;
@@ -504,7 +525,10 @@ struct cc_trace {
     mark_reader_t marks;
     atomic_bool takes_marks;
 
-    /* The events lie between the two ends' counters, to keep those on different cache lines. */
+    /*
+     * The proxy's ring. Its events lie between its two counters, to keep those on different cache
+     * lines.
+     */
     _Atomic uint64_t tail;
     cc_event_t events[EVENT_SLOTS];
     _Atomic uint64_t head;
@@ -563,13 +587,16 @@ static void *run(void *argument)
             commit_trace(trace);
             next_commit = cc_deadline_after(COMMIT_INTERVAL);
         }
-        /* The moment at which a GPU's mark arrives is all that relates its clock to the host's. */
+        /*
+         * Only the moment at which a GPU's mark arrives relates the GPU's clock to the host's, so
+         * the thread must not sleep while it takes such marks.
+         */
         if (!worked && on_gpu && atomic_load(&trace->takes_marks))
             sched_yield();
         else if (!worked)
             cc_sleep(IDLE_SLEEP);
     }
-    /* Bounded, since a kernel may still be making marks. */
+    /* This loop is bounded, since a kernel may still be making marks. */
     for (int turn = 0; turn < EVENT_SLOTS / EVENTS_PER_TURN && drain(trace, true); turn++)
         continue;
     commit_trace(trace);

@@ -1,3 +1,8 @@
+/*
+ * A context's trace. The proxy and kernels only fill rings, and a thread of the trace's own writes
+ * the file, so neither of them ever waits for a disk. Events that outrun that thread are counted as
+ * lost.
+ */
 #ifndef CC_CORE_TRACE_H
 #define CC_CORE_TRACE_H
 
@@ -5,6 +10,7 @@
 #include "base/settings.h"
 #include "device/device.h"
 
+/* The values are those of the Trace Event Format. */
 typedef enum cc_phase {
     CC_PHASE_INSTANT = 'i',
     CC_PHASE_BEGIN = 'B',
@@ -20,8 +26,8 @@ typedef struct cc_event {
     const char *name;
     cc_phase_t phase;
     uint32_t track;
-    uint64_t time;     /* Of cc_now(). */
-    uint64_t duration; /* Of a span. */
+    uint64_t time;     /* On the clock of cc_now(). */
+    uint64_t duration; /* Only for a span. */
     struct {
         const char *name; /* Null if there is none. */
         uint64_t value;
@@ -34,17 +40,22 @@ typedef struct cc_trace cc_trace_t;
 ccomm_status_t cc_trace_open(const cc_settings_t *settings, const cc_logger_t *logger,
                              cc_device_t *device, cc_trace_t **opened);
 
-/* Writes what is left. Ignores null. */
+/* Writes the remaining events, and frees the trace. Ignores null. */
 void cc_trace_close(cc_trace_t *trace);
 
-/* For the progress thread alone. The event's texts must be static. False if it was lost. */
+/*
+ * Only the progress thread may call this. The event's texts must be static. Returns false if the
+ * ring was full, and the event is lost.
+ */
 bool cc_trace_record(cc_trace_t *trace, const cc_event_t *event);
 
-/* The first call starts to take marks. */
+/* Gives the handle by which kernels make marks. The first call allocates their ring. */
 ccomm_status_t cc_trace_take_marks(cc_trace_t *trace, ccomm_trace_t *handle);
 
+/* Names the file's process after a rank. Only the first call has an effect. */
 void cc_trace_name_rank(cc_trace_t *trace, int rank);
 
+/* Gives the number of a new track, which is never 0. */
 uint32_t cc_trace_add_track(cc_trace_t *trace, const char *name);
 
 #endif

@@ -1,11 +1,12 @@
 /*
- * What carries a port's transfers. A link belongs to a context, an endpoint to a connection with
- * one peer, and a queue to one port channel.
+ * The interface to links, which carry the transfers of ports. A link belongs to a context, an
+ * endpoint to a connection with one peer, and a queue to one port. registry.h says how to add a
+ * link.
  *
- * No two calls into one context's links overlap: each is made by the progress thread, or while it
- * is paused. The device is current in all of them. None may wait for a peer. The one exception is
- * register_mr() of a link that registers memory, which any thread may call for a region that is
- * new.
+ * No two calls into one context's links overlap: each is made by the progress thread, or while that
+ * thread is paused. The device is current in all of them, and none may wait for a peer. The one
+ * exception is register_mr() of a link with CC_LINK_PINS_MEMORY, which any thread may call for a
+ * region that is new.
  */
 #ifndef CC_LINKS_LINK_H
 #define CC_LINKS_LINK_H
@@ -18,32 +19,37 @@
 
 enum {
     CC_LINK_COUNT = CCOMM_LINK_VERBS + 1,
-    CC_MAX_POSTED = 1024, /* Transfers in one call of post(). */
+    CC_MAX_POSTED = 1024, /* The most transfers in one call of post(). */
 };
 
-/* Memory that transfers can name: the context's own, or a peer's. */
+/* A memory region (mr) that transfers can name: either the context's own, or a peer's. */
 typedef struct cc_region {
     cc_buffer_t *buffer; /* Holds the region, perhaps among others. Null if it is not mapped. */
-    char *address;       /* For the device, or null. */
-    char *host;          /* For the CPU, or null. */
+    char *address;       /* The address that the device uses, or null. */
+    char *host;          /* The address that the CPU uses, or null. */
     uint64_t bytes;
-    uint32_t key;        /* In this context. */
-    uint32_t remote_key; /* In its owner's context. */
-    uint32_t owner;
+    uint32_t key;        /* Its key in this context. */
+    uint32_t remote_key; /* Its key in its owner's context. */
+    uint32_t owner;      /* The number that refs to it carry. */
     bool imported;
     bool on_gpu;
-    bool holds_signals;
-    bool is_user_region;  /* Any port may name it as the local end, without its being shared. */
-    bool unmappable;      /* During export_mr(): that peer is sure to be unable to map it. */
-    uint8_t misalignment; /* Of its start from a 64-bit word, at its owner. */
-    uint8_t carried_by;   /* A bit for each ccomm_link_t. */
-    uint8_t refused_by;   /* An own region is in neither mask until a link is asked to admit it. */
+    bool holds_signals;   /* It holds inboxes, or other words of the library's own. */
+    bool is_user_region;  /* Any port may name it as the local end, even if it is not shared. */
+    bool unmappable;      /* Valid during export_mr(): that peer is sure to be unable to map it. */
+    uint8_t misalignment; /* Its address at its owner, modulo 8. */
+    uint8_t carried_by;   /* The cc_link_bit() of each link that can carry it. */
     /*
-     * A status, once the owner of this import may have freed its memory. The control thread sets
-     * it without a pause, so access it atomically.
+     * The same for links that have refused it. The context's own region is in neither mask until
+     * the link is asked to register it.
+     */
+    uint8_t refused_by;
+    /*
+     * This becomes an error status once the owner of this import may have freed its memory. The
+     * control thread sets it without a pause, so access it atomically.
      */
     uint8_t revoked;
-    char *why_unregistered; /* Or null. Kept for the transfer that first finds it refused. */
+    /* Why the NIC refused it, for the first transfer that needs it, or null. */
+    char *why_unregistered;
     void *link_data[CC_LINK_COUNT];
 } cc_region_t;
 
@@ -51,10 +57,10 @@ typedef enum cc_operation {
     CC_PUT,
     CC_GET,
     CC_PACKETS, /* A put in which each aligned 64-bit word lands whole. */
-    CC_VALUE,   /* One aligned word, after all that precedes it in the queue has finished. */
+    CC_VALUE,   /* One aligned word, which lands after all that precedes it in the queue. */
 } cc_operation_t;
 
-/* Its ranges have been checked, and it is not empty. */
+/* One transfer for a link to carry out. Its ranges have been checked, and it is not empty. */
 typedef struct cc_transfer {
     cc_region_t *remote;
     cc_region_t *local; /* Null for a value. */
@@ -67,6 +73,7 @@ typedef struct cc_transfer {
     cc_operation_t operation;
 } cc_transfer_t;
 
+/* How much post() has taken: some whole transfers, and perhaps the start of the next. */
 typedef struct cc_accepted {
     size_t transfers;
     uint64_t bytes_of_next;
@@ -93,7 +100,7 @@ typedef enum cc_link_capability {
 
 typedef struct cc_link_ops cc_link_ops_t;
 
-/* Each of these three is the first member of a link's own struct. */
+/* This struct and the next two are each the first member of a link's own struct. */
 typedef struct cc_link {
     const cc_link_ops_t *ops;
     int wake_fd; /* Readable when progress() has work that it did not start itself, or -1. */
@@ -103,42 +110,49 @@ typedef struct cc_endpoint {
     cc_link_t *link;
 } cc_endpoint_t;
 
-/* The counts start at 0 and rise in order, in units of the link's choice. */
+/*
+ * A queue carries one port's transfers, in order. Its counts start at 0 and rise, in units that the
+ * link chooses.
+ */
 typedef struct cc_link_queue {
     cc_endpoint_t *endpoint;
     uint64_t posted;
-    uint64_t completed; /* Landed where they were going, so that both ranks could now exit. */
-    uint64_t wanted;    /* Set by the caller. Past this, `completed` may lag for ever. */
+    uint64_t completed; /* These have reached their target, so that both ranks could now exit. */
+    uint64_t wanted;    /* The caller sets this. The link need not report completion beyond it. */
 } cc_link_queue_t;
 
-/* All that these point to outlives the link. */
+/* Everything that these point to outlives the link. */
 typedef struct cc_link_params {
     cc_device_t *device;
     const cc_settings_t *settings;
     const cc_logger_t *logger;
     void *regions;
-    cc_region_t *(*find_region)(void *regions, uint32_t key); /* Null for a stale key. */
+    cc_region_t *(*find_region)(void *regions, uint32_t key); /* Gives null for a stale key. */
 } cc_link_params_t;
 
 typedef struct cc_endpoint_params {
     int rank;
     int peer;
     bool same_node; /* If so, offers can hold descriptors. */
-    bool standby;   /* It serves only what another link cannot, so it is usually silent. */
+    /* The endpoint serves only what another link cannot, so it is usually silent. */
+    bool standby;
     struct cc_bootstrap *bootstrap; /* The communicator's. It outlives the endpoint. */
 } cc_endpoint_params_t;
 
 typedef struct cc_link_queue_params {
     bool own_queue;
-    uint64_t *marker;        /* A zeroed word of pinned memory, for the link's use. */
+    uint64_t *marker;        /* A zeroed word of pinned memory, for the link's own use. */
     uint64_t *device_marker; /* The same word, as the device reaches it. */
-    cc_link_queue_t
-        *first_of_set; /* Null for that queue itself. A set's queues all close in one pause. */
+    /*
+     * The queue of the set's first port, or null for that one itself. All queues of a set close in
+     * one pause.
+     */
+    cc_link_queue_t *first_of_set;
 } cc_link_queue_params_t;
 
 /*
  * Endpoints and queues open in two steps: each end writes an offer, and then reads the other's. A
- * link leaves out the optional functions that it does not need.
+ * link leaves null the optional functions that it does not need.
  */
 struct cc_link_ops {
     ccomm_link_t id;
@@ -147,17 +161,19 @@ struct cc_link_ops {
     /* Optional. Refuses settings that name what this machine lacks. It is called before open(). */
     ccomm_status_t (*check_settings)(const cc_settings_t *settings, const cc_logger_t *logger);
 
-    /* Optional. Whether this machine has hardware for the link that the settings allow. */
+    /* Optional. Whether this machine has an RDMA NIC for the link that the settings allow. */
     bool (*has_hardware)(const cc_settings_t *settings);
 
-    /* CCOMM_ERR_UNSUPPORTED says why this machine lacks the link. */
+    /* If this machine lacks the link, it returns CCOMM_ERR_UNSUPPORTED with the reason. */
     ccomm_status_t (*open)(const cc_link_params_t *params, cc_link_t **link);
     void (*close)(cc_link_t *link);
 
-    /* Optional. Lets go of buffers that it keeps for later endpoints. */
+    /* Optional. Frees the buffers that it keeps for later endpoints. */
     void (*trim)(cc_link_t *link);
 
-    /* Optional. Serves peers, and tells whether there was work. `about_to_sleep` precedes a sleep.
+    /*
+     * Optional. Serves peers, and returns whether there was work. `about_to_sleep` is set if the
+     * thread will otherwise sleep.
      */
     bool (*progress)(cc_link_t *link, bool about_to_sleep);
 
@@ -173,32 +189,33 @@ struct cc_link_ops {
 
     ccomm_status_t (*endpoint_open)(cc_link_t *link, const cc_endpoint_params_t *params,
                                     cc_writer_t *offer, cc_endpoint_t **endpoint);
-    /* Optional, as is the next, which returns CCOMM_PENDING until the peer has been reached. */
+    /* Optional. Reads the offer that the peer's endpoint_open() wrote. */
     ccomm_status_t (*endpoint_connect)(cc_endpoint_t *endpoint, cc_reader_t *offer);
+    /* Optional. Returns CCOMM_PENDING until the peer has been reached. */
     ccomm_status_t (*endpoint_test)(cc_endpoint_t *endpoint);
     void (*endpoint_close)(cc_endpoint_t *endpoint);
 
-    /* Optional. Lets the peer name an admitted region, and writes what import_mr() needs. */
+    /* Optional. Lets the peer name a registered region, and writes what import_mr() needs. */
     ccomm_status_t (*export_mr)(cc_endpoint_t *endpoint, cc_region_t *region, cc_writer_t *writer);
     /* Prepares a peer's region, or says why this link cannot reach it. */
     ccomm_status_t (*import_mr)(cc_endpoint_t *endpoint, cc_region_t *region, cc_reader_t *reader);
 
     ccomm_status_t (*queue_open)(cc_endpoint_t *endpoint, const cc_link_queue_params_t *params,
                                  cc_writer_t *offer, cc_link_queue_t **queue);
-    /* Optional. */
+    /* Optional. Reads the offer that the peer's queue_open() wrote. */
     ccomm_status_t (*queue_connect)(cc_link_queue_t *queue, cc_reader_t *offer);
     /* Abandons what is unfinished, and returns the usage of the memory that it named. */
     cc_usage_t (*queue_close)(cc_link_queue_t *queue);
 
     /*
-     * Starts as much as there is room for, from the front. `accepted` starts as zeros, and part of
-     * a transfer is a multiple of 8 bytes. After a failure here or in poll(), the queue is only
-     * closed. CCOMM_ERR_PEER_LOST means that the peer's end is gone.
+     * Starts as many transfers as there is room for, in order. `accepted` starts as zeros, and a
+     * part of a transfer must be a multiple of 8 bytes. After a failure here or in poll(), the
+     * caller only closes the queue. CCOMM_ERR_PEER_LOST means that the peer's end is gone.
      */
     ccomm_status_t (*post)(cc_link_queue_t *queue, const cc_transfer_t *transfers, size_t count,
                            cc_accepted_t *accepted);
 
-    /* Called again and again while `completed` is behind `posted`. */
+    /* Updates `completed`. It is called again and again while that is behind `posted`. */
     ccomm_status_t (*poll)(cc_link_queue_t *queue);
 };
 
@@ -217,10 +234,13 @@ static inline ccomm_link_t cc_endpoint_link(const cc_endpoint_t *endpoint)
     return endpoint->link->ops->id;
 }
 
-/* Asks the link once, and remembers. Only the first refusal, or one with `explain`, says why. */
+/*
+ * Calls register_mr() once for each region, and remembers the answer. A refusal sets the error text
+ * only the first time, or with `explain`, which asks the link again.
+ */
 ccomm_status_t cc_link_register_mr(cc_link_t *link, cc_region_t *region, bool explain);
 
-/* Copies whole, aligned words, as a reader that polls them needs. */
+/* Copies aligned 64-bit words, each in one piece, as a reader that polls them needs. */
 void cc_copy_words(void *to, const void *from, size_t bytes);
 
 #endif

@@ -1,7 +1,7 @@
 #include "links/merge.h"
 
 enum {
-    /* Above this a copy takes longer than its call, and rows gain nothing. */
+    /* A longer copy takes more time than its call, so merging it into rows gains nothing. */
     MAX_ROW_BYTES = 256 * 1024,
     MAX_PITCH = INT32_MAX,
     FEWEST_WORTH_SORTING = 4,
@@ -33,7 +33,7 @@ static uintptr_t sort_key(const cc_copy_t *copy, bool by_target)
     return by_target ? (uintptr_t)copy->to : copy->original_index;
 }
 
-/* Shell's sort, because qsort() allocates. */
+/* This is Shell's sort, because qsort() may allocate. */
 static void sort(cc_copy_t *copies, size_t count, bool by_target)
 {
     for (size_t gap = count / 3 + 1;; gap = gap / 3 + 1) {
@@ -51,7 +51,10 @@ static void sort(cc_copy_t *copies, size_t count, bool by_target)
     }
 }
 
-/* Several producers interleave their runs in the ring. Sorting brings each run together again. */
+/*
+ * Several producers interleave their runs of copies in a FIFO. Sorting by target brings each run
+ * together again, but is undone if any targets overlap.
+ */
 static size_t regroup(cc_copy_t *copies, size_t count)
 {
     if (count < FEWEST_WORTH_SORTING || targets_ascend(copies, count))

@@ -1,4 +1,7 @@
-/* A driver call costs microseconds whatever its size, so small copies go as few large ones. */
+/*
+ * Merges many small copies into a few large ones, because a call to the GPU's driver costs
+ * microseconds whatever its size.
+ */
 #ifndef CC_LINKS_MERGE_H
 #define CC_LINKS_MERGE_H
 
@@ -7,8 +10,12 @@
 typedef struct cc_copy {
     char *to;
     const char *from;
-    uint64_t bytes;   /* Of each row. */
-    uint64_t regions; /* Copies merge only if this is equal: the driver sees each region apart. */
+    uint64_t bytes; /* The length of each row. */
+    /*
+     * Identifies the two regions. Copies merge only if it is equal, because to the driver each
+     * region is a separate allocation.
+     */
+    uint64_t regions;
     uint32_t rows;
     uint32_t to_pitch;
     uint32_t from_pitch;
@@ -16,8 +23,9 @@ typedef struct cc_copy {
 } cc_copy_t;
 
 /*
- * Takes copies with their first four fields set, and returns how many remain. Adjacent ones become
- * one, and evenly spaced ones become rows. The order changes only if no two targets overlap.
+ * Takes copies whose first four fields are set, and returns how many remain. Adjacent copies become
+ * one, and evenly spaced ones become the rows of one. Their order changes only if no two targets
+ * overlap.
  */
 size_t cc_merge_copies(cc_copy_t *copies, size_t count);
 

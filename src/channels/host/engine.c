@@ -1,3 +1,12 @@
+/*
+ * Each channel has a queue of immediate operations, which run in order. A queue has at most one
+ * launch in flight: one or more jobs, of which the last writes a report. No job blocks. One that
+ * cannot finish says so and is launched again, so a stalled channel holds up no other, and leaves
+ * no kernel spinning.
+ *
+ * The first part of this file advances one queue, and the second is the thread that advances them
+ * all. That thread is not the proxy, which must go on serving ports while a launch blocks.
+ */
 #include "channels/host/engine.h"
 
 #include <ccomm/device.h>
@@ -9,7 +18,7 @@
 #include "base/thread.h"
 #include "core/errors.h"
 
-/* The thread yields for this long after it last achieved something, and then sleeps. */
+/* The thread yields for YIELD_FOR after its last progress, and then sleeps between sweeps. */
 #define YIELD_FOR CC_MILLISECOND
 #define LONGEST_SLEEP (250 * CC_MICROSECOND)
 
@@ -17,15 +26,15 @@ enum {
     SLEEP_DIVISOR = 32
 };
 
-/* What a job may spin on a GPU when it first stalls: about the cost of sending it again. */
+/* How long a job may spin on a GPU when it first stalls: about the cost of launching it again. */
 #define FIRST_SPIN (20 * CC_MICROSECOND)
 #define LONGEST_RETRY (250 * CC_MICROSECOND)
 #define INSPECTION_INTERVAL (5 * CC_MILLISECOND)
 
 enum {
-    /* Bounds one channel's turn, and so keeps the driver's launch queue from filling. */
+    /* This bounds one channel's turn, and so keeps the driver's launch queue from filling. */
     PAGES_PER_TURN = 16 * CC_JOB_PAGES,
-    /* A stalled job is sent again after this part of the stall so far. */
+    /* A stalled job is launched again after this fraction of the stall so far. */
     RETRY_DIVISOR = 16,
 };
 
@@ -33,54 +42,58 @@ enum {
     CC_MAX_INFLIGHT = 32
 };
 
-/* What the queues of a context share. */
+/* What all queues of a context share in order to launch jobs. */
 typedef struct cc_launch_pool {
     const cc_launcher_t *launcher;
     cc_stream_t *stream;  /* Null on the CPU. */
     cc_failure_t unbound; /* Why the engine's thread could not be bound to the GPU. */
     cc_report_t *reports;
     cc_report_t *device_reports; /* The same, as the device reaches them. */
-    uint32_t taken;              /* A bit for each report. */
+    uint32_t taken;              /* A bit for each report that is in use. */
     uint64_t serial;
     cc_job_t job;
 } cc_launch_pool_t;
 
+/* An operation in a queue. */
 typedef struct cc_entry {
     cc_list_t node;
     struct cc_op_queue *queue;
     cc_host_op_t operation;
     uint64_t number;
-    size_t done;           /* Pages or requests. */
+    size_t done;           /* How many of its pages or requests are done. */
     ccomm_status_t status; /* CCOMM_PENDING until the device has done its part. */
-    bool awaits_port;
-    uint64_t position; /* What the port's completions must then reach. */
+    bool awaits_port;      /* It ends only once the port has completed its requests. */
+    uint64_t position;     /* What the port's completions must then reach. */
     ccomm_page_t pages[];
 } cc_entry_t;
 
 typedef struct cc_inflight_launch {
-    cc_entry_t *entry; /* Null if there is no flight. */
-    uint32_t slot;
+    cc_entry_t *entry; /* Null if nothing is in flight. */
+    uint32_t slot;     /* The index of its report. */
     uint64_t serial;
     uint64_t since;
-    size_t copied; /* Mapped pages, which the report does not count. */
+    size_t copied; /* Its mapped pages, which the report does not count. */
 } cc_inflight_launch_t;
 
 typedef struct cc_op_queue {
     cc_set_t *set;
     int index;
 
-    /* Guarded by the engine's lock. */
+    /* The engine's lock guards these two. */
     uint64_t issued;
     uint64_t busy_since; /* When an operation was last issued with none outstanding. */
 
     /*
-     * While a driver call blocks the engine's thread, a ticket's reader may find the deadline past.
-     * It then fails the operations from this number on, with `overdue`, under the engine's lock.
+     * While a driver call blocks the engine's thread, a thread that reads a ticket may find that
+     * the deadline has passed. It then fails the operations from this number on with `overdue`,
+     * under the engine's lock.
      */
     atomic_uint_least64_t first_overdue;
     cc_failure_t overdue;
 
-    /* For tickets. Numbers start from 1, and `failure` is valid once `first_failed` is not 0. */
+    /*
+     * Tickets read these. Numbers start from 1, and `failure` is valid once `first_failed` is set.
+     */
     atomic_uint_least64_t finished;
     atomic_uint_least64_t first_failed;
     cc_failure_t failure;
@@ -88,14 +101,14 @@ typedef struct cc_op_queue {
     /* The engine's thread owns the rest. */
     cc_list_t node;
     cc_list_t entries;
-    cc_entry_t *next; /* The first that the device has not done, or null. */
+    cc_entry_t *next; /* The first entry that the device has not done, or null. */
     cc_inflight_launch_t inflight;
-    uint64_t stalled_since; /* Of `next`, or 0. */
+    uint64_t stalled_since; /* When `next` first stalled, or 0. */
     uint64_t retry_at;
-    uint64_t completed; /* The port's count as it was at `completed_at`. */
+    uint64_t completed; /* The port's count of completions at `completed_at`. */
     uint64_t completed_at;
     uint64_t inspect_at;
-    uint64_t cancelled_since; /* Since when a close or an abort has waited for it, or 0. */
+    uint64_t cancelled_since; /* Since when a close or an abort has been waiting, or 0. */
 } cc_op_queue_t;
 
 static const ccomm_impl_host_state_t *host_state_of(const cc_op_queue_t *queue)
@@ -129,7 +142,7 @@ static void queue_append(cc_op_queue_t *queue, cc_entry_t *entry)
         queue->next = entry;
 }
 
-/* Why a stall that began at `since` must end, or CCOMM_OK. */
+/* Gives the status with which a stall that began at `since` must end, or CCOMM_OK. */
 static ccomm_status_t stall_status(const cc_op_queue_t *queue, bool on_peer, uint64_t since,
                                    uint64_t now)
 {
@@ -147,7 +160,10 @@ static void fail_all(cc_op_queue_t *queue, ccomm_status_t status)
 {
     if (atomic_load(&queue->first_failed))
         return;
-    /* No ticket can be read after the close, so the close must tell. Ending a wait is its job. */
+    /*
+     * No ticket can be read after the set is closed, so the close must report the loss. An aborted
+     * wait is no loss, since closing is meant to end waits.
+     */
     if (status == CCOMM_ERR_ABORTED && front_of(queue)->operation.call.opcode != CC_OP_WAIT &&
         cc_handle_is_closing(queue->set->handle))
         atomic_store(&queue->set->has_dropped_work, true);
@@ -162,8 +178,8 @@ static void end_inflight(cc_op_queue_t *queue, cc_launch_pool_t *pool)
 }
 
 /*
- * Gives up without the device's word. The stream runs in order, so a report that comes late cannot
- * overwrite that of the slot's next user.
+ * Fails the queue without waiting for the device's report. The stream runs in order, so a report
+ * that comes late cannot overwrite that of the slot's next user.
  */
 static void abandon(cc_op_queue_t *queue, cc_launch_pool_t *pool, ccomm_status_t status)
 {
@@ -178,7 +194,7 @@ static void abandon(cc_op_queue_t *queue, cc_launch_pool_t *pool, ccomm_status_t
     }
     if (cc_handle_is_closing(front->call.set))
         return;
-    /* Or a kernel's signal could vouch for pages that never went. */
+    /* The channel is poisoned, or a kernel's later signal could vouch for pages that never went. */
     if (on_gpu)
         queue->set->usage |= CC_KERNELS_PENDING;
     cc_host_op_job(front, &pool->job);
@@ -187,7 +203,7 @@ static void abandon(cc_op_queue_t *queue, cc_launch_pool_t *pool, ccomm_status_t
     cc_launch_step(pool->launcher, &pool->job, stream_of(pool));
 }
 
-/* Launches the runway's job as the last of a flight, for which a slot is free. */
+/* Launches the pool's job with a report, for which a slot must be free. */
 static ccomm_status_t launch_with_report(cc_op_queue_t *queue, cc_launch_pool_t *pool,
                                          cc_entry_t *entry, size_t copied)
 {
@@ -246,7 +262,10 @@ static bool has_completed(const cc_op_queue_t *queue, const cc_entry_t *entry)
                               entry->position);
 }
 
-/* Why the front entry, which the device has done, must stop waiting for the port, or CCOMM_OK. */
+/*
+ * The device has done its part of the front entry. This gives the reason to stop waiting for the
+ * port to complete it, or CCOMM_OK.
+ */
 static ccomm_status_t check_port_stall(cc_op_queue_t *queue, const cc_entry_t *front, uint64_t now)
 {
     uint64_t completed = ccomm_impl_load_relaxed(&host_state_of(queue)->completed);
@@ -293,7 +312,7 @@ static bool has_reported(const cc_op_queue_t *queue, const cc_launch_pool_t *poo
     return ccomm_impl_load_acquire(&report->serial) == queue->inflight.serial;
 }
 
-/* Takes the flight's report, if it has come. Tells whether the flight achieved anything. */
+/* Takes the report of the launch in flight, if it has come. Returns whether there was progress. */
 static bool collect(cc_op_queue_t *queue, cc_launch_pool_t *pool)
 {
     cc_entry_t *entry = queue->inflight.entry;
@@ -320,7 +339,7 @@ static bool collect(cc_op_queue_t *queue, cc_launch_pool_t *pool)
     return true;
 }
 
-/* An entry stays while a flight names it. */
+/* Moves the entries that have ended to `ended`. An entry stays while its launch is in flight. */
 static bool complete_entries(cc_op_queue_t *queue, cc_list_t *ended)
 {
     bool any = false;
@@ -360,7 +379,9 @@ static ccomm_status_t inspect_inflight(const cc_op_queue_t *queue, const cc_laun
     /* The report is read after the stream, because it may have come since collect() looked. */
     if (age < CC_CLOSE_GRACE || has_reported(queue, pool))
         return CCOMM_OK;
-    /* Nothing is left that could write the report, so no timeout is worth waiting for. */
+    /*
+     * Nothing is left that could write the report, so there is no point in waiting for a timeout.
+     */
     if (status == CCOMM_OK)
         return cc_fail(CCOMM_ERR_DEVICE,
                        "the GPU's stream has ended, but rank %d's operation left no result: look "
@@ -375,7 +396,7 @@ static ccomm_status_t inspect_inflight(const cc_op_queue_t *queue, const cc_laun
                    queue->set->comm->rank, cc_duration_text(age).text);
 }
 
-/* Looks for the reasons to give up that no job would report. */
+/* Looks for those reasons to give up that no job would report. */
 static ccomm_status_t inspect(cc_op_queue_t *queue, const cc_launch_pool_t *pool, uint64_t now)
 {
     if (pool->unbound.status != CCOMM_OK)
@@ -393,7 +414,7 @@ static ccomm_status_t inspect(cc_op_queue_t *queue, const cc_launch_pool_t *pool
     }
     if (!queue->cancelled_since)
         return CCOMM_OK;
-    /* Transfers get some time to finish, but a signal may never come. */
+    /* Transfers get some time to finish. A wait gets none, since its signal may never come. */
     bool only_waits = !queue->inflight.entry && queue->stalled_since &&
                       front_of(queue)->operation.call.opcode == CC_OP_WAIT &&
                       cc_handle_is_closing(queue->set->handle);
@@ -402,6 +423,10 @@ static ccomm_status_t inspect(cc_op_queue_t *queue, const cc_launch_pool_t *pool
     return CCOMM_OK;
 }
 
+/*
+ * Advances a queue that is not empty, and moves the entries that have ended to `ended`. Closing the
+ * last of those can let another thread free the queue. Returns whether there was progress.
+ */
 static bool queue_advance(cc_op_queue_t *queue, cc_launch_pool_t *pool, cc_list_t *ended)
 {
     bool worked = collect(queue, pool);
@@ -432,8 +457,9 @@ typedef struct engine {
     pthread_t thread;
     uint64_t working_since; /* When the thread left the lock to call the driver, or 0. */
 
-    /* The thread's own. */
-    cc_list_t queues; /* Those with entries, the longest without a flight first. */
+    /* Only the thread touches the rest. */
+    /* The queues that have entries. The one that launched longest ago is first. */
+    cc_list_t queues;
     cc_launch_pool_t pool;
 } engine_t;
 
@@ -486,7 +512,7 @@ static bool sweep(engine_t *engine)
     return worked;
 }
 
-/* With the lock. */
+/* The caller holds the engine's lock. */
 static void idle_sleep(engine_t *engine, uint64_t quiet)
 {
     uint64_t length = quiet / SLEEP_DIVISOR < LONGEST_SLEEP ? quiet / SLEEP_DIVISOR : LONGEST_SLEEP;
@@ -538,7 +564,7 @@ static ccomm_status_t start_thread(engine_t *engine)
     return status;
 }
 
-/* Operations use the context's handle, so none is left by now. */
+/* Every operation uses the context's handle, so none is left by now. */
 static void engine_close(cc_service_t *service)
 {
     engine_t *engine = CC_CONTAINER(service, engine_t, service);
@@ -610,7 +636,10 @@ static ccomm_status_t open_queue(cc_set_t *set, int index)
     return CCOMM_OK;
 }
 
-/* With the lock. The failure that operation `number` shares with those before it, or CCOMM_OK. */
+/*
+ * Gives the failure that operation `number` inherits from an earlier one, or has itself, or
+ * CCOMM_OK. The caller holds the engine's lock.
+ */
 static ccomm_status_t failure_of(cc_op_queue_t *queue, uint64_t number)
 {
     uint64_t first_overdue = atomic_load(&queue->first_overdue);
@@ -620,7 +649,7 @@ static ccomm_status_t failure_of(cc_op_queue_t *queue, uint64_t number)
     return first_failed && number >= first_failed ? cc_failure_raise(&queue->failure) : CCOMM_OK;
 }
 
-/* With the lock. */
+/* The caller holds the engine's lock. */
 static ccomm_status_t enqueue(engine_t *engine, cc_entry_t *entry, uint64_t *number)
 {
     cc_set_t *set = entry->operation.set;
@@ -674,9 +703,9 @@ ccomm_status_t cc_engine_submit(const cc_host_op_t *operation, uint64_t *number)
 }
 
 /*
- * With the lock. The thread enforces every deadline, which it cannot do while a driver call blocks
- * it. This gives the reason to stop waiting for it then, or CCOMM_OK. On a CPU, a long turn of the
- * thread is only a long copy, so just an abort counts.
+ * The engine's thread enforces every deadline, which it cannot do while a driver call blocks it.
+ * This gives the reason to stop waiting for it then, or CCOMM_OK. On a CPU rank a long turn of the
+ * thread is only a long copy, so only an abort counts. The caller holds the engine's lock.
  */
 static ccomm_status_t check_thread(const engine_t *engine, const cc_op_queue_t *queue)
 {
@@ -700,7 +729,10 @@ static ccomm_status_t check_thread(const engine_t *engine, const cc_op_queue_t *
                    rank, cc_duration_text(blocked).text);
 }
 
-/* With the lock, so that no reader sees an operation succeed that another has seen overdue. */
+/*
+ * The caller holds the engine's lock, so that no thread sees an operation succeed which another has
+ * seen to be overdue.
+ */
 static ccomm_status_t find_result(const engine_t *engine, cc_op_queue_t *queue, uint64_t number)
 {
     uint64_t finished = atomic_load(&queue->finished);

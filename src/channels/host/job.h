@@ -1,3 +1,10 @@
+/*
+ * A job is as much of a host-issued operation as one launch does. It travels whole as the kernel's
+ * parameter, so a graph that captures the launch owns its list of pages.
+ *
+ * This header also holds the code that runs a job, which kernels.cu compiles for a GPU, and
+ * launch.c for a CPU rank.
+ */
 #ifndef CC_CHANNELS_HOST_JOB_H
 #define CC_CHANNELS_HOST_JOB_H
 
@@ -21,16 +28,16 @@ typedef enum cc_opcode {
     CC_OP_SIGNAL,
     CC_OP_WAIT,
     CC_OP_FLUSH,
-    CC_OP_FAIL_FLUSH, /* Blames the port for not completing the requests before `value`. */
-    CC_OP_POISON,
+    CC_OP_FAIL_FLUSH, /* Fails the port for not completing the requests before `value`. */
+    CC_OP_POISON,     /* Poisons the channel with the status in `give_up`. */
 } cc_opcode_t;
 
-/* How a job ended. In pinned memory, and valid once `serial` is the job's. */
+/* Says how a job ended. It lies in pinned memory, and is valid once `serial` is the job's. */
 typedef struct cc_report {
     uint64_t serial;
-    uint64_t status;   /* CCOMM_PENDING if it ran out of patience. */
-    uint64_t done;     /* Of the job's `count`. */
-    uint64_t position; /* What the port's completions must reach, after a flush. */
+    uint64_t status;   /* CCOMM_PENDING if the job stalled for `spin_ns`. */
+    uint64_t done;     /* How much of the job's `count` is done. */
+    uint64_t position; /* After a flush, what the port's completions must reach. */
 } cc_report_t;
 
 typedef struct cc_job {
@@ -39,16 +46,19 @@ typedef struct cc_job {
     ccomm_ref_t local;
     uint64_t value;
     uint32_t opcode;
-    uint32_t count;  /* Pages, or requests still to post. */
+    uint32_t count;  /* How many pages, or requests, the job has. */
     uint32_t slices; /* How many teams share each page of a mapped copy. */
 
-    /* A job with a report shares its stream with other channels, and so must never block. */
+    /*
+     * The fields from here to `give_up` are for immediate operations, whose jobs have a report.
+     * Such a job shares its stream with other channels, and so must never block.
+     */
     uint32_t then_flush;
     cc_report_t *report;
     uint64_t serial;
     uint64_t spin_ns;
     uint64_t waited_ns; /* How long its operation has been stalled. */
-    uint64_t give_up;   /* A status with which to fail, in place of running out of patience. */
+    uint64_t give_up;   /* If set, a stall fails the job with this status. */
 
     ccomm_page_t pages[CC_JOB_PAGES];
 } cc_job_t;
@@ -56,7 +66,10 @@ typedef struct cc_job {
 /* Larger parameters need newer drivers, and make every launch slower. */
 CCOMM_STATIC_ASSERT(sizeof(cc_job_t) <= 4096);
 
-/* Why the job must not start. A wait may still take a signal that a lost peer had sent. */
+/*
+ * Gives the reason why the job must not start, or CCOMM_OK. A wait may still take a signal that a
+ * lost peer had sent.
+ */
 CCOMM_INLINE ccomm_status_t cc_job_check_stop(const cc_job_t *job)
 {
     const ccomm_impl_state_t *state = job->channel.state;
@@ -71,7 +84,7 @@ CCOMM_INLINE ccomm_status_t cc_job_check_stop(const cc_job_t *job)
     return (ccomm_status_t)ccomm_impl_load_relaxed(&state->host_state->port_stop);
 }
 
-/* The share of mapped pages that falls to team `first` of `teams`. */
+/* Copies the share of the mapped pages that falls to team `first` of `teams`. */
 CCOMM_INLINE void cc_job_copy(const cc_job_t *job, ccomm_team_t team, uint32_t first,
                               uint32_t teams)
 {
@@ -90,6 +103,7 @@ CCOMM_INLINE void cc_job_copy(const cc_job_t *job, ccomm_team_t team, uint32_t f
     }
 }
 
+/* Ends a job that cannot go on: either to be launched again, or with a failure. */
 CCOMM_INLINE ccomm_status_t cc_job_stall(const cc_job_t *job, uint32_t cause, uint64_t expected,
                                          uint64_t seen)
 {
@@ -98,7 +112,10 @@ CCOMM_INLINE ccomm_status_t cc_job_stall(const cc_job_t *job, uint32_t cause, ui
     return ccomm_impl_fail(job->channel.state, (ccomm_status_t)job->give_up, cause, expected, seen);
 }
 
-/* Cuts `*count` down to the requests that the ring takes without blocking, which is at least 1. */
+/*
+ * Cuts `*count` down to the number of requests that the FIFO takes without blocking. On success
+ * that is at least 1.
+ */
 CCOMM_INLINE ccomm_status_t cc_job_find_room(const cc_job_t *job, uint32_t *count)
 {
     const ccomm_impl_state_t *state = job->channel.state;
@@ -132,7 +149,7 @@ CCOMM_INLINE void cc_job_post_one(const cc_job_t *job, ccomm_port_batch_t *batch
     }
 }
 
-/* The host awaits the completion, which it can see for itself. */
+/* Posts a flush without waiting for it, since the host can see its completion for itself. */
 CCOMM_INLINE ccomm_status_t cc_job_post_flush(const cc_job_t *job, cc_report_t *result)
 {
     uint32_t count = 1;
@@ -178,7 +195,7 @@ CCOMM_INLINE ccomm_status_t cc_job_wait(const cc_job_t *job)
     return cc_job_stall(job, CCOMM_IMPL_AWAIT_SIGNAL, expected, seen);
 }
 
-/* Not the communicator's error, as a kernel's failure is, because the host was the cause. */
+/* Unlike a kernel's failure, this does not become the communicator's error: the host caused it. */
 CCOMM_INLINE ccomm_status_t cc_job_poison(ccomm_impl_state_t *state, ccomm_status_t status)
 {
     if (ccomm_impl_cas_zero(&state->poison, status) == 0)
@@ -198,7 +215,10 @@ CCOMM_INLINE ccomm_status_t cc_job_perform(const cc_job_t *job, cc_report_t *res
     ccomm_status_t status = cc_job_check_stop(job);
     if (status == CCOMM_ERR_ABORTED)
         return cc_job_poison(state, status);
-    /* A link that lost its peer is not yet the communicator's error, and a stream has no other. */
+    /*
+     * This records a fault, because a link's loss of its peer is not yet the communicator's error,
+     * and an operation on a stream has no other way to report it.
+     */
     if (status != CCOMM_OK)
         return ccomm_impl_fail(state, status, CCOMM_IMPL_AWAIT_FLUSH,
                                ccomm_impl_load_gpu(&state->head) + 1,
@@ -215,7 +235,7 @@ CCOMM_INLINE ccomm_status_t cc_job_perform(const cc_job_t *job, cc_report_t *res
     return ccomm_mem_signal(thread, job->channel);
 }
 
-/* Every job but a mapped copy. One thread runs it. */
+/* Runs any job other than a mapped copy, on one thread. */
 CCOMM_INLINE void cc_job_step(const cc_job_t *job)
 {
     cc_report_t result = {0, 0, 0, 0};

@@ -66,7 +66,10 @@ void cc_job_take_pages(cc_job_t *job, const ccomm_page_t *pages, size_t count)
         memcpy(job->pages, pages, job->count * sizeof *pages);
 }
 
-/* As many as keep each team's part of the largest page within an even share of the job. */
+/*
+ * Gives how many teams share each page: enough that a team's part of the largest page is no more
+ * than an even share of the whole job.
+ */
 static uint32_t choose_slices(const cc_job_t *job)
 {
     const uint64_t teams = (uint64_t)CC_COPY_BLOCKS * CC_COPY_BLOCK_TEAMS;
@@ -98,8 +101,9 @@ ccomm_status_t cc_launch_copies(const cc_launcher_t *launcher, cc_job_t *job,
                                 const ccomm_page_t *pages, size_t count, void *stream)
 {
     /*
-     * One thread turns a stop into poison, which is all that the copies look at. Each block's own
-     * read of pinned memory would queue behind the others', and take longer than its copy.
+     * First one thread turns a stop into poison, which is all that the copies look at. If each
+     * block read the stop word in pinned memory, the reads would queue behind each other, and take
+     * longer than the copies.
      */
     uint32_t opcode = job->opcode;
     job->opcode = CC_OP_FLUSH;

@@ -14,13 +14,16 @@ typedef struct cc_launcher {
     cc_failure_t unavailable; /* Why this GPU cannot run the kernels. */
 } cc_launcher_t;
 
-/* Loads the kernels. If they do not suit the GPU that is no error, since few programs need them. */
+/* Loads the kernels. It is no error if they do not suit the GPU, since few programs need them. */
 ccomm_status_t cc_launcher_init(cc_launcher_t *launcher, cc_device_t *device);
 
-/* These need the device entered. `stream` is the driver's own handle. */
+/* This and the next need the device to be current. `stream` is the driver's own handle. */
 ccomm_status_t cc_launch_step(const cc_launcher_t *launcher, const cc_job_t *job, void *stream);
 
-/* Takes any number of pages, which it passes through the job. The job's channel must be mapped. */
+/*
+ * Copies any number of pages, by as many launches of the job as they need. The remote region must
+ * be mapped.
+ */
 ccomm_status_t cc_launch_copies(const cc_launcher_t *launcher, cc_job_t *job,
                                 const ccomm_page_t *pages, size_t count, void *stream);
 

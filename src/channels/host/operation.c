@@ -85,7 +85,7 @@ static ccomm_status_t check_pages(const cc_host_op_t *operation)
     return cc_memory_check_alive(operation->local);
 }
 
-/* A failure that the host can already see is better told now. */
+/* Reports at once a failure that the host can already see. */
 static ccomm_status_t check_health(cc_set_t *set, int index)
 {
     const ccomm_impl_host_state_t *host_state = &set->states.host[index];
@@ -161,7 +161,10 @@ bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation)
 {
     if (!operation->local || !operation->remote->region.address)
         return false;
-    /* Any other link was forced, or chosen because stores do not reach the peer. */
+    /*
+     * A link that uses no mappings was either forced, or chosen because stores do not reach the
+     * peer.
+     */
     bool link_maps = cc_link_has(operation->set->states.identity.link, CC_LINK_USES_MAPPINGS);
     return !cc_set_is_port(operation->set) || (link_maps && operation->call.count > FEW_PAGES);
 }

@@ -1,4 +1,4 @@
-/* One host-issued operation, from the caller's arguments to something that is safe to run. */
+/* One host-issued operation: the checks of its arguments, and the choice of how it runs. */
 #ifndef CC_CHANNELS_HOST_OPERATION_H
 #define CC_CHANNELS_HOST_OPERATION_H
 
@@ -6,6 +6,7 @@
 #include "channels/set.h"
 #include "core/memory.h"
 
+/* The arguments of a ccomm_host_ or ccomm_stream_ call. */
 typedef struct cc_call {
     const char *function;
     cc_opcode_t opcode;
@@ -19,7 +20,10 @@ typedef struct cc_call {
     uint64_t value;
 } cc_call_t;
 
-/* It uses the handles of its set and regions until it is closed, so closing those waits for it. */
+/*
+ * An operation uses the handles of its set and regions until it is closed, so closing any of those
+ * waits for it.
+ */
 typedef struct cc_host_op {
     cc_call_t call;
     cc_set_t *set;
@@ -37,13 +41,13 @@ bool cc_host_op_blocks_close(const cc_host_op_t *operation);
 /* Adds to the usage of its set and regions, for kernels that may run after it is closed. */
 void cc_host_op_add_usage(const cc_host_op_t *operation, cc_usage_t usage);
 
-/* Whether it is a put or get that loads and stores do. */
+/* Whether it is a put or a get that a kernel does with its own loads and stores. */
 bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation);
 
-/* Whether it is such a copy on a port, which must then be flushed first to keep the order. */
+/* Whether it is a mapped copy on a port, which must then be flushed first to keep the order. */
 bool cc_host_op_bypasses_port(const cc_host_op_t *operation);
 
-/* Fills in all of a job but its pages. */
+/* Fills in everything of a job but its pages. */
 void cc_host_op_job(const cc_host_op_t *operation, cc_job_t *job);
 
 /* Describes the failure of an operation on the channel, with what the communicator knows of it. */

@@ -1,4 +1,8 @@
-/* The public functions of host-issued operations. */
+/*
+ * The public functions of host-issued operations. An immediate one (ccomm_host_) goes to the
+ * engine's queue for its channel. One on a stream (ccomm_stream_) is launched on that stream at
+ * once.
+ */
 #include <ccomm/device.h>
 #include <ccomm/transfer.h>
 
@@ -98,7 +102,9 @@ static ccomm_status_t queue_on_gpu(const cc_launcher_t *launcher, const cc_host_
     ccomm_status_t status = cc_device_enter(launcher->device, &saved);
     if (status != CCOMM_OK)
         return status;
-    /* Nothing tells when the last replay of a graph has run. */
+    /*
+     * The usage is never taken back, since nothing tells when the last replay of a graph has run.
+     */
     cc_host_op_add_usage(operation, CC_KERNELS_PENDING);
     status = launch_jobs(launcher, operation, stream);
     cc_device_leave(launcher->device, saved);

@@ -7,9 +7,12 @@
 #include "links/merge.h"
 
 enum {
-    /* Enough for several copy engines. More would share work queues with the application's. */
+    /*
+     * These are enough to use several copy engines. More streams would share the GPU's work queues
+     * with the application's.
+     */
     SHARED_STREAMS = 4,
-    /* What the CPU copies for one queue before the others get a turn. */
+    /* How much the CPU copies for one queue before the others get a turn. */
     CPU_BYTES_PER_TURN = 4 << 20,
 };
 
@@ -27,14 +30,17 @@ typedef struct dma_endpoint {
     int peer;
 } dma_endpoint_t;
 
-/* The stream tells of its progress by storing `posted` into the marker, when that is wanted. */
+/*
+ * When completion is wanted, the stream is given a store of `posted` into the marker. The marker
+ * thus tells how far the stream has come, with no call to the driver.
+ */
 typedef struct dma_queue {
     cc_link_queue_t base;
     cc_stream_t *stream; /* Null on the CPU. */
     bool owns_stream;
     uint64_t *marker;
     uint64_t *device_marker;
-    uint64_t marked;
+    uint64_t marked; /* The last value that the stream was told to store. */
     uint64_t next_check;
 } dma_queue_t;
 
@@ -176,7 +182,9 @@ static cc_copy_t copy_of(const cc_transfer_t *transfer)
     };
 }
 
-/* Queues the first transfer and those like it that follow, and counts them in `queued`. */
+/*
+ * Gives the stream the first transfer, and those like it that follow, and counts them in `queued`.
+ */
 static ccomm_status_t queue_run(dma_queue_t *queue, const cc_transfer_t *transfers, size_t count,
                                 size_t *queued)
 {
@@ -218,7 +226,7 @@ static inline void run_on_cpu(const cc_transfer_t *transfer, uint64_t bytes)
         memmove(remote, local, bytes);
 }
 
-/* Carries out the transfers that need no GPU, from the front, and gives what is left of `turn`. */
+/* Copies with the CPU up to the first transfer that needs a GPU. Returns what is left of `turn`. */
 static uint64_t copy_run(cc_link_queue_t *queue, const cc_transfer_t *transfers, size_t count,
                          uint64_t turn, cc_accepted_t *accepted)
 {

@@ -1,4 +1,6 @@
-/* The link for mapped memory: the GPU's copy engines, or the CPU where both ends are host memory.
+/*
+ * The link for memory that is mapped. It copies with the GPU's copy engines, or with the CPU where
+ * both ends are host memory.
  */
 #ifndef CC_LINKS_DMA_DMA_H
 #define CC_LINKS_DMA_DMA_H

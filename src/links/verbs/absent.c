@@ -1,4 +1,4 @@
-/* Stands in for the link in a build without rdma-core's headers. */
+/* Stands in for the verbs link in a build without rdma-core's headers. */
 #include "links/verbs/verbs.h"
 
 static ccomm_status_t refuse(const cc_link_params_t *params, cc_link_t **link)

@@ -9,7 +9,10 @@
 
 #include "base/status.h"
 
-/* X(member, symbol, version). Most have an older twin, IBVERBS_1.0, with other struct layouts. */
+/*
+ * Each entry is X(member, symbol, version). The version matters, because most symbols also exist as
+ * IBVERBS_1.0, with other layouts of the structs.
+ */
 #define CC_VERBS_CALLS(X)                            \
     X(get_device_list, ibv_get_device_list, "1.1")   \
     X(free_device_list, ibv_free_device_list, "1.1") \
@@ -44,7 +47,10 @@ extern cc_verbs_library_t cc_verbs;
 
 ccomm_status_t cc_verbs_load(void);
 
-/* For a call that pins memory and has set errno. Names the memlock limit if that may be why. */
+/*
+ * Describes the failure of a call that pins memory and has set errno. It names the memlock limit if
+ * that may be the cause.
+ */
 ccomm_status_t cc_verbs_fail_pinning(const char *nic, const char *action, size_t bytes);
 
 #endif

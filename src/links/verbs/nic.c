@@ -1,3 +1,8 @@
+/*
+ * The choice of a NIC. It looks at every port that CCOMM_VERBS_DEVICE allows, and picks the best
+ * GID of each. Ports are then ranked by whether they have a routable address, by their nearness to
+ * the GPU, by their rate, and last by their type.
+ */
 #include "links/verbs/nic.h"
 
 #include <arpa/inet.h>
@@ -34,7 +39,7 @@ typedef struct candidate {
     cc_nic_t nic;
 } candidate_t;
 
-/* The best ports so far, and why others were passed over. */
+/* The best ports found so far, and the reasons why others were passed over. */
 typedef struct survey {
     const cc_link_params_t *params;
     struct ibv_device **devices;
@@ -44,7 +49,7 @@ typedef struct survey {
     size_t count;
     candidate_t equals[MOST_EQUALS];
     char reasons[CC_MESSAGE_BYTES / 2];
-    int missed_nearness; /* Of the nearest unusable port, or INT_MAX if one was named. */
+    int missed_nearness; /* That of the nearest unusable port, or INT_MAX if the user named one. */
     char why_missed[CC_MESSAGE_BYTES];
 } survey_t;
 
@@ -106,7 +111,10 @@ static ccomm_status_t list_devices(struct ibv_device ***listed)
                                           "`ibv_devices`; a container needs /dev/infiniband)");
 }
 
-/* A device that cannot be asked may have the port. The choice of a NIC says why it is unusable. */
+/*
+ * A device that cannot be queried is assumed to have the port. Choosing a NIC later says why it is
+ * unusable.
+ */
 static bool may_have_port(struct ibv_device *device, int port)
 {
     struct ibv_context *context = port > 1 ? cc_verbs.open_device(device) : NULL;
@@ -241,7 +249,7 @@ static void name_port(const survey_t *survey, cc_nic_t *nic, uint64_t rate)
         survey->visit(survey->visit_data, &port);
 }
 
-/* In units of 0.5 Gb/s. Both fields are one bit of a mask. */
+/* Gives the rate in units of 0.5 Gb/s. The port's width and speed are each one bit of a mask. */
 static uint64_t port_rate(const struct ibv_port_attr *port)
 {
     static const uint16_t lanes[8] = {1, 4, 8, 12, 2};
@@ -275,7 +283,10 @@ static bool is_named(const cc_settings_t *settings, const char *device, int port
     return false;
 }
 
-/* Keeps this thread's error text for the unusable port that is missed the most. */
+/*
+ * Keeps this thread's error text for the unusable port that is missed the most: one that the user
+ * named, or else the one nearest to the GPU.
+ */
 static void note_unusable(survey_t *survey, const struct ibv_device *device, int port)
 {
     int near = is_named(survey->params->settings, device->name, port)
@@ -299,7 +310,10 @@ static ccomm_status_t examine_port(const survey_t *survey, cc_nic_t *nic, uint64
     if (port.state != IBV_PORT_ACTIVE)
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "%s port %d is not active", device, nic->port);
     gid_grade_t grade = choose_gid(nic, &port, params->settings->verbs_gid_index);
-    /* An index that was meant for RoCE must not cost an InfiniBand port, where NCCL ignores it. */
+    /*
+     * A GID index that was meant for RoCE must not rule out an InfiniBand port. NCCL ignores it
+     * there too.
+     */
     if (grade == GID_ABSENT && port.link_layer == IBV_LINK_LAYER_INFINIBAND)
         grade = choose_gid(nic, &port, -1);
     if (grade == GID_ABSENT && params->settings->verbs_gid_index >= 0)
@@ -314,7 +328,7 @@ static ccomm_status_t examine_port(const survey_t *survey, cc_nic_t *nic, uint64
     nic->address.needs_global_route = !infiniband || (port.flags & IBV_QPF_GRH_REQUIRED);
     nic->address.mtu = port.active_mtu;
     nic->address.largest_message = at_most(port.max_msg_sz, LARGEST_MESSAGE);
-    /* A port without an address of its own is seldom the one that was meant, however near. */
+    /* A port without a routable address is seldom the one that was meant, however near it is. */
     *merit = (uint64_t)(grade >= GID_IPV6) << 48 |
              (uint64_t)nearness(params, nic->context->device) << 32 | port_rate(&port) << 8 |
              (uint64_t)infiniband << 4 | grade;
@@ -414,7 +428,10 @@ static ccomm_status_t open_best(survey_t *survey, int rank, cc_nic_t *nic)
     if (survey->count == 0)
         return cc_fail(CCOMM_ERR_UNSUPPORTED, "no RDMA port is usable (see `ibv_devinfo -v`)%s",
                        survey->reasons);
-    /* The library's order can differ between hosts, whose like ranks should share a rail. */
+    /*
+     * libibverbs can list devices in another order on each host. They are sorted so that
+     * corresponding ranks of different hosts share a rail.
+     */
     qsort(survey->equals, survey->count, sizeof *survey->equals, by_name);
     const candidate_t *chosen = &survey->equals[(size_t)rank % survey->count];
     /* Many hosts have ports without a cable, which matter only if they would have been better. */

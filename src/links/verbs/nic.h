@@ -1,4 +1,4 @@
-/* The one port of one RDMA device that a context uses. */
+/* Chooses and opens the one port, of one RDMA device, that a context uses. */
 #ifndef CC_LINKS_VERBS_NIC_H
 #define CC_LINKS_VERBS_NIC_H
 
@@ -15,7 +15,7 @@ typedef struct cc_nic_address {
     uint32_t needs_global_route;
     uint32_t mtu; /* An ibv_mtu. */
     uint32_t largest_message;
-    uint32_t reads_served; /* At once, on a queue pair. */
+    uint32_t reads_served; /* How many RDMA reads a queue pair can answer at once. */
 } cc_nic_address_t;
 
 typedef struct cc_nic {
@@ -25,7 +25,7 @@ typedef struct cc_nic {
     struct ibv_pd *pd;
     uint8_t port;
     uint8_t gid_index;
-    uint32_t reads_issued; /* At once, on a queue pair. */
+    uint32_t reads_issued; /* How many RDMA reads a queue pair can have outstanding. */
     uint32_t deepest_queue;
     cc_nic_address_t address;
 } cc_nic_t;
@@ -34,14 +34,17 @@ typedef struct cc_nic {
 ccomm_status_t cc_nic_check_settings(const cc_settings_t *settings, const cc_logger_t *logger);
 bool cc_nic_is_present(const cc_settings_t *settings);
 
-/* Opens the best port for the device. `rank` decides among equals. `visit` may be null. */
+/*
+ * Opens the best port for the context's device. `rank` decides among equally good ones. `visit`,
+ * which may be null, is called for each port that is considered.
+ */
 ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_port_fn *visit,
                            void *data, cc_nic_t *nic);
 void cc_nic_close(cc_nic_t *nic);
 
 void cc_write_nic_address(cc_writer_t *writer, const cc_nic_address_t *address);
 
-/* The reader fails on values that no port has. */
+/* It marks the reader as failed if it finds values that no port can have. */
 cc_nic_address_t cc_read_nic_address(cc_reader_t *reader);
 
 #endif

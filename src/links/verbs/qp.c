@@ -10,10 +10,10 @@ enum {
     PSN_MASK = 0xffffff,
     HOP_LIMIT = 255,
     COMPLETIONS_PER_POLL = 16,
-    REQUEST_BYTES = 128, /* Roughly, for messages. */
+    REQUEST_BYTES = 128, /* A rough size, which only error messages use. */
 };
 
-/* No attribute tells how much a device can inline: it only refuses too much. */
+/* No attribute tells how much a device can inline. It only refuses a request for too much. */
 static bool create_qp_handle(cc_qp_t *qp, uint32_t inline_bytes)
 {
     struct ibv_qp_init_attr wanted = {
@@ -34,7 +34,10 @@ static bool create_qp_handle(cc_qp_t *qp, uint32_t inline_bytes)
 static ccomm_status_t init_qp(cc_qp_t *qp)
 {
     const cc_nic_t *nic = qp->nic;
-    /* After a failure every request completes, whether it asked to or not. */
+    /*
+     * The queue has room for every request, because after a failure all of them complete, signalled
+     * or not.
+     */
     qp->cq = cc_verbs.create_cq(nic->context, (int)qp->depth, NULL, NULL, 0);
     if (!qp->cq ||
         !(create_qp_handle(qp, USUAL_INLINE_BYTES) || create_qp_handle(qp, sizeof(uint64_t))))
@@ -52,7 +55,7 @@ static ccomm_status_t init_qp(cc_qp_t *qp)
     if (errno)
         return cc_fail_errno("%s cannot start a queue pair", nic->address.name);
 
-    /* Random, so that packets for an earlier owner of the same number are out of sequence. */
+    /* The PSN is random, so that packets for an earlier QP with this number are out of sequence. */
     ccomm_status_t status = cc_random(&qp->address.psn, sizeof qp->address.psn);
     qp->address.psn &= PSN_MASK;
     qp->address.qpn = qp->handle->qp_num;

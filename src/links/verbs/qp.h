@@ -1,6 +1,6 @@
 /*
- * A reliable queue pair with a completion queue of its own. Work goes in as chains, of which only
- * the last request asks for a completion.
+ * A reliably connected queue pair (QP), with a completion queue of its own. Work requests are
+ * posted as chains, in each of which only the last request asks for a completion.
  */
 #ifndef CC_LINKS_VERBS_QP_H
 #define CC_LINKS_VERBS_QP_H
@@ -8,14 +8,14 @@
 #include "base/list.h"
 #include "links/verbs/nic.h"
 
-/* A request's wr_id says what its refusal by the peer would mean. */
+/* A work request's wr_id says whose memory it names, and so what the peer's refusal would mean. */
 enum {
     CC_NAMES_USER_MEMORY,
-    CC_NAMES_CHANNEL_MEMORY, /* Which the peer keeps until its communicator ends. */
+    CC_NAMES_CHANNEL_MEMORY, /* The peer keeps such memory until its communicator ends. */
 };
 
 typedef struct cc_qp_address {
-    uint32_t qpn; /* Never 0, which is a management queue pair's. */
+    uint32_t qpn; /* Never 0, which is the number of a management queue pair. */
     uint32_t psn;
 } cc_qp_address_t;
 
@@ -27,10 +27,10 @@ typedef struct cc_chain {
 typedef struct cc_qp {
     struct ibv_qp *handle;
     struct ibv_cq *cq;
-    uint32_t room; /* For requests. */
+    uint32_t room; /* How many more work requests it can take. */
     uint32_t inline_bytes;
-    uint32_t users;
-    enum ibv_wc_status failure; /* The first. It stops the queue for good. */
+    uint32_t users;             /* How many queues share it. */
+    enum ibv_wc_status failure; /* The first failure, which stops the queue pair for good. */
     bool failed_on_channel_memory;
     const cc_nic_t *nic;
     const cc_nic_address_t *peer;
@@ -44,23 +44,23 @@ typedef struct cc_qp {
 
 ccomm_status_t cc_qp_create(const cc_nic_t *nic, uint32_t depth, cc_qp_t **created);
 
-/* Abandons what is unfinished. Takes null. */
+/* Abandons any unfinished work. Ignores null. */
 void cc_qp_destroy(cc_qp_t *qp);
 
-/* `peer` outlives the queue. Work may be posted once both ends have connected. */
+/* `peer` must outlive the queue pair. Work may be posted once both ends have connected. */
 ccomm_status_t cc_qp_connect(cc_qp_t *qp, const cc_nic_address_t *peer, cc_qp_address_t name);
 
-/* `requests` is an array of `length`, for which there is room. This links them. */
+/* Links an array of `length` requests into a chain, and posts it. There must be room for them. */
 ccomm_status_t cc_qp_post(cc_qp_t *qp, struct ibv_send_wr *requests, uint32_t length,
                           uint64_t *completed);
 
 /* Counts finished chains, or sets `failure`. */
 void cc_qp_poll(cc_qp_t *qp);
 
-/* Describes `failure`, which is set. */
+/* Turns `failure`, which must be set, into a status and an error text. */
 ccomm_status_t cc_qp_explain(const cc_qp_t *qp);
 
-/* Unfinished chains no longer touch that count. */
+/* Keeps unfinished chains from adding to the count `completed`, which is about to be freed. */
 void cc_qp_disown(cc_qp_t *qp, const uint64_t *completed);
 
 void cc_write_qp_address(cc_writer_t *writer, cc_qp_address_t name);

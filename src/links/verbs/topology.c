@@ -19,7 +19,7 @@ static long numa_node(const char *device)
     return node;
 }
 
-/* A path goes down the tree: /sys/devices/pci0000:00/0000:00:01.0/0000:01:00.0 */
+/* A sysfs path goes down the PCI tree, as in /sys/devices/pci0000:00/0000:00:01.0/0000:01:00.0. */
 static int common_bridges(const char *first, const char *second)
 {
     const char *root = strstr(first, "/pci");

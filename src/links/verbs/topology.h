@@ -1,3 +1,4 @@
+/* What can be known about NICs without libibverbs, so that a build without it has this too. */
 #ifndef CC_LINKS_VERBS_TOPOLOGY_H
 #define CC_LINKS_VERBS_TOPOLOGY_H
 
@@ -7,7 +8,7 @@ enum {
     CC_NIC_NAME_BYTES = 176
 };
 
-/* The texts last for the visit. */
+/* Describes one port of a NIC. Its texts are valid only during the call that receives it. */
 typedef struct cc_nic_port {
     const char *device;
     int port;            /* 0 if the whole device was passed over. */
@@ -21,8 +22,8 @@ typedef struct cc_nic_port {
 typedef void cc_nic_port_fn(void *data, const cc_nic_port_t *port);
 
 /*
- * How near two devices are, given their sysfs folders. Each PCI bridge above both counts for more
- * than a common NUMA node. 0 if they share neither, or if one is unknown.
+ * Gives how near two devices are, from their sysfs folders. Each PCI bridge above both counts for
+ * more than a common NUMA node. It is 0 if they share neither, or if one is unknown.
  */
 int cc_pci_nearness(const char *first, const char *second);
 

@@ -1,3 +1,15 @@
+/*
+ * The verbs link. In order, this file registers memory, gives queues their queue pairs, turns
+ * transfers into work requests, and opens the link and its endpoints.
+ *
+ * Any failed request ends a queue pair, and only destroying one abandons its work. So queues share
+ * a queue pair only within their set of ports, which closes as one.
+ *
+ * A queue pair keeps writes in order as far as the peer's NIC. That leaves two things to do before
+ * a value, such as a signal: wait for earlier reads, and flush earlier writes that the peer's PCIe
+ * or GPU could let the value overtake. Under adaptive routing even the NIC places writes as they
+ * come, so there a value is not posted until all before it has completed.
+ */
 #include "links/verbs/verbs.h"
 
 #include <stdio.h>
@@ -13,20 +25,29 @@ enum {
     PROBE_DEPTH = 1,
 };
 
-/* The NIC's retries end a probe sooner, unless CCOMM_VERBS_ACK_TIMEOUT is high. */
+/*
+ * Each endpoint is probed with one write. The NIC's retries end a probe sooner than this, unless
+ * CCOMM_VERBS_ACK_TIMEOUT is high.
+ */
 #define PROBE_TIMEOUT (10 * CC_SECOND)
 
-/* The keys are local ones for this context's memory, and remote ones for a peer's. */
+/*
+ * A memory region as a NIC names it. The keys are lkeys for this context's memory, and rkeys for a
+ * peer's.
+ */
 typedef struct cc_verbs_mr {
     uint64_t address;
-    uint32_t ordered_key; /* Never has relaxed PCIe ordering. */
-    uint32_t bulk_key;    /* May have it. */
+    uint32_t ordered_key; /* This key never has relaxed PCIe ordering. */
+    uint32_t bulk_key;    /* This one may, and serves plain puts. */
     bool holds_signals;
     struct ibv_mr *ordered; /* Null for a peer's memory. */
-    struct ibv_mr *relaxed; /* Usually null. */
+    struct ibv_mr *relaxed; /* Null without CCOMM_VERBS_RELAXED_ORDERING. */
 } cc_verbs_mr_t;
 
-/* PCIe orders a NIC's writes only if they go the same way. Indexed by cc_region_t.on_gpu. */
+/*
+ * PCIe keeps a NIC's writes in order only if they take the same path. The value of
+ * cc_region_t.on_gpu gives a region's path.
+ */
 typedef enum cc_path {
     CC_PATH_HOST,
     CC_PATH_GPU,
@@ -34,8 +55,9 @@ typedef enum cc_path {
 } cc_path_t;
 
 /*
- * Memory at the end of a path, whose contents never matter. Reading it pushes earlier writes down
- * that path. The written region would not do for that, as its owner may have closed it by then.
+ * Memory at the end of a path, whose contents never matter. An RDMA read of it pushes earlier
+ * writes down that path. A read of the written region itself would not do, as its owner may have
+ * closed it by then.
  */
 typedef struct cc_flush_buffer {
     cc_buffer_t *buffer;
@@ -55,24 +77,28 @@ typedef struct cc_verbs_endpoint {
     uint32_t largest_message;              /* A multiple of 8. */
     bool fabric_reorders;                  /* A write can overtake another on the way. */
     bool peer_orders[CC_PATHS];            /* Writes on the path become visible in order. */
-    cc_verbs_mr_t flush_buffers[CC_PATHS]; /* The peer's. */
-    cc_nic_address_t address;              /* The peer's. */
+    cc_verbs_mr_t flush_buffers[CC_PATHS]; /* The peer's, for each path. */
+    cc_nic_address_t address;              /* The address of the peer's NIC. */
     cc_qp_t *probe;
     uint64_t probe_deadline; /* 0 until the probe is posted. */
     uint64_t probes_completed;
-    cc_list_t closed_qps; /* Queues of closed queues, oldest first. */
+    cc_list_t closed_qps; /* The queue pairs of closed queues, oldest first. */
     size_t closed_qp_count;
 } cc_verbs_endpoint_t;
 
-/* Its counts are of work requests. */
+/* This queue's counts are of work requests. */
 typedef struct cc_verbs_queue {
     cc_link_queue_t base;
     cc_qp_t *qp;
-    struct cc_verbs_queue *first_of_set; /* Only until it has connected. */
-    uint64_t last_read;                  /* `posted` just after it. */
-    uint64_t last_fence;
-    uint64_t reported;            /* `completed` at the last poll. */
-    uint64_t unflushed[CC_PATHS]; /* 0, the address of the only word written, or all ones. */
+    struct cc_verbs_queue *first_of_set; /* Valid only until the queue has connected. */
+    uint64_t last_read;                  /* The value of `posted` just after the last RDMA read. */
+    uint64_t last_fence;                 /* The value of `last_read` at the last fence. */
+    uint64_t reported;                   /* The value of `completed` at the last poll. */
+    /*
+     * What was written on each path since its last flush: 0 for nothing, the address of the only
+     * word, or MANY_WORDS.
+     */
+    uint64_t unflushed[CC_PATHS];
 } cc_verbs_queue_t;
 
 static inline cc_verbs_link_t *cc_verbs_link_of(const cc_verbs_endpoint_t *endpoint)
@@ -114,7 +140,7 @@ static ccomm_status_t register_dmabuf(const cc_nic_t *nic, const cc_region_t *re
         cc_buffer_export_dmabuf(region->buffer, region->address - offset, bytes, &fd);
     if (status != CCOMM_OK)
         return status;
-    /* The descriptor covers whole pages, but the keys open the region alone. */
+    /* The descriptor covers whole pages, but the keys give access to the region alone. */
     *mr = cc_verbs.reg_dmabuf_mr(nic->pd, offset, region->bytes, (uintptr_t)region->address, fd,
                                  access);
     if (!*mr)
@@ -159,7 +185,9 @@ static ccomm_status_t mr_register(const cc_nic_t *nic, const cc_region_t *region
     if (status != CCOMM_OK)
         return status;
 
-    /* Any word of a user's region can be a flag, so relaxed ordering takes a second key. */
+    /*
+     * Any word of a user's region can be a flag, so relaxed ordering needs a second registration.
+     */
     struct ibv_mr *relaxed = NULL;
     if (nic->settings->verbs_relaxed_ordering && !region->holds_signals &&
         register_with(nic, region, ACCESS | IBV_ACCESS_RELAXED_ORDERING, &relaxed) != CCOMM_OK)
@@ -179,6 +207,7 @@ static ccomm_status_t mr_register(const cc_nic_t *nic, const cc_region_t *region
     return CCOMM_OK;
 }
 
+/* Once this returns, the NIC no longer touches the memory. */
 static void mr_deregister(cc_verbs_mr_t *memory)
 {
     if (memory->relaxed)
@@ -267,7 +296,10 @@ static void limit_closed_qps(cc_verbs_endpoint_t *endpoint, size_t most)
         cc_qp_destroy(CC_CONTAINER(cc_list_take(&endpoint->closed_qps), cc_qp_t, node));
 }
 
-/* An idle queue stays a while, so that the peer's last credits need not run out of retries. */
+/*
+ * An idle queue pair is kept for a while, so that the peer's last credits can still land, and do
+ * not run out of retries.
+ */
 static void defer_destroy_qp(cc_verbs_endpoint_t *endpoint, cc_qp_t *qp)
 {
     if (!qp->peer || qp->failure || qp->room != qp->depth) {
@@ -291,16 +323,18 @@ static cc_usage_t verbs_queue_close(cc_link_queue_t *base)
 
 enum {
     LONGEST_CHAIN = 32,
-    MOST_FLUSHES = CC_PATHS + 1, /* That can follow a chain's last transfer, or lead to it. */
+    /* The most flushes that a chain's last transfer can bring with it. */
+    MOST_FLUSHES = CC_PATHS + 1,
 };
 
 #define MANY_WORDS UINT64_MAX
 
+/* A chain of work requests that is being built. */
 typedef struct chain_builder {
     cc_verbs_queue_t *queue;
     const cc_verbs_endpoint_t *endpoint;
     uint32_t length;
-    struct ibv_sge last_gpu_get; /* Where it lands. Empty if the chain has none. */
+    struct ibv_sge last_gpu_get; /* The target of its last get into GPU memory, or empty. */
     struct ibv_send_wr requests[LONGEST_CHAIN + MOST_FLUSHES];
     struct ibv_sge sges[LONGEST_CHAIN + MOST_FLUSHES];
 } chain_builder_t;
@@ -341,8 +375,9 @@ static void add_flushing_read(chain_builder_t *chain, cc_path_t path)
 }
 
 /*
- * A completion goes to host memory, so it could overtake what gets bring to the GPU. To send one of
- * their bytes back, the NIC has to read the GPU, which pushes all of them home.
+ * A completion is written to host memory, so it could overtake the data that gets bring to the GPU.
+ * This sends one byte of that data back. For that the NIC has to read the GPU, which pushes all its
+ * earlier writes there.
  */
 static void add_flushing_write(chain_builder_t *chain)
 {
@@ -400,7 +435,7 @@ static void add_copy(chain_builder_t *chain, const cc_transfer_t *transfer, uint
     struct ibv_send_wr *request = add_request(chain, IBV_WR_RDMA_WRITE, local, address,
                                               packets ? remote->ordered_key : remote->bulk_key);
     request->wr_id = packets ? CC_NAMES_CHANNEL_MEMORY : CC_NAMES_USER_MEMORY;
-    /* Inline data is copied now, which would be too early if a read has yet to bring it. */
+    /* Inline data is copied at posting, which would be too early if a read has yet to bring it. */
     if (bytes <= queue->qp->inline_bytes && !transfer->local->on_gpu &&
         queue->last_read <= queue->base.completed)
         request->send_flags = IBV_SEND_INLINE;
@@ -414,7 +449,7 @@ static bool must_hold_value(const chain_builder_t *chain)
            (chain->length > 0 || queue->completed != queue->posted);
 }
 
-/* Drafts `length` requests if there is that much to do, and any flushes that they need. */
+/* Adds up to `length` requests to the chain, and any flushes that they need on top of those. */
 static void fill(chain_builder_t *chain, uint32_t length, const cc_transfer_t *transfers,
                  size_t count, cc_accepted_t *accepted)
 {
@@ -440,7 +475,9 @@ static void fill(chain_builder_t *chain, uint32_t length, const cc_transfer_t *t
     *accepted = (cc_accepted_t){next, taken};
 }
 
-/* A queue that shares its queue holds no more of it than it leaves free, so none starves another.
+/*
+ * A queue that shares its queue pair holds no more of it than it leaves free, so that no queue
+ * starves another.
  */
 static uint32_t available_requests(const cc_verbs_queue_t *queue)
 {
@@ -482,7 +519,7 @@ static ccomm_status_t verbs_poll(cc_link_queue_t *base)
 {
     cc_verbs_queue_t *queue = (cc_verbs_queue_t *)base;
     cc_qp_poll(queue->qp);
-    /* What finished before a failure is told first, so that a flush of it succeeds. */
+    /* Work that finished before a failure is reported first, so that a flush of it succeeds. */
     bool advanced = queue->reported != base->completed;
     queue->reported = base->completed;
     return queue->qp->failure && !advanced ? cc_qp_explain(queue->qp) : CCOMM_OK;
@@ -630,7 +667,10 @@ static ccomm_status_t verbs_endpoint_open(cc_link_t *base, const cc_endpoint_par
     return CCOMM_OK;
 }
 
-/* The verbs API does not tell. An InfiniBand subnet manager can turn it on for every host. */
+/*
+ * The verbs API does not say whether a fabric routes adaptively. An InfiniBand subnet manager can
+ * turn that on for every host, so it is assumed there.
+ */
 static bool may_route_adaptively(const cc_nic_t *nic)
 {
     int64_t setting = nic->settings->verbs_adaptive_routing;
@@ -659,7 +699,9 @@ static ccomm_status_t verbs_endpoint_connect(cc_endpoint_t *base, cc_reader_t *o
     return cc_qp_connect(endpoint->probe, theirs, probe);
 }
 
-/* It fills a packet, so a switch with too small an MTU shows now and not in a kernel. */
+/*
+ * The probe fills a packet, so that a switch with too small an MTU shows now, and not in a kernel.
+ */
 static ccomm_status_t post_probe(cc_verbs_endpoint_t *endpoint)
 {
     const cc_verbs_mr_t *source = &cc_verbs_link_of(endpoint)->flush_buffers[CC_PATH_HOST].memory;

@@ -1,3 +1,4 @@
+/* The link that transfers by RDMA, over reliable connections on InfiniBand or RoCE. */
 #ifndef CC_LINKS_VERBS_VERBS_H
 #define CC_LINKS_VERBS_VERBS_H
 
@@ -6,7 +7,7 @@
 
 extern const cc_link_ops_t cc_verbs_link;
 
-/* What the link would do for a rank. */
+/* What the link would choose for a rank. */
 typedef struct cc_verbs_preview {
     char nic[CC_NIC_NAME_BYTES];
     cc_failure_t registration;
