@@ -10,7 +10,7 @@ int main(int argc, char **argv)
         return ranks_main(argc - 1, argv + 1, (const rank_test_t *[]){fake_driver_tests, NULL});
     }
     static const rank_test_t *const lists[] = {
-        handle_tests, argument_tests, setting_tests,  meeting_tests,
+        handle_tests, argument_tests, setting_tests,  rendezvous_tests,
         memory_tests, setup_tests,    lifetime_tests, NULL,
     };
     return ranks_main(argc, argv, lists);

@@ -110,7 +110,7 @@ static void peer_that_dies_during_a_batch_is_named(rank_t *rank)
     check_fails(ccomm_setup_finish(setup), CCOMM_ERR_PEER_LOST, "rank 1");
 }
 
-const rank_test_t meeting_tests[] = {
+const rank_test_t rendezvous_tests[] = {
     {RANK_TEST(missing_rank_is_named), .flags = RANKS_NO_COMM},
     {RANK_TEST(duplicated_rank_is_named), .flags = RANKS_NO_COMM},
     {RANK_TEST(disagreement_on_the_size_is_named), .flags = RANKS_NO_COMM},
