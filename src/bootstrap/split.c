@@ -851,6 +851,7 @@ static void take_requests(cc_split_server_t *server)
 /* Finds a split by its number, or with 0 the oldest shrink. Shrinks run one at a time. */
 static split_op_t *find_op(const cc_split_server_t *server, uint32_t split)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a freed operation has left the list. */
     CC_LIST_EACH (node, &server->ops) {
         split_op_t *op = CC_CONTAINER(node, split_op_t, node);
         if (op->request->args.split == split)
@@ -930,6 +931,7 @@ static bool step_ops(cc_split_server_t *server, const cc_poller_t *poller)
 {
     bool any_ended = false;
     bool shrinking = false;
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a freed operation has left the list. */
     CC_LIST_EACH (node, &server->ops) {
         split_op_t *op = CC_CONTAINER(node, split_op_t, node);
         bool is_shrink = op->request->args.split == 0;
