@@ -21,7 +21,7 @@ constexpr uint32_t TUNING_PLACES = 6;
 constexpr uint32_t CHECKED_ROUNDS = 8;
 constexpr uint32_t CHECKER_THREADS = 256;
 
-struct meeting_t {
+struct shared_page_t {
     std::atomic<uint32_t> arrivals;
     std::atomic<bool> failed;
     char message[1024];
@@ -42,9 +42,9 @@ struct case_t {
     const char *unit;
 };
 
-meeting_t *meeting;
+shared_page_t *shared_page;
 int rank;
-uint32_t meetings;
+uint32_t barriers;
 uint32_t messages;
 uint64_t trials;
 cudaStream_t stream;
@@ -53,12 +53,12 @@ cudaEvent_t ended;
 peers_report_t *report;
 uint32_t *finished_blocks;
 
-void meet()
+void barrier()
 {
-    meetings++;
-    meeting->arrivals++;
-    while (meeting->arrivals < 2 * meetings)
-        if (meeting->failed)
+    barriers++;
+    shared_page->arrivals++;
+    while (shared_page->arrivals < 2 * barriers)
+        if (shared_page->failed)
             _exit(EXIT_FAILURE);
 }
 
@@ -108,7 +108,7 @@ double run_trial(const case_t &what, const entry_t &entry, uint32_t place, bool 
                                      (int)candidate.shared_bytes));
     visit(job, job.key + rank, true);
 
-    meet();
+    barrier();
     peers_check(cudaEventRecord(started, stream));
     peers_check(cudaLaunchKernel(kernel, listens ? 1 : entry.blocks, listens ? 1 : entry.threads,
                                  arguments, candidate.shared_bytes, stream));
@@ -117,7 +117,7 @@ double run_trial(const case_t &what, const entry_t &entry, uint32_t place, bool 
     while (cudaEventQuery(ended) == cudaErrorNotReady)
         usleep(100);
     peers_check(cudaStreamSynchronize(stream));
-    meet();
+    barrier();
 
     if (!checked)
         visit(job, job.key, false);
@@ -229,11 +229,11 @@ std::string name_grid(uint32_t blocks, uint32_t threads)
 
 int peers_start()
 {
-    void *page =
-        mmap(nullptr, sizeof *meeting, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    void *page = mmap(nullptr, sizeof *shared_page, PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (page == MAP_FAILED)
         peers_fail("mmap", strerror(errno));
-    meeting = new (page) meeting_t();
+    shared_page = new (page) shared_page_t();
     pid_t child = fork();
     if (child < 0)
         peers_fail("fork", strerror(errno));
@@ -253,7 +253,7 @@ int peers_start()
 
 void peers_finish()
 {
-    meet();
+    barrier();
     int status = 0;
     if (rank == 0)
         wait(&status);
@@ -263,8 +263,8 @@ void peers_finish()
 void peers_fail(const std::string &what, const char *why)
 {
     fprintf(stderr, "rank %d: %s: %s\n", rank, what.c_str(), why);
-    if (meeting)
-        meeting->failed = true;
+    if (shared_page)
+        shared_page->failed = true;
     _exit(EXIT_FAILURE);
 }
 
@@ -276,13 +276,13 @@ void peers_check(cudaError_t status)
 
 void peers_broadcast(void *data, size_t bytes)
 {
-    if (bytes > sizeof meeting->message)
-        peers_fail("a broadcast", "it is larger than meeting_t's message");
+    if (bytes > sizeof shared_page->message)
+        peers_fail("a broadcast", "it is larger than shared_page_t's message");
     if (rank == 0)
-        memcpy(meeting->message, data, bytes);
-    meet();
-    memcpy(data, meeting->message, bytes);
-    meet();
+        memcpy(shared_page->message, data, bytes);
+    barrier();
+    memcpy(data, shared_page->message, bytes);
+    barrier();
 }
 
 void peers_measure_signal(const char *benchmark, const char *variant,
