@@ -1,4 +1,4 @@
-/* Encodings that other processes rely on: words, sections, addresses and proofs. */
+/* Encodings that other processes rely on: words, sections, addresses and keyed hashes. */
 #include <fcntl.h>
 #include <sys/eventfd.h>
 #include <unistd.h>

@@ -8,7 +8,7 @@ enum {
     ATTACH_GLOBAL = 1
 };
 
-/* For the calls that the library has no use for. */
+/* Finds the driver's calls that the library itself does not load. */
 static void look_up(const char *symbol, void *function)
 {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);

@@ -1,4 +1,6 @@
-/* The sizes and offsets of the driver's types, by whichever declarations came before this. */
+/*
+ * The sizes and offsets of the driver's types, as whichever header came before this declares them.
+ */
 #ifndef TESTS_DEVICE_DRIVER_LAYOUTS_H
 #define TESTS_DEVICE_DRIVER_LAYOUTS_H
 
@@ -32,7 +34,7 @@ typedef struct layout {
         FIELD(CUDA_MEMCPY2D, dstDevice), FIELD(CUDA_MEMCPY2D, dstPitch),                         \
         FIELD(CUDA_MEMCPY2D, WidthInBytes), FIELD(CUDA_MEMCPY2D, Height)
 
-/* By the library's declarations, which cannot share a file with cuda.h. */
+/* The same from the library's declarations, which cannot share a file with cuda.h. */
 extern const layout_t own_layouts[];
 
 #endif

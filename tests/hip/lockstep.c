@@ -1,6 +1,6 @@
 /*
  * The port code that AMD's GPUs get, on a real port. CPU threads play the lanes of a wavefront:
- * none starts a call until all have ended the last, and together they overfill the ring.
+ * none starts a call until all have ended the last, and together they overfill the request FIFO.
  */
 #include "hip/lockstep.h"
 

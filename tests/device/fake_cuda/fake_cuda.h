@@ -19,7 +19,7 @@ enum {
     FAKE_CUDA_MAX_GPUS = 8
 };
 
-/* What the device's address of pinned memory has, and no address of the CPU's does. */
+/* The device's address of pinned memory has this bit, which no address of the CPU's has. */
 #define FAKE_CUDA_PIN_BIT ((uintptr_t)1 << 62)
 
 /* For CPU code that stands in for a kernel. It leaves any other address as it is. */
@@ -53,8 +53,8 @@ typedef struct fake_cuda {
     /* Counts, which a test may reset, except the first. */
     atomic_int live_objects; /* Context references, streams, handles, addresses, mappings, pins. */
     atomic_int contexts_created[FAKE_CUDA_MAX_GPUS];
-    atomic_int blocking_calls;   /* Those that would wait for running kernels. */
-    atomic_int capture_breakers; /* Those that would invalidate another thread's graph capture. */
+    atomic_int blocking_calls;   /* Calls that would wait for running kernels. */
+    atomic_int capture_breakers; /* Calls that would invalidate another thread's graph capture. */
     atomic_int rdma_capable_chunks;
     atomic_int sync_memops;
     atomic_int blocked_copies; /* Those that are held now. */

@@ -22,7 +22,10 @@ static inline bool is_on_fake_gpu(void)
     return found;
 }
 
-/* Gives a handle for the CPU, and rewrites its state to match. Any other GPU's stays as it is. */
+/*
+ * Gives a handle that the CPU can use, and rewrites the channel's state to match. On a GPU that is
+ * not fake, it changes nothing.
+ */
 static inline ccomm_channel_t stand_in_channel(ccomm_channel_t channel)
 {
     if (!is_on_fake_gpu())
