@@ -546,12 +546,21 @@ static void report(FILE *output, const bench_result_t *row, summary_t before, su
     print_change(output, row, &before, &after, verdict);
 }
 
+/* A file may hold several runs of one row, which are judged together at the first. */
+static bool is_first_run(const bench_results_t *results, size_t index)
+{
+    for (size_t i = 0; i < index; i++)
+        if (same_row(&results->each[i], &results->each[index]))
+            return false;
+    return true;
+}
+
 static void judge_rows(const bench_results_t *before, const bench_results_t *after, FILE *output,
                        size_t counts[VERDICTS])
 {
     for (size_t i = 0; i < after->count; i++) {
         const bench_result_t *row = &after->each[i];
-        if (find_row(after, row) != row)
+        if (!is_first_run(after, i))
             continue;
         const bench_result_t *earlier = find_counterpart(after, before, row);
         report(output, row, summarise(before, earlier ? earlier : row), summarise(after, row),
@@ -559,7 +568,7 @@ static void judge_rows(const bench_results_t *before, const bench_results_t *aft
     }
     for (size_t i = 0; i < before->count; i++) {
         const bench_result_t *row = &before->each[i];
-        if (find_row(before, row) == row && !find_counterpart(before, after, row))
+        if (is_first_run(before, i) && !find_counterpart(before, after, row))
             report(output, row, summarise(before, row), (summary_t){0}, counts);
     }
 }
