@@ -179,9 +179,9 @@ static void check_every_round(bench_fixture_t *fixture)
 
 static bench_plan_t choose_fastest(bench_fixture_t *fixture, const bench_candidates_t *candidates)
 {
-    bench_plan_t plans[BENCH_MAX_CANDIDATES] = {{NULL, 0, 0}};
+    bench_plan_t plans[BENCH_MAX_CANDIDATES];
     uint64_t totals[BENCH_MAX_CANDIDATES] = {0};
-    for (int i = 0; i < candidates->count; i++)
+    for (int i = 0; i < BENCH_MAX_CANDIDATES; i++)
         plans[i] = (bench_plan_t){&candidates->each[i], 1, 1};
 
     uint64_t since = bench_now();
