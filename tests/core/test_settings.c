@@ -1,4 +1,4 @@
-/* Settings, logging, and what ranks learn of each other's places. */
+/* Settings, logging, and what ranks learn of each other's nodes and devices. */
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>

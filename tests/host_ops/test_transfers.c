@@ -4,7 +4,7 @@
 #include "host_ops/ends.h"
 #include "host_ops/kernel.h"
 
-/* Around the sizes of a job, of a flight, and of a list that a port carries itself. */
+/* Counts near the pages of one job, of one turn, and of a list that a port carries itself. */
 static const size_t counts[] = {0, 1, 4, 5, 128, 129, MAX_PAGES};
 
 static void exchange_immediately(const end_t *end, page_list_t *puts, page_list_t *gets)
@@ -127,7 +127,7 @@ static void the_host_and_a_kernel_share_the_counters(rank_t *rank)
     }
 }
 
-/* More channels wait than there can be flights. */
+/* More channels wait than there can be launches in flight. */
 static void a_wait_holds_back_its_own_channel_alone(rank_t *rank)
 {
     end_t end = end_open(rank, 0);

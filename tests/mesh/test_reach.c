@@ -44,7 +44,7 @@ static void unmappable_region_gets_ports_at_both_ends(rank_t *rank)
     ccomm_mesh_config_t config = usual_config(rank);
     ccomm_mesh_t *meshes[3];
     ccomm_setup_t *setup;
-    /* Only the middle one needs the second exchange. */
+    /* Only the middle one needs a retry. */
     check_ok(ccomm_setup_begin(rank->comm, 0, &setup));
     for (int i = 0; i < 3; i++)
         check_ok(ccomm_setup_mesh(setup, i == 1 ? memory : new_region(rank), &config, &meshes[i]));

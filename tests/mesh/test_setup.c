@@ -25,7 +25,7 @@ static void forget_messages(void)
         batch_messages[peer] = 0;
 }
 
-/* An exchange is an offer and a verdict each way. */
+/* An exchange is an offer and a reply each way. */
 static void check_one_exchange_each(const rank_t *rank)
 {
     for (int peer = 0; peer < rank->size; peer++)

@@ -1,4 +1,4 @@
-/* A mesh's look-ups of places outside a region, which lies between two other tensors. */
+/* A mesh's look-ups of addresses outside a region, which lies between two other tensors. */
 #include "misuse/fixture.h"
 
 enum {
