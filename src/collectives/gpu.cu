@@ -29,7 +29,9 @@ typedef struct gpu {
     mark_t captured;
     bool orders_replays;
     cudaGraphNode_t record_node; /* In the latest capture, once that has a call. */
-    cudaStream_t side_stream;    /* For sends and receives that run beside other calls. */
+    cudaGraphNode_t
+        latest_node;          /* The call that it depends on, if the next one will follow that. */
+    cudaStream_t side_stream; /* For sends and receives that run beside other calls. */
     cudaEvent_t side_event;
     bool must_join;
     /* Through the driver, because restoring a device by cudaSetDevice() would create its context.
@@ -94,7 +96,7 @@ static cudaError_t follow(gpu_t *gpu, cudaStream_t stream, target_t *target)
     /* The call may be on another branch of the same capture. */
     if (gpu->captured.is_set && gpu->captured.id == target->id)
         return cudaStreamWaitEvent(stream, gpu->captured.event, 0);
-    gpu->record_node = NULL;
+    gpu->record_node = gpu->latest_node = NULL;
     return gpu->orders_replays
                ? cudaStreamWaitEvent(stream, gpu->eager.event, cudaEventWaitExternal)
                : cudaSuccess;
@@ -109,27 +111,36 @@ static cudaError_t lead(gpu_t *gpu, target_t target)
     return cudaEventRecord(mark->event, target.stream);
 }
 
-/* Makes the graph's record of the event depend on the node that a stream has just captured. */
-static cudaError_t record_after_node(gpu_t *gpu, cudaStream_t stream)
-{
-    cudaStreamCaptureStatus capture;
-    cudaGraph_t graph = NULL;
-    const cudaGraphNode_t *nodes = NULL;
-    size_t count = 0;
 #if CUDART_VERSION >= 13000
 #define NO_EDGE_DATA NULL,
 #else
 #define NO_EDGE_DATA
 #endif
+
+/*
+ * Makes the graph's record of the event depend on the node that a stream has just captured. Unless
+ * that node runs beside later calls, it takes the place of the previous call's, which it follows. A
+ * chain of calls thus stays a chain, which CUDA launches faster than a graph with branches.
+ */
+static cudaError_t record_after_node(gpu_t *gpu, cudaStream_t stream, bool runs_beside)
+{
+    cudaStreamCaptureStatus capture;
+    cudaGraph_t graph = NULL;
+    const cudaGraphNode_t *nodes = NULL;
+    size_t count = 0;
     cudaError_t error =
         cudaStreamGetCaptureInfo(stream, &capture, NULL, &graph, &nodes, NO_EDGE_DATA & count);
     if (error != cudaSuccess)
         return error;
+    cudaGraphNode_t node = nodes[0];
     if (!gpu->record_node)
-        return cudaGraphAddEventRecordNode(&gpu->record_node, graph, nodes, count,
-                                           gpu->eager.event);
-    for (size_t i = 0; i < count && error == cudaSuccess; i++)
-        error = cudaGraphAddDependencies(graph, &nodes[i], &gpu->record_node, NO_EDGE_DATA 1);
+        error = cudaGraphAddEventRecordNode(&gpu->record_node, graph, &node, 1, gpu->eager.event);
+    else
+        error = cudaGraphAddDependencies(graph, &node, &gpu->record_node, NO_EDGE_DATA 1);
+    if (error == cudaSuccess && gpu->latest_node)
+        error = cudaGraphRemoveDependencies(graph, &gpu->latest_node, &gpu->record_node,
+                                            NO_EDGE_DATA 1);
+    gpu->latest_node = runs_beside ? NULL : node;
     return error;
 }
 
@@ -142,8 +153,9 @@ static cudaError_t launch_kernel(cc_coll_kernel_t kernel, uint32_t blocks, uint3
 /* Ends a call whose kernels have gone to `stream`, which is the target's or the side stream. */
 static cudaError_t end_call(gpu_t *gpu, target_t target, cudaStream_t stream)
 {
-    cudaError_t error =
-        !target.is_eager && gpu->orders_replays ? record_after_node(gpu, stream) : cudaSuccess;
+    cudaError_t error = !target.is_eager && gpu->orders_replays
+                            ? record_after_node(gpu, stream, stream != target.stream)
+                            : cudaSuccess;
     return error == cudaSuccess ? lead(gpu, target) : error;
 }
 

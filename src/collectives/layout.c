@@ -79,7 +79,10 @@ typedef struct shares {
     size_t slot_bytes;
 } shares_t;
 
-/* Packets come first in scratch, so that their address is the region's. */
+/*
+ * The states and the tables come first. A replay of a destroyed object reads them before it stops,
+ * and the quarantine keeps only the start of a region readable.
+ */
 static cc_coll_layout_t lay_out(const cc_coll_t *coll, shares_t shares)
 {
     size_t size = (size_t)coll->size;
@@ -97,12 +100,11 @@ static cc_coll_layout_t lay_out(const cc_coll_t *coll, shares_t shares)
     const size_t near_members[] = {nearby, nearby, 1};
     const size_t far_members[] = {cc_coll_all_near(coll) ? 0 : size, 0, layout.positions};
     size_t *end = &layout.scratch_bytes;
-    take(end, slots * size * shares.packet_words * 2 * sizeof(uint64_t));
-    for (int scope = 0; scope < CCOLL_SCOPES; scope++) {
-        size_t member_bytes = slots * layout.slot_bytes[scope];
-        layout.near_areas[scope] = take(end, near_members[scope] * member_bytes);
-        layout.far_areas[scope] = take(&layout.far_half, far_members[scope] * member_bytes);
-    }
+    layout.states = take(end, count_states(coll) * CCOLL_STATE_WORDS * sizeof(uint64_t));
+    layout.controls = take(end, size * sizeof(ccoll_control_t));
+    layout.links = take(end, CCOLL_SCOPES * size * sizeof(ccoll_link_t));
+    layout.routes = take(end, nearby * layout.positions * sizeof(ccoll_route_t));
+    layout.pipes = take(end, size * sizeof(ccomm_pipe_t));
     layout.cursors =
         take(end, 2 * size * (size_t)cc_coll_pipe_streams(coll) * sizeof(cc_coll_cursor_t));
     layout.table_entries = coll->config.scratch_bytes / TABLE_SHARE / sizeof(cc_coll_entry_t);
@@ -111,11 +113,12 @@ static cc_coll_layout_t lay_out(const cc_coll_t *coll, shares_t shares)
     layout.targets = take(end, coll->lanes * nearby * sizeof(char *));
     layout.regions =
         take(end, (CCOLL_REGION_ADDRESSES + CCOMM_COLL_MAX_REGIONS * nearby) * sizeof(uint64_t));
-    layout.states = take(end, count_states(coll) * CCOLL_STATE_WORDS * sizeof(uint64_t));
-    layout.controls = take(end, size * sizeof(ccoll_control_t));
-    layout.links = take(end, CCOLL_SCOPES * size * sizeof(ccoll_link_t));
-    layout.routes = take(end, nearby * layout.positions * sizeof(ccoll_route_t));
-    layout.pipes = take(end, size * sizeof(ccomm_pipe_t));
+    layout.packets = take(end, slots * size * shares.packet_words * 2 * sizeof(uint64_t));
+    for (int scope = 0; scope < CCOLL_SCOPES; scope++) {
+        size_t member_bytes = slots * layout.slot_bytes[scope];
+        layout.near_areas[scope] = take(end, near_members[scope] * member_bytes);
+        layout.far_areas[scope] = take(&layout.far_half, far_members[scope] * member_bytes);
+    }
     return layout;
 }
 
@@ -241,7 +244,7 @@ static ccomm_status_t find_mailboxes(const cc_coll_t *coll, int peer, ccoll_cont
     return status;
 }
 
-/* The host's copy of the tables that end the scratch. */
+/* The host's copy of the tables that start the scratch, up to the cursors. */
 typedef struct tables {
     uint64_t *states;
     ccoll_control_t *controls;
@@ -304,7 +307,7 @@ static void point_plan_at_scratch(cc_coll_t *coll)
     plan->cell_counts = (void *)link_to(coll, CCOLL_NODE, coll->rank).in;
     plan->packet_words = (uint32_t)layout->packet_words;
     for (int rank = 0; layout->packet_words != 0 && rank < coll->size; rank++)
-        plan->packets[rank] = (void *)scratch_of(coll, rank);
+        plan->packets[rank] = (void *)(scratch_of(coll, rank) + layout->packets);
     const ccoll_link_t *links = (void *)(scratch + layout->links);
     for (int scope = 0; scope < CCOLL_SCOPES; scope++, links += coll->size) {
         plan->groups[scope].links = links;
@@ -341,17 +344,16 @@ static ccomm_status_t fill_tables(cc_coll_t *coll, tables_t tables)
 ccomm_status_t cc_coll_publish(cc_coll_t *coll)
 {
     const cc_coll_layout_t *layout = &coll->layout;
-    size_t bytes = layout->scratch_bytes - layout->states;
+    size_t bytes = layout->cursors;
     char *image = calloc(1, bytes);
     if (!image)
         return cc_coll_fail_no_memory();
-    tables_t tables = {(void *)image, (void *)(image + (layout->controls - layout->states)),
-                       (void *)(image + (layout->links - layout->states)),
-                       (void *)(image + (layout->routes - layout->states)),
-                       (void *)(image + (layout->pipes - layout->states))};
+    tables_t tables = {(void *)(image + layout->states), (void *)(image + layout->controls),
+                       (void *)(image + layout->links), (void *)(image + layout->routes),
+                       (void *)(image + layout->pipes)};
     ccomm_status_t status = fill_tables(coll, tables);
     if (status == CCOMM_OK)
-        status = ccomm_memory_write(coll->scratch, layout->states, image, bytes);
+        status = ccomm_memory_write(coll->scratch, 0, image, bytes);
     free(image);
     return status;
 }

@@ -36,7 +36,8 @@ typedef struct cc_coll_layout {
     size_t packet_words;
     size_t tiles;                         /* Of each lane's cells. */
     size_t cursors, table, table_entries; /* For sends and receives. See batch.h. */
-    size_t states, links, controls, routes, pipes, regions, extents, targets, scratch_bytes;
+    size_t states, links, controls, routes, pipes, regions, extents, targets, packets,
+        scratch_bytes;
     uint32_t positions;
 } cc_coll_layout_t;
 

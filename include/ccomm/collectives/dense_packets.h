@@ -21,7 +21,7 @@ CCOMM_INLINE void ccoll_prefetch_turn(const ccoll_lane_t *lane, const ccoll_cut_
         ccoll_prefetch_far(input.address + at);
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
+CCOMM_INLINE ccomm_status_t ccoll_dense_step(ccoll_lane_t *lane, const ccoll_cut_t *cut,
                                              uint64_t step, ccoll_fate_t fate)
 {
     const ccomm_plan_t *plan = lane->plan;
@@ -35,6 +35,7 @@ CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_lane_t *lane, const cco
                          ccoll_input_piece(plan, ccoll_chunk(cut, step, rank), rank),
                          ccoll_scales(plan));
     }
+    ccoll_verify_early(lane);
 
     ccomm_range_t chunk = ccoll_chunk(cut, step, node->self);
     ccoll_piece_t own = ccoll_input_piece(plan, chunk, node->self);

@@ -116,6 +116,23 @@ CCOMM_INLINE ccomm_status_t ccoll_verify(ccoll_lane_t *lane, uint32_t scope)
     return status;
 }
 
+/*
+ * Looks once at the signatures of all ranks, at a moment when the member would wait for data
+ * anyway. If they have come and are alike, ccoll_verify() has no loads left to make at the end.
+ */
+CCOMM_INLINE void ccoll_verify_early(ccoll_lane_t *lane)
+{
+    const ccomm_plan_t *plan = lane->plan;
+    uint32_t rank = ccoll_rank_from_last(lane->team);
+    if (rank >= plan->peers.size || rank == plan->peers.rank ||
+        plan->peers.size > lane->team.size || lane->state & CCOLL_VERIFIED << CCOLL_ALL)
+        return;
+    ccoll_call_t call = ccoll_lane_call(lane);
+    ccomm_words_t theirs = ccomm_load_words(plan->controls[rank].in + call.word);
+    if ((theirs.first == call.signature.first) & (theirs.second == call.signature.second))
+        lane->state |= CCOLL_VERIFIED << CCOLL_ALL;
+}
+
 /* One thread's share of the waits that the lane's latest call deferred. */
 CCOLL_OUTLINE ccomm_status_t ccoll_catch_up(const ccomm_plan_t *plan, uint32_t index,
                                             uint32_t state, uint32_t first, uint32_t stride)

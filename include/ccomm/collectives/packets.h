@@ -365,8 +365,11 @@ CCOLL_OUTLINE ccomm_status_t ccoll_finish_short_call(ccoll_lane_t lane, uint32_t
     return ccoll_leave(&lane, status == CCOMM_OK ? ccoll_verify(&lane, CCOLL_ALL) : status);
 }
 
-CCOMM_INLINE bool ccoll_poll_signature(const uint64_t *theirs, ccomm_words_t own)
+CCOMM_INLINE bool ccoll_poll_signature(const ccoll_lane_t *lane, uint32_t rank, uint64_t number)
 {
+    const uint64_t *theirs =
+        lane->plan->controls[rank].in + ccoll_signature_word(lane->index, lane->state);
+    ccomm_words_t own = ccoll_signature(lane->plan, number);
     CCOLL_NO_UNROLL
     for (uint32_t polls = 0; polls < CCOLL_POLLS; polls++) {
         ccomm_words_t seen = ccomm_load_words(theirs);
@@ -390,9 +393,7 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
     uint64_t *state = ccoll_lane_state(plan, lane.index);
     uint32_t rank = ccoll_rank_from_last(team);
     bool signs = (rank < plan->peers.size) & (rank != plan->peers.rank);
-    ccoll_control_t control = {0, 0};
-    if (signs)
-        control = plan->controls[rank];
+    uint64_t *out = signs ? plan->controls[rank].out : 0;
     uint64_t before;
     ccomm_words_t words;
     bool is_usual = ccoll_try_claim(team, plan, state, &before, &words);
@@ -405,16 +406,17 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
         return CCOMM_PENDING;
     }
 
-    ccomm_words_t signature = ccoll_signature(plan, words.second + 1);
-    uint32_t word = ccoll_signature_word(lane.index, lane.state);
-    if (signs)
-        ccomm_store_words(control.out + word, signature.first, signature.second);
+    if (signs) {
+        ccomm_words_t signature = ccoll_signature(plan, words.second + 1);
+        ccomm_store_words(out + ccoll_signature_word(lane.index, lane.state), signature.first,
+                          signature.second);
+    }
     lane.state += 1u << CCOLL_EPOCH_SHIFT;
     bool gathers = false;
     ccoll_packet_round_t round = ccoll_next_round(&lane, &left, &gathers);
     uint32_t at = ccoll_trade_common_round(&lane, &round);
     bool is_done =
-        at >= round.bytes && (!signs || ccoll_poll_signature(control.in + word, signature));
+        at >= round.bytes && (!signs || ccoll_poll_signature(&lane, rank, words.second + 1));
     if (ccomm_team_agree(team, is_done ? CCOMM_OK : CCOMM_PENDING) != CCOMM_OK)
         return ccoll_finish_short_call(lane, at);
     if (team.rank == 0)

@@ -188,7 +188,11 @@ CCOLL_OUTLINE ccomm_status_t ccoll_check_stall(const ccomm_plan_t *plan, const c
                                                uint32_t rank, ccoll_stall_t *stall)
 {
     uint32_t self = plan->peers.rank;
-    if (stall->stop != CCOMM_OK || stall->failure != CCOMM_OK)
+    /* Only the first lane takes part in every call, so only it is sure to see how they differ. */
+    bool leaves_it_to_first_lane = stall->stop == CCOMM_OK &&
+                                   stall->failure == CCOMM_ERR_MISMATCH && call->lane != 0 &&
+                                   ccomm_load_words(plan->states).first & CCOLL_BUSY;
+    if (stall->stop != CCOMM_OK || (stall->failure != CCOMM_OK && !leaves_it_to_first_lane))
         return ccoll_give_up_call(plan, call, rank, stall);
     ccomm_status_t status = ccoll_own_failure(plan);
     if (status != CCOMM_OK)
