@@ -360,7 +360,7 @@ const rank_test_t program_tests[] = {
 #if TESTS_HAVE_CUDA
     NCCL_TEST(valid_programs_replay_from_graphs, RANKS_ONLY_GPU, .ranks = 3, .environment = SMALL),
 #endif
-    NCCL_TEST(a_planted_disagreement_ends_in_an_error_on_every_rank, RANKS_ONLY_CPU, .ranks = 3,
+    NCCL_TEST(a_planted_disagreement_ends_in_an_error_on_every_rank, 0, .ranks = 3,
               .environment = SMALL),
     {"a_planted_disagreement_ends_in_an_error_across_nodes",
      a_planted_disagreement_ends_in_an_error_on_every_rank, 4,

@@ -21,8 +21,9 @@ CCOMM_INLINE void ccoll_prefetch_turn(const ccoll_lane_t *lane, const ccoll_cut_
         ccoll_prefetch_far(input.address + at);
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_dense_step(ccoll_lane_t *lane, const ccoll_cut_t *cut,
-                                             uint64_t step, ccoll_fate_t fate)
+CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
+                                             uint64_t step, ccoll_fate_t fate,
+                                             ccoll_preload_t *preload)
 {
     const ccomm_plan_t *plan = lane->plan;
     const ccoll_group_t *node = &plan->groups[CCOLL_NODE];
@@ -35,7 +36,8 @@ CCOMM_INLINE ccomm_status_t ccoll_dense_step(ccoll_lane_t *lane, const ccoll_cut
                          ccoll_input_piece(plan, ccoll_chunk(cut, step, rank), rank),
                          ccoll_scales(plan));
     }
-    ccoll_verify_early(lane);
+    if (preload)
+        ccoll_preload_signature(lane, preload);
 
     ccomm_range_t chunk = ccoll_chunk(cut, step, node->self);
     ccoll_piece_t own = ccoll_input_piece(plan, chunk, node->self);
@@ -73,9 +75,13 @@ CCOMM_INLINE ccomm_status_t ccoll_run_cells(ccoll_lane_t *lane, const ccoll_cut_
     if (targets && !ccoll_reduces(lane->plan))
         return ccoll_deliver_parts(lane, targets);
     ccoll_fate_t fate = cut->shares == 1 ? CCOLL_KEPT : targets ? CCOLL_DELIVERED : CCOLL_SHARED;
+    ccoll_preload_t preload = {{0, 0}, 0};
     CCOLL_NO_UNROLL
     for (uint64_t step = 0; ccoll_chunk(cut, step, 0).bytes != 0 && status == CCOMM_OK; step++)
-        status = ccoll_dense_step(lane, cut, step, fate);
+        status = ccoll_dense_step(lane, cut, step, fate, is_zero_copy ? 0 : &preload);
+    /* With zero-copy, the search for the targets has compared the signatures. */
+    if (!is_zero_copy && status == CCOMM_OK)
+        return ccoll_verify_preloaded(lane, &preload);
     if (fate != CCOLL_DELIVERED)
         return status;
     /* A member that failed has delivered nothing, so no peer may be told that it has. */
@@ -96,10 +102,7 @@ CCOMM_INLINE ccomm_status_t ccoll_perform_in_cells(ccomm_team_t team, const ccom
     ccomm_status_t status = ccoll_enter(&lane, ticket);
     if (status != CCOMM_OK)
         return status;
-    status = ccoll_run_cells(&lane, &cut, is_zero_copy);
-    if (status == CCOMM_OK)
-        status = ccoll_verify(&lane, CCOLL_ALL);
-    return ccoll_leave(&lane, status);
+    return ccoll_leave(&lane, ccoll_run_cells(&lane, &cut, is_zero_copy));
 }
 
 #endif

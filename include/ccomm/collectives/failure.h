@@ -159,7 +159,7 @@ CCOMM_INLINE ccomm_status_t ccoll_release(ccomm_team_t team, const ccomm_plan_t 
 {
     status = ccomm_team_agree(team, status);
     if (team.rank == 0) {
-        ccoll_add(state + CCOLL_STATE_CALLS, calls);
+        ccoll_add_and_forget(state + CCOLL_STATE_CALLS, calls);
         ccoll_store_relaxed(state, (uint64_t)plan->serial << 32 | flags);
         if (status != CCOMM_OK)
             ccoll_fail_object(plan, status, 0);

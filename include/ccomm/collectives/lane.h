@@ -116,21 +116,37 @@ CCOMM_INLINE ccomm_status_t ccoll_verify(ccoll_lane_t *lane, uint32_t scope)
     return status;
 }
 
-/*
- * Looks once at the signatures of all ranks, at a moment when the member would wait for data
- * anyway. If they have come and are alike, ccoll_verify() has no loads left to make at the end.
+/* A rank's signature, as the member that compares it has loaded it, and this lane's count of calls.
  */
-CCOMM_INLINE void ccoll_verify_early(ccoll_lane_t *lane)
+typedef struct ccoll_preload {
+    ccomm_words_t theirs;
+    uint32_t calls;
+} ccoll_preload_t;
+
+/*
+ * Starts to load a member's share of the signatures, ahead of a wait for data. Nothing looks at the
+ * result until that wait has ended, so the two trips to memory overlap.
+ */
+CCOMM_INLINE void ccoll_preload_signature(const ccoll_lane_t *lane, ccoll_preload_t *preload)
 {
     const ccomm_plan_t *plan = lane->plan;
     uint32_t rank = ccoll_rank_from_last(lane->team);
-    if (rank >= plan->peers.size || rank == plan->peers.rank ||
-        plan->peers.size > lane->team.size || lane->state & CCOLL_VERIFIED << CCOLL_ALL)
+    if (rank >= plan->peers.size || rank == plan->peers.rank)
         return;
-    ccoll_call_t call = ccoll_lane_call(lane);
-    ccomm_words_t theirs = ccomm_load_words(plan->controls[rank].in + call.word);
-    if ((theirs.first == call.signature.first) & (theirs.second == call.signature.second))
-        lane->state |= CCOLL_VERIFIED << CCOLL_ALL;
+    preload->calls = (uint32_t)ccomm_load_words(ccoll_lane_state(plan, lane->index)).second;
+    preload->theirs =
+        ccomm_load_words(plan->controls[rank].in + ccoll_signature_word(lane->index, lane->state));
+}
+
+/* ccoll_verify() for all ranks, which needs no load if the preloaded signature was the right one.
+ */
+CCOMM_INLINE ccomm_status_t ccoll_verify_preloaded(ccoll_lane_t *lane,
+                                                   const ccoll_preload_t *preload)
+{
+    ccomm_words_t own = ccoll_signature(lane->plan, preload->calls + 1);
+    bool is_alike = (preload->theirs.first == own.first) & (preload->theirs.second == own.second);
+    return is_alike && lane->plan->peers.size <= lane->team.size ? CCOMM_OK
+                                                                 : ccoll_verify(lane, CCOLL_ALL);
 }
 
 /* One thread's share of the waits that the lane's latest call deferred. */
@@ -150,26 +166,23 @@ CCOLL_OUTLINE ccomm_status_t ccoll_catch_up(const ccomm_plan_t *plan, uint32_t i
     return status;
 }
 
-CCOMM_INLINE void ccoll_post_signature(const ccoll_lane_t *lane, uint64_t number)
+/* One thread's share of posting a signature: to every `stride`-th partner from `first` on. */
+CCOLL_OUTLINE void ccoll_post_signatures(const ccomm_plan_t *plan, uint32_t index, uint32_t state,
+                                         ccomm_words_t signature, uint32_t first, uint32_t stride)
 {
-    const ccomm_plan_t *plan = lane->plan;
     bool by_nodes = plan->algorithm == CCOMM_ALGORITHM_HIERARCHICAL;
-    ccomm_words_t signature = ccoll_signature(plan, number);
-    uint32_t word = ccoll_signature_word(lane->index, lane->state);
+    uint32_t word = ccoll_signature_word(0, state);
     CCOLL_NO_UNROLL
-    for (uint32_t i = ccoll_rank_from_last(lane->team); i < ccoll_count_partners(plan, by_nodes);
-         i += lane->team.size) {
+    for (uint32_t i = first; i < ccoll_count_partners(plan, by_nodes); i += stride) {
         uint32_t rank = ccoll_partner(plan, by_nodes, i);
-        if (rank == plan->peers.rank)
-            continue;
         uint64_t *out = plan->controls[rank].out;
         if (out) {
-            ccomm_store_words(out + word, signature.first, signature.second);
-        } else {
+            ccomm_store_words(out + ccoll_signature_word(index, state), signature.first,
+                              signature.second);
+        } else if (rank != plan->peers.rank) {
             /* The word with more of the number comes last, since the other may be very old. */
-            uint32_t first = word % CCOMM_MAILBOX_PITCH;
-            ccoll_put_control(plan, rank, lane->index, first + 1, signature.second);
-            ccoll_put_control(plan, rank, lane->index, first, signature.first);
+            ccoll_put_control(plan, rank, index, word + 1, signature.second);
+            ccoll_put_control(plan, rank, index, word, signature.first);
         }
     }
 }
@@ -206,8 +219,11 @@ CCOMM_INLINE ccomm_status_t ccoll_enter(ccoll_lane_t *lane, uint64_t ticket)
 {
     const ccomm_plan_t *plan = lane->plan;
     ccomm_team_t team = lane->team;
-    if (ccoll_rank_from_last(team) < plan->peers.size)
-        ccoll_prefetch((const char *)&plan->controls[ccoll_rank_from_last(team)]);
+    /* In the usual case each member posts one signature, whose address travels with the claim. */
+    uint32_t rank = ccoll_rank_from_last(team);
+    bool is_usual = !plan->groups[CCOLL_ALL].has_far && plan->peers.size <= team.size &&
+                    plan->algorithm != CCOMM_ALGORITHM_HIERARCHICAL;
+    uint64_t *out = is_usual && rank < plan->peers.size ? plan->controls[rank].out : 0;
     ccomm_words_t words;
     ccomm_status_t status =
         ccoll_claim(team, plan, ccoll_lane_state(plan, lane->index), ticket, &words);
@@ -223,7 +239,12 @@ CCOMM_INLINE ccomm_status_t ccoll_enter(ccoll_lane_t *lane, uint64_t ticket)
         if (status != CCOMM_OK)
             return ccoll_leave(lane, status);
     }
-    ccoll_post_signature(lane, words.second + 1);
+    ccomm_words_t signature = ccoll_signature(plan, words.second + 1);
+    if (out)
+        ccomm_store_words(out + ccoll_signature_word(lane->index, lane->state), signature.first,
+                          signature.second);
+    if (!is_usual)
+        ccoll_post_signatures(plan, lane->index, lane->state, signature, rank, team.size);
     return CCOMM_OK;
 }
 

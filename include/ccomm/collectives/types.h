@@ -94,7 +94,7 @@ typedef struct ccoll_group {
 /* The mailboxes of the first channel to a rank. scratch_layout.h lists their control words. */
 typedef struct ccoll_control {
     const uint64_t *in;
-    uint64_t *out; /* The rank's own `in`, or null if only a port reaches that. */
+    uint64_t *out; /* The rank's own `in`, or null for this rank and for a port. */
 } ccoll_control_t;
 
 /* Whose chunk a rank of this node handles, at one of its positions. */
