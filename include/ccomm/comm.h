@@ -199,6 +199,9 @@ CCOMM_API ccomm_status_t ccomm_comm_set_timeout(ccomm_comm_t *comm, uint64_t tim
  */
 CCOMM_API ccomm_status_t ccomm_comm_error(ccomm_comm_t *comm, ccomm_error_t *error);
 
+/** The same for the first failure in a kernel alone, even if a peer had left before it. */
+CCOMM_API ccomm_status_t ccomm_comm_kernel_error(ccomm_comm_t *comm);
+
 /**
  * Gives the communicator's state. Unlike ccomm_comm_error(), it does not mark an error as
  * acknowledged.

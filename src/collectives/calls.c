@@ -4,7 +4,7 @@
 #include "plan.h"
 #include "transfers.h"
 
-#include <ccomm/device.h>
+#include <ccomm/collectives/failure.h>
 
 static ccomm_status_t read_call(const ccomm_coll_call_t *given, ccomm_coll_call_t *call)
 {
@@ -25,11 +25,15 @@ ccomm_status_t ccomm_coll_run(ccomm_coll_t *handle, const ccomm_coll_call_t *cal
         status = read_call(call, &full);
     if (status == CCOMM_OK)
         status = cc_coll_make_plan(coll, &full, &launch.plan);
-    if (status == CCOMM_OK)
-        status = cc_coll_explain(coll, coll->runner->perform(coll->runner, &launch, stream));
-    else
+    if (status != CCOMM_OK) {
         cc_coll_skip_refused(coll, 1, NULL, 0, stream);
-    return cc_coll_unuse(coll, status);
+        return cc_coll_unuse(coll, status);
+    }
+    status = coll->runner->perform(coll->runner, &launch, stream);
+    /* CUDA has refused the stream. If that was capturing, no graph will ever make the call. */
+    if (status == CCOMM_ERR_DEVICE && launch.ticket != CCOLL_TICKET_OF_GRAPH)
+        cc_coll_skip_refused(coll, 1, NULL, 0, coll->runner->own_stream);
+    return cc_coll_unuse(coll, cc_coll_explain(coll, status));
 }
 
 ccomm_status_t ccomm_coll_synchronize(ccomm_coll_t *handle)

@@ -92,6 +92,12 @@ static void drain(cc_coll_runner_t *runner)
     join(runner, NULL);
 }
 
+static bool has_queued_replay(cc_coll_runner_t *runner)
+{
+    (void)runner;
+    return false;
+}
+
 static void close_cpu(cc_coll_runner_t *runner)
 {
     free(runner);
@@ -102,8 +108,8 @@ ccomm_status_t cc_coll_open_cpu_runner(cc_coll_runner_t **runner)
     cpu_t *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return cc_coll_fail_no_memory();
-    cpu->runner =
-        (cc_coll_runner_t){perform, transfer, join, drain, close_cpu, CCOMM_COLL_MAX_BLOCKS};
+    cpu->runner = (cc_coll_runner_t){
+        perform, transfer, join, drain, has_queued_replay, close_cpu, CCOMM_COLL_MAX_BLOCKS, NULL};
     *runner = &cpu->runner;
     return CCOMM_OK;
 }

@@ -234,11 +234,11 @@ static void free_object(cc_coll_t *coll)
 {
     cc_coll_error_t error = cc_coll_save_error();
     cc_coll_procedure_cancel(coll);
-    if (coll->runner) {
+    if (coll->runner)
         coll->runner->drain(coll->runner);
-        coll->runner->close(coll->runner);
-    }
     cc_coll_leave_outcomes(coll);
+    if (coll->runner)
+        coll->runner->close(coll->runner);
     for (int i = 0; i < CCOMM_COLL_MAX_REGIONS; i++)
         cc_coll_forget_region(coll, &coll->regions[i]);
     for (int peer = 0; peer < coll->size; peer++) {

@@ -16,24 +16,39 @@
 #include "kernels.h"
 #include "runner.h"
 
-/* The latest launch, and the stream or capture that it went to. */
-typedef struct mark {
-    cudaEvent_t event;
+#if CUDART_VERSION >= 13000
+#define NO_EDGE_DATA NULL,
+#else
+#define NO_EDGE_DATA
+#endif
+
+enum {
+    /* CUDA does not say when a capture ends, so the object remembers the latest so many. */
+    REMEMBERED_CAPTURES = 256
+};
+
+/* The object's calls in one capture. The record node depends on each of the other three. */
+typedef struct capture {
     unsigned long long id;
-    bool is_set;
-} mark_t;
+    cudaStream_t stream; /* It follows `latest` and `joined` already. */
+    cudaGraphNode_t latest;
+    cudaGraphNode_t beside; /* Sends and receives that run beside the calls after them, */
+    cudaGraphNode_t joined; /* and the same once they have been joined, until the next call. */
+    cudaGraphNode_t record;
+} capture_t;
 
 typedef struct gpu {
     cc_coll_runner_t runner;
-    mark_t eager;
-    mark_t captured;
+    cudaEvent_t event;
+    bool has_eager_launch;
+    unsigned long long eager_stream_id; /* Of the latest. */
     bool orders_replays;
-    cudaGraphNode_t record_node; /* In the latest capture, once that has a call. */
-    cudaGraphNode_t
-        latest_node;          /* The call that it depends on, if the next one will follow that. */
-    cudaStream_t side_stream; /* For sends and receives that run beside other calls. */
+    uint64_t capture_count; /* Atomic, because has_queued_replay() holds no lock. */
+    capture_t captures[REMEMBERED_CAPTURES];
+    cudaStream_t side_stream; /* For eager sends and receives that run beside other calls. */
     cudaEvent_t side_event;
-    bool must_join;
+    bool must_join_side_stream;
+    unsigned captures_to_join;
     /* Through the driver, because restoring a device by cudaSetDevice() would create its context.
      */
     void *driver;
@@ -67,96 +82,134 @@ static cudaError_t leave(gpu_t *gpu, cudaError_t error)
 
 static bool graphs_use_the_event(const gpu_t *gpu)
 {
-    return gpu->orders_replays && gpu->captured.is_set;
+    return gpu->orders_replays && __atomic_load_n(&gpu->capture_count, __ATOMIC_RELAXED) != 0;
 }
 
 /* Where a launch goes: into a stream or a capture, either of which has an id. */
 typedef struct target {
     cudaStream_t stream;
     unsigned long long id;
-    bool is_eager;
+    capture_t *capture; /* Null for an eager launch. */
 } target_t;
+
+/* The nodes on which a capturing stream's next one will depend. Any call on it outdates them. */
+typedef struct frontier {
+    cudaGraph_t graph;
+    const cudaGraphNode_t *nodes;
+    size_t count;
+} frontier_t;
+
+static cudaError_t get_frontier(cudaStream_t stream, frontier_t *frontier)
+{
+    cudaStreamCaptureStatus status;
+    *frontier = {};
+    return cudaStreamGetCaptureInfo(stream, &status, NULL, &frontier->graph, &frontier->nodes,
+                                    NO_EDGE_DATA & frontier->count);
+}
+
+static cudaError_t depend_on(cudaStream_t stream, cudaGraphNode_t node)
+{
+    frontier_t frontier;
+    cudaError_t error = get_frontier(stream, &frontier);
+    for (size_t i = 0; i < frontier.count; i++)
+        node = frontier.nodes[i] == node ? NULL : node;
+    if (error != cudaSuccess || !node)
+        return error;
+    return cudaStreamUpdateCaptureDependencies(stream, &node, NO_EDGE_DATA 1,
+                                               cudaStreamAddCaptureDependencies);
+}
+
+static capture_t *find_capture(gpu_t *gpu, unsigned long long id, bool *is_new)
+{
+    uint64_t count = gpu->capture_count;
+    for (uint64_t age = 1; age <= count && age <= REMEMBERED_CAPTURES; age++)
+        if (gpu->captures[(count - age) % REMEMBERED_CAPTURES].id == id)
+            return &gpu->captures[(count - age) % REMEMBERED_CAPTURES];
+    *is_new = true;
+    capture_t *capture = &gpu->captures[count % REMEMBERED_CAPTURES];
+    *capture = {id, NULL, NULL, NULL, NULL, NULL};
+    __atomic_store_n(&gpu->capture_count, count + 1, __ATOMIC_RELAXED);
+    return capture;
+}
+
+static cudaError_t follow_in_capture(gpu_t *gpu, target_t *target)
+{
+    bool is_new = false;
+    cudaStream_t stream = target->stream;
+    capture_t *capture = target->capture = find_capture(gpu, target->id, &is_new);
+    if (!is_new && capture->stream == stream)
+        return cudaSuccess;
+    capture->stream = stream;
+    cudaError_t error = cudaSuccess;
+    if (capture->latest)
+        error = depend_on(stream, capture->latest);
+    else if (gpu->orders_replays)
+        error = cudaStreamWaitEvent(stream, gpu->event, cudaEventWaitExternal);
+    return error == cudaSuccess ? depend_on(stream, capture->joined) : error;
+}
 
 /* Makes the stream wait for the object's earlier calls. */
 static cudaError_t follow(gpu_t *gpu, cudaStream_t stream, target_t *target)
 {
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    *target = {stream, 0, true};
-    cudaError_t error = cudaStreamGetCaptureInfo(stream, &capture, &target->id);
-    target->is_eager = capture == cudaStreamCaptureStatusNone;
-    if (error == cudaSuccess && target->is_eager)
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    *target = {stream, 0, NULL};
+    cudaError_t error = cudaStreamGetCaptureInfo(stream, &status, &target->id);
+    if (error == cudaSuccess && status != cudaStreamCaptureStatusNone)
+        return follow_in_capture(gpu, target);
+    if (error == cudaSuccess)
         error = cudaStreamGetId(stream, &target->id);
+    bool may_overtake =
+        graphs_use_the_event(gpu) || (gpu->has_eager_launch && gpu->eager_stream_id != target->id);
+    return error == cudaSuccess && may_overtake ? cudaStreamWaitEvent(stream, gpu->event, 0)
+                                                : error;
+}
+
+/*
+ * Notes the node that a stream has just captured. Unless it runs beside later calls, it takes the
+ * place of those that it follows among the record node's dependencies. A chain of calls thus stays
+ * a chain, which CUDA runs faster than a graph with branches.
+ */
+static cudaError_t lead_in_capture(gpu_t *gpu, target_t target, bool runs_beside)
+{
+    capture_t *capture = target.capture;
+    frontier_t frontier;
+    cudaError_t error = get_frontier(target.stream, &frontier);
     if (error != cudaSuccess)
         return error;
-    if (target->is_eager) {
-        bool may_overtake =
-            graphs_use_the_event(gpu) || (gpu->eager.is_set && gpu->eager.id != target->id);
-        return may_overtake ? cudaStreamWaitEvent(stream, gpu->eager.event, 0) : cudaSuccess;
+    cudaGraphNode_t node = frontier.nodes[0];
+    if (capture->record)
+        error = cudaGraphAddDependencies(frontier.graph, &node, &capture->record, NO_EDGE_DATA 1);
+    else if (gpu->orders_replays)
+        error = cudaGraphAddEventRecordNode(&capture->record, frontier.graph, &node, 1, gpu->event);
+    if (runs_beside) {
+        capture->beside = node;
+        gpu->captures_to_join++;
+        return error;
     }
-    /* The call may be on another branch of the same capture. */
-    if (gpu->captured.is_set && gpu->captured.id == target->id)
-        return cudaStreamWaitEvent(stream, gpu->captured.event, 0);
-    gpu->record_node = gpu->latest_node = NULL;
-    return gpu->orders_replays
-               ? cudaStreamWaitEvent(stream, gpu->eager.event, cudaEventWaitExternal)
-               : cudaSuccess;
+    const cudaGraphNode_t followed[] = {capture->latest, capture->joined};
+    for (int i = 0; i < 2 && capture->record && error == cudaSuccess; i++)
+        if (followed[i])
+            error = cudaGraphRemoveDependencies(frontier.graph, &followed[i], &capture->record,
+                                                NO_EDGE_DATA 1);
+    capture->latest = node;
+    capture->joined = NULL;
+    return error;
 }
 
 /* Makes the object's later calls follow what the stream has now. */
 static cudaError_t lead(gpu_t *gpu, target_t target)
 {
-    mark_t *mark = target.is_eager ? &gpu->eager : &gpu->captured;
-    mark->id = target.id;
-    mark->is_set = true;
-    return cudaEventRecord(mark->event, target.stream);
-}
-
-#if CUDART_VERSION >= 13000
-#define NO_EDGE_DATA NULL,
-#else
-#define NO_EDGE_DATA
-#endif
-
-/*
- * Makes the graph's record of the event depend on the node that a stream has just captured. Unless
- * that node runs beside later calls, it takes the place of the previous call's, which it follows. A
- * chain of calls thus stays a chain, which CUDA launches faster than a graph with branches.
- */
-static cudaError_t record_after_node(gpu_t *gpu, cudaStream_t stream, bool runs_beside)
-{
-    cudaStreamCaptureStatus capture;
-    cudaGraph_t graph = NULL;
-    const cudaGraphNode_t *nodes = NULL;
-    size_t count = 0;
-    cudaError_t error =
-        cudaStreamGetCaptureInfo(stream, &capture, NULL, &graph, &nodes, NO_EDGE_DATA & count);
-    if (error != cudaSuccess)
-        return error;
-    cudaGraphNode_t node = nodes[0];
-    if (!gpu->record_node)
-        error = cudaGraphAddEventRecordNode(&gpu->record_node, graph, &node, 1, gpu->eager.event);
-    else
-        error = cudaGraphAddDependencies(graph, &node, &gpu->record_node, NO_EDGE_DATA 1);
-    if (error == cudaSuccess && gpu->latest_node)
-        error = cudaGraphRemoveDependencies(graph, &gpu->latest_node, &gpu->record_node,
-                                            NO_EDGE_DATA 1);
-    gpu->latest_node = runs_beside ? NULL : node;
-    return error;
+    if (target.capture)
+        return lead_in_capture(gpu, target, false);
+    gpu->eager_stream_id = target.id;
+    gpu->has_eager_launch = true;
+    return cudaEventRecord(gpu->event, target.stream);
 }
 
 static cudaError_t launch_kernel(cc_coll_kernel_t kernel, uint32_t blocks, uint32_t threads,
                                  void *argument, cudaStream_t stream)
 {
     return cudaLaunchKernel(cc_coll_kernel(kernel), blocks, threads, &argument, 0, stream);
-}
-
-/* Ends a call whose kernels have gone to `stream`, which is the target's or the side stream. */
-static cudaError_t end_call(gpu_t *gpu, target_t target, cudaStream_t stream)
-{
-    cudaError_t error = !target.is_eager && gpu->orders_replays
-                            ? record_after_node(gpu, stream, stream != target.stream)
-                            : cudaSuccess;
-    return error == cudaSuccess ? lead(gpu, target) : error;
 }
 
 static ccomm_status_t check_launch(cudaError_t error)
@@ -170,17 +223,19 @@ static cudaError_t launch_collective(gpu_t *gpu, cc_coll_launch_t *launch, cudaS
     const ccomm_plan_t *plan = &launch->plan;
     cc_coll_kernel_t kernel = CC_COLL_IN_ROUNDS;
     if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
-        kernel = ccoll_is_short_call(plan, plan->threads) ? CC_COLL_SHORT : CC_COLL_IN_PACKETS;
+        kernel = CC_COLL_IN_PACKETS;
+    if (ccoll_is_short_call(plan, plan->threads))
+        kernel = plan->packet_hops == 1 ? CC_COLL_SHORT : CC_COLL_SHORT_IN_TWO_HOPS;
     if (plan->cell_chunk_bytes != 0)
         kernel = plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY ? CC_COLL_WITH_ZERO_COPY
                                                               : CC_COLL_IN_CELLS;
     target_t target;
     cudaError_t error = follow(gpu, stream, &target);
-    if (!target.is_eager)
+    if (target.capture)
         launch->ticket = CCOLL_TICKET_OF_GRAPH;
     if (error == cudaSuccess)
         error = launch_kernel(kernel, plan->blocks, plan->threads, launch, stream);
-    return error == cudaSuccess ? end_call(gpu, target, stream) : error;
+    return error == cudaSuccess ? lead(gpu, target) : error;
 }
 
 static ccomm_status_t perform(cc_coll_runner_t *runner, cc_coll_launch_t *launch, void *stream)
@@ -238,21 +293,56 @@ static cudaError_t order_streams(gpu_t *gpu, cudaStream_t earlier, cudaStream_t 
     return error == cudaSuccess ? cudaStreamWaitEvent(later, gpu->side_event, 0) : error;
 }
 
+static cudaError_t launch_on_side_stream(gpu_t *gpu, target_t target, cc_coll_batch_t *batch,
+                                         const cc_coll_entry_t *entries)
+{
+    cudaError_t error = order_streams(gpu, target.stream, gpu->side_stream);
+    gpu->must_join_side_stream = error == cudaSuccess;
+    if (error == cudaSuccess)
+        error = launch_batch(batch, entries, gpu->side_stream);
+    return error == cudaSuccess ? lead(gpu, target) : error;
+}
+
+/*
+ * Captures the batch as a branch, by setting the stream's dependencies back afterwards. The side
+ * stream would stay in this capture until its end, and be of no use to any other.
+ */
+static cudaError_t capture_branch(gpu_t *gpu, target_t target, cc_coll_batch_t *batch,
+                                  const cc_coll_entry_t *entries)
+{
+    frontier_t frontier;
+    cudaError_t error = get_frontier(target.stream, &frontier);
+    cudaGraphNode_t *before =
+        (cudaGraphNode_t *)calloc(frontier.count + 1, sizeof(cudaGraphNode_t));
+    if (!before)
+        return cudaErrorMemoryAllocation;
+    for (size_t i = 0; i < frontier.count; i++)
+        before[i] = frontier.nodes[i];
+    if (error == cudaSuccess)
+        error = launch_batch(batch, entries, target.stream);
+    if (error == cudaSuccess)
+        error = lead_in_capture(gpu, target, true);
+    if (error == cudaSuccess)
+        error = cudaStreamUpdateCaptureDependencies(
+            target.stream, before, NO_EDGE_DATA frontier.count, cudaStreamSetCaptureDependencies);
+    free((void *)before);
+    return error;
+}
+
 static cudaError_t launch_transfers(gpu_t *gpu, cc_coll_batch_t *batch,
                                     const cc_coll_entry_t *entries, cudaStream_t stream)
 {
     target_t target;
     cudaError_t error = follow(gpu, stream, &target);
-    if (!target.is_eager && !batch->skips)
+    if (error != cudaSuccess)
+        return error;
+    if (target.capture && !batch->skips)
         batch->launch.ticket = CCOLL_TICKET_OF_GRAPH;
-    if (error == cudaSuccess && batch->runs_beside) {
-        error = order_streams(gpu, stream, gpu->side_stream);
-        stream = gpu->side_stream;
-        gpu->must_join = error == cudaSuccess;
-    }
-    if (error == cudaSuccess)
-        error = launch_batch(batch, entries, stream);
-    return error == cudaSuccess ? end_call(gpu, target, stream) : error;
+    if (batch->runs_beside)
+        return (target.capture ? capture_branch : launch_on_side_stream)(gpu, target, batch,
+                                                                         entries);
+    error = launch_batch(batch, entries, stream);
+    return error == cudaSuccess ? lead(gpu, target) : error;
 }
 
 static ccomm_status_t transfer(cc_coll_runner_t *runner, cc_coll_batch_t *batch,
@@ -265,44 +355,64 @@ static ccomm_status_t transfer(cc_coll_runner_t *runner, cc_coll_batch_t *batch,
     return check_launch(error);
 }
 
-static cudaError_t join_side_stream(gpu_t *gpu, cudaStream_t stream)
+static cudaError_t join_transfers(gpu_t *gpu, cudaStream_t stream)
 {
     target_t target;
     cudaError_t error = follow(gpu, stream, &target);
-    if (error == cudaSuccess)
-        error = order_streams(gpu, gpu->side_stream, stream);
+    capture_t *capture = target.capture;
+    if (error != cudaSuccess || !(capture ? capture->beside != NULL : gpu->must_join_side_stream))
+        return error;
+    if (capture) {
+        gpu->captures_to_join--;
+        /* The batch follows any that was joined before it, so only it remains to be followed. */
+        capture->joined = capture->beside;
+        capture->beside = NULL;
+        return depend_on(stream, capture->joined);
+    }
+    gpu->must_join_side_stream = false;
+    error = order_streams(gpu, gpu->side_stream, stream);
     return error == cudaSuccess ? lead(gpu, target) : error;
 }
 
 static ccomm_status_t join(cc_coll_runner_t *runner, void *stream)
 {
     gpu_t *gpu = (gpu_t *)runner;
-    if (!gpu->must_join)
+    if (!gpu->must_join_side_stream && gpu->captures_to_join == 0)
         return CCOMM_OK;
-    gpu->must_join = false;
     cudaError_t error = enter(gpu);
     if (error == cudaSuccess)
-        error = leave(gpu, join_side_stream(gpu, (cudaStream_t)stream));
+        error = leave(gpu, join_transfers(gpu, (cudaStream_t)stream));
     return check_launch(error);
 }
 
 static void drain(cc_coll_runner_t *runner)
 {
     gpu_t *gpu = (gpu_t *)runner;
-    if (!(gpu->eager.is_set || graphs_use_the_event(gpu)) || enter(gpu) != cudaSuccess)
+    if (!(gpu->has_eager_launch || graphs_use_the_event(gpu)) || enter(gpu) != cudaSuccess)
         return;
-    if (gpu->must_join)
+    if (gpu->must_join_side_stream)
         cudaStreamSynchronize(gpu->side_stream);
-    leave(gpu, cudaEventSynchronize(gpu->eager.event));
+    leave(gpu, cudaEventSynchronize(gpu->event));
+}
+
+/* In its usual mode, the query would end a capture that another thread has under way. */
+static bool has_queued_replay(cc_coll_runner_t *runner)
+{
+    gpu_t *gpu = (gpu_t *)runner;
+    if (!graphs_use_the_event(gpu) || enter(gpu) != cudaSuccess)
+        return false;
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    cudaError_t state = cudaEventQuery(gpu->event);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    return leave(gpu, state) == cudaErrorNotReady;
 }
 
 static void destroy_events(gpu_t *gpu)
 {
     /* A graph may outlive the object, and its replay must not meet a destroyed event. */
     if (!graphs_use_the_event(gpu))
-        cudaEventDestroy(gpu->eager.event);
-    if (gpu->captured.event)
-        cudaEventDestroy(gpu->captured.event);
+        cudaEventDestroy(gpu->event);
     if (gpu->side_event)
         cudaEventDestroy(gpu->side_event);
     if (gpu->side_stream)
@@ -312,7 +422,7 @@ static void destroy_events(gpu_t *gpu)
 static void close_gpu(cc_coll_runner_t *runner)
 {
     gpu_t *gpu = (gpu_t *)runner;
-    if (gpu->eager.event && enter(gpu) == cudaSuccess) {
+    if (gpu->event && enter(gpu) == cudaSuccess) {
         destroy_events(gpu);
         leave(gpu, cudaSuccess);
     }
@@ -356,13 +466,12 @@ static cudaError_t load(gpu_t *gpu, int device)
     for (int i = 0; i < CC_COLL_KERNELS && error == cudaSuccess; i++)
         error = cudaFuncGetAttributes(&attributes, cc_coll_kernel((cc_coll_kernel_t)i));
     if (error == cudaSuccess)
-        error = cudaEventCreateWithFlags(&gpu->eager.event, cudaEventDisableTiming);
-    if (error == cudaSuccess)
-        error = cudaEventCreateWithFlags(&gpu->captured.event, cudaEventDisableTiming);
+        error = cudaEventCreateWithFlags(&gpu->event, cudaEventDisableTiming);
     if (error == cudaSuccess)
         error = cudaEventCreateWithFlags(&gpu->side_event, cudaEventDisableTiming);
     if (error == cudaSuccess)
         error = cudaStreamCreateWithFlags(&gpu->side_stream, cudaStreamNonBlocking);
+    gpu->runner.own_stream = gpu->side_stream;
     return error;
 }
 
@@ -371,7 +480,7 @@ ccomm_status_t cc_coll_open_gpu_runner(int device, bool orders_replays, cc_coll_
     gpu_t *gpu = (gpu_t *)calloc(1, sizeof *gpu);
     if (!gpu)
         return cc_coll_fail_no_memory();
-    gpu->runner = {perform, transfer, join, drain, close_gpu, 0};
+    gpu->runner = {perform, transfer, join, drain, has_queued_replay, close_gpu, 0, NULL};
     gpu->orders_replays = orders_replays;
     cudaError_t error = retain_context(gpu, device);
     if (error == cudaSuccess)

@@ -15,11 +15,18 @@ static __device__ __noinline__ void perform_in_full(const cc_coll_launch_t *laun
     ccoll_perform_in_packets(ccomm_team_block(), &launch->plan, blockIdx.x, launch->ticket);
 }
 
-/* A kernel of its own, in which no value lives across a call, and so none is spilled. */
+/* Kernels of their own, in which no value lives across a call, and so none is spilled. */
 static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
     ccomm_collective_short(const __grid_constant__ cc_coll_launch_t launch)
 {
-    if (ccoll_try_short_call(ccomm_team_block(), &launch.plan, blockIdx.x) == CCOMM_PENDING)
+    if (ccoll_try_short_call(ccomm_team_block(), &launch.plan, blockIdx.x, 1) == CCOMM_PENDING)
+        perform_in_full(&launch);
+}
+
+static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
+    ccomm_collective_short_in_two_hops(const __grid_constant__ cc_coll_launch_t launch)
+{
+    if (ccoll_try_short_call(ccomm_team_block(), &launch.plan, blockIdx.x, 2) == CCOMM_PENDING)
         perform_in_full(&launch);
 }
 
@@ -83,6 +90,8 @@ const void *cc_coll_kernel(cc_coll_kernel_t kernel)
 {
     if (kernel == CC_COLL_SHORT)
         return (const void *)ccomm_collective_short;
+    if (kernel == CC_COLL_SHORT_IN_TWO_HOPS)
+        return (const void *)ccomm_collective_short_in_two_hops;
     if (kernel == CC_COLL_SKIP)
         return (const void *)ccomm_skip;
     if (kernel == CC_COLL_STORE_ENTRIES)

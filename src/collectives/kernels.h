@@ -2,7 +2,8 @@
 #define CC_COLLECTIVES_KERNELS_H
 
 typedef enum cc_coll_kernel {
-    CC_COLL_SHORT, /* These five take a cc_coll_launch_t. */
+    CC_COLL_SHORT, /* These six take a cc_coll_launch_t. */
+    CC_COLL_SHORT_IN_TWO_HOPS,
     CC_COLL_IN_PACKETS,
     CC_COLL_IN_CELLS,
     CC_COLL_WITH_ZERO_COPY,

@@ -18,6 +18,7 @@ enum {
     MOST_TILES = CC_COLL_THREADS / CCOLL_TILE_CELLS, /* More would only crowd the cache. */
     SLOT_GRAIN = 2 * CCOLL_ALIGNMENT,
     MOST_SLOT_BYTES = 512 << 10,
+    DATA_ALIGNMENT = 4 << 10,
 };
 
 static size_t smaller(size_t one, size_t other)
@@ -113,6 +114,9 @@ static cc_coll_layout_t lay_out(const cc_coll_t *coll, shares_t shares)
     layout.targets = take(end, coll->lanes * nearby * sizeof(char *));
     layout.regions =
         take(end, (CCOLL_REGION_ADDRESSES + CCOMM_COLL_MAX_REGIONS * nearby) * sizeof(uint64_t));
+    /* A warp's access to data that starts on a page falls on the fewest lines and slices of the
+     * cache. */
+    *end = (*end + DATA_ALIGNMENT - 1) / DATA_ALIGNMENT * DATA_ALIGNMENT;
     layout.packets = take(end, slots * size * shares.packet_words * 2 * sizeof(uint64_t));
     for (int scope = 0; scope < CCOLL_SCOPES; scope++) {
         size_t member_bytes = slots * layout.slot_bytes[scope];

@@ -21,8 +21,8 @@ typedef struct cc_coll_outcomes {
     ccomm_memory_t *memory;
     uint64_t *words; /* Of `memory`, for the CPU. */
     atomic_uint_least64_t ticket;
-    atomic_uint_least64_t
-        acknowledgements; /* The core's count, when the entries were last updated. */
+    atomic_uint_least64_t acknowledgements; /* The core's count, at the latest update. */
+    atomic_bool has_old_replay_tickets;
     uint32_t used;
     cc_coll_t *objects[ENTRIES];
 } table_t;
@@ -52,6 +52,23 @@ static void mark_seen(table_t *table, uint32_t entry)
         ccoll_store_release(ticket_word(table, entry), ++table->ticket);
 }
 
+/* A replay that is still queued may have been launched before the program saw an error. */
+static void renew_replay_tickets(table_t *table)
+{
+    bool any_is_old = false;
+    for (uint32_t i = 1; i < table->used; i++) {
+        const cc_coll_t *coll = table->objects[i];
+        uint64_t *ticket = status_word(table, i) + CCOLL_OUTCOME_REPLAY_TICKET;
+        if (!coll || ccoll_load_acquire(ticket) == table->ticket)
+            continue;
+        if (coll->runner->has_queued_replay(coll->runner))
+            any_is_old = true;
+        else
+            ccoll_store_release(ticket, table->ticket);
+    }
+    table->has_old_replay_tickets = any_is_old;
+}
+
 /* A replay of a destroyed object has nobody else to tell, so all that live then report it. */
 static void report_stale_replay(table_t *table)
 {
@@ -66,7 +83,8 @@ static void report_stale_replay(table_t *table)
 /* Notes which errors the program has seen. Usually nothing has changed, and it takes no lock. */
 static void update(table_t *table, uint64_t acknowledgements)
 {
-    if (table->acknowledgements >= acknowledgements && !ccoll_load_acquire(status_word(table, 0)))
+    if (table->acknowledgements >= acknowledgements && !table->has_old_replay_tickets &&
+        !ccoll_load_acquire(status_word(table, 0)))
         return;
     cc_coll_error_t error = cc_coll_save_error();
     pthread_mutex_lock(&lock);
@@ -77,6 +95,7 @@ static void update(table_t *table, uint64_t acknowledgements)
                                   health.is_acknowledged))
             mark_seen(table, i);
     }
+    renew_replay_tickets(table);
     if (table->acknowledgements < acknowledgements)
         table->acknowledgements = acknowledgements;
     pthread_mutex_unlock(&lock);
@@ -165,6 +184,7 @@ static ccomm_status_t take_entry(table_t *table, cc_coll_t *coll)
     report_stale_replay(table);
     ccoll_store_release(status_word(table, entry), CCOMM_OK);
     ccoll_store_release(ticket_word(table, entry), 0);
+    ccoll_store_release(status_word(table, entry) + CCOLL_OUTCOME_REPLAY_TICKET, table->ticket);
     if (entry >= table->used)
         ccoll_store_release(ticket_word(table, 0), table->used = entry + 1);
     table->objects[entry] = coll;
@@ -210,9 +230,11 @@ void cc_coll_leave_outcomes(cc_coll_t *coll)
     if (!table)
         return;
     pthread_mutex_lock(&lock);
-    if (cc_coll_address(table->memory)) /* Or the context has gone first. */
-        mark_seen(table, coll->blank_plan.outcome);
     table->objects[coll->blank_plan.outcome] = NULL;
+    if (cc_coll_address(table->memory)) { /* Or the context has gone first. */
+        mark_seen(table, coll->blank_plan.outcome);
+        renew_replay_tickets(table);
+    }
     pthread_mutex_unlock(&lock);
 }
 
@@ -237,11 +259,15 @@ ccomm_status_t cc_coll_check(cc_coll_t *coll, uint64_t *ticket)
                                   "and did nothing: capture it again, on a new communicator");
 
     status = ccomm_comm_error(coll->comm, NULL);
+    /* Ranks go on without one that has left, and must then learn why their own call has failed. */
+    if (status == CCOMM_ERR_PEER_LOST && own != CCOMM_OK && own != status)
+        status = ccomm_comm_kernel_error(coll->comm) == own ? own : CCOMM_OK;
     if (status == CCOMM_OK)
         status = cc_coll_fail(own, "a collective call of rank %d has failed: %s", coll->rank,
                               ccomm_status_name(own));
     pthread_mutex_lock(&lock);
     mark_seen(table, coll->blank_plan.outcome);
+    renew_replay_tickets(table);
     pthread_mutex_unlock(&lock);
     return status;
 }

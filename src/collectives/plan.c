@@ -293,7 +293,7 @@ static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
         (parts_of(chunk, (uint64_t)warp * CCOLL_WORD_BYTES) + 1) * warp, CC_COLL_PACKET_THREADS);
 }
 
-static uint32_t describe(const ccomm_plan_t *plan)
+static uint32_t describe(const ccomm_plan_t *plan, ccomm_type_t type)
 {
     const uint32_t largest_short_prime = 65521;
     uint32_t root = plan->collective == CCOMM_ALL_TO_ALL_V
@@ -301,8 +301,7 @@ static uint32_t describe(const ccomm_plan_t *plan)
                         : plan->root;
     return root << CCOMM_CALL_ROOT_SHIFT |
            (uint32_t)plan->collective << CCOMM_CALL_COLLECTIVE_SHIFT |
-           (uint32_t)plan->type << CCOMM_CALL_TYPE_SHIFT |
-           (uint32_t)plan->op << CCOMM_CALL_OP_SHIFT |
+           (uint32_t)type << CCOMM_CALL_TYPE_SHIFT | (uint32_t)plan->op << CCOMM_CALL_OP_SHIFT |
            (uint32_t)plan->algorithm << CCOMM_CALL_ALGORITHM_SHIFT;
 }
 
@@ -324,6 +323,7 @@ ccomm_status_t cc_coll_make_plan(const cc_coll_t *coll, const ccomm_coll_call_t 
     if (status != CCOMM_OK)
         return cc_coll_fail(status, "%s: %s", traits[call->collective].name, ccomm_last_error());
     choose_grid(coll, plan);
-    plan->description = describe(plan);
+    plan->description =
+        describe(plan, call->collective == CCOMM_BARRIER ? CCOMM_UINT8 : call->type);
     return CCOMM_OK;
 }

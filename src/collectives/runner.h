@@ -33,8 +33,11 @@ typedef struct cc_coll_runner {
     ccomm_status_t (*join)(struct cc_coll_runner *runner, void *stream);
     /* Waits for what was queued, but not for replays that it does not order. */
     void (*drain)(struct cc_coll_runner *runner);
+    /* Whether a replay that it orders may not have finished. Any thread may ask, with no lock. */
+    bool (*has_queued_replay)(struct cc_coll_runner *runner);
     void (*close)(struct cc_coll_runner *runner);
     uint32_t resident_blocks; /* How many can surely run at once. */
+    void *own_stream;         /* It can take the skip of a call whose stream CUDA has refused. */
 } cc_coll_runner_t;
 
 ccomm_status_t cc_coll_open_cpu_runner(cc_coll_runner_t **runner);

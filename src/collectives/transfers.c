@@ -14,6 +14,11 @@ typedef struct group {
     void *stream;
 } group_t;
 
+static bool names_a_rank(const group_t *group, const ccomm_coll_transfer_t *transfer)
+{
+    return transfer->peer >= 0 && transfer->peer < group->coll->size;
+}
+
 /* The first transfer of that kind from `index` on, or `count`. */
 static size_t find(const group_t *group, size_t index, int peer, bool is_send)
 {
@@ -58,7 +63,7 @@ static ccomm_status_t check_group(const group_t *group)
         return status;
     for (size_t i = 0; i < group->count; i++) {
         const ccomm_coll_transfer_t *transfer = &group->transfers[i];
-        if (transfer->peer < 0 || transfer->peer >= group->coll->size)
+        if (!names_a_rank(group, transfer))
             return cc_coll_fail(CCOMM_ERR_RANGE,
                                 "transfer %zu names rank %d, but the ranks are 0 to %d", i,
                                 transfer->peer, group->coll->size - 1);
@@ -144,8 +149,7 @@ static void fill_entries(const group_t *group, cc_coll_batch_t *batch, cc_coll_e
     for (size_t i = 0; i < group->count; i++) {
         const ccomm_coll_transfer_t *transfer = &group->transfers[i];
         bool is_own = transfer->peer == rank;
-        if (transfer->peer < 0 || transfer->peer >= group->coll->size ||
-            (is_own && (transfer->is_send || batch->skips)))
+        if (!names_a_rank(group, transfer) || (is_own && (transfer->is_send || batch->skips)))
             continue;
         cc_coll_entry_t *entry = &entries[batch->count++];
         *entry = (cc_coll_entry_t){.from = transfer->is_send ? transfer->data : NULL,
@@ -203,10 +207,33 @@ static ccomm_status_t launch(const group_t *group, cc_coll_batch_t *batch, bool 
         status = batch->count != 0 ? runner->join(runner, group->stream) : CCOMM_OK;
         if (status == CCOMM_OK)
             status = runner->transfer(runner, batch, entries, group->stream);
+        /* As with a collective, CUDA may have refused the stream. */
+        *is_refused = status == CCOMM_ERR_DEVICE && batch->launch.ticket != CCOLL_TICKET_OF_GRAPH;
         status = cc_coll_explain(group->coll, status);
     }
     if (entries != batch->entries)
         free(entries);
+    return status;
+}
+
+/*
+ * Nobody knows which rank a transfer with a wrong peer was meant for, so its counterpart there
+ * would be counted on one side alone. In its place, a group that also has right peers skips one
+ * send and one receive with every rank. That keeps all in step if every rank's group was refused
+ * so.
+ */
+static ccomm_status_t skip_with_every_rank(const group_t *refused, cc_coll_batch_t *batch)
+{
+    size_t count = 2 * (size_t)refused->coll->size;
+    ccomm_coll_transfer_t *transfers = calloc(count, sizeof *transfers);
+    if (!transfers)
+        return cc_coll_fail_no_memory();
+    for (size_t i = 0; i < count; i++)
+        transfers[i] = (ccomm_coll_transfer_t){.peer = (int)(i / 2), .is_send = (int)(i % 2)};
+    bool is_refused;
+    ccomm_status_t status = launch(&(group_t){refused->coll, transfers, count, refused->stream},
+                                   batch, true, &is_refused);
+    free(transfers);
     return status;
 }
 
@@ -223,8 +250,12 @@ static ccomm_status_t skip(const group_t *group, size_t calls)
     shape_batch(group->coll, &batch);
     batch.skips = true;
     batch.skipped_calls = calls;
+    size_t named = 0;
+    for (size_t i = 0; i < group->count; i++)
+        named += names_a_rank(group, &group->transfers[i]);
     bool is_refused;
-    return launch(group, &batch, true, &is_refused);
+    return named == 0 || named == group->count ? launch(group, &batch, true, &is_refused)
+                                               : skip_with_every_rank(group, &batch);
 }
 
 void cc_coll_skip_refused(cc_coll_t *coll, size_t calls, const ccomm_coll_transfer_t *transfers,
@@ -263,7 +294,8 @@ ccomm_status_t ccomm_send_receive_with(ccomm_coll_t *coll, const ccomm_coll_tran
     if (status == CCOMM_OK)
         status = launch(&group, &batch, flags & CCOMM_TRANSFERS_MAY_OVERLAP, &is_refused);
     if (is_refused)
-        cc_coll_skip_refused(group.coll, 0, transfers, count, stream);
+        cc_coll_skip_refused(group.coll, 0, transfers, count,
+                             status == CCOMM_ERR_DEVICE ? group.coll->runner->own_stream : stream);
     return cc_coll_unuse(group.coll, status);
 }
 

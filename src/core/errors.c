@@ -371,6 +371,8 @@ static phrase_t collective_call(uint32_t call, uint64_t bytes, uint32_t other, u
         snprintf(size, sizeof size, " of %" PRIu64 " bytes", bytes);
     if (kind >= CCOMM_CALL_ALL_REDUCE && kind <= CCOMM_CALL_REDUCE && type && op)
         snprintf(reduction, sizeof reduction, " (%s, %s)", type, op);
+    else if (differences >> CCOMM_CALL_TYPE_SHIFT & 15 && type)
+        snprintf(reduction, sizeof reduction, " (%s)", type);
     if (differences != 0 && (differences & ~(7u << CCOMM_CALL_ALGORITHM_SHIFT)) == 0 && algorithm)
         snprintf(detail, sizeof detail, " by the %s algorithm", algorithm);
     else if (kind == CCOMM_CALL_REDUCE ||
@@ -395,9 +397,13 @@ static void describe_protocol_failure(const cc_comm_t *comm, const ccomm_impl_fa
                     "order on all ranks",
                     comm->rank, collective_call(own, call_bytes(fault), theirs, fault->seen).text,
                     peer, collective_call(theirs, fault->seen, own, call_bytes(fault)).text);
+    else if (fault->cause == CCOMM_IMPL_OTHER_LENGTH)
+        cc_describe("rank %d receives %" PRIu64 " bytes, but rank %d sent %" PRIu64
+                    ": give a send and its receive the same length",
+                    comm->rank, fault->expected, peer, fault->seen);
     else if (fault->cause == CCOMM_IMPL_SKIPPED_CALL)
-        cc_describe("ranks %d and %d are out of step, because a call was refused on only one of "
-                    "them: see the error that it got",
+        cc_describe("ranks %d and %d are out of step, because a call was refused on one of "
+                    "them that the other makes: see the error that it got",
                     comm->rank, peer);
     else if (fault->cause == CCOMM_IMPL_FAILED_PEER)
         cc_describe("rank %d needs rank %d, whose own call has failed (%s): see the error there",
@@ -601,6 +607,19 @@ ccomm_status_t ccomm_comm_error(ccomm_comm_t *handle, ccomm_error_t *error)
         status = cc_failure_raise(&comm->failure);
     if (comm->failure.status != CCOMM_OK)
         acknowledge(comm);
+    pthread_mutex_unlock(&comm->lock);
+    cc_handle_unuse(handle);
+    return status;
+}
+
+ccomm_status_t ccomm_comm_kernel_error(ccomm_comm_t *handle)
+{
+    cc_comm_t *comm = cc_handle_use(handle, CC_KIND_COMM);
+    if (!comm)
+        return CCOMM_ERR_INVALID;
+    pthread_mutex_lock(&comm->lock);
+    bool has_fault = comm->fault && __atomic_load_n(&comm->fault->status, __ATOMIC_ACQUIRE) != 0;
+    ccomm_status_t status = has_fault ? describe_fault(comm, comm->fault).status : CCOMM_OK;
     pthread_mutex_unlock(&comm->lock);
     cc_handle_unuse(handle);
     return status;

@@ -217,6 +217,7 @@ static ncclResult_t add_window(cc_nccl_comm_t *comm, void *buffer, size_t bytes,
     if (result != ncclSuccess) {
         ccomm_memory_close(window->memory);
         cc_nccl_job_release(&window->job);
+        cc_nccl_give_up_if_failed(comm);
         return result;
     }
     window->job.is_in_progress = !comm->options.is_blocking;

@@ -65,10 +65,10 @@ static ncclResult_t abort_within(cc_nccl_comm_t *comm, long patience_ms)
     cc_nccl_unlock();
     if (was_closed)
         return ncclSuccess;
-    /* A peer's exit is the core's error, but no failure unless a call has needed that peer. */
-    bool has_failed =
-        ccomm_comm_error(comm->core, NULL) != CCOMM_OK && ccomm_coll_error(comm->coll) != CCOMM_OK;
-    if (patience_ms != 0 && (is_busy || has_failed))
+    /* This counts any failure as seen, so that it does not fail other communicators' later calls.
+     */
+    ccomm_coll_error(comm->coll);
+    if (patience_ms != 0 && is_busy)
         ccomm_comm_abort(comm->core);
 
     cc_nccl_job_t *job = cc_nccl_job_new(&type, sizeof *job, comm, NULL);
@@ -169,7 +169,6 @@ void cc_nccl_revoke(cc_nccl_comm_t *comm)
         ccomm_comm_abort(comm->core);
 }
 
-/* The peers' calls hear of a failure by themselves, but a split or a registration would not. */
 static ncclResult_t give_up(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
@@ -193,24 +192,39 @@ static ccomm_status_t error_of(const cc_nccl_comm_t *comm, bool is_suspended)
     return coll && !is_suspended ? ccomm_coll_error(coll) : ccomm_comm_error(comm->core, NULL);
 }
 
-void cc_nccl_notice_failure(cc_nccl_comm_t *comm)
+void cc_nccl_give_up_if_failed(cc_nccl_comm_t *comm)
 {
     static const cc_nccl_job_type_t type = {.run = give_up};
-    if (error_of(comm, false) == CCOMM_OK)
-        return;
     cc_nccl_lock();
-    /* In any other phase, the error may be this rank's own abort. */
-    bool is_new = comm->phase == CC_NCCL_READY && comm->failure.result == ncclSuccess;
-    if (is_new)
-        cc_nccl_keep(&comm->failure, cc_nccl_check(error_of(comm, comm->is_suspended)));
-    is_new = is_new && comm->failure.result != ncclSuccess;
+    bool has_failed = comm->phase == CC_NCCL_READY && comm->failure.result != ncclSuccess;
     cc_nccl_unlock();
-    cc_nccl_job_t *job = is_new ? cc_nccl_job_new(&type, sizeof *job, comm, NULL) : NULL;
+    if (!has_failed || atomic_exchange(&comm->has_given_up, true))
+        return;
+    cc_nccl_job_t *job = cc_nccl_job_new(&type, sizeof *job, comm, NULL);
     if (!job)
         return;
     if (cc_nccl_job_submit(job) != ncclSuccess)
         give_up(job);
     cc_nccl_job_release(job);
+}
+
+void cc_nccl_notice_failure(cc_nccl_comm_t *comm)
+{
+    ccomm_status_t status = error_of(comm, false);
+    if (status == CCOMM_OK)
+        return;
+    cc_nccl_lock();
+    /* In any other phase, the error may be this rank's own abort. */
+    if (comm->phase == CC_NCCL_READY && comm->failure.result == ncclSuccess)
+        cc_nccl_keep(&comm->failure, cc_nccl_check(error_of(comm, comm->is_suspended)));
+    cc_nccl_unlock();
+    /* A collective that fails in one of these ways tells those who wait for it. No other call does.
+     */
+    bool peers_have_heard =
+        !comm->has_one_sided_calls && (status == CCOMM_ERR_PEER_LOST ||
+                                       status == CCOMM_ERR_TIMEOUT || status == CCOMM_ERR_MISMATCH);
+    if (!peers_have_heard)
+        cc_nccl_give_up_if_failed(comm);
 }
 
 static ncclResult_t start_revoke(cc_nccl_job_t *job)

@@ -8,10 +8,17 @@
 #define CC_NCCL_PATIENCE_MS 200
 
 /*
- * Records a new failure, if there is one, and this rank then soon ends all waits for it. As with
- * NCCL, a rank that has gone is no failure until a call needs it.
+ * Records a new failure, if there is one. As with NCCL, a rank that has gone is no failure until a
+ * call needs it, and ranks that do not need the failed one go on.
  */
 void cc_nccl_notice_failure(cc_nccl_comm_t *comm);
+
+/*
+ * Soon aborts a communicator that has failed, which ends all waits for this rank. It is for a
+ * refused call whose peers would not hear otherwise: a registration, a suspension or a one-sided
+ * call.
+ */
+void cc_nccl_give_up_if_failed(cc_nccl_comm_t *comm);
 
 /* Ends this rank's waits and tells the peers, but leaves it fit to be split or shrunk. */
 void cc_nccl_revoke(cc_nccl_comm_t *comm);

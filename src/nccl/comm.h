@@ -57,6 +57,10 @@ typedef struct cc_nccl_comm {
     unsigned shrinks;         /* Of this parent, under way. */
     unsigned leaving_windows; /* Deregistered, but still known to the collectives. */
     atomic_bool was_captured;
+    atomic_bool has_one_sided_calls;
+    atomic_bool has_given_up;
+    atomic_int_least64_t
+        unreceived; /* Its sends less its receives. The ranks' sum is what is in flight. */
     struct cc_nccl_job *jobs; /* The first is running. */
     struct cc_nccl_operator *operators;
     struct cc_nccl_buffer *buffers;

@@ -101,6 +101,15 @@ void cc_nccl_defer_job(cc_nccl_job_t *job)
     *place = job;
 }
 
+void cc_nccl_defer_before_waits(cc_nccl_job_t *job)
+{
+    cc_nccl_job_t **place = &own_group.jobs;
+    while (*place && !(*place)->waits_for_signal)
+        place = &(*place)->next_in_group;
+    job->next_in_group = *place;
+    *place = job;
+}
+
 static void undo(cc_nccl_job_t *job)
 {
     if (job->type->undo)

@@ -20,4 +20,7 @@ ncclResult_t cc_nccl_defer_transfer(cc_nccl_comm_t *comm, ccomm_coll_transfer_t 
 /* Takes over the caller's reference. */
 void cc_nccl_defer_job(cc_nccl_job_t *job);
 
+/* The same for a put or a signal, which must not be held up by the group's waits for signals. */
+void cc_nccl_defer_before_waits(cc_nccl_job_t *job);
+
 #endif

@@ -24,6 +24,7 @@ struct cc_nccl_job {
     cc_nccl_comm_t *parent; /* Of a split or shrink. It is in progress whenever `comm` is. */
     cc_nccl_job_t *next_to_run;
     cc_nccl_job_t *next_in_group;
+    bool waits_for_signal;
     bool is_in_progress; /* Its caller does not wait, so a failure becomes the communicator's. */
     bool is_done;
     unsigned references;

@@ -15,7 +15,7 @@ enum {
  * Closing must allow for a graph's replays. One may even come after the last communicator is gone,
  * and needs the context's memory to find that out, so a reference to the device stays for good.
  */
-static void note_capture(cc_nccl_comm_t *comm, cudaStream_t stream)
+void cc_nccl_note_capture(cc_nccl_comm_t *comm, cudaStream_t stream)
 {
     if (!comm->is_on_gpu || comm->was_captured || !cc_nccl_is_capturing(stream))
         return;
@@ -47,7 +47,7 @@ ncclResult_t cc_nccl_check_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t
 
 ncclResult_t cc_nccl_launch_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t *collective)
 {
-    note_capture(comm, collective->stream);
+    cc_nccl_note_capture(comm, collective->stream);
     return check_call(comm, ccomm_coll_run(comm->coll, call_of(collective), collective->stream));
 }
 
@@ -91,8 +91,10 @@ static ncclResult_t start_transfers(cc_nccl_queue_t *queue, bool runs_beside)
     ncclResult_t result = order_streams(queue, true);
     if (result != ncclSuccess)
         return result;
-    note_capture(comm, queue->streams[0]);
+    cc_nccl_note_capture(comm, queue->streams[0]);
     queue->has_started_transfers = true;
+    for (size_t i = 0; i < queue->transfer_count; i++)
+        comm->unreceived += queue->transfers[i].is_send ? 1 : -1;
     queue->must_join_transfers = runs_beside;
     unsigned flags = CCOMM_TRANSFERS_MAY_OVERLAP | (runs_beside ? CCOMM_TRANSFERS_BESIDE : 0);
     result =
@@ -243,7 +245,7 @@ void cc_nccl_skip_queues(const cc_nccl_queue_t *queues)
             continue;
         cudaStream_t stream =
             calls != 0 ? queue->collectives[queue->launched].stream : queue->streams[0];
-        note_capture(queue->comm, stream);
+        cc_nccl_note_capture(queue->comm, stream);
         ccomm_coll_skip(queue->comm->coll, calls, queue->transfers, transfers, stream);
         cc_nccl_comm_leave(queue->comm);
     }

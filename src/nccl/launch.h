@@ -26,6 +26,7 @@ typedef struct cc_nccl_queue {
 } cc_nccl_queue_t;
 
 /* These need a communicator that the caller has entered. */
+void cc_nccl_note_capture(cc_nccl_comm_t *comm, cudaStream_t stream);
 ncclResult_t cc_nccl_launch_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t *collective);
 
 /* Gives what cc_nccl_launch_collective() would refuse it with. */

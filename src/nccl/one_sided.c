@@ -228,10 +228,8 @@ static ncclResult_t launch(cc_nccl_comm_t *comm, const operation_t *operation)
     cudaStream_t stream = comm->is_on_gpu ? operation->stream : NULL;
     cc_nccl_sequence_t *sequence =
         operation->signals_awaited != 0 ? &one_sided->waits : &one_sided->sends;
-    bool is_captured = comm->is_on_gpu && cc_nccl_is_capturing(stream);
-    bool is_ordered = comm->is_on_gpu && !is_captured;
-    if (is_captured)
-        comm->was_captured = true;
+    bool is_ordered = comm->is_on_gpu && !cc_nccl_is_capturing(stream);
+    cc_nccl_note_capture(comm, stream);
 
     ncclResult_t result =
         is_ordered ? cc_nccl_sequence_follow(&one_sided->gpu, sequence, stream) : ncclSuccess;
@@ -297,7 +295,11 @@ static ncclResult_t submit(cc_nccl_comm_t *comm, const operation_t *operation)
     if (!deferred)
         return cc_nccl_fail_no_memory();
     deferred->operation = *operation;
-    cc_nccl_defer_job(&deferred->job);
+    deferred->job.waits_for_signal = operation->signals_awaited != 0;
+    if (deferred->job.waits_for_signal)
+        cc_nccl_defer_job(&deferred->job);
+    else
+        cc_nccl_defer_before_waits(&deferred->job);
     return ncclSuccess;
 }
 
@@ -305,6 +307,7 @@ static ncclResult_t submit(cc_nccl_comm_t *comm, const operation_t *operation)
 static ncclResult_t choose_channel(cc_nccl_comm_t *comm, int peer, int signal, int context,
                                    unsigned flags, operation_t *operation)
 {
+    comm->has_one_sided_calls = true;
     cc_nccl_notice_failure(comm);
     cc_nccl_lock();
     ncclResult_t result = cc_nccl_comm_check_active(comm);
@@ -346,6 +349,34 @@ static ncclResult_t find_source(const cc_nccl_comm_t *comm, const void *source, 
                                  count);
 }
 
+static bool is_gpu_memory(ccomm_memory_t *memory)
+{
+    ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
+    return memory && ccomm_memory_info(memory, &info) == CCOMM_OK &&
+           info.kind == CCOMM_MEMORY_DEVICE;
+}
+
+/*
+ * Without RDMA, a proxy thread copies GPU memory through the driver, which may queue that copy
+ * behind the program's own, and so behind the kernel that waits for the put. NCCL needs RDMA here
+ * too.
+ */
+static ncclResult_t check_route(const cc_nccl_comm_t *comm, const operation_t *put)
+{
+    ccomm_peer_info_t peer = CCOMM_PEER_INFO_INIT;
+    ccomm_channel_info_t channel = CCOMM_CHANNEL_INFO_INIT;
+    ccomm_status_t status = ccomm_mesh_peer_info(comm->one_sided->channels, put->peer, &peer);
+    if (status == CCOMM_OK && peer.kind == CCOMM_CHANNEL_PORT)
+        status = ccomm_channel_set_info(peer.channels, put->channel, &channel);
+    if (status != CCOMM_OK || peer.kind != CCOMM_CHANNEL_PORT || channel.link == CCOMM_LINK_VERBS ||
+        put->page.bytes == 0 || !(is_gpu_memory(put->source) || is_gpu_memory(put->target)))
+        return cc_nccl_check(status);
+    return cc_nccl_fail(ncclInvalidUsage,
+                        "a put in GPU memory needs peer access or RDMA, and rank %d has neither "
+                        "with rank %d: use ncclSend() and ncclRecv()",
+                        comm->rank, put->peer);
+}
+
 ncclResult_t ncclPutSignal(const void *source, size_t count, ncclDataType_t type, int peer,
                            ncclWindow_t window, size_t offset, int signal, int context,
                            unsigned flags, ncclComm_t comm, cudaStream_t stream)
@@ -360,6 +391,8 @@ ncclResult_t ncclPutSignal(const void *source, size_t count, ncclDataType_t type
         result = find_source(found, source, count, type, &put);
     if (result == ncclSuccess)
         result = find_target(found, window, peer, offset, put.page.bytes, &put.target);
+    if (result == ncclSuccess)
+        result = check_route(found, &put);
     if (result == ncclSuccess)
         result = submit(found, &put);
     return cc_nccl_end_call(__func__, cc_nccl_comm_release(found, result));

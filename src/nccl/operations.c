@@ -12,7 +12,27 @@ typedef struct request {
     ncclDataType_t type;
     ncclRedOp_t op;
     int root;
+    const ncclCollConfig_t *config;
 } request_t;
+
+/*
+ * All but the event in a config tunes what only NCCL has. The event is recorded just before the
+ * launch, as NCCL does with a CUDA that cannot signal a launch's completion. Recording it
+ * afterwards would make its waiters wait for the peers too.
+ */
+static ncclResult_t apply_config(const cc_nccl_comm_t *comm, const ncclCollConfig_t *config,
+                                 cudaStream_t stream)
+{
+    if (!config)
+        return ncclSuccess;
+    if (config->magic != NCCL_API_MAGIC || config->size < offsetof(ncclCollConfig_t, ext))
+        return cc_nccl_fail(ncclInvalidArgument,
+                            "give an ncclCollConfig_t that starts as NCCL_COLLCONFIG_INITIALIZER");
+    /* An older NCCL's struct ends before the event. */
+    if (config->size < sizeof *config || !config->launchCompletionEvent || !comm->is_on_gpu)
+        return ncclSuccess;
+    return cc_nccl_record_event(&comm->device->gpu, config->launchCompletionEvent, stream);
+}
 
 static ncclResult_t submit_collective(cc_nccl_comm_t *comm, const request_t *request,
                                       cudaStream_t stream)
@@ -26,7 +46,9 @@ static ncclResult_t submit_collective(cc_nccl_comm_t *comm, const request_t *req
     ncclResult_t result = cc_nccl_comm_enter(comm);
     if (result != ncclSuccess)
         return result;
-    result = cc_nccl_read_type(request->type, &collective.call.type);
+    result = apply_config(comm, request->config, stream);
+    if (result == ncclSuccess)
+        result = cc_nccl_read_type(request->type, &collective.call.type);
     if (result == ncclSuccess)
         result = cc_nccl_read_operator(comm, request->op, &collective);
     /* A call that is refused here is queued too, so that its failed group tells the peers of it. */
@@ -52,55 +74,109 @@ static ncclResult_t call(const char *function, request_t request, ncclComm_t han
 ncclResult_t ncclAllReduce(const void *send, void *receive, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
 {
-    request_t request = {CCOMM_ALL_REDUCE, send, receive, count, type, op, 0};
+    request_t request = {CCOMM_ALL_REDUCE, send, receive, count, type, op, 0, NULL};
     return call(__func__, request, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclAllReduce);
 
+ncclResult_t ncclAllReduceConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                                 ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config)
+{
+    request_t request = {CCOMM_ALL_REDUCE, send, receive, count, type, op, 0, config};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclAllReduceConfig);
+
 ncclResult_t ncclReduceScatter(const void *send, void *receive, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
 {
-    request_t request = {CCOMM_REDUCE_SCATTER, send, receive, count, type, op, 0};
+    request_t request = {CCOMM_REDUCE_SCATTER, send, receive, count, type, op, 0, NULL};
     return call(__func__, request, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclReduceScatter);
 
+ncclResult_t ncclReduceScatterConfig(const void *send, void *receive, size_t count,
+                                     ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                                     cudaStream_t stream, const ncclCollConfig_t *config)
+{
+    request_t request = {CCOMM_REDUCE_SCATTER, send, receive, count, type, op, 0, config};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclReduceScatterConfig);
+
 ncclResult_t ncclReduce(const void *send, void *receive, size_t count, ncclDataType_t type,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream)
 {
-    request_t request = {CCOMM_REDUCE, send, receive, count, type, op, root};
+    request_t request = {CCOMM_REDUCE, send, receive, count, type, op, root, NULL};
     return call(__func__, request, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclReduce);
 
+ncclResult_t ncclReduceConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                              ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream,
+                              const ncclCollConfig_t *config)
+{
+    request_t request = {CCOMM_REDUCE, send, receive, count, type, op, root, config};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclReduceConfig);
+
 ncclResult_t ncclAllGather(const void *send, void *receive, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream)
 {
-    request_t request = {CCOMM_ALL_GATHER, send, receive, count, type, ncclSum, 0};
+    request_t request = {CCOMM_ALL_GATHER, send, receive, count, type, ncclSum, 0, NULL};
     return call(__func__, request, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclAllGather);
 
+ncclResult_t ncclAllGatherConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                                 ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config)
+{
+    request_t request = {CCOMM_ALL_GATHER, send, receive, count, type, ncclSum, 0, config};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclAllGatherConfig);
+
 ncclResult_t ncclAlltoAll(const void *send, void *receive, size_t count, ncclDataType_t type,
                           ncclComm_t comm, cudaStream_t stream)
 {
-    request_t request = {CCOMM_ALL_TO_ALL, send, receive, count, type, ncclSum, 0};
+    request_t request = {CCOMM_ALL_TO_ALL, send, receive, count, type, ncclSum, 0, NULL};
     return call(__func__, request, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclAlltoAll);
 
+ncclResult_t ncclAlltoAllConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                                ncclComm_t comm, cudaStream_t stream,
+                                const ncclCollConfig_t *config)
+{
+    request_t request = {CCOMM_ALL_TO_ALL, send, receive, count, type, ncclSum, 0, config};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclAlltoAllConfig);
+
 ncclResult_t ncclBroadcast(const void *send, void *receive, size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream)
 {
-    request_t request = {CCOMM_BROADCAST, send, receive, count, type, ncclSum, root};
+    request_t request = {CCOMM_BROADCAST, send, receive, count, type, ncclSum, root, NULL};
     return call(__func__, request, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclBroadcast);
 
+ncclResult_t ncclBroadcastConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                                 int root, ncclComm_t comm, cudaStream_t stream,
+                                 const ncclCollConfig_t *config)
+{
+    request_t request = {CCOMM_BROADCAST, send, receive, count, type, ncclSum, root, config};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclBroadcastConfig);
+
 ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                        cudaStream_t stream)
 {
-    request_t request = {CCOMM_BROADCAST, buffer, buffer, count, type, ncclSum, root};
+    request_t request = {CCOMM_BROADCAST, buffer, buffer, count, type, ncclSum, root, NULL};
     return call(__func__, request, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclBcast);
@@ -108,18 +184,36 @@ CC_NCCL_PROFILING_NAME(ncclBcast);
 ncclResult_t ncclGather(const void *send, void *receive, size_t count, ncclDataType_t type,
                         int root, ncclComm_t comm, cudaStream_t stream)
 {
-    request_t request = {CCOMM_GATHER, send, receive, count, type, ncclSum, root};
+    request_t request = {CCOMM_GATHER, send, receive, count, type, ncclSum, root, NULL};
     return call(__func__, request, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclGather);
 
+ncclResult_t ncclGatherConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                              int root, ncclComm_t comm, cudaStream_t stream,
+                              const ncclCollConfig_t *config)
+{
+    request_t request = {CCOMM_GATHER, send, receive, count, type, ncclSum, root, config};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclGatherConfig);
+
 ncclResult_t ncclScatter(const void *send, void *receive, size_t count, ncclDataType_t type,
                          int root, ncclComm_t comm, cudaStream_t stream)
 {
-    request_t request = {CCOMM_SCATTER, send, receive, count, type, ncclSum, root};
+    request_t request = {CCOMM_SCATTER, send, receive, count, type, ncclSum, root, NULL};
     return call(__func__, request, comm, stream);
 }
 CC_NCCL_PROFILING_NAME(ncclScatter);
+
+ncclResult_t ncclScatterConfig(const void *send, void *receive, size_t count, ncclDataType_t type,
+                               int root, ncclComm_t comm, cudaStream_t stream,
+                               const ncclCollConfig_t *config)
+{
+    request_t request = {CCOMM_SCATTER, send, receive, count, type, ncclSum, root, config};
+    return call(__func__, request, comm, stream);
+}
+CC_NCCL_PROFILING_NAME(ncclScatterConfig);
 
 static ncclResult_t check_transfer(const cc_nccl_comm_t *comm, size_t count,
                                    ncclDataType_t given_type, ccomm_coll_transfer_t *transfer)

@@ -44,7 +44,7 @@ static void describe(const cc_nccl_comm_t *comm, ncclCommProperties_t *given)
     all.cudaDev = comm->ordinal;
     all.nvmlDev = -1;
     all.nLsaTeams = comm->size / cc_nccl_lsa_size(comm);
-    all.hostRmaSupport = true;
+    all.hostRmaSupport = !comm->is_on_gpu || all.nLsaTeams == 1;
     all.commHash = comm->hash;
     /* An older NCCL's struct is shorter. */
     size_t bytes = given->size < sizeof all ? given->size : sizeof all;

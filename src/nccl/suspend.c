@@ -1,16 +1,23 @@
 /*
  * Suspending a communicator destroys its collectives, and resuming creates them again. Graphs and
- * registrations refer to the collectives, so while any rank has one, all ranks keep their memory.
+ * registrations refer to the collectives, and sends that no rank has received yet lie in them.
+ * While there are any of those, all ranks keep their memory.
  */
 #include <stdlib.h>
-#include <string.h>
 
 #include "../base/parse.h"
+#include "close.h"
 #include "create.h"
 #include "group.h"
 
 /* As <ccomm/collectives.h> documents it. */
 #define DEFAULT_SCRATCH_BYTES ((uint64_t)64 << 20)
+
+/* A rank's reasons to keep the collectives. */
+typedef struct holdings {
+    int64_t references;
+    int64_t unreceived;
+} holdings_t;
 
 /* Needs the lock. */
 static bool must_keep_memory(const cc_nccl_comm_t *comm)
@@ -28,6 +35,7 @@ static ncclResult_t change_state(cc_nccl_comm_t *comm, bool suspends)
     if (result == ncclSuccess && suspends)
         comm->is_suspended = true;
     cc_nccl_unlock();
+    cc_nccl_give_up_if_failed(comm);
     return result;
 }
 
@@ -60,22 +68,28 @@ static ncclResult_t suspend(cc_nccl_job_t *job)
     cc_nccl_lock();
     while (comm->calls != 0)
         cc_nccl_await_change(NULL);
-    bool keeps = must_keep_memory(comm);
+    holdings_t own = {must_keep_memory(comm), comm->unreceived};
     cc_nccl_unlock();
-    bool *all_keep = calloc((size_t)comm->size, sizeof *all_keep);
-    if (!all_keep)
+    holdings_t *all = calloc((size_t)comm->size, sizeof *all);
+    if (!all)
         return conclude(comm, cc_nccl_fail_no_memory());
 
     /* Once all ranks are past the all-gather, no kernel of any of them uses the scratch. */
     cc_nccl_device_drain(comm->device);
-    ccomm_status_t status = ccomm_comm_all_gather(comm->core, &keeps, all_keep, sizeof keeps);
-    if (status == CCOMM_OK && !memchr(all_keep, true, (size_t)comm->size)) {
+    ccomm_status_t status = ccomm_comm_all_gather(comm->core, &own, all, sizeof own);
+    holdings_t total = {0};
+    for (int rank = 0; rank < comm->size; rank++) {
+        total.references += all[rank].references;
+        total.unreceived += all[rank].unreceived;
+    }
+    if (status == CCOMM_OK && total.references == 0 && total.unreceived == 0) {
+        comm->unreceived = 0;
         ccomm_coll_destroy(atomic_exchange(&comm->coll, NULL));
         /* A rank's scratch is free only once its peers have unmapped it. */
         ccomm_context_trim(comm->context);
         status = ccomm_comm_barrier(comm->core);
     }
-    free(all_keep);
+    free(all);
     return conclude(comm, cc_nccl_check(status));
 }
 

@@ -172,8 +172,8 @@ static void a_failure_reaches_ranks_that_wait_only_for_a_survivor(rank_t *rank)
     if (rank->index == 1 || rank->index == 2)
         check_result(outcome_of_a_receive(&m, rank->index - 1), ncclRemoteError,
                      rank->index == 1 ? "rank 0" : "rank 1");
-    if (rank->index != 0)
-        await(state_of(m.comm) == ncclRemoteError);
+    if (rank->index == 3)
+        check_nccl(state_of(m.comm));
     ranks_meet(rank);
     if (rank->index != 0) {
         ncclComm_t child;
@@ -181,6 +181,44 @@ static void a_failure_reaches_ranks_that_wait_only_for_a_survivor(rank_t *rank)
         check_equal(member_sum(&m, child, 1), 3);
         check_nccl(ncclCommDestroy(child));
     }
+    member_close(&m);
+}
+
+/* Rank 0 fails for want of rank 1, and gives up. Ranks 2 and 3 need neither, and then disagree. */
+static void ranks_that_need_no_failed_one_go_on(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    if (rank->index == 1)
+        rank_end(rank, RANK_EXITS_AT_ONCE);
+    if (rank->index == 0) {
+        check_result(outcome_of_a_receive(&m, 1), ncclRemoteError, "rank 1");
+        sleep_us(600000);
+        check_nccl(ncclCommAbort(m.comm));
+        m.comm = NULL;
+        sleep_us(20000);
+    }
+    ranks_meet(rank);
+    *m.input = 7;
+    for (size_t count = 1; rank->index == 2 && count <= 2; count++)
+        check_nccl(ncclSend(m.input, count, ncclInt32, 3, m.comm, m.stream));
+    if (rank->index == 3) {
+        check_nccl(outcome_of_a_receive(&m, 2));
+        check_equal(*m.output, 7);
+        check_result(outcome_of_a_receive(&m, 2), ncclInvalidUsage, "4 bytes, but rank 2 sent 8");
+    }
+    member_close(&m);
+}
+
+/* Rank 1 is waiting in the registration, which the failed rank 0 refuses. */
+static void a_failed_rank_ends_its_peers_registration(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    ncclWindow_t window;
+    if (rank->index == 1)
+        check_nccl(ncclSend(m.input, 2, ncclInt32, 0, m.comm, m.stream));
+    else
+        check_result(outcome_of_a_receive(&m, 1), ncclInvalidUsage, "sent 8");
+    check(ncclCommWindowRegister(m.comm, m.input, 4096, &window, 0) != ncclSuccess);
     member_close(&m);
 }
 
@@ -267,6 +305,8 @@ const rank_test_t failure_tests[] = {
               .ranks = 4),
     NCCL_TEST(a_failure_reaches_ranks_that_wait_only_for_a_survivor, RANKS_ONLY_PROCESSES,
               .ranks = 4),
+    NCCL_TEST(ranks_that_need_no_failed_one_go_on, RANKS_ONLY_PROCESSES, .ranks = 4),
+    NCCL_TEST(a_failed_rank_ends_its_peers_registration, RANKS_ONLY_CPU),
     NCCL_TEST(a_failure_does_not_end_a_shrink_that_is_under_way, RANKS_ONLY_CPU, .ranks = 3,
               .environment = "NCCL_COMM_BLOCKING=0"),
     NCCL_TEST(a_group_returns_when_one_of_its_ranks_gives_up,

@@ -227,8 +227,141 @@ static void a_send_behind_a_failed_receive_fails_its_receiver(rank_t *rank)
     member_close(&m);
 }
 
+static cudaGraphExec_t end_capture(cudaStream_t stream)
+{
+    cudaGraph_t graph;
+    cudaGraphExec_t instance;
+    check_cuda(cudaStreamEndCapture(stream, &graph));
+    check_cuda(cudaGraphInstantiate(&instance, graph, 0));
+    check_cuda(cudaGraphDestroy(graph));
+    check_cuda(cudaGraphUpload(instance, stream));
+    return instance;
+}
+
+static void order_streams(cudaStream_t earlier, cudaStream_t later)
+{
+    cudaEvent_t event;
+    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    check_cuda(cudaEventRecord(event, earlier));
+    check_cuda(cudaStreamWaitEvent(later, event, 0));
+    check_cuda(cudaEventDestroy(event));
+}
+
+/* Doubles a word of the input, in a group whose transfers therefore run beside it. */
+static void queue_doubling(const member_t *m, int word, cudaStream_t stream)
+{
+    check_nccl(ncclGroupStart());
+    check_nccl(ncclSend(m->input + 2, 1, ncclInt32, m->rank->peer, m->comm, stream));
+    check_nccl(ncclRecv(m->output, 1, ncclInt32, m->rank->peer, m->comm, stream));
+    check_nccl(
+        ncclAllReduce(m->input + word, m->input + word, 1, ncclInt32, ncclSum, m->comm, stream));
+    check_nccl(ncclGroupEnd());
+}
+
+/* The first graph's calls lie on two branches, which only the communicator orders. */
+static void captures_may_take_turns_with_each_other_and_with_eager_calls(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    m.input[0] = m.input[1] = m.input[3] = 1;
+    for (int i = 0; i < 2; i++)
+        check_cuda(cudaStreamBeginCapture(m.streams[i], cudaStreamCaptureModeRelaxed));
+    queue_doubling(&m, 1, m.streams[1]);
+    queue_doubling(&m, 3, m.streams[2]);
+    check_cuda(cudaStreamSynchronize(m.streams[2]));
+    order_streams(m.streams[0], m.streams[2]);
+    for (int i = 0; i < 4; i++) {
+        queue_doubling(&m, 0, m.streams[i % 2 * 2]);
+        queue_doubling(&m, 1, m.streams[1]);
+    }
+    order_streams(m.streams[2], m.streams[0]);
+    ranks_meet(rank);
+    cudaGraphExec_t instances[] = {end_capture(m.streams[0]), end_capture(m.streams[1])};
+    member_wait(&m);
+    ranks_meet(rank);
+    for (int i = 0; i < 2; i++)
+        check_cuda(cudaGraphLaunch(instances[i], m.streams[i]));
+    member_wait(&m);
+    check_nccl(state_of(m.comm));
+    check(m.input[0] == 16 && m.input[1] == 32 && m.input[3] == 2);
+    ranks_meet(rank);
+    for (int i = 0; i < 2; i++)
+        check_cuda(cudaGraphExecDestroy(instances[i]));
+    member_close(&m);
+}
+
+static void hold_stream(void *is_free)
+{
+    while (!__atomic_load_n((int *)is_free, __ATOMIC_ACQUIRE))
+        sleep_us(1000);
+}
+
+/* Rank 0 sees its receive fail while a replay is still queued behind it, as a watchdog would. */
+static void only_a_replay_that_was_launched_after_the_sight_of_an_error_runs(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    ncclComm_t queued = copy_of(&m);
+    ncclComm_t later = copy_of(&m);
+    cudaGraphExec_t instances[] = {capture_sum(&m, queued), capture_sum(&m, later)};
+    int is_free = 0;
+    if (rank->index == 0) {
+        check_nccl(ncclRecv(m.input, 1, ncclInt32, 1, m.comm, m.stream));
+        check_cuda(cudaLaunchHostFunc(m.stream, hold_stream, &is_free));
+        check_cuda(cudaGraphLaunch(instances[0], m.stream));
+    }
+    ranks_meet(rank);
+    if (rank->index == 0) {
+        await(state_of(m.comm) != ncclSuccess);
+        __atomic_store_n(&is_free, 1, __ATOMIC_RELEASE);
+    } else {
+        check_nccl(ncclSend(m.input, 2, ncclInt32, 0, m.comm, m.stream));
+        check_cuda(cudaGraphLaunch(instances[0], m.stream));
+    }
+    member_wait(&m);
+    check(state_of(queued) != ncclSuccess);
+    *m.input = 4;
+    check_cuda(cudaGraphLaunch(instances[1], m.stream));
+    member_wait(&m);
+    check_nccl(state_of(later));
+    check_equal(*m.output, 8);
+    ranks_meet(rank);
+    for (int i = 0; i < 2; i++) {
+        check_cuda(cudaGraphExecDestroy(instances[i]));
+        check_nccl(ncclCommDestroy(i == 0 ? queued : later));
+    }
+    member_close(&m);
+}
+
+static void a_call_on_a_stream_that_cuda_refuses_fails_its_peers(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    if (rank->index == 0) {
+        /* While a blocking stream captures, CUDA refuses all work on the legacy stream. */
+        cudaStream_t blocking;
+        cudaGraph_t graph;
+        check_cuda(cudaStreamCreate(&blocking));
+        check_cuda(cudaStreamBeginCapture(blocking, cudaStreamCaptureModeThreadLocal));
+        check(ncclAllReduce(m.input, m.output, 1, ncclInt32, ncclSum, m.comm, cudaStreamLegacy) !=
+              ncclSuccess);
+        if (cudaStreamEndCapture(blocking, &graph) == cudaSuccess)
+            check_cuda(cudaGraphDestroy(graph));
+        check_cuda(cudaStreamDestroy(blocking));
+    }
+    ranks_meet(rank);
+    if (rank->index == 1) {
+        queue_sum(&m, m.comm, m.stream);
+        member_wait(&m);
+        check_result(state_of(m.comm), ncclInvalidUsage, "refused");
+    }
+    member_close(&m);
+}
+
 const rank_test_t gpu_tests[] = {
     NCCL_TEST(replays_and_eager_calls_run_in_the_order_of_their_launches, RANKS_ONLY_GPU),
+    NCCL_TEST(captures_may_take_turns_with_each_other_and_with_eager_calls, RANKS_ONLY_GPU),
+    NCCL_TEST(only_a_replay_that_was_launched_after_the_sight_of_an_error_runs,
+              RANKS_ONLY_GPU | RANKS_ONLY_PROCESSES),
+    NCCL_TEST(a_call_on_a_stream_that_cuda_refuses_fails_its_peers,
+              RANKS_ONLY_GPU | RANKS_ONLY_PROCESSES),
     NCCL_TEST(a_replay_after_destroy_is_an_error_and_no_crash, RANKS_ONLY_GPU | RANKS_FRESH),
     NCCL_TEST(a_send_behind_a_failed_receive_fails_its_receiver,
               RANKS_ONLY_GPU | RANKS_ONLY_PROCESSES, .ranks = 3),

@@ -234,11 +234,51 @@ static void the_peer_of_a_refused_call_or_group_fails(rank_t *rank)
     }
 }
 
+static ncclResult_t pass_along(const member_t *m, int next)
+{
+    int previous = (m->rank->index + m->rank->size - 1) % m->rank->size;
+    check_nccl(ncclGroupStart());
+    ncclSend(m->input, 1, ncclInt32, next, m->comm,
+             m->stream); /* The group's end repeats an error. */
+    ncclRecv(m->output, 1, ncclInt32, previous, m->comm, m->stream);
+    ncclResult_t result = ncclGroupEnd();
+    member_wait(m);
+    return result == ncclSuccess ? state_of(m->comm) : result;
+}
+
+/* First every rank names a wrong peer, which does no harm, and then only the last one does. */
+static void a_wrong_peer_fails_others_only_if_they_named_a_right_one(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    *m.input = 5;
+    check_result(pass_along(&m, rank->size), ncclInvalidArgument, "the peer is");
+    check_nccl(pass_along(&m, (rank->index + 1) % rank->size));
+    check_equal(*m.output, 5);
+    ranks_meet(rank);
+    ncclResult_t result = pass_along(&m, rank->index + 1);
+    if (rank->index == 0)
+        check_result(result, ncclInvalidUsage, "refused");
+    member_close(&m);
+}
+
+static void a_gather_of_unlike_types_fails(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    ncclResult_t result = ncclAllGather(m.input, m.output, 1, rank->index ? ncclFloat32 : ncclInt32,
+                                        m.comm, m.stream);
+    member_wait(&m);
+    check_result(result == ncclSuccess ? state_of(m.comm) : result, ncclInvalidUsage,
+                 "an all-gather of 4 bytes (fp32)");
+    member_close(&m);
+}
+
 const rank_test_t group_tests[] = {
     NCCL_TEST(a_groups_send_and_collective_progress_independently, 0,
               .environment = "CCOMM_COLL_SCRATCH=8M"),
     NCCL_TEST(an_exchange_in_place_runs, 0),
     NCCL_TEST(the_peer_of_a_refused_call_or_group_fails, 0),
+    NCCL_TEST(a_wrong_peer_fails_others_only_if_they_named_a_right_one, 0, .ranks = 3),
+    NCCL_TEST(a_gather_of_unlike_types_fails, 0),
     NCCL_TEST(only_the_outermost_end_launches, 0),
     NCCL_TEST(sends_and_receives_progress_together, 0, .ranks = 3,
               .environment = "CCOMM_COLL_SCRATCH=8M"),

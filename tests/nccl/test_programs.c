@@ -246,25 +246,39 @@ static void valid_programs_finish_with_the_models_values(rank_t *rank)
 }
 
 #if TESTS_HAVE_CUDA
+/* Makes the other communicators' streams wait for the first one's, or the reverse. */
+static void branch(const member_t *member, cudaEvent_t event, bool joins)
+{
+    for (int i = 1; i < COMMS; i++) {
+        check_cuda(cudaEventRecord(event, member->streams[joins ? i : 0]));
+        check_cuda(cudaStreamWaitEvent(member->streams[joins ? 0 : i], event, 0));
+    }
+}
+
 static void valid_programs_replay_from_graphs(rank_t *rank)
 {
     program_t program = {.member = member_open(rank)};
     cudaStream_t stream = program.member.stream;
+    cudaEvent_t event;
+    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
     open_comms(&program);
     for (uint64_t seed = rank->seed; seed < rank->seed + 4; seed++) {
         cudaGraph_t graph;
         cudaGraphExec_t instance;
-        generate(&program, seed, 1);
+        int comms = seed % 2 ? 1 : COMMS;
+        generate(&program, seed, comms);
         ranks_meet(rank);
         check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+        branch(&program.member, event, false);
         call_all(&program, seed);
+        branch(&program.member, event, true);
         check_cuda(cudaStreamEndCapture(stream, &graph));
         check_cuda(cudaGraphInstantiateWithFlags(&instance, graph, 0));
         check_cuda(cudaGraphUpload(instance, stream));
         member_wait(&program.member);
         ranks_meet(rank);
         for (int replay = 0; replay < 2; replay++) {
-            generate(&program, seed, 1);
+            generate(&program, seed, comms);
             /* The last rank makes the same calls eagerly once. */
             if (replay == 1 && rank->index == rank->size - 1)
                 call_all(&program, seed);
@@ -276,6 +290,7 @@ static void valid_programs_replay_from_graphs(rank_t *rank)
         check_cuda(cudaGraphExecDestroy(instance));
         check_cuda(cudaGraphDestroy(graph));
     }
+    check_cuda(cudaEventDestroy(event));
     close_program(&program);
 }
 #endif

@@ -214,6 +214,39 @@ static void check_output(const member_t *m, int32_t first, int32_t second)
     m->output[0] = m->output[1] = 0;
 }
 
+static void a_send_waits_for_its_receive_through_a_suspension(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    for (int value = 1; value <= 2; value++) {
+        *m.input = value;
+        if (rank->index == 0)
+            check_nccl(ncclSend(m.input, 1, ncclInt32, 1, m.comm, m.stream));
+        check_nccl(ncclCommSuspend(m.comm, NCCL_SUSPEND_MEM));
+        check_nccl(ncclCommResume(m.comm));
+    }
+    for (int value = 1; value <= 2 && rank->index == 1; value++) {
+        check_nccl(ncclRecv(m.output, 1, ncclInt32, 0, m.comm, m.stream));
+        member_wait(&m);
+        check_equal(*m.output, value);
+    }
+    member_close(&m);
+}
+
+static void a_call_with_a_bad_config_fails_its_peers(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    const ncclCollConfig_t blank = {0};
+    ncclResult_t result = ncclAllReduceConfig(m.input, m.output, 1, ncclInt32, ncclSum, m.comm,
+                                              m.stream, rank->index == 0 ? &blank : NULL);
+    member_wait(&m);
+    if (rank->index == 0)
+        check_result(result, ncclInvalidArgument, "NCCL_COLLCONFIG_INITIALIZER");
+    else
+        check_result(result == ncclSuccess ? state_of(m.comm) : result, ncclInvalidUsage,
+                     "refused");
+    member_close(&m);
+}
+
 static void each_config_form_does_what_its_plain_one_does(rank_t *rank)
 {
     member_t m = member_join(rank);
@@ -288,6 +321,8 @@ const rank_test_t call_tests[] = {
 #endif
     NCCL_TEST(properties_describe_the_ranks_and_deny_the_device_api, RANKS_FRESH, .ranks = 4,
               .environment = "CCOMM_RANKS_PER_NODE=2"),
+    NCCL_TEST(a_send_waits_for_its_receive_through_a_suspension, 0),
+    NCCL_TEST(a_call_with_a_bad_config_fails_its_peers, 0),
     NCCL_TEST(each_config_form_does_what_its_plain_one_does, 0),
     NCCL_TEST(what_is_not_served_says_so, 0, .ranks = 1),
     {0},

@@ -88,13 +88,14 @@ static void a_put_has_landed_when_its_signal_is_taken(rank_t *rank)
         copy(&m, source, m.input, BYTES);
         ranks_meet(rank);
         bool is_grouped = round % 2 == 0;
-        if (is_grouped)
+        ncclWaitSignalDesc_t wait = {1, previous, 0, 0};
+        if (is_grouped) {
             check_nccl(ncclGroupStart());
+            check_nccl(ncclWaitSignal(1, &wait, m.comm, m.stream));
+        }
         check_nccl(ncclPutSignal(source + 1, WORDS - 3, ncclInt32, rank->peer, windows[1],
                                  2 * sizeof *target, 0, 0, 0, m.comm, m.stream));
-        check_nccl(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, previous, 0, 0}, m.comm, m.stream));
-        if (is_grouped)
-            check_nccl(ncclGroupEnd());
+        check_nccl(is_grouped ? ncclGroupEnd() : ncclWaitSignal(1, &wait, m.comm, m.stream));
         copy(&m, m.output, target, BYTES);
         check(m.output[1] == 0 && m.output[WORDS - 1] == 0);
         for (int i = 2; i < WORDS - 1; i++)
@@ -109,6 +110,20 @@ static void a_put_has_landed_when_its_signal_is_taken(rank_t *rank)
 static void a_put_lands_on_another_node(rank_t *rank)
 {
     a_put_has_landed_when_its_signal_is_taken(rank);
+}
+
+static void a_put_in_gpu_memory_is_refused_over_tcp(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    ncclWindow_t window;
+    int32_t *buffer = new_window(&m, &window);
+    check_result(
+        ncclPutSignal(buffer, 1, ncclInt32, rank->peer, window, 4, 0, 0, 0, m.comm, m.stream),
+        ncclInvalidUsage, "RDMA");
+    check_nccl(ncclSignal(rank->peer, 0, 0, 0, m.comm, m.stream));
+    wait_for(&m, rank->peer, 1, 0, 0);
+    member_close(&m);
+    check_nccl(ncclMemFree(buffer));
 }
 
 static void a_put_outside_a_window_is_refused(rank_t *rank)
@@ -213,7 +228,10 @@ const rank_test_t one_sided_tests[] = {
 
 const rank_test_t window_tests[] = {
     NCCL_TEST(a_put_has_landed_when_its_signal_is_taken, 0, .ranks = 3),
-    NCCL_TEST(a_put_lands_on_another_node, RANKS_FRESH, .environment = "CCOMM_RANKS_PER_NODE=1"),
+    NCCL_TEST(a_put_lands_on_another_node, RANKS_FRESH | RANKS_ONLY_CPU,
+              .environment = "CCOMM_RANKS_PER_NODE=1"),
+    NCCL_TEST(a_put_in_gpu_memory_is_refused_over_tcp, RANKS_FRESH | RANKS_ONLY_GPU,
+              .environment = "CCOMM_RANKS_PER_NODE=1"),
     NCCL_TEST(a_put_outside_a_window_is_refused, 0),
     NCCL_TEST(pointers_reach_the_windows_of_this_node_alone, RANKS_FRESH, .ranks = 4,
               .environment = "CCOMM_RANKS_PER_NODE=2"),

@@ -34,6 +34,13 @@
 #define CCOLL_ALIASES __attribute__((may_alias))
 #endif
 
+/* It moves rare code out of the way, since a GPU pays for each jump over it. */
+#ifdef __CUDACC_RTC__
+#define CCOLL_UNLIKELY(condition) (condition)
+#else
+#define CCOLL_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#endif
+
 /* A check of a stalled wait crosses PCIe on a GPU, and is where a CPU yields. */
 #define CCOLL_POLLS_PER_CHECK (CCOLL_POLLS > 256u ? 256u : 4 * CCOLL_POLLS)
 

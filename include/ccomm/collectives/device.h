@@ -59,8 +59,8 @@ CCOMM_INLINE ccomm_status_t ccoll_perform_in_rounds(ccomm_team_t team, const cco
 CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t *plan,
                                           uint32_t block, uint64_t ticket)
 {
-    ccomm_status_t status = ccoll_is_short_call(plan, team.size)
-                                ? ccoll_try_short_call(team, plan, block)
+    ccomm_status_t status = plan->packet_hops == 1 && ccoll_is_short_call(plan, team.size)
+                                ? ccoll_try_short_call(team, plan, block, 1)
                                 : CCOMM_PENDING;
     if (status != CCOMM_PENDING)
         return status;

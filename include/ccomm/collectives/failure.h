@@ -15,7 +15,10 @@
 
 #include <ccomm/collectives/scratch_layout.h>
 
-/* A plan or a graph can run at any time, so it fails only while an error has not been seen. */
+/*
+ * The library does not see the launch of a plan or a graph, so these two stand for a ticket in the
+ * table. After each sight of an error, the host renews that once no earlier replay is still queued.
+ */
 #define CCOLL_TICKET_OF_PLAN (~(uint64_t)2)
 #define CCOLL_TICKET_OF_GRAPH (~(uint64_t)1)
 
@@ -81,6 +84,9 @@ CCOLL_OUTLINE ccomm_status_t ccoll_fail_object(const ccomm_plan_t *plan, ccomm_s
 /* The failure on another object that a launch with this ticket was queued behind, or CCOMM_OK. */
 CCOMM_INLINE ccomm_status_t ccoll_failure_ahead(const ccomm_plan_t *plan, uint64_t ticket)
 {
+    if (ticket == CCOLL_TICKET_OF_PLAN || ticket == CCOLL_TICKET_OF_GRAPH)
+        ticket = ccoll_load_acquire(plan->outcomes + plan->outcome * CCOLL_OUTCOME_WORDS +
+                                    CCOLL_OUTCOME_REPLAY_TICKET);
     uint64_t used = ccomm_load_words(plan->outcomes).second;
     CCOLL_NO_UNROLL
     for (uint64_t i = 1; i < used; i++) {
@@ -161,7 +167,7 @@ CCOMM_INLINE ccomm_status_t ccoll_release(ccomm_team_t team, const ccomm_plan_t 
     if (team.rank == 0) {
         ccoll_add_and_forget(state + CCOLL_STATE_CALLS, calls);
         ccoll_store_relaxed(state, (uint64_t)plan->serial << 32 | flags);
-        if (status != CCOMM_OK)
+        if (CCOLL_UNLIKELY(status != CCOMM_OK))
             ccoll_fail_object(plan, status, 0);
     }
     return status;

@@ -209,7 +209,7 @@ CCOMM_INLINE ccomm_status_t ccoll_leave(const ccoll_lane_t *lane, ccomm_status_t
     const uint32_t verified = ((1u << CCOLL_SCOPES) - 1) * CCOLL_VERIFIED;
     status = ccoll_release(lane->team, lane->plan, ccoll_lane_state(lane->plan, lane->index),
                            (lane->state & ~verified) ^ CCOLL_ODD_CALL, 1, status);
-    if (status != CCOMM_OK)
+    if (CCOLL_UNLIKELY(status != CCOMM_OK))
         ccoll_fill_with_nan(lane->plan, lane->index, lane->team.rank, lane->team.size, status);
     return status;
 }
@@ -227,12 +227,12 @@ CCOMM_INLINE ccomm_status_t ccoll_enter(ccoll_lane_t *lane, uint64_t ticket)
     ccomm_words_t words;
     ccomm_status_t status =
         ccoll_claim(team, plan, ccoll_lane_state(plan, lane->index), ticket, &words);
-    if (status != CCOMM_OK) {
+    if (CCOLL_UNLIKELY(status != CCOMM_OK)) {
         ccoll_fill_with_nan(plan, lane->index, team.rank, team.size, status);
         return status;
     }
     lane->state = (uint32_t)words.first & ~CCOLL_DEFERRED;
-    if (words.first & CCOLL_DEFERRED) {
+    if (CCOLL_UNLIKELY(words.first & CCOLL_DEFERRED)) {
         if (team.rank < plan->peers.size)
             status = ccoll_catch_up(plan, lane->index, lane->state, team.rank, team.size);
         status = ccomm_team_agree(team, status);
@@ -243,7 +243,7 @@ CCOMM_INLINE ccomm_status_t ccoll_enter(ccoll_lane_t *lane, uint64_t ticket)
     if (out)
         ccomm_store_words(out + ccoll_signature_word(lane->index, lane->state), signature.first,
                           signature.second);
-    if (!is_usual)
+    if (CCOLL_UNLIKELY(!is_usual))
         ccoll_post_signatures(plan, lane->index, lane->state, signature, rank, team.size);
     return CCOMM_OK;
 }

@@ -359,9 +359,15 @@ CCOMM_INLINE void ccoll_prefetch_input(const ccoll_lane_t *lane)
 }
 
 /* Ends a short call in which some member's packet or signature was late, or was not as expected. */
-CCOLL_OUTLINE ccomm_status_t ccoll_finish_short_call(ccoll_lane_t lane, uint32_t at)
+CCOLL_OUTLINE ccomm_status_t ccoll_finish_short_call(ccoll_lane_t lane, bool gathered, uint32_t at)
 {
-    ccomm_status_t status = ccoll_finish_packets(lane, ccoll_lane_range(&lane), false, at, true);
+    ccomm_range_t left = ccoll_lane_range(&lane);
+    ccomm_status_t status = ccoll_finish_packets(lane, left, gathered, at, true);
+    bool gathers = lane.plan->packet_hops == 2 && !gathered;
+    if (gathers)
+        status = ccomm_team_agree(lane.team, status);
+    if (gathers && status == CCOMM_OK)
+        status = ccoll_packet_round(&lane, &left, &gathers);
     return ccoll_leave(&lane, status == CCOMM_OK ? ccoll_verify(&lane, CCOLL_ALL) : status);
 }
 
@@ -380,12 +386,13 @@ CCOMM_INLINE bool ccoll_poll_signature(const ccoll_lane_t *lane, uint32_t rank, 
 }
 
 /*
- * A call of one common round, as ccoll_enter(), ccoll_packet_round() and ccoll_leave() would make
- * it. Those keep values across calls for their rare cases, and the spills would add to the latency.
- * If anything is unusual at the start, this gives CCOMM_PENDING and has had no effect.
+ * A call of one common round for each of its `hops`, as ccoll_enter(), ccoll_packet_round() and
+ * ccoll_leave() would make it. Those keep values across calls for their rare cases, and the spills
+ * would add to the latency. If anything is unusual at the start, this gives CCOMM_PENDING and has
+ * had no effect.
  */
 CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_plan_t *plan,
-                                                 uint32_t block)
+                                                 uint32_t block, uint32_t hops)
 {
     ccoll_lane_t lane = {team, plan, block, 0};
     ccomm_range_t left = ccoll_lane_range(&lane);
@@ -398,8 +405,8 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
     ccomm_words_t words;
     bool is_usual = ccoll_try_claim(team, plan, state, &before, &words);
     lane.state = (uint32_t)words.first;
-    is_usual &=
-        !(lane.state & CCOLL_DEFERRED) & (lane.state >> CCOLL_EPOCH_SHIFT != CCOLL_LAST_EPOCH);
+    is_usual &= !(lane.state & CCOLL_DEFERRED) &
+                ((lane.state >> CCOLL_EPOCH_SHIFT) + hops <= CCOLL_LAST_EPOCH);
     if (ccomm_team_agree(team, is_usual ? CCOMM_OK : CCOMM_PENDING) != CCOMM_OK) {
         if (team.rank == 0 && !(before & CCOLL_BUSY))
             ccoll_store_relaxed(state, before);
@@ -411,14 +418,19 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
         ccomm_store_words(out + ccoll_signature_word(lane.index, lane.state), signature.first,
                           signature.second);
     }
-    lane.state += 1u << CCOLL_EPOCH_SHIFT;
-    bool gathers = false;
-    ccoll_packet_round_t round = ccoll_next_round(&lane, &left, &gathers);
-    uint32_t at = ccoll_trade_common_round(&lane, &round);
-    bool is_done =
-        at >= round.bytes && (!signs || ccoll_poll_signature(&lane, rank, words.second + 1));
-    if (ccomm_team_agree(team, is_done ? CCOMM_OK : CCOMM_PENDING) != CCOMM_OK)
-        return ccoll_finish_short_call(lane, at);
+    CCOLL_UNROLL
+    for (uint32_t hop = 0; hop < hops; hop++) {
+        lane.state += 1u << CCOLL_EPOCH_SHIFT;
+        bool gathers = hop == 1;
+        ccoll_packet_round_t round = ccoll_next_round(&lane, &left, &gathers);
+        if (hop == 1)
+            round.reduces = false; /* So that the compiler knows it. */
+        uint32_t at = ccoll_trade_common_round(&lane, &round);
+        bool is_done = at >= round.bytes && (!signs || hop + 1 < hops ||
+                                             ccoll_poll_signature(&lane, rank, words.second + 1));
+        if (CCOLL_UNLIKELY(ccomm_team_agree(team, is_done ? CCOMM_OK : CCOMM_PENDING) != CCOMM_OK))
+            return ccoll_finish_short_call(lane, hop == 1, at);
+    }
     if (team.rank == 0)
         ccomm_store_words(state, (uint64_t)plan->serial << 32 | (lane.state ^ CCOLL_ODD_CALL),
                           words.second + 1);
@@ -427,8 +439,12 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
 
 CCOMM_INLINE bool ccoll_is_short_call(const ccomm_plan_t *plan, uint32_t members)
 {
-    return plan->algorithm == CCOMM_ALGORITHM_PACKETS && plan->packet_hops == 1 &&
-           plan->lane_bytes <= plan->packet_words * CCOLL_WORD_BYTES &&
+    uint32_t grain =
+        plan->packet_hops == 2 ? plan->peers.size * CCOLL_WORD_BYTES : CCOLL_WORD_BYTES;
+    bool divides =
+        plan->packet_hops == 1 || (plan->bytes % grain == 0 && plan->lane_bytes % grain == 0);
+    return plan->algorithm == CCOMM_ALGORITHM_PACKETS && divides &&
+           plan->lane_bytes <= (uint64_t)plan->packet_words * grain &&
            plan->peers.size <= members && ccoll_is_common_round(plan, ccoll_reduces(plan));
 }
 

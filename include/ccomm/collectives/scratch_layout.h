@@ -44,11 +44,13 @@
 #define CCOLL_SIGNATURE_WORDS 2u
 
 /*
- * A context's table of outcomes, in pinned memory, has two words for each object: the status of its
- * failure, and the first ticket that was given out after the program saw it, or 0. Entry 0 has a
- * flag for replays of destroyed objects, and the number of entries that were ever used.
+ * A context's table of outcomes, in pinned memory, has an entry for each object: the status of its
+ * failure; the first ticket that was given out after the program saw that, or 0; and the ticket
+ * that its replays and plans have. Entry 0 has a flag for replays of destroyed objects, and the
+ * number of entries that were ever used.
  */
-#define CCOLL_OUTCOME_WORDS 2u
+#define CCOLL_OUTCOME_WORDS 4u
+#define CCOLL_OUTCOME_REPLAY_TICKET 2u
 #define CCOLL_OUTCOME_IS_CONSEQUENCE 256u /* Beside a status: it came from another's failure. */
 
 /* Packets' flags start again this often, which costs little and keeps that path in daily use. */

@@ -186,7 +186,7 @@ CCOMM_INLINE ccomm_status_t ccomm_refuse_plan(ccomm_channel_t channel, uint32_t 
 CCOMM_INLINE ccomm_status_t ccomm_refuse_length(ccomm_channel_t channel, uint64_t bytes,
                                                 uint64_t sent_bytes)
 {
-    return ccomm_impl_fail(channel.state, CCOMM_ERR_MISMATCH, CCOMM_IMPL_PIPE_LENGTH, bytes,
+    return ccomm_impl_fail(channel.state, CCOMM_ERR_MISMATCH, CCOMM_IMPL_OTHER_LENGTH, bytes,
                            sent_bytes);
 }
 
