@@ -393,7 +393,8 @@ CCOMM_INLINE void cc_coll_skip_batch(const cc_coll_batch_t *batch, uint32_t lane
         ccoll_tell(plan, rank, CCOLL_CONTROL_NEXT_CALL, words.second + calls + 1);
     if (lane == 0)
         cc_coll_skip_transfers(batch);
-    ccoll_release(ccomm_team_thread(), plan, state, (uint32_t)words.first, calls, CCOMM_OK);
+    ccoll_release(ccomm_team_thread(), plan, state, (uint32_t)words.first, words.second + calls,
+                  CCOMM_OK);
 }
 
 #endif

@@ -160,7 +160,7 @@ KERNEL(raw_words, ccomm_words_t words = ccomm_load_words(user.word);
 KERNEL(mark, ccomm_mark(team, trace, "name", number))
 KERNEL(host_step, cc_job_step(&job))
 
-KERNEL(coll_meet, ccoll_lane_t lane = {team, &plan, number, 0}; ccoll_meet(&lane, CCOLL_ALL))
+KERNEL(coll_meet, ccoll_lane_t lane = {team, &plan, number, 0, 0}; ccoll_meet(&lane, CCOLL_ALL))
 KERNEL(coll_clear, ccoll_clear_packets({team, &plan, number, 0}))
 KERNEL(coll_packets, uint64_t words[CCOLL_PACKET_BATCH];
        ccoll_send_packet(&plan, &packet_round, number, team.rank, 1);

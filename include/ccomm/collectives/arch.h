@@ -76,16 +76,6 @@ CCOMM_INLINE uint64_t ccoll_add(uint64_t *word, uint64_t amount)
 #endif
 }
 
-/* The same with no result, for which a thread would have to wait before it could exit. */
-CCOMM_INLINE void ccoll_add_and_forget(uint64_t *word, uint64_t amount)
-{
-#ifdef __CUDA_ARCH__
-    asm volatile("red.relaxed.gpu.add.u64 [%0], %1;" : : "l"(word), "l"(amount) : "memory");
-#else
-    ccoll_add(word, amount);
-#endif
-}
-
 /* Replaces such a word if it holds `expected`, and says whether it did. */
 CCOMM_INLINE bool ccoll_replace(uint64_t *word, uint64_t expected, uint64_t value)
 {

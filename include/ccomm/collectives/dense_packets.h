@@ -23,7 +23,7 @@ CCOMM_INLINE void ccoll_prefetch_turn(const ccoll_lane_t *lane, const ccoll_cut_
 
 CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
                                              uint64_t step, ccoll_fate_t fate,
-                                             ccoll_preload_t *preload)
+                                             ccomm_words_t *preload)
 {
     const ccomm_plan_t *plan = lane->plan;
     const ccoll_group_t *node = &plan->groups[CCOLL_NODE];
@@ -75,13 +75,13 @@ CCOMM_INLINE ccomm_status_t ccoll_run_cells(ccoll_lane_t *lane, const ccoll_cut_
     if (targets && !ccoll_reduces(lane->plan))
         return ccoll_deliver_parts(lane, targets);
     ccoll_fate_t fate = cut->shares == 1 ? CCOLL_KEPT : targets ? CCOLL_DELIVERED : CCOLL_SHARED;
-    ccoll_preload_t preload = {{0, 0}, 0};
+    ccomm_words_t preload = {0, 0};
     CCOLL_NO_UNROLL
     for (uint64_t step = 0; ccoll_chunk(cut, step, 0).bytes != 0 && status == CCOMM_OK; step++)
         status = ccoll_dense_step(lane, cut, step, fate, is_zero_copy ? 0 : &preload);
     /* With zero-copy, the search for the targets has compared the signatures. */
     if (!is_zero_copy && status == CCOMM_OK)
-        return ccoll_verify_preloaded(lane, &preload);
+        return ccoll_verify_preloaded(lane, preload);
     if (fate != CCOLL_DELIVERED)
         return status;
     /* A member that failed has delivered nothing, so no peer may be told that it has. */
@@ -93,7 +93,7 @@ CCOMM_INLINE ccomm_status_t ccoll_perform_in_cells(ccomm_team_t team, const ccom
                                                    uint32_t block, uint64_t ticket,
                                                    bool is_zero_copy)
 {
-    ccoll_lane_t lane = {ccomm_team_slice(team, 0, 1), plan, block, 0};
+    ccoll_lane_t lane = {ccomm_team_slice(team, 0, 1), plan, block, 0, 0};
     ccoll_cut_t cut = {ccoll_lane_range(&lane), 0, plan->cell_chunk_bytes,
                        plan->packet_hops == 2 ? plan->peers.size : 1};
     ccoll_prefetch_turn(&lane, &cut, 0, 0);

@@ -42,7 +42,7 @@ CCOMM_INLINE ccomm_status_t ccoll_perform_in_rounds(ccomm_team_t team, const cco
                                                     const ccomm_plan_t *copy, uint32_t block,
                                                     uint64_t ticket)
 {
-    ccoll_lane_t lane = {ccomm_team_slice(team, 0, 1), plan, block, 0};
+    ccoll_lane_t lane = {ccomm_team_slice(team, 0, 1), plan, block, 0, 0};
     ccomm_status_t status = ccoll_enter(&lane, ticket);
     if (status != CCOMM_OK)
         return status;

@@ -158,15 +158,14 @@ CCOMM_INLINE ccomm_status_t ccoll_claim(ccomm_team_t team, const ccomm_plan_t *p
                             is_usual ? CCOMM_OK : ccoll_examine_claim(plan, state, before, ticket));
 }
 
-/* Ends the work that ccoll_claim() let start, leaves `flags`, and counts `calls`. */
+/* Ends the work that ccoll_claim() let start, and leaves `flags` and the count of `calls`. */
 CCOMM_INLINE ccomm_status_t ccoll_release(ccomm_team_t team, const ccomm_plan_t *plan,
                                           uint64_t *state, uint32_t flags, uint64_t calls,
                                           ccomm_status_t status)
 {
     status = ccomm_team_agree(team, status);
     if (team.rank == 0) {
-        ccoll_add_and_forget(state + CCOLL_STATE_CALLS, calls);
-        ccoll_store_relaxed(state, (uint64_t)plan->serial << 32 | flags);
+        ccomm_store_words(state, (uint64_t)plan->serial << 32 | flags, calls);
         if (CCOLL_UNLIKELY(status != CCOMM_OK))
             ccoll_fail_object(plan, status, 0);
     }

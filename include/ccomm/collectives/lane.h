@@ -20,6 +20,7 @@ typedef struct ccoll_lane {
     const ccomm_plan_t *plan;
     uint32_t index;
     uint32_t state;
+    uint64_t number; /* Of the call, among this lane's. */
 } ccoll_lane_t;
 
 CCOMM_INLINE ccomm_range_t ccoll_clip(uint64_t offset, uint64_t bytes, uint64_t end)
@@ -61,7 +62,9 @@ CCOMM_INLINE bool ccoll_takes(const ccomm_plan_t *plan, uint32_t rank)
 
 CCOMM_INLINE ccoll_call_t ccoll_lane_call(const ccoll_lane_t *lane)
 {
-    return ccoll_current_call(lane->plan, lane->index, lane->state);
+    ccoll_call_t call = {ccoll_signature(lane->plan, lane->number), lane->number, lane->index,
+                         ccoll_signature_word(lane->index, lane->state)};
+    return call;
 }
 
 /* The channel on which to wait for a rank, whose own errors will then name the caller's call. */
@@ -116,37 +119,33 @@ CCOMM_INLINE ccomm_status_t ccoll_verify(ccoll_lane_t *lane, uint32_t scope)
     return status;
 }
 
-/* A rank's signature, as the member that compares it has loaded it, and this lane's count of calls.
- */
-typedef struct ccoll_preload {
-    ccomm_words_t theirs;
-    uint32_t calls;
-} ccoll_preload_t;
-
 /*
  * Starts to load a member's share of the signatures, ahead of a wait for data. Nothing looks at the
  * result until that wait has ended, so the two trips to memory overlap.
  */
-CCOMM_INLINE void ccoll_preload_signature(const ccoll_lane_t *lane, ccoll_preload_t *preload)
+CCOMM_INLINE void ccoll_preload_signature(const ccoll_lane_t *lane, ccomm_words_t *preload)
 {
     const ccomm_plan_t *plan = lane->plan;
     uint32_t rank = ccoll_rank_from_last(lane->team);
-    if (rank >= plan->peers.size || rank == plan->peers.rank)
-        return;
-    preload->calls = (uint32_t)ccomm_load_words(ccoll_lane_state(plan, lane->index)).second;
-    preload->theirs =
-        ccomm_load_words(plan->controls[rank].in + ccoll_signature_word(lane->index, lane->state));
+    if (rank < plan->peers.size && rank != plan->peers.rank)
+        *preload = ccomm_load_words(plan->controls[rank].in +
+                                    ccoll_signature_word(lane->index, lane->state));
 }
 
 /* ccoll_verify() for all ranks, which needs no load if the preloaded signature was the right one.
  */
-CCOMM_INLINE ccomm_status_t ccoll_verify_preloaded(ccoll_lane_t *lane,
-                                                   const ccoll_preload_t *preload)
+CCOMM_INLINE ccomm_status_t ccoll_verify_preloaded(ccoll_lane_t *lane, ccomm_words_t preload)
 {
-    ccomm_words_t own = ccoll_signature(lane->plan, preload->calls + 1);
-    bool is_alike = (preload->theirs.first == own.first) & (preload->theirs.second == own.second);
-    return is_alike && lane->plan->peers.size <= lane->team.size ? CCOMM_OK
-                                                                 : ccoll_verify(lane, CCOLL_ALL);
+    const ccomm_plan_t *plan = lane->plan;
+    uint32_t rank = ccoll_rank_from_last(lane->team);
+    if (rank >= plan->peers.size)
+        return CCOMM_OK;
+    ccomm_words_t own = ccoll_signature(plan, lane->number);
+    bool is_alike = (rank == plan->peers.rank) |
+                    ((preload.first == own.first) & (preload.second == own.second));
+    return CCOLL_UNLIKELY(!is_alike || plan->peers.size > lane->team.size)
+               ? ccoll_verify(lane, CCOLL_ALL)
+               : CCOMM_OK;
 }
 
 /* One thread's share of the waits that the lane's latest call deferred. */
@@ -208,7 +207,7 @@ CCOMM_INLINE ccomm_status_t ccoll_leave(const ccoll_lane_t *lane, ccomm_status_t
 {
     const uint32_t verified = ((1u << CCOLL_SCOPES) - 1) * CCOLL_VERIFIED;
     status = ccoll_release(lane->team, lane->plan, ccoll_lane_state(lane->plan, lane->index),
-                           (lane->state & ~verified) ^ CCOLL_ODD_CALL, 1, status);
+                           (lane->state & ~verified) ^ CCOLL_ODD_CALL, lane->number, status);
     if (CCOLL_UNLIKELY(status != CCOMM_OK))
         ccoll_fill_with_nan(lane->plan, lane->index, lane->team.rank, lane->team.size, status);
     return status;
@@ -232,6 +231,7 @@ CCOMM_INLINE ccomm_status_t ccoll_enter(ccoll_lane_t *lane, uint64_t ticket)
         return status;
     }
     lane->state = (uint32_t)words.first & ~CCOLL_DEFERRED;
+    lane->number = words.second + 1;
     if (CCOLL_UNLIKELY(words.first & CCOLL_DEFERRED)) {
         if (team.rank < plan->peers.size)
             status = ccoll_catch_up(plan, lane->index, lane->state, team.rank, team.size);
@@ -239,7 +239,7 @@ CCOMM_INLINE ccomm_status_t ccoll_enter(ccoll_lane_t *lane, uint64_t ticket)
         if (status != CCOMM_OK)
             return ccoll_leave(lane, status);
     }
-    ccomm_words_t signature = ccoll_signature(plan, words.second + 1);
+    ccomm_words_t signature = ccoll_signature(plan, lane->number);
     if (out)
         ccomm_store_words(out + ccoll_signature_word(lane->index, lane->state), signature.first,
                           signature.second);
@@ -327,10 +327,10 @@ CCOMM_INLINE ccomm_status_t ccoll_send_round(const ccoll_lane_t *lane, uint32_t 
 
 /* One thread's share of a meeting: every `stride`-th member from `first` on. */
 CCOLL_OUTLINE ccomm_status_t ccoll_send_and_wait(const ccomm_plan_t *plan, uint32_t index,
-                                                 uint32_t state, uint32_t scope, uint32_t first,
-                                                 uint32_t stride)
+                                                 uint32_t state, uint64_t number, uint32_t scope,
+                                                 uint32_t first, uint32_t stride)
 {
-    const ccoll_lane_t lane = {ccomm_team_thread(), plan, index, state};
+    const ccoll_lane_t lane = {ccomm_team_thread(), plan, index, state, number};
     const ccoll_group_t *group = &plan->groups[scope];
     ccomm_status_t status = CCOMM_OK;
     if (group->has_far && first == 0)
@@ -354,8 +354,8 @@ CCOMM_INLINE ccomm_status_t ccoll_meet(ccoll_lane_t *lane, uint32_t scope)
     ccomm_status_t status = CCOMM_OK;
     ccomm_team_sync(team);
     if (team.rank < lane->plan->groups[scope].size)
-        status =
-            ccoll_send_and_wait(lane->plan, lane->index, lane->state, scope, team.rank, team.size);
+        status = ccoll_send_and_wait(lane->plan, lane->index, lane->state, lane->number, scope,
+                                     team.rank, team.size);
     if (status == CCOMM_OK)
         status = ccoll_verify(lane, scope);
     lane->state ^= 1u << scope;

@@ -371,11 +371,11 @@ CCOLL_OUTLINE ccomm_status_t ccoll_finish_short_call(ccoll_lane_t lane, bool gat
     return ccoll_leave(&lane, status == CCOMM_OK ? ccoll_verify(&lane, CCOLL_ALL) : status);
 }
 
-CCOMM_INLINE bool ccoll_poll_signature(const ccoll_lane_t *lane, uint32_t rank, uint64_t number)
+CCOMM_INLINE bool ccoll_poll_signature(const ccoll_lane_t *lane, uint32_t rank)
 {
     const uint64_t *theirs =
         lane->plan->controls[rank].in + ccoll_signature_word(lane->index, lane->state);
-    ccomm_words_t own = ccoll_signature(lane->plan, number);
+    ccomm_words_t own = ccoll_signature(lane->plan, lane->number);
     CCOLL_NO_UNROLL
     for (uint32_t polls = 0; polls < CCOLL_POLLS; polls++) {
         ccomm_words_t seen = ccomm_load_words(theirs);
@@ -394,7 +394,7 @@ CCOMM_INLINE bool ccoll_poll_signature(const ccoll_lane_t *lane, uint32_t rank, 
 CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_plan_t *plan,
                                                  uint32_t block, uint32_t hops)
 {
-    ccoll_lane_t lane = {team, plan, block, 0};
+    ccoll_lane_t lane = {team, plan, block, 0, 0};
     ccomm_range_t left = ccoll_lane_range(&lane);
     ccoll_prefetch_input(&lane);
     uint64_t *state = ccoll_lane_state(plan, lane.index);
@@ -405,6 +405,7 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
     ccomm_words_t words;
     bool is_usual = ccoll_try_claim(team, plan, state, &before, &words);
     lane.state = (uint32_t)words.first;
+    lane.number = words.second + 1;
     is_usual &= !(lane.state & CCOLL_DEFERRED) &
                 ((lane.state >> CCOLL_EPOCH_SHIFT) + hops <= CCOLL_LAST_EPOCH);
     if (ccomm_team_agree(team, is_usual ? CCOMM_OK : CCOMM_PENDING) != CCOMM_OK) {
@@ -414,7 +415,7 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
     }
 
     if (signs) {
-        ccomm_words_t signature = ccoll_signature(plan, words.second + 1);
+        ccomm_words_t signature = ccoll_signature(plan, lane.number);
         ccomm_store_words(out + ccoll_signature_word(lane.index, lane.state), signature.first,
                           signature.second);
     }
@@ -426,14 +427,14 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
         if (hop == 1)
             round.reduces = false; /* So that the compiler knows it. */
         uint32_t at = ccoll_trade_common_round(&lane, &round);
-        bool is_done = at >= round.bytes && (!signs || hop + 1 < hops ||
-                                             ccoll_poll_signature(&lane, rank, words.second + 1));
+        bool is_done =
+            at >= round.bytes && (!signs || hop + 1 < hops || ccoll_poll_signature(&lane, rank));
         if (CCOLL_UNLIKELY(ccomm_team_agree(team, is_done ? CCOMM_OK : CCOMM_PENDING) != CCOMM_OK))
             return ccoll_finish_short_call(lane, hop == 1, at);
     }
     if (team.rank == 0)
         ccomm_store_words(state, (uint64_t)plan->serial << 32 | (lane.state ^ CCOLL_ODD_CALL),
-                          words.second + 1);
+                          lane.number);
     return CCOMM_OK;
 }
 
@@ -451,7 +452,7 @@ CCOMM_INLINE bool ccoll_is_short_call(const ccomm_plan_t *plan, uint32_t members
 CCOMM_INLINE ccomm_status_t ccoll_perform_in_packets(ccomm_team_t team, const ccomm_plan_t *plan,
                                                      uint32_t block, uint64_t ticket)
 {
-    ccoll_lane_t lane = {team, plan, block, 0};
+    ccoll_lane_t lane = {team, plan, block, 0, 0};
     ccoll_prefetch_input(&lane);
     ccomm_status_t status = ccoll_enter(&lane, ticket);
     if (status != CCOMM_OK)
