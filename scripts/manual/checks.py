@@ -10,7 +10,7 @@ from . import reference
 from .headers import read_public
 from .pages import read_pages
 
-SOURCE_FOLDERS = ["include", "src", "abi", "cmake", "bench", "examples", "scripts", "info"]
+SOURCE_FOLDERS = ["include", "src", "abi", "cmake", "tools", "examples", "scripts"]
 NAME = re.compile(r"\b(?:ccomm|CCOMM)_\w*")
 EXCERPT = re.compile(r"(?:<!-- from (\S+) -->\n)?^```c\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 C_TOKEN = re.compile(r"""/\*.*?\*/|'(?:\\.|[^'\\])'|((?:"(?:\\.|[^"\\\n])*"\s*)+)""", re.DOTALL)
@@ -79,7 +79,7 @@ def pages_are_reached(root: Path) -> Iterator[str]:
     for page in reached:
         reached += [unreached.pop(target) for _, target, _ in page.links() if target in unreached]
     for page in unreached.values():
-        yield f"{page.name}: no link leads here: add it to a table in README.md"
+        yield f"{page.name}: no link leads here: add it to a table in docs/README.md"
 
 
 def names_exist(root: Path) -> Iterator[str]:
