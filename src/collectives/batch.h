@@ -18,7 +18,7 @@
 #include "runner.h"
 
 enum {
-    CC_COLL_BATCH_ENTRIES = 64,
+    CC_COLL_P2P_ENTRIES = 64,
     CC_COLL_STREAM_BYTES = 16 << 10, /* A message takes a stream for each, while there are more. */
     CC_COLL_LABEL_SHIFT = 48,        /* Above the length lie 14 bits of the message's number. */
     CC_COLL_LABEL_NUMBERS = 1 << 14,
@@ -45,7 +45,7 @@ typedef struct cc_coll_cursor {
     uint32_t has_moved;
 } cc_coll_cursor_t;
 
-typedef struct cc_coll_batch {
+typedef struct cc_coll_p2p {
     cc_coll_launch_t launch; /* Its plan has no call, and gives the grid. */
     const ccomm_pipe_t *pipes;
     cc_coll_cursor_t *cursors;
@@ -57,62 +57,61 @@ typedef struct cc_coll_batch {
     uint32_t count;
     bool skips; /* It only counts its entries and `skipped_calls`, and tells the peers. */
     bool runs_beside;
-    cc_coll_entry_t entries[CC_COLL_BATCH_ENTRIES];
-} cc_coll_batch_t;
+    cc_coll_entry_t entries[CC_COLL_P2P_ENTRIES];
+} cc_coll_p2p_t;
 
 /* What a team's members tell each other. On a GPU it lies in shared memory. */
-typedef struct cc_coll_board {
+typedef struct cc_coll_p2p_shared {
     volatile uint64_t launch;     /* This one's number. */
     volatile uint64_t unfinished; /* The latest sweep that found a flow waiting. */
     volatile uint64_t ready;      /* The latest that found one ready, */
-    volatile uint32_t flow;       /* and any of those flows. */
+    volatile uint32_t work;       /* and any of those flows. */
     volatile uint32_t status;
     volatile bool owns[CCOMM_COLL_MAX_BLOCKS]; /* By share. */
-} cc_coll_board_t;
+} cc_coll_p2p_shared_t;
 
-typedef struct cc_coll_flow_s {
+typedef struct cc_coll_work_s {
     cc_coll_cursor_t *cursor;
     uint32_t first; /* Of its queue's entries. */
     uint32_t peer;
     uint32_t stream;
     bool is_send;
-} cc_coll_flow_t;
+} cc_coll_work_t;
 
-CCOMM_INLINE const cc_coll_entry_t *cc_coll_entries(const cc_coll_batch_t *batch)
+CCOMM_INLINE const cc_coll_entry_t *cc_coll_entries(const cc_coll_p2p_t *p2p)
 {
-    return batch->table ? batch->table : batch->entries;
+    return p2p->table ? p2p->table : p2p->entries;
 }
 
-CCOMM_INLINE cc_coll_cursor_t *cc_coll_cursors(const cc_coll_batch_t *batch,
+CCOMM_INLINE cc_coll_cursor_t *cc_coll_cursors(const cc_coll_p2p_t *p2p,
                                                const cc_coll_entry_t *entry)
 {
-    return batch->cursors + (2u * entry->peer + entry->is_send) * batch->streams;
+    return p2p->cursors + (2u * entry->peer + entry->is_send) * p2p->streams;
 }
 
 /* The first streams come first, so that short messages fall to different blocks. */
-CCOMM_INLINE cc_coll_flow_t cc_coll_flow(const cc_coll_batch_t *batch, uint32_t index)
+CCOMM_INLINE cc_coll_work_t cc_coll_work(const cc_coll_p2p_t *p2p, uint32_t index)
 {
-    const cc_coll_entry_t *entries = cc_coll_entries(batch);
-    uint32_t first = entries[index % batch->queues].queue_start;
-    uint32_t stream = index / batch->queues;
-    cc_coll_flow_t flow = {cc_coll_cursors(batch, &entries[first]) + stream, first,
+    const cc_coll_entry_t *entries = cc_coll_entries(p2p);
+    uint32_t first = entries[index % p2p->queues].queue_start;
+    uint32_t stream = index / p2p->queues;
+    cc_coll_work_t work = {cc_coll_cursors(p2p, &entries[first]) + stream, first,
                            entries[first].peer, stream, entries[first].is_send != 0};
-    return flow;
+    return work;
 }
 
-CCOMM_INLINE uint32_t cc_coll_entry_streams(const cc_coll_batch_t *batch,
-                                            const cc_coll_entry_t *entry)
+CCOMM_INLINE uint32_t cc_coll_entry_streams(const cc_coll_p2p_t *p2p, const cc_coll_entry_t *entry)
 {
     uint64_t wanted = entry->bytes / CC_COLL_STREAM_BYTES + 1;
-    return wanted < batch->streams ? (uint32_t)wanted : batch->streams;
+    return wanted < p2p->streams ? (uint32_t)wanted : p2p->streams;
 }
 
 /* What remains of the flow's slice of its current message. */
-CCOMM_INLINE ccomm_range_t cc_coll_rest(const cc_coll_batch_t *batch, const cc_coll_entry_t *entry,
+CCOMM_INLINE ccomm_range_t cc_coll_rest(const cc_coll_p2p_t *p2p, const cc_coll_entry_t *entry,
                                         uint32_t stream, uint64_t done)
 {
     ccomm_range_t slice = ccomm_slice_range(
-        ccomm_team_slice(ccomm_team_thread(), stream, cc_coll_entry_streams(batch, entry)),
+        ccomm_team_slice(ccomm_team_thread(), stream, cc_coll_entry_streams(p2p, entry)),
         entry->bytes);
     slice.offset += done;
     slice.bytes -= done;
@@ -137,18 +136,18 @@ CCOMM_INLINE void cc_coll_end_message(cc_coll_cursor_t *cursor, const cc_coll_en
 }
 
 /* Brings the cursor to the next message that uses the flow's stream, and gives it or null. */
-CCOMM_INLINE const cc_coll_entry_t *cc_coll_next_message(const cc_coll_batch_t *batch,
-                                                         cc_coll_flow_t flow, uint64_t launch)
+CCOMM_INLINE const cc_coll_entry_t *cc_coll_next_message(const cc_coll_p2p_t *p2p,
+                                                         cc_coll_work_t work, uint64_t launch)
 {
-    cc_coll_cursor_t *cursor = flow.cursor;
+    cc_coll_cursor_t *cursor = work.cursor;
     if (cursor->launch != launch) {
-        cc_coll_cursor_t fresh = {cursor->messages, launch, 0, flow.first, false};
+        cc_coll_cursor_t fresh = {cursor->messages, launch, 0, work.first, false};
         *cursor = fresh;
     }
     CCOLL_NO_UNROLL
     while (cursor->entry != CCOMM_NOWHERE) {
-        const cc_coll_entry_t *entry = cc_coll_entries(batch) + cursor->entry;
-        if (flow.stream < cc_coll_entry_streams(batch, entry))
+        const cc_coll_entry_t *entry = cc_coll_entries(p2p) + cursor->entry;
+        if (work.stream < cc_coll_entry_streams(p2p, entry))
             return entry;
         cc_coll_end_message(cursor, entry);
     }
@@ -156,17 +155,17 @@ CCOMM_INLINE const cc_coll_entry_t *cc_coll_next_message(const cc_coll_batch_t *
 }
 
 /* Gives CCOMM_OK if the flow's next part can move now, and CCOMM_PENDING if not. */
-CCOMM_INLINE ccomm_status_t cc_coll_poll(const cc_coll_batch_t *batch, cc_coll_flow_t flow,
+CCOMM_INLINE ccomm_status_t cc_coll_poll(const cc_coll_p2p_t *p2p, cc_coll_work_t work,
                                          const cc_coll_entry_t *entry)
 {
-    if (flow.peer == batch->launch.plan.peers.rank)
+    if (work.peer == p2p->launch.plan.peers.rank)
         return CCOMM_OK;
-    ccomm_pipe_t pipe = ccomm_pipe_at(batch->pipes[flow.peer], flow.stream);
-    if (flow.is_send) {
-        ccomm_range_t rest = cc_coll_rest(batch, entry, flow.stream, flow.cursor->done);
+    ccomm_pipe_t pipe = ccomm_pipe_at(p2p->pipes[work.peer], work.stream);
+    if (work.is_send) {
+        ccomm_range_t rest = cc_coll_rest(p2p, entry, work.stream, work.cursor->done);
         return ccomm_pipe_has_room(pipe, cc_coll_part_bytes(pipe, rest)) ? CCOMM_OK : CCOMM_PENDING;
     }
-    uint64_t wanted = cc_coll_label(flow.cursor, entry);
+    uint64_t wanted = cc_coll_label(work.cursor, entry);
     uint64_t label;
     if (!ccomm_pipe_peek(pipe, &label))
         return CCOMM_PENDING;
@@ -175,55 +174,56 @@ CCOMM_INLINE ccomm_status_t cc_coll_poll(const cc_coll_batch_t *batch, cc_coll_f
     if ((label ^ wanted) >> CC_COLL_LABEL_SHIFT == 0)
         return ccomm_refuse_length(pipe.channel, entry->bytes, label & CC_COLL_MAX_BYTES);
     /* Only the first stream carries every message, so only it can tell what went wrong. */
-    return flow.stream == 0 ? ccomm_refuse_skipped(pipe.channel) : CCOMM_PENDING;
+    return work.stream == 0 ? ccomm_refuse_skipped(pipe.channel) : CCOMM_PENDING;
 }
 
 /* cc_coll_poll() for a flow that has stalled, which also looks for reasons to give up. */
-CCOLL_OUTLINE ccomm_status_t cc_coll_poll_stalled(const cc_coll_batch_t *batch, cc_coll_flow_t flow,
+CCOLL_OUTLINE ccomm_status_t cc_coll_poll_stalled(const cc_coll_p2p_t *p2p, cc_coll_work_t work,
                                                   const cc_coll_entry_t *entry, uint64_t *since)
 {
-    const ccomm_plan_t *plan = &batch->launch.plan;
+    const ccomm_plan_t *plan = &p2p->launch.plan;
     ccomm_status_t status = ccoll_own_failure(plan);
-    if (status != CCOMM_OK || flow.peer == plan->peers.rank)
+    if (status != CCOMM_OK || work.peer == plan->peers.rank)
         return status;
-    ccomm_channel_t channel = ccomm_channel_at(batch->pipes[flow.peer].channel, flow.stream);
+    ccomm_channel_t channel = ccomm_channel_at(p2p->pipes[work.peer].channel, work.stream);
     ccoll_stall_t stall = {*since, 0, CCOMM_OK, CCOMM_OK};
-    bool ends = ccoll_find_reasons(plan, channel, flow.peer, &stall);
+    bool ends = ccoll_should_stop(plan, channel, work.peer, &stall);
     *since = stall.since;
-    bool is_past = ccoll_told(plan, flow.peer,
-                              flow.is_send ? CCOLL_CONTROL_NEXT_RECEIVE : CCOLL_CONTROL_NEXT_SEND) >
-                   flow.cursor->messages;
-    status = cc_coll_poll(batch, flow, entry);
+    bool is_past =
+        ccoll_read_control(plan, work.peer,
+                           work.is_send ? CCOLL_CONTROL_NEXT_RECEIVE : CCOLL_CONTROL_NEXT_SEND) >
+        work.cursor->messages;
+    status = cc_coll_poll(p2p, work, entry);
     if (status != CCOMM_PENDING || !(ends || is_past))
         return status;
     if (is_past)
         return ccomm_refuse_skipped(channel);
-    return ccoll_give_up(plan, channel, &stall, flow.is_send ? CCOMM_CALL_SEND : CCOMM_CALL_RECEIVE,
-                         entry->bytes);
+    return ccoll_fail_wait(plan, channel, &stall,
+                           work.is_send ? CCOMM_CALL_SEND : CCOMM_CALL_RECEIVE, entry->bytes);
 }
 
 /* The whole team moves the next part of a flow that is ready. It ends synchronised. */
-CCOMM_INLINE ccomm_status_t cc_coll_move(ccomm_team_t team, const cc_coll_batch_t *batch,
-                                         cc_coll_flow_t flow)
+CCOMM_INLINE ccomm_status_t cc_coll_move(ccomm_team_t team, const cc_coll_p2p_t *p2p,
+                                         cc_coll_work_t work)
 {
-    cc_coll_cursor_t *cursor = flow.cursor;
-    const cc_coll_entry_t *entry = cc_coll_entries(batch) + cursor->entry;
-    ccomm_range_t rest = cc_coll_rest(batch, entry, flow.stream, cursor->done);
+    cc_coll_cursor_t *cursor = work.cursor;
+    const cc_coll_entry_t *entry = cc_coll_entries(p2p) + cursor->entry;
+    ccomm_range_t rest = cc_coll_rest(p2p, entry, work.stream, cursor->done);
     uint64_t bytes = rest.bytes;
     ccomm_status_t status = CCOMM_OK;
-    if (flow.peer == batch->launch.plan.peers.rank) {
+    if (work.peer == p2p->launch.plan.peers.rank) {
         if (entry->to != entry->from && bytes != 0)
             ccomm_copy(team, entry->to + rest.offset, entry->from + rest.offset, bytes);
         ccomm_team_sync(team);
     } else {
-        ccomm_pipe_t pipe = ccomm_pipe_at(batch->pipes[flow.peer], flow.stream);
+        ccomm_pipe_t pipe = ccomm_pipe_at(p2p->pipes[work.peer], work.stream);
         bytes = cc_coll_part_bytes(pipe, rest);
-        char *data = flow.is_send ? (char *)entry->from : entry->to;
+        char *data = work.is_send ? (char *)entry->from : entry->to;
         if (team.rank == 0)
-            ccomm_name_call(pipe.channel, flow.is_send ? CCOMM_CALL_SEND : CCOMM_CALL_RECEIVE,
+            ccomm_name_call(pipe.channel, work.is_send ? CCOMM_CALL_SEND : CCOMM_CALL_RECEIVE,
                             entry->bytes);
         status = ccomm_pipe_move_part(team, pipe, data ? data + rest.offset : data, (uint32_t)bytes,
-                                      cc_coll_label(cursor, entry), flow.is_send);
+                                      cc_coll_label(cursor, entry), work.is_send);
     }
     if (team.rank == 0) {
         cursor->done += bytes;
@@ -239,74 +239,74 @@ CCOMM_INLINE ccomm_status_t cc_coll_move(ccomm_team_t team, const cc_coll_batch_
  * A member polls its flows until one is ready, and notes what it found on the board. `since` is
  * null unless the team has stalled.
  */
-CCOMM_INLINE void cc_coll_sweep(ccomm_team_t team, const cc_coll_batch_t *batch,
-                                cc_coll_board_t *board, uint64_t sweep, uint64_t *since)
+CCOMM_INLINE void cc_coll_sweep(ccomm_team_t team, const cc_coll_p2p_t *p2p,
+                                cc_coll_p2p_shared_t *shared, uint64_t sweep, uint64_t *since)
 {
-    uint32_t flows = batch->queues * batch->streams;
+    uint32_t work_items = p2p->queues * p2p->streams;
     CCOLL_NO_UNROLL
-    for (uint32_t turn = team.rank; turn < flows; turn += team.size) {
+    for (uint32_t turn = team.rank; turn < work_items; turn += team.size) {
         /* A team of one starts elsewhere each time, so that its flows take turns. */
-        uint32_t index = team.size == 1 ? (uint32_t)((turn + sweep) % flows) : turn;
-        if (!board->owns[index % batch->launch.plan.blocks])
+        uint32_t index = team.size == 1 ? (uint32_t)((turn + sweep) % work_items) : turn;
+        if (!shared->owns[index % p2p->launch.plan.blocks])
             continue;
-        cc_coll_flow_t flow = cc_coll_flow(batch, index);
-        const cc_coll_entry_t *entry = cc_coll_next_message(batch, flow, board->launch);
+        cc_coll_work_t work = cc_coll_work(p2p, index);
+        const cc_coll_entry_t *entry = cc_coll_next_message(p2p, work, shared->launch);
         if (!entry)
             continue;
-        ccomm_status_t status = since ? cc_coll_poll_stalled(batch, flow, entry, since)
-                                      : cc_coll_poll(batch, flow, entry);
+        ccomm_status_t status =
+            since ? cc_coll_poll_stalled(p2p, work, entry, since) : cc_coll_poll(p2p, work, entry);
         if (status == CCOMM_PENDING) {
-            board->unfinished = sweep;
+            shared->unfinished = sweep;
             continue;
         }
-        board->ready = sweep;
-        board->flow = index;
+        shared->ready = sweep;
+        shared->work = index;
         if (status != CCOMM_OK)
-            board->status = status;
+            shared->status = status;
         return;
     }
 }
 
-CCOMM_INLINE uint64_t *cc_coll_share_state(const cc_coll_batch_t *batch, uint32_t share)
+CCOMM_INLINE uint64_t *cc_coll_p2p_state(const cc_coll_p2p_t *p2p, uint32_t owner)
 {
-    return ccoll_lane_state(&batch->launch.plan, batch->launch.plan.blocks + share);
+    return ccoll_block_state(&p2p->launch.plan, p2p->launch.plan.blocks + owner);
 }
 
 /*
  * A share's word counts its block's launches in twos, and is odd while another block has taken the
  * share of the next. Every launch has all the blocks, so the counts of all shares agree.
  */
-CCOMM_INLINE void cc_coll_take_shares(ccomm_team_t team, const cc_coll_batch_t *batch,
-                                      cc_coll_board_t *board)
+CCOMM_INLINE void cc_coll_steal_work(ccomm_team_t team, const cc_coll_p2p_t *p2p,
+                                     cc_coll_p2p_shared_t *shared)
 {
-    uint64_t unstarted = 2 * (board->launch - 1);
+    uint64_t unstarted = 2 * (shared->launch - 1);
     CCOLL_NO_UNROLL
-    for (uint32_t share = team.rank; share < batch->launch.plan.blocks; share += team.size)
-        if (!board->owns[share])
-            board->owns[share] = ccoll_replace(
-                cc_coll_share_state(batch, share) + CCOLL_STATE_LAUNCHES, unstarted, unstarted + 1);
+    for (uint32_t owner = team.rank; owner < p2p->launch.plan.blocks; owner += team.size)
+        if (!shared->owns[owner])
+            shared->owns[owner] = ccoll_compare_and_swap(
+                cc_coll_p2p_state(p2p, owner) + CCOLL_STATE_LAUNCHES, unstarted, unstarted + 1);
     ccomm_team_sync(team);
 }
 
 /* So that a rank may exit as soon as its call has ended. Gives one member's status. */
-CCOMM_INLINE ccomm_status_t cc_coll_flush(ccomm_team_t team, const cc_coll_batch_t *batch,
-                                          const cc_coll_board_t *board)
+CCOMM_INLINE ccomm_status_t cc_coll_flush(ccomm_team_t team, const cc_coll_p2p_t *p2p,
+                                          const cc_coll_p2p_shared_t *shared)
 {
-    const ccomm_plan_t *plan = &batch->launch.plan;
-    uint32_t flows = plan->groups[CCOLL_ALL].has_far ? batch->queues * batch->streams : 0;
+    const ccomm_plan_t *plan = &p2p->launch.plan;
+    uint32_t work_items = plan->scopes[CCOLL_ALL].has_ports ? p2p->queues * p2p->streams : 0;
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
-    for (uint32_t index = team.rank; index < flows && status == CCOMM_OK; index += team.size) {
-        cc_coll_flow_t flow = cc_coll_flow(batch, index);
-        if (board->owns[index % plan->blocks] && flow.is_send && flow.cursor->has_moved)
+    for (uint32_t index = team.rank; index < work_items && status == CCOMM_OK; index += team.size) {
+        cc_coll_work_t work = cc_coll_work(p2p, index);
+        if (shared->owns[index % plan->blocks] && work.is_send && work.cursor->has_moved)
             status = ccoll_after_last_flush(ccomm_pipe_flush(
-                ccomm_team_thread(), ccomm_pipe_at(batch->pipes[flow.peer], flow.stream)));
+                ccomm_team_thread(), ccomm_pipe_at(p2p->pipes[work.peer], work.stream)));
     }
     return status;
 }
 
-CCOMM_INLINE ccomm_status_t cc_coll_run_flows(ccomm_team_t team, const cc_coll_batch_t *batch,
-                                              cc_coll_board_t *board)
+CCOMM_INLINE ccomm_status_t cc_coll_run_work_items(ccomm_team_t team, const cc_coll_p2p_t *p2p,
+                                                   cc_coll_p2p_shared_t *shared)
 {
     uint64_t since = 0;
     uint32_t idle = 0;
@@ -314,15 +314,15 @@ CCOMM_INLINE ccomm_status_t cc_coll_run_flows(ccomm_team_t team, const cc_coll_b
     for (uint64_t sweep = 1;; sweep++) {
         bool has_stalled = idle % CC_COLL_SWEEPS_PER_CHECK == CC_COLL_SWEEPS_PER_CHECK - 1;
         if (idle == CC_COLL_SWEEPS_PER_CHECK - 1)
-            cc_coll_take_shares(team, batch, board);
-        cc_coll_sweep(team, batch, board, sweep, has_stalled ? &since : 0);
+            cc_coll_steal_work(team, p2p, shared);
+        cc_coll_sweep(team, p2p, shared, sweep, has_stalled ? &since : 0);
         ccomm_team_sync(team);
-        bool is_unfinished = board->unfinished == sweep;
-        ccomm_status_t status = (ccomm_status_t)board->status;
+        bool is_unfinished = shared->unfinished == sweep;
+        ccomm_status_t status = (ccomm_status_t)shared->status;
         if (status != CCOMM_OK)
             return status;
-        if (board->ready == sweep) {
-            status = cc_coll_move(team, batch, cc_coll_flow(batch, board->flow));
+        if (shared->ready == sweep) {
+            status = cc_coll_move(team, p2p, cc_coll_work(p2p, shared->work));
             if (status != CCOMM_OK)
                 return status;
             since = idle = 0;
@@ -331,68 +331,69 @@ CCOMM_INLINE ccomm_status_t cc_coll_run_flows(ccomm_team_t team, const cc_coll_b
             ccomm_team_sync(team);
             idle++;
         } else {
-            return cc_coll_flush(team, batch, board);
+            return cc_coll_flush(team, p2p, shared);
         }
     }
 }
 
 /* One block's work in a launch. A CPU rank runs the blocks in turn, as a crowded GPU would. */
-CCOMM_INLINE ccomm_status_t cc_coll_run_batch(ccomm_team_t team, const cc_coll_batch_t *batch,
-                                              uint32_t block, cc_coll_board_t *board)
+CCOMM_INLINE ccomm_status_t cc_coll_run_p2p(ccomm_team_t team, const cc_coll_p2p_t *p2p,
+                                            uint32_t block, cc_coll_p2p_shared_t *shared)
 {
-    const ccomm_plan_t *plan = &batch->launch.plan;
-    uint64_t *state = cc_coll_share_state(batch, block);
+    const ccomm_plan_t *plan = &p2p->launch.plan;
+    uint64_t *state = cc_coll_p2p_state(p2p, block);
     CCOLL_NO_UNROLL
-    for (uint32_t share = team.rank; share < plan->blocks; share += team.size)
-        if (share != block)
-            board->owns[share] = false;
+    for (uint32_t owner = team.rank; owner < plan->blocks; owner += team.size)
+        if (owner != block)
+            shared->owns[owner] = false;
     /* By the last member, so that it overlaps the claim, whose vote also publishes the board. */
     if (ccoll_rank_from_last(team) == 0) {
-        uint64_t before = ccoll_add(state + CCOLL_STATE_LAUNCHES, 2);
+        uint64_t before = ccoll_fetch_add(state + CCOLL_STATE_LAUNCHES, 2);
         if (before & 1)
-            ccoll_add(state + CCOLL_STATE_LAUNCHES, ~(uint64_t)0);
-        board->owns[block] = !(before & 1);
-        board->launch = before / 2 + 1;
-        board->ready = 0;
-        board->unfinished = 0;
-        board->status = CCOMM_OK;
+            ccoll_fetch_add(state + CCOLL_STATE_LAUNCHES, ~(uint64_t)0);
+        shared->owns[block] = !(before & 1);
+        shared->launch = before / 2 + 1;
+        shared->ready = 0;
+        shared->unfinished = 0;
+        shared->status = CCOMM_OK;
     }
     ccomm_words_t words;
-    ccomm_status_t status = ccoll_claim(team, plan, state, batch->launch.ticket, &words);
+    ccomm_status_t status = ccoll_claim(team, plan, state, p2p->launch.generation, &words);
     if (status != CCOMM_OK)
         return status;
-    return ccoll_release(team, plan, state, 0, 0, cc_coll_run_flows(team, batch, board));
+    return ccoll_release(team, plan, state, 0, 0, cc_coll_run_work_items(team, p2p, shared));
 }
 
-CCOMM_INLINE void cc_coll_skip_transfers(const cc_coll_batch_t *batch)
+CCOMM_INLINE void cc_coll_skip_transfers(const cc_coll_p2p_t *p2p)
 {
     CCOLL_NO_UNROLL
-    for (uint32_t i = 0; i < batch->count; i++) {
-        const cc_coll_entry_t *entry = cc_coll_entries(batch) + i;
-        cc_coll_cursor_t *cursors = cc_coll_cursors(batch, entry);
-        for (uint32_t stream = 0; stream < batch->streams; stream++)
+    for (uint32_t i = 0; i < p2p->count; i++) {
+        const cc_coll_entry_t *entry = cc_coll_entries(p2p) + i;
+        cc_coll_cursor_t *cursors = cc_coll_cursors(p2p, entry);
+        for (uint32_t stream = 0; stream < p2p->streams; stream++)
             cursors[stream].messages++;
         if (entry->ends_queue)
-            ccoll_tell(&batch->launch.plan, entry->peer,
-                       entry->is_send ? CCOLL_CONTROL_NEXT_SEND : CCOLL_CONTROL_NEXT_RECEIVE,
-                       cursors->messages);
+            ccoll_write_control(&p2p->launch.plan, entry->peer,
+                                entry->is_send ? CCOLL_CONTROL_NEXT_SEND
+                                               : CCOLL_CONTROL_NEXT_RECEIVE,
+                                cursors->messages);
     }
 }
 
 /* One thread's work in a batch that `skips`, for one lane. It waits for no peer. */
-CCOMM_INLINE void cc_coll_skip_batch(const cc_coll_batch_t *batch, uint32_t lane)
+CCOMM_INLINE void cc_coll_skip_p2p(const cc_coll_p2p_t *p2p, uint32_t block)
 {
-    const ccomm_plan_t *plan = &batch->launch.plan;
-    uint64_t *state = ccoll_lane_state(plan, lane);
-    uint64_t calls = batch->skipped_calls;
+    const ccomm_plan_t *plan = &p2p->launch.plan;
+    uint64_t *state = ccoll_block_state(plan, block);
+    uint64_t calls = p2p->skipped_calls;
     ccomm_words_t words;
-    if (ccoll_claim(ccomm_team_thread(), plan, state, batch->launch.ticket, &words) != CCOMM_OK)
+    if (ccoll_claim(ccomm_team_thread(), plan, state, p2p->launch.generation, &words) != CCOMM_OK)
         return;
     CCOLL_NO_UNROLL
-    for (uint32_t rank = 0; lane == 0 && calls != 0 && rank < plan->peers.size; rank++)
-        ccoll_tell(plan, rank, CCOLL_CONTROL_NEXT_CALL, words.second + calls + 1);
-    if (lane == 0)
-        cc_coll_skip_transfers(batch);
+    for (uint32_t rank = 0; block == 0 && calls != 0 && rank < plan->peers.size; rank++)
+        ccoll_write_control(plan, rank, CCOLL_CONTROL_NEXT_CALL, words.second + calls + 1);
+    if (block == 0)
+        cc_coll_skip_transfers(p2p);
     ccoll_release(ccomm_team_thread(), plan, state, (uint32_t)words.first, words.second + calls,
                   CCOMM_OK);
 }

@@ -20,7 +20,7 @@ ccomm_status_t ccomm_coll_run(ccomm_coll_t *handle, const ccomm_coll_call_t *cal
         return status;
     ccomm_coll_call_t full;
     cc_coll_launch_t launch;
-    status = cc_coll_check(coll, &launch.ticket);
+    status = cc_coll_check(coll, &launch.generation);
     if (status == CCOMM_OK)
         status = read_call(call, &full);
     if (status == CCOMM_OK)
@@ -29,10 +29,10 @@ ccomm_status_t ccomm_coll_run(ccomm_coll_t *handle, const ccomm_coll_call_t *cal
         cc_coll_skip_refused(coll, 1, NULL, 0, stream);
         return cc_coll_unuse(coll, status);
     }
-    status = coll->runner->perform(coll->runner, &launch, stream);
+    status = coll->executor->perform(coll->executor, &launch, stream);
     /* CUDA has refused the stream. If that was capturing, no graph will ever make the call. */
-    if (status == CCOMM_ERR_DEVICE && launch.ticket != CCOLL_TICKET_OF_GRAPH)
-        cc_coll_skip_refused(coll, 1, NULL, 0, coll->runner->own_stream);
+    if (status == CCOMM_ERR_DEVICE && launch.generation != CCOLL_GENERATION_OF_GRAPH)
+        cc_coll_skip_refused(coll, 1, NULL, 0, coll->executor->own_stream);
     return cc_coll_unuse(coll, cc_coll_explain(coll, status));
 }
 
@@ -42,9 +42,9 @@ ccomm_status_t ccomm_coll_synchronize(ccomm_coll_t *handle)
     ccomm_status_t status = cc_coll_use_set_up(handle, &coll);
     if (status != CCOMM_OK)
         return status;
-    coll->runner->drain(coll->runner);
-    uint64_t ticket;
-    return cc_coll_unuse(coll, cc_coll_check(coll, &ticket));
+    coll->executor->drain(coll->executor);
+    uint64_t generation;
+    return cc_coll_unuse(coll, cc_coll_check(coll, &generation));
 }
 
 static ccomm_status_t run(ccomm_coll_t *coll, ccomm_coll_call_t call, void *stream)

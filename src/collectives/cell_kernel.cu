@@ -5,19 +5,21 @@
 
 /* Two kernels, because one that could do both would run out of registers. */
 static __global__ void __launch_bounds__(CC_COLL_THREADS)
-    ccomm_collective_in_cells(const __grid_constant__ cc_coll_launch_t launch)
+    ccomm_collective_in_dense_packets(const __grid_constant__ cc_coll_launch_t launch)
 {
-    ccoll_perform_in_cells(ccomm_team_block(), &launch.plan, blockIdx.x, launch.ticket, false);
+    ccoll_perform_in_dense_packets(ccomm_team_block(), &launch.plan, blockIdx.x, launch.generation,
+                                   false);
 }
 
 static __global__ void __launch_bounds__(CC_COLL_THREADS)
     ccomm_collective_with_zero_copy(const __grid_constant__ cc_coll_launch_t launch)
 {
-    ccoll_perform_in_cells(ccomm_team_block(), &launch.plan, blockIdx.x, launch.ticket, true);
+    ccoll_perform_in_dense_packets(ccomm_team_block(), &launch.plan, blockIdx.x, launch.generation,
+                                   true);
 }
 
-const void *cc_coll_cell_kernel(cc_coll_kernel_t kernel)
+const void *cc_coll_dense_kernel(cc_coll_kernel_t kernel)
 {
-    return kernel == CC_COLL_IN_CELLS ? (const void *)ccomm_collective_in_cells
-                                      : (const void *)ccomm_collective_with_zero_copy;
+    return kernel == CC_COLL_IN_DENSE_PACKETS ? (const void *)ccomm_collective_in_dense_packets
+                                              : (const void *)ccomm_collective_with_zero_copy;
 }

@@ -9,52 +9,52 @@
 #include "runner.h"
 
 typedef struct cpu {
-    cc_coll_runner_t runner;
-    cc_coll_batch_t beside; /* It runs on `thread`, while it has a table. */
+    cc_coll_executor_t executor;
+    cc_coll_p2p_t beside; /* It runs on `thread`, while it has a table. */
     pthread_t thread;
     ccomm_status_t status;
 } cpu_t;
 
 /* The blocks after a failure still run: they stop at once, and fill their output with NaN. */
-static ccomm_status_t perform(cc_coll_runner_t *runner, cc_coll_launch_t *launch, void *stream)
+static ccomm_status_t perform(cc_coll_executor_t *executor, cc_coll_launch_t *launch, void *stream)
 {
-    (void)runner;
+    (void)executor;
     (void)stream;
     ccomm_status_t first = CCOMM_OK;
     for (uint32_t block = 0; block < launch->plan.blocks; block++) {
         ccomm_status_t status =
-            ccoll_perform(ccomm_team_thread(), &launch->plan, block, CCOLL_TICKET_UNQUEUED);
+            ccoll_perform(ccomm_team_thread(), &launch->plan, block, CCOLL_GENERATION_UNQUEUED);
         first = first == CCOMM_OK ? status : first;
     }
     return first;
 }
 
-static ccomm_status_t run_batch(const cc_coll_batch_t *batch)
+static ccomm_status_t run_p2p(const cc_coll_p2p_t *p2p)
 {
     ccomm_status_t status = CCOMM_OK;
-    cc_coll_board_t board;
-    for (uint32_t block = 0; block < batch->launch.plan.blocks && status == CCOMM_OK; block++)
-        if (batch->skips)
-            cc_coll_skip_batch(batch, block);
+    cc_coll_p2p_shared_t shared;
+    for (uint32_t block = 0; block < p2p->launch.plan.blocks && status == CCOMM_OK; block++)
+        if (p2p->skips)
+            cc_coll_skip_p2p(p2p, block);
         else
-            status = cc_coll_run_batch(ccomm_team_thread(), batch, block, &board);
+            status = cc_coll_run_p2p(ccomm_team_thread(), p2p, block, &shared);
     return status;
 }
 
 static void *run_beside(void *argument)
 {
     cpu_t *cpu = argument;
-    cpu->status = run_batch(&cpu->beside);
+    cpu->status = run_p2p(&cpu->beside);
     return NULL;
 }
 
-static ccomm_status_t start_beside(cpu_t *cpu, const cc_coll_batch_t *batch)
+static ccomm_status_t start_beside(cpu_t *cpu, const cc_coll_p2p_t *p2p)
 {
-    cc_coll_entry_t *table = calloc(batch->count, sizeof *table);
+    cc_coll_entry_t *table = calloc(p2p->count, sizeof *table);
     if (!table)
         return cc_coll_fail_no_memory();
-    cpu->beside = *batch;
-    cpu->beside.table = memcpy(table, batch->table, batch->count * sizeof *table);
+    cpu->beside = *p2p;
+    cpu->beside.table = memcpy(table, p2p->table, p2p->count * sizeof *table);
     int error = pthread_create(&cpu->thread, NULL, run_beside, cpu);
     if (error == 0)
         return CCOMM_OK;
@@ -66,19 +66,19 @@ static ccomm_status_t start_beside(cpu_t *cpu, const cc_coll_batch_t *batch)
                         strerror(error));
 }
 
-static ccomm_status_t transfer(cc_coll_runner_t *runner, cc_coll_batch_t *batch,
+static ccomm_status_t transfer(cc_coll_executor_t *executor, cc_coll_p2p_t *p2p,
                                const cc_coll_entry_t *entries, void *stream)
 {
     (void)stream;
-    batch->launch.ticket = CCOLL_TICKET_UNQUEUED;
-    batch->table = (cc_coll_entry_t *)entries;
-    return batch->runs_beside ? start_beside((cpu_t *)runner, batch) : run_batch(batch);
+    p2p->launch.generation = CCOLL_GENERATION_UNQUEUED;
+    p2p->table = (cc_coll_entry_t *)entries;
+    return p2p->runs_beside ? start_beside((cpu_t *)executor, p2p) : run_p2p(p2p);
 }
 
-static ccomm_status_t join(cc_coll_runner_t *runner, void *stream)
+static ccomm_status_t join(cc_coll_executor_t *executor, void *stream)
 {
     (void)stream;
-    cpu_t *cpu = (cpu_t *)runner;
+    cpu_t *cpu = (cpu_t *)executor;
     if (!cpu->beside.table)
         return CCOMM_OK;
     pthread_join(cpu->thread, NULL);
@@ -87,29 +87,29 @@ static ccomm_status_t join(cc_coll_runner_t *runner, void *stream)
     return cpu->status;
 }
 
-static void drain(cc_coll_runner_t *runner)
+static void drain(cc_coll_executor_t *executor)
 {
-    join(runner, NULL);
+    join(executor, NULL);
 }
 
-static bool has_queued_replay(cc_coll_runner_t *runner)
+static bool has_queued_replay(cc_coll_executor_t *executor)
 {
-    (void)runner;
+    (void)executor;
     return false;
 }
 
-static void close_cpu(cc_coll_runner_t *runner)
+static void close_cpu(cc_coll_executor_t *executor)
 {
-    free(runner);
+    free(executor);
 }
 
-ccomm_status_t cc_coll_open_cpu_runner(cc_coll_runner_t **runner)
+ccomm_status_t cc_coll_open_cpu_executor(cc_coll_executor_t **executor)
 {
     cpu_t *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return cc_coll_fail_no_memory();
-    cpu->runner = (cc_coll_runner_t){
+    cpu->executor = (cc_coll_executor_t){
         perform, transfer, join, drain, has_queued_replay, close_cpu, CCOMM_COLL_MAX_BLOCKS, NULL};
-    *runner = &cpu->runner;
+    *executor = &cpu->executor;
     return CCOMM_OK;
 }

@@ -41,7 +41,7 @@ static ccomm_status_t locate_ranks(cc_coll_t *coll)
     return CCOMM_OK;
 }
 
-static ccomm_status_t open_runner(cc_coll_t *coll)
+static ccomm_status_t open_executor(cc_coll_t *coll)
 {
     ccomm_context_info_t info = CCOMM_CONTEXT_INFO_INIT;
     ccomm_status_t status = ccomm_comm_context(coll->comm, &coll->context);
@@ -50,13 +50,13 @@ static ccomm_status_t open_runner(cc_coll_t *coll)
     if (status != CCOMM_OK)
         return status;
     if (info.device_kind != CCOMM_DEVICE_CPU)
-        return cc_coll_open_gpu_runner(
-            info.device_index, coll->config.graph_mixing == CCOMM_GRAPH_MIXING_ON, &coll->runner);
-    return cc_coll_open_cpu_runner(&coll->runner);
+        return cc_coll_open_gpu_executor(
+            info.device_index, coll->config.graph_mixing == CCOMM_GRAPH_MIXING_ON, &coll->executor);
+    return cc_coll_open_cpu_executor(&coll->executor);
 }
 
 /* Blocks wait for other ranks' blocks, so all ranks on a GPU must fit it together. */
-static ccomm_status_t count_lanes(cc_coll_t *coll)
+static ccomm_status_t count_blocks(cc_coll_t *coll)
 {
     ccomm_rank_info_t info = CCOMM_RANK_INFO_INIT;
     ccomm_status_t status = ccomm_comm_rank_info(coll->comm, coll->rank, &info);
@@ -67,29 +67,30 @@ static ccomm_status_t count_lanes(cc_coll_t *coll)
         *most = 1;
     else if (*most == 0)
         *most = coll->node_count > 1 ? BLOCKS_ACROSS_NODES : BLOCKS_IN_A_NODE;
-    uint32_t fit = coll->runner->resident_blocks / (uint32_t)info.ranks_on_device;
+    uint32_t fit = coll->executor->resident_blocks / (uint32_t)info.ranks_on_device;
     if (fit < 2)
-        return cc_coll_fail(
-            CCOMM_ERR_LIMIT, "%d ranks share a GPU that runs %u blocks at once: start at most %u",
-            info.ranks_on_device, coll->runner->resident_blocks, coll->runner->resident_blocks / 2);
-    coll->lanes = fit < (uint32_t)*most ? fit : (uint32_t)*most;
+        return cc_coll_fail(CCOMM_ERR_LIMIT,
+                            "%d ranks share a GPU that runs %u blocks at once: start at most %u",
+                            info.ranks_on_device, coll->executor->resident_blocks,
+                            coll->executor->resident_blocks / 2);
+    coll->blocks = fit < (uint32_t)*most ? fit : (uint32_t)*most;
     return CCOMM_OK;
 }
 
-static ccomm_status_t state_config(cc_coll_t *coll, cc_coll_facts_t *facts)
+static ccomm_status_t report_config(cc_coll_t *coll, cc_coll_facts_t *facts)
 {
     static atomic_uint_least64_t latest_id;
-    ccomm_status_t status = open_runner(coll);
+    ccomm_status_t status = open_executor(coll);
     if (status == CCOMM_OK)
-        status = count_lanes(coll);
+        status = count_blocks(coll);
     if (status == CCOMM_OK)
-        status = cc_coll_join_outcomes(coll);
+        status = cc_coll_add_to_failure_table(coll);
     *facts = (cc_coll_facts_t){.layout_version = CCOMM_COLL_LAYOUT_VERSION,
                                .object_id = ++latest_id,
                                .scratch_bytes = coll->config.scratch_bytes,
                                .algorithm = coll->config.algorithm,
                                .max_blocks = (uint32_t)coll->config.max_blocks,
-                               .lanes = coll->lanes};
+                               .blocks = coll->blocks};
     return status;
 }
 
@@ -137,12 +138,12 @@ static ccomm_status_t agree_on_config(cc_coll_t *coll, const cc_coll_facts_t *fa
     coll->id = facts[0].object_id;
     for (int rank = 0; rank < coll->size && status == CCOMM_OK; rank++) {
         status = compare_with_first(facts, rank);
-        coll->lanes = facts[rank].lanes < coll->lanes ? facts[rank].lanes : coll->lanes;
+        coll->blocks = facts[rank].blocks < coll->blocks ? facts[rank].blocks : coll->blocks;
     }
     return status;
 }
 
-static ccomm_status_t state_reach(cc_coll_t *coll, cc_coll_facts_t *facts)
+static ccomm_status_t report_mappings(cc_coll_t *coll, cc_coll_facts_t *facts)
 {
     facts->maps_its_node = coll->gpu_ranks == 0 || coll->gpu_ranks == coll->size;
     for (int peer = 0; peer < coll->size; peer++) {
@@ -157,7 +158,7 @@ static ccomm_status_t state_reach(cc_coll_t *coll, cc_coll_facts_t *facts)
     return CCOMM_OK;
 }
 
-static ccomm_status_t agree_on_reach(cc_coll_t *coll, const cc_coll_facts_t *facts)
+static ccomm_status_t agree_on_mappings(cc_coll_t *coll, const cc_coll_facts_t *facts)
 {
     coll->nodes_are_mapped = true;
     for (int rank = 0; rank < coll->size; rank++)
@@ -175,10 +176,10 @@ static ccomm_status_t allocate_scratch(cc_coll_t *coll, cc_coll_facts_t *facts)
     if (status != CCOMM_OK)
         return status;
     coll->scratch_address = cc_coll_address(coll->scratch);
-    if (coll->layout.far_half == 0)
+    if (coll->layout.host_half == 0)
         return CCOMM_OK;
-    return ccomm_memory_alloc(coll->context, 2 * coll->layout.far_half, CCOMM_MEMORY_HOST,
-                              &coll->far_region);
+    return ccomm_memory_alloc(coll->context, 2 * coll->layout.host_half, CCOMM_MEMORY_HOST,
+                              &coll->host_region);
 }
 
 static ccomm_status_t post_pipe(cc_coll_t *coll, ccomm_setup_t *setup, int peer)
@@ -200,54 +201,55 @@ static ccomm_status_t post_pipes_and_scratch(cc_coll_t *coll, ccomm_setup_t *set
         if (peer == coll->rank)
             continue;
         status = post_pipe(coll, setup, peer);
-        if (status == CCOMM_OK && cc_coll_is_near(coll, peer))
-            status = cc_coll_post_swap(setup, peer, coll->scratch, &coll->peers[peer].scratch);
+        if (status == CCOMM_OK && cc_coll_shares_scratch(coll, peer))
+            status = cc_coll_post_share_and_import(setup, peer, coll->scratch,
+                                                   &coll->peers[peer].scratch);
     }
-    if (status != CCOMM_OK || !coll->far_region)
+    if (status != CCOMM_OK || !coll->host_region)
         return status;
-    return ccomm_setup_mesh_share(setup, coll->channels, coll->far_region, &coll->far_mesh);
+    return ccomm_setup_mesh_share(setup, coll->channels, coll->host_region, &coll->host_mesh);
 }
 
-static ccomm_status_t publish(cc_coll_t *coll, cc_coll_facts_t *facts)
+static ccomm_status_t write_tables(cc_coll_t *coll, cc_coll_facts_t *facts)
 {
     (void)facts;
-    return cc_coll_publish(coll);
+    return cc_coll_write_tables(coll);
 }
 
-static void conclude_creation(cc_coll_t *coll, ccomm_status_t status)
+static void finish_creation(cc_coll_t *coll, ccomm_status_t status)
 {
     coll->is_ready = status == CCOMM_OK;
 }
 
 static const cc_coll_stage_t stages[] = {
-    {state_config, post_channels, agree_on_config},
-    {state_reach, NULL, agree_on_reach},
+    {report_config, post_channels, agree_on_config},
+    {report_mappings, NULL, agree_on_mappings},
     {allocate_scratch, post_pipes_and_scratch, NULL},
-    {publish, NULL, NULL},
+    {write_tables, NULL, NULL},
 };
 
-static const cc_coll_procedure_t creation = {CC_COLL_CREATION, stages,
-                                             sizeof stages / sizeof *stages, conclude_creation};
+static const cc_coll_staged_setup_t creation = {CC_COLL_CREATION, stages,
+                                                sizeof stages / sizeof *stages, finish_creation};
 
 /* Closing fails harmlessly for what the communicator or the context has already closed. */
 static void free_object(cc_coll_t *coll)
 {
     cc_coll_error_t error = cc_coll_save_error();
-    cc_coll_procedure_cancel(coll);
-    if (coll->runner)
-        coll->runner->drain(coll->runner);
-    cc_coll_leave_outcomes(coll);
-    if (coll->runner)
-        coll->runner->close(coll->runner);
+    cc_coll_setup_cancel(coll);
+    if (coll->executor)
+        coll->executor->drain(coll->executor);
+    cc_coll_remove_from_failure_table(coll);
+    if (coll->executor)
+        coll->executor->close(coll->executor);
     for (int i = 0; i < CCOMM_COLL_MAX_REGIONS; i++)
-        cc_coll_forget_region(coll, &coll->regions[i]);
+        cc_coll_close_region(coll, &coll->regions[i]);
     for (int peer = 0; peer < coll->size; peer++) {
         ccomm_pipe_set_close(coll->peers[peer].pipe);
         ccomm_memory_close(coll->peers[peer].scratch);
     }
     ccomm_mesh_close(coll->channels);
-    ccomm_mesh_close(coll->far_mesh);
-    ccomm_memory_close(coll->far_region);
+    ccomm_mesh_close(coll->host_mesh);
+    ccomm_memory_close(coll->host_region);
     ccomm_memory_close(coll->scratch);
     pthread_mutex_destroy(&coll->lock);
     free(coll);
@@ -261,7 +263,7 @@ static ccomm_status_t begin(cc_coll_t *coll, const ccomm_coll_config_t *config)
         status = ccomm_comm_rank(coll->comm, &coll->rank);
     if (status == CCOMM_OK)
         status = locate_ranks(coll);
-    return status == CCOMM_OK ? cc_coll_procedure_start(coll, &creation) : status;
+    return status == CCOMM_OK ? cc_coll_setup_start(coll, &creation) : status;
 }
 
 static ccomm_status_t create(ccomm_comm_t *comm, const ccomm_coll_config_t *config, bool wait,
@@ -281,7 +283,7 @@ static ccomm_status_t create(ccomm_comm_t *comm, const ccomm_coll_config_t *conf
     coll->size = size;
     status = begin(coll, config);
     if (status == CCOMM_OK && wait)
-        status = cc_coll_procedure_advance(coll, true);
+        status = cc_coll_setup_advance(coll, true);
     if (status != CCOMM_OK) {
         free_object(coll);
         return status;
@@ -312,7 +314,7 @@ ccomm_status_t ccomm_coll_test(ccomm_coll_t *handle)
     if (!coll->is_ready && !coll->setup)
         status = cc_coll_fail(CCOMM_ERR_INVALID, "the ccomm_coll_t's creation failed: destroy it");
     else
-        status = cc_coll_procedure_advance(coll, false);
+        status = cc_coll_setup_advance(coll, false);
     return cc_coll_unuse(coll, status);
 }
 

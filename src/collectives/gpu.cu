@@ -38,7 +38,7 @@ typedef struct capture {
 } capture_t;
 
 typedef struct gpu {
-    cc_coll_runner_t runner;
+    cc_coll_executor_t executor;
     cudaEvent_t event;
     bool has_eager_launch;
     unsigned long long eager_stream_id; /* Of the latest. */
@@ -93,26 +93,26 @@ typedef struct target {
 } target_t;
 
 /* The nodes on which a capturing stream's next one will depend. Any call on it outdates them. */
-typedef struct frontier {
+typedef struct dependencies {
     cudaGraph_t graph;
     const cudaGraphNode_t *nodes;
     size_t count;
-} frontier_t;
+} dependencies_t;
 
-static cudaError_t get_frontier(cudaStream_t stream, frontier_t *frontier)
+static cudaError_t get_dependencies(cudaStream_t stream, dependencies_t *dependencies)
 {
     cudaStreamCaptureStatus status;
-    *frontier = {};
-    return cudaStreamGetCaptureInfo(stream, &status, NULL, &frontier->graph, &frontier->nodes,
-                                    NO_EDGE_DATA & frontier->count);
+    *dependencies = {};
+    return cudaStreamGetCaptureInfo(stream, &status, NULL, &dependencies->graph,
+                                    &dependencies->nodes, NO_EDGE_DATA & dependencies->count);
 }
 
 static cudaError_t depend_on(cudaStream_t stream, cudaGraphNode_t node)
 {
-    frontier_t frontier;
-    cudaError_t error = get_frontier(stream, &frontier);
-    for (size_t i = 0; i < frontier.count; i++)
-        node = frontier.nodes[i] == node ? NULL : node;
+    dependencies_t dependencies;
+    cudaError_t error = get_dependencies(stream, &dependencies);
+    for (size_t i = 0; i < dependencies.count; i++)
+        node = dependencies.nodes[i] == node ? NULL : node;
     if (error != cudaSuccess || !node)
         return error;
     return cudaStreamUpdateCaptureDependencies(stream, &node, NO_EDGE_DATA 1,
@@ -132,7 +132,7 @@ static capture_t *find_capture(gpu_t *gpu, unsigned long long id, bool *is_new)
     return capture;
 }
 
-static cudaError_t follow_in_capture(gpu_t *gpu, target_t *target)
+static cudaError_t order_in_capture(gpu_t *gpu, target_t *target)
 {
     bool is_new = false;
     cudaStream_t stream = target->stream;
@@ -149,13 +149,13 @@ static cudaError_t follow_in_capture(gpu_t *gpu, target_t *target)
 }
 
 /* Makes the stream wait for the object's earlier calls. */
-static cudaError_t follow(gpu_t *gpu, cudaStream_t stream, target_t *target)
+static cudaError_t order_after_earlier_calls(gpu_t *gpu, cudaStream_t stream, target_t *target)
 {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     *target = {stream, 0, NULL};
     cudaError_t error = cudaStreamGetCaptureInfo(stream, &status, &target->id);
     if (error == cudaSuccess && status != cudaStreamCaptureStatusNone)
-        return follow_in_capture(gpu, target);
+        return order_in_capture(gpu, target);
     if (error == cudaSuccess)
         error = cudaStreamGetId(stream, &target->id);
     bool may_overtake =
@@ -169,18 +169,20 @@ static cudaError_t follow(gpu_t *gpu, cudaStream_t stream, target_t *target)
  * place of those that it follows among the record node's dependencies. A chain of calls thus stays
  * a chain, which CUDA runs faster than a graph with branches.
  */
-static cudaError_t lead_in_capture(gpu_t *gpu, target_t target, bool runs_beside)
+static cudaError_t record_in_capture(gpu_t *gpu, target_t target, bool runs_beside)
 {
     capture_t *capture = target.capture;
-    frontier_t frontier;
-    cudaError_t error = get_frontier(target.stream, &frontier);
+    dependencies_t dependencies;
+    cudaError_t error = get_dependencies(target.stream, &dependencies);
     if (error != cudaSuccess)
         return error;
-    cudaGraphNode_t node = frontier.nodes[0];
+    cudaGraphNode_t node = dependencies.nodes[0];
     if (capture->record)
-        error = cudaGraphAddDependencies(frontier.graph, &node, &capture->record, NO_EDGE_DATA 1);
+        error =
+            cudaGraphAddDependencies(dependencies.graph, &node, &capture->record, NO_EDGE_DATA 1);
     else if (gpu->orders_replays)
-        error = cudaGraphAddEventRecordNode(&capture->record, frontier.graph, &node, 1, gpu->event);
+        error =
+            cudaGraphAddEventRecordNode(&capture->record, dependencies.graph, &node, 1, gpu->event);
     if (runs_beside) {
         capture->beside = node;
         gpu->captures_to_join++;
@@ -189,7 +191,7 @@ static cudaError_t lead_in_capture(gpu_t *gpu, target_t target, bool runs_beside
     const cudaGraphNode_t followed[] = {capture->latest, capture->joined};
     for (int i = 0; i < 2 && capture->record && error == cudaSuccess; i++)
         if (followed[i])
-            error = cudaGraphRemoveDependencies(frontier.graph, &followed[i], &capture->record,
+            error = cudaGraphRemoveDependencies(dependencies.graph, &followed[i], &capture->record,
                                                 NO_EDGE_DATA 1);
     capture->latest = node;
     capture->joined = NULL;
@@ -197,10 +199,10 @@ static cudaError_t lead_in_capture(gpu_t *gpu, target_t target, bool runs_beside
 }
 
 /* Makes the object's later calls follow what the stream has now. */
-static cudaError_t lead(gpu_t *gpu, target_t target)
+static cudaError_t record_call(gpu_t *gpu, target_t target)
 {
     if (target.capture)
-        return lead_in_capture(gpu, target, false);
+        return record_in_capture(gpu, target, false);
     gpu->eager_stream_id = target.id;
     gpu->has_eager_launch = true;
     return cudaEventRecord(gpu->event, target.stream);
@@ -221,26 +223,26 @@ static ccomm_status_t check_launch(cudaError_t error)
 static cudaError_t launch_collective(gpu_t *gpu, cc_coll_launch_t *launch, cudaStream_t stream)
 {
     const ccomm_plan_t *plan = &launch->plan;
-    cc_coll_kernel_t kernel = CC_COLL_IN_ROUNDS;
+    cc_coll_kernel_t kernel = CC_COLL_IN_SLOTS;
     if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
         kernel = CC_COLL_IN_PACKETS;
     if (ccoll_is_short_call(plan, plan->threads))
         kernel = plan->packet_hops == 1 ? CC_COLL_SHORT : CC_COLL_SHORT_IN_TWO_HOPS;
-    if (plan->cell_chunk_bytes != 0)
+    if (plan->dense_chunk_bytes != 0)
         kernel = plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY ? CC_COLL_WITH_ZERO_COPY
-                                                              : CC_COLL_IN_CELLS;
+                                                              : CC_COLL_IN_DENSE_PACKETS;
     target_t target;
-    cudaError_t error = follow(gpu, stream, &target);
+    cudaError_t error = order_after_earlier_calls(gpu, stream, &target);
     if (target.capture)
-        launch->ticket = CCOLL_TICKET_OF_GRAPH;
+        launch->generation = CCOLL_GENERATION_OF_GRAPH;
     if (error == cudaSuccess)
         error = launch_kernel(kernel, plan->blocks, plan->threads, launch, stream);
-    return error == cudaSuccess ? lead(gpu, target) : error;
+    return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 
-static ccomm_status_t perform(cc_coll_runner_t *runner, cc_coll_launch_t *launch, void *stream)
+static ccomm_status_t perform(cc_coll_executor_t *executor, cc_coll_launch_t *launch, void *stream)
 {
-    gpu_t *gpu = (gpu_t *)runner;
+    gpu_t *gpu = (gpu_t *)executor;
     cudaError_t error = enter(gpu);
     if (error == cudaSuccess)
         error = leave(gpu, launch_collective(gpu, launch, (cudaStream_t)stream));
@@ -248,42 +250,40 @@ static ccomm_status_t perform(cc_coll_runner_t *runner, cc_coll_launch_t *launch
 }
 
 /* The entries travel as kernels' arguments, which a graph keeps and replays by itself. */
-static cudaError_t store_entries(cc_coll_batch_t *batch, const cc_coll_entry_t *entries,
+static cudaError_t store_entries(cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries,
                                  cudaStream_t stream)
 {
-    cc_coll_entry_t *table = batch->table;
+    cc_coll_entry_t *table = p2p->table;
     cudaError_t error = cudaSuccess;
-    for (size_t done = 0; done < batch->count && error == cudaSuccess;
-         done += CC_COLL_BATCH_ENTRIES) {
-        size_t left = batch->count - done;
+    for (size_t done = 0; done < p2p->count && error == cudaSuccess; done += CC_COLL_P2P_ENTRIES) {
+        size_t left = p2p->count - done;
         uint32_t count =
-            left < CC_COLL_BATCH_ENTRIES ? (uint32_t)left : (uint32_t)CC_COLL_BATCH_ENTRIES;
-        memcpy(batch->entries, entries + done, count * sizeof *entries);
-        batch->table = table + done;
-        error = launch_kernel(CC_COLL_STORE_ENTRIES, 1, count, batch, stream);
+            left < CC_COLL_P2P_ENTRIES ? (uint32_t)left : (uint32_t)CC_COLL_P2P_ENTRIES;
+        memcpy(p2p->entries, entries + done, count * sizeof *entries);
+        p2p->table = table + done;
+        error = launch_kernel(CC_COLL_STORE_ENTRIES, 1, count, p2p, stream);
     }
-    batch->table = table;
+    p2p->table = table;
     return error;
 }
 
-static cudaError_t launch_batch(cc_coll_batch_t *batch, const cc_coll_entry_t *entries,
-                                cudaStream_t stream)
+static cudaError_t launch_p2p(cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries,
+                              cudaStream_t stream)
 {
     cudaError_t error = cudaSuccess;
-    if (entries == batch->entries)
-        batch->table = NULL;
-    bool allocates = batch->table && batch->count > batch->table_entries;
+    if (entries == p2p->entries)
+        p2p->table = NULL;
+    bool allocates = p2p->table && p2p->count > p2p->table_entries;
     if (allocates)
-        error = cudaMallocAsync((void **)&batch->table, batch->count * sizeof *entries, stream);
+        error = cudaMallocAsync((void **)&p2p->table, p2p->count * sizeof *entries, stream);
     if (error != cudaSuccess)
         return error;
-    if (batch->table)
-        error = store_entries(batch, entries, stream);
+    if (p2p->table)
+        error = store_entries(p2p, entries, stream);
     if (error == cudaSuccess)
-        error =
-            launch_kernel(batch->skips ? CC_COLL_SKIP : CC_COLL_TRANSFER, batch->launch.plan.blocks,
-                          batch->skips ? 1 : CC_COLL_THREADS, batch, stream);
-    cudaError_t freed = allocates ? cudaFreeAsync(batch->table, stream) : cudaSuccess;
+        error = launch_kernel(p2p->skips ? CC_COLL_SKIP : CC_COLL_TRANSFER, p2p->launch.plan.blocks,
+                              p2p->skips ? 1 : CC_COLL_THREADS, p2p, stream);
+    cudaError_t freed = allocates ? cudaFreeAsync(p2p->table, stream) : cudaSuccess;
     return error == cudaSuccess ? freed : error;
 }
 
@@ -293,72 +293,72 @@ static cudaError_t order_streams(gpu_t *gpu, cudaStream_t earlier, cudaStream_t 
     return error == cudaSuccess ? cudaStreamWaitEvent(later, gpu->side_event, 0) : error;
 }
 
-static cudaError_t launch_on_side_stream(gpu_t *gpu, target_t target, cc_coll_batch_t *batch,
+static cudaError_t launch_on_side_stream(gpu_t *gpu, target_t target, cc_coll_p2p_t *p2p,
                                          const cc_coll_entry_t *entries)
 {
     cudaError_t error = order_streams(gpu, target.stream, gpu->side_stream);
     gpu->must_join_side_stream = error == cudaSuccess;
     if (error == cudaSuccess)
-        error = launch_batch(batch, entries, gpu->side_stream);
-    return error == cudaSuccess ? lead(gpu, target) : error;
+        error = launch_p2p(p2p, entries, gpu->side_stream);
+    return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 
 /*
  * Captures the batch as a branch, by setting the stream's dependencies back afterwards. The side
  * stream would stay in this capture until its end, and be of no use to any other.
  */
-static cudaError_t capture_branch(gpu_t *gpu, target_t target, cc_coll_batch_t *batch,
+static cudaError_t capture_branch(gpu_t *gpu, target_t target, cc_coll_p2p_t *p2p,
                                   const cc_coll_entry_t *entries)
 {
-    frontier_t frontier;
-    cudaError_t error = get_frontier(target.stream, &frontier);
+    dependencies_t dependencies;
+    cudaError_t error = get_dependencies(target.stream, &dependencies);
     cudaGraphNode_t *before =
-        (cudaGraphNode_t *)calloc(frontier.count + 1, sizeof(cudaGraphNode_t));
+        (cudaGraphNode_t *)calloc(dependencies.count + 1, sizeof(cudaGraphNode_t));
     if (!before)
         return cudaErrorMemoryAllocation;
-    for (size_t i = 0; i < frontier.count; i++)
-        before[i] = frontier.nodes[i];
+    for (size_t i = 0; i < dependencies.count; i++)
+        before[i] = dependencies.nodes[i];
     if (error == cudaSuccess)
-        error = launch_batch(batch, entries, target.stream);
+        error = launch_p2p(p2p, entries, target.stream);
     if (error == cudaSuccess)
-        error = lead_in_capture(gpu, target, true);
+        error = record_in_capture(gpu, target, true);
     if (error == cudaSuccess)
-        error = cudaStreamUpdateCaptureDependencies(
-            target.stream, before, NO_EDGE_DATA frontier.count, cudaStreamSetCaptureDependencies);
+        error = cudaStreamUpdateCaptureDependencies(target.stream, before,
+                                                    NO_EDGE_DATA dependencies.count,
+                                                    cudaStreamSetCaptureDependencies);
     free((void *)before);
     return error;
 }
 
-static cudaError_t launch_transfers(gpu_t *gpu, cc_coll_batch_t *batch,
-                                    const cc_coll_entry_t *entries, cudaStream_t stream)
+static cudaError_t launch_transfers(gpu_t *gpu, cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries,
+                                    cudaStream_t stream)
 {
     target_t target;
-    cudaError_t error = follow(gpu, stream, &target);
+    cudaError_t error = order_after_earlier_calls(gpu, stream, &target);
     if (error != cudaSuccess)
         return error;
-    if (target.capture && !batch->skips)
-        batch->launch.ticket = CCOLL_TICKET_OF_GRAPH;
-    if (batch->runs_beside)
-        return (target.capture ? capture_branch : launch_on_side_stream)(gpu, target, batch,
-                                                                         entries);
-    error = launch_batch(batch, entries, stream);
-    return error == cudaSuccess ? lead(gpu, target) : error;
+    if (target.capture && !p2p->skips)
+        p2p->launch.generation = CCOLL_GENERATION_OF_GRAPH;
+    if (p2p->runs_beside)
+        return (target.capture ? capture_branch : launch_on_side_stream)(gpu, target, p2p, entries);
+    error = launch_p2p(p2p, entries, stream);
+    return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 
-static ccomm_status_t transfer(cc_coll_runner_t *runner, cc_coll_batch_t *batch,
+static ccomm_status_t transfer(cc_coll_executor_t *executor, cc_coll_p2p_t *p2p,
                                const cc_coll_entry_t *entries, void *stream)
 {
-    gpu_t *gpu = (gpu_t *)runner;
+    gpu_t *gpu = (gpu_t *)executor;
     cudaError_t error = enter(gpu);
     if (error == cudaSuccess)
-        error = leave(gpu, launch_transfers(gpu, batch, entries, (cudaStream_t)stream));
+        error = leave(gpu, launch_transfers(gpu, p2p, entries, (cudaStream_t)stream));
     return check_launch(error);
 }
 
 static cudaError_t join_transfers(gpu_t *gpu, cudaStream_t stream)
 {
     target_t target;
-    cudaError_t error = follow(gpu, stream, &target);
+    cudaError_t error = order_after_earlier_calls(gpu, stream, &target);
     capture_t *capture = target.capture;
     if (error != cudaSuccess || !(capture ? capture->beside != NULL : gpu->must_join_side_stream))
         return error;
@@ -371,12 +371,12 @@ static cudaError_t join_transfers(gpu_t *gpu, cudaStream_t stream)
     }
     gpu->must_join_side_stream = false;
     error = order_streams(gpu, gpu->side_stream, stream);
-    return error == cudaSuccess ? lead(gpu, target) : error;
+    return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 
-static ccomm_status_t join(cc_coll_runner_t *runner, void *stream)
+static ccomm_status_t join(cc_coll_executor_t *executor, void *stream)
 {
-    gpu_t *gpu = (gpu_t *)runner;
+    gpu_t *gpu = (gpu_t *)executor;
     if (!gpu->must_join_side_stream && gpu->captures_to_join == 0)
         return CCOMM_OK;
     cudaError_t error = enter(gpu);
@@ -385,9 +385,9 @@ static ccomm_status_t join(cc_coll_runner_t *runner, void *stream)
     return check_launch(error);
 }
 
-static void drain(cc_coll_runner_t *runner)
+static void drain(cc_coll_executor_t *executor)
 {
-    gpu_t *gpu = (gpu_t *)runner;
+    gpu_t *gpu = (gpu_t *)executor;
     if (!(gpu->has_eager_launch || graphs_use_the_event(gpu)) || enter(gpu) != cudaSuccess)
         return;
     if (gpu->must_join_side_stream)
@@ -396,9 +396,9 @@ static void drain(cc_coll_runner_t *runner)
 }
 
 /* In its usual mode, the query would end a capture that another thread has under way. */
-static bool has_queued_replay(cc_coll_runner_t *runner)
+static bool has_queued_replay(cc_coll_executor_t *executor)
 {
-    gpu_t *gpu = (gpu_t *)runner;
+    gpu_t *gpu = (gpu_t *)executor;
     if (!graphs_use_the_event(gpu) || enter(gpu) != cudaSuccess)
         return false;
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
@@ -419,9 +419,9 @@ static void destroy_events(gpu_t *gpu)
         cudaStreamDestroy(gpu->side_stream);
 }
 
-static void close_gpu(cc_coll_runner_t *runner)
+static void close_gpu(cc_coll_executor_t *executor)
 {
-    gpu_t *gpu = (gpu_t *)runner;
+    gpu_t *gpu = (gpu_t *)executor;
     if (gpu->event && enter(gpu) == cudaSuccess) {
         destroy_events(gpu);
         leave(gpu, cudaSuccess);
@@ -461,7 +461,7 @@ static cudaError_t load(gpu_t *gpu, int device)
     int multiprocessors = 0;
     cudaError_t error =
         cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
-    gpu->runner.resident_blocks = (uint32_t)multiprocessors;
+    gpu->executor.resident_blocks = (uint32_t)multiprocessors;
     cudaFuncAttributes attributes;
     for (int i = 0; i < CC_COLL_KERNELS && error == cudaSuccess; i++)
         error = cudaFuncGetAttributes(&attributes, cc_coll_kernel((cc_coll_kernel_t)i));
@@ -471,16 +471,17 @@ static cudaError_t load(gpu_t *gpu, int device)
         error = cudaEventCreateWithFlags(&gpu->side_event, cudaEventDisableTiming);
     if (error == cudaSuccess)
         error = cudaStreamCreateWithFlags(&gpu->side_stream, cudaStreamNonBlocking);
-    gpu->runner.own_stream = gpu->side_stream;
+    gpu->executor.own_stream = gpu->side_stream;
     return error;
 }
 
-ccomm_status_t cc_coll_open_gpu_runner(int device, bool orders_replays, cc_coll_runner_t **runner)
+ccomm_status_t cc_coll_open_gpu_executor(int device, bool orders_replays,
+                                         cc_coll_executor_t **executor)
 {
     gpu_t *gpu = (gpu_t *)calloc(1, sizeof *gpu);
     if (!gpu)
         return cc_coll_fail_no_memory();
-    gpu->runner = {perform, transfer, join, drain, has_queued_replay, close_gpu, 0, NULL};
+    gpu->executor = {perform, transfer, join, drain, has_queued_replay, close_gpu, 0, NULL};
     gpu->orders_replays = orders_replays;
     cudaError_t error = retain_context(gpu, device);
     if (error == cudaSuccess)
@@ -488,9 +489,9 @@ ccomm_status_t cc_coll_open_gpu_runner(int device, bool orders_replays, cc_coll_
     if (error == cudaSuccess)
         error = leave(gpu, load(gpu, device));
     if (error == cudaSuccess)
-        *runner = &gpu->runner;
+        *executor = &gpu->executor;
     else
-        close_gpu(&gpu->runner);
+        close_gpu(&gpu->executor);
     return check(error, "load the collectives' kernels",
                  "build with this GPU in CMAKE_CUDA_ARCHITECTURES, or update the driver");
 }

@@ -7,12 +7,12 @@
 static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
     ccomm_collective_in_packets(const __grid_constant__ cc_coll_launch_t launch)
 {
-    ccoll_perform_in_packets(ccomm_team_block(), &launch.plan, blockIdx.x, launch.ticket);
+    ccoll_perform_in_packets(ccomm_team_block(), &launch.plan, blockIdx.x, launch.generation);
 }
 
 static __device__ __noinline__ void perform_in_full(const cc_coll_launch_t *launch)
 {
-    ccoll_perform_in_packets(ccomm_team_block(), &launch->plan, blockIdx.x, launch->ticket);
+    ccoll_perform_in_packets(ccomm_team_block(), &launch->plan, blockIdx.x, launch->generation);
 }
 
 /* Kernels of their own, in which no value lives across a call, and so none is spilled. */
@@ -37,7 +37,7 @@ enum {
 /* Every meeting empties the L1 cache, so what the rounds look up is kept in shared memory. */
 typedef struct cache {
     ccomm_plan_t plan;
-    ccoll_link_t links[CACHED_RANKS];
+    ccoll_peer_slots_t peer_slots[CACHED_RANKS];
     ccomm_channel_t channels[CACHED_RANKS];
 } cache_t;
 
@@ -48,42 +48,42 @@ static __device__ __forceinline__ void fill_cache(cache_t *cache, const ccomm_pl
     uint32_t rank = threadIdx.x % CACHED_RANKS;
     bool fits = plan->peers.size <= CACHED_RANKS;
     if (part == 1 && rank < plan->peers.size)
-        cache->links[rank] = plan->groups[CCOLL_ALL].links[rank];
+        cache->peer_slots[rank] = plan->scopes[CCOLL_ALL].peer_slots[rank];
     if (part == 2 && rank < plan->peers.size)
         cache->channels[rank] = ccomm_peer_channel(plan->peers, rank, blockIdx.x);
     if (part == 3 && rank == 0) {
         cache->plan = *plan;
         if (fits) {
-            cache->plan.groups[CCOLL_ALL].links = cache->links;
+            cache->plan.scopes[CCOLL_ALL].peer_slots = cache->peer_slots;
             cache->plan.channels = cache->channels;
         }
     }
 }
 
 static __global__ void __launch_bounds__(CC_COLL_THREADS)
-    ccomm_collective_in_rounds(const __grid_constant__ cc_coll_launch_t launch)
+    ccomm_collective_in_slots(const __grid_constant__ cc_coll_launch_t launch)
 {
     __shared__ __align__(16) cache_t cache;
     fill_cache(&cache, &launch.plan);
-    ccoll_perform_in_rounds(ccomm_team_block(), &launch.plan, &cache.plan, blockIdx.x,
-                            launch.ticket);
+    ccoll_perform_in_slots(ccomm_team_block(), &launch.plan, &cache.plan, blockIdx.x,
+                           launch.generation);
 }
 
 static __global__ void __launch_bounds__(CC_COLL_THREADS, 1)
-    ccomm_transfers(const __grid_constant__ cc_coll_batch_t batch)
+    ccomm_transfers(const __grid_constant__ cc_coll_p2p_t p2p)
 {
-    __shared__ cc_coll_board_t board;
-    cc_coll_run_batch(ccomm_team_block(), &batch, blockIdx.x, &board);
+    __shared__ cc_coll_p2p_shared_t shared;
+    cc_coll_run_p2p(ccomm_team_block(), &p2p, blockIdx.x, &shared);
 }
 
-static __global__ void ccomm_skip(const __grid_constant__ cc_coll_batch_t batch)
+static __global__ void ccomm_skip(const __grid_constant__ cc_coll_p2p_t p2p)
 {
-    cc_coll_skip_batch(&batch, blockIdx.x);
+    cc_coll_skip_p2p(&p2p, blockIdx.x);
 }
 
-static __global__ void ccomm_store_entries(const __grid_constant__ cc_coll_batch_t batch)
+static __global__ void ccomm_store_entries(const __grid_constant__ cc_coll_p2p_t p2p)
 {
-    batch.table[threadIdx.x] = batch.entries[threadIdx.x];
+    p2p.table[threadIdx.x] = p2p.entries[threadIdx.x];
 }
 
 const void *cc_coll_kernel(cc_coll_kernel_t kernel)
@@ -98,8 +98,8 @@ const void *cc_coll_kernel(cc_coll_kernel_t kernel)
         return (const void *)ccomm_store_entries;
     if (kernel == CC_COLL_TRANSFER)
         return (const void *)ccomm_transfers;
-    if (kernel == CC_COLL_IN_CELLS || kernel == CC_COLL_WITH_ZERO_COPY)
-        return cc_coll_cell_kernel(kernel);
+    if (kernel == CC_COLL_IN_DENSE_PACKETS || kernel == CC_COLL_WITH_ZERO_COPY)
+        return cc_coll_dense_kernel(kernel);
     return kernel == CC_COLL_IN_PACKETS ? (const void *)ccomm_collective_in_packets
-                                        : (const void *)ccomm_collective_in_rounds;
+                                        : (const void *)ccomm_collective_in_slots;
 }

@@ -12,6 +12,6 @@ size_t cc_coll_pipe_capacity(const cc_coll_t *coll, int peer);
 ccomm_status_t cc_coll_lay_out(cc_coll_t *coll);
 
 /* Writes the tables and the blank plan, once the regions are shared. */
-ccomm_status_t cc_coll_publish(cc_coll_t *coll);
+ccomm_status_t cc_coll_write_tables(cc_coll_t *coll);
 
 #endif

@@ -1,10 +1,11 @@
 #include "fail.h"
 #include "runner.h"
 
-ccomm_status_t cc_coll_open_gpu_runner(int device, bool orders_replays, cc_coll_runner_t **runner)
+ccomm_status_t cc_coll_open_gpu_executor(int device, bool orders_replays,
+                                         cc_coll_executor_t **executor)
 {
     (void)orders_replays;
-    (void)runner;
+    (void)executor;
     return cc_coll_fail(CCOMM_ERR_UNSUPPORTED,
                         "libccomm_collectives has no kernels for GPU %d: build it with nvcc, or "
                         "use a CPU context",

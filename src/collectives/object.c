@@ -78,9 +78,9 @@ ccomm_status_t ccomm_coll_error(ccomm_coll_t *handle)
     ccomm_status_t status = hold(handle, &coll);
     if (status != CCOMM_OK)
         return status;
-    uint64_t ticket;
-    return let_go(coll, coll->outcomes ? cc_coll_check(coll, &ticket)
-                                       : ccomm_comm_error(coll->comm, NULL));
+    uint64_t generation;
+    return let_go(coll, coll->failure_table ? cc_coll_check(coll, &generation)
+                                            : ccomm_comm_error(coll->comm, NULL));
 }
 
 ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used)
@@ -114,8 +114,8 @@ ccomm_status_t cc_coll_use_ready(const ccomm_coll_t *handle, cc_coll_t **used)
     ccomm_status_t status = cc_coll_use_set_up(handle, used);
     if (status != CCOMM_OK)
         return status;
-    uint64_t ticket;
-    status = cc_coll_check(*used, &ticket);
+    uint64_t generation;
+    status = cc_coll_check(*used, &generation);
     if (status != CCOMM_OK)
         cc_coll_unuse(*used, status);
     return status;
@@ -140,7 +140,7 @@ void cc_coll_close(cc_coll_t *coll)
 
 ccomm_status_t cc_coll_explain(cc_coll_t *coll, ccomm_status_t status)
 {
-    uint64_t ticket;
-    ccomm_status_t first = status == CCOMM_OK ? CCOMM_OK : cc_coll_check(coll, &ticket);
+    uint64_t generation;
+    ccomm_status_t first = status == CCOMM_OK ? CCOMM_OK : cc_coll_check(coll, &generation);
     return first != CCOMM_OK ? first : status;
 }

@@ -30,13 +30,13 @@ typedef struct cc_coll_region {
 /* Offsets and sizes that all ranks share. */
 typedef struct cc_coll_layout {
     size_t slot_bytes[CCOLL_SCOPES];
-    size_t near_areas[CCOLL_SCOPES]; /* In scratch. */
-    size_t far_areas[CCOLL_SCOPES];  /* In each half of the far region: inboxes, then outboxes. */
-    size_t far_half;
+    size_t scratch_areas[CCOLL_SCOPES]; /* In scratch. */
+    size_t host_areas[CCOLL_SCOPES]; /* In each half of the far region: inboxes, then outboxes. */
+    size_t host_half;
     size_t packet_words;
     size_t tiles;                         /* Of each lane's cells. */
     size_t cursors, table, table_entries; /* For sends and receives. See batch.h. */
-    size_t states, links, controls, routes, pipes, regions, extents, targets, packets,
+    size_t states, peer_slots, mailboxes, assignments, pipes, regions, put_bytes, outputs, packets,
         scratch_bytes;
     uint32_t positions;
 } cc_coll_layout_t;
@@ -50,11 +50,11 @@ struct cc_coll {
     ccomm_comm_t *comm;
     ccomm_context_t *context;
     ccomm_coll_config_t config;
-    cc_coll_runner_t *runner;
+    cc_coll_executor_t *executor;
     struct cc_coll_run *run; /* The creation or registration in progress, or null. */
     ccomm_setup_t *setup;    /* The batch that it waits for. */
     bool is_ready;
-    struct cc_coll_outcomes *outcomes;
+    struct cc_coll_failure_table *failure_table;
     atomic_bool saw_stale_replay;
 
     uint64_t id; /* The same on all ranks, and unlike that of the communicator's other objects. */
@@ -64,16 +64,16 @@ struct cc_coll {
     int smallest_node;
     int largest_node;
     int gpu_ranks;
-    uint32_t lanes;
+    uint32_t blocks;
     bool nodes_are_mapped; /* On every node, each rank maps every other's scratch. */
 
     cc_coll_layout_t layout;
     ccomm_mesh_t *channels;
-    ccomm_mesh_t *far_mesh;
+    ccomm_mesh_t *host_mesh;
     ccomm_memory_t *scratch;
-    ccomm_memory_t *far_region; /* Pinned, so that a proxy needs neither GPUDirect nor CUDA. */
+    ccomm_memory_t *host_region; /* Pinned, so that a proxy needs neither GPUDirect nor CUDA. */
     char *scratch_address;
-    ccomm_plan_t blank_plan;
+    ccomm_plan_t plan_template;
 
     /*
      * It steers the choice of algorithm, so it is set only once all ranks have voted that a
@@ -114,13 +114,13 @@ void cc_coll_close(cc_coll_t *coll);
 ccomm_status_t cc_coll_explain(cc_coll_t *coll, ccomm_status_t status);
 
 /* Whether two ranks write to each other's scratch. */
-static inline bool cc_coll_is_near(const cc_coll_t *coll, int peer)
+static inline bool cc_coll_shares_scratch(const cc_coll_t *coll, int peer)
 {
     return peer == coll->rank ||
            (coll->nodes_are_mapped && coll->peers[peer].node == coll->peers[coll->rank].node);
 }
 
-static inline bool cc_coll_all_near(const cc_coll_t *coll)
+static inline bool cc_coll_all_share_scratch(const cc_coll_t *coll)
 {
     return coll->nodes_are_mapped && coll->node_count == 1;
 }

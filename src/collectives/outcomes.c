@@ -14,15 +14,15 @@ enum {
  * A table lives as long as its context, which frees its memory, because a graph that outlives its
  * object reports there.
  */
-typedef struct cc_coll_outcomes {
-    struct cc_coll_outcomes *next;
+typedef struct cc_coll_failure_table {
+    struct cc_coll_failure_table *next;
     ccomm_context_t *context;
     ccomm_memory_t *count;
     ccomm_memory_t *memory;
     uint64_t *words; /* Of `memory`, for the CPU. */
-    atomic_uint_least64_t ticket;
+    atomic_uint_least64_t generation;
     atomic_uint_least64_t acknowledgements; /* The core's count, at the latest update. */
-    atomic_bool has_old_replay_tickets;
+    atomic_bool has_old_replays;
     uint32_t used;
     cc_coll_t *objects[ENTRIES];
 } table_t;
@@ -38,35 +38,35 @@ CC_IN_FORKED_CHILD(reset_tables_lock)
 
 static uint64_t *status_word(const table_t *table, uint32_t entry)
 {
-    return table->words + (size_t)entry * CCOLL_OUTCOME_WORDS;
+    return table->words + (size_t)entry * CCOLL_FAILURE_ENTRY_WORDS;
 }
 
-static uint64_t *ticket_word(const table_t *table, uint32_t entry)
+static uint64_t *generation_word(const table_t *table, uint32_t entry)
 {
     return status_word(table, entry) + 1;
 }
 
 static void mark_seen(table_t *table, uint32_t entry)
 {
-    if (ccoll_load_acquire(ticket_word(table, entry)) == 0)
-        ccoll_store_release(ticket_word(table, entry), ++table->ticket);
+    if (ccoll_load_acquire(generation_word(table, entry)) == 0)
+        ccoll_store_release(generation_word(table, entry), ++table->generation);
 }
 
 /* A replay that is still queued may have been launched before the program saw an error. */
-static void renew_replay_tickets(table_t *table)
+static void renew_replay_generations(table_t *table)
 {
     bool any_is_old = false;
     for (uint32_t i = 1; i < table->used; i++) {
         const cc_coll_t *coll = table->objects[i];
-        uint64_t *ticket = status_word(table, i) + CCOLL_OUTCOME_REPLAY_TICKET;
-        if (!coll || ccoll_load_acquire(ticket) == table->ticket)
+        uint64_t *generation = status_word(table, i) + CCOLL_FAILURE_REPLAY_GENERATION;
+        if (!coll || ccoll_load_acquire(generation) == table->generation)
             continue;
-        if (coll->runner->has_queued_replay(coll->runner))
+        if (coll->executor->has_queued_replay(coll->executor))
             any_is_old = true;
         else
-            ccoll_store_release(ticket, table->ticket);
+            ccoll_store_release(generation, table->generation);
     }
-    table->has_old_replay_tickets = any_is_old;
+    table->has_old_replays = any_is_old;
 }
 
 /* A replay of a destroyed object has nobody else to tell, so all that live then report it. */
@@ -83,7 +83,7 @@ static void report_stale_replay(table_t *table)
 /* Notes which errors the program has seen. Usually nothing has changed, and it takes no lock. */
 static void update(table_t *table, uint64_t acknowledgements)
 {
-    if (table->acknowledgements >= acknowledgements && !table->has_old_replay_tickets &&
+    if (table->acknowledgements >= acknowledgements && !table->has_old_replays &&
         !ccoll_load_acquire(status_word(table, 0)))
         return;
     cc_coll_error_t error = cc_coll_save_error();
@@ -95,7 +95,7 @@ static void update(table_t *table, uint64_t acknowledgements)
                                   health.is_acknowledged))
             mark_seen(table, i);
     }
-    renew_replay_tickets(table);
+    renew_replay_generations(table);
     if (table->acknowledgements < acknowledgements)
         table->acknowledgements = acknowledgements;
     pthread_mutex_unlock(&lock);
@@ -145,7 +145,7 @@ static ccomm_status_t make_table(ccomm_context_t *context, table_t **made)
     ccomm_status_t status =
         ccomm_memory_alloc(context, CCOLL_ALIGNMENT, CCOMM_MEMORY_DEVICE, &table->count);
     if (status == CCOMM_OK)
-        status = ccomm_memory_alloc(context, sizeof(uint64_t) * CCOLL_OUTCOME_WORDS * ENTRIES,
+        status = ccomm_memory_alloc(context, sizeof(uint64_t) * CCOLL_FAILURE_ENTRY_WORDS * ENTRIES,
                                     CCOMM_MEMORY_HOST, &table->memory);
     if (status == CCOMM_OK)
         status = ccomm_memory_info(table->memory, &info);
@@ -183,22 +183,23 @@ static ccomm_status_t take_entry(table_t *table, cc_coll_t *coll)
                             ENTRIES - 1);
     report_stale_replay(table);
     ccoll_store_release(status_word(table, entry), CCOMM_OK);
-    ccoll_store_release(ticket_word(table, entry), 0);
-    ccoll_store_release(status_word(table, entry) + CCOLL_OUTCOME_REPLAY_TICKET, table->ticket);
+    ccoll_store_release(generation_word(table, entry), 0);
+    ccoll_store_release(status_word(table, entry) + CCOLL_FAILURE_REPLAY_GENERATION,
+                        table->generation);
     if (entry >= table->used)
-        ccoll_store_release(ticket_word(table, 0), table->used = entry + 1);
+        ccoll_store_release(generation_word(table, 0), table->used = entry + 1);
     table->objects[entry] = coll;
     table->acknowledgements = 0; /* Its communicator may have been acknowledged already. */
-    coll->outcomes = table;
+    coll->failure_table = table;
     latest_serial += latest_serial == UINT32_MAX ? 2 : 1;
-    coll->blank_plan.serial = latest_serial;
-    coll->blank_plan.outcome = entry;
-    coll->blank_plan.outcomes = (void *)cc_coll_address(table->memory);
-    coll->blank_plan.failure_count = (void *)cc_coll_address(table->count);
+    coll->plan_template.serial = latest_serial;
+    coll->plan_template.failure_index = entry;
+    coll->plan_template.failure_table = (void *)cc_coll_address(table->memory);
+    coll->plan_template.failure_count = (void *)cc_coll_address(table->count);
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_coll_join_outcomes(cc_coll_t *coll)
+ccomm_status_t cc_coll_add_to_failure_table(cc_coll_t *coll)
 {
     pthread_mutex_lock(&lock);
     table_t *table = find_table(coll->context);
@@ -224,32 +225,32 @@ ccomm_status_t cc_coll_join_outcomes(cc_coll_t *coll)
     return status;
 }
 
-void cc_coll_leave_outcomes(cc_coll_t *coll)
+void cc_coll_remove_from_failure_table(cc_coll_t *coll)
 {
-    table_t *table = coll->outcomes;
+    table_t *table = coll->failure_table;
     if (!table)
         return;
     pthread_mutex_lock(&lock);
-    table->objects[coll->blank_plan.outcome] = NULL;
+    table->objects[coll->plan_template.failure_index] = NULL;
     if (cc_coll_address(table->memory)) { /* Or the context has gone first. */
-        mark_seen(table, coll->blank_plan.outcome);
-        renew_replay_tickets(table);
+        mark_seen(table, coll->plan_template.failure_index);
+        renew_replay_generations(table);
     }
     pthread_mutex_unlock(&lock);
 }
 
-ccomm_status_t cc_coll_check(cc_coll_t *coll, uint64_t *ticket)
+ccomm_status_t cc_coll_check(cc_coll_t *coll, uint64_t *generation)
 {
-    table_t *table = coll->outcomes;
+    table_t *table = coll->failure_table;
     ccomm_health_t health = CCOMM_HEALTH_INIT;
     ccomm_status_t status = ccomm_comm_health(coll->comm, &health);
     if (status != CCOMM_OK)
         return status;
     update(table, health.acknowledgements);
-    *ticket = table->ticket;
+    *generation = table->generation;
     ccomm_status_t own =
-        (ccomm_status_t)(ccoll_load_acquire(status_word(table, coll->blank_plan.outcome)) &
-                         ~(uint64_t)CCOLL_OUTCOME_IS_CONSEQUENCE);
+        (ccomm_status_t)(ccoll_load_acquire(status_word(table, coll->plan_template.failure_index)) &
+                         ~(uint64_t)CCOLL_FAILURE_IS_CONSEQUENCE);
     bool is_usable = health.status == CCOMM_OK || health.is_only_departure;
     if (own == CCOMM_OK && is_usable && !health.is_aborted)
         return !coll->saw_stale_replay
@@ -266,8 +267,8 @@ ccomm_status_t cc_coll_check(cc_coll_t *coll, uint64_t *ticket)
         status = cc_coll_fail(own, "a collective call of rank %d has failed: %s", coll->rank,
                               ccomm_status_name(own));
     pthread_mutex_lock(&lock);
-    mark_seen(table, coll->blank_plan.outcome);
-    renew_replay_tickets(table);
+    mark_seen(table, coll->plan_template.failure_index);
+    renew_replay_generations(table);
     pthread_mutex_unlock(&lock);
     return status;
 }

@@ -14,13 +14,13 @@
 enum {
     PACKET_BLOCK_BYTES =
         2 << 10, /* A call takes a block for each of these, while there are more. */
-    ROUND_BLOCK_BYTES = 8 << 10,
+    SLOT_BLOCK_BYTES = 8 << 10,
     MOST_IN_PACKETS = 32 << 10,
     MOST_IN_ONE_PACKET_HOP = 16 << 10,
     MOST_IN_ONE_DENSE_HOP = 48 << 10,
     LEAST_DENSE_CHUNK = 6 << 10, /* To each rank, since it takes a thread for every cell. */
     MOST_IN_ONE_HOP = 128 << 10,
-    MOST_IN_ONE_FAR_HOP = 4 << 10,
+    MOST_IN_ONE_HOST_HOP = 4 << 10,
     LEAST_ZERO_COPY = 256 << 10,
     LEAST_ZERO_COPY_REDUCTION = 1 << 20, /* Where cells would do, it saves only their second hop. */
     MOST_STRIPE_BYTES = 32 << 10,
@@ -130,14 +130,14 @@ static ccomm_status_t take_buffers(const ccomm_coll_call_t *call, ccomm_plan_t *
             return cc_coll_fail(CCOMM_ERR_RANGE, "the root is %d, but the ranks are 0 to %u",
                                 call->root, plan->peers.size - 1);
     }
-    bool gives = plan->bytes != 0 && ccoll_gives(plan, plan->peers.rank);
-    bool takes = plan->bytes != 0 && ccoll_takes(plan, plan->peers.rank);
+    bool has_input = plan->bytes != 0 && ccoll_has_input(plan, plan->peers.rank);
+    bool has_output = plan->bytes != 0 && ccoll_has_output(plan, plan->peers.rank);
     plan->send = call->send;
     plan->receive = call->receive;
-    if ((gives && !call->send) || (takes && !call->receive))
+    if ((has_input && !call->send) || (has_output && !call->receive))
         return cc_coll_fail(CCOMM_ERR_INVALID, "`%s` is null",
-                            gives && !call->send ? "send" : "receive");
-    if (gives && takes && overlaps_wrongly(plan))
+                            has_input && !call->send ? "send" : "receive");
+    if (has_input && has_output && overlaps_wrongly(plan))
         return cc_coll_fail(CCOMM_ERR_INVALID,
                             "the buffers overlap: keep them apart, or for a call in place, give "
                             "this rank's part the same address in both");
@@ -156,8 +156,8 @@ static unsigned usable_algorithms(const cc_coll_t *coll, ccomm_collective_t coll
 {
     unsigned reach = ONE(TWO_PHASE);
     reach |= coll->layout.packet_words != 0 ? ONE(PACKETS) : 0;
-    reach |= cc_coll_all_near(coll) ? ONE(ZERO_COPY) : 0;
-    reach |= cc_coll_all_near(coll) && coll->layout.tiles != 0 ? ONE(DENSE_PACKETS) : 0;
+    reach |= cc_coll_all_share_scratch(coll) ? ONE(ZERO_COPY) : 0;
+    reach |= cc_coll_all_share_scratch(coll) && coll->layout.tiles != 0 ? ONE(DENSE_PACKETS) : 0;
     reach |= cc_coll_has_two_levels(coll) ? ONE(HIERARCHICAL) : 0;
     return (traits[collective].algorithms & reach) | ONE(DIRECT);
 }
@@ -171,48 +171,48 @@ static uint64_t traffic(const ccomm_plan_t *plan)
 static uint32_t packet_hops(const cc_coll_t *coll, const ccomm_plan_t *plan)
 {
     bool two_save = plan->collective == CCOMM_ALL_REDUCE && coll->size > 2;
-    return two_save && traffic(plan) / coll->lanes > MOST_IN_ONE_PACKET_HOP ? 2 : 1;
+    return two_save && traffic(plan) / coll->blocks > MOST_IN_ONE_PACKET_HOP ? 2 : 1;
 }
 
 static uint32_t dense_hops(const cc_coll_t *coll, const ccomm_plan_t *plan)
 {
-    bool takes_two = traffic(plan) / coll->lanes > MOST_IN_ONE_DENSE_HOP ||
+    bool takes_two = traffic(plan) / coll->blocks > MOST_IN_ONE_DENSE_HOP ||
                      plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY;
     return plan->collective == CCOMM_ALL_REDUCE && takes_two ? 2 : 1;
 }
 
 /* Cells are slow where parts start unevenly, and for the reductions with no code of their own. */
-static bool suits_cells(const ccomm_plan_t *plan)
+static bool suits_dense_packets(const ccomm_plan_t *plan)
 {
     return plan->peers.size > 1 &&
            (plan->collective == CCOMM_ALL_REDUCE || plan->bytes % sizeof(ccoll_vector_t) == 0) &&
-           (!ccoll_reduces(plan) || ccoll_reduces_cells_quickly(plan));
+           (!ccoll_reduces(plan) || ccoll_has_fast_dense_sum(plan));
 }
 
-static bool fills_cells(const cc_coll_t *coll, const ccomm_plan_t *plan)
+static bool fills_dense_packets(const cc_coll_t *coll, const ccomm_plan_t *plan)
 {
-    uint64_t shares = dense_hops(coll, plan) == 2 ? plan->peers.size : 1;
-    return plan->bytes / coll->lanes / shares >= LEAST_DENSE_CHUNK;
+    uint64_t shards = dense_hops(coll, plan) == 2 ? plan->peers.size : 1;
+    return plan->bytes / coll->blocks / shards >= LEAST_DENSE_CHUNK;
 }
 
 static ccomm_algorithm_t best_algorithm(const cc_coll_t *coll, const ccomm_plan_t *plan,
                                         unsigned usable)
 {
-    uint64_t each = traffic(plan) / coll->lanes;
+    uint64_t each = traffic(plan) / coll->blocks;
     uint64_t in_packets = packet_hops(coll, plan) == 2 ? 2 * each / plan->peers.size : each;
-    bool may_use_cells = usable & ONE(DENSE_PACKETS) && suits_cells(plan);
-    bool in_cells = may_use_cells && fills_cells(coll, plan);
-    if (usable & ONE(PACKETS) && (may_use_cells ? !in_cells : in_packets <= MOST_IN_PACKETS))
+    bool may_be_dense = usable & ONE(DENSE_PACKETS) && suits_dense_packets(plan);
+    bool is_dense = may_be_dense && fills_dense_packets(coll, plan);
+    if (usable & ONE(PACKETS) && (may_be_dense ? !is_dense : in_packets <= MOST_IN_PACKETS))
         return CCOMM_ALGORITHM_PACKETS;
-    uint64_t output = buffer_bytes(plan, plan->receive_pitch) / coll->lanes;
-    uint64_t least = in_cells && ccoll_reduces(plan) ? LEAST_ZERO_COPY_REDUCTION : LEAST_ZERO_COPY;
+    uint64_t output = buffer_bytes(plan, plan->receive_pitch) / coll->blocks;
+    uint64_t least = is_dense && ccoll_reduces(plan) ? LEAST_ZERO_COPY_REDUCTION : LEAST_ZERO_COPY;
     if (usable & ONE(ZERO_COPY) && coll->has_registered && output >= least)
         return CCOMM_ALGORITHM_ZERO_COPY;
-    if (in_cells)
+    if (is_dense)
         return CCOMM_ALGORITHM_DENSE_PACKETS;
     /* The alternatives take two hops, and cross between nodes twice. */
     if (usable & ONE(TWO_PHASE) &&
-        each <= (cc_coll_all_near(coll) ? MOST_IN_ONE_HOP : MOST_IN_ONE_FAR_HOP))
+        each <= (cc_coll_all_share_scratch(coll) ? MOST_IN_ONE_HOP : MOST_IN_ONE_HOST_HOP))
         return CCOMM_ALGORITHM_DIRECT;
     if (usable & ONE(HIERARCHICAL) && coll->largest_node > 1)
         return CCOMM_ALGORITHM_HIERARCHICAL;
@@ -245,18 +245,18 @@ static ccomm_status_t choose_algorithm(const cc_coll_t *coll, ccomm_algorithm_t 
 }
 
 /* A thread for each cell of a step, and steps of about equal length. */
-static void cut_into_cells(const cc_coll_t *coll, ccomm_plan_t *plan)
+static void choose_dense_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
 {
     const uint32_t warp = 32;
     plan->packet_hops = dense_hops(coll, plan);
-    uint64_t shares = plan->packet_hops == 2 ? plan->peers.size : 1;
-    uint64_t tiles = parts_of(plan->bytes, shares * CCOLL_TILE_BYTES * coll->lanes);
+    uint64_t shards = plan->packet_hops == 2 ? plan->peers.size : 1;
+    uint64_t tiles = parts_of(plan->bytes, shards * CCOLL_TILE_BYTES * coll->blocks);
     uint64_t steps = parts_of(tiles, coll->layout.tiles);
-    plan->lane_bytes = tiles * shares * CCOLL_TILE_BYTES;
-    plan->blocks = (uint32_t)parts_of(plan->bytes, plan->lane_bytes);
-    plan->cell_chunk_bytes = (uint32_t)parts_of(tiles, steps) * CCOLL_TILE_BYTES;
+    plan->block_bytes = tiles * shards * CCOLL_TILE_BYTES;
+    plan->blocks = (uint32_t)parts_of(plan->bytes, plan->block_bytes);
+    plan->dense_chunk_bytes = (uint32_t)parts_of(tiles, steps) * CCOLL_TILE_BYTES;
     plan->threads = (uint32_t)at_most(
-        parts_of(ccoll_cells_for(plan->cell_chunk_bytes), warp) * warp, CC_COLL_THREADS);
+        parts_of(ccoll_dense_packets_for(plan->dense_chunk_bytes), warp) * warp, CC_COLL_THREADS);
 }
 
 static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
@@ -267,27 +267,28 @@ static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
     plan->blocks = 1;
     if (plan->bytes == 0)
         return;
-    bool has_cells = usable_algorithms(coll, plan->collective) & ONE(DENSE_PACKETS);
+    bool has_dense_packets = usable_algorithms(coll, plan->collective) & ONE(DENSE_PACKETS);
     if (plan->algorithm == CCOMM_ALGORITHM_DENSE_PACKETS ||
-        (plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY && has_cells && suits_cells(plan))) {
-        cut_into_cells(coll, plan);
+        (plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY && has_dense_packets &&
+         suits_dense_packets(plan))) {
+        choose_dense_grid(coll, plan);
         return;
     }
-    uint64_t wanted = parts_of(traffic(plan), in_packets ? PACKET_BLOCK_BYTES : ROUND_BLOCK_BYTES);
+    uint64_t wanted = parts_of(traffic(plan), in_packets ? PACKET_BLOCK_BYTES : SLOT_BLOCK_BYTES);
     /* Each block sends a message of its own to every far rank. */
-    if (!cc_coll_all_near(coll))
-        wanted = parts_of(plan->bytes, 4 * ROUND_BLOCK_BYTES);
-    uint64_t share = parts_of(plan->bytes, at_most(wanted, coll->lanes));
-    plan->lane_bytes = parts_of(share, CCOLL_ALIGNMENT) * CCOLL_ALIGNMENT;
+    if (!cc_coll_all_share_scratch(coll))
+        wanted = parts_of(plan->bytes, 4 * SLOT_BLOCK_BYTES);
+    uint64_t block_bytes = parts_of(plan->bytes, at_most(wanted, coll->blocks));
+    plan->block_bytes = parts_of(block_bytes, CCOLL_ALIGNMENT) * CCOLL_ALIGNMENT;
     if (plan->collective == CCOMM_ALL_TO_ALL_V)
-        plan->lane_bytes = at_most(at_most(plan->lane_bytes, MOST_STRIPE_BYTES),
-                                   coll->layout.slot_bytes[CCOLL_ALL] - CCOLL_HEADER_BYTES);
-    plan->blocks = (uint32_t)at_most(parts_of(plan->bytes, plan->lane_bytes), coll->lanes);
+        plan->block_bytes = at_most(at_most(plan->block_bytes, MOST_STRIPE_BYTES),
+                                    coll->layout.slot_bytes[CCOLL_ALL] - CCOLL_HEADER_BYTES);
+    plan->blocks = (uint32_t)at_most(parts_of(plan->bytes, plan->block_bytes), coll->blocks);
     if (!in_packets)
         return;
     plan->packet_hops = packet_hops(coll, plan);
     uint64_t chunk =
-        plan->packet_hops == 2 ? plan->lane_bytes / plan->peers.size : plan->lane_bytes;
+        plan->packet_hops == 2 ? plan->block_bytes / plan->peers.size : plan->block_bytes;
     /* One more warp has no data, and compares the signatures while the others exchange theirs. */
     plan->threads = (uint32_t)at_most(
         (parts_of(chunk, (uint64_t)warp * CCOLL_WORD_BYTES) + 1) * warp, CC_COLL_PACKET_THREADS);
@@ -311,7 +312,7 @@ ccomm_status_t cc_coll_make_plan(const cc_coll_t *coll, const ccomm_coll_call_t 
     if ((unsigned)call->collective > CCOMM_ALL_TO_ALL_V)
         return cc_coll_fail(CCOMM_ERR_INVALID, "%d is not a ccomm_collective_t",
                             (int)call->collective);
-    *plan = coll->blank_plan;
+    *plan = coll->plan_template;
     plan->collective = call->collective;
     ccomm_status_t status = call->collective == CCOMM_BARRIER ? CCOMM_OK : take_size(call, plan);
     if (status == CCOMM_OK)

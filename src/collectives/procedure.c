@@ -6,25 +6,25 @@
 #include "../base/atfork.h"
 #include "object.h"
 
-typedef struct ballot {
+typedef struct vote {
     uint32_t kind;
     uint32_t stage;
     uint32_t status;
     uint32_t reserved;
     cc_coll_facts_t facts;
     char error[CC_COLL_ERROR_BYTES];
-} ballot_t;
+} vote_t;
 
 /* A procedure in progress. The batch that is running is the object's `setup`. */
 typedef struct cc_coll_run {
     struct cc_coll_run *next;
     const ccomm_comm_t *comm;
-    const cc_coll_procedure_t *procedure;
+    const cc_coll_staged_setup_t *staged_setup;
     uint32_t stage;
     bool is_voting;
     ccomm_setup_t *posted; /* The stage's batch, while it waits for the vote. */
     cc_coll_facts_t *facts;
-    ballot_t ballots[]; /* By rank. */
+    vote_t votes[]; /* By rank. */
 } run_t;
 
 static const char *const kind_names[] = {[CC_COLL_CREATION] = "creates an object",
@@ -78,7 +78,7 @@ static ccomm_status_t end_run(cc_coll_t *coll, ccomm_status_t status)
     ccomm_setup_cancel(run->posted);
     coll->setup = NULL;
     coll->run = NULL;
-    run->procedure->conclude(coll, status);
+    run->staged_setup->finish(coll, status);
     unlist_run(run);
     free(run->facts);
     free(run);
@@ -87,12 +87,12 @@ static ccomm_status_t end_run(cc_coll_t *coll, ccomm_status_t status)
 }
 
 /* Does this rank's part of the stage, unless `status` says that the batch before it failed. */
-static ccomm_status_t fill_ballot(cc_coll_t *coll, ccomm_status_t status)
+static ccomm_status_t prepare_vote(cc_coll_t *coll, ccomm_status_t status)
 {
     run_t *run = coll->run;
-    const cc_coll_stage_t *stage = &run->procedure->stages[run->stage];
-    ballot_t *own = &run->ballots[coll->rank];
-    *own = (ballot_t){.kind = run->procedure->kind, .stage = run->stage};
+    const cc_coll_stage_t *stage = &run->staged_setup->stages[run->stage];
+    vote_t *own = &run->votes[coll->rank];
+    *own = (vote_t){.kind = run->staged_setup->kind, .stage = run->stage};
     if (status == CCOMM_OK && stage->work)
         status = stage->work(coll, &own->facts);
     if (status == CCOMM_OK && stage->post)
@@ -113,21 +113,21 @@ static ccomm_status_t start_vote(cc_coll_t *coll)
     for (int peer = 0; peer < coll->size && status == CCOMM_OK; peer++) {
         if (peer == coll->rank)
             continue;
-        status = ccomm_setup_send(coll->setup, peer, &run->ballots[coll->rank], sizeof(ballot_t));
+        status = ccomm_setup_send(coll->setup, peer, &run->votes[coll->rank], sizeof(vote_t));
         if (status == CCOMM_OK)
-            status = ccomm_setup_receive(coll->setup, peer, &run->ballots[peer], sizeof(ballot_t));
+            status = ccomm_setup_receive(coll->setup, peer, &run->votes[peer], sizeof(vote_t));
     }
     return status == CCOMM_OK ? ccomm_setup_start(coll->setup) : status;
 }
 
 /* The failure in a rank's ballot, or CCOMM_OK. */
-static ccomm_status_t read_ballot(const cc_coll_t *coll, int rank)
+static ccomm_status_t read_vote(const cc_coll_t *coll, int rank)
 {
-    const ballot_t *own = &coll->run->ballots[coll->rank];
-    const ballot_t *ballot = &coll->run->ballots[rank];
-    ccomm_status_t status = (ccomm_status_t)ballot->status;
+    const vote_t *own = &coll->run->votes[coll->rank];
+    const vote_t *vote = &coll->run->votes[rank];
+    ccomm_status_t status = (ccomm_status_t)vote->status;
     const int length = CC_COLL_ERROR_BYTES - 1;
-    if (ballot->kind != own->kind || ballot->stage != own->stage)
+    if (vote->kind != own->kind || vote->stage != own->stage)
         return cc_coll_fail(CCOMM_ERR_MISMATCH,
                             "rank %d %s, and rank %d is in another call: create objects and "
                             "register regions in the same order on all ranks",
@@ -135,19 +135,19 @@ static ccomm_status_t read_ballot(const cc_coll_t *coll, int rank)
     if (status == CCOMM_OK)
         return CCOMM_OK;
     if (rank == coll->rank)
-        return cc_coll_fail(status, "%.*s", length, ballot->error);
-    return cc_coll_fail(status, "rank %d reports: %.*s", rank, length, ballot->error);
+        return cc_coll_fail(status, "%.*s", length, vote->error);
+    return cc_coll_fail(status, "rank %d reports: %.*s", rank, length, vote->error);
 }
 
 static ccomm_status_t count_votes(cc_coll_t *coll)
 {
     run_t *run = coll->run;
-    ccomm_status_t status = read_ballot(coll, coll->rank);
+    ccomm_status_t status = read_vote(coll, coll->rank);
     for (int rank = 0; rank < coll->size && status == CCOMM_OK; rank++) {
-        status = read_ballot(coll, rank);
-        run->facts[rank] = run->ballots[rank].facts;
+        status = read_vote(coll, rank);
+        run->facts[rank] = run->votes[rank].facts;
     }
-    const cc_coll_stage_t *stage = &run->procedure->stages[run->stage];
+    const cc_coll_stage_t *stage = &run->staged_setup->stages[run->stage];
     return status == CCOMM_OK && stage->decide ? stage->decide(coll, run->facts) : status;
 }
 
@@ -163,14 +163,14 @@ static ccomm_status_t fail_vote(cc_coll_t *coll, ccomm_status_t status)
         ccomm_comm_abort(coll->comm);
         cc_coll_restore_error(&error);
     }
-    ccomm_status_t earlier = read_ballot(coll, coll->rank);
+    ccomm_status_t earlier = read_vote(coll, coll->rank);
     return earlier != CCOMM_OK ? earlier : status;
 }
 
 static ccomm_status_t begin_next_stage(cc_coll_t *coll, ccomm_status_t status)
 {
     coll->run->stage++;
-    fill_ballot(coll, status);
+    prepare_vote(coll, status);
     status = start_vote(coll);
     return status == CCOMM_OK ? CCOMM_OK : fail_vote(coll, status);
 }
@@ -182,7 +182,7 @@ static ccomm_status_t follow_batch(cc_coll_t *coll, ccomm_status_t status)
     if (!run->is_voting)
         return begin_next_stage(coll, status);
     status = status == CCOMM_OK ? count_votes(coll) : fail_vote(coll, status);
-    if (status != CCOMM_OK || run->stage + 1 == run->procedure->stage_count)
+    if (status != CCOMM_OK || run->stage + 1 == run->staged_setup->stage_count)
         return status;
     if (!run->posted)
         return begin_next_stage(coll, CCOMM_OK);
@@ -192,25 +192,25 @@ static ccomm_status_t follow_batch(cc_coll_t *coll, ccomm_status_t status)
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_coll_procedure_start(cc_coll_t *coll, const cc_coll_procedure_t *procedure)
+ccomm_status_t cc_coll_setup_start(cc_coll_t *coll, const cc_coll_staged_setup_t *staged_setup)
 {
-    run_t *run = calloc(1, sizeof *run + (size_t)coll->size * sizeof *run->ballots);
+    run_t *run = calloc(1, sizeof *run + (size_t)coll->size * sizeof *run->votes);
     if (!run) {
-        procedure->conclude(coll, CCOMM_ERR_NO_MEMORY);
+        staged_setup->finish(coll, CCOMM_ERR_NO_MEMORY);
         return cc_coll_fail_no_memory();
     }
     run->comm = coll->comm;
-    run->procedure = procedure;
+    run->staged_setup = staged_setup;
     run->facts = calloc((size_t)coll->size, sizeof *run->facts);
     coll->run = run;
     ccomm_status_t status = run->facts ? list_run(run) : cc_coll_fail_no_memory();
     if (status == CCOMM_OK)
-        status =
-            fill_ballot(coll, CCOMM_OK) == CCOMM_ERR_INVALID ? CCOMM_ERR_INVALID : start_vote(coll);
+        status = prepare_vote(coll, CCOMM_OK) == CCOMM_ERR_INVALID ? CCOMM_ERR_INVALID
+                                                                   : start_vote(coll);
     return status == CCOMM_OK ? CCOMM_OK : end_run(coll, status);
 }
 
-ccomm_status_t cc_coll_procedure_advance(cc_coll_t *coll, bool wait)
+ccomm_status_t cc_coll_setup_advance(cc_coll_t *coll, bool wait)
 {
     if (!coll->run)
         return CCOMM_OK;
@@ -225,7 +225,7 @@ ccomm_status_t cc_coll_procedure_advance(cc_coll_t *coll, bool wait)
     return end_run(coll, status);
 }
 
-void cc_coll_procedure_cancel(cc_coll_t *coll)
+void cc_coll_setup_cancel(cc_coll_t *coll)
 {
     if (coll->run)
         end_run(coll, CCOMM_ERR_ABORTED);

@@ -19,10 +19,10 @@ typedef struct cc_coll_facts {
     uint64_t layout_version;
     uint64_t object_id;
     uint64_t scratch_bytes;
-    uint64_t free_slots; /* A bit for each index that holds no region. */
+    uint64_t free_indexes; /* A bit for each index that holds no region. */
     uint32_t algorithm;
     uint32_t max_blocks;
-    uint32_t lanes;
+    uint32_t blocks;
     uint32_t maps_its_node;
 } cc_coll_facts_t;
 
@@ -36,30 +36,30 @@ typedef struct cc_coll_stage {
     ccomm_status_t (*decide)(cc_coll_t *coll, const cc_coll_facts_t *facts);
 } cc_coll_stage_t;
 
-typedef struct cc_coll_procedure {
-    uint32_t kind;                 /* A cc_coll_procedure_kind. */
+typedef struct cc_coll_staged_setup {
+    uint32_t kind;                 /* A cc_coll_setup_kind. */
     const cc_coll_stage_t *stages; /* The last posts nothing. */
     uint32_t stage_count;
     /* Keeps or undoes the work, by the result. */
-    void (*conclude)(cc_coll_t *coll, ccomm_status_t status);
-} cc_coll_procedure_t;
+    void (*finish)(cc_coll_t *coll, ccomm_status_t status);
+} cc_coll_staged_setup_t;
 
-enum cc_coll_procedure_kind {
+enum cc_coll_setup_kind {
     CC_COLL_CREATION,
     CC_COLL_REGISTRATION,
 };
 
 /*
  * Starts a procedure without waiting. If this fails, the other ranks have heard nothing and wait
- * for a corrected call, and `conclude` has run. CCOMM_ERR_INVALID from the first stage counts as
+ * for a corrected call, and `finish` has run. CCOMM_ERR_INVALID from the first stage counts as
  * such a refusal of the caller's arguments.
  */
-ccomm_status_t cc_coll_procedure_start(cc_coll_t *coll, const cc_coll_procedure_t *procedure);
+ccomm_status_t cc_coll_setup_start(cc_coll_t *coll, const cc_coll_staged_setup_t *staged_setup);
 
 /* Runs the object's procedure, if it has one, to its end or without `wait` until it must wait. */
-ccomm_status_t cc_coll_procedure_advance(cc_coll_t *coll, bool wait);
+ccomm_status_t cc_coll_setup_advance(cc_coll_t *coll, bool wait);
 
 /* Ends the object's procedure, if it has one. The ranks that it still awaits fail for good. */
-void cc_coll_procedure_cancel(cc_coll_t *coll);
+void cc_coll_setup_cancel(cc_coll_t *coll);
 
 #endif

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-void cc_coll_forget_region(const cc_coll_t *coll, cc_coll_region_t *region)
+void cc_coll_close_region(const cc_coll_t *coll, cc_coll_region_t *region)
 {
     for (int peer = 0; region->imports && peer < coll->size; peer++)
         ccomm_memory_close(region->imports[peer]);
@@ -12,8 +12,8 @@ void cc_coll_forget_region(const cc_coll_t *coll, cc_coll_region_t *region)
     *region = (cc_coll_region_t){0};
 }
 
-ccomm_status_t cc_coll_post_swap(ccomm_setup_t *setup, int peer, ccomm_memory_t *mine,
-                                 ccomm_memory_t **theirs)
+ccomm_status_t cc_coll_post_share_and_import(ccomm_setup_t *setup, int peer, ccomm_memory_t *mine,
+                                             ccomm_memory_t **theirs)
 {
     ccomm_status_t status = ccomm_setup_share(setup, peer, mine);
     return status == CCOMM_OK ? ccomm_setup_import(setup, peer, theirs) : status;
@@ -48,11 +48,11 @@ static ccomm_status_t fail_full(void)
                         CCOMM_COLL_MAX_REGIONS);
 }
 
-static ccomm_status_t state_free_slots(cc_coll_t *coll, cc_coll_facts_t *facts)
+static ccomm_status_t report_free_indexes(cc_coll_t *coll, cc_coll_facts_t *facts)
 {
     facts->object_id = coll->id;
     for (int i = 0; i < CCOMM_COLL_MAX_REGIONS; i++)
-        facts->free_slots |= (uint64_t)!coll->regions[i].memory << i;
+        facts->free_indexes |= (uint64_t)!coll->regions[i].memory << i;
     return CCOMM_OK;
 }
 
@@ -65,7 +65,8 @@ static ccomm_status_t post_region(cc_coll_t *coll, ccomm_setup_t *setup)
     ccomm_status_t status = CCOMM_OK;
     for (int peer = 0; peer < coll->size && status == CCOMM_OK; peer++)
         if (peer != coll->rank)
-            status = cc_coll_post_swap(setup, peer, region->memory, &region->imports[peer]);
+            status =
+                cc_coll_post_share_and_import(setup, peer, region->memory, &region->imports[peer]);
     return status;
 }
 
@@ -82,7 +83,7 @@ static ccomm_status_t agree_on_index(cc_coll_t *coll, const cc_coll_facts_t *fac
                                 "ranks 0 and %d register with different ccomm_coll_t objects: "
                                 "register in the same order on all ranks",
                                 rank);
-        common &= facts[rank].free_slots;
+        common &= facts[rank].free_indexes;
     }
     if (common == 0)
         return fail_full();
@@ -91,7 +92,7 @@ static ccomm_status_t agree_on_index(cc_coll_t *coll, const cc_coll_facts_t *fac
 }
 
 /* A region that this rank cannot map everywhere stays unusable, and calls on it use scratch. */
-static ccomm_status_t publish_region(cc_coll_t *coll, cc_coll_facts_t *facts)
+static ccomm_status_t write_region_table(cc_coll_t *coll, cc_coll_facts_t *facts)
 {
     (void)facts;
     const cc_coll_region_t *region = &coll->new_region;
@@ -112,7 +113,7 @@ static ccomm_status_t publish_region(cc_coll_t *coll, cc_coll_facts_t *facts)
     return set_usable(coll, coll->usable_regions | (uint64_t)1 << index);
 }
 
-static void conclude_registration(cc_coll_t *coll, ccomm_status_t status)
+static void finish_registration(cc_coll_t *coll, ccomm_status_t status)
 {
     if (status == CCOMM_OK) {
         coll->regions[coll->new_index] = coll->new_region;
@@ -124,16 +125,16 @@ static void conclude_registration(cc_coll_t *coll, ccomm_status_t status)
         coll->usable_regions &= ~((uint64_t)1 << coll->new_index);
         set_usable(coll, coll->usable_regions);
     }
-    cc_coll_forget_region(coll, &coll->new_region);
+    cc_coll_close_region(coll, &coll->new_region);
 }
 
 static const cc_coll_stage_t stages[] = {
-    {state_free_slots, post_region, agree_on_index},
-    {publish_region, NULL, NULL},
+    {report_free_indexes, post_region, agree_on_index},
+    {write_region_table, NULL, NULL},
 };
 
-static const cc_coll_procedure_t registration = {
-    CC_COLL_REGISTRATION, stages, sizeof stages / sizeof *stages, conclude_registration};
+static const cc_coll_staged_setup_t registration = {
+    CC_COLL_REGISTRATION, stages, sizeof stages / sizeof *stages, finish_registration};
 
 /* Where ranks do not all map each other, no call goes zero-copy, so the peers need not know. */
 static ccomm_status_t register_locally(cc_coll_t *coll)
@@ -158,8 +159,8 @@ static ccomm_status_t begin_registration(cc_coll_t *coll, ccomm_memory_t *memory
     coll->new_index = -1;
     coll->new_region = (cc_coll_region_t){memory, (uintptr_t)info.address, info.bytes, NULL,
                                           ++coll->registrations};
-    return cc_coll_all_near(coll) ? cc_coll_procedure_start(coll, &registration)
-                                  : register_locally(coll);
+    return cc_coll_all_share_scratch(coll) ? cc_coll_setup_start(coll, &registration)
+                                           : register_locally(coll);
 }
 
 static ccomm_status_t register_region(ccomm_coll_t *handle, ccomm_memory_t *memory, bool wait)
@@ -170,7 +171,7 @@ static ccomm_status_t register_region(ccomm_coll_t *handle, ccomm_memory_t *memo
         return status;
     status = begin_registration(coll, memory);
     if (status == CCOMM_OK && wait)
-        status = cc_coll_procedure_advance(coll, true);
+        status = cc_coll_setup_advance(coll, true);
     return cc_coll_unuse(coll, status);
 }
 
@@ -191,22 +192,22 @@ ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *mem
  */
 static ccomm_status_t await_running_calls(const cc_coll_t *coll)
 {
-    size_t words = (size_t)coll->lanes * CCOLL_STATE_WORDS;
+    size_t words = (size_t)coll->blocks * CCOLL_STATE_WORDS;
     size_t bytes = words * sizeof(uint64_t);
     uint64_t *first = malloc(2 * bytes);
     if (!first)
         return cc_coll_fail_no_memory();
     uint64_t *latest = first + words;
     ccomm_status_t status = ccomm_memory_read(coll->scratch, coll->layout.states, first, bytes);
-    for (size_t lane = 0; lane < coll->lanes && status == CCOMM_OK;) {
-        size_t word = lane * CCOLL_STATE_WORDS;
+    for (size_t block = 0; block < coll->blocks && status == CCOMM_OK;) {
+        size_t word = block * CCOLL_STATE_WORDS;
         if (!(first[word] & CCOLL_BUSY)) {
-            lane++;
+            block++;
             continue;
         }
         nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
         status = ccomm_memory_read(coll->scratch, coll->layout.states, latest, bytes);
-        lane += status == CCOMM_OK && latest[word] != first[word];
+        block += status == CCOMM_OK && latest[word] != first[word];
     }
     free(first);
     return status;
@@ -218,12 +219,12 @@ static ccomm_status_t deregister_region(cc_coll_t *coll, const ccomm_memory_t *m
     if (index < 0)
         return cc_coll_fail(CCOMM_ERR_INVALID,
                             "the region is not registered with this ccomm_coll_t");
-    coll->runner->drain(coll->runner);
+    coll->executor->drain(coll->executor);
     ccomm_status_t status = set_usable(coll, coll->usable_regions & ~((uint64_t)1 << index));
     if (status == CCOMM_OK && coll->regions[index].imports)
         status = await_running_calls(coll);
     if (status == CCOMM_OK)
-        cc_coll_forget_region(coll, &coll->regions[index]);
+        cc_coll_close_region(coll, &coll->regions[index]);
     return status;
 }
 

@@ -17,33 +17,35 @@ enum {
 /* The private plan, which the library's own kernels take. No program has it, so it can grow. */
 typedef struct cc_coll_launch {
     ccomm_plan_t plan;
-    uint64_t ticket; /* See collectives/failure.h. A runner replaces it where it does not apply. */
+    uint64_t
+        generation; /* See collectives/failure.h. A runner replaces it where it does not apply. */
 } cc_coll_launch_t;
 
-struct cc_coll_batch;
+struct cc_coll_p2p;
 struct cc_coll_entry;
 
-typedef struct cc_coll_runner {
-    ccomm_status_t (*perform)(struct cc_coll_runner *runner, cc_coll_launch_t *launch,
+typedef struct cc_coll_executor {
+    ccomm_status_t (*perform)(struct cc_coll_executor *executor, cc_coll_launch_t *launch,
                               void *stream);
     /* Takes a batch whose `table` is the room in scratch. The entries may be freed afterwards. */
-    ccomm_status_t (*transfer)(struct cc_coll_runner *runner, struct cc_coll_batch *batch,
+    ccomm_status_t (*transfer)(struct cc_coll_executor *executor, struct cc_coll_p2p *p2p,
                                const struct cc_coll_entry *entries, void *stream);
     /* Ends the batch that runs beside other calls, if there is one. */
-    ccomm_status_t (*join)(struct cc_coll_runner *runner, void *stream);
+    ccomm_status_t (*join)(struct cc_coll_executor *executor, void *stream);
     /* Waits for what was queued, but not for replays that it does not order. */
-    void (*drain)(struct cc_coll_runner *runner);
+    void (*drain)(struct cc_coll_executor *executor);
     /* Whether a replay that it orders may not have finished. Any thread may ask, with no lock. */
-    bool (*has_queued_replay)(struct cc_coll_runner *runner);
-    void (*close)(struct cc_coll_runner *runner);
+    bool (*has_queued_replay)(struct cc_coll_executor *executor);
+    void (*close)(struct cc_coll_executor *executor);
     uint32_t resident_blocks; /* How many can surely run at once. */
     void *own_stream;         /* It can take the skip of a call whose stream CUDA has refused. */
-} cc_coll_runner_t;
+} cc_coll_executor_t;
 
-ccomm_status_t cc_coll_open_cpu_runner(cc_coll_runner_t **runner);
+ccomm_status_t cc_coll_open_cpu_executor(cc_coll_executor_t **executor);
 
 /* Loads the kernels now: doing so at their first launch would wait for other ranks' kernels. */
-ccomm_status_t cc_coll_open_gpu_runner(int device, bool orders_replays, cc_coll_runner_t **runner);
+ccomm_status_t cc_coll_open_gpu_executor(int device, bool orders_replays,
+                                         cc_coll_executor_t **executor);
 
 CCOMM_END_DECLS
 

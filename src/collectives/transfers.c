@@ -104,9 +104,9 @@ static size_t list_ranges(const cc_coll_entry_t *entries, size_t count,
 static ccomm_status_t check_overlap(const group_t *group, const cc_coll_entry_t *entries,
                                     size_t count)
 {
-    ccomm_coll_transfer_t few[CC_COLL_BATCH_ENTRIES];
+    ccomm_coll_transfer_t few[CC_COLL_P2P_ENTRIES];
     ccomm_coll_transfer_t *ranges =
-        group->count <= CC_COLL_BATCH_ENTRIES ? few : calloc(group->count, sizeof *ranges);
+        group->count <= CC_COLL_P2P_ENTRIES ? few : calloc(group->count, sizeof *ranges);
     if (!ranges)
         return cc_coll_fail_no_memory();
     size_t listed = list_ranges(entries, count, ranges);
@@ -142,16 +142,16 @@ static int by_queue(const void *one, const void *other)
 }
 
 /* A batch that skips takes only the transfers that name another rank. */
-static void fill_entries(const group_t *group, cc_coll_batch_t *batch, cc_coll_entry_t *entries)
+static void fill_entries(const group_t *group, cc_coll_p2p_t *p2p, cc_coll_entry_t *entries)
 {
     int rank = group->coll->rank;
     size_t own_send = 0;
     for (size_t i = 0; i < group->count; i++) {
         const ccomm_coll_transfer_t *transfer = &group->transfers[i];
         bool is_own = transfer->peer == rank;
-        if (!names_a_rank(group, transfer) || (is_own && (transfer->is_send || batch->skips)))
+        if (!names_a_rank(group, transfer) || (is_own && (transfer->is_send || p2p->skips)))
             continue;
-        cc_coll_entry_t *entry = &entries[batch->count++];
+        cc_coll_entry_t *entry = &entries[p2p->count++];
         *entry = (cc_coll_entry_t){.from = transfer->is_send ? transfer->data : NULL,
                                    .to = transfer->is_send ? NULL : transfer->data,
                                    .bytes = transfer->bytes,
@@ -163,55 +163,55 @@ static void fill_entries(const group_t *group, cc_coll_batch_t *batch, cc_coll_e
             entry->from = group->transfers[own_send++].data;
         }
     }
-    qsort(entries, batch->count, sizeof *entries, by_queue);
-    for (uint32_t i = 0; i < batch->count; i++) {
+    qsort(entries, p2p->count, sizeof *entries, by_queue);
+    for (uint32_t i = 0; i < p2p->count; i++) {
         if (i == 0 || entries[i - 1].ends_queue)
-            entries[batch->queues++].queue_start = i;
-        entries[i].ends_queue = i + 1 == batch->count || entries[i + 1].peer != entries[i].peer ||
+            entries[p2p->queues++].queue_start = i;
+        entries[i].ends_queue = i + 1 == p2p->count || entries[i + 1].peer != entries[i].peer ||
                                 entries[i + 1].is_send != entries[i].is_send;
     }
 }
 
 /* It leaves out `entries`, which is long and mostly unused. */
-static void shape_batch(const cc_coll_t *coll, cc_coll_batch_t *batch)
+static void init_p2p(const cc_coll_t *coll, cc_coll_p2p_t *p2p)
 {
     uint32_t streams = (uint32_t)cc_coll_pipe_streams(coll);
-    uint32_t each_way = (coll->lanes + 1) / 2;
-    batch->launch = (cc_coll_launch_t){coll->blank_plan, CCOLL_TICKET_UNQUEUED};
-    batch->launch.plan.blocks = coll->lanes;
-    batch->pipes = (void *)(coll->scratch_address + coll->layout.pipes);
-    batch->cursors = (void *)(coll->scratch_address + coll->layout.cursors);
-    batch->table = (void *)(coll->scratch_address + coll->layout.table);
-    batch->table_entries = coll->layout.table_entries;
-    batch->skipped_calls = 0;
-    batch->streams = streams < each_way ? streams : each_way;
-    batch->queues = batch->count = 0;
-    batch->skips = batch->runs_beside = false;
+    uint32_t each_way = (coll->blocks + 1) / 2;
+    p2p->launch = (cc_coll_launch_t){coll->plan_template, CCOLL_GENERATION_UNQUEUED};
+    p2p->launch.plan.blocks = coll->blocks;
+    p2p->pipes = (void *)(coll->scratch_address + coll->layout.pipes);
+    p2p->cursors = (void *)(coll->scratch_address + coll->layout.cursors);
+    p2p->table = (void *)(coll->scratch_address + coll->layout.table);
+    p2p->table_entries = coll->layout.table_entries;
+    p2p->skipped_calls = 0;
+    p2p->streams = streams < each_way ? streams : each_way;
+    p2p->queues = p2p->count = 0;
+    p2p->skips = p2p->runs_beside = false;
 }
 
 /* `is_refused` stays set if the group never reached the runner. */
-static ccomm_status_t launch(const group_t *group, cc_coll_batch_t *batch, bool may_overlap,
+static ccomm_status_t launch(const group_t *group, cc_coll_p2p_t *p2p, bool may_overlap,
                              bool *is_refused)
 {
-    cc_coll_runner_t *runner = group->coll->runner;
-    cc_coll_entry_t *entries = group->count <= CC_COLL_BATCH_ENTRIES
-                                   ? batch->entries
-                                   : calloc(group->count, sizeof *entries);
+    cc_coll_executor_t *executor = group->coll->executor;
+    cc_coll_entry_t *entries =
+        group->count <= CC_COLL_P2P_ENTRIES ? p2p->entries : calloc(group->count, sizeof *entries);
     if (!entries)
         return cc_coll_fail_no_memory();
-    fill_entries(group, batch, entries);
-    ccomm_status_t status = may_overlap ? CCOMM_OK : check_overlap(group, entries, batch->count);
+    fill_entries(group, p2p, entries);
+    ccomm_status_t status = may_overlap ? CCOMM_OK : check_overlap(group, entries, p2p->count);
     *is_refused = status != CCOMM_OK;
-    if (status == CCOMM_OK && (batch->count != 0 || batch->skipped_calls != 0)) {
+    if (status == CCOMM_OK && (p2p->count != 0 || p2p->skipped_calls != 0)) {
         /* Two batches would share the cursors. */
-        status = batch->count != 0 ? runner->join(runner, group->stream) : CCOMM_OK;
+        status = p2p->count != 0 ? executor->join(executor, group->stream) : CCOMM_OK;
         if (status == CCOMM_OK)
-            status = runner->transfer(runner, batch, entries, group->stream);
+            status = executor->transfer(executor, p2p, entries, group->stream);
         /* As with a collective, CUDA may have refused the stream. */
-        *is_refused = status == CCOMM_ERR_DEVICE && batch->launch.ticket != CCOLL_TICKET_OF_GRAPH;
+        *is_refused =
+            status == CCOMM_ERR_DEVICE && p2p->launch.generation != CCOLL_GENERATION_OF_GRAPH;
         status = cc_coll_explain(group->coll, status);
     }
-    if (entries != batch->entries)
+    if (entries != p2p->entries)
         free(entries);
     return status;
 }
@@ -222,7 +222,7 @@ static ccomm_status_t launch(const group_t *group, cc_coll_batch_t *batch, bool 
  * send and one receive with every rank. That keeps all in step if every rank's group was refused
  * so.
  */
-static ccomm_status_t skip_with_every_rank(const group_t *refused, cc_coll_batch_t *batch)
+static ccomm_status_t skip_with_every_rank(const group_t *refused, cc_coll_p2p_t *p2p)
 {
     size_t count = 2 * (size_t)refused->coll->size;
     ccomm_coll_transfer_t *transfers = calloc(count, sizeof *transfers);
@@ -232,7 +232,7 @@ static ccomm_status_t skip_with_every_rank(const group_t *refused, cc_coll_batch
         transfers[i] = (ccomm_coll_transfer_t){.peer = (int)(i / 2), .is_send = (int)(i % 2)};
     bool is_refused;
     ccomm_status_t status = launch(&(group_t){refused->coll, transfers, count, refused->stream},
-                                   batch, true, &is_refused);
+                                   p2p, true, &is_refused);
     free(transfers);
     return status;
 }
@@ -246,16 +246,16 @@ static ccomm_status_t skip(const group_t *group, size_t calls)
     status = check_list(group);
     if (status != CCOMM_OK)
         return status;
-    cc_coll_batch_t batch;
-    shape_batch(group->coll, &batch);
-    batch.skips = true;
-    batch.skipped_calls = calls;
+    cc_coll_p2p_t p2p;
+    init_p2p(group->coll, &p2p);
+    p2p.skips = true;
+    p2p.skipped_calls = calls;
     size_t named = 0;
     for (size_t i = 0; i < group->count; i++)
         named += names_a_rank(group, &group->transfers[i]);
     bool is_refused;
-    return named == 0 || named == group->count ? launch(group, &batch, true, &is_refused)
-                                               : skip_with_every_rank(group, &batch);
+    return named == 0 || named == group->count ? launch(group, &p2p, true, &is_refused)
+                                               : skip_with_every_rank(group, &p2p);
 }
 
 void cc_coll_skip_refused(cc_coll_t *coll, size_t calls, const ccomm_coll_transfer_t *transfers,
@@ -281,21 +281,22 @@ ccomm_status_t ccomm_send_receive_with(ccomm_coll_t *coll, const ccomm_coll_tran
     ccomm_status_t status = cc_coll_use_set_up(coll, &group.coll);
     if (status != CCOMM_OK)
         return status;
-    cc_coll_batch_t batch;
-    shape_batch(group.coll, &batch);
-    batch.runs_beside = flags & CCOMM_TRANSFERS_BESIDE;
+    cc_coll_p2p_t p2p;
+    init_p2p(group.coll, &p2p);
+    p2p.runs_beside = flags & CCOMM_TRANSFERS_BESIDE;
     bool is_refused = true;
-    status = cc_coll_check(group.coll, &batch.launch.ticket);
+    status = cc_coll_check(group.coll, &p2p.launch.generation);
     if (status == CCOMM_OK && flags > (CCOMM_TRANSFERS_BESIDE | CCOMM_TRANSFERS_MAY_OVERLAP))
         status = cc_coll_fail(CCOMM_ERR_INVALID, "%u has flags outside enum ccomm_transfers_flag",
                               flags);
     if (status == CCOMM_OK)
         status = check_group(&group);
     if (status == CCOMM_OK)
-        status = launch(&group, &batch, flags & CCOMM_TRANSFERS_MAY_OVERLAP, &is_refused);
+        status = launch(&group, &p2p, flags & CCOMM_TRANSFERS_MAY_OVERLAP, &is_refused);
     if (is_refused)
         cc_coll_skip_refused(group.coll, 0, transfers, count,
-                             status == CCOMM_ERR_DEVICE ? group.coll->runner->own_stream : stream);
+                             status == CCOMM_ERR_DEVICE ? group.coll->executor->own_stream
+                                                        : stream);
     return cc_coll_unuse(group.coll, status);
 }
 
@@ -311,5 +312,5 @@ ccomm_status_t ccomm_send_receive_join(ccomm_coll_t *handle, void *stream)
     ccomm_status_t status = cc_coll_use_set_up(handle, &coll);
     if (status != CCOMM_OK)
         return status;
-    return cc_coll_unuse(coll, cc_coll_explain(coll, coll->runner->join(coll->runner, stream)));
+    return cc_coll_unuse(coll, cc_coll_explain(coll, coll->executor->join(coll->executor, stream)));
 }

@@ -142,8 +142,8 @@ static void old_packets_never_pass_for_new(rank_t *rank)
 
 static bool is_in_scratch(ccomm_plan_t plan, const char *pattern)
 {
-    const ccoll_group_t *all = &plan.groups[CCOLL_ALL];
-    const char *slots = all->links[1 - all->self].in;
+    const ccoll_scope_t *all = &plan.scopes[CCOLL_ALL];
+    const char *slots = all->peer_slots[1 - all->self].in;
     return memmem(slots, 2 * (size_t)all->slot_bytes, pattern, strlen(pattern)) != NULL;
 }
 

@@ -19,7 +19,7 @@ __constant__ ccomm_ref_t remote_ref, local_ref;
 __constant__ ccomm_plan_t plan;
 __constant__ cc_job_t job;
 __constant__ uint32_t number;
-__constant__ ccoll_place_t place;
+__constant__ ccoll_dense_location_t location;
 __constant__ ccoll_packet_round_t packet_round;
 __constant__ struct pointers {
     uint64_t *before, *after, *word;
@@ -72,11 +72,11 @@ WORD(report, cc_report_t, serial, serial);
 POINTER(plan, ccomm_plan_t, channels, channel);
 POINTER(plan, ccomm_plan_t, peers.rows, row);
 POINTER(plan, ccomm_plan_t, packets, slots);
-POINTER(plan, ccomm_plan_t, groups[CCOLL_NODE].links, link);
-POINTER(plan, ccomm_plan_t, controls, control);
-POINTER(plan, ccomm_plan_t, states, lane_state);
-POINTER(control, ccoll_control_t, in, control_words);
-POINTER(link, ccoll_link_t, in, slots);
+POINTER(plan, ccomm_plan_t, scopes[CCOLL_NODE].peer_slots, peer_slots);
+POINTER(plan, ccomm_plan_t, mailboxes, control);
+POINTER(plan, ccomm_plan_t, states, block_state);
+POINTER(control, ccoll_mailboxes_t, in, control_words);
+POINTER(peer_slots, ccoll_peer_slots_t, in, slots);
 // NOLINTEND(bugprone-sizeof-expression)
 
 /* The caller's own plain store comes before the calls, and its own plain load after them. */
@@ -160,11 +160,13 @@ KERNEL(raw_words, ccomm_words_t words = ccomm_load_words(user.word);
 KERNEL(mark, ccomm_mark(team, trace, "name", number))
 KERNEL(host_step, cc_job_step(&job))
 
-KERNEL(coll_meet, ccoll_lane_t lane = {team, &plan, number, 0, 0}; ccoll_meet(&lane, CCOLL_ALL))
+KERNEL(coll_barrier, ccoll_block_t block = {team, &plan, number, 0, 0};
+       ccoll_barrier(&block, CCOLL_ALL))
 KERNEL(coll_clear, ccoll_clear_packets({team, &plan, number, 0}))
-KERNEL(coll_packets, uint64_t words[CCOLL_PACKET_BATCH];
+KERNEL(coll_packets, uint64_t words[CCOLL_PACKET_UNROLL];
        ccoll_send_packet(&plan, &packet_round, number, team.rank, 1);
        ccoll_read_packets(&plan, &packet_round, number, team.rank, words))
-KERNEL(coll_cells, ccoll_cell_t cell; char *slots = plan.groups[CCOLL_NODE].links->in;
-       ccoll_read_cell(slots, place, &cell); ccoll_send_cell(slots, place, &cell))
-KERNEL(coll_await_cell, ccoll_await_cell(&plan, 0, number, place))
+KERNEL(coll_dense, ccoll_dense_packet_t packet;
+       char *slots = plan.scopes[CCOLL_NODE].peer_slots->in;
+       ccoll_read_dense(slots, location, &packet); ccoll_send_dense(slots, location, &packet))
+KERNEL(coll_await_dense, ccoll_await_dense(&plan, 0, number, location))

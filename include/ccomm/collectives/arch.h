@@ -58,7 +58,7 @@ CCOLL_DEFINE_CAST(ccoll_double, double, uint64_t)
 CCOLL_DEFINE_CAST(ccoll_double_bits, uint64_t, double)
 
 /* Sets bits in a word that this rank's teams share, and gives what it held. */
-CCOMM_INLINE uint64_t ccoll_set_bits(uint64_t *word, uint64_t bits)
+CCOMM_INLINE uint64_t ccoll_fetch_or(uint64_t *word, uint64_t bits)
 {
 #ifdef __CUDA_ARCH__
     return atomicOr((unsigned long long *)word, bits);
@@ -67,7 +67,7 @@ CCOMM_INLINE uint64_t ccoll_set_bits(uint64_t *word, uint64_t bits)
 #endif
 }
 
-CCOMM_INLINE uint64_t ccoll_add(uint64_t *word, uint64_t amount)
+CCOMM_INLINE uint64_t ccoll_fetch_add(uint64_t *word, uint64_t amount)
 {
 #ifdef __CUDA_ARCH__
     return atomicAdd((unsigned long long *)word, amount);
@@ -77,7 +77,7 @@ CCOMM_INLINE uint64_t ccoll_add(uint64_t *word, uint64_t amount)
 }
 
 /* Replaces such a word if it holds `expected`, and says whether it did. */
-CCOMM_INLINE bool ccoll_replace(uint64_t *word, uint64_t expected, uint64_t value)
+CCOMM_INLINE bool ccoll_compare_and_swap(uint64_t *word, uint64_t expected, uint64_t value)
 {
 #ifdef __CUDA_ARCH__
     return atomicCAS((unsigned long long *)word, expected, value) == expected;
@@ -133,23 +133,23 @@ CCOMM_INLINE void ccoll_prefetch(const char *address)
  * read from. A GPU orders the two because the one is computed from the other, but in C that would
  * be a race, so a CPU's tails release and acquire.
  */
-CCOMM_INLINE uint16_t ccoll_load_tail(const char *from)
+CCOMM_INLINE uint16_t ccoll_load_trailer(const char *from)
 {
 #ifdef __CUDA_ARCH__
-    uint16_t tail;
-    asm volatile("ld.relaxed.sys.u16 %0, [%1];" : "=h"(tail) : "l"(from) : "memory");
-    return tail;
+    uint16_t trailer;
+    asm volatile("ld.relaxed.sys.u16 %0, [%1];" : "=h"(trailer) : "l"(from) : "memory");
+    return trailer;
 #else
     return __atomic_load_n((const uint16_t *)(const void *)from, __ATOMIC_ACQUIRE);
 #endif
 }
 
-CCOMM_INLINE void ccoll_store_tail(char *to, uint16_t tail)
+CCOMM_INLINE void ccoll_store_trailer(char *to, uint16_t trailer)
 {
 #ifdef __CUDA_ARCH__
-    asm volatile("st.relaxed.sys.u16 [%0], %1;" : : "l"(to), "h"(tail) : "memory");
+    asm volatile("st.relaxed.sys.u16 [%0], %1;" : : "l"(to), "h"(trailer) : "memory");
 #else
-    __atomic_store_n((uint16_t *)(void *)to, tail, __ATOMIC_RELEASE);
+    __atomic_store_n((uint16_t *)(void *)to, trailer, __ATOMIC_RELEASE);
 #endif
 }
 
@@ -158,7 +158,7 @@ typedef struct __attribute__((aligned(16))) CCOLL_ALIASES ccoll_vector {
 } ccoll_vector_t;
 
 /* These two tell the cache to drop a line early, which leaves it room for the scratch. */
-CCOMM_INLINE ccoll_vector_t ccoll_load_once(const char *from)
+CCOMM_INLINE ccoll_vector_t ccoll_load_streaming(const char *from)
 {
 #ifdef __CUDA_ARCH__
     ccoll_vector_t vector;
@@ -172,7 +172,7 @@ CCOMM_INLINE ccoll_vector_t ccoll_load_once(const char *from)
 #endif
 }
 
-CCOMM_INLINE void ccoll_store_once(char *to, ccoll_vector_t vector)
+CCOMM_INLINE void ccoll_store_streaming(char *to, ccoll_vector_t vector)
 {
 #ifdef __CUDA_ARCH__
     asm volatile("st.cs.v2.u64 [%0], {%1, %2};"
@@ -187,7 +187,7 @@ CCOMM_INLINE void ccoll_store_once(char *to, ccoll_vector_t vector)
 #define CCOLL_PREFETCH_BYTES 64u
 
 /* For more than the nearest cache holds. */
-CCOMM_INLINE void ccoll_prefetch_far(const char *address)
+CCOMM_INLINE void ccoll_prefetch_l2(const char *address)
 {
 #ifdef __CUDA_ARCH__
     asm volatile("prefetch.L2 [%0];" : : "l"(address));

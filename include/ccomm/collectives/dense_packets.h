@@ -10,99 +10,105 @@
 #include <ccomm/collectives/zero_copy.h>
 
 /* Starts the input of a turn on its way from memory, so that its loads wait only for a cache. */
-CCOMM_INLINE void ccoll_prefetch_turn(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
+CCOMM_INLINE void ccoll_prefetch_turn(const ccoll_block_t *block, const ccoll_chunking_t *chunking,
                                       uint64_t step, uint32_t turn)
 {
-    uint32_t rank = ccoll_member_at(&lane->plan->groups[CCOLL_NODE], turn);
-    ccoll_piece_t input = ccoll_input_piece(lane->plan, ccoll_chunk(cut, step, rank), rank);
+    uint32_t rank = ccoll_member_at(&block->plan->scopes[CCOLL_NODE], turn);
+    ccoll_span_t input = ccoll_input_span(block->plan, ccoll_chunk(chunking, step, rank), rank);
     CCOLL_NO_UNROLL
-    for (uint32_t at = lane->team.rank * CCOLL_PREFETCH_BYTES; at < input.bytes;
-         at += lane->team.size * CCOLL_PREFETCH_BYTES)
-        ccoll_prefetch_far(input.address + at);
+    for (uint32_t at = block->team.rank * CCOLL_PREFETCH_BYTES; at < input.bytes;
+         at += block->team.size * CCOLL_PREFETCH_BYTES)
+        ccoll_prefetch_l2(input.address + at);
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
-                                             uint64_t step, ccoll_fate_t fate,
+CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_block_t *block,
+                                             const ccoll_chunking_t *chunking, uint64_t step,
+                                             ccoll_result_mode_t result_mode,
                                              ccomm_words_t *preload)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    const ccoll_group_t *node = &plan->groups[CCOLL_NODE];
-    ccoll_cells_t cells = {0, ccoll_cells_for(ccoll_chunk(cut, step, 0).bytes), 0};
+    const ccomm_plan_t *plan = block->plan;
+    const ccoll_scope_t *node = &plan->scopes[CCOLL_NODE];
+    ccoll_dense_range_t packets = {0, ccoll_dense_packets_for(ccoll_chunk(chunking, step, 0).bytes),
+                                   0};
     CCOLL_NO_UNROLL
     for (uint32_t turn = 0; turn < node->size - 1; turn++) {
         uint32_t rank = ccoll_member_at(node, turn);
-        ccoll_prefetch_turn(lane, cut, step, turn + 1);
-        ccoll_send_cells(lane, cells, rank,
-                         ccoll_input_piece(plan, ccoll_chunk(cut, step, rank), rank),
-                         ccoll_scales(plan));
+        ccoll_prefetch_turn(block, chunking, step, turn + 1);
+        ccoll_send_dense_range(block, packets, rank,
+                               ccoll_input_span(plan, ccoll_chunk(chunking, step, rank), rank),
+                               ccoll_scales(plan));
     }
     if (preload)
-        ccoll_preload_signature(lane, preload);
+        ccoll_preload_signature(block, preload);
 
-    ccomm_range_t chunk = ccoll_chunk(cut, step, node->self);
-    ccoll_piece_t own = ccoll_input_piece(plan, chunk, node->self);
-    ccoll_piece_t kept = ccoll_output_piece(plan, chunk, node->self);
+    ccomm_range_t chunk = ccoll_chunk(chunking, step, node->self);
+    ccoll_span_t own = ccoll_input_span(plan, chunk, node->self);
+    ccoll_span_t own_output = ccoll_output_span(plan, chunk, node->self);
     ccomm_status_t status = CCOMM_OK;
     if (ccoll_reduces(plan)) {
-        ccoll_reduction_t work = {own, kept.address, fate};
-        status = ccoll_reduce_cells(lane, cells, work);
-        cells.ahead = fate == CCOLL_SHARED;
+        ccoll_reduction_t work = {own, own_output.address, result_mode};
+        status = ccoll_reduce_dense_range(block, packets, work);
+        packets.ahead = result_mode == CCOLL_RESULT_SEND;
     } else {
-        ccoll_keep_cells(lane, cells, own, kept);
+        ccoll_copy_dense_range(block, packets, own, own_output);
     }
-    ccoll_prefetch_turn(lane, cut, step + 1, 0);
-    bool unpacks = !ccoll_reduces(plan) || fate == CCOLL_SHARED;
+    ccoll_prefetch_turn(block, chunking, step + 1, 0);
+    bool unpacks = !ccoll_reduces(plan) || result_mode == CCOLL_RESULT_SEND;
     /* Backwards, because the rank before this one turned to it first. */
     CCOLL_NO_UNROLL
     for (uint32_t turn = node->size - 1; unpacks && turn > 0 && status == CCOMM_OK; turn--) {
         uint32_t rank = ccoll_member_at(node, turn - 1);
-        status = ccoll_unpack_cells(lane, cells, rank,
-                                    ccoll_output_piece(plan, ccoll_chunk(cut, step, rank), rank));
+        status = ccoll_unpack_dense_range(
+            block, packets, rank, ccoll_output_span(plan, ccoll_chunk(chunking, step, rank), rank));
     }
-    ccoll_count_cells(lane, cells);
+    ccoll_end_dense_round(block, packets);
     return status;
 }
 
 /* With zero-copy, only an all-reduce's first hop needs cells, unless the outputs cannot be reached.
  */
-CCOMM_INLINE ccomm_status_t ccoll_run_cells(ccoll_lane_t *lane, const ccoll_cut_t *cut,
+CCOMM_INLINE ccomm_status_t ccoll_run_dense(ccoll_block_t *block, const ccoll_chunking_t *chunking,
                                             bool is_zero_copy)
 {
-    char *const *targets = 0;
+    char *const *outputs = 0;
     ccomm_status_t status = CCOMM_OK;
     if (is_zero_copy)
-        status = ccoll_find_targets(lane, &targets);
-    if (targets && !ccoll_reduces(lane->plan))
-        return ccoll_deliver_parts(lane, targets);
-    ccoll_fate_t fate = cut->shares == 1 ? CCOLL_KEPT : targets ? CCOLL_DELIVERED : CCOLL_SHARED;
+        status = ccoll_find_outputs(block, &outputs);
+    if (outputs && !ccoll_reduces(block->plan))
+        return ccoll_copy_to_outputs(block, outputs);
+    ccoll_result_mode_t result_mode = chunking->shards == 1 ? CCOLL_RESULT_LOCAL
+                                      : outputs             ? CCOLL_RESULT_ZERO_COPY
+                                                            : CCOLL_RESULT_SEND;
     ccomm_words_t preload = {0, 0};
     CCOLL_NO_UNROLL
-    for (uint64_t step = 0; ccoll_chunk(cut, step, 0).bytes != 0 && status == CCOMM_OK; step++)
-        status = ccoll_dense_step(lane, cut, step, fate, is_zero_copy ? 0 : &preload);
+    for (uint64_t step = 0; ccoll_chunk(chunking, step, 0).bytes != 0 && status == CCOMM_OK; step++)
+        status = ccoll_dense_step(block, chunking, step, result_mode, is_zero_copy ? 0 : &preload);
     /* With zero-copy, the search for the targets has compared the signatures. */
     if (!is_zero_copy && status == CCOMM_OK)
-        return ccoll_verify_preloaded(lane, preload);
-    if (fate != CCOLL_DELIVERED)
+        return ccoll_verify_preloaded(block, preload);
+    if (result_mode != CCOLL_RESULT_ZERO_COPY)
         return status;
     /* A member that failed has delivered nothing, so no peer may be told that it has. */
-    status = ccomm_team_agree(lane->team, status);
-    return status == CCOMM_OK ? ccoll_meet(lane, CCOLL_ALL) : status;
+    status = ccomm_team_agree(block->team, status);
+    return status == CCOMM_OK ? ccoll_barrier(block, CCOLL_ALL) : status;
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_perform_in_cells(ccomm_team_t team, const ccomm_plan_t *plan,
-                                                   uint32_t block, uint64_t ticket,
-                                                   bool is_zero_copy)
+CCOMM_INLINE ccomm_status_t ccoll_perform_in_dense_packets(ccomm_team_t team,
+                                                           const ccomm_plan_t *plan,
+                                                           uint32_t block_index,
+                                                           uint64_t generation, bool is_zero_copy)
 {
-    ccoll_lane_t lane = {ccomm_team_slice(team, 0, 1), plan, block, 0, 0};
-    ccoll_cut_t cut = {ccoll_lane_range(&lane), 0, plan->cell_chunk_bytes,
-                       plan->packet_hops == 2 ? plan->peers.size : 1};
-    ccoll_prefetch_turn(&lane, &cut, 0, 0);
-    ccoll_prefetch((const char *)ccoll_cell_counts(&lane) + team.rank % plan->cells);
-    ccoll_prefetch((const char *)&plan->groups[CCOLL_NODE].links[team.rank % plan->peers.size]);
-    ccomm_status_t status = ccoll_enter(&lane, ticket);
+    ccoll_block_t block = {ccomm_team_slice(team, 0, 1), plan, block_index, 0, 0};
+    ccoll_chunking_t chunking = {ccoll_block_range(&block), 0, plan->dense_chunk_bytes,
+                                 plan->packet_hops == 2 ? plan->peers.size : 1};
+    ccoll_prefetch_turn(&block, &chunking, 0, 0);
+    ccoll_prefetch((const char *)ccoll_dense_rounds(&block) + team.rank % plan->dense_packets);
+    ccoll_prefetch(
+        (const char *)&plan->scopes[CCOLL_NODE].peer_slots[team.rank % plan->peers.size]);
+    ccomm_status_t status = ccoll_begin_call(&block, generation);
     if (status != CCOMM_OK)
         return status;
-    return ccoll_leave(&lane, ccoll_run_cells(&lane, &cut, is_zero_copy));
+    return ccoll_end_call(&block, ccoll_run_dense(&block, &chunking, is_zero_copy));
 }
 
 #endif

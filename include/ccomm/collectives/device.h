@@ -13,51 +13,52 @@
 #include <ccomm/collectives/two_phase.h>
 #include <ccomm/collectives/zero_copy.h>
 
-CCOMM_INLINE ccomm_status_t ccoll_run_rounds(ccoll_lane_t *lane)
+CCOMM_INLINE ccomm_status_t ccoll_run_in_slots(ccoll_block_t *block)
 {
-    const ccomm_plan_t *plan = lane->plan;
+    const ccomm_plan_t *plan = block->plan;
     if (plan->algorithm == CCOMM_ALGORITHM_HIERARCHICAL)
-        return ccoll_hierarchical(lane);
+        return ccoll_hierarchical(block);
     if (plan->collective == CCOMM_ALL_TO_ALL_V)
-        return ccoll_all_to_all_v(lane);
+        return ccoll_all_to_all_v(block);
 
     bool in_two_phases = plan->algorithm == CCOMM_ALGORITHM_TWO_PHASE;
-    char *const *targets = 0;
+    char *const *outputs = 0;
     if (plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY) {
-        ccomm_status_t status = ccoll_find_targets(lane, &targets);
+        ccomm_status_t status = ccoll_find_outputs(block, &outputs);
         if (status != CCOMM_OK)
             return status;
         in_two_phases = plan->receive_pitch == 0;
-        if (targets && !in_two_phases)
-            return ccoll_deliver_parts(lane, targets);
+        if (outputs && !in_two_phases)
+            return ccoll_copy_to_outputs(block, outputs);
     }
-    return in_two_phases ? ccoll_two_phase(lane, targets) : ccoll_direct(lane);
+    return in_two_phases ? ccoll_two_phase(block, outputs) : ccoll_direct(block);
 }
 
 /*
  * Every algorithm but the packets, which the library keeps in lean kernels of their own. The rounds
  * read `copy`, which is the plan or a nearer copy of it that the members have just written.
  */
-CCOMM_INLINE ccomm_status_t ccoll_perform_in_rounds(ccomm_team_t team, const ccomm_plan_t *plan,
-                                                    const ccomm_plan_t *copy, uint32_t block,
-                                                    uint64_t ticket)
+CCOMM_INLINE ccomm_status_t ccoll_perform_in_slots(ccomm_team_t team, const ccomm_plan_t *plan,
+                                                   const ccomm_plan_t *copy, uint32_t block_index,
+                                                   uint64_t generation)
 {
-    ccoll_lane_t lane = {ccomm_team_slice(team, 0, 1), plan, block, 0, 0};
-    ccomm_status_t status = ccoll_enter(&lane, ticket);
+    ccoll_block_t block = {ccomm_team_slice(team, 0, 1), plan, block_index, 0, 0};
+    ccomm_status_t status = ccoll_begin_call(&block, generation);
     if (status != CCOMM_OK)
         return status;
-    lane.plan = copy;
-    status = ccoll_run_rounds(&lane);
+    block.plan = copy;
+    status = ccoll_run_in_slots(&block);
     if (status == CCOMM_OK)
-        status = ccoll_flush(lane);
+        status = ccoll_flush(block);
     /* The last, since a CPU rank runs its lanes in turn, and none starts after a failure. */
-    if (status == CCOMM_OK && plan->collective == CCOMM_ALL_TO_ALL_V && block == plan->blocks - 1)
-        status = ccoll_report_counts(&lane);
-    return ccoll_leave(&lane, status);
+    if (status == CCOMM_OK && plan->collective == CCOMM_ALL_TO_ALL_V &&
+        block_index == plan->blocks - 1)
+        status = ccoll_report_counts(&block);
+    return ccoll_end_call(&block, status);
 }
 
 CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t *plan,
-                                          uint32_t block, uint64_t ticket)
+                                          uint32_t block, uint64_t generation)
 {
     ccomm_status_t status = plan->packet_hops == 1 && ccoll_is_short_call(plan, team.size)
                                 ? ccoll_try_short_call(team, plan, block, 1)
@@ -65,11 +66,11 @@ CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t 
     if (status != CCOMM_PENDING)
         return status;
     if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
-        return ccoll_perform_in_packets(team, plan, block, ticket);
-    if (plan->cell_chunk_bytes != 0)
-        return ccoll_perform_in_cells(team, plan, block, ticket,
-                                      plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY);
-    return ccoll_perform_in_rounds(team, plan, plan, block, ticket);
+        return ccoll_perform_in_packets(team, plan, block, generation);
+    if (plan->dense_chunk_bytes != 0)
+        return ccoll_perform_in_dense_packets(team, plan, block, generation,
+                                              plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY);
+    return ccoll_perform_in_slots(team, plan, plan, block, generation);
 }
 
 /**
@@ -78,7 +79,7 @@ CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t 
  */
 CCOMM_INLINE ccomm_range_t ccomm_plan_range(const ccomm_plan_t *plan, uint32_t block)
 {
-    return ccoll_clip(block * plan->lane_bytes, plan->lane_bytes, plan->bytes);
+    return ccoll_clip(block * plan->block_bytes, plan->block_bytes, plan->bytes);
 }
 
 /**
@@ -97,7 +98,7 @@ CCOMM_INLINE ccomm_status_t ccomm_coll_perform(ccomm_team_t team, const ccomm_pl
         plan->peers.plan_version != CCOLL_PLAN_VERSION)
         return ccomm_refuse_plan(ccomm_peer_channel(plan->peers, 0, 0), CCOLL_PLAN_VERSION);
     ccomm_team_sync(team);
-    ccomm_status_t status = ccoll_perform(team, plan, block, CCOLL_TICKET_OF_PLAN);
+    ccomm_status_t status = ccoll_perform(team, plan, block, CCOLL_GENERATION_OF_PLAN);
     ccomm_team_sync(team);
     return status;
 }

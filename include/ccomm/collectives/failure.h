@@ -19,11 +19,11 @@
  * The library does not see the launch of a plan or a graph, so these two stand for a ticket in the
  * table. After each sight of an error, the host renews that once no earlier replay is still queued.
  */
-#define CCOLL_TICKET_OF_PLAN (~(uint64_t)2)
-#define CCOLL_TICKET_OF_GRAPH (~(uint64_t)1)
+#define CCOLL_GENERATION_OF_PLAN (~(uint64_t)2)
+#define CCOLL_GENERATION_OF_GRAPH (~(uint64_t)1)
 
 /* For work that is behind nothing, as a CPU rank's own call is, or that moves no data. */
-#define CCOLL_TICKET_UNQUEUED (~(uint64_t)0)
+#define CCOLL_GENERATION_UNQUEUED (~(uint64_t)0)
 
 /* No wait ever uses the last channel to a rank, so no failure has poisoned it. */
 CCOMM_INLINE ccomm_channel_t ccoll_control_channel(const ccomm_plan_t *plan, uint32_t rank)
@@ -32,22 +32,23 @@ CCOMM_INLINE ccomm_channel_t ccoll_control_channel(const ccomm_plan_t *plan, uin
 }
 
 /* If a port fails to carry it, the rank is lost, which the waits for that rank find out. */
-CCOLL_OUTLINE void ccoll_put_control(const ccomm_plan_t *plan, uint32_t rank, uint32_t channel,
+CCOLL_OUTLINE void ccoll_put_mailbox(const ccomm_plan_t *plan, uint32_t rank, uint32_t channel,
                                      uint32_t word, uint64_t value)
 {
     ccomm_put_mailbox(ccomm_peer_channel(plan->peers, rank, channel), word, value);
 }
 
 /* Sets one of a peer's control words, after all that this rank's earlier calls sent to it. */
-CCOMM_INLINE void ccoll_tell(const ccomm_plan_t *plan, uint32_t rank, uint32_t word, uint64_t value)
+CCOMM_INLINE void ccoll_write_control(const ccomm_plan_t *plan, uint32_t rank, uint32_t word,
+                                      uint64_t value)
 {
     if (rank != plan->peers.rank)
-        ccoll_put_control(plan, rank, plan->peers.channels - 1, word, value);
+        ccoll_put_mailbox(plan, rank, plan->peers.channels - 1, word, value);
 }
 
-CCOMM_INLINE uint64_t ccoll_told(const ccomm_plan_t *plan, uint32_t rank, uint32_t word)
+CCOMM_INLINE uint64_t ccoll_read_control(const ccomm_plan_t *plan, uint32_t rank, uint32_t word)
 {
-    return ccoll_load_acquire(plan->controls[rank].in +
+    return ccoll_load_acquire(plan->mailboxes[rank].in +
                               ((plan->peers.channels - 1) * CCOMM_MAILBOX_PITCH + word));
 }
 
@@ -60,9 +61,9 @@ CCOMM_INLINE ccomm_status_t ccoll_own_failure(const ccomm_plan_t *plan)
  * Ends this rank's stalled waits, in every block. A wait that fails does only this, since a deep
  * call would take registers from the loops around it. ccoll_release() does the rest.
  */
-CCOMM_INLINE ccomm_status_t ccoll_halt(const ccomm_plan_t *plan, ccomm_status_t status)
+CCOMM_INLINE ccomm_status_t ccoll_stop_waits(const ccomm_plan_t *plan, ccomm_status_t status)
 {
-    ccoll_replace(plan->states + CCOLL_STATE_FAILURE, 0, status);
+    ccoll_compare_and_swap(plan->states + CCOLL_STATE_FAILURE, 0, status);
     return status;
 }
 
@@ -70,42 +71,44 @@ CCOMM_INLINE ccomm_status_t ccoll_halt(const ccomm_plan_t *plan, ccomm_status_t 
 CCOLL_OUTLINE ccomm_status_t ccoll_fail_object(const ccomm_plan_t *plan, ccomm_status_t status,
                                                uint32_t flags)
 {
-    ccoll_halt(plan, status);
-    if (!ccoll_replace(plan->states + CCOLL_STATE_ANNOUNCED, 0, 1))
+    ccoll_stop_waits(plan, status);
+    if (!ccoll_compare_and_swap(plan->states + CCOLL_STATE_ANNOUNCED, 0, 1))
         return status;
-    ccoll_store_release(plan->outcomes + plan->outcome * CCOLL_OUTCOME_WORDS, status | flags);
-    ccoll_add(plan->failure_count, 1);
+    ccoll_store_release(plan->failure_table + plan->failure_index * CCOLL_FAILURE_ENTRY_WORDS,
+                        status | flags);
+    ccoll_fetch_add(plan->failure_count, 1);
     CCOLL_NO_UNROLL
     for (uint32_t rank = 0; rank < plan->peers.size; rank++)
-        ccoll_tell(plan, rank, CCOLL_CONTROL_FAILURE, status);
+        ccoll_write_control(plan, rank, CCOLL_CONTROL_FAILURE, status);
     return status;
 }
 
 /* The failure on another object that a launch with this ticket was queued behind, or CCOMM_OK. */
-CCOMM_INLINE ccomm_status_t ccoll_failure_ahead(const ccomm_plan_t *plan, uint64_t ticket)
+CCOMM_INLINE ccomm_status_t ccoll_failure_ahead(const ccomm_plan_t *plan, uint64_t generation)
 {
-    if (ticket == CCOLL_TICKET_OF_PLAN || ticket == CCOLL_TICKET_OF_GRAPH)
-        ticket = ccoll_load_acquire(plan->outcomes + plan->outcome * CCOLL_OUTCOME_WORDS +
-                                    CCOLL_OUTCOME_REPLAY_TICKET);
-    uint64_t used = ccomm_load_words(plan->outcomes).second;
+    if (generation == CCOLL_GENERATION_OF_PLAN || generation == CCOLL_GENERATION_OF_GRAPH)
+        generation = ccoll_load_acquire(plan->failure_table +
+                                        plan->failure_index * CCOLL_FAILURE_ENTRY_WORDS +
+                                        CCOLL_FAILURE_REPLAY_GENERATION);
+    uint64_t used = ccomm_load_words(plan->failure_table).second;
     CCOLL_NO_UNROLL
     for (uint64_t i = 1; i < used; i++) {
-        ccomm_words_t outcome = ccomm_load_words(plan->outcomes + i * CCOLL_OUTCOME_WORDS);
-        bool is_cause = outcome.first != CCOMM_OK && outcome.first < CCOLL_OUTCOME_IS_CONSEQUENCE;
-        if (is_cause && (outcome.second == 0 || ticket < outcome.second))
-            return (ccomm_status_t)outcome.first;
+        ccomm_words_t entry = ccomm_load_words(plan->failure_table + i * CCOLL_FAILURE_ENTRY_WORDS);
+        bool is_cause = entry.first != CCOMM_OK && entry.first < CCOLL_FAILURE_IS_CONSEQUENCE;
+        if (is_cause && (entry.second == 0 || generation < entry.second))
+            return (ccomm_status_t)entry.first;
     }
     return CCOMM_OK;
 }
 
 /* Decides on a claim that found something unusual. `before` is what the state's first word held. */
 CCOLL_OUTLINE ccomm_status_t ccoll_examine_claim(const ccomm_plan_t *plan, uint64_t *state,
-                                                 uint64_t before, uint64_t ticket)
+                                                 uint64_t before, uint64_t generation)
 {
     /* The object was destroyed, and only the context's words can still be trusted. */
     if (before >> 32 != plan->serial) {
-        if (ticket == CCOLL_TICKET_OF_GRAPH)
-            ccoll_store_release(plan->outcomes, 1);
+        if (generation == CCOLL_GENERATION_OF_GRAPH)
+            ccoll_store_release(plan->failure_table, 1);
         return CCOMM_ERR_INVALID;
     }
     ccomm_channel_t own = ccomm_peer_channel(plan->peers, plan->peers.rank, 0);
@@ -114,13 +117,13 @@ CCOLL_OUTLINE ccomm_status_t ccoll_examine_claim(const ccomm_plan_t *plan, uint6
 
     uint64_t failures = ccoll_load_acquire(plan->failure_count);
     ccomm_status_t status = ccoll_own_failure(plan);
-    if (status == CCOMM_OK && ticket != CCOLL_TICKET_UNQUEUED) {
-        status = ccoll_failure_ahead(plan, ticket);
+    if (status == CCOMM_OK && generation != CCOLL_GENERATION_UNQUEUED) {
+        status = ccoll_failure_ahead(plan, generation);
         if (status == CCOMM_OK)
             ccoll_store_relaxed(state + CCOLL_STATE_FAILURES, failures);
         else
             ccoll_fail_object(plan, ccomm_refuse_after_failure(own, status),
-                              CCOLL_OUTCOME_IS_CONSEQUENCE);
+                              CCOLL_FAILURE_IS_CONSEQUENCE);
     }
     if (status != CCOMM_OK)
         ccoll_store_relaxed(state, before);
@@ -139,7 +142,7 @@ CCOMM_INLINE bool ccoll_try_claim(ccomm_team_t team, const ccomm_plan_t *plan, u
     uint64_t harmless = 0;
     *before = (uint64_t)plan->serial << 32;
     if (team.rank == 0) {
-        *before = ccoll_set_bits(state, CCOLL_BUSY);
+        *before = ccoll_fetch_or(state, CCOLL_BUSY);
         failures = ccomm_load_words(plan->failure_count).first;
         harmless = ccomm_load_words(state + CCOLL_STATE_FAILURES).first;
     }
@@ -150,12 +153,12 @@ CCOMM_INLINE bool ccoll_try_claim(ccomm_team_t team, const ccomm_plan_t *plan, u
 
 /* The same, with the whole team's verdict on whether the work may start. */
 CCOMM_INLINE ccomm_status_t ccoll_claim(ccomm_team_t team, const ccomm_plan_t *plan,
-                                        uint64_t *state, uint64_t ticket, ccomm_words_t *words)
+                                        uint64_t *state, uint64_t generation, ccomm_words_t *words)
 {
     uint64_t before;
     bool is_usual = ccoll_try_claim(team, plan, state, &before, words);
-    return ccomm_team_agree(team,
-                            is_usual ? CCOMM_OK : ccoll_examine_claim(plan, state, before, ticket));
+    return ccomm_team_agree(team, is_usual ? CCOMM_OK
+                                           : ccoll_examine_claim(plan, state, before, generation));
 }
 
 /* Ends the work that ccoll_claim() let start, and leaves `flags` and the count of `calls`. */

@@ -118,59 +118,60 @@ CCOMM_INLINE uint64_t ccoll_narrow(ccomm_type_t type, ccoll_wide_t wide)
     return word;
 }
 
-/* Whether `next` replaces `held` in a minimum or a maximum. */
-#define CCOLL_BEATS(op, next, held) ((op) == CCOMM_OP_MIN ? (next) < (held) : (next) > (held))
+/* Whether `next` replaces `result` in a minimum or a maximum. */
+#define CCOLL_REPLACES(op, next, result) \
+    ((op) == CCOMM_OP_MIN ? (next) < (result) : (next) > (result))
 
-CCOMM_INLINE uint64_t ccoll_fold_long(ccomm_type_t type, ccomm_op_t op, uint64_t held,
-                                      uint64_t next)
+CCOMM_INLINE uint64_t ccoll_apply_op_64(ccomm_type_t type, ccomm_op_t op, uint64_t result,
+                                        uint64_t next)
 {
     if (type == CCOMM_FLOAT64) {
-        double left = ccoll_double(held);
+        double left = ccoll_double(result);
         double right = ccoll_double(next);
         bool is_nan = next << 1 > (uint64_t)0x7ff << 53;
         if (ccoll_adds(op) || op == CCOMM_OP_PRODUCT)
             return ccoll_double_bits(op == CCOMM_OP_PRODUCT ? left * right : left + right);
-        return is_nan || CCOLL_BEATS(op, right, left) ? next : held;
+        return is_nan || CCOLL_REPLACES(op, right, left) ? next : result;
     }
     uint64_t sign = (uint64_t)ccoll_is_signed(type) << 63;
     if (ccoll_adds(op) || op == CCOMM_OP_PRODUCT)
-        return op == CCOMM_OP_PRODUCT ? held * next : held + next;
-    return CCOLL_BEATS(op, next ^ sign, held ^ sign) ? next : held;
+        return op == CCOMM_OP_PRODUCT ? result * next : result + next;
+    return CCOLL_REPLACES(op, next ^ sign, result ^ sign) ? next : result;
 }
 
-CCOMM_INLINE void ccoll_fold_floats(ccomm_op_t op, uint32_t *held, const uint32_t *next)
+CCOMM_INLINE void ccoll_apply_op_floats(ccomm_op_t op, uint32_t *result, const uint32_t *next)
 {
     if (ccoll_adds(op)) {
-        CCOLL_EACH(8) held[i] = ccoll_float_bits(ccoll_float(held[i]) + ccoll_float(next[i]));
+        CCOLL_EACH(8) result[i] = ccoll_float_bits(ccoll_float(result[i]) + ccoll_float(next[i]));
     } else if (op == CCOMM_OP_PRODUCT) {
-        CCOLL_EACH(8) held[i] = ccoll_float_bits(ccoll_float(held[i]) * ccoll_float(next[i]));
+        CCOLL_EACH(8) result[i] = ccoll_float_bits(ccoll_float(result[i]) * ccoll_float(next[i]));
     } else {
         CCOLL_EACH(8)
         {
             bool is_nan = (next[i] & CCOLL_MAGNITUDE) > CCOLL_INFINITY;
-            bool beats = CCOLL_BEATS(op, ccoll_float(next[i]), ccoll_float(held[i]));
-            held[i] = (is_nan | beats) ? next[i] : held[i];
+            bool replaces = CCOLL_REPLACES(op, ccoll_float(next[i]), ccoll_float(result[i]));
+            result[i] = (is_nan | replaces) ? next[i] : result[i];
         }
     }
 }
 
-CCOMM_INLINE void ccoll_fold(ccomm_type_t type, ccomm_op_t op, ccoll_wide_t *held,
-                             ccoll_wide_t next)
+CCOMM_INLINE void ccoll_apply_op(ccomm_type_t type, ccomm_op_t op, ccoll_wide_t *result,
+                                 ccoll_wide_t next)
 {
     if (ccoll_type_bytes(type) == 8) {
-        ccoll_set_pair(held, 0,
-                       ccoll_fold_long(type, op, ccoll_pair(held, 0), ccoll_pair(&next, 0)));
+        ccoll_set_pair(result, 0,
+                       ccoll_apply_op_64(type, op, ccoll_pair(result, 0), ccoll_pair(&next, 0)));
     } else if (ccoll_is_float(type)) {
-        ccoll_fold_floats(op, held->at, next.at);
+        ccoll_apply_op_floats(op, result->at, next.at);
     } else if (ccoll_adds(op)) {
-        CCOLL_EACH(8) held->at[i] += next.at[i];
+        CCOLL_EACH(8) result->at[i] += next.at[i];
     } else if (op == CCOMM_OP_PRODUCT) {
-        CCOLL_EACH(8) held->at[i] *= next.at[i];
+        CCOLL_EACH(8) result->at[i] *= next.at[i];
     } else {
         /* These flips turn every order into the unsigned minimum's. */
         uint32_t flip = (uint32_t)ccoll_is_signed(type) << 31 ^ (op == CCOMM_OP_MAX ? ~0u : 0);
         CCOLL_EACH(8)
-        held->at[i] = (next.at[i] ^ flip) < (held->at[i] ^ flip) ? next.at[i] : held->at[i];
+        result->at[i] = (next.at[i] ^ flip) < (result->at[i] ^ flip) ? next.at[i] : result->at[i];
     }
 }
 
@@ -194,10 +195,10 @@ CCOMM_INLINE uint64_t ccoll_finish(ccomm_type_t type, ccoll_wide_t wide, uint32_
 {
     if (divisor != 1 && ccoll_is_float(type)) {
         /* Exact for a power of two, and otherwise off by far less than an fp32's last place. */
-        double share = 1.0 / divisor;
+        double reciprocal = 1.0 / divisor;
         if (type == CCOMM_FLOAT64)
             return ccoll_double_bits(ccoll_double(ccoll_pair(&wide, 0)) / divisor);
-        CCOLL_EACH(8) wide.at[i] = ccoll_float_bits((float)(ccoll_float(wide.at[i]) * share));
+        CCOLL_EACH(8) wide.at[i] = ccoll_float_bits((float)(ccoll_float(wide.at[i]) * reciprocal));
     }
     uint64_t word = ccoll_narrow(type, wide);
     return divisor != 1 && !ccoll_is_float(type) ? ccoll_divide_integers(type, word, divisor)
@@ -219,11 +220,11 @@ CCOMM_INLINE bool ccoll_may_overflow(ccomm_type_t type, uint32_t divisor)
 }
 
 /* A 64-bit element has its exponent in its second place. */
-CCOMM_INLINE bool ccoll_is_finite(ccomm_type_t type, const ccoll_wide_t *wide, uint32_t place)
+CCOMM_INLINE bool ccoll_is_finite(ccomm_type_t type, const ccoll_wide_t *wide, uint32_t index)
 {
     const uint32_t long_infinity = 0x7ff00000u;
     return type == CCOMM_FLOAT64 ? (wide->at[1] & long_infinity) != long_infinity
-                                 : (wide->at[place] & CCOLL_INFINITY) != CCOLL_INFINITY;
+                                 : (wide->at[index] & CCOLL_INFINITY) != CCOLL_INFINITY;
 }
 
 /* Whether the sum of a word must be formed again. */
@@ -267,11 +268,11 @@ CCOLL_OUTLINE ccoll_scaled_t ccoll_add_scaled(ccomm_type_t type, ccoll_scaled_t 
 {
     bool is_long = type == CCOMM_FLOAT64;
     uint64_t mask = ccoll_payload_mask(type);
-    double share = 1 / ccoll_mean_scale(ranks);
+    double reciprocal = 1 / ccoll_mean_scale(ranks);
     CCOLL_NO_UNROLL
     for (uint32_t i = 0; i < 4; i++) {
         uint64_t bits = is_long ? ccoll_pair(&next, 0) : next.at[i];
-        double value = (is_long ? ccoll_double(bits) : ccoll_float(next.at[i])) * share;
+        double value = (is_long ? ccoll_double(bits) : ccoll_float(next.at[i])) * reciprocal;
         uint64_t payload = bits & mask;
         if (is_partial && !ccoll_is_finite(type, &next, i) && payload != 0 && payload != mask)
             value =
@@ -282,8 +283,8 @@ CCOLL_OUTLINE ccoll_scaled_t ccoll_add_scaled(ccomm_type_t type, ccoll_scaled_t 
 }
 
 /* Gives a node's `sum` in the form that travels, with the elements that are not finite replaced. */
-CCOLL_OUTLINE ccoll_wide_t ccoll_mend_partial(ccomm_type_t type, ccoll_wide_t sum,
-                                              ccoll_scaled_t scaled)
+CCOLL_OUTLINE ccoll_wide_t ccoll_encode_partial(ccomm_type_t type, ccoll_wide_t sum,
+                                                ccoll_scaled_t scaled)
 {
     bool is_long = type == CCOMM_FLOAT64;
     uint64_t mask = ccoll_payload_mask(type);
@@ -350,7 +351,7 @@ CCOMM_INLINE uint64_t ccoll_factor(const ccomm_plan_t *plan)
 CCOLL_OUTLINE uint64_t ccoll_scale(ccomm_type_t type, uint64_t word, uint64_t factor)
 {
     ccoll_wide_t wide = ccoll_widen(type, word);
-    ccoll_fold(type, CCOMM_OP_PRODUCT, &wide, ccoll_widen(type, factor));
+    ccoll_apply_op(type, CCOMM_OP_PRODUCT, &wide, ccoll_widen(type, factor));
     return ccoll_narrow(type, wide);
 }
 

@@ -11,171 +11,185 @@
 
 #include <ccomm/collectives/exchange.h>
 
-CCOMM_INLINE ccoll_route_t ccoll_route(const ccomm_plan_t *plan, uint32_t member, uint32_t position)
+CCOMM_INLINE ccoll_assignment_t ccoll_assignment(const ccomm_plan_t *plan, uint32_t member,
+                                                 uint32_t position)
 {
-    return plan->routes[member * plan->positions + position];
+    return plan->assignments[member * plan->positions + position];
 }
 
 /* Uneven nodes leave positions vacant. Their cells still travel, because that frees the buffers. */
-CCOMM_INLINE ccomm_range_t ccoll_routed_chunk(const ccoll_cut_t *cut, uint64_t step,
-                                              ccoll_route_t route)
+CCOMM_INLINE ccomm_range_t ccoll_assigned_chunk(const ccoll_chunking_t *chunking, uint64_t step,
+                                                ccoll_assignment_t assignment)
 {
-    ccomm_range_t chunk = ccoll_chunk(cut, step, route.rank);
-    chunk.bytes = route.is_vacant ? 0 : chunk.bytes;
+    ccomm_range_t chunk = ccoll_chunk(chunking, step, assignment.rank);
+    chunk.bytes = assignment.is_empty ? 0 : chunk.bytes;
     return chunk;
 }
 
-CCOMM_INLINE ccoll_cells_t ccoll_cells_at(const ccoll_cut_t *cut, uint32_t first, uint32_t end)
+CCOMM_INLINE ccoll_dense_range_t ccoll_dense_range_at(const ccoll_chunking_t *chunking,
+                                                      uint32_t first, uint32_t end)
 {
-    uint32_t each = ccoll_cells_for(cut->chunk_bytes);
-    ccoll_cells_t cells = {first * each, end * each, 0};
-    return cells;
+    uint32_t each = ccoll_dense_packets_for(chunking->chunk_bytes);
+    ccoll_dense_range_t packets = {first * each, end * each, 0};
+    return packets;
 }
 
-CCOMM_INLINE void ccoll_push_to_delegates(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
-                                          uint64_t step, uint32_t position)
+CCOMM_INLINE void ccoll_scatter_in_node(const ccoll_block_t *block,
+                                        const ccoll_chunking_t *chunking, uint64_t step,
+                                        uint32_t position)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    const ccoll_group_t *node = &plan->groups[CCOLL_NODE];
+    const ccomm_plan_t *plan = block->plan;
+    const ccoll_scope_t *node = &plan->scopes[CCOLL_NODE];
     CCOLL_NO_UNROLL
     for (uint32_t turn = 0; turn < node->size - 1; turn++) {
         uint32_t member = ccoll_member_at(node, turn);
-        ccoll_route_t route = ccoll_route(plan, member, position);
-        ccoll_send_cells(lane, ccoll_cells_at(cut, position, position + 1), member,
-                         ccoll_input_piece(plan, ccoll_routed_chunk(cut, step, route), route.rank),
-                         ccoll_scales(plan));
+        ccoll_assignment_t assignment = ccoll_assignment(plan, member, position);
+        ccoll_send_dense_range(
+            block, ccoll_dense_range_at(chunking, position, position + 1), member,
+            ccoll_input_span(plan, ccoll_assigned_chunk(chunking, step, assignment),
+                             assignment.rank),
+            ccoll_scales(plan));
     }
 }
 
 /* The node's results travel unrounded, so that narrow floats are still rounded only once. */
-CCOMM_INLINE ccomm_status_t ccoll_send_partial(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
-                                               uint64_t step, uint32_t position)
+CCOMM_INLINE ccomm_status_t ccoll_send_partial(const ccoll_block_t *block,
+                                               const ccoll_chunking_t *chunking, uint64_t step,
+                                               uint32_t position)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    ccoll_route_t route = ccoll_route(plan, plan->groups[CCOLL_NODE].self, position);
+    const ccomm_plan_t *plan = block->plan;
+    ccoll_assignment_t assignment = ccoll_assignment(plan, plan->scopes[CCOLL_NODE].self, position);
     ccoll_reduction_t work = {
-        ccoll_input_piece(plan, ccoll_routed_chunk(cut, step, route), route.rank),
-        ccoll_outbox(lane, CCOLL_RAIL, route.link), CCOLL_PARTIAL};
+        ccoll_input_span(plan, ccoll_assigned_chunk(chunking, step, assignment), assignment.rank),
+        ccoll_send_slot(block, CCOLL_RAIL, assignment.rail_member), CCOLL_RESULT_PARTIAL};
     uint32_t words = (work.own.bytes + CCOLL_WORD_BYTES - 1) / CCOLL_WORD_BYTES;
-    if (!route.is_vacant)
-        ccoll_fill(lane, CCOLL_RAIL, route.link,
-                   words * CCOLL_WORD_BYTES * ccoll_widening(plan->type));
-    return ccoll_reduce_cells(lane, ccoll_cells_at(cut, position, position + 1), work);
+    if (!assignment.is_empty)
+        ccoll_set_put_bytes(block, CCOLL_RAIL, assignment.rail_member,
+                            words * CCOLL_WORD_BYTES * ccoll_widening(plan->type));
+    return ccoll_reduce_dense_range(block, ccoll_dense_range_at(chunking, position, position + 1),
+                                    work);
 }
 
 /* This rank's delegates: their inboxes or their outboxes, as `offset` says. */
-CCOMM_INLINE ccoll_side_t ccoll_delegates(const ccomm_plan_t *plan, uint64_t offset)
+CCOMM_INLINE ccoll_buffers_t ccoll_rail_peers(const ccomm_plan_t *plan, uint64_t offset)
 {
-    ccoll_side_t side = ccoll_side(&plan->groups[CCOLL_RAIL], offset, 0);
-    side.end = plan->peers.node_count;
-    return side;
+    ccoll_buffers_t buffers = ccoll_buffers(&plan->scopes[CCOLL_RAIL], offset, 0);
+    buffers.end = plan->peers.node_count;
+    return buffers;
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_end_node_round(ccoll_lane_t *lane, const ccoll_cut_t *cut,
+CCOMM_INLINE ccomm_status_t ccoll_end_node_round(ccoll_block_t *block,
+                                                 const ccoll_chunking_t *chunking,
                                                  ccomm_status_t status)
 {
-    ccoll_count_cells(lane, ccoll_cells_at(cut, 0, lane->plan->positions));
-    return ccomm_team_agree(lane->team,
-                            status == CCOMM_OK ? ccoll_verify(lane, CCOLL_NODE) : status);
+    ccoll_end_dense_round(block, ccoll_dense_range_at(chunking, 0, block->plan->positions));
+    return ccomm_team_agree(
+        block->team, status == CCOMM_OK ? ccoll_verify_signatures(block, CCOLL_NODE) : status);
 }
 
 /* Leaves this rank's chunk in its output, or for an all-reduce in its delegates' outboxes. */
-CCOMM_INLINE ccomm_status_t ccoll_reduce_by_nodes(ccoll_lane_t *lane, const ccoll_cut_t *cut,
-                                                  uint64_t step)
+CCOMM_INLINE ccomm_status_t ccoll_reduce_by_nodes(ccoll_block_t *block,
+                                                  const ccoll_chunking_t *chunking, uint64_t step)
 {
-    const ccomm_plan_t *plan = lane->plan;
+    const ccomm_plan_t *plan = block->plan;
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
     for (uint32_t position = 0; position < plan->positions; position++)
-        ccoll_push_to_delegates(lane, cut, step, position);
+        ccoll_scatter_in_node(block, chunking, step, position);
     CCOLL_NO_UNROLL
     for (uint32_t position = 0; position < plan->positions && status == CCOMM_OK; position++)
-        status = ccoll_send_partial(lane, cut, step, position);
-    status = ccoll_end_node_round(lane, cut, status);
+        status = ccoll_send_partial(block, chunking, step, position);
+    status = ccoll_end_node_round(block, chunking, status);
     if (status == CCOMM_OK)
-        status = ccoll_meet(lane, CCOLL_RAIL);
+        status = ccoll_barrier(block, CCOLL_RAIL);
     if (status != CCOMM_OK)
         return status;
 
-    ccomm_range_t chunk = ccoll_chunk(cut, step, plan->peers.rank);
-    ccoll_side_t from = ccoll_delegates(plan, ccoll_last_slot(lane, CCOLL_RAIL));
+    ccomm_range_t chunk = ccoll_chunk(chunking, step, plan->peers.rank);
+    ccoll_buffers_t from = ccoll_rail_peers(plan, ccoll_receive_offset(block, CCOLL_RAIL));
     from.is_partial = true;
-    ccoll_combine(ccoll_crew(lane->team, 1), plan, from,
-                  plan->collective == CCOMM_ALL_REDUCE
-                      ? ccoll_delegates(plan, ccoll_next_slot(lane, CCOLL_RAIL))
-                      : ccoll_own_output(plan, chunk),
-                  (uint32_t)chunk.bytes);
+    ccoll_reduce_chunk(ccoll_subteam(block->team, 1), plan, from,
+                       plan->collective == CCOMM_ALL_REDUCE
+                           ? ccoll_rail_peers(plan, ccoll_send_offset(block, CCOLL_RAIL))
+                           : ccoll_own_output(plan, chunk),
+                       (uint32_t)chunk.bytes);
     return CCOMM_OK;
 }
 
-CCOMM_INLINE void ccoll_share_in_node(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
-                                      uint64_t step, uint32_t position)
+CCOMM_INLINE void ccoll_broadcast_in_node(const ccoll_block_t *block,
+                                          const ccoll_chunking_t *chunking, uint64_t step,
+                                          uint32_t position)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    const ccoll_group_t *node = &plan->groups[CCOLL_NODE];
-    ccoll_cells_t cells = ccoll_cells_at(cut, position, position + 1);
-    ccoll_route_t route = ccoll_route(plan, node->self, position);
-    ccomm_range_t chunk = ccoll_routed_chunk(cut, step, route);
-    ccoll_piece_t from = ccoll_piece(ccoll_inbox(lane, CCOLL_RAIL, route.link), chunk.bytes);
+    const ccomm_plan_t *plan = block->plan;
+    const ccoll_scope_t *node = &plan->scopes[CCOLL_NODE];
+    ccoll_dense_range_t packets = ccoll_dense_range_at(chunking, position, position + 1);
+    ccoll_assignment_t assignment = ccoll_assignment(plan, node->self, position);
+    ccomm_range_t chunk = ccoll_assigned_chunk(chunking, step, assignment);
+    ccoll_span_t from =
+        ccoll_span(ccoll_receive_slot(block, CCOLL_RAIL, assignment.rail_member), chunk.bytes);
     CCOLL_NO_UNROLL
     for (uint32_t turn = 0; turn < node->size - 1; turn++)
-        ccoll_send_cells(lane, cells, ccoll_member_at(node, turn), from, false);
-    ccoll_keep_cells(lane, cells, from, ccoll_output_piece(plan, chunk, route.rank));
+        ccoll_send_dense_range(block, packets, ccoll_member_at(node, turn), from, false);
+    ccoll_copy_dense_range(block, packets, from, ccoll_output_span(plan, chunk, assignment.rank));
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_collect_in_node(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
-                                                  uint64_t step, uint32_t position)
+CCOMM_INLINE ccomm_status_t ccoll_unpack_in_node(const ccoll_block_t *block,
+                                                 const ccoll_chunking_t *chunking, uint64_t step,
+                                                 uint32_t position)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    const ccoll_group_t *node = &plan->groups[CCOLL_NODE];
+    const ccomm_plan_t *plan = block->plan;
+    const ccoll_scope_t *node = &plan->scopes[CCOLL_NODE];
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
     for (uint32_t turn = 0; turn < node->size - 1 && status == CCOMM_OK; turn++) {
         uint32_t member = ccoll_member_at(node, turn);
-        ccoll_route_t route = ccoll_route(plan, member, position);
-        status = ccoll_unpack_cells(
-            lane, ccoll_cells_at(cut, position, position + 1), member,
-            ccoll_output_piece(plan, ccoll_routed_chunk(cut, step, route), route.rank));
+        ccoll_assignment_t assignment = ccoll_assignment(plan, member, position);
+        status = ccoll_unpack_dense_range(
+            block, ccoll_dense_range_at(chunking, position, position + 1), member,
+            ccoll_output_span(plan, ccoll_assigned_chunk(chunking, step, assignment),
+                              assignment.rank));
     }
     return status;
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_gather_by_nodes(ccoll_lane_t *lane, const ccoll_cut_t *cut,
-                                                  uint64_t step)
+CCOMM_INLINE ccomm_status_t ccoll_gather_by_nodes(ccoll_block_t *block,
+                                                  const ccoll_chunking_t *chunking, uint64_t step)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    ccomm_range_t own = ccoll_chunk(cut, step, plan->peers.rank);
+    const ccomm_plan_t *plan = block->plan;
+    ccomm_range_t own = ccoll_chunk(chunking, step, plan->peers.rank);
     CCOLL_NO_UNROLL
     for (uint32_t node = 0; node < plan->peers.node_count; node++) {
         if (plan->collective == CCOMM_ALL_GATHER)
-            ccoll_stage(ccoll_crew(lane->team, 1), plan, ccoll_outbox(lane, CCOLL_RAIL, node), own);
-        ccoll_fill(lane, CCOLL_RAIL, node, own.bytes);
+            ccoll_stage(ccoll_subteam(block->team, 1), plan,
+                        ccoll_send_slot(block, CCOLL_RAIL, node), own);
+        ccoll_set_put_bytes(block, CCOLL_RAIL, node, own.bytes);
     }
-    ccomm_status_t status = ccoll_meet(lane, CCOLL_RAIL);
+    ccomm_status_t status = ccoll_barrier(block, CCOLL_RAIL);
     if (status != CCOMM_OK)
         return status;
     CCOLL_NO_UNROLL
     for (uint32_t position = 0; position < plan->positions; position++)
-        ccoll_share_in_node(lane, cut, step, position);
+        ccoll_broadcast_in_node(block, chunking, step, position);
     CCOLL_NO_UNROLL
     for (uint32_t position = 0; position < plan->positions && status == CCOMM_OK; position++)
-        status = ccoll_collect_in_node(lane, cut, step, position);
-    return ccoll_end_node_round(lane, cut, status);
+        status = ccoll_unpack_in_node(block, chunking, step, position);
+    return ccoll_end_node_round(block, chunking, status);
 }
 
-CCOMM_INLINE ccomm_status_t ccoll_hierarchical(ccoll_lane_t *lane)
+CCOMM_INLINE ccomm_status_t ccoll_hierarchical(ccoll_block_t *block)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    uint32_t room = plan->groups[CCOLL_RAIL].slot_bytes / ccoll_widening(plan->type);
-    ccoll_cut_t cut = ccoll_cut(lane, plan->collective == CCOMM_ALL_REDUCE ? plan->peers.size : 1,
-                                room & ~(CCOLL_ALIGNMENT - 1));
+    const ccomm_plan_t *plan = block->plan;
+    uint32_t room = plan->scopes[CCOLL_RAIL].slot_bytes / ccoll_widening(plan->type);
+    ccoll_chunking_t chunking =
+        ccoll_chunking(block, plan->collective == CCOMM_ALL_REDUCE ? plan->peers.size : 1,
+                       room & ~(CCOLL_ALIGNMENT - 1));
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
-    for (uint64_t step = 0; step < cut.steps && status == CCOMM_OK; step++) {
+    for (uint64_t step = 0; step < chunking.steps && status == CCOMM_OK; step++) {
         if (plan->collective != CCOMM_ALL_GATHER)
-            status = ccoll_reduce_by_nodes(lane, &cut, step);
+            status = ccoll_reduce_by_nodes(block, &chunking, step);
         if (plan->collective != CCOMM_REDUCE_SCATTER && status == CCOMM_OK)
-            status = ccoll_gather_by_nodes(lane, &cut, step);
+            status = ccoll_gather_by_nodes(block, &chunking, step);
     }
     return status;
 }

@@ -8,49 +8,50 @@
  * Some warps of a team, which take every `stride`-th of several copies from `first` on. Short
  * copies then wait for memory together, and long ones load every peer's path at once.
  */
-typedef struct ccoll_crew_s {
+typedef struct ccoll_subteam_s {
     uint32_t rank;
     uint32_t size;
     uint32_t first;
     uint32_t stride;
-} ccoll_crew_t;
+} ccoll_subteam_t;
 
-CCOMM_INLINE ccoll_crew_t ccoll_crew(ccomm_team_t team, uint32_t copies)
+CCOMM_INLINE ccoll_subteam_t ccoll_subteam(ccomm_team_t team, uint32_t copies)
 {
     const uint32_t warp = 32;
-    ccoll_crew_t crew = {team.rank, team.size, 0, 1};
+    ccoll_subteam_t subteam = {team.rank, team.size, 0, 1};
     if (copies < 2 || team.size < 2 * warp)
-        return crew;
+        return subteam;
     uint32_t warps = team.size / warp;
-    crew.stride = copies < warps ? copies : warps;
-    crew.size = warps / crew.stride * warp;
-    crew.rank = team.rank % crew.size;
-    crew.first = team.rank / crew.size < crew.stride ? team.rank / crew.size : copies;
-    return crew;
+    subteam.stride = copies < warps ? copies : warps;
+    subteam.size = warps / subteam.stride * warp;
+    subteam.rank = team.rank % subteam.size;
+    subteam.first = team.rank / subteam.size < subteam.stride ? team.rank / subteam.size : copies;
+    return subteam;
 }
 
 /* Each rank starts with the next, so that not all turn to rank 0 first. Its own turn is last. */
-CCOMM_INLINE uint32_t ccoll_member_at(const ccoll_group_t *group, uint32_t turn)
+CCOMM_INLINE uint32_t ccoll_member_at(const ccoll_scope_t *scope, uint32_t turn)
 {
-    uint32_t member = group->self + 1 + turn;
-    return member < group->size ? member : member - group->size;
+    uint32_t member = scope->self + 1 + turn;
+    return member < scope->size ? member : member - scope->size;
 }
 
-CCOLL_OUTLINE void ccoll_copy(ccoll_crew_t crew, char *to, const char *from, uint64_t bytes)
+CCOLL_OUTLINE void ccoll_copy(ccoll_subteam_t subteam, char *to, const char *from, uint64_t bytes)
 {
     ccomm_team_t team = ccomm_team_thread();
-    team.rank = crew.rank;
-    team.size = crew.size;
+    team.rank = subteam.rank;
+    team.size = subteam.size;
     if (to != from)
         ccomm_copy(team, to, from, bytes);
 }
 
-CCOLL_OUTLINE void ccoll_copy_scaled(ccoll_crew_t crew, const ccomm_plan_t *plan, char *to,
+CCOLL_OUTLINE void ccoll_copy_scaled(ccoll_subteam_t subteam, const ccomm_plan_t *plan, char *to,
                                      const char *from, uint64_t bytes)
 {
     uint64_t factor = ccoll_factor(plan);
     CCOLL_NO_UNROLL
-    for (uint64_t at = crew.rank * CCOLL_WORD_BYTES; at < bytes; at += crew.size * CCOLL_WORD_BYTES)
+    for (uint64_t at = subteam.rank * CCOLL_WORD_BYTES; at < bytes;
+         at += subteam.size * CCOLL_WORD_BYTES)
         ccoll_store(to + at, bytes - at,
                     ccoll_scale(plan->type, ccoll_load(from + at, bytes - at), factor));
 }
@@ -61,42 +62,44 @@ CCOMM_INLINE bool ccoll_scales(const ccomm_plan_t *plan)
 }
 
 /* Copies a range of the caller's input to an outbox. */
-CCOMM_INLINE void ccoll_stage(ccoll_crew_t crew, const ccomm_plan_t *plan, char *to,
+CCOMM_INLINE void ccoll_stage(ccoll_subteam_t subteam, const ccomm_plan_t *plan, char *to,
                               ccomm_range_t range)
 {
     if (ccoll_scales(plan))
-        ccoll_copy_scaled(crew, plan, to, plan->send + range.offset, range.bytes);
+        ccoll_copy_scaled(subteam, plan, to, plan->send + range.offset, range.bytes);
     else
-        ccoll_copy(crew, to, plan->send + range.offset, range.bytes);
+        ccoll_copy(subteam, to, plan->send + range.offset, range.bytes);
 }
 
-/* A lane's range as steps, in each of which every one of `shares` ranks has a chunk. */
-typedef struct ccoll_cut_s {
+/* A lane's range as steps, in each of which every one of `shards` ranks has a chunk. */
+typedef struct ccoll_chunking_s {
     ccomm_range_t range;
     uint64_t steps;
     uint32_t chunk_bytes;
-    uint32_t shares;
-} ccoll_cut_t;
+    uint32_t shards;
+} ccoll_chunking_t;
 
 /* Makes the steps about equal, with chunks of at most `room`, a multiple of CCOLL_ALIGNMENT. */
-CCOMM_INLINE ccoll_cut_t ccoll_cut(const ccoll_lane_t *lane, uint32_t shares, uint32_t room)
+CCOMM_INLINE ccoll_chunking_t ccoll_chunking(const ccoll_block_t *block, uint32_t shards,
+                                             uint32_t room)
 {
-    ccoll_cut_t cut = {ccoll_lane_range(lane), 1, 0, shares};
-    uint64_t share = (cut.range.bytes + shares - 1) / shares;
-    if (share > room) {
-        cut.steps = (share + room - 1) / room;
-        share = (share + cut.steps - 1) / cut.steps;
+    ccoll_chunking_t chunking = {ccoll_block_range(block), 1, 0, shards};
+    uint64_t shard_bytes = (chunking.range.bytes + shards - 1) / shards;
+    if (shard_bytes > room) {
+        chunking.steps = (shard_bytes + room - 1) / room;
+        shard_bytes = (shard_bytes + chunking.steps - 1) / chunking.steps;
     }
-    cut.chunk_bytes = ((uint32_t)share + CCOLL_ALIGNMENT - 1) & ~(CCOLL_ALIGNMENT - 1);
-    return cut;
+    chunking.chunk_bytes = ((uint32_t)shard_bytes + CCOLL_ALIGNMENT - 1) & ~(CCOLL_ALIGNMENT - 1);
+    return chunking;
 }
 
 /* With one share, every rank's chunk is the same range of its own part. */
-CCOMM_INLINE ccomm_range_t ccoll_chunk(const ccoll_cut_t *cut, uint64_t step, uint32_t rank)
+CCOMM_INLINE ccomm_range_t ccoll_chunk(const ccoll_chunking_t *chunking, uint64_t step,
+                                       uint32_t rank)
 {
-    uint64_t index = cut->shares == 1 ? step : step * cut->shares + rank;
-    return ccoll_clip(cut->range.offset + index * cut->chunk_bytes, cut->chunk_bytes,
-                      cut->range.offset + cut->range.bytes);
+    uint64_t index = chunking->shards == 1 ? step : step * chunking->shards + rank;
+    return ccoll_clip(chunking->range.offset + index * chunking->chunk_bytes, chunking->chunk_bytes,
+                      chunking->range.offset + chunking->range.bytes);
 }
 
 /* The range of the input that is meant for a rank. */
@@ -113,51 +116,51 @@ CCOMM_INLINE char *ccoll_output(const ccomm_plan_t *plan, ccomm_range_t chunk, u
 }
 
 /* Stages each taker's chunk. This rank's own needs that only to be scaled. */
-CCOMM_INLINE void ccoll_push_chunks(const ccoll_lane_t *lane, const ccoll_cut_t *cut, uint64_t step,
-                                    bool to_root_alone)
+CCOMM_INLINE void ccoll_push_chunks(const ccoll_block_t *block, const ccoll_chunking_t *chunking,
+                                    uint64_t step, bool to_root_alone)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    const ccoll_group_t *all = &plan->groups[CCOLL_ALL];
+    const ccomm_plan_t *plan = block->plan;
+    const ccoll_scope_t *all = &plan->scopes[CCOLL_ALL];
     uint32_t copies = all->size - !ccoll_scales(plan);
     if (to_root_alone)
         copies = plan->root != all->self || ccoll_scales(plan);
-    ccoll_crew_t crew = ccoll_crew(lane->team, copies);
+    ccoll_subteam_t subteam = ccoll_subteam(block->team, copies);
     CCOLL_NO_UNROLL
-    for (uint32_t turn = crew.first; turn < copies; turn += crew.stride) {
+    for (uint32_t turn = subteam.first; turn < copies; turn += subteam.stride) {
         uint32_t rank = to_root_alone ? plan->root : ccoll_member_at(all, turn);
-        ccoll_stage(crew, plan, ccoll_outbox(lane, CCOLL_ALL, rank),
-                    ccoll_input(plan, ccoll_chunk(cut, step, rank), rank));
+        ccoll_stage(subteam, plan, ccoll_send_slot(block, CCOLL_ALL, rank),
+                    ccoll_input(plan, ccoll_chunk(chunking, step, rank), rank));
     }
     CCOLL_NO_UNROLL
-    for (uint32_t turn = 0; all->has_far && turn < copies; turn++) {
+    for (uint32_t turn = 0; all->has_ports && turn < copies; turn++) {
         uint32_t rank = to_root_alone ? plan->root : ccoll_member_at(all, turn);
-        ccoll_fill(lane, CCOLL_ALL, rank, ccoll_chunk(cut, step, rank).bytes);
+        ccoll_set_put_bytes(block, CCOLL_ALL, rank, ccoll_chunk(chunking, step, rank).bytes);
     }
 }
 
 /* Unpacks the other ranks' chunks, or the root's alone, from `offset` in their inboxes. */
-CCOMM_INLINE void ccoll_unpack_chunks(const ccoll_lane_t *lane, const ccoll_cut_t *cut,
+CCOMM_INLINE void ccoll_unpack_chunks(const ccoll_block_t *block, const ccoll_chunking_t *chunking,
                                       uint64_t step, uint32_t offset, bool from_root_alone)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    const ccoll_group_t *all = &plan->groups[CCOLL_ALL];
+    const ccomm_plan_t *plan = block->plan;
+    const ccoll_scope_t *all = &plan->scopes[CCOLL_ALL];
     uint32_t copies = from_root_alone ? plan->root != all->self : all->size - 1;
-    ccoll_crew_t crew = ccoll_crew(lane->team, copies);
+    ccoll_subteam_t subteam = ccoll_subteam(block->team, copies);
     CCOLL_NO_UNROLL
-    for (uint32_t turn = crew.first; turn < copies; turn += crew.stride) {
+    for (uint32_t turn = subteam.first; turn < copies; turn += subteam.stride) {
         uint32_t rank = from_root_alone ? plan->root : ccoll_member_at(all, turn);
-        ccomm_range_t chunk = ccoll_chunk(cut, step, rank);
-        ccoll_copy(crew, ccoll_output(plan, chunk, rank),
-                   ccoll_inbox(lane, CCOLL_ALL, rank) + offset, chunk.bytes);
+        ccomm_range_t chunk = ccoll_chunk(chunking, step, rank);
+        ccoll_copy(subteam, ccoll_output(plan, chunk, rank),
+                   ccoll_receive_slot(block, CCOLL_ALL, rank) + offset, chunk.bytes);
     }
 }
 
 /* Copies what this rank gives to itself. */
-CCOMM_INLINE void ccoll_keep(const ccoll_lane_t *lane, ccomm_range_t range)
+CCOMM_INLINE void ccoll_copy_own(const ccoll_block_t *block, ccomm_range_t range)
 {
-    const ccomm_plan_t *plan = lane->plan;
+    const ccomm_plan_t *plan = block->plan;
     uint32_t rank = plan->peers.rank;
-    ccoll_copy(ccoll_crew(lane->team, 1), ccoll_output(plan, range, rank),
+    ccoll_copy(ccoll_subteam(block->team, 1), ccoll_output(plan, range, rank),
                plan->send + ccoll_input(plan, range, rank).offset, range.bytes);
 }
 

@@ -49,26 +49,26 @@
  * that its replays and plans have. Entry 0 has a flag for replays of destroyed objects, and the
  * number of entries that were ever used.
  */
-#define CCOLL_OUTCOME_WORDS 4u
-#define CCOLL_OUTCOME_REPLAY_TICKET 2u
-#define CCOLL_OUTCOME_IS_CONSEQUENCE 256u /* Beside a status: it came from another's failure. */
+#define CCOLL_FAILURE_ENTRY_WORDS 4u
+#define CCOLL_FAILURE_REPLAY_GENERATION 2u
+#define CCOLL_FAILURE_IS_CONSEQUENCE 256u /* Beside a status: it came from another's failure. */
 
 /* Packets' flags start again this often, which costs little and keeps that path in daily use. */
 #define CCOLL_LAST_EPOCH 4096u
 
 /* cells.h says how cells work. */
-#define CCOLL_CELL_WORDS 8u
-#define CCOLL_CELL_BYTES 64u
-#define CCOLL_CELL_FLAG ((uint64_t)1 << 63)
+#define CCOLL_DENSE_WORDS 8u
+#define CCOLL_DENSE_BYTES 64u
+#define CCOLL_DENSE_FLAG ((uint64_t)1 << 63)
 
 /* A tile interleaves eight cells by vectors, so that neighbouring threads fill whole lines. */
-#define CCOLL_TILE_CELLS 8u
+#define CCOLL_TILE_PACKETS 8u
 #define CCOLL_TILE_BYTES 512u
 #define CCOLL_TILE_ROW_BYTES 128u
 
 /* The tails lie after all the data of a slot. */
-#define CCOLL_TAIL_BYTES 2u
-#define CCOLL_TAIL_SHIFT 48
+#define CCOLL_TRAILER_BYTES 2u
+#define CCOLL_TRAILER_SHIFT 48
 
 /* It starts each round of an all-to-all-v. */
 #define CCOLL_HEADER_BYTES 128u
@@ -79,11 +79,11 @@ typedef struct CCOLL_ALIASES ccoll_header {
 } ccoll_header_t;
 
 /* The first round of a zero-copy call. */
-typedef struct CCOLL_ALIASES ccoll_notice_s {
+typedef struct CCOLL_ALIASES ccoll_output_info_s {
     uint64_t region;
     uint64_t offset;
     uint64_t usable; /* The regions in which the sender reaches every rank. */
-} ccoll_notice_t;
+} ccoll_output_info_t;
 
 /*
  * The table of regions is words: a mask of the usable ones, the serial number of each, and then

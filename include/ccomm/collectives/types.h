@@ -67,7 +67,7 @@ typedef enum ccomm_algorithm {
  * Who takes part in a round: all ranks, a node's, or a rank and its counterparts on the other
  * nodes. A node's slots hold cells, and the others hold plain data.
  */
-enum ccoll_scope {
+enum ccoll_scope_id {
     CCOLL_ALL,
     CCOLL_NODE,
     CCOLL_RAIL,
@@ -75,34 +75,34 @@ enum ccoll_scope {
 };
 
 /* The slots between this rank and one member of a scope: two for each lane, in each direction. */
-typedef struct ccoll_link {
+typedef struct ccoll_peer_slots {
     char *in;
-    char *out;          /* The member's own `in`, or if it is far, where a put starts from. */
-    uint64_t far_inbox; /* Where that put goes, in the member's region of the mesh. */
+    char *out;           /* The member's own `in`, or if it is far, where a put starts from. */
+    uint64_t put_offset; /* Where that put goes, in the member's region of the mesh. */
     uint32_t rank;
-    uint32_t is_far;
-} ccoll_link_t;
+    uint32_t uses_port;
+} ccoll_peer_slots_t;
 
-typedef struct ccoll_group {
-    const ccoll_link_t *links;
+typedef struct ccoll_scope {
+    const ccoll_peer_slots_t *peer_slots;
     uint32_t size;
     uint32_t self;
     uint32_t slot_bytes;
-    uint32_t has_far;
-} ccoll_group_t;
+    uint32_t has_ports;
+} ccoll_scope_t;
 
 /* The mailboxes of the first channel to a rank. scratch_layout.h lists their control words. */
-typedef struct ccoll_control {
+typedef struct ccoll_mailboxes {
     const uint64_t *in;
     uint64_t *out; /* The rank's own `in`, or null for this rank and for a port. */
-} ccoll_control_t;
+} ccoll_mailboxes_t;
 
 /* Whose chunk a rank of this node handles, at one of its positions. */
-typedef struct ccoll_route_s {
+typedef struct ccoll_assignment_s {
     uint32_t rank;
-    uint32_t link; /* The rail's link to that rank, if this rank is the delegate. */
-    uint32_t is_vacant;
-} ccoll_route_t;
+    uint32_t rail_member; /* The rail's link to that rank, if this rank is the delegate. */
+    uint32_t is_empty;
+} ccoll_assignment_t;
 
 /** How a call runs. Read the first three fields; the rest belongs to the library. */
 typedef struct ccomm_plan {
@@ -114,18 +114,18 @@ typedef struct ccomm_plan {
     ccomm_op_t op;
     const char *send;
     char *receive;
-    uint64_t bytes;      /* Of one part. */
-    uint64_t lane_bytes; /* Each lane's share of that. */
-    uint64_t send_pitch; /* From one rank's part to the next: `bytes`, or 0 with a single part. */
+    uint64_t bytes;       /* Of one part. */
+    uint64_t block_bytes; /* Each lane's share of that. */
+    uint64_t send_pitch;  /* From one rank's part to the next: `bytes`, or 0 with a single part. */
     uint64_t receive_pitch;
     uint64_t *states; /* A cache line for each lane. */
     uint32_t packet_words;
     uint32_t root;
     uint64_t packet_hops;
-    uint8_t *cell_counts;
-    uint32_t cells;            /* Of each lane. */
-    uint32_t cell_chunk_bytes; /* What a step of dense packets sends to each rank, or 0. */
-    ccomm_peers_t peers;       /* It holds both versions, so it keeps this offset in every one. */
+    uint8_t *dense_rounds;
+    uint32_t dense_packets;     /* Of each lane. */
+    uint32_t dense_chunk_bytes; /* What a step of dense packets sends to each rank, or 0. */
+    ccomm_peers_t peers;        /* It holds both versions, so it keeps this offset in every one. */
     uint64_t *packets[CCOLL_MAX_PACKET_RANKS]; /* Here, to save a trip to memory. */
 
     uint64_t scalar;
@@ -137,23 +137,23 @@ typedef struct ccomm_plan {
     uint64_t region_serial; /* Tells the region from a later one in its place. */
     uint32_t region;        /* That holds `receive`, or CCOMM_COLL_MAX_REGIONS. */
     uint32_t positions;
-    ccoll_group_t groups[CCOLL_SCOPES];
+    ccoll_scope_t scopes[CCOLL_SCOPES];
     const ccomm_channel_t *channels; /* By rank, in a copy of the plan that one lane has made. */
-    const ccoll_route_t *routes;     /* By local rank and position. */
-    uint32_t *extents;       /* By lane and link: the bytes that this round has for a far member. */
-    char **targets;          /* By lane and rank: its `receive`, during a zero-copy call. */
+    const ccoll_assignment_t *assignments; /* By local rank and position. */
+    uint32_t *put_bytes;     /* By lane and link: the bytes that this round has for a far member. */
+    char **outputs;          /* By lane and rank: its `receive`, during a zero-copy call. */
     const uint64_t *regions; /* See CCOLL_REGION_SERIALS. */
 
-    const ccoll_control_t *controls; /* By rank. */
-    uint64_t *failure_count;         /* These two belong to the context. See failure.h. */
-    uint64_t *outcomes;
-    uint32_t outcome;     /* The object's index among those. */
-    uint32_t serial;      /* The object's. Its scratch shows it, until that is freed. */
-    uint32_t description; /* The call, as ccomm_refuse_call() takes it. */
+    const ccoll_mailboxes_t *mailboxes; /* By rank. */
+    uint64_t *failure_count;            /* These two belong to the context. See failure.h. */
+    uint64_t *failure_table;
+    uint32_t failure_index; /* The object's index among those. */
+    uint32_t serial;        /* The object's. Its scratch shows it, until that is freed. */
+    uint32_t description;   /* The call, as ccomm_refuse_call() takes it. */
     uint32_t reserved;
 } ccomm_plan_t;
 
-CCOMM_STATIC_ASSERT(sizeof(ccoll_link_t) == 32);
+CCOMM_STATIC_ASSERT(sizeof(ccoll_peer_slots_t) == 32);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_plan_t) == 504);
 
 #endif

@@ -7,61 +7,61 @@
 
 #include <ccomm/collectives/move.h>
 
-CCOMM_INLINE const ccoll_notice_t *ccoll_notice(const ccoll_lane_t *lane, uint32_t rank)
+CCOMM_INLINE const ccoll_output_info_t *ccoll_output_info(const ccoll_block_t *block, uint32_t rank)
 {
-    return (const ccoll_notice_t *)(const void *)ccoll_inbox(lane, CCOLL_ALL, rank);
+    return (const ccoll_output_info_t *)(const void *)ccoll_receive_slot(block, CCOLL_ALL, rank);
 }
 
-/* Leaves `targets` alone unless every rank can reach every output. */
-CCOMM_INLINE ccomm_status_t ccoll_find_targets(ccoll_lane_t *lane, char *const **targets)
+/* Leaves `outputs` alone unless every rank can reach every output. */
+CCOMM_INLINE ccomm_status_t ccoll_find_outputs(ccoll_block_t *block, char *const **outputs)
 {
-    const ccomm_plan_t *plan = lane->plan;
+    const ccomm_plan_t *plan = block->plan;
     uint32_t size = plan->peers.size;
-    ccoll_notice_t own = {plan->region, plan->region_offset, plan->regions[0]};
+    ccoll_output_info_t own = {plan->region, plan->region_offset, plan->regions[0]};
     if (own.region < CCOMM_COLL_MAX_REGIONS &&
         plan->regions[CCOLL_REGION_SERIALS + own.region] != plan->region_serial)
         own.region = CCOMM_COLL_MAX_REGIONS;
     CCOLL_NO_UNROLL
-    for (uint32_t rank = lane->team.rank; rank < size; rank += lane->team.size)
-        *(ccoll_notice_t *)(void *)ccoll_outbox(lane, CCOLL_ALL, rank) = own;
-    ccomm_status_t status = ccoll_meet(lane, CCOLL_ALL);
+    for (uint32_t rank = block->team.rank; rank < size; rank += block->team.size)
+        *(ccoll_output_info_t *)(void *)ccoll_send_slot(block, CCOLL_ALL, rank) = own;
+    ccomm_status_t status = ccoll_barrier(block, CCOLL_ALL);
     if (status != CCOMM_OK)
         return status;
 
-    char **found = ccoll_targets(lane);
+    char **found = ccoll_outputs(block);
     CCOLL_NO_UNROLL
-    for (uint32_t rank = lane->team.rank; rank < size; rank += lane->team.size) {
-        ccoll_notice_t notice = *ccoll_notice(lane, rank);
+    for (uint32_t rank = block->team.rank; rank < size; rank += block->team.size) {
+        ccoll_output_info_t info = *ccoll_output_info(block, rank);
         CCOLL_NO_UNROLL
         for (uint32_t other = 0; other < size; other++)
-            notice.usable &= ccoll_notice(lane, other)->usable;
-        if (notice.region < CCOMM_COLL_MAX_REGIONS && (notice.usable >> notice.region & 1))
+            info.usable &= ccoll_output_info(block, other)->usable;
+        if (info.region < CCOMM_COLL_MAX_REGIONS && (info.usable >> info.region & 1))
             found[rank] =
-                (char *)(plan->regions[CCOLL_REGION_ADDRESSES + notice.region * size + rank] +
-                         notice.offset);
+                (char *)(plan->regions[CCOLL_REGION_ADDRESSES + info.region * size + rank] +
+                         info.offset);
         else
             status = CCOMM_PENDING;
     }
-    if (ccomm_team_agree(lane->team, status) == CCOMM_OK)
-        *targets = found;
+    if (ccomm_team_agree(block->team, status) == CCOMM_OK)
+        *outputs = found;
     return CCOMM_OK;
 }
 
 /* All-gather and all-to-all. */
-CCOMM_INLINE ccomm_status_t ccoll_deliver_parts(ccoll_lane_t *lane, char *const *targets)
+CCOMM_INLINE ccomm_status_t ccoll_copy_to_outputs(ccoll_block_t *block, char *const *outputs)
 {
-    const ccomm_plan_t *plan = lane->plan;
-    const ccoll_group_t *all = &plan->groups[CCOLL_ALL];
-    ccomm_range_t range = ccoll_lane_range(lane);
-    ccoll_crew_t crew = ccoll_crew(lane->team, all->size);
+    const ccomm_plan_t *plan = block->plan;
+    const ccoll_scope_t *all = &plan->scopes[CCOLL_ALL];
+    ccomm_range_t range = ccoll_block_range(block);
+    ccoll_subteam_t subteam = ccoll_subteam(block->team, all->size);
     CCOLL_NO_UNROLL
-    for (uint32_t turn = crew.first; turn < all->size; turn += crew.stride) {
+    for (uint32_t turn = subteam.first; turn < all->size; turn += subteam.stride) {
         uint32_t rank = ccoll_member_at(all, turn);
-        char *output = rank == all->self ? plan->receive : targets[rank];
-        ccoll_copy(crew, output + all->self * plan->receive_pitch + range.offset,
+        char *output = rank == all->self ? plan->receive : outputs[rank];
+        ccoll_copy(subteam, output + all->self * plan->receive_pitch + range.offset,
                    plan->send + ccoll_input(plan, range, rank).offset, range.bytes);
     }
-    return ccoll_meet(lane, CCOLL_ALL);
+    return ccoll_barrier(block, CCOLL_ALL);
 }
 
 #endif
