@@ -1,13 +1,14 @@
 # Not a layer of the core: it sees the public headers alone, and has a hidden copy of the parser.
-add_library(ccomm_collectives_objects OBJECT calls.c config.c cpu.c create.c layout.c object.c
-                                             outcomes.c plan.c procedure.c regions.c transfers.c)
+add_library(ccomm_collectives_objects OBJECT
+            calls.c config.c cpu.c failure_table.c layout.c lifecycle.c object.c p2p.c plan.c
+            regions.c staged_setup.c)
 target_sources(ccomm_collectives_objects PRIVATE ../base/parse.c)
 target_include_directories(ccomm_collectives_objects PRIVATE ${PROJECT_SOURCE_DIR}/include)
 set_target_properties(ccomm_collectives_objects PROPERTIES
                       POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden
                       CUDA_VISIBILITY_PRESET hidden)
 if(CCOMM_HAVE_CUDA)
-    target_sources(ccomm_collectives_objects PRIVATE cell_kernel.cu gpu.cu kernels.cu)
+    target_sources(ccomm_collectives_objects PRIVATE dense_kernels.cu gpu.cu kernels.cu)
 else()
     target_sources(ccomm_collectives_objects PRIVATE no_gpu.c)
 endif()

@@ -1,8 +1,6 @@
 /* The public calls of the collectives. */
+#include "coll.h"
 #include "config.h"
-#include "outcomes.h"
-#include "plan.h"
-#include "transfers.h"
 
 #include <ccomm/collectives/failure.h>
 

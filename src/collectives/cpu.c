@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "batch.h"
+#include "executor.h"
 #include "fail.h"
-#include "runner.h"
+#include "p2p_kernel.h"
 
 typedef struct cpu {
     cc_coll_executor_t executor;

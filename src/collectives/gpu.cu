@@ -11,10 +11,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "batch.h"
+#include "executor.h"
 #include "fail.h"
-#include "kernels.h"
-#include "runner.h"
+#include "p2p_kernel.h"
 
 #if CUDART_VERSION >= 13000
 #define NO_EDGE_DATA NULL,

@@ -1,8 +1,7 @@
 #include <ccomm/collectives/device.h>
 
-#include "batch.h"
-#include "kernels.h"
-#include "runner.h"
+#include "executor.h"
+#include "p2p_kernel.h"
 
 static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
     ccomm_collective_in_packets(const __grid_constant__ cc_coll_launch_t launch)

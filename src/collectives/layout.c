@@ -1,9 +1,9 @@
-#include "layout.h"
+#include "coll.h"
 
-#include <ccomm/collectives/cells.h>
+#include <ccomm/collectives/dense_protocol.h>
 #include <stdlib.h>
 
-#include "batch.h"
+#include "p2p_kernel.h"
 
 enum {
     PIPE_DIVISOR = 8,   /* Pipes take this fraction of the scratch, */

@@ -1,5 +1,5 @@
+#include "executor.h"
 #include "fail.h"
-#include "runner.h"
 
 ccomm_status_t cc_coll_open_gpu_executor(int device, bool orders_replays,
                                          cc_coll_executor_t **executor)

@@ -1,7 +1,6 @@
 /* Handles are numbers that are never reused, so a destroyed object's is recognised. */
-#include "object.h"
 #include "../base/atfork.h"
-#include "outcomes.h"
+#include "coll.h"
 
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t user_left = PTHREAD_COND_INITIALIZER;

@@ -1,11 +1,10 @@
-#include "plan.h"
+#include "coll.h"
 
 #include <ccomm/collectives/all_to_all_v.h>
-#include <ccomm/collectives/exchange.h>
+#include <ccomm/collectives/dense_protocol.h>
 #include <string.h>
 
 #include "config.h"
-#include "regions.h"
 
 #define ONE(algorithm) (1u << CCOMM_ALGORITHM_##algorithm)
 #define EITHER_PACKETS (ONE(PACKETS) | ONE(DENSE_PACKETS))

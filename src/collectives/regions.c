@@ -1,4 +1,4 @@
-#include "regions.h"
+#include "staged_setup.h"
 
 #include <ccomm/collectives/scratch_layout.h>
 #include <stdlib.h>

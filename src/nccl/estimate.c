@@ -1,7 +1,7 @@
 /* A latency for each launch, and a rate for the busiest rank's bytes. It only ranks choices. */
 #include "estimate.h"
 
-#include <ccomm/collectives/fold.h>
+#include <ccomm/collectives/arithmetic.h>
 
 typedef struct link {
     double microseconds;

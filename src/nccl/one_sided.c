@@ -1,6 +1,6 @@
 #include "one_sided.h"
 
-#include <ccomm/collectives/fold.h>
+#include <ccomm/collectives/arithmetic.h>
 #include <ccomm/mesh.h>
 #include <ccomm/transfer.h>
 #include <stdlib.h>

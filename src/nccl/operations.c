@@ -1,5 +1,5 @@
 /* The collectives, send and receive. Each is checked at its call, also within a group. */
-#include <ccomm/collectives/fold.h>
+#include <ccomm/collectives/arithmetic.h>
 
 #include "group.h"
 #include "operators.h"

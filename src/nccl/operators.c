@@ -1,6 +1,6 @@
 #include "operators.h"
 
-#include <ccomm/collectives/fold.h>
+#include <ccomm/collectives/arithmetic.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,5 +1,5 @@
 #include <ccomm/collectives.h>
-#include <ccomm/collectives/fold.h>
+#include <ccomm/collectives/arithmetic.h>
 #include <math.h>
 
 #include "collectives/reference.h"

@@ -6,7 +6,7 @@
 #ifndef CCOMM_COLLECTIVES_ALL_TO_ALL_V_H
 #define CCOMM_COLLECTIVES_ALL_TO_ALL_V_H
 
-#include <ccomm/collectives/move.h>
+#include <ccomm/collectives/chunks.h>
 
 CCOMM_INLINE bool ccoll_rows_fit(const ccomm_plan_t *plan, uint32_t rows)
 {

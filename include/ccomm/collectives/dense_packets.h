@@ -6,7 +6,7 @@
 #ifndef CCOMM_COLLECTIVES_DENSE_PACKETS_H
 #define CCOMM_COLLECTIVES_DENSE_PACKETS_H
 
-#include <ccomm/collectives/exchange.h>
+#include <ccomm/collectives/dense_protocol.h>
 #include <ccomm/collectives/zero_copy.h>
 
 /* Starts the input of a turn on its way from memory, so that its loads wait only for a cache. */

@@ -2,7 +2,7 @@
 #ifndef CCOMM_COLLECTIVES_DIRECT_H
 #define CCOMM_COLLECTIVES_DIRECT_H
 
-#include <ccomm/collectives/combine.h>
+#include <ccomm/collectives/reduce.h>
 
 CCOMM_INLINE ccomm_status_t ccoll_direct(ccoll_block_t *block)
 {

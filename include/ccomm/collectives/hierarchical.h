@@ -9,7 +9,7 @@
 #ifndef CCOMM_COLLECTIVES_HIERARCHICAL_H
 #define CCOMM_COLLECTIVES_HIERARCHICAL_H
 
-#include <ccomm/collectives/exchange.h>
+#include <ccomm/collectives/dense_protocol.h>
 
 CCOMM_INLINE ccoll_assignment_t ccoll_assignment(const ccomm_plan_t *plan, uint32_t member,
                                                  uint32_t position)

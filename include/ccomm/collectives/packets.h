@@ -6,7 +6,7 @@
 #ifndef CCOMM_COLLECTIVES_PACKETS_H
 #define CCOMM_COLLECTIVES_PACKETS_H
 
-#include <ccomm/collectives/move.h>
+#include <ccomm/collectives/chunks.h>
 
 /* How many ranks' packets a thread loads at once. */
 #define CCOLL_PACKET_UNROLL 4u

@@ -6,7 +6,7 @@
 #ifndef CCOMM_COLLECTIVES_TWO_PHASE_H
 #define CCOMM_COLLECTIVES_TWO_PHASE_H
 
-#include <ccomm/collectives/combine.h>
+#include <ccomm/collectives/reduce.h>
 
 CCOMM_INLINE void ccoll_reduce_and_forward(const ccoll_block_t *block,
                                            const ccoll_chunking_t *chunking, uint64_t step,

@@ -5,7 +5,7 @@
 #ifndef CCOMM_COLLECTIVES_ZERO_COPY_H
 #define CCOMM_COLLECTIVES_ZERO_COPY_H
 
-#include <ccomm/collectives/move.h>
+#include <ccomm/collectives/chunks.h>
 
 CCOMM_INLINE const ccoll_output_info_t *ccoll_output_info(const ccoll_block_t *block, uint32_t rank)
 {

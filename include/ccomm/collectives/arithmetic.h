@@ -2,8 +2,8 @@
  * Arithmetic on the elements of one 8-byte word. Type and operator are plain arguments: where a
  * caller passes constants the branches vanish, and elsewhere one copy serves every type.
  */
-#ifndef CCOMM_COLLECTIVES_FOLD_H
-#define CCOMM_COLLECTIVES_FOLD_H
+#ifndef CCOMM_COLLECTIVES_ARITHMETIC_H
+#define CCOMM_COLLECTIVES_ARITHMETIC_H
 
 #include <ccomm/collectives/floats.h>
 #include <ccomm/collectives/scratch_layout.h>

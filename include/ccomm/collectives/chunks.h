@@ -1,8 +1,8 @@
 /* Copies into and out of slots, and how a lane's range is cut to fit them. */
-#ifndef CCOMM_COLLECTIVES_MOVE_H
-#define CCOMM_COLLECTIVES_MOVE_H
+#ifndef CCOMM_COLLECTIVES_CHUNKS_H
+#define CCOMM_COLLECTIVES_CHUNKS_H
 
-#include <ccomm/collectives/lane.h>
+#include <ccomm/collectives/block.h>
 
 /*
  * Some warps of a team, which take every `stride`-th of several copies from `first` on. Short

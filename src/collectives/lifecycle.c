@@ -1,15 +1,14 @@
 /*
- * An object forms in four stages, each of which ends with a vote of all ranks (see procedure.h).
+ * An object forms in four stages, each of which ends with a vote of all ranks (see staged_setup.h).
  * The ranks compare their configs and open channels; tell each other whom they can map; allocate
  * and share the scratch that follows from that, and open pipes; and write the kernels' tables.
  */
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "coll.h"
 #include "config.h"
-#include "layout.h"
-#include "outcomes.h"
-#include "regions.h"
+#include "staged_setup.h"
 
 enum {
     BLOCKS_IN_A_NODE = 32,

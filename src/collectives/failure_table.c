@@ -1,4 +1,4 @@
-#include "outcomes.h"
+#include "coll.h"
 
 #include <ccomm/collectives/scratch_layout.h>
 #include <stdatomic.h>

@@ -9,10 +9,10 @@
  * A call need not wait for ranks that it takes nothing from, as a broadcast's root takes nothing at
  * all. Its last round defers those waits to the start of the lane's next call.
  */
-#ifndef CCOMM_COLLECTIVES_LANE_H
-#define CCOMM_COLLECTIVES_LANE_H
+#ifndef CCOMM_COLLECTIVES_BLOCK_H
+#define CCOMM_COLLECTIVES_BLOCK_H
 
-#include <ccomm/collectives/fold.h>
+#include <ccomm/collectives/arithmetic.h>
 #include <ccomm/collectives/signature.h>
 
 typedef struct ccoll_block {

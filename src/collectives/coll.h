@@ -1,14 +1,15 @@
 /* What stands behind a ccomm_coll_t. Whoever uses one holds its lock, so calls take turns. */
-#ifndef CC_COLLECTIVES_OBJECT_H
-#define CC_COLLECTIVES_OBJECT_H
+#ifndef CC_COLLECTIVES_COLL_H
+#define CC_COLLECTIVES_COLL_H
 
 #include <ccomm/collectives.h>
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "executor.h"
 #include "fail.h"
-#include "procedure.h"
-#include "runner.h"
+
+typedef struct cc_coll cc_coll_t;
 
 typedef struct cc_coll_peer {
     int node;
@@ -35,7 +36,7 @@ typedef struct cc_coll_layout {
     size_t host_half;
     size_t packet_words;
     size_t tiles;                         /* Of each lane's cells. */
-    size_t cursors, table, table_entries; /* For sends and receives. See batch.h. */
+    size_t cursors, table, table_entries; /* For sends and receives. See p2p_kernel.h. */
     size_t states, peer_slots, mailboxes, assignments, pipes, regions, put_bytes, outputs, packets,
         scratch_bytes;
     uint32_t positions;
@@ -136,5 +137,52 @@ static inline char *cc_coll_address(ccomm_memory_t *memory)
     ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
     return ccomm_memory_info(memory, &info) == CCOMM_OK ? info.address : NULL;
 }
+
+/* failure_table.c */
+
+/* Gives the object its entry, and its blank plan the table. The first object makes the table. */
+ccomm_status_t cc_coll_add_to_failure_table(cc_coll_t *coll);
+
+/* Frees the entry, if it has one. A failure in it counts as seen from now on. */
+void cc_coll_remove_from_failure_table(cc_coll_t *coll);
+
+/* What ccomm_coll_error() gives. It also takes the ticket for a launch that follows. */
+ccomm_status_t cc_coll_check(cc_coll_t *coll, uint64_t *generation);
+
+/* layout.c */
+
+/* These two need only the config and the peer's kind of channel. */
+int cc_coll_pipe_streams(const cc_coll_t *coll);
+size_t cc_coll_pipe_capacity(const cc_coll_t *coll, int peer);
+
+/* Sets `layout`, once the ranks have agreed on the lanes and on who is near. */
+ccomm_status_t cc_coll_lay_out(cc_coll_t *coll);
+
+/* Writes the tables and the blank plan, once the regions are shared. */
+ccomm_status_t cc_coll_write_tables(cc_coll_t *coll);
+
+/* regions.c */
+
+/* Closes a region's imports, if it has any, and empties it. */
+void cc_coll_close_region(const cc_coll_t *coll, cc_coll_region_t *region);
+
+/* Posts the requests that share `mine` with a peer, and import the region that it shares. */
+ccomm_status_t cc_coll_post_share_and_import(ccomm_setup_t *setup, int peer, ccomm_memory_t *mine,
+                                             ccomm_memory_t **theirs);
+
+/* Tells a plan which region holds its output of `bytes`. */
+void cc_coll_find_region(const cc_coll_t *coll, size_t bytes, ccomm_plan_t *plan);
+
+/* plan.c */
+
+/* Checks a call, and chooses its algorithm and grid from facts that all ranks share. */
+ccomm_status_t cc_coll_make_plan(const cc_coll_t *coll, const ccomm_coll_call_t *call,
+                                 ccomm_plan_t *plan);
+
+/* p2p.c */
+
+/* ccomm_coll_skip() for what this library has just refused. It keeps the refusal's text. */
+void cc_coll_skip_refused(cc_coll_t *coll, size_t calls, const ccomm_coll_transfer_t *transfers,
+                          size_t count, void *stream);
 
 #endif

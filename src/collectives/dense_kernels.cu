@@ -1,7 +1,6 @@
 #include <ccomm/collectives/dense_packets.h>
 
-#include "kernels.h"
-#include "runner.h"
+#include "executor.h"
 
 /* Two kernels, because one that could do both would run out of registers. */
 static __global__ void __launch_bounds__(CC_COLL_THREADS)

@@ -1,11 +1,9 @@
 /* Checks a group of sends and receives, and sorts it into the queues of a batch. */
-#include "transfers.h"
+#include "coll.h"
 
 #include <stdlib.h>
 
-#include "batch.h"
-#include "layout.h"
-#include "outcomes.h"
+#include "p2p_kernel.h"
 
 typedef struct group {
     cc_coll_t *coll;

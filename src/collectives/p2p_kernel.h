@@ -10,12 +10,12 @@
  * blocks that have not started, since those may be waiting for its place on the GPU. So a launch
  * ends even if only one block can run at a time.
  */
-#ifndef CC_COLLECTIVES_BATCH_H
-#define CC_COLLECTIVES_BATCH_H
+#ifndef CC_COLLECTIVES_P2P_KERNEL_H
+#define CC_COLLECTIVES_P2P_KERNEL_H
 
-#include <ccomm/collectives/lane.h>
+#include <ccomm/collectives/block.h>
 
-#include "runner.h"
+#include "executor.h"
 
 enum {
     CC_COLL_P2P_ENTRIES = 64,

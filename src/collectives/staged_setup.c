@@ -1,10 +1,9 @@
-#include "procedure.h"
+#include "staged_setup.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "../base/atfork.h"
-#include "object.h"
 
 typedef struct vote {
     uint32_t kind;

@@ -1,8 +1,8 @@
 /* Reduces one chunk of several inboxes, always in their order, into several places. */
-#ifndef CCOMM_COLLECTIVES_COMBINE_H
-#define CCOMM_COLLECTIVES_COMBINE_H
+#ifndef CCOMM_COLLECTIVES_REDUCE_H
+#define CCOMM_COLLECTIVES_REDUCE_H
 
-#include <ccomm/collectives/move.h>
+#include <ccomm/collectives/chunks.h>
 
 #define CCOLL_MAX_DEPTH 4u
 

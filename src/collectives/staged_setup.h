@@ -7,12 +7,10 @@
  * ballots, so they all go on or all stop at the same stage, and nothing is left queued for a later
  * call. An object changes what its calls depend on only after the last vote.
  */
-#ifndef CC_COLLECTIVES_PROCEDURE_H
-#define CC_COLLECTIVES_PROCEDURE_H
+#ifndef CC_COLLECTIVES_STAGED_SETUP_H
+#define CC_COLLECTIVES_STAGED_SETUP_H
 
-#include <ccomm/collectives.h>
-
-typedef struct cc_coll cc_coll_t;
+#include "coll.h"
 
 /* What a rank tells the others in a vote. Each stage uses some of the fields. */
 typedef struct cc_coll_facts {
