@@ -19,13 +19,13 @@ typedef struct cc_nccl_buffer {
 typedef struct window_job {
     cc_nccl_job_t job;
     ccomm_memory_t *memory;
-    ncclWindow_t *given; /* Where the caller has the handle. */
+    ncclWindow_t *user_handle; /* Where the caller has the handle. */
     void *handle;
 } window_job_t;
 
 static uintptr_t latest_handle;
 
-static ncclResult_t add(cc_nccl_comm_t *comm, ccomm_memory_t *memory, void **handle)
+static ncclResult_t add_buffer(cc_nccl_comm_t *comm, ccomm_memory_t *memory, void **handle)
 {
     buffer_t *buffer = malloc(sizeof *buffer);
     if (!buffer)
@@ -44,15 +44,15 @@ static ncclResult_t add(cc_nccl_comm_t *comm, ccomm_memory_t *memory, void **han
 }
 
 /* Forgets a registration, or with `memory`, a window. */
-static ncclResult_t take(cc_nccl_comm_t *comm, const void *handle, ccomm_memory_t **memory)
+static ncclResult_t remove_buffer(cc_nccl_comm_t *comm, const void *handle, ccomm_memory_t **memory)
 {
     cc_nccl_lock();
-    buffer_t **place = &comm->buffers;
-    while (*place && ((*place)->handle != handle || !(*place)->memory != !memory))
-        place = &(*place)->next;
-    buffer_t *buffer = *place;
+    buffer_t **entry = &comm->buffers;
+    while (*entry && ((*entry)->handle != handle || !(*entry)->memory != !memory))
+        entry = &(*entry)->next;
+    buffer_t *buffer = *entry;
     if (buffer)
-        *place = buffer->next;
+        *entry = buffer->next;
     cc_nccl_unlock();
     if (!buffer)
         return cc_nccl_fail(ncclInvalidArgument, "the %s is not registered with this communicator",
@@ -99,7 +99,7 @@ static ccomm_memory_t *find_window_in(uintptr_t address, size_t bytes, ccomm_col
     return found;
 }
 
-void cc_nccl_drop_windows_in(const void *address, size_t bytes)
+void close_windows_in(const void *address, size_t bytes)
 {
     ccomm_coll_t *coll;
     for (ccomm_memory_t *memory; (memory = find_window_in((uintptr_t)address, bytes, &coll));) {
@@ -122,7 +122,7 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void 
     if (result == ncclSuccess)
         result = cc_nccl_comm_find(comm, &found);
     if (result == ncclSuccess)
-        result = cc_nccl_comm_release(found, add(found, NULL, registration));
+        result = cc_nccl_comm_release(found, add_buffer(found, NULL, registration));
     return cc_nccl_report(__func__, result);
 }
 CC_NCCL_PROFILING_NAME(ncclCommRegister);
@@ -134,20 +134,20 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void *registration)
     cc_nccl_comm_t *found;
     ncclResult_t result = cc_nccl_comm_find(comm, &found);
     if (result == ncclSuccess)
-        result = cc_nccl_comm_release(found,
-                                      registration ? take(found, registration, NULL) : ncclSuccess);
+        result = cc_nccl_comm_release(found, registration ? remove_buffer(found, registration, NULL)
+                                                          : ncclSuccess);
     return cc_nccl_report(__func__, result);
 }
 CC_NCCL_PROFILING_NAME(ncclCommDeregister);
 
-static ncclResult_t drop_window(cc_nccl_job_t *job)
+static ncclResult_t run_window_deregister(cc_nccl_job_t *job)
 {
     ccomm_memory_t *memory = ((window_job_t *)job)->memory;
-    cc_nccl_withdraw_window(job->comm, memory);
+    cc_nccl_unexport_window(job->comm, memory);
     ccomm_coll_deregister(job->comm->coll, memory);
     ccomm_memory_close(memory);
     cc_nccl_lock();
-    job->comm->leaving_windows--;
+    job->comm->closing_windows--;
     cc_nccl_unlock();
     return ncclSuccess;
 }
@@ -155,22 +155,22 @@ static ncclResult_t drop_window(cc_nccl_job_t *job)
 /* The job waits for queued kernels. The caller must not, for PyTorch aborts only afterwards. */
 static ncclResult_t remove_window(cc_nccl_comm_t *comm, const void *handle)
 {
-    static const cc_nccl_job_type_t type = {.run = drop_window};
-    window_job_t *drop = cc_nccl_job_new(&type, sizeof *drop, comm, NULL);
-    if (!drop)
+    static const cc_nccl_job_type_t type = {.run = run_window_deregister};
+    window_job_t *deregistration = cc_nccl_job_new(&type, sizeof *deregistration, comm, NULL);
+    if (!deregistration)
         return cc_nccl_fail_no_memory();
-    ncclResult_t result = take(comm, handle, &drop->memory);
+    ncclResult_t result = remove_buffer(comm, handle, &deregistration->memory);
     if (result == ncclSuccess) {
         cc_nccl_lock();
-        bool is_behind_another = comm->leaving_windows++ != 0;
+        bool is_behind_another = comm->closing_windows++ != 0;
         cc_nccl_unlock();
-        struct timespec deadline = cc_nccl_deadline_after(CC_NCCL_PATIENCE_MS);
-        if (cc_nccl_job_submit(&drop->job) != ncclSuccess)
-            drop_window(&drop->job);
+        struct timespec deadline = cc_nccl_deadline_after(CC_NCCL_BRIEF_WAIT_MS);
+        if (cc_nccl_job_submit(&deregistration->job) != ncclSuccess)
+            run_window_deregister(&deregistration->job);
         else if (!is_behind_another)
-            cc_nccl_job_await(&drop->job, &deadline);
+            cc_nccl_job_await(&deregistration->job, &deadline);
     }
-    cc_nccl_job_release(&drop->job);
+    cc_nccl_job_release(&deregistration->job);
     return result;
 }
 
@@ -187,42 +187,43 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window)
 CC_NCCL_PROFILING_NAME(ncclCommWindowDeregister);
 
 /* Past the collectives' limit, which all ranks reach together, a window works through scratch. */
-static ncclResult_t share_window(cc_nccl_job_t *job)
+static ncclResult_t run_window_register(cc_nccl_job_t *job)
 {
     const window_job_t *window = (window_job_t *)job;
     ccomm_status_t status = ccomm_coll_register(job->comm->coll, window->memory);
     return status == CCOMM_OK || status == CCOMM_ERR_LIMIT
-               ? cc_nccl_expose_window(job->comm, window->handle, window->memory)
+               ? cc_nccl_export_window(job->comm, window->handle, window->memory)
                : cc_nccl_check(status);
 }
 
-static void take_window_back(cc_nccl_job_t *job)
+static void undo_window_register(cc_nccl_job_t *job)
 {
     window_job_t *window = (window_job_t *)job;
-    *window->given = NULL;
+    *window->user_handle = NULL;
     remove_window(job->comm, window->handle);
 }
 
 static ncclResult_t add_window(cc_nccl_comm_t *comm, void *buffer, size_t bytes,
-                               ncclWindow_t *given)
+                               ncclWindow_t *user_handle)
 {
-    static const cc_nccl_job_type_t type = {.run = share_window, .undo = take_window_back};
+    static const cc_nccl_job_type_t type = {.run = run_window_register,
+                                            .undo = undo_window_register};
     window_job_t *window = cc_nccl_job_new(&type, sizeof *window, comm, NULL);
     if (!window)
         return cc_nccl_fail_no_memory();
     ncclResult_t result =
         cc_nccl_check(ccomm_memory_register(comm->context, buffer, bytes, &window->memory));
     if (result == ncclSuccess)
-        result = add(comm, window->memory, &window->handle);
+        result = add_buffer(comm, window->memory, &window->handle);
     if (result != ncclSuccess) {
         ccomm_memory_close(window->memory);
         cc_nccl_job_release(&window->job);
-        cc_nccl_give_up_if_failed(comm);
+        cc_nccl_abort_soon_if_failed(comm);
         return result;
     }
     window->job.is_in_progress = !comm->options.is_blocking;
-    window->given = given;
-    *given = window->handle;
+    window->user_handle = user_handle;
+    *user_handle = window->handle;
     cc_nccl_defer_job(&window->job);
     return ncclSuccess;
 }

@@ -8,6 +8,6 @@
 void cc_nccl_free_buffers(cc_nccl_comm_t *comm);
 
 /* Takes the windows in memory that is about to be freed out of use. Their handles stay valid. */
-void cc_nccl_drop_windows_in(const void *address, size_t bytes);
+void close_windows_in(const void *address, size_t bytes);
 
 #endif

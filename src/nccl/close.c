@@ -7,7 +7,7 @@
 
 enum {
     /* Lets the peers hear of a death before they hear of this rank, so that they name the cause. */
-    GRACE_MS = 500
+    ABORT_DELAY_MS = 500
 };
 
 /* No call can begin once the phase has left READY. */
@@ -26,10 +26,10 @@ static void quiesce(cc_nccl_comm_t *comm)
     cc_nccl_await_one_sided(comm);
     /* Only the first time, for after that an abort may have released the device. */
     if (atomic_exchange(&comm->was_captured, false))
-        cc_nccl_device_drain(comm->device);
+        cc_nccl_device_synchronize(comm->device);
 }
 
-static void free_the_rest(cc_nccl_comm_t *comm, bool may_wait)
+static void free_resources(cc_nccl_comm_t *comm, bool may_wait)
 {
     ccomm_comm_destroy(comm->core);
     cc_nccl_free_buffers(comm);
@@ -37,15 +37,15 @@ static void free_the_rest(cc_nccl_comm_t *comm, bool may_wait)
     cc_nccl_device_release(comm->device, may_wait);
 }
 
-static ncclResult_t free_aborted(cc_nccl_job_t *job)
+static ncclResult_t run_abort(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
     await_calls(comm);
     ccomm_comm_destroy(comm->core); /* First, for this may be what ends the kernels. */
     if (atomic_exchange(&comm->was_captured, false))
-        cc_nccl_device_retire(comm->device, atomic_exchange(&comm->coll, NULL));
+        cc_nccl_device_defer_destroy(comm->device, atomic_exchange(&comm->coll, NULL));
     ccomm_coll_destroy(comm->coll);
-    free_the_rest(comm, false);
+    free_resources(comm, false);
     return ncclSuccess;
 }
 
@@ -54,29 +54,29 @@ static ncclResult_t free_aborted(cc_nccl_job_t *job)
  * So where it can, this only destroys: that ends the GPU's waits too, but a peer takes it for an
  * error only if it goes on to wait for this rank.
  */
-static ncclResult_t abort_within(cc_nccl_comm_t *comm, long patience_ms)
+static ncclResult_t abort_within(cc_nccl_comm_t *comm, long wait_ms)
 {
-    static const cc_nccl_job_type_t type = {.run = free_aborted};
+    static const cc_nccl_job_type_t type = {.run = run_abort};
     cc_nccl_lock();
     bool was_closed = comm->phase == CC_NCCL_CLOSED;
     bool is_busy = comm->calls != 0 || comm->jobs;
     if (!was_closed)
-        cc_nccl_comm_unlist(comm);
+        cc_nccl_comm_close_handle(comm);
     cc_nccl_unlock();
     if (was_closed)
         return ncclSuccess;
     /* This counts any failure as seen, so that it does not fail other communicators' later calls.
      */
     ccomm_coll_error(comm->coll);
-    if (patience_ms != 0 && is_busy)
+    if (wait_ms != 0 && is_busy)
         ccomm_comm_abort(comm->core);
 
     cc_nccl_job_t *job = cc_nccl_job_new(&type, sizeof *job, comm, NULL);
     ncclResult_t result = job ? cc_nccl_job_submit(job) : cc_nccl_fail_no_memory();
-    struct timespec deadline = cc_nccl_deadline_after(patience_ms);
+    struct timespec deadline = cc_nccl_deadline_after(wait_ms);
     /* A job that another thread had started, but not yet queued, may have got in front. */
     if (result != ncclSuccess ||
-        (cc_nccl_job_await(job, &deadline) == ncclInProgress && patience_ms != 0))
+        (cc_nccl_job_await(job, &deadline) == ncclInProgress && wait_ms != 0))
         ccomm_comm_abort(comm->core);
     if (job)
         cc_nccl_job_release(job);
@@ -85,10 +85,10 @@ static ncclResult_t abort_within(cc_nccl_comm_t *comm, long patience_ms)
 
 ncclResult_t cc_nccl_abort(cc_nccl_comm_t *comm)
 {
-    return abort_within(comm, CC_NCCL_PATIENCE_MS);
+    return abort_within(comm, CC_NCCL_BRIEF_WAIT_MS);
 }
 
-void cc_nccl_abandon(cc_nccl_comm_t *comm)
+void cc_nccl_abort_without_waiting(cc_nccl_comm_t *comm)
 {
     abort_within(comm, 0);
 }
@@ -126,16 +126,16 @@ static ncclResult_t start_finalize(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
     cc_nccl_lock();
-    bool was_shrunk = comm->phase == CC_NCCL_REVOKED && !comm->was_revoked_by_name;
+    bool was_shrunk = comm->phase == CC_NCCL_REVOKED && !comm->was_revoked_by_user;
     ncclResult_t result =
-        was_shrunk ? cc_nccl_comm_check_divisible(comm) : cc_nccl_comm_check_ready(comm);
+        was_shrunk ? cc_nccl_comm_check_formed(comm) : cc_nccl_comm_check_ready(comm);
     if (result == ncclSuccess && !was_shrunk)
         comm->phase = CC_NCCL_FINALIZED;
     cc_nccl_unlock();
     return result;
 }
 
-static ncclResult_t finalize(cc_nccl_job_t *job)
+static ncclResult_t run_finalize(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
     quiesce(comm);
@@ -145,14 +145,14 @@ static ncclResult_t finalize(cc_nccl_job_t *job)
     cc_nccl_lock();
     if (comm->phase == CC_NCCL_REVOKED)
         result = ncclSuccess;
-    cc_nccl_keep(&comm->failure, result);
+    cc_nccl_failure_keep(&comm->failure, result);
     cc_nccl_unlock();
     return result;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
 {
-    static const cc_nccl_job_type_t type = {.start = start_finalize, .run = finalize};
+    static const cc_nccl_job_type_t type = {.start = start_finalize, .run = run_finalize};
     return cc_nccl_end_call(__func__, comm ? defer(&type, comm, false) : ncclSuccess);
 }
 CC_NCCL_PROFILING_NAME(ncclCommFinalize);
@@ -169,10 +169,10 @@ void cc_nccl_revoke(cc_nccl_comm_t *comm)
         ccomm_comm_abort(comm->core);
 }
 
-static ncclResult_t give_up(cc_nccl_job_t *job)
+static ncclResult_t run_delayed_abort(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
-    struct timespec deadline = cc_nccl_deadline_after(GRACE_MS);
+    struct timespec deadline = cc_nccl_deadline_after(ABORT_DELAY_MS);
     cc_nccl_lock();
     while (comm->phase == CC_NCCL_READY && cc_nccl_await_change(&deadline))
         continue;
@@ -192,23 +192,23 @@ static ccomm_status_t error_of(const cc_nccl_comm_t *comm, bool is_suspended)
     return coll && !is_suspended ? ccomm_coll_error(coll) : ccomm_comm_error(comm->core, NULL);
 }
 
-void cc_nccl_give_up_if_failed(cc_nccl_comm_t *comm)
+void cc_nccl_abort_soon_if_failed(cc_nccl_comm_t *comm)
 {
-    static const cc_nccl_job_type_t type = {.run = give_up};
+    static const cc_nccl_job_type_t type = {.run = run_delayed_abort};
     cc_nccl_lock();
     bool has_failed = comm->phase == CC_NCCL_READY && comm->failure.result != ncclSuccess;
     cc_nccl_unlock();
-    if (!has_failed || atomic_exchange(&comm->has_given_up, true))
+    if (!has_failed || atomic_exchange(&comm->is_abort_scheduled, true))
         return;
     cc_nccl_job_t *job = cc_nccl_job_new(&type, sizeof *job, comm, NULL);
     if (!job)
         return;
     if (cc_nccl_job_submit(job) != ncclSuccess)
-        give_up(job);
+        run_delayed_abort(job);
     cc_nccl_job_release(job);
 }
 
-void cc_nccl_notice_failure(cc_nccl_comm_t *comm)
+void cc_nccl_poll_failure(cc_nccl_comm_t *comm)
 {
     ccomm_status_t status = error_of(comm, false);
     if (status == CCOMM_OK)
@@ -216,22 +216,22 @@ void cc_nccl_notice_failure(cc_nccl_comm_t *comm)
     cc_nccl_lock();
     /* In any other phase, the error may be this rank's own abort. */
     if (comm->phase == CC_NCCL_READY && comm->failure.result == ncclSuccess)
-        cc_nccl_keep(&comm->failure, cc_nccl_check(error_of(comm, comm->is_suspended)));
+        cc_nccl_failure_keep(&comm->failure, cc_nccl_check(error_of(comm, comm->is_suspended)));
     cc_nccl_unlock();
     /* A collective that fails in one of these ways tells those who wait for it. No other call does.
      */
-    bool peers_have_heard =
+    bool peers_are_notified =
         !comm->has_one_sided_calls && (status == CCOMM_ERR_PEER_LOST ||
                                        status == CCOMM_ERR_TIMEOUT || status == CCOMM_ERR_MISMATCH);
-    if (!peers_have_heard)
-        cc_nccl_give_up_if_failed(comm);
+    if (!peers_are_notified)
+        cc_nccl_abort_soon_if_failed(comm);
 }
 
 static ncclResult_t start_revoke(cc_nccl_job_t *job)
 {
     cc_nccl_lock();
-    ncclResult_t result = cc_nccl_comm_check_divisible(job->comm);
-    job->comm->was_revoked_by_name |= result == ncclSuccess;
+    ncclResult_t result = cc_nccl_comm_check_formed(job->comm);
+    job->comm->was_revoked_by_user |= result == ncclSuccess;
     cc_nccl_unlock();
     if (result == ncclSuccess)
         cc_nccl_revoke(job->comm);
@@ -239,7 +239,7 @@ static ncclResult_t start_revoke(cc_nccl_job_t *job)
 }
 
 /* To wait for replays is to wait for the whole GPU, where another kernel may be stuck. */
-static ncclResult_t await_revoked(cc_nccl_job_t *job)
+static ncclResult_t run_revoke(cc_nccl_job_t *job)
 {
     await_calls(job->comm);
     if (!job->comm->was_captured)
@@ -249,7 +249,7 @@ static ncclResult_t await_revoked(cc_nccl_job_t *job)
 
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
 {
-    static const cc_nccl_job_type_t type = {.start = start_revoke, .run = await_revoked};
+    static const cc_nccl_job_type_t type = {.start = start_revoke, .run = run_revoke};
     ncclResult_t result = ncclSuccess;
     if (flags != 0)
         result =
@@ -263,31 +263,31 @@ CC_NCCL_PROFILING_NAME(ncclCommRevoke);
 static ncclResult_t start_destroy(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
-    cc_nccl_notice_failure(comm); /* Or its kernels could wait for a peer that waits here too. */
+    cc_nccl_poll_failure(comm); /* Or its kernels could wait for a peer that waits here too. */
     cc_nccl_lock();
     bool is_forming = comm->phase == CC_NCCL_FORMING;
     ncclResult_t result = ncclSuccess;
     if (comm->phase == CC_NCCL_CLOSED)
         result = cc_nccl_comm_check_ready(comm);
     else
-        cc_nccl_comm_unlist(comm);
+        cc_nccl_comm_close_handle(comm);
     cc_nccl_unlock();
     if (is_forming)
         ccomm_comm_abort(comm->core);
     return result;
 }
 
-static ncclResult_t destroy(cc_nccl_job_t *job)
+static ncclResult_t run_destroy(cc_nccl_job_t *job)
 {
     quiesce(job->comm);
     ccomm_coll_destroy(job->comm->coll);
-    free_the_rest(job->comm, true);
+    free_resources(job->comm, true);
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
-    static const cc_nccl_job_type_t type = {.start = start_destroy, .run = destroy};
+    static const cc_nccl_job_type_t type = {.start = start_destroy, .run = run_destroy};
     return cc_nccl_end_call(__func__, comm ? defer(&type, comm, true) : ncclSuccess);
 }
 CC_NCCL_PROFILING_NAME(ncclCommDestroy);
@@ -307,7 +307,7 @@ static ccomm_comm_t *take_idle_core(void)
 }
 
 /* With NCCL, a rank may exit without destroying anything. Its peers must not take it for dead. */
-__attribute__((destructor)) static void say_goodbye(void)
+__attribute__((destructor)) static void destroy_idle_cores_at_exit(void)
 {
     for (ccomm_comm_t *core; (core = take_idle_core());)
         ccomm_comm_destroy(core);

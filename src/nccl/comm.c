@@ -93,12 +93,12 @@ cc_nccl_comm_t *cc_nccl_comms(void)
     return comms;
 }
 
-static cc_nccl_comm_t **place_of(ncclComm_t handle)
+static cc_nccl_comm_t **find_entry(ncclComm_t handle)
 {
-    cc_nccl_comm_t **place = &comms;
-    while (*place && (*place)->handle != handle)
-        place = &(*place)->next;
-    return place;
+    cc_nccl_comm_t **entry = &comms;
+    while (*entry && (*entry)->handle != handle)
+        entry = &(*entry)->next;
+    return entry;
 }
 
 ncclResult_t cc_nccl_comm_find(ncclComm_t handle, cc_nccl_comm_t **found)
@@ -108,7 +108,7 @@ ncclResult_t cc_nccl_comm_find(ncclComm_t handle, cc_nccl_comm_t **found)
                             "the communicator belongs to the process that forked this one: use it "
                             "there, or create a new one in this process");
     pthread_mutex_lock(&lock);
-    cc_nccl_comm_t *comm = *place_of(handle);
+    cc_nccl_comm_t *comm = *find_entry(handle);
     if (comm)
         comm->references++;
     pthread_mutex_unlock(&lock);
@@ -132,14 +132,14 @@ ncclResult_t cc_nccl_comm_release(cc_nccl_comm_t *comm, ncclResult_t result)
     return result;
 }
 
-void cc_nccl_comm_unlist(cc_nccl_comm_t *comm)
+void cc_nccl_comm_close_handle(cc_nccl_comm_t *comm)
 {
-    *place_of(comm->handle) = comm->next;
+    *find_entry(comm->handle) = comm->next;
     comm->phase = CC_NCCL_CLOSED;
     comm->references--;
 }
 
-ncclResult_t cc_nccl_comm_check_divisible(const cc_nccl_comm_t *comm)
+ncclResult_t cc_nccl_comm_check_formed(const cc_nccl_comm_t *comm)
 {
     if (comm->phase == CC_NCCL_CLOSED)
         return cc_nccl_fail(ncclInvalidArgument, "the communicator was destroyed or aborted");
@@ -148,7 +148,7 @@ ncclResult_t cc_nccl_comm_check_divisible(const cc_nccl_comm_t *comm)
                             "an earlier call on the communicator is in progress: poll "
                             "ncclCommGetAsyncError() until it gives ncclSuccess");
     if (comm->phase == CC_NCCL_FORMING && comm->failure.result != ncclSuccess)
-        return cc_nccl_raise(&comm->failure);
+        return cc_nccl_failure_raise(&comm->failure);
     if (comm->phase == CC_NCCL_FORMING)
         return cc_nccl_fail(ncclInvalidArgument,
                             "the communicator has not formed yet: end the group that creates it");
@@ -159,13 +159,13 @@ ncclResult_t cc_nccl_comm_check_divisible(const cc_nccl_comm_t *comm)
 
 ncclResult_t cc_nccl_comm_check_ready(const cc_nccl_comm_t *comm)
 {
-    ncclResult_t result = cc_nccl_comm_check_divisible(comm);
+    ncclResult_t result = cc_nccl_comm_check_formed(comm);
     if (result != ncclSuccess)
         return result;
     if (comm->phase == CC_NCCL_REVOKED)
         return cc_nccl_fail(ncclInvalidUsage,
                             "the communicator is revoked: split, shrink or destroy it");
-    return cc_nccl_raise(&comm->failure);
+    return cc_nccl_failure_raise(&comm->failure);
 }
 
 ncclResult_t cc_nccl_comm_check_active(const cc_nccl_comm_t *comm)
@@ -181,7 +181,7 @@ ncclResult_t cc_nccl_comm_enter(cc_nccl_comm_t *comm)
 {
     pthread_mutex_lock(&lock);
     /* Another buffer may lie where a window was, and peers must not write to the old one. */
-    while (comm->leaving_windows != 0 && comm->phase == CC_NCCL_READY)
+    while (comm->closing_windows != 0 && comm->phase == CC_NCCL_READY)
         cc_nccl_await_change(NULL);
     ncclResult_t result = cc_nccl_comm_check_active(comm);
     comm->calls += result == ncclSuccess;

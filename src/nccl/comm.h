@@ -45,7 +45,7 @@ typedef struct cc_nccl_comm {
     uint64_t hash; /* Random, and the same on all ranks. */
 
     cc_nccl_phase_t phase;
-    bool was_revoked_by_name; /* By ncclCommRevoke(), and not just by a shrink. */
+    bool was_revoked_by_user; /* By ncclCommRevoke(), and not just by a shrink. */
     bool is_suspended;        /* If so, `coll` may be null. */
     bool has_grow_id;
     ccomm_id_t grow_id; /* From ncclCommGetUniqueId(), until ncclCommGrow() takes it. */
@@ -55,12 +55,12 @@ typedef struct cc_nccl_comm {
     unsigned calls;           /* Threads that are launching on it. */
     unsigned in_progress;     /* Jobs whose callers got ncclInProgress. */
     unsigned shrinks;         /* Of this parent, under way. */
-    unsigned leaving_windows; /* Deregistered, but still known to the collectives. */
+    unsigned closing_windows; /* Deregistered, but still known to the collectives. */
     atomic_bool was_captured;
     atomic_bool has_one_sided_calls;
-    atomic_bool has_given_up;
+    atomic_bool is_abort_scheduled;
     atomic_int_least64_t
-        unreceived; /* Its sends less its receives. The ranks' sum is what is in flight. */
+        send_balance; /* Its sends less its receives. The ranks' sum is what is in flight. */
     struct cc_nccl_job *jobs; /* The first is running. */
     struct cc_nccl_operator *operators;
     struct cc_nccl_buffer *buffers;
@@ -99,7 +99,7 @@ void cc_nccl_comm_leave(cc_nccl_comm_t *comm);
 cc_nccl_comm_t *cc_nccl_comms(void);
 
 /* Ends the handle, and drops its reference. The caller holds another. */
-void cc_nccl_comm_unlist(cc_nccl_comm_t *comm);
+void cc_nccl_comm_close_handle(cc_nccl_comm_t *comm);
 
 /* Says why the communicator cannot take operations now. */
 ncclResult_t cc_nccl_comm_check_ready(const cc_nccl_comm_t *comm);
@@ -108,6 +108,6 @@ ncclResult_t cc_nccl_comm_check_ready(const cc_nccl_comm_t *comm);
 ncclResult_t cc_nccl_comm_check_active(const cc_nccl_comm_t *comm);
 
 /* The same for a parent, which may be revoked or have failed. */
-ncclResult_t cc_nccl_comm_check_divisible(const cc_nccl_comm_t *comm);
+ncclResult_t cc_nccl_comm_check_formed(const cc_nccl_comm_t *comm);
 
 #endif

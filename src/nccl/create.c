@@ -20,7 +20,7 @@ typedef enum id_source {
 
 typedef struct creation {
     cc_nccl_job_t job;
-    ncclComm_t *given; /* Where the caller has the handle. */
+    ncclComm_t *user_handle; /* Where the caller has the handle. */
 
     ccomm_id_t id;
     int rank;
@@ -37,7 +37,7 @@ typedef struct creation {
 } creation_t;
 
 /* An abort that came before the handle was set could not end it. */
-static ncclResult_t adopt(cc_nccl_comm_t *comm, ccomm_status_t status, ccomm_comm_t *core)
+static ncclResult_t attach_core(cc_nccl_comm_t *comm, ccomm_status_t status, ccomm_comm_t *core)
 {
     if (status != CCOMM_OK)
         return cc_nccl_check(status);
@@ -54,13 +54,13 @@ static ncclResult_t adopt(cc_nccl_comm_t *comm, ccomm_status_t status, ccomm_com
 
 static ncclResult_t await_core(ccomm_comm_t *core)
 {
-    const long longest_nap = 2000000;
-    struct timespec nap = {.tv_nsec = 50000};
+    const long longest_backoff_ns = 2000000;
+    struct timespec backoff = {.tv_nsec = 50000};
     ccomm_status_t status;
     while ((status = ccomm_comm_test(core)) == CCOMM_PENDING) {
-        nanosleep(&nap, NULL);
-        if (nap.tv_nsec < longest_nap)
-            nap.tv_nsec += nap.tv_nsec / 4;
+        nanosleep(&backoff, NULL);
+        if (backoff.tv_nsec < longest_backoff_ns)
+            backoff.tv_nsec += backoff.tv_nsec / 4;
     }
     return cc_nccl_check(status);
 }
@@ -78,19 +78,19 @@ ncclResult_t cc_nccl_open_collectives(cc_nccl_comm_t *comm)
 
 static ncclResult_t agree_on_hash(cc_nccl_comm_t *comm)
 {
-    uint64_t *offers = calloc((size_t)comm->size, sizeof *offers);
-    if (!offers)
+    uint64_t *gathered = calloc((size_t)comm->size, sizeof *gathered);
+    if (!gathered)
         return cc_nccl_fail_no_memory();
     uint64_t own;
     if (getrandom(&own, sizeof own, GRND_NONBLOCK) != sizeof own)
         own = (uintptr_t)comm->handle;
-    ccomm_status_t status = ccomm_comm_all_gather(comm->core, &own, offers, sizeof own);
-    comm->hash = offers[0];
-    free(offers);
+    ccomm_status_t status = ccomm_comm_all_gather(comm->core, &own, gathered, sizeof own);
+    comm->hash = gathered[0];
+    free(gathered);
     return cc_nccl_check(status);
 }
 
-static ncclResult_t equip(cc_nccl_comm_t *comm)
+static ncclResult_t init_collectives(cc_nccl_comm_t *comm)
 {
     ccomm_status_t status = ccomm_comm_rank(comm->core, &comm->rank);
     if (status == CCOMM_OK)
@@ -104,11 +104,11 @@ static ncclResult_t split_copy(const creation_t *creation, ccomm_comm_t *copy)
     ccomm_comm_t *core = NULL;
     ccomm_status_t status =
         ccomm_comm_split_start(copy, creation->color, creation->key, NULL, &core);
-    ncclResult_t result = adopt(creation->job.comm, status, core);
+    ncclResult_t result = attach_core(creation->job.comm, status, core);
     return result == ncclSuccess ? await_core(core) : result;
 }
 
-static ncclResult_t form(cc_nccl_job_t *job)
+static ncclResult_t run_init(cc_nccl_job_t *job)
 {
     const creation_t *creation = (creation_t *)job;
     cc_nccl_comm_t *comm = job->comm;
@@ -117,7 +117,7 @@ static ncclResult_t form(cc_nccl_job_t *job)
     if (result == ncclSuccess && creation->splits_a_copy)
         result = split_copy(creation, first);
     if (result == ncclSuccess && creation->color != CCOMM_NO_COLOR)
-        result = equip(comm);
+        result = init_collectives(comm);
     cc_nccl_await_jobs_at_exit();
     if (first != comm->core)
         ccomm_comm_destroy(first);
@@ -129,31 +129,31 @@ static ncclResult_t form(cc_nccl_job_t *job)
         comm->phase = CC_NCCL_READY;
     cc_nccl_unlock();
     if (creation->color == CCOMM_NO_COLOR)
-        cc_nccl_abandon(comm);
+        cc_nccl_abort_without_waiting(comm);
     return result;
 }
 
-static void take_back(cc_nccl_job_t *job)
+static void undo_init(cc_nccl_job_t *job)
 {
-    *((creation_t *)job)->given = NULL;
+    *((creation_t *)job)->user_handle = NULL;
     cc_nccl_abort(job->comm);
 }
 
-static ncclResult_t start_meeting(cc_nccl_job_t *job)
+static ncclResult_t start_rendezvous(cc_nccl_job_t *job)
 {
     const creation_t *creation = (creation_t *)job;
     ccomm_comm_config_t config = CCOMM_COMM_CONFIG_INIT;
     config.rank = creation->rank;
     config.size = creation->size;
-    config.address = cc_nccl_id_address(&creation->id);
+    config.address = address_in_id(&creation->id);
     config.id = config.address ? NULL : &creation->id;
-    config.timeout_ns = cc_nccl_timeout("CCOMM_TIMEOUT");
-    config.setup_timeout_ns = cc_nccl_timeout("CCOMM_SETUP_TIMEOUT");
+    config.timeout_ns = timeout_from("CCOMM_TIMEOUT");
+    config.setup_timeout_ns = timeout_from("CCOMM_SETUP_TIMEOUT");
     ccomm_comm_t *core = NULL;
     ccomm_status_t status = ccomm_comm_start(job->comm->context, &config, &core);
     if (status != CCOMM_OK && config.address)
         ccomm_set_last_error("cannot meet at NCCL_COMM_ID: %s", ccomm_last_error());
-    return adopt(job->comm, status, core);
+    return attach_core(job->comm, status, core);
 }
 
 /* ccomm splits no aborted communicator, but it shrinks one: by nobody, that gives a copy. */
@@ -169,11 +169,11 @@ static ncclResult_t start_split(cc_nccl_job_t *job)
         creation->splits_a_copy
             ? ccomm_comm_shrink_start(parent, NULL, 0, NULL, &core)
             : ccomm_comm_split_start(parent, creation->color, creation->key, NULL, &core);
-    return adopt(job->comm, status, core);
+    return attach_core(job->comm, status, core);
 }
 
 /* Callers wait for the parent's state to be ncclSuccess, so a shrink settles its failure. */
-static void settle(cc_nccl_comm_t *parent, bool always)
+static void revoke_parent(cc_nccl_comm_t *parent, bool always)
 {
     if (always || ccomm_comm_error(parent->core, NULL) != CCOMM_OK)
         cc_nccl_revoke(parent);
@@ -200,21 +200,21 @@ static ncclResult_t start_shrink(cc_nccl_job_t *job)
                                 parent->rank, parent->size, rank);
     }
     count_shrink(job->parent, 1);
-    settle(job->parent, creation->aborts_parent);
+    revoke_parent(job->parent, creation->aborts_parent);
     ccomm_comm_t *core = NULL;
     ccomm_status_t status = ccomm_comm_shrink_start(parent->core, creation->excluded,
                                                     creation->excluded_count, NULL, &core);
-    ncclResult_t result = adopt(job->comm, status, core);
+    ncclResult_t result = attach_core(job->comm, status, core);
     if (result != ncclSuccess)
         count_shrink(job->parent, -1);
     return result;
 }
 
-static ncclResult_t form_shrunk(cc_nccl_job_t *job)
+static ncclResult_t run_shrink(cc_nccl_job_t *job)
 {
-    ncclResult_t result = form(job);
+    ncclResult_t result = run_init(job);
     if (result == ncclSuccess)
-        settle(job->parent, false);
+        revoke_parent(job->parent, false);
     count_shrink(job->parent, -1);
     return result;
 }
@@ -224,7 +224,7 @@ static ncclResult_t form_shrunk(cc_nccl_job_t *job)
  * have the id, so they first pass it around. They do that on a copy of the parent, which works
  * even if the parent is revoked, and which an abort of the new communicator ends.
  */
-static ncclResult_t start_copy(cc_nccl_job_t *job)
+static ncclResult_t start_grow(cc_nccl_job_t *job)
 {
     creation_t *creation = (creation_t *)job;
     cc_nccl_lock();
@@ -236,26 +236,26 @@ static ncclResult_t start_copy(cc_nccl_job_t *job)
     cc_nccl_unlock();
     ccomm_comm_t *core = NULL;
     ccomm_status_t status = ccomm_comm_shrink_start(job->parent->core, NULL, 0, NULL, &core);
-    return adopt(job->comm, status, core);
+    return attach_core(job->comm, status, core);
 }
 
 static ncclResult_t agree_on_id(creation_t *creation, ccomm_comm_t *copy)
 {
-    typedef struct offer {
+    typedef struct known_id {
         id_source_t source;
         ccomm_id_t id;
-    } offer_t;
+    } known_id_t;
     int size = creation->job.parent->size;
-    offer_t *offers = calloc((size_t)size, sizeof *offers);
-    if (!offers)
+    known_id_t *gathered = calloc((size_t)size, sizeof *gathered);
+    if (!gathered)
         return cc_nccl_fail_no_memory();
-    offer_t best = {creation->id_source, creation->id};
-    ncclResult_t result = cc_nccl_check(ccomm_comm_all_gather(copy, &best, offers, sizeof best));
-    best = offers[0];
+    known_id_t best = {creation->id_source, creation->id};
+    ncclResult_t result = cc_nccl_check(ccomm_comm_all_gather(copy, &best, gathered, sizeof best));
+    best = gathered[0];
     for (int rank = 1; rank < size; rank++)
-        if (offers[rank].source > best.source)
-            best = offers[rank];
-    free(offers);
+        if (gathered[rank].source > best.source)
+            best = gathered[rank];
+    free(gathered);
     if (result == ncclSuccess && best.source == NO_ID)
         return cc_nccl_fail(ncclInvalidUsage, "no rank has an id for the new ranks: call "
                                               "ncclCommGetUniqueId() on one of them first");
@@ -264,7 +264,7 @@ static ncclResult_t agree_on_id(creation_t *creation, ccomm_comm_t *copy)
     return result;
 }
 
-static ncclResult_t form_grown(cc_nccl_job_t *job)
+static ncclResult_t run_grow(cc_nccl_job_t *job)
 {
     creation_t *creation = (creation_t *)job;
     ccomm_comm_t *copy = job->comm->core;
@@ -272,7 +272,7 @@ static ncclResult_t form_grown(cc_nccl_job_t *job)
     if (result == ncclSuccess)
         result = agree_on_id(creation, copy);
     if (result == ncclSuccess)
-        result = start_meeting(job);
+        result = start_rendezvous(job);
     if (result != ncclSuccess) {
         /* The other ranks may have no deadline. Without an id, all have failed alike. */
         if (result != ncclInvalidUsage)
@@ -280,51 +280,51 @@ static ncclResult_t form_grown(cc_nccl_job_t *job)
         ccomm_id_discard(&creation->id);
         return result;
     }
-    result = form(job);
+    result = run_init(job);
     ccomm_comm_destroy(copy);
     return result;
 }
 
-static const cc_nccl_job_type_t growth = {start_copy, form_grown, take_back};
-static const cc_nccl_job_type_t meeting = {start_meeting, form, take_back};
-static const cc_nccl_job_type_t split = {start_split, form, take_back};
-static const cc_nccl_job_type_t shrink = {start_shrink, form_shrunk, take_back};
+static const cc_nccl_job_type_t grow_job = {start_grow, run_grow, undo_init};
+static const cc_nccl_job_type_t init_job = {start_rendezvous, run_init, undo_init};
+static const cc_nccl_job_type_t split_job = {start_split, run_init, undo_init};
+static const cc_nccl_job_type_t shrink_job = {start_shrink, run_shrink, undo_init};
 
-typedef struct origin {
+typedef struct args {
     const cc_nccl_job_type_t *type;
     int ordinal;
     cc_nccl_comm_t *parent;
     const ncclConfig_t *config;
     int excluded_count;
-} origin_t;
+} creation_args_t;
 
 /* Gives the caller a handle, and the group a job, whose details the caller then fills in. */
-static ncclResult_t begin(origin_t origin, ncclComm_t *handle, creation_t **begun)
+static ncclResult_t defer_creation(creation_args_t args, ncclComm_t *handle, creation_t **deferred)
 {
     cc_nccl_options_t options;
     cc_nccl_comm_t *comm;
-    ncclResult_t result = cc_nccl_read_options(origin.config, origin.parent, &options);
+    ncclResult_t result = read_options(args.config, args.parent, &options);
     if (result == ncclSuccess)
-        result = cc_nccl_comm_open(origin.ordinal, options, &comm);
+        result = cc_nccl_comm_open(args.ordinal, options, &comm);
     if (result != ncclSuccess)
         return result;
-    size_t bytes = sizeof(creation_t) + (size_t)origin.excluded_count * sizeof(int);
-    creation_t *creation = cc_nccl_job_new(origin.type, bytes, comm, origin.parent);
+    size_t bytes = sizeof(creation_t) + (size_t)args.excluded_count * sizeof(int);
+    creation_t *creation = cc_nccl_job_new(args.type, bytes, comm, args.parent);
     if (!creation) {
         cc_nccl_abort(comm);
         cc_nccl_comm_release(comm, ncclSuccess);
         return cc_nccl_fail_no_memory();
     }
-    creation->job.is_in_progress = !(origin.parent ? origin.parent : comm)->options.is_blocking;
-    creation->given = handle;
-    creation->excluded_count = origin.excluded_count;
+    creation->job.is_in_progress = !(args.parent ? args.parent : comm)->options.is_blocking;
+    creation->user_handle = handle;
+    creation->excluded_count = args.excluded_count;
     *handle = comm->handle;
-    *begun = creation;
+    *deferred = creation;
     cc_nccl_defer_job(&creation->job);
     return cc_nccl_comm_release(comm, ncclSuccess);
 }
 
-static ncclResult_t clear(ncclComm_t *handle)
+static ncclResult_t clear_handle(ncclComm_t *handle)
 {
     if (!handle)
         return cc_nccl_fail(ncclInvalidArgument, "the pointer for the new communicator is null");
@@ -332,17 +332,18 @@ static ncclResult_t clear(ncclComm_t *handle)
     return ncclSuccess;
 }
 
-static ncclResult_t join(ncclComm_t *handle, int size, int rank, const void *id, int ordinal,
-                         const ncclConfig_t *config)
+static ncclResult_t init_rank(ncclComm_t *handle, int size, int rank, const void *id, int ordinal,
+                              const ncclConfig_t *config)
 {
-    ncclResult_t result = clear(handle);
+    ncclResult_t result = clear_handle(handle);
     if (result != ncclSuccess)
         return result;
     if (rank < 0 || rank >= size)
         return cc_nccl_fail(ncclInvalidArgument,
                             "rank %d of %d: give a rank from 0 to one below the size", rank, size);
     creation_t *creation;
-    result = begin((origin_t){&meeting, ordinal, .config = config}, handle, &creation);
+    result =
+        defer_creation((creation_args_t){&init_job, ordinal, .config = config}, handle, &creation);
     if (result != ncclSuccess)
         return result;
     memcpy(&creation->id, id, sizeof creation->id);
@@ -353,27 +354,29 @@ static ncclResult_t join(ncclComm_t *handle, int size, int rank, const void *id,
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank)
 {
-    return cc_nccl_end_call(__func__, join(comm, size, rank, &id, cc_nccl_current_gpu(), NULL));
+    return cc_nccl_end_call(__func__,
+                            init_rank(comm, size, rank, &id, cc_nccl_current_gpu(), NULL));
 }
 CC_NCCL_PROFILING_NAME(ncclCommInitRank);
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t *config)
 {
-    return cc_nccl_end_call(__func__, join(comm, size, rank, &id, cc_nccl_current_gpu(), config));
+    return cc_nccl_end_call(__func__,
+                            init_rank(comm, size, rank, &id, cc_nccl_current_gpu(), config));
 }
 CC_NCCL_PROFILING_NAME(ncclCommInitRankConfig);
 
 /* The ranks meet at the first id. Any other that this process opened would stay open for ever. */
-static ncclResult_t join_at_first(ncclComm_t *handle, int size, int rank, int id_count,
-                                  const ncclUniqueId *ids, const ncclConfig_t *config)
+static ncclResult_t init_rank_scalable(ncclComm_t *handle, int size, int rank, int id_count,
+                                       const ncclUniqueId *ids, const ncclConfig_t *config)
 {
-    ncclResult_t result = clear(handle);
+    ncclResult_t result = clear_handle(handle);
     if (result == ncclSuccess && (!ids || id_count < 1 || id_count > size))
         return cc_nccl_fail(ncclInvalidArgument, "%d ids for %d ranks: give from 1 to one for each",
                             ids ? id_count : 0, size);
     if (result == ncclSuccess)
-        result = join(handle, size, rank, ids, cc_nccl_current_gpu(), config);
+        result = init_rank(handle, size, rank, ids, cc_nccl_current_gpu(), config);
     for (int i = 1; i < id_count && result == ncclSuccess; i++)
         if (memcmp(&ids[i], ids, sizeof *ids) != 0)
             ccomm_id_discard((const ccomm_id_t *)&ids[i]);
@@ -383,11 +386,11 @@ static ncclResult_t join_at_first(ncclComm_t *handle, int size, int rank, int id
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int size, int rank, int id_count,
                                       ncclUniqueId *ids, ncclConfig_t *config)
 {
-    return cc_nccl_end_call(__func__, join_at_first(comm, size, rank, id_count, ids, config));
+    return cc_nccl_end_call(__func__, init_rank_scalable(comm, size, rank, id_count, ids, config));
 }
 CC_NCCL_PROFILING_NAME(ncclCommInitRankScalable);
 
-static ncclResult_t join_all(ncclComm_t *handles, int size, const int *devices)
+static ncclResult_t init_all(ncclComm_t *handles, int size, const int *devices)
 {
     if (!handles)
         return cc_nccl_fail_null("comms");
@@ -400,7 +403,7 @@ static ncclResult_t join_all(ncclComm_t *handles, int size, const int *devices)
     if (result != ncclSuccess)
         return result;
     for (int rank = 0; rank < size && result == ncclSuccess; rank++)
-        result = join(&handles[rank], size, rank, &id, devices ? devices[rank] : rank, NULL);
+        result = init_rank(&handles[rank], size, rank, &id, devices ? devices[rank] : rank, NULL);
     if (result != ncclSuccess)
         ccomm_id_discard(&id);
     return result;
@@ -408,37 +411,38 @@ static ncclResult_t join_all(ncclComm_t *handles, int size, const int *devices)
 
 ncclResult_t ncclCommInitAll(ncclComm_t *comms, int size, const int *devices)
 {
-    return cc_nccl_end_call(__func__, join_all(comms, size, devices));
+    return cc_nccl_end_call(__func__, init_all(comms, size, devices));
 }
 CC_NCCL_PROFILING_NAME(ncclCommInitAll);
 
-static ncclResult_t begin_child(origin_t origin, ncclComm_t parent, ncclComm_t *child,
-                                creation_t **begun)
+static ncclResult_t defer_child_creation(creation_args_t args, ncclComm_t parent, ncclComm_t *child,
+                                         creation_t **deferred)
 {
-    ncclResult_t result = cc_nccl_comm_find(parent, &origin.parent);
+    ncclResult_t result = cc_nccl_comm_find(parent, &args.parent);
     if (result != ncclSuccess)
         return result;
-    origin.ordinal = origin.parent->ordinal;
+    args.ordinal = args.parent->ordinal;
     cc_nccl_lock();
-    result = cc_nccl_comm_check_divisible(origin.parent);
+    result = cc_nccl_comm_check_formed(args.parent);
     cc_nccl_unlock();
     if (result == ncclSuccess)
-        result = begin(origin, child, begun);
-    cc_nccl_comm_release(origin.parent, result);
+        result = defer_creation(args, child, deferred);
+    cc_nccl_comm_release(args.parent, result);
     return result;
 }
 
-static ncclResult_t ask_split(ncclComm_t parent, int color, int key, ncclComm_t *child,
-                              const ncclConfig_t *config)
+static ncclResult_t split(ncclComm_t parent, int color, int key, ncclComm_t *child,
+                          const ncclConfig_t *config)
 {
-    ncclResult_t result = clear(child);
+    ncclResult_t result = clear_handle(child);
     if (result != ncclSuccess)
         return result;
     if (color < NCCL_SPLIT_NOCOLOR)
         return cc_nccl_fail(ncclInvalidArgument,
                             "the color is %d: give 0 or more, or NCCL_SPLIT_NOCOLOR", color);
     creation_t *creation;
-    result = begin_child((origin_t){&split, .config = config}, parent, child, &creation);
+    result = defer_child_creation((creation_args_t){&split_job, .config = config}, parent, child,
+                                  &creation);
     if (result != ncclSuccess)
         return result;
     creation->color = color == NCCL_SPLIT_NOCOLOR ? CCOMM_NO_COLOR : color;
@@ -451,14 +455,14 @@ static ncclResult_t ask_split(ncclComm_t parent, int color, int key, ncclComm_t 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child,
                            ncclConfig_t *config)
 {
-    return cc_nccl_end_call(__func__, ask_split(comm, color, key, child, config));
+    return cc_nccl_end_call(__func__, split(comm, color, key, child, config));
 }
 CC_NCCL_PROFILING_NAME(ncclCommSplit);
 
-static ncclResult_t ask_shrink(ncclComm_t parent, const int *excluded, int count, ncclComm_t *child,
-                               const ncclConfig_t *config, int flags)
+static ncclResult_t shrink(ncclComm_t parent, const int *excluded, int count, ncclComm_t *child,
+                           const ncclConfig_t *config, int flags)
 {
-    ncclResult_t result = clear(child);
+    ncclResult_t result = clear_handle(child);
     if (result != ncclSuccess)
         return result;
     if (count < 0 || count > CCOMM_MAX_RANKS || (count > 0 && !excluded))
@@ -468,8 +472,8 @@ static ncclResult_t ask_shrink(ncclComm_t parent, const int *excluded, int count
                             "the flags are %d: give NCCL_SHRINK_DEFAULT or NCCL_SHRINK_ABORT",
                             flags);
     creation_t *creation;
-    origin_t origin = {&shrink, .config = config, .excluded_count = count};
-    result = begin_child(origin, parent, child, &creation);
+    creation_args_t args = {&shrink_job, .config = config, .excluded_count = count};
+    result = defer_child_creation(args, parent, child, &creation);
     if (result != ncclSuccess)
         return result;
     creation->aborts_parent = flags != 0;
@@ -481,7 +485,7 @@ static ncclResult_t ask_shrink(ncclComm_t parent, const int *excluded, int count
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int count, ncclComm_t *child,
                             ncclConfig_t *config, int flags)
 {
-    return cc_nccl_end_call(__func__, ask_shrink(comm, excluded, count, child, config, flags));
+    return cc_nccl_end_call(__func__, shrink(comm, excluded, count, child, config, flags));
 }
 CC_NCCL_PROFILING_NAME(ncclCommShrink);
 
@@ -489,7 +493,7 @@ CC_NCCL_PROFILING_NAME(ncclCommShrink);
 static ncclResult_t make_grow_id(cc_nccl_comm_t *comm, ncclUniqueId *id)
 {
     cc_nccl_lock();
-    ncclResult_t result = cc_nccl_comm_check_divisible(comm);
+    ncclResult_t result = cc_nccl_comm_check_formed(comm);
     cc_nccl_unlock();
     ccomm_id_t made;
     if (result == ncclSuccess)
@@ -514,21 +518,22 @@ ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id)
 }
 CC_NCCL_PROFILING_NAME(ncclCommGetUniqueId);
 
-static ncclResult_t ask_growth(ncclComm_t parent, int size, const ncclUniqueId *id, int rank,
-                               ncclComm_t *grown, const ncclConfig_t *config)
+static ncclResult_t grow(ncclComm_t parent, int size, const ncclUniqueId *id, int rank,
+                         ncclComm_t *grown, const ncclConfig_t *config)
 {
-    ncclResult_t result = clear(grown);
+    ncclResult_t result = clear_handle(grown);
     if (result != ncclSuccess)
         return result;
     if (!parent)
-        return id ? join(grown, size, rank, id, cc_nccl_current_gpu(), config)
+        return id ? init_rank(grown, size, rank, id, cc_nccl_current_gpu(), config)
                   : cc_nccl_fail(ncclInvalidArgument,
                                  "a new rank needs the id from ncclCommGetUniqueId()");
     if (rank != -1)
         return cc_nccl_fail(ncclInvalidArgument,
                             "the rank is %d: an existing rank keeps its number, so give -1", rank);
     creation_t *creation;
-    result = begin_child((origin_t){&growth, .config = config}, parent, grown, &creation);
+    result = defer_child_creation((creation_args_t){&grow_job, .config = config}, parent, grown,
+                                  &creation);
     if (result != ncclSuccess)
         return result;
     /* After an error the group takes the job back. */
@@ -546,6 +551,6 @@ static ncclResult_t ask_growth(ncclComm_t parent, int size, const ncclUniqueId *
 ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId *id, int rank,
                           ncclComm_t *grown, ncclConfig_t *config)
 {
-    return cc_nccl_end_call(__func__, ask_growth(comm, size, id, rank, grown, config));
+    return cc_nccl_end_call(__func__, grow(comm, size, id, rank, grown, config));
 }
 CC_NCCL_PROFILING_NAME(ncclCommGrow);

@@ -9,74 +9,74 @@
 #include "settings.h"
 
 enum {
-    MOST_RETIRED = 3
+    MOST_DEFERRED = 3
 };
 
-typedef struct cc_nccl_retired {
-    struct cc_nccl_retired *next;
+typedef struct cc_nccl_deferred_coll {
+    struct cc_nccl_deferred_coll *next;
     ccomm_coll_t *coll;
-} retired_t;
+} deferred_coll_t;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
 static cc_nccl_device_t *devices;
 
 CC_IN_FORKED_CHILD(disown_devices)
 {
-    cc_fork_reset_lock(&lock);
+    cc_fork_reset_lock(&devices_lock);
     devices = NULL;
 }
 
-static cc_nccl_device_t **find(int ordinal)
+static cc_nccl_device_t **find_entry(int ordinal)
 {
-    cc_nccl_device_t **place = &devices;
-    while (*place && (*place)->ordinal != ordinal)
-        place = &(*place)->next;
-    return place;
+    cc_nccl_device_t **entry = &devices;
+    while (*entry && (*entry)->ordinal != ordinal)
+        entry = &(*entry)->next;
+    return entry;
 }
 
-static void destroy_retired(const cc_nccl_device_t *device, retired_t *next)
+static void destroy_deferred(const cc_nccl_device_t *device, deferred_coll_t *next)
 {
     if (next)
-        cc_nccl_device_drain(device);
+        cc_nccl_device_synchronize(device);
     while (next) {
-        retired_t *retired = next;
-        next = retired->next;
-        ccomm_coll_destroy(retired->coll);
-        free(retired);
+        deferred_coll_t *deferred = next;
+        next = deferred->next;
+        ccomm_coll_destroy(deferred->coll);
+        free(deferred);
     }
 }
 
 /* Without memory for the note, the scratch stays until the context closes. */
-void cc_nccl_device_retire(cc_nccl_device_t *device, ccomm_coll_t *coll)
+void cc_nccl_device_defer_destroy(cc_nccl_device_t *device, ccomm_coll_t *coll)
 {
-    retired_t *retired = malloc(sizeof *retired);
-    if (!retired)
+    deferred_coll_t *deferred = malloc(sizeof *deferred);
+    if (!deferred)
         return;
-    pthread_mutex_lock(&lock);
-    *retired = (retired_t){device->retired, coll};
-    device->retired = retired;
-    device->retired_count++;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_lock(&devices_lock);
+    *deferred = (deferred_coll_t){device->deferred, coll};
+    device->deferred = deferred;
+    device->deferred_count++;
+    pthread_mutex_unlock(&devices_lock);
 }
 
 void cc_nccl_device_trim(cc_nccl_device_t *device)
 {
-    retired_t *taken = NULL;
-    pthread_mutex_lock(&lock);
-    if (device->retired_count > MOST_RETIRED) {
-        taken = device->retired;
-        device->retired = NULL;
-        device->retired_count = 0;
+    deferred_coll_t *taken = NULL;
+    pthread_mutex_lock(&devices_lock);
+    if (device->deferred_count > MOST_DEFERRED) {
+        taken = device->deferred;
+        device->deferred = NULL;
+        device->deferred_count = 0;
     }
-    pthread_mutex_unlock(&lock);
-    destroy_retired(device, taken);
+    pthread_mutex_unlock(&devices_lock);
+    destroy_deferred(device, taken);
 }
 
 static void close_device(cc_nccl_device_t *device)
 {
-    destroy_retired(device, device->retired);
+    destroy_deferred(device, device->deferred);
     ccomm_context_destroy(device->context);
-    cc_nccl_gpu_close(&device->gpu);
+    cc_nccl_gpu_release(&device->gpu);
     free(device);
 }
 
@@ -95,7 +95,7 @@ static ncclResult_t create_context(cc_nccl_device_t *device)
         return result;
 
     cc_nccl_failure_t refusal = {0};
-    cc_nccl_keep(&refusal, result);
+    cc_nccl_failure_keep(&refusal, result);
     cc_nccl_ignore_listed_nics(true);
     result = cc_nccl_check(ccomm_context_create(&config, &device->context));
     cc_nccl_ignore_listed_nics(false);
@@ -115,7 +115,7 @@ static ncclResult_t open_device(int ordinal, cc_nccl_device_t **opened)
     if (result == ncclSuccess)
         result = cc_nccl_check(ccomm_context_info(device->context, &info));
     if (result == ncclSuccess && info.device_kind != CCOMM_DEVICE_CPU)
-        result = cc_nccl_gpu_open(ordinal, &device->gpu);
+        result = cc_nccl_gpu_retain(ordinal, &device->gpu);
     if (result == ncclSuccess)
         *opened = device;
     else
@@ -128,29 +128,29 @@ ncclResult_t cc_nccl_device_acquire(int ordinal, cc_nccl_device_t **acquired)
     ncclResult_t result = cc_nccl_prepare_process();
     if (result != ncclSuccess)
         return result;
-    pthread_mutex_lock(&lock);
-    cc_nccl_device_t **place = find(ordinal);
-    result = *place ? ncclSuccess : open_device(ordinal, place);
-    if (*place) {
-        (*place)->users++;
-        *acquired = *place;
+    pthread_mutex_lock(&devices_lock);
+    cc_nccl_device_t **entry = find_entry(ordinal);
+    result = *entry ? ncclSuccess : open_device(ordinal, entry);
+    if (*entry) {
+        (*entry)->users++;
+        *acquired = *entry;
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&devices_lock);
     return result;
 }
 
 void cc_nccl_device_release(cc_nccl_device_t *device, bool may_wait)
 {
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&devices_lock);
     bool closes = --device->users == 0 && may_wait;
     if (closes)
-        *find(device->ordinal) = device->next;
-    pthread_mutex_unlock(&lock);
+        *find_entry(device->ordinal) = device->next;
+    pthread_mutex_unlock(&devices_lock);
     if (closes)
         close_device(device);
 }
 
-void cc_nccl_device_drain(const cc_nccl_device_t *device)
+void cc_nccl_device_synchronize(const cc_nccl_device_t *device)
 {
     ccomm_context_synchronize(device->context);
 }

@@ -12,8 +12,8 @@ typedef struct cc_nccl_device {
     int ordinal;
     ccomm_context_t *context;
     cc_nccl_gpu_t gpu;
-    struct cc_nccl_retired *retired;
-    unsigned retired_count;
+    struct cc_nccl_deferred_coll *deferred;
+    unsigned deferred_count;
 } cc_nccl_device_t;
 
 /* Where there is no GPU at all, it gives the CPU. */
@@ -23,13 +23,13 @@ ncclResult_t cc_nccl_device_acquire(int ordinal, cc_nccl_device_t **acquired);
 void cc_nccl_device_release(cc_nccl_device_t *device, bool may_wait);
 
 /* Waits for all that is queued on the GPU. */
-void cc_nccl_device_drain(const cc_nccl_device_t *device);
+void cc_nccl_device_synchronize(const cc_nccl_device_t *device);
 
 /*
  * Takes over aborted collectives whose scratch a queued replay may still touch. CUDA's user objects
  * could tell when the last graph is gone, but they add microseconds to each of its launches.
  */
-void cc_nccl_device_retire(cc_nccl_device_t *device, ccomm_coll_t *coll);
+void cc_nccl_device_defer_destroy(cc_nccl_device_t *device, ccomm_coll_t *coll);
 
 /* If several have gathered, drains the GPU and destroys them. Closing the context does so too. */
 void cc_nccl_device_trim(cc_nccl_device_t *device);

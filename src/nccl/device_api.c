@@ -6,7 +6,7 @@
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 // NOLINTBEGIN(misc-unused-parameters)
 
-static ncclResult_t refuse(const char *function)
+static ncclResult_t refuse_device_api(const char *function)
 {
     return cc_nccl_report(function,
                           cc_nccl_fail(ncclInvalidUsage,
@@ -16,87 +16,87 @@ static ncclResult_t refuse(const char *function)
 
 static int refuse_number(const char *function)
 {
-    refuse(function);
+    refuse_device_api(function);
     return -1;
 }
 
 static ncclTeam_t refuse_team(const char *function)
 {
-    refuse(function);
+    refuse_device_api(function);
     return (ncclTeam_t){.rank = -1};
 }
 
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void *requirements, void *device_comm)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclDevCommCreate);
 
 ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const void *device_comm)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclDevCommDestroy);
 
 ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam_t team, int barriers,
                                              void *handle, void *requirement)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclGinBarrierCreateRequirement);
 
 ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam_t team, int barriers, void *handle,
                                              void *requirement)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclLsaBarrierCreateRequirement);
 
 ncclResult_t ncclLLA2ACreateRequirement(int blocks, int slots, void *handle, void *requirement)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclLLA2ACreateRequirement);
 
 ncclResult_t ncclGinInboxA2ACreateRequirement(ncclTeam_t team, int blocks, int size_log2,
                                               void *handle, void *requirement)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclGinInboxA2ACreateRequirement);
 
 ncclResult_t ncclGinOutboxCreateRequirement(int blocks, int size_log2, void *handle,
                                             void *requirement)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclGinOutboxCreateRequirement);
 
 ncclResult_t ncclGetMultimemDevicePointer(ncclWindow_t window, size_t offset,
                                           ncclMultimemHandle_t multimem, void **address)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclGetMultimemDevicePointer);
 
 ncclResult_t ncclGetMultimemDeviceLeInfo(ncclWindow_t window, size_t offset, void *endpoint,
                                          size_t *endpoint_offset)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclGetMultimemDeviceLeInfo);
 
 ncclResult_t ncclGetCftDeviceLeInfo(ncclWindow_t window, size_t offset, int member, ncclTeam_t team,
                                     void *endpoint, size_t *endpoint_offset)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclGetCftDeviceLeInfo);
 
 ncclResult_t ncclGetPeerDeviceLeInfo(ncclWindow_t window, size_t offset, int peer, void *endpoint,
                                      size_t *endpoint_offset)
 {
-    return refuse(__func__);
+    return refuse_device_api(__func__);
 }
 CC_NCCL_PROFILING_NAME(ncclGetPeerDeviceLeInfo);
 

@@ -16,15 +16,15 @@ enum {
 };
 
 static _Thread_local char description[TEXT_BYTES];
-static _Thread_local char own_report[REPORT_BYTES];
+static _Thread_local char thread_last_error[REPORT_BYTES];
 static _Thread_local bool has_reported;
 
-static pthread_mutex_t latest_lock = PTHREAD_MUTEX_INITIALIZER;
-static char latest_report[REPORT_BYTES];
+static pthread_mutex_t last_error_lock = PTHREAD_MUTEX_INITIALIZER;
+static char process_last_error[REPORT_BYTES];
 
-CC_IN_FORKED_CHILD(reset_latest_lock)
+CC_IN_FORKED_CHILD(reset_last_error_lock)
 {
-    cc_fork_reset_lock(&latest_lock);
+    cc_fork_reset_lock(&last_error_lock);
 }
 
 void cc_nccl_describe(const char *format, ...)
@@ -75,7 +75,7 @@ ncclResult_t cc_nccl_check(ccomm_status_t status)
     return result;
 }
 
-void cc_nccl_keep(cc_nccl_failure_t *failure, ncclResult_t result)
+void cc_nccl_failure_keep(cc_nccl_failure_t *failure, ncclResult_t result)
 {
     if (failure->result != ncclSuccess || !cc_nccl_is_error(result))
         return;
@@ -83,39 +83,39 @@ void cc_nccl_keep(cc_nccl_failure_t *failure, ncclResult_t result)
     memcpy(failure->text, description, sizeof failure->text);
 }
 
-ncclResult_t cc_nccl_raise(const cc_nccl_failure_t *failure)
+ncclResult_t cc_nccl_failure_raise(const cc_nccl_failure_t *failure)
 {
     if (failure->result != ncclSuccess)
         memcpy(description, failure->text, sizeof description);
     return failure->result;
 }
 
-void cc_nccl_remember(const char *function)
+void cc_nccl_set_last_error(const char *function)
 {
-    snprintf(own_report, sizeof own_report, "%s: %s", function, description);
+    snprintf(thread_last_error, sizeof thread_last_error, "%s: %s", function, description);
     has_reported = true;
-    pthread_mutex_lock(&latest_lock);
-    memcpy(latest_report, own_report, sizeof latest_report);
-    pthread_mutex_unlock(&latest_lock);
+    pthread_mutex_lock(&last_error_lock);
+    memcpy(process_last_error, thread_last_error, sizeof process_last_error);
+    pthread_mutex_unlock(&last_error_lock);
 }
 
 ncclResult_t cc_nccl_report(const char *function, ncclResult_t result)
 {
     if (!cc_nccl_is_error(result))
         return result;
-    cc_nccl_remember(function);
-    cc_nccl_log_error(own_report);
+    cc_nccl_set_last_error(function);
+    log_error(thread_last_error);
     return result;
 }
 
 const char *cc_nccl_last_error(void)
 {
     if (!has_reported) {
-        pthread_mutex_lock(&latest_lock);
-        memcpy(own_report, latest_report, sizeof own_report);
-        pthread_mutex_unlock(&latest_lock);
+        pthread_mutex_lock(&last_error_lock);
+        memcpy(thread_last_error, process_last_error, sizeof thread_last_error);
+        pthread_mutex_unlock(&last_error_lock);
     }
-    return own_report;
+    return thread_last_error;
 }
 
 ncclResult_t ncclGetVersion(int *version)

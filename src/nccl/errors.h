@@ -30,16 +30,16 @@ static inline bool cc_nccl_is_error(ncclResult_t result)
 }
 
 /* Keeps an error with this thread's description, unless `failure` holds one already. */
-void cc_nccl_keep(cc_nccl_failure_t *failure, ncclResult_t result);
+void cc_nccl_failure_keep(cc_nccl_failure_t *failure, ncclResult_t result);
 
 /* Gives the kept result, and makes its text this thread's description. */
-ncclResult_t cc_nccl_raise(const cc_nccl_failure_t *failure);
+ncclResult_t cc_nccl_failure_raise(const cc_nccl_failure_t *failure);
 
 /* Passes a result on. An error becomes the last one, and is logged if NCCL_DEBUG asks for it. */
 ncclResult_t cc_nccl_report(const char *function, ncclResult_t result);
 
 /* The same without the log, for an error that is polled. */
-void cc_nccl_remember(const char *function);
+void cc_nccl_set_last_error(const char *function);
 
 /* This thread's last reported error, or if it has none, the process's. */
 const char *cc_nccl_last_error(void);

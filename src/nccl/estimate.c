@@ -3,13 +3,13 @@
 
 #include <ccomm/collectives/arithmetic.h>
 
-typedef struct link {
+typedef struct model {
     double microseconds;
     double bytes_per_microsecond;
-} link_t;
+} link_model_t;
 
-static const link_t within_a_node = {5, 200e3};
-static const link_t between_nodes = {30, 20e3};
+static const link_model_t within_a_node = {5, 200e3};
+static const link_model_t between_nodes = {30, 20e3};
 
 static double parts_moved(ccomm_collective_t collective, double ranks)
 {
@@ -19,31 +19,31 @@ static double parts_moved(ccomm_collective_t collective, double ranks)
     return ranks - 1;
 }
 
-static double estimate(const cc_nccl_queue_t *queue)
+static double estimate_task_list(const task_list_t *tasks)
 {
     ccomm_rank_info_t info = CCOMM_RANK_INFO_INIT;
-    ccomm_comm_rank_info(queue->comm->core, 0, &info);
-    link_t link = info.node_count > 1 ? between_nodes : within_a_node;
+    ccomm_comm_rank_info(tasks->comm->core, 0, &info);
+    link_model_t model = info.node_count > 1 ? between_nodes : within_a_node;
 
     double received = 0;
     double sent = 0;
-    for (size_t i = 0; i < queue->transfer_count; i++)
-        *(queue->transfers[i].is_send ? &sent : &received) += (double)queue->transfers[i].bytes;
+    for (size_t i = 0; i < tasks->transfer_count; i++)
+        *(tasks->transfers[i].is_send ? &sent : &received) += (double)tasks->transfers[i].bytes;
     double bytes = sent > received ? sent : received;
-    for (size_t i = 0; i < queue->collective_count; i++) {
-        const ccomm_coll_call_t *call = &queue->collectives[i].call;
+    for (size_t i = 0; i < tasks->collective_count; i++) {
+        const ccomm_coll_call_t *call = &tasks->collectives[i].call;
         bytes += (double)(call->count * ccoll_type_bytes(call->type)) *
-                 parts_moved(call->collective, queue->comm->size);
+                 parts_moved(call->collective, tasks->comm->size);
     }
-    size_t launches = queue->collective_count + (queue->transfer_count != 0);
-    return (double)launches * link.microseconds + bytes / link.bytes_per_microsecond;
+    size_t launches = tasks->collective_count + (tasks->transfer_count != 0);
+    return (double)launches * model.microseconds + bytes / model.bytes_per_microsecond;
 }
 
-float cc_nccl_estimate_microseconds(const cc_nccl_queue_t *queues)
+float estimate_microseconds(const task_list_t *task_lists)
 {
     double slowest = 0;
-    for (const cc_nccl_queue_t *queue = queues; queue; queue = queue->next) {
-        double microseconds = estimate(queue);
+    for (const task_list_t *tasks = task_lists; tasks; tasks = tasks->next) {
+        double microseconds = estimate_task_list(tasks);
         slowest = microseconds > slowest ? microseconds : slowest;
     }
     return (float)slowest;

@@ -4,6 +4,6 @@
 #include "launch.h"
 
 /* How long the slowest of a list of queues would take on nominal links. */
-float cc_nccl_estimate_microseconds(const cc_nccl_queue_t *queues);
+float estimate_microseconds(const task_list_t *task_lists);
 
 #endif

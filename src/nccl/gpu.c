@@ -36,7 +36,7 @@ static struct {
 
 static const char *missing; /* The first thing that could not be loaded. */
 
-static void find(void *library, const char *name, void *function)
+static void resolve(void *library, const char *name, void *function)
 {
     void *symbol = dlsym(library, name);
     memcpy(function, (const void *)&symbol, sizeof symbol);
@@ -51,7 +51,7 @@ static void load(void)
         missing = "libcuda.so.1";
         return;
     }
-#define FIND(name, ...) find(library, #name, (void *)&cuda.name);
+#define FIND(name, ...) resolve(library, #name, (void *)&cuda.name);
     DRIVER_CALLS(FIND)
     dlclose(library);
 }
@@ -63,7 +63,7 @@ static bool has_driver(void)
     return !missing;
 }
 
-static ncclResult_t check(int error, const char *action)
+static ncclResult_t check_cuda(int error, const char *action)
 {
     if (error == 0)
         return ncclSuccess;
@@ -79,14 +79,14 @@ int cc_nccl_current_gpu(void)
     return has_driver() && cuda.cuCtxGetDevice(&device) == 0 ? device : 0;
 }
 
-void cc_nccl_ignore_captures(void)
+void cc_nccl_relax_capture_mode(void)
 {
     int mode = CAPTURE_MODE_RELAXED;
     if (has_driver())
         cuda.cuThreadExchangeStreamCaptureMode(&mode);
 }
 
-ncclResult_t cc_nccl_gpu_open(int ordinal, cc_nccl_gpu_t *gpu)
+ncclResult_t cc_nccl_gpu_retain(int ordinal, cc_nccl_gpu_t *gpu)
 {
     if (!has_driver())
         return cc_nccl_fail(ncclUnhandledCudaError, "cannot load %s: update the CUDA driver",
@@ -94,16 +94,16 @@ ncclResult_t cc_nccl_gpu_open(int ordinal, cc_nccl_gpu_t *gpu)
     int error = cuda.cuDeviceGet(&gpu->device, ordinal);
     if (error == 0)
         error = cuda.cuDevicePrimaryCtxRetain(&gpu->context, gpu->device);
-    return check(error, "open the GPU");
+    return check_cuda(error, "open the GPU");
 }
 
-void cc_nccl_gpu_close(cc_nccl_gpu_t *gpu)
+void cc_nccl_gpu_release(cc_nccl_gpu_t *gpu)
 {
     if (gpu->context)
         cuda.cuDevicePrimaryCtxRelease_v2(gpu->device);
 }
 
-static int leave(int error)
+static int pop_context(int error)
 {
     struct CUctx_st *popped;
     cuda.cuCtxPopCurrent_v2(&popped);
@@ -128,55 +128,57 @@ ncclResult_t cc_nccl_order_streams(const cc_nccl_gpu_t *gpu, cudaStream_t earlie
 {
     int error = cuda.cuCtxPushCurrent_v2(gpu->context);
     if (error == 0)
-        error = leave(order_streams(earlier, later));
-    return check(error, "join the group's streams, which must be the communicator's GPU's, and "
-                        "all in one capture or none");
+        error = pop_context(order_streams(earlier, later));
+    return check_cuda(error,
+                      "join the group's streams, which must be the communicator's GPU's, and "
+                      "all in one capture or none");
 }
 
 ncclResult_t cc_nccl_record_event(const cc_nccl_gpu_t *gpu, cudaEvent_t event, cudaStream_t stream)
 {
     int error = cuda.cuCtxPushCurrent_v2(gpu->context);
     if (error == 0)
-        error = leave(cuda.cuEventRecord(event, stream));
-    return check(error, "record the event, which like the stream must be the communicator's GPU's");
+        error = pop_context(cuda.cuEventRecord(event, stream));
+    return check_cuda(error,
+                      "record the event, which like the stream must be the communicator's GPU's");
 }
 
-ncclResult_t cc_nccl_sequence_follow(const cc_nccl_gpu_t *gpu, const cc_nccl_sequence_t *sequence,
-                                     cudaStream_t stream)
+ncclResult_t cc_nccl_launch_order_wait(const cc_nccl_gpu_t *gpu,
+                                       const cc_nccl_launch_order_t *order, cudaStream_t stream)
 {
-    if (!sequence->end)
+    if (!order->end)
         return ncclSuccess;
     int error = cuda.cuCtxPushCurrent_v2(gpu->context);
     if (error == 0)
-        error = leave(cuda.cuStreamWaitEvent(stream, sequence->end, 0));
-    return check(error, "order the stream, which must be the communicator's GPU's");
+        error = pop_context(cuda.cuStreamWaitEvent(stream, order->end, 0));
+    return check_cuda(error, "order the stream, which must be the communicator's GPU's");
 }
 
-ncclResult_t cc_nccl_sequence_extend(const cc_nccl_gpu_t *gpu, cc_nccl_sequence_t *sequence,
-                                     cudaStream_t stream)
+ncclResult_t cc_nccl_launch_order_record(const cc_nccl_gpu_t *gpu, cc_nccl_launch_order_t *order,
+                                         cudaStream_t stream)
 {
-    if (!sequence->end) {
+    if (!order->end) {
         cudaEvent_t event = NULL;
         int error = cuda.cuCtxPushCurrent_v2(gpu->context);
         if (error == 0)
-            error = leave(cuda.cuEventCreate(&event, EVENT_DISABLE_TIMING));
+            error = pop_context(cuda.cuEventCreate(&event, EVENT_DISABLE_TIMING));
         if (error != 0)
-            return check(error, "create an event");
-        sequence->end = event;
+            return check_cuda(error, "create an event");
+        order->end = event;
     }
-    return cc_nccl_record_event(gpu, sequence->end, stream);
+    return cc_nccl_record_event(gpu, order->end, stream);
 }
 
-void cc_nccl_sequence_await(const cc_nccl_gpu_t *gpu, const cc_nccl_sequence_t *sequence)
+void cc_nccl_launch_order_synchronize(const cc_nccl_gpu_t *gpu, const cc_nccl_launch_order_t *order)
 {
-    if (sequence->end && cuda.cuCtxPushCurrent_v2(gpu->context) == 0)
-        leave(cuda.cuEventSynchronize(sequence->end));
+    if (order->end && cuda.cuCtxPushCurrent_v2(gpu->context) == 0)
+        pop_context(cuda.cuEventSynchronize(order->end));
 }
 
-void cc_nccl_sequence_close(cc_nccl_sequence_t *sequence)
+void cc_nccl_launch_order_destroy(cc_nccl_launch_order_t *order)
 {
-    if (sequence->end)
-        cuda.cuEventDestroy_v2(sequence->end);
+    if (order->end)
+        cuda.cuEventDestroy_v2(order->end);
 }
 
 bool cc_nccl_is_capturing(cudaStream_t stream)

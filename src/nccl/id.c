@@ -11,7 +11,7 @@ static const char address_mark[8] = "address";
 
 CCOMM_STATIC_ASSERT(sizeof(ncclUniqueId) == sizeof(ccomm_id_t));
 
-const char *cc_nccl_id_address(const ccomm_id_t *id)
+const char *address_in_id(const ccomm_id_t *id)
 {
     bool holds_one = memcmp(id->bytes, address_mark, sizeof address_mark) == 0 &&
                      id->bytes[sizeof id->bytes - 1] == '\0';
@@ -22,7 +22,7 @@ const char *cc_nccl_id_address(const ccomm_id_t *id)
  * Every rank may make this id for itself, so it holds no secret. ccomm guards a meeting at an
  * address by the user, the token file or CCOMM_TOKEN instead.
  */
-static ncclResult_t name_address(ccomm_id_t *id)
+static ncclResult_t make_address_id(ccomm_id_t *id)
 {
     const char *name = cc_nccl_setting("CCOMM_ADDRESS") ? "CCOMM_ADDRESS" : "NCCL_COMM_ID";
     char *address = (char *)id->bytes + sizeof address_mark;
@@ -40,7 +40,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
     ccomm_id_t made = {0};
     ncclResult_t result = id ? cc_nccl_prepare_process() : cc_nccl_fail_null("id");
     if (result == ncclSuccess)
-        result = cc_nccl_setting("NCCL_COMM_ID") ? name_address(&made)
+        result = cc_nccl_setting("NCCL_COMM_ID") ? make_address_id(&made)
                                                  : cc_nccl_check(ccomm_id_create(&made));
     if (id && result == ncclSuccess)
         memcpy(id, &made, sizeof *id);

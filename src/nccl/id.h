@@ -7,6 +7,6 @@
 #include "errors.h"
 
 /* Gives the address that an id holds, or null if it is a ccomm id. */
-const char *cc_nccl_id_address(const ccomm_id_t *id);
+const char *address_in_id(const ccomm_id_t *id);
 
 #endif

@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum {
-    EXIT_PATIENCE_MS = 1000
+    EXIT_WAIT_MS = 1000
 };
 
 static unsigned workers;
@@ -47,7 +47,7 @@ void cc_nccl_job_release(cc_nccl_job_t *job)
     free(job);
 }
 
-static void count_progress(const cc_nccl_job_t *job, int change)
+static void count_in_progress(const cc_nccl_job_t *job, int change)
 {
     if (!job->is_in_progress)
         return;
@@ -57,13 +57,13 @@ static void count_progress(const cc_nccl_job_t *job, int change)
 }
 
 /* Gives the communicator's next job. */
-static cc_nccl_job_t *finish(cc_nccl_job_t *job, ncclResult_t result)
+static cc_nccl_job_t *finish_job(cc_nccl_job_t *job, ncclResult_t result)
 {
     cc_nccl_lock();
-    cc_nccl_keep(&job->failure, result);
+    cc_nccl_failure_keep(&job->failure, result);
     if (job->is_in_progress)
-        cc_nccl_keep(&job->comm->failure, result);
-    count_progress(job, -1);
+        cc_nccl_failure_keep(&job->comm->failure, result);
+    count_in_progress(job, -1);
     job->is_done = true;
     cc_nccl_job_t *next = job->comm->jobs = job->next_to_run;
     cc_nccl_unlock();
@@ -71,13 +71,13 @@ static cc_nccl_job_t *finish(cc_nccl_job_t *job, ncclResult_t result)
     return next;
 }
 
-static void *work(void *first)
+static void *run_worker(void *first)
 {
     cc_nccl_job_t *job = first;
     if (job->comm->is_on_gpu)
-        cc_nccl_ignore_captures();
+        cc_nccl_relax_capture_mode();
     while (job)
-        job = finish(job, job->type->run(job));
+        job = finish_job(job, job->type->run(job));
     cc_nccl_lock();
     workers--;
     cc_nccl_unlock();
@@ -87,7 +87,7 @@ static void *work(void *first)
 /* An abort may have left a job behind, which must not be in CUDA while CUDA shuts down. */
 static void await_workers(void)
 {
-    struct timespec deadline = cc_nccl_deadline_after(EXIT_PATIENCE_MS);
+    struct timespec deadline = cc_nccl_deadline_after(EXIT_WAIT_MS);
     cc_nccl_lock();
     while (workers != 0 && cc_nccl_await_change(&deadline))
         continue;
@@ -102,7 +102,7 @@ static int start_worker(cc_nccl_job_t *job)
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &callers);
     pthread_t thread;
-    int error = pthread_create(&thread, NULL, work, job);
+    int error = pthread_create(&thread, NULL, run_worker, job);
     pthread_sigmask(SIG_SETMASK, &callers, NULL);
     if (error != 0)
         return error;
@@ -121,14 +121,14 @@ void cc_nccl_await_jobs_at_exit(void)
 ncclResult_t cc_nccl_job_submit(cc_nccl_job_t *job)
 {
     cc_nccl_lock();
-    cc_nccl_job_t **place = &job->comm->jobs;
-    int error = *place ? 0 : start_worker(job);
+    cc_nccl_job_t **entry = &job->comm->jobs;
+    int error = *entry ? 0 : start_worker(job);
     if (error == 0) {
-        while (*place)
-            place = &(*place)->next_to_run;
-        *place = job;
+        while (*entry)
+            entry = &(*entry)->next_to_run;
+        *entry = job;
         job->references++;
-        count_progress(job, 1);
+        count_in_progress(job, 1);
     }
     cc_nccl_unlock();
     return error == 0
@@ -142,7 +142,7 @@ ncclResult_t cc_nccl_job_await(cc_nccl_job_t *job, const struct timespec *deadli
     cc_nccl_lock();
     while (!job->is_done && cc_nccl_await_change(deadline))
         continue;
-    ncclResult_t result = job->is_done ? cc_nccl_raise(&job->failure) : ncclInProgress;
+    ncclResult_t result = job->is_done ? cc_nccl_failure_raise(&job->failure) : ncclInProgress;
     cc_nccl_unlock();
     return result;
 }

@@ -28,7 +28,7 @@ static ncclResult_t check_call(cc_nccl_comm_t *comm, ccomm_status_t status)
 {
     ncclResult_t result = cc_nccl_check(status);
     if (result != ncclSuccess)
-        cc_nccl_notice_failure(comm);
+        cc_nccl_poll_failure(comm);
     return result;
 }
 
@@ -51,202 +51,203 @@ ncclResult_t cc_nccl_launch_collective(cc_nccl_comm_t *comm, cc_nccl_collective_
     return check_call(comm, ccomm_coll_run(comm->coll, call_of(collective), collective->stream));
 }
 
-static bool uses_stream(const cc_nccl_queue_t *queue, cudaStream_t stream)
+static bool uses_stream(const task_list_t *tasks, cudaStream_t stream)
 {
     bool uses = false;
-    for (size_t i = 0; i < queue->stream_count; i++)
-        uses |= queue->streams[i] == stream;
-    for (size_t i = 0; i < queue->collective_count; i++)
-        uses |= queue->collectives[i].stream == stream;
+    for (size_t i = 0; i < tasks->stream_count; i++)
+        uses |= tasks->streams[i] == stream;
+    for (size_t i = 0; i < tasks->collective_count; i++)
+        uses |= tasks->collectives[i].stream == stream;
     return uses;
 }
 
 /* Whether a queue's transfers would hold up the rest of the group, or be held up by it. */
-static bool must_run_beside(const cc_nccl_queue_t *queue, const cc_nccl_queue_t *queues)
+static bool must_run_beside(const task_list_t *tasks, const task_list_t *task_lists)
 {
-    bool must = queue->collective_count != 0;
-    for (const cc_nccl_queue_t *other = queues; other && queue->comm->is_on_gpu;
+    bool must = tasks->collective_count != 0;
+    for (const task_list_t *other = task_lists; other && tasks->comm->is_on_gpu;
          other = other->next)
-        for (size_t i = 0; i < queue->stream_count && !must; i++)
-            must = other != queue && other->comm->device == queue->comm->device &&
-                   uses_stream(other, queue->streams[i]);
+        for (size_t i = 0; i < tasks->stream_count && !must; i++)
+            must = other != tasks && other->comm->device == tasks->comm->device &&
+                   uses_stream(other, tasks->streams[i]);
     return must;
 }
 
 /* The transfers must progress together, so they go to the first stream, which the others join. */
-static ncclResult_t order_streams(const cc_nccl_queue_t *queue, bool first_follows)
+static ncclResult_t order_transfer_streams(const task_list_t *tasks, bool first_follows)
 {
-    const cudaStream_t *streams = queue->streams;
-    size_t count = queue->comm->is_on_gpu ? queue->stream_count : 1;
+    const cudaStream_t *streams = tasks->streams;
+    size_t count = tasks->comm->is_on_gpu ? tasks->stream_count : 1;
     ncclResult_t result = ncclSuccess;
     for (size_t i = 1; i < count && result == ncclSuccess; i++)
-        result = cc_nccl_order_streams(&queue->comm->device->gpu, streams[first_follows ? i : 0],
+        result = cc_nccl_order_streams(&tasks->comm->device->gpu, streams[first_follows ? i : 0],
                                        streams[first_follows ? 0 : i]);
     return result;
 }
 
-static ncclResult_t start_transfers(cc_nccl_queue_t *queue, bool runs_beside)
+static ncclResult_t start_transfers(task_list_t *tasks, bool runs_beside)
 {
-    cc_nccl_comm_t *comm = queue->comm;
-    ncclResult_t result = order_streams(queue, true);
+    cc_nccl_comm_t *comm = tasks->comm;
+    ncclResult_t result = order_transfer_streams(tasks, true);
     if (result != ncclSuccess)
         return result;
-    cc_nccl_note_capture(comm, queue->streams[0]);
-    queue->has_started_transfers = true;
-    for (size_t i = 0; i < queue->transfer_count; i++)
-        comm->unreceived += queue->transfers[i].is_send ? 1 : -1;
-    queue->must_join_transfers = runs_beside;
+    cc_nccl_note_capture(comm, tasks->streams[0]);
+    tasks->has_started_transfers = true;
+    for (size_t i = 0; i < tasks->transfer_count; i++)
+        comm->send_balance += tasks->transfers[i].is_send ? 1 : -1;
+    tasks->must_join_transfers = runs_beside;
     unsigned flags = CCOMM_TRANSFERS_MAY_OVERLAP | (runs_beside ? CCOMM_TRANSFERS_BESIDE : 0);
     result =
-        check_call(comm, ccomm_send_receive_with(comm->coll, queue->transfers,
-                                                 queue->transfer_count, flags, queue->streams[0]));
-    return result == ncclSuccess && !runs_beside ? order_streams(queue, false) : result;
+        check_call(comm, ccomm_send_receive_with(comm->coll, tasks->transfers,
+                                                 tasks->transfer_count, flags, tasks->streams[0]));
+    return result == ncclSuccess && !runs_beside ? order_transfer_streams(tasks, false) : result;
 }
 
-static ncclResult_t join_transfers(const cc_nccl_queue_t *queue)
+static ncclResult_t join_transfers(const task_list_t *tasks)
 {
-    cc_nccl_comm_t *comm = queue->comm;
-    ncclResult_t result = check_call(comm, ccomm_send_receive_join(comm->coll, queue->streams[0]));
-    return result == ncclSuccess ? order_streams(queue, false) : result;
+    cc_nccl_comm_t *comm = tasks->comm;
+    ncclResult_t result = check_call(comm, ccomm_send_receive_join(comm->coll, tasks->streams[0]));
+    return result == ncclSuccess ? order_transfer_streams(tasks, false) : result;
 }
 
-static ncclResult_t launch_some(cc_nccl_queue_t *queue)
+static ncclResult_t launch_one_turn(task_list_t *tasks)
 {
     ncclResult_t result = ncclSuccess;
-    for (int i = 0; i < LAUNCHES_IN_A_TURN && queue->launched < queue->collective_count &&
+    for (int i = 0; i < LAUNCHES_IN_A_TURN && tasks->launched < tasks->collective_count &&
                     result == ncclSuccess;
          i++)
-        result = cc_nccl_launch_collective(queue->comm, &queue->collectives[queue->launched++]);
+        result = cc_nccl_launch_collective(tasks->comm, &tasks->collectives[tasks->launched++]);
     return result;
 }
 
 /* Launches the queues before `end`. All transfers start first, so that nothing can hold them up. */
-static ncclResult_t launch_in_turns(cc_nccl_queue_t *queues, const cc_nccl_queue_t *end)
+static ncclResult_t launch_in_turns(task_list_t *task_lists, const task_list_t *end)
 {
     ncclResult_t result = ncclSuccess;
-    for (cc_nccl_queue_t *queue = queues; queue != end && result == ncclSuccess;
-         queue = queue->next)
-        if (queue->transfer_count != 0)
-            result = start_transfers(queue, must_run_beside(queue, queues));
+    for (task_list_t *tasks = task_lists; tasks != end && result == ncclSuccess;
+         tasks = tasks->next)
+        if (tasks->transfer_count != 0)
+            result = start_transfers(tasks, must_run_beside(tasks, task_lists));
     for (bool again = true; again && result == ncclSuccess;) {
         again = false;
-        for (cc_nccl_queue_t *queue = queues; queue != end && result == ncclSuccess;
-             queue = queue->next) {
-            result = launch_some(queue);
-            again |= queue->launched < queue->collective_count;
+        for (task_list_t *tasks = task_lists; tasks != end && result == ncclSuccess;
+             tasks = tasks->next) {
+            result = launch_one_turn(tasks);
+            again |= tasks->launched < tasks->collective_count;
         }
     }
     cc_nccl_failure_t failure;
     failure.result = ncclSuccess;
-    cc_nccl_keep(&failure, result);
-    for (cc_nccl_queue_t *queue = queues; queue != end; queue = queue->next)
-        if (queue->must_join_transfers)
-            cc_nccl_keep(&failure, join_transfers(queue));
-    return cc_nccl_raise(&failure);
+    cc_nccl_failure_keep(&failure, result);
+    for (task_list_t *tasks = task_lists; tasks != end; tasks = tasks->next)
+        if (tasks->must_join_transfers)
+            cc_nccl_failure_keep(&failure, join_transfers(tasks));
+    return cc_nccl_failure_raise(&failure);
 }
 
-typedef struct queue_job {
+typedef struct launch_job {
     cc_nccl_job_t job;
-    cc_nccl_queue_t *queue;
-} queue_job_t;
+    task_list_t *tasks;
+} launch_job_t;
 
-static ncclResult_t run_queue(cc_nccl_job_t *job)
+static ncclResult_t run_launch(cc_nccl_job_t *job)
 {
-    cc_nccl_queue_t *queue = ((queue_job_t *)job)->queue;
-    return launch_in_turns(queue, queue->next);
+    task_list_t *tasks = ((launch_job_t *)job)->tasks;
+    return launch_in_turns(tasks, tasks->next);
 }
 
 /* A CPU rank's call returns when it is done, so each communicator needs a thread. */
-static ncclResult_t launch_on_threads(cc_nccl_queue_t *queues)
+static ncclResult_t launch_on_threads(task_list_t *task_lists)
 {
-    static const cc_nccl_job_type_t type = {.run = run_queue};
+    static const cc_nccl_job_type_t type = {.run = run_launch};
     cc_nccl_failure_t failure = {0};
     cc_nccl_job_t *jobs = NULL;
-    for (cc_nccl_queue_t *queue = queues; queue; queue = queue->next) {
-        queue_job_t *job = cc_nccl_job_new(&type, sizeof *job, queue->comm, NULL);
+    for (task_list_t *tasks = task_lists; tasks; tasks = tasks->next) {
+        launch_job_t *job = cc_nccl_job_new(&type, sizeof *job, tasks->comm, NULL);
         if (job)
-            job->queue = queue;
+            job->tasks = tasks;
         ncclResult_t result = job ? cc_nccl_job_submit(&job->job) : cc_nccl_fail_no_memory();
         if (result == ncclSuccess) {
             job->job.next_in_group = jobs;
             jobs = &job->job;
             continue;
         }
-        cc_nccl_keep(&failure, result);
-        ccomm_comm_abort(queue->comm->core); /* Or the other ranks would wait for this one. */
+        cc_nccl_failure_keep(&failure, result);
+        ccomm_comm_abort(tasks->comm->core); /* Or the other ranks would wait for this one. */
         if (job)
             cc_nccl_job_release(&job->job);
     }
     while (jobs) {
         cc_nccl_job_t *job = jobs;
         jobs = job->next_in_group;
-        cc_nccl_keep(&failure, cc_nccl_job_await(job, NULL));
+        cc_nccl_failure_keep(&failure, cc_nccl_job_await(job, NULL));
         cc_nccl_job_release(job);
     }
-    return cc_nccl_raise(&failure);
+    return cc_nccl_failure_raise(&failure);
 }
 
 /* The first of a rank's sends to itself, or of its receives, from `index` on. */
-static size_t find_own(const cc_nccl_queue_t *queue, size_t index, bool is_send)
+static size_t find_own(const task_list_t *tasks, size_t index, bool is_send)
 {
-    while (index < queue->transfer_count && (queue->transfers[index].peer != queue->comm->rank ||
-                                             (queue->transfers[index].is_send != 0) != is_send))
+    while (index < tasks->transfer_count && (tasks->transfers[index].peer != tasks->comm->rank ||
+                                             (tasks->transfers[index].is_send != 0) != is_send))
         index++;
     return index;
 }
 
 /* The collectives would refuse these too, but only after the rest of the group had been launched.
  */
-static ncclResult_t check_own_transfers(const cc_nccl_queue_t *queue)
+static ncclResult_t check_self_transfers(const task_list_t *tasks)
 {
-    size_t end = queue->transfer_count;
-    size_t send = find_own(queue, 0, true);
-    size_t receive = find_own(queue, 0, false);
+    size_t end = tasks->transfer_count;
+    size_t send = find_own(tasks, 0, true);
+    size_t receive = find_own(tasks, 0, false);
     while (send < end && receive < end &&
-           queue->transfers[send].bytes == queue->transfers[receive].bytes) {
-        send = find_own(queue, send + 1, true);
-        receive = find_own(queue, receive + 1, false);
+           tasks->transfers[send].bytes == tasks->transfers[receive].bytes) {
+        send = find_own(tasks, send + 1, true);
+        receive = find_own(tasks, receive + 1, false);
     }
     if (send == end && receive == end)
         return ncclSuccess;
     return cc_nccl_fail(ncclInvalidUsage,
                         "what rank %d sends to itself is not what it receives from itself: pair "
                         "them in the same group, with equal lengths",
-                        queue->comm->rank);
+                        tasks->comm->rank);
 }
 
-static ncclResult_t enter_queue(const cc_nccl_queue_t *queue)
+static ncclResult_t enter_task_list(const task_list_t *tasks)
 {
-    cc_nccl_notice_failure(queue->comm);
-    ncclResult_t result = check_own_transfers(queue);
-    return result == ncclSuccess ? cc_nccl_comm_enter(queue->comm) : result;
+    cc_nccl_poll_failure(tasks->comm);
+    ncclResult_t result = check_self_transfers(tasks);
+    return result == ncclSuccess ? cc_nccl_comm_enter(tasks->comm) : result;
 }
 
-ncclResult_t cc_nccl_launch_queues(cc_nccl_queue_t *queues)
+ncclResult_t launch_task_lists(task_list_t *task_lists)
 {
     ncclResult_t result = ncclSuccess;
-    cc_nccl_queue_t *unentered = queues;
-    while (unentered && (result = enter_queue(unentered)) == ncclSuccess)
+    task_list_t *unentered = task_lists;
+    while (unentered && (result = enter_task_list(unentered)) == ncclSuccess)
         unentered = unentered->next;
-    if (queues && result == ncclSuccess)
-        result = queues->next && !queues->comm->is_on_gpu ? launch_on_threads(queues)
-                                                          : launch_in_turns(queues, NULL);
-    for (cc_nccl_queue_t *queue = queues; queue != unentered; queue = queue->next)
-        cc_nccl_comm_leave(queue->comm);
+    if (task_lists && result == ncclSuccess)
+        result = task_lists->next && !task_lists->comm->is_on_gpu
+                     ? launch_on_threads(task_lists)
+                     : launch_in_turns(task_lists, NULL);
+    for (task_list_t *tasks = task_lists; tasks != unentered; tasks = tasks->next)
+        cc_nccl_comm_leave(tasks->comm);
     return result;
 }
 
-void cc_nccl_skip_queues(const cc_nccl_queue_t *queues)
+void skip_task_lists(const task_list_t *task_lists)
 {
-    for (const cc_nccl_queue_t *queue = queues; queue; queue = queue->next) {
-        size_t calls = queue->collective_count - queue->launched;
-        size_t transfers = queue->has_started_transfers ? 0 : queue->transfer_count;
-        if ((calls == 0 && transfers == 0) || cc_nccl_comm_enter(queue->comm) != ncclSuccess)
+    for (const task_list_t *tasks = task_lists; tasks; tasks = tasks->next) {
+        size_t calls = tasks->collective_count - tasks->launched;
+        size_t transfers = tasks->has_started_transfers ? 0 : tasks->transfer_count;
+        if ((calls == 0 && transfers == 0) || cc_nccl_comm_enter(tasks->comm) != ncclSuccess)
             continue;
         cudaStream_t stream =
-            calls != 0 ? queue->collectives[queue->launched].stream : queue->streams[0];
-        cc_nccl_note_capture(queue->comm, stream);
-        ccomm_coll_skip(queue->comm->coll, calls, queue->transfers, transfers, stream);
-        cc_nccl_comm_leave(queue->comm);
+            calls != 0 ? tasks->collectives[tasks->launched].stream : tasks->streams[0];
+        cc_nccl_note_capture(tasks->comm, stream);
+        ccomm_coll_skip(tasks->comm->coll, calls, tasks->transfers, transfers, stream);
+        cc_nccl_comm_leave(tasks->comm);
     }
 }

@@ -11,8 +11,8 @@ typedef struct cc_nccl_collective {
 } cc_nccl_collective_t;
 
 /* A group's operations on one communicator, to which it holds a reference. */
-typedef struct cc_nccl_queue {
-    struct cc_nccl_queue *next;
+typedef struct task_list {
+    struct task_list *next;
     cc_nccl_comm_t *comm;
     cc_nccl_collective_t *collectives;
     ccomm_coll_transfer_t *transfers;
@@ -23,7 +23,7 @@ typedef struct cc_nccl_queue {
     size_t launched; /* Of the collectives. */
     bool has_started_transfers;
     bool must_join_transfers;
-} cc_nccl_queue_t;
+} task_list_t;
 
 /* These need a communicator that the caller has entered. */
 void cc_nccl_note_capture(cc_nccl_comm_t *comm, cudaStream_t stream);
@@ -33,10 +33,10 @@ ncclResult_t cc_nccl_launch_collective(cc_nccl_comm_t *comm, cc_nccl_collective_
 ncclResult_t cc_nccl_check_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t *collective);
 
 /* Launches a list of queues. If any communicator is not ready, it launches nothing. */
-ncclResult_t cc_nccl_launch_queues(cc_nccl_queue_t *queues);
+ncclResult_t launch_task_lists(task_list_t *task_lists);
 
 /* Tells the peers of all that a failed group has left unlaunched, so that they do not wait for it.
  */
-void cc_nccl_skip_queues(const cc_nccl_queue_t *queues);
+void skip_task_lists(const task_list_t *task_lists);
 
 #endif

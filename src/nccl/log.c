@@ -19,7 +19,7 @@ enum {
     UNOPENED = -1,
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t output_lock = PTHREAD_MUTEX_INITIALIZER;
 static int output = UNOPENED;
 static char opened_path[PATH_BYTES];
 
@@ -33,7 +33,7 @@ static void close_output(void)
 /* The file's name may hold the process's id. */
 CC_IN_FORKED_CHILD(reopen_output)
 {
-    cc_fork_reset_lock(&lock);
+    cc_fork_reset_lock(&output_lock);
     close_output();
 }
 
@@ -58,7 +58,7 @@ static const char *file_setting(void)
 }
 
 /* Replaces %h by the host's name up to its first dot, and %p by the process's id. */
-static bool expand(const char *pattern, char path[PATH_BYTES])
+static bool expand_path(const char *pattern, char path[PATH_BYTES])
 {
     char host[256] = "";
     gethostname(host, sizeof host - 1);
@@ -86,7 +86,7 @@ static int open_output(void)
     errno = EINVAL;
     int file = -1;
     if (cc_parse_path("NCCL_DEBUG_FILE", setting, pattern, sizeof pattern) == CCOMM_OK &&
-        expand(pattern, path)) {
+        expand_path(pattern, path)) {
         bool is_new = strcmp(path, opened_path) != 0 && strncmp(path, "/dev/", 5) != 0;
         file = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (is_new ? O_TRUNC : 0), 0666);
         memcpy(opened_path, path, sizeof path);
@@ -102,11 +102,11 @@ static int open_output(void)
 
 static void write_line(const char *label, const char *text)
 {
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&output_lock);
     if (output == UNOPENED)
         output = open_output();
     dprintf(output, "ccomm[%d] %s %s\n", (int)getpid(), label, text);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&output_lock);
 }
 
 void cc_nccl_log_version(void)
@@ -120,7 +120,7 @@ void cc_nccl_log_version(void)
     write_line("NCCL", text);
 }
 
-void cc_nccl_log_error(const char *text)
+void log_error(const char *text)
 {
     if (is_logging(true))
         write_line("NCCL WARN", text);
@@ -158,9 +158,9 @@ ccomm_log_fn cc_nccl_log_callback(void)
 /* The level is read whenever there is something to log, so only the file must be found again. */
 void ncclResetDebugInit(void)
 {
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&output_lock);
     close_output();
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&output_lock);
 }
 CC_NCCL_PROFILING_NAME(ncclResetDebugInit);
 

@@ -8,7 +8,7 @@
 void cc_nccl_log_version(void);
 
 /* Prints an error that a call returns, from NCCL_DEBUG=WARN on. */
-void cc_nccl_log_error(const char *text);
+void log_error(const char *text);
 
 /* Prints what no result reports. As ccomm's warnings are, it is printed by default. */
 __attribute__((format(printf, 1, 2))) void cc_nccl_warn(const char *format, ...);

@@ -13,17 +13,17 @@ typedef struct allocation {
     cc_nccl_device_t *device;
 } allocation_t;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t allocations_lock = PTHREAD_MUTEX_INITIALIZER;
 static allocation_t *allocations;
 
-static void lock_list(void)
+static void lock_allocations(void)
 {
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&allocations_lock);
 }
 
-static void unlock_list(void)
+static void unlock_allocations(void)
 {
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&allocations_lock);
 }
 
 /* A forked child keeps the list, so that it can free an inherited address without an error. */
@@ -31,12 +31,12 @@ static void disown_allocations(void)
 {
     for (allocation_t *allocation = allocations; allocation; allocation = allocation->next)
         allocation->device = NULL;
-    unlock_list();
+    unlock_allocations();
 }
 
 __attribute__((constructor)) static void register_fork_handlers(void)
 {
-    pthread_atfork(lock_list, unlock_list, disown_allocations);
+    pthread_atfork(lock_allocations, unlock_allocations, disown_allocations);
 }
 
 static void free_allocation(allocation_t *allocation)
@@ -70,10 +70,10 @@ static ncclResult_t allocate(void **address, size_t bytes)
     }
     *address = allocation->address = info.address;
     allocation->bytes = bytes;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&allocations_lock);
     allocation->next = allocations;
     allocations = allocation;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&allocations_lock);
     return ncclSuccess;
 }
 
@@ -83,16 +83,16 @@ ncclResult_t ncclMemAlloc(void **address, size_t bytes)
 }
 CC_NCCL_PROFILING_NAME(ncclMemAlloc);
 
-static allocation_t *take(const void *address)
+static allocation_t *remove_allocation(const void *address)
 {
-    pthread_mutex_lock(&lock);
-    allocation_t **place = &allocations;
-    while (*place && (*place)->address != address)
-        place = &(*place)->next;
-    allocation_t *allocation = *place;
+    pthread_mutex_lock(&allocations_lock);
+    allocation_t **entry = &allocations;
+    while (*entry && (*entry)->address != address)
+        entry = &(*entry)->next;
+    allocation_t *allocation = *entry;
     if (allocation)
-        *place = allocation->next;
-    pthread_mutex_unlock(&lock);
+        *entry = allocation->next;
+    pthread_mutex_unlock(&allocations_lock);
     return allocation;
 }
 
@@ -100,16 +100,16 @@ ncclResult_t ncclMemFree(void *address)
 {
     if (!address)
         return ncclSuccess;
-    allocation_t *allocation = take(address);
+    allocation_t *allocation = remove_allocation(address);
     if (!allocation)
         return cc_nccl_report(
             __func__, cc_nccl_fail(ncclInvalidArgument,
                                    "%p is not from ncclMemAlloc(), or is already free", address));
     /* As with cudaFree(), callers count on queued kernels to finish first. */
     if (allocation->device) {
-        cc_nccl_device_drain(allocation->device);
+        cc_nccl_device_synchronize(allocation->device);
         /* Peers would go on writing to the old pages, for a later buffer at the same address. */
-        cc_nccl_drop_windows_in(address, allocation->bytes);
+        close_windows_in(address, allocation->bytes);
     }
     free_allocation(allocation);
     return ncclSuccess;

@@ -17,17 +17,17 @@ typedef struct window {
     char *address;
     size_t bytes;
     ccomm_mesh_t *mesh; /* Null if this rank and a peer on its node could not map each other's. */
-} window_t;
+} cc_nccl_window_t;
 
 /* A communicator has this from its first window or one-sided call on. */
 typedef struct cc_nccl_one_sided {
-    ccomm_mesh_t *channels; /* One to each rank for each signal of each context. */
-    window_t *windows;      /* Guarded by the lock. */
-    cc_nccl_gpu_t gpu;      /* Its own hold on the GPU, since the events outlive the device. */
+    ccomm_mesh_t *channels;    /* One to each rank for each signal of each context. */
+    cc_nccl_window_t *windows; /* Guarded by the lock. */
+    cc_nccl_gpu_t gpu;         /* Its own hold on the GPU, since the events outlive the device. */
     /* A channel takes one signaller and one waiter at a time, whatever streams the calls use. */
-    cc_nccl_sequence_t sends;
-    cc_nccl_sequence_t waits;
-} one_sided_t;
+    cc_nccl_launch_order_t sends;
+    cc_nccl_launch_order_t waits;
+} cc_nccl_one_sided_t;
 
 /* A put with its signal, a lone signal, or a wait. */
 typedef struct operation {
@@ -45,7 +45,7 @@ static ncclResult_t open_channels(cc_nccl_comm_t *comm)
 {
     if (comm->one_sided)
         return ncclSuccess;
-    one_sided_t *opened = calloc(1, sizeof *opened);
+    cc_nccl_one_sided_t *opened = calloc(1, sizeof *opened);
     if (!opened)
         return cc_nccl_fail_no_memory();
     ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
@@ -54,7 +54,7 @@ static ncclResult_t open_channels(cc_nccl_comm_t *comm)
     ncclResult_t result =
         cc_nccl_check(ccomm_mesh_create(comm->core, NULL, &config, &opened->channels));
     if (result == ncclSuccess && comm->is_on_gpu)
-        result = cc_nccl_gpu_open(comm->ordinal, &opened->gpu);
+        result = cc_nccl_gpu_retain(comm->ordinal, &opened->gpu);
     if (result == ncclSuccess)
         comm->one_sided = opened;
     else
@@ -62,7 +62,7 @@ static ncclResult_t open_channels(cc_nccl_comm_t *comm)
     return result;
 }
 
-ncclResult_t cc_nccl_expose_window(cc_nccl_comm_t *comm, ncclWindow_t handle,
+ncclResult_t cc_nccl_export_window(cc_nccl_comm_t *comm, ncclWindow_t handle,
                                    ccomm_memory_t *memory)
 {
     ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
@@ -71,11 +71,11 @@ ncclResult_t cc_nccl_expose_window(cc_nccl_comm_t *comm, ncclWindow_t handle,
         result = open_channels(comm);
     if (result != ncclSuccess)
         return result;
-    window_t *window = malloc(sizeof *window);
+    cc_nccl_window_t *window = malloc(sizeof *window);
     if (!window)
         return cc_nccl_fail_no_memory();
-    one_sided_t *one_sided = comm->one_sided;
-    *window = (window_t){NULL, handle, memory, info.address, info.bytes, NULL};
+    cc_nccl_one_sided_t *one_sided = comm->one_sided;
+    *window = (cc_nccl_window_t){NULL, handle, memory, info.address, info.bytes, NULL};
     /* Memory that cannot be mapped still serves the collectives, so only a use of it fails. */
     ccomm_status_t status = ccomm_mesh_share(one_sided->channels, memory, &window->mesh);
     if (status != CCOMM_OK && status != CCOMM_ERR_UNSUPPORTED) {
@@ -89,56 +89,56 @@ ncclResult_t cc_nccl_expose_window(cc_nccl_comm_t *comm, ncclWindow_t handle,
     return ncclSuccess;
 }
 
-void cc_nccl_withdraw_window(cc_nccl_comm_t *comm, const ccomm_memory_t *memory)
+void cc_nccl_unexport_window(cc_nccl_comm_t *comm, const ccomm_memory_t *memory)
 {
-    one_sided_t *one_sided = comm->one_sided;
+    cc_nccl_one_sided_t *one_sided = comm->one_sided;
     if (!one_sided)
         return;
     cc_nccl_lock();
-    window_t **place = &one_sided->windows;
-    while (*place && (*place)->memory != memory)
-        place = &(*place)->next;
-    window_t *window = *place;
+    cc_nccl_window_t **entry = &one_sided->windows;
+    while (*entry && (*entry)->memory != memory)
+        entry = &(*entry)->next;
+    cc_nccl_window_t *window = *entry;
     if (window)
-        *place = window->next;
+        *entry = window->next;
     cc_nccl_unlock();
     if (!window)
         return;
-    cc_nccl_sequence_await(&one_sided->gpu, &one_sided->sends);
+    cc_nccl_launch_order_synchronize(&one_sided->gpu, &one_sided->sends);
     ccomm_mesh_close(window->mesh);
     free(window);
 }
 
 void cc_nccl_await_one_sided(cc_nccl_comm_t *comm)
 {
-    one_sided_t *one_sided = comm->one_sided;
+    cc_nccl_one_sided_t *one_sided = comm->one_sided;
     if (!one_sided)
         return;
-    cc_nccl_sequence_await(&one_sided->gpu, &one_sided->sends);
-    cc_nccl_sequence_await(&one_sided->gpu, &one_sided->waits);
+    cc_nccl_launch_order_synchronize(&one_sided->gpu, &one_sided->sends);
+    cc_nccl_launch_order_synchronize(&one_sided->gpu, &one_sided->waits);
 }
 
 void cc_nccl_free_one_sided(cc_nccl_comm_t *comm)
 {
-    one_sided_t *one_sided = comm->one_sided;
+    cc_nccl_one_sided_t *one_sided = comm->one_sided;
     if (!one_sided)
         return;
     while (one_sided->windows) {
-        window_t *window = one_sided->windows;
+        cc_nccl_window_t *window = one_sided->windows;
         one_sided->windows = window->next;
         free(window);
     }
-    cc_nccl_sequence_close(&one_sided->sends);
-    cc_nccl_sequence_close(&one_sided->waits);
-    cc_nccl_gpu_close(&one_sided->gpu);
+    cc_nccl_launch_order_destroy(&one_sided->sends);
+    cc_nccl_launch_order_destroy(&one_sided->waits);
+    cc_nccl_gpu_release(&one_sided->gpu);
     free(one_sided);
 }
 
 /* These two need the lock, and give the newest window that fits, or null. */
 
-static const window_t *window_named(const cc_nccl_comm_t *comm, ncclWindow_t handle)
+static const cc_nccl_window_t *find_window(const cc_nccl_comm_t *comm, ncclWindow_t handle)
 {
-    const window_t *window = comm->one_sided ? comm->one_sided->windows : NULL;
+    const cc_nccl_window_t *window = comm->one_sided ? comm->one_sided->windows : NULL;
     while (window && window->handle != handle)
         window = window->next;
     return window;
@@ -149,18 +149,20 @@ static bool fits(size_t offset, size_t bytes, size_t capacity)
     return offset <= capacity && bytes <= capacity - offset;
 }
 
-static const window_t *window_around(const cc_nccl_comm_t *comm, const void *start, size_t bytes)
+static const cc_nccl_window_t *find_window_containing(const cc_nccl_comm_t *comm, const void *start,
+                                                      size_t bytes)
 {
-    const window_t *window = comm->one_sided ? comm->one_sided->windows : NULL;
+    const cc_nccl_window_t *window = comm->one_sided ? comm->one_sided->windows : NULL;
     while (window && !fits((uintptr_t)start - (uintptr_t)window->address, bytes, window->bytes))
         window = window->next;
     return window;
 }
 
-static ncclResult_t copy_window(const cc_nccl_comm_t *comm, ncclWindow_t handle, window_t *copy)
+static ncclResult_t copy_window(const cc_nccl_comm_t *comm, ncclWindow_t handle,
+                                cc_nccl_window_t *copy)
 {
     cc_nccl_lock();
-    const window_t *window = window_named(comm, handle);
+    const cc_nccl_window_t *window = find_window(comm, handle);
     if (window)
         *copy = *window;
     cc_nccl_unlock();
@@ -181,7 +183,7 @@ static ncclResult_t check_peer(const cc_nccl_comm_t *comm, int peer)
 static ncclResult_t find_target(const cc_nccl_comm_t *comm, ncclWindow_t handle, int peer,
                                 size_t offset, size_t bytes, ccomm_memory_t **target)
 {
-    window_t window;
+    cc_nccl_window_t window;
     ncclResult_t result = copy_window(comm, handle, &window);
     if (result == ncclSuccess)
         result = check_peer(comm, peer);
@@ -200,7 +202,7 @@ static ncclResult_t find_target(const cc_nccl_comm_t *comm, ncclWindow_t handle,
     return result;
 }
 
-static ccomm_status_t issue(const one_sided_t *one_sided, const operation_t *operation,
+static ccomm_status_t issue(const cc_nccl_one_sided_t *one_sided, const operation_t *operation,
                             void *stream)
 {
     ccomm_peer_info_t peer = CCOMM_PEER_INFO_INIT;
@@ -224,21 +226,21 @@ static ccomm_status_t issue(const one_sided_t *one_sided, const operation_t *ope
 
 static ncclResult_t launch(cc_nccl_comm_t *comm, const operation_t *operation)
 {
-    one_sided_t *one_sided = comm->one_sided;
+    cc_nccl_one_sided_t *one_sided = comm->one_sided;
     cudaStream_t stream = comm->is_on_gpu ? operation->stream : NULL;
-    cc_nccl_sequence_t *sequence =
+    cc_nccl_launch_order_t *order =
         operation->signals_awaited != 0 ? &one_sided->waits : &one_sided->sends;
     bool is_ordered = comm->is_on_gpu && !cc_nccl_is_capturing(stream);
     cc_nccl_note_capture(comm, stream);
 
     ncclResult_t result =
-        is_ordered ? cc_nccl_sequence_follow(&one_sided->gpu, sequence, stream) : ncclSuccess;
+        is_ordered ? cc_nccl_launch_order_wait(&one_sided->gpu, order, stream) : ncclSuccess;
     if (result == ncclSuccess)
         result = cc_nccl_check(issue(one_sided, operation, stream));
     if (result == ncclSuccess && is_ordered)
-        result = cc_nccl_sequence_extend(&one_sided->gpu, sequence, stream);
+        result = cc_nccl_launch_order_record(&one_sided->gpu, order, stream);
     if (result != ncclSuccess)
-        cc_nccl_notice_failure(comm);
+        cc_nccl_poll_failure(comm);
     return result;
 }
 
@@ -285,13 +287,13 @@ static ncclResult_t open_and_launch(cc_nccl_job_t *job)
  */
 static ncclResult_t submit(cc_nccl_comm_t *comm, const operation_t *operation)
 {
-    static const cc_nccl_job_type_t prompt = {.start = launch_at_start, .run = do_nothing};
-    static const cc_nccl_job_type_t blocking = {.run = open_and_launch};
+    static const cc_nccl_job_type_t on_caller = {.start = launch_at_start, .run = do_nothing};
+    static const cc_nccl_job_type_t on_worker = {.run = open_and_launch};
     bool is_open = comm->one_sided != NULL;
     if (is_open && !cc_nccl_is_in_group())
         return enter_and_launch(comm, operation);
-    operation_job_t *deferred = cc_nccl_job_new(is_open && comm->is_on_gpu ? &prompt : &blocking,
-                                                sizeof *deferred, comm, NULL);
+    operation_job_t *deferred = cc_nccl_job_new(
+        is_open && comm->is_on_gpu ? &on_caller : &on_worker, sizeof *deferred, comm, NULL);
     if (!deferred)
         return cc_nccl_fail_no_memory();
     deferred->operation = *operation;
@@ -308,7 +310,7 @@ static ncclResult_t choose_channel(cc_nccl_comm_t *comm, int peer, int signal, i
                                    unsigned flags, operation_t *operation)
 {
     comm->has_one_sided_calls = true;
-    cc_nccl_notice_failure(comm);
+    cc_nccl_poll_failure(comm);
     cc_nccl_lock();
     ncclResult_t result = cc_nccl_comm_check_active(comm);
     cc_nccl_unlock();
@@ -336,7 +338,8 @@ static ncclResult_t find_source(const cc_nccl_comm_t *comm, const void *source, 
         return result;
     bool overflows = __builtin_mul_overflow(count, ccoll_type_bytes(type), &put->page.bytes);
     cc_nccl_lock();
-    const window_t *window = overflows ? NULL : window_around(comm, source, put->page.bytes);
+    const cc_nccl_window_t *window =
+        overflows ? NULL : find_window_containing(comm, source, put->page.bytes);
     if (window) {
         put->source = window->memory;
         put->page.local_offset = (uintptr_t)source - (uintptr_t)window->address;
@@ -455,7 +458,7 @@ CC_NCCL_PROFILING_NAME(ncclWaitSignal);
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **address)
 {
     cc_nccl_comm_t *found;
-    window_t copy;
+    cc_nccl_window_t copy;
     ncclResult_t result = address ? cc_nccl_comm_find(comm, &found) : cc_nccl_fail_null("address");
     if (result != ncclSuccess)
         return cc_nccl_report(__func__, result);
@@ -473,7 +476,7 @@ static ncclResult_t find_owner(ncclWindow_t window, void *const *address, cc_ncc
         return cc_nccl_fail_null("address");
     cc_nccl_lock();
     cc_nccl_comm_t *comm = cc_nccl_comms();
-    while (comm && !window_named(comm, window))
+    while (comm && !find_window(comm, window))
         comm = comm->next;
     if (comm)
         comm->references++;

@@ -10,11 +10,11 @@
 /* These three wait for peers or for the GPU, so only a job calls them. */
 
 /* Lets the peers reach a new window. All ranks call it together. */
-ncclResult_t cc_nccl_expose_window(cc_nccl_comm_t *comm, ncclWindow_t handle,
+ncclResult_t cc_nccl_export_window(cc_nccl_comm_t *comm, ncclWindow_t handle,
                                    ccomm_memory_t *memory);
 
 /* Waits for this rank's queued puts, and forgets the window, if it was exposed. */
-void cc_nccl_withdraw_window(cc_nccl_comm_t *comm, const ccomm_memory_t *memory);
+void cc_nccl_unexport_window(cc_nccl_comm_t *comm, const ccomm_memory_t *memory);
 
 /* Waits for all queued one-sided calls, except a graph's. */
 void cc_nccl_await_one_sided(cc_nccl_comm_t *comm);

@@ -50,7 +50,7 @@ static ncclResult_t submit_collective(cc_nccl_comm_t *comm, const request_t *req
     if (result == ncclSuccess)
         result = cc_nccl_read_type(request->type, &collective.call.type);
     if (result == ncclSuccess)
-        result = cc_nccl_read_operator(comm, request->op, &collective);
+        result = read_operator(comm, request->op, &collective);
     /* A call that is refused here is queued too, so that its failed group tells the peers of it. */
     bool defers = cc_nccl_is_in_group() || result != ncclSuccess;
     if (result == ncclSuccess)

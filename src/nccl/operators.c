@@ -38,23 +38,22 @@ ncclResult_t cc_nccl_read_type(ncclDataType_t given, ccomm_type_t *type)
     return ncclSuccess;
 }
 
-static operator_t **place_of(cc_nccl_comm_t *comm, ncclRedOp_t op)
+static operator_t **find_entry(cc_nccl_comm_t *comm, ncclRedOp_t op)
 {
-    operator_t **place = &comm->operators;
-    while (*place && (*place)->name != op)
-        place = &(*place)->next;
-    return place;
+    operator_t **entry = &comm->operators;
+    while (*entry && (*entry)->name != op)
+        entry = &(*entry)->next;
+    return entry;
 }
 
-static ncclResult_t fail_unknown(ncclRedOp_t op)
+static ncclResult_t fail_unknown_operator(ncclRedOp_t op)
 {
     return cc_nccl_fail(ncclInvalidArgument,
                         "operator %d was not created on this communicator, or was destroyed",
                         (int)op);
 }
 
-ncclResult_t cc_nccl_read_operator(cc_nccl_comm_t *comm, ncclRedOp_t op,
-                                   cc_nccl_collective_t *collective)
+ncclResult_t read_operator(cc_nccl_comm_t *comm, ncclRedOp_t op, cc_nccl_collective_t *collective)
 {
     static const ccomm_op_t built_in[ncclNumOps] = {
         [ncclSum] = CCOMM_OP_SUM, [ncclProd] = CCOMM_OP_PRODUCT, [ncclMax] = CCOMM_OP_MAX,
@@ -65,11 +64,11 @@ ncclResult_t cc_nccl_read_operator(cc_nccl_comm_t *comm, ncclRedOp_t op,
         return ncclSuccess;
     }
     cc_nccl_lock();
-    const operator_t *found = *place_of(comm, op);
+    const operator_t *found = *find_entry(comm, op);
     operator_t sum = found ? *found : (operator_t){.name = ncclSum};
     cc_nccl_unlock();
     if (!found)
-        return fail_unknown(op);
+        return fail_unknown_operator(op);
     if (sum.type != collective->call.type)
         return cc_nccl_fail(ncclInvalidArgument,
                             "operator %d was created for another type: create one for this type",
@@ -102,7 +101,7 @@ static ncclResult_t add_operator(cc_nccl_comm_t *comm, operator_t sum, ncclRedOp
     if (result == ncclSuccess) {
         do
             sum.name = ncclNumOps + operators_created++ % (ncclMaxRedOp - ncclNumOps);
-        while (*place_of(comm, sum.name));
+        while (*find_entry(comm, sum.name));
         sum.next = comm->operators;
         *added = sum;
         comm->operators = added;
@@ -114,8 +113,8 @@ static ncclResult_t add_operator(cc_nccl_comm_t *comm, operator_t sum, ncclRedOp
     return result;
 }
 
-static ncclResult_t create(ncclRedOp_t *op, const void *scalar, ncclDataType_t type,
-                           ncclScalarResidence_t residence, ncclComm_t handle)
+static ncclResult_t create_operator(ncclRedOp_t *op, const void *scalar, ncclDataType_t type,
+                                    ncclScalarResidence_t residence, ncclComm_t handle)
 {
     if (!op || !scalar)
         return cc_nccl_fail_null(op ? "scalar" : "op");
@@ -138,20 +137,20 @@ static ncclResult_t create(ncclRedOp_t *op, const void *scalar, ncclDataType_t t
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t type,
                                       ncclScalarResidence_t residence, ncclComm_t comm)
 {
-    return cc_nccl_report(__func__, create(op, scalar, type, residence, comm));
+    return cc_nccl_report(__func__, create_operator(op, scalar, type, residence, comm));
 }
 CC_NCCL_PROFILING_NAME(ncclRedOpCreatePreMulSum);
 
 static ncclResult_t remove_operator(cc_nccl_comm_t *comm, ncclRedOp_t op)
 {
     cc_nccl_lock();
-    operator_t **place = place_of(comm, op);
-    operator_t *sum = *place;
+    operator_t **entry = find_entry(comm, op);
+    operator_t *sum = *entry;
     if (sum)
-        *place = sum->next;
+        *entry = sum->next;
     cc_nccl_unlock();
     if (!sum)
-        return fail_unknown(op);
+        return fail_unknown_operator(op);
     free(sum);
     return ncclSuccess;
 }

@@ -88,8 +88,8 @@ static ccomm_status_t read_variables(cc_nccl_options_t *options)
     return status;
 }
 
-ncclResult_t cc_nccl_read_options(const ncclConfig_t *config, const cc_nccl_comm_t *parent,
-                                  cc_nccl_options_t *options)
+ncclResult_t read_options(const ncclConfig_t *config, const cc_nccl_comm_t *parent,
+                          cc_nccl_options_t *options)
 {
     const cc_nccl_options_t defaults = {.is_blocking = true, .contexts = 1, .signals = 1};
     *options = parent && !config ? parent->options : defaults;
@@ -105,7 +105,7 @@ ncclResult_t cc_nccl_read_options(const ncclConfig_t *config, const cc_nccl_comm
     return result;
 }
 
-uint64_t cc_nccl_timeout(const char *variable)
+uint64_t timeout_from(const char *variable)
 {
     return cc_getenv(variable) ? 0 : CCOMM_NEVER;
 }

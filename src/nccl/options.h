@@ -8,10 +8,10 @@
 ncclResult_t cc_nccl_prepare_process(void);
 
 /* With no config, a child has its parent's options, and any other communicator the defaults. */
-ncclResult_t cc_nccl_read_options(const ncclConfig_t *config, const cc_nccl_comm_t *parent,
-                                  cc_nccl_options_t *options);
+ncclResult_t read_options(const ncclConfig_t *config, const cc_nccl_comm_t *parent,
+                          cc_nccl_options_t *options);
 
 /* For a ccomm config: as in NCCL there is no deadline, unless this variable sets one. */
-uint64_t cc_nccl_timeout(const char *variable);
+uint64_t timeout_from(const char *variable);
 
 #endif

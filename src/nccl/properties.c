@@ -34,7 +34,7 @@ int cc_nccl_lsa_size(const cc_nccl_comm_t *comm)
 }
 
 /* Zero says of each other feature that it is absent. */
-static void describe(const cc_nccl_comm_t *comm, ncclCommProperties_t *given)
+static void fill_properties(const cc_nccl_comm_t *comm, ncclCommProperties_t *given)
 {
     const size_t head = offsetof(ncclCommProperties_t, rank);
     ncclCommProperties_t all;
@@ -51,7 +51,7 @@ static void describe(const cc_nccl_comm_t *comm, ncclCommProperties_t *given)
     memcpy((char *)given + head, (char *)&all + head, bytes - head);
 }
 
-static ncclResult_t query(ncclComm_t handle, ncclCommProperties_t *properties)
+static ncclResult_t query_properties(ncclComm_t handle, ncclCommProperties_t *properties)
 {
     if (!properties)
         return cc_nccl_fail_null("properties");
@@ -65,15 +65,15 @@ static ncclResult_t query(ncclComm_t handle, ncclCommProperties_t *properties)
     if (result != ncclSuccess)
         return result;
     cc_nccl_lock();
-    result = cc_nccl_comm_check_divisible(comm);
+    result = cc_nccl_comm_check_formed(comm);
     cc_nccl_unlock();
     if (result == ncclSuccess)
-        describe(comm, properties);
+        fill_properties(comm, properties);
     return cc_nccl_comm_release(comm, result);
 }
 
 ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t *properties)
 {
-    return cc_nccl_report(__func__, query(comm, properties));
+    return cc_nccl_report(__func__, query_properties(comm, properties));
 }
 CC_NCCL_PROFILING_NAME(ncclCommQueryProperties);

@@ -1,12 +1,12 @@
 /* What a caller can ask of a communicator. None of it calls CUDA or waits. */
 #include "close.h"
 
-static ncclResult_t state_of(cc_nccl_comm_t *comm)
+static ncclResult_t async_state_of(cc_nccl_comm_t *comm)
 {
-    cc_nccl_notice_failure(comm);
+    cc_nccl_poll_failure(comm);
     cc_nccl_lock();
     ncclResult_t state =
-        comm->phase == CC_NCCL_REVOKED ? ncclSuccess : cc_nccl_raise(&comm->failure);
+        comm->phase == CC_NCCL_REVOKED ? ncclSuccess : cc_nccl_failure_raise(&comm->failure);
     if (comm->in_progress != 0 || (comm->phase == CC_NCCL_FORMING && state == ncclSuccess))
         state = ncclInProgress;
     cc_nccl_unlock();
@@ -25,9 +25,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
     ncclResult_t result = find_for(comm, state, &found);
     if (result != ncclSuccess)
         return cc_nccl_report(__func__, result);
-    *state = state_of(found);
+    *state = async_state_of(found);
     if (cc_nccl_is_error(*state) && atomic_exchange(&found->has_logged_failure, true))
-        cc_nccl_remember(__func__);
+        cc_nccl_set_last_error(__func__);
     else
         cc_nccl_report(__func__, *state);
     return cc_nccl_comm_release(found, ncclSuccess);
@@ -38,13 +38,13 @@ const char *ncclGetLastError(ncclComm_t comm)
 {
     cc_nccl_comm_t *found;
     if (cc_nccl_comm_find(comm, &found) == ncclSuccess &&
-        cc_nccl_is_error(cc_nccl_comm_release(found, state_of(found))))
-        cc_nccl_remember("the communicator has failed");
+        cc_nccl_is_error(cc_nccl_comm_release(found, async_state_of(found))))
+        cc_nccl_set_last_error("the communicator has failed");
     return cc_nccl_last_error();
 }
 CC_NCCL_PROFILING_NAME(ncclGetLastError);
 
-static ncclResult_t read_place(ncclComm_t handle, bool wants_rank, int *answer)
+static ncclResult_t read_rank_or_size(ncclComm_t handle, bool wants_rank, int *answer)
 {
     cc_nccl_comm_t *comm;
     ncclResult_t result = find_for(handle, answer, &comm);
@@ -61,13 +61,13 @@ static ncclResult_t read_place(ncclComm_t handle, bool wants_rank, int *answer)
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int *size)
 {
-    return cc_nccl_report(__func__, read_place(comm, false, size));
+    return cc_nccl_report(__func__, read_rank_or_size(comm, false, size));
 }
 CC_NCCL_PROFILING_NAME(ncclCommCount);
 
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank)
 {
-    return cc_nccl_report(__func__, read_place(comm, true, rank));
+    return cc_nccl_report(__func__, read_rank_or_size(comm, true, rank));
 }
 CC_NCCL_PROFILING_NAME(ncclCommUserRank);
 

@@ -14,10 +14,10 @@
 #define DEFAULT_SCRATCH_BYTES ((uint64_t)64 << 20)
 
 /* A rank's reasons to keep the collectives. */
-typedef struct holdings {
+typedef struct scratch_uses {
     int64_t references;
-    int64_t unreceived;
-} holdings_t;
+    int64_t send_balance;
+} scratch_uses_t;
 
 /* Needs the lock. */
 static bool must_keep_memory(const cc_nccl_comm_t *comm)
@@ -35,7 +35,7 @@ static ncclResult_t change_state(cc_nccl_comm_t *comm, bool suspends)
     if (result == ncclSuccess && suspends)
         comm->is_suspended = true;
     cc_nccl_unlock();
-    cc_nccl_give_up_if_failed(comm);
+    cc_nccl_abort_soon_if_failed(comm);
     return result;
 }
 
@@ -50,58 +50,58 @@ static ncclResult_t start_resume(cc_nccl_job_t *job)
 }
 
 /* The peers may have no deadline, so a rank that cannot go on fails the communicator. */
-static ncclResult_t conclude(cc_nccl_comm_t *comm, ncclResult_t result)
+static ncclResult_t abort_on_error(cc_nccl_comm_t *comm, ncclResult_t result)
 {
     if (result == ncclSuccess)
         return result;
     cc_nccl_lock();
-    cc_nccl_keep(&comm->failure, result);
+    cc_nccl_failure_keep(&comm->failure, result);
     if (comm->phase == CC_NCCL_READY)
         ccomm_comm_abort(comm->core);
     cc_nccl_unlock();
     return result;
 }
 
-static ncclResult_t suspend(cc_nccl_job_t *job)
+static ncclResult_t run_suspend(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
     cc_nccl_lock();
     while (comm->calls != 0)
         cc_nccl_await_change(NULL);
-    holdings_t own = {must_keep_memory(comm), comm->unreceived};
+    scratch_uses_t own = {must_keep_memory(comm), comm->send_balance};
     cc_nccl_unlock();
-    holdings_t *all = calloc((size_t)comm->size, sizeof *all);
+    scratch_uses_t *all = calloc((size_t)comm->size, sizeof *all);
     if (!all)
-        return conclude(comm, cc_nccl_fail_no_memory());
+        return abort_on_error(comm, cc_nccl_fail_no_memory());
 
     /* Once all ranks are past the all-gather, no kernel of any of them uses the scratch. */
-    cc_nccl_device_drain(comm->device);
+    cc_nccl_device_synchronize(comm->device);
     ccomm_status_t status = ccomm_comm_all_gather(comm->core, &own, all, sizeof own);
-    holdings_t total = {0};
+    scratch_uses_t total = {0};
     for (int rank = 0; rank < comm->size; rank++) {
         total.references += all[rank].references;
-        total.unreceived += all[rank].unreceived;
+        total.send_balance += all[rank].send_balance;
     }
-    if (status == CCOMM_OK && total.references == 0 && total.unreceived == 0) {
-        comm->unreceived = 0;
+    if (status == CCOMM_OK && total.references == 0 && total.send_balance == 0) {
+        comm->send_balance = 0;
         ccomm_coll_destroy(atomic_exchange(&comm->coll, NULL));
         /* A rank's scratch is free only once its peers have unmapped it. */
         ccomm_context_trim(comm->context);
         status = ccomm_comm_barrier(comm->core);
     }
     free(all);
-    return conclude(comm, cc_nccl_check(status));
+    return abort_on_error(comm, cc_nccl_check(status));
 }
 
-static ncclResult_t resume(cc_nccl_job_t *job)
+static ncclResult_t run_resume(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
     ncclResult_t result = comm->coll ? ncclSuccess : cc_nccl_open_collectives(comm);
     cc_nccl_lock();
     comm->is_suspended = false;
-    cc_nccl_keep(&comm->failure, result);
+    cc_nccl_failure_keep(&comm->failure, result);
     cc_nccl_unlock();
-    return conclude(comm, result);
+    return abort_on_error(comm, result);
 }
 
 static ncclResult_t defer(const cc_nccl_job_type_t *type, ncclComm_t handle)
@@ -123,14 +123,14 @@ static ncclResult_t defer(const cc_nccl_job_type_t *type, ncclComm_t handle)
 /* As in NCCL, it does nothing without NCCL_SUSPEND_MEM. */
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
 {
-    static const cc_nccl_job_type_t type = {.start = start_suspend, .run = suspend};
+    static const cc_nccl_job_type_t type = {.start = start_suspend, .run = run_suspend};
     return cc_nccl_end_call(__func__, defer(flags & NCCL_SUSPEND_MEM ? &type : NULL, comm));
 }
 CC_NCCL_PROFILING_NAME(ncclCommSuspend);
 
 ncclResult_t ncclCommResume(ncclComm_t comm)
 {
-    static const cc_nccl_job_type_t type = {.start = start_resume, .run = resume};
+    static const cc_nccl_job_type_t type = {.start = start_resume, .run = run_resume};
     return cc_nccl_end_call(__func__, defer(&type, comm));
 }
 CC_NCCL_PROFILING_NAME(ncclCommResume);
@@ -168,7 +168,7 @@ ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t statistic, uint
     if (result != ncclSuccess)
         return cc_nccl_report(__func__, result);
     cc_nccl_lock();
-    result = cc_nccl_comm_check_divisible(found);
+    result = cc_nccl_comm_check_formed(found);
     if (result == ncclSuccess)
         result = read_statistic(found, statistic, value);
     cc_nccl_unlock();
