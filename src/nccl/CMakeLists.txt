@@ -1,8 +1,7 @@
 # Like the collectives, it sees the public headers alone.
 add_library(ccomm_nccl_objects OBJECT
-            buffers.c close.c comm.c create.c device.c device_api.c errors.c estimate.c
-            gpu.c group.c id.c job.c launch.c log.c memory.c one_sided.c operations.c operators.c
-            options.c properties.c queries.c settings.c suspend.c unserved.c)
+            buffers.c comm.c create.c destroy.c device.c errors.c group.c one_sided.c operations.c
+            queries.c settings.c suspend.c unsupported.c)
 target_include_directories(ccomm_nccl_objects PRIVATE ${PROJECT_SOURCE_DIR}/include)
 set_target_properties(ccomm_nccl_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
                                                     C_VISIBILITY_PRESET hidden)

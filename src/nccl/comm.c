@@ -1,9 +1,12 @@
+/* Communicators' handles and phases, their jobs, and what follows when one of them fails. */
 #include "comm.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 
-#include "one_sided.h"
+#include "../base/parse.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -120,13 +123,30 @@ ncclResult_t cc_nccl_comm_find(ncclComm_t handle, cc_nccl_comm_t **found)
     return ncclSuccess;
 }
 
+/* The ccomm communicator has closed the meshes already. */
+static void free_one_sided(cc_nccl_comm_t *comm)
+{
+    cc_nccl_one_sided_t *one_sided = comm->one_sided;
+    if (!one_sided)
+        return;
+    while (one_sided->windows) {
+        cc_nccl_window_t *window = one_sided->windows;
+        one_sided->windows = window->next;
+        free(window);
+    }
+    cc_nccl_launch_order_destroy(&one_sided->sends);
+    cc_nccl_launch_order_destroy(&one_sided->waits);
+    cc_nccl_gpu_release(&one_sided->gpu);
+    free(one_sided);
+}
+
 ncclResult_t cc_nccl_comm_release(cc_nccl_comm_t *comm, ncclResult_t result)
 {
     pthread_mutex_lock(&lock);
     bool was_last = --comm->references == 0;
     pthread_mutex_unlock(&lock);
     if (was_last) {
-        cc_nccl_free_one_sided(comm);
+        free_one_sided(comm);
         free(comm);
     }
     return result;
@@ -194,4 +214,249 @@ void cc_nccl_comm_leave(cc_nccl_comm_t *comm)
     cc_nccl_lock();
     comm->calls--;
     cc_nccl_unlock();
+}
+
+ncclResult_t cc_nccl_open_collectives(cc_nccl_comm_t *comm)
+{
+    cc_nccl_device_trim(comm->device);
+    ccomm_coll_config_t config = CCOMM_COLL_CONFIG_INIT;
+    config.max_blocks = comm->options.max_blocks;
+    ccomm_coll_t *coll = NULL;
+    ccomm_status_t status = ccomm_coll_create(comm->core, &config, &coll);
+    comm->coll = coll;
+    return cc_nccl_check(status);
+}
+
+static int node_of(const cc_nccl_comm_t *comm, int rank)
+{
+    ccomm_rank_info_t info = CCOMM_RANK_INFO_INIT;
+    ccomm_comm_rank_info(comm->core, rank, &info);
+    return info.node;
+}
+
+static int greatest_common_divisor(int one, int other)
+{
+    while (other != 0) {
+        int remainder = one % other;
+        one = other;
+        other = remainder;
+    }
+    return one;
+}
+
+int cc_nccl_lsa_size(const cc_nccl_comm_t *comm)
+{
+    const char *peer_access = cc_getenv("CCOMM_PEER_ACCESS");
+    if (peer_access && cc_spells(peer_access, CC_NO_SPELLINGS))
+        return 1;
+    int size = comm->size;
+    for (int rank = 1; rank < comm->size; rank++)
+        if (node_of(comm, rank) != node_of(comm, rank - 1))
+            size = greatest_common_divisor(size, rank);
+    return size;
+}
+
+enum {
+    EXIT_WAIT_MS = 1000
+};
+
+static unsigned workers;
+
+CC_IN_FORKED_CHILD(forget_workers)
+{
+    workers = 0;
+}
+
+void *cc_nccl_job_new(const cc_nccl_job_type_t *type, size_t bytes, cc_nccl_comm_t *comm,
+                      cc_nccl_comm_t *parent)
+{
+    cc_nccl_job_t *job = calloc(1, bytes);
+    if (!job)
+        return NULL;
+    job->type = type;
+    job->comm = comm;
+    job->parent = parent;
+    job->references = 1;
+    cc_nccl_lock();
+    comm->references++;
+    if (parent)
+        parent->references++;
+    cc_nccl_unlock();
+    return job;
+}
+
+void cc_nccl_job_release(cc_nccl_job_t *job)
+{
+    cc_nccl_lock();
+    bool was_last = --job->references == 0;
+    cc_nccl_unlock();
+    if (!was_last)
+        return;
+    if (job->parent)
+        cc_nccl_comm_release(job->parent, ncclSuccess);
+    cc_nccl_comm_release(job->comm, ncclSuccess);
+    free(job);
+}
+
+static void count_in_progress(const cc_nccl_job_t *job, int change)
+{
+    if (!job->is_in_progress)
+        return;
+    job->comm->in_progress += (unsigned)change;
+    if (job->parent)
+        job->parent->in_progress += (unsigned)change;
+}
+
+/* Gives the communicator's next job. */
+static cc_nccl_job_t *finish_job(cc_nccl_job_t *job, ncclResult_t result)
+{
+    cc_nccl_lock();
+    cc_nccl_failure_keep(&job->failure, result);
+    if (job->is_in_progress)
+        cc_nccl_failure_keep(&job->comm->failure, result);
+    count_in_progress(job, -1);
+    job->is_done = true;
+    cc_nccl_job_t *next = job->comm->jobs = job->next_to_run;
+    cc_nccl_unlock();
+    cc_nccl_job_release(job);
+    return next;
+}
+
+static void *run_worker(void *first)
+{
+    cc_nccl_job_t *job = first;
+    if (job->comm->is_on_gpu)
+        cc_nccl_relax_capture_mode();
+    while (job)
+        job = finish_job(job, job->type->run(job));
+    cc_nccl_lock();
+    workers--;
+    cc_nccl_unlock();
+    return NULL;
+}
+
+/* An abort may have left a job behind, which must not be in CUDA while CUDA shuts down. */
+static void await_workers(void)
+{
+    struct timespec deadline = cc_nccl_deadline_after(EXIT_WAIT_MS);
+    cc_nccl_lock();
+    while (workers != 0 && cc_nccl_await_change(&deadline))
+        continue;
+    cc_nccl_unlock();
+}
+
+/* The application's signals are not for this thread, nor for those that it starts. */
+static int start_worker(cc_nccl_job_t *job)
+{
+    sigset_t all;
+    sigset_t callers;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, run_worker, job);
+    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    if (error != 0)
+        return error;
+    pthread_detach(thread);
+    workers++;
+    return 0;
+}
+
+void cc_nccl_await_jobs_at_exit(void)
+{
+    static atomic_bool is_registered;
+    if (!atomic_exchange(&is_registered, true))
+        atexit(await_workers);
+}
+
+ncclResult_t cc_nccl_job_submit(cc_nccl_job_t *job)
+{
+    cc_nccl_lock();
+    cc_nccl_job_t **entry = &job->comm->jobs;
+    int error = *entry ? 0 : start_worker(job);
+    if (error == 0) {
+        while (*entry)
+            entry = &(*entry)->next_to_run;
+        *entry = job;
+        job->references++;
+        count_in_progress(job, 1);
+    }
+    cc_nccl_unlock();
+    return error == 0
+               ? ncclSuccess
+               : cc_nccl_fail(ncclSystemError, "cannot start a thread: %s (raise `ulimit -u`)",
+                              strerror(error));
+}
+
+ncclResult_t cc_nccl_job_await(cc_nccl_job_t *job, const struct timespec *deadline)
+{
+    cc_nccl_lock();
+    while (!job->is_done && cc_nccl_await_change(deadline))
+        continue;
+    ncclResult_t result = job->is_done ? cc_nccl_failure_raise(&job->failure) : ncclInProgress;
+    cc_nccl_unlock();
+    return result;
+}
+
+enum {
+    /* Lets the peers hear of a death before they hear of this rank, so that they name the cause. */
+    ABORT_DELAY_MS = 500
+};
+
+static ncclResult_t run_delayed_abort(cc_nccl_job_t *job)
+{
+    cc_nccl_comm_t *comm = job->comm;
+    struct timespec deadline = cc_nccl_deadline_after(ABORT_DELAY_MS);
+    cc_nccl_lock();
+    while (comm->phase == CC_NCCL_READY && cc_nccl_await_change(&deadline))
+        continue;
+    while (comm->phase == CC_NCCL_READY && comm->shrinks != 0)
+        cc_nccl_await_change(NULL);
+    /* Under the lock, or it could end a shrink that starts now. A revoke has aborted already. */
+    if (comm->phase != CC_NCCL_REVOKED)
+        ccomm_comm_abort(comm->core);
+    cc_nccl_unlock();
+    return ncclSuccess;
+}
+
+/* A suspended communicator may have no collectives, or be destroying them. */
+static ccomm_status_t error_of(const cc_nccl_comm_t *comm, bool is_suspended)
+{
+    ccomm_coll_t *coll = comm->coll;
+    return coll && !is_suspended ? ccomm_coll_error(coll) : ccomm_comm_error(comm->core, NULL);
+}
+
+void cc_nccl_abort_soon_if_failed(cc_nccl_comm_t *comm)
+{
+    static const cc_nccl_job_type_t type = {.run = run_delayed_abort};
+    cc_nccl_lock();
+    bool has_failed = comm->phase == CC_NCCL_READY && comm->failure.result != ncclSuccess;
+    cc_nccl_unlock();
+    if (!has_failed || atomic_exchange(&comm->is_abort_scheduled, true))
+        return;
+    cc_nccl_job_t *job = cc_nccl_job_new(&type, sizeof *job, comm, NULL);
+    if (!job)
+        return;
+    if (cc_nccl_job_submit(job) != ncclSuccess)
+        run_delayed_abort(job);
+    cc_nccl_job_release(job);
+}
+
+void cc_nccl_poll_failure(cc_nccl_comm_t *comm)
+{
+    ccomm_status_t status = error_of(comm, false);
+    if (status == CCOMM_OK)
+        return;
+    cc_nccl_lock();
+    /* In any other phase, the error may be this rank's own abort. */
+    if (comm->phase == CC_NCCL_READY && comm->failure.result == ncclSuccess)
+        cc_nccl_failure_keep(&comm->failure, cc_nccl_check(error_of(comm, comm->is_suspended)));
+    cc_nccl_unlock();
+    /* A collective that fails in one of these ways tells those who wait for it. No other call does.
+     */
+    bool peers_are_notified =
+        !comm->has_one_sided_calls && (status == CCOMM_ERR_PEER_LOST ||
+                                       status == CCOMM_ERR_TIMEOUT || status == CCOMM_ERR_MISMATCH);
+    if (!peers_are_notified)
+        cc_nccl_abort_soon_if_failed(comm);
 }

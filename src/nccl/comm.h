@@ -1,11 +1,14 @@
 /*
- * What stands behind an ncclComm_t. One lock guards all that changes in every communicator and job.
- * Nobody calls CUDA or waits for a peer while holding it, so an abort always gets it.
+ * What stands behind an ncclComm_t, and the jobs that run on it.
+ *
+ * One global lock guards all that changes in every communicator and job. Nobody calls CUDA or waits
+ * for a peer while holding it, so an abort can always take it.
  */
 #ifndef CC_NCCL_COMM_H
 #define CC_NCCL_COMM_H
 
 #include <ccomm/collectives.h>
+#include <ccomm/mesh.h>
 #include <stdatomic.h>
 #include <time.h>
 
@@ -26,6 +29,25 @@ typedef struct cc_nccl_options {
     int contexts;   /* Of the one-sided calls. */
     int signals;    /* In each context. */
 } cc_nccl_options_t;
+
+typedef struct cc_nccl_window {
+    struct cc_nccl_window *next;
+    ncclWindow_t handle;
+    ccomm_memory_t *memory;
+    char *address;
+    size_t bytes;
+    ccomm_mesh_t *mesh; /* Null if this rank and a peer on its node could not map each other's. */
+} cc_nccl_window_t;
+
+/* A communicator has this from its first window or one-sided call on. */
+typedef struct cc_nccl_one_sided {
+    ccomm_mesh_t *channels;    /* One to each rank for each signal of each context. */
+    cc_nccl_window_t *windows; /* Guarded by the lock. */
+    cc_nccl_gpu_t gpu;         /* Its own hold on the GPU, since the events outlive the device. */
+    /* A channel takes one signaller and one waiter at a time, whatever streams the calls use. */
+    cc_nccl_launch_order_t sends;
+    cc_nccl_launch_order_t waits;
+} cc_nccl_one_sided_t;
 
 typedef struct cc_nccl_comm {
     struct cc_nccl_comm *next;
@@ -64,7 +86,7 @@ typedef struct cc_nccl_comm {
     struct cc_nccl_job *jobs; /* The first is running. */
     struct cc_nccl_operator *operators;
     struct cc_nccl_buffer *buffers;
-    struct cc_nccl_one_sided *_Atomic one_sided;
+    cc_nccl_one_sided_t *_Atomic one_sided;
 } cc_nccl_comm_t;
 
 void cc_nccl_lock(void);
@@ -93,6 +115,28 @@ ncclResult_t cc_nccl_comm_release(cc_nccl_comm_t *comm, ncclResult_t result);
 ncclResult_t cc_nccl_comm_enter(cc_nccl_comm_t *comm);
 void cc_nccl_comm_leave(cc_nccl_comm_t *comm);
 
+/* Sets `coll`. It waits for all ranks, so only a job calls it. */
+ncclResult_t cc_nccl_open_collectives(cc_nccl_comm_t *comm);
+
+/*
+ * NCCL divides the ranks into equal runs that can load and store each other's memory, and calls
+ * each an LSA team. This gives their length, for a communicator that has formed.
+ */
+int cc_nccl_lsa_size(const cc_nccl_comm_t *comm);
+
+/*
+ * Records a new failure, if there is one. As with NCCL, a rank that has gone is no failure until a
+ * call needs it, and ranks that do not need the failed one go on.
+ */
+void cc_nccl_poll_failure(cc_nccl_comm_t *comm);
+
+/*
+ * Soon aborts a communicator that has failed, which ends all waits for this rank. It is for a
+ * refused call whose peers would not hear otherwise: a registration, a suspension or a one-sided
+ * call.
+ */
+void cc_nccl_abort_soon_if_failed(cc_nccl_comm_t *comm);
+
 /* These need the lock. */
 
 /* The first communicator that has a handle; `next` gives the others. */
@@ -109,5 +153,52 @@ ncclResult_t cc_nccl_comm_check_active(const cc_nccl_comm_t *comm);
 
 /* The same for a parent, which may be revoked or have failed. */
 ncclResult_t cc_nccl_comm_check_formed(const cc_nccl_comm_t *comm);
+
+/*
+ * A job is work that waits for peers or for the GPU, like NCCL's asynchronous jobs. Each
+ * communicator runs its jobs in order, on a worker thread that exists while there are any. So one
+ * caller can drive several ranks, and a non-blocking communicator's caller need not wait at all.
+ */
+typedef struct cc_nccl_job cc_nccl_job_t;
+
+/* Only `run` is required. */
+typedef struct cc_nccl_job_type {
+    /* On the caller's thread, in the order of the calls. It waits for no peer. */
+    ncclResult_t (*start)(cc_nccl_job_t *job);
+    ncclResult_t (*run)(cc_nccl_job_t *job);
+    /* On the caller's thread: takes back what the call gave out, if it returns an error. */
+    void (*undo)(cc_nccl_job_t *job);
+} cc_nccl_job_type_t;
+
+struct cc_nccl_job {
+    const cc_nccl_job_type_t *type;
+    cc_nccl_comm_t *comm;
+    cc_nccl_comm_t *parent; /* Of a split or shrink. It is in progress whenever `comm` is. */
+    cc_nccl_job_t *next_to_run;
+    cc_nccl_job_t *next_in_group;
+    bool waits_for_signal;
+    bool is_in_progress; /* Its caller does not wait, so a failure becomes the communicator's. */
+    bool is_done;
+    unsigned references;
+    cc_nccl_failure_t failure;
+};
+
+/* Gives a zeroed struct that starts with a job, which holds its communicators; or null. */
+void *cc_nccl_job_new(const cc_nccl_job_type_t *type, size_t bytes, cc_nccl_comm_t *comm,
+                      cc_nccl_comm_t *parent);
+
+void cc_nccl_job_release(cc_nccl_job_t *job);
+
+/* Queues it to run. The caller still releases it. */
+ncclResult_t cc_nccl_job_submit(cc_nccl_job_t *job);
+
+/* Gives its result, or ncclInProgress if there is a deadline and it passes. */
+ncclResult_t cc_nccl_job_await(cc_nccl_job_t *job, const struct timespec *deadline);
+
+/* Exit handlers run in reverse, so call this once CUDA has registered its own. */
+void cc_nccl_await_jobs_at_exit(void);
+
+/* How long a call that must be prompt waits for a job, which may be behind a stuck kernel. */
+#define CC_NCCL_BRIEF_WAIT_MS 200
 
 #endif

@@ -1,15 +1,150 @@
-/* Every way to make a communicator. The call gives the handle at once, and a job forms it. */
-#include "create.h"
-
+/*
+ * Unique ids, configs, and every way to create a communicator: init, split, shrink and grow.
+ *
+ * Each call gives its handle at once, and adds a job to the thread's group. The job's `start`
+ * begins the ccomm communicator, and its `run` waits for that to form and creates the collectives
+ * on it. Its `undo` takes the handle back if the group fails.
+ */
 #include <ccomm/group.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 
-#include "close.h"
+#include "../base/parse.h"
+#include "destroy.h"
 #include "group.h"
-#include "id.h"
-#include "options.h"
+#include "settings.h"
+
+/* No ccomm id starts so. */
+static const char address_mark[8] = "address";
+
+CCOMM_STATIC_ASSERT(sizeof(ncclUniqueId) == sizeof(ccomm_id_t));
+
+/* Gives the address that an id holds, or null if it is a ccomm id. */
+static const char *address_in_id(const ccomm_id_t *id)
+{
+    bool holds_one = memcmp(id->bytes, address_mark, sizeof address_mark) == 0 &&
+                     id->bytes[sizeof id->bytes - 1] == '\0';
+    return holds_one ? (const char *)id->bytes + sizeof address_mark : NULL;
+}
+
+/*
+ * Every rank may make this id for itself, so it holds no secret. ccomm guards a meeting at an
+ * address by the user, the token file or CCOMM_TOKEN instead.
+ */
+static ncclResult_t make_address_id(ccomm_id_t *id)
+{
+    const char *name = cc_nccl_setting("CCOMM_ADDRESS") ? "CCOMM_ADDRESS" : "NCCL_COMM_ID";
+    char *address = (char *)id->bytes + sizeof address_mark;
+    memcpy(id->bytes, address_mark, sizeof address_mark);
+    ncclResult_t result = cc_nccl_check(cc_parse_text(name, cc_nccl_setting(name), address,
+                                                      sizeof id->bytes - sizeof address_mark));
+    if (result == ncclSuccess && !strchr(address, ':'))
+        return cc_nccl_fail(ncclInvalidArgument, "%s is \"%s\": give host:port or [v6]:port", name,
+                            address);
+    return result;
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
+{
+    ccomm_id_t made = {0};
+    ncclResult_t result = id ? cc_nccl_prepare_process() : cc_nccl_fail_null("id");
+    if (result == ncclSuccess)
+        result = cc_nccl_setting("NCCL_COMM_ID") ? make_address_id(&made)
+                                                 : cc_nccl_check(ccomm_id_create(&made));
+    if (id && result == ncclSuccess)
+        memcpy(id, &made, sizeof *id);
+    return cc_nccl_report(__func__, result);
+}
+CC_NCCL_PROFILING_NAME(ncclGetUniqueId);
+
+/* Versions of NCCL. */
+enum {
+    FIRST_WITH_CONTEXTS = 22900,
+    FIRST_WITH_SIGNALS = 23100,
+};
+
+static void limit_blocks(cc_nccl_options_t *options, int64_t most)
+{
+    options->max_blocks = most < CCOMM_COLL_MAX_BLOCKS ? (int)most : CCOMM_COLL_MAX_BLOCKS;
+}
+
+static ncclResult_t read_config(const ncclConfig_t *given, cc_nccl_options_t *options)
+{
+    if (given->magic != NCCL_API_MAGIC || given->size <= offsetof(ncclConfig_t, blocking))
+        return cc_nccl_fail(ncclInvalidArgument,
+                            "give an ncclConfig_t that starts as NCCL_CONFIG_INITIALIZER");
+    /* An older NCCL's struct is shorter. */
+    cc_nccl_whole_config_t whole = {
+        .head = {.minCTAs = NCCL_CONFIG_UNDEF_INT, .maxCTAs = NCCL_CONFIG_UNDEF_INT}};
+    memcpy(&whole, given, given->size < sizeof whole ? given->size : sizeof whole);
+    /* An older struct's padding may lie where a later one has a field. */
+    if (whole.numRmaCtx > 0 && whole.head.version >= FIRST_WITH_CONTEXTS)
+        options->contexts = whole.numRmaCtx;
+    if (whole.numRmaSig > 0 && whole.head.version >= FIRST_WITH_SIGNALS)
+        options->signals = whole.numRmaSig;
+    const ncclConfig_t config = whole.head;
+    if (config.blocking != NCCL_CONFIG_UNDEF_INT && config.blocking != 0 && config.blocking != 1)
+        return cc_nccl_fail(ncclInvalidArgument, "the config's `blocking` is %d: give 0 or 1",
+                            config.blocking);
+    options->is_blocking = config.blocking != 0;
+    if (config.maxCTAs == NCCL_CONFIG_UNDEF_INT)
+        return ncclSuccess;
+    if (config.maxCTAs < 1 || config.maxCTAs < config.minCTAs)
+        return cc_nccl_fail(ncclInvalidArgument,
+                            "the config's `maxCTAs` is %d: give at least 1, and at least `minCTAs`",
+                            config.maxCTAs);
+    limit_blocks(options, config.maxCTAs);
+    return ncclSuccess;
+}
+
+/* As in NCCL, they take precedence over the config. */
+static ccomm_status_t read_variables(cc_nccl_options_t *options)
+{
+    ccomm_status_t status = CCOMM_OK;
+    const char *text = cc_nccl_setting("NCCL_COMM_BLOCKING");
+    if (text)
+        status = cc_parse_flag("NCCL_COMM_BLOCKING", text, &options->is_blocking);
+
+    int64_t most = 0;
+    text = cc_nccl_setting("NCCL_MAX_CTAS");
+    if (status == CCOMM_OK && text && !cc_nccl_setting("CCOMM_COLL_BLOCKS"))
+        status = cc_parse_integer("NCCL_MAX_CTAS", text, INT_MIN, INT_MAX, &most);
+    if (most > 0)
+        limit_blocks(options, most);
+
+    int64_t contexts = 0;
+    text = cc_nccl_setting("NCCL_NUM_RMA_CTX");
+    if (status == CCOMM_OK && text)
+        status = cc_parse_integer("NCCL_NUM_RMA_CTX", text, 0, INT_MAX, &contexts);
+    if (contexts > 0)
+        options->contexts = (int)contexts;
+    return status;
+}
+
+/* With no config, a child has its parent's options, and any other communicator the defaults. */
+static ncclResult_t read_options(const ncclConfig_t *config, const cc_nccl_comm_t *parent,
+                                 cc_nccl_options_t *options)
+{
+    const cc_nccl_options_t defaults = {.is_blocking = true, .contexts = 1, .signals = 1};
+    *options = parent && !config ? parent->options : defaults;
+    ncclResult_t result = config ? read_config(config, options) : ncclSuccess;
+    if (result == ncclSuccess)
+        result = cc_nccl_check(read_variables(options));
+    if (result == ncclSuccess && options->contexts > CCOMM_MAX_SET_CHANNELS / options->signals)
+        return cc_nccl_fail(
+            ncclInvalidArgument,
+            "%d contexts have %d signals each: lower `numRmaCtx` or `numRmaSig`, to "
+            "at most %d signals in all",
+            options->contexts, options->signals, CCOMM_MAX_SET_CHANNELS);
+    return result;
+}
+
+/* Gives a timeout for a ccomm config. As in NCCL there is none, unless this variable sets one. */
+static uint64_t timeout_from(const char *variable)
+{
+    return cc_getenv(variable) ? 0 : CCOMM_NEVER;
+}
 
 /* How well a rank of a growing communicator knows the id, from worst to best. */
 typedef enum id_source {
@@ -62,17 +197,6 @@ static ncclResult_t await_core(ccomm_comm_t *core)
         if (backoff.tv_nsec < longest_backoff_ns)
             backoff.tv_nsec += backoff.tv_nsec / 4;
     }
-    return cc_nccl_check(status);
-}
-
-ncclResult_t cc_nccl_open_collectives(cc_nccl_comm_t *comm)
-{
-    cc_nccl_device_trim(comm->device);
-    ccomm_coll_config_t config = CCOMM_COLL_CONFIG_INIT;
-    config.max_blocks = comm->options.max_blocks;
-    ccomm_coll_t *coll = NULL;
-    ccomm_status_t status = ccomm_coll_create(comm->core, &config, &coll);
-    comm->coll = coll;
     return cc_nccl_check(status);
 }
 
@@ -290,7 +414,7 @@ static const cc_nccl_job_type_t init_job = {start_rendezvous, run_init, undo_ini
 static const cc_nccl_job_type_t split_job = {start_split, run_init, undo_init};
 static const cc_nccl_job_type_t shrink_job = {start_shrink, run_shrink, undo_init};
 
-typedef struct args {
+typedef struct creation_args {
     const cc_nccl_job_type_t *type;
     int ordinal;
     cc_nccl_comm_t *parent;

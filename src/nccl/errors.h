@@ -1,7 +1,14 @@
-/* Whoever diagnoses a failure describes it for this thread. The exported function reports it. */
+/*
+ * Error texts, and the log that NCCL_DEBUG and NCCL_DEBUG_FILE ask for.
+ *
+ * The function that diagnoses a failure describes it, in a buffer of its thread, and its callers
+ * pass the result up. The exported function then reports it, which makes it the last error and logs
+ * it.
+ */
 #ifndef CC_NCCL_ERRORS_H
 #define CC_NCCL_ERRORS_H
 
+#include <ccomm/context.h>
 #include <ccomm/status.h>
 
 #include "types.h"
@@ -43,5 +50,14 @@ void cc_nccl_set_last_error(const char *function);
 
 /* This thread's last reported error, or if it has none, the process's. */
 const char *cc_nccl_last_error(void);
+
+/* Says once which library this is, at any level of NCCL_DEBUG. */
+void cc_nccl_log_version(void);
+
+/* Prints what no result reports. As ccomm's warnings are, it is printed by default. */
+__attribute__((format(printf, 1, 2))) void cc_nccl_warn(const char *format, ...);
+
+/* For a context's config, so that ccomm's own lines reach the file. Null if there is none. */
+ccomm_log_fn cc_nccl_log_callback(void);
 
 #endif

@@ -1,9 +1,21 @@
-/* A thread's group, which defers calls until its outermost end. A lone call is a group of one. */
+/*
+ * Groups, and the launching of operations.
+ *
+ * Between ncclGroupStart() and the outermost ncclGroupEnd(), a thread's calls are only recorded:
+ * collectives, sends and receives in one task list for each communicator, and everything else as
+ * jobs. The end launches the tasks, and then runs the jobs. A call outside any group is treated as
+ * a group of one.
+ */
 #ifndef CC_NCCL_GROUP_H
 #define CC_NCCL_GROUP_H
 
-#include "job.h"
-#include "launch.h"
+#include "comm.h"
+
+typedef struct cc_nccl_collective {
+    ccomm_coll_call_t call;
+    uint64_t scalar; /* A copy of one on the host, because its operator may be destroyed first. */
+    cudaStream_t stream;
+} cc_nccl_collective_t;
 
 bool cc_nccl_is_in_group(void);
 
@@ -22,5 +34,12 @@ void cc_nccl_defer_job(cc_nccl_job_t *job);
 
 /* The same for a put or a signal, which must not be held up by the group's waits for signals. */
 void cc_nccl_defer_before_waits(cc_nccl_job_t *job);
+
+/* These need a communicator that the caller has entered. */
+void cc_nccl_note_capture(cc_nccl_comm_t *comm, cudaStream_t stream);
+ncclResult_t cc_nccl_launch_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t *collective);
+
+/* Gives what cc_nccl_launch_collective() would refuse it with. */
+ncclResult_t cc_nccl_check_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t *collective);
 
 #endif

@@ -5,29 +5,8 @@
 #include <ccomm/transfer.h>
 #include <stdlib.h>
 
-#include "close.h"
 #include "group.h"
-#include "operators.h"
-#include "properties.h"
-
-typedef struct window {
-    struct window *next;
-    ncclWindow_t handle;
-    ccomm_memory_t *memory;
-    char *address;
-    size_t bytes;
-    ccomm_mesh_t *mesh; /* Null if this rank and a peer on its node could not map each other's. */
-} cc_nccl_window_t;
-
-/* A communicator has this from its first window or one-sided call on. */
-typedef struct cc_nccl_one_sided {
-    ccomm_mesh_t *channels;    /* One to each rank for each signal of each context. */
-    cc_nccl_window_t *windows; /* Guarded by the lock. */
-    cc_nccl_gpu_t gpu;         /* Its own hold on the GPU, since the events outlive the device. */
-    /* A channel takes one signaller and one waiter at a time, whatever streams the calls use. */
-    cc_nccl_launch_order_t sends;
-    cc_nccl_launch_order_t waits;
-} cc_nccl_one_sided_t;
+#include "operations.h"
 
 /* A put with its signal, a lone signal, or a wait. */
 typedef struct operation {
@@ -116,22 +95,6 @@ void cc_nccl_await_one_sided(cc_nccl_comm_t *comm)
         return;
     cc_nccl_launch_order_synchronize(&one_sided->gpu, &one_sided->sends);
     cc_nccl_launch_order_synchronize(&one_sided->gpu, &one_sided->waits);
-}
-
-void cc_nccl_free_one_sided(cc_nccl_comm_t *comm)
-{
-    cc_nccl_one_sided_t *one_sided = comm->one_sided;
-    if (!one_sided)
-        return;
-    while (one_sided->windows) {
-        cc_nccl_window_t *window = one_sided->windows;
-        one_sided->windows = window->next;
-        free(window);
-    }
-    cc_nccl_launch_order_destroy(&one_sided->sends);
-    cc_nccl_launch_order_destroy(&one_sided->waits);
-    cc_nccl_gpu_release(&one_sided->gpu);
-    free(one_sided);
 }
 
 /* These two need the lock, and give the newest window that fits, or null. */

@@ -1,6 +1,7 @@
 /*
- * NCCL's one-sided calls and its windows' pointers, over one ccomm mesh for each window. The meshes
- * share their channels, so a signal follows the puts to every window.
+ * NCCL's one-sided calls, and pointers into its windows. Each window is a ccomm mesh. All meshes of
+ * a communicator share one set of channels, so a signal is ordered after the earlier puts to every
+ * window.
  */
 #ifndef CC_NCCL_ONE_SIDED_H
 #define CC_NCCL_ONE_SIDED_H
@@ -18,8 +19,5 @@ void cc_nccl_unexport_window(cc_nccl_comm_t *comm, const ccomm_memory_t *memory)
 
 /* Waits for all queued one-sided calls, except a graph's. */
 void cc_nccl_await_one_sided(cc_nccl_comm_t *comm);
-
-/* For a communicator that has no more references. Its core has closed the meshes. */
-void cc_nccl_free_one_sided(cc_nccl_comm_t *comm);
 
 #endif

@@ -1,3 +1,4 @@
+/* First the reader of nccl.conf, and then the table that maps NCCL_ variables to CCOMM_ ones. */
 #include "settings.h"
 
 #include <pthread.h>
@@ -251,7 +252,7 @@ __attribute__((constructor)) static void supply_defaults(void)
     cc_set_unset_variable_handler(supply_default);
 }
 
-ncclResult_t cc_nccl_check_settings(void)
+ccomm_status_t cc_nccl_check_settings(void)
 {
     static const char *const switches[] = {"NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"};
     ccomm_status_t status = CCOMM_OK;
@@ -260,7 +261,7 @@ ncclResult_t cc_nccl_check_settings(void)
         if (text)
             status = cc_parse_flag(switches[i], text, &(bool){false});
     }
-    return cc_nccl_check(status);
+    return status;
 }
 
 bool cc_nccl_lists_nics(void)

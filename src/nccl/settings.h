@@ -1,13 +1,12 @@
 /*
- * NCCL's variables and files. Where a CCOMM_ variable is unset, this library's copy of ccomm gets
- * the value of the NCCL_ variable that means the same. libccomm itself reads none of them.
+ * NCCL's environment variables and its nccl.conf files. Where a CCOMM_ variable is unset, this
+ * library's copy of ccomm gets the value of the NCCL_ variable that means the same. libccomm itself
+ * reads no NCCL_ variable.
  */
 #ifndef CC_NCCL_SETTINGS_H
 #define CC_NCCL_SETTINGS_H
 
-#include <stdbool.h>
-
-#include "errors.h"
+#include <ccomm/types.h>
 
 /*
  * Gives a variable as NCCL finds it: in the environment, then in NCCL_CONF_FILE or ~/.nccl.conf,
@@ -16,7 +15,7 @@
 const char *cc_nccl_setting(const char *name);
 
 /* Refuses a malformed switch. ccomm itself refuses the values that are passed on to it. */
-ncclResult_t cc_nccl_check_settings(void);
+ccomm_status_t cc_nccl_check_settings(void);
 
 /* Whether NCCL_IB_HCA, and not a CCOMM_ variable, chooses the NICs. */
 bool cc_nccl_lists_nics(void);

@@ -1,13 +1,14 @@
 /*
- * Suspending a communicator destroys its collectives, and resuming creates them again. Graphs and
- * registrations refer to the collectives, and sends that no rank has received yet lie in them.
- * While there are any of those, all ranks keep their memory.
+ * ncclCommSuspend(), ncclCommResume() and ncclCommMemStats().
+ *
+ * Suspending a communicator destroys its collectives, which frees their scratch, and resuming
+ * creates them again. But graphs and registrations refer to the collectives, and a send that has
+ * not been received yet lies in the scratch. While any rank has one of those, all ranks keep their
+ * memory.
  */
 #include <stdlib.h>
 
 #include "../base/parse.h"
-#include "close.h"
-#include "create.h"
 #include "group.h"
 
 /* As <ccomm/collectives.h> documents it. */

@@ -1,14 +1,13 @@
-#include "close.h"
+/*
+ * Abort, finalize, revoke and destroy. Whatever must wait for the GPU or for other threads' calls
+ * runs as a job.
+ */
+#include "destroy.h"
 
 #include "buffers.h"
 #include "group.h"
 #include "one_sided.h"
-#include "operators.h"
-
-enum {
-    /* Lets the peers hear of a death before they hear of this rank, so that they name the cause. */
-    ABORT_DELAY_MS = 500
-};
+#include "operations.h"
 
 /* No call can begin once the phase has left READY. */
 static void await_calls(cc_nccl_comm_t *comm)
@@ -167,64 +166,6 @@ void cc_nccl_revoke(cc_nccl_comm_t *comm)
     /* A second abort would end any shrink that is under way. */
     if (was_ready)
         ccomm_comm_abort(comm->core);
-}
-
-static ncclResult_t run_delayed_abort(cc_nccl_job_t *job)
-{
-    cc_nccl_comm_t *comm = job->comm;
-    struct timespec deadline = cc_nccl_deadline_after(ABORT_DELAY_MS);
-    cc_nccl_lock();
-    while (comm->phase == CC_NCCL_READY && cc_nccl_await_change(&deadline))
-        continue;
-    while (comm->phase == CC_NCCL_READY && comm->shrinks != 0)
-        cc_nccl_await_change(NULL);
-    /* Under the lock, or it could end a shrink that starts now. A revoke has aborted already. */
-    if (comm->phase != CC_NCCL_REVOKED)
-        ccomm_comm_abort(comm->core);
-    cc_nccl_unlock();
-    return ncclSuccess;
-}
-
-/* A suspended communicator may have no collectives, or be destroying them. */
-static ccomm_status_t error_of(const cc_nccl_comm_t *comm, bool is_suspended)
-{
-    ccomm_coll_t *coll = comm->coll;
-    return coll && !is_suspended ? ccomm_coll_error(coll) : ccomm_comm_error(comm->core, NULL);
-}
-
-void cc_nccl_abort_soon_if_failed(cc_nccl_comm_t *comm)
-{
-    static const cc_nccl_job_type_t type = {.run = run_delayed_abort};
-    cc_nccl_lock();
-    bool has_failed = comm->phase == CC_NCCL_READY && comm->failure.result != ncclSuccess;
-    cc_nccl_unlock();
-    if (!has_failed || atomic_exchange(&comm->is_abort_scheduled, true))
-        return;
-    cc_nccl_job_t *job = cc_nccl_job_new(&type, sizeof *job, comm, NULL);
-    if (!job)
-        return;
-    if (cc_nccl_job_submit(job) != ncclSuccess)
-        run_delayed_abort(job);
-    cc_nccl_job_release(job);
-}
-
-void cc_nccl_poll_failure(cc_nccl_comm_t *comm)
-{
-    ccomm_status_t status = error_of(comm, false);
-    if (status == CCOMM_OK)
-        return;
-    cc_nccl_lock();
-    /* In any other phase, the error may be this rank's own abort. */
-    if (comm->phase == CC_NCCL_READY && comm->failure.result == ncclSuccess)
-        cc_nccl_failure_keep(&comm->failure, cc_nccl_check(error_of(comm, comm->is_suspended)));
-    cc_nccl_unlock();
-    /* A collective that fails in one of these ways tells those who wait for it. No other call does.
-     */
-    bool peers_are_notified =
-        !comm->has_one_sided_calls && (status == CCOMM_ERR_PEER_LOST ||
-                                       status == CCOMM_ERR_TIMEOUT || status == CCOMM_ERR_MISMATCH);
-    if (!peers_are_notified)
-        cc_nccl_abort_soon_if_failed(comm);
 }
 
 static ncclResult_t start_revoke(cc_nccl_job_t *job)
