@@ -15,13 +15,14 @@
 typedef struct cc_nccl_buffer {
     struct cc_nccl_buffer *next;
     void *handle;
-    ccomm_memory_t *memory; /* Null unless it is a window. It is closed once the memory is freed. */
+    /* Null unless the buffer is a window. ncclMemFree() closes it early if it frees the memory. */
+    ccomm_memory_t *memory;
 } buffer_t;
 
 typedef struct window_job {
     cc_nccl_job_t job;
     ccomm_memory_t *memory;
-    ncclWindow_t *user_handle; /* Where the caller has the handle. */
+    ncclWindow_t *user_handle; /* Where the caller stores the handle. */
     void *handle;
 } window_job_t;
 
@@ -45,7 +46,7 @@ static ncclResult_t add_buffer(cc_nccl_comm_t *comm, ccomm_memory_t *memory, voi
     return result;
 }
 
-/* Forgets a registration, or with `memory`, a window. */
+/* Removes a registered buffer, or if `memory` is given, a window, whose region it returns there. */
 static ncclResult_t remove_buffer(cc_nccl_comm_t *comm, const void *handle, ccomm_memory_t **memory)
 {
     cc_nccl_lock();
@@ -87,7 +88,7 @@ static bool overlaps(ccomm_memory_t *memory, uintptr_t address, size_t bytes)
            address < (uintptr_t)info.address + info.bytes;
 }
 
-/* Both handles are refused once they are stale, so they can be used without the lock. */
+/* ccomm refuses stale handles, so the caller can use `coll` and the result without the lock. */
 static ccomm_memory_t *find_window_in(uintptr_t address, size_t bytes, ccomm_coll_t **coll)
 {
     ccomm_memory_t *found = NULL;
@@ -155,7 +156,11 @@ static ncclResult_t run_window_deregister(cc_nccl_job_t *job)
     return ncclSuccess;
 }
 
-/* The job waits for queued kernels. The caller must not, for PyTorch aborts only afterwards. */
+/*
+ * Deregistering waits for queued kernels, so it runs as a job, for which the caller waits only
+ * briefly. PyTorch deregisters its windows before it aborts, and a stuck kernel must not keep it
+ * from getting that far.
+ */
 static ncclResult_t remove_window(cc_nccl_comm_t *comm, const void *handle)
 {
     static const cc_nccl_job_type_t type = {.run = run_window_deregister};
@@ -189,7 +194,10 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window)
 }
 CC_NCCL_PROFILING_NAME(ncclCommWindowDeregister);
 
-/* Past the collectives' limit, which all ranks reach together, a window works through scratch. */
+/*
+ * The collectives take only so many regions, and all ranks reach that limit together. A further
+ * window still works, because its data then goes through the scratch.
+ */
 static ncclResult_t run_window_register(cc_nccl_job_t *job)
 {
     const window_job_t *window = (window_job_t *)job;
@@ -355,7 +363,9 @@ ncclResult_t ncclMemFree(void *address)
     /* As with cudaFree(), callers count on queued kernels to finish first. */
     if (allocation->device) {
         cc_nccl_device_synchronize(allocation->device);
-        /* Peers would go on writing to the old pages, for a later buffer at the same address. */
+        /*
+         * Otherwise peers would write to the old pages when a later buffer gets the same address.
+         */
         close_windows_in(address, allocation->bytes);
     }
     free_allocation(allocation);

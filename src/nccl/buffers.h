@@ -4,7 +4,7 @@
 
 #include "comm.h"
 
-/* For a closed communicator, whose collectives are destroyed. */
+/* Call it once the communicator is closed and its collectives are destroyed. */
 void cc_nccl_free_buffers(cc_nccl_comm_t *comm);
 
 #endif

@@ -200,7 +200,10 @@ ncclResult_t cc_nccl_comm_check_active(const cc_nccl_comm_t *comm)
 ncclResult_t cc_nccl_comm_enter(cc_nccl_comm_t *comm)
 {
     pthread_mutex_lock(&lock);
-    /* Another buffer may lie where a window was, and peers must not write to the old one. */
+    /*
+     * A new buffer may lie where a deregistered window was, and peers must not write to the old
+     * one.
+     */
     while (comm->closing_windows != 0 && comm->phase == CC_NCCL_READY)
         cc_nccl_await_change(NULL);
     ncclResult_t result = cc_nccl_comm_check_active(comm);
@@ -307,7 +310,7 @@ static void count_in_progress(const cc_nccl_job_t *job, int change)
         job->parent->in_progress += (unsigned)change;
 }
 
-/* Gives the communicator's next job. */
+/* Records a job's result, and gives the communicator's next job. */
 static cc_nccl_job_t *finish_job(cc_nccl_job_t *job, ncclResult_t result)
 {
     cc_nccl_lock();
@@ -335,7 +338,7 @@ static void *run_worker(void *first)
     return NULL;
 }
 
-/* An abort may have left a job behind, which must not be in CUDA while CUDA shuts down. */
+/* Runs at exit. A job that an abort left running must not be inside CUDA while CUDA shuts down. */
 static void await_workers(void)
 {
     struct timespec deadline = cc_nccl_deadline_after(EXIT_WAIT_MS);
@@ -345,7 +348,7 @@ static void await_workers(void)
     cc_nccl_unlock();
 }
 
-/* The application's signals are not for this thread, nor for those that it starts. */
+/* The worker blocks all signals, so that neither it nor its threads take the application's. */
 static int start_worker(cc_nccl_job_t *job)
 {
     sigset_t all;
@@ -399,7 +402,10 @@ ncclResult_t cc_nccl_job_await(cc_nccl_job_t *job, const struct timespec *deadli
 }
 
 enum {
-    /* Lets the peers hear of a death before they hear of this rank, so that they name the cause. */
+    /*
+     * A failed rank waits this long before it aborts. If a rank has died, the peers then learn of
+     * that before they learn of this abort, and their errors name the real cause.
+     */
     ABORT_DELAY_MS = 500
 };
 
@@ -412,7 +418,10 @@ static ncclResult_t run_delayed_abort(cc_nccl_job_t *job)
         continue;
     while (comm->phase == CC_NCCL_READY && comm->shrinks != 0)
         cc_nccl_await_change(NULL);
-    /* Under the lock, or it could end a shrink that starts now. A revoke has aborted already. */
+    /*
+     * The abort is made under the lock, or it could end a shrink that starts at this moment. A
+     * revoked communicator has been aborted already.
+     */
     if (comm->phase != CC_NCCL_REVOKED)
         ccomm_comm_abort(comm->core);
     cc_nccl_unlock();
@@ -448,11 +457,13 @@ void cc_nccl_poll_failure(cc_nccl_comm_t *comm)
     if (status == CCOMM_OK)
         return;
     cc_nccl_lock();
-    /* In any other phase, the error may be this rank's own abort. */
+    /* In any other phase, the error may only be the result of this rank's own abort. */
     if (comm->phase == CC_NCCL_READY && comm->failure.result == ncclSuccess)
         cc_nccl_failure_keep(&comm->failure, cc_nccl_check(error_of(comm, comm->is_suspended)));
     cc_nccl_unlock();
-    /* A collective that fails in one of these ways tells those who wait for it. No other call does.
+    /*
+     * A collective that fails in one of these ways notifies the ranks that wait for it. One-sided
+     * calls and other failures do not, so only an abort ends those ranks' waits.
      */
     bool peers_are_notified =
         !comm->has_one_sided_calls && (status == CCOMM_ERR_PEER_LOST ||

@@ -15,7 +15,10 @@
 #include "group.h"
 #include "settings.h"
 
-/* No ccomm id starts so. */
+/*
+ * An ncclUniqueId holds a ccomm id, or else this mark followed by the address from NCCL_COMM_ID. No
+ * ccomm id starts with the mark.
+ */
 static const char address_mark[8] = "address";
 
 CCOMM_STATIC_ASSERT(sizeof(ncclUniqueId) == sizeof(ccomm_id_t));
@@ -29,8 +32,8 @@ static const char *address_in_id(const ccomm_id_t *id)
 }
 
 /*
- * Every rank may make this id for itself, so it holds no secret. ccomm guards a meeting at an
- * address by the user, the token file or CCOMM_TOKEN instead.
+ * Every rank may make this id for itself, so it cannot hold a secret. ccomm authenticates a
+ * rendezvous at an address by the user, the token file or CCOMM_TOKEN instead.
  */
 static ncclResult_t make_address_id(ccomm_id_t *id)
 {
@@ -58,7 +61,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 }
 CC_NCCL_PROFILING_NAME(ncclGetUniqueId);
 
-/* Versions of NCCL. */
+/* The versions of NCCL that added these fields to ncclConfig_t. */
 enum {
     FIRST_WITH_CONTEXTS = 22900,
     FIRST_WITH_SIGNALS = 23100,
@@ -98,7 +101,7 @@ static ncclResult_t read_config(const ncclConfig_t *given, cc_nccl_options_t *op
     return ncclSuccess;
 }
 
-/* As in NCCL, they take precedence over the config. */
+/* As in NCCL, the variables take precedence over the config. */
 static ccomm_status_t read_variables(cc_nccl_options_t *options)
 {
     ccomm_status_t status = CCOMM_OK;
@@ -146,7 +149,7 @@ static uint64_t timeout_from(const char *variable)
     return cc_getenv(variable) ? 0 : CCOMM_NEVER;
 }
 
-/* How well a rank of a growing communicator knows the id, from worst to best. */
+/* Where a rank of a growing communicator got the id from. The ranks use the highest source. */
 typedef enum id_source {
     NO_ID,
     REMEMBERED_ID,
@@ -155,7 +158,7 @@ typedef enum id_source {
 
 typedef struct creation {
     cc_nccl_job_t job;
-    ncclComm_t *user_handle; /* Where the caller has the handle. */
+    ncclComm_t *user_handle; /* Where the caller stores the handle. */
 
     ccomm_id_t id;
     int rank;
@@ -171,7 +174,10 @@ typedef struct creation {
     int excluded[];
 } creation_t;
 
-/* An abort that came before the handle was set could not end it. */
+/*
+ * Stores a newly started ccomm communicator. If an abort came first, it could not reach that one,
+ * so it is destroyed here.
+ */
 static ncclResult_t attach_core(cc_nccl_comm_t *comm, ccomm_status_t status, ccomm_comm_t *core)
 {
     if (status != CCOMM_OK)
@@ -246,7 +252,8 @@ static ncclResult_t run_init(cc_nccl_job_t *job)
     if (first != comm->core)
         ccomm_comm_destroy(first);
     if (result != ncclSuccess)
-        ccomm_comm_abort(comm->core); /* The other ranks may have no deadline. */
+        /* This ends the other ranks' waits, which may have no deadline. */
+        ccomm_comm_abort(comm->core);
 
     cc_nccl_lock();
     if (result == ncclSuccess && comm->phase == CC_NCCL_FORMING)
@@ -280,7 +287,10 @@ static ncclResult_t start_rendezvous(cc_nccl_job_t *job)
     return attach_core(job->comm, status, core);
 }
 
-/* ccomm splits no aborted communicator, but it shrinks one: by nobody, that gives a copy. */
+/*
+ * ccomm cannot split an aborted communicator, but it can shrink one. So a revoked parent is first
+ * copied, by a shrink that excludes nobody, and the job then splits the copy.
+ */
 static ncclResult_t start_split(cc_nccl_job_t *job)
 {
     creation_t *creation = (creation_t *)job;
@@ -296,7 +306,10 @@ static ncclResult_t start_split(cc_nccl_job_t *job)
     return attach_core(job->comm, status, core);
 }
 
-/* Callers wait for the parent's state to be ncclSuccess, so a shrink settles its failure. */
+/*
+ * After a shrink, callers poll the parent until its state is ncclSuccess. So a parent that has
+ * failed is revoked, which hides its error.
+ */
 static void revoke_parent(cc_nccl_comm_t *parent, bool always)
 {
     if (always || ccomm_comm_error(parent->core, NULL) != CCOMM_OK)
@@ -314,7 +327,7 @@ static ncclResult_t start_shrink(cc_nccl_job_t *job)
 {
     const creation_t *creation = (creation_t *)job;
     const cc_nccl_comm_t *parent = job->parent;
-    /* A mistake must not cost the parent. */
+    /* The list is checked first, so that a mistake in it does not get the parent revoked. */
     for (int i = 0; i < creation->excluded_count; i++) {
         int rank = creation->excluded[i];
         if (rank < 0 || rank >= parent->size || rank == parent->rank)
@@ -344,9 +357,9 @@ static ncclResult_t run_shrink(cc_nccl_job_t *job)
 }
 
 /*
- * A communicator grows by a new meeting of all ranks, old and new. Only one of the old ranks need
- * have the id, so they first pass it around. They do that on a copy of the parent, which works
- * even if the parent is revoked, and which an abort of the new communicator ends.
+ * A communicator grows by a new rendezvous of all ranks, old and new. Only one of the old ranks
+ * need have the id, so they first pass it around. They do that on a copy of the parent, because
+ * that works even if the parent is revoked, and an abort of the new communicator ends it.
  */
 static ncclResult_t start_grow(cc_nccl_job_t *job)
 {
@@ -398,7 +411,10 @@ static ncclResult_t run_grow(cc_nccl_job_t *job)
     if (result == ncclSuccess)
         result = start_rendezvous(job);
     if (result != ncclSuccess) {
-        /* The other ranks may have no deadline. Without an id, all have failed alike. */
+        /*
+         * The abort ends the other ranks' waits, which may have no deadline. If no rank had an id,
+         * all have failed in the same way and need none.
+         */
         if (result != ncclInvalidUsage)
             ccomm_comm_abort(copy);
         ccomm_id_discard(&creation->id);
@@ -422,7 +438,9 @@ typedef struct creation_args {
     int excluded_count;
 } creation_args_t;
 
-/* Gives the caller a handle, and the group a job, whose details the caller then fills in. */
+/*
+ * Gives the user a handle, and adds a job to the group. The caller then fills in the job's details.
+ */
 static ncclResult_t defer_creation(creation_args_t args, ncclComm_t *handle, creation_t **deferred)
 {
     cc_nccl_options_t options;
@@ -491,7 +509,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id,
 }
 CC_NCCL_PROFILING_NAME(ncclCommInitRankConfig);
 
-/* The ranks meet at the first id. Any other that this process opened would stay open for ever. */
+/*
+ * Only the first id is used. The others are discarded, since any that this process created would
+ * otherwise keep its listening socket for ever.
+ */
 static ncclResult_t init_rank_scalable(ncclComm_t *handle, int size, int rank, int id_count,
                                        const ncclUniqueId *ids, const ncclConfig_t *config)
 {
@@ -613,7 +634,7 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int count, ncclComm_
 }
 CC_NCCL_PROFILING_NAME(ncclCommShrink);
 
-/* NCCL_COMM_ID plays no part: its address is that of the first rank 0, which may be long gone. */
+/* This ignores NCCL_COMM_ID, whose address is that of the first rank 0, which may be long gone. */
 static ncclResult_t make_grow_id(cc_nccl_comm_t *comm, ncclUniqueId *id)
 {
     cc_nccl_lock();
@@ -660,7 +681,7 @@ static ncclResult_t grow(ncclComm_t parent, int size, const ncclUniqueId *id, in
                                   &creation);
     if (result != ncclSuccess)
         return result;
-    /* After an error the group takes the job back. */
+    /* If this fails, the group undoes the job. */
     if (size <= creation->job.parent->size)
         return cc_nccl_fail(ncclInvalidArgument, "the new size is %d: give more than the old %d",
                             size, creation->job.parent->size);

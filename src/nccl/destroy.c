@@ -9,7 +9,9 @@
 #include "one_sided.h"
 #include "operations.h"
 
-/* No call can begin once the phase has left READY. */
+/*
+ * Waits for the threads that are launching. No new launch can begin once the phase has left READY.
+ */
 static void await_calls(cc_nccl_comm_t *comm)
 {
     cc_nccl_lock();
@@ -18,12 +20,12 @@ static void await_calls(cc_nccl_comm_t *comm)
     cc_nccl_unlock();
 }
 
-/* Lets all that is queued finish. */
+/* Waits for launches in progress, for one-sided calls, and for any graph's replays. */
 static void quiesce(cc_nccl_comm_t *comm)
 {
     await_calls(comm);
     cc_nccl_await_one_sided(comm);
-    /* Only the first time, for after that an abort may have released the device. */
+    /* This is done only once, because by a second time an abort may have released the device. */
     if (atomic_exchange(&comm->was_captured, false))
         cc_nccl_device_synchronize(comm->device);
 }
@@ -40,7 +42,8 @@ static ncclResult_t run_abort(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
     await_calls(comm);
-    ccomm_comm_destroy(comm->core); /* First, for this may be what ends the kernels. */
+    /* This comes first, because it may be what ends the kernels' waits. */
+    ccomm_comm_destroy(comm->core);
     if (atomic_exchange(&comm->was_captured, false))
         cc_nccl_device_defer_destroy(comm->device, atomic_exchange(&comm->coll, NULL));
     ccomm_coll_destroy(comm->coll);
@@ -49,9 +52,10 @@ static ncclResult_t run_abort(cc_nccl_job_t *job)
 }
 
 /*
- * PyTorch and others abort at every exit, while peers still poll for the last operation's errors.
- * So where it can, this only destroys: that ends the GPU's waits too, but a peer takes it for an
- * error only if it goes on to wait for this rank.
+ * PyTorch and others call ncclCommAbort() at every exit, while their peers still poll for the last
+ * operation's errors. So this destroys the ccomm communicator, and aborts it only if it is busy or
+ * slow to go. Destroying ends the GPU's waits too, but a peer sees an error only if it goes on to
+ * wait for this rank.
  */
 static ncclResult_t abort_within(cc_nccl_comm_t *comm, long wait_ms)
 {
@@ -64,7 +68,9 @@ static ncclResult_t abort_within(cc_nccl_comm_t *comm, long wait_ms)
     cc_nccl_unlock();
     if (was_closed)
         return ncclSuccess;
-    /* This counts any failure as seen, so that it does not fail other communicators' later calls.
+    /*
+     * Reading the error marks it as seen, so that it does not fail later calls on other
+     * communicators.
      */
     ccomm_coll_error(comm->coll);
     if (wait_ms != 0 && is_busy)
@@ -73,7 +79,7 @@ static ncclResult_t abort_within(cc_nccl_comm_t *comm, long wait_ms)
     cc_nccl_job_t *job = cc_nccl_job_new(&type, sizeof *job, comm, NULL);
     ncclResult_t result = job ? cc_nccl_job_submit(job) : cc_nccl_fail_no_memory();
     struct timespec deadline = cc_nccl_deadline_after(wait_ms);
-    /* A job that another thread had started, but not yet queued, may have got in front. */
+    /* Another thread may have queued a job ahead of this one since `is_busy` was read. */
     if (result != ncclSuccess ||
         (cc_nccl_job_await(job, &deadline) == ncclInProgress && wait_ms != 0))
         ccomm_comm_abort(comm->core);
@@ -120,7 +126,7 @@ static ncclResult_t defer(const cc_nccl_job_type_t *type, ncclComm_t handle, boo
     return cc_nccl_comm_release(comm, job ? ncclSuccess : cc_nccl_fail_no_memory());
 }
 
-/* PyTorch finalizes the parent of a shrink, which NCCL allows. That one stays revoked. */
+/* PyTorch finalizes the parent of a shrink, which NCCL allows. Such a parent stays revoked. */
 static ncclResult_t start_finalize(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
@@ -179,7 +185,10 @@ static ncclResult_t start_revoke(cc_nccl_job_t *job)
     return result;
 }
 
-/* To wait for replays is to wait for the whole GPU, where another kernel may be stuck. */
+/*
+ * The collectives are kept if a graph uses them. Waiting for its replays would mean waiting for the
+ * whole GPU, on which some other kernel may be stuck.
+ */
 static ncclResult_t run_revoke(cc_nccl_job_t *job)
 {
     await_calls(job->comm);
@@ -204,7 +213,11 @@ CC_NCCL_PROFILING_NAME(ncclCommRevoke);
 static ncclResult_t start_destroy(cc_nccl_job_t *job)
 {
     cc_nccl_comm_t *comm = job->comm;
-    cc_nccl_poll_failure(comm); /* Or its kernels could wait for a peer that waits here too. */
+    /*
+     * Unless a failure is passed on first, this rank's kernels could wait for a peer that is itself
+     * waiting in ncclCommDestroy().
+     */
+    cc_nccl_poll_failure(comm);
     cc_nccl_lock();
     bool is_forming = comm->phase == CC_NCCL_FORMING;
     ncclResult_t result = ncclSuccess;
@@ -233,7 +246,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
 }
 CC_NCCL_PROFILING_NAME(ncclCommDestroy);
 
-/* Marks a communicator that no thread is using as finalized, and gives its core. */
+/* Marks one communicator that no thread is using as finalized, and gives its ccomm communicator. */
 static ccomm_comm_t *take_idle_core(void)
 {
     ccomm_comm_t *core = NULL;
@@ -247,7 +260,10 @@ static ccomm_comm_t *take_idle_core(void)
     return core;
 }
 
-/* With NCCL, a rank may exit without destroying anything. Its peers must not take it for dead. */
+/*
+ * With NCCL, a rank may exit without destroying anything. This closes its connections in an orderly
+ * way, so that its peers do not report it as dead.
+ */
 __attribute__((destructor)) static void destroy_idle_cores_at_exit(void)
 {
     for (ccomm_comm_t *core; (core = take_idle_core());)

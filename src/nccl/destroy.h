@@ -4,13 +4,16 @@
 
 #include "comm.h"
 
-/* Ends this rank's waits and tells the peers, but leaves it fit to be split or shrunk. */
+/* Ends this rank's waits and tells the peers. The communicator can still be split or shrunk. */
 void cc_nccl_revoke(cc_nccl_comm_t *comm);
 
-/* Ends its handle and its waits. A job frees it, and this waits for that only briefly. */
+/*
+ * Closes the handle and ends the communicator's waits. A job frees it, for which this waits
+ * briefly.
+ */
 ncclResult_t cc_nccl_abort(cc_nccl_comm_t *comm);
 
-/* The same without waiting at all, which one of its own jobs cannot. */
+/* The same for one of the communicator's own jobs, which cannot wait for a later job. */
 void cc_nccl_abort_without_waiting(cc_nccl_comm_t *comm);
 
 #endif

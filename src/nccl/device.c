@@ -248,7 +248,7 @@ static void destroy_deferred(const cc_nccl_device_t *device, deferred_coll_t *ne
     }
 }
 
-/* Without memory for the note, the scratch stays until the context closes. */
+/* If there is no memory for the list's entry, the scratch stays until the context closes. */
 void cc_nccl_device_defer_destroy(cc_nccl_device_t *device, ccomm_coll_t *coll)
 {
     deferred_coll_t *deferred = malloc(sizeof *deferred);
@@ -283,8 +283,8 @@ static void close_device(cc_nccl_device_t *device)
 }
 
 /*
- * ccomm refuses a list of NICs of which the host has none. One nccl.conf often serves hosts that
- * differ, and NCCL then uses sockets, so this does too if the list is all that is wrong.
+ * ccomm refuses a list of NICs if the host has none of them. But one nccl.conf often serves hosts
+ * that differ, and NCCL then falls back to sockets. So does this, if the list is all that is wrong.
  */
 static ncclResult_t create_context(cc_nccl_device_t *device)
 {

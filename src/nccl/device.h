@@ -10,12 +10,12 @@
 
 #include "errors.h"
 
-/* Comes before anything that opens a descriptor or reads ccomm's settings. */
+/* Call it before anything that opens a descriptor or reads ccomm's settings. */
 ncclResult_t cc_nccl_prepare_process(void);
 
 typedef struct cc_nccl_gpu {
     int device;
-    struct CUctx_st *context; /* The primary one. Null for CPU ranks. */
+    struct CUctx_st *context; /* The primary context, or null for CPU ranks. */
 } cc_nccl_gpu_t;
 
 /* What cudaGetDevice() would give, or 0 without a driver. */
@@ -27,24 +27,24 @@ void cc_nccl_relax_capture_mode(void);
 ncclResult_t cc_nccl_gpu_retain(int ordinal, cc_nccl_gpu_t *gpu);
 void cc_nccl_gpu_release(cc_nccl_gpu_t *gpu);
 
-/* Makes what `later` gets from now on wait for what `earlier` has now. */
+/* Makes work that is queued on `later` from now on wait for the work that `earlier` has now. */
 ncclResult_t cc_nccl_order_streams(const cc_nccl_gpu_t *gpu, cudaStream_t earlier,
                                    cudaStream_t later);
 
 ncclResult_t cc_nccl_record_event(const cc_nccl_gpu_t *gpu, cudaEvent_t event, cudaStream_t stream);
 
-/* Launches that run one after another, whatever their streams. It starts zeroed. */
+/* Makes launches run one after another, whatever their streams. It starts zeroed. */
 typedef struct cc_nccl_launch_order {
     _Atomic(cudaEvent_t) end; /* Recorded after the latest launch. */
 } cc_nccl_launch_order_t;
 
-/* Bracket a launch on a stream that is not being captured. */
+/* Call these before and after a launch, on a stream that is not being captured. */
 ncclResult_t cc_nccl_launch_order_wait(const cc_nccl_gpu_t *gpu,
                                        const cc_nccl_launch_order_t *order, cudaStream_t stream);
 ncclResult_t cc_nccl_launch_order_record(const cc_nccl_gpu_t *gpu, cc_nccl_launch_order_t *order,
                                          cudaStream_t stream);
 
-/* Blocks until its launches have finished. */
+/* Blocks until the recorded launches have finished. */
 void cc_nccl_launch_order_synchronize(const cc_nccl_gpu_t *gpu,
                                       const cc_nccl_launch_order_t *order);
 
@@ -62,22 +62,29 @@ typedef struct cc_nccl_device {
     unsigned deferred_count;
 } cc_nccl_device_t;
 
-/* Where there is no GPU at all, it gives the CPU. */
+/* Gives a reference to a GPU's device, or to the CPU if the machine has no GPU at all. */
 ncclResult_t cc_nccl_device_acquire(int ordinal, cc_nccl_device_t **acquired);
 
-/* Closing the context waits for the GPU, so without `may_wait` it stays for the next user. */
+/*
+ * The last release closes the context, which waits for the GPU. Without `may_wait`, the context
+ * stays open for the next user instead.
+ */
 void cc_nccl_device_release(cc_nccl_device_t *device, bool may_wait);
 
 /* Waits for all that is queued on the GPU. */
 void cc_nccl_device_synchronize(const cc_nccl_device_t *device);
 
 /*
- * Takes over aborted collectives whose scratch a queued replay may still touch. CUDA's user objects
- * could tell when the last graph is gone, but they add microseconds to each of its launches.
+ * Takes over an aborted communicator's collectives, whose scratch a queued replay of a graph may
+ * still touch, and destroys them later. CUDA's user objects could tell when the last graph is gone,
+ * but they add microseconds to each of its launches.
  */
 void cc_nccl_device_defer_destroy(cc_nccl_device_t *device, ccomm_coll_t *coll);
 
-/* If several have gathered, drains the GPU and destroys them. Closing the context does so too. */
+/*
+ * If several deferred collectives have piled up, waits for the GPU and destroys them. Closing the
+ * context destroys them too.
+ */
 void cc_nccl_device_trim(cc_nccl_device_t *device);
 
 static inline bool cc_nccl_is_gpu(const cc_nccl_device_t *device)

@@ -30,7 +30,7 @@ static void close_output(void)
     output = UNOPENED;
 }
 
-/* The file's name may hold the process's id. */
+/* A child opens the file again, because its name may hold the process's id. */
 CC_IN_FORKED_CHILD(reopen_output)
 {
     cc_fork_reset_lock(&output_lock);
@@ -155,7 +155,7 @@ ccomm_log_fn cc_nccl_log_callback(void)
     return file_setting() ? log_for_context : NULL;
 }
 
-/* The level is read whenever there is something to log, so only the file must be found again. */
+/* The level is read anew for every line, so only the file needs to be opened again. */
 void ncclResetDebugInit(void)
 {
     pthread_mutex_lock(&output_lock);
@@ -224,7 +224,7 @@ ncclResult_t cc_nccl_check(ccomm_status_t status)
 {
     ncclResult_t result = result_of(status);
     if (cc_nccl_is_error(result)) {
-        /* Reading the settings' files may itself set ccomm's text. */
+        /* The text is copied first, because reading nccl.conf may overwrite ccomm's last error. */
         char text[TEXT_BYTES];
         snprintf(text, sizeof text, "%s", ccomm_last_error());
         cc_nccl_rename_settings(text, description, sizeof description);

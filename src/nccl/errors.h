@@ -15,7 +15,7 @@
 
 #include "functions.h"
 
-/* A result with its description, on its way to another thread or a later call. */
+/* A result with its description, kept for another thread or a later call. */
 typedef struct cc_nccl_failure {
     ncclResult_t result;
     char text[1024];
@@ -28,7 +28,7 @@ __attribute__((format(printf, 1, 2))) void cc_nccl_describe(const char *format, 
 #define cc_nccl_fail_null(name) cc_nccl_fail(ncclInvalidArgument, "`%s` is null", name)
 #define cc_nccl_fail_no_memory() cc_nccl_fail(ncclSystemError, "out of host memory")
 
-/* Translates the status of a ccomm call, and adopts its text. */
+/* Translates the status of a ccomm call. An error's text becomes this thread's description. */
 ncclResult_t cc_nccl_check(ccomm_status_t status);
 
 static inline bool cc_nccl_is_error(ncclResult_t result)
@@ -45,7 +45,9 @@ ncclResult_t cc_nccl_failure_raise(const cc_nccl_failure_t *failure);
 /* Passes a result on. An error becomes the last one, and is logged if NCCL_DEBUG asks for it. */
 ncclResult_t cc_nccl_report(const char *function, ncclResult_t result);
 
-/* The same without the log, for an error that is polled. */
+/*
+ * Makes the description the last error without logging it, for an error that is polled repeatedly.
+ */
 void cc_nccl_set_last_error(const char *function);
 
 /* This thread's last reported error, or if it has none, the process's. */
@@ -54,10 +56,10 @@ const char *cc_nccl_last_error(void);
 /* Says once which library this is, at any level of NCCL_DEBUG. */
 void cc_nccl_log_version(void);
 
-/* Prints what no result reports. As ccomm's warnings are, it is printed by default. */
+/* Prints a problem that no call returns. Like ccomm's own warnings, it is printed by default. */
 __attribute__((format(printf, 1, 2))) void cc_nccl_warn(const char *format, ...);
 
-/* For a context's config, so that ccomm's own lines reach the file. Null if there is none. */
+/* Gives the callback that sends a context's log to NCCL_DEBUG_FILE, or null if there is no file. */
 ccomm_log_fn cc_nccl_log_callback(void);
 
 #endif

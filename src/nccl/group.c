@@ -10,11 +10,11 @@ typedef struct task_list {
     cc_nccl_comm_t *comm;
     cc_nccl_collective_t *collectives;
     ccomm_coll_transfer_t *transfers;
-    cudaStream_t *streams; /* The transfers', once each. */
+    cudaStream_t *streams; /* The transfers' streams, each listed once. */
     size_t collective_count;
     size_t transfer_count;
     size_t stream_count;
-    size_t launched; /* Of the collectives. */
+    size_t launched; /* How many of the collectives have been launched. */
     bool has_started_transfers;
     bool must_join_transfers;
 } task_list_t;
@@ -28,8 +28,9 @@ enum {
 };
 
 /*
- * Closing must allow for a graph's replays. One may even come after the last communicator is gone,
- * and needs the context's memory to find that out, so a reference to the device stays for good.
+ * Records that a graph uses the communicator, since closing it must allow for replays. A replay may
+ * even come after the last communicator is gone, and needs the context's memory to find that out.
+ * So this takes a reference to the device that is never released.
  */
 void cc_nccl_note_capture(cc_nccl_comm_t *comm, cudaStream_t stream)
 {
@@ -77,7 +78,10 @@ static bool uses_stream(const task_list_t *tasks, cudaStream_t stream)
     return uses;
 }
 
-/* Whether a queue's transfers would hold up the rest of the group, or be held up by it. */
+/*
+ * Whether a task list's sends and receives would block the rest of the group, or be blocked by it,
+ * if they ran in stream order.
+ */
 static bool must_run_beside(const task_list_t *tasks, const task_list_t *task_lists)
 {
     bool must = tasks->collective_count != 0;
@@ -89,7 +93,10 @@ static bool must_run_beside(const task_list_t *tasks, const task_list_t *task_li
     return must;
 }
 
-/* The transfers must progress together, so they go to the first stream, which the others join. */
+/*
+ * A group's sends and receives must progress together, so they are one launch on the first of their
+ * streams. Before it, that stream waits for the others, and after it the others wait for that one.
+ */
 static ncclResult_t order_transfer_streams(const task_list_t *tasks, bool first_follows)
 {
     const cudaStream_t *streams = tasks->streams;
@@ -136,7 +143,10 @@ static ncclResult_t launch_one_turn(task_list_t *tasks)
     return result;
 }
 
-/* Launches the queues before `end`. All transfers start first, so that nothing can hold them up. */
+/*
+ * Launches the task lists before `end`. All sends and receives start first, so that no collective
+ * can hold them up.
+ */
 static ncclResult_t launch_in_turns(task_list_t *task_lists, const task_list_t *end)
 {
     ncclResult_t result = ncclSuccess;
@@ -172,7 +182,9 @@ static ncclResult_t run_launch(cc_nccl_job_t *job)
     return launch_in_turns(tasks, tasks->next);
 }
 
-/* A CPU rank's call returns when it is done, so each communicator needs a thread. */
+/*
+ * A CPU rank's call blocks until it has finished, so each communicator of a group needs a thread.
+ */
 static ncclResult_t launch_on_threads(task_list_t *task_lists)
 {
     static const cc_nccl_job_type_t type = {.run = run_launch};
@@ -189,7 +201,8 @@ static ncclResult_t launch_on_threads(task_list_t *task_lists)
             continue;
         }
         cc_nccl_failure_keep(&failure, result);
-        ccomm_comm_abort(tasks->comm->core); /* Or the other ranks would wait for this one. */
+        /* Otherwise the other ranks would wait for this one. */
+        ccomm_comm_abort(tasks->comm->core);
         if (job)
             cc_nccl_job_release(&job->job);
     }
@@ -323,14 +336,14 @@ static float estimate_microseconds(const task_list_t *task_lists)
 
 typedef struct group {
     unsigned depth;
-    task_list_t *task_lists; /* In the order of their first calls, as are the jobs. */
+    task_list_t *task_lists; /* Both lists are in the order of the calls. */
     cc_nccl_job_t *jobs;
     cc_nccl_failure_t failure;
 } group_t;
 
 static _Thread_local group_t thread_group;
 
-/* The calls that an open group holds are the parent's to carry out. */
+/* If a process forks within a group, only the parent carries out the recorded calls. */
 CC_IN_FORKED_CHILD(disown_group)
 {
     if (thread_group.task_lists || thread_group.jobs)
@@ -364,7 +377,9 @@ static task_list_t *task_list_of(cc_nccl_comm_t *comm)
     return *entry;
 }
 
-/* Gives an array with room for one more, or null. It doubles at every power of two. */
+/*
+ * Gives the array with room for one more element, or null. Its capacity is the next power of two.
+ */
 static void *grow_array(void *array, size_t count, size_t element_bytes)
 {
     bool is_full = (count & (count - 1)) == 0;
@@ -434,7 +449,7 @@ static void undo(cc_nccl_job_t *job)
         job->type->undo(job);
 }
 
-/* Empties the group. Its jobs are those that were never submitted. */
+/* Empties the group, and undoes the jobs that are still in it, which were never submitted. */
 static void discard_group(group_t *group)
 {
     while (group->task_lists) {
@@ -455,7 +470,7 @@ static void discard_group(group_t *group)
     group->failure.result = ncclSuccess;
 }
 
-/* Moves jobs from the group to the list that it gives, until one fails. */
+/* Starts and submits the group's jobs until one fails. It gives the list of those submitted. */
 static cc_nccl_job_t *submit_jobs(group_t *group)
 {
     cc_nccl_job_t *submitted = NULL;
@@ -476,12 +491,14 @@ static cc_nccl_job_t *submit_jobs(group_t *group)
     return submitted;
 }
 
-/* Gives whether any job goes on. */
+/* Runs the group's jobs, and waits for the blocking ones. Gives whether any is left in progress. */
 static bool run_jobs(group_t *group)
 {
     cc_nccl_job_t *jobs = submit_jobs(group);
     bool any_is_in_progress = false;
-    /* Those that did start may need one that did not, so after a failure none is waited for. */
+    /*
+     * A job that has started may depend on one that has not, so after a failure none is waited for.
+     */
     for (cc_nccl_job_t *job = jobs; job; job = job->next_in_group)
         if (job->is_in_progress)
             any_is_in_progress = true;
@@ -497,7 +514,7 @@ static bool run_jobs(group_t *group)
     return any_is_in_progress;
 }
 
-/* Operations come first, because a job may be the end of their communicator. */
+/* The tasks are launched before the jobs run, because a job may destroy their communicator. */
 static ncclResult_t run_group(group_t *group)
 {
     if (group->failure.result == ncclSuccess)
@@ -551,7 +568,10 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
                               "give an ncclSimInfo_t that starts as NCCL_SIM_INFO_INITIALIZER");
     if (result == ncclSuccess && group->depth == 0 && group->failure.result == ncclSuccess)
         info->estimatedTime = estimate_microseconds(group->task_lists);
-    /* Simulated calls were never meant for the peers, so even a failed simulation skips none. */
+    /*
+     * Peers do not expect simulated calls, so they are dropped without notice, even after a
+     * failure.
+     */
     if (group->depth == 0) {
         cc_nccl_failure_t failure = group->failure;
         discard_group(group);

@@ -13,15 +13,17 @@
 
 typedef struct cc_nccl_collective {
     ccomm_coll_call_t call;
-    uint64_t scalar; /* A copy of one on the host, because its operator may be destroyed first. */
+    /* A copy of a host scalar, because its operator may be destroyed before the launch. */
+    uint64_t scalar;
     cudaStream_t stream;
 } cc_nccl_collective_t;
 
 bool cc_nccl_is_in_group(void);
 
 /*
- * Ends an exported function that adds to the group, and reports its result. Within a group, an
- * error fails the whole of it. Outside one, this carries out what the function added.
+ * Every exported function that can be part of a group returns through this, which reports its
+ * result. Within a group, an error fails the whole group. Outside one, this runs what the function
+ * recorded.
  */
 ncclResult_t cc_nccl_end_call(const char *function, ncclResult_t result);
 
@@ -29,17 +31,17 @@ ncclResult_t cc_nccl_defer_collective(cc_nccl_comm_t *comm, const cc_nccl_collec
 ncclResult_t cc_nccl_defer_transfer(cc_nccl_comm_t *comm, ccomm_coll_transfer_t transfer,
                                     cudaStream_t stream);
 
-/* Takes over the caller's reference. */
+/* Adds a job to the thread's group, which takes over the caller's reference. */
 void cc_nccl_defer_job(cc_nccl_job_t *job);
 
 /* The same for a put or a signal, which must not be held up by the group's waits for signals. */
 void cc_nccl_defer_before_waits(cc_nccl_job_t *job);
 
-/* These need a communicator that the caller has entered. */
+/* These three need a communicator that the caller has entered. */
 void cc_nccl_note_capture(cc_nccl_comm_t *comm, cudaStream_t stream);
 ncclResult_t cc_nccl_launch_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t *collective);
 
-/* Gives what cc_nccl_launch_collective() would refuse it with. */
+/* Checks a collective as cc_nccl_launch_collective() would, without launching it. */
 ncclResult_t cc_nccl_check_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t *collective);
 
 #endif

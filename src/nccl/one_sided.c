@@ -19,7 +19,7 @@ typedef struct operation {
     cudaStream_t stream;
 } operation_t;
 
-/* The first time, all ranks call it together. */
+/* Creates the one-sided state unless it exists. That first call is collective. */
 static ncclResult_t open_channels(cc_nccl_comm_t *comm)
 {
     if (comm->one_sided)
@@ -29,7 +29,8 @@ static ncclResult_t open_channels(cc_nccl_comm_t *comm)
         return cc_nccl_fail_no_memory();
     ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
     config.channels = comm->options.contexts * comm->options.signals;
-    config.port_signal_memory = CCOMM_MEMORY_HOST; /* So that a proxy signals without CUDA. */
+    /* A proxy can then signal without calling CUDA. */
+    config.port_signal_memory = CCOMM_MEMORY_HOST;
     ncclResult_t result =
         cc_nccl_check(ccomm_mesh_create(comm->core, NULL, &config, &opened->channels));
     if (result == ncclSuccess && comm->is_on_gpu)
@@ -181,7 +182,10 @@ static ccomm_status_t issue(const cc_nccl_one_sided_t *one_sided, const operatio
                                   &operation->page, 1, stream);
     if (status == CCOMM_OK)
         status = ccomm_stream_signal(peer.channels, channel, stream);
-    /* The stream's later work may reuse the source, and the rank may exit once it has finished. */
+    /*
+     * A port is flushed, because later work on the stream may overwrite the source, and the rank
+     * may exit as soon as the stream has finished.
+     */
     if (status == CCOMM_OK && peer.kind == CCOMM_CHANNEL_PORT)
         status = ccomm_stream_flush(peer.channels, channel, stream);
     return status;
@@ -233,7 +237,9 @@ static ncclResult_t do_nothing(cc_nccl_job_t *job)
     return ncclSuccess;
 }
 
-/* It need not enter the communicator, whose teardown is a later job on the same thread. */
+/*
+ * This job need not enter the communicator, because any teardown is a later job on the same thread.
+ */
 static ncclResult_t open_and_launch(cc_nccl_job_t *job)
 {
     cc_nccl_lock();
@@ -245,8 +251,9 @@ static ncclResult_t open_and_launch(cc_nccl_job_t *job)
 }
 
 /*
- * Opening the channels waits for the peers, and so does a CPU rank's wait. Those run as jobs, since
- * one group may hold the calls of several ranks. Any other launch stays on the caller's thread.
+ * Opening the channels blocks until the peers do so too, and a CPU rank's wait blocks as well. One
+ * group may hold the calls of several ranks, so those run on the worker. Any other launch stays on
+ * the caller's thread.
  */
 static ncclResult_t submit(cc_nccl_comm_t *comm, const operation_t *operation)
 {
@@ -268,7 +275,7 @@ static ncclResult_t submit(cc_nccl_comm_t *comm, const operation_t *operation)
     return ncclSuccess;
 }
 
-/* Checks all that the three calls have in common. */
+/* Checks the arguments that a put, a signal and a wait have in common, and picks the channel. */
 static ncclResult_t choose_channel(cc_nccl_comm_t *comm, int peer, int signal, int context,
                                    unsigned flags, operation_t *operation)
 {
@@ -389,7 +396,7 @@ static ncclResult_t read_wait(cc_nccl_comm_t *comm, const ncclWaitSignalDesc_t *
     return choose_channel(comm, given->peer, given->sigIdx, given->ctx, 0, wait);
 }
 
-/* It checks every descriptor first, so that a refused call consumes no signal. */
+/* Every descriptor is checked first, so that a refused call consumes no signal. */
 static ncclResult_t submit_waits(cc_nccl_comm_t *comm, int count,
                                  const ncclWaitSignalDesc_t *signals, cudaStream_t stream)
 {
@@ -451,7 +458,7 @@ static ncclResult_t find_owner(ncclWindow_t window, void *const *address, cc_ncc
     return ncclSuccess;
 }
 
-/* As in NCCL, a peer that loads and stores cannot reach gives null, and no error. */
+/* As in NCCL, a peer whose memory is not mapped here gives null, and no error. */
 static ncclResult_t find_pointer(const cc_nccl_comm_t *comm, ncclWindow_t window, size_t offset,
                                  int peer, void **address)
 {

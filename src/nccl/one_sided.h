@@ -14,7 +14,7 @@
 ncclResult_t cc_nccl_export_window(cc_nccl_comm_t *comm, ncclWindow_t handle,
                                    ccomm_memory_t *memory);
 
-/* Waits for this rank's queued puts, and forgets the window, if it was exposed. */
+/* Waits for this rank's queued puts, and forgets the window, if it was exported. */
 void cc_nccl_unexport_window(cc_nccl_comm_t *comm, const ccomm_memory_t *memory);
 
 /* Waits for all queued one-sided calls, except a graph's. */

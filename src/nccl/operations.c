@@ -19,7 +19,7 @@ typedef struct cc_nccl_operator {
     uint64_t host_scalar;
 } operator_t;
 
-/* Shared by all communicators, so that a stale or a foreign operator is recognised. */
+/* Operators are numbered across all communicators, so that a stale or foreign one is recognised. */
 static unsigned operators_created;
 
 ncclResult_t cc_nccl_read_type(ncclDataType_t given, ccomm_type_t *type)
@@ -187,9 +187,9 @@ typedef struct request {
 } request_t;
 
 /*
- * All but the event in a config tunes what only NCCL has. The event is recorded just before the
- * launch, as NCCL does with a CUDA that cannot signal a launch's completion. Recording it
- * afterwards would make its waiters wait for the peers too.
+ * Of a config's fields only the event applies, since the others tune what only NCCL has. It is
+ * recorded just before the launch, as NCCL does with a CUDA that cannot signal a launch's
+ * completion. Recording it afterwards would make its waiters wait for the peers too.
  */
 static ncclResult_t apply_config(const cc_nccl_comm_t *comm, const ncclCollConfig_t *config,
                                  cudaStream_t stream)
@@ -222,7 +222,7 @@ static ncclResult_t submit_collective(cc_nccl_comm_t *comm, const request_t *req
         result = cc_nccl_read_type(request->type, &collective.call.type);
     if (result == ncclSuccess)
         result = read_operator(comm, request->op, &collective);
-    /* A call that is refused here is queued too, so that its failed group tells the peers of it. */
+    /* A refused call is recorded too, so that its failed group can tell the peers to skip it. */
     bool defers = cc_nccl_is_in_group() || result != ncclSuccess;
     if (result == ncclSuccess)
         result = defers ? cc_nccl_check_collective(comm, &collective)
@@ -404,7 +404,7 @@ static ncclResult_t check_transfer(const cc_nccl_comm_t *comm, size_t count,
     return ncclSuccess;
 }
 
-/* As with a collective, one that is refused is queued too. */
+/* As with a collective, a refused send or receive is recorded too, so that the peer is told. */
 static ncclResult_t submit_transfer(cc_nccl_comm_t *comm, ccomm_coll_transfer_t transfer,
                                     size_t count, ncclDataType_t type, cudaStream_t stream)
 {

@@ -6,7 +6,7 @@
 
 ncclResult_t cc_nccl_read_type(ncclDataType_t given, ccomm_type_t *type);
 
-/* For a closed communicator. */
+/* Call it once the communicator is closed. */
 void cc_nccl_free_operators(cc_nccl_comm_t *comm);
 
 #endif

@@ -84,7 +84,7 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
 }
 CC_NCCL_PROFILING_NAME(ncclCommCuDevice);
 
-/* Zero says of each other feature that it is absent. */
+/* Every field that is left at zero says that its feature is absent. */
 static void fill_properties(const cc_nccl_comm_t *comm, ncclCommProperties_t *given)
 {
     const size_t head = offsetof(ncclCommProperties_t, rank);

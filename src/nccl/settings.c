@@ -17,7 +17,7 @@ enum {
     MOST_RETRIES = 7,
 };
 
-/* A line of a file. They are read once, and never freed. */
+/* A line of an nccl.conf. The files are read once, and these are never freed. */
 typedef struct assignment {
     struct assignment *next;
     const char *value;
@@ -140,13 +140,15 @@ static const char *relaxed_ordering(const char *text)
     return cc_spells(text, "2") ? NULL : text;
 }
 
-/* As NCCL reads a number. ccomm's parser still gets to judge any text that is passed on. */
+/*
+ * Reads a number as leniently as NCCL does. ccomm's parser still checks any text that is passed on.
+ */
 static long long leading_number(const char *text)
 {
     return strtoll(text + strspn(text, BLANKS "\"'"), NULL, 0);
 }
 
-/* NCCL does not refuse a count that the queue pair's three bits cannot hold. */
+/* NCCL accepts a count that the queue pair's three bits cannot hold, so this caps it. */
 static const char *retries(const char *text)
 {
     return leading_number(text) > MOST_RETRIES ? "7" : text;

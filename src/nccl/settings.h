@@ -14,7 +14,7 @@
  */
 const char *cc_nccl_setting(const char *name);
 
-/* Refuses a malformed switch. ccomm itself refuses the values that are passed on to it. */
+/* Refuses malformed on/off variables. Values that are passed on to ccomm are checked there. */
 ccomm_status_t cc_nccl_check_settings(void);
 
 /* Whether NCCL_IB_HCA, and not a CCOMM_ variable, chooses the NICs. */
@@ -23,7 +23,10 @@ bool cc_nccl_lists_nics(void);
 /* While this is on, a context that this thread creates does without the NICs of NCCL_IB_HCA. */
 void cc_nccl_ignore_listed_nics(bool ignores);
 
-/* Copies one of ccomm's messages, with the NCCL_ variable in place of each that it stands for. */
+/*
+ * Copies one of ccomm's messages. Where it names a CCOMM_ variable whose value came from an NCCL_
+ * variable, the copy names that one instead.
+ */
 void cc_nccl_rename_settings(const char *message, char *renamed, size_t capacity);
 
 #endif

@@ -14,7 +14,9 @@
 /* As <ccomm/collectives.h> documents it. */
 #define DEFAULT_SCRATCH_BYTES ((uint64_t)64 << 20)
 
-/* A rank's reasons to keep the collectives. */
+/*
+ * What still refers to a rank's collectives. The ranks add these up to decide whether to free them.
+ */
 typedef struct scratch_uses {
     int64_t references;
     int64_t send_balance;
@@ -50,7 +52,7 @@ static ncclResult_t start_resume(cc_nccl_job_t *job)
     return change_state(job->comm, false);
 }
 
-/* The peers may have no deadline, so a rank that cannot go on fails the communicator. */
+/* The peers' waits may have no deadline, so a rank that cannot go on aborts the communicator. */
 static ncclResult_t abort_on_error(cc_nccl_comm_t *comm, ncclResult_t result)
 {
     if (result == ncclSuccess)

@@ -89,7 +89,7 @@ typedef struct {
     int maxCTAs;
 } ncclConfig_t;
 
-/* The whole of it. The fields without a name here tune what only NCCL has. */
+/* The whole of ncclConfig_t. The unnamed bytes hold fields that tune what only NCCL has. */
 typedef struct {
     ncclConfig_t head;
     char before_contexts[52];
