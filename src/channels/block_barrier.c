@@ -6,9 +6,9 @@
 
 #include <stdlib.h>
 
+#include "base/handle.h"
 #include "base/sized.h"
 #include "core/channel_states.h"
-#include "core/handle.h"
 
 typedef struct barrier {
     cc_resource_t resource;

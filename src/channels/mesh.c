@@ -11,11 +11,11 @@
 
 #include <stdlib.h>
 
+#include "base/handle.h"
 #include "base/sized.h"
 #include "channels/set.h"
 #include "core/connection.h"
 #include "core/errors.h"
-#include "core/handle.h"
 #include "core/memory.h"
 #include "core/setup.h"
 

@@ -12,8 +12,8 @@
 
 #include <ccomm/channel.h>
 
+#include "base/handle.h"
 #include "channels/port.h"
-#include "core/handle.h"
 #include "core/region.h"
 #include "core/setup.h"
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/handle.h"
+#include "base/handle.h"
 
 CCOMM_STATIC_ASSERT(sizeof(cc_identity_t) == sizeof(uint64_t));
 CCOMM_STATIC_ASSERT(CCOMM_MAX_RANKS - 1 <= UINT16_MAX);

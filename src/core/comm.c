@@ -5,8 +5,8 @@
 
 #include <string.h>
 
+#include "base/handle.h"
 #include "base/sized.h"
-#include "core/handle.h"
 
 CCOMM_STATIC_ASSERT(sizeof(cc_peer_info_t) <= CC_PEER_INFO_BYTES);
 

@@ -5,8 +5,8 @@
 
 #include <string.h>
 
+#include "base/handle.h"
 #include "base/sized.h"
-#include "core/handle.h"
 
 uint32_t cc_new_owner(void)
 {

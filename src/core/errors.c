@@ -12,8 +12,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/handle.h"
 #include "base/sized.h"
-#include "core/handle.h"
 #include "device/device.h"
 
 /*

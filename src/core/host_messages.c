@@ -1,6 +1,6 @@
 /* Messages and collectives between the ranks' hosts, which the bootstrap's sockets carry. */
+#include "base/handle.h"
 #include "core/errors.h"
-#include "core/handle.h"
 
 ccomm_status_t ccomm_comm_send(ccomm_comm_t *handle, int peer, uint32_t tag, const void *data,
                                size_t bytes)

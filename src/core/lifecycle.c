@@ -11,12 +11,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/handle.h"
 #include "base/random.h"
 #include "base/sized.h"
 #include "core/comm.h"
 #include "core/connection.h"
 #include "core/errors.h"
-#include "core/handle.h"
 #include "core/memory.h"
 
 static ccomm_status_t choose_logger(const ccomm_context_config_t *config, cc_context_t *context)

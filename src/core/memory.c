@@ -14,9 +14,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/handle.h"
 #include "base/sized.h"
 #include "core/connection.h"
-#include "core/handle.h"
 #include "core/setup.h"
 
 static bool is_open(const void *comm)

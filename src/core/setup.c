@@ -25,9 +25,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/handle.h"
 #include "core/connection.h"
 #include "core/errors.h"
-#include "core/handle.h"
 
 /* How often to look at a link that is connecting, since no message announces its progress. */
 #define POLL_INTERVAL (200 * CC_MICROSECOND)

@@ -1,7 +1,7 @@
 /* Seeded random use of the arena, the key table and the merging of copies, against plain models. */
+#include "base/handle.h"
 #include "base/seeded.h"
 #include "core/arena.h"
-#include "core/handle.h"
 #include "core/keys.h"
 #include "links/merge.h"
 #include "links/registry.h"

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/handle.h"
 #include "core/comm.h"
-#include "core/handle.h"
 #include "info.h"
 #include "links/verbs/verbs.h"
 

@@ -1,8 +1,8 @@
 /* Connects each pair of ranks, so that the report shows what a job would really get. */
 #include <stdlib.h>
 
+#include "base/handle.h"
 #include "core/connection.h"
-#include "core/handle.h"
 #include "info.h"
 
 /*

@@ -3,9 +3,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/handle.h"
 #include "bench.h"
 #include "core/comm.h"
-#include "core/handle.h"
 
 #define MEBIBYTE ((double)(1 << 20))
 

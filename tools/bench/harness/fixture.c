@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/handle.h"
 #include "base/socket.h"
 #include "core/comm.h"
-#include "core/handle.h"
 #include "harness/harness.h"
 
 /* Returns how many bytes moved, and pauses if none did. */

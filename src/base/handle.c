@@ -1,4 +1,4 @@
-#include "core/handle.h"
+#include "base/handle.h"
 
 #include <pthread.h>
 #include <stdlib.h>

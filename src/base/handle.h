@@ -6,8 +6,8 @@
  * alive. To close an object, take its handle, end whatever blocks its other users, call
  * cc_handle_await_sole(), free the object, and close the handle.
  */
-#ifndef CC_CORE_HANDLE_H
-#define CC_CORE_HANDLE_H
+#ifndef CC_BASE_HANDLE_H
+#define CC_BASE_HANDLE_H
 
 #include <ccomm/types.h>
 
