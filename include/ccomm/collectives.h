@@ -2,12 +2,12 @@
  * The host API of libccomm_collectives. It keeps the conventions of <ccomm/ccomm.h>.
  *
  * - All ranks make the same collective calls on an object in the same order, with the same size,
- *   type, operator, root and algorithm. A rank that would take data from a call unlike its own
- *   fails with CCOMM_ERR_MISMATCH. Buffers may have any alignment.
- * - A call that is refused keeps its place in that order, so the peers that made it fail. If all
- *   ranks were refused, the object stays usable.
- * - `stream` is a cudaStream_t. A call queues its work, allocates nothing, and can be captured. The
- *   kernel's failure becomes ccomm_coll_error(), which every later call returns.
+ *   type, operator, root and algorithm. A rank that would receive data from a call that differs
+ *   from its own fails with CCOMM_ERR_MISMATCH. Buffers may have any alignment.
+ * - A call that is refused for its arguments still counts in that order, so the peers that do make
+ *   it fail. If all ranks were refused, the object stays usable.
+ * - `stream` is a cudaStream_t. A call queues its work, allocates nothing, and can be captured. If
+ *   its kernel fails, ccomm_coll_error() and every later call return that error.
  * - On a CPU rank a call ignores `stream`, and returns when it is done.
  * - Calls on one object run in the order they were made, whatever their threads and streams. A
  *   graph's replay takes its place in that order when it is launched.
@@ -35,7 +35,7 @@ typedef enum ccomm_graph_mixing {
     CCOMM_GRAPH_MIXING_OFF = 2, /**< You order them. Work that overlaps gets CCOMM_ERR_INVALID. */
 } ccomm_graph_mixing_t;
 
-/** All ranks must give the same, but for `graph_mixing`. */
+/** All ranks must give the same values, except for `graph_mixing`. */
 typedef struct ccomm_coll_config {
     size_t struct_size;
     size_t scratch_bytes; /**< GPU and pinned memory together: CCOMM_COLL_SCRATCH, or 64 MiB. */
@@ -70,8 +70,8 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_test(ccomm_coll_t *coll);
 
 /**
  * Gives the error that has ended the object's calls, or CCOMM_OK. It is ccomm_comm_error(), except
- * that the death of a rank counts only once a call or a wait has needed it. It makes no GPU call
- * and waits for no other, so it works while a call is stuck.
+ * that the death of a rank counts only once a call or a wait has needed that rank. It waits neither
+ * for the GPU nor for another call on the object, so it works while a call is stuck.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_error(ccomm_coll_t *coll);
 
@@ -79,10 +79,10 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_error(ccomm_coll_t *coll);
 CCOMM_COLL_API ccomm_status_t ccomm_coll_synchronize(ccomm_coll_t *coll);
 
 /**
- * Waits for this rank's queued calls, which ccomm_comm_abort() ends, but for no peer. Graphs and
- * kernels of your own must have finished with it. It may come before or after the communicator's
- * destruction. A graph that is replayed afterwards does nothing, and ccomm_coll_error() then gives
- * CCOMM_ERR_INVALID for the context's other objects.
+ * Waits for this rank's queued calls, which ccomm_comm_abort() can end, but does not wait for any
+ * peer. Your graphs and kernels must have finished with the object. It may be destroyed before or
+ * after its communicator. A graph that is replayed afterwards does nothing, and ccomm_coll_error()
+ * then gives CCOMM_ERR_INVALID for the context's other objects.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_destroy(ccomm_coll_t *coll);
 
@@ -99,17 +99,17 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memo
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
 /**
- * Waits for this rank's queued calls, and for a call that one of its graphs or plans is in. Peers
- * take no part, so each rank may do it when it likes. A graph or a plan that used this region goes
- * through scratch from then on.
+ * Waits for this rank's queued calls, and for any call that one of its graphs or plans is running.
+ * Peers take no part, so each rank may deregister at a time of its own. A graph or a plan that used
+ * this region goes through scratch from then on.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
 /*
- * A buffer with a part for each rank holds them in rank order, and `count` or `bytes` is one
- * part's. In place means that equal buffers are the same, or that the smaller is this rank's part
- * of the larger. Any other overlap is refused. A buffer that only the root uses may be null
- * elsewhere.
+ * A buffer with a part for each rank holds them in rank order, and `count` or `bytes` is the size
+ * of one part. A call is in place if buffers of equal size are the same, or if the smaller buffer
+ * is this rank's part of the larger. Any other overlap is refused. A buffer that only the root uses
+ * may be null on the other ranks.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_all_reduce(ccomm_coll_t *coll, const void *send, void *receive,
                                                size_t count, ccomm_type_t type, ccomm_op_t op,
@@ -177,7 +177,7 @@ typedef struct ccomm_coll_call {
      NULL,                      \
      0}
 
-/** Runs `call` on the terms of its collective's own function. */
+/** Runs `call`. The rules of its collective's own function apply. */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_run(ccomm_coll_t *coll, const ccomm_coll_call_t *call,
                                              void *stream);
 
@@ -186,8 +186,8 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_plan_versioned(ccomm_coll_t *coll,
                                                         int layout_version, ccomm_plan_t *plan);
 
 /**
- * Says how a call would run. A kernel of your own can pass the plan to ccomm_coll_perform(). An
- * error here is no call, and the peers do not hear of it.
+ * Says how a call would run. A kernel of your own can pass the plan to ccomm_coll_perform(). A
+ * failure here does not count as a refused call, so the peers do not hear of it.
  */
 static inline ccomm_status_t ccomm_coll_plan(ccomm_coll_t *coll, const ccomm_coll_call_t *call,
                                              ccomm_plan_t *plan)
@@ -208,7 +208,7 @@ typedef struct ccomm_coll_transfer {
 /**
  * Runs a group of any number of sends and receives. Those with one peer in one direction go in
  * order, and all others progress independently. Only the ranks that it names take part. The n-th
- * send to a peer meets that peer's n-th receive from this rank, and fails there with
+ * send to a peer matches that peer's n-th receive from this rank, and fails there with
  * CCOMM_ERR_MISMATCH if the lengths differ. A send to this rank itself needs its receive in the
  * same group. A receive that overlaps another of the group's transfers is refused.
  */
@@ -235,9 +235,10 @@ CCOMM_COLL_API ccomm_status_t ccomm_send_receive_with(ccomm_coll_t *coll,
 CCOMM_COLL_API ccomm_status_t ccomm_send_receive_join(ccomm_coll_t *coll, void *stream);
 
 /**
- * Leaves out this rank's next `calls` collective calls, and these transfers, of which only the peer
- * and the direction count. It is for a layer that refuses calls by itself: peers that make them
- * fail with CCOMM_ERR_MISMATCH, and peers that leave them out too stay in step. It waits for none.
+ * Skips this rank's next `calls` collective calls, and these transfers, of which only the peer and
+ * the direction are read. It is for a layer that refuses calls by itself: peers that make those
+ * calls fail with CCOMM_ERR_MISMATCH, and peers that skip them too stay in step. It waits for no
+ * peer.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_skip(ccomm_coll_t *coll, size_t calls,
                                               const ccomm_coll_transfer_t *transfers, size_t count,

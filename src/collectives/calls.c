@@ -1,4 +1,7 @@
-/* The public calls of the collectives. */
+/*
+ * The public collective calls. Each fills in a ccomm_coll_call_t for ccomm_coll_run(), which makes
+ * a plan and hands it to the executor.
+ */
 #include "coll.h"
 #include "config.h"
 
@@ -28,7 +31,10 @@ ccomm_status_t ccomm_coll_run(ccomm_coll_t *handle, const ccomm_coll_call_t *cal
         return cc_coll_unuse(coll, status);
     }
     status = coll->executor->perform(coll->executor, &launch, stream);
-    /* CUDA has refused the stream. If that was capturing, no graph will ever make the call. */
+    /*
+     * CUDA has refused the stream, so tell the peers that this call is skipped. A failed capture
+     * needs no skip, because the call would have counted only when its graph was launched.
+     */
     if (status == CCOMM_ERR_DEVICE && launch.generation != CCOLL_GENERATION_OF_GRAPH)
         cc_coll_skip_refused(coll, 1, NULL, 0, coll->executor->own_stream);
     return cc_coll_unuse(coll, cc_coll_explain(coll, status));
@@ -71,14 +77,17 @@ ccomm_status_t ccomm_coll_plan_versioned(ccomm_coll_t *handle, const ccomm_coll_
     ccomm_plan_t made;
     status = cc_coll_make_plan(coll, &full, &made);
     if (status == CCOMM_OK) {
-        /* The library may come to run a call in ways that a kernel's inline code does not know. */
+        /*
+         * A later library may run a call in a way that a program's inlined code does not know. So a
+         * call from a plan has its own signature, and does not match the library's own call.
+         */
         made.description |= 1u << CCOMM_CALL_PLANNED_SHIFT;
         *plan = made;
     }
     return cc_coll_unuse(coll, status);
 }
 
-/* The fields from `send` on follow in their order. */
+/* The further arguments initialise the fields from `send` on, in their order. */
 #define CALL(kind, ...) ((ccomm_coll_call_t){.collective = (kind), .send = __VA_ARGS__})
 
 ccomm_status_t ccomm_all_reduce(ccomm_coll_t *coll, const void *send, void *receive, size_t count,

@@ -1,3 +1,4 @@
+/* Checks an object's config, and fills it in from the environment. ccomm-info uses this too. */
 #include "config.h"
 
 #include <string.h>

@@ -1,4 +1,4 @@
-/* A CPU rank is a team of one, which takes the blocks in turn. */
+/* The executor of a CPU rank. The calling thread is a team of one, and runs the blocks in turn. */
 #include <ccomm/collectives/device.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -10,7 +10,8 @@
 
 typedef struct cpu {
     cc_coll_executor_t executor;
-    cc_coll_p2p_t beside; /* It runs on `thread`, while it has a table. */
+    /* The group that runs beside other calls, on `thread`. There is one if `table` is set. */
+    cc_coll_p2p_t beside;
     pthread_t thread;
     ccomm_status_t status;
 } cpu_t;

@@ -1,8 +1,11 @@
+/*
+ * The kernels of dense packets. There are two, because one that could run both with and without
+ * zero-copy would run out of registers.
+ */
 #include <ccomm/collectives/dense_packets.h>
 
 #include "executor.h"
 
-/* Two kernels, because one that could do both would run out of registers. */
 static __global__ void __launch_bounds__(CC_COLL_THREADS)
     ccomm_collective_in_dense_packets(const __grid_constant__ cc_coll_launch_t launch)
 {

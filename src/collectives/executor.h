@@ -1,4 +1,4 @@
-/* What carries out plans and transfers: a GPU's kernels, or the calling thread. */
+/* An executor runs plans and groups of transfers: in a GPU's kernels, or on the calling thread. */
 #ifndef CC_COLLECTIVES_EXECUTOR_H
 #define CC_COLLECTIVES_EXECUTOR_H
 
@@ -14,11 +14,11 @@ enum {
 /* A signature and a message's label have 48 bits for a size. */
 #define CC_COLL_MAX_BYTES (((size_t)1 << 48) - 1)
 
-/* The private plan, which the library's own kernels take. No program has it, so it can grow. */
+/* The argument of the library's own kernels. Unlike a plan it is not ABI, so it can grow. */
 typedef struct cc_coll_launch {
     ccomm_plan_t plan;
-    uint64_t
-        generation; /* See collectives/failure.h. A runner replaces it where it does not apply. */
+    /* See ccomm/collectives/failure.h. An executor replaces it in a capture, and on a CPU. */
+    uint64_t generation;
 } cc_coll_launch_t;
 
 struct cc_coll_p2p;
@@ -27,23 +27,33 @@ struct cc_coll_entry;
 typedef struct cc_coll_executor {
     ccomm_status_t (*perform)(struct cc_coll_executor *executor, cc_coll_launch_t *launch,
                               void *stream);
-    /* Takes a batch whose `table` is the room in scratch. The entries may be freed afterwards. */
+    /*
+     * Runs a group of transfers. `p2p->table` is the room that the scratch has for the entries. The
+     * caller may free `entries` afterwards.
+     */
     ccomm_status_t (*transfer)(struct cc_coll_executor *executor, struct cc_coll_p2p *p2p,
                                const struct cc_coll_entry *entries, void *stream);
-    /* Ends the batch that runs beside other calls, if there is one. */
+    /* Waits, in `stream`, for the group that runs beside other calls, if there is one. */
     ccomm_status_t (*join)(struct cc_coll_executor *executor, void *stream);
-    /* Waits for what was queued, but not for replays that it does not order. */
+    /* Waits for all queued work. That includes graphs' replays only if graph mixing is on. */
     void (*drain)(struct cc_coll_executor *executor);
-    /* Whether a replay that it orders may not have finished. Any thread may ask, with no lock. */
+    /*
+     * Whether a replay may be unfinished, which is known only if graph mixing is on. Any thread may
+     * call it, without the object's lock.
+     */
     bool (*has_queued_replay)(struct cc_coll_executor *executor);
     void (*close)(struct cc_coll_executor *executor);
-    uint32_t resident_blocks; /* How many can surely run at once. */
-    void *own_stream;         /* It can take the skip of a call whose stream CUDA has refused. */
+    uint32_t resident_blocks; /* How many blocks can surely run at once. */
+    /* The stream in which a call is skipped if CUDA has refused the caller's stream. */
+    void *own_stream;
 } cc_coll_executor_t;
 
 ccomm_status_t cc_coll_open_cpu_executor(cc_coll_executor_t **executor);
 
-/* Loads the kernels now: doing so at their first launch would wait for other ranks' kernels. */
+/*
+ * Loads the kernels at once, because loading one at its first launch would wait for the kernels of
+ * other ranks on the GPU, which may be waiting for it.
+ */
 ccomm_status_t cc_coll_open_gpu_executor(int device, bool orders_replays,
                                          cc_coll_executor_t **executor);
 
@@ -54,9 +64,9 @@ typedef enum cc_coll_kernel {
     CC_COLL_IN_DENSE_PACKETS,
     CC_COLL_WITH_ZERO_COPY,
     CC_COLL_IN_SLOTS,
-    CC_COLL_TRANSFER, /* These two take a cc_coll_p2p_t. */
+    CC_COLL_TRANSFER, /* These three take a cc_coll_p2p_t. */
     CC_COLL_SKIP,
-    CC_COLL_STORE_ENTRIES, /* Takes one too, and copies its `entries` to its `table`. */
+    CC_COLL_STORE_ENTRIES, /* Copies the argument's `entries` to its `table`. */
     CC_COLL_KERNELS,
 } cc_coll_kernel_t;
 

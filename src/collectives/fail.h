@@ -1,3 +1,4 @@
+/* Setting this thread's error message, through the core's public API. */
 #ifndef CC_COLLECTIVES_FAIL_H
 #define CC_COLLECTIVES_FAIL_H
 
@@ -14,7 +15,10 @@ enum {
     CC_COLL_ERROR_BYTES = 640
 };
 
-/* This thread's error text, kept across clean-up that may fail harmlessly and so replace it. */
+/*
+ * A copy of this thread's error message. It keeps the message across clean-up, whose calls may fail
+ * harmlessly and replace it.
+ */
 typedef struct cc_coll_error {
     char text[CC_COLL_ERROR_BYTES];
 } cc_coll_error_t;

@@ -1,3 +1,10 @@
+/*
+ * The host's side of a context's failure table. ccomm/collectives/failure.h explains the protocol,
+ * and scratch_layout.h gives the format.
+ *
+ * Kernels write an object's failure to its entry. This file notices when the program has seen a
+ * failure, starts a new generation, and writes that to the entry.
+ */
 #include "coll.h"
 
 #include <ccomm/collectives/scratch_layout.h>
@@ -7,21 +14,21 @@
 #include "../base/atfork.h"
 
 enum {
-    ENTRIES = 4096 /* Entry 0 is no object's. */
+    ENTRIES = 4096 /* Entry 0 belongs to no object. */
 };
 
 /*
- * A table lives as long as its context, which frees its memory, because a graph that outlives its
- * object reports there.
+ * A table lives as long as its context, because a graph that outlives its object still writes to
+ * it. The context frees the two regions, and find_table() later frees the struct.
  */
 typedef struct cc_coll_failure_table {
     struct cc_coll_failure_table *next;
     ccomm_context_t *context;
     ccomm_memory_t *count;
     ccomm_memory_t *memory;
-    uint64_t *words; /* Of `memory`, for the CPU. */
+    uint64_t *words; /* The host's address of `memory`. */
     atomic_uint_least64_t generation;
-    atomic_uint_least64_t acknowledgements; /* The core's count, at the latest update. */
+    atomic_uint_least64_t acknowledgements; /* ccomm_health_t's count, as of the latest update(). */
     atomic_bool has_old_replays;
     uint32_t used;
     cc_coll_t *objects[ENTRIES];
@@ -46,13 +53,17 @@ static uint64_t *generation_word(const table_t *table, uint32_t entry)
     return status_word(table, entry) + 1;
 }
 
+/* Starts a new generation, unless the entry's failure has been seen before. */
 static void mark_seen(table_t *table, uint32_t entry)
 {
     if (ccoll_load_acquire(generation_word(table, entry)) == 0)
         ccoll_store_release(generation_word(table, entry), ++table->generation);
 }
 
-/* A replay that is still queued may have been launched before the program saw an error. */
+/*
+ * Brings each object's replay generation up to date, unless it has a replay queued. Such a replay
+ * may have been launched before the program saw the error.
+ */
 static void renew_replay_generations(table_t *table)
 {
     bool any_is_old = false;
@@ -69,7 +80,9 @@ static void renew_replay_generations(table_t *table)
     table->has_old_replays = any_is_old;
 }
 
-/* A replay of a destroyed object has nobody else to tell, so all that live then report it. */
+/*
+ * A replay of a destroyed object cannot report through that object, so all live objects report it.
+ */
 static void report_stale_replay(table_t *table)
 {
     if (ccoll_load_acquire(status_word(table, 0)) == 0)
@@ -110,7 +123,7 @@ static bool is_abandoned(const table_t *table)
     return !cc_coll_address(table->count);
 }
 
-/* It also drops the tables of contexts that are gone. */
+/* Finds a context's table, and frees those of contexts that have been destroyed. */
 static table_t *find_table(const ccomm_context_t *context)
 {
     table_t *found = NULL;
@@ -160,7 +173,7 @@ static ccomm_status_t make_table(ccomm_context_t *context, table_t **made)
     return CCOMM_OK;
 }
 
-/* An entry that holds a failure is taken last, since queued launches may have yet to read it. */
+/* An entry that holds a failure is reused last, since queued launches may still have to read it. */
 static uint32_t find_free_entry(const table_t *table)
 {
     uint32_t failed = 0;
@@ -189,7 +202,10 @@ static ccomm_status_t take_entry(table_t *table, cc_coll_t *coll)
     if (entry >= table->used)
         ccoll_store_release(generation_word(table, 0), table->used = entry + 1);
     table->objects[entry] = coll;
-    table->acknowledgements = 0; /* Its communicator may have been acknowledged already. */
+    /*
+     * This forces an update, since the program may already have seen an error on this communicator.
+     */
+    table->acknowledgements = 0;
     coll->failure_table = table;
     latest_serial += latest_serial == UINT32_MAX ? 2 : 1;
     coll->plan_template.serial = latest_serial;
@@ -206,7 +222,7 @@ ccomm_status_t cc_coll_add_to_failure_table(cc_coll_t *coll)
     table_t *made = NULL;
     ccomm_status_t status = CCOMM_OK;
     if (!table) {
-        /* The driver may hold an allocation back, and ccomm_coll_error() must not wait for it. */
+        /* An allocation can block in the driver, and ccomm_coll_error() must not wait for that. */
         pthread_mutex_unlock(&lock);
         status = make_table(coll->context, &made);
         pthread_mutex_lock(&lock);
@@ -232,7 +248,7 @@ void cc_coll_remove_from_failure_table(cc_coll_t *coll)
         return;
     pthread_mutex_lock(&lock);
     table->objects[coll->plan_template.failure_index] = NULL;
-    if (cc_coll_address(table->memory)) { /* Or the context has gone first. */
+    if (cc_coll_address(table->memory)) { /* Null if the context was destroyed first. */
         mark_seen(table, coll->plan_template.failure_index);
         renew_replay_generations(table);
     }
@@ -260,7 +276,10 @@ ccomm_status_t cc_coll_check(cc_coll_t *coll, uint64_t *generation)
                                   "and did nothing: capture it again, on a new communicator");
 
     status = ccomm_comm_error(coll->comm, NULL);
-    /* Ranks go on without one that has left, and must then learn why their own call has failed. */
+    /*
+     * The communicator's first error may be the departure of a rank that no call needed. Report why
+     * this object's own call failed instead.
+     */
     if (status == CCOMM_ERR_PEER_LOST && own != CCOMM_OK && own != status)
         status = ccomm_comm_kernel_error(coll->comm) == own ? own : CCOMM_OK;
     if (status == CCOMM_OK)

@@ -1,9 +1,11 @@
 /*
- * Launches kernels in the order of the calls, whatever their streams.
+ * The executor of a GPU rank. It launches kernels in the order of the calls, whatever their
+ * streams.
  *
- * One event follows the object's latest eager launch. A graph joins that order through two nodes:
- * its first call waits for the event, and a node that depends on all its calls records it again. So
- * the cost is for each replay, and nothing comes between one captured call and the next.
+ * One event is recorded after each of the object's eager launches, and a launch in another stream
+ * waits for it. A graph joins that order through two nodes: its first call waits for the event, and
+ * a node that depends on all its calls records the event again. So the ordering is paid for once in
+ * each replay, and nothing comes between one captured call and the next.
  */
 #include <ccomm/collectives/packets.h>
 #include <cuda.h>
@@ -22,17 +24,17 @@
 #endif
 
 enum {
-    /* CUDA does not say when a capture ends, so the object remembers the latest so many. */
+    /* CUDA does not say when a capture ends, so the object remembers this many of the latest. */
     REMEMBERED_CAPTURES = 256
 };
 
-/* The object's calls in one capture. The record node depends on each of the other three. */
+/* The object's calls in one capture. `record` depends on each of the other three nodes. */
 typedef struct capture {
     unsigned long long id;
-    cudaStream_t stream; /* It follows `latest` and `joined` already. */
+    cudaStream_t stream; /* The stream that already depends on `latest` and `joined`. */
     cudaGraphNode_t latest;
-    cudaGraphNode_t beside; /* Sends and receives that run beside the calls after them, */
-    cudaGraphNode_t joined; /* and the same once they have been joined, until the next call. */
+    cudaGraphNode_t beside; /* A group of transfers that runs beside the calls after it. */
+    cudaGraphNode_t joined; /* That group once it has been joined, until the next call. */
     cudaGraphNode_t record;
 } capture_t;
 
@@ -40,7 +42,7 @@ typedef struct gpu {
     cc_coll_executor_t executor;
     cudaEvent_t event;
     bool has_eager_launch;
-    unsigned long long eager_stream_id; /* Of the latest. */
+    unsigned long long eager_stream_id; /* The stream of the latest eager launch. */
     bool orders_replays;
     uint64_t capture_count; /* Atomic, because has_queued_replay() holds no lock. */
     capture_t captures[REMEMBERED_CAPTURES];
@@ -91,7 +93,10 @@ typedef struct target {
     capture_t *capture; /* Null for an eager launch. */
 } target_t;
 
-/* The nodes on which a capturing stream's next one will depend. Any call on it outdates them. */
+/*
+ * The nodes on which a capturing stream's next node will depend. The array is valid only until the
+ * next CUDA call on that stream.
+ */
 typedef struct dependencies {
     cudaGraph_t graph;
     const cudaGraphNode_t *nodes;
@@ -164,9 +169,9 @@ static cudaError_t order_after_earlier_calls(gpu_t *gpu, cudaStream_t stream, ta
 }
 
 /*
- * Notes the node that a stream has just captured. Unless it runs beside later calls, it takes the
- * place of those that it follows among the record node's dependencies. A chain of calls thus stays
- * a chain, which CUDA runs faster than a graph with branches.
+ * Records the node that a stream has just captured, and makes the record node depend on it. Unless
+ * it runs beside later calls, the record node no longer needs to depend on the nodes before it. A
+ * chain of calls thus stays a chain, which CUDA runs faster than a graph with branches.
  */
 static cudaError_t record_in_capture(gpu_t *gpu, target_t target, bool runs_beside)
 {
@@ -197,7 +202,7 @@ static cudaError_t record_in_capture(gpu_t *gpu, target_t target, bool runs_besi
     return error;
 }
 
-/* Makes the object's later calls follow what the stream has now. */
+/* Makes the object's later calls wait for the work that is now in the stream. */
 static cudaError_t record_call(gpu_t *gpu, target_t target)
 {
     if (target.capture)
@@ -248,7 +253,10 @@ static ccomm_status_t perform(cc_coll_executor_t *executor, cc_coll_launch_t *la
     return check_launch(error);
 }
 
-/* The entries travel as kernels' arguments, which a graph keeps and replays by itself. */
+/*
+ * Copies a long list of entries to `p2p->table`. They travel as the arguments of small kernels,
+ * because a graph keeps its own copy of those.
+ */
 static cudaError_t store_entries(cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries,
                                  cudaStream_t stream)
 {
@@ -303,8 +311,9 @@ static cudaError_t launch_on_side_stream(gpu_t *gpu, target_t target, cc_coll_p2
 }
 
 /*
- * Captures the batch as a branch, by setting the stream's dependencies back afterwards. The side
- * stream would stay in this capture until its end, and be of no use to any other.
+ * Captures a group as a branch of the graph, by restoring the stream's dependencies afterwards. It
+ * does not use the side stream, which would stay in this capture until its end, and could serve no
+ * other meanwhile.
  */
 static cudaError_t capture_branch(gpu_t *gpu, target_t target, cc_coll_p2p_t *p2p,
                                   const cc_coll_entry_t *entries)
@@ -363,7 +372,10 @@ static cudaError_t join_transfers(gpu_t *gpu, cudaStream_t stream)
         return error;
     if (capture) {
         gpu->captures_to_join--;
-        /* The batch follows any that was joined before it, so only it remains to be followed. */
+        /*
+         * This group depends on any that was joined before it, so later calls need depend only on
+         * this one.
+         */
         capture->joined = capture->beside;
         capture->beside = NULL;
         return depend_on(stream, capture->joined);
@@ -394,7 +406,7 @@ static void drain(cc_coll_executor_t *executor)
     leave(gpu, cudaEventSynchronize(gpu->event));
 }
 
-/* In its usual mode, the query would end a capture that another thread has under way. */
+/* In the default capture mode, the query would invalidate another thread's capture. */
 static bool has_queued_replay(cc_coll_executor_t *executor)
 {
     gpu_t *gpu = (gpu_t *)executor;
@@ -409,7 +421,7 @@ static bool has_queued_replay(cc_coll_executor_t *executor)
 
 static void destroy_events(gpu_t *gpu)
 {
-    /* A graph may outlive the object, and its replay must not meet a destroyed event. */
+    /* A graph may outlive the object, and its replay must not use a destroyed event. */
     if (!graphs_use_the_event(gpu))
         cudaEventDestroy(gpu->event);
     if (gpu->side_event)

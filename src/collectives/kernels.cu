@@ -1,3 +1,7 @@
+/*
+ * The library's kernels, except those of dense_kernels.cu. Each protocol has its own, so that it
+ * does not pay for the registers of the others. gpu.cu chooses among them.
+ */
 #include <ccomm/collectives/device.h>
 
 #include "executor.h"
@@ -14,7 +18,7 @@ static __device__ __noinline__ void perform_in_full(const cc_coll_launch_t *laun
     ccoll_perform_in_packets(ccomm_team_block(), &launch->plan, blockIdx.x, launch->generation);
 }
 
-/* Kernels of their own, in which no value lives across a call, and so none is spilled. */
+/* Short calls have kernels of their own, in which no value lives across a call and is spilled. */
 static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
     ccomm_collective_short(const __grid_constant__ cc_coll_launch_t launch)
 {
@@ -33,14 +37,17 @@ enum {
     CACHED_RANKS = 64
 };
 
-/* Every meeting empties the L1 cache, so what the rounds look up is kept in shared memory. */
+/*
+ * Every barrier empties the L1 cache, so the tables that each round reads are kept in shared
+ * memory.
+ */
 typedef struct cache {
     ccomm_plan_t plan;
     ccoll_peer_slots_t peer_slots[CACHED_RANKS];
     ccomm_channel_t channels[CACHED_RANKS];
 } cache_t;
 
-/* The three parts fall to different warps, so that their loads overlap. */
+/* Different warps fill the three parts, so that their loads overlap. */
 static __device__ __forceinline__ void fill_cache(cache_t *cache, const ccomm_plan_t *plan)
 {
     uint32_t part = threadIdx.x / CACHED_RANKS;

@@ -1,3 +1,11 @@
+/*
+ * Divides an object's memory among pipes, packets and slots, and writes the tables that tell
+ * kernels where each of them lies.
+ *
+ * Two ranks that share scratch, which they do if they are on one node and every node's ranks map
+ * each other, write to each other's slots there. All other pairs use slots in the host region,
+ * which is pinned memory.
+ */
 #include "coll.h"
 
 #include <ccomm/collectives/dense_protocol.h>
@@ -6,11 +14,10 @@
 #include "p2p_kernel.h"
 
 enum {
-    PIPE_DIVISOR = 8,   /* Pipes take this fraction of the scratch, */
-    PACKET_DIVISOR = 6, /* packets this one of the rest, */
-    DENSE_DIVISOR = 2,  /* and cells at most this one. */
-    TABLE_DIVISOR =
-        256, /* The table of a long group of transfers takes this fraction of the whole. */
+    PIPE_DIVISOR = 8,    /* The pipes take this fraction of the scratch. */
+    PACKET_DIVISOR = 6,  /* Packets take at most this fraction of the rest. */
+    DENSE_DIVISOR = 2,   /* Dense packets take at most this fraction of the rest. */
+    TABLE_DIVISOR = 256, /* The list of a long group takes this fraction of the scratch. */
     LEAST_PIPE_BYTES = 512,
     MOST_PIPE_BYTES = 256 << 10,
     MOST_STREAMS = 8,
@@ -32,7 +39,10 @@ int cc_coll_pipe_streams(const cc_coll_t *coll)
     return (int)smaller(most, ((size_t)coll->config.max_blocks + 1) / 2);
 }
 
-/* A stream takes a little over twice its capacity, and twice that over a port. */
+/*
+ * The memory of all pipes. A stream takes a little over twice its capacity, and double that
+ * through a port.
+ */
 static size_t pipe_footprint(const cc_coll_t *coll, size_t capacity, bool is_mapped)
 {
     return (size_t)(coll->size - 1) * (size_t)cc_coll_pipe_streams(coll) * (capacity / 64) *
@@ -61,28 +71,30 @@ static size_t take(size_t *end, size_t bytes)
     return start;
 }
 
-/* The most ranks of one node that have the same delegate on another. */
+/* The largest number of ranks on one node that can have the same rail peer on another. */
 static uint32_t fan_in(const cc_coll_t *coll)
 {
     return (uint32_t)((coll->largest_node + coll->smallest_node - 1) / coll->smallest_node);
 }
 
-/* One for each lane, and then one for each block that sends and receives. */
+/*
+ * There is one state for each block of a collective, and then one for each that sends and receives.
+ */
 static size_t count_states(const cc_coll_t *coll)
 {
     return 2 * (size_t)coll->blocks;
 }
 
-/* What the scratch is divided into. The layout's size grows at most linearly with each. */
+/* The sizes that determine a layout. Its total size grows at most linearly with each. */
 typedef struct sizes {
     size_t packet_words;
-    size_t tiles; /* Within one node. Across nodes they follow from the slots. */
+    size_t tiles; /* Only for a single node. With several, the tiles follow from `slot_bytes`. */
     size_t slot_bytes;
 } sizes_t;
 
 /*
  * The states and the tables come first. A replay of a destroyed object reads them before it stops,
- * and the quarantine keeps only the start of a region readable.
+ * and the quarantine keeps only the start of a freed region readable.
  */
 static cc_coll_layout_t lay_out(const cc_coll_t *coll, sizes_t sizes)
 {
@@ -114,8 +126,10 @@ static cc_coll_layout_t lay_out(const cc_coll_t *coll, sizes_t sizes)
     layout.outputs = take(end, coll->blocks * local_ranks * sizeof(char *));
     layout.regions = take(end, (CCOLL_REGION_ADDRESSES + CCOMM_COLL_MAX_REGIONS * local_ranks) *
                                    sizeof(uint64_t));
-    /* A warp's access to data that starts on a page falls on the fewest lines and slices of the
-     * cache. */
+    /*
+     * The data starts on a page, so that a warp's access touches the fewest lines and slices of the
+     * cache.
+     */
     *end = (*end + DATA_ALIGNMENT - 1) / DATA_ALIGNMENT * DATA_ALIGNMENT;
     layout.packets = take(end, slots * size * sizes.packet_words * 2 * sizeof(uint64_t));
     for (int scope_id = 0; scope_id < CCOLL_SCOPES; scope_id++) {
@@ -133,13 +147,15 @@ static size_t total_bytes(const cc_coll_t *coll, sizes_t sizes)
     return layout.scratch_bytes + 2 * layout.host_half;
 }
 
-/* How many times `grain` fits in `bytes`. */
+/* How many times the memory that `grain` adds to a layout fits in `bytes`. */
 static size_t grains_in(const cc_coll_t *coll, size_t bytes, sizes_t grain)
 {
     return bytes / (total_bytes(coll, grain) - total_bytes(coll, (sizes_t){0}));
 }
 
-/* Lays out the scratch if it fits `budget`, and gives what it would take with the least slots. */
+/*
+ * Sets the layout if one fits in `budget`. Returns the size of the layout with the smallest slots.
+ */
 static size_t fit_layout(cc_coll_t *coll, size_t budget)
 {
     sizes_t sizes = {0};
@@ -186,7 +202,10 @@ static bool is_rail_peer(const cc_coll_t *coll, int rail_peer, int of)
     return coll->peers[of].local_rank % other->local_size == other->local_rank;
 }
 
-/* Distinct for all the ranks that `owner` meets on its rail. */
+/*
+ * The position of `rank`'s chunk at its rail peer on the node of `owner`. It differs for all the
+ * ranks on `owner`'s rail.
+ */
 static uint32_t position_at(const cc_coll_t *coll, int owner, int rank)
 {
     const cc_coll_peer_t *other = &coll->peers[rank];
@@ -194,7 +213,10 @@ static uint32_t position_at(const cc_coll_t *coll, int owner, int rank)
            (uint32_t)(other->local_rank / coll->peers[owner].local_size);
 }
 
-/* Where the slots that `writer` fills for `owner` start, in scratch if they are near. */
+/*
+ * The offset of the slots that `writer` fills for `owner`: in the scratch if they share that, and
+ * otherwise in the host region.
+ */
 static size_t slots_at(const cc_coll_t *coll, int scope_id, bool shares_scratch, int owner,
                        int writer)
 {
@@ -213,7 +235,7 @@ static char *scratch_of(const cc_coll_t *coll, int rank)
     return rank == coll->rank ? coll->scratch_address : cc_coll_address(coll->peers[rank].scratch);
 }
 
-/* Null unless the peer is mapped. */
+/* This rank's address of a peer's host region, or null unless the peer is mapped. */
 static char *host_region_of(const cc_coll_t *coll, int peer)
 {
     ccomm_peer_info_t info = CCOMM_PEER_INFO_INIT;
@@ -271,6 +293,7 @@ static uint32_t add_member(cc_coll_t *coll, tables_t tables, int scope_id, uint3
     return index;
 }
 
+/* Lists the members of the three scopes, and the assignments of the hierarchical algorithm. */
 static void connect_scopes(cc_coll_t *coll, tables_t tables)
 {
     const cc_coll_peer_t *own = &coll->peers[coll->rank];

@@ -1,7 +1,10 @@
 /*
- * An object forms in four stages, each of which ends with a vote of all ranks (see staged_setup.h).
- * The ranks compare their configs and open channels; tell each other whom they can map; allocate
- * and share the scratch that follows from that, and open pipes; and write the kernels' tables.
+ * Creating and destroying an object. Creation has four stages (see staged_setup.h):
+ *
+ *   1. The ranks compare their configs, and open channels.
+ *   2. They tell each other whether they can map all ranks of their node.
+ *   3. They lay out and allocate the scratch accordingly, share it, and open pipes.
+ *   4. Each writes the tables that its kernels read.
  */
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -54,7 +57,7 @@ static ccomm_status_t open_executor(cc_coll_t *coll)
     return cc_coll_open_cpu_executor(&coll->executor);
 }
 
-/* Blocks wait for other ranks' blocks, so all ranks on a GPU must fit it together. */
+/* Blocks wait for other ranks' blocks, so those of all ranks on a GPU must be resident together. */
 static ccomm_status_t count_blocks(cc_coll_t *coll)
 {
     ccomm_rank_info_t info = CCOMM_RANK_INFO_INIT;
@@ -98,7 +101,7 @@ static ccomm_status_t post_channels(cc_coll_t *coll, ccomm_setup_t *setup)
     ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
     config.channels = coll->config.max_blocks + 1; /* The last is for control words. */
     config.port_signal_memory = CCOMM_MEMORY_HOST;
-    /* A lane never has more than a signature, two rounds and a flush under way. */
+    /* A block never has more than a signature, two rounds and a flush in a port's FIFO. */
     config.ring_depth = 8;
     return ccomm_setup_mesh(setup, NULL, &config, &coll->channels);
 }
@@ -230,7 +233,7 @@ static const cc_coll_stage_t stages[] = {
 static const cc_coll_staged_setup_t creation = {CC_COLL_CREATION, stages,
                                                 sizeof stages / sizeof *stages, finish_creation};
 
-/* Closing fails harmlessly for what the communicator or the context has already closed. */
+/* Closing something that the communicator or the context has already closed fails harmlessly. */
 static void free_object(cc_coll_t *coll)
 {
     cc_coll_error_t error = cc_coll_save_error();

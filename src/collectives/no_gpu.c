@@ -1,3 +1,4 @@
+/* Stands in for gpu.cu in a build without nvcc. */
 #include "executor.h"
 #include "fail.h"
 

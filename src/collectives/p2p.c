@@ -1,4 +1,8 @@
-/* Checks a group of sends and receives, and sorts it into the queues of a batch. */
+/*
+ * The host's side of sends and receives. It checks a group, and sorts it into the queues that
+ * p2p_kernel.h runs. Skipped calls and transfers take the same path, since they too must reach the
+ * device in stream order.
+ */
 #include "coll.h"
 
 #include <stdlib.h>
@@ -17,7 +21,7 @@ static bool names_a_rank(const group_t *group, const ccomm_coll_transfer_t *tran
     return transfer->peer >= 0 && transfer->peer < group->coll->size;
 }
 
-/* The first transfer of that kind from `index` on, or `count`. */
+/* The first transfer with this peer and direction from `index` on, or `count` if there is none. */
 static size_t find(const group_t *group, size_t index, int peer, bool is_send)
 {
     while (index < group->count && (group->transfers[index].peer != peer ||
@@ -128,7 +132,9 @@ static ccomm_status_t check_overlap(const group_t *group, const cc_coll_entry_t 
     return status;
 }
 
-/* While they are sorted, `queue_start` has the caller's order. */
+/*
+ * Orders entries by queue. During the sort, `queue_start` holds their index in the caller's list.
+ */
 static int by_queue(const void *one, const void *other)
 {
     const cc_coll_entry_t *left = one;
@@ -139,7 +145,10 @@ static int by_queue(const void *one, const void *other)
                             (left->queue_start < right->queue_start);
 }
 
-/* A batch that skips takes only the transfers that name another rank. */
+/*
+ * Turns the transfers into entries, sorted by queue. A send to this rank itself is merged into its
+ * receive. A launch that skips leaves out the transfers that name no other rank.
+ */
 static void fill_entries(const group_t *group, cc_coll_p2p_t *p2p, cc_coll_entry_t *entries)
 {
     int rank = group->coll->rank;
@@ -170,7 +179,7 @@ static void fill_entries(const group_t *group, cc_coll_p2p_t *p2p, cc_coll_entry
     }
 }
 
-/* It leaves out `entries`, which is long and mostly unused. */
+/* Initialises everything but `entries`, which is long and mostly unused. */
 static void init_p2p(const cc_coll_t *coll, cc_coll_p2p_t *p2p)
 {
     uint32_t streams = (uint32_t)cc_coll_pipe_streams(coll);
@@ -187,7 +196,10 @@ static void init_p2p(const cc_coll_t *coll, cc_coll_p2p_t *p2p)
     p2p->skips = p2p->runs_beside = false;
 }
 
-/* `is_refused` stays set if the group never reached the runner. */
+/*
+ * Sets `is_refused` if the group will not run, in which case the caller must skip it. If memory
+ * runs out first, it leaves that as it was.
+ */
 static ccomm_status_t launch(const group_t *group, cc_coll_p2p_t *p2p, bool may_overlap,
                              bool *is_refused)
 {
@@ -200,7 +212,7 @@ static ccomm_status_t launch(const group_t *group, cc_coll_p2p_t *p2p, bool may_
     ccomm_status_t status = may_overlap ? CCOMM_OK : check_overlap(group, entries, p2p->count);
     *is_refused = status != CCOMM_OK;
     if (status == CCOMM_OK && (p2p->count != 0 || p2p->skipped_calls != 0)) {
-        /* Two batches would share the cursors. */
+        /* Two launches must not run at once, because they would share the cursors. */
         status = p2p->count != 0 ? executor->join(executor, group->stream) : CCOMM_OK;
         if (status == CCOMM_OK)
             status = executor->transfer(executor, p2p, entries, group->stream);
@@ -215,10 +227,10 @@ static ccomm_status_t launch(const group_t *group, cc_coll_p2p_t *p2p, bool may_
 }
 
 /*
- * Nobody knows which rank a transfer with a wrong peer was meant for, so its counterpart there
- * would be counted on one side alone. In its place, a group that also has right peers skips one
- * send and one receive with every rank. That keeps all in step if every rank's group was refused
- * so.
+ * Skips a refused group that names both valid and invalid peers. Nobody knows which rank an invalid
+ * transfer was meant for, so its counterpart there would be counted on one side only. Instead, this
+ * skips one send and one receive with every rank, which keeps all ranks in step if every rank's
+ * group was refused in this way.
  */
 static ccomm_status_t skip_with_every_rank(const group_t *refused, cc_coll_p2p_t *p2p)
 {
@@ -239,7 +251,7 @@ static ccomm_status_t skip(const group_t *group, size_t calls)
 {
     ccomm_health_t health = CCOMM_HEALTH_INIT;
     ccomm_status_t status = ccomm_comm_health(group->coll->comm, &health);
-    if (status != CCOMM_OK || health.is_aborted) /* Then the peers have heard already. */
+    if (status != CCOMM_OK || health.is_aborted) /* The peers learn of an abort anyway. */
         return status;
     status = check_list(group);
     if (status != CCOMM_OK)

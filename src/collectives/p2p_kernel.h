@@ -1,14 +1,15 @@
 /*
- * One launch of sends and receives, over a pipe to each rank.
+ * The device code of a group of sends and receives, which runs as one launch over a pipe to each
+ * rank.
  *
  * The transfers with one peer in one direction form a queue, and a long message is sliced over the
- * pipe's streams. One stream of one queue is a flow. A team polls all its flows, and moves one part
- * of whichever is ready, so no flow ever waits for another. Each part's label has the whole
- * message's length and number, which the receiver compares with its own.
+ * pipe's streams. One stream of one queue is a work item. A block polls all its work items, and
+ * moves one part of whichever is ready, so no work item ever waits for another. Each part's label
+ * holds the whole message's length and number, which the receiver compares with its own.
  *
- * The flows are dealt into a share for each block. A block that stalls takes over the shares of the
- * blocks that have not started, since those may be waiting for its place on the GPU. So a launch
- * ends even if only one block can run at a time.
+ * The work items are dealt to the blocks in turn. A block that stalls steals the work of the blocks
+ * that have not started, since those may be waiting for its place on the GPU. So a launch ends even
+ * if only one block can run at a time.
  */
 #ifndef CC_COLLECTIVES_P2P_KERNEL_H
 #define CC_COLLECTIVES_P2P_KERNEL_H
@@ -19,60 +20,70 @@
 
 enum {
     CC_COLL_P2P_ENTRIES = 64,
-    CC_COLL_STREAM_BYTES = 16 << 10, /* A message takes a stream for each, while there are more. */
-    CC_COLL_LABEL_SHIFT = 48,        /* Above the length lie 14 bits of the message's number. */
+    CC_COLL_STREAM_BYTES = 16 << 10, /* A message gets one more stream for this many bytes. */
+    CC_COLL_LABEL_SHIFT = 48, /* A label has 14 bits of the message's number above its length. */
     CC_COLL_LABEL_NUMBERS = 1 << 14,
     CC_COLL_SWEEPS_PER_CHECK = 64,
 };
 
-/* A send has no `to`, and a receive no `from`. A copy within the rank is a receive with both. */
+/*
+ * One transfer. A send has no `to`, and a receive no `from`. A copy within the rank is a receive
+ * with both.
+ */
 typedef struct cc_coll_entry {
     const char *from;
     char *to;
     uint64_t bytes;
-    uint32_t queue_start; /* In entry q, the first entry of queue q. */
+    uint32_t queue_start; /* In entry q, the index of the first entry of queue q. */
     uint16_t peer;
     uint8_t is_send;
     uint8_t ends_queue;
 } cc_coll_entry_t;
 
-/* How far a flow has come. It lies in scratch, and only `messages` outlasts a launch. */
+/* How far a work item has come. It lies in scratch, and only `messages` outlasts a launch. */
 typedef struct cc_coll_cursor {
-    uint64_t messages; /* That have ended or were skipped, whether or not they used this stream. */
-    uint64_t launch;   /* The one to which the other fields belong. */
-    uint64_t done;     /* Of this stream's slice of the current message. */
-    uint32_t entry;    /* The current message, or CCOMM_NOWHERE after the last. */
+    /* The queue's finished or skipped messages, even those that did not use this stream. */
+    uint64_t messages;
+    uint64_t launch; /* The launch to which the fields below belong. */
+    uint64_t done;   /* The bytes moved of this stream's slice of the current message. */
+    uint32_t entry;  /* The current message, or CCOMM_NOWHERE after the last. */
     uint32_t has_moved;
 } cc_coll_cursor_t;
 
 typedef struct cc_coll_p2p {
-    cc_coll_launch_t launch; /* Its plan has no call, and gives the grid. */
+    cc_coll_launch_t launch; /* Its plan describes no call, but gives the grid and the tables. */
     const ccomm_pipe_t *pipes;
     cc_coll_cursor_t *cursors;
-    cc_coll_entry_t *table; /* For the kernel, null if `entries` has them all. */
+    /* The kernel reads the entries here, or from `entries` if this is null. */
+    cc_coll_entry_t *table;
     uint64_t table_entries;
     uint64_t skipped_calls;
     uint32_t streams;
     uint32_t queues;
     uint32_t count;
-    bool skips; /* It only counts its entries and `skipped_calls`, and tells the peers. */
+    /*
+     * The launch moves nothing. It counts its entries and `skipped_calls` as skipped, and tells the
+     * peers.
+     */
+    bool skips;
     bool runs_beside;
     cc_coll_entry_t entries[CC_COLL_P2P_ENTRIES];
 } cc_coll_p2p_t;
 
-/* What a team's members tell each other. On a GPU it lies in shared memory. */
+/* What a block's threads tell each other. On a GPU it lies in shared memory. */
 typedef struct cc_coll_p2p_shared {
-    volatile uint64_t launch;     /* This one's number. */
-    volatile uint64_t unfinished; /* The latest sweep that found a flow waiting. */
-    volatile uint64_t ready;      /* The latest that found one ready, */
-    volatile uint32_t work;       /* and any of those flows. */
+    volatile uint64_t launch;     /* The number of this launch. */
+    volatile uint64_t unfinished; /* The latest sweep that found a work item waiting. */
+    volatile uint64_t ready;      /* The latest sweep that found one ready. */
+    volatile uint32_t work;       /* One of the work items that it found ready. */
     volatile uint32_t status;
-    volatile bool owns[CCOMM_COLL_MAX_BLOCKS]; /* By share. */
+    /* By block: whether this block does that block's work. */
+    volatile bool owns[CCOMM_COLL_MAX_BLOCKS];
 } cc_coll_p2p_shared_t;
 
 typedef struct cc_coll_work_s {
     cc_coll_cursor_t *cursor;
-    uint32_t first; /* Of its queue's entries. */
+    uint32_t first; /* The first entry of its queue. */
     uint32_t peer;
     uint32_t stream;
     bool is_send;
@@ -89,7 +100,10 @@ CCOMM_INLINE cc_coll_cursor_t *cc_coll_cursors(const cc_coll_p2p_t *p2p,
     return p2p->cursors + (2u * entry->peer + entry->is_send) * p2p->streams;
 }
 
-/* The first streams come first, so that short messages fall to different blocks. */
+/*
+ * Work item `index`. Stream 0 of every queue comes first, so that short messages go to different
+ * blocks.
+ */
 CCOMM_INLINE cc_coll_work_t cc_coll_work(const cc_coll_p2p_t *p2p, uint32_t index)
 {
     const cc_coll_entry_t *entries = cc_coll_entries(p2p);
@@ -106,7 +120,7 @@ CCOMM_INLINE uint32_t cc_coll_entry_streams(const cc_coll_p2p_t *p2p, const cc_c
     return wanted < p2p->streams ? (uint32_t)wanted : p2p->streams;
 }
 
-/* What remains of the flow's slice of its current message. */
+/* What remains of a stream's slice of a message. */
 CCOMM_INLINE ccomm_range_t cc_coll_rest(const cc_coll_p2p_t *p2p, const cc_coll_entry_t *entry,
                                         uint32_t stream, uint64_t done)
 {
@@ -135,7 +149,7 @@ CCOMM_INLINE void cc_coll_end_message(cc_coll_cursor_t *cursor, const cc_coll_en
     cursor->entry = entry->ends_queue ? CCOMM_NOWHERE : cursor->entry + 1;
 }
 
-/* Brings the cursor to the next message that uses the flow's stream, and gives it or null. */
+/* Advances the cursor to the next message that uses this stream. Gives that message, or null. */
 CCOMM_INLINE const cc_coll_entry_t *cc_coll_next_message(const cc_coll_p2p_t *p2p,
                                                          cc_coll_work_t work, uint64_t launch)
 {
@@ -154,7 +168,9 @@ CCOMM_INLINE const cc_coll_entry_t *cc_coll_next_message(const cc_coll_p2p_t *p2
     return 0;
 }
 
-/* Gives CCOMM_OK if the flow's next part can move now, and CCOMM_PENDING if not. */
+/*
+ * Gives CCOMM_OK if the next part can move now, CCOMM_PENDING if not, or the error of a mismatch.
+ */
 CCOMM_INLINE ccomm_status_t cc_coll_poll(const cc_coll_p2p_t *p2p, cc_coll_work_t work,
                                          const cc_coll_entry_t *entry)
 {
@@ -173,11 +189,16 @@ CCOMM_INLINE ccomm_status_t cc_coll_poll(const cc_coll_p2p_t *p2p, cc_coll_work_
         return CCOMM_OK;
     if ((label ^ wanted) >> CC_COLL_LABEL_SHIFT == 0)
         return ccomm_refuse_length(pipe.channel, entry->bytes, label & CC_COLL_MAX_BYTES);
-    /* Only the first stream carries every message, so only it can tell what went wrong. */
+    /*
+     * The part belongs to another message. Only stream 0 carries every message, so only it can tell
+     * that the peer has skipped one.
+     */
     return work.stream == 0 ? ccomm_refuse_skipped(pipe.channel) : CCOMM_PENDING;
 }
 
-/* cc_coll_poll() for a flow that has stalled, which also looks for reasons to give up. */
+/*
+ * cc_coll_poll() for a block that has stalled, which also checks for timeouts, failures and skips.
+ */
 CCOLL_OUTLINE ccomm_status_t cc_coll_poll_stalled(const cc_coll_p2p_t *p2p, cc_coll_work_t work,
                                                   const cc_coll_entry_t *entry, uint64_t *since)
 {
@@ -202,7 +223,7 @@ CCOLL_OUTLINE ccomm_status_t cc_coll_poll_stalled(const cc_coll_p2p_t *p2p, cc_c
                            work.is_send ? CCOMM_CALL_SEND : CCOMM_CALL_RECEIVE, entry->bytes);
 }
 
-/* The whole team moves the next part of a flow that is ready. It ends synchronised. */
+/* The whole team moves the next part of a work item that is ready, and then synchronises. */
 CCOMM_INLINE ccomm_status_t cc_coll_move(ccomm_team_t team, const cc_coll_p2p_t *p2p,
                                          cc_coll_work_t work)
 {
@@ -236,8 +257,8 @@ CCOMM_INLINE ccomm_status_t cc_coll_move(ccomm_team_t team, const cc_coll_p2p_t 
 }
 
 /*
- * A member polls its flows until one is ready, and notes what it found on the board. `since` is
- * null unless the team has stalled.
+ * Each thread polls its work items until one is ready, and notes in `shared` what it has found.
+ * `since` is null unless the block has stalled.
  */
 CCOMM_INLINE void cc_coll_sweep(ccomm_team_t team, const cc_coll_p2p_t *p2p,
                                 cc_coll_p2p_shared_t *shared, uint64_t sweep, uint64_t *since)
@@ -245,7 +266,7 @@ CCOMM_INLINE void cc_coll_sweep(ccomm_team_t team, const cc_coll_p2p_t *p2p,
     uint32_t work_items = p2p->queues * p2p->streams;
     CCOLL_NO_UNROLL
     for (uint32_t turn = team.rank; turn < work_items; turn += team.size) {
-        /* A team of one starts elsewhere each time, so that its flows take turns. */
+        /* A team of one starts at another work item each time, so that none is starved. */
         uint32_t index = team.size == 1 ? (uint32_t)((turn + sweep) % work_items) : turn;
         if (!shared->owns[index % p2p->launch.plan.blocks])
             continue;
@@ -273,8 +294,9 @@ CCOMM_INLINE uint64_t *cc_coll_p2p_state(const cc_coll_p2p_t *p2p, uint32_t owne
 }
 
 /*
- * A share's word counts its block's launches in twos, and is odd while another block has taken the
- * share of the next. Every launch has all the blocks, so the counts of all shares agree.
+ * Steals the work of the blocks that have not started. A block adds 2 to its CCOLL_STATE_LAUNCHES
+ * word as it starts, and a thief adds 1 beforehand, so a block that finds the word odd has lost its
+ * work. Every launch has all the blocks, so their counts of launches agree.
  */
 CCOMM_INLINE void cc_coll_steal_work(ccomm_team_t team, const cc_coll_p2p_t *p2p,
                                      cc_coll_p2p_shared_t *shared)
@@ -288,7 +310,10 @@ CCOMM_INLINE void cc_coll_steal_work(ccomm_team_t team, const cc_coll_p2p_t *p2p
     ccomm_team_sync(team);
 }
 
-/* So that a rank may exit as soon as its call has ended. Gives one member's status. */
+/*
+ * Flushes the ports that this block has sent on, so that the rank may exit as soon as its call has
+ * ended. The status covers only the calling thread's share.
+ */
 CCOMM_INLINE ccomm_status_t cc_coll_flush(ccomm_team_t team, const cc_coll_p2p_t *p2p,
                                           const cc_coll_p2p_shared_t *shared)
 {
@@ -327,7 +352,10 @@ CCOMM_INLINE ccomm_status_t cc_coll_run_work_items(ccomm_team_t team, const cc_c
                 return status;
             since = idle = 0;
         } else if (is_unfinished) {
-            /* No member may read this sweep's findings once those of the next are written. */
+            /*
+             * Every thread must have read this sweep's findings before the next sweep writes its
+             * own.
+             */
             ccomm_team_sync(team);
             idle++;
         } else {
@@ -346,7 +374,10 @@ CCOMM_INLINE ccomm_status_t cc_coll_run_p2p(ccomm_team_t team, const cc_coll_p2p
     for (uint32_t owner = team.rank; owner < plan->blocks; owner += team.size)
         if (owner != block)
             shared->owns[owner] = false;
-    /* By the last member, so that it overlaps the claim, whose vote also publishes the board. */
+    /*
+     * The last thread does this, so that it overlaps the claim, whose vote then makes `shared`
+     * visible to all threads.
+     */
     if (ccoll_rank_from_last(team) == 0) {
         uint64_t before = ccoll_fetch_add(state + CCOLL_STATE_LAUNCHES, 2);
         if (before & 1)
@@ -380,7 +411,7 @@ CCOMM_INLINE void cc_coll_skip_transfers(const cc_coll_p2p_t *p2p)
     }
 }
 
-/* One thread's work in a batch that `skips`, for one lane. It waits for no peer. */
+/* One block's work in a launch that `skips`. One thread does it, and waits for no peer. */
 CCOMM_INLINE void cc_coll_skip_p2p(const cc_coll_p2p_t *p2p, uint32_t block)
 {
     const ccomm_plan_t *plan = &p2p->launch.plan;

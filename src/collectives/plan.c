@@ -1,3 +1,11 @@
+/*
+ * Turns a call into a plan: checks its arguments, and chooses its algorithm and grid. Every rank
+ * must make the same choice, so that may depend only on what all ranks have in common.
+ *
+ * The host's part of a new algorithm goes here: `traits` lists the collectives that it serves,
+ * usable_algorithms() says which ranks can run it, best_algorithm() when it is chosen, and
+ * choose_grid() how its work is divided.
+ */
 #include "coll.h"
 
 #include <ccomm/collectives/all_to_all_v.h>
@@ -9,25 +17,27 @@
 #define ONE(algorithm) (1u << CCOMM_ALGORITHM_##algorithm)
 #define EITHER_PACKETS (ONE(PACKETS) | ONE(DENSE_PACKETS))
 
-/* In bytes that one block sends, or for zero-copy, that it is given. */
+/* These thresholds are in bytes that one block sends, or for zero-copy, that it receives. */
 enum {
-    PACKET_BLOCK_BYTES =
-        2 << 10, /* A call takes a block for each of these, while there are more. */
+    /* A call gets a block for this many bytes, up to the object's limit. */
+    PACKET_BLOCK_BYTES = 2 << 10,
     SLOT_BLOCK_BYTES = 8 << 10,
     MOST_IN_PACKETS = 32 << 10,
     MOST_IN_ONE_PACKET_HOP = 16 << 10,
     MOST_IN_ONE_DENSE_HOP = 48 << 10,
-    LEAST_DENSE_CHUNK = 6 << 10, /* To each rank, since it takes a thread for every cell. */
+    /* For each rank. A thread takes a whole packet, so less would leave most threads idle. */
+    LEAST_DENSE_CHUNK = 6 << 10,
     MOST_IN_ONE_HOP = 128 << 10,
     MOST_IN_ONE_HOST_HOP = 4 << 10,
     LEAST_ZERO_COPY = 256 << 10,
-    LEAST_ZERO_COPY_REDUCTION = 1 << 20, /* Where cells would do, it saves only their second hop. */
+    /* It is higher because, compared with dense packets, zero-copy saves only the second hop. */
+    LEAST_ZERO_COPY_REDUCTION = 1 << 20,
     MOST_STRIPE_BYTES = 32 << 10,
 };
 
 typedef struct traits {
     const char *name;
-    unsigned algorithms; /* Besides direct. */
+    unsigned algorithms; /* A mask of those that can serve it, besides direct. */
     bool has_root;
     bool sends_parts;
     bool receives_parts;
@@ -87,7 +97,10 @@ static ccomm_status_t take_size(const ccomm_coll_call_t *call, ccomm_plan_t *pla
 
 static ccomm_status_t take_operator(const ccomm_coll_call_t *call, ccomm_plan_t *plan)
 {
-    /* Where a broadcast is combined from its one source, this leaves the bits alone. */
+    /*
+     * The two-phase broadcast is a reduction with one source, and with this type that changes no
+     * bits.
+     */
     plan->type = CCOMM_UINT32;
     if (!ccoll_reduces(plan))
         return CCOMM_OK;
@@ -161,7 +174,7 @@ static unsigned usable_algorithms(const cc_coll_t *coll, ccomm_collective_t coll
     return (traits[collective].algorithms & reach) | ONE(DIRECT);
 }
 
-/* What a rank sends if it takes one hop. */
+/* The bytes that a rank sends if the call takes one hop. */
 static uint64_t traffic(const ccomm_plan_t *plan)
 {
     return plan->bytes * (plan->peers.size > 1 ? plan->peers.size - 1 : 1);
@@ -180,7 +193,7 @@ static uint32_t dense_hops(const cc_coll_t *coll, const ccomm_plan_t *plan)
     return plan->collective == CCOMM_ALL_REDUCE && takes_two ? 2 : 1;
 }
 
-/* Cells are slow where parts start unevenly, and for the reductions with no code of their own. */
+/* Dense packets are slow if the parts are not aligned, or if the reduction has no fast path. */
 static bool suits_dense_packets(const ccomm_plan_t *plan)
 {
     return plan->peers.size > 1 &&
@@ -209,7 +222,9 @@ static ccomm_algorithm_t best_algorithm(const cc_coll_t *coll, const ccomm_plan_
         return CCOMM_ALGORITHM_ZERO_COPY;
     if (is_dense)
         return CCOMM_ALGORITHM_DENSE_PACKETS;
-    /* The alternatives take two hops, and cross between nodes twice. */
+    /*
+     * A short call stays direct: the algorithms below take two hops, and cross between nodes twice.
+     */
     if (usable & ONE(TWO_PHASE) &&
         each <= (cc_coll_all_share_scratch(coll) ? MOST_IN_ONE_HOP : MOST_IN_ONE_HOST_HOP))
         return CCOMM_ALGORITHM_DIRECT;
@@ -235,7 +250,7 @@ static ccomm_status_t choose_algorithm(const cc_coll_t *coll, ccomm_algorithm_t 
     if (asked == CCOMM_ALGORITHM_AUTO)
         asked = coll->config.algorithm;
     plan->algorithm = usable >> asked & 1 ? asked : best_algorithm(coll, plan, usable);
-    /* An empty call only compares signatures, and with this algorithm it waits for none. */
+    /* An empty call only compares signatures, and with this algorithm it waits for no peer. */
     if (plan->bytes == 0)
         plan->algorithm = CCOMM_ALGORITHM_DIRECT;
     if (plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY)
@@ -243,7 +258,7 @@ static ccomm_status_t choose_algorithm(const cc_coll_t *coll, ccomm_algorithm_t 
     return CCOMM_OK;
 }
 
-/* A thread for each cell of a step, and steps of about equal length. */
+/* Gives each packet of a step its own thread, and makes the steps about equally long. */
 static void choose_dense_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
 {
     const uint32_t warp = 32;
@@ -274,7 +289,7 @@ static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
         return;
     }
     uint64_t wanted = parts_of(traffic(plan), in_packets ? PACKET_BLOCK_BYTES : SLOT_BLOCK_BYTES);
-    /* Each block sends a message of its own to every far rank. */
+    /* Each block sends a separate message to every rank behind a port, so fewer are used. */
     if (!cc_coll_all_share_scratch(coll))
         wanted = parts_of(plan->bytes, 4 * SLOT_BLOCK_BYTES);
     uint64_t block_bytes = parts_of(plan->bytes, at_most(wanted, coll->blocks));
@@ -288,11 +303,15 @@ static void choose_grid(const cc_coll_t *coll, ccomm_plan_t *plan)
     plan->packet_hops = packet_hops(coll, plan);
     uint64_t chunk =
         plan->packet_hops == 2 ? plan->block_bytes / plan->peers.size : plan->block_bytes;
-    /* One more warp has no data, and compares the signatures while the others exchange theirs. */
+    /* An extra warp has no data, and compares the signatures while the others exchange packets. */
     plan->threads = (uint32_t)at_most(
         (parts_of(chunk, (uint64_t)warp * CCOLL_WORD_BYTES) + 1) * warp, CC_COLL_PACKET_THREADS);
 }
 
+/*
+ * The part of a call's signature that names it. An all-to-all-v has no root, so that field holds a
+ * hash of its row size.
+ */
 static uint32_t describe(const ccomm_plan_t *plan, ccomm_type_t type)
 {
     const uint32_t largest_short_prime = 65521;

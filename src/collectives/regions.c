@@ -1,3 +1,7 @@
+/*
+ * Registered regions, which peers may write results into. A region has the same index on all ranks,
+ * and a table in scratch gives kernels each peer's address for it.
+ */
 #include "staged_setup.h"
 
 #include <ccomm/collectives/scratch_layout.h>
@@ -71,8 +75,8 @@ static ccomm_status_t post_region(cc_coll_t *coll, ccomm_setup_t *setup)
 }
 
 /*
- * Kernels name a region by its index, and each rank deregisters when it likes, so the new region
- * takes an index that is free on all.
+ * Kernels name a region by its index. Ranks deregister at different times, so their free indexes
+ * may differ, and the new region takes one that is free on all of them.
  */
 static ccomm_status_t agree_on_index(cc_coll_t *coll, const cc_coll_facts_t *facts)
 {
@@ -91,7 +95,7 @@ static ccomm_status_t agree_on_index(cc_coll_t *coll, const cc_coll_facts_t *fac
     return CCOMM_OK;
 }
 
-/* A region that this rank cannot map everywhere stays unusable, and calls on it use scratch. */
+/* If this rank cannot map some peer's region, the index stays unusable, and calls use scratch. */
 static ccomm_status_t write_region_table(cc_coll_t *coll, cc_coll_facts_t *facts)
 {
     (void)facts;
@@ -120,7 +124,10 @@ static void finish_registration(cc_coll_t *coll, ccomm_status_t status)
         coll->has_registered = true;
         return;
     }
-    /* If this write fails, no plan names the index, and its next registration writes it again. */
+    /*
+     * It is harmless if this write fails: no plan names the index, and its next registration writes
+     * it again.
+     */
     if (coll->new_index >= 0) {
         coll->usable_regions &= ~((uint64_t)1 << coll->new_index);
         set_usable(coll, coll->usable_regions);
@@ -186,9 +193,9 @@ ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *mem
 }
 
 /*
- * A graph or a kernel of the user's may have found the region usable just before, and would write
- * to imports that are gone. So wait until each lane has left the call that it is in. That call's
- * own deadline bounds the wait.
+ * A graph or a user's kernel may have found the region usable just before it was marked unusable,
+ * and would then write to imports that are closed. So this waits until each block has left the call
+ * that it is in. That call's own deadline bounds the wait.
  */
 static ccomm_status_t await_running_calls(const cc_coll_t *coll)
 {
@@ -249,7 +256,10 @@ void cc_coll_find_region(const cc_coll_t *coll, size_t bytes, ccomm_plan_t *plan
     for (uint32_t i = 0; i < CCOMM_COLL_MAX_REGIONS; i++) {
         const cc_coll_region_t *region = &coll->regions[i];
         uintptr_t offset = address - region->address;
-        /* Peers still map a closed region's pages, though other memory may have its address. */
+        /*
+         * A closed region is passed over. Peers still map its old pages, while other memory may now
+         * have its address.
+         */
         if (offset < region->bytes && bytes <= region->bytes - offset &&
             cc_coll_address(region->memory)) {
             plan->region = i;

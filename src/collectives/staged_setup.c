@@ -14,7 +14,7 @@ typedef struct vote {
     char error[CC_COLL_ERROR_BYTES];
 } vote_t;
 
-/* A procedure in progress. The batch that is running is the object's `setup`. */
+/* A staged set-up in progress. The batch that is running is the object's `setup`. */
 typedef struct cc_coll_run {
     struct cc_coll_run *next;
     const ccomm_comm_t *comm;
@@ -29,11 +29,14 @@ typedef struct cc_coll_run {
 static const char *const kind_names[] = {[CC_COLL_CREATION] = "creates an object",
                                          [CC_COLL_REGISTRATION] = "registers a region"};
 
-/* All procedures have one tag, so two on one communicator would take each other's batches. */
+/*
+ * Lists the runs in progress. All use the same tag, so two on one communicator would match each
+ * other's batches, and the second is refused.
+ */
 static pthread_mutex_t runs_lock = PTHREAD_MUTEX_INITIALIZER;
 static run_t *runs;
 
-/* A forked child has none of its parent's procedures, and lacks any thread that held the lock. */
+/* A forked child takes over none of its parent's runs, and lacks any thread that held the lock. */
 CC_IN_FORKED_CHILD(forget_runs)
 {
     cc_fork_reset_lock(&runs_lock);
@@ -85,7 +88,10 @@ static ccomm_status_t end_run(cc_coll_t *coll, ccomm_status_t status)
     return status;
 }
 
-/* Does this rank's part of the stage, unless `status` says that the batch before it failed. */
+/*
+ * Does this rank's part of the stage and fills in its vote. If `status` says that the previous
+ * stage's batch failed, the vote only reports that.
+ */
 static ccomm_status_t prepare_vote(cc_coll_t *coll, ccomm_status_t status)
 {
     run_t *run = coll->run;
@@ -119,7 +125,7 @@ static ccomm_status_t start_vote(cc_coll_t *coll)
     return status == CCOMM_OK ? ccomm_setup_start(coll->setup) : status;
 }
 
-/* The failure in a rank's ballot, or CCOMM_OK. */
+/* The failure that a rank's vote reports, or CCOMM_OK. */
 static ccomm_status_t read_vote(const cc_coll_t *coll, int rank)
 {
     const vote_t *own = &coll->run->votes[coll->rank];
@@ -151,9 +157,10 @@ static ccomm_status_t count_votes(cc_coll_t *coll)
 }
 
 /*
- * A vote's own batch fails when a rank is lost or late, which the communicator records, or when
- * this rank runs out of memory. The others would then wait, or go on without this rank, so it
- * aborts. A failure that came before the vote is the better explanation.
+ * Handles the failure of a vote's own batch. Either a rank is lost or late, which the communicator
+ * records, or this rank has run out of memory. In the second case the other ranks would wait for
+ * this one or go on without it, so it aborts the communicator. If this rank's vote held an earlier
+ * failure, that is returned, since it explains more.
  */
 static ccomm_status_t fail_vote(cc_coll_t *coll, ccomm_status_t status)
 {
@@ -174,7 +181,10 @@ static ccomm_status_t begin_next_stage(cc_coll_t *coll, ccomm_status_t status)
     return status == CCOMM_OK ? CCOMM_OK : fail_vote(coll, status);
 }
 
-/* Follows the batch that has ended with `status`. Unless the procedure is over, it sets `setup`. */
+/*
+ * Takes the next step after a batch has ended with `status`. It sets `coll->setup` to the next
+ * batch, unless the set-up is over.
+ */
 static ccomm_status_t follow_batch(cc_coll_t *coll, ccomm_status_t status)
 {
     run_t *run = coll->run;

@@ -90,7 +90,7 @@ static void long_all_reduces_in_packets(rank_t *rank)
     player_close(&player);
 }
 
-/* First with no region to write to, so that the ranks fall back to cells for both hops. */
+/* First with no region to write to, so that the ranks fall back to dense packets for both hops. */
 static void long_all_reduces_with_zero_copy(rank_t *rank)
 {
     player_t player = player_open(rank->comm, SMALL_SCRATCH);
@@ -107,8 +107,11 @@ static void long_all_reduces_with_zero_copy(rank_t *rank)
     player_close(&player);
 }
 
-/* Calls of many lengths leave each cell at a count of its own, and the first cells' counts wrap. */
-static void old_cells_never_pass_for_new(rank_t *rank)
+/*
+ * Calls of many lengths give each dense packet its own count of rounds, and the first packets'
+ * counts wrap.
+ */
+static void old_dense_packets_never_pass_for_new(rank_t *rank)
 {
     player_t player = player_open(rank->comm, SMALL_SCRATCH);
     for (unsigned i = 0; i < 300; i++) {
@@ -334,7 +337,9 @@ static void deregistering_waits_for_a_plan_that_is_running(rank_t *rank)
     player_close(&player);
 }
 
-/* A cell falls to another thread in each call, and to a different one at each end. */
+/*
+ * A dense packet belongs to another thread in each call, and to different threads at its two ends.
+ */
 static void teams_differ_by_rank_and_by_call(rank_t *rank)
 {
     static const ccomm_collective_t collectives[] = {CCOMM_ALL_REDUCE, CCOMM_REDUCE_SCATTER,
@@ -444,7 +449,7 @@ const rank_test_t result_tests[] = {
      .environment = "CCOMM_RANKS_PER_NODE=2"},
     {RANK_TEST(long_all_reduces_in_packets), .ranks = 3},
     {RANK_TEST(long_all_reduces_with_zero_copy), .ranks = 3},
-    {RANK_TEST(old_cells_never_pass_for_new), .ranks = 3, .flags = RANKS_ONLY_THREADS},
+    {RANK_TEST(old_dense_packets_never_pass_for_new), .ranks = 3, .flags = RANKS_ONLY_THREADS},
     {RANK_TEST(old_packets_never_pass_for_new), .flags = RANKS_ONLY_THREADS},
     {RANK_TEST(registered_outputs_bypass_scratch_until_one_rank_deregisters),
      .flags = RANKS_ONLY_CPU},

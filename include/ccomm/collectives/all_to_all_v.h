@@ -1,7 +1,10 @@
 /*
- * All-to-all with counts that only the kernels know. Each round carries a header and a stripe of
- * `block_bytes`, and the lanes take a part's stripes in turn. A header also gives its sender's
- * largest count, so the first round tells every rank how many there will be.
+ * All-to-all with row counts that only the kernels know.
+ *
+ * Each part is cut into stripes of `block_bytes`, which are dealt to the blocks in turn. In each
+ * round a block sends every rank a header and one stripe. The header has the count for that rank
+ * and the largest count that the sender knows of, so after the first round all ranks agree on the
+ * number of rounds.
  */
 #ifndef CCOMM_COLLECTIVES_ALL_TO_ALL_V_H
 #define CCOMM_COLLECTIVES_ALL_TO_ALL_V_H
@@ -13,6 +16,7 @@ CCOMM_INLINE bool ccoll_rows_fit(const ccomm_plan_t *plan, uint32_t rows)
     return rows * plan->row_bytes <= plan->bytes;
 }
 
+/* A count that exceeds the capacity moves no rows. */
 CCOMM_INLINE uint32_t ccoll_moved_rows(const ccomm_plan_t *plan, uint32_t rows)
 {
     return ccoll_rows_fit(plan, rows) ? rows : 0;
@@ -67,7 +71,10 @@ CCOMM_INLINE void ccoll_unpack_stripes(const ccoll_block_t *block, uint64_t at)
     }
 }
 
-/* For one lane, once it has sent everything, so that the other ranks' calls still end. */
+/*
+ * Writes the received counts, and fails if a count exceeds the capacity. One block calls it, after
+ * it has sent everything, so that the other ranks' calls still end.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_report_counts(const ccoll_block_t *block)
 {
     const ccomm_plan_t *plan = block->plan;

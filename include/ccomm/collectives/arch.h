@@ -5,7 +5,10 @@
 #include <ccomm/collectives/types.h>
 #include <ccomm/device.h>
 
-/* For large functions with several callers, which would multiply the time to compile. */
+/*
+ * Keeps a function out of line. Inlining large functions into all their callers would multiply the
+ * time to compile.
+ */
 #if defined(__CUDACC_RTC__)
 #define CCOLL_OUTLINE static inline __device__ __noinline__
 #elif defined(__CUDACC__)
@@ -34,14 +37,17 @@
 #define CCOLL_ALIASES __attribute__((may_alias))
 #endif
 
-/* It moves rare code out of the way, since a GPU pays for each jump over it. */
+/* Moves rare code out of the main path, since a GPU pays for each jump over it. */
 #ifdef __CUDACC_RTC__
 #define CCOLL_UNLIKELY(condition) (condition)
 #else
 #define CCOLL_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #endif
 
-/* A check of a stalled wait crosses PCIe on a GPU, and is where a CPU yields. */
+/*
+ * How often a stalled wait checks for a timeout or a failure. On a GPU that check crosses PCIe, and
+ * on a CPU it yields.
+ */
 #define CCOLL_POLLS_PER_CHECK (CCOLL_POLLS > 256u ? 256u : 4 * CCOLL_POLLS)
 
 #define CCOLL_DEFINE_CAST(name, to_type, from_type) \
@@ -57,7 +63,7 @@ CCOLL_DEFINE_CAST(ccoll_float_bits, uint32_t, float)
 CCOLL_DEFINE_CAST(ccoll_double, double, uint64_t)
 CCOLL_DEFINE_CAST(ccoll_double_bits, uint64_t, double)
 
-/* Sets bits in a word that this rank's teams share, and gives what it held. */
+/* These three are atomic among this rank's own blocks. The first two give the word's old value. */
 CCOMM_INLINE uint64_t ccoll_fetch_or(uint64_t *word, uint64_t bits)
 {
 #ifdef __CUDA_ARCH__
@@ -76,7 +82,7 @@ CCOMM_INLINE uint64_t ccoll_fetch_add(uint64_t *word, uint64_t amount)
 #endif
 }
 
-/* Replaces such a word if it holds `expected`, and says whether it did. */
+/* Says whether the word held `expected`, and so was replaced. */
 CCOMM_INLINE bool ccoll_compare_and_swap(uint64_t *word, uint64_t expected, uint64_t value)
 {
 #ifdef __CUDA_ARCH__
@@ -87,7 +93,7 @@ CCOMM_INLINE bool ccoll_compare_and_swap(uint64_t *word, uint64_t expected, uint
 #endif
 }
 
-/* These three serve words that a peer or the host shares too. */
+/* These three have system scope, for words that a peer or the host accesses too. */
 CCOMM_INLINE uint64_t ccoll_load_acquire(const uint64_t *word)
 {
 #ifdef __CUDA_ARCH__
@@ -129,9 +135,11 @@ CCOMM_INLINE void ccoll_prefetch(const char *address)
 }
 
 /*
- * Two bytes that a peer stores whole. A zero-copy result may overwrite the input that a cell was
- * read from. A GPU orders the two because the one is computed from the other, but in C that would
- * be a race, so a CPU's tails release and acquire.
+ * These two load and store a dense packet's trailer in one access.
+ *
+ * With zero-copy, a peer's result may overwrite the input from which this rank made the packet. On
+ * a GPU that store follows the load because its value depends on it. In C it would be a data race,
+ * so on a CPU the trailer is stored with release and loaded with acquire.
  */
 CCOMM_INLINE uint16_t ccoll_load_trailer(const char *from)
 {
@@ -157,7 +165,7 @@ typedef struct __attribute__((aligned(16))) CCOLL_ALIASES ccoll_vector {
     uint64_t words[2];
 } ccoll_vector_t;
 
-/* These two tell the cache to drop a line early, which leaves it room for the scratch. */
+/* These two tell the cache to evict the line early, which leaves it more room for the scratch. */
 CCOMM_INLINE ccoll_vector_t ccoll_load_streaming(const char *from)
 {
 #ifdef __CUDA_ARCH__
@@ -186,7 +194,7 @@ CCOMM_INLINE void ccoll_store_streaming(char *to, ccoll_vector_t vector)
 
 #define CCOLL_PREFETCH_BYTES 64u
 
-/* For more than the nearest cache holds. */
+/* For amounts that the L1 cache cannot hold. */
 CCOMM_INLINE void ccoll_prefetch_l2(const char *address)
 {
 #ifdef __CUDA_ARCH__

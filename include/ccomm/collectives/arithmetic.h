@@ -1,6 +1,9 @@
 /*
- * Arithmetic on the elements of one 8-byte word. Type and operator are plain arguments: where a
- * caller passes constants the branches vanish, and elsewhere one copy serves every type.
+ * The reduction operators, applied to the elements of one 8-byte word. A reduction widens each
+ * input word, applies the operator, and rounds the result once, in ccoll_finish().
+ *
+ * The type and the operator are plain arguments. Where a caller passes constants, the compiler
+ * removes the branches, and elsewhere one copy of the code serves every type.
  */
 #ifndef CCOMM_COLLECTIVES_ARITHMETIC_H
 #define CCOMM_COLLECTIVES_ARITHMETIC_H
@@ -8,7 +11,7 @@
 #include <ccomm/collectives/floats.h>
 #include <ccomm/collectives/scratch_layout.h>
 
-/* A word's elements at 32 bits each. A 64-bit element takes two places. */
+/* The wide form of a word: its elements at 32 bits each. A 64-bit element takes two entries. */
 typedef struct ccoll_wide {
     uint32_t at[CCOLL_WORD_BYTES];
 } ccoll_wide_t;
@@ -47,7 +50,9 @@ CCOMM_INLINE bool ccoll_adds(ccomm_op_t op)
     return op == CCOMM_OP_SUM || op >= CCOMM_OP_AVERAGE;
 }
 
-/* A whole aligned word at once; otherwise the `left` bytes that there are, and zeros. */
+/*
+ * Loads a word at any alignment. If fewer than 8 bytes are `left`, the missing ones read as zero.
+ */
 CCOMM_INLINE uint64_t ccoll_load(const char *from, uint64_t left)
 {
     if (left >= CCOLL_WORD_BYTES && (uintptr_t)from % CCOLL_WORD_BYTES == 0)
@@ -168,7 +173,7 @@ CCOMM_INLINE void ccoll_apply_op(ccomm_type_t type, ccomm_op_t op, ccoll_wide_t 
     } else if (op == CCOMM_OP_PRODUCT) {
         CCOLL_EACH(8) result->at[i] *= next.at[i];
     } else {
-        /* These flips turn every order into the unsigned minimum's. */
+        /* Flipping these bits turns a signed comparison or a maximum into an unsigned minimum. */
         uint32_t flip = (uint32_t)ccoll_is_signed(type) << 31 ^ (op == CCOMM_OP_MAX ? ~0u : 0);
         CCOLL_EACH(8)
         result->at[i] = (next.at[i] ^ flip) < (result->at[i] ^ flip) ? next.at[i] : result->at[i];
@@ -190,11 +195,17 @@ CCOLL_OUTLINE uint64_t ccoll_divide_integers(ccomm_type_t type, uint64_t word, u
     return quotients;
 }
 
-/* Rounds a result to its type. An average gives the number of ranks, and the others give 1. */
+/*
+ * Divides a result and rounds it to its type. `divisor` is the number of ranks for an average, and
+ * otherwise 1.
+ */
 CCOMM_INLINE uint64_t ccoll_finish(ccomm_type_t type, ccoll_wide_t wide, uint32_t divisor)
 {
     if (divisor != 1 && ccoll_is_float(type)) {
-        /* Exact for a power of two, and otherwise off by far less than an fp32's last place. */
+        /*
+         * This is exact for a power of two, and otherwise off by far less than an fp32's last
+         * place.
+         */
         double reciprocal = 1.0 / divisor;
         if (type == CCOMM_FLOAT64)
             return ccoll_double_bits(ccoll_double(ccoll_pair(&wide, 0)) / divisor);
@@ -211,15 +222,16 @@ CCOMM_INLINE uint32_t ccoll_divisor(const ccomm_plan_t *plan)
 }
 
 /*
- * An average's sum can overflow where its mean would not. Such an element is summed again from
- * inputs that were first divided by a power of two, which is exact. The others keep their bits.
+ * The functions from here to ccoll_finish_mean() handle an average whose sum overflows although its
+ * mean would not. Such an element is summed again from inputs that were first divided by a power of
+ * two, which is exact. The word's other elements keep their bits.
  */
 CCOMM_INLINE bool ccoll_may_overflow(ccomm_type_t type, uint32_t divisor)
 {
     return divisor != 1 && type >= CCOMM_BFLOAT16;
 }
 
-/* A 64-bit element has its exponent in its second place. */
+/* A 64-bit element has its exponent in its second entry. */
 CCOMM_INLINE bool ccoll_is_finite(ccomm_type_t type, const ccoll_wide_t *wide, uint32_t index)
 {
     const uint32_t long_infinity = 0x7ff00000u;
@@ -227,7 +239,7 @@ CCOMM_INLINE bool ccoll_is_finite(ccomm_type_t type, const ccoll_wide_t *wide, u
                                  : (wide->at[index] & CCOLL_INFINITY) != CCOLL_INFINITY;
 }
 
-/* Whether the sum of a word must be formed again. */
+/* Whether an element of an average's sum is not finite, so that the word must be summed again. */
 CCOMM_INLINE bool ccoll_has_overflowed(ccomm_type_t type, ccoll_wide_t sum, uint32_t divisor)
 {
     bool is_finite = true;
@@ -240,7 +252,9 @@ typedef struct ccoll_scaled {
     double at[4];
 } ccoll_scaled_t;
 
-/* Twice the least power of two that is enough, so that rounding cannot overflow either. */
+/*
+ * Twice the least power of two that is at least `ranks`, so that rounding cannot overflow either.
+ */
 CCOMM_INLINE double ccoll_mean_scale(uint32_t ranks)
 {
     uint32_t scale = 2;
@@ -250,8 +264,9 @@ CCOMM_INLINE double ccoll_mean_scale(uint32_t ranks)
 }
 
 /*
- * A node's sum that has overflowed travels to other nodes as a NaN, whose payload is the scaled sum
- * in these units of the largest numbers' last place. A payload of all ones is a true NaN.
+ * In the hierarchical algorithm, a node's sum that has overflowed travels to other nodes as a NaN
+ * whose payload is the scaled sum. The payload counts in this unit, which is the last place of the
+ * wide form's largest numbers. A payload of all ones stands for a true NaN.
  */
 CCOMM_INLINE double ccoll_payload_unit(ccomm_type_t type)
 {
@@ -263,6 +278,7 @@ CCOMM_INLINE uint64_t ccoll_payload_mask(ccomm_type_t type)
     return ((uint64_t)1 << (type == CCOMM_FLOAT64 ? 52 : 23)) - 1;
 }
 
+/* Adds a scaled word to `sums`. With `is_partial`, it decodes the NaNs that carry a scaled sum. */
 CCOLL_OUTLINE ccoll_scaled_t ccoll_add_scaled(ccomm_type_t type, ccoll_scaled_t sums,
                                               ccoll_wide_t next, uint32_t ranks, bool is_partial)
 {
@@ -282,7 +298,7 @@ CCOLL_OUTLINE ccoll_scaled_t ccoll_add_scaled(ccomm_type_t type, ccoll_scaled_t 
     return sums;
 }
 
-/* Gives a node's `sum` in the form that travels, with the elements that are not finite replaced. */
+/* Replaces the elements of a node's `sum` that are not finite with NaNs that carry `scaled`. */
 CCOLL_OUTLINE ccoll_wide_t ccoll_encode_partial(ccomm_type_t type, ccoll_wide_t sum,
                                                 ccoll_scaled_t scaled)
 {
@@ -309,8 +325,10 @@ CCOLL_OUTLINE ccoll_wide_t ccoll_encode_partial(ccomm_type_t type, ccoll_wide_t 
     return sum;
 }
 
-/* ccoll_finish() for an average that has overflowed, which takes the elements that are not finite
- * from `scaled`. */
+/*
+ * ccoll_finish() for an average that has overflowed. The elements of `sum` that are not finite are
+ * taken from `scaled`.
+ */
 CCOLL_OUTLINE uint64_t ccoll_finish_mean(ccomm_type_t type, ccoll_wide_t sum, ccoll_scaled_t scaled,
                                          uint32_t ranks)
 {
@@ -347,7 +365,10 @@ CCOMM_INLINE uint64_t ccoll_factor(const ccomm_plan_t *plan)
     return word;
 }
 
-/* Out of line also so that no compiler fuses the product into the sum on some ranks only. */
+/*
+ * Multiplies a word by the scalar, and rounds it to the type. It must stay out of line, or a
+ * compiler could fuse the product into the sum, which would give some ranks different bits.
+ */
 CCOLL_OUTLINE uint64_t ccoll_scale(ccomm_type_t type, uint64_t word, uint64_t factor)
 {
     ccoll_wide_t wide = ccoll_widen(type, word);

@@ -1,13 +1,20 @@
 /*
- * A lane is one block's share of a call, with its own channel to each rank and its own slots in
- * scratch, so blocks never wait for each other.
+ * One block's part in a call: how it begins and ends, and the barrier between its rounds.
  *
- * Lanes work in rounds: write to the outboxes of a scope's members, meet them, read the inboxes.
- * Rounds use two slots in turn. A member has read round n before it meets for n + 1, so round n + 2
- * can overwrite it with no credit and no flush.
+ * A block plays the role of one of NCCL's channels. It has its own range of the data, its own
+ * channel to each rank and its own slots in scratch. It talks only to the block with the same index
+ * on each other rank, so the blocks of one rank never wait for each other.
  *
- * A call need not wait for ranks that it takes nothing from, as a broadcast's root takes nothing at
- * all. Its last round defers those waits to the start of the lane's next call.
+ * The slot protocol, which resembles NCCL's Simple, works in rounds. In a round the block writes to
+ * the send slots of a scope's members, passes ccoll_barrier() with them, and reads its receive
+ * slots. Rounds alternate between two slots. A member has finished reading round n before it enters
+ * the barrier of round n + 1, so round n + 2 can overwrite that slot with no credit and no flush.
+ *
+ * A call need not wait for the ranks that it needs no data from. A broadcast's root, for example,
+ * waits for nobody. The call's last round then defers those waits to the start of the block's next
+ * call, before any slot is reused.
+ *
+ * In these headers a member is a rank of a scope, and a thread is a member of the block's team.
  */
 #ifndef CCOMM_COLLECTIVES_BLOCK_H
 #define CCOMM_COLLECTIVES_BLOCK_H
@@ -19,10 +26,12 @@ typedef struct ccoll_block {
     ccomm_team_t team;
     const ccomm_plan_t *plan;
     uint32_t index;
+    /* The low half of word 0 of the block's state, which is written back when the call ends. */
     uint32_t state;
-    uint64_t number; /* Of the call, among this lane's. */
+    uint64_t number; /* The call's sequence number, among the calls that used this block. */
 } ccoll_block_t;
 
+/* The part of a range that lies below `end`. */
 CCOMM_INLINE ccomm_range_t ccoll_clip(uint64_t offset, uint64_t bytes, uint64_t end)
 {
     ccomm_range_t range = {offset < end ? offset : end, 0};
@@ -48,6 +57,7 @@ CCOMM_INLINE bool ccoll_reduces(const ccomm_plan_t *plan)
     return plan->collective >= CCOMM_ALL_REDUCE && plan->collective <= CCOMM_REDUCE;
 }
 
+/* This and the next also take CCOMM_NOWHERE, to ask about any rank that is not the root. */
 CCOMM_INLINE bool ccoll_has_input(const ccomm_plan_t *plan, uint32_t rank)
 {
     return rank == plan->root ||
@@ -67,7 +77,7 @@ CCOMM_INLINE ccoll_call_t ccoll_block_call(const ccoll_block_t *block)
     return call;
 }
 
-/* The channel on which to wait for a rank, whose own errors will then name the caller's call. */
+/* The channel to a rank, labelled so that an error in a wait on it names the caller's call. */
 CCOMM_INLINE ccomm_channel_t ccoll_waiting_channel(const ccoll_block_t *block, uint32_t rank)
 {
     ccomm_channel_t channel = ccoll_channel(block, rank);
@@ -75,7 +85,7 @@ CCOMM_INLINE ccomm_channel_t ccoll_waiting_channel(const ccoll_block_t *block, u
     return channel;
 }
 
-/* One thread takes a rank's next signal. */
+/* Waits for a rank's next signal. One thread calls it. */
 CCOMM_INLINE ccomm_status_t ccoll_wait(const ccoll_block_t *block, uint32_t rank)
 {
     ccomm_status_t status = ccomm_wait_briefly(ccoll_waiting_channel(block, rank));
@@ -83,20 +93,23 @@ CCOMM_INLINE ccomm_status_t ccoll_wait(const ccoll_block_t *block, uint32_t rank
                                    : status;
 }
 
-/* Whether this round waits for a rank. */
+/* Whether this round waits for a rank, and does not defer that wait. */
 CCOMM_INLINE bool ccoll_waits_for(const ccoll_block_t *block, uint32_t rank)
 {
     return !(block->state & CCOLL_DEFERRED) ||
            ccoll_needs(ccoll_signature(block->plan, 0), block->plan->peers.rank, rank);
 }
 
-/* Members handle signatures from the last one down, since the first ones have other work. */
+/* Signatures are handled by the team's last threads, because its first threads have other work. */
 CCOMM_INLINE uint32_t ccoll_rank_from_last(ccomm_team_t team)
 {
     return team.size - 1 - team.rank;
 }
 
-/* Compares the signatures of a scope's members, once in a call. Gives one member's status. */
+/*
+ * Compares the signatures of a scope's members with this call's, unless the call has done so
+ * already. The status covers only the calling thread's share, so the team must agree on it.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_verify_signatures(ccoll_block_t *block, uint32_t scope_id)
 {
     const ccomm_plan_t *plan = block->plan;
@@ -120,8 +133,8 @@ CCOMM_INLINE ccomm_status_t ccoll_verify_signatures(ccoll_block_t *block, uint32
 }
 
 /*
- * Starts to load a member's share of the signatures, ahead of a wait for data. Nothing looks at the
- * result until that wait has ended, so the two trips to memory overlap.
+ * Starts to load the signature that this thread will compare, ahead of a wait for data. Nothing
+ * uses the value until that wait has ended, so the latencies of the two loads overlap.
  */
 CCOMM_INLINE void ccoll_preload_signature(const ccoll_block_t *block, ccomm_words_t *preload)
 {
@@ -132,8 +145,9 @@ CCOMM_INLINE void ccoll_preload_signature(const ccoll_block_t *block, ccomm_word
                                     ccoll_signature_word(block->index, block->state));
 }
 
-/* ccoll_verify_signatures() for all ranks, which needs no load if the preloaded signature was the
- * right one.
+/*
+ * ccoll_verify_signatures() for all ranks, which needs no further load if the preloaded signature
+ * already matches.
  */
 CCOMM_INLINE ccomm_status_t ccoll_verify_preloaded(ccoll_block_t *block, ccomm_words_t preload)
 {
@@ -149,7 +163,10 @@ CCOMM_INLINE ccomm_status_t ccoll_verify_preloaded(ccoll_block_t *block, ccomm_w
                : CCOMM_OK;
 }
 
-/* One thread's share of the waits that the lane's latest call deferred. */
+/*
+ * Does the waits that the block's previous call deferred, for every `stride`-th rank from `first`
+ * on.
+ */
 CCOLL_OUTLINE ccomm_status_t ccoll_finish_deferred_waits(const ccomm_plan_t *plan, uint32_t index,
                                                          uint32_t state, uint32_t first,
                                                          uint32_t stride)
@@ -167,7 +184,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_finish_deferred_waits(const ccomm_plan_t *pla
     return status;
 }
 
-/* One thread's share of posting a signature: to every `stride`-th partner from `first` on. */
+/* Posts a signature to every `stride`-th partner from `first` on. */
 CCOLL_OUTLINE void ccoll_post_signatures(const ccomm_plan_t *plan, uint32_t index, uint32_t state,
                                          ccomm_words_t signature, uint32_t first, uint32_t stride)
 {
@@ -181,7 +198,10 @@ CCOLL_OUTLINE void ccoll_post_signatures(const ccomm_plan_t *plan, uint32_t inde
             ccomm_store_words(out + ccoll_signature_word(index, state), signature.first,
                               signature.second);
         } else if (rank != plan->peers.rank) {
-            /* The word with more of the number comes last, since the other may be very old. */
+            /*
+             * The word with 32 bits of the call's number goes last. The other has only 16, so a
+             * very old value of it could pass for this call's.
+             */
             ccoll_put_mailbox(plan, rank, index, word + 1, signature.second);
             ccoll_put_mailbox(plan, rank, index, word, signature.first);
         }
@@ -189,8 +209,9 @@ CCOLL_OUTLINE void ccoll_post_signatures(const ccomm_plan_t *plan, uint32_t inde
 }
 
 /*
- * A member's share of making a failed reduction's output NaN, as bytes of all ones are in every
- * floating type. After an abort, a destroy or an overlap, the output may not be this call's.
+ * Fills this thread's share of a failed reduction's output with bytes of all ones, which are a NaN
+ * in every floating type. It writes nothing after an abort, a destroy or an overlap, because the
+ * buffer may no longer belong to this call.
  */
 CCOLL_OUTLINE void ccoll_fill_with_nan(const ccomm_plan_t *plan, uint32_t index, uint32_t first,
                                        uint32_t stride, ccomm_status_t status)
@@ -205,6 +226,7 @@ CCOLL_OUTLINE void ccoll_fill_with_nan(const ccomm_plan_t *plan, uint32_t index,
         ccoll_store(plan->receive + range.offset + at, range.bytes - at, ~(uint64_t)0);
 }
 
+/* Ends a call that ccoll_begin_call() has started, and gives the whole team the same status. */
 CCOMM_INLINE ccomm_status_t ccoll_end_call(const ccoll_block_t *block, ccomm_status_t status)
 {
     const uint32_t verified = ((1u << CCOLL_SCOPES) - 1) * CCOLL_VERIFIED;
@@ -215,12 +237,19 @@ CCOMM_INLINE ccomm_status_t ccoll_end_call(const ccoll_block_t *block, ccomm_sta
     return status;
 }
 
-/* Starts a call. If this fails, the call is over, and does not leave. */
+/*
+ * Starts a call: claims the block's state, does the waits that the previous call deferred, and
+ * posts the signature. If this fails, the call is over, and the caller must not call
+ * ccoll_end_call().
+ */
 CCOMM_INLINE ccomm_status_t ccoll_begin_call(ccoll_block_t *block, uint64_t generation)
 {
     const ccomm_plan_t *plan = block->plan;
     ccomm_team_t team = block->team;
-    /* In the usual case each member posts one signature, whose address travels with the claim. */
+    /*
+     * Usually each thread posts at most one signature. It loads the address for that here, so that
+     * the load overlaps the claim.
+     */
     uint32_t rank = ccoll_rank_from_last(team);
     bool is_usual = !plan->scopes[CCOLL_ALL].has_ports && plan->peers.size <= team.size &&
                     plan->algorithm != CCOMM_ALGORITHM_HIERARCHICAL;
@@ -251,7 +280,10 @@ CCOMM_INLINE ccomm_status_t ccoll_begin_call(ccoll_block_t *block, uint64_t gene
     return CCOMM_OK;
 }
 
-/* Lets the call's last round leave out the ranks that it does not need, if there can be any. */
+/*
+ * Makes the next barrier, which must be the call's last, wait only for the ranks that this rank
+ * needs data from. It saves the call's signature for ccoll_finish_deferred_waits().
+ */
 CCOMM_INLINE void ccoll_defer_needless_waits(ccoll_block_t *block)
 {
     const ccomm_plan_t *plan = block->plan;
@@ -265,14 +297,14 @@ CCOMM_INLINE void ccoll_defer_needless_waits(ccoll_block_t *block)
                       signature.second);
 }
 
-/* Where the next meeting's data goes, from a link's `out`. */
+/* The offset from a member's `out` of the slot to fill before the next barrier. */
 CCOMM_INLINE uint64_t ccoll_send_offset(const ccoll_block_t *block, uint32_t scope_id)
 {
     return (uint64_t)(2 * block->index + (block->state >> scope_id & 1)) *
            block->plan->scopes[scope_id].slot_bytes;
 }
 
-/* Where the latest meeting's data lies, from a link's `in`. */
+/* The offset from a member's `in` of the slot that the latest barrier has delivered. */
 CCOMM_INLINE uint64_t ccoll_receive_offset(const ccoll_block_t *block, uint32_t scope_id)
 {
     return (uint64_t)(2 * block->index + (~block->state >> scope_id & 1)) *
@@ -303,7 +335,10 @@ CCOMM_INLINE char **ccoll_outputs(const ccoll_block_t *block)
     return block->plan->outputs + (uint64_t)block->index * block->plan->peers.size;
 }
 
-/* The whole team says how much of an outbox it fills, which a far member must be sent. */
+/*
+ * Records how much of a member's send slot this round has filled, which is what the barrier puts if
+ * that member is behind a port. The whole team calls it.
+ */
 CCOMM_INLINE void ccoll_set_put_bytes(const ccoll_block_t *block, uint32_t scope_id,
                                       uint32_t member, uint64_t bytes)
 {
@@ -311,6 +346,7 @@ CCOMM_INLINE void ccoll_set_put_bytes(const ccoll_block_t *block, uint32_t scope
         *ccoll_put_bytes(block, member) = (uint32_t)bytes;
 }
 
+/* Signals a member that its slot is ready. Through a port, it first puts the slot's contents. */
 CCOMM_INLINE ccomm_status_t ccoll_signal_member(const ccoll_block_t *block, uint32_t scope_id,
                                                 uint32_t member)
 {
@@ -331,7 +367,7 @@ CCOMM_INLINE ccomm_status_t ccoll_signal_member(const ccoll_block_t *block, uint
                             ccomm_own_ref(peers, peer_slots.out + slot), bytes);
 }
 
-/* One thread's share of a meeting: every `stride`-th member from `first` on. */
+/* One thread's share of a barrier: every `stride`-th member from `first` on. */
 CCOLL_OUTLINE ccomm_status_t ccoll_signal_and_wait(const ccomm_plan_t *plan, uint32_t index,
                                                    uint32_t state, uint64_t number,
                                                    uint32_t scope_id, uint32_t first,
@@ -355,7 +391,10 @@ CCOLL_OUTLINE ccomm_status_t ccoll_signal_and_wait(const ccomm_plan_t *plan, uin
     return status;
 }
 
-/* Ends a round: the members' outboxes to this rank become its inboxes, from calls like its own. */
+/*
+ * Ends a round. Afterwards the receive slots hold what the scope's members wrote to their send
+ * slots for this rank, and their calls are known to match this rank's.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_barrier(ccoll_block_t *block, uint32_t scope_id)
 {
     ccomm_team_t team = block->team;
@@ -370,13 +409,19 @@ CCOMM_INLINE ccomm_status_t ccoll_barrier(ccoll_block_t *block, uint32_t scope_i
     return ccomm_team_agree(team, status);
 }
 
-/* This rank's part is complete by now, and a peer may finish and exit before it confirms. */
+/*
+ * A lost peer is no error in a call's last flush. This rank's result is complete by then, and the
+ * peer may finish and exit before it acknowledges the data.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_after_last_flush(ccomm_status_t status)
 {
     return status == CCOMM_ERR_PEER_LOST ? CCOMM_OK : status;
 }
 
-/* So that a rank may exit as soon as its own call has ended. Gives one member's status. */
+/*
+ * Flushes the block's ports, so that the rank may exit as soon as its own call has ended. The
+ * status covers only the calling thread's share.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_flush(ccoll_block_t block)
 {
     if (!block.plan->scopes[CCOLL_ALL].has_ports)

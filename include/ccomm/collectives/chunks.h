@@ -1,12 +1,13 @@
-/* Copies into and out of slots, and how a lane's range is cut to fit them. */
+/* Cutting a block's range into chunks that fit its slots, and copying chunks to and from slots. */
 #ifndef CCOMM_COLLECTIVES_CHUNKS_H
 #define CCOMM_COLLECTIVES_CHUNKS_H
 
 #include <ccomm/collectives/block.h>
 
 /*
- * Some warps of a team, which take every `stride`-th of several copies from `first` on. Short
- * copies then wait for memory together, and long ones load every peer's path at once.
+ * Some of a team's warps. When there are several copies to do, each subteam takes every `stride`-th
+ * one from `first` on. Short copies then overlap their latencies, and long ones use the paths to
+ * all peers at once.
  */
 typedef struct ccoll_subteam_s {
     uint32_t rank;
@@ -15,6 +16,7 @@ typedef struct ccoll_subteam_s {
     uint32_t stride;
 } ccoll_subteam_t;
 
+/* Splits a team for `copies` copies. Warps that are left over get a `first` past the last copy. */
 CCOMM_INLINE ccoll_subteam_t ccoll_subteam(ccomm_team_t team, uint32_t copies)
 {
     const uint32_t warp = 32;
@@ -29,7 +31,10 @@ CCOMM_INLINE ccoll_subteam_t ccoll_subteam(ccomm_team_t team, uint32_t copies)
     return subteam;
 }
 
-/* Each rank starts with the next, so that not all turn to rank 0 first. Its own turn is last. */
+/*
+ * The order in which a rank visits a scope's members. It starts with the member after itself, so
+ * that not all ranks write to rank 0 at once, and its own turn is last.
+ */
 CCOMM_INLINE uint32_t ccoll_member_at(const ccoll_scope_t *scope, uint32_t turn)
 {
     uint32_t member = scope->self + 1 + turn;
@@ -61,7 +66,7 @@ CCOMM_INLINE bool ccoll_scales(const ccomm_plan_t *plan)
     return plan->op == CCOMM_OP_PREMULTIPLIED_SUM;
 }
 
-/* Copies a range of the caller's input to an outbox. */
+/* Copies a range of the caller's input to a send slot, and scales it for a pre-multiplied sum. */
 CCOMM_INLINE void ccoll_stage(ccoll_subteam_t subteam, const ccomm_plan_t *plan, char *to,
                               ccomm_range_t range)
 {
@@ -71,7 +76,10 @@ CCOMM_INLINE void ccoll_stage(ccoll_subteam_t subteam, const ccomm_plan_t *plan,
         ccoll_copy(subteam, to, plan->send + range.offset, range.bytes);
 }
 
-/* A lane's range as steps, in each of which every one of `shards` ranks has a chunk. */
+/*
+ * A block's range, cut into steps. Each step covers `shards` consecutive chunks: either one, or one
+ * for each rank.
+ */
 typedef struct ccoll_chunking_s {
     ccomm_range_t range;
     uint64_t steps;
@@ -79,7 +87,7 @@ typedef struct ccoll_chunking_s {
     uint32_t shards;
 } ccoll_chunking_t;
 
-/* Makes the steps about equal, with chunks of at most `room`, a multiple of CCOLL_ALIGNMENT. */
+/* Makes the steps about equal. `room` is the largest chunk, and a multiple of CCOLL_ALIGNMENT. */
 CCOMM_INLINE ccoll_chunking_t ccoll_chunking(const ccoll_block_t *block, uint32_t shards,
                                              uint32_t room)
 {
@@ -93,7 +101,7 @@ CCOMM_INLINE ccoll_chunking_t ccoll_chunking(const ccoll_block_t *block, uint32_
     return chunking;
 }
 
-/* With one share, every rank's chunk is the same range of its own part. */
+/* A rank's chunk in a step. With one shard, all ranks' chunks are the same range of their parts. */
 CCOMM_INLINE ccomm_range_t ccoll_chunk(const ccoll_chunking_t *chunking, uint64_t step,
                                        uint32_t rank)
 {
@@ -115,7 +123,10 @@ CCOMM_INLINE char *ccoll_output(const ccomm_plan_t *plan, ccomm_range_t chunk, u
     return plan->receive + rank * plan->receive_pitch + chunk.offset;
 }
 
-/* Stages each taker's chunk. This rank's own needs that only to be scaled. */
+/*
+ * Copies a step's chunk into the send slot of each rank that has an output. This rank's own chunk
+ * is read straight from the input later, so it is copied only if it must be scaled.
+ */
 CCOMM_INLINE void ccoll_push_chunks(const ccoll_block_t *block, const ccoll_chunking_t *chunking,
                                     uint64_t step, bool to_root_alone)
 {
@@ -138,7 +149,10 @@ CCOMM_INLINE void ccoll_push_chunks(const ccoll_block_t *block, const ccoll_chun
     }
 }
 
-/* Unpacks the other ranks' chunks, or the root's alone, from `offset` in their inboxes. */
+/*
+ * Copies the other ranks' chunks, or only the root's, from `offset` in the receive slots to the
+ * output.
+ */
 CCOMM_INLINE void ccoll_unpack_chunks(const ccoll_block_t *block, const ccoll_chunking_t *chunking,
                                       uint64_t step, uint32_t offset, bool from_root_alone)
 {
@@ -155,7 +169,7 @@ CCOMM_INLINE void ccoll_unpack_chunks(const ccoll_block_t *block, const ccoll_ch
     }
 }
 
-/* Copies what this rank gives to itself. */
+/* Copies the part that this rank sends to itself. */
 CCOMM_INLINE void ccoll_copy_own(const ccoll_block_t *block, ccomm_range_t range)
 {
     const ccomm_plan_t *plan = block->plan;

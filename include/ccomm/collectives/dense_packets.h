@@ -1,7 +1,11 @@
 /*
- * The collectives in which every rank hears from every other, as rounds of cells. Threads never
- * meet, so one warp's wait overlaps another's traffic. A member reads and writes the same bytes of
- * every part, so buffers in place need no barrier either. All ranks must be mapped.
+ * The dense packets algorithm, for calls of medium and long length in which every rank receives
+ * from every other. dense_protocol.h explains the packets themselves, which are like NCCL's LL128.
+ *
+ * The threads do not synchronise between steps, so one warp's wait overlaps another's traffic. A
+ * thread reads and writes the same bytes of every part, so a call in place needs no barrier either.
+ * An all-reduce in two hops reduces one shard on each rank, and then sends that to all the others.
+ * All ranks must map each other's scratch.
  */
 #ifndef CCOMM_COLLECTIVES_DENSE_PACKETS_H
 #define CCOMM_COLLECTIVES_DENSE_PACKETS_H
@@ -9,7 +13,7 @@
 #include <ccomm/collectives/dense_protocol.h>
 #include <ccomm/collectives/zero_copy.h>
 
-/* Starts the input of a turn on its way from memory, so that its loads wait only for a cache. */
+/* Prefetches the input for the member that has this `turn`, so that its loads hit the L2 cache. */
 CCOMM_INLINE void ccoll_prefetch_turn(const ccoll_block_t *block, const ccoll_chunking_t *chunking,
                                       uint64_t step, uint32_t turn)
 {
@@ -21,6 +25,7 @@ CCOMM_INLINE void ccoll_prefetch_turn(const ccoll_block_t *block, const ccoll_ch
         ccoll_prefetch_l2(input.address + at);
 }
 
+/* Sends one step's chunks to all other ranks, and reduces or unpacks the chunks that they send. */
 CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_block_t *block,
                                              const ccoll_chunking_t *chunking, uint64_t step,
                                              ccoll_result_mode_t result_mode,
@@ -54,7 +59,7 @@ CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_block_t *block,
     }
     ccoll_prefetch_turn(block, chunking, step + 1, 0);
     bool unpacks = !ccoll_reduces(plan) || result_mode == CCOLL_RESULT_SEND;
-    /* Backwards, because the rank before this one turned to it first. */
+    /* This goes backwards, because the rank just before this one sent to this rank first. */
     CCOLL_NO_UNROLL
     for (uint32_t turn = node->size - 1; unpacks && turn > 0 && status == CCOMM_OK; turn--) {
         uint32_t rank = ccoll_member_at(node, turn - 1);
@@ -65,7 +70,9 @@ CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_block_t *block,
     return status;
 }
 
-/* With zero-copy, only an all-reduce's first hop needs cells, unless the outputs cannot be reached.
+/*
+ * Runs all steps. If a zero-copy call can reach all the outputs, only the first hop of an
+ * all-reduce uses dense packets, and everything else is written straight to the outputs.
  */
 CCOMM_INLINE ccomm_status_t ccoll_run_dense(ccoll_block_t *block, const ccoll_chunking_t *chunking,
                                             bool is_zero_copy)
@@ -83,12 +90,15 @@ CCOMM_INLINE ccomm_status_t ccoll_run_dense(ccoll_block_t *block, const ccoll_ch
     CCOLL_NO_UNROLL
     for (uint64_t step = 0; ccoll_chunk(chunking, step, 0).bytes != 0 && status == CCOMM_OK; step++)
         status = ccoll_dense_step(block, chunking, step, result_mode, is_zero_copy ? 0 : &preload);
-    /* With zero-copy, the search for the targets has compared the signatures. */
+    /* With zero-copy, ccoll_find_outputs() has already compared the signatures. */
     if (!is_zero_copy && status == CCOMM_OK)
         return ccoll_verify_preloaded(block, preload);
     if (result_mode != CCOLL_RESULT_ZERO_COPY)
         return status;
-    /* A member that failed has delivered nothing, so no peer may be told that it has. */
+    /*
+     * A thread that failed has not written its results, so the barrier must not tell the peers that
+     * they are complete.
+     */
     status = ccomm_team_agree(block->team, status);
     return status == CCOMM_OK ? ccoll_barrier(block, CCOLL_ALL) : status;
 }

@@ -1,11 +1,18 @@
 /*
- * Cells: 64 bytes that prove their own arrival, and pass between the ranks of a node with no fence
- * and no barrier. The top bit of each word is a flag, and a tail of two bytes, with a flag of its
- * own, carries the displaced bits.
+ * Dense packets, which carry data between the ranks of a node with no fence and no barrier.
  *
- * Each cell of a lane counts its own rounds, in each of which every member sends it to every other.
- * Whoever sends round n + 1 has read round n, so two buffers in turn are enough. Every use of a
- * buffer writes the whole cell and flips its flags, so nothing is ever cleared.
+ * They are NCCL's LL128 protocol in spirit: flags travel with the data, but take little of the
+ * bandwidth. Unlike LL128, they rely on no store wider than 8 bytes arriving whole. A dense packet
+ * has eight words of data, and the top bit of each word is replaced by a flag. A trailer of two
+ * bytes carries the eight displaced bits, and a flag of its own.
+ *
+ * Each packet of a block's slots counts its own rounds, and in each round every member of the node
+ * sends that packet to every other. A member that sends round n + 1 has read round n, so it is
+ * enough to alternate between two slots. Each use of a slot writes the whole packet and inverts its
+ * flags, so nothing ever needs to be cleared.
+ *
+ * The first half of this file moves one packet. The second half sends, unpacks and reduces ranges
+ * of packets.
  */
 #ifndef CCOMM_COLLECTIVES_DENSE_PROTOCOL_H
 #define CCOMM_COLLECTIVES_DENSE_PROTOCOL_H
@@ -16,14 +23,18 @@ typedef struct ccoll_dense_packet {
     uint64_t words[CCOLL_DENSE_WORDS];
 } ccoll_dense_packet_t;
 
-/* Whole tiles of a lane's cells, in the round that is `ahead` of their counts by so many. */
+/*
+ * A range of a block's packets, in whole tiles. `ahead` is added to each packet's count of rounds.
+ */
 typedef struct ccoll_dense_range {
     uint32_t first;
     uint32_t end;
     uint32_t ahead;
 } ccoll_dense_range_t;
 
-/* Where one cell's round lies in the slots of any link. */
+/*
+ * Where one packet lies in any member's slots in one round, and the flag that it has in that round.
+ */
 typedef struct ccoll_dense_location {
     uint32_t data;
     uint32_t trailer;
@@ -35,6 +46,7 @@ CCOMM_INLINE uint32_t ccoll_dense_packets_for(uint64_t bytes)
     return ((uint32_t)bytes + CCOLL_TILE_BYTES - 1) / CCOLL_TILE_BYTES * CCOLL_TILE_PACKETS;
 }
 
+/* The offset of a packet's first 16 bytes. The rest follow in the next rows of its tile. */
 CCOMM_INLINE uint32_t ccoll_dense_start(uint32_t packet)
 {
     return packet / CCOLL_TILE_PACKETS * CCOLL_TILE_BYTES + packet % CCOLL_TILE_PACKETS * 16;
@@ -45,7 +57,10 @@ CCOMM_INLINE uint32_t ccoll_dense_word_at(uint32_t start, uint32_t word)
     return start + word / 2 * CCOLL_TILE_ROW_BYTES + word % 2 * CCOLL_WORD_BYTES;
 }
 
-/* A cell always falls to the same member, whose program order is the flow control. */
+/*
+ * The calling thread's first packet in a range. Within a call, a packet always belongs to the same
+ * thread, because the flow control relies on that thread's program order.
+ */
 CCOMM_INLINE uint32_t ccoll_first_own_dense(ccomm_team_t team, ccoll_dense_range_t packets)
 {
     if (packets.first == 0)
@@ -58,7 +73,7 @@ CCOMM_INLINE uint32_t ccoll_first_own_dense(ccomm_team_t team, ccoll_dense_range
     for (uint32_t packet = ccoll_first_own_dense((block).team, packets); packet < (packets).end; \
          packet += (block).team.size)
 
-/* The counts lie in the slots that this rank would have had for itself. */
+/* Each packet's count of rounds. They lie in the slots that this rank would have for itself. */
 CCOMM_INLINE uint8_t *ccoll_dense_rounds(const ccoll_block_t *block)
 {
     return block->plan->dense_rounds +
@@ -95,6 +110,7 @@ CCOMM_INLINE void ccoll_send_dense(char *slots, ccoll_dense_location_t location,
                         (uint16_t)(location.flag >> CCOLL_TRAILER_SHIFT | bits));
 }
 
+/* Loads a packet once, and says whether all of it had arrived. */
 CCOMM_INLINE bool ccoll_read_dense(char *slots, ccoll_dense_location_t location,
                                    ccoll_dense_packet_t *packet)
 {
@@ -116,7 +132,7 @@ CCOMM_INLINE bool ccoll_read_dense(char *slots, ccoll_dense_location_t location,
     return (late & CCOLL_DENSE_FLAG) == 0;
 }
 
-/* Waits for a cell with checks, once polling alone has gone on for too long. */
+/* The slow path of a wait for a packet, which also checks for timeouts and failures. */
 CCOLL_OUTLINE ccomm_status_t ccoll_await_dense(const ccomm_plan_t *plan, uint32_t index,
                                                uint32_t member, ccoll_dense_location_t location)
 {
@@ -134,7 +150,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_await_dense(const ccomm_plan_t *plan, uint32_
     return status;
 }
 
-/* Gives false if the cell is late. */
+/* Gives false if the packet has not arrived after CCOLL_POLLS tries. */
 CCOMM_INLINE bool ccoll_poll_dense(const ccoll_block_t *block, uint32_t member,
                                    ccoll_dense_location_t location, ccoll_dense_packet_t *packet)
 {
@@ -146,7 +162,7 @@ CCOMM_INLINE bool ccoll_poll_dense(const ccoll_block_t *block, uint32_t member,
     return true;
 }
 
-/* Polls for a while, and then lets a bounded wait take over. */
+/* Waits for a packet: first by plain polling, and then on the slow path. */
 CCOMM_INLINE ccomm_status_t ccoll_receive_dense(const ccoll_block_t *block, uint32_t member,
                                                 ccoll_dense_location_t location,
                                                 ccoll_dense_packet_t *packet)
@@ -175,7 +191,10 @@ CCOLL_OUTLINE void ccoll_store_unaligned(char *to, uint32_t bytes, uint32_t at, 
         ccoll_store(to + at, bytes - at, word);
 }
 
-/* The cell that begins at `start` in a buffer of `bytes`, with zeros for what lies beyond. */
+/*
+ * Loads the data of the packet that begins at `start` in a buffer of `bytes`. Whatever lies past
+ * the buffer's end reads as zero.
+ */
 CCOMM_INLINE ccoll_dense_packet_t ccoll_load_dense(const char *from, uint32_t bytes, uint32_t start)
 {
     ccoll_dense_packet_t packet;
@@ -208,7 +227,10 @@ CCOMM_INLINE void ccoll_store_dense(char *to, uint32_t bytes, uint32_t start,
     }
 }
 
-/* One member's share of a round. It may be shorter than its cells, or empty. */
+/*
+ * The data that a range of packets carries for one member. It may be shorter than the range, or
+ * empty.
+ */
 typedef struct ccoll_span_s {
     char *address;
     uint32_t bytes;
@@ -275,7 +297,9 @@ CCOMM_INLINE ccomm_status_t ccoll_unpack_dense_range(const ccoll_block_t *block,
     return CCOMM_OK;
 }
 
-/* What this rank gives to itself. */
+/*
+ * Copies the part that this rank sends to itself, with each thread taking the same bytes as usual.
+ */
 CCOMM_INLINE void ccoll_copy_dense_range(const ccoll_block_t *block, ccoll_dense_range_t packets,
                                          ccoll_span_t from, ccoll_span_t to)
 {
@@ -289,28 +313,35 @@ CCOMM_INLINE void ccoll_copy_dense_range(const ccoll_block_t *block, ccoll_dense
     }
 }
 
-/* Ends the rounds up to the one that `packets` names. */
+/* Advances the packets' counts past the round that `packets` names. */
 CCOMM_INLINE void ccoll_end_dense_round(const ccoll_block_t *block, ccoll_dense_range_t packets)
 {
     CCOLL_EACH_OWN_DENSE_PACKET(*block, packets)
     ccoll_dense_rounds(block)[packet] += (uint8_t)(packets.ahead + 1);
 }
 
+/* Where the result of a reduction goes. */
 typedef enum ccoll_result_mode {
+    /* To this rank's output alone. */
     CCOLL_RESULT_LOCAL,
-    CCOLL_RESULT_SEND,      /* Kept, and sent to every member in the next round. */
-    CCOLL_RESULT_ZERO_COPY, /* Stored in every member's output, at the lane's targets. */
-    CCOLL_RESULT_PARTIAL,   /* Stored unrounded, in whole words of the wide form. */
+    /* To this rank's output, and to every other member as the next round of packets. */
+    CCOLL_RESULT_SEND,
+    CCOLL_RESULT_ZERO_COPY, /* Straight into every member's output, which ccoll_outputs() gives. */
+    /* Unrounded, as whole words of the wide form, for another node to finish. */
+    CCOLL_RESULT_PARTIAL,
 } ccoll_result_mode_t;
 
-/* The members' cells and this rank's `own` input become `to`. */
+/* A reduction of the other members' packets and this rank's `own` input into `to`. */
 typedef struct ccoll_reduction {
     ccoll_span_t own;
     char *to;
     ccoll_result_mode_t result_mode;
 } ccoll_reduction_t;
 
-/* Sums one word of a cell again, for an average that has overflowed. All members' have arrived. */
+/*
+ * Sums one word of a packet again from scaled inputs, for an average that has overflowed. The
+ * packets of all members have arrived.
+ */
 CCOLL_OUTLINE ccoll_scaled_t ccoll_scaled_dense_word(const ccomm_plan_t *plan,
                                                      ccoll_dense_location_t location, uint64_t own,
                                                      uint32_t index)
@@ -330,9 +361,11 @@ CCOLL_OUTLINE ccoll_scaled_t ccoll_scaled_dense_word(const ccomm_plan_t *plan,
 }
 
 /*
- * Its loops over words are left to the compiler, which unrolls them only for a constant type. It
- * gives false, and has had no effect, if a cell is late, or if an average overflows unless it
- * `fixes_overflow`. The caller handles both, since a call in the loop would spill the sums.
+ * Reduces one packet from all members, in their order. It gives false, and has had no effect, if a
+ * packet is late, or if an average overflows and `fixes_overflow` is not set. The caller handles
+ * both cases, because a call in this loop would spill the sums.
+ *
+ * The loops over words have no pragma, so the compiler unrolls them only if the type is a constant.
  */
 CCOMM_INLINE bool ccoll_reduce_dense(const ccoll_block_t *block, uint32_t packet, uint32_t start,
                                      ccoll_reduction_t work, ccomm_type_t type, ccomm_op_t op,
@@ -402,7 +435,10 @@ CCOMM_INLINE bool ccoll_reduce_dense(const ccoll_block_t *block, uint32_t packet
     return true;
 }
 
-/* Sums the member's cells from `*cell` on, and leaves that at the first that it could not do. */
+/*
+ * The fast path: sums this thread's packets from `*packet` on. It leaves `*packet` at the first one
+ * that needs the slow path.
+ */
 CCOMM_INLINE void ccoll_sum_dense_range(const ccoll_block_t *block, ccoll_dense_range_t packets,
                                         uint32_t *packet, ccoll_reduction_t work, ccomm_type_t type)
 {
@@ -413,7 +449,9 @@ CCOMM_INLINE void ccoll_sum_dense_range(const ccoll_block_t *block, ccoll_dense_
         *packet += block->team.size;
 }
 
-/* Waits for all members' cells, and reduces them, for any type, operator and value. */
+/*
+ * The slow path: waits for one packet from all members, and reduces it for any type and operator.
+ */
 CCOLL_OUTLINE ccomm_status_t ccoll_reduce_dense_generic(ccoll_block_t block, uint32_t packet,
                                                         uint32_t start, ccoll_reduction_t work)
 {
@@ -433,7 +471,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_reduce_dense_generic(ccoll_block_t block, uin
     return status;
 }
 
-/* Whether a reduction has code of its own, which keeps a cell in registers. */
+/* Whether a reduction has a specialised fast path, which keeps a packet in registers. */
 CCOMM_INLINE bool ccoll_has_fast_dense_sum(const ccomm_plan_t *plan)
 {
     return (plan->op == CCOMM_OP_SUM || plan->op == CCOMM_OP_AVERAGE) &&

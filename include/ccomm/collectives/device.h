@@ -13,6 +13,10 @@
 #include <ccomm/collectives/two_phase.h>
 #include <ccomm/collectives/zero_copy.h>
 
+/*
+ * Runs a block's share of a call with the plan's algorithm. A new algorithm that moves its data
+ * through slots gets a header of its own, like direct.h, and a case here.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_run_in_slots(ccoll_block_t *block)
 {
     const ccomm_plan_t *plan = block->plan;
@@ -35,8 +39,9 @@ CCOMM_INLINE ccomm_status_t ccoll_run_in_slots(ccoll_block_t *block)
 }
 
 /*
- * Every algorithm but the packets, which the library keeps in lean kernels of their own. The rounds
- * read `copy`, which is the plan or a nearer copy of it that the members have just written.
+ * Performs a call with any algorithm but the two kinds of packets, which have leaner kernels of
+ * their own. The algorithm reads `copy`. That is either the plan itself, or a copy in shared memory
+ * that the team has just written.
  */
 CCOMM_INLINE ccomm_status_t ccoll_perform_in_slots(ccomm_team_t team, const ccomm_plan_t *plan,
                                                    const ccomm_plan_t *copy, uint32_t block_index,
@@ -50,13 +55,17 @@ CCOMM_INLINE ccomm_status_t ccoll_perform_in_slots(ccomm_team_t team, const ccom
     status = ccoll_run_in_slots(&block);
     if (status == CCOMM_OK)
         status = ccoll_flush(block);
-    /* The last, since a CPU rank runs its lanes in turn, and none starts after a failure. */
+    /*
+     * The last block reports the counts. A CPU rank runs its blocks one after another, and a block
+     * that starts after a failure would send nothing.
+     */
     if (status == CCOMM_OK && plan->collective == CCOMM_ALL_TO_ALL_V &&
         block_index == plan->blocks - 1)
         status = ccoll_report_counts(&block);
     return ccoll_end_call(&block, status);
 }
 
+/* Chooses the protocol for a plan. The library makes the same choice among its kernels. */
 CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t *plan,
                                           uint32_t block, uint64_t generation)
 {
@@ -84,10 +93,11 @@ CCOMM_INLINE ccomm_range_t ccomm_plan_range(const ccomm_plan_t *plan, uint32_t b
 
 /**
  * Does the share of block `block` in a plan. One team of any size calls it for each block below
- * `plan->blocks`, and others do nothing. The teams run at once, or in ascending order on every
- * rank. It synchronises the team before it reads and after it writes. It takes its place among the
- * object's other calls, with which the caller must order it. All ranks perform a call from a
- * plan, or none does. Once the object is destroyed, it gives CCOMM_ERR_INVALID.
+ * `plan->blocks`, and a call for any other block does nothing. The teams either run at once, or run
+ * in ascending order on every rank. It synchronises the team before it reads and after it writes.
+ * The call counts as one of the object's calls, and the caller must order it with the others.
+ * Either all ranks perform a call from a plan, or none does. Once the object is destroyed, it gives
+ * CCOMM_ERR_INVALID.
  */
 CCOMM_INLINE ccomm_status_t ccomm_coll_perform(ccomm_team_t team, const ccomm_plan_t *plan,
                                                uint32_t block)

@@ -1,4 +1,8 @@
-/* One hop: every giver pushes to every taker, who unpacks or reduces. It serves any collective. */
+/*
+ * The direct algorithm, which takes one hop and serves any collective. In each step, every rank
+ * with an input writes a chunk into the slot of every rank with an output. After a barrier, those
+ * ranks reduce the chunks or copy them out.
+ */
 #ifndef CCOMM_COLLECTIVES_DIRECT_H
 #define CCOMM_COLLECTIVES_DIRECT_H
 

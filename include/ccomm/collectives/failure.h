@@ -1,14 +1,18 @@
 /*
- * Starting and ending a block's work, and keeping a failure from spreading as data.
+ * Claiming and releasing a block's state, and keeping a failed call's output from spreading to
+ * other ranks as if it were data.
  *
- * The first block of an object that fails tells three parties: every peer, through a control word
- * that their stalled waits read; the host, through the context's table of outcomes; and the
- * context's later kernels, by raising its count of failures. A block that starts compares that
- * count with the one that it last found harmless, and reads the table only if they differ.
+ * The first block of an object that fails announces that to three parties:
+ * - every peer, through a control word that their stalled waits read;
+ * - the host, through the context's failure table;
+ * - the context's later kernels, by raising the context's count of failures. A block that starts
+ *   compares that count with the one that it saw last, and reads the table only if they differ.
  *
- * Each launch has a ticket, which orders it among the moments at which the program saw errors. A
- * launch that is older than the sight of a failure may have that call's output as its input, so it
- * fails too, and sends nothing.
+ * A launch that was queued before the program saw a failure may have the failed call's output as
+ * its input, so it must fail too, and send nothing. A launch that was made afterwards may run. To
+ * tell the two apart, the host keeps a generation number, which it raises whenever the program has
+ * seen an error. Each launch carries the generation in which it was made, and the table has the
+ * generation that began when each failure was seen.
  */
 #ifndef CCOMM_COLLECTIVES_FAILURE_H
 #define CCOMM_COLLECTIVES_FAILURE_H
@@ -16,29 +20,36 @@
 #include <ccomm/collectives/scratch_layout.h>
 
 /*
- * The library does not see the launch of a plan or a graph, so these two stand for a ticket in the
- * table. After each sight of an error, the host renews that once no earlier replay is still queued.
+ * The library does not see the launch of a plan or a graph, so those carry one of these two values,
+ * which stand for the replay generation in the object's entry of the table. After the program has
+ * seen an error, the host renews that word as soon as no earlier replay is still queued.
  */
 #define CCOLL_GENERATION_OF_PLAN (~(uint64_t)2)
 #define CCOLL_GENERATION_OF_GRAPH (~(uint64_t)1)
 
-/* For work that is behind nothing, as a CPU rank's own call is, or that moves no data. */
+/*
+ * For work that cannot have been queued behind a failure, such as a CPU rank's call, and for work
+ * that moves no data.
+ */
 #define CCOLL_GENERATION_UNQUEUED (~(uint64_t)0)
 
-/* No wait ever uses the last channel to a rank, so no failure has poisoned it. */
+/* No wait ever uses the last channel to a rank, so a failed wait cannot have poisoned it. */
 CCOMM_INLINE ccomm_channel_t ccoll_control_channel(const ccomm_plan_t *plan, uint32_t rank)
 {
     return ccomm_peer_channel(plan->peers, rank, plan->peers.channels - 1);
 }
 
-/* If a port fails to carry it, the rank is lost, which the waits for that rank find out. */
+/*
+ * The status is ignored: if a port fails to carry the word, the rank is lost, and the waits for
+ * that rank find that out.
+ */
 CCOLL_OUTLINE void ccoll_put_mailbox(const ccomm_plan_t *plan, uint32_t rank, uint32_t channel,
                                      uint32_t word, uint64_t value)
 {
     ccomm_put_mailbox(ccomm_peer_channel(plan->peers, rank, channel), word, value);
 }
 
-/* Sets one of a peer's control words, after all that this rank's earlier calls sent to it. */
+/* Sets a control word at a peer. It arrives after all that this rank's earlier calls sent there. */
 CCOMM_INLINE void ccoll_write_control(const ccomm_plan_t *plan, uint32_t rank, uint32_t word,
                                       uint64_t value)
 {
@@ -46,6 +57,7 @@ CCOMM_INLINE void ccoll_write_control(const ccomm_plan_t *plan, uint32_t rank, u
         ccoll_put_mailbox(plan, rank, plan->peers.channels - 1, word, value);
 }
 
+/* Reads a control word that `rank` has written to this rank. */
 CCOMM_INLINE uint64_t ccoll_read_control(const ccomm_plan_t *plan, uint32_t rank, uint32_t word)
 {
     return ccoll_load_acquire(plan->mailboxes[rank].in +
@@ -58,8 +70,9 @@ CCOMM_INLINE ccomm_status_t ccoll_own_failure(const ccomm_plan_t *plan)
 }
 
 /*
- * Ends this rank's stalled waits, in every block. A wait that fails does only this, since a deep
- * call would take registers from the loops around it. ccoll_release() does the rest.
+ * Records a failure, which ends this rank's stalled waits in every block. A wait that fails does
+ * only this, because a deeper call would take registers from the loops around the wait.
+ * ccoll_release() announces the failure later.
  */
 CCOMM_INLINE ccomm_status_t ccoll_stop_waits(const ccomm_plan_t *plan, ccomm_status_t status)
 {
@@ -67,7 +80,10 @@ CCOMM_INLINE ccomm_status_t ccoll_stop_waits(const ccomm_plan_t *plan, ccomm_sta
     return status;
 }
 
-/* One thread fails the object for good. Only the first failure has any effect. */
+/*
+ * Fails the object for good, and announces that. One thread calls it, and only the object's first
+ * failure has any effect.
+ */
 CCOLL_OUTLINE ccomm_status_t ccoll_fail_object(const ccomm_plan_t *plan, ccomm_status_t status,
                                                uint32_t flags)
 {
@@ -83,7 +99,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_fail_object(const ccomm_plan_t *plan, ccomm_s
     return status;
 }
 
-/* The failure on another object that a launch with this ticket was queued behind, or CCOMM_OK. */
+/* The failure of another object that a launch of this generation was queued behind, or CCOMM_OK. */
 CCOMM_INLINE ccomm_status_t ccoll_failure_ahead(const ccomm_plan_t *plan, uint64_t generation)
 {
     if (generation == CCOLL_GENERATION_OF_PLAN || generation == CCOLL_GENERATION_OF_GRAPH)
@@ -101,11 +117,14 @@ CCOMM_INLINE ccomm_status_t ccoll_failure_ahead(const ccomm_plan_t *plan, uint64
     return CCOMM_OK;
 }
 
-/* Decides on a claim that found something unusual. `before` is what the state's first word held. */
+/*
+ * The slow path of a claim. It finds out whether the object was destroyed, is in use by another
+ * kernel, has failed, or was queued behind a failure. `before` is what word 0 of the state held.
+ */
 CCOLL_OUTLINE ccomm_status_t ccoll_examine_claim(const ccomm_plan_t *plan, uint64_t *state,
                                                  uint64_t before, uint64_t generation)
 {
-    /* The object was destroyed, and only the context's words can still be trusted. */
+    /* The object was destroyed, so only the memory that belongs to the context is still valid. */
     if (before >> 32 != plan->serial) {
         if (generation == CCOLL_GENERATION_OF_GRAPH)
             ccoll_store_release(plan->failure_table, 1);
@@ -131,9 +150,9 @@ CCOLL_OUTLINE ccomm_status_t ccoll_examine_claim(const ccomm_plan_t *plan, uint6
 }
 
 /*
- * Marks a block's state as busy, and gives every member its first two words. None of the accesses
- * depends on another, so they cost one trip to memory together. The first member may give false,
- * and `before` is then what ccoll_examine_claim() needs.
+ * Marks a block's state as busy, and gives every thread its first two words. None of the accesses
+ * depends on another, so together they cost one trip to memory. Only thread 0 can get false, and it
+ * must then pass `before` to ccoll_examine_claim().
  */
 CCOMM_INLINE bool ccoll_try_claim(ccomm_team_t team, const ccomm_plan_t *plan, uint64_t *state,
                                   uint64_t *before, ccomm_words_t *words)
@@ -151,7 +170,7 @@ CCOMM_INLINE bool ccoll_try_claim(ccomm_team_t team, const ccomm_plan_t *plan, u
     return (*before >> 32 == plan->serial) & ((*before & CCOLL_BUSY) == 0) & (failures == harmless);
 }
 
-/* The same, with the whole team's verdict on whether the work may start. */
+/* Claims a block's state, and tells the whole team whether its work may start. */
 CCOMM_INLINE ccomm_status_t ccoll_claim(ccomm_team_t team, const ccomm_plan_t *plan,
                                         uint64_t *state, uint64_t generation, ccomm_words_t *words)
 {
@@ -161,7 +180,10 @@ CCOMM_INLINE ccomm_status_t ccoll_claim(ccomm_team_t team, const ccomm_plan_t *p
                                            : ccoll_examine_claim(plan, state, before, generation));
 }
 
-/* Ends the work that ccoll_claim() let start, and leaves `flags` and the count of `calls`. */
+/*
+ * Ends the work that ccoll_claim() has let start. It stores `flags` and `calls` in the state, which
+ * clears CCOLL_BUSY, and announces a failure.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_release(ccomm_team_t team, const ccomm_plan_t *plan,
                                           uint64_t *state, uint32_t flags, uint64_t calls,
                                           ccomm_status_t status)

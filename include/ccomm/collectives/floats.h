@@ -1,4 +1,4 @@
-/* Narrow floats to and from the bits of an fp32. Narrowing rounds to nearest, ties to even. */
+/* Conversions between narrow floats and the bits of an fp32. They round to nearest even. */
 #ifndef CCOMM_COLLECTIVES_FLOATS_H
 #define CCOMM_COLLECTIVES_FLOATS_H
 
@@ -24,7 +24,10 @@ CCOMM_INLINE ccoll_format_t ccoll_format(ccomm_type_t type)
     return type == CCOMM_FLOAT8_E4M3 ? e4m3 : type == CCOMM_FLOAT8_E5M2 ? e5m2 : half;
 }
 
-/* The power of two in whose fraction one unit is the format's smallest step. */
+/*
+ * The bits of the fp32 power of two whose last place equals the format's smallest subnormal. Adding
+ * it to a small number leaves that number's subnormal code in the fraction, correctly rounded.
+ */
 CCOMM_INLINE uint32_t ccoll_subnormal_base(ccoll_format_t format)
 {
     return (127 + 23 + 1 - format.bias - format.fraction_bits) << 23;

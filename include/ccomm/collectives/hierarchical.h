@@ -1,10 +1,20 @@
 /*
- * Reduce-scatter and all-gather in two levels, and all-reduce as the one and then the other.
+ * The hierarchical algorithm, for several nodes: reduce-scatter and all-gather in two levels, and
+ * all-reduce as the first followed by the second.
  *
- * Every rank has a delegate on each node: the rank with the same local rank, modulo that node's
- * size. Only a rank and its delegates talk across nodes, so each chunk crosses once for each node.
- * The rail's first links are this rank's delegates, in the order of nodes. Within a node, chunks
- * travel in one round of cells, where each has its position among its delegate's.
+ * Every rank has one rail peer on each node: the rank with the same local rank, modulo that node's
+ * size. On its own node that is the rank itself. A rail peer handles the rank's chunk on its node:
+ * - To reduce, it collects the chunk from the ranks of its node, reduces it, and sends the partial
+ *   result to the rank, which reduces the partial results of all nodes.
+ * - To gather, it receives the chunk from the rank, and sends it to the ranks of its node.
+ *
+ * So a chunk crosses the network once for each other node. The first members of the rail scope are
+ * this rank's rail peers, in the order of their nodes. Any further members are ranks for which this
+ * rank is the rail peer, which happens if nodes differ in size.
+ *
+ * Within a node, all chunks of a step travel in one round of dense packets. The slots are divided
+ * into positions, one for each chunk that a rank may handle, and the plan's assignments say whose
+ * chunk lies at each.
  */
 #ifndef CCOMM_COLLECTIVES_HIERARCHICAL_H
 #define CCOMM_COLLECTIVES_HIERARCHICAL_H
@@ -17,7 +27,10 @@ CCOMM_INLINE ccoll_assignment_t ccoll_assignment(const ccomm_plan_t *plan, uint3
     return plan->assignments[member * plan->positions + position];
 }
 
-/* Uneven nodes leave positions vacant. Their cells still travel, because that frees the buffers. */
+/*
+ * If nodes differ in size, some positions have no chunk. Their packets are still sent, because the
+ * flow control needs every packet in every round.
+ */
 CCOMM_INLINE ccomm_range_t ccoll_assigned_chunk(const ccoll_chunking_t *chunking, uint64_t step,
                                                 ccoll_assignment_t assignment)
 {
@@ -34,6 +47,9 @@ CCOMM_INLINE ccoll_dense_range_t ccoll_dense_range_at(const ccoll_chunking_t *ch
     return packets;
 }
 
+/*
+ * Sends each other rank of the node this rank's input for the chunk that it handles at `position`.
+ */
 CCOMM_INLINE void ccoll_scatter_in_node(const ccoll_block_t *block,
                                         const ccoll_chunking_t *chunking, uint64_t step,
                                         uint32_t position)
@@ -52,7 +68,10 @@ CCOMM_INLINE void ccoll_scatter_in_node(const ccoll_block_t *block,
     }
 }
 
-/* The node's results travel unrounded, so that narrow floats are still rounded only once. */
+/*
+ * Reduces the node's inputs for the chunk that this rank handles at `position`, into the send slot
+ * for that chunk's rank. The result stays unrounded, so that narrow floats are rounded only once.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_send_partial(const ccoll_block_t *block,
                                                const ccoll_chunking_t *chunking, uint64_t step,
                                                uint32_t position)
@@ -70,7 +89,7 @@ CCOMM_INLINE ccomm_status_t ccoll_send_partial(const ccoll_block_t *block,
                                     work);
 }
 
-/* This rank's delegates: their inboxes or their outboxes, as `offset` says. */
+/* The slots at `offset` that this rank shares with its rail peers. */
 CCOMM_INLINE ccoll_buffers_t ccoll_rail_peers(const ccomm_plan_t *plan, uint64_t offset)
 {
     ccoll_buffers_t buffers = ccoll_buffers(&plan->scopes[CCOLL_RAIL], offset, 0);
@@ -87,7 +106,10 @@ CCOMM_INLINE ccomm_status_t ccoll_end_node_round(ccoll_block_t *block,
         block->team, status == CCOMM_OK ? ccoll_verify_signatures(block, CCOLL_NODE) : status);
 }
 
-/* Leaves this rank's chunk in its output, or for an all-reduce in its delegates' outboxes. */
+/*
+ * One step of a reduce-scatter. It leaves this rank's chunk in its output, or for an all-reduce in
+ * the send slots for its rail peers.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_reduce_by_nodes(ccoll_block_t *block,
                                                   const ccoll_chunking_t *chunking, uint64_t step)
 {
@@ -116,6 +138,7 @@ CCOMM_INLINE ccomm_status_t ccoll_reduce_by_nodes(ccoll_block_t *block,
     return CCOMM_OK;
 }
 
+/* Passes the chunk that arrived on the rail for `position` to all ranks of the node. */
 CCOMM_INLINE void ccoll_broadcast_in_node(const ccoll_block_t *block,
                                           const ccoll_chunking_t *chunking, uint64_t step,
                                           uint32_t position)
@@ -152,6 +175,7 @@ CCOMM_INLINE ccomm_status_t ccoll_unpack_in_node(const ccoll_block_t *block,
     return status;
 }
 
+/* One step of an all-gather. */
 CCOMM_INLINE ccomm_status_t ccoll_gather_by_nodes(ccoll_block_t *block,
                                                   const ccoll_chunking_t *chunking, uint64_t step)
 {

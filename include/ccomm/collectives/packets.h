@@ -1,7 +1,14 @@
 /*
- * Rounds of words that carry their own flag, for the collectives in which every rank hears from
- * every other. That is also the flow control: whoever sends round n + 1 has read round n, so two
- * buffers in turn are enough. All ranks must be mapped.
+ * The packets algorithm, for short calls. It is NCCL's LL protocol in spirit: each 8-byte word
+ * holds 4 bytes of data and a 4-byte flag, so the receiver polls the data itself and no fence is
+ * needed. A packet is two such words. The flag is the block's epoch, which counts its rounds.
+ *
+ * It serves the collectives in which every rank receives from every other, and that also provides
+ * the flow control: a rank that sends round n + 1 has read round n, so it is enough to alternate
+ * between two buffers. All ranks must map each other's scratch.
+ *
+ * There are two entry points. ccoll_perform_in_packets() handles any call, and
+ * ccoll_try_short_call() handles the commonest calls with less latency.
  */
 #ifndef CCOMM_COLLECTIVES_PACKETS_H
 #define CCOMM_COLLECTIVES_PACKETS_H
@@ -19,12 +26,15 @@ typedef struct ccoll_packet_round_s {
     uint32_t bytes;
     bool reduces;
     uint32_t flag;
-    uint32_t start; /* Of rank 0's packets, in words. */
-    uint32_t pitch; /* From one rank's to the next. */
+    uint32_t start; /* Where rank 0's packets start in a rank's buffers, in words. */
+    uint32_t pitch; /* The words from one rank's packets to the next rank's. */
     uint64_t factor;
 } ccoll_packet_round_t;
 
-/* Every packet that was sent has been read, and no rank sends again before all have cleared. */
+/*
+ * Zeroes the block's buffers, so that the epoch can restart. All packets that were sent to it have
+ * been read by now, and the barrier keeps every rank from sending again until all have cleared.
+ */
 CCOLL_OUTLINE ccomm_status_t ccoll_clear_packets(ccoll_block_t block)
 {
     const ccomm_plan_t *plan = block.plan;
@@ -57,7 +67,7 @@ CCOMM_INLINE const uint64_t *ccoll_packet_from(const ccomm_plan_t *plan,
     return plan->packets[plan->peers.rank] + (round->start + rank * round->pitch + at / 4);
 }
 
-/* Waits for a rank's packet with checks, once polling alone has gone on for too long. */
+/* The slow path of a wait for a packet, which also checks for timeouts and failures. */
 CCOLL_OUTLINE ccomm_status_t ccoll_await_packet(const ccomm_plan_t *plan, ccoll_call_t call,
                                                 uint32_t rank, const uint64_t *packet,
                                                 uint32_t flag)
@@ -85,6 +95,9 @@ CCOMM_INLINE ccomm_status_t ccoll_await_packets(const ccoll_block_t *block,
     return status;
 }
 
+/*
+ * The word at offset `at` of the input that is meant for `rank`, pre-multiplied if `scales` is set.
+ */
 CCOMM_INLINE uint64_t ccoll_word_for(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
                                      uint32_t rank, uint32_t at, bool scales)
 {
@@ -129,7 +142,10 @@ CCOMM_INLINE void ccoll_send_packets(const ccomm_plan_t *plan, const ccoll_packe
     }
 }
 
-/* Gives the words of a batch of ranks from `first` on, but for this rank's, unless one is late. */
+/*
+ * Polls the packets of CCOLL_PACKET_UNROLL ranks from `first` on, except this rank, and gives their
+ * data. Returns false if one has not arrived after CCOLL_POLLS tries.
+ */
 CCOMM_INLINE bool ccoll_read_packets(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
                                      uint32_t first, uint32_t at, uint64_t *words)
 {
@@ -155,14 +171,17 @@ CCOMM_INLINE bool ccoll_read_packets(const ccomm_plan_t *plan, const ccoll_packe
     return false;
 }
 
-/* What a round does with the words that arrive. Callers pass constants where they can. */
+/*
+ * What a round does with the words that arrive. Callers pass constants where they can, so that the
+ * compiler removes the branches.
+ */
 typedef struct ccoll_packet_op {
     bool reduces;
     ccomm_type_t type;
     ccomm_op_t op;
 } ccoll_packet_op_t;
 
-/* Forms an average again, once all its packets have arrived and their `sum` has overflowed. */
+/* Recomputes an average whose `sum` has overflowed. All its packets have arrived. */
 CCOLL_OUTLINE uint64_t ccoll_mean_of_packets(const ccomm_plan_t *plan, const uint64_t *packets,
                                              uint32_t pitch, uint64_t own, ccoll_wide_t sum)
 {
@@ -178,7 +197,10 @@ CCOLL_OUTLINE uint64_t ccoll_mean_of_packets(const ccomm_plan_t *plan, const uin
     return ccoll_finish_mean(plan->type, sum, scaled, plan->peers.size);
 }
 
-/* Returns false if a packet is late, and can then be called again. */
+/*
+ * Receives the word at offset `at` from all ranks, and reduces or stores it. Returns false if a
+ * packet is late, and can then be called again.
+ */
 CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
                                         uint32_t at, ccoll_packet_op_t action)
 {
@@ -216,8 +238,9 @@ CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_pa
 }
 
 /*
- * A member sends and receives the same words, so buffers in place need no barrier. This is for the
- * common cases, and gives the place of the member's first late word, if there is one.
+ * The fast path of a round. A thread sends and receives the words at the same offsets, so a call in
+ * place needs no barrier between the two. Gives the offset of the thread's first word that was
+ * late, or one past the round's end if none was.
  */
 CCOMM_INLINE uint32_t ccoll_exchange_packets(const ccoll_block_t *block,
                                              const ccoll_packet_round_t *round,
@@ -236,8 +259,9 @@ CCOMM_INLINE uint32_t ccoll_exchange_packets(const ccoll_block_t *block,
 }
 
 /*
- * Takes the next round from what is `left`. An all-reduce in two hops is a reduce-scatter and then,
- * with `gathers` set, an all-gather of the same chunks. What does not divide takes one hop.
+ * Describes the next round, and removes what it completes from `left`. An all-reduce in two hops
+ * alternates between a reduce-scatter and, when `gathers` is set, an all-gather of the same chunks.
+ * A remainder too short to give each rank a word takes one hop.
  */
 CCOMM_INLINE ccoll_packet_round_t ccoll_next_round(const ccoll_block_t *block, ccomm_range_t *left,
                                                    bool *gathers)
@@ -280,8 +304,9 @@ CCOMM_INLINE ccoll_packet_round_t ccoll_next_round(const ccoll_block_t *block, c
 }
 
 /*
- * ccoll_exchange_packets() from `start` on, for any type and any wait. A block of 1024 threads
- * spills whatever lives across a call, so this is one call, and it works out the round for itself.
+ * The slow path of a round, which does what ccoll_exchange_packets() does from `start` on, for any
+ * type and any length of wait. A block of 1024 threads spills every value that lives across a call.
+ * So all rare cases share this one call, and it recomputes the round from its arguments.
  */
 CCOLL_OUTLINE ccomm_status_t ccoll_finish_packets(ccoll_block_t block, ccomm_range_t left,
                                                   bool gathers, uint32_t start, bool has_sent)
@@ -306,7 +331,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_finish_packets(ccoll_block_t block, ccomm_ran
     return status;
 }
 
-/* Whether a round has code of its own. The others are all left to ccoll_finish_packets(). */
+/* Whether a round has a specialised fast path. ccoll_finish_packets() handles all the others. */
 CCOMM_INLINE bool ccoll_is_common_round(const ccomm_plan_t *plan, bool reduces)
 {
     return !reduces ||
@@ -329,6 +354,7 @@ CCOMM_INLINE uint32_t ccoll_exchange_common_round(const ccoll_block_t *block,
     return ccoll_exchange_packets(block, round, halves);
 }
 
+/* Runs the next round. The status covers only the calling thread's words. */
 CCOMM_INLINE ccomm_status_t ccoll_packet_round(ccoll_block_t *block, ccomm_range_t *left,
                                                bool *gathers)
 {
@@ -351,7 +377,7 @@ CCOMM_INLINE ccomm_status_t ccoll_packet_round(ccoll_block_t *block, ccomm_range
                             : CCOMM_OK;
 }
 
-/* The first words travel from memory while the lane is claimed. */
+/* Starts to load the first words of the input, so that this overlaps the claim of the block. */
 CCOMM_INLINE void ccoll_prefetch_input(const ccoll_block_t *block)
 {
     ccomm_range_t range = ccoll_block_range(block);
@@ -359,7 +385,7 @@ CCOMM_INLINE void ccoll_prefetch_input(const ccoll_block_t *block)
         ccoll_prefetch(block->plan->send + range.offset + block->team.rank * CCOLL_WORD_BYTES);
 }
 
-/* Ends a short call in which some member's packet or signature was late, or was not as expected. */
+/* Finishes a short call in which some thread's packet or signature was late, or did not match. */
 CCOLL_OUTLINE ccomm_status_t ccoll_finish_short_call(ccoll_block_t block, bool gathered,
                                                      uint32_t at)
 {
@@ -389,10 +415,10 @@ CCOMM_INLINE bool ccoll_poll_signature(const ccoll_block_t *block, uint32_t rank
 }
 
 /*
- * A call of one common round for each of its `hops`, as ccoll_begin_call(), ccoll_packet_round()
- * and ccoll_end_call() would make it. Those keep values across calls for their rare cases, and the
- * spills would add to the latency. If anything is unusual at the start, this gives CCOMM_PENDING
- * and has had no effect.
+ * Performs a call that ccoll_is_short_call() accepts, with the same effect as ccoll_begin_call(),
+ * ccoll_packet_round() and ccoll_end_call(). Those keep values alive across calls for their rare
+ * cases, and the spills would add to the latency. If anything is unusual at the start, this gives
+ * CCOMM_PENDING and has had no effect.
  */
 CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_plan_t *plan,
                                                  uint32_t block_index, uint32_t hops)
@@ -428,7 +454,7 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
         bool gathers = hop == 1;
         ccoll_packet_round_t round = ccoll_next_round(&block, &left, &gathers);
         if (hop == 1)
-            round.reduces = false; /* So that the compiler knows it. */
+            round.reduces = false; /* It is false already, but this tells the compiler. */
         uint32_t at = ccoll_exchange_common_round(&block, &round);
         bool is_done = at >= round.bytes &&
                        (!posts_signature || hop + 1 < hops || ccoll_poll_signature(&block, rank));
@@ -441,6 +467,7 @@ CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_
     return CCOMM_OK;
 }
 
+/* Whether each hop of a call fits in one round that has a fast path, for a team of `threads`. */
 CCOMM_INLINE bool ccoll_is_short_call(const ccomm_plan_t *plan, uint32_t threads)
 {
     uint32_t grain =

@@ -1,4 +1,7 @@
-/* Reduces one chunk of several inboxes, always in their order, into several places. */
+/*
+ * Reduces one chunk from several members' slots, always in the order of the members, and writes the
+ * result to one or more destinations. The entry point is ccoll_reduce_chunk().
+ */
 #ifndef CCOMM_COLLECTIVES_REDUCE_H
 #define CCOMM_COLLECTIVES_REDUCE_H
 
@@ -6,19 +9,22 @@
 
 #define CCOLL_MAX_DEPTH 4u
 
-/* Members `first` to `end` of a scope, at `offset` in their slots. `own` stands for `self`. */
+/*
+ * The sources or the destinations of a reduction: the slots of a scope's members from `first` to
+ * just before `end`, at `offset`. For member `self`, the buffer `own` is used in place of a slot.
+ */
 typedef struct ccoll_buffers_s {
     const ccoll_peer_slots_t *peer_slots;
-    char *const *outputs; /* If set, `offset` counts from these and not from the links. */
+    char *const *outputs; /* If set, the destinations are these outputs, and not the slots. */
     char *own;
     uint64_t offset;
     uint32_t first;
     uint32_t end;
     uint32_t self;
-    bool is_partial; /* A source that holds unfinished results, in the wide form. */
+    bool is_partial; /* The sources hold partial results, in the wide form. */
 } ccoll_buffers_t;
 
-/* With a null `own`, this rank's slot serves as any other's does. */
+/* All members of a scope. If `own` is null, this rank's slot is used like any other. */
 CCOMM_INLINE ccoll_buffers_t ccoll_buffers(const ccoll_scope_t *scope, uint64_t offset,
                                            const char *own)
 {
@@ -54,7 +60,10 @@ CCOMM_INLINE char *ccoll_destination(const ccoll_buffers_t *buffers, uint32_t me
            buffers->offset;
 }
 
-/* One member's `depth` vectors of a chunk, `stride` bytes apart. Those past `end` are left out. */
+/*
+ * The `depth` vectors that one thread handles at a time. They lie `stride` bytes apart from `at`
+ * on, and those past `end` are left out.
+ */
 typedef struct ccoll_strided {
     uint32_t at;
     uint32_t stride;
@@ -84,7 +93,10 @@ CCOMM_INLINE void ccoll_store_strided(ccoll_strided_t strided, char *to,
     }
 }
 
-/* Loads each source while it folds the one before. If an average overflows, it stores nothing. */
+/*
+ * Loads each source's vectors while it adds those of the previous source. If an average overflows,
+ * it stores nothing and gives false.
+ */
 CCOMM_INLINE bool ccoll_reduce_strided(ccoll_strided_t strided, const ccoll_buffers_t *from,
                                        const ccoll_buffers_t *to, ccomm_type_t type, ccomm_op_t op,
                                        uint32_t divisor)
@@ -121,7 +133,9 @@ CCOMM_INLINE bool ccoll_reduce_strided(ccoll_strided_t strided, const ccoll_buff
     return true;
 }
 
-/* Gives the place of the member's first vector that it has left undone, if that is below `bytes`.
+/*
+ * Reduces this thread's vectors until an average overflows. Gives the offset of its first vector
+ * that remains, which is at least `bytes` if none does.
  */
 CCOMM_INLINE uint32_t ccoll_reduce_vectors(ccoll_subteam_t subteam, const ccoll_buffers_t *from,
                                            const ccoll_buffers_t *to, uint32_t bytes,
@@ -165,7 +179,10 @@ CCOMM_INLINE ccoll_wide_t ccoll_source_word(ccomm_type_t type, const ccoll_buffe
                             : ccoll_widen(type, ccoll_load(source + at, left));
 }
 
-/* For any alignment, a chunk's tail, partial results, and averages that overflow. */
+/*
+ * The slow path, for any alignment, the end of a chunk, partial results, and averages that
+ * overflow.
+ */
 CCOMM_INLINE void ccoll_reduce_word(const ccomm_plan_t *plan, const ccoll_buffers_t *from,
                                     const ccoll_buffers_t *to, uint32_t at, uint32_t left)
 {
@@ -219,7 +236,10 @@ CCOLL_OUTLINE void ccoll_reduce_chunk(ccoll_subteam_t subteam, const ccomm_plan_
     else
         undone = ccoll_reduce_vectors(subteam, &from, &to, body, 1, type, plan->op, divisor);
 
-    /* Word by word: the member's vectors from the first that overflowed on, and then the tail. */
+    /*
+     * The rest goes word by word: this thread's vectors from the first that overflowed, and then
+     * the bytes after the last whole vector.
+     */
     const uint32_t word = CCOLL_WORD_BYTES;
     uint32_t tail = body + subteam.rank * word;
     CCOLL_NO_UNROLL
@@ -234,7 +254,7 @@ CCOLL_OUTLINE void ccoll_reduce_chunk(ccoll_subteam_t subteam, const ccomm_plan_
     }
 }
 
-/* Every rank's input to this one, from the latest meeting of all. */
+/* The sources that hold every rank's input for this rank, after the latest barrier of all ranks. */
 CCOMM_INLINE ccoll_buffers_t ccoll_inputs(const ccoll_block_t *block, ccomm_range_t chunk)
 {
     const ccomm_plan_t *plan = block->plan;
@@ -244,7 +264,7 @@ CCOMM_INLINE ccoll_buffers_t ccoll_inputs(const ccoll_block_t *block, ccomm_rang
                          is_unstaged ? plan->send + ccoll_input(plan, chunk, rank).offset : 0);
 }
 
-/* This rank's output, and nothing else. */
+/* This rank's output as the only destination. */
 CCOMM_INLINE ccoll_buffers_t ccoll_own_output(const ccomm_plan_t *plan, ccomm_range_t chunk)
 {
     uint32_t rank = plan->peers.rank;

@@ -1,20 +1,24 @@
 /*
- * Catching ranks that disagree. As it starts, each lane posts the call's signature to the ranks
- * that it exchanges data with: two words with the call's number, description and size. It compares
- * theirs before it reports success, and before it writes to a peer's output or passes data on. The
- * signatures travel beside the data, and the team's last members handle them, so they add no hop.
+ * Detecting ranks that make different calls, and the slow path of every wait.
  *
- * A rank posts call n + 1 only once it has compared call n, so two places in turn are enough.
+ * A call's signature is two words with its number, description and size. As a block starts, it
+ * posts the signature to its partners, which are the ranks that it exchanges data with. It compares
+ * their signatures with its own before it reports success, and before it writes to a peer's output
+ * or forwards data. The signatures travel beside the data, and the team's last threads handle them,
+ * so they add no hop.
  *
- * Data from an unlike call may never come. So a stalled wait looks at signatures too, and at what
- * the peers have said of their own failures and skipped calls.
+ * A rank posts call n + 1 only once it has compared call n, so it is enough to alternate between
+ * two places in the mailbox.
+ *
+ * If the calls differ, the expected data may never come. So a wait that has stalled also compares
+ * signatures, and reads the control words in which peers report failures and skipped calls.
  */
 #ifndef CCOMM_COLLECTIVES_SIGNATURE_H
 #define CCOMM_COLLECTIVES_SIGNATURE_H
 
 #include <ccomm/collectives/failure.h>
 
-/* The two words may land apart, so each has low bits of the call's number. */
+/* The two words may arrive separately, so each one holds low bits of the call's number. */
 #define CCOLL_SIZE_SHIFT 16
 
 CCOMM_INLINE ccomm_words_t ccoll_signature(const ccomm_plan_t *plan, uint64_t number)
@@ -29,7 +33,7 @@ CCOMM_INLINE uint32_t ccoll_collective_of(ccomm_words_t signature)
     return (uint32_t)signature.first >> CCOMM_CALL_COLLECTIVE_SHIFT & 15;
 }
 
-/* Whether a call can end on `self` only once `rank` has made it too. */
+/* Whether the call can end on rank `self` only once `rank` has made it too. */
 CCOMM_INLINE bool ccoll_needs(ccomm_words_t signature, uint32_t self, uint32_t rank)
 {
     uint32_t collective = ccoll_collective_of(signature);
@@ -51,7 +55,7 @@ CCOMM_INLINE uint32_t ccoll_count_partners(const ccomm_plan_t *plan, bool by_nod
                     : plan->peers.size;
 }
 
-/* This rank is among them. */
+/* The rank of partner `index`. This rank counts as one of its own partners. */
 CCOMM_INLINE uint32_t ccoll_partner(const ccomm_plan_t *plan, bool by_nodes, uint32_t index)
 {
     const ccoll_scope_t *node = &plan->scopes[CCOLL_NODE];
@@ -61,7 +65,7 @@ CCOMM_INLINE uint32_t ccoll_partner(const ccomm_plan_t *plan, bool by_nodes, uin
                               : plan->scopes[CCOLL_RAIL].peer_slots[index - node->size].rank;
 }
 
-/* Where a lane with these flags has its signature, from the start of the first lane's mailbox. */
+/* The word at which a block with these flags has its signature, counted from block 0's mailbox. */
 CCOMM_INLINE uint32_t ccoll_signature_word(uint32_t block, uint32_t flags)
 {
     return block * CCOMM_MAILBOX_PITCH + (flags & CCOLL_ODD_CALL ? CCOLL_SIGNATURE_WORDS : 0);
@@ -72,15 +76,15 @@ CCOMM_INLINE uint64_t *ccoll_block_state(const ccomm_plan_t *plan, uint32_t bloc
     return plan->states + block * CCOLL_STATE_WORDS;
 }
 
-/* A call in one lane, as its waits see it. */
+/* What the slow path of a wait needs to know about one block's call. */
 typedef struct ccoll_call {
     ccomm_words_t signature;
     uint64_t number;
     uint32_t block;
-    uint32_t word; /* Where the peers post theirs. */
+    uint32_t word; /* Where in their mailboxes the peers post their signatures. */
 } ccoll_call_t;
 
-/* The call that a lane is in. `flags` is the low half of its state, as it was claimed. */
+/* The call that a block is in. `flags` is the low half of its state's word 0, as it was claimed. */
 CCOMM_INLINE ccoll_call_t ccoll_current_call(const ccomm_plan_t *plan, uint32_t block,
                                              uint32_t flags)
 {
@@ -90,7 +94,10 @@ CCOMM_INLINE ccoll_call_t ccoll_current_call(const ccomm_plan_t *plan, uint32_t 
     return call;
 }
 
-/* The call that left CCOLL_DEFERRED among a lane's flags. Skipped calls may have followed it. */
+/*
+ * The call that set CCOLL_DEFERRED. Skipped calls may have followed it, so its number is recovered
+ * from the saved signature.
+ */
 CCOMM_INLINE ccoll_call_t ccoll_deferred_call(const ccomm_plan_t *plan, uint32_t block,
                                               uint32_t flags)
 {
@@ -110,7 +117,10 @@ CCOLL_OUTLINE ccomm_status_t ccoll_refuse_signature(const ccomm_plan_t *plan, ui
     return ccoll_stop_waits(plan, status);
 }
 
-/* Gives CCOMM_PENDING if the rank's signature for this call has not come. */
+/*
+ * Gives CCOMM_OK if the rank's signature matches, CCOMM_PENDING if its signature for this call has
+ * not arrived, and otherwise fails with CCOMM_ERR_MISMATCH.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_compare_signature(const ccomm_plan_t *plan,
                                                     const ccoll_call_t *call, uint32_t rank)
 {
@@ -123,15 +133,19 @@ CCOMM_INLINE ccomm_status_t ccoll_compare_signature(const ccomm_plan_t *plan,
     return ccoll_refuse_signature(plan, call->block, rank, own, theirs);
 }
 
-/* A wait for one rank that has not ended at once. It starts as zeros. */
+/* The state of a wait for one rank that has stalled. It starts as zeros. */
 typedef struct ccoll_stall {
     uint64_t since;
+    /* Selects the other partner that the next check looks at. */
     uint32_t turn;
-    ccomm_status_t stop;    /* What ccomm_check_stall() has said. */
-    ccomm_status_t failure; /* What the rank has said. */
+    ccomm_status_t stop;    /* The latest result of ccomm_check_stall(). */
+    ccomm_status_t failure; /* The failure that the rank has reported, if any. */
 } ccoll_stall_t;
 
-/* Looks for reasons to stop waiting for a rank, which count only if one more poll finds nothing. */
+/*
+ * Looks for a reason to stop waiting for a rank. The caller must poll once more before it fails,
+ * because the rank may have sent its data just before it failed or left.
+ */
 CCOMM_INLINE bool ccoll_should_stop(const ccomm_plan_t *plan, ccomm_channel_t channel,
                                     uint32_t rank, ccoll_stall_t *stall)
 {
@@ -140,7 +154,10 @@ CCOMM_INLINE bool ccoll_should_stop(const ccomm_plan_t *plan, ccomm_channel_t ch
     return stall->stop != CCOMM_OK || stall->failure != CCOMM_OK;
 }
 
-/* A rank that failed and has then left is explained better by its failure. */
+/*
+ * Fails a wait for the reason in `stall`. If the peer failed and then left, the error reports its
+ * failure, which explains more than its departure.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_fail_wait(const ccomm_plan_t *plan, ccomm_channel_t channel,
                                             const ccoll_stall_t *stall, ccomm_call_t call,
                                             uint64_t bytes)
@@ -157,7 +174,7 @@ CCOMM_STATIC_ASSERT((int)CCOMM_CALL_ALL_TO_ALL_V == CCOMM_ALL_TO_ALL_V + 1);
 CCOLL_OUTLINE ccomm_status_t ccoll_fail_call(const ccomm_plan_t *plan, const ccoll_call_t *call,
                                              uint32_t rank, const ccoll_stall_t *stall)
 {
-    /* If a disagreement is behind it all, this rank's error should show that. */
+    /* If the cause is that some rank made a different call, this rank's error should show that. */
     CCOLL_NO_UNROLL
     for (uint32_t other = 0; other < plan->peers.size; other++)
         if (other != plan->peers.rank &&
@@ -168,8 +185,10 @@ CCOLL_OUTLINE ccomm_status_t ccoll_fail_call(const ccomm_plan_t *plan, const cco
                            call->signature.second >> CCOLL_SIZE_SHIFT);
 }
 
-/* ccoll_compare_signature(), which also fails if the rank has skipped the call. Lane 0 counts every
- * call. */
+/*
+ * ccoll_compare_signature(), which also fails if the rank has skipped the call. Only block 0 can
+ * tell, because only its numbers count every call.
+ */
 CCOLL_OUTLINE ccomm_status_t ccoll_check_rank(const ccomm_plan_t *plan, const ccoll_call_t *call,
                                               uint32_t rank)
 {
@@ -182,15 +201,18 @@ CCOLL_OUTLINE ccomm_status_t ccoll_check_rank(const ccomm_plan_t *plan, const cc
 }
 
 /*
- * Follows a run of fruitless polls for something from `rank`, and gives CCOMM_OK if the wait goes
- * on. While that rank has not even made the call, the other partners are looked at in turn, so
- * that one late rank does not hide the loss of another.
+ * Is called after a run of unsuccessful polls for something from `rank`, and gives CCOMM_OK if the
+ * wait should go on. As long as that rank has not even made the call, each check also looks at one
+ * of the other partners, so that one late rank does not hide the loss of another.
  */
 CCOLL_OUTLINE ccomm_status_t ccoll_check_stall(const ccomm_plan_t *plan, const ccoll_call_t *call,
                                                uint32_t rank, ccoll_stall_t *stall)
 {
     uint32_t self = plan->peers.rank;
-    /* Only the first lane takes part in every call, so only it is sure to see how they differ. */
+    /*
+     * A peer has reported a mismatch. Only block 0 takes part in every call, so only it is sure to
+     * see how the calls differ. The other blocks leave the report to it while it is running.
+     */
     bool leaves_it_to_first_block = stall->stop == CCOMM_OK &&
                                     stall->failure == CCOMM_ERR_MISMATCH && call->block != 0 &&
                                     ccomm_load_words(plan->states).first & CCOLL_BUSY;
@@ -222,7 +244,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_check_stall(const ccomm_plan_t *plan, const c
                : CCOMM_OK;
 }
 
-/* Goes on waiting for a signature that a first look did not find. */
+/* Waits for a signature that had not arrived at the first comparison. */
 CCOLL_OUTLINE ccomm_status_t ccoll_await_signature(const ccomm_plan_t *plan, ccoll_call_t call,
                                                    uint32_t rank)
 {
@@ -241,7 +263,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_await_signature(const ccomm_plan_t *plan, cco
     return status;
 }
 
-/* Goes on waiting for a signal that ccomm_wait_briefly() did not find. */
+/* Waits for a signal that ccomm_wait_briefly() did not find. */
 CCOLL_OUTLINE ccomm_status_t ccoll_await_signal(const ccomm_plan_t *plan, ccoll_call_t call,
                                                 uint32_t rank)
 {

@@ -1,13 +1,17 @@
 /*
- * All-reduce, reduce and broadcast in two hops: each rank is pushed a share, combines it, and
- * pushes the result on. A slot carries one step's input and the previous step's result together, so
- * a step costs one meeting.
+ * The two-phase algorithm, for all-reduce, reduce and broadcast: a reduce-scatter followed by an
+ * all-gather. Each rank receives one shard of the inputs, reduces it, and sends the result to the
+ * ranks that have an output.
+ *
+ * The phases are pipelined. The first half of a slot carries one step's input while the second half
+ * carries the previous step's result, so each step costs a single barrier.
  */
 #ifndef CCOMM_COLLECTIVES_TWO_PHASE_H
 #define CCOMM_COLLECTIVES_TWO_PHASE_H
 
 #include <ccomm/collectives/reduce.h>
 
+/* Reduces this rank's chunk of `step`, and writes the result for every rank that has an output. */
 CCOMM_INLINE void ccoll_reduce_and_forward(const ccoll_block_t *block,
                                            const ccoll_chunking_t *chunking, uint64_t step,
                                            char *const *outputs)
@@ -31,7 +35,9 @@ CCOMM_INLINE void ccoll_reduce_and_forward(const ccoll_block_t *block,
         ccoll_set_put_bytes(block, CCOLL_ALL, rank, chunking->chunk_bytes + chunk.bytes);
 }
 
-/* With `outputs`, results go straight to every rank's output. */
+/*
+ * If `outputs` is not null, the results go straight into every rank's output, and not into slots.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_two_phase(ccoll_block_t *block, char *const *outputs)
 {
     const ccomm_plan_t *plan = block->plan;

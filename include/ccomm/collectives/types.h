@@ -4,7 +4,7 @@
 
 #include <ccomm/types.h>
 
-/* The version of a plan and of the scratch behind it, which library and kernel must both have. */
+/* The version of the plan's and the scratch's layout. The library and a kernel must agree on it. */
 #define CCOLL_PLAN_VERSION 2
 
 /** The versions of the channels and of a plan, in one number. */
@@ -49,23 +49,24 @@ typedef enum ccomm_op {
     CCOMM_OP_PRODUCT = 1,
     CCOMM_OP_MIN = 2,
     CCOMM_OP_MAX = 3,
-    CCOMM_OP_AVERAGE = 4,           /**< The sum over the ranks' number; integers round toward 0. */
+    CCOMM_OP_AVERAGE = 4, /**< The sum divided by the number of ranks; integers round toward 0. */
     CCOMM_OP_PREMULTIPLIED_SUM = 5, /**< Each rank scales its input, and rounds that to the type. */
 } ccomm_op_t;
 
 typedef enum ccomm_algorithm {
     CCOMM_ALGORITHM_AUTO = 0,
-    CCOMM_ALGORITHM_PACKETS = 1,       /**< Words that carry their own flag. */
-    CCOMM_ALGORITHM_DENSE_PACKETS = 2, /**< The same, with 66 bytes for 64 of data. */
+    CCOMM_ALGORITHM_PACKETS = 1,       /**< Flags travel with the data, like NCCL's LL. */
+    CCOMM_ALGORITHM_DENSE_PACKETS = 2, /**< The same with 66 bytes for 64, like NCCL's LL128. */
     CCOMM_ALGORITHM_DIRECT = 3,        /**< One hop, through scratch. */
-    CCOMM_ALGORITHM_TWO_PHASE = 4,     /**< Each rank combines a share, and passes it on. */
+    CCOMM_ALGORITHM_TWO_PHASE = 4,     /**< Each rank reduces a shard, and sends it on. */
     CCOMM_ALGORITHM_ZERO_COPY = 5,     /**< Results go straight into registered buffers. */
     CCOMM_ALGORITHM_HIERARCHICAL = 6,  /**< Within nodes, and along rails between them. */
 } ccomm_algorithm_t;
 
 /*
- * Who takes part in a round: all ranks, a node's, or a rank and its counterparts on the other
- * nodes. A node's slots hold cells, and the others hold plain data.
+ * A scope is a set of ranks that exchange data in a round, and those ranks are its members: all
+ * ranks, the ranks of this node, or this rank and its rail peers on the other nodes (see
+ * hierarchical.h). The node's slots hold dense packets, and the other slots hold plain data.
  */
 enum ccoll_scope_id {
     CCOLL_ALL,
@@ -74,33 +75,43 @@ enum ccoll_scope_id {
     CCOLL_SCOPES,
 };
 
-/* The slots between this rank and one member of a scope: two for each lane, in each direction. */
+/* The slots between this rank and one member of a scope. Each block has two in each direction. */
 typedef struct ccoll_peer_slots {
+    /* The slots that the member fills for this rank. */
     char *in;
-    char *out;           /* The member's own `in`, or if it is far, where a put starts from. */
-    uint64_t put_offset; /* Where that put goes, in the member's region of the mesh. */
+    char *out; /* The member's own `in`, or with `uses_port` a local buffer that puts start from. */
+    uint64_t put_offset; /* The offset of the member's `in` within its region of the mesh. */
     uint32_t rank;
+    /* This rank cannot map the member's slots, so it fills them by puts through a port. */
     uint32_t uses_port;
 } ccoll_peer_slots_t;
 
 typedef struct ccoll_scope {
+    /* Indexed by member. */
     const ccoll_peer_slots_t *peer_slots;
     uint32_t size;
+    /* This rank's index among the members. */
     uint32_t self;
     uint32_t slot_bytes;
     uint32_t has_ports;
 } ccoll_scope_t;
 
-/* The mailboxes of the first channel to a rank. scratch_layout.h lists their control words. */
+/*
+ * The mailboxes of the first channel to a rank. Those of the other channels follow at intervals of
+ * CCOMM_MAILBOX_PITCH. scratch_layout.h says what they hold.
+ */
 typedef struct ccoll_mailboxes {
     const uint64_t *in;
     uint64_t *out; /* The rank's own `in`, or null for this rank and for a port. */
 } ccoll_mailboxes_t;
 
-/* Whose chunk a rank of this node handles, at one of its positions. */
+/*
+ * In the hierarchical algorithm, names the rank whose chunk a rank of this node handles at one of
+ * its positions.
+ */
 typedef struct ccoll_assignment_s {
     uint32_t rank;
-    uint32_t rail_member; /* The rail's link to that rank, if this rank is the delegate. */
+    uint32_t rail_member; /* That rank's index on the rail, if this rank handles its chunk. */
     uint32_t is_empty;
 } ccoll_assignment_t;
 
@@ -115,18 +126,22 @@ typedef struct ccomm_plan {
     const char *send;
     char *receive;
     uint64_t bytes;       /* Of one part. */
-    uint64_t block_bytes; /* Each lane's share of that. */
-    uint64_t send_pitch;  /* From one rank's part to the next: `bytes`, or 0 with a single part. */
+    uint64_t block_bytes; /* Each block's share of a part. */
+    /* The distance between two ranks' parts: `bytes`, or 0 if the buffer has a single part. */
+    uint64_t send_pitch;
     uint64_t receive_pitch;
-    uint64_t *states; /* A cache line for each lane. */
+    uint64_t *states; /* A cache line for each block. See scratch_layout.h. */
+    /* The 8-byte words that one round of packets can carry from a block to one rank. */
     uint32_t packet_words;
     uint32_t root;
     uint64_t packet_hops;
     uint8_t *dense_rounds;
-    uint32_t dense_packets;     /* Of each lane. */
+    uint32_t dense_packets;     /* The number that one slot holds. */
     uint32_t dense_chunk_bytes; /* What a step of dense packets sends to each rank, or 0. */
-    ccomm_peers_t peers;        /* It holds both versions, so it keeps this offset in every one. */
-    uint64_t *packets[CCOLL_MAX_PACKET_RANKS]; /* Here, to save a trip to memory. */
+    /* It holds both layout versions, so it must keep this offset in every version of the plan. */
+    ccomm_peers_t peers;
+    /* Each rank's packet buffers. The addresses lie in the plan to save a load from memory. */
+    uint64_t *packets[CCOLL_MAX_PACKET_RANKS];
 
     uint64_t scalar;
     const char *scalar_address;
@@ -134,22 +149,26 @@ typedef struct ccomm_plan {
     uint32_t *receive_counts;
     uint64_t row_bytes;
     uint64_t region_offset;
-    uint64_t region_serial; /* Tells the region from a later one in its place. */
-    uint32_t region;        /* That holds `receive`, or CCOMM_COLL_MAX_REGIONS. */
+    uint64_t region_serial; /* Tells the region from a later one at the same index. */
+    uint32_t region;        /* The region that holds `receive`, or CCOMM_COLL_MAX_REGIONS. */
     uint32_t positions;
     ccoll_scope_t scopes[CCOLL_SCOPES];
-    const ccomm_channel_t *channels; /* By rank, in a copy of the plan that one lane has made. */
+    /* Null, except in a block's own copy of the plan, where it caches its channel to each rank. */
+    const ccomm_channel_t *channels;
     const ccoll_assignment_t *assignments; /* By local rank and position. */
-    uint32_t *put_bytes;     /* By lane and link: the bytes that this round has for a far member. */
-    char **outputs;          /* By lane and rank: its `receive`, during a zero-copy call. */
+    /* By block and member: the bytes that this round must put through a port. */
+    uint32_t *put_bytes;
+    char **outputs; /* By block and rank: that rank's `receive`, during a zero-copy call. */
     const uint64_t *regions; /* See CCOLL_REGION_SERIALS. */
 
     const ccoll_mailboxes_t *mailboxes; /* By rank. */
-    uint64_t *failure_count;            /* These two belong to the context. See failure.h. */
+    /* The context's count of failures, and its failure table. See failure.h. */
+    uint64_t *failure_count;
     uint64_t *failure_table;
-    uint32_t failure_index; /* The object's index among those. */
-    uint32_t serial;        /* The object's. Its scratch shows it, until that is freed. */
-    uint32_t description;   /* The call, as ccomm_refuse_call() takes it. */
+    uint32_t failure_index; /* The object's entry in the failure table. */
+    /* The object's serial number. Its blocks' states hold it until the scratch is freed. */
+    uint32_t serial;
+    uint32_t description; /* The call, as ccomm_refuse_call() takes it. */
     uint32_t reserved;
 } ccomm_plan_t;
 

@@ -1,6 +1,11 @@
 /*
- * Writing straight into registered outputs. A first round tells where each rank's output is, and
- * that its stream is done with it. All see the same notices, so all fall back to scratch together.
+ * The zero-copy algorithm, in which ranks write results straight into each other's registered
+ * outputs.
+ *
+ * In a first round, each rank tells the others where its output lies. That also shows that its
+ * stream has finished with the buffer. All ranks see the same information, so if any output cannot
+ * be reached, they all fall back to scratch together. A barrier at the end shows that all writes
+ * have arrived. All-reduce and broadcast pass the outputs to two_phase.h or dense_packets.h.
  */
 #ifndef CCOMM_COLLECTIVES_ZERO_COPY_H
 #define CCOMM_COLLECTIVES_ZERO_COPY_H
@@ -12,7 +17,10 @@ CCOMM_INLINE const ccoll_output_info_t *ccoll_output_info(const ccoll_block_t *b
     return (const ccoll_output_info_t *)(const void *)ccoll_receive_slot(block, CCOLL_ALL, rank);
 }
 
-/* Leaves `outputs` alone unless every rank can reach every output. */
+/*
+ * Runs the first round. It sets `outputs` to the address of each rank's output, but only if every
+ * rank can reach every output.
+ */
 CCOMM_INLINE ccomm_status_t ccoll_find_outputs(ccoll_block_t *block, char *const **outputs)
 {
     const ccomm_plan_t *plan = block->plan;
@@ -47,7 +55,7 @@ CCOMM_INLINE ccomm_status_t ccoll_find_outputs(ccoll_block_t *block, char *const
     return CCOMM_OK;
 }
 
-/* All-gather and all-to-all. */
+/* For all-gather and all-to-all: copies this rank's parts into all the outputs. */
 CCOMM_INLINE ccomm_status_t ccoll_copy_to_outputs(ccoll_block_t *block, char *const *outputs)
 {
     const ccomm_plan_t *plan = block->plan;
