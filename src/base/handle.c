@@ -1,14 +1,15 @@
-#include "base/handle.h"
+#include "handle.h"
+
+#include <ccomm/status.h>
 
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "base/fork.h"
-#include "base/status.h"
+#include "atfork.h"
 
 /*
  * From its top bit down, a handle holds a tag for its kind, a generation and a slot. No address has
- * the bits of a tag.
+ * the bits of a tag. Each new handle of a table gets the next generation.
  */
 enum {
     SLOT_BITS = 24,
@@ -33,14 +34,48 @@ static slot_t *slots;
 static uint32_t slot_count;
 static uint32_t slot_capacity;
 static uint32_t first_free = NO_SLOT;
-static uint32_t inherited_slots; /* In a forked child, this many slots are the parent's. */
+static uint64_t opened_count;
 
-CC_IN_FORKED_CHILD(disown_handles)
+/* In a forked child, this many slots and generations are the parent's. */
+static uint32_t inherited_slots;
+static uint64_t inherited_count;
+
+/* Held across fork(), so that a child never finds the table half moved. */
+static pthread_mutex_t growth_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_growth(void)
 {
+    pthread_mutex_lock(&growth_lock);
+}
+
+static void unlock_growth(void)
+{
+    pthread_mutex_unlock(&growth_lock);
+}
+
+static void disown_handles(void)
+{
+    unlock_growth();
     cc_fork_reset_lock(&lock);
     pthread_cond_init(&unused, NULL);
     inherited_slots = slot_count;
+    inherited_count = opened_count;
     first_free = NO_SLOT;
+}
+
+__attribute__((constructor)) static void register_fork_handlers(void)
+{
+    pthread_atfork(lock_growth, unlock_growth, disown_handles);
+}
+
+/*
+ * Each copy of the table starts its generations at a hash of its own address, so that two copies
+ * in one process give out different handles. The factor is 2^32 divided by the golden ratio, which
+ * sends nearby pages far apart.
+ */
+static uint32_t first_generation(void)
+{
+    return (uint32_t)((uintptr_t)&slots >> 12) * 0x9e3779b9U;
 }
 
 static const char *const kind_names[CC_KIND_COUNT] = {
@@ -53,6 +88,8 @@ static const char *const kind_names[CC_KIND_COUNT] = {
     [CC_KIND_PIPE_SET] = "pipe set",
     [CC_KIND_BLOCK_BARRIER] = "block barrier",
     [CC_KIND_MESH] = "mesh",
+    [CC_KIND_COLL] = "ccomm_coll_t",
+    [CC_KIND_NCCL_COMM] = "ncclComm_t",
 };
 
 static uint32_t slot_of(const void *handle)
@@ -60,17 +97,21 @@ static uint32_t slot_of(const void *handle)
     return handle ? (uint32_t)((uintptr_t)handle & NO_SLOT) : NO_SLOT;
 }
 
-/* This holds the fork lock, so that a child never finds the table half moved. */
+static uint32_t generation_of(const void *handle)
+{
+    return (uint32_t)((uintptr_t)handle >> SLOT_BITS);
+}
+
 static bool grow_table(void)
 {
     uint32_t capacity = slot_capacity ? 2 * slot_capacity : 64;
-    cc_fork_lock();
+    lock_growth();
     slot_t *grown = capacity < NO_SLOT ? realloc(slots, capacity * sizeof *slots) : NULL;
     if (grown) {
         slots = grown;
         slot_capacity = capacity;
     }
-    cc_fork_unlock();
+    unlock_growth();
     return grown != NULL;
 }
 
@@ -83,7 +124,6 @@ static uint32_t take_slot(void)
     }
     if (slot_count == slot_capacity && !grow_table())
         return NO_SLOT;
-    slots[slot_count].generation = 0;
     return slot_count++;
 }
 
@@ -92,13 +132,16 @@ ccomm_status_t cc_handle_open(cc_kind_t kind, const void *parent, void *object, 
     pthread_mutex_lock(&lock);
     uint32_t index = take_slot();
     if (index != NO_SLOT) {
-        uint32_t generation = slots[index].generation;
+        uint32_t generation = first_generation() + (uint32_t)opened_count++;
         slots[index] = (slot_t){object, generation, slot_of(parent), 0, false, false};
         *handle = (void *)((uintptr_t)(FIRST_TAG + kind) << TAG_SHIFT |
                            (uintptr_t)generation << SLOT_BITS | index);
     }
     pthread_mutex_unlock(&lock);
-    return index == NO_SLOT ? cc_fail_no_memory("a handle") : CCOMM_OK;
+    if (index != NO_SLOT)
+        return CCOMM_OK;
+    ccomm_set_last_error("out of host memory for a handle");
+    return CCOMM_ERR_NO_MEMORY;
 }
 
 static uintptr_t kind_of(const void *handle)
@@ -106,14 +149,15 @@ static uintptr_t kind_of(const void *handle)
     return ((uintptr_t)handle >> TAG_SHIFT) - FIRST_TAG;
 }
 
-static bool is_inherited(const void *handle)
+bool cc_handle_is_inherited(const void *handle, cc_kind_t kind)
 {
-    return slot_of(handle) < inherited_slots;
+    return slot_of(handle) < inherited_slots && kind_of(handle) == kind &&
+           generation_of(handle) - first_generation() < inherited_count;
 }
 
 bool cc_handle_needs_no_close(const void *handle, cc_kind_t kind)
 {
-    return !handle || (kind_of(handle) == kind && is_inherited(handle));
+    return !handle || cc_handle_is_inherited(handle, kind);
 }
 
 static bool has_kind(const char *function, const void *handle, cc_kind_t kind)
@@ -122,21 +166,21 @@ static bool has_kind(const char *function, const void *handle, cc_kind_t kind)
     if (actual == kind)
         return true;
     if (!handle)
-        cc_describe("%s: the %s is null", function, kind_names[kind]);
+        ccomm_set_last_error("%s: the %s is null", function, kind_names[kind]);
     else if (actual > 0 && actual < CC_KIND_COUNT)
-        cc_describe("%s: was given a %s in place of a %s", function, kind_names[actual],
-                    kind_names[kind]);
+        ccomm_set_last_error("%s: was given a %s in place of a %s", function, kind_names[actual],
+                             kind_names[kind]);
     else
-        cc_describe("%s: %p is not a %s that this library created", function, handle,
-                    kind_names[kind]);
+        ccomm_set_last_error("%s: %p is not a %s that this library created", function, handle,
+                             kind_names[kind]);
     return false;
 }
 
 static bool is_open(const void *handle)
 {
     uint32_t index = slot_of(handle);
-    if (index >= slot_count || !slots[index].object ||
-        slots[index].generation != (uint32_t)((uintptr_t)handle >> SLOT_BITS))
+    if (index < inherited_slots || index >= slot_count || !slots[index].object ||
+        slots[index].generation != generation_of(handle))
         return false;
     for (; index != NO_SLOT; index = slots[index].parent)
         if (slots[index].claimed)
@@ -144,14 +188,40 @@ static bool is_open(const void *handle)
     return true;
 }
 
+static void retain_locked(const void *handle)
+{
+    for (uint32_t index = slot_of(handle); index != NO_SLOT; index = slots[index].parent)
+        slots[index].users++;
+}
+
+void cc_handle_retain(const void *handle)
+{
+    pthread_mutex_lock(&lock);
+    retain_locked(handle);
+    pthread_mutex_unlock(&lock);
+}
+
+void *cc_handle_try_use(const void *handle, cc_kind_t kind)
+{
+    if (kind_of(handle) != kind)
+        return NULL;
+    pthread_mutex_lock(&lock);
+    void *object = is_open(handle) ? slots[slot_of(handle)].object : NULL;
+    if (object)
+        retain_locked(handle);
+    pthread_mutex_unlock(&lock);
+    return object;
+}
+
 static void *use(const char *function, const void *handle, cc_kind_t kind, bool claim)
 {
     if (!has_kind(function, handle, kind))
         return NULL;
-    if (is_inherited(handle)) {
-        cc_describe("%s: the %s belongs to the process that forked this one: use it there, or "
-                    "create a new context in this process",
-                    function, kind_names[kind]);
+    if (cc_handle_is_inherited(handle, kind)) {
+        ccomm_set_last_error(
+            "%s: the %s belongs to the process that forked this one: use it there, or "
+            "create a new context in this process",
+            function, kind_names[kind]);
         return NULL;
     }
     void *object = NULL;
@@ -160,16 +230,15 @@ static void *use(const char *function, const void *handle, cc_kind_t kind, bool 
     if (is_open(handle) && !is_refused) {
         object = slots[slot_of(handle)].object;
         slots[slot_of(handle)].claimed = claim;
-        for (uint32_t index = slot_of(handle); index != NO_SLOT; index = slots[index].parent)
-            slots[index].users++;
+        retain_locked(handle);
     }
     pthread_mutex_unlock(&lock);
     if (is_refused)
-        cc_describe("%s: the %s belongs to a mesh, and stays open: close the mesh instead",
-                    function, kind_names[kind]);
+        ccomm_set_last_error("%s: the %s belongs to a mesh, and stays open: close the mesh instead",
+                             function, kind_names[kind]);
     else if (!object)
-        cc_describe("%s: the %s is closed, or what owned it was destroyed", function,
-                    kind_names[kind]);
+        ccomm_set_last_error("%s: the %s is closed, or what owned it was destroyed", function,
+                             kind_names[kind]);
     return object;
 }
 
@@ -230,15 +299,31 @@ void cc_handle_await_sole(const void *handle)
     pthread_mutex_unlock(&lock);
 }
 
+static void free_slot(uint32_t index)
+{
+    slots[index] = (slot_t){.parent = first_free};
+    first_free = index;
+}
+
 void cc_handle_close(const void *handle)
 {
     if (!handle)
         return;
     pthread_mutex_lock(&lock);
-    slot_t *slot = &slots[slot_of(handle)];
-    if (slot->claimed)
+    if (slots[slot_of(handle)].claimed)
         unuse_locked(handle);
-    *slot = (slot_t){.generation = slot->generation + 1, .parent = first_free};
-    first_free = slot_of(handle);
+    free_slot(slot_of(handle));
     pthread_mutex_unlock(&lock);
+}
+
+bool cc_handle_release(const void *handle)
+{
+    pthread_mutex_lock(&lock);
+    unuse_locked(handle);
+    const slot_t *slot = &slots[slot_of(handle)];
+    bool was_last = slot->claimed && slot->users == 0;
+    if (was_last)
+        free_slot(slot_of(handle));
+    pthread_mutex_unlock(&lock);
+    return was_last;
 }

@@ -4,7 +4,11 @@
  *
  * A public function uses its handle for as long as it runs, which also keeps the object's ancestors
  * alive. To close an object, take its handle, end whatever blocks its other users, call
- * cc_handle_await_sole(), free the object, and close the handle.
+ * cc_handle_await_sole(), free the object, and close the handle. An object whose closing must not
+ * wait can count references with cc_handle_retain() and cc_handle_release() instead.
+ *
+ * libccomm_collectives compiles in a hidden copy, so this uses the public API alone. A process may
+ * thus have several tables, and each refuses the handles of the others.
  */
 #ifndef CC_BASE_HANDLE_H
 #define CC_BASE_HANDLE_H
@@ -21,6 +25,8 @@ typedef enum cc_kind {
     CC_KIND_PIPE_SET,
     CC_KIND_BLOCK_BARRIER,
     CC_KIND_MESH,
+    CC_KIND_COLL,
+    CC_KIND_NCCL_COMM,
     CC_KIND_COUNT,
 } cc_kind_t;
 
@@ -31,10 +37,25 @@ ccomm_status_t cc_handle_open(cc_kind_t kind, const void *parent, void *object, 
 void *cc_handle_use_in(const char *function, const void *handle, cc_kind_t kind);
 #define cc_handle_use(handle, kind) cc_handle_use_in(__func__, handle, kind)
 
+/* The same for a library with messages of its own: it leaves the error text alone. */
+void *cc_handle_try_use(const void *handle, cc_kind_t kind);
+
+/* Whether the handle came through fork(). No use of it then succeeds. */
+bool cc_handle_is_inherited(const void *handle, cc_kind_t kind);
+
 /* Whether closing the handle should succeed and do nothing: it is null, or came through fork(). */
 bool cc_handle_needs_no_close(const void *handle, cc_kind_t kind);
 
 void cc_handle_unuse(const void *handle);
+
+/* Starts a use, even of a claimed handle. The caller must know that its slot has not been freed. */
+void cc_handle_retain(const void *handle);
+
+/*
+ * Ends a use. If that was the last use of a claimed handle, it also frees the slot and gives true,
+ * and the caller frees the object.
+ */
+bool cc_handle_release(const void *handle);
 
 /*
  * Makes new uses of the handle, and of its descendants, fail. The caller must be using it. Only the

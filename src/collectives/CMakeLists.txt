@@ -1,8 +1,9 @@
-# Not a layer of the core: it sees the public headers alone, and has a hidden copy of the parser.
+# Not a layer of the core: it sees the public headers alone, and has hidden copies of a few files.
+# In a static link, the linker takes each of those from one archive only, since they are identical.
 add_library(ccomm_collectives_objects OBJECT
             calls.c config.c cpu.c failure_table.c layout.c lifecycle.c object.c p2p.c plan.c
             regions.c staged_setup.c)
-target_sources(ccomm_collectives_objects PRIVATE ../base/parse.c)
+target_sources(ccomm_collectives_objects PRIVATE ../base/handle.c ../base/parse.c)
 target_include_directories(ccomm_collectives_objects PRIVATE ${PROJECT_SOURCE_DIR}/include)
 set_target_properties(ccomm_collectives_objects PROPERTIES
                       POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden

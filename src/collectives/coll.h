@@ -64,10 +64,9 @@ typedef struct cc_coll_layout {
 } cc_coll_layout_t;
 
 struct cc_coll {
-    cc_coll_t *next;
     ccomm_coll_t *handle;
-    unsigned users; /* These three are guarded by the list of objects. */
     pthread_mutex_t lock;
+    bool is_closed; /* Tells a call that was waiting for the lock that the object is destroyed. */
 
     ccomm_comm_t *comm;
     ccomm_context_t *context;
@@ -119,8 +118,8 @@ struct cc_coll {
     cc_coll_peer_t peers[];
 };
 
-/* Lists a new object, and gives it its handle. */
-void cc_coll_open(cc_coll_t *coll);
+/* Gives a new object its handle. */
+ccomm_status_t cc_coll_open(cc_coll_t *coll);
 
 /* Whether the handle came through fork(). Closing it then succeeds and does nothing. */
 bool cc_coll_is_inherited(const ccomm_coll_t *handle);

@@ -286,11 +286,12 @@ static ccomm_status_t create(ccomm_comm_t *comm, const ccomm_coll_config_t *conf
     status = begin(coll, config);
     if (status == CCOMM_OK && wait)
         status = cc_coll_setup_advance(coll, true);
+    if (status == CCOMM_OK)
+        status = cc_coll_open(coll);
     if (status != CCOMM_OK) {
         free_object(coll);
         return status;
     }
-    cc_coll_open(coll);
     *handle = coll->handle;
     return CCOMM_OK;
 }

@@ -1,42 +1,18 @@
-/* Handles are numbers that are never reused, so a destroyed object's is recognised. */
-#include "../base/atfork.h"
+/* Goes from a ccomm_coll_t to its object, and locks that for the length of a call. */
+#include "../base/handle.h"
 #include "coll.h"
-
-static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t user_left = PTHREAD_COND_INITIALIZER;
-static cc_coll_t *objects;
-static uintptr_t latest_handle;
-static uintptr_t latest_inherited_handle;
-
-/* A forked child leaves its parent's objects alone, and lacks any thread that held the lock. */
-CC_IN_FORKED_CHILD(disown_objects)
-{
-    cc_fork_reset_lock(&list_lock);
-    pthread_cond_init(&user_left, NULL);
-    objects = NULL;
-    latest_inherited_handle = latest_handle;
-}
 
 bool cc_coll_is_inherited(const ccomm_coll_t *handle)
 {
-    return handle && (uintptr_t)handle <= latest_inherited_handle;
+    return cc_handle_is_inherited(handle, CC_KIND_COLL);
 }
 
-void cc_coll_open(cc_coll_t *coll)
+ccomm_status_t cc_coll_open(cc_coll_t *coll)
 {
-    pthread_mutex_lock(&list_lock);
-    coll->handle = (ccomm_coll_t *)++latest_handle;
-    coll->next = objects;
-    objects = coll;
-    pthread_mutex_unlock(&list_lock);
-}
-
-static cc_coll_t **find(const ccomm_coll_t *handle)
-{
-    cc_coll_t **place = &objects;
-    while (*place && (*place)->handle != handle)
-        place = &(*place)->next;
-    return place;
+    void *handle = NULL;
+    ccomm_status_t status = cc_handle_open(CC_KIND_COLL, NULL, coll, &handle);
+    coll->handle = handle;
+    return status;
 }
 
 static ccomm_status_t fail_unknown(void)
@@ -51,11 +27,7 @@ static ccomm_status_t hold(const ccomm_coll_t *handle, cc_coll_t **held)
         return cc_coll_fail(CCOMM_ERR_INVALID,
                             "the ccomm_coll_t belongs to the process that forked this one: use it "
                             "there, or create a new context in this process");
-    pthread_mutex_lock(&list_lock);
-    cc_coll_t *coll = *find(handle);
-    if (coll)
-        coll->users++;
-    pthread_mutex_unlock(&list_lock);
+    cc_coll_t *coll = cc_handle_try_use(handle, CC_KIND_COLL);
     if (!coll)
         return fail_unknown();
     *held = coll;
@@ -64,10 +36,7 @@ static ccomm_status_t hold(const ccomm_coll_t *handle, cc_coll_t **held)
 
 static ccomm_status_t let_go(cc_coll_t *coll, ccomm_status_t status)
 {
-    pthread_mutex_lock(&list_lock);
-    coll->users--;
-    pthread_cond_broadcast(&user_left);
-    pthread_mutex_unlock(&list_lock);
+    cc_handle_unuse(coll->handle);
     return status;
 }
 
@@ -89,7 +58,7 @@ ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used)
     if (status != CCOMM_OK)
         return status;
     pthread_mutex_lock(&coll->lock);
-    if (!coll->handle) {
+    if (coll->is_closed) {
         cc_coll_unuse(coll, CCOMM_OK);
         return fail_unknown();
     }
@@ -128,13 +97,11 @@ ccomm_status_t cc_coll_unuse(cc_coll_t *coll, ccomm_status_t status)
 
 void cc_coll_close(cc_coll_t *coll)
 {
-    pthread_mutex_lock(&list_lock);
-    *find(coll->handle) = coll->next;
-    coll->handle = NULL;
+    cc_handle_claim(coll->handle);
+    coll->is_closed = true;
     pthread_mutex_unlock(&coll->lock);
-    while (coll->users > 1)
-        pthread_cond_wait(&user_left, &list_lock);
-    pthread_mutex_unlock(&list_lock);
+    cc_handle_await_sole(coll->handle);
+    cc_handle_close(coll->handle);
 }
 
 ccomm_status_t cc_coll_explain(cc_coll_t *coll, ccomm_status_t status)

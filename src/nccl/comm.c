@@ -6,34 +6,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../base/handle.h"
 #include "../base/parse.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static cc_nccl_comm_t *comms;
 
-/* Handles are never reused, and no address has their top bits. */
-#define HANDLE_TAG ((uintptr_t)0xcc << 56)
-static uintptr_t first_handle;
-static uintptr_t latest_handle;
-static uintptr_t latest_inherited_handle;
-
-/*
- * A process may load this library under both of its names. Each copy counts from its own address,
- * so neither takes the other's handles for its own.
- */
-__attribute__((constructor)) static void choose_first_handle(void)
-{
-    uintptr_t page = (uintptr_t)&first_handle >> 12;
-    first_handle = latest_handle = HANDLE_TAG | (page & 0xffffff) << 32;
-}
-
 CC_IN_FORKED_CHILD(disown_comms)
 {
     cc_fork_reset_lock(&lock);
     pthread_cond_init(&changed, NULL);
     comms = NULL;
-    latest_inherited_handle = latest_handle;
 }
 
 void cc_nccl_lock(void)
@@ -64,7 +48,7 @@ struct timespec cc_nccl_deadline_after(long milliseconds)
 
 bool cc_nccl_is_inherited(ncclComm_t handle)
 {
-    return (uintptr_t)handle > first_handle && (uintptr_t)handle <= latest_inherited_handle;
+    return cc_handle_is_inherited(handle, CC_KIND_NCCL_COMM);
 }
 
 ncclResult_t cc_nccl_comm_open(int ordinal, cc_nccl_options_t options, cc_nccl_comm_t **opened)
@@ -72,8 +56,13 @@ ncclResult_t cc_nccl_comm_open(int ordinal, cc_nccl_options_t options, cc_nccl_c
     cc_nccl_comm_t *comm = calloc(1, sizeof *comm);
     if (!comm)
         return cc_nccl_fail_no_memory();
+    void *handle = NULL;
     ncclResult_t result = cc_nccl_device_acquire(ordinal, &comm->device);
+    if (result == ncclSuccess)
+        result = cc_nccl_check(cc_handle_open(CC_KIND_NCCL_COMM, NULL, comm, &handle));
     if (result != ncclSuccess) {
+        if (comm->device)
+            cc_nccl_device_release(comm->device, false);
         free(comm);
         return result;
     }
@@ -81,9 +70,9 @@ ncclResult_t cc_nccl_comm_open(int ordinal, cc_nccl_options_t options, cc_nccl_c
     comm->options = options;
     comm->ordinal = ordinal;
     comm->is_on_gpu = cc_nccl_is_gpu(comm->device);
-    comm->references = 2;
+    comm->handle = handle;
+    cc_nccl_comm_retain(comm);
     cc_nccl_lock();
-    comm->handle = (ncclComm_t)++latest_handle;
     comm->next = comms;
     comms = comm;
     cc_nccl_unlock();
@@ -96,31 +85,24 @@ cc_nccl_comm_t *cc_nccl_comms(void)
     return comms;
 }
 
-static cc_nccl_comm_t **find_entry(ncclComm_t handle)
-{
-    cc_nccl_comm_t **entry = &comms;
-    while (*entry && (*entry)->handle != handle)
-        entry = &(*entry)->next;
-    return entry;
-}
-
 ncclResult_t cc_nccl_comm_find(ncclComm_t handle, cc_nccl_comm_t **found)
 {
     if (cc_nccl_is_inherited(handle))
         return cc_nccl_fail(ncclInvalidArgument,
                             "the communicator belongs to the process that forked this one: use it "
                             "there, or create a new one in this process");
-    pthread_mutex_lock(&lock);
-    cc_nccl_comm_t *comm = *find_entry(handle);
-    if (comm)
-        comm->references++;
-    pthread_mutex_unlock(&lock);
+    cc_nccl_comm_t *comm = cc_handle_try_use(handle, CC_KIND_NCCL_COMM);
     if (!comm)
         return cc_nccl_fail(ncclInvalidArgument, "the communicator %s",
                             handle ? "was destroyed or aborted, or is not from this library"
                                    : "is null");
     *found = comm;
     return ncclSuccess;
+}
+
+void cc_nccl_comm_retain(const cc_nccl_comm_t *comm)
+{
+    cc_handle_retain(comm->handle);
 }
 
 /* The ccomm communicator has closed the meshes already. */
@@ -142,10 +124,7 @@ static void free_one_sided(cc_nccl_comm_t *comm)
 
 ncclResult_t cc_nccl_comm_release(cc_nccl_comm_t *comm, ncclResult_t result)
 {
-    pthread_mutex_lock(&lock);
-    bool was_last = --comm->references == 0;
-    pthread_mutex_unlock(&lock);
-    if (was_last) {
+    if (cc_handle_release(comm->handle)) {
         free_one_sided(comm);
         free(comm);
     }
@@ -154,9 +133,12 @@ ncclResult_t cc_nccl_comm_release(cc_nccl_comm_t *comm, ncclResult_t result)
 
 void cc_nccl_comm_close_handle(cc_nccl_comm_t *comm)
 {
-    *find_entry(comm->handle) = comm->next;
+    cc_nccl_comm_t **entry = &comms;
+    while (*entry != comm)
+        entry = &(*entry)->next;
+    *entry = comm->next;
     comm->phase = CC_NCCL_CLOSED;
-    comm->references--;
+    cc_handle_claim(comm->handle);
 }
 
 ncclResult_t cc_nccl_comm_check_formed(const cc_nccl_comm_t *comm)
@@ -280,11 +262,9 @@ void *cc_nccl_job_new(const cc_nccl_job_type_t *type, size_t bytes, cc_nccl_comm
     job->comm = comm;
     job->parent = parent;
     job->references = 1;
-    cc_nccl_lock();
-    comm->references++;
+    cc_nccl_comm_retain(comm);
     if (parent)
-        parent->references++;
-    cc_nccl_unlock();
+        cc_nccl_comm_retain(parent);
     return job;
 }
 

@@ -79,7 +79,6 @@ typedef struct cc_nccl_comm {
     ccomm_id_t grow_id; /* From ncclCommGetUniqueId(), until ncclCommGrow() takes it. */
     cc_nccl_failure_t failure;
     atomic_bool has_logged_failure;
-    unsigned references;
     unsigned calls;           /* Threads between cc_nccl_comm_enter() and _leave(). */
     unsigned in_progress;     /* Jobs whose callers got ncclInProgress. */
     unsigned shrinks;         /* Shrinks of this communicator that are under way. */
@@ -117,7 +116,10 @@ ncclResult_t cc_nccl_comm_open(int ordinal, cc_nccl_options_t options, cc_nccl_c
 /* Gives a reference to the communicator that a handle names. */
 ncclResult_t cc_nccl_comm_find(ncclComm_t handle, cc_nccl_comm_t **found);
 
-/* Drops a reference, and passes `result` on. */
+/* Takes a further reference. The caller holds one, or has the communicator from the list. */
+void cc_nccl_comm_retain(const cc_nccl_comm_t *comm);
+
+/* Drops a reference, and passes `result` on. The last one frees a closed communicator. */
 ncclResult_t cc_nccl_comm_release(cc_nccl_comm_t *comm, ncclResult_t result);
 
 /* Call these around launches. Entering fails unless the communicator is active. */
@@ -151,7 +153,7 @@ void cc_nccl_abort_soon_if_failed(cc_nccl_comm_t *comm);
 /* The first communicator that has a handle; `next` gives the others. */
 cc_nccl_comm_t *cc_nccl_comms(void);
 
-/* Ends the handle, and drops its reference. The caller holds another. */
+/* Takes the communicator off the list, and ends its handle. The caller must hold a reference. */
 void cc_nccl_comm_close_handle(cc_nccl_comm_t *comm);
 
 /*

@@ -370,9 +370,7 @@ static task_list_t *task_list_of(cc_nccl_comm_t *comm)
     *entry = calloc(1, sizeof **entry);
     if (*entry) {
         (*entry)->comm = comm;
-        cc_nccl_lock();
-        comm->references++;
-        cc_nccl_unlock();
+        cc_nccl_comm_retain(comm);
     }
     return *entry;
 }

@@ -449,7 +449,7 @@ static ncclResult_t find_owner(ncclWindow_t window, void *const *address, cc_ncc
     while (comm && !find_window(comm, window))
         comm = comm->next;
     if (comm)
-        comm->references++;
+        cc_nccl_comm_retain(comm);
     cc_nccl_unlock();
     if (!comm)
         return cc_nccl_fail(ncclInvalidArgument,

@@ -1,6 +1,11 @@
-foreach(topic parse status wire)
+foreach(topic handle parse status wire)
     ccomm_test_program(base_${topic}_test ${topic}_test.c)
     target_link_libraries(base_${topic}_test PRIVATE ccomm_base)
     ccomm_test(base.${topic} COMMAND base_${topic}_test)
 endforeach()
 target_sources(base_parse_test PRIVATE ${PROJECT_SOURCE_DIR}/src/collectives/config.c)
+
+add_library(other_handle_table SHARED other_handle_table.c)
+target_include_directories(other_handle_table PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(other_handle_table PRIVATE ccomm_base)
+target_link_libraries(base_handle_test PRIVATE other_handle_table)
