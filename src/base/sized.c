@@ -1,8 +1,11 @@
-#include "base/sized.h"
+#include "sized.h"
+
+#include <ccomm/status.h>
 
 #include <string.h>
 
-#include "base/status.h"
+/* A macro, so that analysers see which status comes back. */
+#define fail(status, ...) (ccomm_set_last_error(__VA_ARGS__), (ccomm_status_t)(status))
 
 enum {
     /* Far above any real struct, so that an uninitialised size is caught. */
@@ -13,19 +16,18 @@ static ccomm_status_t stated_size(const char *type, const void *given, size_t *b
 {
     memcpy(bytes, given, sizeof *bytes);
     if (*bytes <= sizeof(size_t) || *bytes > LARGEST_STRUCT || *bytes % sizeof(size_t) != 0)
-        return cc_fail(CCOMM_ERR_INVALID,
-                       "the %s has struct_size %zu: initialise it with its _INIT macro", type,
-                       *bytes);
+        return fail(CCOMM_ERR_INVALID,
+                    "the %s has struct_size %zu: initialise it with its _INIT macro", type, *bytes);
     return CCOMM_OK;
 }
 
 static ccomm_status_t fail_unknown_field(const char *type)
 {
-    return cc_fail(CCOMM_ERR_MISMATCH,
-                   "the %s sets a field that libccomm %s does not know: initialise it with its "
-                   "_INIT macro, and load the library that the program was built with, or a later "
-                   "one",
-                   type, ccomm_version());
+    return fail(CCOMM_ERR_MISMATCH,
+                "the %s sets a field that libccomm %s does not know: initialise it with its "
+                "_INIT macro, and load the library that the program was built with, or a later "
+                "one",
+                type, ccomm_version());
 }
 
 ccomm_status_t cc_sized_read(const char *type, const void *given, void *full, size_t full_bytes)
@@ -53,7 +55,7 @@ ccomm_status_t cc_check_reserved(const char *type, int reserved)
 ccomm_status_t cc_sized_write(const char *type, const void *full, size_t full_bytes, void *given)
 {
     if (!given)
-        return cc_fail(CCOMM_ERR_INVALID, "the pointer to the %s is null", type);
+        return fail(CCOMM_ERR_INVALID, "the pointer to the %s is null", type);
 
     size_t bytes;
     ccomm_status_t status = stated_size(type, given, &bytes);
@@ -68,9 +70,9 @@ ccomm_status_t cc_sized_write(const char *type, const void *full, size_t full_by
 ccomm_status_t cc_check_layout_version(int layout_version)
 {
     if (layout_version < 1 || layout_version > CCOMM_LAYOUT_VERSION)
-        return cc_fail(CCOMM_ERR_MISMATCH,
-                       "the program's headers have layout version %d, and libccomm %s has %d: "
-                       "rebuild the program and its kernels against this library",
-                       layout_version, ccomm_version(), CCOMM_LAYOUT_VERSION);
+        return fail(CCOMM_ERR_MISMATCH,
+                    "the program's headers have layout version %d, and libccomm %s has %d: "
+                    "rebuild the program and its kernels against this library",
+                    layout_version, ccomm_version(), CCOMM_LAYOUT_VERSION);
     return CCOMM_OK;
 }

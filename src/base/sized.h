@@ -1,4 +1,7 @@
-/* Structs that start with their size, so that programs and the library can differ in age. */
+/*
+ * Structs that start with their size, so that programs and the library can differ in age.
+ * libccomm_collectives compiles in a hidden copy, so this uses the public API alone.
+ */
 #ifndef CC_BASE_SIZED_H
 #define CC_BASE_SIZED_H
 

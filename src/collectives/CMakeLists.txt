@@ -3,7 +3,7 @@
 add_library(ccomm_collectives_objects OBJECT
             calls.c config.c cpu.c failure_table.c layout.c lifecycle.c object.c p2p.c plan.c
             regions.c staged_setup.c)
-target_sources(ccomm_collectives_objects PRIVATE ../base/handle.c ../base/parse.c)
+target_sources(ccomm_collectives_objects PRIVATE ../base/handle.c ../base/parse.c ../base/sized.c)
 target_include_directories(ccomm_collectives_objects PRIVATE ${PROJECT_SOURCE_DIR}/include)
 set_target_properties(ccomm_collectives_objects PROPERTIES
                       POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden

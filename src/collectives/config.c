@@ -1,9 +1,8 @@
 /* Checks an object's config, and fills it in from the environment. ccomm-info uses this too. */
 #include "config.h"
 
-#include <string.h>
-
 #include "../base/parse.h"
+#include "../base/sized.h"
 #include "fail.h"
 
 #define DEFAULT_SCRATCH ((size_t)64 << 20)
@@ -11,7 +10,6 @@
 
 enum {
     ALGORITHMS = CCOMM_ALGORITHM_HIERARCHICAL + 1,
-    LARGEST_STRUCT = 4096,
 };
 
 static const char *const algorithm_names[ALGORITHMS + 1] = {
@@ -32,20 +30,13 @@ ccomm_status_t cc_coll_check_algorithm(ccomm_algorithm_t algorithm)
 ccomm_status_t cc_coll_read_sized(const char *type, const void *given, void *full,
                                   size_t full_bytes)
 {
-    size_t bytes = *(const size_t *)given;
-    if (bytes <= sizeof bytes || bytes > LARGEST_STRUCT || bytes % sizeof bytes != 0)
-        return cc_coll_fail(CCOMM_ERR_INVALID,
-                            "the %s has struct_size %zu: initialise it with its _INIT macro", type,
-                            bytes);
-    for (size_t i = full_bytes; i < bytes; i++)
-        if (((const char *)given)[i] != 0)
-            return cc_coll_fail(CCOMM_ERR_MISMATCH,
-                                "the %s sets a field that this libccomm_collectives does not know: "
-                                "load a later one",
-                                type);
-    memset(full, 0, full_bytes);
-    memcpy(full, given, bytes < full_bytes ? bytes : full_bytes);
-    return CCOMM_OK;
+    ccomm_status_t status = cc_sized_read(type, given, full, full_bytes);
+    if (status != CCOMM_ERR_MISMATCH)
+        return status;
+    return cc_coll_fail(status,
+                        "the %s sets a field that this libccomm_collectives does not know: load a "
+                        "later one",
+                        type);
 }
 
 static ccomm_status_t read_scratch(size_t *scratch_bytes)
@@ -110,9 +101,8 @@ static ccomm_status_t check_config(const ccomm_coll_config_t *config)
 
 ccomm_status_t cc_coll_read_config(const ccomm_coll_config_t *given, ccomm_coll_config_t *config)
 {
-    static const ccomm_coll_config_t blank = CCOMM_COLL_CONFIG_INIT;
     ccomm_status_t status =
-        cc_coll_read_sized("ccomm_coll_config_t", given ? given : &blank, config, sizeof *config);
+        cc_coll_read_sized("ccomm_coll_config_t", given, config, sizeof *config);
     if (status == CCOMM_OK)
         status = check_config(config);
     if (status == CCOMM_OK && config->scratch_bytes == 0)

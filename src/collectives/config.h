@@ -3,7 +3,7 @@
 
 #include <ccomm/collectives.h>
 
-/* Copies a struct that starts with its size, with zeros for what it lacks. */
+/* As cc_sized_read(), but an unknown field is blamed on this library, and not on libccomm. */
 ccomm_status_t cc_coll_read_sized(const char *type, const void *given, void *full,
                                   size_t full_bytes);
 
