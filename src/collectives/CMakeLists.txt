@@ -9,7 +9,8 @@ set_target_properties(ccomm_collectives_objects PROPERTIES
                       POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden
                       CUDA_VISIBILITY_PRESET hidden)
 if(CCOMM_HAVE_CUDA)
-    target_sources(ccomm_collectives_objects PRIVATE dense_kernels.cu gpu.cu kernels.cu)
+    target_sources(ccomm_collectives_objects PRIVATE dense_kernels.cu gpu.cu kernels.cu
+                                                     ../device/cuda/loader.c)
 else()
     target_sources(ccomm_collectives_objects PRIVATE no_gpu.c)
 endif()

@@ -9,10 +9,10 @@
  */
 #include <ccomm/collectives/packets.h>
 #include <cuda.h>
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "../device/cuda/loader.h"
 #include "executor.h"
 #include "fail.h"
 #include "p2p_kernel.h"
@@ -52,12 +52,8 @@ typedef struct gpu {
     unsigned captures_to_join;
     /* Through the driver, because restoring a device by cudaSetDevice() would create its context.
      */
-    void *driver;
     CUdevice device;
     CUcontext context;
-    CUresult (*push)(CUcontext context);
-    CUresult (*pop)(CUcontext *context);
-    CUresult (*release)(CUdevice device);
 } gpu_t;
 
 static ccomm_status_t check(cudaError_t error, const char *action, const char *remedy)
@@ -71,13 +67,14 @@ static ccomm_status_t check(cudaError_t error, const char *action, const char *r
 
 static cudaError_t enter(gpu_t *gpu)
 {
-    return gpu->push(gpu->context) == CUDA_SUCCESS ? cudaSuccess : cudaErrorDeviceUninitialized;
+    return cc_cuda.cuCtxPushCurrent_v2(gpu->context) == CUDA_SUCCESS ? cudaSuccess
+                                                                     : cudaErrorDeviceUninitialized;
 }
 
-static cudaError_t leave(gpu_t *gpu, cudaError_t error)
+static cudaError_t leave(cudaError_t error)
 {
     CUcontext popped;
-    gpu->pop(&popped);
+    cc_cuda.cuCtxPopCurrent_v2(&popped);
     return error;
 }
 
@@ -249,7 +246,7 @@ static ccomm_status_t perform(cc_coll_executor_t *executor, cc_coll_launch_t *la
     gpu_t *gpu = (gpu_t *)executor;
     cudaError_t error = enter(gpu);
     if (error == cudaSuccess)
-        error = leave(gpu, launch_collective(gpu, launch, (cudaStream_t)stream));
+        error = leave(launch_collective(gpu, launch, (cudaStream_t)stream));
     return check_launch(error);
 }
 
@@ -359,7 +356,7 @@ static ccomm_status_t transfer(cc_coll_executor_t *executor, cc_coll_p2p_t *p2p,
     gpu_t *gpu = (gpu_t *)executor;
     cudaError_t error = enter(gpu);
     if (error == cudaSuccess)
-        error = leave(gpu, launch_transfers(gpu, p2p, entries, (cudaStream_t)stream));
+        error = leave(launch_transfers(gpu, p2p, entries, (cudaStream_t)stream));
     return check_launch(error);
 }
 
@@ -392,7 +389,7 @@ static ccomm_status_t join(cc_coll_executor_t *executor, void *stream)
         return CCOMM_OK;
     cudaError_t error = enter(gpu);
     if (error == cudaSuccess)
-        error = leave(gpu, join_transfers(gpu, (cudaStream_t)stream));
+        error = leave(join_transfers(gpu, (cudaStream_t)stream));
     return check_launch(error);
 }
 
@@ -403,7 +400,7 @@ static void drain(cc_coll_executor_t *executor)
         return;
     if (gpu->must_join_side_stream)
         cudaStreamSynchronize(gpu->side_stream);
-    leave(gpu, cudaEventSynchronize(gpu->event));
+    leave(cudaEventSynchronize(gpu->event));
 }
 
 /* In the default capture mode, the query would invalidate another thread's capture. */
@@ -416,7 +413,7 @@ static bool has_queued_replay(cc_coll_executor_t *executor)
     cudaThreadExchangeStreamCaptureMode(&mode);
     cudaError_t state = cudaEventQuery(gpu->event);
     cudaThreadExchangeStreamCaptureMode(&mode);
-    return leave(gpu, state) == cudaErrorNotReady;
+    return leave(state) == cudaErrorNotReady;
 }
 
 static void destroy_events(gpu_t *gpu)
@@ -435,34 +432,19 @@ static void close_gpu(cc_coll_executor_t *executor)
     gpu_t *gpu = (gpu_t *)executor;
     if (gpu->event && enter(gpu) == cudaSuccess) {
         destroy_events(gpu);
-        leave(gpu, cudaSuccess);
+        leave(cudaSuccess);
     }
     if (gpu->context)
-        gpu->release(gpu->device);
-    if (gpu->driver)
-        dlclose(gpu->driver);
+        cc_cuda.cuDevicePrimaryCtxRelease_v2(gpu->device);
     free(gpu);
-}
-
-template <typename function_t> static bool find(gpu_t *gpu, const char *name, function_t *function)
-{
-    *function = (function_t)dlsym(gpu->driver, name);
-    return *function != NULL;
 }
 
 static cudaError_t retain_context(gpu_t *gpu, int device)
 {
-    CUresult (*get)(CUdevice *device, int ordinal);
-    CUresult (*retain)(CUcontext *context, CUdevice device);
-    gpu->driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NODELETE);
-    if (!gpu->driver || !find(gpu, "cuDeviceGet", &get) ||
-        !find(gpu, "cuDevicePrimaryCtxRetain", &retain) ||
-        !find(gpu, "cuDevicePrimaryCtxRelease_v2", &gpu->release) ||
-        !find(gpu, "cuCtxPushCurrent_v2", &gpu->push) ||
-        !find(gpu, "cuCtxPopCurrent_v2", &gpu->pop))
+    if (cc_cuda_load() != NULL)
         return cudaErrorInsufficientDriver;
-    if (get(&gpu->device, device) != CUDA_SUCCESS ||
-        retain(&gpu->context, gpu->device) != CUDA_SUCCESS)
+    if (cc_cuda.cuDeviceGet(&gpu->device, device) != CUDA_SUCCESS ||
+        cc_cuda.cuDevicePrimaryCtxRetain(&gpu->context, gpu->device) != CUDA_SUCCESS)
         return cudaErrorInvalidDevice;
     return cudaSuccess;
 }
@@ -498,7 +480,7 @@ ccomm_status_t cc_coll_open_gpu_executor(int device, bool orders_replays,
     if (error == cudaSuccess)
         error = enter(gpu);
     if (error == cudaSuccess)
-        error = leave(gpu, load(gpu, device));
+        error = leave(load(gpu, device));
     if (error == cudaSuccess)
         *executor = &gpu->executor;
     else

@@ -5,7 +5,7 @@ set -euo pipefail
 source "$(dirname "$0")/../support/script.sh"
 needs python3
 
-mkdir -p include/ccomm src/{base,links/tcp,core,collectives,new}
+mkdir -p include/ccomm src/{base,device/cuda,links/tcp,core,collectives,new}
 touch include/ccomm/{types,collectives}.h src/{base,core}/own.h src/base/parse.h
 
 # check FILE HEADER
@@ -36,6 +36,7 @@ refuses src/base/a.c '"../core/own.h"'
 refuses src/core/a.c '<ccomm/collectives.h>'
 refuses src/collectives/a.c '"base/own.h"'
 refuses src/base/parse.c '"own.h"'
+refuses src/device/cuda/loader.c '"base/own.h"'
 refuses include/ccomm/a.h '"base/own.h"'
 refuses src/new/a.c '<stdio.h>'
 

@@ -8,6 +8,10 @@ ccomm_ranks_tests(nccl-api test_nccl_api DEVICES cpu gpu)
 set_property(TEST nccl-api-cpu-threads nccl-api-cpu-procs
              APPEND PROPERTY ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 
+ccomm_test_program(test_nccl_driver test_driver.c $<TARGET_OBJECTS:ccomm_nccl_objects>)
+target_link_libraries(test_nccl_driver PRIVATE ccomm_collectives_static)
+ccomm_fake_cuda_test(nccl-driver COMMAND test_nccl_driver)
+
 if(CCOMM_HAVE_VERBS)
     ccomm_ranks_program(test_nccl_nics test_nics.c ../nccl/member.c)
     target_link_libraries(test_nccl_nics PRIVATE ccomm_nccl)

@@ -1,36 +1,14 @@
-/* Loads libcuda, turns its errors into messages, and manages the GPUs' primary contexts. */
+/* Starts the CUDA driver, turns its errors into messages, and manages the GPUs' primary contexts.
+ */
 #include "device/cuda/driver.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
-
-#include "device/symbol.h"
 
 #define OLDEST_VERSION 12040
 #define UPDATE_REMEDY "install NVIDIA driver 550 or later"
 
-cc_cuda_driver_t cc_cuda;
-
-static void *library;
-static char load_error[256];
-static const char *missing_symbol;
-
-static void load(void)
-{
-    library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-    if (!library) {
-        snprintf(load_error, sizeof load_error, "%s", dlerror());
-        return;
-    }
-#define RESOLVE(symbol, ...) \
-    cc_symbol_resolve(library, #symbol, (void *)&cc_cuda.symbol, &missing_symbol);
-    CC_CUDA_CALLS(RESOLVE)
-#undef RESOLVE
-}
-
-static ccomm_status_t check_version(void)
+static ccomm_status_t check_version(const char *missing_symbol)
 {
     int version;
     if (cc_cuda.cuDriverGetVersion && cc_cuda.cuDriverGetVersion(&version) == CUDA_SUCCESS &&
@@ -46,10 +24,9 @@ static ccomm_status_t check_version(void)
 
 ccomm_status_t cc_cuda_start(int *gpu_count)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load);
-    if (!library) {
-        cc_describe("no NVIDIA driver was found (%s): " UPDATE_REMEDY, load_error);
+    const char *missing = cc_cuda_load();
+    if (cc_cuda_open_error()) {
+        cc_describe("no NVIDIA driver was found (%s): " UPDATE_REMEDY, cc_cuda_open_error());
         *gpu_count = 0;
         return CCOMM_OK;
     }
@@ -58,7 +35,7 @@ ccomm_status_t cc_cuda_start(int *gpu_count)
     CUresult result = cc_cuda.cuInit ? cc_cuda.cuInit(0) : CUDA_ERROR_NOT_INITIALIZED;
     int count = 0;
     if (result != CUDA_ERROR_NO_DEVICE && result != CUDA_ERROR_STUB_LIBRARY) {
-        ccomm_status_t status = check_version();
+        ccomm_status_t status = check_version(missing);
         if (status != CCOMM_OK)
             return status;
         if (result == CUDA_SUCCESS)

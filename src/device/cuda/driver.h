@@ -1,17 +1,9 @@
-/* The CUDA driver, loaded when it is first needed and never unloaded. */
+/* The CUDA driver as the back end uses it: its start, its errors and its contexts. */
 #ifndef CC_DEVICE_CUDA_DRIVER_H
 #define CC_DEVICE_CUDA_DRIVER_H
 
 #include "base/status.h"
-#include "device/cuda/driver_types.h"
-
-#define CC_CUDA_MEMBER(symbol, ...) CUresult (*(symbol))(__VA_ARGS__);
-typedef struct cc_cuda_driver {
-    CC_CUDA_CALLS(CC_CUDA_MEMBER)
-} cc_cuda_driver_t;
-
-/* Usable once cc_cuda_start() has counted a GPU. */
-extern cc_cuda_driver_t cc_cuda;
+#include "device/cuda/loader.h"
 
 /*
  * Loads and initialises the driver, and counts the GPUs. A machine without a driver or a GPU counts

@@ -59,6 +59,8 @@
     X(CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, 1)                                 \
     X(CU_STREAM_NON_BLOCKING, 1)                                             \
     X(CU_STREAM_CAPTURE_MODE_RELAXED, 2)                                     \
+    X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                                      \
+    X(CU_EVENT_DISABLE_TIMING, 2)                                            \
     X(CU_STREAM_WRITE_VALUE_DEFAULT, 0)
 
 /* X(symbol, parameter types...). Each returns a CUresult. */
@@ -78,6 +80,7 @@
     X(cuCtxSetCurrent, CUcontext)                                                                  \
     X(cuCtxPushCurrent_v2, CUcontext)                                                              \
     X(cuCtxPopCurrent_v2, CUcontext *)                                                             \
+    X(cuCtxGetDevice, CUdevice *)                                                                  \
     X(cuCtxSynchronize, void)                                                                      \
     X(cuCtxEnablePeerAccess, CUcontext, unsigned)                                                  \
     X(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *)                                    \
@@ -122,6 +125,12 @@
     X(cuStreamCreate, CUstream *, unsigned)                                                        \
     X(cuStreamDestroy_v2, CUstream)                                                                \
     X(cuStreamQuery, CUstream)                                                                     \
+    X(cuStreamIsCapturing, CUstream, CUstreamCaptureStatus *)                                      \
+    X(cuStreamWaitEvent, CUstream, CUevent, unsigned)                                              \
+    X(cuEventCreate, CUevent *, unsigned)                                                          \
+    X(cuEventRecord, CUevent, CUstream)                                                            \
+    X(cuEventSynchronize, CUevent)                                                                 \
+    X(cuEventDestroy_v2, CUevent)                                                                  \
     X(cuStreamWriteValue64_v2, CUstream, CUdeviceptr, cuuint64_t, unsigned)                        \
     X(cuMemcpyAsync, CUdeviceptr, CUdeviceptr, size_t, CUstream)                                   \
     X(cuMemcpy2DAsync_v2, const CUDA_MEMCPY2D *, CUstream)

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "device/cuda/driver_lists.h"
+#include "driver_lists.h"
 
 #define CC_CUDA_ENUMERATOR(name, value) name = (value),
 enum {
@@ -21,6 +21,7 @@ typedef int CUmemAllocationHandleType;
 typedef int CUmemAllocationGranularity_flags;
 typedef int CUmemRangeHandleType;
 typedef int CUstreamCaptureMode;
+typedef int CUstreamCaptureStatus;
 typedef int CUjit_option;
 typedef int CUlibraryOption;
 typedef uint64_t cuuint64_t;
@@ -28,6 +29,7 @@ typedef unsigned long long CUdeviceptr;
 typedef unsigned long long CUmemGenericAllocationHandle;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
+typedef struct CUevent_st *CUevent;
 typedef struct CUlib_st *CUlibrary;
 typedef struct CUkern_st *CUkernel;
 typedef struct CUfunc_st *CUfunction;

@@ -232,6 +232,13 @@ CUresult cuCtxGetCurrent(CUcontext *context)
     return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetDevice(CUdevice *gpu)
+{
+    CALL(NEEDS_CONTEXT);
+    *gpu = current_gpu();
+    return CUDA_SUCCESS;
+}
+
 CUresult cuCtxSetCurrent(CUcontext context)
 {
     CALL(PLAIN);

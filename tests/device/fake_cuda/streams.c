@@ -40,6 +40,55 @@ CUresult cuStreamQuery(CUstream stream)
     return controls.stall ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status)
+{
+    (void)stream;
+    CALL(PLAIN);
+    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
+/* Since streams finish their work at once, an event need only know its GPU. */
+struct CUevent_st {
+    CUdevice gpu;
+};
+
+CUresult cuEventCreate(CUevent *event, unsigned flags)
+{
+    (void)flags;
+    CALL(NEEDS_CONTEXT);
+    *event = new_object(sizeof **event);
+    (*event)->gpu = current_gpu();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy_v2(CUevent event)
+{
+    CALL(CLEANUP);
+    free_object(event);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream)
+{
+    CALL(NEEDS_CONTEXT);
+    CUdevice gpu = stream ? stream->gpu : current_gpu();
+    return event->gpu == gpu ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuEventSynchronize(CUevent event)
+{
+    CALL(UNSAFE);
+    return event ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags)
+{
+    (void)stream;
+    CALL(NEEDS_CONTEXT);
+    return event && flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 static bool is_mapped_for(const region_t *region, CUdevice gpu)
 {
     return is_on_host(region) || (region->access >> gpu & 1) ||

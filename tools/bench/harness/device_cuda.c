@@ -4,21 +4,16 @@
  */
 #include <cuda.h>
 #include <cuda_runtime_api.h>
-#include <dlfcn.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "bench.h"
+#include "device/cuda/loader.h"
 
 typedef struct gpu {
     bench_device_t device;
     cudaStream_t kernels;
     cudaStream_t copies;
     const bench_kernel_t *running;
-    /* The driver is loaded at run time, so that the program starts on a machine without one. */
-    void *driver;
-    CUresult (*copy)(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream);
-    CUresult (*store)(CUstream stream, CUdeviceptr word, cuuint64_t value, unsigned flags);
 } gpu_t;
 
 static void must(cudaError_t error, const char *action, const char *object)
@@ -87,13 +82,15 @@ static void join(bench_device_t *device)
 static void copy(bench_device_t *device, void *to, const void *from, size_t bytes)
 {
     gpu_t *gpu = (gpu_t *)device;
-    must_queue(gpu->copy((CUdeviceptr)to, (CUdeviceptr)from, bytes, gpu->copies), "cuMemcpyAsync");
+    must_queue(cc_cuda.cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, gpu->copies),
+               "cuMemcpyAsync");
 }
 
 static void store(bench_device_t *device, uint64_t *word, uint64_t value)
 {
     gpu_t *gpu = (gpu_t *)device;
-    must_queue(gpu->store(gpu->copies, (CUdeviceptr)word, value, CU_STREAM_WRITE_VALUE_DEFAULT),
+    must_queue(cc_cuda.cuStreamWriteValue64_v2(gpu->copies, (CUdeviceptr)word, value,
+                                               CU_STREAM_WRITE_VALUE_DEFAULT),
                "cuStreamWriteValue64");
 }
 
@@ -115,24 +112,15 @@ static void close_gpu(bench_device_t *device)
     gpu_t *gpu = (gpu_t *)device;
     must(cudaStreamDestroy(gpu->copies), "destroy", "a stream");
     must(cudaStreamDestroy(gpu->kernels), "destroy", "a stream");
-    dlclose(gpu->driver);
     free(gpu);
-}
-
-static void find(void *driver, const char *name, void *function)
-{
-    void *symbol = dlsym(driver, name);
-    if (!symbol)
-        bench_fail("the CUDA driver lacks %s; update it", name);
-    memcpy(function, &symbol, sizeof symbol);
 }
 
 bench_device_t *bench_open_gpu(int local_rank, const char **reason)
 {
     static const bench_device_ops_t ops = {load,  launch, join,           copy,
                                            store, drain,  used_gpu_bytes, close_gpu};
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NODELETE);
-    if (!driver) {
+    const char *missing = cc_cuda_load();
+    if (cc_cuda_open_error()) {
         *reason = "no CUDA driver is installed";
         return NULL;
     }
@@ -140,15 +128,13 @@ bench_device_t *bench_open_gpu(int local_rank, const char **reason)
     cudaError_t error = cudaGetDeviceCount(&count);
     if (error != cudaSuccess || count == 0) {
         *reason = cudaGetErrorString(error != cudaSuccess ? error : cudaErrorNoDevice);
-        dlclose(driver);
         return NULL;
     }
+    if (missing)
+        bench_fail("the CUDA driver lacks %s; update it", missing);
 
     gpu_t *gpu = bench_allocate(1, sizeof *gpu);
     gpu->device = (bench_device_t){&ops, local_rank % count, NULL};
-    gpu->driver = driver;
-    find(driver, "cuMemcpyAsync", &gpu->copy);
-    find(driver, "cuStreamWriteValue64_v2", &gpu->store);
     must(cudaSetDevice(gpu->device.index), "use", "the GPU");
     must(cudaStreamCreateWithFlags(&gpu->kernels, cudaStreamNonBlocking), "create", "a stream");
     must(cudaStreamCreateWithFlags(&gpu->copies, cudaStreamNonBlocking), "create", "a stream");
