@@ -4,6 +4,7 @@
 #include "../base/parse.h"
 #include "../base/sized.h"
 #include "fail.h"
+#include "nccl_support.h"
 
 #define DEFAULT_SCRATCH ((size_t)64 << 20)
 #define MAX_SCRATCH ((size_t)4 << 30)
@@ -39,7 +40,7 @@ ccomm_status_t cc_coll_read_sized(const char *type, const void *given, void *ful
                         type);
 }
 
-static ccomm_status_t read_scratch(size_t *scratch_bytes)
+ccomm_status_t cc_coll_read_scratch(size_t *scratch_bytes)
 {
     const char *text = cc_getenv("CCOMM_COLL_SCRATCH");
     uint64_t bytes = DEFAULT_SCRATCH;
@@ -106,7 +107,7 @@ ccomm_status_t cc_coll_read_config(const ccomm_coll_config_t *given, ccomm_coll_
     if (status == CCOMM_OK)
         status = check_config(config);
     if (status == CCOMM_OK && config->scratch_bytes == 0)
-        status = read_scratch(&config->scratch_bytes);
+        status = cc_coll_read_scratch(&config->scratch_bytes);
     if (status == CCOMM_OK && config->max_blocks == 0)
         status = read_blocks(&config->max_blocks);
     if (status == CCOMM_OK && config->algorithm == CCOMM_ALGORITHM_AUTO)

@@ -7,6 +7,7 @@
 
 #include <stdlib.h>
 
+#include "nccl_support.h"
 #include "p2p_kernel.h"
 
 typedef struct group {
@@ -30,9 +31,10 @@ static size_t find(const group_t *group, size_t index, int peer, bool is_send)
     return index;
 }
 
-static ccomm_status_t check_copies(const group_t *group)
+size_t cc_coll_find_unpaired_self_transfer(const ccomm_coll_transfer_t *transfers, size_t count,
+                                           int rank)
 {
-    int rank = group->coll->rank;
+    const group_t *group = &(group_t){.transfers = transfers, .count = count};
     size_t send = find(group, 0, rank, true);
     size_t receive = find(group, 0, rank, false);
     while (send < group->count && receive < group->count &&
@@ -40,12 +42,19 @@ static ccomm_status_t check_copies(const group_t *group)
         send = find(group, send + 1, rank, true);
         receive = find(group, receive + 1, rank, false);
     }
-    if (send == group->count && receive == group->count)
+    return send < receive ? send : receive;
+}
+
+static ccomm_status_t check_copies(const group_t *group)
+{
+    size_t unpaired =
+        cc_coll_find_unpaired_self_transfer(group->transfers, group->count, group->coll->rank);
+    if (unpaired == group->count)
         return CCOMM_OK;
     return cc_coll_fail(CCOMM_ERR_MISMATCH,
                         "transfer %zu names this rank: give it a counterpart of the same length in "
                         "the same group",
-                        send < receive ? send : receive);
+                        unpaired);
 }
 
 static ccomm_status_t check_list(const group_t *group)

@@ -1,4 +1,5 @@
-# Like the collectives, it sees the public headers alone.
+# Like the collectives, it sees the public headers, and the few others that scripts/check-layers
+# lists.
 add_library(ccomm_nccl_objects OBJECT
             buffers.c comm.c create.c destroy.c device.c errors.c group.c one_sided.c operations.c
             queries.c settings.c suspend.c unsupported.c)

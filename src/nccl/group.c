@@ -4,6 +4,8 @@
 #include <ccomm/collectives/arithmetic.h>
 #include <stdlib.h>
 
+#include "../collectives/nccl_support.h"
+
 /* A group's operations on one communicator, to which it holds a reference. */
 typedef struct task_list {
     struct task_list *next;
@@ -215,28 +217,11 @@ static ncclResult_t launch_on_threads(task_list_t *task_lists)
     return cc_nccl_failure_raise(&failure);
 }
 
-/* The first of a rank's sends to itself, or of its receives, from `index` on. */
-static size_t find_own(const task_list_t *tasks, size_t index, bool is_send)
-{
-    while (index < tasks->transfer_count && (tasks->transfers[index].peer != tasks->comm->rank ||
-                                             (tasks->transfers[index].is_send != 0) != is_send))
-        index++;
-    return index;
-}
-
-/* The collectives would refuse these too, but only after the rest of the group had been launched.
- */
+/* The collectives refuse these too, but only after the rest of the group has been launched. */
 static ncclResult_t check_self_transfers(const task_list_t *tasks)
 {
-    size_t end = tasks->transfer_count;
-    size_t send = find_own(tasks, 0, true);
-    size_t receive = find_own(tasks, 0, false);
-    while (send < end && receive < end &&
-           tasks->transfers[send].bytes == tasks->transfers[receive].bytes) {
-        send = find_own(tasks, send + 1, true);
-        receive = find_own(tasks, receive + 1, false);
-    }
-    if (send == end && receive == end)
+    size_t count = tasks->transfer_count;
+    if (cc_coll_find_unpaired_self_transfer(tasks->transfers, count, tasks->comm->rank) == count)
         return ncclSuccess;
     return cc_nccl_fail(ncclInvalidUsage,
                         "what rank %d sends to itself is not what it receives from itself: pair "

@@ -8,11 +8,8 @@
  */
 #include <stdlib.h>
 
-#include "../base/parse.h"
+#include "../collectives/nccl_support.h"
 #include "group.h"
-
-/* As <ccomm/collectives.h> documents it. */
-#define DEFAULT_SCRATCH_BYTES ((uint64_t)64 << 20)
 
 /*
  * What still refers to a rank's collectives. The ranks add these up to decide whether to free them.
@@ -142,10 +139,8 @@ CC_NCCL_PROFILING_NAME(ncclCommResume);
 static ncclResult_t read_statistic(const cc_nccl_comm_t *comm, ncclCommMemStat_t statistic,
                                    uint64_t *value)
 {
-    uint64_t bytes = DEFAULT_SCRATCH_BYTES;
-    const char *setting = cc_getenv("CCOMM_COLL_SCRATCH");
-    if (setting)
-        cc_parse_size("CCOMM_COLL_SCRATCH", setting, &bytes);
+    size_t bytes = 0;
+    cc_coll_read_scratch(&bytes);
     bool persists = must_keep_memory(comm) || (comm->is_suspended && comm->coll);
     switch (statistic) {
     case ncclStatGpuMemSuspend:
