@@ -115,7 +115,10 @@ static void on_hello(void *data, cc_framed_socket_t *sock, const cc_hello_t *hel
 static void serve_acceptors(control_loop_t *loop, const cc_poller_t *poller)
 {
     for (int i = 0; i < CC_LISTENER_COUNT; i++) {
-        if (cc_acceptor_serve(&loop->acceptors[i], poller) == CCOMM_OK || loop->warned)
+        if (cc_acceptor_serve(&loop->acceptors[i], poller) == CCOMM_OK)
+            continue;
+        cc_link_sockets_release_spares(loop->bootstrap);
+        if (loop->warned)
             continue;
         loop->warned = true;
         cc_log(loop->group->logger, CCOMM_LOG_WARN, "rank %d: %s", loop->group->rank,

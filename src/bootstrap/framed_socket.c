@@ -324,7 +324,8 @@ bool cc_framed_socket_delivered(const cc_framed_socket_t *sock)
     return sock->send_error || (cc_list_empty(&sock->output) && cc_socket_delivered(sock->fd));
 }
 
-/* A rank sends its HELLO as soon as it connects, so only a frozen rank can meet these timeouts. */
+/* A rank sends its HELLO as soon as it connects, so only one that is starved of CPU time, or whose
+ * packets are lost, meets these timeouts. */
 #define HELLO_TIMEOUT (60 * CC_SECOND)
 #define HELLO_TIMEOUT_UNDER_LOAD (2 * CC_SECOND)
 

@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/random.h"
@@ -10,23 +12,38 @@
 
 #define LONGEST_DIAL (60 * CC_SECOND)
 
-/* The lock of the message queues guards `node`, `sock` and `failure`. */
+enum {
+    /* A listener that is under load hangs up on a HELLO that comes late. */
+    MOST_DIALS = 16
+};
+
+/* The lock of the message queues guards `node`, `sock`, `spare` and `failure`. */
 struct cc_link_socket {
     cc_list_t node; /* In the queues' `link_sockets`, until the handshake has ended. */
     cc_bootstrap_t *bootstrap;
     int peer;
     uint64_t challenge;
     uint64_t deadline;
+    int dials;
+    int spare;                /* A descriptor that is held for the expected connection, or -1. */
     cc_framed_socket_t *sock; /* Null while the peer is expected and has not yet connected. */
     cc_failure_t failure;
 };
 
-/* Copies `initial`, and takes over its socket whatever the result. */
+static void release_spare(cc_link_socket_t *link_socket)
+{
+    if (link_socket->spare >= 0)
+        close(link_socket->spare);
+    link_socket->spare = -1;
+}
+
+/* Copies `initial`, and takes over its descriptors whatever the result. */
 static ccomm_status_t submit(cc_link_socket_t initial, cc_link_socket_t **link_socket)
 {
     cc_link_socket_t *created = malloc(sizeof *created);
     if (!created) {
         cc_framed_socket_close(&initial.sock);
+        release_spare(&initial);
         return cc_fail_no_memory("a tcp connection");
     }
     *created = initial;
@@ -46,8 +63,13 @@ ccomm_status_t cc_link_socket_expect(cc_bootstrap_t *bootstrap, int peer, uint64
     ccomm_status_t status = cc_random(challenge, sizeof *challenge);
     if (status != CCOMM_OK)
         return status;
-    return submit((cc_link_socket_t){.bootstrap = bootstrap, .peer = peer, .challenge = *challenge},
-                  link_socket);
+    /* The peer would learn of a lack of descriptors only from its dial's deadline. */
+    cc_link_socket_t expected = {.bootstrap = bootstrap,
+                                 .peer = peer,
+                                 .challenge = *challenge,
+                                 .spare = eventfd(0, EFD_CLOEXEC)};
+    return expected.spare < 0 ? cc_fail_errno("cannot accept a tcp connection")
+                              : submit(expected, link_socket);
 }
 
 /* `error` is an errno, which is EPROTO if the listener failed to prove that it is the peer. */
@@ -67,20 +89,28 @@ static ccomm_status_t fail_dial(const cc_link_socket_t *dial, int error)
         group->rank, dial->peer, address.text, strerror(error));
 }
 
+static ccomm_status_t connect_to_peer(cc_link_socket_t *dial)
+{
+    dial->dials++;
+    ccomm_status_t status = cc_group_dial(&dial->bootstrap->group, dial->peer, CC_DIAL_LINK,
+                                          dial->challenge, &dial->sock);
+    return status == CCOMM_PENDING || status == CCOMM_ERR_PEER_LOST ? fail_dial(dial, errno)
+                                                                    : status;
+}
+
 ccomm_status_t cc_link_socket_dial(cc_bootstrap_t *bootstrap, int peer, uint64_t challenge,
                                    cc_link_socket_t **link_socket)
 {
     /* The dial must fail early enough for the set-up to say why, or to go on with another link. */
-    uint64_t timeout = bootstrap->group.settings->setup_timeout / 2;
+    uint64_t timeout = bootstrap->group.timeout / 2;
     cc_link_socket_t dial = {
         .bootstrap = bootstrap,
         .peer = peer,
+        .challenge = challenge,
+        .spare = -1,
         .deadline = cc_deadline_after(timeout < LONGEST_DIAL ? timeout : LONGEST_DIAL),
     };
-    ccomm_status_t status =
-        cc_group_dial(&bootstrap->group, peer, CC_DIAL_LINK, challenge, &dial.sock);
-    if (status == CCOMM_PENDING || status == CCOMM_ERR_PEER_LOST)
-        return fail_dial(&dial, errno);
+    ccomm_status_t status = connect_to_peer(&dial);
     return status == CCOMM_OK ? submit(dial, link_socket) : status;
 }
 
@@ -110,6 +140,7 @@ void cc_link_socket_free(cc_link_socket_t **link_socket)
     pthread_mutex_unlock(&queues->lock);
     /* The control thread may still be polling the descriptor. That can only wake it in vain. */
     cc_framed_socket_close(&freed->sock);
+    release_spare(freed);
     free(freed);
     *link_socket = NULL;
 }
@@ -138,6 +169,7 @@ void cc_link_sockets_accept(cc_bootstrap_t *bootstrap, cc_framed_socket_t *sock,
     /* A new socket has room for so short a frame, unless the kernel is out of memory. */
     if (expected && !sock->send_error && cc_list_empty(&sock->output)) {
         cc_list_remove(&expected->node);
+        release_spare(expected);
         expected->sock = sock;
         sock = NULL;
     }
@@ -154,6 +186,12 @@ static ccomm_status_t await_welcome(cc_link_socket_t *dial)
         return CCOMM_PENDING;
     cc_frame_t *welcome = NULL;
     ccomm_status_t status = cc_framed_socket_receive(dial->sock, &welcome);
+    bool was_dropped = status == CCOMM_ERR_PEER_LOST && (errno == ECONNRESET || errno == EPIPE);
+    if (was_dropped && !expired && dial->dials < MOST_DIALS) {
+        cc_framed_socket_close(&dial->sock);
+        status = connect_to_peer(dial);
+        return status == CCOMM_OK ? CCOMM_PENDING : status;
+    }
     if (status == CCOMM_ERR_PEER_LOST)
         return fail_dial(dial, errno);
     cc_frame_free(welcome);
@@ -171,6 +209,14 @@ void cc_link_sockets_serve(cc_bootstrap_t *bootstrap)
         cc_failure_keep(&dial->failure, status);
         cc_list_remove(node);
     }
+    pthread_mutex_unlock(&bootstrap->queues.lock);
+}
+
+void cc_link_sockets_release_spares(cc_bootstrap_t *bootstrap)
+{
+    pthread_mutex_lock(&bootstrap->queues.lock);
+    CC_LIST_EACH (node, &bootstrap->queues.link_sockets)
+        release_spare(CC_CONTAINER(node, cc_link_socket_t, node));
     pthread_mutex_unlock(&bootstrap->queues.lock);
 }
 

@@ -22,7 +22,8 @@
 /* One end of a socket that is being opened. Free it before the bootstrap is closed. */
 typedef struct cc_link_socket cc_link_socket_t;
 
-/* Allows `peer` one connection, for which it must present `challenge`. */
+/* Allows `peer` one connection, for which it must present `challenge`. It fails if no descriptor is
+ * left. */
 ccomm_status_t cc_link_socket_expect(cc_bootstrap_t *bootstrap, int peer, uint64_t *challenge,
                                      cc_link_socket_t **link_socket);
 
@@ -45,6 +46,9 @@ void cc_link_socket_free(cc_link_socket_t **link_socket);
 /* Takes over a connection whose HELLO has CC_DIAL_LINK, and whose WELCOME is queued but unsent. */
 void cc_link_sockets_accept(cc_bootstrap_t *bootstrap, cc_framed_socket_t *sock,
                             const cc_hello_t *hello);
+
+/* Frees the descriptors that are held for expected connections, once an accept has failed. */
+void cc_link_sockets_release_spares(cc_bootstrap_t *bootstrap);
 
 /* Advances this rank's dials. */
 void cc_link_sockets_serve(cc_bootstrap_t *bootstrap);

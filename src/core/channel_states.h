@@ -2,8 +2,8 @@
  * The host's view of the state of a run of channels, such as those of one set. Each channel has two
  * structs, which <ccomm/device/impl/layout.h> defines:
  *
- *   - Its state lies in the device's memory. It holds the poison, and the counts of signals sent
- * and taken, which with the inbox make up the channel's semaphore.
+ *   - Its state lies in the device's memory. It holds the poison and the counts of signals sent
+ *     and taken, which with the inbox make up the channel's semaphore.
  *   - Its host state lies in pinned memory, so the host reaches it with no call to the driver. It
  *     holds the timeout, the port's positions, and the stop words by which the host ends a wait.
  *

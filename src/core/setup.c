@@ -51,7 +51,7 @@ typedef struct exchange {
     bool may_succeed; /* The peer was told that all is well, and has not said otherwise. */
     bool is_retry;
     cc_connection_t *connection;
-    cc_list_t requests; /* By kind, and within a kind in the order of posting. */
+    cc_list_t requests; /* In the order of posting, and from the start on sorted by kind. */
     size_t bytes_sent;  /* These two count the user's payloads. */
     size_t bytes_received;
 } exchange_t;
@@ -145,11 +145,7 @@ ccomm_status_t cc_batch_add(cc_batch_t *batch, int peer, cc_request_t *request)
         cc_list_init(&exchange->requests);
         cc_list_append(&batch->exchanges, &exchange->node);
     }
-    cc_list_t *successor = &exchange->requests;
-    while (successor->previous != &exchange->requests &&
-           compare_kinds(request_at(successor->previous)->ops->kind, request->ops->kind) > 0)
-        successor = successor->previous;
-    cc_list_append(successor, &request->node);
+    cc_list_append(&exchange->requests, &request->node);
 
     size_t *total = request->ops->offer ? &exchange->bytes_sent : &exchange->bytes_received;
     *total += request->payload_bytes;
@@ -177,6 +173,26 @@ static ccomm_status_t check_tag_is_free(const cc_batch_t *batch, int peer)
     return CCOMM_OK;
 }
 
+/* Moves the requests of one kind after another to the back, which keeps the order within each. */
+static void sort_by_kind(cc_list_t *requests)
+{
+    cc_list_t unsorted;
+    cc_list_init(&unsorted);
+    for (cc_list_t *node; (node = cc_list_take(requests));)
+        cc_list_append(&unsorted, node);
+    while (!cc_list_empty(&unsorted)) {
+        const cc_request_kind_t *first = request_at(unsorted.next)->ops->kind;
+        CC_LIST_EACH (node, &unsorted)
+            if (compare_kinds(request_at(node)->ops->kind, first) < 0)
+                first = request_at(node)->ops->kind;
+        CC_LIST_EACH (node, &unsorted)
+            if (request_at(node)->ops->kind == first) {
+                cc_list_remove(node);
+                cc_list_append(requests, node);
+            }
+    }
+}
+
 /* A batch that has already failed says nothing to its peers, so a corrected one can follow. */
 static void start_batch(cc_batch_t *batch)
 {
@@ -186,8 +202,9 @@ static void start_batch(cc_batch_t *batch)
     batch->deadline = cc_deadline_after(batch->comm->setup_timeout);
     size_t exchanges = 0;
     CC_LIST_EACH (node, &batch->exchanges) {
-        cc_failure_keep(&batch->failure,
-                        check_tag_is_free(batch, CC_CONTAINER(node, exchange_t, node)->peer));
+        exchange_t *exchange = CC_CONTAINER(node, exchange_t, node);
+        sort_by_kind(&exchange->requests);
+        cc_failure_keep(&batch->failure, check_tag_is_free(batch, exchange->peer));
         exchanges++;
     }
     if (batch->failure.status == CCOMM_OK)

@@ -6,8 +6,8 @@
  * for work returns one. Usages combine with `|`, and an object that learns of one while it is open
  * keeps it in a field named `usage`.
  *
- * Idle memory is freed, or reused, at once. Any other stays mapped and is never reused, until a
- * trim has waited for the whole GPU (see cc_buffer_retire()).
+ * Idle memory may be freed or reused at once. Memory that a GPU may still touch stays mapped and is
+ * not reused until a trim has waited for the whole GPU. cc_buffer_retire() has the exceptions.
  */
 #ifndef CC_DEVICE_USAGE_H
 #define CC_DEVICE_USAGE_H

@@ -1,5 +1,6 @@
 /* The sockets that the bootstrap opens for a link: who gets one, and how a dial fails. */
 #include <poll.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/socket.h"
@@ -195,6 +196,57 @@ static void the_dialler_refuses_a_listener_that_is_not_its_peer(void **state)
     ranks_close(ranks, 2);
 }
 
+static void a_dial_that_the_listener_drops_is_made_again(void **state)
+{
+    (void)state;
+    rank_t *ranks = ranks_open(2, 0, PATIENT);
+    cc_group_t group = ranks[0].bootstrap->group;
+    unsigned char key[CC_KEY_BYTES];
+    cc_group_hello_key(&group, 0, key);
+    int listener = replace_rank_0(ranks);
+    cc_link_socket_t *dial;
+    assert_ok(cc_link_socket_dial(ranks[1].bootstrap, 0, 7, &dial));
+    for (int i = 0; i < 3; i++)
+        cc_socket_close(&(int){accept_one(listener)});
+
+    cc_framed_socket_t *sock = NULL;
+    cc_frame_t *frame = NULL;
+    cc_hello_t hello;
+    assert_ok(cc_framed_socket_create(accept_one(listener), &sock));
+    await_event(sock->fd, POLLIN);
+    assert_ok(cc_framed_socket_receive(sock, &frame));
+    assert_true(cc_hello_parse(cc_reader_of(&frame->body), key, &hello));
+    assert_int_equal(hello.challenge, 7);
+    assert_ok(cc_group_welcome(&group, &hello, sock));
+    cc_framed_socket_flush(sock);
+    int fd = -1;
+    assert_ok(await_socket(&dial, &fd));
+    assert_carries(fd, sock->fd, 1);
+    cc_frame_free(frame);
+    cc_framed_socket_close(&sock);
+    cc_socket_close(&fd);
+    cc_socket_close(&listener);
+    ranks_close(ranks, 2);
+}
+
+static void a_rank_without_descriptors_expects_no_connection(void **state)
+{
+    (void)state;
+    rank_t *ranks = ranks_open(2, 0, PATIENT);
+    uint64_t challenge;
+    cc_link_socket_t *expected;
+    struct rlimit limit;
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    int lowest_free = dup(STDERR_FILENO);
+    close(lowest_free);
+    assert_int_equal(
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)lowest_free, limit.rlim_max}), 0);
+    ccomm_status_t status = cc_link_socket_expect(ranks[0].bootstrap, 1, &challenge, &expected);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    assert_fails(status, CCOMM_ERR_SYSTEM, "ulimit -n");
+    ranks_close(ranks, 2);
+}
+
 static ccomm_status_t dial_rank_0(rank_t *ranks)
 {
     cc_link_socket_t *dial;
@@ -210,13 +262,13 @@ static void a_dial_that_is_unanswered_or_refused_says_why(void **state)
     ports_t closed_port;
     assert_true(ports_reserve(&closed_port, "127.0.0.1", 0, 1));
     int listener = replace_rank_0(ranks);
-    ranks[1].settings.setup_timeout = IMPATIENT;
+    ranks[1].bootstrap->group.timeout = IMPATIENT;
     assert_fails(dial_rank_0(ranks), CCOMM_ERR_LINK, "timed out; set CCOMM_SOCKET_INTERFACE");
     cc_socket_close(&listener);
 
     cc_address_t *address = &ranks[1].bootstrap->group.members[0].address;
     *address = cc_address_with_port(address, closed_port.first);
-    ranks[1].settings.setup_timeout = PATIENT;
+    ranks[1].bootstrap->group.timeout = PATIENT;
     assert_fails(dial_rank_0(ranks), CCOMM_ERR_LINK, "refused; set CCOMM_SOCKET_INTERFACE");
     ports_release(&closed_port);
     ranks_close(ranks, 2);
@@ -229,6 +281,8 @@ int main(void)
         bootstrap_test(a_socket_that_is_freed_untaken_is_closed),
         bootstrap_test(the_listener_admits_only_its_peer_and_only_once),
         bootstrap_test(the_dialler_refuses_a_listener_that_is_not_its_peer),
+        bootstrap_test(a_dial_that_the_listener_drops_is_made_again),
+        bootstrap_test(a_rank_without_descriptors_expects_no_connection),
         bootstrap_test(a_dial_that_is_unanswered_or_refused_says_why),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
