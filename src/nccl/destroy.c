@@ -110,20 +110,12 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
 }
 CC_NCCL_PROFILING_NAME(ncclCommAbort);
 
-static ncclResult_t defer(const cc_nccl_job_type_t *type, ncclComm_t handle, bool always_blocks)
+/* Ending a null or an inherited communicator succeeds and does nothing. */
+static ncclResult_t defer_end(const cc_nccl_job_type_t *type, ncclComm_t handle, bool always_blocks)
 {
-    if (cc_nccl_is_inherited(handle))
+    if (!handle || cc_nccl_is_inherited(handle))
         return ncclSuccess;
-    cc_nccl_comm_t *comm;
-    ncclResult_t result = cc_nccl_comm_find(handle, &comm);
-    if (result != ncclSuccess)
-        return result;
-    cc_nccl_job_t *job = cc_nccl_job_new(type, sizeof *job, comm, NULL);
-    if (job) {
-        job->is_in_progress = !always_blocks && !comm->options.is_blocking;
-        cc_nccl_defer_job(job);
-    }
-    return cc_nccl_comm_release(comm, job ? ncclSuccess : cc_nccl_fail_no_memory());
+    return cc_nccl_defer_call(type, handle, always_blocks);
 }
 
 /* PyTorch finalizes the parent of a shrink, which NCCL allows. Such a parent stays revoked. */
@@ -158,7 +150,7 @@ static ncclResult_t run_finalize(cc_nccl_job_t *job)
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
 {
     static const cc_nccl_job_type_t type = {.start = start_finalize, .run = run_finalize};
-    return cc_nccl_end_call(__func__, comm ? defer(&type, comm, false) : ncclSuccess);
+    return cc_nccl_end_call(__func__, defer_end(&type, comm, false));
 }
 CC_NCCL_PROFILING_NAME(ncclCommFinalize);
 
@@ -204,8 +196,8 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
     if (flags != 0)
         result =
             cc_nccl_fail(ncclInvalidArgument, "the flags are %d: give NCCL_REVOKE_DEFAULT", flags);
-    else if (comm)
-        result = defer(&type, comm, false);
+    else
+        result = defer_end(&type, comm, false);
     return cc_nccl_end_call(__func__, result);
 }
 CC_NCCL_PROFILING_NAME(ncclCommRevoke);
@@ -242,7 +234,7 @@ static ncclResult_t run_destroy(cc_nccl_job_t *job)
 ncclResult_t ncclCommDestroy(ncclComm_t comm)
 {
     static const cc_nccl_job_type_t type = {.start = start_destroy, .run = run_destroy};
-    return cc_nccl_end_call(__func__, comm ? defer(&type, comm, true) : ncclSuccess);
+    return cc_nccl_end_call(__func__, defer_end(&type, comm, true));
 }
 CC_NCCL_PROFILING_NAME(ncclCommDestroy);
 

@@ -417,6 +417,23 @@ void cc_nccl_defer_job(cc_nccl_job_t *job)
     *entry = job;
 }
 
+ncclResult_t cc_nccl_defer_call(const cc_nccl_job_type_t *type, ncclComm_t handle,
+                                bool always_blocks)
+{
+    cc_nccl_comm_t *comm;
+    ncclResult_t result = cc_nccl_comm_find(handle, &comm);
+    if (result != ncclSuccess)
+        return result;
+    if (!type)
+        return cc_nccl_comm_release(comm, ncclSuccess);
+    cc_nccl_job_t *job = cc_nccl_job_new(type, sizeof *job, comm, NULL);
+    if (job) {
+        job->is_in_progress = !always_blocks && !comm->options.is_blocking;
+        cc_nccl_defer_job(job);
+    }
+    return cc_nccl_comm_release(comm, job ? ncclSuccess : cc_nccl_fail_no_memory());
+}
+
 void cc_nccl_defer_before_waits(cc_nccl_job_t *job)
 {
     cc_nccl_job_t **entry = &thread_group.jobs;

@@ -37,6 +37,11 @@ void cc_nccl_defer_job(cc_nccl_job_t *job);
 /* The same for a put or a signal, which must not be held up by the group's waits for signals. */
 void cc_nccl_defer_before_waits(cc_nccl_job_t *job);
 
+/* Adds a job that has no arguments but its communicator. With no type, it only checks the handle.
+ */
+ncclResult_t cc_nccl_defer_call(const cc_nccl_job_type_t *type, ncclComm_t handle,
+                                bool always_blocks);
+
 /* These three need a communicator that the caller has entered. */
 void cc_nccl_note_capture(cc_nccl_comm_t *comm, cudaStream_t stream);
 ncclResult_t cc_nccl_launch_collective(cc_nccl_comm_t *comm, cc_nccl_collective_t *collective);

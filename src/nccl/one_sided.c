@@ -135,14 +135,6 @@ static ncclResult_t copy_window(const cc_nccl_comm_t *comm, ncclWindow_t handle,
                                                       "communicator, or is still in progress");
 }
 
-static ncclResult_t check_peer(const cc_nccl_comm_t *comm, int peer)
-{
-    if (peer < 0 || peer >= comm->size)
-        return cc_nccl_fail(ncclInvalidArgument, "the peer is %d, but the ranks are 0 to %d", peer,
-                            comm->size - 1);
-    return ncclSuccess;
-}
-
 /* Gives a peer's part of a window, in which `bytes` at `offset` must lie. */
 static ncclResult_t find_target(const cc_nccl_comm_t *comm, ncclWindow_t handle, int peer,
                                 size_t offset, size_t bytes, ccomm_memory_t **target)
@@ -150,7 +142,7 @@ static ncclResult_t find_target(const cc_nccl_comm_t *comm, ncclWindow_t handle,
     cc_nccl_window_t window;
     ncclResult_t result = copy_window(comm, handle, &window);
     if (result == ncclSuccess)
-        result = check_peer(comm, peer);
+        result = cc_nccl_check_peer(comm, peer);
     if (result != ncclSuccess)
         return result;
     if (!window.mesh)
@@ -296,7 +288,7 @@ static ncclResult_t choose_channel(cc_nccl_comm_t *comm, int peer, int signal, i
         return cc_nccl_fail(ncclInvalidArgument, "the flags are %u: give 0", flags);
     operation->peer = peer;
     operation->channel = context * options->signals + signal;
-    return check_peer(comm, peer);
+    return cc_nccl_check_peer(comm, peer);
 }
 
 static ncclResult_t find_source(const cc_nccl_comm_t *comm, const void *source, size_t count,

@@ -386,6 +386,14 @@ ncclResult_t ncclScatterConfig(const void *send, void *receive, size_t count, nc
 }
 CC_NCCL_PROFILING_NAME(ncclScatterConfig);
 
+ncclResult_t cc_nccl_check_peer(const cc_nccl_comm_t *comm, int peer)
+{
+    if (peer < 0 || peer >= comm->size)
+        return cc_nccl_fail(ncclInvalidArgument, "the peer is %d, but the ranks are 0 to %d", peer,
+                            comm->size - 1);
+    return ncclSuccess;
+}
+
 static ncclResult_t check_transfer(const cc_nccl_comm_t *comm, size_t count,
                                    ncclDataType_t given_type, ccomm_coll_transfer_t *transfer)
 {
@@ -396,12 +404,10 @@ static ncclResult_t check_transfer(const cc_nccl_comm_t *comm, size_t count,
     if (__builtin_mul_overflow(count, ccoll_type_bytes(type), &transfer->bytes) ||
         transfer->bytes > PTRDIFF_MAX)
         return cc_nccl_fail(ncclInvalidArgument, "a count of %zu is larger than any memory", count);
-    if (transfer->peer < 0 || transfer->peer >= comm->size)
-        return cc_nccl_fail(ncclInvalidArgument, "the peer is %d, but the ranks are 0 to %d",
-                            transfer->peer, comm->size - 1);
-    if (!transfer->data && count != 0)
+    result = cc_nccl_check_peer(comm, transfer->peer);
+    if (result == ncclSuccess && !transfer->data && count != 0)
         return cc_nccl_fail_null(transfer->is_send ? "send" : "receive");
-    return ncclSuccess;
+    return result;
 }
 
 /* As with a collective, a refused send or receive is recorded too, so that the peer is told. */

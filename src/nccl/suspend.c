@@ -104,34 +104,19 @@ static ncclResult_t run_resume(cc_nccl_job_t *job)
     return abort_on_error(comm, result);
 }
 
-static ncclResult_t defer(const cc_nccl_job_type_t *type, ncclComm_t handle)
-{
-    cc_nccl_comm_t *comm;
-    ncclResult_t result = cc_nccl_comm_find(handle, &comm);
-    if (result != ncclSuccess)
-        return result;
-    if (!type)
-        return cc_nccl_comm_release(comm, ncclSuccess);
-    cc_nccl_job_t *job = cc_nccl_job_new(type, sizeof *job, comm, NULL);
-    if (job) {
-        job->is_in_progress = !comm->options.is_blocking;
-        cc_nccl_defer_job(job);
-    }
-    return cc_nccl_comm_release(comm, job ? ncclSuccess : cc_nccl_fail_no_memory());
-}
-
 /* As in NCCL, it does nothing without NCCL_SUSPEND_MEM. */
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
 {
     static const cc_nccl_job_type_t type = {.start = start_suspend, .run = run_suspend};
-    return cc_nccl_end_call(__func__, defer(flags & NCCL_SUSPEND_MEM ? &type : NULL, comm));
+    return cc_nccl_end_call(
+        __func__, cc_nccl_defer_call(flags & NCCL_SUSPEND_MEM ? &type : NULL, comm, false));
 }
 CC_NCCL_PROFILING_NAME(ncclCommSuspend);
 
 ncclResult_t ncclCommResume(ncclComm_t comm)
 {
     static const cc_nccl_job_type_t type = {.start = start_resume, .run = run_resume};
-    return cc_nccl_end_call(__func__, defer(&type, comm));
+    return cc_nccl_end_call(__func__, cc_nccl_defer_call(&type, comm, false));
 }
 CC_NCCL_PROFILING_NAME(ncclCommResume);
 

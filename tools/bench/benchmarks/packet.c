@@ -43,11 +43,6 @@ BENCH_STEP(receive_rounds, move_rounds(job, false))
 BENCH_PING_PONG(packet_rounds, send_rounds, receive_rounds)
 BENCH_CHECKED_PING_PONG(packet_rounds_checker, send_rounds, receive_rounds)
 
-CCOMM_INLINE uint32_t count_vectors(const bench_job_t *job)
-{
-    return (uint32_t)(job->layout.bytes / sizeof(bench_vector_t));
-}
-
 /* The wire has the vectors' low words, then their high words, then a word for each odd byte. */
 CCOMM_INLINE uint64_t *packet_at(uint64_t *wire, uint32_t index)
 {
@@ -81,7 +76,7 @@ CCOMM_INLINE void pack(const bench_job_t *job, uint32_t flag, uint32_t first, ui
     for (uint32_t i = 0; i < depth; i++) {
         uint32_t at = first + i * bench_threads();
         write_packet(packet_at(job->wire_out, at), held[i].low, flag);
-        write_packet(packet_at(job->wire_out, count_vectors(job) + at), held[i].high, flag);
+        write_packet(packet_at(job->wire_out, bench_count_vectors(job) + at), held[i].high, flag);
     }
 }
 
@@ -96,7 +91,7 @@ CCOMM_INLINE void unpack(const bench_job_t *job, uint32_t flag, uint32_t first, 
         for (uint32_t i = 0; i < depth; i++) {
             uint32_t at = first + i * bench_threads();
             low[i] = bench_load_pair(packet_at(job->wire_in, at));
-            high[i] = bench_load_pair(packet_at(job->wire_in, count_vectors(job) + at));
+            high[i] = bench_load_pair(packet_at(job->wire_in, bench_count_vectors(job) + at));
         }
         BENCH_UNROLL
         for (uint32_t i = 0; i < depth; i++)
@@ -114,7 +109,7 @@ CCOMM_INLINE void unpack(const bench_job_t *job, uint32_t flag, uint32_t first, 
 
 CCOMM_INLINE void move_odd_byte(const bench_job_t *job, uint32_t flag, uint32_t index, bool send)
 {
-    uint32_t vectors = count_vectors(job);
+    uint32_t vectors = bench_count_vectors(job);
     unsigned char *byte = (unsigned char *)job->local.address + vectors * sizeof(bench_vector_t);
     uint64_t *word = packet_at(send ? job->wire_out : job->wire_in, 2 * vectors) + index;
     if (send) {
@@ -141,7 +136,7 @@ CCOMM_INLINE void move_step(const bench_job_t *job, uint32_t flag, uint32_t firs
 CCOMM_INLINE bool move(const bench_job_t *job, uint32_t flag, uint32_t depth, bool ragged,
                        bool send)
 {
-    uint32_t count = count_vectors(job);
+    uint32_t count = bench_count_vectors(job);
     uint32_t at = bench_thread();
     BENCH_NO_UNROLL
     for (; at + (depth - 1) * bench_threads() < count; at += depth * bench_threads())

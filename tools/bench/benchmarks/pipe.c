@@ -22,11 +22,6 @@ BENCH_STEP(warp_receives,
 
 BENCH_PING_PONG_BY_WARPS(pipe_by_warps, warp_sends, warp_receives)
 
-CCOMM_INLINE uint32_t count_vectors(const bench_job_t *job)
-{
-    return (uint32_t)(job->layout.bytes / sizeof(bench_vector_t));
-}
-
 /* The wire has the vectors, and then a word for each thread's step. */
 CCOMM_INLINE uint64_t *vector_at(uint64_t *wire, uint32_t index)
 {
@@ -54,7 +49,7 @@ CCOMM_INLINE void pack(const bench_job_t *job, uint32_t lap, uint32_t first, uin
         bits |= ((uint32_t)held[i].low & 1) << (2 * i + 1) | ((uint32_t)held[i].high & 1)
                                                                  << (2 * i + 2);
     }
-    bench_store_relaxed(vector_at(job->wire_out, count_vectors(job)) + step, bits);
+    bench_store_relaxed(vector_at(job->wire_out, bench_count_vectors(job)) + step, bits);
 }
 
 CCOMM_INLINE void unpack(const bench_job_t *job, uint32_t lap, uint32_t first, uint32_t step,
@@ -64,7 +59,8 @@ CCOMM_INLINE void unpack(const bench_job_t *job, uint32_t lap, uint32_t first, u
     uint32_t bits;
     BENCH_NO_UNROLL
     for (uint32_t polls = 0;; bench_pause(++polls)) {
-        bits = (uint32_t)bench_load_relaxed(vector_at(job->wire_in, count_vectors(job)) + step);
+        bits =
+            (uint32_t)bench_load_relaxed(vector_at(job->wire_in, bench_count_vectors(job)) + step);
         BENCH_UNROLL
         for (uint32_t i = 0; i < depth; i++)
             held[i] = bench_load_pair(vector_at(job->wire_in, first + i * bench_threads()));
@@ -89,7 +85,7 @@ CCOMM_INLINE bool move(const bench_job_t *job, uint32_t message, uint32_t depth,
     uint32_t lap = (message - job->before + 1) / 2 % 2;
     uint32_t step = bench_thread();
     BENCH_NO_UNROLL
-    for (uint32_t at = step; at < count_vectors(job); at += depth * bench_threads()) {
+    for (uint32_t at = step; at < bench_count_vectors(job); at += depth * bench_threads()) {
         if (send)
             pack(job, lap, at, step, depth);
         else
@@ -103,7 +99,7 @@ CCOMM_INLINE bool move(const bench_job_t *job, uint32_t message, uint32_t depth,
 CCOMM_INLINE void clear_wire(const bench_job_t *job)
 {
     bench_sync_block();
-    for (uint32_t i = bench_thread(); i < 3 * count_vectors(job); i += bench_threads())
+    for (uint32_t i = bench_thread(); i < 3 * bench_count_vectors(job); i += bench_threads())
         bench_store_relaxed(job->wire_in + i, 0);
 }
 

@@ -92,6 +92,11 @@ typedef struct __attribute__((aligned(16))) bench_vector {
     uint64_t high;
 } bench_vector_t;
 
+CCOMM_INLINE uint32_t bench_count_vectors(const bench_job_t *job)
+{
+    return (uint32_t)(job->layout.bytes / sizeof(bench_vector_t));
+}
+
 #ifdef __CUDA_ARCH__
 #define BENCH_ON_CPU 0
 #define BENCH_UNROLL _Pragma("unroll")
