@@ -263,6 +263,24 @@ static void the_collectives_read_their_settings_alike(void **state)
     }
 }
 
+static void a_newer_config_is_blamed_on_the_collectives_library(void **state)
+{
+    (void)state;
+    clearenv();
+    struct {
+        ccomm_coll_config_t known;
+        size_t newer;
+    } given = {CCOMM_COLL_CONFIG_INIT, 0};
+    given.known.struct_size = sizeof given;
+    ccomm_coll_config_t config;
+    assert_ok(cc_coll_read_config(&given.known, &config));
+    given.newer = 1;
+    assert_fails(cc_coll_read_config(&given.known, &config), CCOMM_ERR_MISMATCH,
+                 "this libccomm_collectives does not know");
+    given.known.struct_size = 0;
+    assert_fails(cc_coll_read_config(&given.known, &config), CCOMM_ERR_INVALID, "struct_size 0");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -272,6 +290,7 @@ int main(void)
         cmocka_unit_test(integers_choices_and_texts_state_what_is_allowed),
         cmocka_unit_test(settings_take_defaults_and_overrides),
         cmocka_unit_test(a_malformed_setting_is_named),
+        cmocka_unit_test(a_newer_config_is_blamed_on_the_collectives_library),
         cmocka_unit_test(every_setting_survives_an_env_file),
         cmocka_unit_test(synonyms_mean_what_they_say),
         cmocka_unit_test(separators_in_numbers_are_never_guessed_at),
