@@ -94,18 +94,26 @@ static __global__ void ccomm_store_entries(const __grid_constant__ cc_coll_p2p_t
 
 const void *cc_coll_kernel(cc_coll_kernel_t kernel)
 {
-    if (kernel == CC_COLL_SHORT)
+    switch (kernel) {
+    case CC_COLL_SHORT:
         return (const void *)ccomm_collective_short;
-    if (kernel == CC_COLL_SHORT_IN_TWO_HOPS)
+    case CC_COLL_SHORT_IN_TWO_HOPS:
         return (const void *)ccomm_collective_short_in_two_hops;
-    if (kernel == CC_COLL_SKIP)
-        return (const void *)ccomm_skip;
-    if (kernel == CC_COLL_STORE_ENTRIES)
-        return (const void *)ccomm_store_entries;
-    if (kernel == CC_COLL_TRANSFER)
-        return (const void *)ccomm_transfers;
-    if (kernel == CC_COLL_IN_DENSE_PACKETS || kernel == CC_COLL_WITH_ZERO_COPY)
+    case CC_COLL_IN_PACKETS:
+        return (const void *)ccomm_collective_in_packets;
+    case CC_COLL_IN_DENSE_PACKETS:
+    case CC_COLL_WITH_ZERO_COPY:
         return cc_coll_dense_kernel(kernel);
-    return kernel == CC_COLL_IN_PACKETS ? (const void *)ccomm_collective_in_packets
-                                        : (const void *)ccomm_collective_in_slots;
+    case CC_COLL_IN_SLOTS:
+        return (const void *)ccomm_collective_in_slots;
+    case CC_COLL_TRANSFER:
+        return (const void *)ccomm_transfers;
+    case CC_COLL_SKIP:
+        return (const void *)ccomm_skip;
+    case CC_COLL_STORE_ENTRIES:
+        return (const void *)ccomm_store_entries;
+    case CC_COLL_KERNELS:
+        break;
+    }
+    return NULL;
 }

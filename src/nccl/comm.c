@@ -2,12 +2,12 @@
 #include "comm.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "../base/handle.h"
 #include "../base/parse.h"
+#include "../base/thread.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -328,21 +328,15 @@ static void await_workers(void)
     cc_nccl_unlock();
 }
 
-/* The worker blocks all signals, so that neither it nor its threads take the application's. */
-static int start_worker(cc_nccl_job_t *job)
+static ncclResult_t start_worker(cc_nccl_job_t *job)
 {
-    sigset_t all;
-    sigset_t callers;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &callers);
     pthread_t thread;
-    int error = pthread_create(&thread, NULL, run_worker, job);
-    pthread_sigmask(SIG_SETMASK, &callers, NULL);
-    if (error != 0)
-        return error;
+    ncclResult_t result = cc_nccl_check(cc_thread_start("ccomm-nccl", run_worker, job, &thread));
+    if (result != ncclSuccess)
+        return result;
     pthread_detach(thread);
     workers++;
-    return 0;
+    return ncclSuccess;
 }
 
 void cc_nccl_await_jobs_at_exit(void)
@@ -356,8 +350,8 @@ ncclResult_t cc_nccl_job_submit(cc_nccl_job_t *job)
 {
     cc_nccl_lock();
     cc_nccl_job_t **entry = &job->comm->jobs;
-    int error = *entry ? 0 : start_worker(job);
-    if (error == 0) {
+    ncclResult_t result = *entry ? ncclSuccess : start_worker(job);
+    if (result == ncclSuccess) {
         while (*entry)
             entry = &(*entry)->next_to_run;
         *entry = job;
@@ -365,10 +359,7 @@ ncclResult_t cc_nccl_job_submit(cc_nccl_job_t *job)
         count_in_progress(job, 1);
     }
     cc_nccl_unlock();
-    return error == 0
-               ? ncclSuccess
-               : cc_nccl_fail(ncclSystemError, "cannot start a thread: %s (raise `ulimit -u`)",
-                              strerror(error));
+    return result;
 }
 
 ncclResult_t cc_nccl_job_await(cc_nccl_job_t *job, const struct timespec *deadline)
