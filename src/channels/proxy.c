@@ -12,7 +12,7 @@
  * it, so back-pressure needs no queue here, and holds up only that port's producers.
  *
  * A new request that becomes a transfer is a case of decode_request(). One that the proxy handles
- * by itself follows the flush, in take_requests() and at the end of decode_requests().
+ * by itself is handled like a flush, in take_requests() and at the end of decode_requests().
  */
 #include "channels/proxy.h"
 
@@ -39,8 +39,8 @@ typedef struct decoded {
     size_t transfers;
     uint32_t requests;
     int route;
-    uint64_t touched;
-    bool is_urgent; /* It holds a signal, a value or packets, which a peer may be waiting for. */
+    uint64_t key_mask; /* See key_bit(). */
+    bool is_urgent;    /* It holds a signal, a value or packets, which a peer may be waiting for. */
 } decoded_t;
 
 /* The FIFO's lap displaces the top bit of a request's value, so that bit travels in the command. */
@@ -332,7 +332,7 @@ static void track_completion(cc_port_set_t *set, cc_port_t *port)
     if (queue->completed == queue->posted) {
         port->in_flight = false;
         port->flush_count = 0;
-        port->touched = 0;
+        port->key_mask = 0;
         publish(&port->host_state->completed, port->tail);
     } else if (port->flush_count > 0 && count_completed(port) >= port->flushes[0].posted) {
         publish(&port->host_state->completed, port->flushes[0].position);
@@ -378,7 +378,7 @@ static inline ccomm_status_t add_transfer(cc_port_set_t *set, decoded_t *decoded
     if (route != decoded->route && decoded->transfers > 0)
         return CCOMM_PENDING;
     decoded->route = route;
-    decoded->touched |= key_bit(remote->key) | (local ? key_bit(local->key) : 0);
+    decoded->key_mask |= key_bit(remote->key) | (local ? key_bit(local->key) : 0);
     set->scratch->origins[decoded->transfers++] = (cc_origin_t){decoded->requests, is_signal};
     return CCOMM_OK;
 }
@@ -556,7 +556,7 @@ static bool take_transfers(cc_port_set_t *set, cc_port_t *port, ccomm_impl_reque
             return false;
         }
         port->route = (uint8_t)decoded.route;
-        port->touched |= decoded.touched;
+        port->key_mask |= decoded.key_mask;
         queue = port->queues[port->route];
         uint64_t since = TRACING(set) ? cc_now() : 0;
         status = queue->endpoint->link->ops->post(queue, set->scratch->transfers, decoded.transfers,
@@ -647,19 +647,19 @@ static bool ports_drained(cc_task_t *task)
     return drained;
 }
 
-static bool ports_quiesced(cc_task_t *task, uint32_t key, uint64_t epoch)
+static bool ports_quiesced(cc_task_t *task, uint32_t key, uint64_t revocation)
 {
     cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
     bool quiesced = true;
     for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
-        if (!port->in_flight || !(port->touched & key_bit(key)) || !can_finish(port))
+        if (!port->in_flight || !(port->key_mask & key_bit(key)) || !can_finish(port))
             continue;
-        if (port->epoch < epoch) {
-            port->epoch = epoch;
-            port->epoch_posted = count_posted(port);
+        if (port->revocation < revocation) {
+            port->revocation = revocation;
+            port->revocation_posted = count_posted(port);
             want_completion(port);
         }
-        quiesced &= count_completed(port) >= port->epoch_posted;
+        quiesced &= count_completed(port) >= port->revocation_posted;
     }
     return quiesced;
 }

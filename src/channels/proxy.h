@@ -91,9 +91,9 @@ typedef struct cc_port {
     int flush_count;
     cc_pending_flush_t flushes[2]; /* The oldest and the newest pending flush. */
     /* A bit, modulo 64, for each key that unfinished transfers name. */
-    uint64_t touched;
-    uint64_t epoch;        /* The last revocation that had to wait for this port. */
-    uint64_t epoch_posted; /* What the queues had posted when that began. */
+    uint64_t key_mask;
+    uint64_t revocation;        /* The last revocation that had to wait for this port. */
+    uint64_t revocation_posted; /* What the queues had posted when that began. */
 } cc_port_t;
 
 /* The request that a transfer came from. */

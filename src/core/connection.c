@@ -100,7 +100,8 @@ enum step {
     JUDGE_PROBE,
     OFFER_LINKS,
     CONNECT_LINKS,
-    CONFIRM_LINKS, /* Both must have connected before a test, as a NIC gives up within a second. */
+    CONFIRM_LINKS, /* Both must have connected before a test, since RDMA's retries end within a
+                      second. */
     TEST_LINKS,
     JUDGE_LINKS,
     ACCEPT_NO_LINK, /* Tells a pair with no link from a dead peer, which cannot answer. */

@@ -340,12 +340,12 @@ bool cc_progress_drain(cc_progress_t *progress, const void *task_or_group, uint6
     return false;
 }
 
-static bool all_quiesced(cc_progress_t *progress, uint32_t key, uint64_t epoch)
+static bool all_quiesced(cc_progress_t *progress, uint32_t key, uint64_t revocation)
 {
     bool quiesced = true;
     CC_LIST_EACH (node, &progress->tasks) {
         cc_task_t *task = CC_CONTAINER(node, cc_task_t, node);
-        quiesced &= task->ops->quiesced(task, key, epoch);
+        quiesced &= task->ops->quiesced(task, key, revocation);
     }
     return quiesced;
 }
@@ -366,11 +366,11 @@ cc_usage_t cc_progress_revoke(cc_progress_t *progress, cc_region_t *region, uint
     uint64_t since = cc_now();
     cc_progress_pause(progress);
     cc_keys_remove(&progress->keys, region->key);
-    uint64_t epoch = ++progress->last_epoch;
+    uint64_t revocation = ++progress->last_revocation;
     bool quiesced;
     bool deregistered;
     do {
-        quiesced = all_quiesced(progress, region->key, epoch);
+        quiesced = all_quiesced(progress, region->key, revocation);
         deregistered = quiesced && deregister_from_links(progress, region, false) == CC_IDLE;
     } while (!deregistered && let_it_work(progress, since, deadline));
     cc_usage_t usage = quiesced ? CC_IDLE : CC_TRANSFERS_PENDING;

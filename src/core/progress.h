@@ -2,7 +2,7 @@
  * A context's progress thread, which users know as the proxy. It polls the context's links, and the
  * tasks that the layer above adds: one for each set of ports.
  *
- * The thread owns the links, the tasks and the table of keys, and takes no lock while it works.
+ * The thread owns the links, the tasks and the table of keys, and holds `lock` while it is awake.
  * Another thread that needs any of them pauses it, and stands in for it until it resumes.
  */
 #ifndef CC_CORE_PROGRESS_H
@@ -26,9 +26,10 @@ typedef struct cc_task_ops {
     bool (*drained)(cc_task_t *task);
     /*
      * Like drained(), but only for work that may name `key`, and that began before the first call
-     * with this `epoch`. Later work does not count, so a busy task cannot hold a revocation up.
+     * with this `revocation` number. Later work does not count, so a busy task cannot hold a
+     * revocation up.
      */
-    bool (*quiesced)(cc_task_t *task, uint32_t key, uint64_t epoch);
+    bool (*quiesced)(cc_task_t *task, uint32_t key, uint64_t revocation);
 } cc_task_ops_t;
 
 struct cc_task {
@@ -49,7 +50,7 @@ typedef struct cc_progress {
     bool stopping;
     int saved_device;
     bool entered_device;
-    uint64_t last_epoch;
+    uint64_t last_revocation;
     cc_list_t tasks;
     cc_link_t *links[CC_LINK_COUNT];
     /*

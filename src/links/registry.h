@@ -1,6 +1,6 @@
 /*
  * The list of links, and the order in which a pair of ranks tries them. The core and the channels
- * name no link: they ask for a capability instead.
+ * ask for a capability, and name a link only in messages.
  *
  * A new link needs a folder beside dma/ with its cc_link_ops_t, a value of ccomm_link_t (which
  * CC_LINK_COUNT must cover), a name in cc_link_names, and a row in the table in registry.c.

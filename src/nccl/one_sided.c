@@ -333,8 +333,9 @@ static ncclResult_t check_route(const cc_nccl_comm_t *comm, const operation_t *p
     ccomm_status_t status = ccomm_mesh_peer_info(comm->one_sided->channels, put->peer, &peer);
     if (status == CCOMM_OK && peer.kind == CCOMM_CHANNEL_PORT)
         status = ccomm_channel_set_info(peer.channels, put->channel, &channel);
-    if (status != CCOMM_OK || peer.kind != CCOMM_CHANNEL_PORT || channel.link == CCOMM_LINK_VERBS ||
-        put->page.bytes == 0 || !(is_gpu_memory(put->source) || is_gpu_memory(put->target)))
+    bool calls_driver = channel.link == CCOMM_LINK_DMA || channel.link == CCOMM_LINK_TCP;
+    if (status != CCOMM_OK || !calls_driver || put->page.bytes == 0 ||
+        !(is_gpu_memory(put->source) || is_gpu_memory(put->target)))
         return cc_nccl_check(status);
     return cc_nccl_fail(ncclInvalidUsage,
                         "a put in GPU memory needs peer access or RDMA, and rank %d has neither "

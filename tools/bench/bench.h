@@ -18,6 +18,7 @@
 
 #include <stdio.h>
 
+#include "base/settings.h"
 #include "harness/kernel.h"
 
 /* A new benchmark is a file in benchmarks/, and a line in the list in options.c. */
@@ -124,9 +125,6 @@ typedef struct bench_options {
     bool procs;
     bool json;
 } bench_options_t;
-
-/* Indexed by ccomm_link_t. */
-extern const char *const bench_link_names[];
 
 /* Exits after --help or --list, and on a mistake. */
 bench_options_t bench_parse_options(int argc, char **argv);

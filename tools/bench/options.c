@@ -355,7 +355,7 @@ static void apply(bench_options_t *options, int flag, const char *value)
         options->json = true;
         break;
     case 'k':
-        options->link = (ccomm_link_t)parse_choice("--link", value, bench_link_names);
+        options->link = (ccomm_link_t)parse_choice("--link", value, cc_link_names);
         break;
     case 'l':
         print_names();

@@ -3,8 +3,6 @@
 
 #include "bench.h"
 
-const char *const bench_link_names[] = {"auto", "dma", "tcp", "verbs", NULL};
-
 bench_tally_t bench_tally(const bench_rank_t *rank, uint64_t value)
 {
     uint64_t *values = bench_allocate((size_t)rank->start->size, sizeof *values);

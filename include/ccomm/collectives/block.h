@@ -14,7 +14,7 @@
  * waits for nobody. The call's last round then defers those waits to the start of the block's next
  * call, before any slot is reused.
  *
- * In these headers a member is a rank of a scope, and a thread is a member of the block's team.
+ * In these headers "member" means a rank of a scope, and "thread" one of the block's threads.
  */
 #ifndef CCOMM_COLLECTIVES_BLOCK_H
 #define CCOMM_COLLECTIVES_BLOCK_H

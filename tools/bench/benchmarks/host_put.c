@@ -108,7 +108,7 @@ static void measure(transfer_t *transfer, const char *variant, move_fn *move)
         row.floor_us = times[SAMPLES / 2];
         row.floor_kernel = "copy_each_page";
     }
-    row.link = fixture->link == CCOMM_LINK_AUTO ? "memory" : bench_link_names[fixture->link];
+    row.link = fixture->link == CCOMM_LINK_AUTO ? "memory" : cc_link_names[fixture->link];
     row.bytes = layout.bytes;
     row.unit = "GB/s";
     row.value = gigabytes_in_microsecond / row.median_us;

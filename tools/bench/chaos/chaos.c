@@ -285,7 +285,7 @@ static void print_summary(const chaos_t *chaos, uint64_t hangs, uint64_t elapsed
     bench_progress_clear();
     printf("{\"benchmark\": \"chaos\", \"device\": \"%s\", \"link\": \"%s\"",
            chaos->pool.context.device_kind == CCOMM_DEVICE_CPU ? "cpu" : "gpu",
-           bench_link_names[options->link]);
+           cc_link_names[options->link]);
     for (size_t i = 0; i < sizeof counts / sizeof *counts; i++)
         printf(", \"%s\": %" PRIu64, counts[i].key, counts[i].value);
     for (int gauge = 0; gauge < CHAOS_GAUGES; gauge++)

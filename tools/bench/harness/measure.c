@@ -237,7 +237,7 @@ static bench_row_t summarise(const bench_fixture_t *fixture, timing_t *library, 
     const bench_candidate_t *chosen = library->plan.candidate;
     bool on_gpu = fixture->rank->on_gpu;
     bench_row_t row = bench_row(spec->variant);
-    row.link = fixture->link == CCOMM_LINK_AUTO ? "memory" : bench_link_names[fixture->link];
+    row.link = fixture->link == CCOMM_LINK_AUTO ? "memory" : cc_link_names[fixture->link];
     row.bytes = chosen->moves_no_data ? 0 : spec->layout.bytes;
     row.median_us = microseconds(spec, library, 50);
     row.p25_us = microseconds(spec, library, 25);

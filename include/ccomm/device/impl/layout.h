@@ -225,7 +225,7 @@ enum ccomm_impl_operation {
 #define CCOMM_IMPL_TRAILER_BYTES 16u
 #define CCOMM_IMPL_RING_CAPACITIES 2u
 
-/* The word of a stream's inbox that counts the tiles which the peer has given back. */
+/* The word of a pipe's inbox that counts the tiles which the peer has given back. */
 #define CCOMM_IMPL_CREDIT_WORD 1u
 
 /*
