@@ -31,6 +31,7 @@ typedef struct job {
     atomic_bool done[MAX_TEST_RANKS];
     atomic_bool ending[MAX_TEST_RANKS];
     atomic_bool ended[MAX_TEST_RANKS];
+    atomic_uint changes; /* Counts the stores to `done` and `ending`. The parent sleeps on it. */
     unsigned char message[256];
 } job_t;
 
@@ -46,6 +47,12 @@ extern board_t *board;
 void crew_prepare(const options_t *options);
 bool crew_run(const rank_test_t *test, ccomm_channel_kind_t kind, const char **skip_reason);
 bool crew_dismiss(void);
+
+/* The CPU time that all children have used so far, including those that have ended. */
+double crew_cpu_ms(void);
+
+/* In a child, after it has set its `done` or its `ending`. */
+void crew_wake_parent(void);
 
 /* In a child: runs the board's job on ranks `first` to `first + count - 1`. */
 void ranks_run_job(int first, int count);

@@ -7,6 +7,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+enum {
+    SHORTEST_SLEEP_US = 50,
+    LONGEST_SLEEP_US = 2000
+};
+
 static _Thread_local check_origin_t origin = {.rank = -1};
 
 check_origin_t *check_origin(void)
@@ -17,6 +22,15 @@ check_origin_t *check_origin(void)
 void sleep_us(unsigned microseconds)
 {
     usleep(microseconds);
+}
+
+/* In a virtual machine, a thread that wakes every 50 us takes a third of a core. */
+unsigned back_off(uint64_t slept_us)
+{
+    uint64_t length = SHORTEST_SLEEP_US + slept_us / 8;
+    length = length < LONGEST_SLEEP_US ? length : LONGEST_SLEEP_US;
+    sleep_us((unsigned)length);
+    return (unsigned)length;
 }
 
 void check_note(const char *format, ...)

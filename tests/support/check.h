@@ -22,12 +22,15 @@ CCOMM_BEGIN_DECLS
 #define check_fails(call, status, mention) \
     check_status_at(call, status, mention, #call, __FILE__, __LINE__)
 
-/* Polls until the condition holds. The harness's hang bound ends a wait that would never. */
-#define await(condition) \
-    while (!(condition)) \
-    sleep_us(50)
+/* Polls until the condition holds. If it never does, the harness ends the test as hung. */
+#define await(condition)                       \
+    for (uint64_t slept_us = 0; !(condition);) \
+    slept_us += back_off(slept_us)
 
 void sleep_us(unsigned microseconds);
+
+/* Sleeps for longer the longer a wait has lasted, and returns how many microseconds that was. */
+unsigned back_off(uint64_t slept_us);
 
 /* Names the case that this thread is on, such as a table's row, for any failure that follows. */
 __attribute__((format(printf, 1, 2))) void check_note(const char *format, ...);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "support/futex.h"
 #include "support/runner.h"
 
 enum {
@@ -40,7 +41,8 @@ static void *run_member(void *argument)
     member_t *member = argument;
     grid_t *grid = member->launch->state;
     member->launch->kernel->on_cpu(member->self, grid->args);
-    grid->running--;
+    if (--grid->running == 0)
+        futex_wake_all(&grid->running);
     return NULL;
 }
 
@@ -72,9 +74,19 @@ static bool grid_is_running(launch_t *launch)
     return false;
 }
 
+static void sleep_on_grid(launch_t *launch)
+{
+    grid_t *grid = launch->state;
+    unsigned running = atomic_load_explicit(&grid->running, memory_order_relaxed);
+    /* Not for long, because a thread whose check has failed may leave the others waiting. */
+    if (running != 0)
+        futex_wait(&grid->running, running, 20000);
+}
+
 static void close_grid(launch_t *launch)
 {
     free(launch->state);
 }
 
-const runner_t cpu_runner = {open_grid, NULL, start_grid, grid_is_running, close_grid};
+const runner_t cpu_runner = {open_grid,       NULL,          start_grid,
+                             grid_is_running, sleep_on_grid, close_grid};

@@ -5,11 +5,13 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "support/board.h"
+#include "support/futex.h"
 
 /* Long enough for a wait to time out first, since that says more than a hang does. */
 enum {
@@ -49,6 +51,28 @@ void crew_prepare(const options_t *options)
     setenv("CCOMM_SOCKET_INTERFACE", "lo", 0);
 }
 
+double crew_cpu_ms(void)
+{
+    struct rusage ended;
+    getrusage(RUSAGE_CHILDREN, &ended);
+    double total = (double)(ended.ru_utime.tv_sec + ended.ru_stime.tv_sec) * 1e3 +
+                   (double)(ended.ru_utime.tv_usec + ended.ru_stime.tv_usec) / 1e3;
+    for (int i = 0; i < MAX_TEST_RANKS; i++) {
+        clockid_t clock;
+        struct timespec used;
+        if (children[i] && clock_getcpuclockid(children[i], &clock) == 0 &&
+            clock_gettime(clock, &used) == 0)
+            total += (double)used.tv_sec * 1e3 + (double)used.tv_nsec / 1e6;
+    }
+    return total;
+}
+
+void crew_wake_parent(void)
+{
+    board->job.changes++;
+    futex_wake_all(&board->job.changes);
+}
+
 static _Noreturn void serve(int child)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -61,6 +85,7 @@ static _Noreturn void serve(int child)
             exit(EXIT_SUCCESS);
         ranks_run_job(child, board->options.processes ? 1 : board->job.ranks);
         board->job.done[child] = true;
+        crew_wake_parent();
     }
 }
 
@@ -107,12 +132,15 @@ static bool reap(int child)
 static bool supervise(int count)
 {
     time_t deadline = time(NULL) + (time_t)board->options.patience_s * HANG_BOUND_IN_PATIENCES;
-    for (int busy = count; busy != 0; sleep_us(500)) {
+    for (;;) {
+        unsigned changes = board->job.changes;
         bool well = true;
-        busy = 0;
+        bool exit_is_due = false;
+        int busy = 0;
         for (int i = 0; i < count; i++) {
             well &= reap(i);
             busy += children[i] && !board->job.done[i];
+            exit_is_due |= children[i] && board->job.ending[i];
         }
         if (well && busy && time(NULL) > deadline) {
             fprintf(stderr, "%d of the test's processes hung\n", busy);
@@ -122,8 +150,11 @@ static bool supervise(int count)
             kill_children();
             return false;
         }
+        if (!busy)
+            return true;
+        /* A process cannot say that it has ended, so only polling shows that. */
+        futex_wait(&board->job.changes, changes, exit_is_due ? 500 : 20000);
     }
-    return true;
 }
 
 bool crew_dismiss(void)

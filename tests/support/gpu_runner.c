@@ -119,4 +119,4 @@ static void close_lane(launch_t *launch)
     lane->taken = false;
 }
 
-const runner_t gpu_runner = {open_lane, capture, start_lane, lane_is_running, close_lane};
+const runner_t gpu_runner = {open_lane, capture, start_lane, lane_is_running, NULL, close_lane};

@@ -48,7 +48,12 @@ bool launch_is_running(launch_t *launch)
 
 void launch_wait(launch_t *launch)
 {
-    await(!launch_is_running(launch));
+    if (!launch->runner->sleep) {
+        await(!launch_is_running(launch));
+        return;
+    }
+    while (launch_is_running(launch))
+        launch->runner->sleep(launch);
 }
 
 void launch_capture(launch_t *launch)

@@ -103,6 +103,7 @@ void rank_end(rank_t *rank, rank_ending_t ending)
     check(rank->own_process);
     board->job.ending[rank->index] = true;
     board->job.meetings[rank->index] = PAST_EVERY_MEETING;
+    crew_wake_parent();
     if (ending == RANK_EXITS)
         exit(EXIT_SUCCESS);
     if (ending == RANK_IS_KILLED)

@@ -10,6 +10,8 @@ typedef struct runner {
     void (*capture)(launch_t *launch); /* Null on a device without graphs. */
     void (*start)(launch_t *launch, bool from_graph);
     bool (*is_running)(launch_t *launch);
+    /* Returns when the kernel ends, or after a short time. Null on a device that must be polled. */
+    void (*sleep)(launch_t *launch);
     void (*close)(launch_t *launch);
 } runner_t;
 

@@ -27,7 +27,7 @@ static const char usage[] =
     "  --patience SECONDS      the deadline of waits that should succeed (10)\n"
     "  --seed NUMBER           seed the property tests (1)\n"
     "  --max-failures COUNT    skip the tests that remain after this many have failed\n"
-    "  --times                 print how long each test took\n"
+    "  --times                 print how long each test took, and its ranks' CPU time\n"
     "  --list                  print the names, and run nothing\n";
 
 static options_t options = {.scale_percent = 100, .patience_s = 10, .seed = 1};
@@ -111,6 +111,7 @@ static void run_case(void **state)
 {
     const run_t *run = *state;
     double start = now_ms();
+    double cpu_start = crew_cpu_ms();
     const char *skip_reason =
         failures_left ? why_mode_is_unfit(run->test->flags) : "--max-failures was reached";
     if (!skip_reason && !crew_run(run->test, run->kind, &skip_reason)) {
@@ -118,7 +119,8 @@ static void run_case(void **state)
         fail();
     }
     if (timing)
-        print_message("%8.0f ms  %s\n", now_ms() - start, run->name);
+        print_message("%8.0f ms %8.0f ms of CPU  %s\n", now_ms() - start, crew_cpu_ms() - cpu_start,
+                      run->name);
     if (skip_reason) {
         print_message("skipped, because %s\n", skip_reason);
         skip();
