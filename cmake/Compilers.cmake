@@ -55,6 +55,9 @@ if(CCOMM_WERROR)
 endif()
 if(CCOMM_SANITIZE)
     set(sanitize -fsanitize=${CCOMM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    # The device API forces its calls inline, and a kernel then takes ten times as long to
+    # instrument. A sanitizer checks the same accesses whether or not they are inlined.
+    list(APPEND sanitize -Dalways_inline=unused)
     add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${sanitize}>")
     add_link_options(-fsanitize=${CCOMM_SANITIZE})
 endif()
