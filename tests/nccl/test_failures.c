@@ -35,8 +35,12 @@ static void an_abort_ends_another_threads_call(rank_t *rank)
         m.comm = NULL;
     }
     ranks_meet(rank);
-    if (rank->index == 1)
-        check_result(outcome_of_a_call(&m), ncclRemoteError, "rank 0");
+    if (rank->index == 1) {
+        /* Rank 0 sent its part, so a call could succeed before the news of the abort arrives. */
+        ncclResult_t result = outcome_of_a_call(&m);
+        check_result(result == ncclSuccess ? outcome_of_a_call(&m) : result, ncclRemoteError,
+                     "rank 0");
+    }
     member_close(&m);
 }
 
