@@ -3,7 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void write_pattern(unsigned char *to, int rank, uint64_t offset, uint64_t bytes)
+/* Only its own thread sees a model, and ThreadSanitizer is slow to check single bytes. */
+__attribute__((no_sanitize("thread"))) static void write_pattern(unsigned char *to, int rank,
+                                                                 uint64_t offset, uint64_t bytes)
 {
     for (uint64_t i = 0; i < bytes; i++)
         to[i] = pattern_byte(pattern_of(rank), offset + i);

@@ -82,7 +82,8 @@ static ccomm_status_t test_split(attempt_t *attempt, int rank)
 static ccomm_status_t take_step(attempt_t *attempt, step_fn step)
 {
     ccomm_status_t statuses[RANKS] = {CCOMM_PENDING, CCOMM_PENDING};
-    for (; statuses[0] != CCOMM_OK || statuses[1] != CCOMM_OK; sleep_us(10)) {
+    for (uint64_t slept_us = 0; statuses[0] != CCOMM_OK || statuses[1] != CCOMM_OK;
+         slept_us += back_off(slept_us)) {
         for (int rank = 0; rank < RANKS; rank++) {
             if (statuses[rank] == CCOMM_PENDING)
                 statuses[rank] = step(attempt, rank);
@@ -130,9 +131,13 @@ static void each_call_can_fail_and_leave_nothing(rank_t *rank)
 
 #define ALONE .ranks = 1, .flags = RANKS_NO_CONTEXT | RANKS_ONLY_CPU | RANKS_ONLY_THREADS
 
+/* No kernel posts a request here, so a proxy that spins only takes time from the set-up. */
+#define NO_SPIN "CCOMM_PROXY_SPIN=0"
+
 const rank_test_t injection_tests[] = {
-    {"each_call_can_fail_within_a_node", each_call_can_fail_and_leave_nothing, ALONE},
+    {"each_call_can_fail_within_a_node", each_call_can_fail_and_leave_nothing, ALONE,
+     .environment = NO_SPIN},
     {"each_call_can_fail_between_nodes", each_call_can_fail_and_leave_nothing, ALONE,
-     .environment = "CCOMM_RANKS_PER_NODE=1 CCOMM_LINK=tcp"},
+     .environment = NO_SPIN " CCOMM_RANKS_PER_NODE=1 CCOMM_LINK=tcp"},
     {0},
 };
