@@ -11,11 +11,14 @@ function(route_test route compiler nvcc architecture)
 endfunction()
 
 if(CCOMM_INSTALL AND CCOMM_BUILD_PROGRAMS)
-    foreach(route find_package pkg_config tarball deb)
-        route_test(${route} ${CMAKE_C_COMPILER} "${nvcc}" 90)
-        # Each writes the build's list of installed files.
-        set_property(TEST install.${route} PROPERTY RESOURCE_LOCK install_manifest)
-    endforeach()
+    route_test(find_package ${CMAKE_C_COMPILER} "${nvcc}" 90)
+    route_test(pkg_config ${CMAKE_C_COMPILER} "${nvcc}" 90)
+    # The packages hold the files that those two install, and the CUDA program needs no others.
+    route_test(tarball ${CMAKE_C_COMPILER} "" "")
+    route_test(deb ${CMAKE_C_COMPILER} "" "")
+    # Each writes the build's list of installed files.
+    set_property(TEST install.find_package install.pkg_config install.tarball install.deb
+                 PROPERTY RESOURCE_LOCK install_manifest)
 endif()
 
 # This one compiles the libraries anew, so it does that with the compilers that CI's build does not.

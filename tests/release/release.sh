@@ -64,7 +64,8 @@ compile_tests() {
         cuda=1 headers=(-I"$(dirname "$(realpath "$(command -v "$nvcc")")")/../include")
     fi
     for source in old/tests/"$1"/*.c*; do
-        compile=("$compiler" -x c -std=c11 -D_GNU_SOURCE "${headers[@]}")
+        # Calls that are not forced inline use the same layouts, and compile much faster.
+        compile=("$compiler" -x c -std=c11 -D_GNU_SOURCE -Dalways_inline=unused "${headers[@]}")
         case $device:${source##*/} in
         *:test_gpu_copy_code.c | cpu:test_cuda.c | cpu:gpu_runner.c) continue ;;
         gpu:*.cu) compile=("$nvcc" -std=c++17 "-arch=sm_${CUDAARCHS:-90}") ;;

@@ -30,11 +30,19 @@ needs_toolkit() {
     grep -qx "sm_$2" <<<"$known" || skip "this toolkit has no sm_$2"
 }
 
+# unoptimised TOOLKIT prints the option that skips the optimiser, which takes nearly all the time.
+unoptimised() {
+    if "$1/bin/nvcc" --help | grep -e --Ofast-compile >/dev/null; then echo -Ofc=max; fi
+}
+
 compile_nvcc() {
     needs_toolkit "$1" "$2"
     needs "$3"
     "$here/every_call.sh" "${@:4}" >every_call.cu
-    "$1/bin/nvcc" -std=c++17 -arch="sm_$2" -ccbin="$3" -Werror=all-warnings \
+    # Later GPUs get the same source as sm_90. What is new is whether ptxas takes each instruction.
+    local quickly=""
+    (($2 <= 90)) || quickly=$(unoptimised "$1")
+    "$1/bin/nvcc" -std=c++17 -arch="sm_$2" -ccbin="$3" -Werror=all-warnings ${quickly:+"$quickly"} \
         -Xcompiler=-Wall,-Wextra,-Werror -I"$root/include" -c every_call.cu
 }
 
@@ -45,7 +53,10 @@ compile_nvrtc() {
     cc -I"${target[0]}/include" -I"$root/tests" -DSOURCE_ROOT="\"$root\"" "$here"/nvrtc{,_main}.c \
         -o nvrtc -L"${target[0]}/lib" -lnvrtc -Wl,--disable-new-dtags,-rpath,"${target[0]}/lib"
     "$here/every_call.sh" "${@:3}" >every_call.cu
-    ./nvrtc "$PWD/every_call.cu" "$2"
+    # NVRTC shares its optimiser with nvcc, which the build and the other tests run on these calls.
+    local quickly
+    quickly=$(unoptimised "$1")
+    ./nvrtc "$PWD/every_call.cu" "$2" ${quickly:+"$quickly"}
     ./nvrtc "$here/nvrtc_kernel.cu" "$2"
     local order
     for order in -D -U; do
