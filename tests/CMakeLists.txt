@@ -32,16 +32,24 @@ if(CCOMM_SANITIZE)
          # They run no code of the build, or only compare declarations.
          "peers[.].*" "hip-declarations"
          # tcp-forced-cpu-threads and tcp-nodes-cpu-procs run the same tests on the same link.
-         "tcp-forced-cpu-procs" "tcp-nodes-cpu-threads")
+         "tcp-forced-cpu-procs" "tcp-nodes-cpu-threads"
+         # Other tests run each benchmark, and the code that reports wrong bytes.
+         "faulty-bench[.]cpu[.]notices_a_missing_byte")
 endif()
 if(CCOMM_SANITIZE STREQUAL thread)
     list(APPEND repeats
          # They have one thread.
-         "gpu-copy-code" "collectives-floats"
+         "gpu-copy-code" "collectives-floats" "device_fake_driver"
+         # They start the same threads as tcp-link-cpu, since the fake driver has none.
+         "tcp-link-(fake|late)-gpu"
          # They start the same threads as other tests of ccomm-bench.
-         "faulty-bench[.]cpu[.].*" "ccomm-bench[.]cpu[.]prints_a_table_by_default")
+         "faulty-bench[.]cpu[.].*"
+         "ccomm-bench[.]cpu[.](prints_a_table_by_default|measures_as_processes)")
 endif()
 list(JOIN repeats "|" repeats)
+
+# CTest starts these first, so that none of them is left to run alone at the end.
+set(longest "(collectives|channels|core|failure)-cpu-threads|.*chaos_notices_each_leak")
 
 # ccomm_test(NAME [GPU] COMMAND ARG...) adds a test that stays on loopback, and off any real NIC.
 # A program that cannot run here says why and exits with 77. `ctest -L gpu` runs those marked GPU.
@@ -69,6 +77,9 @@ function(ccomm_test name)
     elseif(repeats AND name MATCHES "^(${repeats})$")
         set_tests_properties(${name} PROPERTIES LABELS repeat)
     endif()
+    if(name MATCHES "^(${longest})$")
+        set_tests_properties(${name} PROPERTIES COST 100)
+    endif()
     # Two that start together can fail to make Open MPI's folder in /tmp.
     if(name MATCHES mpirun)
         set_property(TEST ${name} APPEND PROPERTY RESOURCE_LOCK mpirun)
@@ -82,6 +93,7 @@ function(ccomm_tools_test name)
     set_tests_properties(${name} PROPERTIES LABELS tools TIMEOUT 900)
 endfunction()
 
+add_compile_options(${ccomm_test_kernel_options})
 add_subdirectory(support)
 add_subdirectory(base)
 add_subdirectory(docs)

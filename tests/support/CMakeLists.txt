@@ -25,24 +25,41 @@ endfunction()
 # NAME-DEVICE-threads and NAME-DEVICE-procs.
 function(ccomm_ranks_tests name program)
     cmake_parse_arguments(PARSE_ARGV 2 ranks "" "" "DEVICES;ARGS")
-    # Many rounds give a rare interleaving its chance, which the plain build does at less cost. A
-    # sanitizer needs only to see each path, and processes repeat the threads' rounds and seeds.
-    if(CCOMM_SANITIZE)
-        set(process_scale --scale 10)
-    endif()
-    if(CCOMM_SANITIZE STREQUAL thread)
-        set(thread_scale --scale 20)
-    endif()
     foreach(device ${ranks_DEVICES})
         set(label GPU)
+        set(threads "")
+        set(processes --procs)
         if(device STREQUAL "cpu")
             set(label "")
+            shorten_cpu_runs(${name})
         endif()
         set(command ${program} --device ${device} ${ranks_ARGS})
-        ccomm_test(${name}-${device}-threads ${label} COMMAND ${command} ${thread_scale})
-        ccomm_test(${name}-${device}-procs ${label} COMMAND ${command} --procs ${process_scale})
+        ccomm_test(${name}-${device}-threads ${label} COMMAND ${command} ${threads})
+        ccomm_test(${name}-${device}-procs ${label} COMMAND ${command} ${processes})
         # Their ranks keep two cores busy, where most other tests wait or have one thread.
         set_tests_properties(${name}-${device}-threads ${name}-${device}-procs
                              PROPERTIES PROCESSORS 2)
     endforeach()
 endfunction()
+
+# Adds to `threads` and `processes` the options that keep a suite's runs from repeating each other.
+macro(shorten_cpu_runs suite)
+    # Many rounds give a rare interleaving its chance, which threads in the plain build do at the
+    # least cost. Processes run the same loops, and a sanitizer needs only to see each path.
+    if(NOT CCOMM_SANITIZE)
+        list(APPEND processes --scale 25)
+    else()
+        list(APPEND processes --scale 10)
+        # Each round of these two is another random call, in which UBSan may find something new.
+        if(CCOMM_SANITIZE STREQUAL thread OR NOT "${suite}" MATCHES "^(collectives|nccl)$")
+            list(APPEND threads --scale 20)
+        endif()
+        # These layers run the same code whether a peer is a thread or a process. The layers that
+        # can tell the difference have suites of their own, which run whole in both ways. The NCCL
+        # layer has state for each process, on which more threads meet when ranks are threads.
+        if("${suite}" MATCHES "^(collectives|pipe|pipe-tcp|host-ops|host-ops-tcp)$" OR
+           (CCOMM_SANITIZE STREQUAL thread AND "${suite}" STREQUAL nccl))
+            list(APPEND processes --only-procs)
+        endif()
+    endif()
+endmacro()

@@ -23,6 +23,7 @@ static const char usage[] =
     "  NAME                    run the tests whose names contain it; * is any text\n"
     "  --device cpu|gpu|mixed  where ranks run; mixed puts rank 0 alone on the GPU (cpu)\n"
     "  --procs                 make ranks processes, not threads\n"
+    "  --only-procs            the same, and skip the tests that can also run as threads\n"
     "  --scale PERCENT         scale the counts of rounds (100)\n"
     "  --patience SECONDS      the deadline of waits that should succeed (10)\n"
     "  --seed NUMBER           seed the property tests (1)\n"
@@ -32,6 +33,7 @@ static const char usage[] =
 
 static options_t options = {.scale_percent = 100, .patience_s = 10, .seed = 1};
 static unsigned failures_left = MAX_RUNS;
+static bool only_processes;
 static bool listing;
 static bool timing;
 static run_t runs[MAX_RUNS];
@@ -63,6 +65,7 @@ static bool parse_options(int argc, char **argv)
         {"patience", required_argument, NULL, 'w'},
         {"seed", required_argument, NULL, 's'},
         {"procs", no_argument, NULL, 'p'},
+        {"only-procs", no_argument, NULL, 'o'},
         {"times", no_argument, NULL, 't'},
         {"list", no_argument, NULL, 'l'},
         {"help", no_argument, NULL, '?'},
@@ -80,7 +83,8 @@ static bool parse_options(int argc, char **argv)
             options.seed = parse_count(optarg);
         if (option == 'f')
             failures_left = parse_count(optarg);
-        options.processes |= option == 'p';
+        options.processes |= option == 'p' || option == 'o';
+        only_processes |= option == 'o';
         timing |= option == 't';
         listing |= option == 'l';
     }
@@ -93,6 +97,8 @@ static const char *why_mode_is_unfit(unsigned flags)
         return "it needs ranks as threads";
     if ((flags & RANKS_ONLY_PROCESSES) && !options.processes)
         return "it needs ranks as processes";
+    if (!(flags & RANKS_ONLY_PROCESSES) && only_processes)
+        return "it can also run as threads";
     if ((flags & RANKS_ONLY_CPU) && options.devices != DEVICES_CPU)
         return "it needs every rank on the CPU";
     if ((flags & RANKS_ONLY_GPU) && options.devices != DEVICES_GPU)

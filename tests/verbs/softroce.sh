@@ -27,8 +27,9 @@ failed=0
 
 "$own_tests" --procs "${options[@]}" || failed=1
 
-CCOMM_LINK=verbs "$channel_suite" "${options[@]}" /port || failed=1
+# The link treats a peer in its own process as any other, so threads repeat only a few tests.
 CCOMM_LINK=verbs "$channel_suite" --procs "${options[@]}" /port || failed=1
+CCOMM_LINK=verbs "$channel_suite" "${options[@]}" {memory,own_,peer_}'*/port' || failed=1
 
 CCOMM_LINK=verbs "$collective_suite" "${options[@]}" --scale 20 of_2_nodes_of_2 || failed=1
 
