@@ -10,8 +10,8 @@ option(CCOMM_BUILD_PROGRAMS "Build ccomm-bench, ccomm-info and the examples" ${P
 option(CCOMM_INSTALL "Give the rules to install and package ccomm" ${PROJECT_IS_TOP_LEVEL})
 option(CCOMM_CUDA "Build the kernels of the library, tests and programs, if nvcc is found" ON)
 option(CCOMM_VERBS "Build the RDMA link, if the headers of rdma-core are found" ON)
-option(CCOMM_OPTIMIZE_TEST_KERNELS "Optimise the GPU code of the tests, as running it needs" ON)
 option(CCOMM_WERROR "Treat compiler warnings as errors" OFF)
+option(CCOMM_QUICK_BUILD "Build programs and tests without debug info or optimised GPU code" OFF)
 set(CCOMM_HIP_ARCHITECTURES "" CACHE STRING "AMD GPUs to build the kernels of the library for")
 set(CCOMM_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
@@ -19,6 +19,10 @@ include(cmake/Compilers.cmake)
 include(cmake/Install.cmake)
 
 add_subdirectory(src)
+# After src, so that the libraries are always built as users get them.
+if(CCOMM_QUICK_BUILD)
+    ccomm_build_quickly()
+endif()
 if(CCOMM_BUILD_PROGRAMS)
     add_subdirectory(tools/bench)
     add_subdirectory(tools/info)

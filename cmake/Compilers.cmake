@@ -53,10 +53,6 @@ if(CCOMM_WERROR)
     add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>"
                         "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Werror>")
 endif()
-# Without optimisation, nvcc gives the same warnings on a kernel in a sixth of the time.
-if(NOT CCOMM_OPTIMIZE_TEST_KERNELS AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
-    set(ccomm_test_kernel_options $<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
-endif()
 if(CCOMM_SANITIZE)
     set(sanitize -fsanitize=${CCOMM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
     # The device API forces its calls inline, and a kernel then takes ten times as long to
@@ -65,3 +61,14 @@ if(CCOMM_SANITIZE)
     add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${sanitize}>")
     add_link_options(-fsanitize=${CCOMM_SANITIZE})
 endif()
+
+# For the folders that are added after it, on a machine that has no GPU to run their kernels.
+macro(ccomm_build_quickly)
+    foreach(flags CMAKE_C_FLAGS_RELWITHDEBINFO CMAKE_CUDA_FLAGS_RELWITHDEBINFO)
+        string(REPLACE " -g " " " ${flags} "${${flags}}")
+    endforeach()
+    # Without optimisation, nvcc compiles the GPU's code in a sixth of the time.
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+        add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
+    endif()
+endmacro()

@@ -93,7 +93,6 @@ function(ccomm_tools_test name)
     set_tests_properties(${name} PROPERTIES LABELS tools TIMEOUT 900)
 endfunction()
 
-add_compile_options(${ccomm_test_kernel_options})
 add_subdirectory(support)
 add_subdirectory(base)
 add_subdirectory(docs)

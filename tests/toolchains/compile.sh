@@ -53,7 +53,7 @@ compile_nvrtc() {
     cc -I"${target[0]}/include" -I"$root/tests" -DSOURCE_ROOT="\"$root\"" "$here"/nvrtc{,_main}.c \
         -o nvrtc -L"${target[0]}/lib" -lnvrtc -Wl,--disable-new-dtags,-rpath,"${target[0]}/lib"
     "$here/every_call.sh" "${@:3}" >every_call.cu
-    # NVRTC shares its optimiser with nvcc, which the build and the other tests run on these calls.
+    # NVRTC shares its optimiser with nvcc, which other tests run on these calls.
     local quickly
     quickly=$(unoptimised "$1")
     ./nvrtc "$PWD/every_call.cu" "$2" ${quickly:+"$quickly"}

@@ -29,7 +29,6 @@ function(add_peer name header)
 endfunction()
 
 add_driver(ccomm ccomm)
-target_compile_options(peer-ccomm PRIVATE ${ccomm_test_kernel_options})
 add_peer(mscclpp mscclpp/port_channel.hpp mscclpp)
 add_peer(nccl nccl_device/flow.h libnccl.so.2)
 add_peer(nvshmem c_api/nvshmemx_api.h libnvshmem_host.so.3)
