@@ -4,6 +4,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -99,7 +100,7 @@ static int64_t resident_bytes(void)
     return (strtoll(resident, NULL, 10) - strtoll(shared, NULL, 10)) * sysconf(_SC_PAGESIZE);
 }
 
-int64_t bench_read_gauge(const bench_device_t *device, bench_gauge_t gauge)
+static int64_t read_gauge(const bench_device_t *device, bench_gauge_t gauge)
 {
     switch (gauge) {
     case BENCH_HEAP:
@@ -116,4 +117,14 @@ int64_t bench_read_gauge(const bench_device_t *device, bench_gauge_t gauge)
     default:
         return device->ops->used_gpu_bytes ? (int64_t)device->ops->used_gpu_bytes() : 0;
     }
+}
+
+/* Ranks that are threads take turns, or one would count the file through which another reads. */
+int64_t bench_read_gauge(const bench_device_t *device, bench_gauge_t gauge)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&lock);
+    int64_t value = read_gauge(device, gauge);
+    pthread_mutex_unlock(&lock);
+    return value;
 }
