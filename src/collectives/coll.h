@@ -58,8 +58,8 @@ typedef struct cc_coll_layout {
     size_t packet_words;
     size_t tiles;                         /* The tiles of dense packets in one slot. */
     size_t cursors, table, table_entries; /* For sends and receives. See p2p_kernel.h. */
-    size_t states, peer_slots, mailboxes, assignments, pipes, regions, put_bytes, outputs, packets,
-        scratch_bytes;
+    size_t states, peer_slots, mailboxes, assignments, pipes, regions, round_states, outputs,
+        packets, scratch_bytes;
     uint32_t positions;
 } cc_coll_layout_t;
 

@@ -122,7 +122,7 @@ static cc_coll_layout_t lay_out(const cc_coll_t *coll, sizes_t sizes)
         take(end, 2 * size * (size_t)cc_coll_pipe_streams(coll) * sizeof(cc_coll_cursor_t));
     layout.table_entries = coll->config.scratch_bytes / TABLE_DIVISOR / sizeof(cc_coll_entry_t);
     layout.table = take(end, layout.table_entries * sizeof(cc_coll_entry_t));
-    layout.put_bytes = take(end, coll->blocks * size * sizeof(uint32_t));
+    layout.round_states = take(end, coll->blocks * size * sizeof(ccoll_round_state_t));
     layout.outputs = take(end, coll->blocks * local_ranks * sizeof(char *));
     layout.regions = take(end, (CCOLL_REGION_ADDRESSES + CCOMM_COLL_MAX_REGIONS * local_ranks) *
                                    sizeof(uint64_t));
@@ -329,7 +329,7 @@ static void point_plan_at_scratch(cc_coll_t *coll)
     plan->states = (void *)(scratch + layout->states);
     plan->mailboxes = (void *)(scratch + layout->mailboxes);
     plan->assignments = (void *)(scratch + layout->assignments);
-    plan->put_bytes = (void *)(scratch + layout->put_bytes);
+    plan->round_states = (void *)(scratch + layout->round_states);
     plan->outputs = (void *)(scratch + layout->outputs);
     plan->regions = (void *)(scratch + layout->regions);
     plan->positions = layout->positions;

@@ -234,16 +234,21 @@ static void a_rank_without_descriptors_expects_no_connection(void **state)
     (void)state;
     rank_t *ranks = ranks_open(2, 0, PATIENT);
     uint64_t challenge;
-    cc_link_socket_t *expected;
+    /* Several, because the rendezvous may still be closing its descriptors. */
+    cc_link_socket_t *expected[32] = {0};
     struct rlimit limit;
     assert_int_equal(getrlimit(RLIMIT_NOFILE, &limit), 0);
     int lowest_free = dup(STDERR_FILENO);
     close(lowest_free);
     assert_int_equal(
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)lowest_free, limit.rlim_max}), 0);
-    ccomm_status_t status = cc_link_socket_expect(ranks[0].bootstrap, 1, &challenge, &expected);
+    ccomm_status_t status = CCOMM_OK;
+    for (size_t i = 0; i < COUNT_OF(expected) && status == CCOMM_OK; i++)
+        status = cc_link_socket_expect(ranks[0].bootstrap, 1, &challenge, &expected[i]);
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
     assert_fails(status, CCOMM_ERR_SYSTEM, "ulimit -n");
+    for (size_t i = 0; i < COUNT_OF(expected); i++)
+        cc_link_socket_free(&expected[i]);
     ranks_close(ranks, 2);
 }
 

@@ -11,8 +11,8 @@
  * the barrier of round n + 1, so round n + 2 can overwrite that slot with no credit and no flush.
  *
  * A call need not wait for the ranks that it needs no data from. A broadcast's root, for example,
- * waits for nobody. The call's last round then defers those waits to the start of the block's next
- * call, before any slot is reused.
+ * waits for nobody. The call's last round polls for those ranks only briefly. If one is late, it
+ * defers that wait to the start of the block's next call, before any slot is reused.
  *
  * In these headers "member" means a rank of a scope, and "thread" one of the block's threads.
  */
@@ -93,7 +93,13 @@ CCOMM_INLINE ccomm_status_t ccoll_wait(const ccoll_block_t *block, uint32_t rank
                                    : status;
 }
 
-/* Whether this round waits for a rank, and does not defer that wait. */
+CCOMM_INLINE ccoll_round_state_t *ccoll_round_state(const ccomm_plan_t *plan, uint32_t index,
+                                                    uint32_t member)
+{
+    return plan->round_states + (uint64_t)index * plan->peers.size + member;
+}
+
+/* Whether this round must wait for a rank. If not, it polls only briefly. */
 CCOMM_INLINE bool ccoll_waits_for(const ccoll_block_t *block, uint32_t rank)
 {
     return !(block->state & CCOLL_DEFERRED) ||
@@ -108,7 +114,8 @@ CCOMM_INLINE uint32_t ccoll_rank_from_last(ccomm_team_t team)
 
 /*
  * Compares the signatures of a scope's members with this call's, unless the call has done so
- * already. The status covers only the calling thread's share, so the team must agree on it.
+ * already. The status covers only the calling thread's share, so the team must agree on it. It is
+ * CCOMM_PENDING if a comparison was deferred.
  */
 CCOMM_INLINE ccomm_status_t ccoll_verify_signatures(ccoll_block_t *block, uint32_t scope_id)
 {
@@ -118,16 +125,16 @@ CCOMM_INLINE ccomm_status_t ccoll_verify_signatures(ccoll_block_t *block, uint32
     block->state |= CCOLL_VERIFIED << scope_id;
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
-    for (uint32_t i = ccoll_rank_from_last(block->team); i < size && status == CCOMM_OK;
+    for (uint32_t i = ccoll_rank_from_last(block->team); i < size && status <= CCOMM_PENDING;
          i += block->team.size) {
         if (i == scope->self)
             continue;
         uint32_t rank = scope_id == CCOLL_ALL ? i : scope->peer_slots[i].rank;
         ccoll_call_t call = ccoll_block_call(block);
-        status = ccoll_compare_signature(plan, &call, rank);
-        if (status == CCOMM_PENDING)
-            status =
-                ccoll_waits_for(block, rank) ? ccoll_await_signature(plan, call, rank) : CCOMM_OK;
+        ccomm_status_t result = ccoll_compare_briefly(plan, &call, rank);
+        if (result == CCOMM_PENDING && ccoll_waits_for(block, rank))
+            result = ccoll_await_signature(plan, call, rank);
+        status = result > status ? result : status;
     }
     return status;
 }
@@ -178,7 +185,8 @@ CCOLL_OUTLINE ccomm_status_t ccoll_finish_deferred_waits(const ccomm_plan_t *pla
         if (rank == plan->peers.rank || ccoll_needs(call.signature, plan->peers.rank, rank))
             continue;
         status = ccoll_await_signature(plan, call, rank);
-        if (status == CCOMM_OK)
+        ccoll_round_state_t *round = ccoll_round_state(plan, index, rank);
+        if (status == CCOMM_OK && round->owes_signal)
             status = ccoll_await_signal(plan, call, rank);
     }
     return status;
@@ -324,11 +332,6 @@ CCOMM_INLINE char *ccoll_receive_slot(const ccoll_block_t *block, uint32_t scope
            ccoll_receive_offset(block, scope_id);
 }
 
-CCOMM_INLINE uint32_t *ccoll_put_bytes(const ccoll_block_t *block, uint32_t member)
-{
-    return block->plan->put_bytes + (uint64_t)block->index * block->plan->peers.size + member;
-}
-
 /* Every rank's output, once a zero-copy call has found them. */
 CCOMM_INLINE char **ccoll_outputs(const ccoll_block_t *block)
 {
@@ -343,7 +346,7 @@ CCOMM_INLINE void ccoll_set_put_bytes(const ccoll_block_t *block, uint32_t scope
                                       uint32_t member, uint64_t bytes)
 {
     if (block->plan->scopes[scope_id].has_ports && block->team.rank == 0)
-        *ccoll_put_bytes(block, member) = (uint32_t)bytes;
+        ccoll_round_state(block->plan, block->index, member)->put_bytes = (uint32_t)bytes;
 }
 
 /* Signals a member that its slot is ready. Through a port, it first puts the slot's contents. */
@@ -356,8 +359,8 @@ CCOMM_INLINE ccomm_status_t ccoll_signal_member(const ccoll_block_t *block, uint
     if (!scope->has_ports)
         return ccomm_mem_signal(ccomm_team_thread(), channel);
 
-    uint32_t bytes = *ccoll_put_bytes(block, member);
-    *ccoll_put_bytes(block, member) = 0;
+    uint32_t bytes = ccoll_round_state(block->plan, block->index, member)->put_bytes;
+    ccoll_round_state(block->plan, block->index, member)->put_bytes = 0;
     if (!peer_slots.uses_port || bytes == 0)
         return ccomm_signal(ccomm_team_thread(), channel);
     ccomm_peers_t peers = block->plan->peers;
@@ -367,7 +370,8 @@ CCOMM_INLINE ccomm_status_t ccoll_signal_member(const ccoll_block_t *block, uint
                             ccomm_own_ref(peers, peer_slots.out + slot), bytes);
 }
 
-/* One thread's share of a barrier: every `stride`-th member from `first` on. */
+/* One thread's share of a barrier: every `stride`-th member from `first` on. It gives CCOMM_PENDING
+ * if it has deferred a wait. */
 CCOLL_OUTLINE ccomm_status_t ccoll_signal_and_wait(const ccomm_plan_t *plan, uint32_t index,
                                                    uint32_t state, uint64_t number,
                                                    uint32_t scope_id, uint32_t first,
@@ -377,7 +381,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_signal_and_wait(const ccomm_plan_t *plan, uin
     const ccoll_scope_t *scope = &plan->scopes[scope_id];
     ccomm_status_t status = CCOMM_OK;
     if (scope->has_ports && first == 0)
-        *ccoll_put_bytes(&block, scope->self) = 0;
+        ccoll_round_state(plan, index, scope->self)->put_bytes = 0;
     CCOLL_NO_UNROLL
     for (uint32_t i = first; i < scope->size; i += stride) {
         ccomm_status_t sent =
@@ -385,9 +389,20 @@ CCOLL_OUTLINE ccomm_status_t ccoll_signal_and_wait(const ccomm_plan_t *plan, uin
         status = status == CCOMM_OK ? sent : status;
     }
     CCOLL_NO_UNROLL
-    for (uint32_t i = first; i < scope->size && status == CCOMM_OK; i += stride)
-        if (i != scope->self && ccoll_waits_for(&block, scope->peer_slots[i].rank))
-            status = ccoll_wait(&block, scope->peer_slots[i].rank);
+    for (uint32_t i = first; i < scope->size && status <= CCOMM_PENDING; i += stride) {
+        uint32_t rank = scope->peer_slots[i].rank;
+        if (i == scope->self)
+            continue;
+        if (ccoll_waits_for(&block, rank)) {
+            ccomm_status_t result = ccoll_wait(&block, rank);
+            status = result > status ? result : status;
+            continue;
+        }
+        /* If the channel has failed, the deferred wait will say so. */
+        bool is_late = ccomm_wait_briefly(ccoll_waiting_channel(&block, rank)) != CCOMM_OK;
+        ccoll_round_state(plan, index, rank)->owes_signal = is_late;
+        status = is_late ? CCOMM_PENDING : status;
+    }
     return status;
 }
 
@@ -403,10 +418,13 @@ CCOMM_INLINE ccomm_status_t ccoll_barrier(ccoll_block_t *block, uint32_t scope_i
     if (team.rank < block->plan->scopes[scope_id].size)
         status = ccoll_signal_and_wait(block->plan, block->index, block->state, block->number,
                                        scope_id, team.rank, team.size);
-    if (status == CCOMM_OK)
-        status = ccoll_verify_signatures(block, scope_id);
+    ccomm_status_t verdict =
+        status <= CCOMM_PENDING ? ccoll_verify_signatures(block, scope_id) : status;
     block->state ^= 1u << scope_id;
-    return ccomm_team_agree(team, status);
+    status = ccomm_team_agree(team, verdict > status ? verdict : status);
+    if (status == CCOMM_OK)
+        block->state &= ~CCOLL_DEFERRED;
+    return status == CCOMM_PENDING ? CCOMM_OK : status;
 }
 
 /*

@@ -244,6 +244,17 @@ CCOLL_OUTLINE ccomm_status_t ccoll_check_stall(const ccomm_plan_t *plan, const c
                : CCOMM_OK;
 }
 
+/* Gives CCOMM_PENDING if the rank's signature has not come after a short run of polls. */
+CCOMM_INLINE ccomm_status_t ccoll_compare_briefly(const ccomm_plan_t *plan,
+                                                  const ccoll_call_t *call, uint32_t rank)
+{
+    ccomm_status_t status = CCOMM_PENDING;
+    CCOLL_NO_UNROLL
+    for (uint32_t polls = 0; polls < CCOLL_POLLS_PER_CHECK && status == CCOMM_PENDING; polls++)
+        status = ccoll_compare_signature(plan, call, rank);
+    return status;
+}
+
 /* Waits for a signature that had not arrived at the first comparison. */
 CCOLL_OUTLINE ccomm_status_t ccoll_await_signature(const ccomm_plan_t *plan, ccoll_call_t call,
                                                    uint32_t rank)
@@ -252,12 +263,9 @@ CCOLL_OUTLINE ccomm_status_t ccoll_await_signature(const ccomm_plan_t *plan, cco
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
     while (status == CCOMM_OK) {
-        CCOLL_NO_UNROLL
-        for (uint32_t polls = 0; polls < CCOLL_POLLS_PER_CHECK; polls++) {
-            status = ccoll_compare_signature(plan, &call, rank);
-            if (status != CCOMM_PENDING)
-                return status;
-        }
+        status = ccoll_compare_briefly(plan, &call, rank);
+        if (status != CCOMM_PENDING)
+            return status;
         status = ccoll_check_stall(plan, &call, rank, &stall);
     }
     return status;

@@ -115,6 +115,12 @@ typedef struct ccoll_assignment_s {
     uint32_t is_empty;
 } ccoll_assignment_t;
 
+/* What a block keeps for each member between the steps of a round. */
+typedef struct ccoll_round_state {
+    uint32_t put_bytes;   /* What the round's barrier must put through a port. */
+    uint32_t owes_signal; /* The latest call ended without this rank's signal. */
+} ccoll_round_state_t;
+
 /** How a call runs. Read the first three fields; the rest belongs to the library. */
 typedef struct ccomm_plan {
     ccomm_algorithm_t algorithm; /**< Never CCOMM_ALGORITHM_AUTO. */
@@ -156,8 +162,7 @@ typedef struct ccomm_plan {
     /* Null, except in a block's own copy of the plan, where it caches its channel to each rank. */
     const ccomm_channel_t *channels;
     const ccoll_assignment_t *assignments; /* By local rank and position. */
-    /* By block and member: the bytes that this round must put through a port. */
-    uint32_t *put_bytes;
+    ccoll_round_state_t *round_states;     /* By block and member. */
     char **outputs; /* By block and rank: that rank's `receive`, during a zero-copy call. */
     const uint64_t *regions; /* See CCOLL_REGION_SERIALS. */
 
