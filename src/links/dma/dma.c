@@ -114,7 +114,7 @@ static ccomm_status_t dma_queue_open(cc_endpoint_t *endpoint, const cc_link_queu
     (void)offer;
     dma_queue_t *queue = calloc(1, sizeof *queue);
     if (!queue)
-        return cc_fail_no_memory("a dma lane");
+        return cc_fail_no_memory("a dma queue");
     queue->base.endpoint = endpoint;
     queue->owns_stream = params->own_queue;
     queue->marker = params->marker;

@@ -250,7 +250,7 @@ static ccomm_status_t verbs_queue_open(cc_endpoint_t *base, const cc_link_queue_
     const cc_nic_t *nic = &((cc_verbs_link_t *)base->link)->nic;
     cc_verbs_queue_t *queue = calloc(1, sizeof *queue);
     if (!queue)
-        return cc_fail_no_memory("a verbs lane");
+        return cc_fail_no_memory("a verbs queue");
     queue->base.endpoint = base;
     queue->first_of_set = (cc_verbs_queue_t *)params->first_of_set;
 
