@@ -116,7 +116,7 @@ typedef struct ccoll_assignment_s {
 } ccoll_assignment_t;
 
 /* What a block keeps for each member between the steps of a round. */
-typedef struct ccoll_round_state {
+typedef struct ccoll_round_state_s {
     uint32_t put_bytes;   /* What the round's barrier must put through a port. */
     uint32_t owes_signal; /* The latest call ended without this rank's signal. */
 } ccoll_round_state_t;
