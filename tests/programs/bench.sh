@@ -4,6 +4,8 @@
 source "$(dirname "$0")/checks.sh"
 
 usual=(signal put get put-bandwidth packet ring port-signal port-put port-rate host-put)
+collectives=(all-reduce reduce-scatter all-gather broadcast reduce gather scatter all-to-all
+    all-to-all-v)
 number='[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?'
 positive='[0.]*[1-9][-+0-9.e]*'
 member="\"[a-z0-9_]+\": (\"[^\"]*\"|$number|null)"
@@ -161,14 +163,47 @@ reports_costs() {
 }
 
 measures_collectives() {
-    local names=(all-reduce reduce-scatter all-gather broadcast reduce all-to-all all-to-all-v) nodes
-    for nodes in 1 2; do
-        expect_exit 0 bench "${names[@]}" --ranks 3 --nodes "$nodes" --sizes 0,4099,4100 --json
-        expect_count 7 '"bytes": 4099,.*"wrong": 0,'
-        expect_count 7 '"bytes": 4100,.*"wrong": 0,'
-    done
+    expect_exit 0 bench "${collectives[@]}" --ranks 3 --sizes 0,4099,4100 --json
+    expect_floorless "${collectives[@]}"
+    expect_count 9 '"bytes": 4099,'
+    expect_count 9 '"bytes": 4100,'
+    expect_exit 0 bench "${collectives[@]}" --ranks 3 --nodes 2 --sizes 0,4099,4112 --json
+    expect_floorless "${collectives[@]}"
+    expect_count 9 '"bytes": 4099,'
+    expect_count 9 '"bytes": 4112,'
     expect_text "$out" '"variant": "hierarchical"'
     expect_refusal '--nodes' all-reduce --ranks 4 --nodes 3
+}
+
+expect_floors() {
+    expect_every_line "\"floor_us\": $positive, \"ratio\": $positive, \"wrong\": 0,"
+}
+
+# Ranks that are a power of two have kernels of their own. Of 48 bytes, some rank gets no shard.
+gives_each_collective_a_floor() {
+    expect_exit 0 bench "${collectives[@]}" --ranks 4 --sizes 48 --types fp32,bf16 --json
+    expect_floors
+    expect_count 12 '"bytes": 48,'
+    CCOMM_COLL_BLOCKS=2 expect_exit 0 bench "${collectives[@]}" --ranks 3 --sizes 1296 --json
+    expect_floors
+    expect_count 9 '"bytes": 1296,'
+}
+
+measures_in_each_condition() {
+    expect_exit 0 bench all-reduce all-reduce-chain --sizes 64 --types ' BF16, fp32' \
+        --replay-order on,off --json
+    expect_floors
+    local conditions compute
+    for conditions in '' ', bf16' ', unordered' ', bf16, unordered'; do
+        expect_count 1 "\"all-reduce\", \"variant\": \"packets$conditions\""
+        for compute in plain dependent; do
+            expect_count 1 "\"variant\": \"packets, $compute compute$conditions\""
+        done
+    done
+    expect_refusal '--types.*fp64.*bf16' all-reduce --types fp32,fp64
+    expect_refusal '--replay-order' all-reduce --replay-order on,
+    expect_refusal '--types would have no effect' all-gather --types bf16
+    expect_refusal '--replay-order would have no effect' put --replay-order off
 }
 
 reports_the_cost_of_a_mesh() {
@@ -267,6 +302,22 @@ notices_a_byte_too_many() {
 
 notices_one_stale_round() {
     expect_noticed stale signal put get packet port-signal port-put
+}
+
+notices_a_wrong_collective() {
+    local fault
+    for fault in 'short calls' 'long calls'; do
+        expect_noticed "$fault" all-reduce all-reduce-chain all-gather scatter --sizes 64
+    done
+    expect_noticed 'short calls' reduce --sizes 64 --types bf16
+    expect_exit 1 env FAULT='one call lost' "$program" --json --sizes 19 all-reduce-chain
+    expect_count 1 '"wrong": [1-9]'
+}
+
+notices_a_wrong_floor() {
+    expect_noticed floor_packets all-reduce all-reduce-chain all-to-all-v --sizes 64
+    expect_text "$err" 'floor of all-reduce gave wrong results with packets'
+    expect_noticed floor_direct reduce broadcast all-to-all --sizes 64
 }
 
 "$test_name"

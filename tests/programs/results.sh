@@ -47,6 +47,9 @@ finds_what_changed_beyond_noise() {
     change '.variant == "two-phase"' '.median_us *= 2 | .variant = "another algorithm"'
     compare 3
     expect_count 2 '^all-reduce .*\+100%  worse$'
+    change '.variant == "two-phase"' '.variant += ", bf16"'
+    compare 3
+    expect_count 2 '^all-reduce .* gone$'
     change "$put" '.median_us = null | .p25_us = null | .p75_us = null | .unit = "registers" | .value = 55'
     sed 's/"value":55/"value":56/' "$changed" >"$work/more.json"
     expect_exit 3 "$program" --compare "$changed" --with "$work/more.json"

@@ -2,10 +2,11 @@
 function(ccomm_bench_program target with_cuda)
     set(root ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
     file(GLOB with_kernels CONFIGURE_DEPENDS ${root}/benchmarks/*.c)
-    list(APPEND with_kernels ${root}/chaos/traffic.c ${root}/harness/data.c)
+    list(APPEND with_kernels ${root}/chaos/traffic.c ${root}/harness/data.c
+                             ${root}/harness/floor.c ${root}/harness/workload.c)
     set(host_only main.c options.c rank.c results.c harness/device_cpu.c harness/fixture.c
-                  harness/gauges.c harness/host.c harness/measure.c chaos/chaos.c chaos/recovery.c
-                  chaos/supervisor.c chaos/worker.c)
+                  harness/gauges.c harness/host.c harness/measure.c harness/replay.c chaos/chaos.c
+                  chaos/recovery.c chaos/supervisor.c chaos/worker.c)
     list(TRANSFORM host_only PREPEND ${root}/)
 
     add_executable(${target} ${with_kernels} ${host_only})

@@ -29,12 +29,20 @@ struct bench_rank;
 /* Every rank calls it, once for each size. */
 typedef void bench_run_fn(struct bench_rank *rank, uint64_t bytes);
 
+enum bench_trait {
+    BENCH_ONLY_BY_NAME = 1,
+    BENCH_TAKES_REPLAY_ORDER = 2,
+    BENCH_TAKES_TYPES = 4,
+    BENCH_COLLECTIVE = BENCH_ONLY_BY_NAME | BENCH_TAKES_REPLAY_ORDER,
+    BENCH_REDUCTION = BENCH_COLLECTIVE | BENCH_TAKES_TYPES,
+};
+
 typedef struct bench_benchmark {
     const char *name;
     bench_run_fn *run;
     const char *sizes; /* Its default sizes, or null if it takes none. */
     const char *summary;
-    bool only_by_name;
+    unsigned traits; /* Of enum bench_trait. */
     /* A benchmark that starts its own ranks has this in place of `run`, and must run alone. */
     int (*supervise)(const struct bench_options *options);
 } bench_benchmark_t;
@@ -46,7 +54,10 @@ typedef struct bench_benchmark {
 
 /* Stored results, as --json printed them. docs/diagnosing.md has the format. */
 
-/* The unit of the collectives, whose variant is the algorithm that the library chose. */
+/*
+ * The unit of the collectives. Their variant is the algorithm that the library chose, and after a
+ * comma any unusual conditions.
+ */
 #define BENCH_COLLECTIVE_UNIT "GB/s of the larger buffer"
 
 enum {
@@ -107,11 +118,27 @@ typedef struct bench_sizes {
     int count;
 } bench_sizes_t;
 
+/* The choices of --types and of --replay-order. */
+enum {
+    BENCH_FP32,
+    BENCH_BF16,
+    BENCH_TYPES,
+};
+
+enum {
+    BENCH_ORDERED,
+    BENCH_UNORDERED,
+    BENCH_REPLAY_ORDERS,
+};
+
 typedef struct bench_options {
     const struct bench_benchmark *benchmarks[BENCH_MAX_NAMES];
     int benchmark_count;
     bool are_named;      /* They were named on the command line, so each must give a result. */
     bench_sizes_t sizes; /* If there are none, each benchmark uses its own. */
+    /* Each has a bit for every choice that was given. */
+    unsigned types;
+    unsigned replay_orders;
     ccomm_device_kind_t device;
     ccomm_link_t link;
     int ranks; /* 0 if it was not given. */
@@ -130,6 +157,15 @@ typedef struct bench_options {
 bench_options_t bench_parse_options(int argc, char **argv);
 
 bench_sizes_t bench_parse_sizes(const char *list);
+
+/* Whether any of the chosen benchmarks has a trait. */
+static inline bool bench_any_has(const bench_options_t *options, enum bench_trait trait)
+{
+    for (int i = 0; i < options->benchmark_count; i++)
+        if (options->benchmarks[i]->traits & trait)
+            return true;
+    return false;
+}
 
 /* The benchmarks that start and end rank processes as they go. Each gives an exit status. */
 

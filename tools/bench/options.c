@@ -13,32 +13,43 @@
 #define PART_SIZES "1K,4K,16K,64K,256K,1M,4M"
 #define WHOLE_SIZES PART_SIZES ",16M,64M"
 
-#define BENCHMARKS(X)                                                                            \
-    X("signal", bench_signal, NULL, "a memory channel's signal, one way", false)                 \
-    X("put", bench_put, LATENCY_SIZES, "a block's put and signal, one way", false)               \
-    X("get", bench_get, LATENCY_SIZES, "a signal and a block's get, one way", false)             \
-    X("put-bandwidth", bench_put_bandwidth, "64M", "one put, shared by 1 to 32 blocks", false)   \
-    X("packet", bench_packet, LATENCY_SIZES, "packets, sent and unpacked, one way", false)       \
-    X("pipe", bench_pipe, "1K,4K,16K,64K,256K", "a pipe's message, one way", false)              \
-    X("bulk", bench_bulk, "64M", "bulk copies through shared memory, a thread a block", false)   \
-    X("ring", bench_ring, NULL, "requests from threads to the proxy", false)                     \
-    X("port-signal", bench_port_signal, NULL, "a port channel's signal, one way", false)         \
-    X("port-put", bench_port_put, "1K,64K,1M", "a port's put and signal, one way", false)        \
-    X("port-rate", bench_port_rate, "1K", "many puts through one port", false)                   \
-    X("all-reduce", bench_all_reduce, WHOLE_SIZES, "all-reduce among all ranks", true)           \
-    X("reduce-scatter", bench_reduce_scatter, PART_SIZES,                                        \
-      "reduce-scatter, by the size of a result", true)                                           \
-    X("all-gather", bench_all_gather, PART_SIZES, "all-gather, by the size of an input", true)   \
-    X("broadcast", bench_broadcast, WHOLE_SIZES, "broadcast from rank 0", true)                  \
-    X("reduce", bench_reduce, WHOLE_SIZES, "reduce to rank 0", true)                             \
-    X("all-to-all", bench_all_to_all, PART_SIZES, "all-to-all, by the size for each rank", true) \
-    X("all-to-all-v", bench_all_to_all_v, PART_SIZES, "the same, with uneven counts on the GPU", \
-      true)                                                                                      \
-    X("mesh", bench_mesh, NULL, "the time and memory that a mesh of all ranks takes", true)      \
-    X("host-put", bench_host_put, "16K", "a list of up to 4096 pages, put by the host", false)   \
-    X("mark", bench_mark, NULL, "a signal with two marks, beside one without", true)             \
-    X("cost", bench_cost, NULL, "registers, GPU memory and an idle proxy's CPU time", true)      \
-    X("soak", bench_soak, "1M", "mixed, checked traffic up to a size; looks for leaks", true)
+#define BENCHMARKS(X)                                                                              \
+    X("signal", bench_signal, NULL, "a memory channel's signal, one way", 0)                       \
+    X("put", bench_put, LATENCY_SIZES, "a block's put and signal, one way", 0)                     \
+    X("get", bench_get, LATENCY_SIZES, "a signal and a block's get, one way", 0)                   \
+    X("put-bandwidth", bench_put_bandwidth, "64M", "one put, shared by 1 to 32 blocks", 0)         \
+    X("packet", bench_packet, LATENCY_SIZES, "packets, sent and unpacked, one way", 0)             \
+    X("pipe", bench_pipe, "1K,4K,16K,64K,256K", "a pipe's message, one way", 0)                    \
+    X("bulk", bench_bulk, "64M", "bulk copies through shared memory, a thread a block", 0)         \
+    X("ring", bench_ring, NULL, "requests from threads to the proxy", 0)                           \
+    X("port-signal", bench_port_signal, NULL, "a port channel's signal, one way", 0)               \
+    X("port-put", bench_port_put, "1K,64K,1M", "a port's put and signal, one way", 0)              \
+    X("port-rate", bench_port_rate, "1K", "many puts through one port", 0)                         \
+    X("all-reduce", bench_all_reduce, WHOLE_SIZES, "all-reduce among all ranks", BENCH_REDUCTION)  \
+    X("all-reduce-chain", bench_all_reduce_chain, "1K,4K,16K,64K",                                 \
+      "all-reduces between small compute kernels", BENCH_REDUCTION)                                \
+    X("reduce-scatter", bench_reduce_scatter, PART_SIZES,                                          \
+      "reduce-scatter, by the size of a result", BENCH_REDUCTION)                                  \
+    X("all-gather", bench_all_gather, PART_SIZES, "all-gather, by the size of an input",           \
+      BENCH_COLLECTIVE)                                                                            \
+    X("broadcast", bench_broadcast, WHOLE_SIZES, "broadcast from rank 0", BENCH_COLLECTIVE)        \
+    X("reduce", bench_reduce, WHOLE_SIZES, "reduce to rank 0", BENCH_REDUCTION)                    \
+    X("gather", bench_gather, PART_SIZES, "gather to rank 0, by the size of an input",             \
+      BENCH_COLLECTIVE)                                                                            \
+    X("scatter", bench_scatter, PART_SIZES, "scatter from rank 0, by the size of a result",        \
+      BENCH_COLLECTIVE)                                                                            \
+    X("all-to-all", bench_all_to_all, PART_SIZES, "all-to-all, by the size for each rank",         \
+      BENCH_COLLECTIVE)                                                                            \
+    X("all-to-all-v", bench_all_to_all_v, PART_SIZES, "the same, with uneven counts on the GPU",   \
+      BENCH_COLLECTIVE)                                                                            \
+    X("mesh", bench_mesh, NULL, "the time and memory that a mesh of all ranks takes",              \
+      BENCH_ONLY_BY_NAME)                                                                          \
+    X("host-put", bench_host_put, "16K", "a list of up to 4096 pages, put by the host", 0)         \
+    X("mark", bench_mark, NULL, "a signal with two marks, beside one without", BENCH_ONLY_BY_NAME) \
+    X("cost", bench_cost, NULL, "registers, GPU memory and an idle proxy's CPU time",              \
+      BENCH_ONLY_BY_NAME)                                                                          \
+    X("soak", bench_soak, "1M", "mixed, checked traffic up to a size; looks for leaks",            \
+      BENCH_ONLY_BY_NAME)
 
 #define DECLARE(name, run, ...) bench_run_fn run;
 #define LIST(...) {__VA_ARGS__, NULL},
@@ -47,10 +58,10 @@ BENCHMARKS(DECLARE)
 
 /* It ends with a null name. */
 static const bench_benchmark_t bench_table[] = {
-    BENCHMARKS(LIST){"recovery", NULL, NULL, "abort, a peer's death and a rebuild", true,
-                     bench_recovery},
-    {"chaos", NULL, NULL, "kills, freezes and aborts ranks, and checks the rest", true,
-     bench_chaos},
+    BENCHMARKS(LIST){"recovery", NULL, NULL, "abort, a peer's death and a rebuild",
+                     BENCH_ONLY_BY_NAME, bench_recovery},
+    {"chaos", NULL, NULL, "kills, freezes and aborts ranks, and checks the rest",
+     BENCH_ONLY_BY_NAME, bench_chaos},
     {.name = NULL},
 };
 
@@ -67,15 +78,31 @@ enum {
 static const char *const device_names[] = {
     [CCOMM_DEVICE_AUTO] = "auto", [CCOMM_DEVICE_CPU] = "cpu", [CCOMM_DEVICE_CUDA] = "gpu", NULL};
 
+static const char *const type_names[BENCH_TYPES + 1] = {[BENCH_FP32] = "fp32|float32|float|f32",
+                                                        [BENCH_BF16] = "bf16|bfloat16"};
+
+static const char *const replay_order_names[BENCH_REPLAY_ORDERS + 1] = {
+    [BENCH_ORDERED] = "on|" CC_YES_SPELLINGS, [BENCH_UNORDERED] = "off|" CC_NO_SPELLINGS};
+
 static const struct option flags[] = {
-    {"compare", required_argument, NULL, 'c'},  {"device", required_argument, NULL, 'd'},
-    {"duration", required_argument, NULL, 'u'}, {"help", no_argument, NULL, 'h'},
-    {"json", no_argument, NULL, 'j'},           {"link", required_argument, NULL, 'k'},
-    {"list", no_argument, NULL, 'l'},           {"nodes", required_argument, NULL, 'o'},
-    {"patience", required_argument, NULL, 't'}, {"procs", no_argument, NULL, 'p'},
-    {"ranks", required_argument, NULL, 'r'},    {"rounds", required_argument, NULL, 'n'},
-    {"seed", required_argument, NULL, 'e'},     {"sizes", required_argument, NULL, 's'},
-    {"with", required_argument, NULL, 'w'},     {NULL, 0, NULL, 0},
+    {"compare", required_argument, NULL, 'c'},
+    {"device", required_argument, NULL, 'd'},
+    {"duration", required_argument, NULL, 'u'},
+    {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},
+    {"link", required_argument, NULL, 'k'},
+    {"list", no_argument, NULL, 'l'},
+    {"nodes", required_argument, NULL, 'o'},
+    {"patience", required_argument, NULL, 't'},
+    {"procs", no_argument, NULL, 'p'},
+    {"ranks", required_argument, NULL, 'r'},
+    {"rounds", required_argument, NULL, 'n'},
+    {"seed", required_argument, NULL, 'e'},
+    {"sizes", required_argument, NULL, 's'},
+    {"with", required_argument, NULL, 'w'},
+    {"types", required_argument, NULL, 'y'},
+    {"replay-order", required_argument, NULL, 'm'},
+    {NULL, 0, NULL, 0},
 };
 
 static void print_help(void)
@@ -90,6 +117,8 @@ static void print_help(void)
          "  --procs                 start them as processes, not threads\n"
          "  --link dma|tcp|verbs    force the link of port channels\n"
          "  --sizes 1,19,64K        bytes, for the benchmarks that take a size\n"
+         "  --types fp32,bf16       for the reductions, fp32 by default\n"
+         "  --replay-order on,off   for the collectives: graph_mixing\n"
          "  --json                  print one JSON object a line\n"
          "  --compare OLD.json      then show what changed beyond noise; runs that file's\n"
          "                          benchmarks unless some are named\n"
@@ -103,8 +132,8 @@ static void print_help(void)
          "3 if --compare finds a row worse or gone.\n\n"
          "Benchmarks:");
     for (const bench_benchmark_t *entry = bench_table; entry->name; entry++)
-        printf("  %-15s %s%s\n", entry->name, entry->summary,
-               entry->only_by_name ? " (only if named)" : "");
+        printf("  %-17s %s%s\n", entry->name, entry->summary,
+               entry->traits & BENCH_ONLY_BY_NAME ? " (only if named)" : "");
 }
 
 static void print_names(void)
@@ -124,6 +153,18 @@ static int parse_choice(const char *name, const char *text, const char *const *c
     int index = 0;
     must_parse(cc_parse_choice(name, text, choices, &index));
     return index;
+}
+
+/* Gives a bit for each choice in a list. */
+static unsigned parse_choices(const char *name, const char *list, const char *const *choices)
+{
+    char *copy = bench_allocate(strlen(list) + 1, 1);
+    must_parse(cc_parse_text(name, list, copy, strlen(list) + 1));
+    unsigned chosen = 0;
+    for (char *rest = copy; rest;)
+        chosen |= 1u << parse_choice(name, strsep(&rest, ","), choices);
+    free(copy);
+    return chosen;
 }
 
 /* Such a number is the rest of one with a thousands separator, or was meant as octal. */
@@ -249,7 +290,7 @@ static void choose(bench_options_t *options, const bench_benchmark_t *benchmark)
 static void choose_usual(bench_options_t *options)
 {
     for (const bench_benchmark_t *entry = bench_table; entry->name; entry++)
-        if (!entry->only_by_name)
+        if (!(entry->traits & BENCH_ONLY_BY_NAME))
             choose(options, entry);
 }
 
@@ -325,6 +366,10 @@ static void refuse_unused(const bench_options_t *options, const char *given)
     /* This is only a note, because scripts give one list of sizes to each benchmark in turn. */
     if (!any_sizes && options->sizes.count > 0)
         bench_note("--sizes has no effect: none of these benchmarks takes a size");
+    refuse_unless(bench_any_has(options, BENCH_TAKES_TYPES), given, 'y',
+                  "it is for all-reduce, all-reduce-chain, reduce-scatter and reduce");
+    refuse_unless(bench_any_has(options, BENCH_TAKES_REPLAY_ORDER), given, 'm',
+                  "it is for the collectives");
     refuse_unless(has_chaos, given, 'n', "it is for chaos");
     refuse_unless(has_soak, given, 'u', "it is for soak");
     refuse_unless(has_soak || is_supervised, given, 'e', "it is for chaos, recovery and soak");
@@ -383,6 +428,12 @@ static void apply(bench_options_t *options, int flag, const char *value)
         break;
     case 's':
         options->sizes = bench_parse_sizes(value);
+        break;
+    case 'y':
+        options->types |= parse_choices("--types", value, type_names);
+        break;
+    case 'm':
+        options->replay_orders |= parse_choices("--replay-order", value, replay_order_names);
         break;
     default:
         /* getopt_long() has said what is wrong. */

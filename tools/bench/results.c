@@ -160,9 +160,15 @@ bench_results_t bench_read_results(const char *path)
     return results;
 }
 
-#define TABLE_LINE "%-14s %-20s %6s %7s %9s %9s %9s %6s %5s%s%s\n"
+#define TABLE_LINE "%-16s %-*s %6s %7s %9s %9s %9s %6s %5s%s%s\n"
+
+enum {
+    VARIANT_WIDTH = 20,
+    WIDTH_WITH_CONDITIONS = 46,
+};
 
 static size_t rows_printed;
+static int variant_width = VARIANT_WIDTH;
 
 bench_row_t bench_row(const char *variant)
 {
@@ -218,9 +224,10 @@ static void print_table_row(const bench_rank_t *rank, const bench_row_t *row)
 {
     bench_cell_t shape = row->blocks ? bench_cell("%" PRIu32 "x%" PRIu32, row->blocks, row->threads)
                                      : bench_cell("-");
-    printf(TABLE_LINE, rank->benchmark->name, row->variant, bench_size_cell(row->bytes).text,
-           shape.text, time_cell(row->median_us).text, time_cell(row->p99_us).text,
-           time_cell(row->floor_us).text, figure_cell(row->median_us / row->floor_us, 2).text,
+    printf(TABLE_LINE, rank->benchmark->name, variant_width, row->variant,
+           bench_size_cell(row->bytes).text, shape.text, time_cell(row->median_us).text,
+           time_cell(row->p99_us).text, time_cell(row->floor_us).text,
+           figure_cell(row->median_us / row->floor_us, 2).text,
            bench_cell("%" PRIu64, row->wrong).text, row->unit ? "  " : "", value_cell(row).text);
 }
 
@@ -306,8 +313,8 @@ static bench_cell_t placement(const bench_rank_t *rank)
 
 void bench_print_columns(void)
 {
-    printf(TABLE_LINE, "benchmark", "variant", "bytes", "threads", "median us", "p99 us",
-           "floor us", "ratio", "wrong", "", "");
+    printf(TABLE_LINE, "benchmark", variant_width, "variant", "bytes", "threads", "median us",
+           "p99 us", "floor us", "ratio", "wrong", "", "");
     flush_output();
 }
 
@@ -325,6 +332,8 @@ void bench_print_heading(const bench_rank_t *rank)
         return;
     printf("ccomm %s: %d ranks (%s), %s (%s)\n", ccomm_version(), start->size, start->started_as,
            placement(rank).text, rank->context_info.device_name);
+    if (start->options->types || start->options->replay_orders)
+        variant_width = WIDTH_WITH_CONDITIONS;
     puts("Times are one way, or for one call. The floor is the same work with no library.\n");
     bench_print_columns();
 }
@@ -406,9 +415,16 @@ static bool same_unit(const bench_result_t *left, const bench_result_t *right)
     return same_text(left->benchmark, "soak") || same_text(left->unit, right->unit);
 }
 
+/* A collective's conditions follow the algorithm in its variant. */
+static const char *conditions_of(const bench_result_t *row)
+{
+    return same_text(row->unit, BENCH_COLLECTIVE_UNIT) ? strchrnul(row->variant, ',') : "";
+}
+
 static bool same_case(const bench_result_t *left, const bench_result_t *right)
 {
-    return same_text(left->benchmark, right->benchmark) && same_text(left->device, right->device) &&
+    return same_text(conditions_of(left), conditions_of(right)) &&
+           same_text(left->benchmark, right->benchmark) && same_text(left->device, right->device) &&
            same_text(left->link, right->link) && same_unit(left, right) &&
            same_text(left->started_as, right->started_as) && left->ranks == right->ranks &&
            left->bytes == right->bytes;
@@ -428,7 +444,7 @@ static const bench_result_t *find_row(const bench_results_t *results, const benc
 }
 
 /*
- * Finds the row of the other run to compare with. A collective's variant is the algorithm that the
+ * Finds the row of the other run to compare with. A collective's variant has the algorithm that the
  * library chose, which may have changed. So if each run has just one unmatched variant of a case,
  * those two are compared.
  */

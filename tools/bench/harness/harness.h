@@ -184,15 +184,6 @@ void bench_run_trial(bench_fixture_t *fixture, bench_plan_t plan, uint32_t turn,
 void bench_socket_send(int socket, const void *data, uint64_t bytes);
 void bench_socket_receive(int socket, void *data, uint64_t bytes);
 
-/* Times a run of calls: on a GPU as replays of one captured graph, and on a CPU as they are made.
- */
-
-typedef void bench_calls_fn(const void *data, void *stream);
-
-/* All ranks call it. Gives the microseconds that one run took in each sample, after a warm-up. */
-void bench_replay(const bench_rank_t *rank, bench_calls_fn *calls, const void *data,
-                  uint32_t runs_per_sample, uint32_t samples, double *run_us);
-
 /* The benchmarks' checked traffic, with no timing. Wrong bytes are added to the rank's count. */
 
 /* Each is a BENCH_CHECKED_PING_PONG. */
@@ -206,8 +197,8 @@ extern const bench_kernel_t *const bench_checked_pipe;
 void bench_check_host_put(const bench_fixture_t *fixture, bool on_stream);
 
 /*
- * Makes a few calls on new buffers. If `coll` is null, it creates one, and registers the receive
- * buffer with it.
+ * Makes a few calls on new buffers. If `coll` is null, it creates one, and registers the buffers
+ * with it.
  */
 void bench_check_collective(bench_rank_t *rank, ccomm_coll_t *coll, ccomm_collective_t collective,
                             uint64_t bytes);
