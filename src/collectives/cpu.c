@@ -34,7 +34,7 @@ static ccomm_status_t run_p2p(const cc_coll_p2p_t *p2p)
 {
     ccomm_status_t status = CCOMM_OK;
     cc_coll_p2p_shared_t shared;
-    for (uint32_t block = 0; block < p2p->launch.plan.blocks && status == CCOMM_OK; block++)
+    for (uint32_t block = 0; block < p2p->blocks && status == CCOMM_OK; block++)
         if (p2p->skips)
             cc_coll_skip_p2p(p2p, block);
         else
@@ -73,6 +73,7 @@ static ccomm_status_t transfer(cc_coll_executor_t *executor, cc_coll_p2p_t *p2p,
     (void)stream;
     p2p->launch.generation = CCOLL_GENERATION_UNQUEUED;
     p2p->table = (cc_coll_entry_t *)entries;
+    p2p->teams = 1;
     return p2p->runs_beside ? start_beside((cpu_t *)executor, p2p) : run_p2p(p2p);
 }
 

@@ -285,7 +285,7 @@ static cudaError_t launch_p2p(cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries
     if (p2p->table)
         error = store_entries(p2p, entries, stream);
     if (error == cudaSuccess)
-        error = launch_kernel(p2p->skips ? CC_COLL_SKIP : CC_COLL_TRANSFER, p2p->launch.plan.blocks,
+        error = launch_kernel(p2p->skips ? CC_COLL_SKIP : CC_COLL_TRANSFER, p2p->blocks,
                               p2p->skips ? 1 : CC_COLL_THREADS, p2p, stream);
     cudaError_t freed = allocates ? cudaFreeAsync(p2p->table, stream) : cudaSuccess;
     return error == cudaSuccess ? freed : error;

@@ -20,7 +20,6 @@ enum {
     TABLE_DIVISOR = 256, /* The list of a long group takes this fraction of the scratch. */
     LEAST_PIPE_BYTES = 512,
     MOST_PIPE_BYTES = 256 << 10,
-    MOST_STREAMS = 8,
     MOST_PACKET_WORDS = 8 << 10,
     MOST_TILES = CC_COLL_THREADS / CCOLL_TILE_PACKETS, /* More would only crowd the cache. */
     SLOT_GRAIN = 2 * CCOLL_ALIGNMENT,
@@ -35,7 +34,7 @@ static size_t smaller(size_t one, size_t other)
 
 int cc_coll_pipe_streams(const cc_coll_t *coll)
 {
-    size_t most = coll->size <= 16 ? MOST_STREAMS : 2;
+    size_t most = coll->size <= 16 ? CC_COLL_MAX_STREAMS : 2;
     return (int)smaller(most, ((size_t)coll->config.max_blocks + 1) / 2);
 }
 

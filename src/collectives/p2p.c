@@ -6,6 +6,7 @@
 #include "coll.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "nccl_support.h"
 #include "p2p_kernel.h"
@@ -142,20 +143,119 @@ static ccomm_status_t check_overlap(const group_t *group, const cc_coll_entry_t 
 }
 
 /*
- * Orders entries by queue. During the sort, `queue_start` holds their index in the caller's list.
+ * An entry's `sort_key` has this bit unless it is the first of its queue. The other bits hold the
+ * size class of the queue's longest message.
  */
-static int by_queue(const void *one, const void *other)
+enum {
+    FOLLOWS = 0x80
+};
+
+/* The number of streams that a message uses, plus one for each doubling of its length beyond. */
+static uint8_t size_class(const cc_coll_p2p_t *p2p, uint64_t bytes)
 {
-    const cc_coll_entry_t *left = one;
-    const cc_coll_entry_t *right = other;
-    int order = (2 * left->peer + left->is_send) - (2 * right->peer + right->is_send);
-    return order != 0 ? order
-                      : (left->queue_start > right->queue_start) -
-                            (left->queue_start < right->queue_start);
+    uint32_t size_class = cc_coll_message_streams(p2p, bytes);
+    for (; bytes / 2 >= (uint64_t)p2p->streams * CC_COLL_STREAM_BYTES; bytes /= 2)
+        size_class++;
+    return (uint8_t)size_class;
+}
+
+static bool share_a_queue(const cc_coll_entry_t *one, const cc_coll_entry_t *other)
+{
+    return one->peer == other->peer && one->is_send == other->is_send;
 }
 
 /*
- * Turns the transfers into entries, sorted by queue. A send to this rank itself is merged into its
+ * Until the queues are linked, `next` holds an entry's index in the caller's list. The direction
+ * comes before the peer, so that the deal gives each block both sends and receives.
+ */
+static uint64_t sort_order(const cc_coll_entry_t *entry)
+{
+    return (uint64_t)entry->sort_key << 49 | (uint64_t)!entry->is_send << 48 |
+           (uint64_t)entry->peer << 32 | entry->next;
+}
+
+static int by_sort_order(const void *one, const void *other)
+{
+    return (sort_order(one) > sort_order(other)) - (sort_order(one) < sort_order(other));
+}
+
+/* The work of a launch in bytes, where a message's latency counts as bytes too. */
+typedef struct load {
+    double total;
+    double heaviest_item;
+} load_t;
+
+/* Counts the queue that starts at `first` and sets its sort keys. Returns the entry after it. */
+static cc_coll_entry_t *add_queue(cc_coll_p2p_t *p2p, cc_coll_entry_t *first,
+                                  const cc_coll_entry_t *end, load_t *load)
+{
+    uint64_t longest = 0;
+    double first_stream = 0;
+    cc_coll_entry_t *after = first;
+    for (; after < end && share_a_queue(first, after); after++) {
+        double streams = cc_coll_message_streams(p2p, after->bytes);
+        double cost = (double)after->bytes + streams * CC_COLL_STREAM_BYTES;
+        longest = after->bytes > longest ? after->bytes : longest;
+        first_stream += cost / streams;
+        load->total += cost;
+    }
+    load->heaviest_item = first_stream > load->heaviest_item ? first_stream : load->heaviest_item;
+    uint32_t streams = cc_coll_message_streams(p2p, longest);
+    p2p->queues[streams - 1]++;
+    p2p->work_items += streams;
+    first->sort_key = size_class(p2p, longest);
+    for (cc_coll_entry_t *entry = first + 1; entry < after; entry++)
+        entry->sort_key = first->sort_key | FOLLOWS;
+    return after;
+}
+
+static uint32_t divide_up(uint32_t dividend, uint32_t divisor)
+{
+    return (dividend + divisor - 1) / divisor;
+}
+
+/*
+ * Work items of one size get a team each. One that is much heavier than the rest would finish long
+ * after them on so few warps, so the teams are then fewer and larger, and take turns on more rows.
+ */
+static void choose_grid(cc_coll_p2p_t *p2p, load_t load)
+{
+    if (p2p->skips || p2p->work_items == 0)
+        return;
+    p2p->blocks = p2p->work_items < p2p->blocks ? p2p->work_items : p2p->blocks;
+    uint32_t rows = divide_up(p2p->work_items, p2p->blocks);
+    uint32_t rows_for_balance = (uint32_t)(p2p->work_items * load.heaviest_item / load.total);
+    uint32_t rows_per_team = divide_up(rows, CC_COLL_MAX_TEAMS);
+    if (rows_for_balance > rows_per_team)
+        rows_per_team = rows_for_balance;
+    p2p->teams = divide_up(rows, rows_per_team);
+}
+
+/*
+ * Puts the first entry of each queue at the front, and links the others to it. The queues are
+ * sorted by size, which spreads the heavy ones evenly over the blocks.
+ */
+static void make_queues(cc_coll_p2p_t *p2p, cc_coll_entry_t *entries)
+{
+    const cc_coll_entry_t *end = entries + p2p->count;
+    load_t load = {0};
+    uint32_t queues = 0;
+    qsort(entries, p2p->count, sizeof *entries, by_sort_order);
+    for (cc_coll_entry_t *entry = entries; entry < end; queues++)
+        entry = add_queue(p2p, entry, end, &load);
+    qsort(entries, p2p->count, sizeof *entries, by_sort_order);
+    uint32_t next = queues;
+    for (uint32_t queue = 0; queue < queues; queue++) {
+        cc_coll_entry_t *last = &entries[queue];
+        for (; next < p2p->count && share_a_queue(last, &entries[next]); last = &entries[next++])
+            last->next = next;
+        last->next = CCOMM_NOWHERE;
+    }
+    choose_grid(p2p, load);
+}
+
+/*
+ * Turns the transfers into queues of entries. A send to this rank itself is merged into its
  * receive. A launch that skips leaves out the transfers that name no other rank.
  */
 static void fill_entries(const group_t *group, cc_coll_p2p_t *p2p, cc_coll_entry_t *entries)
@@ -171,7 +271,7 @@ static void fill_entries(const group_t *group, cc_coll_p2p_t *p2p, cc_coll_entry
         *entry = (cc_coll_entry_t){.from = transfer->is_send ? transfer->data : NULL,
                                    .to = transfer->is_send ? NULL : transfer->data,
                                    .bytes = transfer->bytes,
-                                   .queue_start = (uint32_t)i,
+                                   .next = (uint32_t)i,
                                    .peer = (uint16_t)transfer->peer,
                                    .is_send = transfer->is_send != 0};
         if (is_own) {
@@ -179,13 +279,7 @@ static void fill_entries(const group_t *group, cc_coll_p2p_t *p2p, cc_coll_entry
             entry->from = group->transfers[own_send++].data;
         }
     }
-    qsort(entries, p2p->count, sizeof *entries, by_queue);
-    for (uint32_t i = 0; i < p2p->count; i++) {
-        if (i == 0 || entries[i - 1].ends_queue)
-            entries[p2p->queues++].queue_start = i;
-        entries[i].ends_queue = i + 1 == p2p->count || entries[i + 1].peer != entries[i].peer ||
-                                entries[i + 1].is_send != entries[i].is_send;
-    }
+    make_queues(p2p, entries);
 }
 
 /* Initialises everything but `entries`, which is long and mostly unused. */
@@ -194,14 +288,16 @@ static void init_p2p(const cc_coll_t *coll, cc_coll_p2p_t *p2p)
     uint32_t streams = (uint32_t)cc_coll_pipe_streams(coll);
     uint32_t each_way = (coll->blocks + 1) / 2;
     p2p->launch = (cc_coll_launch_t){coll->plan_template, CCOLL_GENERATION_UNQUEUED};
-    p2p->launch.plan.blocks = coll->blocks;
+    p2p->launch.plan.blocks = p2p->blocks = coll->blocks;
+    p2p->teams = 1;
     p2p->pipes = (void *)(coll->scratch_address + coll->layout.pipes);
     p2p->cursors = (void *)(coll->scratch_address + coll->layout.cursors);
     p2p->table = (void *)(coll->scratch_address + coll->layout.table);
     p2p->table_entries = coll->layout.table_entries;
     p2p->skipped_calls = 0;
     p2p->streams = streams < each_way ? streams : each_way;
-    p2p->queues = p2p->count = 0;
+    p2p->work_items = p2p->count = 0;
+    memset(p2p->queues, 0, sizeof p2p->queues);
     p2p->skips = p2p->runs_beside = false;
 }
 
