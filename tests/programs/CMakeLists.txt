@@ -51,7 +51,31 @@ endif()
 
 include(Diagnosis.cmake)
 
-foreach(test gives_each_peer_its_best drops_wrong_results_of_nccl_tests goes_on_after_a_peer_hangs)
+foreach(test gives_each_peer_its_best compares_ports_like_with_like compares_collectives_alike
+             sums_up_each_group shares_processes_and_reuses_logs warns_of_doubtful_logs
+             goes_on_after_a_peer_hangs)
     ccomm_test(peers.${test} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/peers.sh ${test}
                ${PROJECT_SOURCE_DIR}/tools/bench/peers/compare)
 endforeach()
+
+# The comparison's driver for collectives, on CPU ranks. Other tests give a sanitizer the same calls.
+if(NOT CCOMM_SANITIZE)
+    set(sources ranks.c collectives/device_cpu.c collectives/main.c collectives/measure.c
+                collectives/nccl_api.c)
+    list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/tools/bench/peers/)
+    add_executable(cpu-collectives ${sources})
+    target_link_libraries(cpu-collectives PRIVATE ${CMAKE_DL_LIBS})
+    add_library(faulty_nccl MODULE faulty_nccl.c)
+    target_link_libraries(faulty_nccl PRIVATE ccomm_nccl)
+    add_dependencies(cpu-collectives faulty_nccl)
+    foreach(target cpu-collectives faulty_nccl)
+        target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
+                                   ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tools/bench)
+    endforeach()
+    foreach(test measures_every_collective checks_eight_ranks tries_each_setting
+                 notices_each_fault serves_compare refuses_bad_options)
+        ccomm_test(cpu-collectives.${test} COMMAND
+                   bash ${CMAKE_CURRENT_SOURCE_DIR}/peer_collectives.sh ${test}
+                   $<TARGET_FILE:cpu-collectives> cpu $<TARGET_FILE:faulty_nccl>)
+    endforeach()
+endif()

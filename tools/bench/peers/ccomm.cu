@@ -308,20 +308,28 @@ void measure_ring(ccomm_comm_t *comm, handles_t port)
     handles_t on_host =
         share_memory(comm, PEERS_RING_REQUESTS * BENCH_WORD_BYTES, CCOMM_MEMORY_HOST);
     on_host.channel = port.channel;
-    peers_measure_ring(peers_stream<port_batch_t>("batch", port.local.address, port),
-                       peers_stream<port_put_t>("one by one", on_host.local.address, on_host));
+    peers_measure_batched_ring(peers_stream<port_batch_t>("batch", port.local.address, port));
+    peers_measure_ring(peers_stream<port_put_t>("one by one", on_host.local.address, on_host));
 }
 
+void measure_port_latency(const std::string &variant, handles_t port)
+{
+    peers_measure_signal("port-signal", variant,
+                         {peers_ping_pong<port_signal_t>("signal", NULL, {port})});
+    peers_measure_port_puts(
+        variant, {peers_ping_pong<port_put_t>("put_signal", port.local.address, {port})});
+}
+
+/* MSCCL++ has its flags on the GPU, and has no batches. So the other forms get rows of their own.
+ */
 void measure_ports(ccomm_comm_t *comm, const char *link, handles_t port)
 {
     void *data = port.local.address;
-    handles_t host_flag = open_port(comm, port, CCOMM_MEMORY_HOST);
-    peers_measure_signal("port-signal", link,
-                         {peers_ping_pong<port_signal_t>("flag on device", NULL, {port}),
-                          peers_ping_pong<port_signal_t>("flag on host", NULL, {host_flag})});
-    peers_measure_port_puts(link, {peers_ping_pong<port_put_t>("flag on device", data, {port}),
-                                   peers_ping_pong<port_put_t>("flag on host", data, {host_flag})});
-    peers_measure_port_rates(link, {peers_stream<port_batch_t>("batch", data, port)});
+    measure_port_latency(link, port);
+    measure_port_latency(link + std::string(", flag on host"),
+                         open_port(comm, port, CCOMM_MEMORY_HOST));
+    peers_measure_port_rates(link, "", peers_stream<port_put_t>("one by one", data, port));
+    peers_measure_port_rates(link, ", batched", peers_stream<port_batch_t>("batch", data, port));
 }
 
 } // namespace
@@ -344,5 +352,5 @@ int main(int argc, char **argv)
         measure_ports(comm, part.c_str(), port);
     }
     must(ccomm_comm_error(comm, NULL));
-    peers_finish();
+    peers_finish(true);
 }

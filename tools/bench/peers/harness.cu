@@ -1,13 +1,9 @@
-#include <sys/mman.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
-#include <new>
 
 #include "peers/harness.h"
 
@@ -20,12 +16,6 @@ constexpr double SLOW_ROUND_US = 10000;
 constexpr uint32_t TUNING_PLACES = 6;
 constexpr uint32_t CHECKED_ROUNDS = 8;
 constexpr uint32_t CHECKER_THREADS = 256;
-
-struct shared_page_t {
-    std::atomic<uint32_t> arrivals;
-    std::atomic<bool> failed;
-    char message[1024];
-};
 
 /* One candidate with one grid. */
 struct entry_t {
@@ -42,9 +32,7 @@ struct case_t {
     const char *unit;
 };
 
-shared_page_t *shared_page;
 int rank;
-uint32_t barriers;
 uint32_t messages;
 uint64_t trials;
 cudaStream_t stream;
@@ -53,13 +41,9 @@ cudaEvent_t ended;
 peers_report_t *report;
 uint32_t *finished_blocks;
 
-void barrier()
+[[noreturn]] void fail(const case_t &what, const std::string &why)
 {
-    barriers++;
-    shared_page->arrivals++;
-    while (shared_page->arrivals < 2 * barriers)
-        if (shared_page->failed)
-            _exit(EXIT_FAILURE);
+    peers_fail((std::string(what.benchmark) + " " + what.variant).c_str(), why.c_str());
 }
 
 __global__ void visit_kernel(peers_job_t job, uint64_t key, bool write)
@@ -108,7 +92,7 @@ double run_trial(const case_t &what, const entry_t &entry, uint32_t place, bool 
                                      (int)candidate.shared_bytes));
     visit(job, job.key + rank, true);
 
-    barrier();
+    peers_barrier();
     peers_check(cudaEventRecord(started, stream));
     peers_check(cudaLaunchKernel(kernel, listens ? 1 : entry.blocks, listens ? 1 : entry.threads,
                                  arguments, candidate.shared_bytes, stream));
@@ -117,13 +101,12 @@ double run_trial(const case_t &what, const entry_t &entry, uint32_t place, bool 
     while (cudaEventQuery(ended) == cudaErrorNotReady)
         usleep(100);
     peers_check(cudaStreamSynchronize(stream));
-    barrier();
+    peers_barrier();
 
     if (!checked)
         visit(job, job.key, false);
     if (report->wrong)
-        peers_fail(std::string(what.benchmark) + " " + what.variant + " by " + candidate.setting,
-                   "the data is wrong, or a wait ended early");
+        fail(what, "with " + candidate.setting + ", the data is wrong or a wait ended early");
     float milliseconds = 0;
     peers_check(cudaEventElapsedTime(&milliseconds, started, ended));
     double round_us =
@@ -194,7 +177,7 @@ void measure(const case_t &what, std::vector<entry_t> entries)
         }
     }
     if (!best)
-        peers_fail(std::string(what.benchmark) + " " + what.variant, "no contender gave a time");
+        fail(what, "no contender gave a time");
     uint32_t places = best->candidate->places;
     double round_us = sample(what, *best, places, places > 1 || best_us > SLOW_ROUND_US ? 3 : 7);
     if (rank != 0)
@@ -229,16 +212,7 @@ std::string name_grid(uint32_t blocks, uint32_t threads)
 
 int peers_start()
 {
-    void *page = mmap(nullptr, sizeof *shared_page, PROT_READ | PROT_WRITE,
-                      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (page == MAP_FAILED)
-        peers_fail("mmap", strerror(errno));
-    shared_page = new (page) shared_page_t();
-    pid_t child = fork();
-    if (child < 0)
-        peers_fail("fork", strerror(errno));
-    rank = child == 0;
-
+    rank = peers_fork(2);
     peers_check(cudaSetDevice(0));
     peers_check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     peers_check(cudaEventCreate(&started));
@@ -251,41 +225,13 @@ int peers_start()
     return rank;
 }
 
-void peers_finish()
-{
-    barrier();
-    int status = 0;
-    if (rank == 0)
-        wait(&status);
-    _exit(status == 0 ? EXIT_SUCCESS : EXIT_FAILURE);
-}
-
-void peers_fail(const std::string &what, const char *why)
-{
-    fprintf(stderr, "rank %d: %s: %s\n", rank, what.c_str(), why);
-    if (shared_page)
-        shared_page->failed = true;
-    _exit(EXIT_FAILURE);
-}
-
 void peers_check(cudaError_t status)
 {
     if (status != cudaSuccess)
         peers_fail("CUDA", cudaGetErrorString(status));
 }
 
-void peers_broadcast(void *data, size_t bytes)
-{
-    if (bytes > sizeof shared_page->message)
-        peers_fail("a broadcast", "it is larger than shared_page_t's message");
-    if (rank == 0)
-        memcpy(shared_page->message, data, bytes);
-    barrier();
-    memcpy(data, shared_page->message, bytes);
-    barrier();
-}
-
-void peers_measure_signal(const char *benchmark, const char *variant,
+void peers_measure_signal(const char *benchmark, const std::string &variant,
                           const peers_candidates_t &candidates)
 {
     measure({benchmark, variant, adjacent(0, 1), "us"}, with_grid(candidates, 1, 1));
@@ -305,10 +251,10 @@ void peers_measure_messages(const char *benchmark, const peers_candidates_t &can
     }
 }
 
-void peers_measure_port_puts(const char *link, const peers_candidates_t &candidates)
+void peers_measure_port_puts(const std::string &variant, const peers_candidates_t &candidates)
 {
     for (uint64_t bytes : {1 << 10, 1 << 20, 16 << 20})
-        measure({"port-put", link, adjacent(bytes, 1), "us"}, with_grid(candidates, 1, 1));
+        measure({"port-put", variant, adjacent(bytes, 1), "us"}, with_grid(candidates, 1, 1));
 }
 
 void peers_measure_bandwidth(const peers_candidates_t &candidates)
@@ -320,16 +266,22 @@ void peers_measure_bandwidth(const peers_candidates_t &candidates)
                     with_grid(candidates, blocks, threads));
 }
 
-void peers_measure_ring(const peers_candidate_t &batch, const peers_candidate_t &single)
+void peers_measure_ring(const peers_candidate_t &candidate)
 {
-    bench_layout_t layout = adjacent(BENCH_WORD_BYTES, PEERS_RING_REQUESTS);
-    measure({"ring", "batched 1x1", layout, "M/s"}, {{&batch, 1, 1, 1}});
     for (auto [blocks, threads] : {std::pair(1u, 1u), {32, 1}, {128, 1}, {8, 32}})
-        measure({"ring", "unbatched " + name_grid(blocks, threads), layout, "M/s"},
-                {{&single, blocks, threads, 1}});
+        measure({"ring", "unbatched " + name_grid(blocks, threads),
+                 adjacent(BENCH_WORD_BYTES, PEERS_RING_REQUESTS), "M/s"},
+                {{&candidate, blocks, threads, 1}});
 }
 
-void peers_measure_port_rates(const char *link, const peers_candidates_t &candidates)
+void peers_measure_batched_ring(const peers_candidate_t &candidate)
+{
+    measure({"ring", "batched 1x1", adjacent(BENCH_WORD_BYTES, PEERS_RING_REQUESTS), "M/s"},
+            {{&candidate, 1, 1, 1}});
+}
+
+void peers_measure_port_rates(const char *link, const char *remark,
+                              const peers_candidate_t &candidate)
 {
     const uint64_t bytes = 1024;
     const std::pair<const char *, bench_layout_t> patterns[] = {
@@ -338,6 +290,6 @@ void peers_measure_port_rates(const char *link, const peers_candidates_t &candid
         {" strided", {bytes, 2 * bytes, 1024, false}},
     };
     for (const auto &[name, layout] : patterns)
-        measure({"port-rate", std::string(link) + name, layout, "M/s"},
-                with_grid(candidates, 1, 1));
+        measure({"port-rate", std::string(link) + name + remark, layout, "M/s"},
+                {{&candidate, 1, 1, 1}});
 }

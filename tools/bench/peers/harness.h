@@ -1,7 +1,8 @@
 /*
- * What every library's driver shares: two ranks as processes on GPU 0, the cases, the checks and
- * the clock. A driver only says how its library sends, as candidates for the kernels at the end of
- * this file. Each case prints the fastest candidate as a line of JSON. Both ranks make every call.
+ * What the drivers of the device APIs share: two ranks as processes on GPU 0, the cases, the checks
+ * and the clock. A driver only says how its library sends, as candidates for the kernels at the end
+ * of this file. Each case prints the fastest candidate as a line of JSON. Both ranks make every
+ * call.
  */
 #ifndef BENCH_PEERS_HARNESS_H
 #define BENCH_PEERS_HARNESS_H
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "harness/kernel.h"
+#include "peers/ranks.h"
 
 enum : uint64_t {
     PEERS_DATA_BYTES = 64 << 20,
@@ -64,28 +66,23 @@ inline uint64_t peers_place_offset(uint32_t place)
     return place * (PEERS_MESSAGE_BYTES + PEERS_PLACE_SKEW);
 }
 
-/* Forks, so it comes before any CUDA call. Returns the rank. */
+/* Calls peers_fork(), so it comes before any CUDA call. Returns the rank. */
 int peers_start();
 
-/* Leaves without a library's teardown, which is not measured and can be slow. */
-[[noreturn]] void peers_finish();
-
-[[noreturn]] void peers_fail(const std::string &what, const char *why);
 void peers_check(cudaError_t status);
 
-/* Copies rank 0's bytes to rank 1. */
-void peers_broadcast(void *data, size_t bytes);
-
 /* These take ping-pongs. Messages go in every size up to PEERS_MESSAGE_BYTES. */
-void peers_measure_signal(const char *benchmark, const char *variant,
+void peers_measure_signal(const char *benchmark, const std::string &variant,
                           const peers_candidates_t &candidates);
 void peers_measure_messages(const char *benchmark, const peers_candidates_t &candidates);
-void peers_measure_port_puts(const char *link, const peers_candidates_t &candidates);
+void peers_measure_port_puts(const std::string &variant, const peers_candidates_t &candidates);
 
-/* These take streams. A batch has one producer, and `single` has any number. */
+/* These take streams. `remark` follows the name of each row. */
 void peers_measure_bandwidth(const peers_candidates_t &candidates);
-void peers_measure_ring(const peers_candidate_t &batch, const peers_candidate_t &single);
-void peers_measure_port_rates(const char *link, const peers_candidates_t &candidates);
+void peers_measure_ring(const peers_candidate_t &candidate);
+void peers_measure_batched_ring(const peers_candidate_t &candidate);
+void peers_measure_port_rates(const char *link, const char *remark,
+                              const peers_candidate_t &candidate);
 
 /*
  * The two kernels that time every library. Each is given a class that derives from peers_link_t.

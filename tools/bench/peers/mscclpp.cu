@@ -184,7 +184,7 @@ mscclpp::Semaphore make_semaphore(const pair_t &pair)
     peers_measure_messages("flagged",
                            {peers_ping_pong<packets_t<false>>("LL16", pair.data, places)});
     peers_measure_bandwidth({peers_stream<put_t>("put", pair.data, places[0])});
-    peers_finish();
+    peers_finish(true);
 }
 
 /* Its own proxy would spend microseconds on each put, so a bare thread adds the requests up. */
@@ -209,8 +209,7 @@ void measure_queue()
         count = requests;
         sum = total;
     });
-    peers_candidate_t pushes = peers_stream<queue_t>("bare Fifo", nullptr, queue.deviceHandle());
-    peers_measure_ring(pushes, pushes);
+    peers_measure_ring(peers_stream<queue_t>("bare Fifo", nullptr, queue.deviceHandle()));
     done = true;
     reader.join();
     if (count % PEERS_RING_REQUESTS != 0 || 2 * sum != count * (PEERS_RING_REQUESTS + 1))
@@ -230,8 +229,8 @@ void measure_queue()
                          {peers_ping_pong<port_signal_t>("signal", nullptr, {port})});
     peers_measure_port_puts(link,
                             {peers_ping_pong<port_put_t>("putWithSignal", pair.data, {port})});
-    peers_measure_port_rates(link, {peers_stream<port_put_t>("put", pair.data, port)});
-    peers_finish();
+    peers_measure_port_rates(link, "", peers_stream<port_put_t>("put", pair.data, port));
+    peers_finish(true);
 }
 
 } // namespace

@@ -247,5 +247,5 @@ int main(int argc, char **argv)
     peers_candidate_t flow = peers_ping_pong<flow_t>("Flow LL128", data, places);
     flow.block_sizes = {96, 128, 192, 320, 512, 640, 1024}; /* One warp only signals. */
     peers_measure_messages("pipe", {flow});
-    peers_finish();
+    peers_finish(true);
 }

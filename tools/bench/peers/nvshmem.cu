@@ -120,5 +120,5 @@ int main(int argc, char **argv)
     }
     peers_measure_bandwidth(streams);
     peers_measure_messages("put", messages);
-    peers_finish();
+    peers_finish(true);
 }

@@ -1,21 +1,20 @@
-"""Reads figures from what the measuring programs print, and lays them out as one table."""
+"""Reads the figures in the logs, and finds each library's best one in each cell."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from statistics import geometric_mean
 
+LIBRARIES = {"ccomm": "ccomm", "mscclpp": "MSCCL++", "nvshmem": "NVSHMEM", "nccl": "NCCL"}
 PEERS = ["MSCCL++", "NVSHMEM", "NCCL"]
-COLUMNS = ["ccomm", "Floor", *PEERS]
-COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter"]
-SIZED = ["put", "packet", "pipe", "flagged", "port-put", *COLLECTIVES]
-ORDER = [
-    *["signal", "put", "packet", "pipe", "flagged", "put-bandwidth", "ring"],
-    *["port-signal", "port-put", "port-rate", *COLLECTIVES],
-]
-# Size, count, type, operation and root; then time, two bandwidths and errors, out of place and in.
-NCCL_TESTS_ROW = re.compile(r" *(\d+) +\d+ +\w+ +\w+ +-?\d+" + r" +(\S+) +\S+ +\S+ +(\S+)" * 2)
+SIZED = ["put", "packet", "pipe", "flagged", "port-put"]
+
+# A collective is compared in several ways, which are the variants of its cells.
+ANY = "any buffers"
+PLAIN = "plain buffers"
+CAPTURED = "plain buffers that peers register at capture"
+EAGER = "eager, any buffers"
+EAGER_PLAIN = "eager, plain buffers"
+ORDERED = "ordered replays"
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,8 @@ class Case:
     variant: str
     bytes: int
     unit: str
+    ranks: int = 0  # This and the type are given only for a collective.
+    type: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,23 +32,34 @@ class Figure:
     case: Case
     column: str
     value: float
+    setting: str = ""
+
+
+Cell = dict[str, Figure]  # By column.
 
 
 def objects(text: str) -> Iterator[dict[str, str]]:
-    return (json.loads(line) for line in text.splitlines() if line.startswith("{") and "}" in line)
+    """Passes over other lines, and one that a failure has cut short."""
+    for line in text.splitlines():
+        try:
+            if line.startswith("{"):
+                yield json.loads(line)
+        except json.JSONDecodeError:
+            continue
 
 
-def figures_of(case: Case, column: str, value: float) -> Iterator[Figure]:
+def figures_of(figure: Figure) -> Iterator[Figure]:
     """The row `flagged` allows any way to send data with its flags, with a barrier or without."""
-    yield Figure(case if case.benchmark in SIZED else replace(case, bytes=0), column, value)
+    case = figure.case
+    yield figure if case.benchmark in SIZED else replace(figure, case=replace(case, bytes=0))
     if case.benchmark in ("packet", "pipe"):
-        yield Figure(replace(case, benchmark="flagged"), column, value)
+        yield replace(figure, case=replace(case, benchmark="flagged"))
 
 
-def read_driver(text: str, column: str) -> Iterator[Figure]:
+def read_device_api(text: str, column: str) -> Iterator[Figure]:
     for row in objects(text):
         case = Case(row["benchmark"], row["variant"], int(row["bytes"]), row["unit"])
-        yield from figures_of(case, column, float(row["value"]))
+        yield from figures_of(Figure(case, column, float(row["value"]), row["setting"]))
 
 
 def read_floors(text: str) -> Iterator[Figure]:
@@ -63,74 +75,63 @@ def read_floors(text: str) -> Iterator[Figure]:
         elif benchmark == "port-rate":
             variant = f"{row['link']} {variant.removesuffix(' 1x1')}"
         elif benchmark.startswith("port-"):
-            variant = row["link"]
+            variant = f"{row['link']}, {variant}".removesuffix(", flag on device")
         unit = (row["unit"] or "us").replace(" requests", "")
         case = Case(benchmark, variant, int(row["bytes"]), unit)
-        yield from figures_of(case, "Floor", float(row["floor_value"] or row["floor_us"]))
+        yield from figures_of(Figure(case, "Floor", float(row["floor_value"] or row["floor_us"])))
 
 
-def read_nccl_tests(text: str, column: str, benchmark: str, ranks: str) -> Iterator[Figure]:
-    for row in map(NCCL_TESTS_ROW.match, text.splitlines()):
-        if row and row[3] == row[5] == "0":
-            case = Case(benchmark, f"{ranks} ranks", int(row[1]), "us")
-            yield Figure(case, column, float(row[2]))
+def variants_of(row: dict[str, str], column: str, mode: str) -> list[str]:
+    """Gives the comparisons in which a collective's figure may take part."""
+    is_plain = row["buffers"] == "plain"
+    if mode == "ordered":
+        return [ORDERED]
+    if row["launch"] == "eager":
+        return [EAGER, EAGER_PLAIN] if is_plain else [EAGER]
+    if is_plain and mode != "capture":
+        return [ANY, PLAIN, CAPTURED]
+    # MSCCL++ registers any operand by itself, when the call is captured.
+    return [ANY, CAPTURED] if is_plain or column == "MSCCL++" else [ANY]
 
 
-def speed(case: Case, value: float) -> float:
-    return 1 / value if case.unit == "us" else value
+def read_collectives(text: str, column: str, mode: str) -> Iterator[Figure]:
+    """`mode` is the last part of the run's name: `capture`, `ordered`, or nothing."""
+    for row in objects(text):
+        setting = f"{'registered at capture' if mode == 'capture' else row['buffers']}, "
+        for variant in variants_of(row, column, mode):
+            size, ranks = int(row["bytes"]), int(row["ranks"])
+            case = Case(row["benchmark"], variant, size, "us", ranks, row["type"])
+            yield Figure(case, column, float(row["us"]), setting + row["setting"])
 
 
-def lead(case: Case, cells: dict[str, float]) -> float | None:
-    """How many times as fast as the best peer ccomm is."""
-    peers = [speed(case, cells[peer]) for peer in PEERS if peer in cells]
-    return speed(case, cells["ccomm"]) / max(peers) if peers else None
+def read_log(name: str, text: str) -> Iterator[Figure]:
+    match name.split("."):
+        case ["floors", _]:
+            yield from read_floors(text)
+        case [_, library]:
+            yield from read_device_api(text, LIBRARIES[library])
+        case [_, _, library, *mode]:
+            yield from read_collectives(text, LIBRARIES[library], "".join(mode))
 
 
-def name(case: Case) -> str:
-    mebibytes, kibibytes = divmod(case.bytes >> 10, 1024)
-    size = f"{case.bytes >> 10} KiB" if kibibytes else f"{mebibytes} MiB" if mebibytes else ""
-    return ", ".join(filter(None, [f"`{case.benchmark}`", case.variant, size]))
+def speed(figure: Figure) -> float:
+    return 1 / figure.value if figure.case.unit == "us" else figure.value
 
 
-def three_digits(value: float | None) -> str:
-    return "" if value is None else f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
-def line(label: str, unit: str, cells: dict[str, float], ratio: float | None) -> str:
-    shown = "" if ratio is None else f"{ratio:.2f}" if round(ratio, 2) >= 1 else f"**{ratio:.2f}**"
-    values = [three_digits(cells.get(column)) for column in COLUMNS]
-    return "| " + " | ".join([label, unit.replace("us", "µs"), *values, shown]) + " |"
-
-
-def best_figures(figures: Iterable[Figure]) -> dict[Case, dict[str, float]]:
-    rows: dict[Case, dict[str, float]] = {}
+def best_figures(figures: Iterable[Figure]) -> dict[Case, Cell]:
+    """Leaves out the cells for which ccomm has no figure."""
+    cells: dict[Case, Cell] = {}
     for figure in figures:
-        cells = rows.setdefault(figure.case, {})
-        known = cells.get(figure.column)
-        if known is None or speed(figure.case, figure.value) > speed(figure.case, known):
-            cells[figure.column] = figure.value
-    return {case: cells for case, cells in rows.items() if "ccomm" in cells}
+        cell = cells.setdefault(figure.case, {})
+        cell[figure.column] = max(cell.get(figure.column, figure), figure, key=speed)
+    return {case: cell for case, cell in cells.items() if "ccomm" in cell}
 
 
-def mean_line(label: str, rows: dict[Case, dict[str, float]]) -> str:
-    """A library that lacks a size gets no mean, since it would not be comparable."""
-    means = {
-        column: geometric_mean(cells[column] for cells in rows.values())
-        for column in COLUMNS
-        if all(column in cells for cells in rows.values())
-    }
-    return line(f"{label}, geometric mean", "us", means, lead(next(iter(rows)), means))
+def best_peer(cell: Cell) -> Figure | None:
+    return max((cell[peer] for peer in PEERS if peer in cell), key=speed, default=None)
 
 
-def table(figures: Iterable[Figure]) -> Iterator[str]:
-    groups: dict[tuple[str, str], dict[Case, dict[str, float]]] = {}
-    for case, cells in best_figures(figures).items():
-        groups.setdefault((case.benchmark, case.variant), {})[case] = cells
-    yield "| " + " | ".join(["Case", "Unit", *COLUMNS, "Lead"]) + " |"
-    yield "|---|---" + "|--:" * (len(COLUMNS) + 1) + "|"
-    for benchmark, variant in sorted(groups, key=lambda group: ORDER.index(group[0])):
-        rows = groups[benchmark, variant]
-        for case, cells in rows.items():
-            yield line(name(case), case.unit, cells, lead(case, cells))
-        if benchmark in COLLECTIVES:
-            yield mean_line(f"`{benchmark}`, {variant}", rows)
+def lead(cell: Cell) -> float | None:
+    """How many times as fast as the best peer ccomm is."""
+    peer = best_peer(cell)
+    return speed(cell["ccomm"]) / speed(peer) if peer else None

@@ -4,10 +4,32 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
 PATIENCE_SECONDS = 3
+POLL_SECONDS = 0.1
+
+
+def wait_while_printing(process: subprocess.Popen[bytes], log: Path, limit: float) -> int:
+    size, since = 0, time.monotonic()
+    while True:
+        try:
+            return process.wait(POLL_SECONDS)
+        except subprocess.TimeoutExpired:
+            if log.stat().st_size != size:
+                size, since = log.stat().st_size, time.monotonic()
+            elif time.monotonic() - since > limit:
+                raise
+
+
+def name_gpu() -> str:
+    query = ["nvidia-smi", "--id=0", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=30).strip()
+    except (OSError, subprocess.SubprocessError):
+        return "an unknown GPU"
 
 
 class SharedGpu:
@@ -38,7 +60,7 @@ class SharedGpu:
             return []
 
     def run(self, command: list[str], settings: dict[str, str], log: Path, limit: float) -> str:
-        """Gives what went wrong, or nothing."""
+        """Gives what went wrong, or nothing. The program may be silent for `limit` seconds."""
         with log.open("w") as output:
             process = subprocess.Popen(
                 command,
@@ -49,10 +71,10 @@ class SharedGpu:
                 start_new_session=True,
             )
         try:
-            status = process.wait(limit)
+            status = wait_while_printing(process, log, limit)
             problem = f"exit status {status}" if status else ""
         except subprocess.TimeoutExpired:
-            problem = f"no end within {limit:g} s"
+            problem = f"no output for {limit:g} s"
         finally:
             if process.returncode != 0:
                 self.end(process)
@@ -66,8 +88,6 @@ class SharedGpu:
         for server in self.control("get_server_list"):
             for client in filter(str.isdigit, self.control(f"get_client_list {server}")):
                 self.control(f"terminate_client {server} {client}")
-        # The first lets mpirun end its ranks, which are outside its group.
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, number)
-                process.wait(PATIENCE_SECONDS)
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait(PATIENCE_SECONDS)
