@@ -21,6 +21,7 @@
 #ifndef CCOMM_CCOMM_H
 #define CCOMM_CCOMM_H
 
+#include <ccomm/active_messages.h>
 #include <ccomm/channel.h>
 #include <ccomm/comm.h>
 #include <ccomm/context.h>

@@ -48,7 +48,8 @@ typedef struct cc_bootstrap_callbacks {
     void *data;
     /* Called once for a peer, after all its messages were delivered. `reason` is a sentence. */
     void (*on_departure)(void *data, int peer, cc_departure_t how, const char *reason);
-    void (*on_notice)(void *data, int peer, uint32_t tag, cc_reader_t body);
+    /* It may take over the contents of `body`, by leaving it as zeros. */
+    void (*on_notice)(void *data, int peer, uint32_t tag, cc_writer_t *body);
     /*
      * Called for a child, before cc_bootstrap_test() succeeds. A rank that gave no color gets rank
      * -1 and size 0.

@@ -215,7 +215,7 @@ static void deliver(control_loop_t *loop, cc_peer_t *peer, cc_frame_t *frame)
     pthread_mutex_unlock(&queues->lock);
     if (frame && wanted && loop->bootstrap->callbacks.on_notice)
         loop->bootstrap->callbacks.on_notice(loop->bootstrap->callbacks.data, peer->rank,
-                                             frame->header.tag, cc_reader_of(&frame->body));
+                                             frame->header.tag, &frame->body);
     cc_frame_free(frame);
 }
 

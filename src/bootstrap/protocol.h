@@ -27,7 +27,7 @@
 #include "bootstrap/bootstrap.h"
 
 enum {
-    CC_PROTOCOL_VERSION = 3,
+    CC_PROTOCOL_VERSION = 4,
     CC_TOKEN_BYTES = 16,
     CC_HEADER_BYTES = 16,
     CC_HELLO_BYTES = 40,

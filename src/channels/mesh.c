@@ -369,7 +369,7 @@ static ccomm_status_t accept_region(peer_request_t *peer_request, cc_connection_
         ref->owner = connection->owner;
         return CCOMM_OK;
     }
-    status = cc_memory_import(connection, offer, &peer_request->import);
+    status = cc_memory_import(connection, offer, false, &peer_request->import);
     if (status == CCOMM_OK)
         *ref = cc_memory_ref(peer_request->import);
     return status;

@@ -38,14 +38,28 @@ typedef struct cc_resource {
 } cc_resource_t;
 
 /*
- * A notice tells a peer, unasked, that something was closed. This is its first word. Its tag is the
- * receiver's number for the channels, or the sender's key for the region.
+ * A notice tells a peer, unasked, that something was closed, or brings it an active message. This
+ * is its first word. Its tag is the receiver's number for the channels, or the sender's key for the
+ * region.
  */
 typedef enum cc_notice {
     CC_NOTICE_SET_CLOSED,
     CC_NOTICE_SET_CLOSED_WITH_WRITES, /* Work that writes to the receiver may still be queued. */
     CC_NOTICE_REGION_CLOSED,
+    CC_NOTICE_ACTIVE_MESSAGE,
 } cc_notice_t;
+
+/* The state of active_messages.c. No other lock is taken under this one. */
+typedef struct cc_active {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    cc_list_t handlers;
+    cc_list_t messages;
+    const void *running; /* The handler that the thread is in, or null. */
+    bool is_stopped;
+    bool has_thread;
+    pthread_t thread;
+} cc_active_t;
 
 typedef struct cc_comm {
     cc_list_t node;
@@ -57,6 +71,7 @@ typedef struct cc_comm {
     int size;
     uint64_t setup_timeout;
     uint64_t created_at;
+    cc_active_t active;
 
     pthread_mutex_t setup_lock; /* Guards the fields up to `lock`. */
     cc_arena_t arenas[2];       /* Indexed by ccomm_memory_kind_t. */

@@ -497,6 +497,17 @@ ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling,
     return CCOMM_OK;
 }
 
+ccomm_status_t cc_connection_find(const cc_comm_t *comm, int peer, cc_connection_t **connected)
+{
+    cc_connection_t *connection = comm->connections ? comm->connections[peer] : NULL;
+    if (!connection || connection->step != CONNECTED)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "ranks %d and %d are not connected yet: finish a batch between them first",
+                       comm->rank, peer);
+    *connected = connection;
+    return CCOMM_OK;
+}
+
 ccomm_status_t cc_connection_check_mappable(const cc_connection_t *connection)
 {
     if (connection->mappable)

@@ -55,6 +55,9 @@ typedef struct cc_connection {
 ccomm_status_t cc_connection_get(cc_comm_t *comm, int peer, bool *polling,
                                  cc_connection_t **connected);
 
+/* Gives the connection if the handshake is over, and never starts or advances one. */
+ccomm_status_t cc_connection_find(const cc_comm_t *comm, int peer, cc_connection_t **connected);
+
 /* These fail, with the reason, if the pair cannot have memory channels or ports respectively. */
 ccomm_status_t cc_connection_check_mappable(const cc_connection_t *connection);
 ccomm_status_t cc_connection_check_linked(const cc_connection_t *connection);

@@ -14,6 +14,7 @@
 #include "base/handle.h"
 #include "base/random.h"
 #include "base/sized.h"
+#include "core/active_messages.h"
 #include "core/comm.h"
 #include "core/connection.h"
 #include "core/errors.h"
@@ -145,6 +146,7 @@ static ccomm_status_t comm_free(cc_comm_t *comm)
     cc_list_remove(&comm->node);
     pthread_mutex_unlock(&comm->context->lock);
 
+    cc_active_stop(comm);
     destroy_resources(&comm->batches);
     destroy_resources(&comm->resources);
     destroy_resources(&comm->deferred_free);
@@ -152,6 +154,7 @@ static ccomm_status_t comm_free(cc_comm_t *comm)
     if (comm->bootstrap)
         cc_bootstrap_close(comm->bootstrap);
 
+    cc_active_finish(comm);
     cc_comm_free_departures(comm);
     cc_arena_finish(&comm->arenas[CCOMM_MEMORY_DEVICE]);
     cc_arena_finish(&comm->arenas[CCOMM_MEMORY_HOST]);
@@ -188,17 +191,23 @@ static ccomm_status_t resolve_config(const cc_settings_t *settings,
 /* The bootstrap calls this function and the next two, mostly on its control thread. */
 static void on_departure(void *comm, int peer, cc_departure_t how, const char *reason)
 {
+    cc_active_note_closed(comm, peer, 0);
     cc_memory_note_departure(comm, peer);
     cc_comm_lose_peer(comm, peer, how, reason);
 }
 
-static void on_notice(void *comm, int peer, uint32_t tag, cc_reader_t body)
+static void on_notice(void *comm, int peer, uint32_t tag, cc_writer_t *body)
 {
-    uint32_t notice = cc_read_u32(&body);
-    if (notice == CC_NOTICE_REGION_CLOSED)
+    cc_reader_t reader = cc_reader_of(body);
+    uint32_t notice = cc_read_u32(&reader);
+    if (notice == CC_NOTICE_ACTIVE_MESSAGE) {
+        cc_active_receive(comm, peer, tag, body);
+    } else if (notice == CC_NOTICE_REGION_CLOSED) {
+        cc_active_note_closed(comm, peer, tag);
         cc_memory_note_closed(comm, peer, tag);
-    else
+    } else {
         cc_states_note_closed(comm, peer, tag, notice != CC_NOTICE_SET_CLOSED);
+    }
 }
 
 static void on_formed(void *data, int rank, int size)
@@ -231,6 +240,7 @@ static cc_comm_t *comm_new(cc_context_t *context, const ccomm_comm_config_t *con
     cc_list_init(&comm->channel_states);
     cc_list_init(&comm->departures);
     cc_list_init(&comm->borrowed_imports);
+    cc_active_init(comm);
     return comm;
 }
 

@@ -395,7 +395,7 @@ static void destroy_import(cc_resource_t *resource)
     cc_memory_free(CC_CONTAINER(resource, cc_memory_t, resource), CC_KERNELS_PENDING);
 }
 
-ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
+ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer, bool must_map,
                                 cc_memory_t **imported)
 {
     cc_comm_t *comm = connection->comm;
@@ -408,7 +408,7 @@ ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
                             .peer = connection->peer};
     *imported = memory;
     bool is_borrowed = cc_read_u32(offer) != 0;
-    ccomm_status_t status = cc_region_import(connection, offer, false, &memory->region);
+    ccomm_status_t status = cc_region_import(connection, offer, must_map, &memory->region);
     if (status != CCOMM_OK)
         return status;
     memory->is_borrowed = is_borrowed;
@@ -422,7 +422,7 @@ ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
 static ccomm_status_t import_accept(cc_request_t *request, cc_connection_t *connection,
                                     cc_reader_t *offer)
 {
-    return cc_memory_import(connection, offer, &((import_t *)request)->memory);
+    return cc_memory_import(connection, offer, false, &((import_t *)request)->memory);
 }
 
 static void import_commit(cc_request_t *request)

@@ -43,7 +43,7 @@ ccomm_status_t cc_memory_offer(const char *function, const void *handle,
 /*
  * The import is in no list of resources yet. If `*imported` is set, free it even after a failure.
  */
-ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer,
+ccomm_status_t cc_memory_import(cc_connection_t *connection, cc_reader_t *offer, bool must_map,
                                 cc_memory_t **imported);
 
 /* Fails if the memory behind the region is known to be gone, or its owner may have reused it. */

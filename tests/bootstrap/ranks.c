@@ -119,11 +119,12 @@ static void on_departure(void *data, int peer, cc_departure_t how, const char *r
     atomic_fetch_add(&rank->departures, 1);
 }
 
-static void on_notice(void *data, int peer, uint32_t tag, cc_reader_t body)
+static void on_notice(void *data, int peer, uint32_t tag, cc_writer_t *body)
 {
     rank_t *rank = data;
+    cc_reader_t reader = cc_reader_of(body);
     (void)peer;
-    atomic_fetch_add(&rank->notice_sum, tag + cc_read_u32(&body));
+    atomic_fetch_add(&rank->notice_sum, tag + cc_read_u32(&reader));
     atomic_fetch_add(&rank->notices, 1);
 }
 

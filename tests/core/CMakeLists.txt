@@ -1,6 +1,6 @@
 ccomm_ranks_program(test_core main.c footprint.c wire.c wire_kernel.cu test_arguments.c test_fake_driver.c
                     test_handles.c test_lifetime.c test_rendezvous.c test_memory.c test_settings.c
-                    test_setup.c ../device/failing_malloc.c)
+                    test_setup.c test_active_messages.c ../device/failing_malloc.c)
 target_link_libraries(test_core PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(test_core PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
 # The hang bound follows the patience, and must allow for 1000 rounds under a sanitizer.

@@ -10,8 +10,9 @@ int main(int argc, char **argv)
         return ranks_main(argc - 1, argv + 1, (const rank_test_t *[]){fake_driver_tests, NULL});
     }
     static const rank_test_t *const lists[] = {
-        handle_tests, argument_tests, setting_tests,  rendezvous_tests,
-        memory_tests, setup_tests,    lifetime_tests, NULL,
+        handle_tests,     argument_tests,       setting_tests,
+        rendezvous_tests, memory_tests,         setup_tests,
+        lifetime_tests,   active_message_tests, NULL,
     };
     return ranks_main(argc, argv, lists);
 }

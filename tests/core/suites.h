@@ -3,6 +3,7 @@
 
 #include "support/ranks.h"
 
+extern const rank_test_t active_message_tests[];
 extern const rank_test_t argument_tests[];
 extern const rank_test_t fake_driver_tests[];
 extern const rank_test_t handle_tests[];
