@@ -35,18 +35,27 @@ typedef enum ccomm_graph_mixing {
     CCOMM_GRAPH_MIXING_OFF = 2, /**< You order them. Work that overlaps gets CCOMM_ERR_INVALID. */
 } ccomm_graph_mixing_t;
 
-/** All ranks must give the same values, except for `graph_mixing`. */
+/** Whether a short call's kernel may start while the kernel before it is ending, on Hopper and
+ * later. */
+typedef enum ccomm_dependent_launch {
+    CCOMM_DEPENDENT_LAUNCH_AUTO = 0, /**< As CCOMM_COLL_DEPENDENT_LAUNCH says, and on without it. */
+    CCOMM_DEPENDENT_LAUNCH_ON = 1,
+    CCOMM_DEPENDENT_LAUNCH_OFF = 2,
+} ccomm_dependent_launch_t;
+
+/** All ranks must give the same values, except for `graph_mixing` and `dependent_launch`. */
 typedef struct ccomm_coll_config {
     size_t struct_size;
     size_t scratch_bytes; /**< GPU and pinned memory together: CCOMM_COLL_SCRATCH, or 64 MiB. */
     int max_blocks;       /**< CCOMM_COLL_BLOCKS; or 32, 16 across nodes, and 1 on CPUs. */
     ccomm_algorithm_t algorithm; /**< For the calls that it can serve: CCOMM_COLL_ALGORITHM. */
     ccomm_graph_mixing_t graph_mixing;
-    int reserved;
+    ccomm_dependent_launch_t dependent_launch;
 } ccomm_coll_config_t;
 
-#define CCOMM_COLL_CONFIG_INIT \
-    {sizeof(ccomm_coll_config_t), 0, 0, CCOMM_ALGORITHM_AUTO, CCOMM_GRAPH_MIXING_AUTO, 0}
+#define CCOMM_COLL_CONFIG_INIT                                                         \
+    {sizeof(ccomm_coll_config_t), 0, 0, CCOMM_ALGORITHM_AUTO, CCOMM_GRAPH_MIXING_AUTO, \
+     CCOMM_DEPENDENT_LAUNCH_AUTO}
 
 /**
  * Blocks until every rank has called it. A communicator runs one creation or registration at a
@@ -87,11 +96,11 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_synchronize(ccomm_coll_t *coll);
 CCOMM_COLL_API ccomm_status_t ccomm_coll_destroy(ccomm_coll_t *coll);
 
 /**
- * Lets peers write results straight into `memory`. It may block until every rank has given a
- * region; these may differ in size. A call can go zero-copy if every rank's `receive` lies in a
- * registered region, at any multiple of 16, and all ranks map each other. Otherwise it goes through
- * scratch. Ranks register in the same order. It fails as ccomm_coll_create() does, and then
- * registers nothing.
+ * Lets peers read inputs straight from `memory`, and write results straight into it. It may block
+ * until every rank has given a region; these may differ in size. A call can go zero-copy if the
+ * buffers that peers would access lie in registered regions on every rank, at any multiples of 16,
+ * and all ranks map each other. Otherwise it goes through scratch. Ranks register in the same
+ * order. It fails as ccomm_coll_create() does, and then registers nothing.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
@@ -197,6 +206,64 @@ static inline ccomm_status_t ccomm_coll_plan(ccomm_coll_t *coll, const ccomm_col
 
 /** As CCOMM_COLL_ALGORITHM spells it, such as "two-phase". Never null. */
 CCOMM_COLL_API const char *ccomm_algorithm_name(ccomm_algorithm_t algorithm);
+
+/** The longest row that ccomm_all_reduce_rms_norm() takes. */
+#define CCOMM_NORM_MAX_ROW_BYTES (128u << 10)
+
+/**
+ * The buffers hold `tokens` rows of `hidden` elements of `type`, one after another, except for
+ * `weight`, which is one row. They start at multiples of 16 bytes, and so does every row.
+ * `receive` may be `send`, and `residual_out` may be `residual` or `send`. No other output may
+ * overlap another buffer.
+ */
+typedef struct ccomm_rms_norm {
+    size_t struct_size;
+    const void *send;     /**< This rank's terms of the sum. */
+    const void *residual; /**< Added to the sum. It may be null. */
+    const void *weight;
+    void *receive;      /**< The result. With `fp8_output`, only room for the call to work in. */
+    void *residual_out; /**< The sum with the residual added. It may be null. */
+    size_t tokens;
+    size_t hidden;
+    ccomm_type_t type;           /**< CCOMM_BFLOAT16, CCOMM_FLOAT16 or CCOMM_FLOAT32. */
+    float epsilon;               /**< Added to a row's mean square. */
+    float weight_offset;         /**< Added to each weight: 0, or 1 for Gemma. */
+    ccomm_algorithm_t algorithm; /**< Of the all-reduce, as in ccomm_coll_call_t. */
+    void *fp8_output;            /**< If set, the result goes here instead, as `fp8_type`. */
+    const float *fp8_scale;      /**< On the device. It divides `fp8_output`; null means 1. */
+    ccomm_type_t fp8_type;
+    int reserved;
+} ccomm_rms_norm_t;
+
+#define CCOMM_RMS_NORM_INIT    \
+    {sizeof(ccomm_rms_norm_t), \
+     NULL,                     \
+     NULL,                     \
+     NULL,                     \
+     NULL,                     \
+     NULL,                     \
+     0,                        \
+     0,                        \
+     CCOMM_BFLOAT16,           \
+     1e-6F,                    \
+     0,                        \
+     CCOMM_ALGORITHM_AUTO,     \
+     NULL,                     \
+     NULL,                     \
+     CCOMM_FLOAT8_E4M3,        \
+     0}
+
+/**
+ * Sums `send` over all ranks, adds the residual, and applies RMSNorm to each row, in one kernel.
+ * With `x = all_reduce(send) + residual`, `residual_out` gets `x`, and `receive` gets
+ * `x / sqrt(mean(x * x) + epsilon) * (weight + weight_offset)`.
+ *
+ * The sum and `x` are each rounded to `type`. The rest is computed in fp32, and rounded once.
+ * Within a node, a row's bits do not depend on the other rows, or on their number. All ranks give
+ * the same `tokens`, `hidden`, `type` and `algorithm`.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_all_reduce_rms_norm(ccomm_coll_t *coll,
+                                                        const ccomm_rms_norm_t *call, void *stream);
 
 typedef struct ccomm_coll_transfer {
     void *data; /**< A send only reads it. */

@@ -1,16 +1,19 @@
 # Not a layer of the core: it sees the public headers alone, and has hidden copies of a few files.
 # In a static link, the linker takes each of those from one archive only, since they are identical.
 add_library(ccomm_collectives_objects OBJECT
-            calls.c config.c cpu.c failure_table.c layout.c lifecycle.c object.c p2p.c plan.c
-            regions.c staged_setup.c)
+            calls.c choice.c config.c cpu.c failure_table.c layout.c lifecycle.c norm.c object.c
+            p2p.c plan.c regions.c staged_setup.c zero_copy.c)
 target_sources(ccomm_collectives_objects PRIVATE ../base/handle.c ../base/parse.c ../base/sized.c)
+# A square root is then one instruction, and needs no libm.
+set_source_files_properties(cpu.c PROPERTIES COMPILE_OPTIONS -fno-math-errno)
 target_include_directories(ccomm_collectives_objects PRIVATE ${PROJECT_SOURCE_DIR}/include)
 set_target_properties(ccomm_collectives_objects PROPERTIES
                       POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden
                       CUDA_VISIBILITY_PRESET hidden)
 if(CCOMM_HAVE_CUDA)
-    target_sources(ccomm_collectives_objects PRIVATE dense_kernels.cu gpu.cu kernels.cu
-                                                     ../device/cuda/loader.c)
+    target_sources(ccomm_collectives_objects PRIVATE
+                   dense_kernels.cu gpu.cu gpu_launch.cu kernels.cu packet_kernels.cu
+                   zero_copy_kernels.cu ../device/cuda/loader.c)
 else()
     target_sources(ccomm_collectives_objects PRIVATE no_gpu.c)
 endif()

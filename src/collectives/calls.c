@@ -13,7 +13,9 @@ static ccomm_status_t read_call(const ccomm_coll_call_t *given, ccomm_coll_call_
                  : cc_coll_fail(CCOMM_ERR_INVALID, "the ccomm_coll_call_t is null");
 }
 
-ccomm_status_t ccomm_coll_run(ccomm_coll_t *handle, const ccomm_coll_call_t *call, void *stream)
+/* Runs `call`, or if `is_fused` is set, `fused`. */
+static ccomm_status_t run_either(ccomm_coll_t *handle, bool is_fused, const ccomm_coll_call_t *call,
+                                 const ccomm_rms_norm_t *fused, void *stream)
 {
     cc_coll_t *coll;
     ccomm_status_t status = cc_coll_use_set_up(handle, &coll);
@@ -21,11 +23,13 @@ ccomm_status_t ccomm_coll_run(ccomm_coll_t *handle, const ccomm_coll_call_t *cal
         return status;
     ccomm_coll_call_t full;
     cc_coll_launch_t launch;
+    launch.launches_next_early = false;
+    launch.norm = (cc_coll_norm_t){0};
     status = cc_coll_check(coll, &launch.generation);
     if (status == CCOMM_OK)
-        status = read_call(call, &full);
+        status = is_fused ? cc_coll_read_norm(fused, &full, &launch.norm) : read_call(call, &full);
     if (status == CCOMM_OK)
-        status = cc_coll_make_plan(coll, &full, &launch.plan);
+        status = cc_coll_make_plan(coll, &full, &launch.plan, &launch.norm);
     if (status != CCOMM_OK) {
         cc_coll_skip_refused(coll, 1, NULL, 0, stream);
         return cc_coll_unuse(coll, status);
@@ -38,6 +42,17 @@ ccomm_status_t ccomm_coll_run(ccomm_coll_t *handle, const ccomm_coll_call_t *cal
     if (status == CCOMM_ERR_DEVICE && launch.generation != CCOLL_GENERATION_OF_GRAPH)
         cc_coll_skip_refused(coll, 1, NULL, 0, coll->executor->own_stream);
     return cc_coll_unuse(coll, cc_coll_explain(coll, status));
+}
+
+ccomm_status_t ccomm_coll_run(ccomm_coll_t *coll, const ccomm_coll_call_t *call, void *stream)
+{
+    return run_either(coll, false, call, NULL, stream);
+}
+
+ccomm_status_t ccomm_all_reduce_rms_norm(ccomm_coll_t *coll, const ccomm_rms_norm_t *call,
+                                         void *stream)
+{
+    return run_either(coll, true, NULL, call, stream);
 }
 
 ccomm_status_t ccomm_coll_synchronize(ccomm_coll_t *handle)
@@ -75,7 +90,7 @@ ccomm_status_t ccomm_coll_plan_versioned(ccomm_coll_t *handle, const ccomm_coll_
     if (status != CCOMM_OK)
         return status;
     ccomm_plan_t made;
-    status = cc_coll_make_plan(coll, &full, &made);
+    status = cc_coll_make_plan(coll, &full, &made, &(cc_coll_norm_t){0});
     if (status == CCOMM_OK) {
         /*
          * A later library may run a call in a way that a program's inlined code does not know. So a

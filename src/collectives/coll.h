@@ -4,10 +4,11 @@
  *
  *   lifecycle.c      creates and destroys an object, in the stages of staged_setup.c
  *   layout.c         divides its scratch, and writes the tables that kernels read
- *   regions.c        registers buffers for zero-copy
- *   calls.c          the public collective calls, which plan.c turns into plans
+ *   regions.c        registers buffers, which zero_copy.c offers in a call
+ *   calls.c          the public collective calls, which plan.c and choice.c turn into plans
+ *   norm.c           checks the norm after an all-reduce, whose device code is norm_kernel.h
  *   p2p.c            groups of sends and receives, whose device code is p2p_kernel.h
- *   executor.h       runs plans and groups: cpu.c, or gpu.cu with kernels.cu and dense_kernels.cu
+ *   executor.h       runs plans and groups: cpu.c, or gpu.cu with gpu_launch.cu and the kernels
  *   failure_table.c  tracks which failures the program has seen
  *   object.c         finds and locks the object behind a handle
  *
@@ -58,8 +59,8 @@ typedef struct cc_coll_layout {
     size_t packet_words;
     size_t tiles;                         /* The tiles of dense packets in one slot. */
     size_t cursors, table, table_entries; /* For sends and receives. See p2p_kernel.h. */
-    size_t states, peer_slots, mailboxes, assignments, pipes, regions, round_states, outputs,
-        packets, scratch_bytes;
+    size_t states, peer_slots, mailboxes, assignments, pipes, regions, round_states, peer_buffers,
+        offers, packets, scratch_bytes;
     uint32_t positions;
 } cc_coll_layout_t;
 
@@ -88,6 +89,9 @@ struct cc_coll {
     int gpu_ranks;
     /* The most blocks that a call can use. */
     uint32_t blocks;
+    uint32_t room; /* The blocks that every rank can surely run at once, beside those of its GPU's
+                      other ranks. */
+    bool has_clusters;     /* Every rank's executor has. */
     bool nodes_are_mapped; /* On every node, each rank maps every other's scratch. */
 
     cc_coll_layout_t layout;
@@ -103,12 +107,6 @@ struct cc_coll {
     /* The fields that all of the object's plans have in common. */
     ccomm_plan_t plan_template;
 
-    /*
-     * This affects the choice of algorithm, so all ranks must agree on it. It is set once all have
-     * voted that a registration succeeded. It is never cleared, because ranks deregister at
-     * different times.
-     */
-    bool has_registered;
     cc_coll_region_t new_region; /* It enters `regions` when its registration succeeds. */
     int new_index;               /* Its index there, or -1 until the ranks have agreed on one. */
     uint64_t usable_regions;
@@ -172,6 +170,34 @@ static inline char *cc_coll_address(ccomm_memory_t *memory)
     return ccomm_memory_info(memory, &info) == CCOMM_OK ? info.address : NULL;
 }
 
+static inline uint64_t cc_parts_of(uint64_t bytes, uint64_t part)
+{
+    return (bytes + part - 1) / part;
+}
+
+static inline uint64_t cc_rounded_up(uint64_t bytes, uint64_t grain)
+{
+    return cc_parts_of(bytes, grain) * grain;
+}
+
+static inline uint64_t cc_at_most(uint64_t value, uint64_t most)
+{
+    return value < most ? value : most;
+}
+
+static inline bool cc_coll_overlap(const void *one, size_t one_bytes, const void *other,
+                                   size_t other_bytes)
+{
+    return (uintptr_t)one < (uintptr_t)other + other_bytes &&
+           (uintptr_t)other < (uintptr_t)one + one_bytes;
+}
+
+/* The size of a call's input or output, whose parts lie `pitch` apart. */
+static inline uint64_t cc_coll_buffer_bytes(const ccomm_plan_t *plan, uint64_t pitch)
+{
+    return plan->bytes + pitch * (plan->peers.size - 1);
+}
+
 /* failure_table.c */
 
 /* Gives the object an entry in its context's table, which the first object creates. */
@@ -210,14 +236,35 @@ void cc_coll_close_region(const cc_coll_t *coll, cc_coll_region_t *region);
 ccomm_status_t cc_coll_post_share_and_import(ccomm_setup_t *setup, int peer, ccomm_memory_t *mine,
                                              ccomm_memory_t **theirs);
 
-/* Records in a plan which registered region holds its output of `bytes`, if one does. */
-void cc_coll_find_region(const cc_coll_t *coll, size_t bytes, ccomm_plan_t *plan);
+/* Where a buffer lies among the registered regions. Peers can use only one at a multiple of 16. */
+ccoll_place_t cc_coll_find_place(const cc_coll_t *coll, const void *buffer, size_t bytes);
+
+/* zero_copy.c */
+
+/*
+ * Gives a plan's buffers their places, and the plan its route, unless this rank already knows that
+ * zero-copy cannot serve. With `output_suffices`, it offers an output even without the input.
+ */
+void cc_coll_offer_buffers(const cc_coll_t *coll, ccomm_plan_t *plan, bool output_suffices);
+
+/* choice.c */
+
+/* Completes a plan whose arguments have been checked, with its algorithm and grid. It also sets the
+ * norm's `cluster`. */
+ccomm_status_t cc_coll_choose(const cc_coll_t *coll, ccomm_algorithm_t asked, ccomm_plan_t *plan,
+                              cc_coll_norm_t *norm);
 
 /* plan.c */
 
-/* Checks a call, and chooses its algorithm and grid. */
+/* Checks a call, and chooses its algorithm and grid. The norm's `row_bytes` is 0 if it has none. */
 ccomm_status_t cc_coll_make_plan(const cc_coll_t *coll, const ccomm_coll_call_t *call,
-                                 ccomm_plan_t *plan);
+                                 ccomm_plan_t *plan, cc_coll_norm_t *norm);
+
+/* norm.c */
+
+/* Checks a ccomm_rms_norm_t, and splits it into an all-reduce and the norm that follows. */
+ccomm_status_t cc_coll_read_norm(const ccomm_rms_norm_t *given, ccomm_coll_call_t *call,
+                                 cc_coll_norm_t *norm);
 
 /* p2p.c */
 

@@ -85,8 +85,21 @@ static ccomm_status_t read_graph_mixing(ccomm_graph_mixing_t *mixing)
     return status;
 }
 
+static ccomm_status_t read_dependent_launch(ccomm_dependent_launch_t *launch)
+{
+    const char *text = cc_getenv("CCOMM_COLL_DEPENDENT_LAUNCH");
+    bool is_on = true;
+    ccomm_status_t status =
+        text ? cc_parse_flag("CCOMM_COLL_DEPENDENT_LAUNCH", text, &is_on) : CCOMM_OK;
+    *launch = is_on ? CCOMM_DEPENDENT_LAUNCH_ON : CCOMM_DEPENDENT_LAUNCH_OFF;
+    return status;
+}
+
 static ccomm_status_t check_config(const ccomm_coll_config_t *config)
 {
+    if ((unsigned)config->dependent_launch > CCOMM_DEPENDENT_LAUNCH_OFF)
+        return cc_coll_fail(CCOMM_ERR_INVALID, "%d is not a ccomm_dependent_launch_t",
+                            (int)config->dependent_launch);
     if ((unsigned)config->graph_mixing > CCOMM_GRAPH_MIXING_OFF)
         return cc_coll_fail(CCOMM_ERR_INVALID, "%d is not a ccomm_graph_mixing_t",
                             (int)config->graph_mixing);
@@ -114,5 +127,7 @@ ccomm_status_t cc_coll_read_config(const ccomm_coll_config_t *given, ccomm_coll_
         status = read_algorithm(&config->algorithm);
     if (status == CCOMM_OK && config->graph_mixing == CCOMM_GRAPH_MIXING_AUTO)
         status = read_graph_mixing(&config->graph_mixing);
+    if (status == CCOMM_OK && config->dependent_launch == CCOMM_DEPENDENT_LAUNCH_AUTO)
+        status = read_dependent_launch(&config->dependent_launch);
     return status;
 }

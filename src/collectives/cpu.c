@@ -6,6 +6,7 @@
 
 #include "executor.h"
 #include "fail.h"
+#include "norm_kernel.h"
 #include "p2p_kernel.h"
 
 typedef struct cpu {
@@ -15,6 +16,27 @@ typedef struct cpu {
     pthread_t thread;
     ccomm_status_t status;
 } cpu_t;
+
+/* A cluster's blocks all take their first pass before any takes its second. */
+static void normalize(const cc_coll_launch_t *launch, bool owns_buffers)
+{
+    float squares[CC_COLL_NORM_GROUPS * CC_COLL_GROUP_VECTORS];
+    const ccomm_plan_t *plan = &launch->plan;
+    uint32_t cluster = launch->norm.cluster;
+    for (uint32_t first = 0; first < plan->blocks; first += cluster) {
+        for (uint64_t done = 0; done < plan->block_bytes;) {
+            cc_coll_rows_t rows[CC_COLL_LARGEST_CLUSTER];
+            uint64_t start = done;
+            for (uint32_t i = 0; i < cluster; i++) {
+                done = start;
+                rows[i] = cc_coll_next_rows(launch, first + i, &done, squares, owns_buffers);
+                cc_coll_add_residual(ccomm_team_thread(), &rows[i], plan->type, CC_COLL_NORM_DEPTH);
+            }
+            for (uint32_t i = 0; i < cluster; i++)
+                cc_coll_scale_rows(ccomm_team_thread(), &rows[i], plan->type, CC_COLL_NORM_DEPTH);
+        }
+    }
+}
 
 /* The blocks after a failure still run: they stop at once, and fill their output with NaN. */
 static ccomm_status_t perform(cc_coll_executor_t *executor, cc_coll_launch_t *launch, void *stream)
@@ -27,6 +49,8 @@ static ccomm_status_t perform(cc_coll_executor_t *executor, cc_coll_launch_t *la
             ccoll_perform(ccomm_team_thread(), &launch->plan, block, CCOLL_GENERATION_UNQUEUED);
         first = first == CCOMM_OK ? status : first;
     }
+    if (launch->norm.row_bytes != 0)
+        normalize(launch, cc_coll_has_sums(&launch->plan, first));
     return first;
 }
 
@@ -111,7 +135,8 @@ ccomm_status_t cc_coll_open_cpu_executor(cc_coll_executor_t **executor)
     if (!cpu)
         return cc_coll_fail_no_memory();
     cpu->executor = (cc_coll_executor_t){
-        perform, transfer, join, drain, has_queued_replay, close_cpu, CCOMM_COLL_MAX_BLOCKS, NULL};
+        perform, transfer, join, drain, has_queued_replay, close_cpu, CCOMM_COLL_MAX_BLOCKS,
+        0,       true,     NULL};
     *executor = &cpu->executor;
     return CCOMM_OK;
 }

@@ -2,23 +2,44 @@
 #ifndef CC_COLLECTIVES_EXECUTOR_H
 #define CC_COLLECTIVES_EXECUTOR_H
 
-#include <ccomm/collectives/types.h>
+#include <ccomm/collectives.h>
 
 CCOMM_BEGIN_DECLS
 
 enum {
     CC_COLL_PACKET_THREADS = 1024,
     CC_COLL_THREADS = 512,
+    CC_COLL_GROUP_BYTES = 512, /* The part of a row that a warp normalises at a time. */
+    /* The most that a block of a short call can keep in shared memory for its norm. */
+    CC_COLL_STAGE_BYTES = 32 << 10,
+    CC_COLL_LARGEST_CLUSTER = 8,
 };
 
 /* A signature and a message's label have 48 bits for a size. */
 #define CC_COLL_MAX_BYTES (((size_t)1 << 48) - 1)
 
+/* The norm that follows an all-reduce. See ccomm_rms_norm_t and norm_kernel.h. */
+typedef struct cc_coll_norm {
+    uint32_t row_bytes; /* 0 if the call has no norm, and then the rest is not set. */
+    uint32_t cluster;   /* The number of blocks that share a row: a power of two. */
+    const char *residual;
+    char *residual_out;
+    const char *weight;
+    char *fp8_output;
+    const float *fp8_scale;
+    ccomm_type_t fp8_type;
+    float epsilon;
+    float weight_offset;
+} cc_coll_norm_t;
+
 /* The argument of the library's own kernels. Unlike a plan it is not ABI, so it can grow. */
 typedef struct cc_coll_launch {
-    ccomm_plan_t plan;
     /* See ccomm/collectives/failure.h. An executor replaces it in a capture, and on a CPU. */
     uint64_t generation;
+    /* The next kernel is known to be harmless, so it may start at once. See gpu_launch.cu. */
+    bool launches_next_early;
+    ccomm_plan_t plan;
+    cc_coll_norm_t norm;
 } cc_coll_launch_t;
 
 struct cc_coll_p2p;
@@ -44,6 +65,8 @@ typedef struct cc_coll_executor {
     bool (*has_queued_replay)(struct cc_coll_executor *executor);
     void (*close)(struct cc_coll_executor *executor);
     uint32_t resident_blocks; /* How many blocks can surely run at once. */
+    uint32_t room;            /* This rank's share of those, which the object sets. */
+    bool has_clusters;        /* It can run CC_COLL_LARGEST_CLUSTER blocks as a cluster. */
     /* The stream in which a call is skipped if CUDA has refused the caller's stream. */
     void *own_stream;
 } cc_coll_executor_t;
@@ -54,24 +77,8 @@ ccomm_status_t cc_coll_open_cpu_executor(cc_coll_executor_t **executor);
  * Loads the kernels at once, because loading one at its first launch would wait for the kernels of
  * other ranks on the GPU, which may be waiting for it.
  */
-ccomm_status_t cc_coll_open_gpu_executor(int device, bool orders_replays,
+ccomm_status_t cc_coll_open_gpu_executor(int device, const ccomm_coll_config_t *config,
                                          cc_coll_executor_t **executor);
-
-typedef enum cc_coll_kernel {
-    CC_COLL_SHORT, /* These six take a cc_coll_launch_t. */
-    CC_COLL_SHORT_IN_TWO_HOPS,
-    CC_COLL_IN_PACKETS,
-    CC_COLL_IN_DENSE_PACKETS,
-    CC_COLL_WITH_ZERO_COPY,
-    CC_COLL_IN_SLOTS,
-    CC_COLL_TRANSFER, /* These three take a cc_coll_p2p_t. */
-    CC_COLL_SKIP,
-    CC_COLL_STORE_ENTRIES, /* Copies the argument's `entries` to its `table`. */
-    CC_COLL_KERNELS,
-} cc_coll_kernel_t;
-
-const void *cc_coll_kernel(cc_coll_kernel_t kernel);
-const void *cc_coll_dense_kernel(cc_coll_kernel_t kernel);
 
 CCOMM_END_DECLS
 

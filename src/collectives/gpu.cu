@@ -7,14 +7,13 @@
  * a node that depends on all its calls records the event again. So the ordering is paid for once in
  * each replay, and nothing comes between one captured call and the next.
  */
-#include <ccomm/collectives/packets.h>
 #include <cuda.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "../device/cuda/loader.h"
-#include "executor.h"
 #include "fail.h"
+#include "gpu_launch.h"
 #include "p2p_kernel.h"
 
 #if CUDART_VERSION >= 13000
@@ -40,6 +39,7 @@ typedef struct capture {
 
 typedef struct gpu {
     cc_coll_executor_t executor;
+    cc_coll_launcher_t launcher;
     cudaEvent_t event;
     bool has_eager_launch;
     unsigned long long eager_stream_id; /* The stream of the latest eager launch. */
@@ -209,35 +209,38 @@ static cudaError_t record_call(gpu_t *gpu, target_t target)
     return cudaEventRecord(gpu->event, target.stream);
 }
 
-static cudaError_t launch_kernel(cc_coll_kernel_t kernel, uint32_t blocks, uint32_t threads,
-                                 void *argument, cudaStream_t stream)
-{
-    return cudaLaunchKernel(cc_coll_kernel(kernel), blocks, threads, &argument, 0, stream);
-}
-
 static ccomm_status_t check_launch(cudaError_t error)
 {
     return check(error, "launch a collective",
                  "check that the stream is the context's GPU's, and that no kernel has crashed");
 }
 
+static cudaError_t capture_collective(gpu_t *gpu, cc_coll_launch_t *launch, target_t target)
+{
+    dependencies_t dependencies;
+    cudaError_t error = get_dependencies(target.stream, &dependencies);
+    cudaGraphNode_t before = dependencies.count == 1 ? dependencies.nodes[0] : NULL;
+    if (error == cudaSuccess)
+        error = cc_coll_launch_collective(&gpu->launcher, launch, target.stream);
+    if (error == cudaSuccess)
+        error = record_call(gpu, target);
+    if (error != cudaSuccess)
+        return error;
+    return cc_coll_note_captured(&gpu->launcher, launch, target.id, before, target.capture->latest,
+                                 gpu->executor.room);
+}
+
 static cudaError_t launch_collective(gpu_t *gpu, cc_coll_launch_t *launch, cudaStream_t stream)
 {
-    const ccomm_plan_t *plan = &launch->plan;
-    cc_coll_kernel_t kernel = CC_COLL_IN_SLOTS;
-    if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
-        kernel = CC_COLL_IN_PACKETS;
-    if (ccoll_is_short_call(plan, plan->threads))
-        kernel = plan->packet_hops == 1 ? CC_COLL_SHORT : CC_COLL_SHORT_IN_TWO_HOPS;
-    if (plan->dense_chunk_bytes != 0)
-        kernel = plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY ? CC_COLL_WITH_ZERO_COPY
-                                                              : CC_COLL_IN_DENSE_PACKETS;
     target_t target;
     cudaError_t error = order_after_earlier_calls(gpu, stream, &target);
     if (target.capture)
         launch->generation = CCOLL_GENERATION_OF_GRAPH;
-    if (error == cudaSuccess)
-        error = launch_kernel(kernel, plan->blocks, plan->threads, launch, stream);
+    if (error != cudaSuccess)
+        return error;
+    if (target.capture)
+        return capture_collective(gpu, launch, target);
+    error = cc_coll_launch_collective(&gpu->launcher, launch, stream);
     return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 
@@ -254,8 +257,8 @@ static ccomm_status_t perform(cc_coll_executor_t *executor, cc_coll_launch_t *la
  * Copies a long list of entries to `p2p->table`. They travel as the arguments of small kernels,
  * because a graph keeps its own copy of those.
  */
-static cudaError_t store_entries(cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries,
-                                 cudaStream_t stream)
+static cudaError_t store_entries(const gpu_t *gpu, cc_coll_p2p_t *p2p,
+                                 const cc_coll_entry_t *entries, cudaStream_t stream)
 {
     cc_coll_entry_t *table = p2p->table;
     cudaError_t error = cudaSuccess;
@@ -265,13 +268,13 @@ static cudaError_t store_entries(cc_coll_p2p_t *p2p, const cc_coll_entry_t *entr
             left < CC_COLL_P2P_ENTRIES ? (uint32_t)left : (uint32_t)CC_COLL_P2P_ENTRIES;
         memcpy(p2p->entries, entries + done, count * sizeof *entries);
         p2p->table = table + done;
-        error = launch_kernel(CC_COLL_STORE_ENTRIES, 1, count, p2p, stream);
+        error = cc_coll_launch_kernel(&gpu->launcher, CC_COLL_STORE_ENTRIES, 1, count, p2p, stream);
     }
     p2p->table = table;
     return error;
 }
 
-static cudaError_t launch_p2p(cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries,
+static cudaError_t launch_p2p(const gpu_t *gpu, cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries,
                               cudaStream_t stream)
 {
     cudaError_t error = cudaSuccess;
@@ -283,10 +286,10 @@ static cudaError_t launch_p2p(cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries
     if (error != cudaSuccess)
         return error;
     if (p2p->table)
-        error = store_entries(p2p, entries, stream);
+        error = store_entries(gpu, p2p, entries, stream);
     if (error == cudaSuccess)
-        error = launch_kernel(p2p->skips ? CC_COLL_SKIP : CC_COLL_TRANSFER, p2p->blocks,
-                              p2p->skips ? 1 : CC_COLL_THREADS, p2p, stream);
+        error = cc_coll_launch_kernel(&gpu->launcher, p2p->skips ? CC_COLL_SKIP : CC_COLL_TRANSFER,
+                                      p2p->blocks, p2p->skips ? 1 : CC_COLL_THREADS, p2p, stream);
     cudaError_t freed = allocates ? cudaFreeAsync(p2p->table, stream) : cudaSuccess;
     return error == cudaSuccess ? freed : error;
 }
@@ -303,7 +306,7 @@ static cudaError_t launch_on_side_stream(gpu_t *gpu, target_t target, cc_coll_p2
     cudaError_t error = order_streams(gpu, target.stream, gpu->side_stream);
     gpu->must_join_side_stream = error == cudaSuccess;
     if (error == cudaSuccess)
-        error = launch_p2p(p2p, entries, gpu->side_stream);
+        error = launch_p2p(gpu, p2p, entries, gpu->side_stream);
     return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 
@@ -324,7 +327,7 @@ static cudaError_t capture_branch(gpu_t *gpu, target_t target, cc_coll_p2p_t *p2
     for (size_t i = 0; i < dependencies.count; i++)
         before[i] = dependencies.nodes[i];
     if (error == cudaSuccess)
-        error = launch_p2p(p2p, entries, target.stream);
+        error = launch_p2p(gpu, p2p, entries, target.stream);
     if (error == cudaSuccess)
         error = record_in_capture(gpu, target, true);
     if (error == cudaSuccess)
@@ -346,7 +349,7 @@ static cudaError_t launch_transfers(gpu_t *gpu, cc_coll_p2p_t *p2p, const cc_col
         p2p->launch.generation = CCOLL_GENERATION_OF_GRAPH;
     if (p2p->runs_beside)
         return (target.capture ? capture_branch : launch_on_side_stream)(gpu, target, p2p, entries);
-    error = launch_p2p(p2p, entries, stream);
+    error = launch_p2p(gpu, p2p, entries, stream);
     return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 
@@ -449,15 +452,15 @@ static cudaError_t retain_context(gpu_t *gpu, int device)
     return cudaSuccess;
 }
 
-static cudaError_t load(gpu_t *gpu, int device)
+static cudaError_t load(gpu_t *gpu, int device, const ccomm_coll_config_t *config)
 {
     int multiprocessors = 0;
     cudaError_t error =
         cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device);
     gpu->executor.resident_blocks = (uint32_t)multiprocessors;
-    cudaFuncAttributes attributes;
-    for (int i = 0; i < CC_COLL_KERNELS && error == cudaSuccess; i++)
-        error = cudaFuncGetAttributes(&attributes, cc_coll_kernel((cc_coll_kernel_t)i));
+    if (error == cudaSuccess)
+        error = cc_coll_load_kernels(&gpu->launcher, device, config);
+    gpu->executor.has_clusters = gpu->launcher.has_clusters;
     if (error == cudaSuccess)
         error = cudaEventCreateWithFlags(&gpu->event, cudaEventDisableTiming);
     if (error == cudaSuccess)
@@ -468,19 +471,20 @@ static cudaError_t load(gpu_t *gpu, int device)
     return error;
 }
 
-ccomm_status_t cc_coll_open_gpu_executor(int device, bool orders_replays,
+ccomm_status_t cc_coll_open_gpu_executor(int device, const ccomm_coll_config_t *config,
                                          cc_coll_executor_t **executor)
 {
     gpu_t *gpu = (gpu_t *)calloc(1, sizeof *gpu);
     if (!gpu)
         return cc_coll_fail_no_memory();
-    gpu->executor = {perform, transfer, join, drain, has_queued_replay, close_gpu, 0, NULL};
-    gpu->orders_replays = orders_replays;
+    gpu->executor = {perform,   transfer, join, drain, has_queued_replay,
+                     close_gpu, 0,        0,    false, NULL};
+    gpu->orders_replays = config->graph_mixing == CCOMM_GRAPH_MIXING_ON;
     cudaError_t error = retain_context(gpu, device);
     if (error == cudaSuccess)
         error = enter(gpu);
     if (error == cudaSuccess)
-        error = leave(load(gpu, device));
+        error = leave(load(gpu, device, config));
     if (error == cudaSuccess)
         *executor = &gpu->executor;
     else

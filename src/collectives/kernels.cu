@@ -1,37 +1,12 @@
 /*
- * The library's kernels, except those of dense_kernels.cu. Each protocol has its own, so that it
- * does not pay for the registers of the others. gpu.cu chooses among them.
+ * The kernels of the slot protocol, and of sends and receives. Each protocol has its own, so that
+ * it does not pay for the registers of the others. gpu_launch.cu chooses among them.
  */
 #include <ccomm/collectives/device.h>
 
-#include "executor.h"
+#include "gpu_launch.h"
+#include "norm_kernel.h"
 #include "p2p_kernel.h"
-
-static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
-    ccomm_collective_in_packets(const __grid_constant__ cc_coll_launch_t launch)
-{
-    ccoll_perform_in_packets(ccomm_team_block(), &launch.plan, blockIdx.x, launch.generation);
-}
-
-static __device__ __noinline__ void perform_in_full(const cc_coll_launch_t *launch)
-{
-    ccoll_perform_in_packets(ccomm_team_block(), &launch->plan, blockIdx.x, launch->generation);
-}
-
-/* Short calls have kernels of their own, in which no value lives across a call and is spilled. */
-static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
-    ccomm_collective_short(const __grid_constant__ cc_coll_launch_t launch)
-{
-    if (ccoll_try_short_call(ccomm_team_block(), &launch.plan, blockIdx.x, 1) == CCOMM_PENDING)
-        perform_in_full(&launch);
-}
-
-static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
-    ccomm_collective_short_in_two_hops(const __grid_constant__ cc_coll_launch_t launch)
-{
-    if (ccoll_try_short_call(ccomm_team_block(), &launch.plan, blockIdx.x, 2) == CCOMM_PENDING)
-        perform_in_full(&launch);
-}
 
 enum {
     CACHED_RANKS = 64
@@ -71,8 +46,14 @@ static __global__ void __launch_bounds__(CC_COLL_THREADS)
 {
     __shared__ __align__(16) cache_t cache;
     fill_cache(&cache, &launch.plan);
-    ccoll_perform_in_slots(ccomm_team_block(), &launch.plan, &cache.plan, blockIdx.x,
-                           launch.generation);
+    ccoll_block_t block = {ccomm_team_block(), &launch.plan, blockIdx.x, 0, 0};
+    ccomm_status_t status = ccoll_begin_call(&block, launch.generation, false);
+    if (status == CCOMM_OK) {
+        /* The claim has synchronised the block, so the cache is complete. */
+        block.plan = &cache.plan;
+        status = ccoll_end_call(&block, ccoll_run_in_slots(&block, false));
+    }
+    cc_coll_normalize_if_asked(&launch, status);
 }
 
 static __global__ void __launch_bounds__(CC_COLL_THREADS, 1)
@@ -92,18 +73,9 @@ static __global__ void ccomm_store_entries(const __grid_constant__ cc_coll_p2p_t
     p2p.table[threadIdx.x] = p2p.entries[threadIdx.x];
 }
 
-const void *cc_coll_kernel(cc_coll_kernel_t kernel)
+const void *cc_coll_slot_kernel(cc_coll_kernel_t kernel)
 {
     switch (kernel) {
-    case CC_COLL_SHORT:
-        return (const void *)ccomm_collective_short;
-    case CC_COLL_SHORT_IN_TWO_HOPS:
-        return (const void *)ccomm_collective_short_in_two_hops;
-    case CC_COLL_IN_PACKETS:
-        return (const void *)ccomm_collective_in_packets;
-    case CC_COLL_IN_DENSE_PACKETS:
-    case CC_COLL_WITH_ZERO_COPY:
-        return cc_coll_dense_kernel(kernel);
     case CC_COLL_IN_SLOTS:
         return (const void *)ccomm_collective_in_slots;
     case CC_COLL_TRANSFER:
@@ -112,8 +84,7 @@ const void *cc_coll_kernel(cc_coll_kernel_t kernel)
         return (const void *)ccomm_skip;
     case CC_COLL_STORE_ENTRIES:
         return (const void *)ccomm_store_entries;
-    case CC_COLL_KERNELS:
-        break;
+    default:
+        return NULL;
     }
-    return NULL;
 }

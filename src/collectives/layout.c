@@ -122,9 +122,12 @@ static cc_coll_layout_t lay_out(const cc_coll_t *coll, sizes_t sizes)
     layout.table_entries = coll->config.scratch_bytes / TABLE_DIVISOR / sizeof(cc_coll_entry_t);
     layout.table = take(end, layout.table_entries * sizeof(cc_coll_entry_t));
     layout.round_states = take(end, coll->blocks * size * sizeof(ccoll_round_state_t));
-    layout.outputs = take(end, coll->blocks * local_ranks * sizeof(char *));
-    layout.regions = take(end, (CCOLL_REGION_ADDRESSES + CCOMM_COLL_MAX_REGIONS * local_ranks) *
-                                   sizeof(uint64_t));
+    size_t zero_copy_ranks = cc_coll_all_share_scratch(coll) ? size : 0;
+    layout.peer_buffers = take(end, coll->blocks * zero_copy_ranks * sizeof(ccoll_peer_buffers_t));
+    layout.offers =
+        take(end, coll->blocks * zero_copy_ranks * CCOLL_OFFER_LINE_WORDS * sizeof(uint64_t));
+    layout.regions =
+        take(end, (CCOLL_REGION_ADDRESSES + CCOLL_REGIONS * zero_copy_ranks) * sizeof(uint64_t));
     /*
      * The data starts on a page, so that a warp's access touches the fewest lines and slices of the
      * cache.
@@ -159,9 +162,9 @@ static size_t fit_layout(cc_coll_t *coll, size_t budget)
 {
     sizes_t sizes = {0};
     if (cc_coll_all_share_scratch(coll) && coll->size <= CCOLL_MAX_PACKET_RANKS) {
-        const sizes_t line = {.packet_words = CCOLL_ALIGNMENT / sizeof(uint64_t)};
+        const sizes_t run = {.packet_words = CCOLL_RUN_PACKETS};
         sizes.packet_words = smaller(
-            grains_in(coll, budget / PACKET_DIVISOR, line) * line.packet_words, MOST_PACKET_WORDS);
+            grains_in(coll, budget / PACKET_DIVISOR, run) * run.packet_words, MOST_PACKET_WORDS);
     }
     if (cc_coll_all_share_scratch(coll))
         sizes.tiles =
@@ -267,7 +270,7 @@ static ccomm_status_t find_mailboxes(const cc_coll_t *coll, int peer, ccoll_mail
     if (status == CCOMM_OK)
         status = ccomm_channel_set_handle(info.channels, 0, &channel);
     if (status == CCOMM_OK)
-        *mailboxes = (ccoll_mailboxes_t){ccomm_mailbox(channel), ccomm_peer_mailbox(channel)};
+        *mailboxes = (ccoll_mailboxes_t){ccomm_mailbox(channel), ccomm_peer_mailbox(channel), NULL};
     return status;
 }
 
@@ -329,7 +332,8 @@ static void point_plan_at_scratch(cc_coll_t *coll)
     plan->mailboxes = (void *)(scratch + layout->mailboxes);
     plan->assignments = (void *)(scratch + layout->assignments);
     plan->round_states = (void *)(scratch + layout->round_states);
-    plan->outputs = (void *)(scratch + layout->outputs);
+    plan->peer_buffers = (void *)(scratch + layout->peer_buffers);
+    plan->offers = (void *)(scratch + layout->offers);
     plan->regions = (void *)(scratch + layout->regions);
     plan->positions = layout->positions;
     plan->dense_packets = (uint32_t)layout->tiles * CCOLL_TILE_PACKETS;
@@ -360,6 +364,8 @@ static ccomm_status_t fill_tables(cc_coll_t *coll, tables_t tables)
         if (status != CCOMM_OK)
             return status;
     }
+    for (int rank = 0; cc_coll_all_share_scratch(coll) && rank < coll->size; rank++)
+        tables.mailboxes[rank].offers = (void *)(scratch_of(coll, rank) + coll->layout.offers);
     for (size_t i = 0; i < count_states(coll); i++)
         tables.states[i * CCOLL_STATE_WORDS] = (uint64_t)coll->plan_template.serial << 32;
     connect_scopes(coll, tables);

@@ -52,8 +52,7 @@ static ccomm_status_t open_executor(cc_coll_t *coll)
     if (status != CCOMM_OK)
         return status;
     if (info.device_kind != CCOMM_DEVICE_CPU)
-        return cc_coll_open_gpu_executor(
-            info.device_index, coll->config.graph_mixing == CCOMM_GRAPH_MIXING_ON, &coll->executor);
+        return cc_coll_open_gpu_executor(info.device_index, &coll->config, &coll->executor);
     return cc_coll_open_cpu_executor(&coll->executor);
 }
 
@@ -75,7 +74,7 @@ static ccomm_status_t count_blocks(cc_coll_t *coll)
                             "%d ranks share a GPU that runs %u blocks at once: start at most %u",
                             info.ranks_on_device, coll->executor->resident_blocks,
                             coll->executor->resident_blocks / 2);
-    coll->blocks = fit < (uint32_t)*most ? fit : (uint32_t)*most;
+    coll->room = coll->executor->room = fit;
     return CCOMM_OK;
 }
 
@@ -92,7 +91,8 @@ static ccomm_status_t report_config(cc_coll_t *coll, cc_coll_facts_t *facts)
                                .scratch_bytes = coll->config.scratch_bytes,
                                .algorithm = coll->config.algorithm,
                                .max_blocks = (uint32_t)coll->config.max_blocks,
-                               .blocks = coll->blocks};
+                               .room = coll->room,
+                               .has_clusters = coll->executor && coll->executor->has_clusters};
     return status;
 }
 
@@ -138,10 +138,14 @@ static ccomm_status_t agree_on_config(cc_coll_t *coll, const cc_coll_facts_t *fa
 {
     ccomm_status_t status = CCOMM_OK;
     coll->id = facts[0].object_id;
+    coll->has_clusters = true;
     for (int rank = 0; rank < coll->size && status == CCOMM_OK; rank++) {
         status = compare_with_first(facts, rank);
-        coll->blocks = facts[rank].blocks < coll->blocks ? facts[rank].blocks : coll->blocks;
+        coll->has_clusters &= facts[rank].has_clusters != 0;
+        coll->room = facts[rank].room < coll->room ? facts[rank].room : coll->room;
     }
+    uint32_t most = (uint32_t)coll->config.max_blocks;
+    coll->blocks = coll->room < most ? coll->room : most;
     return status;
 }
 

@@ -287,7 +287,7 @@ static void init_p2p(const cc_coll_t *coll, cc_coll_p2p_t *p2p)
 {
     uint32_t streams = (uint32_t)cc_coll_pipe_streams(coll);
     uint32_t each_way = (coll->blocks + 1) / 2;
-    p2p->launch = (cc_coll_launch_t){coll->plan_template, CCOLL_GENERATION_UNQUEUED};
+    p2p->launch = (cc_coll_launch_t){CCOLL_GENERATION_UNQUEUED, .plan = coll->plan_template};
     p2p->launch.plan.blocks = p2p->blocks = coll->blocks;
     p2p->teams = 1;
     p2p->pipes = (void *)(coll->scratch_address + coll->layout.pipes);

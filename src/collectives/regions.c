@@ -1,6 +1,6 @@
 /*
- * Registered regions, which peers may write results into. A region has the same index on all ranks,
- * and a table in scratch gives kernels each peer's address for it.
+ * Registered regions, which peers may read inputs from and write results into. A region has the
+ * same index on all ranks, and a table in scratch gives kernels each peer's address for it.
  */
 #include "staged_setup.h"
 
@@ -121,7 +121,6 @@ static void finish_registration(cc_coll_t *coll, ccomm_status_t status)
 {
     if (status == CCOMM_OK) {
         coll->regions[coll->new_index] = coll->new_region;
-        coll->has_registered = true;
         return;
     }
     /*
@@ -244,28 +243,22 @@ ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *handle, ccomm_memory_t *memor
     return status == CCOMM_OK ? cc_coll_unuse(coll, deregister_region(coll, memory)) : status;
 }
 
-void cc_coll_find_region(const cc_coll_t *coll, size_t bytes, ccomm_plan_t *plan)
+ccoll_place_t cc_coll_find_place(const cc_coll_t *coll, const void *buffer, size_t bytes)
 {
-    const uintptr_t vector = 16;
-    uintptr_t address = (uintptr_t)plan->receive;
-    plan->region = CCOMM_COLL_MAX_REGIONS;
-    /* In place, an all-to-all's output is still its input when the first peer would write. */
-    if (address % vector != 0 ||
-        (plan->collective == CCOMM_ALL_TO_ALL && plan->send == plan->receive))
-        return;
-    for (uint32_t i = 0; i < CCOMM_COLL_MAX_REGIONS; i++) {
-        const cc_coll_region_t *region = &coll->regions[i];
+    uintptr_t address = (uintptr_t)buffer;
+    uint64_t candidates = address % sizeof(ccoll_vector_t) == 0 ? coll->usable_regions : 0;
+    for (; candidates != 0; candidates &= candidates - 1) {
+        uint64_t index = (uint64_t)__builtin_ctzll(candidates);
+        const cc_coll_region_t *region = &coll->regions[index];
         uintptr_t offset = address - region->address;
         /*
          * A closed region is passed over. Peers still map its old pages, while other memory may now
          * have its address.
          */
         if (offset < region->bytes && bytes <= region->bytes - offset &&
-            cc_coll_address(region->memory)) {
-            plan->region = i;
-            plan->region_serial = region->serial;
-            plan->region_offset = offset;
-            return;
-        }
+            cc_coll_address(region->memory))
+            return (ccoll_place_t){CCOLL_PLACE_VALID | index << CCOLL_PLACE_REGION_SHIFT | offset,
+                                   region->serial};
     }
+    return (ccoll_place_t){0};
 }

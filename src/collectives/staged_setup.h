@@ -25,8 +25,9 @@ typedef struct cc_coll_facts {
     uint64_t free_indexes; /* A bit for each index that holds no registered region. */
     uint32_t algorithm;
     uint32_t max_blocks;
-    uint32_t blocks;
-    uint32_t maps_its_node;
+    uint32_t room;
+    uint16_t has_clusters;
+    uint16_t maps_its_node;
 } cc_coll_facts_t;
 
 /* Each function is optional. */

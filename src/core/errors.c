@@ -378,6 +378,8 @@ static phrase_t collective_call(uint32_t call, uint64_t bytes, uint32_t other, u
     else if (kind == CCOMM_CALL_REDUCE ||
              (kind >= CCOMM_CALL_BROADCAST && kind <= CCOMM_CALL_SCATTER))
         snprintf(detail, sizeof detail, " with root %u", (uint16_t)call);
+    else if (kind == CCOMM_CALL_ALL_REDUCE && (uint16_t)call != 0)
+        snprintf(detail, sizeof detail, " with a norm of rows of %u bytes", 16u * (uint16_t)call);
     else if (kind == CCOMM_CALL_ALL_TO_ALL_V && differences != 0 && differences <= UINT16_MAX)
         snprintf(detail, sizeof detail, " in rows of its own size");
     phrase_t phrase;

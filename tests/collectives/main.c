@@ -9,5 +9,6 @@ int main(int argc, char **argv)
     return ranks_main(argc, argv,
                       (const rank_test_t *[]){result_tests, transfer_tests, graph_tests, call_tests,
                                               retry_tests, failure_tests, average_tests,
-                                              disagreement_tests, spreading_tests, NULL});
+                                              disagreement_tests, spreading_tests, zero_copy_tests,
+                                              NULL});
 }

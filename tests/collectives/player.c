@@ -1,5 +1,7 @@
 #include "collectives/player.h"
 
+#include <ccomm/collectives/scratch_layout.h>
+
 #include "support/gpu.h"
 
 player_t player_open(ccomm_comm_t *comm, size_t scratch_bytes)
@@ -51,6 +53,28 @@ ccomm_status_t player_outcome(const player_t *player, ccomm_status_t status)
 {
     player_wait(player);
     return status == CCOMM_OK ? ccomm_coll_error(player->coll) : status;
+}
+
+static uint64_t read_scratch(const player_t *player, const uint64_t *word)
+{
+    if (!player->on_gpu)
+        return __atomic_load_n(word, __ATOMIC_RELAXED);
+    uint64_t value = 0;
+#if TESTS_HAVE_CUDA
+    check_cuda(cudaMemcpyAsync(&value, word, sizeof value, cudaMemcpyDefault, player->streams[0]));
+#endif
+    player_wait(player);
+    return value;
+}
+
+/* Only such a call ends with each rank saying, to itself too, that it is done with the buffers. */
+bool player_went_zero_copy(const player_t *player)
+{
+    ccomm_plan_t plan;
+    check_ok(ccomm_coll_plan(player->coll, &(ccomm_coll_call_t)CCOMM_COLL_CALL_INIT, &plan));
+    const uint64_t *line = plan.offers + (size_t)player->rank * CCOLL_OFFER_LINE_WORDS;
+    return read_scratch(player, line + CCOLL_OFFER_DONE) ==
+           read_scratch(player, plan.states + CCOLL_STATE_CALLS);
 }
 
 void player_close(player_t *player)

@@ -7,7 +7,8 @@
 #include "support/ranks.h"
 
 extern const rank_test_t average_tests[], call_tests[], disagreement_tests[], spreading_tests[],
-    failure_tests[], graph_tests[], result_tests[], retry_tests[], transfer_tests[];
+    failure_tests[], graph_tests[], result_tests[], retry_tests[], transfer_tests[], norm_tests[],
+    zero_copy_tests[];
 
 enum {
     MOST_PLAYERS = 64,
@@ -34,6 +35,9 @@ void player_wait(const player_t *player);
 
 /* Gives the failure of a call that returned `status`, or on a GPU that of its kernel. */
 ccomm_status_t player_outcome(const player_t *player, ccomm_status_t status);
+
+/* Whether the latest call, which has finished, bypassed the scratch altogether. */
+bool player_went_zero_copy(const player_t *player);
 
 void player_close(player_t *player);
 

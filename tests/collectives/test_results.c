@@ -90,23 +90,6 @@ static void long_all_reduces_in_packets(rank_t *rank)
     player_close(&player);
 }
 
-/* First with no region to write to, so that the ranks fall back to dense packets for both hops. */
-static void long_all_reduces_with_zero_copy(rank_t *rank)
-{
-    player_t player = player_open(rank->comm, SMALL_SCRATCH);
-    for (unsigned i = 0; i < 6; i++) {
-        if (i == 2)
-            check_ok(ccomm_coll_register(player.coll, player.memory));
-        trial_t trial = plain_trial(CCOMM_ALL_REDUCE, (all_on_gpu(rank) ? 500001 : 50001) + 7 * i,
-                                    rank->seed + i);
-        trial.call.algorithm = CCOMM_ALGORITHM_ZERO_COPY;
-        trial.call.type = i < 4 ? CCOMM_FLOAT16 : CCOMM_FLOAT32;
-        trial.in_place = i % 2;
-        check(trial_run(&player, trial));
-    }
-    player_close(&player);
-}
-
 /*
  * Calls of many lengths give each dense packet its own count of rounds, and the first packets'
  * counts wrap.
@@ -140,87 +123,6 @@ static void old_packets_never_pass_for_new(rank_t *rank)
                                       CCOMM_OP_MAX, player.streams[0]));
         player_wait(&player);
     }
-    player_close(&player);
-}
-
-static bool is_in_scratch(ccomm_plan_t plan, const char *pattern)
-{
-    const ccoll_scope_t *all = &plan.scopes[CCOLL_ALL];
-    const char *slots = all->peer_slots[1 - all->self].in;
-    return memmem(slots, 2 * (size_t)all->slot_bytes, pattern, strlen(pattern)) != NULL;
-}
-
-static void registered_outputs_bypass_scratch_until_one_rank_deregisters(rank_t *rank)
-{
-    static const char *const patterns[] = {"straight to the output", "by way of the scratch."};
-    player_t player = player_open(rank->comm, SMALL_SCRATCH);
-    check_ok(ccomm_coll_register(player.coll, player.memory));
-    ccomm_coll_call_t call = {sizeof call, CCOMM_ALL_GATHER, CCOMM_ALGORITHM_ZERO_COPY,
-                              .receive = player.base + (size_t)rank->index * 48, .count = 23};
-    for (size_t turn = 0; turn < 2; turn++) {
-        ccomm_plan_t plan;
-        call.send = patterns[turn];
-        check_ok(ccomm_coll_plan(player.coll, &call, &plan));
-        check_ok(ccomm_coll_run(player.coll, &call, NULL));
-        check(strcmp((char *)call.receive + (size_t)rank->peer * 23, patterns[turn]) == 0);
-        ranks_meet(rank);
-        check_equal(is_in_scratch(plan, patterns[turn]), turn);
-        ranks_meet(rank);
-        if (turn == 0 && rank->index == 0)
-            check_ok(ccomm_coll_deregister(player.coll, player.memory));
-    }
-    player_close(&player);
-}
-
-static ccomm_memory_t *new_region(const rank_t *rank, char **address)
-{
-    ccomm_memory_t *memory;
-    ccomm_ref_t ref;
-    check_ok(ccomm_memory_alloc(rank->context, REGION_BYTES, CCOMM_MEMORY_DEVICE, &memory));
-    check_ok(ccomm_memory_ref(memory, &ref));
-    *address = ref.address;
-    return memory;
-}
-
-static trial_t zero_copy_trial(const rank_t *rank)
-{
-    trial_t trial = plain_trial(CCOMM_ALL_GATHER, 1024, rank->seed);
-    trial.call.algorithm = CCOMM_ALGORITHM_ZERO_COPY;
-    return trial;
-}
-
-/* Rank 0 has a free place for the second region where rank 1 still has the first. */
-static void ranks_deregister_when_they_like(rank_t *rank)
-{
-    player_t player = player_open(rank->comm, SMALL_SCRATCH);
-    player_t second = player;
-    second.memory = new_region(rank, &second.base);
-    check_ok(ccomm_coll_register(player.coll, player.memory));
-    if (rank->index == 0)
-        check_ok(ccomm_coll_deregister(player.coll, player.memory));
-    check_ok(ccomm_coll_register(player.coll, second.memory));
-    check(trial_run(rank->index == 0 ? &second : &player, zero_copy_trial(rank)));
-    check(trial_run(&second, zero_copy_trial(rank)));
-    check(trial_run(&player, zero_copy_trial(rank)));
-    ranks_meet(rank);
-    check_ok(ccomm_memory_close(second.memory));
-    player_close(&player);
-}
-
-/* Peers still map the old pages, and new memory may take their address here. */
-static void a_closed_region_is_written_no_more(rank_t *rank)
-{
-    player_t player = player_open(rank->comm, SMALL_SCRATCH);
-    check_ok(ccomm_coll_register(player.coll, player.memory));
-    trial_t stale = zero_copy_trial(rank);
-    check(trial_prepare(&player, &stale));
-    check_ok(ccomm_memory_close(player.memory));
-    player.memory = new_region(rank, &player.base);
-    ranks_meet(rank);
-    check(trial_run(&player, zero_copy_trial(rank)));
-    ccomm_plan_t plan;
-    check_ok(ccomm_coll_plan(player.coll, &stale.call, &plan));
-    check_equal(plan.region, CCOMM_COLL_MAX_REGIONS);
     player_close(&player);
 }
 
@@ -278,62 +180,6 @@ static void a_users_kernel_performs_plans(rank_t *rank)
         launch_finish(launch_start(rank, &fused_kernel, shape, &args, sizeof args));
         trial_check(&player, &trial);
     }
-    player_close(&player);
-}
-
-static void a_plan_outlives_its_region(rank_t *rank)
-{
-    player_t player = player_open(rank->comm, SMALL_SCRATCH);
-    check_ok(ccomm_coll_register(player.coll, player.memory));
-    trial_t trial = zero_copy_trial(rank);
-    check(trial_prepare(&player, &trial));
-    plan_args_t args = {0};
-    launch_finish(launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args));
-    check_ok(ccomm_coll_plan(player.coll, &trial.call, &args.plan));
-    check_ok(ccomm_coll_deregister(player.coll, player.memory));
-    char *base;
-    ccomm_memory_t *successor = new_region(rank, &base);
-    check_ok(ccomm_coll_register(player.coll, successor));
-    ranks_meet(rank);
-    shape_t shape = {.blocks = args.plan.blocks, .threads = {200}, .cpu_threads = 2};
-    launch_finish(launch_start(rank, &fused_kernel, shape, &args, sizeof args));
-    trial_check(&player, &trial);
-    player_close(&player);
-}
-
-static void note_a_wait(void *is_waiting, const ccomm_channel_info_t *info)
-{
-    *(bool *)is_waiting |= info->waited_ns != 0;
-}
-
-/* Rank 0's kernel has found the region usable, and waits for the others, when it deregisters. */
-static void deregistering_waits_for_a_plan_that_is_running(rank_t *rank)
-{
-#ifdef __SANITIZE_THREAD__
-    rank_skip(rank, "the host's accesses to the running plan's words are races on purpose");
-#endif
-    player_t player = player_open(rank->comm, SMALL_SCRATCH);
-    check_ok(ccomm_coll_register(player.coll, player.memory));
-    trial_t trial = zero_copy_trial(rank);
-    check(trial_prepare(&player, &trial));
-    plan_args_t args = {0};
-    launch_finish(launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args));
-    check_ok(ccomm_coll_plan(player.coll, &trial.call, &args.plan));
-    ranks_meet(rank);
-    shape_t shape = {.blocks = args.plan.blocks, .threads = {200}};
-    if (rank->index != 0) {
-        ranks_meet(rank);
-        sleep_us(50000);
-    }
-    launch_t *launch = launch_start(rank, &fused_kernel, shape, &args, sizeof args);
-    if (rank->index == 0) {
-        for (bool is_waiting = false; !is_waiting; sleep_us(100))
-            check_ok(ccomm_comm_list_channels(rank->comm, note_a_wait, &is_waiting));
-        ranks_meet(rank);
-        check_ok(ccomm_coll_deregister(player.coll, player.memory));
-    }
-    launch_finish(launch);
-    trial_check(&player, &trial);
     player_close(&player);
 }
 
@@ -448,19 +294,12 @@ const rank_test_t result_tests[] = {
     {"every_type_and_operator_across_nodes", every_type_operator_and_algorithm, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
     {RANK_TEST(long_all_reduces_in_packets), .ranks = 3},
-    {RANK_TEST(long_all_reduces_with_zero_copy), .ranks = 3},
     {RANK_TEST(old_dense_packets_never_pass_for_new), .ranks = 3, .flags = RANKS_ONLY_THREADS},
     {RANK_TEST(old_packets_never_pass_for_new), .flags = RANKS_ONLY_THREADS},
-    {RANK_TEST(registered_outputs_bypass_scratch_until_one_rank_deregisters),
-     .flags = RANKS_ONLY_CPU},
-    {RANK_TEST(ranks_deregister_when_they_like), .flags = RANKS_ONLY_CPU},
-    {RANK_TEST(a_closed_region_is_written_no_more), .flags = RANKS_ONLY_CPU},
     {RANK_TEST(a_call_reaches_past_4_gib), .flags = RANKS_ONLY_CPU | RANKS_ONLY_THREADS},
     {RANK_TEST(a_users_kernel_performs_plans), .ranks = 3},
     {"a_users_kernel_performs_plans_across_nodes", a_users_kernel_performs_plans, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
-    {RANK_TEST(a_plan_outlives_its_region)},
-    {RANK_TEST(deregistering_waits_for_a_plan_that_is_running)},
     {RANK_TEST(teams_differ_by_rank_and_by_call), .ranks = 3},
     {"teams_differ_across_nodes", teams_differ_by_rank_and_by_call, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},

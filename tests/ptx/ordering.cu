@@ -76,6 +76,11 @@ POINTER(plan, ccomm_plan_t, scopes[CCOLL_NODE].peer_slots, peer_slots);
 POINTER(plan, ccomm_plan_t, mailboxes, control);
 POINTER(plan, ccomm_plan_t, states, block_state);
 POINTER(control, ccoll_mailboxes_t, in, control_words);
+POINTER(plan, ccomm_plan_t, offers, own_offers);
+POINTER(plan, ccomm_plan_t, regions, regions);
+POINTER(plan, ccomm_plan_t, failure_count, failure_count);
+POINTER(control, ccoll_mailboxes_t, out, peers_signatures);
+POINTER(control, ccoll_mailboxes_t, offers, peers_offers);
 POINTER(peer_slots, ccoll_peer_slots_t, in, slots);
 // NOLINTEND(bugprone-sizeof-expression)
 
@@ -162,7 +167,11 @@ KERNEL(host_step, cc_job_step(&job))
 
 KERNEL(coll_barrier, ccoll_block_t block = {team, &plan, number, 0, 0};
        ccoll_barrier(&block, CCOLL_ALL))
-KERNEL(coll_clear, ccoll_clear_packets({team, &plan, number, 0}))
+KERNEL(coll_offer, ccoll_block_t block = {team, &plan, number, 0, 0};
+       __shared__ ccoll_peer_buffers_t buffers[8]; ccoll_try_offers(&block, buffers))
+KERNEL(coll_offer_slowly, ccoll_block_t block = {team, &plan, number, 0, 0}; ccomm_team_sync(team);
+       ccoll_post_offers(&block))
+KERNEL(coll_return, ccoll_block_t block = {team, &plan, number, 0, 1}; ccoll_try_returning(&block))
 KERNEL(coll_packets, uint64_t words[CCOLL_PACKET_UNROLL];
        ccoll_send_packet(&plan, &packet_round, number, team.rank, 1);
        ccoll_read_packets(&plan, &packet_round, number, team.rank, words))

@@ -91,7 +91,7 @@ class Ordering(unittest.TestCase):
     def test_notices_any_one_acquire_dropped(self):
         # These have both kinds of load on one word, and the rules ask only for some acquire.
         exempt = ["wait_relaxed", "packets_send", "packets_write", "host_step"]
-        exempt += ["coll_barrier", "coll_clear", "coll_await_dense"]
+        exempt += ["coll_barrier", "coll_await_dense"]
         missed = self.escapes("*.acquire.*", lambda op: op.replace("acquire", "relaxed"), exempt)
         self.assertEqual(missed, [])
 

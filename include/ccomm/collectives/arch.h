@@ -50,6 +50,16 @@
  */
 #define CCOLL_POLLS_PER_CHECK (CCOLL_POLLS > 256u ? 256u : 4 * CCOLL_POLLS)
 
+/*
+ * Hides a number's origin, so that the compiler derives things from it only where they are used. It
+ * would otherwise compute them at the start, and hold them in registers.
+ */
+CCOMM_INLINE uint32_t ccoll_afresh(uint32_t number)
+{
+    CCOMM_IMPL_KEEP_NUMBER(number);
+    return number;
+}
+
 #define CCOLL_DEFINE_CAST(name, to_type, from_type) \
     CCOMM_INLINE to_type name(from_type from)       \
     {                                               \
@@ -93,7 +103,18 @@ CCOMM_INLINE bool ccoll_compare_and_swap(uint64_t *word, uint64_t expected, uint
 #endif
 }
 
-/* These three have system scope, for words that a peer or the host accesses too. */
+/* These four have system scope, for words that a peer or the host accesses too. */
+CCOMM_INLINE uint64_t ccoll_load_relaxed(const uint64_t *word)
+{
+#ifdef __CUDA_ARCH__
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+    return value;
+#else
+    return __atomic_load_n(word, __ATOMIC_RELAXED);
+#endif
+}
+
 CCOMM_INLINE uint64_t ccoll_load_acquire(const uint64_t *word)
 {
 #ifdef __CUDA_ARCH__
@@ -120,6 +141,46 @@ CCOMM_INLINE void ccoll_store_relaxed(uint64_t *word, uint64_t value)
     asm volatile("st.relaxed.sys.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
 #else
     __atomic_store_n(word, value, __ATOMIC_RELAXED);
+#endif
+}
+
+/*
+ * A fence and a later ccoll_publish() make a release. Apart, they let the fence overlap other work.
+ * ThreadSanitizer does not understand fences, so on a CPU the store is a release by itself.
+ */
+CCOMM_INLINE void ccoll_fence(void)
+{
+#ifdef __CUDA_ARCH__
+    asm volatile("fence.acq_rel.sys;" : : : "memory");
+#elif !defined(__SANITIZE_THREAD__)
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+#endif
+}
+
+CCOMM_INLINE void ccoll_publish(uint64_t *word, uint64_t value)
+{
+#ifdef __CUDA_ARCH__
+    ccoll_store_relaxed(word, value);
+#else
+    ccoll_store_release(word, value);
+#endif
+}
+
+/*
+ * Programmatic dependent launch. A kernel that may start early calls the first before it reads
+ * anything that can change. The second lets the stream's next kernel start early, if it may.
+ */
+CCOMM_INLINE void ccoll_await_earlier_kernels(void)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+CCOMM_INLINE void ccoll_launch_dependents(void)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -192,6 +253,8 @@ CCOMM_INLINE void ccoll_store_streaming(char *to, ccoll_vector_t vector)
 #endif
 }
 
+/* What one prefetch is sure to bring to the L1 cache, and to the L2 cache. */
+#define CCOLL_SECTOR_BYTES 32u
 #define CCOLL_PREFETCH_BYTES 64u
 
 /* For amounts that the L1 cache cannot hold. */

@@ -111,10 +111,9 @@ CCOMM_INLINE uint64_t ccoll_narrow(ccomm_type_t type, ccoll_wide_t wide)
     uint64_t word = 0;
     if (ccoll_type_bytes(type) >= 4) {
         word = ccoll_pair(&wide, 0);
-    } else if (type == CCOMM_BFLOAT16) {
-        CCOLL_EACH(4) word |= (uint64_t)ccoll_to_bfloat(wide.at[i]) << 16 * i;
-    } else if (type == CCOMM_FLOAT16) {
-        CCOLL_EACH(4) word |= (uint64_t)ccoll_to_half(wide.at[i]) << 16 * i;
+    } else if (ccoll_type_bytes(type) == 2) {
+        word = ccoll_to_short_pair(type, wide.at[0], wide.at[1]) |
+               (uint64_t)ccoll_to_short_pair(type, wide.at[2], wide.at[3]) << 32;
     } else if (ccoll_is_float(type)) {
         CCOLL_EACH(8) word |= (uint64_t)ccoll_encode(ccoll_format(type), wide.at[i]) << 8 * i;
     } else {
@@ -214,6 +213,19 @@ CCOMM_INLINE uint64_t ccoll_finish(ccomm_type_t type, ccoll_wide_t wide, uint32_
     uint64_t word = ccoll_narrow(type, wide);
     return divisor != 1 && !ccoll_is_float(type) ? ccoll_divide_integers(type, word, divisor)
                                                  : word;
+}
+
+/* For fp32, fp16 and bf16, a word whose elements change no sum. They are -0, since 0 + -0 is 0. */
+CCOMM_INLINE uint64_t ccoll_neutral_word(ccomm_type_t type)
+{
+    return type == CCOMM_FLOAT32 ? 0x8000000080000000u : 0x8000800080008000u;
+}
+
+/* Whether dense packets and zero-copy have code that is specialised for a reduction. */
+CCOMM_INLINE bool ccoll_is_common_sum(const ccomm_plan_t *plan)
+{
+    return (plan->op == CCOMM_OP_SUM || plan->op == CCOMM_OP_AVERAGE) &&
+           plan->type >= CCOMM_FLOAT16 && plan->type <= CCOMM_FLOAT32;
 }
 
 CCOMM_INLINE uint32_t ccoll_divisor(const ccomm_plan_t *plan)

@@ -70,6 +70,11 @@ CCOMM_INLINE bool ccoll_has_output(const ccomm_plan_t *plan, uint32_t rank)
            (plan->collective != CCOMM_REDUCE && plan->collective != CCOMM_GATHER);
 }
 
+CCOMM_INLINE bool ccoll_is_rooted(const ccomm_plan_t *plan)
+{
+    return !ccoll_has_input(plan, CCOMM_NOWHERE) || !ccoll_has_output(plan, CCOMM_NOWHERE);
+}
+
 CCOMM_INLINE ccoll_call_t ccoll_block_call(const ccoll_block_t *block)
 {
     ccoll_call_t call = {ccoll_signature(block->plan, block->number), block->number, block->index,
@@ -162,9 +167,8 @@ CCOMM_INLINE ccomm_status_t ccoll_verify_preloaded(ccoll_block_t *block, ccomm_w
     uint32_t rank = ccoll_rank_from_last(block->team);
     if (rank >= plan->peers.size)
         return CCOMM_OK;
-    ccomm_words_t own = ccoll_signature(plan, block->number);
-    bool is_alike = (rank == plan->peers.rank) |
-                    ((preload.first == own.first) & (preload.second == own.second));
+    bool is_alike =
+        (rank == plan->peers.rank) | ccoll_is_alike(preload, ccoll_signature(plan, block->number));
     return CCOLL_UNLIKELY(!is_alike || plan->peers.size > block->team.size)
                ? ccoll_verify_signatures(block, CCOLL_ALL)
                : CCOMM_OK;
@@ -188,6 +192,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_finish_deferred_waits(const ccomm_plan_t *pla
         ccoll_round_state_t *round = ccoll_round_state(plan, index, rank);
         if (status == CCOMM_OK && round->owes_signal)
             status = ccoll_await_signal(plan, call, rank);
+        round->owes_signal = false;
     }
     return status;
 }
@@ -207,7 +212,7 @@ CCOLL_OUTLINE void ccoll_post_signatures(const ccomm_plan_t *plan, uint32_t inde
                               signature.second);
         } else if (rank != plan->peers.rank) {
             /*
-             * The word with 32 bits of the call's number goes last. The other has only 16, so a
+             * The word with 31 bits of the call's number goes last. The other has only 16, so a
              * very old value of it could pass for this call's.
              */
             ccoll_put_mailbox(plan, rank, index, word + 1, signature.second);
@@ -216,17 +221,22 @@ CCOLL_OUTLINE void ccoll_post_signatures(const ccomm_plan_t *plan, uint32_t inde
     }
 }
 
+/* After an abort, a destroy or an overlap, a failed call's buffers may no longer belong to it. */
+CCOMM_INLINE bool ccoll_still_owns_buffers(const ccomm_plan_t *plan, ccomm_status_t status)
+{
+    return status != CCOMM_ERR_INVALID &&
+           !ccomm_is_aborted(ccoll_control_channel(plan, plan->peers.rank));
+}
+
 /*
  * Fills this thread's share of a failed reduction's output with bytes of all ones, which are a NaN
- * in every floating type. It writes nothing after an abort, a destroy or an overlap, because the
- * buffer may no longer belong to this call.
+ * in every floating type.
  */
 CCOLL_OUTLINE void ccoll_fill_with_nan(const ccomm_plan_t *plan, uint32_t index, uint32_t first,
                                        uint32_t stride, ccomm_status_t status)
 {
-    uint32_t self = plan->peers.rank;
-    if (status == CCOMM_ERR_INVALID || !ccoll_reduces(plan) || !ccoll_is_float(plan->type) ||
-        !ccoll_has_output(plan, self) || ccomm_is_aborted(ccoll_control_channel(plan, self)))
+    if (!ccoll_reduces(plan) || !ccoll_is_float(plan->type) ||
+        !ccoll_has_output(plan, plan->peers.rank) || !ccoll_still_owns_buffers(plan, status))
         return;
     ccomm_range_t range = ccoll_clip(index * plan->block_bytes, plan->block_bytes, plan->bytes);
     CCOLL_NO_UNROLL
@@ -234,12 +244,37 @@ CCOLL_OUTLINE void ccoll_fill_with_nan(const ccomm_plan_t *plan, uint32_t index,
         ccoll_store(plan->receive + range.offset + at, range.bytes - at, ~(uint64_t)0);
 }
 
+CCOMM_INLINE uint32_t ccoll_offer_flag(const ccoll_block_t *block)
+{
+    return block->state & CCOLL_ODD_CALL ? 2 * CCOLL_ODD_OFFER : CCOLL_ODD_OFFER;
+}
+
+CCOMM_INLINE uint64_t ccoll_offer_parity(const ccoll_block_t *block)
+{
+    return block->state & ccoll_offer_flag(block) ? CCOLL_OFFER_PARITY : 0;
+}
+
+/* Counts an offer, and gives the signature that announces it. */
+CCOMM_INLINE ccomm_words_t ccoll_announce_offer(ccoll_block_t *block, ccomm_words_t signature)
+{
+    block->state ^= ccoll_offer_flag(block);
+    signature.first = (signature.first & CCOLL_COMPARED_BITS) | CCOLL_SIGNATURE_OFFERS |
+                      ccoll_offer_parity(block);
+    return signature;
+}
+
+/* The flags that a call leaves in its block's state. */
+CCOMM_INLINE uint32_t ccoll_flags_after(const ccoll_block_t *block)
+{
+    const uint32_t verified = ((1u << CCOLL_SCOPES) - 1) * CCOLL_VERIFIED;
+    return (block->state & ~verified) ^ CCOLL_ODD_CALL;
+}
+
 /* Ends a call that ccoll_begin_call() has started, and gives the whole team the same status. */
 CCOMM_INLINE ccomm_status_t ccoll_end_call(const ccoll_block_t *block, ccomm_status_t status)
 {
-    const uint32_t verified = ((1u << CCOLL_SCOPES) - 1) * CCOLL_VERIFIED;
     status = ccoll_release(block->team, block->plan, ccoll_block_state(block->plan, block->index),
-                           (block->state & ~verified) ^ CCOLL_ODD_CALL, block->number, status);
+                           ccoll_flags_after(block), block->number, status);
     if (CCOLL_UNLIKELY(status != CCOMM_OK))
         ccoll_fill_with_nan(block->plan, block->index, block->team.rank, block->team.size, status);
     return status;
@@ -247,10 +282,10 @@ CCOMM_INLINE ccomm_status_t ccoll_end_call(const ccoll_block_t *block, ccomm_sta
 
 /*
  * Starts a call: claims the block's state, does the waits that the previous call deferred, and
- * posts the signature. If this fails, the call is over, and the caller must not call
- * ccoll_end_call().
+ * posts the signature, which announces an offer if `offers` is set. If this fails, the call is
+ * over, and the caller must not call ccoll_end_call().
  */
-CCOMM_INLINE ccomm_status_t ccoll_begin_call(ccoll_block_t *block, uint64_t generation)
+CCOMM_INLINE ccomm_status_t ccoll_begin_call(ccoll_block_t *block, uint64_t generation, bool offers)
 {
     const ccomm_plan_t *plan = block->plan;
     ccomm_team_t team = block->team;
@@ -280,6 +315,8 @@ CCOMM_INLINE ccomm_status_t ccoll_begin_call(ccoll_block_t *block, uint64_t gene
             return ccoll_end_call(block, status);
     }
     ccomm_words_t signature = ccoll_signature(plan, block->number);
+    if (offers)
+        signature = ccoll_announce_offer(block, signature);
     if (out)
         ccomm_store_words(out + ccoll_signature_word(block->index, block->state), signature.first,
                           signature.second);
@@ -289,7 +326,7 @@ CCOMM_INLINE ccomm_status_t ccoll_begin_call(ccoll_block_t *block, uint64_t gene
 }
 
 /*
- * Makes the next barrier, which must be the call's last, wait only for the ranks that this rank
+ * Makes the call's last barrier or comparison of signatures wait only for the ranks that this rank
  * needs data from. It saves the call's signature for ccoll_finish_deferred_waits().
  */
 CCOMM_INLINE void ccoll_defer_needless_waits(ccoll_block_t *block)
@@ -303,6 +340,15 @@ CCOMM_INLINE void ccoll_defer_needless_waits(ccoll_block_t *block)
     ccomm_words_t signature = ccoll_block_call(block).signature;
     ccomm_store_words(ccoll_block_state(plan, block->index) + CCOLL_STATE_DEFERRED, signature.first,
                       signature.second);
+}
+
+/* Gives the team its status after such a wait, and notes whether anything was deferred. */
+CCOMM_INLINE ccomm_status_t ccoll_agree_on_waits(ccoll_block_t *block, ccomm_status_t status)
+{
+    status = ccomm_team_agree(block->team, status);
+    if (status == CCOMM_OK)
+        block->state &= ~CCOLL_DEFERRED;
+    return status == CCOMM_PENDING ? CCOMM_OK : status;
 }
 
 /* The offset from a member's `out` of the slot to fill before the next barrier. */
@@ -332,10 +378,10 @@ CCOMM_INLINE char *ccoll_receive_slot(const ccoll_block_t *block, uint32_t scope
            ccoll_receive_offset(block, scope_id);
 }
 
-/* Every rank's output, once a zero-copy call has found them. */
-CCOMM_INLINE char **ccoll_outputs(const ccoll_block_t *block)
+/* Every rank's buffers, once a zero-copy call has found them. */
+CCOMM_INLINE ccoll_peer_buffers_t *ccoll_peer_buffers(const ccoll_block_t *block)
 {
-    return block->plan->outputs + (uint64_t)block->index * block->plan->peers.size;
+    return block->plan->peer_buffers + (uint64_t)block->index * block->plan->peers.size;
 }
 
 /*
@@ -421,10 +467,7 @@ CCOMM_INLINE ccomm_status_t ccoll_barrier(ccoll_block_t *block, uint32_t scope_i
     ccomm_status_t verdict =
         status <= CCOMM_PENDING ? ccoll_verify_signatures(block, scope_id) : status;
     block->state ^= 1u << scope_id;
-    status = ccomm_team_agree(team, verdict > status ? verdict : status);
-    if (status == CCOMM_OK)
-        block->state &= ~CCOLL_DEFERRED;
-    return status == CCOMM_PENDING ? CCOMM_OK : status;
+    return ccoll_agree_on_waits(block, verdict > status ? verdict : status);
 }
 
 /*

@@ -85,13 +85,14 @@ typedef struct ccoll_chunking_s {
     uint64_t steps;
     uint32_t chunk_bytes;
     uint32_t shards;
+    uint32_t idle; /* A rank that has no shard, or CCOMM_NOWHERE. */
 } ccoll_chunking_t;
 
 /* Makes the steps about equal. `room` is the largest chunk, and a multiple of CCOLL_ALIGNMENT. */
 CCOMM_INLINE ccoll_chunking_t ccoll_chunking(const ccoll_block_t *block, uint32_t shards,
                                              uint32_t room)
 {
-    ccoll_chunking_t chunking = {ccoll_block_range(block), 1, 0, shards};
+    ccoll_chunking_t chunking = {ccoll_block_range(block), 1, 0, shards, CCOMM_NOWHERE};
     uint64_t shard_bytes = (chunking.range.bytes + shards - 1) / shards;
     if (shard_bytes > room) {
         chunking.steps = (shard_bytes + room - 1) / room;
@@ -101,12 +102,28 @@ CCOMM_INLINE ccoll_chunking_t ccoll_chunking(const ccoll_block_t *block, uint32_
     return chunking;
 }
 
+/*
+ * Gives each rank a shard, except for a root. Its link carries the whole buffer once in any case,
+ * and a shard of its own would make that twice.
+ */
+CCOMM_INLINE ccoll_chunking_t ccoll_sharding(const ccoll_block_t *block, uint32_t room)
+{
+    const ccomm_plan_t *plan = block->plan;
+    bool spares_root = ccoll_is_rooted(plan) && plan->peers.size > 1;
+    ccoll_chunking_t chunking = ccoll_chunking(block, plan->peers.size - spares_root, room);
+    chunking.idle = spares_root ? plan->root : CCOMM_NOWHERE;
+    return chunking;
+}
+
 /* A rank's chunk in a step. With one shard, all ranks' chunks are the same range of their parts. */
 CCOMM_INLINE ccomm_range_t ccoll_chunk(const ccoll_chunking_t *chunking, uint64_t step,
                                        uint32_t rank)
 {
-    uint64_t index = chunking->shards == 1 ? step : step * chunking->shards + rank;
-    return ccoll_clip(chunking->range.offset + index * chunking->chunk_bytes, chunking->chunk_bytes,
+    uint32_t shard = rank - (rank > chunking->idle);
+    uint64_t index = chunking->shards == 1 ? step : step * chunking->shards + shard;
+    bool is_idle = chunking->idle != CCOMM_NOWHERE && rank == chunking->idle;
+    return ccoll_clip(chunking->range.offset + index * chunking->chunk_bytes,
+                      is_idle ? 0 : chunking->chunk_bytes,
                       chunking->range.offset + chunking->range.bytes);
 }
 

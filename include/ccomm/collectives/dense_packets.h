@@ -11,7 +11,6 @@
 #define CCOMM_COLLECTIVES_DENSE_PACKETS_H
 
 #include <ccomm/collectives/dense_protocol.h>
-#include <ccomm/collectives/zero_copy.h>
 
 /* Prefetches the input for the member that has this `turn`, so that its loads hit the L2 cache. */
 CCOMM_INLINE void ccoll_prefetch_turn(const ccoll_block_t *block, const ccoll_chunking_t *chunking,
@@ -43,8 +42,7 @@ CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_block_t *block,
                                ccoll_input_span(plan, ccoll_chunk(chunking, step, rank), rank),
                                ccoll_scales(plan));
     }
-    if (preload)
-        ccoll_preload_signature(block, preload);
+    ccoll_preload_signature(block, preload);
 
     ccomm_range_t chunk = ccoll_chunk(chunking, step, node->self);
     ccoll_span_t own = ccoll_input_span(plan, chunk, node->self);
@@ -70,31 +68,32 @@ CCOMM_INLINE ccomm_status_t ccoll_dense_step(const ccoll_block_t *block,
     return status;
 }
 
-/*
- * Runs all steps. If a zero-copy call can reach all the outputs, only the first hop of an
- * all-reduce uses dense packets, and everything else is written straight to the outputs.
- */
-CCOMM_INLINE ccomm_status_t ccoll_run_dense(ccoll_block_t *block, const ccoll_chunking_t *chunking,
-                                            bool is_zero_copy)
+CCOMM_INLINE ccoll_chunking_t ccoll_dense_chunking(const ccoll_block_t *block)
 {
-    char *const *outputs = 0;
-    ccomm_status_t status = CCOMM_OK;
-    if (is_zero_copy)
-        status = ccoll_find_outputs(block, &outputs);
-    if (outputs && !ccoll_reduces(block->plan))
-        return ccoll_copy_to_outputs(block, outputs);
-    ccoll_result_mode_t result_mode = chunking->shards == 1 ? CCOLL_RESULT_LOCAL
-                                      : outputs             ? CCOLL_RESULT_ZERO_COPY
-                                                            : CCOLL_RESULT_SEND;
+    const ccomm_plan_t *plan = block->plan;
+    ccoll_chunking_t chunking = {ccoll_block_range(block), 0, plan->dense_chunk_bytes,
+                                 plan->packet_hops == 2 ? plan->peers.size : 1, CCOMM_NOWHERE};
+    return chunking;
+}
+
+/*
+ * Runs all steps. With `reaches_outputs`, the second hop of an all-reduce writes straight to the
+ * outputs that ccoll_peer_buffers() gives.
+ */
+CCOMM_INLINE ccomm_status_t ccoll_run_dense(ccoll_block_t *block, bool reaches_outputs)
+{
+    ccoll_chunking_t chunking = ccoll_dense_chunking(block);
+    ccoll_result_mode_t result_mode = chunking.shards == 1 ? CCOLL_RESULT_LOCAL
+                                      : reaches_outputs    ? CCOLL_RESULT_ZERO_COPY
+                                                           : CCOLL_RESULT_SEND;
     ccomm_words_t preload = {0, 0};
+    ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
-    for (uint64_t step = 0; ccoll_chunk(chunking, step, 0).bytes != 0 && status == CCOMM_OK; step++)
-        status = ccoll_dense_step(block, chunking, step, result_mode, is_zero_copy ? 0 : &preload);
-    /* With zero-copy, ccoll_find_outputs() has already compared the signatures. */
-    if (!is_zero_copy && status == CCOMM_OK)
-        return ccoll_verify_preloaded(block, preload);
+    for (uint64_t step = 0; ccoll_chunk(&chunking, step, 0).bytes != 0 && status == CCOMM_OK;
+         step++)
+        status = ccoll_dense_step(block, &chunking, step, result_mode, &preload);
     if (result_mode != CCOLL_RESULT_ZERO_COPY)
-        return status;
+        return status == CCOMM_OK ? ccoll_verify_preloaded(block, preload) : status;
     /*
      * A thread that failed has not written its results, so the barrier must not tell the peers that
      * they are complete.
@@ -106,19 +105,18 @@ CCOMM_INLINE ccomm_status_t ccoll_run_dense(ccoll_block_t *block, const ccoll_ch
 CCOMM_INLINE ccomm_status_t ccoll_perform_in_dense_packets(ccomm_team_t team,
                                                            const ccomm_plan_t *plan,
                                                            uint32_t block_index,
-                                                           uint64_t generation, bool is_zero_copy)
+                                                           uint64_t generation)
 {
     ccoll_block_t block = {ccomm_team_slice(team, 0, 1), plan, block_index, 0, 0};
-    ccoll_chunking_t chunking = {ccoll_block_range(&block), 0, plan->dense_chunk_bytes,
-                                 plan->packet_hops == 2 ? plan->peers.size : 1};
+    ccoll_chunking_t chunking = ccoll_dense_chunking(&block);
     ccoll_prefetch_turn(&block, &chunking, 0, 0);
     ccoll_prefetch((const char *)ccoll_dense_rounds(&block) + team.rank % plan->dense_packets);
     ccoll_prefetch(
         (const char *)&plan->scopes[CCOLL_NODE].peer_slots[team.rank % plan->peers.size]);
-    ccomm_status_t status = ccoll_begin_call(&block, generation);
+    ccomm_status_t status = ccoll_begin_call(&block, generation, false);
     if (status != CCOMM_OK)
         return status;
-    return ccoll_end_call(&block, ccoll_run_dense(&block, &chunking, is_zero_copy));
+    return ccoll_end_call(&block, ccoll_run_dense(&block, false));
 }
 
 #endif

@@ -326,7 +326,7 @@ typedef enum ccoll_result_mode {
     CCOLL_RESULT_LOCAL,
     /* To this rank's output, and to every other member as the next round of packets. */
     CCOLL_RESULT_SEND,
-    CCOLL_RESULT_ZERO_COPY, /* Straight into every member's output, which ccoll_outputs() gives. */
+    CCOLL_RESULT_ZERO_COPY, /* Straight into every member's output. */
     /* Unrounded, as whole words of the wide form, for another node to finish. */
     CCOLL_RESULT_PARTIAL,
 } ccoll_result_mode_t;
@@ -374,7 +374,10 @@ CCOMM_INLINE bool ccoll_reduce_dense(const ccoll_block_t *block, uint32_t packet
     const ccoll_scope_t *node = &block->plan->scopes[CCOLL_NODE];
     uint32_t round = ccoll_dense_rounds(block)[packet];
     ccoll_dense_location_t location = ccoll_locate_dense(block, packet, round);
-    ccoll_wide_t result[CCOLL_DENSE_WORDS] = {{{0}}};
+    /* The fast path only sums floats, so it need not treat the first member apart. */
+    ccoll_wide_t result[CCOLL_DENSE_WORDS];
+    for (uint32_t i = 0; i < CCOLL_DENSE_WORDS; i++)
+        result[i] = ccoll_widen(type, ccoll_neutral_word(type));
     ccoll_dense_packet_t data;
     CCOLL_NO_UNROLL
     for (uint32_t member = 0; member < node->size; member++) {
@@ -385,7 +388,7 @@ CCOMM_INLINE bool ccoll_reduce_dense(const ccoll_block_t *block, uint32_t packet
             return false;
         for (uint32_t i = 0; i < CCOLL_DENSE_WORDS; i++) {
             ccoll_wide_t wide = ccoll_widen(type, data.words[i]);
-            if (member == 0)
+            if (fixes_overflow && member == 0)
                 result[i] = wide;
             else
                 ccoll_apply_op(type, op, &result[i], wide);
@@ -428,7 +431,7 @@ CCOMM_INLINE bool ccoll_reduce_dense(const ccoll_block_t *block, uint32_t packet
     CCOLL_NO_UNROLL
     for (uint32_t turn = 0; work.result_mode == CCOLL_RESULT_ZERO_COPY && turn < node->size - 1;
          turn++)
-        ccoll_store_dense(ccoll_outputs(block)[ccoll_member_at(node, turn)] +
+        ccoll_store_dense(ccoll_peer_buffers(block)[ccoll_member_at(node, turn)].output +
                               (work.to - block->plan->receive),
                           work.own.bytes, start, &data);
     ccoll_store_dense(work.to, work.own.bytes, start, &data);
@@ -471,19 +474,12 @@ CCOLL_OUTLINE ccomm_status_t ccoll_reduce_dense_generic(ccoll_block_t block, uin
     return status;
 }
 
-/* Whether a reduction has a specialised fast path, which keeps a packet in registers. */
-CCOMM_INLINE bool ccoll_has_fast_dense_sum(const ccomm_plan_t *plan)
-{
-    return (plan->op == CCOMM_OP_SUM || plan->op == CCOMM_OP_AVERAGE) &&
-           plan->type >= CCOMM_FLOAT16 && plan->type <= CCOMM_FLOAT32;
-}
-
 CCOMM_INLINE ccomm_status_t ccoll_reduce_dense_range(const ccoll_block_t *block,
                                                      ccoll_dense_range_t packets,
                                                      ccoll_reduction_t work)
 {
     ccomm_type_t type = block->plan->type;
-    bool is_fast = ccoll_has_fast_dense_sum(block->plan);
+    bool is_fast = ccoll_is_common_sum(block->plan);
     uint32_t packet = ccoll_first_own_dense(block->team, packets);
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL

@@ -9,77 +9,84 @@
 #include <ccomm/collectives/dense_packets.h>
 #include <ccomm/collectives/direct.h>
 #include <ccomm/collectives/hierarchical.h>
-#include <ccomm/collectives/packets.h>
+#include <ccomm/collectives/short_call.h>
 #include <ccomm/collectives/two_phase.h>
 #include <ccomm/collectives/zero_copy.h>
 
 /*
- * Runs a block's share of a call with the plan's algorithm. A new algorithm that moves its data
- * through slots gets a header of its own, like direct.h, and a case here.
+ * Runs a block's share of a call that has begun, with an algorithm that moves its data through
+ * slots. A new one gets a header of its own, like direct.h, and a case here.
  */
-CCOMM_INLINE ccomm_status_t ccoll_run_in_slots(ccoll_block_t *block)
+CCOMM_INLINE ccomm_status_t ccoll_run_in_slots(ccoll_block_t *block, bool reaches_outputs)
 {
     const ccomm_plan_t *plan = block->plan;
-    if (plan->algorithm == CCOMM_ALGORITHM_HIERARCHICAL)
-        return ccoll_hierarchical(block);
-    if (plan->collective == CCOMM_ALL_TO_ALL_V)
-        return ccoll_all_to_all_v(block);
-
-    bool in_two_phases = plan->algorithm == CCOMM_ALGORITHM_TWO_PHASE;
-    char *const *outputs = 0;
-    if (plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY) {
-        ccomm_status_t status = ccoll_find_outputs(block, &outputs);
-        if (status != CCOMM_OK)
-            return status;
-        in_two_phases = plan->receive_pitch == 0;
-        if (outputs && !in_two_phases)
-            return ccoll_copy_to_outputs(block, outputs);
-    }
-    return in_two_phases ? ccoll_two_phase(block, outputs) : ccoll_direct(block);
-}
-
-/*
- * Performs a call with any algorithm but the two kinds of packets, which have leaner kernels of
- * their own. The algorithm reads `copy`. That is either the plan itself, or a copy in shared memory
- * that the team has just written.
- */
-CCOMM_INLINE ccomm_status_t ccoll_perform_in_slots(ccomm_team_t team, const ccomm_plan_t *plan,
-                                                   const ccomm_plan_t *copy, uint32_t block_index,
-                                                   uint64_t generation)
-{
-    ccoll_block_t block = {ccomm_team_slice(team, 0, 1), plan, block_index, 0, 0};
-    ccomm_status_t status = ccoll_begin_call(&block, generation);
-    if (status != CCOMM_OK)
-        return status;
-    block.plan = copy;
-    status = ccoll_run_in_slots(&block);
+    ccomm_algorithm_t algorithm = ccoll_staged_algorithm(plan->description);
+    ccomm_status_t status;
+    if (algorithm == CCOMM_ALGORITHM_HIERARCHICAL)
+        status = ccoll_hierarchical(block);
+    else if (algorithm == CCOMM_ALGORITHM_TWO_PHASE)
+        status = ccoll_two_phase(block, reaches_outputs ? ccoll_peer_buffers(block) : 0);
+    else if (plan->collective == CCOMM_ALL_TO_ALL_V)
+        status = ccoll_all_to_all_v(block);
+    else
+        status = ccoll_direct(block);
     if (status == CCOMM_OK)
-        status = ccoll_flush(block);
+        status = ccoll_flush(*block);
     /*
      * The last block reports the counts. A CPU rank runs its blocks one after another, and a block
      * that starts after a failure would send nothing.
      */
     if (status == CCOMM_OK && plan->collective == CCOMM_ALL_TO_ALL_V &&
-        block_index == plan->blocks - 1)
-        status = ccoll_report_counts(&block);
-    return ccoll_end_call(&block, status);
+        block->index == plan->blocks - 1)
+        status = ccoll_report_counts(block);
+    return status;
 }
 
-/* Chooses the protocol for a plan. The library makes the same choice among its kernels. */
-CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t *plan,
-                                          uint32_t block, uint64_t generation)
+/* The same with any staged algorithm. The library has a leaner kernel for each protocol. */
+CCOMM_INLINE ccomm_status_t ccoll_run_staged(ccoll_block_t *block, bool reaches_outputs)
 {
-    ccomm_status_t status = plan->packet_hops == 1 && ccoll_is_short_call(plan, team.size)
-                                ? ccoll_try_short_call(team, plan, block, 1)
-                                : CCOMM_PENDING;
+    ccomm_algorithm_t algorithm = ccoll_staged_algorithm(block->plan->description);
+    if (algorithm == CCOMM_ALGORITHM_PACKETS)
+        return ccoll_run_packets(block);
+    if (algorithm == CCOMM_ALGORITHM_DENSE_PACKETS)
+        return ccoll_run_dense(block, reaches_outputs);
+    return ccoll_run_in_slots(block, reaches_outputs);
+}
+
+/* Gives CCOMM_PENDING, and has had no effect, unless the call can take the fast path now. */
+CCOMM_INLINE ccomm_status_t ccoll_perform_if_short(ccomm_team_t team, const ccomm_plan_t *plan,
+                                                   uint32_t index)
+{
+    if (plan->short_threads == 0 || plan->short_threads > team.size)
+        return CCOMM_PENDING;
+    const ccoll_short_form_t form = {CCOLL_SHORT_RANKS, plan->packet_hops, true, false};
+    ccoll_short_call_t call = ccoll_prepare_short_call(team, plan, index, form,
+                                                       plan->receive + index * plan->block_bytes);
+    uint32_t outcome = ccoll_try_short_call(&call, form);
+    if (outcome < CCOLL_SHORT_DONE)
+        return ccoll_finish_short_call(call.block, outcome);
+    return outcome == CCOLL_SHORT_DONE ? CCOMM_OK : CCOMM_PENDING;
+}
+
+CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t *plan,
+                                          uint32_t index, uint64_t generation)
+{
+    ccomm_status_t status = ccoll_perform_if_short(team, plan, index);
     if (status != CCOMM_PENDING)
         return status;
-    if (plan->algorithm == CCOMM_ALGORITHM_PACKETS)
-        return ccoll_perform_in_packets(team, plan, block, generation);
-    if (plan->dense_chunk_bytes != 0)
-        return ccoll_perform_in_dense_packets(team, plan, block, generation,
-                                              plan->algorithm == CCOMM_ALGORITHM_ZERO_COPY);
-    return ccoll_perform_in_slots(team, plan, plan, block, generation);
+    ccoll_block_t block = {ccomm_team_slice(team, 0, 1), plan, index, 0, 0};
+    bool reaches_outputs = false;
+    if (ccoll_offers(plan)) {
+        status =
+            ccoll_try_zero_copy(&block, generation, ccoll_peer_buffers(&block), &reaches_outputs);
+        if (status != CCOMM_PENDING)
+            return status;
+    } else {
+        status = ccoll_begin_call(&block, generation, false);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    return ccoll_end_call(&block, ccoll_run_staged(&block, reaches_outputs));
 }
 
 /**

@@ -160,14 +160,23 @@ CCOMM_INLINE bool ccoll_try_claim(ccomm_team_t team, const ccomm_plan_t *plan, u
     uint64_t failures = 0;
     uint64_t harmless = 0;
     *before = (uint64_t)plan->serial << 32;
+    /* The loads come first, because the compiler waits for the atomic where its branch ends. */
+    *words = ccomm_load_words(state);
     if (team.rank == 0) {
-        *before = ccoll_fetch_or(state, CCOLL_BUSY);
         failures = ccomm_load_words(plan->failure_count).first;
         harmless = ccomm_load_words(state + CCOLL_STATE_FAILURES).first;
+        *before = ccoll_fetch_or(state, CCOLL_BUSY);
     }
-    *words = ccomm_load_words(state);
     words->first &= ~(uint64_t)CCOLL_BUSY;
     return (*before >> 32 == plan->serial) & ((*before & CCOLL_BUSY) == 0) & (failures == harmless);
+}
+
+/* Takes back a ccoll_try_claim() that some thread has found unusual, so that another can follow. */
+CCOMM_INLINE void ccoll_undo_claim(ccomm_team_t team, uint64_t *state, uint64_t before)
+{
+    if (team.rank == 0 && !(before & CCOLL_BUSY))
+        ccoll_store_relaxed(state, before);
+    ccomm_team_sync(team);
 }
 
 /* Claims a block's state, and tells the whole team whether its work may start. */

@@ -92,14 +92,44 @@ CCOMM_INLINE uint32_t ccoll_to_half(uint32_t bits)
 #endif
 }
 
+/* Two codes, the first in the low byte. The instruction saturates as ccoll_encode() does. */
+CCOMM_INLINE uint32_t ccoll_to_fp8_pair(ccomm_type_t type, float low, float high)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    uint16_t codes;
+    if (type == CCOMM_FLOAT8_E4M3)
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    return codes;
+#else
+    return ccoll_encode(ccoll_format(type), ccoll_float_bits(low)) |
+           ccoll_encode(ccoll_format(type), ccoll_float_bits(high)) << 8;
+#endif
+}
+
 CCOMM_INLINE uint32_t ccoll_to_bfloat(uint32_t bits)
 {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-    uint16_t code;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(code) : "f"(ccoll_float(bits)));
-    return code;
-#else
     return (bits & CCOLL_MAGNITUDE) > CCOLL_INFINITY ? 0x7fff : ccoll_round_off(bits, 16);
+}
+
+/* Two fp16 or bf16 codes, the first in the low half. One instruction converts and packs both. */
+CCOMM_INLINE uint32_t ccoll_to_short_pair(ccomm_type_t type, uint32_t low, uint32_t high)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    uint32_t codes;
+    if (type == CCOMM_BFLOAT16)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+            : "=r"(codes)
+            : "f"(ccoll_float(high)), "f"(ccoll_float(low)));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;"
+            : "=r"(codes)
+            : "f"(ccoll_float(high)), "f"(ccoll_float(low)));
+    return codes;
+#else
+    return type == CCOMM_BFLOAT16 ? ccoll_to_bfloat(low) | ccoll_to_bfloat(high) << 16
+                                  : ccoll_to_half(low) | ccoll_to_half(high) << 16;
 #endif
 }
 

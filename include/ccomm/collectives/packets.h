@@ -3,12 +3,12 @@
  * holds 4 bytes of data and a 4-byte flag, so the receiver polls the data itself and no fence is
  * needed. A packet is two such words. The flag is the block's epoch, which counts its rounds.
  *
- * It serves the collectives in which every rank receives from every other, and that also provides
- * the flow control: a rank that sends round n + 1 has read round n, so it is enough to alternate
- * between two buffers. All ranks must map each other's scratch.
+ * It is enough to alternate between two buffers, because a rank that sends round n + 1 has read
+ * round n. In a collective with a root, some ranks send nothing. Such a call has a single round,
+ * and the signatures do the flow control: a rank that posts one has finished the call before. All
+ * ranks must map each other's scratch.
  *
- * There are two entry points. ccoll_perform_in_packets() handles any call, and
- * ccoll_try_short_call() handles the commonest calls with less latency.
+ * ccoll_run_packets() handles any call. short_call.h handles the commonest with less latency.
  */
 #ifndef CCOMM_COLLECTIVES_PACKETS_H
 #define CCOMM_COLLECTIVES_PACKETS_H
@@ -26,33 +26,14 @@ typedef struct ccoll_packet_round_s {
     uint32_t bytes;
     bool reduces;
     uint32_t flag;
-    uint32_t start; /* Where rank 0's packets start in a rank's buffers, in words. */
-    uint32_t pitch; /* The words from one rank's packets to the next rank's. */
+    uint32_t start; /* Where the round's buffer starts in a rank's buffers, in words. */
     uint64_t factor;
 } ccoll_packet_round_t;
 
-/*
- * Zeroes the block's buffers, so that the epoch can restart. All packets that were sent to it have
- * been read by now, and the barrier keeps every rank from sending again until all have cleared.
- */
-CCOLL_OUTLINE ccomm_status_t ccoll_clear_packets(ccoll_block_t block)
+/* The mask of the other ranks whose packets this rank waits for. */
+CCOMM_INLINE uint32_t ccoll_packet_senders(const ccomm_plan_t *plan)
 {
-    const ccomm_plan_t *plan = block.plan;
-    uint32_t count = 2 * plan->peers.size * plan->packet_words;
-    uint64_t *packets = plan->packets[plan->peers.rank] + (uint64_t)2 * block.index * count;
-    ccomm_status_t status = CCOMM_OK;
-    CCOLL_NO_UNROLL
-    for (uint32_t i = block.team.rank; i < count; i += block.team.size)
-        ccomm_store_words(packets + 2 * i, 0, 0);
-    ccomm_team_sync(block.team);
-    CCOLL_NO_UNROLL
-    for (uint32_t rank = block.team.rank; rank < plan->peers.size; rank += block.team.size)
-        ccomm_mem_signal(ccomm_team_thread(), ccoll_channel(&block, rank));
-    CCOLL_NO_UNROLL
-    for (uint32_t rank = block.team.rank; rank < plan->peers.size; rank += block.team.size)
-        if (status == CCOMM_OK)
-            status = ccoll_wait(&block, rank);
-    return ccomm_team_agree(block.team, status);
+    return plan->sources & ~(1u << plan->peers.rank);
 }
 
 CCOMM_INLINE bool ccoll_has_arrived(ccomm_words_t packet, uint32_t flag)
@@ -60,11 +41,19 @@ CCOMM_INLINE bool ccoll_has_arrived(ccomm_words_t packet, uint32_t flag)
     return ((uint32_t)(packet.first >> 32) == flag) & ((uint32_t)(packet.second >> 32) == flag);
 }
 
+/* The word of a buffer at which the packet lies that has the data of `rank` at offset `at`. */
+CCOMM_INLINE uint32_t ccoll_packet_word(const ccomm_plan_t *plan, uint32_t rank, uint32_t at)
+{
+    uint32_t packet = at / CCOLL_WORD_BYTES;
+    return (packet / CCOLL_RUN_PACKETS * plan->peers.size + rank) * CCOLL_RUN_WORDS +
+           packet % CCOLL_RUN_PACKETS * 2;
+}
+
 CCOMM_INLINE const uint64_t *ccoll_packet_from(const ccomm_plan_t *plan,
                                                const ccoll_packet_round_t *round, uint32_t rank,
                                                uint32_t at)
 {
-    return plan->packets[plan->peers.rank] + (round->start + rank * round->pitch + at / 4);
+    return plan->packets[plan->peers.rank] + (round->start + ccoll_packet_word(plan, rank, at));
 }
 
 /* The slow path of a wait for a packet, which also checks for timeouts and failures. */
@@ -89,7 +78,7 @@ CCOMM_INLINE ccomm_status_t ccoll_await_packets(const ccoll_block_t *block,
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
     for (uint32_t rank = 0; rank < plan->peers.size && status == CCOMM_OK; rank++)
-        if (rank != plan->peers.rank)
+        if (ccoll_packet_senders(plan) >> rank & 1)
             status = ccoll_await_packet(plan, ccoll_block_call(block), rank,
                                         ccoll_packet_from(plan, round, rank, at), round->flag);
     return status;
@@ -110,7 +99,7 @@ CCOMM_INLINE void ccoll_send_packet(const ccomm_plan_t *plan, const ccoll_packet
 {
     uint64_t flag = (uint64_t)round->flag << 32;
     ccomm_store_words(plan->packets[rank] +
-                          (round->start + plan->peers.rank * round->pitch + at / 4),
+                          (round->start + ccoll_packet_word(plan, plan->peers.rank, at)),
                       flag | (uint32_t)word, flag | word >> 32);
 }
 
@@ -118,11 +107,13 @@ CCOMM_INLINE void ccoll_send_packets(const ccomm_plan_t *plan, const ccoll_packe
                                      uint32_t at, bool scales)
 {
     uint32_t size = plan->peers.size;
+    if (plan->targets == 0)
+        return;
     if (round->send_pitch == 0) {
         uint64_t word = ccoll_word_for(plan, round, 0, at, scales);
         CCOLL_NO_UNROLL
         for (uint32_t rank = 0; rank < size; rank++)
-            if (rank != plan->peers.rank)
+            if (plan->targets >> rank & 1)
                 ccoll_send_packet(plan, round, rank, at, word);
         return;
     }
@@ -131,19 +122,19 @@ CCOMM_INLINE void ccoll_send_packets(const ccomm_plan_t *plan, const ccoll_packe
         uint64_t words[CCOLL_PACKET_UNROLL] = {0};
         CCOLL_EACH(CCOLL_PACKET_UNROLL)
         {
-            if (first + i < size)
+            if (plan->targets >> (first + i) & 1)
                 words[i] = ccoll_word_for(plan, round, first + i, at, scales);
         }
         CCOLL_EACH(CCOLL_PACKET_UNROLL)
         {
-            if (first + i < size && first + i != plan->peers.rank)
+            if (plan->targets >> (first + i) & 1)
                 ccoll_send_packet(plan, round, first + i, at, words[i]);
         }
     }
 }
 
 /*
- * Polls the packets of CCOLL_PACKET_UNROLL ranks from `first` on, except this rank, and gives their
+ * Polls the packets of CCOLL_PACKET_UNROLL ranks from `first` on, if they send any, and gives their
  * data. Returns false if one has not arrived after CCOLL_POLLS tries.
  */
 CCOMM_INLINE bool ccoll_read_packets(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
@@ -156,8 +147,8 @@ CCOMM_INLINE bool ccoll_read_packets(const ccomm_plan_t *plan, const ccoll_packe
         CCOLL_EACH(CCOLL_PACKET_UNROLL)
         {
             loaded[i].first = loaded[i].second = (uint64_t)round->flag << 32;
-            if (first + i < plan->peers.size && first + i != plan->peers.rank)
-                loaded[i] = ccomm_load_words(packets + i * round->pitch);
+            if (ccoll_packet_senders(plan) >> (first + i) & 1)
+                loaded[i] = ccomm_load_words(packets + i * CCOLL_RUN_WORDS);
         }
         bool arrived = true;
         CCOLL_EACH(CCOLL_PACKET_UNROLL)
@@ -183,12 +174,12 @@ typedef struct ccoll_packet_op {
 
 /* Recomputes an average whose `sum` has overflowed. All its packets have arrived. */
 CCOLL_OUTLINE uint64_t ccoll_mean_of_packets(const ccomm_plan_t *plan, const uint64_t *packets,
-                                             uint32_t pitch, uint64_t own, ccoll_wide_t sum)
+                                             uint64_t own, ccoll_wide_t sum)
 {
     ccoll_scaled_t scaled = {{0}};
     CCOLL_NO_UNROLL
     for (uint32_t rank = 0; rank < plan->peers.size; rank++) {
-        ccomm_words_t packet = ccomm_load_words(packets + rank * pitch);
+        ccomm_words_t packet = ccomm_load_words(packets + rank * CCOLL_RUN_WORDS);
         uint64_t word =
             rank == plan->peers.rank ? own : (uint32_t)packet.first | packet.second << 32;
         scaled = ccoll_add_scaled(plan->type, scaled, ccoll_widen(plan->type, word),
@@ -198,7 +189,7 @@ CCOLL_OUTLINE uint64_t ccoll_mean_of_packets(const ccomm_plan_t *plan, const uin
 }
 
 /*
- * Receives the word at offset `at` from all ranks, and reduces or stores it. Returns false if a
+ * Receives the word at offset `at` from all sources, and reduces or stores it. Returns false if a
  * packet is late, and can then be called again.
  */
 CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_packet_round_t *round,
@@ -206,8 +197,12 @@ CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_pa
 {
     uint32_t size = plan->peers.size;
     uint32_t left = round->bytes - at;
-    uint64_t own =
-        ccoll_word_for(plan, round, plan->peers.rank, at, action.op == CCOMM_OP_PREMULTIPLIED_SUM);
+    if (plan->sources == 0)
+        return true;
+    uint64_t own = 0;
+    if (plan->sources >> plan->peers.rank & 1)
+        own = ccoll_word_for(plan, round, plan->peers.rank, at,
+                             action.op == CCOMM_OP_PREMULTIPLIED_SUM);
     ccoll_wide_t result = {{0}};
     CCOLL_NO_UNROLL
     for (uint32_t first = 0; first < size; first += CCOLL_PACKET_UNROLL) {
@@ -217,8 +212,8 @@ CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_pa
         CCOLL_EACH(CCOLL_PACKET_UNROLL)
         {
             uint64_t word = first + i == plan->peers.rank ? own : words[i];
-            if (first + i >= size)
-                break;
+            if (!(plan->sources >> (first + i) & 1))
+                continue;
             if (!action.reduces)
                 ccoll_store(round->receive + (first + i) * round->receive_pitch + at, left, word);
             else if (first + i == 0)
@@ -229,11 +224,11 @@ CCOMM_INLINE bool ccoll_receive_packets(const ccomm_plan_t *plan, const ccoll_pa
     }
     uint32_t divisor = action.op == CCOMM_OP_AVERAGE ? size : 1;
     if (action.reduces)
-        ccoll_store(round->receive + at, left,
-                    ccoll_has_overflowed(action.type, result, divisor)
-                        ? ccoll_mean_of_packets(plan, ccoll_packet_from(plan, round, 0, at),
-                                                round->pitch, own, result)
-                        : ccoll_finish(action.type, result, divisor));
+        ccoll_store(
+            round->receive + at, left,
+            ccoll_has_overflowed(action.type, result, divisor)
+                ? ccoll_mean_of_packets(plan, ccoll_packet_from(plan, round, 0, at), own, result)
+                : ccoll_finish(action.type, result, divisor));
     return true;
 }
 
@@ -268,7 +263,6 @@ CCOMM_INLINE ccoll_packet_round_t ccoll_next_round(const ccoll_block_t *block, c
 {
     const ccomm_plan_t *plan = block->plan;
     uint32_t flag = block->state >> CCOLL_EPOCH_SHIFT;
-    uint32_t pitch = 2 * plan->packet_words;
     uint32_t room = plan->packet_words * CCOLL_WORD_BYTES;
     uint32_t size = plan->peers.size;
     ccoll_packet_round_t round = {plan->send + left->offset,
@@ -278,8 +272,7 @@ CCOMM_INLINE ccoll_packet_round_t ccoll_next_round(const ccoll_block_t *block, c
                                   left->bytes < room ? (uint32_t)left->bytes : room,
                                   ccoll_reduces(plan),
                                   flag,
-                                  (2 * block->index + (flag & 1)) * size * pitch,
-                                  pitch,
+                                  (2 * block->index + (flag & 1)) * size * 2 * plan->packet_words,
                                   0};
     uint32_t done = round.bytes;
     if (plan->packet_hops == 2 && left->bytes >= size * CCOLL_WORD_BYTES) {
@@ -354,21 +347,52 @@ CCOMM_INLINE uint32_t ccoll_exchange_common_round(const ccoll_block_t *block,
     return ccoll_exchange_packets(block, round, halves);
 }
 
+/* Whether a round is one of the last two before the epoch restarts, or of the first two after. */
+CCOMM_INLINE bool ccoll_is_near_restart(uint32_t epoch)
+{
+    return (epoch + 1) % CCOLL_LAST_EPOCH < 4;
+}
+
+/*
+ * Runs such a round. Each of the last two clears the buffer that it has read, so that old flags
+ * cannot pass for new ones. No peer writes there again before it has heard from this rank, and the
+ * fences order the two. A barrier would be simpler, but a broadcast's root must wait for nobody.
+ */
+CCOLL_OUTLINE ccomm_status_t ccoll_round_near_restart(ccoll_block_t block, ccomm_range_t left,
+                                                      bool gathers)
+{
+    const ccomm_plan_t *plan = block.plan;
+    uint32_t epoch = block.state >> CCOLL_EPOCH_SHIFT;
+    ccoll_fence();
+    ccomm_status_t status = ccomm_team_agree(
+        block.team,
+        ccoll_finish_packets(block, left, gathers, block.team.rank * CCOLL_WORD_BYTES, false));
+    if (status != CCOMM_OK || epoch < CCOLL_LAST_EPOCH - 1)
+        return status;
+    uint32_t count = plan->peers.size * plan->packet_words;
+    uint64_t *packets =
+        plan->packets[plan->peers.rank] + (uint64_t)2 * (2 * block.index + (epoch & 1)) * count;
+    CCOLL_NO_UNROLL
+    for (uint32_t i = block.team.rank; i < count; i += block.team.size)
+        ccomm_store_words(packets + 2 * i, 0, 0);
+    ccomm_team_sync(block.team);
+    ccoll_fence();
+    return CCOMM_OK;
+}
+
 /* Runs the next round. The status covers only the calling thread's words. */
 CCOMM_INLINE ccomm_status_t ccoll_packet_round(ccoll_block_t *block, ccomm_range_t *left,
                                                bool *gathers)
 {
     const ccomm_plan_t *plan = block->plan;
-    if (block->state >> CCOLL_EPOCH_SHIFT == CCOLL_LAST_EPOCH) {
-        ccomm_status_t status = ccoll_clear_packets(*block);
-        if (status != CCOMM_OK)
-            return status;
+    if (block->state >> CCOLL_EPOCH_SHIFT == CCOLL_LAST_EPOCH)
         block->state -= CCOLL_LAST_EPOCH << CCOLL_EPOCH_SHIFT;
-    }
     block->state += 1u << CCOLL_EPOCH_SHIFT;
     ccomm_range_t was_left = *left;
     bool gathered = *gathers;
     ccoll_packet_round_t round = ccoll_next_round(block, left, gathers);
+    if (CCOLL_UNLIKELY(ccoll_is_near_restart(round.flag)))
+        return ccoll_round_near_restart(*block, was_left, gathered);
 
     bool is_common = ccoll_is_common_round(plan, round.reduces);
     uint32_t at = is_common ? ccoll_exchange_common_round(block, &round)
@@ -377,128 +401,39 @@ CCOMM_INLINE ccomm_status_t ccoll_packet_round(ccoll_block_t *block, ccomm_range
                             : CCOMM_OK;
 }
 
-/* Starts to load the first words of the input, so that this overlaps the claim of the block. */
-CCOMM_INLINE void ccoll_prefetch_input(const ccoll_block_t *block)
+/* Compares the signatures after the last round, whose `status` this thread gives. */
+CCOMM_INLINE ccomm_status_t ccoll_verify_packets(ccoll_block_t *block, ccomm_status_t status)
 {
-    ccomm_range_t range = ccoll_block_range(block);
-    if (block->team.rank * CCOLL_WORD_BYTES < range.bytes)
-        ccoll_prefetch(block->plan->send + range.offset + block->team.rank * CCOLL_WORD_BYTES);
+    ccoll_defer_needless_waits(block);
+    if (status == CCOMM_OK)
+        status = ccoll_verify_signatures(block, CCOLL_ALL);
+    return block->state & CCOLL_DEFERRED ? ccoll_agree_on_waits(block, status) : status;
 }
 
-/* Finishes a short call in which some thread's packet or signature was late, or did not match. */
-CCOLL_OUTLINE ccomm_status_t ccoll_finish_short_call(ccoll_block_t block, bool gathered,
-                                                     uint32_t at)
+/* Runs all rounds. The status may cover only the calling thread's words. */
+CCOMM_INLINE ccomm_status_t ccoll_run_packets(ccoll_block_t *block)
 {
-    ccomm_range_t left = ccoll_block_range(&block);
-    ccomm_status_t status = ccoll_finish_packets(block, left, gathered, at, true);
-    bool gathers = block.plan->packet_hops == 2 && !gathered;
-    if (gathers)
-        status = ccomm_team_agree(block.team, status);
-    if (gathers && status == CCOMM_OK)
-        status = ccoll_packet_round(&block, &left, &gathers);
-    return ccoll_end_call(&block,
-                          status == CCOMM_OK ? ccoll_verify_signatures(&block, CCOLL_ALL) : status);
-}
-
-CCOMM_INLINE bool ccoll_poll_signature(const ccoll_block_t *block, uint32_t rank)
-{
-    const uint64_t *theirs =
-        block->plan->mailboxes[rank].in + ccoll_signature_word(block->index, block->state);
-    ccomm_words_t own = ccoll_signature(block->plan, block->number);
+    ccomm_range_t left = ccoll_block_range(block);
     CCOLL_NO_UNROLL
-    for (uint32_t polls = 0; polls < CCOLL_POLLS; polls++) {
-        ccomm_words_t seen = ccomm_load_words(theirs);
-        if ((seen.first == own.first) & (seen.second == own.second))
-            return true;
+    for (bool gathers = false;;) {
+        ccomm_status_t status = ccoll_packet_round(block, &left, &gathers);
+        if (left.bytes != 0)
+            status = ccomm_team_agree(block->team, status);
+        if (left.bytes == 0 || status != CCOMM_OK)
+            return ccoll_verify_packets(block, status);
     }
-    return false;
-}
-
-/*
- * Performs a call that ccoll_is_short_call() accepts, with the same effect as ccoll_begin_call(),
- * ccoll_packet_round() and ccoll_end_call(). Those keep values alive across calls for their rare
- * cases, and the spills would add to the latency. If anything is unusual at the start, this gives
- * CCOMM_PENDING and has had no effect.
- */
-CCOMM_INLINE ccomm_status_t ccoll_try_short_call(ccomm_team_t team, const ccomm_plan_t *plan,
-                                                 uint32_t block_index, uint32_t hops)
-{
-    ccoll_block_t block = {team, plan, block_index, 0, 0};
-    ccomm_range_t left = ccoll_block_range(&block);
-    ccoll_prefetch_input(&block);
-    uint64_t *state = ccoll_block_state(plan, block.index);
-    uint32_t rank = ccoll_rank_from_last(team);
-    bool posts_signature = (rank < plan->peers.size) & (rank != plan->peers.rank);
-    uint64_t *out = posts_signature ? plan->mailboxes[rank].out : 0;
-    uint64_t before;
-    ccomm_words_t words;
-    bool is_usual = ccoll_try_claim(team, plan, state, &before, &words);
-    block.state = (uint32_t)words.first;
-    block.number = words.second + 1;
-    is_usual &= !(block.state & CCOLL_DEFERRED) &
-                ((block.state >> CCOLL_EPOCH_SHIFT) + hops <= CCOLL_LAST_EPOCH);
-    if (ccomm_team_agree(team, is_usual ? CCOMM_OK : CCOMM_PENDING) != CCOMM_OK) {
-        if (team.rank == 0 && !(before & CCOLL_BUSY))
-            ccoll_store_relaxed(state, before);
-        return CCOMM_PENDING;
-    }
-
-    if (posts_signature) {
-        ccomm_words_t signature = ccoll_signature(plan, block.number);
-        ccomm_store_words(out + ccoll_signature_word(block.index, block.state), signature.first,
-                          signature.second);
-    }
-    CCOLL_UNROLL
-    for (uint32_t hop = 0; hop < hops; hop++) {
-        block.state += 1u << CCOLL_EPOCH_SHIFT;
-        bool gathers = hop == 1;
-        ccoll_packet_round_t round = ccoll_next_round(&block, &left, &gathers);
-        if (hop == 1)
-            round.reduces = false; /* It is false already, but this tells the compiler. */
-        uint32_t at = ccoll_exchange_common_round(&block, &round);
-        bool is_done = at >= round.bytes &&
-                       (!posts_signature || hop + 1 < hops || ccoll_poll_signature(&block, rank));
-        if (CCOLL_UNLIKELY(ccomm_team_agree(team, is_done ? CCOMM_OK : CCOMM_PENDING) != CCOMM_OK))
-            return ccoll_finish_short_call(block, hop == 1, at);
-    }
-    if (team.rank == 0)
-        ccomm_store_words(state, (uint64_t)plan->serial << 32 | (block.state ^ CCOLL_ODD_CALL),
-                          block.number);
-    return CCOMM_OK;
-}
-
-/* Whether each hop of a call fits in one round that has a fast path, for a team of `threads`. */
-CCOMM_INLINE bool ccoll_is_short_call(const ccomm_plan_t *plan, uint32_t threads)
-{
-    uint32_t grain =
-        plan->packet_hops == 2 ? plan->peers.size * CCOLL_WORD_BYTES : CCOLL_WORD_BYTES;
-    bool divides =
-        plan->packet_hops == 1 || (plan->bytes % grain == 0 && plan->block_bytes % grain == 0);
-    return plan->algorithm == CCOMM_ALGORITHM_PACKETS && divides &&
-           plan->block_bytes <= (uint64_t)plan->packet_words * grain &&
-           plan->peers.size <= threads && ccoll_is_common_round(plan, ccoll_reduces(plan));
 }
 
 CCOMM_INLINE ccomm_status_t ccoll_perform_in_packets(ccomm_team_t team, const ccomm_plan_t *plan,
                                                      uint32_t block_index, uint64_t generation)
 {
     ccoll_block_t block = {team, plan, block_index, 0, 0};
-    ccoll_prefetch_input(&block);
-    ccomm_status_t status = ccoll_begin_call(&block, generation);
-    if (status != CCOMM_OK)
-        return status;
-    ccomm_range_t left = ccoll_block_range(&block);
-    CCOLL_NO_UNROLL
-    for (bool gathers = false;;) {
-        status = ccoll_packet_round(&block, &left, &gathers);
-        if (left.bytes != 0)
-            status = ccomm_team_agree(team, status);
-        if (left.bytes == 0 || status != CCOMM_OK)
-            break;
-    }
-    if (status == CCOMM_OK)
-        status = ccoll_verify_signatures(&block, CCOLL_ALL);
-    return ccoll_end_call(&block, status);
+    /* The load of the input's first words overlaps the claim of the block. */
+    ccomm_range_t range = ccoll_block_range(&block);
+    if (team.rank * CCOLL_WORD_BYTES < range.bytes)
+        ccoll_prefetch(plan->send + range.offset + team.rank * CCOLL_WORD_BYTES);
+    ccomm_status_t status = ccoll_begin_call(&block, generation, false);
+    return status == CCOMM_OK ? ccoll_end_call(&block, ccoll_run_packets(&block)) : status;
 }
 
 #endif

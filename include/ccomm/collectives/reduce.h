@@ -15,13 +15,15 @@
  */
 typedef struct ccoll_buffers_s {
     const ccoll_peer_slots_t *peer_slots;
-    char *const *outputs; /* If set, the destinations are these outputs, and not the slots. */
+    /* If set, the sources are these ranks' inputs and the destinations their outputs. */
+    const ccoll_peer_buffers_t *registered;
     char *own;
     uint64_t offset;
     uint32_t first;
     uint32_t end;
     uint32_t self;
-    bool is_partial; /* The sources hold partial results, in the wide form. */
+    uint32_t skipped; /* A member that is no destination, or CCOMM_NOWHERE. */
+    bool is_partial;  /* The sources hold partial results, in the wide form. */
 } ccoll_buffers_t;
 
 /* All members of a scope. If `own` is null, this rank's slot is used like any other. */
@@ -35,6 +37,7 @@ CCOMM_INLINE ccoll_buffers_t ccoll_buffers(const ccoll_scope_t *scope, uint64_t 
                                0,
                                scope->size,
                                own ? scope->self : CCOMM_NOWHERE,
+                               CCOMM_NOWHERE,
                                false};
     return buffers;
 }
@@ -48,15 +51,19 @@ CCOMM_INLINE ccoll_buffers_t ccoll_only(ccoll_buffers_t buffers, uint32_t member
 
 CCOMM_INLINE const char *ccoll_source(const ccoll_buffers_t *buffers, uint32_t member)
 {
-    return member == buffers->self ? buffers->own
-                                   : buffers->peer_slots[member].in + buffers->offset;
+    if (member == buffers->self)
+        return buffers->own;
+    return (buffers->registered ? buffers->registered[member].input
+                                : buffers->peer_slots[member].in) +
+           buffers->offset;
 }
 
 CCOMM_INLINE char *ccoll_destination(const ccoll_buffers_t *buffers, uint32_t member)
 {
     if (member == buffers->self)
         return buffers->own;
-    return (buffers->outputs ? buffers->outputs[member] : buffers->peer_slots[member].out) +
+    return (buffers->registered ? buffers->registered[member].output
+                                : buffers->peer_slots[member].out) +
            buffers->offset;
 }
 
@@ -93,6 +100,33 @@ CCOMM_INLINE void ccoll_store_strided(ccoll_strided_t strided, char *to,
     }
 }
 
+/* ccoll_finish() for `depth` vectors. It gives false if an average has overflowed. */
+CCOMM_INLINE bool ccoll_finish_vectors(ccomm_type_t type, const ccoll_wide_t *results,
+                                       uint32_t depth, uint32_t divisor, ccoll_vector_t *vectors)
+{
+    if (divisor == 1) {
+        CCOLL_EACH(2 * depth) vectors[i / 2].words[i % 2] = ccoll_narrow(type, results[i]);
+        return true;
+    }
+    divisor = ccoll_afresh(divisor);
+    bool has_overflowed = false;
+    CCOLL_EACH(2 * depth) has_overflowed |= ccoll_has_overflowed(type, results[i], divisor);
+    if ((divisor & (divisor - 1)) != 0 || !ccoll_is_float(type) || type == CCOMM_FLOAT64) {
+        CCOLL_EACH(2 * depth) vectors[i / 2].words[i % 2] = ccoll_finish(type, results[i], divisor);
+        return !has_overflowed;
+    }
+    /* For a power of two this gives the same bits, and a GPU is slow to convert to doubles. */
+    ccoll_wide_t reciprocal;
+    CCOLL_EACH(8) reciprocal.at[i] = 2 * ccoll_float_bits(1) - ccoll_float_bits((float)divisor);
+    CCOLL_EACH(2 * depth)
+    {
+        ccoll_wide_t mean = results[i];
+        ccoll_apply_op(type, CCOMM_OP_PRODUCT, &mean, reciprocal);
+        vectors[i / 2].words[i % 2] = ccoll_narrow(type, mean);
+    }
+    return !has_overflowed;
+}
+
 /*
  * Loads each source's vectors while it adds those of the previous source. If an average overflows,
  * it stores nothing and gives false.
@@ -119,17 +153,12 @@ CCOMM_INLINE bool ccoll_reduce_strided(ccoll_strided_t strided, const ccoll_buff
                 ccoll_apply_op(type, op, &result[i], wide);
         }
     }
-    bool has_overflowed = false;
-    if (ccoll_may_overflow(type, divisor)) {
-        CCOLL_EACH(2 * strided.depth)
-        has_overflowed |= ccoll_has_overflowed(type, result[i], divisor);
-    }
-    if (has_overflowed)
+    if (!ccoll_finish_vectors(type, result, strided.depth, divisor, next))
         return false;
-    CCOLL_EACH(2 * strided.depth) next[i / 2].words[i % 2] = ccoll_finish(type, result[i], divisor);
     CCOLL_NO_UNROLL
     for (uint32_t member = to->first; member < to->end; member++)
-        ccoll_store_strided(strided, ccoll_destination(to, member), next);
+        if (member != to->skipped)
+            ccoll_store_strided(strided, ccoll_destination(to, member), next);
     return true;
 }
 
@@ -208,7 +237,30 @@ CCOMM_INLINE void ccoll_reduce_word(const ccomm_plan_t *plan, const ccoll_buffer
     }
     CCOLL_NO_UNROLL
     for (uint32_t member = to->first; member < to->end; member++)
-        ccoll_store(ccoll_destination(to, member) + at, left, word);
+        if (member != to->skipped)
+            ccoll_store(ccoll_destination(to, member) + at, left, word);
+}
+
+/*
+ * Reduces word by word what a loop over vectors has left: this thread's vectors from `undone` to
+ * `body`, and then the bytes after that.
+ */
+CCOLL_OUTLINE void ccoll_reduce_rest(ccoll_subteam_t subteam, const ccomm_plan_t *plan,
+                                     ccoll_buffers_t from, ccoll_buffers_t to, uint32_t undone,
+                                     uint32_t body, uint32_t bytes)
+{
+    const uint32_t word = CCOLL_WORD_BYTES;
+    uint32_t tail = body + subteam.rank * word;
+    CCOLL_NO_UNROLL
+    for (uint32_t at = undone < body ? undone : tail; at < bytes;) {
+        ccoll_reduce_word(plan, &from, &to, at, bytes - at);
+        if (at >= body) {
+            at += subteam.size * word;
+        } else {
+            at += at % (2 * word) == 0 ? word : (2 * subteam.size - 1) * word;
+            at = at < body ? at : tail;
+        }
+    }
 }
 
 CCOLL_OUTLINE void ccoll_reduce_chunk(ccoll_subteam_t subteam, const ccomm_plan_t *plan,
@@ -235,23 +287,8 @@ CCOLL_OUTLINE void ccoll_reduce_chunk(ccoll_subteam_t subteam, const ccomm_plan_
         undone = ccoll_reduce_vectors(subteam, &from, &to, body, 4, CCOMM_UINT32, CCOMM_OP_SUM, 1);
     else
         undone = ccoll_reduce_vectors(subteam, &from, &to, body, 1, type, plan->op, divisor);
-
-    /*
-     * The rest goes word by word: this thread's vectors from the first that overflowed, and then
-     * the bytes after the last whole vector.
-     */
-    const uint32_t word = CCOLL_WORD_BYTES;
-    uint32_t tail = body + subteam.rank * word;
-    CCOLL_NO_UNROLL
-    for (uint32_t at = undone < body ? undone : tail; at < bytes;) {
-        ccoll_reduce_word(plan, &from, &to, at, bytes - at);
-        if (at >= body) {
-            at += subteam.size * word;
-        } else {
-            at += at % (2 * word) == 0 ? word : (2 * subteam.size - 1) * word;
-            at = at < body ? at : tail;
-        }
-    }
+    if (undone < body || body != bytes)
+        ccoll_reduce_rest(subteam, plan, from, to, undone, body, bytes);
 }
 
 /* The sources that hold every rank's input for this rank, after the latest barrier of all ranks. */

@@ -36,6 +36,8 @@
 #define CCOLL_BUSY 16u
 /* The latest call did not wait for the ranks that it needed no data from. The next one must. */
 #define CCOLL_DEFERRED 32u
+/* Flips with each offer of buffers for zero-copy. Odd calls use the next bit in its place. */
+#define CCOLL_ODD_OFFER 64u
 /* Shifted left by a scope's id: the current call has compared that scope's signatures. */
 #define CCOLL_VERIFIED 256u
 #define CCOLL_EPOCH_SHIFT 16
@@ -75,6 +77,13 @@
  */
 #define CCOLL_LAST_EPOCH 4096u
 
+/*
+ * A buffer of packets is cut into runs of this many, which belong to the ranks in turn. So a warp
+ * accesses whole cache lines, and a thread finds all ranks' packets at constant distances.
+ */
+#define CCOLL_RUN_PACKETS 32u
+#define CCOLL_RUN_WORDS (2 * CCOLL_RUN_PACKETS)
+
 /* dense_protocol.h explains dense packets. */
 #define CCOLL_DENSE_WORDS 8u
 #define CCOLL_DENSE_BYTES 64u
@@ -100,18 +109,49 @@ typedef struct CCOLL_ALIASES ccoll_header {
     uint32_t most_rows;
 } ccoll_header_t;
 
-/* What each rank tells the others in the first round of a zero-copy call: where its output lies. */
-typedef struct CCOLL_ALIASES ccoll_output_info_s {
-    uint64_t region;
-    uint64_t offset;
-    uint64_t usable; /* A mask of the regions that the sender has mapped from every rank. */
-} ccoll_output_info_t;
+/*
+ * The indexes of registered regions. The first CCOMM_COLL_MAX_REGIONS are collective: all ranks
+ * have registered a region at that index together. A rank fills each of the others alone, and its
+ * peers map that region for as long as the rank wants.
+ */
+#define CCOLL_LOCAL_REGIONS 191u
+#define CCOLL_NO_REGION (CCOMM_COLL_MAX_REGIONS + CCOLL_LOCAL_REGIONS) /* It is never filled. */
+#define CCOLL_REGIONS (CCOLL_NO_REGION + 1)
 
 /*
- * The table of registered regions is an array of words: a mask of the usable regions, the serial
- * number of each region, and then their addresses, by region and rank.
+ * The table of registered regions is an array of words:
+ * - a mask of the collective indexes at which this rank maps every rank's region;
+ * - the serial number of this rank's region at each index, which for a local one is 0 unless every
+ *   peer maps it;
+ * - this rank's address of each region, by index and rank.
  */
 #define CCOLL_REGION_SERIALS 1u
-#define CCOLL_REGION_ADDRESSES (CCOLL_REGION_SERIALS + CCOMM_COLL_MAX_REGIONS)
+#define CCOLL_REGION_ADDRESSES (CCOLL_REGION_SERIALS + CCOLL_REGIONS)
+
+/*
+ * For zero-copy, each block has a line of words for each rank, which that rank writes. It starts
+ * with two offers, between which calls alternate as they do between signatures. An offer has the
+ * places of the input and the output, and the two halves of the mask of usable regions. A place is
+ * CCOLL_PLACE_VALID, a region's index, and an offset; or 0 for a buffer that peers need and cannot
+ * reach.
+ */
+#define CCOLL_OFFER_LINE_WORDS 16u
+#define CCOLL_OFFER_WORDS 4u
+#define CCOLL_OFFER_DONE 8u /* The latest call in which the rank is done with these buffers. */
+/* Only in a rank's line for itself: a peer that has failed, above its status. Any peer sets it. */
+#define CCOLL_OFFER_WITHDRAWN 9u
+#define CCOLL_PLACE_REGION_SHIFT 48
+#define CCOLL_PLACE_VALID ((uint64_t)1 << 56)
+/* The place of a buffer that no peer accesses. */
+#define CCOLL_PLACE_UNUSED \
+    (CCOLL_PLACE_VALID | (uint64_t)CCOLL_NO_REGION << CCOLL_PLACE_REGION_SHIFT)
+
+/*
+ * Two bits of a signature's first word are not compared. One says that an offer comes with it. The
+ * other is the sender's CCOLL_ODD_OFFER, which each word of that offer repeats, so that the
+ * offer that it replaces cannot pass for it.
+ */
+#define CCOLL_SIGNATURE_OFFERS ((uint64_t)1 << 31)
+#define CCOLL_OFFER_PARITY ((uint64_t)1 << 63)
 
 #endif

@@ -28,6 +28,22 @@ CCOMM_INLINE ccomm_words_t ccoll_signature(const ccomm_plan_t *plan, uint64_t nu
     return signature;
 }
 
+#define CCOLL_COMPARED_BITS (~(CCOLL_SIGNATURE_OFFERS | CCOLL_OFFER_PARITY))
+
+CCOMM_INLINE bool ccoll_is_alike(ccomm_words_t one, ccomm_words_t other)
+{
+    return (((one.first ^ other.first) & CCOLL_COMPARED_BITS) | (one.second ^ other.second)) == 0;
+}
+
+/*
+ * The algorithm by which a call goes through scratch. Ranks must agree on that, whereas each
+ * decides alone whether it offers its buffers for zero-copy.
+ */
+CCOMM_INLINE ccomm_algorithm_t ccoll_staged_algorithm(uint64_t description)
+{
+    return (ccomm_algorithm_t)((uint32_t)description >> CCOMM_CALL_ALGORITHM_SHIFT & 7);
+}
+
 CCOMM_INLINE uint32_t ccoll_collective_of(ccomm_words_t signature)
 {
     return (uint32_t)signature.first >> CCOMM_CALL_COLLECTIVE_SHIFT & 15;
@@ -38,7 +54,8 @@ CCOMM_INLINE bool ccoll_needs(ccomm_words_t signature, uint32_t self, uint32_t r
 {
     uint32_t collective = ccoll_collective_of(signature);
     uint32_t root = (uint16_t)signature.first;
-    if (((uint32_t)signature.first >> CCOMM_CALL_ALGORITHM_SHIFT & 7) != CCOMM_ALGORITHM_DIRECT ||
+    ccomm_algorithm_t algorithm = ccoll_staged_algorithm(signature.first);
+    if ((algorithm != CCOMM_ALGORITHM_DIRECT && algorithm != CCOMM_ALGORITHM_PACKETS) ||
         collective == CCOMM_BARRIER || collective == CCOMM_ALL_TO_ALL_V)
         return true;
     if (signature.second >> CCOLL_SIZE_SHIFT == 0)
@@ -111,9 +128,10 @@ CCOLL_OUTLINE ccomm_status_t ccoll_refuse_signature(const ccomm_plan_t *plan, ui
                                                     uint32_t rank, ccomm_words_t own,
                                                     ccomm_words_t theirs)
 {
-    ccomm_status_t status = ccomm_refuse_call(
-        ccomm_peer_channel(plan->peers, rank, block), (uint32_t)own.first,
-        own.second >> CCOLL_SIZE_SHIFT, (uint32_t)theirs.first, theirs.second >> CCOLL_SIZE_SHIFT);
+    ccomm_status_t status = ccomm_refuse_call(ccomm_peer_channel(plan->peers, rank, block),
+                                              (uint32_t)own.first, own.second >> CCOLL_SIZE_SHIFT,
+                                              (uint32_t)(theirs.first & CCOLL_COMPARED_BITS),
+                                              theirs.second >> CCOLL_SIZE_SHIFT);
     return ccoll_stop_waits(plan, status);
 }
 
@@ -126,9 +144,10 @@ CCOMM_INLINE ccomm_status_t ccoll_compare_signature(const ccomm_plan_t *plan,
 {
     ccomm_words_t own = call->signature;
     ccomm_words_t theirs = ccomm_load_words(plan->mailboxes[rank].in + call->word);
-    if ((theirs.first == own.first) & (theirs.second == own.second))
+    if (ccoll_is_alike(theirs, own))
         return CCOMM_OK;
-    if ((theirs.first ^ own.first) >> 32 != 0 || (uint16_t)(theirs.second ^ own.second) != 0)
+    if (((theirs.first ^ own.first) & CCOLL_COMPARED_BITS) >> 32 != 0 ||
+        (uint16_t)(theirs.second ^ own.second) != 0)
         return CCOMM_PENDING;
     return ccoll_refuse_signature(plan, call->block, rank, own, theirs);
 }
@@ -227,8 +246,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_check_stall(const ccomm_plan_t *plan, const c
     if (status != CCOMM_PENDING || ends)
         return status == CCOMM_PENDING ? CCOMM_OK : status;
 
-    bool by_nodes = ((uint32_t)call->signature.first >> CCOMM_CALL_ALGORITHM_SHIFT & 7) ==
-                    CCOMM_ALGORITHM_HIERARCHICAL;
+    bool by_nodes = ccoll_staged_algorithm(call->signature.first) == CCOMM_ALGORITHM_HIERARCHICAL;
     uint32_t other =
         ccoll_partner(plan, by_nodes, stall->turn++ % ccoll_count_partners(plan, by_nodes));
     if (other == self || other == rank || !ccoll_needs(call->signature, self, other))

@@ -5,7 +5,7 @@
 #include <ccomm/types.h>
 
 /* The version of the plan's and the scratch's layout. The library and a kernel must agree on it. */
-#define CCOLL_PLAN_VERSION 2
+#define CCOLL_PLAN_VERSION 3
 
 /** The versions of the channels and of a plan, in one number. */
 #define CCOMM_COLL_LAYOUT_VERSION (CCOMM_LAYOUT_VERSION * 1000 + CCOLL_PLAN_VERSION)
@@ -13,6 +13,7 @@
 #define CCOMM_COLL_MAX_BLOCKS 64
 #define CCOMM_COLL_MAX_REGIONS 64
 #define CCOLL_MAX_PACKET_RANKS 16
+#define CCOLL_MAX_ZERO_COPY_RANKS 128
 
 typedef enum ccomm_collective {
     CCOMM_BARRIER = 0,
@@ -59,7 +60,7 @@ typedef enum ccomm_algorithm {
     CCOMM_ALGORITHM_DENSE_PACKETS = 2, /**< The same with 66 bytes for 64, like NCCL's LL128. */
     CCOMM_ALGORITHM_DIRECT = 3,        /**< One hop, through scratch. */
     CCOMM_ALGORITHM_TWO_PHASE = 4,     /**< Each rank reduces a shard, and sends it on. */
-    CCOMM_ALGORITHM_ZERO_COPY = 5,     /**< Results go straight into registered buffers. */
+    CCOMM_ALGORITHM_ZERO_COPY = 5,     /**< Ranks read and write each other's registered buffers. */
     CCOMM_ALGORITHM_HIERARCHICAL = 6,  /**< Within nodes, and along rails between them. */
 } ccomm_algorithm_t;
 
@@ -102,8 +103,47 @@ typedef struct ccoll_scope {
  */
 typedef struct ccoll_mailboxes {
     const uint64_t *in;
-    uint64_t *out; /* The rank's own `in`, or null for this rank and for a port. */
+    uint64_t *out;    /* The rank's own `in`, or null for this rank and for a port. */
+    uint64_t *offers; /* The rank's own `offers` of the plan, if all ranks share scratch. */
 } ccoll_mailboxes_t;
+
+/* Where one of this rank's buffers lies among the registered regions. */
+typedef struct ccoll_place {
+    uint64_t word;   /* As an offer gives it. See scratch_layout.h. */
+    uint64_t serial; /* Tells the region from a later one at the same index. */
+} ccoll_place_t;
+
+/* This rank's addresses of one rank's buffers, during a zero-copy call. */
+typedef struct ccoll_peer_buffers {
+    const char *input;
+    char *output;
+} ccoll_peer_buffers_t;
+
+/* How a rank does its share of a zero-copy call. The first two have loops of their own. */
+enum ccoll_route_kind {
+    CCOLL_ROUTE_SUM,
+    CCOLL_ROUTE_COPY,
+    CCOLL_ROUTE_REDUCE,     /* For any type, operator and length. */
+    CCOLL_ROUTE_COPY_PARTS, /* From this rank's input to each output in turn, at any alignment. */
+    CCOLL_ROUTE_COPY_OWN,   /* From this rank's input to its output. */
+};
+
+/*
+ * That share: a shard of each block's range, from the inputs of some ranks to the outputs of some.
+ * The planner works it out, since a kernel would take microseconds to.
+ */
+typedef struct ccoll_route {
+    uint64_t shard_offset;
+    uint64_t shard_bytes;
+    uint64_t input_offset; /* These two are the offsets of this rank's part. */
+    uint64_t output_offset;
+    uint32_t kind;
+    uint32_t first_source;
+    uint32_t end_source;
+    uint32_t first_target;
+    uint32_t end_target;
+    uint32_t skipped_target; /* Or CCOMM_NOWHERE. */
+} ccoll_route_t;
 
 /*
  * In the hierarchical algorithm, names the rank whose chunk a rank of this node handles at one of
@@ -140,44 +180,50 @@ typedef struct ccomm_plan {
     /* The 8-byte words that one round of packets can carry from a block to one rank. */
     uint32_t packet_words;
     uint32_t root;
-    uint64_t packet_hops;
+    uint32_t packet_hops;
+    uint32_t short_threads; /* The least team for short_call.h, or 0 if it cannot serve the call. */
     uint8_t *dense_rounds;
     uint32_t dense_packets;     /* The number that one slot holds. */
     uint32_t dense_chunk_bytes; /* What a step of dense packets sends to each rank, or 0. */
     /* It holds both layout versions, so it must keep this offset in every version of the plan. */
     ccomm_peers_t peers;
+
+    /* A short call reads nothing after `packets`, since each further cache line delays it. */
+    const ccoll_mailboxes_t *mailboxes; /* By rank. */
+    uint64_t *failure_count;            /* The context's count of failures. See failure.h. */
+    /* The object's serial number. Its blocks' states hold it until the scratch is freed. */
+    uint32_t serial;
+    uint32_t description; /* The call, as ccomm_refuse_call() takes it. */
+    /* For packets, masks of the other ranks that need this rank's data, and of its own sources. */
+    uint32_t targets;
+    uint32_t sources;
     /* Each rank's packet buffers. The addresses lie in the plan to save a load from memory. */
     uint64_t *packets[CCOLL_MAX_PACKET_RANKS];
+
+    /* This rank offers its buffers for zero-copy unless both places are 0. */
+    ccoll_place_t input_place;
+    ccoll_place_t output_place;
+    ccoll_route_t route;
+    uint64_t *offers;                   /* See CCOLL_OFFER_LINE_WORDS. */
+    const uint64_t *regions;            /* See CCOLL_REGION_SERIALS. */
+    ccoll_peer_buffers_t *peer_buffers; /* By block and rank. */
 
     uint64_t scalar;
     const char *scalar_address;
     const uint32_t *send_counts;
     uint32_t *receive_counts;
     uint64_t row_bytes;
-    uint64_t region_offset;
-    uint64_t region_serial; /* Tells the region from a later one at the same index. */
-    uint32_t region;        /* The region that holds `receive`, or CCOMM_COLL_MAX_REGIONS. */
-    uint32_t positions;
     ccoll_scope_t scopes[CCOLL_SCOPES];
     /* Null, except in a block's own copy of the plan, where it caches its channel to each rank. */
     const ccomm_channel_t *channels;
     const ccoll_assignment_t *assignments; /* By local rank and position. */
     ccoll_round_state_t *round_states;     /* By block and member. */
-    char **outputs; /* By block and rank: that rank's `receive`, during a zero-copy call. */
-    const uint64_t *regions; /* See CCOLL_REGION_SERIALS. */
-
-    const ccoll_mailboxes_t *mailboxes; /* By rank. */
-    /* The context's count of failures, and its failure table. See failure.h. */
-    uint64_t *failure_count;
-    uint64_t *failure_table;
-    uint32_t failure_index; /* The object's entry in the failure table. */
-    /* The object's serial number. Its blocks' states hold it until the scratch is freed. */
-    uint32_t serial;
-    uint32_t description; /* The call, as ccomm_refuse_call() takes it. */
-    uint32_t reserved;
+    uint64_t *failure_table;               /* The context's. See failure.h. */
+    uint32_t failure_index;                /* The object's entry in the failure table. */
+    uint32_t positions;
 } ccomm_plan_t;
 
 CCOMM_STATIC_ASSERT(sizeof(ccoll_peer_slots_t) == 32);
-CCOMM_STATIC_ASSERT(sizeof(ccomm_plan_t) == 504);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_plan_t) == 584);
 
 #endif

@@ -122,7 +122,9 @@ CCOMM_INLINE ccomm_status_t ccomm_refuse_length(ccomm_channel_t channel, uint64_
 
 /** Where each fact about a collective call lies in the 32 bits that describe it. */
 enum ccomm_call_field {
-    CCOMM_CALL_ROOT_SHIFT = 0, /**< 16 bits; for an all-to-all-v, a digest of a row's size. */
+    /** 16 bits. An all-to-all-v has a digest of its row's size, and a norm its row's size over 16.
+     */
+    CCOMM_CALL_ROOT_SHIFT = 0,
     CCOMM_CALL_COLLECTIVE_SHIFT = 16, /**< 4 bits of ccomm_collective_t. */
     CCOMM_CALL_TYPE_SHIFT = 20,       /**< 4 bits of ccomm_type_t. */
     CCOMM_CALL_OP_SHIFT = 24,         /**< 3 bits of ccomm_op_t. */
