@@ -1,7 +1,7 @@
 ccomm_ranks_program(test_collectives main.c fused_kernel.cu player.c reference.c test_calls.c
                     test_averages.c test_disagreements.c test_spreading.c
                     test_failures.c test_graphs.c test_results.c test_retries.c test_transfers.c
-                    test_zero_copy.c trial.c)
+                    test_norm.c test_zero_copy.c trial.c)
 if(CCOMM_HAVE_CUDA)
     target_sources(test_collectives PRIVATE persistent_kernel.cu)
 endif()
