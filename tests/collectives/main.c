@@ -10,5 +10,5 @@ int main(int argc, char **argv)
                       (const rank_test_t *[]){result_tests, transfer_tests, graph_tests, call_tests,
                                               retry_tests, failure_tests, average_tests,
                                               disagreement_tests, spreading_tests, zero_copy_tests,
-                                              norm_tests, NULL});
+                                              norm_tests, short_call_tests, NULL});
 }

@@ -66,6 +66,29 @@ static void one_rank_without_an_offer_makes_all_fall_back(rank_t *rank)
     player_close(&player);
 }
 
+/* A CPU rank of the library is one thread, which is too few for the fast path of the offers. */
+static void teams_swap_offers(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, SMALL_SCRATCH);
+    check_ok(ccomm_coll_register(player.coll, player.memory));
+    plan_args_t args = {0};
+    launch_finish(launch_start(rank, &fused_kernel, (shape_t){0}, &args, sizeof args));
+    ranks_meet(rank);
+    for (unsigned i = 0; i < 2 * SERVED + rank_rounds(rank, 60); i++) {
+        trial_t trial = forced(rank, served[i % SERVED], 4 + 12 * (size_t)(i % 5));
+        trial.call.root = (int)(i / SERVED) % rank->size;
+        bool falls_back = i % 7 == 6;
+        trial.send_skew = trial.receive_skew = falls_back && rank->index == 1 ? 4 : 0;
+        check(trial_prepare(&player, &trial));
+        check_ok(ccomm_coll_plan(player.coll, &trial.call, &args.plan));
+        shape_t shape = {args.plan.blocks, {96}, .cpu_threads = (uint32_t)rank->size + i % 2};
+        launch_finish(launch_start(rank, &fused_kernel, shape, &args, sizeof args));
+        trial_check(&player, &trial);
+        check_equal(player_went_zero_copy(&player), !falls_back);
+    }
+    player_close(&player);
+}
+
 /* The inputs are not aligned, so only the second hop can bypass the scratch. */
 static void outputs_alone_take_the_second_hop(rank_t *rank)
 {
@@ -307,6 +330,8 @@ const rank_test_t zero_copy_tests[] = {
      .flags = RANKS_ONLY_THREADS},
     AMONG(one_rank_without_an_offer_makes_all_fall_back, 2),
     AMONG(one_rank_without_an_offer_makes_all_fall_back, 3),
+    AMONG(teams_swap_offers, 2),
+    AMONG(teams_swap_offers, 3),
     {RANK_TEST(outputs_alone_take_the_second_hop), .ranks = 3},
     {RANK_TEST(deregistering_on_one_rank_makes_all_fall_back)},
     {RANK_TEST(ranks_deregister_when_they_like), .flags = RANKS_ONLY_CPU},
