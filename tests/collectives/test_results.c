@@ -109,7 +109,8 @@ static void old_dense_packets_never_pass_for_new(rank_t *rank)
     player_close(&player);
 }
 
-/* A long round's packets lie untouched until short ones have brought its flag round again. */
+/* Rank 1's packets lie untouched until broadcasts from rank 0 have brought their flag round again.
+ */
 static void old_packets_never_pass_for_new(rank_t *rank)
 {
     player_t player = player_open(rank->comm, 8 << 20);
@@ -119,8 +120,8 @@ static void old_packets_never_pass_for_new(rank_t *rank)
             sleep_us(20000);
         trial_run(&player, trial);
         for (int i = 0; lap < 2 && i < 4095; i++)
-            check_ok(ccomm_all_reduce(player.coll, player.base, player.base, 1, CCOMM_INT32,
-                                      CCOMM_OP_MAX, player.streams[0]));
+            check_ok(
+                ccomm_broadcast(player.coll, player.base, player.base, 4, 0, player.streams[0]));
         player_wait(&player);
     }
     player_close(&player);
