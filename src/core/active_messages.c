@@ -123,29 +123,29 @@ static void deliver(cc_comm_t *comm, message_t *message, handler_t handler)
     cc_handle_unuse(comm->handle);
 }
 
-/* A message stays first in the queue while it is delivered. */
 static void *run_handlers(void *argument)
 {
     cc_comm_t *comm = argument;
     cc_active_t *active = &comm->active;
     pthread_mutex_lock(&active->lock);
     while (!active->is_stopped) {
-        if (cc_list_empty(&active->messages)) {
+        cc_list_t *node = cc_list_take(&active->messages);
+        if (!node) {
             pthread_cond_wait(&active->changed, &active->lock);
             continue;
         }
-        message_t *message = CC_CONTAINER(active->messages.next, message_t, node);
+        message_t *message = CC_CONTAINER(node, message_t, node);
         const handler_t *found = find_handler(active, message->tag);
         if (found) {
             handler_t handler = *found;
             active->running = found;
+            active->current = message;
             pthread_mutex_unlock(&active->lock);
             deliver(comm, message, handler);
             pthread_mutex_lock(&active->lock);
-            active->running = NULL;
+            active->running = active->current = NULL;
             pthread_cond_broadcast(&active->changed);
         }
-        cc_list_remove(&message->node);
         free_message(message);
     }
     pthread_mutex_unlock(&active->lock);
@@ -196,13 +196,18 @@ void cc_active_receive(cc_comm_t *comm, int peer, uint32_t key, cc_writer_t *not
                "an active message from rank %d is not handled: %s", peer, ccomm_last_error());
 }
 
+static void note_closed(message_t *message, int peer, uint32_t key)
+{
+    message->is_closed |= message->peer == peer && (key == 0 || message->key == key);
+}
+
 void cc_active_note_closed(cc_comm_t *comm, int peer, uint32_t key)
 {
     pthread_mutex_lock(&comm->active.lock);
-    CC_LIST_EACH (node, &comm->active.messages) {
-        message_t *message = CC_CONTAINER(node, message_t, node);
-        message->is_closed |= message->peer == peer && (key == 0 || message->key == key);
-    }
+    if (comm->active.current)
+        note_closed(comm->active.current, peer, key);
+    CC_LIST_EACH (node, &comm->active.messages)
+        note_closed(CC_CONTAINER(node, message_t, node), peer, key);
     pthread_mutex_unlock(&comm->active.lock);
 }
 

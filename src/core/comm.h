@@ -56,6 +56,7 @@ typedef struct cc_active {
     cc_list_t handlers;
     cc_list_t messages;
     const void *running; /* The handler that the thread is in, or null. */
+    void *current;       /* The message that it is handling, or null. */
     bool is_stopped;
     bool has_thread;
     pthread_t thread;
