@@ -182,13 +182,13 @@ CCOMM_INLINE ccoll_peer_buffers_t ccoll_offered_buffers(const ccomm_plan_t *plan
  * is `peer`. Gives true if that rank has all its places, and maps the same regions as this one.
  */
 CCOMM_INLINE bool ccoll_swap_offer(const ccoll_block_t *block, uint32_t rank,
-                                   ccoll_mailboxes_t peer, ccoll_peer_buffers_t *buffers)
+                                   ccoll_mailboxes_t peer, ccoll_offer_t own,
+                                   ccoll_peer_buffers_t *buffers)
 {
     const ccomm_plan_t *plan = block->plan;
     /* Peers mostly use the same collective regions, so these loads need not wait for the offer. */
     uint64_t input = ccoll_region_address(plan, plan->input_place.word, rank);
     uint64_t output = ccoll_region_address(plan, plan->output_place.word, rank);
-    ccoll_offer_t own = ccoll_own_offer(plan);
     ccoll_post_offer(block, peer.offers, own);
     ccoll_offer_t offer = own;
     uint64_t withdrawal = 0;
@@ -235,6 +235,12 @@ CCOMM_INLINE uint32_t ccoll_try_offers(ccoll_block_t *block, ccoll_peer_buffers_
     if (has_rank)
         ccoll_fence();
     is_usual &= !(claimed.first & CCOLL_DEFERRED) & (plan->peers.size <= team.size);
+    is_usual = !ccomm_impl_team_any(team, !is_usual);
+    /* The host may change a place between two threads' loads, and all peers must get the same. */
+    ccoll_offer_t own = {CCOLL_PLACE_VALID, CCOLL_PLACE_VALID, 0};
+    if (is_usual && has_rank)
+        own = ccoll_own_offer(plan);
+    is_usual &= (own.input & own.output & CCOLL_PLACE_VALID) != 0;
     if (CCOLL_UNLIKELY(ccomm_impl_team_any(team, !is_usual))) {
         ccoll_undo_claim(team, state, before);
         return CCOLL_OFFERS_NOT_BEGUN;
@@ -245,7 +251,7 @@ CCOMM_INLINE uint32_t ccoll_try_offers(ccoll_block_t *block, ccoll_peer_buffers_
     if (peer.out)
         ccomm_store_words(peer.out + ccoll_signature_word(block->index, block->state),
                           signature.first, signature.second);
-    bool is_taken = !has_rank || ccoll_swap_offer(block, rank, peer, buffers);
+    bool is_taken = !has_rank || ccoll_swap_offer(block, rank, peer, own, buffers);
     return ccomm_impl_team_any(team, !is_taken) ? CCOLL_OFFERS_POSTED : CCOLL_OFFERS_TAKEN;
 }
 
