@@ -107,10 +107,28 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memo
 /** The same without waiting. Until ccomm_coll_test() succeeds, calls and registrations fail. */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
+/** How many regions a rank can have registered with ccomm_coll_register_local(). */
+#define CCOMM_COLL_MAX_LOCAL_REGIONS 191
+
 /**
- * Waits for this rank's queued calls, and for any call that one of its graphs or plans is running.
- * Peers take no part, so each rank may deregister at a time of its own. A graph or a plan that used
- * this region goes through scratch from then on.
+ * Registers a region for this rank alone, at any time, and waits for nothing. The peers map it in
+ * the background, with no call of theirs. Until all have, and if one cannot, calls take it through
+ * scratch. Graphs and plans that are made meanwhile gain from it once it is mapped.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_register_local(ccomm_coll_t *coll, ccomm_memory_t *memory);
+
+/**
+ * Waits until all peers have mapped a local region, and gives CCOMM_PENDING if `timeout_ns` passes
+ * first. That may be 0 or CCOMM_NEVER. CCOMM_ERR_UNSUPPORTED means that the region stays registered
+ * but gains nothing, and ccomm_last_error() says why. A communicator's error also ends the wait.
+ */
+CCOMM_COLL_API ccomm_status_t ccomm_coll_await_mapped(ccomm_coll_t *coll, ccomm_memory_t *memory,
+                                                      uint64_t timeout_ns);
+
+/**
+ * Undoes either kind of registration. It waits for this rank's queued calls, and for any call that
+ * one of its graphs or plans is running. Peers take no part, so each rank may deregister at a time
+ * of its own. A graph or a plan that used this region goes through scratch from then on.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *coll, ccomm_memory_t *memory);
 

@@ -66,6 +66,7 @@ static inline ccomm_status_t ccomm_memory_ref(ccomm_memory_t *memory, ccomm_ref_
 /**
  * Copies host bytes into a mapped region, and blocks until they are there. It is not ordered with
  * any stream or channel. With ccomm_memory_read(), it lets one program serve GPU and CPU ranks.
+ * In host memory, a copy of one aligned word of 8 bytes is atomic.
  */
 CCOMM_API ccomm_status_t ccomm_memory_write(ccomm_memory_t *memory, size_t offset, const void *data,
                                             size_t bytes);

@@ -5,6 +5,8 @@
  *   lifecycle.c      creates and destroys an object, in the stages of staged_setup.c
  *   layout.c         divides its scratch, and writes the tables that kernels read
  *   regions.c        registers buffers, which zero_copy.c offers in a call
+ *   local_regions.c  registers buffers for one rank alone, and has locks of its own
+ *   region_table.c   changes the kernels' table of regions, for both of those
  *   calls.c          the public collective calls, which plan.c and choice.c turn into plans
  *   norm.c           checks the norm after an all-reduce, whose device code is norm_kernel.h
  *   p2p.c            groups of sends and receives, whose device code is p2p_kernel.h
@@ -75,7 +77,7 @@ struct cc_coll {
     cc_coll_executor_t *executor;
     struct cc_coll_run *run; /* The creation or registration in progress, or null. */
     ccomm_setup_t *setup;    /* The set-up batch that `run` is waiting for. */
-    bool is_ready;
+    atomic_bool is_ready;
     struct cc_coll_failure_table *failure_table;
     atomic_bool saw_stale_replay;
 
@@ -112,6 +114,7 @@ struct cc_coll {
     uint64_t usable_regions;
     uint64_t registrations;
     cc_coll_region_t regions[CCOMM_COLL_MAX_REGIONS];
+    struct cc_coll_local *local;
 
     cc_coll_peer_t peers[];
 };
@@ -121,6 +124,15 @@ ccomm_status_t cc_coll_open(cc_coll_t *coll);
 
 /* Whether the handle came through fork(). Closing it then succeeds and does nothing. */
 bool cc_coll_is_inherited(const ccomm_coll_t *handle);
+
+/* These two keep the object from being freed, without its lock. The second returns `status`. */
+ccomm_status_t cc_coll_hold(const ccomm_coll_t *handle, cc_coll_t **held);
+ccomm_status_t cc_coll_let_go(cc_coll_t *coll, ccomm_status_t status);
+
+#define cc_coll_fail_not_set_up()                                                           \
+    cc_coll_fail(CCOMM_ERR_INVALID,                                                         \
+                 "the ccomm_coll_t is not set up: call ccomm_coll_test() until it returns " \
+                 "CCOMM_OK, and destroy it if its creation fails")
 
 /* Locks the object behind a handle, or says why there is none. */
 ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used);
@@ -226,6 +238,34 @@ ccomm_status_t cc_coll_lay_out(cc_coll_t *coll);
 
 /* Writes the kernels' tables and fills in the plan template, once the peers' memory is imported. */
 ccomm_status_t cc_coll_write_tables(cc_coll_t *coll);
+
+/* local_regions.c */
+
+/* Starts to answer the peers' local registrations. The object needs its handle and its tables. */
+ccomm_status_t cc_coll_open_local(cc_coll_t *coll);
+
+/* Deregisters the local regions, and unmaps the peers'. No other thread may have the object. */
+void cc_coll_close_local(cc_coll_t *coll);
+
+bool cc_coll_has_local(const cc_coll_t *coll, const ccomm_memory_t *memory);
+
+/* Deregisters a local region. It waits for the calls that are running, and not for queued ones. */
+ccomm_status_t cc_coll_remove_local(cc_coll_t *coll, const ccomm_memory_t *memory);
+
+/* cc_coll_find_place() among the local regions, even those that the peers have yet to map. */
+ccoll_place_t cc_coll_find_local_place(const cc_coll_t *coll, const void *buffer, size_t bytes);
+
+/* region_table.c */
+
+/* Sets a word of this rank's table of regions, which CCOLL_REGION_SERIALS describes. */
+ccomm_status_t cc_coll_write_region_table(const cc_coll_t *coll, size_t index, uint64_t word);
+
+/* Reads a word of a block's state, which a running call may be writing. */
+ccomm_status_t cc_coll_read_state(const cc_coll_t *coll, size_t block, size_t index,
+                                  uint64_t *word);
+
+/* Waits until each of this rank's blocks has left the call that it is in now. */
+ccomm_status_t cc_coll_await_running_calls(const cc_coll_t *coll);
 
 /* regions.c */
 

@@ -219,7 +219,9 @@ static ccomm_status_t post_pipes_and_scratch(cc_coll_t *coll, ccomm_setup_t *set
 static ccomm_status_t write_tables(cc_coll_t *coll, cc_coll_facts_t *facts)
 {
     (void)facts;
-    return cc_coll_write_tables(coll);
+    ccomm_status_t status = cc_coll_write_tables(coll);
+    /* A peer may register a local region as soon as it has this stage's vote. */
+    return status == CCOMM_OK ? cc_coll_open_local(coll) : status;
 }
 
 static void finish_creation(cc_coll_t *coll, ccomm_status_t status)
@@ -244,6 +246,7 @@ static void free_object(cc_coll_t *coll)
     cc_coll_setup_cancel(coll);
     if (coll->executor)
         coll->executor->drain(coll->executor);
+    cc_coll_close_local(coll);
     cc_coll_remove_from_failure_table(coll);
     if (coll->executor)
         coll->executor->close(coll->executor);
@@ -287,17 +290,19 @@ static ccomm_status_t create(ccomm_comm_t *comm, const ccomm_coll_config_t *conf
     pthread_mutex_init(&coll->lock, NULL);
     coll->comm = comm;
     coll->size = size;
-    status = begin(coll, config);
-    if (status == CCOMM_OK && wait)
-        status = cc_coll_setup_advance(coll, true);
-    if (status == CCOMM_OK)
-        status = cc_coll_open(coll);
+    status = cc_coll_open(coll);
     if (status != CCOMM_OK) {
         free_object(coll);
         return status;
     }
-    *handle = coll->handle;
-    return CCOMM_OK;
+    status = begin(coll, config);
+    if (status == CCOMM_OK && wait)
+        status = cc_coll_setup_advance(coll, true);
+    if (status == CCOMM_OK)
+        *handle = coll->handle;
+    else
+        ccomm_coll_destroy(coll->handle);
+    return status;
 }
 
 ccomm_status_t ccomm_coll_create(ccomm_comm_t *comm, const ccomm_coll_config_t *config,

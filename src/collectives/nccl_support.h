@@ -14,4 +14,12 @@ ccomm_status_t cc_coll_read_scratch(size_t *scratch_bytes);
 size_t cc_coll_find_unpaired_self_transfer(const ccomm_coll_transfer_t *transfers, size_t count,
                                            int rank);
 
+/*
+ * ccomm_coll_deregister() for a local region, in two steps. The first waits for nothing, and keeps
+ * later calls from using the region. The second waits only for a call that is running, and other
+ * threads can make calls meanwhile.
+ */
+void cc_coll_hide_local(ccomm_coll_t *handle, const ccomm_memory_t *memory);
+ccomm_status_t cc_coll_deregister_local(ccomm_coll_t *handle, const ccomm_memory_t *memory);
+
 #endif

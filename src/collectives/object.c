@@ -20,8 +20,7 @@ static ccomm_status_t fail_unknown(void)
     return cc_coll_fail(CCOMM_ERR_INVALID, "the ccomm_coll_t is null or was destroyed");
 }
 
-/* Keeps the object from being freed, without its lock. */
-static ccomm_status_t hold(const ccomm_coll_t *handle, cc_coll_t **held)
+ccomm_status_t cc_coll_hold(const ccomm_coll_t *handle, cc_coll_t **held)
 {
     if (cc_coll_is_inherited(handle))
         return cc_coll_fail(CCOMM_ERR_INVALID,
@@ -34,7 +33,7 @@ static ccomm_status_t hold(const ccomm_coll_t *handle, cc_coll_t **held)
     return CCOMM_OK;
 }
 
-static ccomm_status_t let_go(cc_coll_t *coll, ccomm_status_t status)
+ccomm_status_t cc_coll_let_go(cc_coll_t *coll, ccomm_status_t status)
 {
     cc_handle_unuse(coll->handle);
     return status;
@@ -43,18 +42,18 @@ static ccomm_status_t let_go(cc_coll_t *coll, ccomm_status_t status)
 ccomm_status_t ccomm_coll_error(ccomm_coll_t *handle)
 {
     cc_coll_t *coll;
-    ccomm_status_t status = hold(handle, &coll);
+    ccomm_status_t status = cc_coll_hold(handle, &coll);
     if (status != CCOMM_OK)
         return status;
     uint64_t generation;
-    return let_go(coll, coll->failure_table ? cc_coll_check(coll, &generation)
-                                            : ccomm_comm_error(coll->comm, NULL));
+    return cc_coll_let_go(coll, coll->failure_table ? cc_coll_check(coll, &generation)
+                                                    : ccomm_comm_error(coll->comm, NULL));
 }
 
 ccomm_status_t cc_coll_use(const ccomm_coll_t *handle, cc_coll_t **used)
 {
     cc_coll_t *coll;
-    ccomm_status_t status = hold(handle, &coll);
+    ccomm_status_t status = cc_coll_hold(handle, &coll);
     if (status != CCOMM_OK)
         return status;
     pthread_mutex_lock(&coll->lock);
@@ -72,9 +71,7 @@ ccomm_status_t cc_coll_use_set_up(const ccomm_coll_t *handle, cc_coll_t **used)
     if (status != CCOMM_OK || ((*used)->is_ready && !(*used)->setup))
         return status;
     cc_coll_unuse(*used, CCOMM_OK);
-    return cc_coll_fail(CCOMM_ERR_INVALID,
-                        "the ccomm_coll_t is not set up: call ccomm_coll_test() until it returns "
-                        "CCOMM_OK, and destroy it if its creation fails");
+    return cc_coll_fail_not_set_up();
 }
 
 ccomm_status_t cc_coll_use_ready(const ccomm_coll_t *handle, cc_coll_t **used)
@@ -92,7 +89,7 @@ ccomm_status_t cc_coll_use_ready(const ccomm_coll_t *handle, cc_coll_t **used)
 ccomm_status_t cc_coll_unuse(cc_coll_t *coll, ccomm_status_t status)
 {
     pthread_mutex_unlock(&coll->lock);
-    return let_go(coll, status);
+    return cc_coll_let_go(coll, status);
 }
 
 void cc_coll_close(cc_coll_t *coll)

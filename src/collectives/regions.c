@@ -6,7 +6,6 @@
 
 #include <ccomm/collectives/scratch_layout.h>
 #include <stdlib.h>
-#include <time.h>
 
 void cc_coll_close_region(const cc_coll_t *coll, cc_coll_region_t *region)
 {
@@ -31,15 +30,9 @@ static int index_of(const cc_coll_t *coll, const ccomm_memory_t *memory)
     return -1;
 }
 
-static ccomm_status_t write_table(const cc_coll_t *coll, size_t index, uint64_t word)
-{
-    return ccomm_memory_write(coll->scratch, coll->layout.regions + index * sizeof word, &word,
-                              sizeof word);
-}
-
 static ccomm_status_t set_usable(cc_coll_t *coll, uint64_t mask)
 {
-    ccomm_status_t status = write_table(coll, 0, mask);
+    ccomm_status_t status = cc_coll_write_region_table(coll, 0, mask);
     if (status == CCOMM_OK)
         coll->usable_regions = mask;
     return status;
@@ -107,11 +100,12 @@ static ccomm_status_t write_region_table(cc_coll_t *coll, cc_coll_facts_t *facts
                                               : (uintptr_t)cc_coll_address(region->imports[peer]);
         if (!address)
             return set_usable(coll, coll->usable_regions);
-        ccomm_status_t status = write_table(coll, row + (size_t)peer, address);
+        ccomm_status_t status = cc_coll_write_region_table(coll, row + (size_t)peer, address);
         if (status != CCOMM_OK)
             return status;
     }
-    ccomm_status_t status = write_table(coll, CCOLL_REGION_SERIALS + index, region->serial);
+    ccomm_status_t status =
+        cc_coll_write_region_table(coll, CCOLL_REGION_SERIALS + index, region->serial);
     if (status != CCOMM_OK)
         return status;
     return set_usable(coll, coll->usable_regions | (uint64_t)1 << index);
@@ -143,7 +137,7 @@ static const cc_coll_staged_setup_t registration = {
     CC_COLL_REGISTRATION, stages, sizeof stages / sizeof *stages, finish_registration};
 
 /* Where ranks do not all map each other, no call goes zero-copy, so the peers need not know. */
-static ccomm_status_t register_locally(cc_coll_t *coll)
+static ccomm_status_t register_unshared(cc_coll_t *coll)
 {
     int index = index_of(coll, NULL);
     if (index < 0)
@@ -166,7 +160,7 @@ static ccomm_status_t begin_registration(cc_coll_t *coll, ccomm_memory_t *memory
     coll->new_region = (cc_coll_region_t){memory, (uintptr_t)info.address, info.bytes, NULL,
                                           ++coll->registrations};
     return cc_coll_all_share_scratch(coll) ? cc_coll_setup_start(coll, &registration)
-                                           : register_locally(coll);
+                                           : register_unshared(coll);
 }
 
 static ccomm_status_t register_region(ccomm_coll_t *handle, ccomm_memory_t *memory, bool wait)
@@ -191,44 +185,20 @@ ccomm_status_t ccomm_coll_register_start(ccomm_coll_t *coll, ccomm_memory_t *mem
     return register_region(coll, memory, false);
 }
 
-/*
- * A graph or a user's kernel may have found the region usable just before it was marked unusable,
- * and would then write to imports that are closed. So this waits until each block has left the call
- * that it is in. That call's own deadline bounds the wait.
- */
-static ccomm_status_t await_running_calls(const cc_coll_t *coll)
-{
-    size_t words = (size_t)coll->blocks * CCOLL_STATE_WORDS;
-    size_t bytes = words * sizeof(uint64_t);
-    uint64_t *first = malloc(2 * bytes);
-    if (!first)
-        return cc_coll_fail_no_memory();
-    uint64_t *latest = first + words;
-    ccomm_status_t status = ccomm_memory_read(coll->scratch, coll->layout.states, first, bytes);
-    for (size_t block = 0; block < coll->blocks && status == CCOMM_OK;) {
-        size_t word = block * CCOLL_STATE_WORDS;
-        if (!(first[word] & CCOLL_BUSY)) {
-            block++;
-            continue;
-        }
-        nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
-        status = ccomm_memory_read(coll->scratch, coll->layout.states, latest, bytes);
-        block += status == CCOMM_OK && latest[word] != first[word];
-    }
-    free(first);
-    return status;
-}
-
 static ccomm_status_t deregister_region(cc_coll_t *coll, const ccomm_memory_t *memory)
 {
     int index = memory ? index_of(coll, memory) : -1;
-    if (index < 0)
+    bool is_local = cc_coll_has_local(coll, memory);
+    if (index < 0 && !is_local)
         return cc_coll_fail(CCOMM_ERR_INVALID,
                             "the region is not registered with this ccomm_coll_t");
     coll->executor->drain(coll->executor);
-    ccomm_status_t status = set_usable(coll, coll->usable_regions & ~((uint64_t)1 << index));
+    ccomm_status_t status = is_local ? cc_coll_remove_local(coll, memory) : CCOMM_OK;
+    if (index < 0 || status != CCOMM_OK)
+        return status;
+    status = set_usable(coll, coll->usable_regions & ~((uint64_t)1 << index));
     if (status == CCOMM_OK && coll->regions[index].imports)
-        status = await_running_calls(coll);
+        status = cc_coll_await_running_calls(coll);
     if (status == CCOMM_OK)
         cc_coll_close_region(coll, &coll->regions[index]);
     return status;
@@ -246,8 +216,10 @@ ccomm_status_t ccomm_coll_deregister(ccomm_coll_t *handle, ccomm_memory_t *memor
 ccoll_place_t cc_coll_find_place(const cc_coll_t *coll, const void *buffer, size_t bytes)
 {
     uintptr_t address = (uintptr_t)buffer;
-    uint64_t candidates = address % sizeof(ccoll_vector_t) == 0 ? coll->usable_regions : 0;
-    for (; candidates != 0; candidates &= candidates - 1) {
+    if (address % sizeof(ccoll_vector_t) != 0)
+        return (ccoll_place_t){0};
+    for (uint64_t candidates = coll->usable_regions; candidates != 0;
+         candidates &= candidates - 1) {
         uint64_t index = (uint64_t)__builtin_ctzll(candidates);
         const cc_coll_region_t *region = &coll->regions[index];
         uintptr_t offset = address - region->address;
@@ -260,5 +232,5 @@ ccoll_place_t cc_coll_find_place(const cc_coll_t *coll, const void *buffer, size
             return (ccoll_place_t){CCOLL_PLACE_VALID | index << CCOLL_PLACE_REGION_SHIFT | offset,
                                    region->serial};
     }
-    return (ccoll_place_t){0};
+    return cc_coll_find_local_place(coll, buffer, bytes);
 }

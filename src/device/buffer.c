@@ -263,6 +263,21 @@ static ccomm_status_t check_range(const cc_buffer_t *buffer, size_t offset, size
     return CCOMM_OK;
 }
 
+/* One aligned word is atomic, since a CPU rank's kernel may be polling it. */
+static void copy_on_host(char *place, const void *source, void *target, size_t bytes)
+{
+    uint64_t word;
+    if (bytes != sizeof word || (uintptr_t)place % sizeof word != 0) {
+        memmove(target ? target : place, source ? source : place, bytes);
+    } else if (source) {
+        memcpy(&word, source, sizeof word);
+        __atomic_store_n((uint64_t *)(void *)place, word, __ATOMIC_SEQ_CST);
+    } else if (target) {
+        word = __atomic_load_n((uint64_t *)(void *)place, __ATOMIC_SEQ_CST);
+        memcpy(target, &word, sizeof word);
+    }
+}
+
 /* One of `source` and `target` is the caller's data, and the other is null. */
 static ccomm_status_t copy(cc_buffer_t *buffer, size_t offset, const void *source, void *target,
                            size_t bytes, uint64_t deadline)
@@ -271,8 +286,7 @@ static ccomm_status_t copy(cc_buffer_t *buffer, size_t offset, const void *sourc
     if (status != CCOMM_OK || bytes == 0)
         return status;
     if (buffer->host) {
-        char *place = buffer->host + offset;
-        memmove(target ? target : place, source ? source : place, bytes);
+        copy_on_host(buffer->host + offset, source, target, bytes);
         return CCOMM_OK;
     }
     cc_device_t *device = buffer->device;

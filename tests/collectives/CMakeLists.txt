@@ -1,7 +1,8 @@
 ccomm_ranks_program(test_collectives main.c fused_kernel.cu player.c reference.c test_calls.c
                     test_averages.c test_disagreements.c test_spreading.c
                     test_failures.c test_graphs.c test_results.c test_retries.c test_transfers.c
-                    test_norm.c test_short_calls.c test_zero_copy.c trial.c)
+                    test_norm.c test_short_calls.c test_zero_copy.c
+                    test_local_regions.c trial.c)
 if(CCOMM_HAVE_CUDA)
     target_sources(test_collectives PRIVATE persistent_kernel.cu)
 endif()
@@ -12,7 +13,8 @@ target_link_libraries(test_collectives PRIVATE ccomm_collectives_static m)
 ccomm_ranks_tests(collectives test_collectives DEVICES cpu ARGS --patience 60)
 ccomm_test(collectives-gpu-threads GPU COMMAND test_collectives --device gpu --scale 50)
 # Processes take turns on one GPU, which makes every round cost milliseconds.
-ccomm_test(collectives-gpu-procs GPU COMMAND test_collectives --device gpu --procs of_2_ranks killed)
+ccomm_test(collectives-gpu-procs GPU COMMAND test_collectives --device gpu --procs of_2_ranks killed
+           cuda_free)
 ccomm_test(collectives-mixed GPU COMMAND test_collectives --device mixed --scale 50 random_calls
            on_one_sm)
 
