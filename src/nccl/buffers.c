@@ -1,7 +1,7 @@
 /*
- * All ranks register a window together, so it becomes a registered region of the collectives, and
- * peers then write straight into it. ncclCommRegister() is called by each rank alone, so there is
- * no chance to exchange anything, and the buffer is merely recorded.
+ * All ranks register a window together, so it becomes a registered region of the collectives, which
+ * peers read and write directly. Each rank calls ncclCommRegister() alone, so its buffer becomes a
+ * local region, which the peers map in the background. If it cannot, it is merely recorded.
  */
 #include "buffers.h"
 
@@ -9,14 +9,17 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "../collectives/nccl_support.h"
 #include "group.h"
 #include "one_sided.h"
+#include "settings.h"
 
 typedef struct cc_nccl_buffer {
     struct cc_nccl_buffer *next;
     void *handle;
-    /* Null unless the buffer is a window. ncclMemFree() closes it early if it frees the memory. */
+    /* Null if it is merely recorded. ncclMemFree() closes it early if it frees the memory. */
     ccomm_memory_t *memory;
+    bool is_window;
 } buffer_t;
 
 typedef struct window_job {
@@ -28,7 +31,8 @@ typedef struct window_job {
 
 static uintptr_t latest_handle;
 
-static ncclResult_t add_buffer(cc_nccl_comm_t *comm, ccomm_memory_t *memory, void **handle)
+static ncclResult_t add_buffer(cc_nccl_comm_t *comm, ccomm_memory_t *memory, bool is_window,
+                               void **handle)
 {
     buffer_t *buffer = malloc(sizeof *buffer);
     if (!buffer)
@@ -37,7 +41,7 @@ static ncclResult_t add_buffer(cc_nccl_comm_t *comm, ccomm_memory_t *memory, voi
     ncclResult_t result = cc_nccl_comm_check_active(comm);
     if (result == ncclSuccess) {
         *handle = (void *)++latest_handle;
-        *buffer = (buffer_t){comm->buffers, *handle, memory};
+        *buffer = (buffer_t){comm->buffers, *handle, memory, is_window};
         comm->buffers = buffer;
     } else {
         free(buffer);
@@ -46,12 +50,12 @@ static ncclResult_t add_buffer(cc_nccl_comm_t *comm, ccomm_memory_t *memory, voi
     return result;
 }
 
-/* Removes a registered buffer, or if `memory` is given, a window, whose region it returns there. */
-static ncclResult_t remove_buffer(cc_nccl_comm_t *comm, const void *handle, ccomm_memory_t **memory)
+static ncclResult_t remove_buffer(cc_nccl_comm_t *comm, const void *handle, bool is_window,
+                                  ccomm_memory_t **memory)
 {
     cc_nccl_lock();
     buffer_t **entry = &comm->buffers;
-    while (*entry && ((*entry)->handle != handle || !(*entry)->memory != !memory))
+    while (*entry && ((*entry)->handle != handle || (*entry)->is_window != is_window))
         entry = &(*entry)->next;
     buffer_t *buffer = *entry;
     if (buffer)
@@ -59,9 +63,8 @@ static ncclResult_t remove_buffer(cc_nccl_comm_t *comm, const void *handle, ccom
     cc_nccl_unlock();
     if (!buffer)
         return cc_nccl_fail(ncclInvalidArgument, "the %s is not registered with this communicator",
-                            memory ? "window" : "buffer");
-    if (memory)
-        *memory = buffer->memory;
+                            is_window ? "window" : "buffer");
+    *memory = buffer->memory;
     free(buffer);
     return ncclSuccess;
 }
@@ -89,7 +92,7 @@ static bool overlaps(ccomm_memory_t *memory, uintptr_t address, size_t bytes)
 }
 
 /* ccomm refuses stale handles, so the caller can use `coll` and the result without the lock. */
-static ccomm_memory_t *find_window_in(uintptr_t address, size_t bytes, ccomm_coll_t **coll)
+static ccomm_memory_t *find_region_in(uintptr_t address, size_t bytes, ccomm_coll_t **coll)
 {
     ccomm_memory_t *found = NULL;
     cc_nccl_lock();
@@ -102,11 +105,11 @@ static ccomm_memory_t *find_window_in(uintptr_t address, size_t bytes, ccomm_col
     return found;
 }
 
-/* Closes the windows in memory that is about to be freed. The user's handles stay valid. */
-static void close_windows_in(const void *address, size_t bytes)
+/* Closes the regions in memory that is about to be freed. The user's handles stay valid. */
+static void close_regions_in(const void *address, size_t bytes)
 {
     ccomm_coll_t *coll;
-    for (ccomm_memory_t *memory; (memory = find_window_in((uintptr_t)address, bytes, &coll));) {
+    for (ccomm_memory_t *memory; (memory = find_region_in((uintptr_t)address, bytes, &coll));) {
         ccomm_coll_deregister(coll, memory);
         ccomm_memory_close(memory);
     }
@@ -119,6 +122,60 @@ static ncclResult_t check_range(const void *buffer, size_t bytes, const void *ha
     return buffer || bytes == 0 ? ncclSuccess : cc_nccl_fail_null("buffer");
 }
 
+/* Gives the buffer's local region, or null if it would gain nothing or cannot have one. */
+static ccomm_memory_t *open_local_region(const cc_nccl_comm_t *comm, void *buffer, size_t bytes,
+                                         const cc_nccl_registration_t *settings)
+{
+    ccomm_rank_info_t info = CCOMM_RANK_INFO_INIT;
+    ccomm_memory_t *memory;
+    if (!settings->is_on || bytes == 0 || comm->size == 1 ||
+        ccomm_comm_rank_info(comm->core, comm->rank, &info) != CCOMM_OK || info.node_count > 1 ||
+        (comm->is_on_gpu && !cc_nccl_is_shareable(buffer, settings->takes_legacy_memory)) ||
+        ccomm_memory_register(comm->context, buffer, bytes, &memory) != CCOMM_OK)
+        return NULL;
+    if (ccomm_coll_register_local(comm->coll, memory) == CCOMM_OK)
+        return memory;
+    ccomm_memory_close(memory);
+    return NULL;
+}
+
+static void close_local_region(const cc_nccl_comm_t *comm, ccomm_memory_t *memory)
+{
+    cc_coll_deregister_local(comm->coll, memory);
+    ccomm_memory_close(memory);
+}
+
+/* Whoever asks to wait for the peers wants to know if the buffer gains nothing after all. */
+static void await_peers(const cc_nccl_comm_t *comm, const void *buffer, ccomm_memory_t *memory,
+                        uint64_t timeout_ns)
+{
+    if (!memory)
+        cc_nccl_warn("the buffer at %p goes through scratch: register at most %d buffers from "
+                     "ncclMemAlloc(), among ranks of one node",
+                     buffer, CCOMM_COLL_MAX_LOCAL_REGIONS);
+    else if (ccomm_coll_await_mapped(comm->coll, memory, timeout_ns) != CCOMM_OK)
+        cc_nccl_warn("the buffer at %p is not mapped: %s", buffer, ccomm_last_error());
+}
+
+static ncclResult_t register_buffer(cc_nccl_comm_t *comm, void *buffer, size_t bytes, void **handle)
+{
+    cc_nccl_registration_t settings;
+    cc_nccl_lock();
+    ncclResult_t result = cc_nccl_comm_check_active(comm);
+    cc_nccl_unlock();
+    if (result == ncclSuccess)
+        result = cc_nccl_check(cc_nccl_read_registration(&settings));
+    if (result != ncclSuccess)
+        return result;
+    ccomm_memory_t *memory = open_local_region(comm, buffer, bytes, &settings);
+    result = add_buffer(comm, memory, false, handle);
+    if (result != ncclSuccess)
+        close_local_region(comm, memory);
+    else if (settings.wait_ns != 0 && settings.is_on && bytes != 0 && comm->size > 1)
+        await_peers(comm, buffer, memory, settings.wait_ns);
+    return result;
+}
+
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void **registration)
 {
     cc_nccl_comm_t *found;
@@ -126,10 +183,47 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void 
     if (result == ncclSuccess)
         result = cc_nccl_comm_find(comm, &found);
     if (result == ncclSuccess)
-        result = cc_nccl_comm_release(found, add_buffer(found, NULL, registration));
+        result = cc_nccl_comm_release(found, register_buffer(found, buffer, bytes, registration));
     return cc_nccl_report(__func__, result);
 }
 CC_NCCL_PROFILING_NAME(ncclCommRegister);
+
+typedef struct deregistration {
+    cc_nccl_job_t job;
+    ccomm_memory_t *memory;
+} deregistration_t;
+
+static ncclResult_t run_deregister(cc_nccl_job_t *job)
+{
+    close_local_region(job->comm, ((deregistration_t *)job)->memory);
+    return ncclSuccess;
+}
+
+/*
+ * Later calls avoid the region at once. The rest waits for a running kernel, which may be stuck, so
+ * it is a job. The caller waits for that briefly, since an abort that finds a job fails the peers.
+ */
+static ncclResult_t deregister_buffer(cc_nccl_comm_t *comm, const void *handle)
+{
+    static const cc_nccl_job_type_t type = {.run = run_deregister};
+    deregistration_t *deregistration = cc_nccl_job_new(&type, sizeof *deregistration, comm, NULL);
+    if (!deregistration)
+        return cc_nccl_fail_no_memory();
+    ncclResult_t result = remove_buffer(comm, handle, false, &deregistration->memory);
+    if (result == ncclSuccess && deregistration->memory) {
+        cc_coll_hide_local(comm->coll, deregistration->memory);
+        cc_nccl_lock();
+        bool is_behind_another = comm->jobs != NULL;
+        cc_nccl_unlock();
+        struct timespec deadline = cc_nccl_deadline_after(CC_NCCL_BRIEF_WAIT_MS);
+        if (cc_nccl_job_submit(&deregistration->job) != ncclSuccess)
+            run_deregister(&deregistration->job);
+        else if (!is_behind_another)
+            cc_nccl_job_await(&deregistration->job, &deadline);
+    }
+    cc_nccl_job_release(&deregistration->job);
+    return result;
+}
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void *registration)
 {
@@ -138,7 +232,7 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void *registration)
     cc_nccl_comm_t *found;
     ncclResult_t result = cc_nccl_comm_find(comm, &found);
     if (result == ncclSuccess)
-        result = cc_nccl_comm_release(found, registration ? remove_buffer(found, registration, NULL)
+        result = cc_nccl_comm_release(found, registration ? deregister_buffer(found, registration)
                                                           : ncclSuccess);
     return cc_nccl_report(__func__, result);
 }
@@ -167,7 +261,7 @@ static ncclResult_t remove_window(cc_nccl_comm_t *comm, const void *handle)
     window_job_t *deregistration = cc_nccl_job_new(&type, sizeof *deregistration, comm, NULL);
     if (!deregistration)
         return cc_nccl_fail_no_memory();
-    ncclResult_t result = remove_buffer(comm, handle, &deregistration->memory);
+    ncclResult_t result = remove_buffer(comm, handle, true, &deregistration->memory);
     if (result == ncclSuccess) {
         cc_nccl_lock();
         bool is_behind_another = comm->closing_windows++ != 0;
@@ -225,7 +319,7 @@ static ncclResult_t add_window(cc_nccl_comm_t *comm, void *buffer, size_t bytes,
     ncclResult_t result =
         cc_nccl_check(ccomm_memory_register(comm->context, buffer, bytes, &window->memory));
     if (result == ncclSuccess)
-        result = add_buffer(comm, window->memory, &window->handle);
+        result = add_buffer(comm, window->memory, true, &window->handle);
     if (result != ncclSuccess) {
         ccomm_memory_close(window->memory);
         cc_nccl_job_release(&window->job);
@@ -364,9 +458,9 @@ ncclResult_t ncclMemFree(void *address)
     if (allocation->device) {
         cc_nccl_device_synchronize(allocation->device);
         /*
-         * Otherwise peers would write to the old pages when a later buffer gets the same address.
+         * Otherwise peers would use the old pages when a later buffer gets the same address.
          */
-        close_windows_in(address, allocation->bytes);
+        close_regions_in(address, allocation->bytes);
     }
     free_allocation(allocation);
     return ncclSuccess;

@@ -135,6 +135,22 @@ bool cc_nccl_is_capturing(cudaStream_t stream)
            status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+bool cc_nccl_is_shareable(const void *address, bool takes_legacy_memory)
+{
+    unsigned memory_type = 0;
+    unsigned is_managed = 0;
+    unsigned is_legacy = 0;
+    void *pool = NULL;
+    CUpointer_attribute names[] = {
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE};
+    void *values[] = {&memory_type, &is_managed, &is_legacy, (void *)&pool};
+    return cc_cuda.cuPointerGetAttributes(sizeof names / sizeof *names, names, values,
+                                          (CUdeviceptr)address) == CUDA_SUCCESS &&
+           memory_type == CU_MEMORYTYPE_DEVICE && !is_managed && !pool &&
+           (!is_legacy || takes_legacy_memory);
+}
+
 /* Programs make dozens of groups, and each holds sockets to its peers. NCCL does this too. */
 static void raise_descriptor_limit(void)
 {

@@ -52,6 +52,12 @@ void cc_nccl_launch_order_destroy(cc_nccl_launch_order_t *order);
 
 bool cc_nccl_is_capturing(cudaStream_t stream);
 
+/*
+ * Whether the address is in GPU memory that peers can map and unmap without waiting for their
+ * kernels. Memory from cudaMalloc() is not, and counts only with `takes_legacy_memory`.
+ */
+bool cc_nccl_is_shareable(const void *address, bool takes_legacy_memory);
+
 typedef struct cc_nccl_device {
     struct cc_nccl_device *next;
     unsigned users;

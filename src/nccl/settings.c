@@ -254,15 +254,27 @@ __attribute__((constructor)) static void supply_defaults(void)
     cc_set_unset_variable_handler(supply_default);
 }
 
+static ccomm_status_t read_switch(const char *name, bool *value)
+{
+    const char *text = cc_nccl_setting(name);
+    return text ? cc_parse_flag(name, text, value) : CCOMM_OK;
+}
+
 ccomm_status_t cc_nccl_check_settings(void)
 {
-    static const char *const switches[] = {"NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"};
-    ccomm_status_t status = CCOMM_OK;
-    for (size_t i = 0; i < sizeof switches / sizeof *switches && status == CCOMM_OK; i++) {
-        const char *text = cc_nccl_setting(switches[i]);
-        if (text)
-            status = cc_parse_flag(switches[i], text, &(bool){false});
-    }
+    ccomm_status_t status = read_switch("NCCL_IB_DISABLE", &(bool){false});
+    return status == CCOMM_OK ? read_switch("NCCL_P2P_DISABLE", &(bool){false}) : status;
+}
+
+ccomm_status_t cc_nccl_read_registration(cc_nccl_registration_t *settings)
+{
+    const char *wait = cc_nccl_setting("CCOMM_NCCL_REGISTER_WAIT");
+    *settings = (cc_nccl_registration_t){.is_on = true};
+    ccomm_status_t status = read_switch("NCCL_LOCAL_REGISTER", &settings->is_on);
+    if (status == CCOMM_OK)
+        status = read_switch("NCCL_LEGACY_CUDA_REGISTER", &settings->takes_legacy_memory);
+    if (status == CCOMM_OK && wait && !cc_spells(wait, CC_NO_SPELLINGS))
+        status = cc_parse_duration("CCOMM_NCCL_REGISTER_WAIT", wait, &settings->wait_ns);
     return status;
 }
 

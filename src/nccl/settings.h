@@ -17,6 +17,15 @@ const char *cc_nccl_setting(const char *name);
 /* Refuses malformed on/off variables. Values that are passed on to ccomm are checked there. */
 ccomm_status_t cc_nccl_check_settings(void);
 
+/* How ncclCommRegister() treats a buffer. */
+typedef struct cc_nccl_registration {
+    bool is_on;               /* NCCL_LOCAL_REGISTER: peers map it. */
+    bool takes_legacy_memory; /* NCCL_LEGACY_CUDA_REGISTER: even if it is from cudaMalloc(). */
+    uint64_t wait_ns;         /* CCOMM_NCCL_REGISTER_WAIT: how long it waits for them to do so. */
+} cc_nccl_registration_t;
+
+ccomm_status_t cc_nccl_read_registration(cc_nccl_registration_t *settings);
+
 /* Whether NCCL_IB_HCA, and not a CCOMM_ variable, chooses the NICs. */
 bool cc_nccl_lists_nics(void);
 

@@ -1,6 +1,7 @@
 #include <sys/mman.h>
 
 #include "nccl/member.h"
+#include "support/mappings.h"
 
 static void allocations_are_freed_once(rank_t *rank)
 {
@@ -91,15 +92,18 @@ static void release_addresses(void)
     }
 }
 
-/* A CPU rank can ask for the very address of the freed window. */
-static void a_window_whose_memory_is_freed_is_not_written(rank_t *rank)
+/* A CPU rank can ask for the very address of the freed buffer. */
+static void check_freed_memory_is_not_written(rank_t *rank, bool is_window)
 {
     const size_t bytes = sizeof(int32_t) * MEMBER_WORDS;
     member_t m = member_join(rank);
     void *buffer;
-    ncclWindow_t window;
+    ncclWindow_t window = NULL;
+    void *handle = NULL;
     check_nccl(ncclMemAlloc(&buffer, bytes));
-    check_nccl(ncclCommWindowRegister(m.comm, buffer, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
+    check_nccl(is_window
+                   ? ncclCommWindowRegister(m.comm, buffer, bytes, &window, NCCL_WIN_COLL_SYMMETRIC)
+                   : ncclCommRegister(m.comm, buffer, bytes, &handle));
     ranks_meet(rank);
     check_sum_through(&m, buffer, 1);
     check_nccl(ncclMemFree(buffer));
@@ -115,7 +119,88 @@ static void a_window_whose_memory_is_freed_is_not_written(rank_t *rank)
     ranks_meet(rank);
     check_sum_through(&m, buffer, 2);
     check_nccl(ncclCommWindowDeregister(m.comm, window));
+    check_nccl(ncclCommDeregister(m.comm, handle));
     check(rank->on_gpu ? ncclMemFree(buffer) == ncclSuccess : munmap(buffer, bytes) == 0);
+    member_close(&m);
+}
+
+static void a_window_whose_memory_is_freed_is_not_written(rank_t *rank)
+{
+    check_freed_memory_is_not_written(rank, true);
+}
+
+static void a_registered_buffer_whose_memory_is_freed_is_not_written(rank_t *rank)
+{
+    check_freed_memory_is_not_written(rank, false);
+}
+
+enum {
+    GATHERED_WORDS = 77 << 10, /* Of each rank. No other mapping has the size of the buffer. */
+    LEAST_SCRATCH_BYTES = 2 << 20,
+};
+
+static int is_scratch_with(const char *start, size_t bytes, const void *word)
+{
+    return bytes >= LEAST_SCRATCH_BYTES && memmem(start, bytes, word, sizeof(int32_t));
+}
+
+/* Gathers a word that no earlier call has used, and says whether it has turned up in a scratch. */
+static bool passes_through_scratch(const member_t *m, int32_t *buffer, int32_t word)
+{
+    int32_t *own = buffer + m->rank->index * GATHERED_WORDS;
+    for (int i = 0; i < GATHERED_WORDS; i++)
+        own[i] = word;
+    check_nccl(ncclAllGather(own, buffer, GATHERED_WORDS, ncclInt32, m->comm, m->stream));
+    for (int i = 0; i < 2 * GATHERED_WORDS; i++)
+        check_equal(buffer[i], word);
+    ranks_meet(m->rank);
+    bool passes = sum_over_shared_mappings(is_scratch_with, &word) != 0;
+    ranks_meet(m->rank);
+    return passes;
+}
+
+static void a_registered_buffer_bypasses_the_scratch_and_is_returned(rank_t *rank)
+{
+    const size_t bytes = 2 * sizeof(int32_t) * GATHERED_WORDS;
+    member_t m = member_join(rank);
+    int32_t *buffer;
+    void *handle;
+    check_nccl(ncclMemAlloc((void **)&buffer, bytes));
+    check(passes_through_scratch(&m, buffer, 0x1badb001));
+    for (int round = 0; round < 2; round++) {
+        check_nccl(ncclCommRegister(m.comm, buffer, bytes, &handle));
+        check(!passes_through_scratch(&m, buffer, 0x2badb001 + round));
+        check_nccl(ncclCommDeregister(m.comm, handle));
+        check(passes_through_scratch(&m, buffer, 0x3badb001 + round));
+    }
+    check_nccl(ncclMemFree(buffer));
+    while (count_shared_mappings(bytes) != 0)
+        sleep_us(1000);
+    member_close(&m);
+}
+
+static void buffers_past_the_collectives_limit_still_work(rank_t *rank)
+{
+    const size_t bytes = sizeof(int32_t) * MEMBER_WORDS;
+    member_t m = member_join(rank);
+    char *buffer;
+    void *handle;
+    check_nccl(ncclMemAlloc((void **)&buffer, bytes + 200 * 4096));
+    for (int i = 0; i < 200; i++)
+        check_nccl(ncclCommRegister(m.comm, buffer + i * 4096, bytes, &handle));
+    ranks_meet(rank);
+    check_sum_through(&m, buffer, 3);
+    check_sum_through(&m, buffer + 199 * 4096, 4);
+    check_nccl(ncclCommDeregister(m.comm, handle));
+    member_close(&m);
+    check_nccl(ncclMemFree(buffer));
+}
+
+static void a_malformed_setting_fails_a_registration(rank_t *rank)
+{
+    member_t m = member_join(rank);
+    check_result(ncclCommRegister(m.comm, m.input, 64, &(void *){NULL}), ncclInvalidArgument,
+                 "NCCL_LOCAL_REGISTER");
     member_close(&m);
 }
 
@@ -143,5 +228,14 @@ const rank_test_t memory_tests[] = {
     NCCL_TEST(a_window_serves_until_it_is_deregistered, 0),
     NCCL_TEST(a_window_whose_memory_is_freed_is_not_written, 0),
     NCCL_TEST(windows_past_the_collectives_limit_still_work, 0),
+    {"one_rank_registers_alone_across_nodes", one_rank_registers_alone, 2, RANKS_NO_CONTEXT,
+     .environment = "CCOMM_RANKS_PER_NODE=1"},
+    NCCL_TEST(a_registered_buffer_bypasses_the_scratch_and_is_returned, RANKS_ONLY_CPU,
+              .environment = "CCOMM_NCCL_REGISTER_WAIT=never CCOMM_COLL_SCRATCH=4MiB"),
+    NCCL_TEST(a_registered_buffer_whose_memory_is_freed_is_not_written, 0,
+              .environment = "CCOMM_NCCL_REGISTER_WAIT=never"),
+    NCCL_TEST(buffers_past_the_collectives_limit_still_work, 0),
+    NCCL_TEST(a_malformed_setting_fails_a_registration, 0, .ranks = 1,
+              .environment = "NCCL_LOCAL_REGISTER=sometimes"),
     {0},
 };
