@@ -4,7 +4,7 @@ ccomm_ranks_program(test_collectives main.c fused_kernel.cu player.c reference.c
                     test_norm.c test_short_calls.c test_zero_copy.c
                     test_local_regions.c trial.c)
 if(CCOMM_HAVE_CUDA)
-    target_sources(test_collectives PRIVATE persistent_kernel.cu)
+    target_sources(test_collectives PRIVATE dependent_kernel.cu persistent_kernel.cu)
 endif()
 foreach(call memory_alloc memory_write setup_import setup_mesh setup_share)
     target_link_options(test_collectives PRIVATE LINKER:--wrap=ccomm_${call})
@@ -16,7 +16,7 @@ ccomm_test(collectives-gpu-threads GPU COMMAND test_collectives --device gpu --s
 ccomm_test(collectives-gpu-procs GPU COMMAND test_collectives --device gpu --procs of_2_ranks killed
            cuda_free)
 ccomm_test(collectives-mixed GPU COMMAND test_collectives --device mixed --scale 50 random_calls
-           on_one_sm)
+           on_one_sm random_norms)
 
 ccomm_test_program(test_collectives_floats test_floats.c reference.c)
 target_link_libraries(test_collectives_floats PRIVATE ccomm_collectives m)

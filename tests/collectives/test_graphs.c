@@ -1,8 +1,13 @@
 /* Streams, threads and graphs. */
 #include <pthread.h>
+#include <stdlib.h>
 
 #include "collectives/trial.h"
 #include "support/gpu.h"
+
+#if TESTS_HAVE_CUDA
+#include "collectives/dependent_kernel.h"
+#endif
 
 enum {
     SCRATCH = 1 << 20,
@@ -93,7 +98,99 @@ static void graphs_replay_with_new_input_among_eager_calls(rank_t *rank)
     player_close(&player);
 }
 
+#if TESTS_HAVE_CUDA
+enum {
+    CHAIN_ROUNDS = 4,
+    CHAIN_HIDDEN = 2048,
+};
+
+/*
+ * Each round adds 1 to every element, by short calls in place that follow each other and a compute
+ * kernel. Its norm leaves the sums where they were, since `residual_out` is its input.
+ */
+static void queue_chain(const player_t *player, uint32_t count)
+{
+    float *data = (void *)player->base;
+    float size = (float)player->size;
+    void *stream = player->streams[0];
+    ccomm_rms_norm_t norm = CCOMM_RMS_NORM_INIT;
+    norm.send = norm.residual_out = data;
+    norm.weight = data + count;
+    norm.receive = data + (size_t)2 * count;
+    norm.hidden = count < CHAIN_HIDDEN ? count : CHAIN_HIDDEN;
+    norm.tokens = count / norm.hidden;
+    norm.type = CCOMM_FLOAT32;
+    for (int round = 0; round < CHAIN_ROUNDS; round++) {
+        check_ok(
+            ccomm_all_reduce(player->coll, data, data, count, CCOMM_FLOAT32, CCOMM_OP_SUM, stream));
+        check_ok(ccomm_all_reduce_rms_norm(player->coll, &norm, stream));
+        check_ok(ccomm_broadcast(player->coll, data, data, count * sizeof *data,
+                                 round % player->size, stream));
+        check_ok(
+            ccomm_all_reduce(player->coll, data, data, count, CCOMM_FLOAT32, CCOMM_OP_SUM, stream));
+        check_cuda(launch_dependent(data, count, 1 / (size * size * size), stream));
+    }
+}
+
+static void run_chain(rank_t *rank, const player_t *player, uint32_t count)
+{
+    enum {
+        REPLAYS = 10
+    };
+    float *values = calloc(count, sizeof *values);
+    check(values);
+    for (uint32_t i = 0; i < count; i++)
+        values[i] = (float)(i % 251);
+    player_write(player, player->base, values, count * sizeof *values);
+    ranks_meet(rank);
+    cudaGraph_t graph;
+    cudaGraphExec_t instance;
+    check_cuda(cudaStreamBeginCapture(player->streams[0], cudaStreamCaptureModeThreadLocal));
+    queue_chain(player, count);
+    check_cuda(cudaStreamEndCapture(player->streams[0], &graph));
+    check_cuda(cudaGraphInstantiateWithFlags(&instance, graph, 0));
+    check_cuda(cudaGraphUpload(instance, player->streams[0]));
+    player_wait(player);
+    ranks_meet(rank);
+    /* The others' kernels are all waiting by the time that this rank's start. */
+    if (rank->index == 0)
+        sleep_us(5000);
+    /* One rank calls eagerly while the others replay. */
+    for (int i = 0; i < REPLAYS; i++)
+        if (rank->index == 1)
+            queue_chain(player, count);
+        else
+            check_cuda(cudaGraphLaunch(instance, player->streams[0]));
+    check_ok(player_outcome(player, CCOMM_OK));
+    player_read(player, values, player->base, count * sizeof *values);
+    for (uint32_t i = 0; i < count; i++)
+        check(values[i] == (float)(i % 251 + REPLAYS * CHAIN_ROUNDS));
+    ranks_meet(rank);
+    check_cuda(cudaGraphExecDestroy(instance));
+    check_cuda(cudaGraphDestroy(graph));
+    free(values);
+}
+#endif
+
+/* No kernel may read early, and none may fill the GPU while a rank's call needs room there. */
+static void dependent_launches_keep_their_order_and_starve_no_rank(rank_t *rank)
+{
+    player_t player = player_open(rank->comm, 0);
+#if TESTS_HAVE_CUDA
+    /* Loading the kernel later would wait for the other ranks' kernels. */
+    check_cuda(launch_dependent(NULL, 0, 0, player.streams[0]));
+    player_wait(&player);
+    for (uint32_t count = 256; count <= 16384; count *= 8)
+        run_chain(rank, &player, count);
+#endif
+    player_close(&player);
+}
+
 const rank_test_t graph_tests[] = {
+    {RANK_TEST(dependent_launches_keep_their_order_and_starve_no_rank),
+     .flags = RANKS_ONLY_GPU | RANKS_ONLY_THREADS},
+    {"dependent_launches_among_8", dependent_launches_keep_their_order_and_starve_no_rank, 8,
+     .flags = RANKS_ONLY_GPU | RANKS_ONLY_THREADS},
     {RANK_TEST(calls_from_new_threads_and_other_streams_keep_their_order)},
     {RANK_TEST(graphs_replay_with_new_input_among_eager_calls), 3,
      .flags = RANKS_ONLY_GPU | RANKS_ONLY_THREADS},

@@ -179,6 +179,18 @@ static void check_against_doubles(const player_t *player, const ccomm_rms_norm_t
     free(row);
 }
 
+/* This holds between a GPU and a CPU too. */
+static void check_that_ranks_agree(rank_t *rank, const ccomm_rms_norm_t *call,
+                                   const output_t *output)
+{
+    uint64_t own = 0;
+    for (size_t i = 0; i < call->tokens * call->hidden; i++)
+        own = scramble(own ^ bits_at(output, i));
+    uint64_t first = own;
+    ranks_broadcast(rank, 0, &first, sizeof first);
+    check_equal(own, first);
+}
+
 static size_t below(uint64_t *state, size_t limit)
 {
     *state = scramble(*state);
@@ -222,6 +234,7 @@ static void random_norms(rank_t *rank)
         if (!run_norm(&player, &call, 0, &outputs))
             continue;
         check_against_doubles(&player, &call, &outputs, scale);
+        check_that_ranks_agree(rank, &call, &outputs.result);
         free_outputs(&outputs);
         done++;
     }

@@ -95,7 +95,7 @@ static void outputs_alone_take_the_second_hop(rank_t *rank)
     player_t player = player_open(rank->comm, SMALL_SCRATCH);
     check_ok(ccomm_coll_register(player.coll, player.memory));
     for (unsigned i = 0; i < 6; i++) {
-        size_t count = (rank->on_gpu && !rank->mixed ? 700001 : 100001) + 7 * i;
+        size_t count = (rank->on_gpu && !rank->mixed ? 600001 : 100001) + 7 * i;
         trial_t trial = forced(rank, i % 3 == 2 ? CCOMM_BROADCAST : CCOMM_ALL_REDUCE, count);
         trial.call.op = i % 3 == 1 ? CCOMM_OP_PREMULTIPLIED_SUM : CCOMM_OP_SUM;
         trial.send_skew = i < 3 || rank->index == 0 ? 4 : 0;
