@@ -43,7 +43,10 @@ typedef enum ccomm_dependent_launch {
     CCOMM_DEPENDENT_LAUNCH_OFF = 2,
 } ccomm_dependent_launch_t;
 
-/** All ranks must give the same values, except for `graph_mixing` and `dependent_launch`. */
+/**
+ * All ranks must give the same values, except for `graph_mixing` and `dependent_launch`. Their
+ * tuning files may lie at different paths, but must have the same rules.
+ */
 typedef struct ccomm_coll_config {
     size_t struct_size;
     size_t scratch_bytes; /**< GPU and pinned memory together: CCOMM_COLL_SCRATCH, or 64 MiB. */
@@ -51,11 +54,12 @@ typedef struct ccomm_coll_config {
     ccomm_algorithm_t algorithm; /**< For the calls that it can serve: CCOMM_COLL_ALGORITHM. */
     ccomm_graph_mixing_t graph_mixing;
     ccomm_dependent_launch_t dependent_launch;
+    const char *tuning_file; /**< From `ccomm-bench tune`. Null: CCOMM_COLL_TUNING. "": none. */
 } ccomm_coll_config_t;
 
-#define CCOMM_COLL_CONFIG_INIT                                                         \
-    {sizeof(ccomm_coll_config_t), 0, 0, CCOMM_ALGORITHM_AUTO, CCOMM_GRAPH_MIXING_AUTO, \
-     CCOMM_DEPENDENT_LAUNCH_AUTO}
+#define CCOMM_COLL_CONFIG_INIT                                                           \
+    {sizeof(ccomm_coll_config_t), 0,   0, CCOMM_ALGORITHM_AUTO, CCOMM_GRAPH_MIXING_AUTO, \
+     CCOMM_DEPENDENT_LAUNCH_AUTO, NULL}
 
 /**
  * Blocks until every rank has called it. A communicator runs one creation or registration at a

@@ -1,8 +1,9 @@
 # Not a layer of the core: it sees the public headers alone, and has hidden copies of a few files.
 # In a static link, the linker takes each of those from one archive only, since they are identical.
 add_library(ccomm_collectives_objects OBJECT
-            calls.c choice.c config.c cpu.c failure_table.c layout.c lifecycle.c local_regions.c norm.c object.c
-            p2p.c plan.c region_table.c regions.c staged_setup.c zero_copy.c)
+            calls.c choice.c config.c cpu.c failure_table.c layout.c lifecycle.c local_regions.c
+            norm.c object.c p2p.c plan.c region_table.c regions.c staged_setup.c tuning.c
+            zero_copy.c)
 target_sources(ccomm_collectives_objects PRIVATE ../base/handle.c ../base/parse.c ../base/sized.c)
 # A square root is then one instruction, and needs no libm.
 set_source_files_properties(cpu.c PROPERTIES COMPILE_OPTIONS -fno-math-errno)

@@ -5,7 +5,7 @@
  * what all ranks have in common. A rank's buffers decide only whether it offers them for zero-copy,
  * whether it takes the fast path of short calls, and how many threads its blocks have.
  *
- * The host's part of a new algorithm goes here: `served` lists the collectives that it serves,
+ * The host's part of a new algorithm goes here, once config.c lists the collectives that it serves:
  * usable_algorithms() says which ranks can run it, built_in_choice() when it is chosen, and
  * choose_blocks() how its work is divided.
  */
@@ -19,7 +19,6 @@
 #include "config.h"
 
 #define ONE(algorithm) (1u << CCOMM_ALGORITHM_##algorithm)
-#define EITHER_PACKETS (ONE(PACKETS) | ONE(DENSE_PACKETS))
 
 /* These thresholds are in bytes that one block sends. */
 enum {
@@ -47,26 +46,6 @@ enum {
     WARP = 32,
 };
 
-/* By collective, the algorithms that can serve it besides direct. */
-static const unsigned served[] = {
-    [CCOMM_ALL_REDUCE] = EITHER_PACKETS | ONE(TWO_PHASE) | ONE(ZERO_COPY) | ONE(HIERARCHICAL),
-    [CCOMM_REDUCE_SCATTER] = EITHER_PACKETS | ONE(ZERO_COPY) | ONE(HIERARCHICAL),
-    [CCOMM_REDUCE] = ONE(PACKETS) | ONE(TWO_PHASE) | ONE(ZERO_COPY),
-    [CCOMM_ALL_GATHER] = EITHER_PACKETS | ONE(ZERO_COPY) | ONE(HIERARCHICAL),
-    [CCOMM_ALL_TO_ALL] = EITHER_PACKETS | ONE(ZERO_COPY),
-    [CCOMM_BROADCAST] = ONE(PACKETS) | ONE(TWO_PHASE) | ONE(ZERO_COPY),
-    [CCOMM_GATHER] = ONE(PACKETS),
-    [CCOMM_SCATTER] = ONE(PACKETS),
-    [CCOMM_ALL_TO_ALL_V] = 0,
-};
-
-typedef struct choice {
-    ccomm_algorithm_t staged; /* The algorithm for buffers that are not registered. */
-    uint32_t hops;            /* For an all-reduce in either kind of packets. Otherwise 1. */
-    bool tries_zero_copy;
-} choice_t;
-
-/* The bytes that a block can send to one rank in one round of packets. */
 static uint64_t packet_room(const cc_coll_t *coll)
 {
     return coll->layout.packet_words * CCOLL_WORD_BYTES;
@@ -74,7 +53,7 @@ static uint64_t packet_room(const cc_coll_t *coll)
 
 static unsigned usable_algorithms(const cc_coll_t *coll, const ccomm_plan_t *plan)
 {
-    unsigned reach = ONE(TWO_PHASE);
+    unsigned reach = ONE(DIRECT) | ONE(TWO_PHASE);
     /* With a root, packets have flow control for only one round. */
     bool fits_packets = !ccoll_is_rooted(plan) || plan->bytes <= packet_room(coll) * coll->blocks;
     reach |= coll->layout.packet_words != 0 && fits_packets ? ONE(PACKETS) : 0;
@@ -83,7 +62,7 @@ static unsigned usable_algorithms(const cc_coll_t *coll, const ccomm_plan_t *pla
                  : 0;
     reach |= cc_coll_all_share_scratch(coll) && coll->layout.tiles != 0 ? ONE(DENSE_PACKETS) : 0;
     reach |= cc_coll_has_two_levels(coll) ? ONE(HIERARCHICAL) : 0;
-    return (served[plan->collective] & reach) | ONE(DIRECT);
+    return cc_coll_algorithms_for(plan->collective) & reach;
 }
 
 /* The bytes that the busiest rank sends or receives if the call takes one hop. */
@@ -144,31 +123,56 @@ static ccomm_algorithm_t usual_algorithm(const cc_coll_t *coll, const ccomm_plan
                                                     : CCOMM_ALGORITHM_DIRECT;
 }
 
-static choice_t built_in_choice(const cc_coll_t *coll, const ccomm_plan_t *plan, unsigned usable)
+static cc_coll_choice_t built_in_choice(const cc_coll_t *coll, const ccomm_plan_t *plan,
+                                        unsigned usable)
 {
     ccomm_algorithm_t staged = usual_algorithm(coll, plan, usable);
     uint64_t larger = cc_coll_buffer_bytes(plan, plan->send_pitch | plan->receive_pitch);
-    return (choice_t){staged, usual_hops(coll, plan, staged),
-                      usable & ONE(ZERO_COPY) && larger >= LEAST_ZERO_COPY};
+    return (cc_coll_choice_t){staged, usual_hops(coll, plan, staged),
+                              usable & ONE(ZERO_COPY) && larger >= LEAST_ZERO_COPY};
+}
+
+/* A rule was measured on other calls, or written by hand, so it may not suit this one. */
+static bool can_follow(const ccomm_plan_t *plan, unsigned usable, const cc_coll_choice_t *tuned)
+{
+    if (!tuned || !(usable >> tuned->staged & 1))
+        return false;
+    if (tuned->hops == 2 && plan->collective != CCOMM_ALL_REDUCE)
+        return false;
+    if (tuned->staged == CCOMM_ALGORITHM_DENSE_PACKETS)
+        return suits_dense_packets(plan);
+    /* Between two ranks, a second hop of packets saves nothing. */
+    return tuned->hops == 1 || plan->peers.size > 2;
+}
+
+cc_coll_choice_t cc_coll_automatic_choice(const cc_coll_t *coll, const ccomm_plan_t *plan)
+{
+    unsigned usable = usable_algorithms(coll, plan);
+    const cc_coll_choice_t *tuned =
+        cc_coll_find_choice(&coll->tuning, plan->collective, plan->bytes);
+    if (!can_follow(plan, usable, tuned))
+        return built_in_choice(coll, plan, usable);
+    return (cc_coll_choice_t){tuned->staged, tuned->hops,
+                              tuned->tries_zero_copy && usable & ONE(ZERO_COPY)};
 }
 
 /* `forced` is usable, or CCOMM_ALGORITHM_AUTO. */
-static choice_t choose(const cc_coll_t *coll, const ccomm_plan_t *plan, unsigned usable,
-                       ccomm_algorithm_t forced)
+static cc_coll_choice_t choose(const cc_coll_t *coll, const ccomm_plan_t *plan,
+                               ccomm_algorithm_t forced)
 {
     /* An empty call only compares signatures, and with this algorithm it waits for no peer. */
     if (plan->bytes == 0)
-        return (choice_t){CCOMM_ALGORITHM_DIRECT, 1, false};
+        return (cc_coll_choice_t){CCOMM_ALGORITHM_DIRECT, 1, false};
     if (forced != CCOMM_ALGORITHM_AUTO && forced != CCOMM_ALGORITHM_ZERO_COPY)
-        return (choice_t){forced, usual_hops(coll, plan, forced), false};
-    choice_t choice = built_in_choice(coll, plan, usable);
+        return (cc_coll_choice_t){forced, usual_hops(coll, plan, forced), false};
+    cc_coll_choice_t choice = cc_coll_automatic_choice(coll, plan);
     choice.tries_zero_copy |= forced == CCOMM_ALGORITHM_ZERO_COPY;
     return choice;
 }
 
 /* Whether it pays to offer an output alone, for the second hop of the staged algorithm. */
-static bool gains_from_outputs(const cc_coll_t *coll, const ccomm_plan_t *plan, choice_t choice,
-                               bool is_forced)
+static bool gains_from_outputs(const cc_coll_t *coll, const ccomm_plan_t *plan,
+                               cc_coll_choice_t choice, bool is_forced)
 {
     uint64_t each = is_forced ? UINT64_MAX : plan->bytes / coll->blocks;
     if (choice.staged == CCOMM_ALGORITHM_DENSE_PACKETS)
@@ -202,7 +206,8 @@ static uint64_t count_packet_blocks(const cc_coll_t *coll, const ccomm_plan_t *p
     if (blocks > half && traffic_in_hops(plan, plan->packet_hops) <= half * MOST_IN_HALF_THE_ROOM &&
         words_in_a_hop(plan, cc_parts_of(plan->bytes, half)) <= CC_COLL_PACKET_THREADS)
         blocks = half;
-    uint64_t least = ccoll_is_rooted(plan) ? cc_parts_of(plan->bytes, packet_room(coll)) : 0;
+    uint64_t room = packet_room(coll);
+    uint64_t least = ccoll_is_rooted(plan) && room != 0 ? cc_parts_of(plan->bytes, room) : 0;
     return blocks > least ? blocks : least;
 }
 
@@ -221,8 +226,9 @@ static void prepare_packets(const cc_coll_t *coll, ccomm_plan_t *plan)
 {
     uint32_t self = plan->peers.rank;
     uint32_t everyone = (1u << plan->peers.size) - 1;
-    uint32_t receivers = ccoll_has_output(plan, CCOMM_NOWHERE) ? everyone : 1u << plan->root;
-    uint32_t senders = ccoll_has_input(plan, CCOMM_NOWHERE) ? everyone : 1u << plan->root;
+    uint32_t root = 1u << plan->root;
+    uint32_t receivers = ccoll_has_output(plan, CCOMM_NOWHERE) ? everyone : root;
+    uint32_t senders = ccoll_has_input(plan, CCOMM_NOWHERE) ? everyone : root;
     plan->targets = ccoll_has_input(plan, self) ? receivers & ~(1u << self) : 0;
     plan->sources = ccoll_has_output(plan, self) ? senders : 0;
 
@@ -267,7 +273,7 @@ static bool fits_the_stage(const ccomm_plan_t *plan, uint32_t row_bytes)
  * Gives each block whole rows. If a short call has too few rows for its blocks, clusters share a
  * row each. Their blocks take at most half an SM, so that a GPU always has room for one more.
  */
-static void divide_into_rows(const cc_coll_t *coll, ccomm_plan_t *plan, choice_t choice,
+static void divide_into_rows(const cc_coll_t *coll, ccomm_plan_t *plan, cc_coll_choice_t choice,
                              cc_coll_norm_t *norm)
 {
     uint64_t rows = plan->bytes / norm->row_bytes;
@@ -303,7 +309,7 @@ static void add_threads_for_norm(ccomm_plan_t *plan, const cc_coll_norm_t *norm)
 }
 
 /* The part of the grid that all ranks agree on. */
-static void choose_blocks(const cc_coll_t *coll, ccomm_plan_t *plan, choice_t choice,
+static void choose_blocks(const cc_coll_t *coll, ccomm_plan_t *plan, cc_coll_choice_t choice,
                           cc_coll_norm_t *norm)
 {
     plan->block_bytes = usual_block_bytes(coll, plan, choice.staged);
@@ -312,7 +318,7 @@ static void choose_blocks(const cc_coll_t *coll, ccomm_plan_t *plan, choice_t ch
     plan->blocks = (uint32_t)cc_at_most(cc_parts_of(plan->bytes, plan->block_bytes), coll->blocks);
 }
 
-static void choose_threads(const cc_coll_t *coll, ccomm_plan_t *plan, choice_t choice,
+static void choose_threads(const cc_coll_t *coll, ccomm_plan_t *plan, cc_coll_choice_t choice,
                            const cc_coll_norm_t *norm)
 {
     if (choice.staged == CCOMM_ALGORITHM_DENSE_PACKETS)
@@ -339,7 +345,7 @@ ccomm_status_t cc_coll_choose(const cc_coll_t *coll, ccomm_algorithm_t asked, cc
                             ccomm_algorithm_name(asked));
     if (asked == CCOMM_ALGORITHM_AUTO && usable >> coll->config.algorithm & 1)
         asked = coll->config.algorithm;
-    choice_t choice = choose(coll, plan, usable, asked);
+    cc_coll_choice_t choice = choose(coll, plan, asked);
     plan->description |= (uint32_t)choice.staged << CCOMM_CALL_ALGORITHM_SHIFT;
     plan->algorithm = choice.staged;
     plan->packet_hops = choice.hops;

@@ -9,6 +9,7 @@
  *   region_table.c   changes the kernels' table of regions, for both of those
  *   calls.c          the public collective calls, which plan.c and choice.c turn into plans
  *   norm.c           checks the norm after an all-reduce, whose device code is norm_kernel.h
+ *   tuning.c         reads the files whose rules replace the thresholds of choice.c
  *   p2p.c            groups of sends and receives, whose device code is p2p_kernel.h
  *   executor.h       runs plans and groups: cpu.c, or gpu.cu with gpu_launch.cu and the kernels
  *   failure_table.c  tracks which failures the program has seen
@@ -20,11 +21,13 @@
 #define CC_COLLECTIVES_COLL_H
 
 #include <ccomm/collectives.h>
+#include <linux/limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 
 #include "executor.h"
 #include "fail.h"
+#include "tuning.h"
 
 typedef struct cc_coll cc_coll_t;
 
@@ -73,7 +76,9 @@ struct cc_coll {
 
     ccomm_comm_t *comm;
     ccomm_context_t *context;
-    ccomm_coll_config_t config;
+    ccomm_coll_config_t config; /* But for `tuning_file`, which is the caller's to free. */
+    char tuning_path[PATH_MAX];
+    cc_coll_tuning_t tuning; /* It is the same on all ranks. */
     cc_coll_executor_t *executor;
     struct cc_coll_run *run; /* The creation or registration in progress, or null. */
     ccomm_setup_t *setup;    /* The set-up batch that `run` is waiting for. */
@@ -210,6 +215,15 @@ static inline uint64_t cc_coll_buffer_bytes(const ccomm_plan_t *plan, uint64_t p
     return plan->bytes + pitch * (plan->peers.size - 1);
 }
 
+/* The object's shape, as a tuning file names it. It is final once the scratch is laid out. */
+static inline cc_coll_job_t cc_coll_job_of(const cc_coll_t *coll)
+{
+    cc_coll_devices_t devices = coll->gpu_ranks == coll->size ? CC_COLL_ON_GPUS
+                                : coll->gpu_ranks == 0        ? CC_COLL_ON_CPUS
+                                                              : CC_COLL_ON_BOTH;
+    return (cc_coll_job_t){devices, (uint32_t)coll->size, (uint32_t)coll->node_count, coll->blocks};
+}
+
 /* failure_table.c */
 
 /* Gives the object an entry in its context's table, which the first object creates. */
@@ -288,6 +302,9 @@ ccoll_place_t cc_coll_find_place(const cc_coll_t *coll, const void *buffer, size
 void cc_coll_offer_buffers(const cc_coll_t *coll, ccomm_plan_t *plan, bool output_suffices);
 
 /* choice.c */
+
+/* The choice for a call that forces no algorithm: a tuning file's, or else the built-in one. */
+cc_coll_choice_t cc_coll_automatic_choice(const cc_coll_t *coll, const ccomm_plan_t *plan);
 
 /* Completes a plan whose arguments have been checked, with its algorithm and grid. It also sets the
  * norm's `cluster`. */

@@ -1,6 +1,8 @@
 /* Checks an object's config, and fills it in from the environment. ccomm-info uses this too. */
 #include "config.h"
 
+#include <string.h>
+
 #include "../base/parse.h"
 #include "../base/sized.h"
 #include "fail.h"
@@ -15,6 +17,27 @@ enum {
 
 static const char *const algorithm_names[ALGORITHMS + 1] = {
     "auto", "packets", "dense-packets", "direct", "two-phase", "zero-copy", "hierarchical", NULL};
+
+#define ONE(algorithm) (1u << CCOMM_ALGORITHM_##algorithm)
+#define EITHER_PACKETS (ONE(PACKETS) | ONE(DENSE_PACKETS))
+
+/* By collective, the algorithms that can serve it besides direct. */
+static const unsigned served[] = {
+    [CCOMM_ALL_REDUCE] = EITHER_PACKETS | ONE(TWO_PHASE) | ONE(ZERO_COPY) | ONE(HIERARCHICAL),
+    [CCOMM_REDUCE_SCATTER] = EITHER_PACKETS | ONE(ZERO_COPY) | ONE(HIERARCHICAL),
+    [CCOMM_REDUCE] = ONE(PACKETS) | ONE(TWO_PHASE) | ONE(ZERO_COPY),
+    [CCOMM_ALL_GATHER] = EITHER_PACKETS | ONE(ZERO_COPY) | ONE(HIERARCHICAL),
+    [CCOMM_ALL_TO_ALL] = EITHER_PACKETS | ONE(ZERO_COPY),
+    [CCOMM_BROADCAST] = ONE(PACKETS) | ONE(TWO_PHASE) | ONE(ZERO_COPY),
+    [CCOMM_GATHER] = ONE(PACKETS),
+    [CCOMM_SCATTER] = ONE(PACKETS),
+    [CCOMM_ALL_TO_ALL_V] = 0,
+};
+
+unsigned cc_coll_algorithms_for(ccomm_collective_t collective)
+{
+    return served[collective] | ONE(DIRECT);
+}
 
 const char *ccomm_algorithm_name(ccomm_algorithm_t algorithm)
 {
@@ -65,14 +88,30 @@ static ccomm_status_t read_blocks(int *max_blocks)
     return status;
 }
 
+ccomm_status_t cc_coll_parse_algorithm(const char *name, const char *text,
+                                       ccomm_algorithm_t *algorithm)
+{
+    int index = CCOMM_ALGORITHM_AUTO;
+    ccomm_status_t status = cc_parse_choice(name, text, algorithm_names, &index);
+    *algorithm = (ccomm_algorithm_t)index;
+    return status;
+}
+
 static ccomm_status_t read_algorithm(ccomm_algorithm_t *algorithm)
 {
     const char *text = cc_getenv("CCOMM_COLL_ALGORITHM");
-    int index = CCOMM_ALGORITHM_AUTO;
-    ccomm_status_t status =
-        text ? cc_parse_choice("CCOMM_COLL_ALGORITHM", text, algorithm_names, &index) : CCOMM_OK;
-    *algorithm = (ccomm_algorithm_t)index;
-    return status;
+    return text ? cc_coll_parse_algorithm("CCOMM_COLL_ALGORITHM", text, algorithm) : CCOMM_OK;
+}
+
+ccomm_status_t cc_coll_read_tuning_path(const char *given, char path[PATH_MAX])
+{
+    const char *text = cc_getenv("CCOMM_COLL_TUNING");
+    if (!given)
+        return cc_parse_path("CCOMM_COLL_TUNING", text ? text : "", path, PATH_MAX);
+    if (snprintf(path, PATH_MAX, "%s", given) >= PATH_MAX)
+        return cc_coll_fail(CCOMM_ERR_INVALID, "tuning_file has %zu characters: give at most %d",
+                            strlen(given), PATH_MAX - 1);
+    return CCOMM_OK;
 }
 
 static ccomm_status_t read_graph_mixing(ccomm_graph_mixing_t *mixing)

@@ -4,7 +4,7 @@
  *   1. The ranks compare their configs, and open channels.
  *   2. They tell each other whether they can map all ranks of their node.
  *   3. They lay out and allocate the scratch accordingly, share it, and open pipes.
- *   4. Each writes the tables that its kernels read.
+ *   4. Each writes the tables that its kernels read, and they compare their tuning files' rules.
  */
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -218,10 +218,24 @@ static ccomm_status_t post_pipes_and_scratch(cc_coll_t *coll, ccomm_setup_t *set
 
 static ccomm_status_t write_tables(cc_coll_t *coll, cc_coll_facts_t *facts)
 {
-    (void)facts;
     ccomm_status_t status = cc_coll_write_tables(coll);
+    bool warns = coll->rank == 0 && coll->size > 1;
+    if (status == CCOMM_OK && coll->tuning_path[0])
+        status = cc_coll_load_tuning(coll->tuning_path, cc_coll_job_of(coll), warns, &coll->tuning);
+    facts->tuning_digest = cc_coll_digest_tuning(&coll->tuning);
     /* A peer may register a local region as soon as it has this stage's vote. */
     return status == CCOMM_OK ? cc_coll_open_local(coll) : status;
+}
+
+static ccomm_status_t agree_on_tuning(cc_coll_t *coll, const cc_coll_facts_t *facts)
+{
+    for (int rank = 1; rank < coll->size; rank++)
+        if (facts[rank].tuning_digest != facts[0].tuning_digest)
+            return cc_coll_fail(CCOMM_ERR_MISMATCH,
+                                "ranks 0 and %d have different rules for \"%s\": give all ranks "
+                                "copies of one file, in tuning_file or CCOMM_COLL_TUNING",
+                                rank, cc_coll_spell_job(cc_coll_job_of(coll)).text);
+    return CCOMM_OK;
 }
 
 static void finish_creation(cc_coll_t *coll, ccomm_status_t status)
@@ -233,7 +247,7 @@ static const cc_coll_stage_t stages[] = {
     {report_config, post_channels, agree_on_config},
     {report_mappings, NULL, agree_on_mappings},
     {allocate_scratch, post_pipes_and_scratch, NULL},
-    {write_tables, NULL, NULL},
+    {write_tables, NULL, agree_on_tuning},
 };
 
 static const cc_coll_staged_setup_t creation = {CC_COLL_CREATION, stages,
@@ -261,6 +275,7 @@ static void free_object(cc_coll_t *coll)
     ccomm_memory_close(coll->host_region);
     ccomm_memory_close(coll->scratch);
     pthread_mutex_destroy(&coll->lock);
+    free(coll->tuning.rules);
     free(coll);
     cc_coll_restore_error(&error);
 }
@@ -268,6 +283,8 @@ static void free_object(cc_coll_t *coll)
 static ccomm_status_t begin(cc_coll_t *coll, const ccomm_coll_config_t *config)
 {
     ccomm_status_t status = cc_coll_read_config(config, &coll->config);
+    if (status == CCOMM_OK)
+        status = cc_coll_read_tuning_path(coll->config.tuning_file, coll->tuning_path);
     if (status == CCOMM_OK)
         status = ccomm_comm_rank(coll->comm, &coll->rank);
     if (status == CCOMM_OK)

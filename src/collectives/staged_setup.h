@@ -22,6 +22,7 @@ typedef struct cc_coll_facts {
     uint64_t layout_version;
     uint64_t object_id;
     uint64_t scratch_bytes;
+    uint64_t tuning_digest;
     uint64_t free_indexes; /* A bit for each index that holds no registered region. */
     uint32_t algorithm;
     uint32_t max_blocks;

@@ -2,7 +2,9 @@ ccomm_ranks_program(test_collectives main.c fused_kernel.cu player.c reference.c
                     test_averages.c test_disagreements.c test_spreading.c
                     test_failures.c test_graphs.c test_results.c test_retries.c test_transfers.c
                     test_norm.c test_short_calls.c test_zero_copy.c
-                    test_local_regions.c trial.c)
+                    test_local_regions.c test_tuning.c trial.c)
+target_compile_definitions(test_collectives PRIVATE
+                           TUNING_SAMPLE="${CMAKE_CURRENT_SOURCE_DIR}/tuning-format-1.txt")
 if(CCOMM_HAVE_CUDA)
     target_sources(test_collectives PRIVATE dependent_kernel.cu persistent_kernel.cu)
 endif()

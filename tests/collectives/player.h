@@ -8,7 +8,7 @@
 
 extern const rank_test_t average_tests[], call_tests[], disagreement_tests[], spreading_tests[],
     failure_tests[], graph_tests[], result_tests[], retry_tests[], transfer_tests[], norm_tests[],
-    short_call_tests[], zero_copy_tests[], local_region_tests[];
+    short_call_tests[], zero_copy_tests[], local_region_tests[], tuning_tests[];
 
 enum {
     MOST_PLAYERS = 64,

@@ -197,13 +197,22 @@ measures_in_each_condition() {
     for conditions in '' ', bf16' ', unordered' ', bf16, unordered'; do
         expect_count 1 "\"all-reduce\", \"variant\": \"packets$conditions\""
         for compute in plain dependent; do
-            expect_count 1 "\"variant\": \"packets, $compute compute$conditions\""
+            expect_count 2 "\"variant\": \"$compute compute, (plain|dependent) call$conditions\""
         done
     done
     expect_refusal '--types.*fp64.*bf16' all-reduce --types fp32,fp64
     expect_refusal '--replay-order' all-reduce --replay-order on,
     expect_refusal '--types would have no effect' all-gather --types bf16
     expect_refusal '--replay-order would have no effect' put --replay-order off
+}
+
+measures_the_fused_norm() {
+    expect_exit 0 bench all-reduce-norm --sizes 16K --json
+    expect_floors
+    expect_count 2 '"variant": "hidden 4096(, fp8)?".*"unit": "tokens", "value": 2,'
+    expect_count 2 '"variant": "hidden 8192(, fp8)?".*"unit": "tokens", "value": 1,'
+    expect_exit 1 bench all-reduce-norm --sizes 1K
+    expect_text "$err" 'multiple of 8K'
 }
 
 reports_the_cost_of_a_mesh() {
@@ -312,6 +321,13 @@ notices_a_wrong_collective() {
     expect_noticed 'short calls' reduce --sizes 64 --types bf16
     expect_exit 1 env FAULT='one call lost' "$program" --json --sizes 19 all-reduce-chain
     expect_count 1 '"wrong": [1-9]'
+}
+
+notices_a_wrong_norm() {
+    local fault
+    for fault in 'weights off by a hundredth' 'no residual'; do
+        expect_noticed "$fault" all-reduce-norm --sizes 8K
+    done
 }
 
 notices_a_wrong_floor() {

@@ -9,6 +9,9 @@
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap gives these names. */
 __typeof__(ccomm_coll_run) __real_ccomm_coll_run, __wrap_ccomm_coll_run;
+__typeof__(ccomm_all_reduce_rms_norm) __real_ccomm_all_reduce_rms_norm,
+    __wrap_ccomm_all_reduce_rms_norm;
+bench_time_fn __real_bench_time_calls, __wrap_bench_time_calls;
 __typeof__(bench_enqueue) __real_bench_enqueue, __wrap_bench_enqueue;
 
 static bool is_fault(const char *name)
@@ -27,6 +30,41 @@ ccomm_status_t __wrap_ccomm_coll_run(ccomm_coll_t *coll, const ccomm_coll_call_t
     changed.count -= is_fault("short calls");
     changed.count += is_fault("long calls");
     return __real_ccomm_coll_run(coll, &changed, stream);
+}
+
+/*
+ * Invents times, so that no test of `tune` depends on a clock. Packets are the built-in choice.
+ * Two-phase is slightly faster for 64 bytes, and clearly for more, but has one bad round. Direct
+ * has one lucky round.
+ */
+bench_timing_t __wrap_bench_time_calls(bench_workload_t *work, bench_caller_t caller)
+{
+    static _Thread_local unsigned turns[CCOMM_ALGORITHM_HIERARCHICAL + 1];
+    bench_timing_t timing = __real_bench_time_calls(work, caller);
+    if (!is_fault("invented times"))
+        return timing;
+    ccomm_algorithm_t algorithm = bench_workload_plan(work, (ccomm_coll_t *)caller.data).algorithm;
+    bool is_odd_one = turns[algorithm]++ % 3 == 0;
+    uint64_t bytes = bench_part_bytes(work);
+    timing.call_us = 100;
+    if (algorithm == CCOMM_ALGORITHM_TWO_PHASE)
+        timing.call_us = is_odd_one ? 500 : bytes == 64 ? 99 : 80;
+    if (algorithm == CCOMM_ALGORITHM_DIRECT)
+        timing.call_us = is_odd_one ? 70 : 120;
+    if (algorithm == CCOMM_ALGORITHM_ZERO_COPY)
+        timing.call_us = bytes > 128 ? 60 : 150;
+    return timing;
+}
+
+ccomm_status_t __wrap_ccomm_all_reduce_rms_norm(ccomm_coll_t *coll, const ccomm_rms_norm_t *call,
+                                                void *stream)
+{
+    ccomm_rms_norm_t changed = *call;
+    if (is_fault("weights off by a hundredth"))
+        changed.weight_offset = 0.01F;
+    if (is_fault("no residual"))
+        changed.residual = NULL;
+    return __real_ccomm_all_reduce_rms_norm(coll, &changed, stream);
 }
 
 /* FAULT is the start of the name of the kernels that do nothing. */

@@ -6,14 +6,14 @@ function(ccomm_bench_program target with_cuda)
                              ${root}/harness/floor.c ${root}/harness/workload.c)
     set(host_only main.c options.c rank.c results.c harness/device_cpu.c harness/fixture.c
                   harness/gauges.c harness/host.c harness/measure.c harness/replay.c chaos/chaos.c
-                  chaos/recovery.c chaos/supervisor.c chaos/worker.c)
+                  chaos/recovery.c chaos/supervisor.c chaos/worker.c tune/file.c tune/tune.c)
     list(TRANSFORM host_only PREPEND ${root}/)
 
     add_executable(${target} ${with_kernels} ${host_only})
     target_compile_definitions(${target} PRIVATE BENCH_HAS_CUDA=$<BOOL:${with_cuda}>)
     # Static, so that the flags can use the parser of the library's settings.
     target_include_directories(${target} PRIVATE ${root} ${PROJECT_SOURCE_DIR}/src)
-    target_link_libraries(${target} PRIVATE ccomm_collectives_static Threads::Threads)
+    target_link_libraries(${target} PRIVATE ccomm_collectives_static Threads::Threads m)
     if(NOT with_cuda)
         return()
     endif()

@@ -6,6 +6,7 @@
  *   benchmarks/         has one file for each benchmark, with its kernels
  *   chaos/              has the benchmarks that kill and restart rank processes
  *   harness/            runs, times and checks a benchmark's kernels
+ *   tune/               finds the collectives' thresholds, and writes them to a tuning file
  *   results.c           prints rows, and compares them with stored ones
  *   peers/              measures other libraries, in programs of its own
  *
@@ -33,6 +34,7 @@ enum bench_trait {
     BENCH_ONLY_BY_NAME = 1,
     BENCH_TAKES_REPLAY_ORDER = 2,
     BENCH_TAKES_TYPES = 4,
+    BENCH_HAS_LONG_VARIANTS = 8,
     BENCH_COLLECTIVE = BENCH_ONLY_BY_NAME | BENCH_TAKES_REPLAY_ORDER,
     BENCH_REDUCTION = BENCH_COLLECTIVE | BENCH_TAKES_TYPES,
 };
@@ -139,6 +141,8 @@ typedef struct bench_options {
     /* Each has a bit for every choice that was given. */
     unsigned types;
     unsigned replay_orders;
+    unsigned tuned; /* A bit for each collective that was named beside `tune`. */
+    const char *output;
     ccomm_device_kind_t device;
     ccomm_link_t link;
     int ranks; /* 0 if it was not given. */

@@ -2,12 +2,14 @@
 #include <ctype.h>
 #include <getopt.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/parse.h"
 #include "bench.h"
+#include "collectives/tuning.h"
 
 #define LATENCY_SIZES "8,1K,4K,16K,64K,256K"
 #define PART_SIZES "1K,4K,16K,64K,256K,1M,4M"
@@ -27,7 +29,10 @@
     X("port-rate", bench_port_rate, "1K", "many puts through one port", 0)                         \
     X("all-reduce", bench_all_reduce, WHOLE_SIZES, "all-reduce among all ranks", BENCH_REDUCTION)  \
     X("all-reduce-chain", bench_all_reduce_chain, "1K,4K,16K,64K",                                 \
-      "all-reduces between small compute kernels", BENCH_REDUCTION)                                \
+      "all-reduces between small compute kernels", BENCH_REDUCTION | BENCH_HAS_LONG_VARIANTS)      \
+    X("all-reduce-norm", bench_all_reduce_norm, "8K,16K,32K,64K,128K,256K,512K,1M,2M",             \
+      "all-reduce with RMSNorm, beside all-reduce alone",                                          \
+      BENCH_COLLECTIVE | BENCH_HAS_LONG_VARIANTS)                                                  \
     X("reduce-scatter", bench_reduce_scatter, PART_SIZES,                                          \
       "reduce-scatter, by the size of a result", BENCH_REDUCTION)                                  \
     X("all-gather", bench_all_gather, PART_SIZES, "all-gather, by the size of an input",           \
@@ -42,6 +47,8 @@
       BENCH_COLLECTIVE)                                                                            \
     X("all-to-all-v", bench_all_to_all_v, PART_SIZES, "the same, with uneven counts on the GPU",   \
       BENCH_COLLECTIVE)                                                                            \
+    X("tune", bench_tune, NULL, "finds the collectives' thresholds, and writes --output",          \
+      BENCH_ONLY_BY_NAME | BENCH_TAKES_TYPES | BENCH_HAS_LONG_VARIANTS)                            \
     X("mesh", bench_mesh, NULL, "the time and memory that a mesh of all ranks takes",              \
       BENCH_ONLY_BY_NAME)                                                                          \
     X("host-put", bench_host_put, "16K", "a list of up to 4096 pages, put by the host", 0)         \
@@ -102,12 +109,14 @@ static const struct option flags[] = {
     {"with", required_argument, NULL, 'w'},
     {"types", required_argument, NULL, 'y'},
     {"replay-order", required_argument, NULL, 'm'},
+    {"output", required_argument, NULL, 'f'},
     {NULL, 0, NULL, 0},
 };
 
 static void print_help(void)
 {
     puts("Usage: ccomm-bench [NAME...] [OPTION...]\n"
+         "       ccomm-bench tune [COLLECTIVE...] --output FILE [OPTION...]\n"
          "Measures ccomm beside its floor, the same work with no library, and checks the data.\n"
          "Under mpirun, torchrun or srun it joins their ranks; otherwise it starts its own.\n\n"
          "  --list                  print the benchmarks' names\n"
@@ -123,6 +132,7 @@ static void print_help(void)
          "  --compare OLD.json      then show what changed beyond noise; runs that file's\n"
          "                          benchmarks unless some are named\n"
          "  --with NEW.json         compare with that file, and run nothing\n"
+         "  --output FILE           for tune: the tuning file to create or update\n"
          "  --rounds N              for chaos, 100 by default\n"
          "  --duration 60s          for soak\n"
          "  --seed S                for chaos, recovery and soak, 1 by default\n"
@@ -361,20 +371,45 @@ static void refuse_unused(const bench_options_t *options, const char *given)
         any_sizes |= options->benchmarks[i]->sizes != NULL;
         is_supervised |= options->benchmarks[i]->supervise != NULL;
     }
+    bool has_tune = is_chosen(options, "tune");
     bool has_soak = is_chosen(options, "soak");
     bool has_chaos = is_chosen(options, "chaos");
     /* This is only a note, because scripts give one list of sizes to each benchmark in turn. */
-    if (!any_sizes && options->sizes.count > 0)
+    if (!any_sizes && !has_tune && options->sizes.count > 0)
         bench_note("--sizes has no effect: none of these benchmarks takes a size");
     refuse_unless(bench_any_has(options, BENCH_TAKES_TYPES), given, 'y',
-                  "it is for all-reduce, all-reduce-chain, reduce-scatter and reduce");
+                  "it is for all-reduce, all-reduce-chain, reduce-scatter, reduce and tune");
     refuse_unless(bench_any_has(options, BENCH_TAKES_REPLAY_ORDER), given, 'm',
                   "it is for the collectives");
+    refuse_unless(has_tune, given, 'f', "it is for tune");
     refuse_unless(has_chaos, given, 'n', "it is for chaos");
     refuse_unless(has_soak, given, 'u', "it is for soak");
     refuse_unless(has_soak || is_supervised, given, 'e', "it is for chaos, recovery and soak");
     refuse_unless(is_supervised, given, 't', "it is for chaos and recovery");
     refuse_unless(!is_supervised, given, 'o', "set CCOMM_RANKS_PER_NODE for chaos and recovery");
+}
+
+/* The names beside `tune` say which collectives it tunes, and are not run themselves. */
+static void prepare_tuning(bench_options_t *options)
+{
+    const bench_benchmark_t *tune = find_benchmark("tune");
+    for (int i = 0; i < options->benchmark_count; i++) {
+        if (options->benchmarks[i] == tune)
+            continue;
+        ccomm_collective_t collective = CCOMM_ALL_REDUCE;
+        must_parse(cc_coll_parse_tunable(options->benchmarks[i]->name, &collective));
+        options->tuned |= 1u << collective;
+    }
+    options->benchmarks[0] = tune;
+    options->benchmark_count = 1;
+    static char path[PATH_MAX]; /* It lasts as long as each process does. */
+    if (options->output)
+        must_parse(cc_parse_path("--output", options->output, path, sizeof path));
+    if (path[0] == '\0')
+        bench_exit(BENCH_EXIT_USAGE, "tune needs --output, to name the file that it writes");
+    options->output = path;
+    if (options->types & (options->types - 1))
+        bench_exit(BENCH_EXIT_USAGE, "tune measures one type: give the one that matters most");
 }
 
 static void take_file(const char *name, const char **file)
@@ -429,6 +464,9 @@ static void apply(bench_options_t *options, int flag, const char *value)
     case 's':
         options->sizes = bench_parse_sizes(value);
         break;
+    case 'f':
+        take_file("--output", &options->output);
+        break;
     case 'y':
         options->types |= parse_choices("--types", value, type_names);
         break;
@@ -473,6 +511,8 @@ bench_options_t bench_parse_options(int argc, char **argv)
         read_comparison(&options, before, after);
     if (options.benchmark_count == 0)
         choose_usual(&options);
+    if (is_chosen(&options, "tune"))
+        prepare_tuning(&options);
     for (int i = 0; i < options.benchmark_count; i++)
         if (options.benchmarks[i]->supervise && options.benchmark_count > 1)
             bench_exit(BENCH_EXIT_USAGE, "%s starts its own ranks, so name it alone",

@@ -164,7 +164,7 @@ bench_results_t bench_read_results(const char *path)
 
 enum {
     VARIANT_WIDTH = 20,
-    WIDTH_WITH_CONDITIONS = 46,
+    LONG_VARIANT_WIDTH = 50,
 };
 
 static size_t rows_printed;
@@ -332,8 +332,9 @@ void bench_print_heading(const bench_rank_t *rank)
         return;
     printf("ccomm %s: %d ranks (%s), %s (%s)\n", ccomm_version(), start->size, start->started_as,
            placement(rank).text, rank->context_info.device_name);
-    if (start->options->types || start->options->replay_orders)
-        variant_width = WIDTH_WITH_CONDITIONS;
+    if (start->options->types || start->options->replay_orders ||
+        bench_any_has(start->options, BENCH_HAS_LONG_VARIANTS))
+        variant_width = LONG_VARIANT_WIDTH;
     puts("Times are one way, or for one call. The floor is the same work with no library.\n");
     bench_print_columns();
 }

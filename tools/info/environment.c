@@ -27,8 +27,10 @@ enum {
 static const char *const other_settings[][2] = {
     {"CCOMM_COLL_ALGORITHM", "auto"},
     {"CCOMM_COLL_BLOCKS", ""},
+    {"CCOMM_COLL_DEPENDENT_LAUNCH", "1"},
     {"CCOMM_COLL_GRAPH_MIXING", "1"},
     {"CCOMM_COLL_SCRATCH", "64MiB"},
+    {"CCOMM_COLL_TUNING", ""},
     {"CCOMM_NCCL_SYSTEM_CONF", "/etc/nccl.conf"},
     {"CUDA_DEVICE_MAX_CONNECTIONS", "8"},
     {"CUDA_MODULE_LOADING", "LAZY"},

@@ -87,6 +87,8 @@ BENCH_QUEUED_KERNEL(chain_check, chain_job_t, COMPUTE_THREADS, check(job, grid))
 BENCH_QUEUED_KERNEL(chain_compute, chain_job_t, COMPUTE_THREADS, compute(job, grid))
 
 #ifndef __CUDACC__
+#include <math.h>
+
 #include "harness/floor.h"
 
 typedef struct chain {
@@ -119,32 +121,42 @@ static bench_timing_t time_steps(bench_workload_t *work, bench_caller_t caller)
     return (bench_timing_t){replayed.run_us / BENCH_CALLS, bench_workload_tally(work)};
 }
 
-static void measure(chain_t *chain, ccomm_coll_t *coll, bench_conditions_t conditions,
+/* Measures the library with its dependent launch off, and then on. */
+static void measure(chain_t *chain, ccomm_coll_t *const colls[2], bench_conditions_t conditions,
                     const bench_floor_t *floor)
 {
     bench_workload_t *work = &chain->work;
-    ccomm_coll_call_t call = bench_workload_call(work, 0);
-    ccomm_plan_t plan = {0};
-    bench_must(ccomm_coll_plan(coll, &call, &plan));
-    bench_cell_t name = bench_cell("%s, %s compute", ccomm_algorithm_name(plan.algorithm),
-                                   chain->compute.is_dependent ? "dependent" : "plain");
-    bench_cell_t variant = bench_variant_in(name.text, conditions);
-    bench_row_t row =
-        bench_workload_row(work, variant.text, &plan, time_steps(work, bench_library_caller(coll)));
-    bench_add_floor(&row, floor);
-    bench_print_row(work->rank, &row);
+    double off_us = 0;
+    for (int is_on = 0; is_on < 2; is_on++) {
+        bench_cell_t name =
+            bench_cell("%s compute, %s call", chain->compute.is_dependent ? "dependent" : "plain",
+                       is_on ? "dependent" : "plain");
+        bench_cell_t variant = bench_variant_in(name.text, conditions);
+        ccomm_plan_t plan = bench_workload_plan(work, colls[is_on]);
+        bench_timing_t timing = time_steps(work, bench_library_caller(colls[is_on]));
+        bench_row_t row = bench_workload_row(work, variant.text, &plan, timing);
+        bench_add_floor(&row, floor);
+        off_us = is_on ? off_us : timing.call_us;
+        row.unit = is_on ? "of the time with a plain call" : NULL;
+        row.value = is_on ? timing.call_us / off_us : NAN;
+        row.floor_value = NAN;
+        bench_print_row(work->rank, &row);
+    }
 }
 
 static void run(bench_rank_t *rank, bench_conditions_t conditions, uint64_t bytes)
 {
     chain_t chain = {.work =
                          bench_workload_open(rank, CCOMM_ALL_REDUCE, conditions.type, bytes, 1)};
-    ccomm_coll_config_t config = CCOMM_COLL_CONFIG_INIT;
-    config.graph_mixing = conditions.mixing;
-    ccomm_coll_t *coll = NULL;
-    bench_must(ccomm_coll_create(rank->comm, &config, &coll));
+    ccomm_coll_t *colls[2];
+    for (int is_on = 0; is_on < 2; is_on++) {
+        ccomm_coll_config_t config = CCOMM_COLL_CONFIG_INIT;
+        config.graph_mixing = conditions.mixing;
+        config.dependent_launch = is_on ? CCOMM_DEPENDENT_LAUNCH_ON : CCOMM_DEPENDENT_LAUNCH_OFF;
+        bench_must(ccomm_coll_create(rank->comm, &config, &colls[is_on]));
+    }
 
-    uint32_t most_blocks = bench_most_blocks(coll);
+    uint32_t most_blocks = bench_most_blocks(colls[0]);
     uint64_t blocks = chain.work.buffers.elements / COMPUTE_THREADS;
     blocks = blocks == 0 ? 1 : blocks < most_blocks ? blocks : most_blocks;
     bool may_depend = !rank->on_gpu || bench_has_dependent_launch(rank, &chain_compute);
@@ -154,9 +166,10 @@ static void run(bench_rank_t *rank, bench_conditions_t conditions, uint64_t byte
         chain.compute =
             (bench_launch_t){&chain_compute, (uint32_t)blocks, COMPUTE_THREADS, is_dependent};
         bench_floor_t floor = bench_measure_floor(&chain.work, most_blocks, time_steps);
-        measure(&chain, coll, conditions, &floor);
+        measure(&chain, colls, conditions, &floor);
     }
-    bench_must(ccomm_coll_destroy(coll));
+    bench_must(ccomm_coll_destroy(colls[1]));
+    bench_must(ccomm_coll_destroy(colls[0]));
     bench_workload_close(&chain.work);
     bench_must(ccomm_context_trim(rank->context));
 }

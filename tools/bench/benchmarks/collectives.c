@@ -8,9 +8,7 @@
 static void measure(bench_workload_t *work, ccomm_coll_t *coll, bench_conditions_t conditions,
                     const bench_floor_t *floor, bool is_registered)
 {
-    ccomm_coll_call_t call = bench_workload_call(work, 0);
-    ccomm_plan_t plan = {0};
-    bench_must(ccomm_coll_plan(coll, &call, &plan));
+    ccomm_plan_t plan = bench_workload_plan(work, coll);
     if ((plan.algorithm == CCOMM_ALGORITHM_ZERO_COPY) != is_registered)
         return;
     bench_cell_t variant = bench_variant_in(ccomm_algorithm_name(plan.algorithm), conditions);

@@ -2,28 +2,7 @@
 
 enum {
     DATA_THREADS = 256,
-    PERIOD = 4093,
-    BF16_PERIOD = 251, /* bf16 tells whole numbers apart up to 256. */
-    RANK_STEP = 7,
 };
-
-/* Inputs differ by rank, index and run. They are whole numbers, so sums are exact in any order. */
-CCOMM_INLINE float input(const bench_buffers_t *job, uint32_t rank, uint64_t at)
-{
-    uint64_t step = (uint64_t)rank * RANK_STEP;
-    if (job->type == CCOMM_BFLOAT16)
-        return (float)(uint32_t)((at + job->seed + step) % BF16_PERIOD + 1);
-    return (float)(uint32_t)((at + job->seed) % PERIOD + 1 + step);
-}
-
-CCOMM_INLINE float sum(const bench_buffers_t *job, uint64_t at)
-{
-    float total = 0;
-    BENCH_NO_UNROLL
-    for (uint32_t rank = 0; rank < job->ranks; rank++)
-        total += input(job, rank, at);
-    return total;
-}
 
 /* Gives the rows that one rank sends another: from half of the capacity to all of it. */
 CCOMM_INLINE uint32_t rows(const bench_buffers_t *job, uint32_t from, uint32_t to)
@@ -40,7 +19,7 @@ CCOMM_INLINE float expected(const bench_buffers_t *job, uint64_t base, uint32_t 
         return 0;
     if (job->collective == CCOMM_ALL_TO_ALL_V && index >= rows(job, part, job->rank))
         return 0;
-    return bench_sums(job->collective) ? sum(job, at) : input(job, part, at);
+    return bench_sums(job->collective) ? bench_sum_of_inputs(job, at) : bench_input(job, part, at);
 }
 
 CCOMM_INLINE void fill(const bench_buffers_t *job, bench_grid_t grid)
@@ -49,7 +28,7 @@ CCOMM_INLINE void fill(const bench_buffers_t *job, bench_grid_t grid)
     for (uint64_t i = bench_first_index(grid); i < job->pairs * job->pitch;
          i += bench_stride(grid)) {
         bench_store_element(job->type, job->send, i,
-                            bench_encode(job->type, input(job, job->rank, i)));
+                            bench_encode(job->type, bench_input(job, job->rank, i)));
         bench_store_element(job->type, job->receive, i, 0);
     }
     BENCH_NO_UNROLL
@@ -171,7 +150,7 @@ ccomm_coll_call_t bench_workload_call(const bench_workload_t *work, uint32_t ind
 void bench_workload_fill(bench_workload_t *work)
 {
     bench_buffers_t *buffers = &work->buffers;
-    buffers->seed = (work->rank->seed + work->rank->launches++) % PERIOD;
+    buffers->seed = (work->rank->seed + work->rank->launches++) % BENCH_PERIOD;
     bench_run_alone(work->rank, &workload_fill, buffers, buffers->pairs * buffers->pitch);
 }
 
@@ -217,11 +196,16 @@ static void make_calls(const void *data, void *stream)
     }
 }
 
+double bench_replay_calls(const bench_workload_t *work, bench_caller_t caller)
+{
+    return bench_replay(work->rank, make_calls, &(run_t){work, caller}).run_us / work->calls;
+}
+
 bench_timing_t bench_time_calls(bench_workload_t *work, bench_caller_t caller)
 {
     bench_workload_fill(work);
-    double run_us = bench_replay(work->rank, make_calls, &(run_t){work, caller}).run_us;
-    return (bench_timing_t){run_us / work->calls, bench_workload_check(work)};
+    double call_us = bench_replay_calls(work, caller);
+    return (bench_timing_t){call_us, bench_workload_check(work)};
 }
 
 void bench_check_collective(bench_rank_t *rank, ccomm_coll_t *coll, ccomm_collective_t collective,
@@ -246,6 +230,16 @@ void bench_check_collective(bench_rank_t *rank, ccomm_coll_t *coll, ccomm_collec
     bench_workload_check(&work);
     bench_must(ccomm_coll_destroy(own));
     bench_workload_close(&work);
+}
+
+ccomm_plan_t bench_workload_plan(const bench_workload_t *work, ccomm_coll_t *coll)
+{
+    ccomm_coll_call_t call = bench_workload_call(work, 0);
+    ccomm_plan_t plan = {0};
+    bench_must(ccomm_coll_plan(coll, &call, &plan));
+    if (bench_tally(work->rank, plan.algorithm == CCOMM_ALGORITHM_ZERO_COPY).most)
+        plan.algorithm = CCOMM_ALGORITHM_ZERO_COPY;
+    return plan;
 }
 
 bench_row_t bench_workload_row(const bench_workload_t *work, const char *variant,

@@ -13,6 +13,9 @@
 
 enum {
     BENCH_CALLS = 20, /* In a run that is timed. */
+    BENCH_PERIOD = 4093,
+    BENCH_BF16_PERIOD = 251, /* bf16 tells whole numbers apart up to 256. */
+    BENCH_RANK_STEP = 7,
 };
 
 #define BENCH_ROOT 0u
@@ -63,6 +66,24 @@ typedef struct bench_buffers {
     uint64_t *wrong;  /* A check adds the wrong bytes here. */
 } bench_buffers_t;
 
+/* Inputs differ by rank, index and run. They are whole numbers, so sums are exact in any order. */
+CCOMM_INLINE float bench_input(const bench_buffers_t *job, uint32_t rank, uint64_t at)
+{
+    uint64_t step = (uint64_t)rank * BENCH_RANK_STEP;
+    if (job->type == CCOMM_BFLOAT16)
+        return (float)(uint32_t)((at + job->seed + step) % BENCH_BF16_PERIOD + 1);
+    return (float)(uint32_t)((at + job->seed) % BENCH_PERIOD + 1 + step);
+}
+
+CCOMM_INLINE float bench_sum_of_inputs(const bench_buffers_t *job, uint64_t at)
+{
+    float total = 0;
+    BENCH_NO_UNROLL
+    for (uint32_t rank = 0; rank < job->ranks; rank++)
+        total += bench_input(job, rank, at);
+    return total;
+}
+
 #ifndef __CUDACC__
 typedef struct bench_workload {
     bench_rank_t *rank;
@@ -102,6 +123,9 @@ typedef struct bench_caller {
 
 bench_caller_t bench_library_caller(ccomm_coll_t *coll);
 
+/* Gives the time of one call, and neither fills nor checks. All ranks call it. */
+double bench_replay_calls(const bench_workload_t *work, bench_caller_t caller);
+
 typedef struct bench_timing {
     double call_us;
     uint64_t wrong;
@@ -111,6 +135,9 @@ typedef struct bench_timing {
 typedef bench_timing_t bench_time_fn(bench_workload_t *work, bench_caller_t caller);
 
 bench_time_fn bench_time_calls;
+
+/* How the library would run the calls. It is zero-copy if it is on any rank. All ranks call it. */
+ccomm_plan_t bench_workload_plan(const bench_workload_t *work, ccomm_coll_t *coll);
 
 /* A row with the figures of the library's calls, of which `plan` is one. */
 bench_row_t bench_workload_row(const bench_workload_t *work, const char *variant,
