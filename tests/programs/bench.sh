@@ -163,6 +163,8 @@ reports_costs() {
 }
 
 measures_collectives() {
+    # Each row creates an object, and on a CPU its scratch takes longer than its calls.
+    [[ $device == gpu ]] || local -x CCOMM_COLL_SCRATCH=2M
     expect_exit 0 bench "${collectives[@]}" --ranks 3 --sizes 0,4099,4100 --json
     expect_floorless "${collectives[@]}"
     expect_count 9 '"bytes": 4099,'

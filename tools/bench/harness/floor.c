@@ -1,12 +1,16 @@
 /* Says what each of the kernels in floor_kernels.h must move for a collective, and tries them. */
 #include "harness/floor_kernels.h"
 
-#define EACH_COLLECTIVE(X, width, threads)                                                     \
-    X(ALL_REDUCE, width, threads)                                                              \
-    X(REDUCE_SCATTER, width, threads)                                                          \
-    X(REDUCE, width, threads) X(ALL_GATHER, width, threads) X(ALL_TO_ALL, width, threads)      \
-        X(ALL_TO_ALL_V, width, threads) X(BROADCAST, width, threads) X(GATHER, width, threads) \
-            X(SCATTER, width, threads)
+#define EACH_COLLECTIVE(X, width, threads) \
+    X(ALL_REDUCE, width, threads)          \
+    X(REDUCE_SCATTER, width, threads)      \
+    X(REDUCE, width, threads)              \
+    X(ALL_GATHER, width, threads)          \
+    X(ALL_TO_ALL, width, threads)          \
+    X(ALL_TO_ALL_V, width, threads)        \
+    X(BROADCAST, width, threads)           \
+    X(GATHER, width, threads)              \
+    X(SCATTER, width, threads)
 
 #define PACKET_KERNEL(collective, width, threads)                                    \
     BENCH_QUEUED_KERNEL(floor_packets_##collective##_##width, packet_job_t, threads, \

@@ -291,8 +291,12 @@ CCOMM_INLINE vector_t load_once(const vector_t *from)
 #if BENCH_ON_CPU
     return *from;
 #else
-    uint4 loaded = __ldcs((const uint4 *)from);
-    vector_t vector = {{loaded.x, loaded.y, loaded.z, loaded.w}};
+    vector_t vector;
+    uint32_t *words = vector.words;
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from)
+                 : "memory");
     return vector;
 #endif
 }
@@ -303,7 +307,10 @@ CCOMM_INLINE void store_once(vector_t *to, vector_t vector)
     *to = vector;
 #else
     const uint32_t *words = vector.words;
-    __stcs((uint4 *)to, make_uint4(words[0], words[1], words[2], words[3]));
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
 #endif
 }
 
