@@ -1,7 +1,7 @@
 /* The kernel of dense packets. */
 #include <ccomm/collectives/dense_packets.h>
 
-#include "gpu_launch.h"
+#include "kernels.h"
 #include "norm_kernel.h"
 
 static __global__ void __launch_bounds__(CC_COLL_THREADS)

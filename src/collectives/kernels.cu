@@ -4,7 +4,7 @@
  */
 #include <ccomm/collectives/device.h>
 
-#include "gpu_launch.h"
+#include "kernels.h"
 #include "norm_kernel.h"
 #include "p2p_kernel.h"
 

@@ -1,7 +1,7 @@
 /* The kernels of packets. They may start before the kernel ahead of them has ended. */
 #include <ccomm/collectives/short_call.h>
 
-#include "gpu_launch.h"
+#include "kernels.h"
 #include "norm_kernel.h"
 
 static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)

@@ -168,7 +168,8 @@ KERNEL(host_step, cc_job_step(&job))
 KERNEL(coll_barrier, ccoll_block_t block = {team, &plan, number, 0, 0};
        ccoll_barrier(&block, CCOLL_ALL))
 KERNEL(coll_offer, ccoll_block_t block = {team, &plan, number, 0, 0};
-       __shared__ ccoll_peer_buffers_t buffers[8]; ccoll_try_offers(&block, buffers))
+       __shared__ ccoll_peer_buffers_t buffers[8]; __shared__ ccoll_claimed_t claimed;
+       ccoll_try_offers(&block, &claimed, buffers))
 KERNEL(coll_offer_slowly, ccoll_block_t block = {team, &plan, number, 0, 0}; ccomm_team_sync(team);
        ccoll_post_offers(&block))
 KERNEL(coll_return, ccoll_block_t block = {team, &plan, number, 0, 1}; ccoll_try_returning(&block))

@@ -53,6 +53,18 @@ CCOMM_INLINE ccomm_status_t ccoll_run_staged(ccoll_block_t *block, bool reaches_
     return ccoll_run_in_slots(block, reaches_outputs);
 }
 
+/* Runs and ends a call that has begun. */
+CCOMM_INLINE ccomm_status_t ccoll_finish_staged(ccoll_block_t *block, bool reaches_outputs)
+{
+    ccomm_status_t status = ccoll_run_staged(block, reaches_outputs);
+    if (reaches_outputs) {
+        status = ccomm_team_agree(block->team, status);
+        if (status != CCOMM_OK)
+            ccoll_withdraw_offer(*block, status);
+    }
+    return ccoll_end_call(block, status);
+}
+
 /* Gives CCOMM_PENDING, and has had no effect, unless the call can take the fast path now. */
 CCOMM_INLINE ccomm_status_t ccoll_perform_if_short(ccomm_team_t team, const ccomm_plan_t *plan,
                                                    uint32_t index)
@@ -77,8 +89,8 @@ CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t 
     ccoll_block_t block = {ccomm_team_slice(team, 0, 1), plan, index, 0, 0};
     bool reaches_outputs = false;
     if (ccoll_offers(plan)) {
-        status =
-            ccoll_try_zero_copy(&block, generation, ccoll_peer_buffers(&block), &reaches_outputs);
+        status = ccoll_try_zero_copy(&block, generation, ccoll_claimed_in_scratch(&block),
+                                     ccoll_peer_buffers(&block), &reaches_outputs);
         if (status != CCOMM_PENDING)
             return status;
     } else {
@@ -86,7 +98,7 @@ CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t 
         if (status != CCOMM_OK)
             return status;
     }
-    return ccoll_end_call(&block, ccoll_run_staged(&block, reaches_outputs));
+    return ccoll_finish_staged(&block, reaches_outputs);
 }
 
 /**

@@ -66,17 +66,17 @@ CCOLL_OUTLINE ccomm_status_t ccoll_check_withdrawal(const ccoll_block_t *block)
 }
 
 /* The whole team calls it with the call's failure, before anything can change the buffers. */
-CCOLL_OUTLINE void ccoll_withdraw_offer(const ccoll_block_t *block, ccomm_status_t status)
+CCOLL_OUTLINE void ccoll_withdraw_offer(ccoll_block_t block, ccomm_status_t status)
 {
-    const ccomm_plan_t *plan = block->plan;
+    const ccomm_plan_t *plan = block.plan;
     CCOLL_NO_UNROLL
-    for (uint32_t rank = block->team.rank; rank < plan->peers.size; rank += block->team.size)
+    for (uint32_t rank = block.team.rank; rank < plan->peers.size; rank += block.team.size)
         if (rank != plan->peers.rank)
-            ccoll_store_relaxed(ccoll_offer_line(block, plan->mailboxes[rank].offers, rank) +
+            ccoll_store_relaxed(ccoll_offer_line(&block, plan->mailboxes[rank].offers, rank) +
                                     CCOLL_OFFER_WITHDRAWN,
                                 (uint64_t)plan->peers.rank << 32 | status);
     ccoll_fence();
-    ccomm_team_sync(block->team);
+    ccomm_team_sync(block.team);
 }
 
 typedef struct ccoll_offer {
@@ -84,6 +84,20 @@ typedef struct ccoll_offer {
     uint64_t output;
     uint64_t usable;
 } ccoll_offer_t;
+
+/* What the thread that claims a block tells the rest of its team. */
+typedef struct CCOLL_ALIASES ccoll_claimed {
+    ccomm_words_t state;
+    ccoll_offer_t offer;
+} ccoll_claimed_t;
+
+/* Room for that in scratch. */
+CCOMM_INLINE ccoll_claimed_t *ccoll_claimed_in_scratch(const ccoll_block_t *block)
+{
+    const ccomm_plan_t *plan = block->plan;
+    return (ccoll_claimed_t *)(ccoll_offer_line(block, plan->offers, plan->peers.rank) +
+                               CCOLL_OFFER_SHARED);
+}
 
 CCOMM_INLINE uint32_t ccoll_region_of(uint64_t place)
 {
@@ -103,10 +117,12 @@ CCOMM_INLINE uint64_t ccoll_current_place(const ccomm_plan_t *plan, ccoll_place_
 {
     uint64_t serial =
         ccoll_load_relaxed(plan->regions + CCOLL_REGION_SERIALS + ccoll_region_of(place.word));
-    return (serial == place.serial) & !(ccoll_region_bit(place.word) & ~usable) ? place.word : 0;
+    uint64_t stale = (serial ^ place.serial) | (ccoll_region_bit(place.word) & ~usable);
+    return stale == 0 ? place.word : 0;
 }
 
-/* These loads must follow the block's claim, which a deregistration looks for. */
+/* These loads must follow the block's claim, which a deregistration looks for. One thread makes
+ * them for all peers, because the host may change the table meanwhile. */
 CCOMM_INLINE ccoll_offer_t ccoll_own_offer(const ccomm_plan_t *plan)
 {
     uint64_t usable = ccoll_load_relaxed(plan->regions);
@@ -217,9 +233,10 @@ enum ccoll_offers_outcome {
 
 /*
  * The fast path of a call's start, with the effect of ccoll_begin_call() and ccoll_take_offers().
- * It gives an enum ccoll_offers_outcome.
+ * It gives an enum ccoll_offers_outcome. `claimed` is ccoll_claimed_in_scratch(), or nearer memory.
  */
-CCOMM_INLINE uint32_t ccoll_try_offers(ccoll_block_t *block, ccoll_peer_buffers_t *buffers)
+CCOMM_INLINE uint32_t ccoll_try_offers(ccoll_block_t *block, ccoll_claimed_t *claimed,
+                                       ccoll_peer_buffers_t *buffers)
 {
     const ccomm_plan_t *plan = block->plan;
     ccomm_team_t team = block->team;
@@ -229,29 +246,31 @@ CCOMM_INLINE uint32_t ccoll_try_offers(ccoll_block_t *block, ccoll_peer_buffers_
     ccoll_mailboxes_t peer = {0, 0, 0};
     if (has_rank)
         peer = plan->mailboxes[rank];
-    uint64_t before;
-    ccomm_words_t claimed;
-    bool is_usual = ccoll_try_claim(team, plan, state, &before, &claimed);
+    /* On a GPU the fence and the claim run in different warps, and so overlap. */
     if (has_rank)
         ccoll_fence();
-    is_usual &= !(claimed.first & CCOLL_DEFERRED) & (plan->peers.size <= team.size);
-    is_usual = !ccomm_impl_team_any(team, !is_usual);
-    /* The host may change a place between two threads' loads, and all peers must get the same. */
-    ccoll_offer_t own = {CCOLL_PLACE_VALID, CCOLL_PLACE_VALID, 0};
-    if (is_usual && has_rank)
-        own = ccoll_own_offer(plan);
-    is_usual &= (own.input & own.output & CCOLL_PLACE_VALID) != 0;
+    uint64_t before = 0;
+    bool is_usual = plan->peers.size <= team.size;
+    if (team.rank == 0) {
+        ccomm_words_t words;
+        is_usual &= ccoll_try_claim(team, plan, state, &before, &words);
+        is_usual &= !(words.first & CCOLL_DEFERRED);
+        if (is_usual) {
+            claimed->offer = ccoll_own_offer(plan);
+            claimed->state = words;
+        }
+    }
     if (CCOLL_UNLIKELY(ccomm_impl_team_any(team, !is_usual))) {
         ccoll_undo_claim(team, state, before);
         return CCOLL_OFFERS_NOT_BEGUN;
     }
-    block->state = (uint32_t)claimed.first;
-    block->number = claimed.second + 1;
+    block->state = (uint32_t)claimed->state.first;
+    block->number = claimed->state.second + 1;
     ccomm_words_t signature = ccoll_announce_offer(block, ccoll_signature(plan, block->number));
     if (peer.out)
         ccomm_store_words(peer.out + ccoll_signature_word(block->index, block->state),
                           signature.first, signature.second);
-    bool is_taken = !has_rank || ccoll_swap_offer(block, rank, peer, own, buffers);
+    bool is_taken = !has_rank || ccoll_swap_offer(block, rank, peer, claimed->offer, buffers);
     return ccomm_impl_team_any(team, !is_taken) ? CCOLL_OFFERS_POSTED : CCOLL_OFFERS_TAKEN;
 }
 
@@ -259,7 +278,6 @@ CCOMM_INLINE uint32_t ccoll_try_offers(ccoll_block_t *block, ccoll_peer_buffers_
 CCOMM_INLINE void ccoll_post_offers(const ccoll_block_t *block)
 {
     const ccomm_plan_t *plan = block->plan;
-    /* One thread reads the table, so that all ranks get the same offer. */
     if (block->team.rank == 0) {
         ccoll_offer_t own = ccoll_own_offer(plan);
         ccoll_fence();

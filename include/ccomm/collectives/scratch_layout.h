@@ -140,6 +140,7 @@ typedef struct CCOLL_ALIASES ccoll_header {
 #define CCOLL_OFFER_DONE 8u /* The latest call in which the rank is done with these buffers. */
 /* Only in a rank's line for itself: a peer that has failed, above its status. Any peer sets it. */
 #define CCOLL_OFFER_WITHDRAWN 9u
+#define CCOLL_OFFER_SHARED 10u /* Also only there: five words that the block keeps for itself. */
 #define CCOLL_PLACE_REGION_SHIFT 48
 #define CCOLL_PLACE_VALID ((uint64_t)1 << 56)
 /* The place of a buffer that no peer accesses. */

@@ -240,8 +240,9 @@ CCOMM_INLINE uint32_t ccoll_try_short_call(ccoll_short_call_t *call, ccoll_short
     block->state = (uint32_t)claimed.first;
     block->number = claimed.second + 1;
     uint32_t epoch = block->state >> CCOLL_EPOCH_SHIFT;
-    is_usual &= !(block->state & CCOLL_DEFERRED) & !ccoll_is_near_restart(epoch + 1) &
-                !ccoll_is_near_restart(epoch + form.hops);
+    is_usual &= !(block->state & CCOLL_DEFERRED);
+    is_usual &= !ccoll_is_near_restart(epoch + 1);
+    is_usual &= !ccoll_is_near_restart(epoch + form.hops);
     if (CCOLL_UNLIKELY(ccomm_impl_team_any(block->team, !is_usual))) {
         ccoll_undo_claim(backwards, state, before);
         return CCOLL_SHORT_NOT_BEGUN;

@@ -216,7 +216,7 @@ CCOLL_OUTLINE ccoll_slow_start_t ccoll_start_slowly(ccoll_block_t block, uint32_
     start.number = block.number;
     start.state = block.state;
     if (start.status != CCOMM_OK) {
-        ccoll_withdraw_offer(&block, start.status);
+        ccoll_withdraw_offer(block, start.status);
         start.status = ccoll_end_call(&block, start.status);
     } else if (start.reach != CCOLL_REACHES_ALL) {
         CCOLL_NO_UNROLL
@@ -237,7 +237,7 @@ CCOLL_OUTLINE ccomm_status_t ccoll_end_slowly(ccoll_block_t block)
 {
     ccomm_status_t status = ccoll_return_buffers(&block);
     if (status != CCOMM_OK)
-        ccoll_withdraw_offer(&block, status);
+        ccoll_withdraw_offer(block, status);
     return ccoll_end_call(&block, status);
 }
 
@@ -256,15 +256,16 @@ CCOMM_INLINE ccomm_status_t ccoll_run_zero_copy(const ccoll_block_t *block,
 }
 
 /*
- * Performs a call with an offer. `buffers` is room for each rank: ccoll_peer_buffers(), or nearer
- * memory. It gives CCOMM_PENDING if the call has begun and must go on through scratch, and then
- * says in `reaches_outputs` whether its results need not.
+ * Performs a call with an offer. `claimed` and `buffers` are ccoll_claimed_in_scratch() and
+ * ccoll_peer_buffers(), or nearer memory. It gives CCOMM_PENDING if the call has begun and must go
+ * on through scratch, and then says in `reaches_outputs` whether its results need not.
  */
 CCOMM_INLINE ccomm_status_t ccoll_try_zero_copy(ccoll_block_t *block, uint64_t generation,
+                                                ccoll_claimed_t *claimed,
                                                 ccoll_peer_buffers_t *buffers,
                                                 bool *reaches_outputs)
 {
-    uint32_t outcome = ccoll_try_offers(block, buffers);
+    uint32_t outcome = ccoll_try_offers(block, claimed, buffers);
     if (CCOLL_UNLIKELY(outcome != CCOLL_OFFERS_TAKEN)) {
         ccoll_slow_start_t start = ccoll_start_slowly(*block, outcome, generation, buffers);
         block->number = start.number;
