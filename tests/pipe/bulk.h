@@ -24,6 +24,7 @@ typedef struct relay {
     scratch_t *scratch; /* In ordinary memory. A GPU uses shared memory if it is null. */
     uint32_t bytes;
     uint32_t stage_skew;
+    uint32_t room; /* For `put_kernel`: how much of the scratch it may use. */
     bool by_one_thread;
     bool null_stage;
     bool waits_first; /* For the peer's signal. */
@@ -32,6 +33,9 @@ typedef struct relay {
 
 /* Adds 1 to each byte on its way, and signals at the end. */
 extern const kernel_t relay_kernel;
+
+/* Each block puts its slice with ccomm_bulk_put(). */
+extern const kernel_t put_kernel;
 
 CCOMM_END_DECLS
 

@@ -77,3 +77,18 @@ CCOMM_INLINE void run_relay(kernel_self_t self, const relay_t *relay)
 }
 
 DEFINE_KERNEL(relay_kernel, run_relay, relay_t);
+
+CCOMM_INLINE void run_put(kernel_self_t self, const relay_t *relay)
+{
+    ccomm_team_t team = relay->by_one_thread ? ccomm_team_thread() : self.block;
+    if (self.block.rank >= team.size)
+        return;
+    scratch_t *scratch = choose_scratch(relay) + (relay->scratch ? self.block_index : 0);
+    ccomm_status_t status = ccomm_bulk_put(
+        ccomm_team_slice(team, self.block_index, self.block_count), relay->channel, relay->target,
+        relay->source, relay->bytes,
+        relay->null_stage ? NULL : (unsigned char *)scratch + relay->stage_skew, relay->room);
+    KERNEL_CHECK(self, status, relay->expect, 0);
+}
+
+DEFINE_KERNEL(put_kernel, run_put, relay_t);

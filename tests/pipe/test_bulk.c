@@ -47,26 +47,32 @@ static fixture_t fixture_open(rank_t *rank)
     return fixture;
 }
 
-static void run(const fixture_t *fixture, relay_t relay, bool in_shared_memory)
+static void run_kernel(const fixture_t *fixture, const kernel_t *kernel, uint32_t blocks,
+                       relay_t relay, bool in_shared_memory)
 {
     relay.channel = fixture->channel;
     if (!in_shared_memory || !fixture->rank->on_gpu)
         relay.scratch = ccomm_ref_at(fixture->local, SCRATCH).address;
-    shape_t shape = {1, {200}, 2};
+    shape_t shape = {blocks, {200}, 2};
     ranks_meet(fixture->rank);
-    launch_finish(launch_start(fixture->rank, &relay_kernel, shape, &relay, sizeof relay));
+    launch_finish(launch_start(fixture->rank, kernel, shape, &relay, sizeof relay));
     ranks_meet(fixture->rank);
 }
 
-/* The zone holds `bytes` of `source` plus 2 from `skew` on, and zeros around them. */
+static void run(const fixture_t *fixture, relay_t relay, bool in_shared_memory)
+{
+    run_kernel(fixture, &relay_kernel, 1, relay, in_shared_memory);
+}
+
+/* The zone holds `bytes` of `source` plus `added` from `skew` on, and zeros around them. */
 static void check_zone(const fixture_t *fixture, size_t zone, const unsigned char *source,
-                       uint32_t skew, uint32_t bytes)
+                       uint32_t skew, uint32_t bytes, uint32_t added)
 {
     unsigned char *seen = malloc(ZONE_BYTES);
     check(seen);
     check_ok(ccomm_memory_read(fixture->memory, zone, seen, ZONE_BYTES));
     for (uint32_t i = 0; i < ZONE_BYTES; i++)
-        check_equal(seen[i], i - skew < bytes ? (unsigned char)(source[i - skew] + 2) : 0);
+        check_equal(seen[i], i - skew < bytes ? (unsigned char)(source[i - skew] + added) : 0);
     free(seen);
 }
 
@@ -105,7 +111,7 @@ static void relay_twice(const fixture_t *fixture, uint64_t *seed, uint32_t bytes
                      .waits_first = !first};
     run(fixture, relay, !skewed || dice / 16 % 4 != 0);
     if (!first)
-        check_zone(fixture, RESULT, contents + skews[0], skews[2], bytes);
+        check_zone(fixture, RESULT, contents + skews[0], skews[2], bytes, 2);
     free(contents);
 }
 
@@ -155,11 +161,58 @@ static void refused_bulk_copy_writes_nothing_and_poisons(rank_t *rank)
             (i == 3 ? &relay.target : &relay.source)->address = NULL;
         run(&fixture, relay, true);
         check_fails(ccomm_comm_error(rank->comm, NULL), relay.expect, mentions[i]);
-        check_zone(&fixture, INBOX, NULL, 0, 0);
+        check_zone(&fixture, INBOX, NULL, 0, 0, 0);
     }
 }
 
+/* Each row takes another number of tiles, or is one that the hardware cannot move. */
+static void bulk_put_moves_any_range_through_any_room(rank_t *rank)
+{
+    static const struct {
+        uint32_t bytes, room, blocks, skew, stage_skew;
+    } rows[] = {
+        {0, 4224, 1, 0, 0},     {15, 4224, 1, 0, 0},     {16, 4224, 1, 0, 0},
+        {2048, 4352, 1, 0, 0},  {4099, 4352, 1, 16, 1},  {40960, 12288, 1, 0, 0},
+        {40000, 768, 3, 0, 16}, {40001, 12288, 2, 3, 0}, {5000, 639, 1, 0, 0},
+        {5000, 0, 1, 0, 0},
+    };
+    fixture_t fixture = fixture_open(rank);
+    uint64_t seed = rank->seed;
+    for (size_t i = 0; i < COUNT(rows); i++) {
+        check_note("row %zu", i);
+        unsigned char *contents = fill_region(&fixture, &seed);
+        relay_t put = {.source = fixture.local,
+                       .target = ccomm_ref_at(fixture.remote, INBOX + (uint64_t)rows[i].skew),
+                       .bytes = rows[i].bytes,
+                       .stage_skew = rows[i].stage_skew,
+                       .room = rows[i].room,
+                       .by_one_thread = i % 3 == 0,
+                       .null_stage = rows[i].room == 0};
+        run_kernel(&fixture, &put_kernel, rows[i].blocks, put, rank->index == 0 || i % 2);
+        check_zone(&fixture, INBOX, contents, rows[i].skew, rows[i].bytes, 0);
+        free(contents);
+    }
+}
+
+static void bulk_put_out_of_range_writes_nothing(rank_t *rank)
+{
+    fixture_t fixture = fixture_open(rank);
+    uint64_t seed = rank->seed;
+    free(fill_region(&fixture, &seed));
+    relay_t put = {.source = fixture.local,
+                   .target = ccomm_ref_at(fixture.remote, INBOX),
+                   .bytes = 4096,
+                   .room = STAGE_BYTES,
+                   .expect = CCOMM_ERR_RANGE};
+    put.target.bytes = put.bytes - 1;
+    run_kernel(&fixture, &put_kernel, 1, put, true);
+    check_fails(ccomm_comm_error(rank->comm, NULL), put.expect, "the remote ref has 4095");
+    check_zone(&fixture, INBOX, NULL, 0, 0, 0);
+}
+
 const rank_test_t bulk_tests[] = {
+    {RANK_TEST(bulk_put_moves_any_range_through_any_room)},
+    {RANK_TEST(bulk_put_out_of_range_writes_nothing)},
     {RANK_TEST(bulk_copies_of_any_size_arrive_before_their_signal)},
     {RANK_TEST(bulk_copies_that_the_hardware_cannot_make_arrive_too)},
     {RANK_TEST(refused_bulk_copy_writes_nothing_and_poisons)},

@@ -7,7 +7,7 @@
  *
  * The ref lies in this rank's memory, or in a mapped region of the channel's peer. If a ref is
  * refused, nothing is written, and the channel, which may be of either kind, is poisoned. A team's
- * slice plays no part.
+ * slice plays no part, except in ccomm_bulk_put().
  */
 #include <ccomm/device.h> /* Before the guard, so that this header also works on its own. */
 
@@ -62,5 +62,15 @@ CCOMM_INLINE void ccomm_bulk_reclaim(ccomm_team_t team, uint32_t pending);
  * stores, which ccomm_signal() covers. It reports the channel's poison.
  */
 CCOMM_INLINE ccomm_status_t ccomm_bulk_flush(ccomm_team_t team, ccomm_channel_t channel);
+
+/**
+ * ccomm_mem_put() by the hardware, through `shared`, which it overwrites. That suits long puts by
+ * small blocks, which have too few registers to keep enough loads in flight. Give it tens of KiB at
+ * least. It synchronises the team before and after, and the data then counts as the team's plain
+ * stores.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_bulk_put(ccomm_team_t team, ccomm_channel_t channel,
+                                           ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes,
+                                           void *shared, uint32_t shared_bytes);
 
 #endif

@@ -7,7 +7,6 @@
 
 #define STORES_IN_FLIGHT 1u
 #define ARRIVALS_BYTES 128u
-#define SHARED_BYTES (ARRIVALS_BYTES + (192u << 10))
 
 /* A block's share of the data is every `blocks`-th tile. */
 typedef struct ring {
@@ -18,24 +17,12 @@ typedef struct ring {
     uint32_t depth;
 } ring_t;
 
-CCOMM_INLINE char *shared_memory(void)
-{
-#ifdef __CUDA_ARCH__
-    extern __shared__ __align__(128) char memory[];
-#elif defined(__CUDACC__)
-    char *memory = NULL;
-#else
-    static _Thread_local _Alignas(128) char memory[SHARED_BYTES];
-#endif
-    return memory;
-}
-
 CCOMM_INLINE ring_t open_ring(const bench_job_t *job, uint32_t depth)
 {
     uint32_t tile_bytes = (job->shared_bytes - ARRIVALS_BYTES) / depth & ~127u;
     uint32_t tiles = (uint32_t)((job->layout.bytes + tile_bytes - 1) / tile_bytes);
-    ring_t ring = {(ccomm_bulk_arrival_t *)(void *)shared_memory(),
-                   shared_memory() + ARRIVALS_BYTES, tile_bytes,
+    ring_t ring = {(ccomm_bulk_arrival_t *)(void *)bench_shared_memory(),
+                   bench_shared_memory() + ARRIVALS_BYTES, tile_bytes,
                    (tiles + job->blocks - 1 - bench_block(job)) / job->blocks, depth};
     return ring;
 }
@@ -182,7 +169,7 @@ BENCH_DEFINE(bench_bulk)
     bench_case_t spec = {.traffic = BENCH_BANDWIDTH,
                          .layout = bench_adjacent(bytes, 1),
                          .channel_kind = CCOMM_CHANNEL_MEMORY,
-                         .shared_bytes = SHARED_BYTES};
+                         .shared_bytes = BENCH_SHARED_BYTES};
     spec.library = either(&bulk_library_4, &bulk_library_6);
     /* The bare instructions move only multiples of 16 bytes. */
     if (bytes != 0 && bytes % sizeof(bench_vector_t) == 0)

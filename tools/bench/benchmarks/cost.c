@@ -31,6 +31,12 @@ CCOMM_INLINE void exchange_by_pipe(const bench_job_t *job)
     ccomm_pipe_receive(block, job->pipe, job->local.address, job->layout.bytes);
 }
 
+CCOMM_INLINE void copy_by_warp(const bench_job_t *job)
+{
+    ccomm_put_signal(ccomm_team_warp(), job->channel, job->remote, job->local, job->layout.bytes);
+    ccomm_wait(ccomm_team_warp(), job->channel);
+}
+
 CCOMM_INLINE void post_and_wait(const bench_job_t *job)
 {
     ccomm_team_t block = ccomm_team_block();
@@ -52,6 +58,7 @@ CCOMM_INLINE void post_batch_and_wait(const bench_job_t *job)
 
 BENCH_KERNEL(cost_of_copy, copy_and_wait, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_either_kind, either_kind_and_wait, BENCH_UNBOUNDED)
+BENCH_KERNEL(cost_of_warp, copy_by_warp, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_packets, exchange_packets, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_pipe, exchange_by_pipe, BENCH_UNBOUNDED)
 BENCH_KERNEL(cost_of_port, post_and_wait, BENCH_UNBOUNDED)
@@ -145,6 +152,7 @@ BENCH_DEFINE(bench_cost)
         print_footprint(rank, "port channel", &cost_of_port);
         print_footprint(rank, "port batch", &cost_of_batch);
         print_footprint(rank, "either channel", &cost_of_either_kind);
+        print_footprint(rank, "either, by a warp", &cost_of_warp);
         print_footprint(rank, "packets", &cost_of_packets);
         print_footprint(rank, "pipe", &cost_of_pipe);
     }

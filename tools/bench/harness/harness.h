@@ -78,7 +78,8 @@ typedef struct bench_case {
 void bench_measure(bench_rank_t *rank, const bench_case_t *spec);
 
 /*
- * Measures a row for each number of blocks, doubling from 1. It sets `variant`, and each `blocks`.
+ * Measures a row for each number of blocks, doubling from 1. It sets each `blocks`, and puts their
+ * number before any `variant`.
  */
 void bench_measure_by_blocks(bench_rank_t *rank, bench_case_t spec);
 

@@ -302,11 +302,13 @@ void bench_measure(bench_rank_t *rank, const bench_case_t *spec)
 void bench_measure_by_blocks(bench_rank_t *rank, bench_case_t spec)
 {
     char variant[32];
+    const char *form = spec.variant;
     spec.variant = variant;
     for (uint32_t blocks = 1; blocks <= MAX_BLOCKS; blocks *= 2) {
         if (!rank->on_gpu && blocks > (uint32_t)rank->cores)
             return;
-        snprintf(variant, sizeof variant, "%u block%s", blocks, blocks == 1 ? "" : "s");
+        snprintf(variant, sizeof variant, "%u block%s%s%s", blocks, blocks == 1 ? "" : "s",
+                 form ? ", " : "", form ? form : "");
         for (int i = 0; i < BENCH_MAX_CANDIDATES; i++)
             spec.library.each[i].blocks = spec.floor.each[i].blocks = blocks;
         bench_measure(rank, &spec);

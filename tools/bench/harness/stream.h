@@ -59,6 +59,21 @@ CCOMM_INLINE void bench_do_nothing(const bench_job_t *job, uint32_t round)
     (void)round;
 }
 
+/* A block's shared memory, of which a case asks for this much at most. */
+#define BENCH_SHARED_BYTES (128u + (192u << 10))
+
+CCOMM_INLINE char *bench_shared_memory(void)
+{
+#ifdef __CUDA_ARCH__
+    extern __shared__ __align__(128) char memory[];
+#elif defined(__CUDACC__)
+    char *memory = NULL;
+#else
+    static _Thread_local _Alignas(128) char memory[BENCH_SHARED_BYTES];
+#endif
+    return memory;
+}
+
 /* Ways for threads to post a layout's pieces to a port. The host learns of a failure by itself. */
 
 /* The threads take pieces in turn, and post each by itself. */

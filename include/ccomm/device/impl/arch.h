@@ -12,8 +12,9 @@
  *   fence, publish_pair           together release two words; one fence serves many pairs
  *   semaphore_store_if            stores a signal's count at the peer, and in this rank's record
  *   zero_after_fence              gives a 0 that keeps its users from moving above a fence
- *   KEEP_POINTER, KEEP_NUMBER     hold a 64-bit or a 32-bit variable in registers from here on
+ *   KEEP_POINTER, KEEP_NUMBER     hold any 64-bit or 32-bit variable in registers from here on
  *   fetch_add, fetch_inc_release  add atomically among this rank's teams
+ *   add                           does the same, and does not wait for a result
  *   cas_zero                      sets a word if it is 0, and gives its earlier value
  *   block_index                   numbers the block in its grid, or the thread on a CPU
  *   thread_index, thread_count    number and count the threads of a block
@@ -24,6 +25,7 @@
  *   warp_ballot, warp_any         vote among 32 lanes: a whole warp, or half a wavefront
  *   warp_shuffle                  gives the value that one of those lanes passes
  *   with_top_bit                  replaces the top bit of 32 with that of another 32
+ *   load_with_neighbour           loads a vector, and has L2 fetch the cache line beside it too
  *   async_*                       have the hardware copy between shared and global memory
  *
  * A target sets CCOMM_IMPL_LOCKSTEP if a lane that waits holds up the other lanes of its warp. It

@@ -138,6 +138,14 @@ CCOMM_INLINE uint64_t ccomm_impl_fetch_add(uint64_t *counter, uint64_t count)
     return before;
 }
 
+CCOMM_INLINE void ccomm_impl_add(uint64_t *counter, uint64_t count)
+{
+    asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;"
+                 :
+                 : "l"(counter), "l"(count)
+                 : "memory");
+}
+
 CCOMM_INLINE uint64_t ccomm_impl_fetch_inc_release(uint64_t *counter)
 {
     uint64_t before;
@@ -296,6 +304,17 @@ CCOMM_INLINE uint32_t ccomm_impl_with_top_bit(uint32_t value, uint32_t donor)
 
 CCOMM_IMPL_DEFINE_SPACE_TEST(ccomm_impl_async_is_shared, "shared")
 CCOMM_IMPL_DEFINE_SPACE_TEST(ccomm_impl_async_is_global, "global")
+
+#define ccomm_impl_has_neighbour_loads(address) ccomm_impl_async_is_global(address)
+
+/* The hint makes a miss in L2 fetch the aligned 256 bytes around the vector. */
+CCOMM_INLINE void ccomm_impl_load_with_neighbour(uint32_t *words, const void *global)
+{
+    asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(__cvta_generic_to_global(global))
+                 : "memory");
+}
 
 CCOMM_INLINE uint32_t ccomm_impl_shared_offset(const void *address)
 {

@@ -37,6 +37,11 @@ CCOMM_INLINE uint64_t ccomm_impl_load_cta_if(bool condition, const uint64_t *wor
     return condition ? ccomm_impl_load_cta(word) : otherwise;
 }
 
+CCOMM_INLINE void ccomm_impl_add(uint64_t *counter, uint64_t count)
+{
+    ccomm_impl_fetch_add(counter, count);
+}
+
 CCOMM_INLINE uint32_t ccomm_impl_zero_after_fence(uint32_t zero)
 {
     return zero;
@@ -64,6 +69,11 @@ CCOMM_INLINE uint32_t ccomm_impl_with_top_bit(uint32_t value, uint32_t donor)
 #endif
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ < 900
+/* On these targets, a load cannot ask for the cache line beside its own. */
+#define ccomm_impl_has_neighbour_loads(address) ((void)(address), false)
+#define ccomm_impl_load_with_neighbour(words, global) \
+    ccomm_impl_memcpy(&(words), global, sizeof(words))
+
 /*
  * Asynchronous copies for the CPU, AMD's GPUs and NVIDIA's before sm_90. Here no address qualifies
  * for one, so the team always copies the bytes itself.

@@ -52,12 +52,33 @@ CCOMM_INLINE uint32_t ccomm_impl_bulk_body(const void *shared, const void *globa
     return aligned && reachable ? bytes - bytes % CCOMM_IMPL_VECTOR_BYTES : 0;
 }
 
-/* This is out of line, so that a kernel does not get the code of a whole copy at each call. */
-CCOMM_IMPL_COLD void ccomm_impl_bulk_rest(uint32_t member, uint32_t members, void *to,
-                                          const void *from, uint32_t body, uint32_t bytes)
+/*
+ * These two are out of line, so that a kernel does not get the code of a whole copy at each call.
+ * Their registers add to the caller's, so each warp copies a slice by itself, which takes fewest. A
+ * short warp takes part only if it is the whole team.
+ */
+CCOMM_IMPL_COLD void ccomm_impl_bulk_copy_by_warps(uint32_t member, uint32_t members, char *to,
+                                                   const char *from, uint64_t bytes)
 {
-    ccomm_impl_copy(ccomm_impl_team(CCOMM_IMPL_THREAD, member, members), (char *)to + body,
-                    (const char *)from + body, bytes - body);
+    uint32_t lanes = members < CCOMM_IMPL_WARP_SIZE ? members : CCOMM_IMPL_WARP_SIZE;
+    ccomm_team_t warp = ccomm_impl_team(CCOMM_IMPL_WARP, member % CCOMM_IMPL_WARP_SIZE, lanes);
+    ccomm_impl_copy(ccomm_team_slice(warp, member / CCOMM_IMPL_WARP_SIZE, members / lanes), to,
+                    from, bytes);
+}
+
+CCOMM_IMPL_COLD void ccomm_impl_bulk_copy_by_thread(char *to, const char *from, uint64_t bytes)
+{
+    ccomm_impl_copy(ccomm_team_thread(), to, from, bytes);
+}
+
+CCOMM_INLINE void ccomm_impl_bulk_rest(ccomm_team_t team, void *to, const void *from, uint64_t body,
+                                       uint64_t bytes)
+{
+    if (team.kind == CCOMM_IMPL_THREAD)
+        ccomm_impl_bulk_copy_by_thread((char *)to + body, (const char *)from + body, bytes - body);
+    else
+        ccomm_impl_bulk_copy_by_warps(team.rank, team.size, (char *)to + body,
+                                      (const char *)from + body, bytes - body);
 }
 
 /* Orders what every member did before with the copy that the first one starts. */
@@ -81,7 +102,7 @@ CCOMM_INLINE ccomm_status_t ccomm_bulk_load(ccomm_team_t team, ccomm_channel_t c
     if (team.rank == 0 && body != 0)
         ccomm_impl_async_load(shared, source.address, body, &arrival->word);
     if (CCOMM_IMPL_UNLIKELY(body != bytes))
-        ccomm_impl_bulk_rest(team.rank, team.size, shared, source.address, body, bytes);
+        ccomm_impl_bulk_rest(team, shared, source.address, body, bytes);
     return CCOMM_OK;
 }
 
@@ -124,7 +145,7 @@ CCOMM_INLINE ccomm_status_t ccomm_bulk_store(ccomm_team_t team, ccomm_channel_t 
         ccomm_impl_async_commit_stores();
     }
     if (CCOMM_IMPL_UNLIKELY(body != moved))
-        ccomm_impl_bulk_rest(team.rank, team.size, target.address, shared, body, moved);
+        ccomm_impl_bulk_rest(team, target.address, shared, body, moved);
     return status;
 }
 
@@ -146,6 +167,119 @@ CCOMM_INLINE ccomm_status_t ccomm_bulk_flush(ccomm_team_t team, ccomm_channel_t 
         CCOMM_IMPL_LIKELY(ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND))
             ? ccomm_impl_record_if_closed(channel.state, ccomm_impl_load_poison(channel.state))
             : ccomm_impl_refuse_kind(channel));
+}
+
+/*
+ * A bulk put. One member passes tiles through a ring of stages in shared memory. At any time, two
+ * stages are being loaded and up to two stored. The stages' arrivals take the first cache line.
+ */
+
+#define CCOMM_IMPL_BULK_STAGES 4u
+#define CCOMM_IMPL_BULK_LOADS_AHEAD 2u
+
+typedef struct ccomm_impl_bulk_ring {
+    char *start;
+    uint32_t tile_bytes; /* 0 if there is no room for the ring. */
+} ccomm_impl_bulk_ring_t;
+
+CCOMM_INLINE ccomm_impl_bulk_ring_t ccomm_impl_place_ring(void *shared, uint32_t shared_bytes)
+{
+    ccomm_impl_bulk_ring_t ring = {(char *)shared, 0};
+    uint32_t padding = (uint32_t)(0 - (uintptr_t)shared) % CCOMM_IMPL_LINE_BYTES;
+    if (!shared || shared_bytes <= padding)
+        return ring;
+    uint32_t lines = (shared_bytes - padding) / CCOMM_IMPL_LINE_BYTES;
+    ring.start += padding;
+    ring.tile_bytes = lines ? (lines - 1) / CCOMM_IMPL_BULK_STAGES * CCOMM_IMPL_LINE_BYTES : 0;
+    return ring;
+}
+
+CCOMM_INLINE ccomm_bulk_arrival_t *ccomm_impl_ring_arrival(ccomm_impl_bulk_ring_t ring,
+                                                           uint64_t tile)
+{
+    return (ccomm_bulk_arrival_t *)(void *)ring.start + tile % CCOMM_IMPL_BULK_STAGES;
+}
+
+/* Starts to load a tile of `data` into its stage, or to store it from there. */
+CCOMM_INLINE void ccomm_impl_move_tile(ccomm_impl_bulk_ring_t ring, char *data, uint64_t bytes,
+                                       uint64_t tile, bool loads)
+{
+    uint32_t place = (uint32_t)tile % CCOMM_IMPL_BULK_STAGES * ring.tile_bytes;
+    char *stage = ring.start + CCOMM_IMPL_LINE_BYTES + place;
+    uint64_t at = tile * ring.tile_bytes;
+    uint32_t tile_bytes = bytes - at < ring.tile_bytes ? (uint32_t)(bytes - at) : ring.tile_bytes;
+    ccomm_impl_async_fence();
+    if (CCOMM_IMPL_ON_CPU) {
+        ccomm_impl_memcpy(loads ? stage : data + at, loads ? data + at : stage, tile_bytes);
+    } else if (loads) {
+        ccomm_impl_async_load(stage, data + at, tile_bytes,
+                              &ccomm_impl_ring_arrival(ring, tile)->word);
+    } else {
+        ccomm_impl_async_store(data + at, stage, tile_bytes);
+        ccomm_impl_async_commit_stores();
+    }
+}
+
+/* After a failure it starts no more copies, but still waits for those that have started. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_pass_tiles(ccomm_impl_state_t *state,
+                                                  ccomm_impl_bulk_ring_t ring, char *to, char *from,
+                                                  uint64_t bytes)
+{
+    const uint32_t ahead = CCOMM_IMPL_BULK_LOADS_AHEAD;
+    ccomm_status_t status = CCOMM_OK;
+    uint64_t tiles = (bytes - 1) / ring.tile_bytes + 1;
+    for (uint32_t i = 0; i < CCOMM_IMPL_BULK_STAGES; i++)
+        ccomm_impl_async_init(&ccomm_impl_ring_arrival(ring, i)->word);
+    CCOMM_IMPL_NO_UNROLL
+    for (uint64_t i = 0; i < tiles + ahead; i++) {
+        if (i < tiles) {
+            ccomm_impl_async_await_reads(CCOMM_IMPL_BULK_STAGES - ahead - 1);
+            ccomm_impl_move_tile(ring, from, bytes, i, true);
+        }
+        if (i < ahead)
+            continue;
+        ccomm_status_t landed =
+            ccomm_impl_await_arrival(state, ccomm_impl_ring_arrival(ring, i - ahead));
+        status = status == CCOMM_OK ? landed : status;
+        if (status == CCOMM_OK)
+            ccomm_impl_move_tile(ring, to, bytes, i - ahead, false);
+        else if (tiles > i + 1)
+            tiles = i + 1;
+    }
+    ccomm_impl_async_await_stores();
+    ccomm_impl_async_fence();
+    for (uint32_t i = 0; i < CCOMM_IMPL_BULK_STAGES; i++)
+        ccomm_impl_async_destroy(&ccomm_impl_ring_arrival(ring, i)->word);
+    return ccomm_impl_record_if_closed(state, status);
+}
+
+/* A CPU takes the same way through the ring as the hardware, so that CPU ranks test it. */
+CCOMM_INLINE ccomm_status_t ccomm_bulk_put(ccomm_team_t team, ccomm_channel_t channel,
+                                           ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes,
+                                           void *shared, uint32_t shared_bytes)
+{
+    ccomm_status_t status =
+        ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
+    if (status != CCOMM_OK)
+        return status;
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    ccomm_impl_bulk_sync(team);
+    if (range.bytes == 0)
+        return CCOMM_OK;
+
+    char *to = (char *)remote.address + range.offset;
+    char *from = (char *)local.address + range.offset;
+    ccomm_impl_bulk_ring_t ring = ccomm_impl_place_ring(shared, shared_bytes);
+    bool aligned = ((uintptr_t)to | (uintptr_t)from) % CCOMM_IMPL_VECTOR_BYTES == 0;
+    bool reachable = ccomm_impl_async_is_shared(shared) && ccomm_impl_async_is_global(to) &&
+                     ccomm_impl_async_is_global(from);
+    bool staged = aligned && ring.tile_bytes != 0 && (CCOMM_IMPL_ON_CPU || reachable);
+    uint64_t body = staged ? range.bytes - range.bytes % CCOMM_IMPL_VECTOR_BYTES : 0;
+    if (team.rank == 0 && body != 0)
+        status = ccomm_impl_pass_tiles(channel.state, ring, to, from, body);
+    if (CCOMM_IMPL_UNLIKELY(body != range.bytes))
+        ccomm_impl_bulk_rest(team, to, from, body, range.bytes);
+    return ccomm_team_agree(team, status);
 }
 
 #endif

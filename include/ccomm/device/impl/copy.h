@@ -13,9 +13,18 @@
  * while the memory is otherwise idle. Twelve would take all of a kernel's 64 registers.
  */
 #define CCOMM_IMPL_COPY_DEPTH 10u
+
+/*
+ * Warps that copy by themselves are usually many, and share a kernel with other work. So each keeps
+ * fewer loads in flight, and leaves the other registers to its caller.
+ */
+#define CCOMM_IMPL_WARP_COPY_DEPTH 7u
+#define CCOMM_IMPL_WARP_SKEWED_DEPTH 2u
+
 #define CCOMM_IMPL_SKEWED_DEPTH 4u
 #define CCOMM_IMPL_FIRST_DEPTH 4u
 #define CCOMM_IMPL_VECTOR_BYTES 16u
+#define CCOMM_IMPL_LINE_BYTES 128u
 
 typedef struct __attribute__((aligned(16))) ccomm_impl_vector {
 #ifdef __HIP_DEVICE_COMPILE__
@@ -41,38 +50,102 @@ CCOMM_INLINE void ccomm_impl_copy_step(ccomm_impl_vector_t *to, const ccomm_impl
             to[(uint64_t)i * stride] = held[i];
 }
 
-CCOMM_INLINE void ccomm_impl_copy_vectors(uint32_t member, uint32_t members,
-                                          ccomm_impl_vector_t *to, const ccomm_impl_vector_t *from,
-                                          uint64_t count)
+/* Takes steps that start `span` vectors apart, for as long as any vectors are `left`. */
+CCOMM_INLINE void ccomm_impl_copy_steps(ccomm_impl_vector_t *to, const ccomm_impl_vector_t *from,
+                                        int64_t left, uint32_t stride, uint32_t span)
 {
-    if (member >= count)
-        return;
-    to += member;
-    from += member;
-    if (count <= members) {
-        *to = *from;
-        return;
-    }
-
-    const uint32_t span = CCOMM_IMPL_COPY_DEPTH * members;
-    int64_t left = (int64_t)(count - member);
+    const uint32_t depth = CCOMM_IMPL_COPY_DEPTH;
     CCOMM_IMPL_NO_UNROLL
-    for (; left > (int64_t)(span - members); left -= span) {
-        ccomm_impl_vector_t held[CCOMM_IMPL_COPY_DEPTH];
-        CCOMM_IMPL_UNROLL
-        for (uint32_t i = 0; i < CCOMM_IMPL_COPY_DEPTH; i++)
-            held[i] = from[(uint64_t)i * members];
-        CCOMM_IMPL_UNROLL
-        for (uint32_t i = 0; i < CCOMM_IMPL_COPY_DEPTH; i++)
-            to[(uint64_t)i * members] = held[i];
+    for (; left > (int64_t)(depth - 1) * stride; left -= span) {
+        ccomm_impl_copy_step(to, from, stride, (int32_t)(depth * stride), depth);
         to += span;
         from += span;
     }
     /* Predicates cost issue slots, so the shallower step is faster where it is enough. */
-    if (left > (int64_t)4 * members)
-        ccomm_impl_copy_step(to, from, members, (int32_t)left, CCOMM_IMPL_COPY_DEPTH - 1);
+    if (left > (int64_t)4 * stride)
+        ccomm_impl_copy_step(to, from, stride, (int32_t)left, depth - 1);
     else if (left > 0)
-        ccomm_impl_copy_step(to, from, members, (int32_t)left, 4);
+        ccomm_impl_copy_step(to, from, stride, (int32_t)left, 4);
+}
+
+/* A small loop of steps that all have predicates. No step reaches more than `span` vectors on. */
+CCOMM_INLINE void ccomm_impl_copy_checked_steps(ccomm_impl_vector_t *to,
+                                                const ccomm_impl_vector_t *from, uint32_t first,
+                                                uint64_t count, uint32_t stride, uint32_t span,
+                                                uint32_t depth)
+{
+    CCOMM_IMPL_NO_UNROLL
+    for (uint64_t at = first; at < count; at += span)
+        ccomm_impl_copy_step(to + at, from + at, stride,
+                             (int32_t)(count - at < span ? count - at : span), depth);
+}
+
+/*
+ * In each step, every whole warp of `lanes` members takes a consecutive run of vectors. A member's
+ * vectors then lie at constant distances, and their addresses take no registers. A short warp takes
+ * part only if it is the whole team.
+ */
+CCOMM_INLINE void ccomm_impl_copy_vectors(ccomm_team_t team, uint32_t lanes,
+                                          ccomm_impl_vector_t *to, const ccomm_impl_vector_t *from,
+                                          uint64_t count)
+{
+    const uint32_t depth = CCOMM_IMPL_COPY_DEPTH;
+    uint32_t members = team.size - team.size % lanes;
+    uint32_t first = team.rank * depth - team.rank % lanes * (depth - 1);
+    if (team.kind == CCOMM_IMPL_THREAD) {
+        ccomm_impl_copy_steps(to, from, (int64_t)count, 1, depth);
+    } else if (team.kind == CCOMM_IMPL_WARP) {
+        uint32_t span = members != 0 ? CCOMM_IMPL_WARP_COPY_DEPTH * lanes : team.size;
+        ccomm_impl_copy_checked_steps(to, from, team.rank, count, lanes, span,
+                                      CCOMM_IMPL_WARP_COPY_DEPTH);
+    } else if (team.kind != CCOMM_IMPL_WARPS && members == 0) {
+        ccomm_impl_copy_checked_steps(to, from, team.rank, count, team.size, 4 * team.size, 4);
+    } else if ((team.rank < members) & (first < count)) {
+        ccomm_impl_copy_steps(to + first, from + first, (int64_t)(count - first), lanes,
+                              members * depth);
+    }
+}
+
+/*
+ * While the memory is busy, a small block has too few registers to cover its latency. So a long put
+ * takes the even cache lines in one step, with loads that make L2 fetch the odd lines too, and
+ * takes those in the next step, from L2. A separate prefetch would do the same, but its requests
+ * would share the SM's way to L2 with the stores, which nearly fill it.
+ *
+ * Both ranges start at a cache line, and `members` is a multiple of 32. This copies only whole
+ * pairs of steps, and leaves in its arguments what remains.
+ */
+CCOMM_INLINE void ccomm_impl_copy_line_pairs(uint32_t member, uint32_t members, char **to,
+                                             const char **from, uint64_t *bytes)
+{
+    const uint32_t lanes = 32;
+    const uint32_t stride = 2 * lanes * CCOMM_IMPL_VECTOR_BYTES;
+    const uint32_t span = members / lanes * CCOMM_IMPL_COPY_DEPTH * stride;
+    uint32_t in_warp = member % lanes * CCOMM_IMPL_VECTOR_BYTES;
+    uint32_t first = member / lanes * CCOMM_IMPL_COPY_DEPTH * stride + 2 * in_warp -
+                     in_warp % CCOMM_IMPL_LINE_BYTES;
+    CCOMM_IMPL_NO_UNROLL
+    for (; *bytes >= span; *bytes -= span, *to += span, *from += span) {
+        CCOMM_IMPL_UNROLL
+        for (uint32_t odd = 0; odd < 2; odd++) {
+            uint64_t at = first + (uint64_t)odd * CCOMM_IMPL_LINE_BYTES;
+            ccomm_impl_vector_t held[CCOMM_IMPL_COPY_DEPTH];
+            CCOMM_IMPL_UNROLL
+            for (uint32_t i = 0; i < CCOMM_IMPL_COPY_DEPTH; i++)
+                ccomm_impl_load_with_neighbour(held[i].words, *from + at + (uint64_t)i * stride);
+            CCOMM_IMPL_UNROLL
+            for (uint32_t i = 0; i < CCOMM_IMPL_COPY_DEPTH; i++)
+                *(ccomm_impl_vector_t *)(void *)(*to + at + (uint64_t)i * stride) = held[i];
+        }
+    }
+}
+
+CCOMM_INLINE bool ccomm_impl_may_pair_lines(ccomm_team_t team, const char *to, const char *from)
+{
+    bool several_warps = (team.kind == CCOMM_IMPL_BLOCK) | (team.kind == CCOMM_IMPL_WARPS);
+    bool aligned = ((uintptr_t)to | (uintptr_t)from) % CCOMM_IMPL_LINE_BYTES == 0;
+    return several_warps && ccomm_impl_can_step(team) && aligned &&
+           ccomm_impl_has_neighbour_loads(from);
 }
 
 /* Gives the 16 bytes that start `skew` bytes into `low` and continue in `high`. */
@@ -102,29 +175,38 @@ CCOMM_INLINE ccomm_impl_vector_t ccomm_impl_realign(ccomm_impl_vector_t low,
  */
 CCOMM_INLINE void ccomm_impl_copy_skewed(uint32_t member, uint32_t members, ccomm_impl_vector_t *to,
                                          const ccomm_impl_vector_t *from, uint32_t skew,
-                                         uint64_t count)
+                                         uint64_t count, uint32_t depth)
 {
-    const uint32_t span = CCOMM_IMPL_SKEWED_DEPTH * members;
+    const uint32_t span = depth * members;
     uint64_t at = member;
     CCOMM_IMPL_NO_UNROLL
     for (; at + span - members < count; at += span) {
         ccomm_impl_vector_t held[CCOMM_IMPL_SKEWED_DEPTH];
         CCOMM_IMPL_UNROLL
         for (uint32_t i = 0; i < CCOMM_IMPL_SKEWED_DEPTH; i++)
-            held[i] = ccomm_impl_realign(from[at + i * members], from[at + i * members + 1], skew);
+            if (i < depth)
+                held[i] =
+                    ccomm_impl_realign(from[at + i * members], from[at + i * members + 1], skew);
         CCOMM_IMPL_UNROLL
         for (uint32_t i = 0; i < CCOMM_IMPL_SKEWED_DEPTH; i++)
-            to[at + i * members] = held[i];
+            if (i < depth)
+                to[at + i * members] = held[i];
     }
     CCOMM_IMPL_NO_UNROLL
     for (; at < count; at += members)
         to[at] = ccomm_impl_realign(from[at], from[at + 1], skew);
 }
 
-/* Does one member's part of a copy. It touches no byte outside the two ranges. */
-CCOMM_INLINE void ccomm_impl_copy_interleaved(uint32_t member, uint32_t members, char *to,
+/*
+ * Does one member's part of a copy, where a whole warp has `lanes`. It touches no byte outside the
+ * two ranges.
+ */
+CCOMM_INLINE void ccomm_impl_copy_interleaved(ccomm_team_t team, uint32_t lanes, char *to,
                                               const char *from, uint64_t bytes)
 {
+    uint32_t member = team.rank;
+    uint32_t members = team.size;
+    bool by_warp = team.kind == CCOMM_IMPL_WARP;
     const uint32_t odd = CCOMM_IMPL_VECTOR_BYTES - 1;
     if (CCOMM_IMPL_UNLIKELY((uint32_t)((uintptr_t)to | (uintptr_t)from | bytes) & odd)) {
         uint32_t skew = (uint32_t)((uintptr_t)from - (uintptr_t)to) & odd;
@@ -149,12 +231,14 @@ CCOMM_INLINE void ccomm_impl_copy_interleaved(uint32_t member, uint32_t members,
             /* NOLINTBEGIN(clang-analyzer-core.NullPointerArithm): only empty ranges are null. */
             ccomm_impl_copy_skewed(member, members, (ccomm_impl_vector_t *)(void *)to,
                                    (const ccomm_impl_vector_t *)(const void *)(from - skew), skew,
-                                   bytes / CCOMM_IMPL_VECTOR_BYTES);
+                                   bytes / CCOMM_IMPL_VECTOR_BYTES,
+                                   by_warp ? CCOMM_IMPL_WARP_SKEWED_DEPTH
+                                           : CCOMM_IMPL_SKEWED_DEPTH);
             /* NOLINTEND(clang-analyzer-core.NullPointerArithm) */
             return;
         }
     }
-    ccomm_impl_copy_vectors(member, members, (ccomm_impl_vector_t *)(void *)to,
+    ccomm_impl_copy_vectors(team, lanes, (ccomm_impl_vector_t *)(void *)to,
                             (const ccomm_impl_vector_t *)(const void *)from,
                             bytes / CCOMM_IMPL_VECTOR_BYTES);
 }
@@ -178,9 +262,12 @@ CCOMM_INLINE uint32_t ccomm_impl_copy_first(ccomm_team_t team, bool allowed, cha
     return moved;
 }
 
-/* Copies the team's slice if that is `allowed`, and does not synchronise. */
+/*
+ * Copies the team's slice if that is `allowed`, and does not synchronise. L2 does not keep a peer's
+ * memory, so only a source that is this rank's own is fetched ahead.
+ */
 CCOMM_INLINE void ccomm_impl_copy_if(bool allowed, ccomm_team_t team, void *to, const void *from,
-                                     uint64_t bytes)
+                                     uint64_t bytes, bool from_own)
 {
     ccomm_range_t range = ccomm_slice_range(team, bytes);
     if (CCOMM_IMPL_ON_CPU) {
@@ -196,15 +283,27 @@ CCOMM_INLINE void ccomm_impl_copy_if(bool allowed, ccomm_team_t team, void *to, 
     const char *source = (const char *)from + range.offset;
     ccomm_impl_compiler_barrier();
     uint32_t moved = ccomm_impl_copy_first(team, allowed, target, source, range.bytes);
-    if (allowed & (moved != range.bytes))
-        ccomm_impl_copy_interleaved(team.rank, team.size, target + moved, source + moved,
-                                    range.bytes - moved);
+    if (allowed & (moved != range.bytes)) {
+        /*
+         * Otherwise a caller's loop would compute ahead all that a long copy needs, and keep it in
+         * registers even for short ones.
+         */
+        CCOMM_IMPL_KEEP_NUMBER(team.rank);
+        CCOMM_IMPL_KEEP_NUMBER(moved);
+        CCOMM_IMPL_KEEP_NUMBER(team.size);
+        uint64_t left = range.bytes - moved;
+        target += moved;
+        source += moved;
+        if (from_own && ccomm_impl_may_pair_lines(team, target, source))
+            ccomm_impl_copy_line_pairs(team.rank, team.size, &target, &source, &left);
+        ccomm_impl_copy_interleaved(team, CCOMM_IMPL_WARP_SIZE, target, source, left);
+    }
     ccomm_impl_compiler_barrier();
 }
 
 CCOMM_INLINE void ccomm_impl_copy(ccomm_team_t team, void *to, const void *from, uint64_t bytes)
 {
-    ccomm_impl_copy_if(true, team, to, from, bytes);
+    ccomm_impl_copy_if(true, team, to, from, bytes, false);
 }
 
 #endif

@@ -17,7 +17,7 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_put(ccomm_team_t team, ccomm_channel_t cha
                                           ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
     bool allowed = ccomm_impl_may_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
-    ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes);
+    ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes, true);
     return ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
 }
 
@@ -25,7 +25,7 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_get(ccomm_team_t team, ccomm_channel_t cha
                                           ccomm_ref_t local, ccomm_ref_t remote, uint64_t bytes)
 {
     bool allowed = ccomm_impl_may_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
-    ccomm_impl_copy_if(allowed, team, local.address, remote.address, bytes);
+    ccomm_impl_copy_if(allowed, team, local.address, remote.address, bytes, false);
     return ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
 }
 
@@ -109,7 +109,7 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_put_signal(ccomm_team_t team, ccomm_channe
 {
     ccomm_impl_pair_t words = ccomm_impl_load_signal_state(channel);
     bool allowed = ccomm_impl_may_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
-    ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes);
+    ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes, true);
     ccomm_status_t poison = (ccomm_status_t)words.first;
     bool failed = ccomm_impl_team_any(team, !allowed | (poison != CCOMM_OK));
     if ((team.rank == 0) & !failed) {
