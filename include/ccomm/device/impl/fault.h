@@ -36,8 +36,8 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_version(ccomm_impl_state_t *sta
  * Records the communicator's first failure, and drops later ones. The channel state of a destroyed
  * communicator reads as zeros, so there is then nowhere to record anything.
  */
-CCOMM_IMPL_COLD void ccomm_impl_record_fault(ccomm_impl_state_t *state, ccomm_status_t status,
-                                             uint32_t cause, uint64_t expected, uint64_t seen)
+CCOMM_INLINE void ccomm_impl_write_fault(ccomm_impl_state_t *state, ccomm_status_t status,
+                                         uint32_t cause, uint64_t expected, uint64_t seen)
 {
     if (!state || !state->fault_lock || ccomm_impl_cas_zero(state->fault_lock, 1) != 0)
         return;
@@ -52,10 +52,19 @@ CCOMM_IMPL_COLD void ccomm_impl_record_fault(ccomm_impl_state_t *state, ccomm_st
     ccomm_impl_store_release(&fault->status, status);
 }
 
+CCOMM_IMPL_COLD void ccomm_impl_record_fault(ccomm_impl_state_t *state, ccomm_status_t status,
+                                             uint32_t cause, uint64_t expected, uint64_t seen)
+{
+    ccomm_impl_write_fault(state, status, cause, expected, seen);
+}
+
 /*
  * Poisons the channel and records why. It returns `status` even if something else poisoned the
  * channel first, so that the members of a team agree without exchanging their results. The host
  * poisons a closed channel without recording anything, so the first use of one is recorded here.
+ *
+ * It calls no other function, because every wait can end here, and a kernel needs the registers of
+ * its deepest chain of calls.
  */
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fail(ccomm_impl_state_t *state, ccomm_status_t status,
                                                uint32_t cause, uint64_t expected, uint64_t seen)
@@ -63,12 +72,14 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fail(ccomm_impl_state_t *state, ccomm_
     if (!state)
         return status;
     uint64_t poison = ccomm_impl_cas_zero(&state->poison, status);
-    if (poison == CCOMM_IMPL_CLOSED_POISON) {
-        ccomm_impl_record_fault(state, CCOMM_ERR_INVALID, CCOMM_IMPL_CLOSED, 0, 0);
-    } else if (poison == CCOMM_OK && state->host_state) {
+    bool closed = poison == CCOMM_IMPL_CLOSED_POISON;
+    if (!closed) {
+        if (poison != CCOMM_OK || !state->host_state)
+            return status;
         ccomm_impl_store_relaxed(&state->host_state->poison, status);
-        ccomm_impl_record_fault(state, status, cause, expected, seen);
     }
+    ccomm_impl_write_fault(state, closed ? CCOMM_ERR_INVALID : status,
+                           closed ? (uint32_t)CCOMM_IMPL_CLOSED : cause, expected, seen);
     return status;
 }
 

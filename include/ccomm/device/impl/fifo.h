@@ -73,7 +73,7 @@ CCOMM_INLINE int64_t ccomm_impl_fifo_room(ccomm_channel_t channel, uint64_t posi
  */
 CCOMM_INLINE ccomm_status_t ccomm_impl_fifo_poll_tail(ccomm_impl_state_t *state, uint64_t needed)
 {
-    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    ccomm_impl_spin_t spin = ccomm_impl_cold_spin_start();
     if (!state->host_state)
         return ccomm_impl_fail(state, CCOMM_ERR_INVALID, CCOMM_IMPL_CLOSED, 0, 0);
     CCOMM_IMPL_NO_UNROLL

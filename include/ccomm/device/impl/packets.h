@@ -44,6 +44,21 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_refuse_round(ccomm_impl_state_t *first
                            (uint64_t)slice_bytes * slices);
 }
 
+/* Finds the slice's part of the data, and the flag and the half that go with the round's number. */
+CCOMM_INLINE void ccomm_impl_place_round(ccomm_team_t team, ccomm_packets_t packets, uint64_t bytes,
+                                         bool sending, ccomm_packet_round_t *round)
+{
+    bool fits = ccomm_impl_round_fits(team, packets, bytes);
+    uint32_t slice = fits ? team.slice : 0;
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    round->start = (uint32_t)range.offset;
+    round->bytes = fits ? (uint32_t)range.bytes : 0;
+    round->count = (round->bytes + CCOMM_IMPL_PACKET_PAYLOAD - 1) / CCOMM_IMPL_PACKET_PAYLOAD;
+    round->flag = ((uint32_t)round->number & CCOMM_IMPL_ROUND_MASK) + 1;
+    round->offset = (slice * 2 + ((uint32_t)round->number & 1)) * ccomm_impl_half_words(packets);
+    round->words = (sending ? packets.outbound : packets.inbound) + round->offset;
+}
+
 /*
  * Reads the slice's state, with no branch. A round that does not fit has no packets and no state,
  * and ccomm_impl_refuse_round() must give it its status.
@@ -53,8 +68,7 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_impl_open_round(ccomm_team_t team, ccomm
 {
     ccomm_packet_round_t round = {packets, 0, 0, 0, 0, 0, 0, 0, 0, CCOMM_ERR_INVALID};
     bool fits = ccomm_impl_round_fits(team, packets, bytes);
-    uint32_t slice = fits ? team.slice : 0;
-    round.packets.channel = ccomm_impl_channel_at(packets.channel, slice);
+    round.packets.channel = ccomm_impl_channel_at(packets.channel, fits ? team.slice : 0);
     ccomm_impl_state_t *state = round.packets.channel.state;
     if (fits) {
         round.status = ccomm_impl_load_poison(state);
@@ -65,14 +79,7 @@ CCOMM_INLINE ccomm_packet_round_t ccomm_impl_open_round(ccomm_team_t team, ccomm
     /* The version is checked beside the loads, where it delays nothing. */
     if (!ccomm_impl_is_compatible(packets.channel))
         round.status = CCOMM_ERR_INVALID;
-
-    ccomm_range_t range = ccomm_slice_range(team, bytes);
-    round.start = (uint32_t)range.offset;
-    round.bytes = fits ? (uint32_t)range.bytes : 0;
-    round.count = (round.bytes + CCOMM_IMPL_PACKET_PAYLOAD - 1) / CCOMM_IMPL_PACKET_PAYLOAD;
-    round.flag = ((uint32_t)round.number & CCOMM_IMPL_ROUND_MASK) + 1;
-    round.offset = (slice * 2 + ((uint32_t)round.number & 1)) * ccomm_impl_half_words(packets);
-    round.words = (sending ? packets.outbound : packets.inbound) + round.offset;
+    ccomm_impl_place_round(team, packets, bytes, sending, &round);
     return round;
 }
 
@@ -115,13 +122,9 @@ CCOMM_INLINE bool ccomm_impl_may_send(const ccomm_packet_round_t *round)
  * Each member waits for credit by itself, because usually none has to wait, and a barrier would add
  * to every round.
  */
-CCOMM_INLINE void ccomm_impl_await_credit(ccomm_team_t team, ccomm_packets_t packets,
-                                          uint64_t bytes, ccomm_packet_round_t *round)
+CCOMM_INLINE void ccomm_impl_poll_for_credit(ccomm_team_t team, ccomm_packet_round_t *round)
 {
     ccomm_channel_t channel = round->packets.channel;
-    ccomm_impl_check_round(team, packets, bytes, round);
-    if (round->status != CCOMM_OK)
-        return;
     uint64_t needed = round->number - 1;
     if (round->flag <= 2 || !ccomm_impl_poll_briefly(channel.inbox, needed, false))
         round->status =
@@ -132,6 +135,14 @@ CCOMM_INLINE void ccomm_impl_await_credit(ccomm_team_t team, ccomm_packets_t pac
      */
     if (round->status == CCOMM_OK && team.rank == 0)
         ccomm_impl_store_cta(&channel.state->known_credit, needed);
+}
+
+CCOMM_INLINE void ccomm_impl_await_credit(ccomm_team_t team, ccomm_packets_t packets,
+                                          uint64_t bytes, ccomm_packet_round_t *round)
+{
+    ccomm_impl_check_round(team, packets, bytes, round);
+    if (round->status == CCOMM_OK)
+        ccomm_impl_poll_for_credit(team, round);
 }
 
 CCOMM_INLINE ccomm_packet_round_t ccomm_packets_begin_send(ccomm_team_t team,
@@ -200,6 +211,17 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_fifo_push_for_packets(ccomm_impl_state
     return ccomm_impl_fifo_push(port, request, release, &position);
 }
 
+/* Makes the request by which a port copies the round from the staging area to the peer. */
+CCOMM_INLINE ccomm_impl_request_t ccomm_impl_round_request(const ccomm_packet_round_t *round)
+{
+    uint64_t bytes = (uint64_t)round->count * sizeof(ccomm_impl_pair_t);
+    uint64_t offset = round->offset * sizeof(uint64_t);
+    ccomm_impl_request_t request = {
+        CCOMM_IMPL_PACKETS | bytes << CCOMM_IMPL_BYTES_SHIFT, offset, offset,
+        round->packets.remote_key | (uint64_t)round->packets.local_key << 32};
+    return request;
+}
+
 CCOMM_INLINE ccomm_status_t ccomm_impl_finish_sending(const ccomm_packet_round_t *round)
 {
     ccomm_channel_t channel = round->packets.channel;
@@ -208,11 +230,9 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_finish_sending(const ccomm_packet_round_t
         return ccomm_impl_check_before_wait(channel.state, CCOMM_OK, CCOMM_IMPL_AWAIT_CREDIT,
                                             round->number + 1);
 
-    uint64_t bytes = (uint64_t)round->count * sizeof(ccomm_impl_pair_t);
-    return ccomm_impl_fifo_push_for_packets(
-        channel.state, channel.outbox, channel.ring_depth,
-        CCOMM_IMPL_PACKETS | bytes << CCOMM_IMPL_BYTES_SHIFT, round->offset * sizeof(uint64_t),
-        round->packets.remote_key | (uint64_t)round->packets.local_key << 32, true);
+    ccomm_impl_request_t request = ccomm_impl_round_request(round);
+    return ccomm_impl_fifo_push_for_packets(channel.state, channel.outbox, channel.ring_depth,
+                                            request.command, request.remote, request.keys, true);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_packets_end_send(ccomm_team_t team, ccomm_packet_round_t *round)
@@ -253,7 +273,7 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_packet(ccomm_impl_state_t *state
                                                        const uint64_t *words, uint64_t number)
 {
     uint32_t flag = ((uint32_t)number & CCOMM_IMPL_ROUND_MASK) + 1;
-    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    ccomm_impl_spin_t spin = ccomm_impl_cold_spin_start();
     CCOMM_IMPL_NO_UNROLL
     while (ccomm_impl_packet_missing(ccomm_impl_load_pair(words), flag))
         if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_PACKET, number + 1, number))
@@ -312,22 +332,23 @@ CCOMM_INLINE bool ccomm_impl_round_is_fast(const ccomm_packet_round_t *round)
 CCOMM_INLINE bool ccomm_impl_end_receive_quickly(ccomm_team_t team,
                                                  const ccomm_packet_round_t *round, bool fast)
 {
-    ccomm_channel_t channel = round->packets.channel;
-    if (ccomm_impl_updates_counters(team) & (round->status == CCOMM_OK))
-        ccomm_impl_store_cta(&channel.state->known_credit, round->credit);
     fast = !ccomm_impl_team_any(team, !fast);
     if (fast & ccomm_impl_updates_counters(team))
-        ccomm_impl_store_relaxed(channel.outbox, round->number + 1);
+        ccomm_impl_store_relaxed(round->packets.channel.outbox, round->number + 1);
     return fast;
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_end_receive_slowly(ccomm_team_t team,
-                                                          const ccomm_packet_round_t *round)
+/* Leaves the credit that the receive has fetched where the next send looks for it. */
+CCOMM_INLINE void ccomm_impl_cache_credit(ccomm_team_t team, const ccomm_packet_round_t *round)
+{
+    if (ccomm_impl_updates_counters(team) & (round->status == CCOMM_OK))
+        ccomm_impl_store_cta(&round->packets.channel.state->known_credit, round->credit);
+}
+
+/* Gives the peer back the room of a round that every member has read. */
+CCOMM_INLINE void ccomm_impl_free_round(ccomm_team_t team, const ccomm_packet_round_t *round)
 {
     bool wraps = ccomm_impl_round_wraps(round);
-    ccomm_status_t status = ccomm_team_agree(team, round->status);
-    if (status != CCOMM_OK)
-        return ccomm_impl_explain_round(round, status);
     if (wraps) {
         CCOMM_IMPL_NO_UNROLL
         for (uint32_t i = team.rank; i < ccomm_impl_half_words(round->packets); i += team.size)
@@ -336,12 +357,22 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_end_receive_slowly(ccomm_team_t team,
     }
     if (team.rank == 0)
         ccomm_impl_return_credit(round, wraps);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_end_receive_slowly(ccomm_team_t team,
+                                                          const ccomm_packet_round_t *round)
+{
+    ccomm_status_t status = ccomm_team_agree(team, round->status);
+    if (status != CCOMM_OK)
+        return ccomm_impl_explain_round(round, status);
+    ccomm_impl_free_round(team, round);
     return CCOMM_OK;
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_packets_end_receive(ccomm_team_t team,
                                                       ccomm_packet_round_t *round)
 {
+    ccomm_impl_cache_credit(team, round);
     if (CCOMM_IMPL_LIKELY(
             ccomm_impl_end_receive_quickly(team, round, ccomm_impl_round_is_fast(round))))
         return CCOMM_OK;
@@ -497,6 +528,20 @@ CCOMM_INLINE void ccomm_impl_pack_first(ccomm_team_t team, const ccomm_packet_ro
                          ccomm_impl_item_stride(team), whole, CCOMM_IMPL_SHORT_PACKET_DEPTH, ready);
 }
 
+/* Sends the packets from `whole` on, byte by byte. */
+CCOMM_INLINE void ccomm_impl_pack_bytes(ccomm_team_t team, ccomm_packet_round_t *round,
+                                        const void *data, uint32_t whole)
+{
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t next = whole + team.rank; next < round->count; next += team.size) {
+        ccomm_impl_check_data(round, data);
+        if (round->status != CCOMM_OK)
+            return;
+        ccomm_impl_store_packet(
+            round, next, ccomm_impl_gather_bytes((const unsigned char *)data, round->bytes, next));
+    }
+}
+
 /*
  * These steps send packets in the order of their indices, so that the receiver can follow closely.
  */
@@ -509,14 +554,7 @@ CCOMM_INLINE void ccomm_impl_pack_rest(ccomm_team_t team, ccomm_packet_round_t *
          next += CCOMM_IMPL_LONG_PACKET_DEPTH * team.size)
         ccomm_impl_pack_step(round, data, next, team.size, whole, CCOMM_IMPL_LONG_PACKET_DEPTH,
                              true);
-    CCOMM_IMPL_NO_UNROLL
-    for (uint32_t next = whole + team.rank; next < round->count; next += team.size) {
-        ccomm_impl_check_data(round, data);
-        if (round->status != CCOMM_OK)
-            return;
-        ccomm_impl_store_packet(
-            round, next, ccomm_impl_gather_bytes((const unsigned char *)data, round->bytes, next));
-    }
+    ccomm_impl_pack_bytes(team, round, data, whole);
 }
 
 /* The first step, which is all of a short round, leaves before any branch. */
@@ -609,6 +647,7 @@ CCOMM_INLINE ccomm_status_t ccomm_packets_receive(ccomm_team_t team, ccomm_packe
     uint32_t whole = round.status == CCOMM_OK ? ccomm_impl_whole_packets(team, &round, data) : 0;
     ccomm_impl_packet_steps_t steps;
     bool fast = ccomm_impl_unpack_briefly(team, &round, data, whole, &steps);
+    ccomm_impl_cache_credit(team, &round);
     if (CCOMM_IMPL_LIKELY(ccomm_impl_end_receive_quickly(team, &round, fast)))
         return CCOMM_OK;
     ccomm_impl_unpack_rest(team, &round, data, steps, whole);

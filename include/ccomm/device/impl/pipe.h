@@ -343,15 +343,20 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_flush(ccomm_team_t team, ccomm_pipe_t pip
 /* How many vectors a thread keeps in flight in a copy, unless the message is short. */
 #define CCOMM_IMPL_PIPE_DEPTH 4u
 
+CCOMM_INLINE bool ccomm_impl_has_fast_path(ccomm_team_t team, ccomm_pipe_t pipe)
+{
+    bool is_mapped = ccomm_impl_has_kind(pipe.channel, CCOMM_CHANNEL_MEMORY);
+    return !CCOMM_IMPL_ON_CPU & is_mapped & (team.slice < team.slices) &
+           (team.slices <= pipe.channel.count) & (team.size % CCOMM_IMPL_WARP_SIZE == 0);
+}
+
 /* Checks what the arguments can tell. Credit and wrapping are checked once the state is loaded. */
 CCOMM_INLINE bool ccomm_impl_may_use_fast_path(ccomm_team_t team, ccomm_pipe_t pipe,
                                                const void *data, uint64_t bytes)
 {
-    uint32_t odd = (uint32_t)((uintptr_t)data | bytes) % CCOMM_IMPL_VECTOR_BYTES |
-                   team.size % CCOMM_IMPL_WARP_SIZE;
-    bool is_mapped = ccomm_impl_has_kind(pipe.channel, CCOMM_CHANNEL_MEMORY);
-    return !CCOMM_IMPL_ON_CPU & is_mapped & (team.slice < team.slices) &
-           (team.slices <= pipe.channel.count) & (data != 0) & (odd == 0) &
+    uint32_t odd = (uint32_t)((uintptr_t)data | bytes) % CCOMM_IMPL_VECTOR_BYTES;
+    bool has_path = ccomm_impl_has_fast_path(team, pipe);
+    return has_path & (data != 0) & (odd == 0) &
            (ccomm_slice_range(team, bytes).bytes - 1 < pipe.capacity);
 }
 
@@ -372,6 +377,21 @@ CCOMM_INLINE bool ccomm_impl_advance_step(ccomm_pipe_step_t *step)
     return step->depth > 1 && ccomm_impl_has_vectors(*step);
 }
 
+/* Writes all of the member's steps, the first of which has been loaded into `vectors`. */
+CCOMM_INLINE void ccomm_impl_write_steps(ccomm_pipe_message_t *message, ccomm_pipe_step_t step,
+                                         const void *data, ccomm_vector_t *vectors)
+{
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_has_vectors(step))) {
+        CCOMM_IMPL_NO_UNROLL
+        for (;;) {
+            ccomm_impl_write_step(message, step, vectors);
+            if (!ccomm_impl_advance_step(&step))
+                break;
+            ccomm_impl_load_step(step, data, step.bytes, vectors);
+        }
+    }
+}
+
 /*
  * Writes the tiles and returns true, or has no effect. The first load of the data overlaps the
  * loads of the state.
@@ -385,15 +405,7 @@ CCOMM_INLINE bool ccomm_impl_send_fast(ccomm_pipe_message_t *message, ccomm_pipe
     if (CCOMM_IMPL_UNLIKELY(
             (ccomm_impl_spare_credit(message, 1) | ccomm_impl_spare_slots(message)) < 0))
         return false;
-    if (CCOMM_IMPL_LIKELY(ccomm_impl_has_vectors(step))) {
-        CCOMM_IMPL_NO_UNROLL
-        for (;;) {
-            ccomm_impl_write_step(message, step, vectors);
-            if (!ccomm_impl_advance_step(&step))
-                break;
-            ccomm_impl_load_step(step, data, step.bytes, vectors);
-        }
-    }
+    ccomm_impl_write_steps(message, step, data, vectors);
     return true;
 }
 
@@ -424,9 +436,9 @@ CCOMM_INLINE uint32_t ccomm_impl_receive_arrived_steps(const ccomm_pipe_message_
  * One vote ends the message, and also tells the team whether any member must wait longer or has
  * failed.
  */
-CCOMM_INLINE ccomm_status_t ccomm_impl_receive_fast(ccomm_team_t team,
-                                                    ccomm_pipe_message_t *message,
-                                                    ccomm_pipe_step_t step, void *data)
+CCOMM_INLINE ccomm_status_t ccomm_impl_receive_steps(ccomm_team_t team,
+                                                     ccomm_pipe_message_t *message,
+                                                     ccomm_pipe_step_t step, void *data)
 {
     uint32_t pending = ccomm_impl_has_vectors(step);
     CCOMM_IMPL_NO_UNROLL
@@ -478,15 +490,26 @@ CCOMM_INLINE ccomm_pipe_step_t ccomm_impl_fast_step(ccomm_team_t team, uint64_t 
     return step;
 }
 
+CCOMM_INLINE ccomm_status_t ccomm_impl_receive_fast(ccomm_team_t team,
+                                                    ccomm_pipe_message_t *message, void *data,
+                                                    uint64_t bytes)
+{
+    if (CCOMM_IMPL_LIKELY(ccomm_impl_is_short_message(team, message)))
+        return ccomm_impl_receive_steps(team, message, ccomm_impl_fast_step(team, bytes, 1), data);
+    return ccomm_impl_receive_steps(team, message,
+                                    ccomm_impl_fast_step(team, bytes, CCOMM_IMPL_PIPE_DEPTH), data);
+}
+
 /* The general path, which moves a message of any length and alignment part by part. */
 
 /* A trailer has 62 bits for the length. */
 #define CCOMM_IMPL_MAX_MESSAGE_BYTES (~(uint64_t)0 >> 2)
 
-/* A message, with the caller's data and how many bytes of it have been moved. */
+/* A message, with the caller's data, where its slice starts in that, and how much has moved. */
 typedef struct ccomm_impl_transfer {
     ccomm_pipe_message_t message;
     char *data;
+    uint64_t start;
     uint64_t done;
     bool sends;
 } ccomm_impl_transfer_t;
@@ -499,9 +522,7 @@ CCOMM_INLINE ccomm_impl_transfer_t ccomm_impl_open_transfer(ccomm_team_t team, c
     ccomm_impl_transfer_t transfer = {ccomm_impl_open_message(team, pipe, bytes,
                                                               CCOMM_IMPL_MAX_MESSAGE_BYTES,
                                                               (data != 0) | (bytes == 0)),
-                                      (char *)data, 0, sends};
-    if (transfer.message.status == CCOMM_OK && range.offset != 0)
-        transfer.data += range.offset;
+                                      (char *)data, range.offset, 0, sends};
     return transfer;
 }
 
@@ -533,28 +554,53 @@ CCOMM_INLINE void ccomm_impl_transfer_vectors(ccomm_team_t team, ccomm_impl_tran
 {
     uint32_t whole = ccomm_impl_whole_bytes(transfer->data, bytes);
     bool by_warps = ccomm_impl_has_warps(team);
+    uint64_t offset = transfer->start + transfer->done;
+    CCOMM_IMPL_KEEP_POINTER(offset);
     CCOMM_IMPL_KEEP_NUMBER(team.rank);
     CCOMM_IMPL_KEEP_NUMBER(team.size);
     if (by_warps & (whole == bytes))
         ccomm_impl_transfer_steps(
-            transfer,
-            ccomm_impl_first_step(team, transfer->done, bytes, CCOMM_IMPL_PIPE_DEPTH, true), bytes);
+            transfer, ccomm_impl_first_step(team, offset, bytes, CCOMM_IMPL_PIPE_DEPTH, true),
+            bytes);
     else
-        ccomm_impl_transfer_steps(
-            transfer, ccomm_impl_first_step(team, transfer->done, bytes, 1, by_warps), whole);
+        ccomm_impl_transfer_steps(transfer, ccomm_impl_first_step(team, offset, bytes, 1, by_warps),
+                                  whole);
+}
+
+/*
+ * Narrows the pipe to the slice's stream once more, in a way that the compiler cannot merge with an
+ * earlier time. Otherwise the stream's five pointers would stay in registers from then on.
+ */
+CCOMM_INLINE ccomm_pipe_t ccomm_impl_find_stream_again(ccomm_team_t team, ccomm_pipe_t pipe)
+{
+    CCOMM_IMPL_KEEP_NUMBER(team.slice);
+    CCOMM_IMPL_KEEP_NUMBER(pipe.capacity);
+    CCOMM_IMPL_KEEP_NUMBER(pipe.channel.ring_depth);
+    CCOMM_IMPL_KEEP_NUMBER(pipe.channel.kind);
+    return ccomm_impl_pipe_at(pipe, team.slice);
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_next_part_bytes(const ccomm_impl_transfer_t *transfer)
+{
+    uint64_t left = transfer->message.length - transfer->done;
+    uint32_t capacity = transfer->message.pipe.capacity;
+    return left < capacity ? (uint32_t)left : capacity;
 }
 
 /* Moves the next part, and says whether to go on with another. */
-CCOMM_INLINE bool ccomm_impl_transfer_part(ccomm_team_t team, ccomm_impl_transfer_t *transfer)
+CCOMM_INLINE bool ccomm_impl_transfer_part(ccomm_team_t team, ccomm_pipe_t pipe,
+                                           ccomm_impl_transfer_t *transfer)
 {
     ccomm_pipe_message_t *message = &transfer->message;
-    uint64_t left = message->length - transfer->done;
-    uint32_t bytes = left < message->pipe.capacity ? (uint32_t)left : message->pipe.capacity;
+    message->pipe = ccomm_impl_find_stream_again(team, pipe);
+    uint32_t bytes = ccomm_impl_next_part_bytes(transfer);
     if (transfer->sends)
         ccomm_impl_begin_sending(team, message, bytes);
     else
         ccomm_impl_begin_receiving(team, message, bytes);
+    message->pipe = ccomm_impl_find_stream_again(team, pipe);
     ccomm_impl_transfer_vectors(team, transfer, bytes);
+    message->pipe = ccomm_impl_find_stream_again(team, pipe);
     message->status = transfer->sends ? ccomm_impl_end_sending(team, message)
                                       : ccomm_team_agree(team, message->status);
     transfer->done += message->pipe.capacity;
@@ -568,7 +614,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_run_transfer(ccomm_team_t team, ccomm_pip
     bool more = transfer.message.status == CCOMM_OK;
     CCOMM_IMPL_NO_UNROLL
     while (more)
-        more = ccomm_impl_transfer_part(team, &transfer);
+        more = ccomm_impl_transfer_part(team, pipe, &transfer);
     return transfer.message.status;
 }
 
@@ -596,15 +642,56 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_receive(ccomm_team_t team, ccomm_pipe_t p
         ccomm_impl_load_part_state(&message, (uint32_t)message.length, false);
         if (CCOMM_IMPL_LIKELY(ccomm_impl_spare_slots(&message) >= 0)) {
             ccomm_impl_sync_and_count_part(team, &message);
-            return CCOMM_IMPL_LIKELY(ccomm_impl_is_short_message(team, &message))
-                       ? ccomm_impl_receive_fast(team, &message,
-                                                 ccomm_impl_fast_step(team, bytes, 1), data)
-                       : ccomm_impl_receive_fast(
-                             team, &message,
-                             ccomm_impl_fast_step(team, bytes, CCOMM_IMPL_PIPE_DEPTH), data);
+            return ccomm_impl_receive_fast(team, &message, data, bytes);
         }
     }
     return ccomm_impl_run_transfer(team, pipe, data, bytes, false);
+}
+
+/*
+ * Takes up a message, whose arguments have been checked, at part number `part`. It finds the
+ * slice's range anew, so that nothing but that number stays in registers from one part to the next.
+ */
+CCOMM_INLINE ccomm_impl_transfer_t ccomm_impl_resume_transfer(ccomm_team_t team, ccomm_pipe_t pipe,
+                                                              const void *data, uint64_t bytes,
+                                                              bool sends, uint64_t part)
+{
+    CCOMM_IMPL_KEEP_NUMBER(team.slices);
+    CCOMM_IMPL_KEEP_POINTER(bytes);
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    ccomm_impl_transfer_t transfer = {{pipe, range.bytes, 0, 0, 0, 0, {0, 0}, CCOMM_OK},
+                                      (char *)data,
+                                      range.offset,
+                                      part * pipe.capacity,
+                                      sends};
+    return transfer;
+}
+
+CCOMM_INLINE bool ccomm_impl_has_later_part(ccomm_pipe_t pipe, uint64_t length, uint64_t part)
+{
+    CCOMM_IMPL_KEEP_POINTER(part);
+    return (part + 1) * pipe.capacity < length;
+}
+
+/* Moves one part in one direction, and says whether that direction has more. */
+CCOMM_INLINE bool ccomm_impl_take_turn(ccomm_team_t team, ccomm_pipe_t pipe, const void *data,
+                                       uint64_t bytes, bool sends, uint64_t part,
+                                       ccomm_status_t *status)
+{
+    ccomm_impl_transfer_t transfer =
+        ccomm_impl_resume_transfer(team, pipe, data, bytes, sends, part);
+    ccomm_impl_transfer_part(team, pipe, &transfer);
+    *status = transfer.message.status;
+    return ccomm_impl_has_later_part(pipe, transfer.message.length, part);
+}
+
+/* A failure poisons both streams, since the other direction may be in the middle of a message. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_poison_both(ccomm_pipe_t to, ccomm_pipe_t from,
+                                                   ccomm_status_t status)
+{
+    ccomm_impl_fail(to.channel.state, status, CCOMM_IMPL_PIPE_STEPS, 0, 0);
+    ccomm_impl_fail(from.channel.state, status, CCOMM_IMPL_PIPE_STEPS, 0, 0);
+    return status;
 }
 
 /*
@@ -616,28 +703,28 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_send_receive(ccomm_team_t team, ccomm_pip
                                                     ccomm_pipe_t from, void *receive_data,
                                                     uint64_t receive_bytes)
 {
-    ccomm_impl_transfer_t out = ccomm_impl_open_transfer(team, to, send_data, send_bytes, true);
-    ccomm_impl_transfer_t in =
-        ccomm_impl_open_transfer(team, from, receive_data, receive_bytes, false);
+    ccomm_pipe_message_t out =
+        ccomm_impl_open_transfer(team, to, send_data, send_bytes, true).message;
+    ccomm_pipe_message_t in =
+        ccomm_impl_open_transfer(team, from, receive_data, receive_bytes, false).message;
+    ccomm_status_t status = out.status != CCOMM_OK ? out.status : in.status;
+    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
+        return ccomm_impl_poison_both(out.pipe, in.pipe, status);
+
     bool sending = true;
     bool receiving = true;
     CCOMM_IMPL_NO_UNROLL
-    while ((sending | receiving) & (out.message.status == CCOMM_OK) &
-           (in.message.status == CCOMM_OK)) {
+    for (uint64_t part = 0; (sending | receiving) & (status == CCOMM_OK); part++) {
         if (sending)
-            sending = ccomm_impl_transfer_part(team, &out);
-        if (receiving & (out.message.status == CCOMM_OK))
-            receiving = ccomm_impl_transfer_part(team, &in);
+            sending = ccomm_impl_take_turn(team, to, send_data, send_bytes, true, part, &status);
+        if (receiving & (status == CCOMM_OK))
+            receiving =
+                ccomm_impl_take_turn(team, from, receive_data, receive_bytes, false, part, &status);
     }
-    ccomm_status_t status = out.message.status != CCOMM_OK ? out.message.status : in.message.status;
-    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK)) {
-        /*
-         * Both streams are poisoned, since the other direction may be in the middle of a message.
-         */
-        ccomm_impl_fail(out.message.pipe.channel.state, status, CCOMM_IMPL_PIPE_STEPS, 0, 0);
-        ccomm_impl_fail(in.message.pipe.channel.state, status, CCOMM_IMPL_PIPE_STEPS, 0, 0);
-    }
-    return status;
+    if (CCOMM_IMPL_LIKELY(status == CCOMM_OK))
+        return CCOMM_OK;
+    return ccomm_impl_poison_both(ccomm_impl_find_stream_again(team, to),
+                                  ccomm_impl_find_stream_again(team, from), status);
 }
 
 #endif

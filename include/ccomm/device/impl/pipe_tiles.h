@@ -478,7 +478,7 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_vector(ccomm_impl_state_t *state
                                                        ccomm_impl_trailer_t trailer)
 {
     uint32_t lap = trailer.labels[0] & CCOMM_IMPL_HIGH_LAP_BIT;
-    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    ccomm_impl_spin_t spin = ccomm_impl_cold_spin_start();
     CCOMM_IMPL_NO_UNROLL
     do {
         ccomm_impl_pair_t seen = ccomm_impl_load_pair(trailer.words);

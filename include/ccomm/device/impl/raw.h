@@ -154,7 +154,7 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_move_part(ccomm_team_t team, ccomm_pipe_t
 {
     ccomm_impl_transfer_t part = {
         ccomm_impl_open_message(team, stream, bytes, stream.capacity, (data != 0) | (bytes == 0)),
-        (char *)data, 0, sends};
+        (char *)data, 0, 0, sends};
     if (part.message.status != CCOMM_OK)
         return part.message.status;
     part.message.length = label;
@@ -162,7 +162,9 @@ CCOMM_INLINE ccomm_status_t ccomm_pipe_move_part(ccomm_team_t team, ccomm_pipe_t
         ccomm_impl_begin_sending(team, &part.message, bytes);
     else
         ccomm_impl_begin_receiving(team, &part.message, bytes);
+    part.message.pipe = ccomm_impl_find_stream_again(team, stream);
     ccomm_impl_transfer_vectors(team, &part, bytes);
+    part.message.pipe = ccomm_impl_find_stream_again(team, stream);
     return sends ? ccomm_impl_end_sending(team, &part.message)
                  : ccomm_team_agree(team, part.message.status);
 }

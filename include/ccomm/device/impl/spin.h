@@ -15,6 +15,7 @@ typedef struct ccomm_impl_spin {
     uint64_t since;
     uint32_t polls;
     ccomm_status_t status;
+    bool is_cold;
 } ccomm_impl_spin_t;
 
 CCOMM_INLINE bool ccomm_impl_reached(uint64_t count, uint64_t target)
@@ -32,9 +33,9 @@ CCOMM_INLINE bool ccomm_impl_has_reached(const uint64_t *counter, uint64_t targe
  * Gives the reason why a stalled wait must end, or CCOMM_OK. It also shows the host what the wait
  * expects and has seen.
  */
-CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check_stall(ccomm_impl_state_t *state, uint32_t cause,
-                                                      uint64_t waited_ns, uint64_t expected,
-                                                      uint64_t seen)
+CCOMM_INLINE ccomm_status_t ccomm_impl_check_stall_inline(ccomm_impl_state_t *state, uint32_t cause,
+                                                          uint64_t waited_ns, uint64_t expected,
+                                                          uint64_t seen)
 {
     uint64_t poison = ccomm_impl_load_gpu(&state->poison);
     if (poison)
@@ -60,9 +61,23 @@ CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check_stall(ccomm_impl_state_t *state,
     return CCOMM_OK;
 }
 
+CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_check_stall(ccomm_impl_state_t *state, uint32_t cause,
+                                                      uint64_t waited_ns, uint64_t expected,
+                                                      uint64_t seen)
+{
+    return ccomm_impl_check_stall_inline(state, cause, waited_ns, expected, seen);
+}
+
 CCOMM_INLINE ccomm_impl_spin_t ccomm_impl_spin_start(void)
 {
-    ccomm_impl_spin_t spin = {0, 0, CCOMM_OK};
+    ccomm_impl_spin_t spin = {0, 0, CCOMM_OK, false};
+    return spin;
+}
+
+/* A wait that is itself out of line makes its checks in line, since a call would take registers. */
+CCOMM_INLINE ccomm_impl_spin_t ccomm_impl_cold_spin_start(void)
+{
+    ccomm_impl_spin_t spin = {0, 0, CCOMM_OK, true};
     return spin;
 }
 
@@ -83,7 +98,10 @@ CCOMM_INLINE bool ccomm_impl_spin_again(ccomm_impl_spin_t *spin, ccomm_impl_stat
     uint64_t now = ccomm_impl_clock();
     if (spin->since == 0)
         spin->since = now;
-    spin->status = ccomm_impl_check_stall(state, cause, now - spin->since, expected, seen);
+    uint64_t waited_ns = now - spin->since;
+    spin->status = spin->is_cold
+                       ? ccomm_impl_check_stall_inline(state, cause, waited_ns, expected, seen)
+                       : ccomm_impl_check_stall(state, cause, waited_ns, expected, seen);
     if (spin->status == CCOMM_OK)
         spin->polls = 0;
     return true;
@@ -107,7 +125,7 @@ CCOMM_INLINE bool ccomm_impl_poll_briefly(const uint64_t *counter, uint64_t targ
 CCOMM_IMPL_COLD ccomm_status_t ccomm_impl_await_slowly(ccomm_impl_state_t *state, uint32_t cause,
                                                        const uint64_t *counter, uint64_t target)
 {
-    ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    ccomm_impl_spin_t spin = ccomm_impl_cold_spin_start();
     CCOMM_IMPL_NO_UNROLL
     for (;;) {
         uint64_t seen = ccomm_impl_load_acquire(counter);
