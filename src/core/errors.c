@@ -296,6 +296,10 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
                ": take every step in order, with a depth of 1, 2, 4 or 8",
                fault->expected, fault->seen);
         break;
+    case CCOMM_IMPL_STALE_CURSOR:
+        PHRASE(phrase, "another call sent or received while a cursor did the same, so their data "
+                       "may be wrong: close the cursor first, and open a new one afterwards");
+        break;
     case CCOMM_IMPL_OVER_CAPACITY:
         PHRASE(phrase,
                "a count of %" PRIu64 " is over the capacity of %" PRIu64

@@ -1,6 +1,6 @@
 ccomm_ranks_program(test_channels main.c model.c pair.c script_kernel.cu test_batches.c
-                    test_copies.c test_departures.c test_memory.c test_ordering.c test_packets.c
-                    test_refusals.c test_signals.c test_stalls.c test_wraps.c)
+                    test_copies.c test_cursors.c test_departures.c test_memory.c test_ordering.c
+                    test_packets.c test_refusals.c test_signals.c test_stalls.c test_wraps.c)
 if(CCOMM_HAVE_CUDA)
     target_sources(test_channels PRIVATE test_cuda.c)
 endif()

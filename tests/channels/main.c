@@ -5,7 +5,7 @@
 int main(int argc, char **argv)
 {
     static const rank_test_t *const lists[] = {
-        signal_tests, copy_tests,   ordering_tests, batch_tests, packet_tests,
+        signal_tests, copy_tests,   ordering_tests, batch_tests, packet_tests,    cursor_tests,
         wrap_tests,   memory_tests, refusal_tests,  stall_tests, departure_tests,
 #if TESTS_HAVE_CUDA
         cuda_tests,

@@ -34,6 +34,7 @@ typedef enum op {
     OP_SEND_WORDS, /* These two touch `value` words too many. */
     OP_RECEIVE_WORDS,
     OP_FLUSH_PACKETS,
+    OP_CLOSE_CURSOR,
     OP_BLOCKS_SYNC,
     OP_TEAM_SYNC,
     OP_AGREE, /* The last member brings status `value`, and the others bring lower ones. */
@@ -66,6 +67,7 @@ typedef struct step {
     uint32_t pieces;       /* Makes a batch's put strided: `value` apart there, `bytes` here. */
     bool whole;            /* Each team takes all the bytes, not its slice. */
     bool first_team_only;
+    bool bypasses_cursor;
     bool repeats_value; /* The pattern is `value` itself, over and over. */
 } step_t;
 
@@ -92,6 +94,7 @@ typedef struct script {
     team_kind_t team;
     uint32_t slice_shift; /* Added to each team's slice. */
     bool shares_channel;
+    bool by_cursor; /* Each team keeps a cursor for its packets, which only a step closes. */
     uint32_t count;
     step_t steps[SCRIPT_MAX_STEPS];
 } script_t;

@@ -1,4 +1,6 @@
 /* Runs a script. A failed check's detail is the round times 10000, plus the step. */
+#include <string.h>
+
 #include "channels/script.h"
 
 #define DETAIL_PER_ROUND 10000u
@@ -13,6 +15,7 @@ typedef struct call {
     ccomm_ref_t local;
     uint64_t bytes;
     uint64_t value;
+    bool by_cursor;
 } call_t;
 
 CCOMM_INLINE ccomm_team_t join_team(kernel_self_t self, team_kind_t kind)
@@ -48,6 +51,7 @@ CCOMM_INLINE call_t prepare(const script_t *script, const step_t *step, ccomm_te
         ccomm_ref_at(step->local, shift),
         script->size_seed ? scramble(script->size_seed + round) % (step->bytes + 1) : step->bytes,
         step->value + round,
+        script->by_cursor && !step->bypasses_cursor,
     };
     return call;
 }
@@ -122,26 +126,41 @@ CCOMM_INLINE uint32_t word_count(call_t call, ccomm_range_t range)
     return (uint32_t)((range.bytes + WORD_BYTES - 1) / WORD_BYTES + call.step->value);
 }
 
-CCOMM_INLINE ccomm_status_t send_words(call_t call, ccomm_packets_t packets)
+/* A cursor's send gives no status, so one that must fail is followed by a close. */
+CCOMM_INLINE ccomm_status_t status_of_send(call_t call, ccomm_packet_cursor_t *cursor)
+{
+    return call.step->expect != CCOMM_OK ? ccomm_packet_cursor_close(cursor) : CCOMM_OK;
+}
+
+CCOMM_INLINE ccomm_status_t send_words(call_t call, ccomm_packets_t packets,
+                                       ccomm_packet_cursor_t *cursor)
 {
     ccomm_range_t range = ccomm_slice_range(call.team, call.bytes);
     const unsigned char *data = (const unsigned char *)call.local.address + range.offset;
-    ccomm_packet_round_t round = ccomm_packets_begin_send(call.team, packets, call.bytes);
+    ccomm_packet_round_t round = call.by_cursor
+                                     ? ccomm_packet_cursor_begin_send(cursor, call.bytes)
+                                     : ccomm_packets_begin_send(call.team, packets, call.bytes);
     for (uint32_t i = call.team.rank; i < word_count(call, range); i += call.team.size) {
         uint64_t word = 0;
         for (uint32_t at = i * WORD_BYTES; at < (i + 1) * WORD_BYTES && at < range.bytes; at++)
             word |= (uint64_t)data[at] << at % WORD_BYTES * 8;
         ccomm_packets_write(&round, i, word);
     }
-    return ccomm_packets_end_send(call.team, &round);
+    if (!call.by_cursor)
+        return ccomm_packets_end_send(call.team, &round);
+    ccomm_packet_cursor_end_send(cursor, &round);
+    return status_of_send(call, cursor);
 }
 
 /* Backwards, and each word once for each of its bytes, since any order and count are allowed. */
-CCOMM_INLINE ccomm_status_t receive_words(call_t call, ccomm_packets_t packets)
+CCOMM_INLINE ccomm_status_t receive_words(call_t call, ccomm_packets_t packets,
+                                          ccomm_packet_cursor_t *cursor)
 {
     ccomm_range_t range = ccomm_slice_range(call.team, call.bytes);
     unsigned char *data = (unsigned char *)call.local.address + range.offset;
-    ccomm_packet_round_t round = ccomm_packets_begin_receive(call.team, packets, call.bytes);
+    ccomm_packet_round_t round = call.by_cursor
+                                     ? ccomm_packet_cursor_begin_receive(cursor, call.bytes)
+                                     : ccomm_packets_begin_receive(call.team, packets, call.bytes);
     uint32_t bytes = word_count(call, range) * WORD_BYTES;
     for (uint32_t i = call.team.rank; i < bytes; i += call.team.size) {
         uint32_t at = bytes - 1 - i;
@@ -149,7 +168,8 @@ CCOMM_INLINE ccomm_status_t receive_words(call_t call, ccomm_packets_t packets)
         if (at < range.bytes)
             data[at] = (unsigned char)(word >> at % WORD_BYTES * 8);
     }
-    return ccomm_packets_end_receive(call.team, &round);
+    return call.by_cursor ? ccomm_packet_cursor_end_receive(cursor, &round)
+                          : ccomm_packets_end_receive(call.team, &round);
 }
 
 CCOMM_INLINE unsigned char wanted_byte(call_t call, uint64_t at)
@@ -183,7 +203,7 @@ CCOMM_INLINE ccomm_status_t verify(kernel_self_t self, call_t call)
 }
 
 CCOMM_INLINE ccomm_status_t run_call(kernel_self_t self, const script_t *script, call_t call,
-                                     ccomm_port_batch_t *batch)
+                                     ccomm_port_batch_t *batch, ccomm_packet_cursor_t *cursor)
 {
     const step_t *step = call.step;
     ccomm_team_t team = call.team;
@@ -211,15 +231,22 @@ CCOMM_INLINE ccomm_status_t run_call(kernel_self_t self, const script_t *script,
     case OP_BATCH_END:
         return ccomm_team_agree(team, team.rank == 0 ? ccomm_port_batch_end(batch) : CCOMM_OK);
     case OP_SEND:
-        return ccomm_packets_send(team, script->packets, call.local.address, call.bytes);
+        if (!call.by_cursor)
+            return ccomm_packets_send(team, script->packets, call.local.address, call.bytes);
+        ccomm_packet_cursor_send(cursor, call.local.address, call.bytes);
+        return status_of_send(call, cursor);
     case OP_RECEIVE:
+        if (call.by_cursor)
+            return ccomm_packet_cursor_receive(cursor, call.local.address, call.bytes);
         return ccomm_packets_receive(team, script->packets, call.local.address, call.bytes);
     case OP_SEND_WORDS:
-        return send_words(call, script->packets);
+        return send_words(call, script->packets, cursor);
     case OP_RECEIVE_WORDS:
-        return receive_words(call, script->packets);
+        return receive_words(call, script->packets, cursor);
     case OP_FLUSH_PACKETS:
         return ccomm_packets_flush(team, script->packets);
+    case OP_CLOSE_CURSOR:
+        return ccomm_packet_cursor_close(cursor);
     case OP_BLOCKS_SYNC:
         return ccomm_blocks_sync(team, script->blocks);
     case OP_TEAM_SYNC:
@@ -244,15 +271,16 @@ CCOMM_INLINE ccomm_status_t run_call(kernel_self_t self, const script_t *script,
 
 /* Says whether the script goes on. */
 CCOMM_INLINE bool run_round(kernel_self_t self, const script_t *script, ccomm_team_t team,
-                            uint64_t round)
+                            uint64_t round, ccomm_packet_cursor_t *cursor)
 {
     ccomm_port_batch_t batch = {script->channel, 0, 0, 0, 0, 0, 0, CCOMM_ERR_INVALID};
     for (uint32_t i = 0; i < script->count; i++) {
         const step_t *step = &script->steps[i];
         if (step->first_team_only && team.slice != 0)
             continue;
-        ccomm_status_t status = run_call(self, script, prepare(script, step, team, round), &batch);
-        if (status != CCOMM_OK && status == script->ends_with)
+        ccomm_status_t status =
+            run_call(self, script, prepare(script, step, team, round), &batch, cursor);
+        if (status != step->expect && status != CCOMM_OK && status == script->ends_with)
             return false;
         if (!KERNEL_CHECK(self, status, step->expect, round * DETAIL_PER_ROUND + i))
             return false;
@@ -264,8 +292,14 @@ CCOMM_INLINE void run_script(kernel_self_t self, const script_t *script)
 {
     ccomm_team_t team = join_team(self, script->team);
     uint64_t first = script->next_round ? script->next_round[team.slice] : 0;
+    /* A cursor on a handle of zeros fails, and touches nothing. */
+    ccomm_packets_t packets = script->packets;
+    if (!script->by_cursor)
+        memset(&packets, 0, sizeof packets);
+    ccomm_packet_cursor_t cursor = ccomm_packet_cursor_open(
+        ccomm_team_slice(team, team.slice + script->slice_shift, team.slices), packets);
     for (uint64_t round = first; round - first < script->rounds; round++)
-        if (!run_round(self, script, team, round))
+        if (!run_round(self, script, team, round, &cursor))
             return;
     KERNEL_CHECK(self, CCOMM_OK, script->ends_with, script->rounds * DETAIL_PER_ROUND);
 

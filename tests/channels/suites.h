@@ -6,6 +6,7 @@
 extern const rank_test_t batch_tests[];
 extern const rank_test_t copy_tests[];
 extern const rank_test_t cuda_tests[];
+extern const rank_test_t cursor_tests[];
 extern const rank_test_t departure_tests[];
 extern const rank_test_t memory_tests[];
 extern const rank_test_t ordering_tests[];

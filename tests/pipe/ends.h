@@ -9,6 +9,7 @@
 
 extern const rank_test_t stream_tests[];
 extern const rank_test_t failure_tests[];
+extern const rank_test_t cursor_tests[];
 extern const rank_test_t bulk_tests[];
 
 typedef struct crew {

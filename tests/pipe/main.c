@@ -2,6 +2,7 @@
 
 int main(int argc, char **argv)
 {
-    static const rank_test_t *const lists[] = {stream_tests, failure_tests, bulk_tests, NULL};
+    static const rank_test_t *const lists[] = {stream_tests, failure_tests, cursor_tests,
+                                               bulk_tests, NULL};
     return ranks_main(argc, argv, lists);
 }

@@ -23,6 +23,7 @@ typedef enum call_kind {
     CALL_READ,    /* Receives into registers. */
     CALL_FORWARD, /* Receives into registers, and sends that on with every bit flipped. */
     CALL_FLUSH,
+    CALL_CLOSE_CURSOR,
 } call_kind_t;
 
 typedef enum payload {
@@ -46,7 +47,9 @@ typedef struct call {
     uint64_t bytes;         /* With `random_sizes`, the most. */
     uint64_t receive_bytes; /* Of CALL_SENDRECV, where `bytes` are sent. */
     uint32_t flips;         /* How often the received message was forwarded. */
+    uint32_t piece_bytes;   /* Sends or receives pieces of this size, as messages of their own. */
     ccomm_status_t expect;
+    bool bypasses_cursor;
     bool null_data;
     bool skips_a_step;
     bool bad_depth;
@@ -65,6 +68,7 @@ typedef struct traffic {
     bool sliced; /* Otherwise each block has messages of its own. */
     bool random_sizes;
     bool misaligned;
+    bool by_cursor;      /* Each team keeps a cursor on `to`, which only a call closes. */
     bool block_per_call; /* Block n makes call n alone, and all use one stream. */
     ccomm_status_t ends_with;
     call_t calls[MAX_CALLS];

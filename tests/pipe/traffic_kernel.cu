@@ -18,6 +18,7 @@ typedef struct turn {
     unsigned char *source;
     unsigned char *target;
     uint64_t key; /* The same at both ends. */
+    ccomm_pipe_cursor_t cursor;
 } turn_t;
 
 CCOMM_INLINE uint64_t mix(uint64_t key, uint64_t index)
@@ -85,17 +86,73 @@ CCOMM_INLINE ccomm_vector_t make_vector(const turn_t *turn, ccomm_range_t range)
     return vector;
 }
 
-CCOMM_INLINE ccomm_status_t use_registers(const turn_t *turn, call_t call, uint64_t bytes)
+CCOMM_INLINE bool uses_cursor(const turn_t *turn, call_t call)
+{
+    return turn->traffic->by_cursor && !call.bypasses_cursor;
+}
+
+/* A cursor's send gives no status, so one that must fail is followed by a close. */
+CCOMM_INLINE ccomm_status_t finish_cursor_send(turn_t *turn, call_t call)
+{
+    ccomm_team_sync(turn->team);
+    return call.expect != CCOMM_OK ? ccomm_pipe_cursor_close(&turn->cursor) : CCOMM_OK;
+}
+
+CCOMM_INLINE ccomm_status_t use_memory(turn_t *turn, call_t call, unsigned char *data,
+                                       uint64_t bytes)
+{
+    bool by_cursor = uses_cursor(turn, call);
+    bool sends = call.kind == CALL_SEND;
+    ccomm_status_t status = CCOMM_OK;
+    CCOMM_IMPL_NO_UNROLL
+    for (;;) {
+        uint64_t piece = call.piece_bytes && call.piece_bytes < bytes ? call.piece_bytes : bytes;
+        if (by_cursor && sends)
+            ccomm_pipe_cursor_send(&turn->cursor, data, piece);
+        else if (by_cursor)
+            status = ccomm_pipe_cursor_receive(&turn->cursor, data, piece);
+        else if (sends)
+            status = ccomm_pipe_send(turn->team, turn->to, data, piece);
+        else
+            status = ccomm_pipe_receive(turn->team, turn->from, data, piece);
+        if (status != CCOMM_OK || piece == bytes)
+            return by_cursor && sends ? finish_cursor_send(turn, call) : status;
+        data += piece;
+        bytes -= piece;
+    }
+}
+
+CCOMM_INLINE ccomm_status_t end_messages(turn_t *turn, call_t call, ccomm_pipe_message_t *messages)
+{
+    bool by_cursor = uses_cursor(turn, call);
+    ccomm_status_t received = CCOMM_OK;
+    ccomm_status_t sent = CCOMM_OK;
+    if (call.kind != CALL_WRITE)
+        received = by_cursor ? ccomm_pipe_cursor_end_receive(&turn->cursor, &messages[0])
+                             : ccomm_pipe_end_receive(turn->team, &messages[0]);
+    if (call.kind != CALL_READ && by_cursor) {
+        ccomm_pipe_cursor_end_send(&turn->cursor, &messages[1]);
+        sent = finish_cursor_send(turn, call);
+    } else if (call.kind != CALL_READ) {
+        sent = ccomm_pipe_end_send(turn->team, &messages[1]);
+    }
+    return received != CCOMM_OK ? received : sent;
+}
+
+CCOMM_INLINE ccomm_status_t use_registers(turn_t *turn, call_t call, uint64_t bytes)
 {
     ccomm_team_t team = turn->team;
+    bool by_cursor = uses_cursor(turn, call);
     bool reads = call.kind != CALL_WRITE;
     bool writes = call.kind != CALL_READ;
     ccomm_pipe_message_t messages[2];
     memset(messages, 0, sizeof messages);
     if (reads)
-        messages[0] = ccomm_pipe_begin_receive(team, turn->from, bytes);
+        messages[0] = by_cursor ? ccomm_pipe_cursor_begin_receive(&turn->cursor, bytes)
+                                : ccomm_pipe_begin_receive(team, turn->from, bytes);
     if (writes)
-        messages[1] = ccomm_pipe_begin_send(team, turn->to, bytes);
+        messages[1] = by_cursor ? ccomm_pipe_cursor_begin_send(&turn->cursor, bytes)
+                                : ccomm_pipe_begin_send(team, turn->to, bytes);
 
     ccomm_pipe_step_t step = ccomm_pipe_first_step(team, bytes, DEPTH);
     if (call.bad_depth)
@@ -117,12 +174,10 @@ CCOMM_INLINE ccomm_status_t use_registers(const turn_t *turn, call_t call, uint6
         if (writes)
             ccomm_pipe_write(&messages[1], step, vectors);
     }
-    ccomm_status_t received = reads ? ccomm_pipe_end_receive(team, &messages[0]) : CCOMM_OK;
-    ccomm_status_t sent = writes ? ccomm_pipe_end_send(team, &messages[1]) : CCOMM_OK;
-    return received != CCOMM_OK ? received : sent;
+    return end_messages(turn, call, messages);
 }
 
-CCOMM_INLINE ccomm_status_t make_call(const turn_t *turn, call_t call)
+CCOMM_INLINE ccomm_status_t make_call(turn_t *turn, call_t call)
 {
     ccomm_team_t team = turn->team;
     uint64_t bytes = choose_size(turn, call.bytes);
@@ -134,10 +189,10 @@ CCOMM_INLINE ccomm_status_t make_call(const turn_t *turn, call_t call)
     ccomm_status_t status;
     if (call.kind == CALL_FLUSH)
         status = ccomm_pipe_flush(team, turn->to);
-    else if (call.kind == CALL_SEND)
-        status = ccomm_pipe_send(team, turn->to, source, bytes);
-    else if (call.kind == CALL_RECEIVE)
-        status = ccomm_pipe_receive(team, turn->from, target, bytes);
+    else if (call.kind == CALL_CLOSE_CURSOR)
+        status = ccomm_pipe_cursor_close(&turn->cursor);
+    else if (call.kind == CALL_SEND || call.kind == CALL_RECEIVE)
+        status = use_memory(turn, call, call.kind == CALL_SEND ? source : target, bytes);
     else if (call.kind == CALL_SENDRECV)
         status =
             ccomm_pipe_send_receive(team, turn->to, source, bytes, turn->from, target, received);
@@ -189,7 +244,10 @@ CCOMM_INLINE bool run_round(turn_t *turn, uint64_t round)
 
 CCOMM_INLINE void run_traffic(kernel_self_t self, const traffic_t *traffic)
 {
-    turn_t turn = {self, traffic, self.block, traffic->to, traffic->from, NULL, NULL, 0};
+    turn_t turn;
+    memset(&turn, 0, sizeof turn);
+    turn.self = self;
+    turn.traffic = traffic;
     if (!join_team(self, traffic->team, &turn.team))
         return;
     uint32_t stream = traffic->first_stream;
@@ -197,8 +255,10 @@ CCOMM_INLINE void run_traffic(kernel_self_t self, const traffic_t *traffic)
         turn.team = ccomm_team_slice(turn.team, self.block_index, self.block_count);
     else if (!traffic->block_per_call)
         stream += self.block_index;
-    turn.to = ccomm_pipe_at(turn.to, stream);
-    turn.from = ccomm_pipe_at(turn.from, stream);
+    turn.to = ccomm_pipe_at(traffic->to, stream);
+    turn.from = ccomm_pipe_at(traffic->from, stream);
+    if (traffic->by_cursor)
+        turn.cursor = ccomm_pipe_cursor_open(turn.team, turn.to);
 
     uint64_t first = traffic->next_round[self.block_index];
     uint64_t done = 0;

@@ -60,9 +60,12 @@ POINTER(state, ccomm_impl_state_t, host_state, host_state);
 POINTER(state, ccomm_impl_state_t, fault, fault);
 POINTER(state, ccomm_impl_state_t, fault_lock, fault_lock);
 WORD(state, ccomm_impl_state_t, head, head);
+WORD(state, ccomm_impl_state_t, rounds_sent, rounds_sent);
+WORD(state, ccomm_impl_state_t, rounds_taken, rounds_taken);
 WORD(state, ccomm_impl_state_t, known_tail, known_tail);
 WORD(host_state, ccomm_impl_host_state_t, stop, stop);
 WORD(host_state, ccomm_impl_host_state_t, port_stop, port_stop);
+WORD(host_state, ccomm_impl_host_state_t, waited_ns, waited_ns);
 WORD(host_state, ccomm_impl_host_state_t, tail, tail);
 WORD(host_state, ccomm_impl_host_state_t, completed, completed);
 WORD(fault, ccomm_impl_fault_t, status, fault_status);
@@ -150,8 +153,21 @@ KERNEL(pipe_send, ccomm_pipe_send(team, pipe_end, local_ref.address, number))
 KERNEL(pipe_receive, ccomm_pipe_receive(team, pipe_end, local_ref.address, number))
 KERNEL(pipe_flush, ccomm_pipe_flush(team, pipe_end))
 
+#define CURSOR_KERNEL(name, kind, handle, ...)                                              \
+    KERNEL(name, ccomm_##kind##_cursor_t cursor = ccomm_##kind##_cursor_open(team, handle); \
+           __VA_ARGS__)
+
+CURSOR_KERNEL(packet_cursor_send, packet, packets,
+              ccomm_packet_cursor_send(&cursor, local_ref.address, number))
+CURSOR_KERNEL(packet_cursor_receive, packet, packets,
+              ccomm_packet_cursor_receive(&cursor, local_ref.address, number))
+CURSOR_KERNEL(pipe_cursor_send, pipe, pipe_end,
+              ccomm_pipe_cursor_send(&cursor, local_ref.address, number))
+CURSOR_KERNEL(pipe_cursor_receive, pipe, pipe_end,
+              ccomm_pipe_cursor_receive(&cursor, local_ref.address, number))
+
 static __shared__ ccomm_bulk_arrival_t arrival;
-static __shared__ ccomm_vector_t tile[4];
+static __shared__ ccomm_vector_t tile[64];
 
 KERNEL(bulk_init, ccomm_bulk_arrival_init(team, &arrival))
 KERNEL(bulk_load, ccomm_bulk_load(team, channel, tile, remote_ref, sizeof tile, &arrival))
@@ -159,6 +175,7 @@ KERNEL(bulk_wait, ccomm_bulk_wait(team, channel, &arrival))
 KERNEL(bulk_store, ccomm_bulk_store(team, channel, remote_ref, tile, sizeof tile))
 KERNEL(bulk_reclaim, ccomm_bulk_reclaim(team, 0))
 KERNEL(bulk_flush, ccomm_bulk_flush(team, channel))
+KERNEL(bulk_put, ccomm_bulk_put(team, channel, remote_ref, local_ref, number, tile, sizeof tile))
 
 KERNEL(raw_words, ccomm_words_t words = ccomm_load_words(user.word);
        ccomm_store_words(user.word + 2, words.first, words.second))

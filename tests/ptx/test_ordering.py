@@ -25,7 +25,8 @@ EDITS = [
     ("wait.h", r"(?<=  seen = ccomm_impl_load_)acquire", "relaxed", "poll_once"),
     ("wait.h", r"load_acquire(?=\(word)", "load_relaxed", "wait_until"),
     ("wait.h", r"ccomm_team_sync\(team\);", "", "blocks_sync"),
-    ("packets.h", r"(local_key << 32, )true", r"\1false", "packets_send"),
+    ("packets.h", r"(request.keys, )true", r"\1false", "packets_send"),
+    ("cursor.h", r"(round.packets.channel, )true", r"\1false", "packet_cursor_send"),
     ("pipe.h", r"load_acquire", "load_relaxed", "pipe_send"),
     ("pipe.h", r"(fifo_reserve\(channel, )true", r"\1false", "pipe_receive"),
     ("bulk.h", r"(await_stores\(\);\s*)ccomm_impl_async_fence\(\);", r"\1", "bulk_flush"),
@@ -91,7 +92,7 @@ class Ordering(unittest.TestCase):
     def test_notices_any_one_acquire_dropped(self):
         # These have both kinds of load on one word, and the rules ask only for some acquire.
         exempt = ["wait_relaxed", "packets_send", "packets_write", "host_step"]
-        exempt += ["coll_barrier", "coll_await_dense"]
+        exempt += ["packet_cursor_send", "coll_barrier", "coll_await_dense"]
         missed = self.escapes("*.acquire.*", lambda op: op.replace("acquire", "relaxed"), exempt)
         self.assertEqual(missed, [])
 

@@ -15,6 +15,8 @@ BENCH_STEP(receive_packets, ccomm_packets_receive(ccomm_team_block(), job->packe
 BENCH_PING_PONG(packet_library, send_packets, receive_packets)
 BENCH_CHECKED_PING_PONG(packet_checker, send_packets, receive_packets)
 
+BENCH_CURSOR_PING_PONG(packet_cursor, packet, packets)
+
 BENCH_STEP(warp_sends, ccomm_packets_send(bench_warp_slice(), job->packets, job->local.address,
                                           job->layout.bytes))
 BENCH_STEP(warp_receives, ccomm_packets_receive(bench_warp_slice(), job->packets,
@@ -203,6 +205,12 @@ static void measure(bench_rank_t *rank, uint64_t bytes)
     add_floor(rank, &spec, 4, &packet_floor_depth_4, &packet_floor_ragged_4);
     bench_measure(rank, &spec);
     bench_measure_by_warps(rank, spec, &packet_by_warps, &packet_by_warps_checker);
+
+    spec.variant = "a cursor";
+    spec.checker = &packet_cursor_checker;
+    spec.library.count = 0;
+    bench_add_block_sizes(rank, &spec.library, &packet_cursor, bytes, BENCH_WORD_BYTES, 4);
+    bench_measure(rank, &spec);
 }
 
 static void measure_in_rounds(bench_rank_t *rank, uint64_t bytes)

@@ -15,6 +15,8 @@ BENCH_STEP(receive_from_pipe,
 BENCH_PING_PONG(pipe_library, send_to_pipe, receive_from_pipe)
 BENCH_CHECKED_PING_PONG(pipe_checker, send_to_pipe, receive_from_pipe)
 
+BENCH_CURSOR_PING_PONG(pipe_cursor, pipe, pipe)
+
 BENCH_STEP(warp_sends,
            ccomm_pipe_send(bench_warp_slice(), job->pipe, job->local.address, job->layout.bytes))
 BENCH_STEP(warp_receives,
@@ -167,5 +169,11 @@ BENCH_DEFINE(bench_pipe)
     add_floor(rank, &spec, 8, &pipe_floor_depth_8);
     bench_measure(rank, &spec);
     bench_measure_by_warps(rank, spec, &pipe_by_warps, &pipe_by_warps_checker);
+
+    spec.variant = "a cursor";
+    spec.checker = &pipe_cursor_checker;
+    spec.library.count = 0;
+    bench_add_block_sizes(rank, &spec.library, &pipe_cursor, bytes, sizeof(bench_vector_t), 4);
+    bench_measure(rank, &spec);
 }
 #endif

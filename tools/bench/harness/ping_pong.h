@@ -84,6 +84,47 @@ CCOMM_INLINE void bench_visit_message(const bench_job_t *job, uint32_t message, 
     BENCH_PING_PONG(name, name##_send, name##_receive)
 
 /*
+ * Defines the kernels `name` and `name`_checker, whose block keeps one cursor over all its
+ * messages. `kind` is packet or pipe, and `handle` is that member of the job.
+ */
+#define BENCH_CURSOR_PING_PONG(name, kind, handle)                                               \
+    CCOMM_INLINE void name##_rounds(const bench_job_t *job, bool checks)                         \
+    {                                                                                            \
+        ccomm_##kind##_cursor_t cursor =                                                         \
+            ccomm_##kind##_cursor_open(ccomm_team_block(), job->handle);                         \
+        bench_stopwatch_t watch = {BENCH_WARM_UP_ROUNDS, 0};                                     \
+        void *data = job->local.address;                                                         \
+        BENCH_NO_UNROLL                                                                          \
+        for (uint32_t message = job->before + !job->leads;; message += 2) {                      \
+            if (message != job->before) {                                                        \
+                if (ccomm_##kind##_cursor_receive(&cursor, data, job->layout.bytes) != CCOMM_OK) \
+                    return;                                                                      \
+                if (checks)                                                                      \
+                    bench_visit_message(job, message, false);                                    \
+            }                                                                                    \
+            if (message == job->last)                                                            \
+                break;                                                                           \
+            if (checks)                                                                          \
+                bench_visit_message(job, message + 1, true);                                     \
+            ccomm_##kind##_cursor_send(&cursor, data, job->layout.bytes);                        \
+            bench_count_round(job, &watch);                                                      \
+            if (message + 1 == job->last)                                                        \
+                break;                                                                           \
+        }                                                                                        \
+        ccomm_##kind##_cursor_close(&cursor);                                                    \
+    }                                                                                            \
+    CCOMM_INLINE void name##_timed(const bench_job_t *job)                                       \
+    {                                                                                            \
+        name##_rounds(job, false);                                                               \
+    }                                                                                            \
+    CCOMM_INLINE void name##_checked(const bench_job_t *job)                                     \
+    {                                                                                            \
+        name##_rounds(job, true);                                                                \
+    }                                                                                            \
+    BENCH_KERNEL(name, name##_timed, BENCH_UP_TO(1024))                                          \
+    BENCH_KERNEL(name##_checker, name##_checked, BENCH_UP_TO(1024))
+
+/*
  * Makes each warp a team with a slice of its own, so that no warp waits for another at a barrier.
  */
 CCOMM_INLINE ccomm_team_t bench_warp_slice(void)
