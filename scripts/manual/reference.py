@@ -12,7 +12,7 @@ FOLDER = "docs/api"
 ORDER = """
     ccomm status context comm memory setup active_messages channel mesh transfer group trace types
     device device/team device/ref device/channel device/kinds device/batch device/blocks
-    device/mesh device/packets device/pipe device/bulk device/raw device/trace
+    device/mesh device/packets device/pipe device/cursor device/bulk device/raw device/trace
     collectives collectives/types collectives/device
 """
 CODE_IN_PROSE = re.compile(r"`[^`]*`|<ccomm/[\w/.]+>|\b(?:ccomm|CCOMM|ccoll)_\w*(?:\(\))?")

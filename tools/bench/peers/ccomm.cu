@@ -65,6 +65,17 @@ struct put_t : block_link_t {
     }
 };
 
+struct bulk_put_t : block_link_t {
+    static constexpr uint32_t shared_bytes = 192 << 10;
+    using block_link_t::block_link_t;
+    __device__ void pass()
+    {
+        extern __shared__ __align__(128) char memory[];
+        ccomm_bulk_put(ccomm_team_slice(ccomm_team_block(), blockIdx.x, gridDim.x), end.channel,
+                       end.remote, end.local, job.layout.bytes, memory, shared_bytes);
+    }
+};
+
 /* The block moves a message as one team, or each of its warps moves a slice. */
 template <uint32_t slices> __device__ ccomm_team_t team()
 {
@@ -96,6 +107,40 @@ template <uint32_t slices, bool barrier = false> struct pipe_t : block_link_t {
         ccomm_pipe_receive(team<slices>(), end.pipe, job.data, job.layout.bytes);
         if (barrier)
             __syncthreads();
+    }
+};
+
+struct packet_cursor_t : block_link_t {
+    using block_link_t::block_link_t;
+    ccomm_packet_cursor_t cursor = ccomm_packet_cursor_open(ccomm_team_block(), end.packets);
+    __device__ ~packet_cursor_t()
+    {
+        ccomm_packet_cursor_close(&cursor);
+    }
+    __device__ void send(uint32_t)
+    {
+        ccomm_packet_cursor_send(&cursor, job.data, job.layout.bytes);
+    }
+    __device__ void receive(uint32_t)
+    {
+        ccomm_packet_cursor_receive(&cursor, job.data, job.layout.bytes);
+    }
+};
+
+struct pipe_cursor_t : block_link_t {
+    using block_link_t::block_link_t;
+    ccomm_pipe_cursor_t cursor = ccomm_pipe_cursor_open(ccomm_team_block(), end.pipe);
+    __device__ ~pipe_cursor_t()
+    {
+        ccomm_pipe_cursor_close(&cursor);
+    }
+    __device__ void send(uint32_t)
+    {
+        ccomm_pipe_cursor_send(&cursor, job.data, job.layout.bytes);
+    }
+    __device__ void receive(uint32_t)
+    {
+        ccomm_pipe_cursor_receive(&cursor, job.data, job.layout.bytes);
     }
 };
 
@@ -275,14 +320,18 @@ peers_candidate_t by_warps(const char *setting, void *data, const std::vector<ha
 void measure_flagged(ccomm_comm_t *comm, void *data)
 {
     std::vector<handles_t> sliced = open_packets(comm, WARPS);
-    peers_candidate_t whole = peers_ping_pong<packets_t<1>>("packets", data, open_packets(comm, 1));
-    peers_candidates_t packets = {whole, by_warps<packets_t<WARPS, true>>("warps", data, sliced)};
+    std::vector<handles_t> whole = open_packets(comm, 1);
+    peers_candidates_t packets = {peers_ping_pong<packets_t<1>>("packets", data, whole),
+                                  peers_ping_pong<packet_cursor_t>("cursor", data, whole),
+                                  by_warps<packets_t<WARPS, true>>("warps", data, sliced)};
     peers_candidates_t unjoined = {by_warps<packets_t<WARPS>>("warps' packets", data, sliced)};
     peers_candidates_t pipes;
     for (uint64_t capacity : {64 << 10, 256 << 10}) {
         sliced = open_pipes(comm, WARPS, capacity / 4);
-        whole = peers_ping_pong<pipe_t<1>>("pipe", data, open_pipes(comm, 1, capacity));
-        pipes.insert(pipes.end(), {whole, by_warps<pipe_t<WARPS, true>>("warps", data, sliced)});
+        whole = open_pipes(comm, 1, capacity);
+        pipes.insert(pipes.end(), {peers_ping_pong<pipe_t<1>>("pipe", data, whole),
+                                   peers_ping_pong<pipe_cursor_t>("cursor", data, whole),
+                                   by_warps<pipe_t<WARPS, true>>("warps", data, sliced)});
         unjoined.push_back(by_warps<pipe_t<WARPS>>("warps' pipes", data, sliced));
     }
     peers_measure_messages("packet", packets);
@@ -298,7 +347,9 @@ void measure_memory(ccomm_comm_t *comm, handles_t memory)
     peers_measure_signal("signal", "relaxed",
                          {peers_ping_pong<relaxed_signal_t>("signal", NULL, places)});
     peers_measure_messages("put", {peers_ping_pong<put_t>("put_signal", data, places)});
-    peers_measure_bandwidth({peers_stream<put_t>("put", data, places[0])});
+    peers_candidate_t in_bulk = peers_stream<bulk_put_t>("bulk put, 192 KiB", data, places[0]);
+    in_bulk.shared_bytes = bulk_put_t::shared_bytes;
+    peers_measure_bandwidth({peers_stream<put_t>("put", data, places[0]), in_bulk});
     measure_flagged(comm, data);
 }
 
