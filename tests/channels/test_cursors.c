@@ -124,10 +124,11 @@ static void cursor_that_was_refused_sends_no_more(rank_t *rank)
         ranks_connect(rank);
         pair_t pair = open_short(rank, false);
         ccomm_status_t status = rows[i].step.expect;
-        /* The first two rounds take no fast path. */
+        /* This leaves the next cursor with credit, and so on the fast path. */
         script_t *script = cursor_script(&pair, true);
         script->rounds = 3;
         add_packet_exchange(script, &pair, 8);
+        ADD(script, OP_CLOSE_CURSOR);
         script_run(&pair, &one_block, script);
         ranks_meet(rank);
         check_ok(ccomm_comm_set_timeout(rank->comm, MILLISECONDS(10)));

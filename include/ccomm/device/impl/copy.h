@@ -264,10 +264,10 @@ CCOMM_INLINE uint32_t ccomm_impl_copy_first(ccomm_team_t team, bool allowed, cha
 
 /*
  * Copies the team's slice if that is `allowed`, and does not synchronise. L2 does not keep a peer's
- * memory, so only a source that is this rank's own is fetched ahead.
+ * memory, so `fetches_ahead` suits only a source of this rank's own.
  */
 CCOMM_INLINE void ccomm_impl_copy_if(bool allowed, ccomm_team_t team, void *to, const void *from,
-                                     uint64_t bytes, bool from_own)
+                                     uint64_t bytes, bool fetches_ahead)
 {
     ccomm_range_t range = ccomm_slice_range(team, bytes);
     if (CCOMM_IMPL_ON_CPU) {
@@ -294,7 +294,7 @@ CCOMM_INLINE void ccomm_impl_copy_if(bool allowed, ccomm_team_t team, void *to, 
         uint64_t left = range.bytes - moved;
         target += moved;
         source += moved;
-        if (from_own && ccomm_impl_may_pair_lines(team, target, source))
+        if (fetches_ahead && ccomm_impl_may_pair_lines(team, target, source))
             ccomm_impl_copy_line_pairs(team.rank, team.size, &target, &source, &left);
         ccomm_impl_copy_interleaved(team, CCOMM_IMPL_WARP_SIZE, target, source, left);
     }

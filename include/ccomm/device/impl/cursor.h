@@ -161,11 +161,11 @@ CCOMM_INLINE ccomm_packet_cursor_t ccomm_packet_cursor_open(ccomm_team_t team,
     /* A slice's share is rounded up to this alignment, and must then still be short. */
     if (team.slices != 1)
         short_bytes -= short_bytes % CCOMM_IMPL_SLICE_ALIGNMENT;
+    if (status != CCOMM_OK || !ccomm_impl_can_step(team))
+        short_bytes = 0;
     ccomm_packet_cursor_t cursor = {packets, ccomm_impl_open_cursor(team, channel, status),
                                     ccomm_impl_first_item(team, CCOMM_IMPL_SHORT_PACKET_DEPTH),
-                                    (status == CCOMM_OK) & ccomm_impl_can_step(team)
-                                        ? ccomm_impl_min(short_bytes, packets.slice_bytes)
-                                        : 0};
+                                    ccomm_impl_min(short_bytes, packets.slice_bytes)};
     CCOMM_IMPL_KEEP_NUMBER(cursor.first);
     CCOMM_IMPL_KEEP_NUMBER(cursor.short_bytes);
     if (!ccomm_impl_may_trust_credit(&cursor.state))

@@ -101,7 +101,7 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_signal_relaxed(ccomm_team_t team, ccomm_ch
 
 /*
  * Each member loads the poison along with its data, so one barrier both orders the copy and carries
- * the vote on failure.
+ * the vote on failure. That leaves too few registers for the copy to fetch ahead.
  */
 CCOMM_INLINE ccomm_status_t ccomm_mem_put_signal(ccomm_team_t team, ccomm_channel_t channel,
                                                  ccomm_ref_t remote, ccomm_ref_t local,
@@ -109,7 +109,7 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_put_signal(ccomm_team_t team, ccomm_channe
 {
     ccomm_impl_pair_t words = ccomm_impl_load_signal_state(channel);
     bool allowed = ccomm_impl_may_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
-    ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes, true);
+    ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes, false);
     ccomm_status_t poison = (ccomm_status_t)words.first;
     bool failed = ccomm_impl_team_any(team, !allowed | (poison != CCOMM_OK));
     if ((team.rank == 0) & !failed) {
