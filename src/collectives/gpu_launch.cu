@@ -142,7 +142,12 @@ static cudaError_t let_next_start_early(cc_coll_launcher_t *launcher)
                                        shape.shared_bytes,
                                        &argument,
                                        NULL};
-    return cudaGraphKernelNodeSetParams(launcher->latest.node, &parameters);
+    cudaError_t error = cudaGraphKernelNodeSetParams(launcher->latest.node, &parameters);
+    if (error != cudaSuccess || shape.cluster == 1)
+        return error;
+    /* CUDA does not say that a node keeps its attributes, and the kernel needs this one. */
+    cudaLaunchAttribute cluster = cluster_of(shape.cluster);
+    return cudaGraphKernelNodeSetAttribute(launcher->latest.node, cluster.id, &cluster.val);
 }
 
 cudaError_t cc_coll_note_captured(cc_coll_launcher_t *launcher, const cc_coll_launch_t *launch,

@@ -30,12 +30,19 @@ static __device__ __noinline__ ccomm_status_t finish_slowly(const ccomm_plan_t *
                : ccoll_finish_short_call(block, attempt.outcome);
 }
 
-/* The slow path finds the output in the plan, so it gets a plan whose output is the stage. */
+/*
+ * The slow path finds the output in the plan, so it gets a plan whose output is the stage. On the
+ * stack, that would exceed CUDA's default of 1 KiB, and the driver waits for the GPU to raise that.
+ */
 static __device__ __noinline__ ccomm_status_t finish_into_stage(const cc_coll_launch_t *launch,
                                                                 char *stage, attempt_t attempt)
 {
-    ccomm_plan_t plan = launch->plan;
-    plan.receive = (char *)((uintptr_t)stage - blockIdx.x * plan.block_bytes);
+    __shared__ ccomm_plan_t plan;
+    if (threadIdx.x == 0) {
+        plan = launch->plan;
+        plan.receive = (char *)((uintptr_t)stage - blockIdx.x * plan.block_bytes);
+    }
+    __syncthreads();
     ccomm_status_t status = finish_slowly(&plan, launch->generation, attempt);
     __syncthreads();
     return status;

@@ -180,8 +180,13 @@ static void dependent_launches_keep_their_order_and_starve_no_rank(rank_t *rank)
     /* Loading the kernel later would wait for the other ranks' kernels. */
     check_cuda(launch_dependent(NULL, 0, 0, player.streams[0]));
     player_wait(&player);
+    size_t stack_bytes[2];
+    check_cuda(cudaDeviceGetLimit(&stack_bytes[0], cudaLimitStackSize));
     for (uint32_t count = 256; count <= 16384; count *= 8)
         run_chain(rank, &player, count);
+    /* To grow the stack, the driver would wait for kernels that may be waiting for this rank. */
+    check_cuda(cudaDeviceGetLimit(&stack_bytes[1], cudaLimitStackSize));
+    check_equal(stack_bytes[1], stack_bytes[0]);
 #endif
     player_close(&player);
 }

@@ -327,7 +327,7 @@ const rank_test_t zero_copy_tests[] = {
     AMONG(registered_buffers_bypass_scratch, 3),
     AMONG(registered_buffers_bypass_scratch, 5),
     {"registered_buffers_bypass_scratch_among_9", registered_buffers_bypass_scratch, 9,
-     .flags = RANKS_ONLY_THREADS},
+     .flags = RANKS_ONLY_CPU | RANKS_ONLY_THREADS},
     AMONG(one_rank_without_an_offer_makes_all_fall_back, 2),
     AMONG(one_rank_without_an_offer_makes_all_fall_back, 3),
     AMONG(teams_swap_offers, 2),

@@ -31,6 +31,7 @@ static const char *const other_settings[][2] = {
     {"CCOMM_COLL_GRAPH_MIXING", "1"},
     {"CCOMM_COLL_SCRATCH", "64MiB"},
     {"CCOMM_COLL_TUNING", ""},
+    {"CCOMM_NCCL_REGISTER_WAIT", "0"},
     {"CCOMM_NCCL_SYSTEM_CONF", "/etc/nccl.conf"},
     {"CUDA_DEVICE_MAX_CONNECTIONS", "8"},
     {"CUDA_MODULE_LOADING", "LAZY"},
