@@ -92,7 +92,7 @@ measures_odd_sizes_as_threads() {
     expect_exit 0 bench "${usual[@]}" --json --sizes 1,4099
     expect_good_rows 2
     expect_all_usual
-    expect_count 1 '"benchmark": "packet".*"bytes": 4099,'
+    expect_count 2 '"benchmark": "packet".*"bytes": 4099,'
 }
 
 expect_floorless() {
@@ -104,11 +104,11 @@ expect_floorless() {
 measures_any_size_through_pipes_and_bulk_copies() {
     expect_exit 0 bench pipe bulk --json --sizes 20016
     expect_good_rows 2
-    expect_count 1 '"benchmark": "pipe".*"bytes": 20016,'
+    expect_count 2 '"benchmark": "pipe".*"bytes": 20016,'
     expect_text "$out" '"benchmark": "bulk"'
     expect_exit 0 bench pipe bulk --json --sizes 1,63,100003
     expect_floorless pipe bulk
-    expect_count 3 '"benchmark": "pipe".*"bytes": (1|63|100003),'
+    expect_count 6 '"benchmark": "pipe".*"bytes": (1|63|100003),'
     expect_count 3 '"variant": "1 block".*"bytes": (1|63|100003),'
 }
 

@@ -68,6 +68,12 @@ static inline const ccomm_page_t *faulty_pages(const ccomm_page_t *pages, size_t
 #define ccomm_packets_receive(t, p, to, n) ccomm_packets_receive(t, p, to, faulty_inbound(n))
 #define ccomm_pipe_send(t, p, from, n) ccomm_pipe_send(t, p, from, faulty_outbound(n))
 #define ccomm_pipe_receive(t, p, to, n) ccomm_pipe_receive(t, p, to, faulty_inbound(n))
+#define ccomm_packet_cursor_send(c, from, n) ccomm_packet_cursor_send(c, from, faulty_outbound(n))
+#define ccomm_packet_cursor_receive(c, to, n) ccomm_packet_cursor_receive(c, to, faulty_inbound(n))
+#define ccomm_pipe_cursor_send(c, from, n) ccomm_pipe_cursor_send(c, from, faulty_outbound(n))
+#define ccomm_pipe_cursor_receive(c, to, n) ccomm_pipe_cursor_receive(c, to, faulty_inbound(n))
+#define ccomm_bulk_put(t, c, to, from, n, shared, room) \
+    ccomm_bulk_put(t, c, to, from, faulty_outbound(n), shared, room)
 #define ccomm_bulk_store(t, c, to, from, n) \
     ccomm_bulk_store(t, c, to, from, (uint32_t)faulty_outbound(n))
 
