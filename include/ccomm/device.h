@@ -12,6 +12,7 @@
 #ifndef CCOMM_DEVICE_H
 #define CCOMM_DEVICE_H
 
+#include <ccomm/device/atomic.h>
 #include <ccomm/device/batch.h>
 #include <ccomm/device/blocks.h>
 #include <ccomm/device/bulk.h>
@@ -26,6 +27,7 @@
 #include <ccomm/device/team.h>
 #include <ccomm/device/trace.h>
 
+#include <ccomm/device/impl/atomic.h>
 #include <ccomm/device/impl/batch.h>
 #include <ccomm/device/impl/bulk.h>
 #include <ccomm/device/impl/channel.h>

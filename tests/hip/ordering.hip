@@ -69,6 +69,13 @@ KERNEL(warps_sync)
     ccomm_team_sync(ccomm_team_warps(0, 2, 1));
 }
 
+KERNEL(arrive)
+{
+    words[1] = 1;
+    if (ccomm_arrive(ccomm_team_thread(), words, blocks.count))
+        ccomm_mem_signal(ccomm_team_thread(), channel);
+}
+
 KERNEL(blocks_sync)
 {
     words[0] = 1;

@@ -22,7 +22,7 @@ __constant__ uint32_t number;
 __constant__ ccoll_dense_location_t location;
 __constant__ ccoll_packet_round_t packet_round;
 __constant__ struct pointers {
-    uint64_t *before, *after, *word;
+    uint64_t *before, *after, *word, *arrivals;
 } user;
 }
 
@@ -46,6 +46,7 @@ CHANNEL(job, cc_job_t, channel.);
 POINTER(user, pointers, before, before);
 POINTER(user, pointers, after, after);
 POINTER(user, pointers, word, word);
+POINTER(user, pointers, arrivals, arrivals);
 POINTER(packets, ccomm_packets_t, inbound, inbound);
 POINTER(packets, ccomm_packets_t, outbound, outbound);
 POINTER(pipe_end, ccomm_pipe_t, inbound, inbound);
@@ -100,6 +101,8 @@ POINTER(peer_slots, ccoll_peer_slots_t, in, slots);
 
 KERNEL(team_sync, ccomm_team_sync(team))
 KERNEL(blocks_sync, ccomm_blocks_sync(team, blocks))
+KERNEL(team_broadcast, result += ccomm_team_broadcast(team, team.rank))
+KERNEL(arrive, result += ccomm_arrive(team, user.arrivals, number))
 
 KERNEL(mem_signal, ccomm_mem_signal(team, channel))
 KERNEL(mem_signal_relaxed, ccomm_mem_signal_relaxed(team, channel))

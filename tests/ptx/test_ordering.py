@@ -19,6 +19,7 @@ EDITS = [
     ("mem.h", r"ccomm_impl_fence\(\)", "__threadfence()", "mem_signal"),
     ("mem.h", r"store_release(?=\(channel.outbox)", "store_relaxed", "mem_put_signal"),
     ("mem.h", r"(impl_mem_put_value\(team, [^;]*)true", r"\1false", "mem_put_value"),
+    ("atomic.h", r"fetch_add_acq_rel\(word, 1\)", "fetch_inc_release(word)", "arrive"),
     ("port.h", r"(impl_port_signal\(team, channel, )true", r"\1false", "port_signal"),
     ("port.h", r"(->completed,[^;]*)true", r"\1false", "port_flush"),
     ("batch.h", r"ccomm_impl_fence\(\);", "", "port_batch"),

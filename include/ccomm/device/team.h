@@ -62,6 +62,12 @@ CCOMM_INLINE ccomm_range_t ccomm_slice_range(ccomm_team_t team, uint64_t bytes);
 /** Waits for every member. What each wrote before is then visible to all. */
 CCOMM_INLINE void ccomm_team_sync(ccomm_team_t team);
 
+/**
+ * Synchronises, and gives all members the `value` of member 0. For a block or a span of warps, it
+ * adds 128 bytes to the kernel's static shared memory.
+ */
+CCOMM_INLINE uint64_t ccomm_team_broadcast(ccomm_team_t team, uint64_t value);
+
 /** Synchronises, and gives all members the highest of their statuses: CCOMM_OK only if all are. */
 CCOMM_INLINE ccomm_status_t ccomm_team_agree(ccomm_team_t team, ccomm_status_t status);
 

@@ -16,12 +16,16 @@
  *   fetch_add, fetch_inc_release  add atomically among this rank's teams
  *   add                           does the same, and does not wait for a result
  *   cas_zero                      sets a word if it is 0, and gives its earlier value
+ *   ATOMIC_*                      relaxed among this rank's threads, for either width of word, in
+ *                                 global or shared memory. CAS leaves what it found in `*expected`
+ *   fetch_add_acq_rel             adds in the same way, and both releases and acquires
  *   block_index                   numbers the block in its grid, or the thread on a CPU
  *   thread_index, thread_count    number and count the threads of a block
  *   clock                         gives nanoseconds
  *   idle                          is called between the polls of a long wait; a CPU yields in it
  *   nanosleep                     pauses for some microseconds at most
  *   barrier, barrier_any          synchronise a team; the second also ORs a vote
+ *   broadcast                     synchronises a team, and gives all its first member's value
  *   warp_ballot, warp_any         vote among 32 lanes: a whole warp, or half a wavefront
  *   warp_shuffle                  gives the value that one of those lanes passes
  *   with_top_bit                  replaces the top bit of 32 with that of another 32

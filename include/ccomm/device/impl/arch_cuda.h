@@ -166,6 +166,36 @@ CCOMM_INLINE uint64_t ccomm_impl_cas_zero(uint64_t *word, uint64_t value)
     return before;
 }
 
+/*
+ * The compiler finds the address space for CUDA's own atomics, but they do not take the `long` that
+ * uint64_t usually is. A volatile load is a relaxed one.
+ */
+CCOMM_INLINE unsigned long long *ccomm_impl_atomic_word(uint64_t *word)
+{
+    return (unsigned long long *)word;
+}
+
+CCOMM_INLINE unsigned *ccomm_impl_atomic_word(uint32_t *word)
+{
+    return word;
+}
+
+#define CCOMM_IMPL_ATOMIC_LOAD(word) (*(const volatile decltype(+*(word)) *)(word))
+#define CCOMM_IMPL_ATOMIC_ADD(word, value) atomicAdd(ccomm_impl_atomic_word(word), value)
+#define CCOMM_IMPL_ATOMIC_SWAP(word, value) atomicExch(ccomm_impl_atomic_word(word), value)
+#define CCOMM_IMPL_ATOMIC_CAS(word, expected, value) \
+    (*(expected) = atomicCAS(ccomm_impl_atomic_word(word), *(expected), value))
+
+CCOMM_INLINE uint64_t ccomm_impl_fetch_add_acq_rel(uint64_t *word, uint64_t count)
+{
+    uint64_t before;
+    asm volatile("atom.acq_rel.gpu.add.u64 %0, [%1], %2;"
+                 : "=l"(before)
+                 : "l"(word), "l"(count)
+                 : "memory");
+    return before;
+}
+
 CCOMM_INLINE uint64_t ccomm_impl_clock(void)
 {
     uint64_t now;
@@ -259,6 +289,23 @@ CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t 
                  : "r"(barrier_id), "r"(size), "r"((uint32_t)vote)
                  : "memory");
     return any != 0;
+}
+
+/* Each named barrier has a word of shared memory. The second barrier frees it for the next call. */
+CCOMM_INLINE uint64_t ccomm_impl_broadcast(uint32_t kind, uint32_t size, uint32_t barrier_id,
+                                           uint64_t *cpu_barrier, bool is_first, uint64_t value)
+{
+    if (kind == CCOMM_IMPL_WARP) {
+        __syncwarp(ccomm_impl_lane_mask(size));
+        return __shfl_sync(ccomm_impl_lane_mask(size), (unsigned long long)value, 0);
+    }
+    __shared__ uint64_t values[16];
+    if (is_first)
+        values[barrier_id] = value;
+    ccomm_impl_barrier(kind, size, barrier_id, cpu_barrier);
+    value = values[barrier_id];
+    ccomm_impl_barrier(kind, size, barrier_id, cpu_barrier);
+    return value;
 }
 
 /* Votes and shuffles among all the lanes of a warp. They order no memory. */

@@ -107,6 +107,23 @@ CCOMM_INLINE uint64_t ccomm_impl_cas_zero(uint64_t *word, uint64_t value)
     return before;
 }
 
+#define CCOMM_IMPL_ATOMIC_LOAD(word) \
+    __hip_atomic_load(word, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
+#define CCOMM_IMPL_ATOMIC_ADD(word, value) \
+    __hip_atomic_fetch_add(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
+#define CCOMM_IMPL_ATOMIC_SWAP(word, value) \
+    __hip_atomic_exchange(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
+#define CCOMM_IMPL_ATOMIC_CAS(word, expected, value)                              \
+    __hip_atomic_compare_exchange_strong(word, expected, value, __ATOMIC_RELAXED, \
+                                         __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
+
+CCOMM_INLINE uint64_t ccomm_impl_fetch_add_acq_rel(uint64_t *word, uint64_t count)
+{
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+    ccomm_impl_await_stores();
+    return __hip_atomic_fetch_add(word, count, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
+}
+
 CCOMM_INLINE uint64_t ccomm_impl_clock(void)
 {
     return __builtin_amdgcn_s_memrealtime() * CCOMM_IMPL_TICK_NS;
@@ -265,6 +282,25 @@ CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t barr
         ccomm_impl_barrier_any(kind, size, barrier_id, cpu_barrier, false);
     else
         ccomm_impl_block_barrier();
+}
+
+/* A team has the word of its first wavefront. The second barrier frees it for the next call. */
+CCOMM_INLINE uint64_t ccomm_impl_broadcast(uint32_t kind, uint32_t size, uint32_t barrier_id,
+                                           uint64_t *cpu_barrier, bool is_first, uint64_t value)
+{
+    if (kind == CCOMM_IMPL_WARP) {
+        ccomm_impl_barrier(kind, size, barrier_id, cpu_barrier);
+        uint32_t low = (uint32_t)__builtin_amdgcn_readlane((int)value, 0);
+        uint32_t high = (uint32_t)__builtin_amdgcn_readlane((int)(value >> 32), 0);
+        return (uint64_t)high << 32 | low;
+    }
+    static __attribute__((shared)) uint64_t values[CCOMM_IMPL_MAX_WAVEFRONTS];
+    if (is_first)
+        values[barrier_id] = value;
+    ccomm_impl_barrier(kind, size, barrier_id, cpu_barrier);
+    value = values[barrier_id];
+    ccomm_impl_barrier(kind, size, barrier_id, cpu_barrier);
+    return value;
 }
 
 #endif

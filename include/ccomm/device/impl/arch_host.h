@@ -74,6 +74,17 @@ CCOMM_INLINE uint64_t ccomm_impl_cas_zero(uint64_t *word, uint64_t value)
     return before;
 }
 
+#define CCOMM_IMPL_ATOMIC_LOAD(word) __atomic_load_n(word, __ATOMIC_RELAXED)
+#define CCOMM_IMPL_ATOMIC_ADD(word, value) __atomic_fetch_add(word, value, __ATOMIC_RELAXED)
+#define CCOMM_IMPL_ATOMIC_SWAP(word, value) __atomic_exchange_n(word, value, __ATOMIC_RELAXED)
+#define CCOMM_IMPL_ATOMIC_CAS(word, expected, value) \
+    __atomic_compare_exchange_n(word, expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)
+
+CCOMM_INLINE uint64_t ccomm_impl_fetch_add_acq_rel(uint64_t *word, uint64_t count)
+{
+    return __atomic_fetch_add(word, count, __ATOMIC_ACQ_REL);
+}
+
 CCOMM_INLINE uint64_t ccomm_impl_clock(void)
 {
     return ccomm_impl_cpu_clock();
@@ -110,37 +121,51 @@ CCOMM_INLINE uint32_t ccomm_impl_thread_count(void)
 }
 
 /*
- * The barrier of a team of CPU threads. cpu_barrier[0] counts arrivals in its low half and votes in
- * its high half. cpu_barrier[1] holds the result of the latest vote in bit 0, and the number of
- * finished barriers above it.
+ * The barrier of a team of CPU threads, which gives them the sum of their terms. cpu_barrier[0]
+ * counts arrivals in its low half, and cpu_barrier[1] counts finished barriers there. Their high
+ * halves hold the sum so far, and that of the latest barrier.
  */
+CCOMM_INLINE uint32_t ccomm_impl_barrier_sum(uint32_t size, uint64_t *cpu_barrier, uint32_t term)
+{
+    uint64_t before = ccomm_impl_load_relaxed(&cpu_barrier[1]);
+    uint64_t tally =
+        __atomic_add_fetch(&cpu_barrier[0], (uint64_t)term << 32 | 1, __ATOMIC_ACQ_REL);
+    if ((uint32_t)tally == size) {
+        ccomm_impl_store_relaxed(&cpu_barrier[0], 0);
+        ccomm_impl_store_release(&cpu_barrier[1], tally >> 32 << 32 | (uint32_t)(before + 1));
+        return (uint32_t)(tally >> 32);
+    }
+    for (uint64_t since = ccomm_impl_clock();; ccomm_impl_idle(ccomm_impl_clock() - since)) {
+        uint64_t after = ccomm_impl_load_acquire(&cpu_barrier[1]);
+        if (after != before)
+            return (uint32_t)(after >> 32);
+    }
+}
+
 CCOMM_INLINE bool ccomm_impl_barrier_any(uint32_t kind, uint32_t size, uint32_t barrier_id,
                                          uint64_t *cpu_barrier, bool vote)
 {
     (void)barrier_id;
     if (kind != CCOMM_IMPL_CPU_THREADS)
         return vote;
-
-    uint64_t before = ccomm_impl_load_relaxed(&cpu_barrier[1]);
-    uint64_t tally =
-        __atomic_add_fetch(&cpu_barrier[0], (uint64_t)vote << 32 | 1, __ATOMIC_ACQ_REL);
-    if ((uint32_t)tally == size) {
-        bool any = tally >> 32 != 0;
-        ccomm_impl_store_relaxed(&cpu_barrier[0], 0);
-        ccomm_impl_store_release(&cpu_barrier[1], (before | 1) + 1 + any);
-        return any;
-    }
-    for (uint64_t since = ccomm_impl_clock();; ccomm_impl_idle(ccomm_impl_clock() - since)) {
-        uint64_t after = ccomm_impl_load_acquire(&cpu_barrier[1]);
-        if (after != before)
-            return (after & 1) != 0;
-    }
+    return ccomm_impl_barrier_sum(size, cpu_barrier, vote) != 0;
 }
 
 CCOMM_INLINE void ccomm_impl_barrier(uint32_t kind, uint32_t size, uint32_t barrier_id,
                                      uint64_t *cpu_barrier)
 {
     ccomm_impl_barrier_any(kind, size, barrier_id, cpu_barrier, false);
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_broadcast(uint32_t kind, uint32_t size, uint32_t barrier_id,
+                                           uint64_t *cpu_barrier, bool is_first, uint64_t value)
+{
+    (void)barrier_id;
+    if (kind != CCOMM_IMPL_CPU_THREADS)
+        return value;
+    uint64_t term = is_first ? value : 0;
+    uint64_t high = ccomm_impl_barrier_sum(size, cpu_barrier, (uint32_t)(term >> 32));
+    return high << 32 | ccomm_impl_barrier_sum(size, cpu_barrier, (uint32_t)term);
 }
 
 /* A CPU thread is a warp of one lane. */

@@ -113,6 +113,14 @@ CCOMM_INLINE bool ccomm_impl_team_any(ccomm_team_t team, bool vote)
     return ccomm_impl_barrier_any(team.kind, team.size, team.barrier, team.cpu_barrier, vote);
 }
 
+CCOMM_INLINE uint64_t ccomm_team_broadcast(ccomm_team_t team, uint64_t value)
+{
+    if (team.kind == CCOMM_IMPL_THREAD)
+        return value;
+    return ccomm_impl_broadcast(team.kind, team.size, team.barrier, team.cpu_barrier,
+                                team.rank == 0, value);
+}
+
 CCOMM_INLINE ccomm_status_t ccomm_team_agree(ccomm_team_t team, ccomm_status_t status)
 {
     if (team.kind == CCOMM_IMPL_THREAD)

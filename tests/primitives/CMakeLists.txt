@@ -1,0 +1,5 @@
+ccomm_ranks_program(test_primitives main.c fixture.c atomic_kernels.cu test_atomics.c)
+ccomm_ranks_tests(primitives test_primitives DEVICES cpu gpu)
+
+ccomm_test(primitives-tcp COMMAND test_primitives --scale 25 /port)
+set_property(TEST primitives-tcp APPEND PROPERTY ENVIRONMENT CCOMM_LINK=tcp)

@@ -1,0 +1,96 @@
+#ifndef TESTS_PRIMITIVES_KERNELS_H
+#define TESTS_PRIMITIVES_KERNELS_H
+
+#include "support/kernel.h"
+
+CCOMM_BEGIN_DECLS
+
+enum {
+    BLOCKS = 2,
+    BLOCK_THREADS = 128,
+    CPU_THREADS = 2,
+    MOST_TEAMS = BLOCKS * BLOCK_THREADS,
+    ROW_WORDS = 37,
+};
+
+/* How a kernel divides its blocks into teams. */
+typedef enum team_kind {
+    BY_THREADS,
+    BY_WARPS,
+    BY_PAIRS_OF_WARPS,
+    BY_BLOCKS,
+    TEAM_KINDS,
+} team_kind_t;
+
+typedef struct team_args {
+    ccomm_peers_t peers;
+    team_kind_t teams;
+    uint32_t rounds;
+} team_args_t;
+
+/* Every thread changes the words in each round, and the last team to arrive checks them. */
+typedef struct atomics_region {
+    uint64_t arrivals, finishers, sum, cas_sum, token, tokens_taken;
+    uint32_t sum32, cas_sum32, token32, tokens_taken32;
+} atomics_region_t;
+
+extern const kernel_t atomics_kernel;
+
+/* In each round, every team puts a row to the next rank, and the last one to arrive says so. */
+typedef struct arrival_region {
+    uint64_t arrivals, rows_claimed, sent;
+    uint64_t source[MOST_TEAMS][ROW_WORDS];
+    uint64_t target[MOST_TEAMS][ROW_WORDS];
+} arrival_region_t;
+
+extern const kernel_t arrival_kernel;
+
+CCOMM_END_DECLS
+
+typedef struct grid_team {
+    ccomm_team_t team;
+    uint32_t index; /* Among the kernel's teams. */
+    uint32_t count;
+} grid_team_t;
+
+CCOMM_INLINE grid_team_t join_team(kernel_self_t self, team_kind_t kind)
+{
+    uint32_t pair = self.block.rank / (2 * CCOMM_IMPL_WARP_SIZE);
+    ccomm_team_t team = kind == BY_THREADS          ? ccomm_team_thread()
+                        : kind == BY_WARPS          ? ccomm_team_warp()
+                        : kind == BY_PAIRS_OF_WARPS ? ccomm_team_warps(2 * pair, 2, pair + 1)
+                                                    : self.block;
+    uint32_t per_block = self.block.size / team.size;
+    grid_team_t mine = {team, self.block_index * per_block + self.block.rank / team.size,
+                        self.block_count * per_block};
+    return mine;
+}
+
+CCOMM_INLINE void *own_region(ccomm_peers_t peers)
+{
+    return ccomm_peer_ref(peers, peers.rank, 0).address;
+}
+
+/* Gives a word that differs from that of any other round, rank, row or place in the row. */
+CCOMM_INLINE uint64_t row_word(uint32_t round, uint32_t rank, uint32_t row, uint32_t i)
+{
+    return (uint64_t)(round + 1) << 32 | rank << 24 | row << 8 | i;
+}
+
+CCOMM_INLINE void fill_row(ccomm_team_t team, uint64_t *words, uint32_t round, uint32_t rank,
+                           uint32_t row)
+{
+    for (uint32_t i = team.rank; i < ROW_WORDS; i += team.size)
+        words[i] = row_word(round, rank, row, i);
+    ccomm_team_sync(team);
+}
+
+/* It starts at the far end, so that a word is read by another member than the one who waited. */
+CCOMM_INLINE void check_row(kernel_self_t self, ccomm_team_t team, const uint64_t *words,
+                            uint32_t round, uint32_t rank, uint32_t row)
+{
+    for (uint32_t i = team.size - 1 - team.rank; i < ROW_WORDS; i += team.size)
+        KERNEL_CHECK(self, words[i], row_word(round, rank, row, i), round);
+}
+
+#endif

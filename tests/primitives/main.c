@@ -1,0 +1,6 @@
+#include "primitives/fixture.h"
+
+int main(int argc, char **argv)
+{
+    return ranks_main(argc, argv, (const rank_test_t *[]){atomic_tests, NULL});
+}
