@@ -18,6 +18,7 @@
 #include <ccomm/device/bulk.h>
 #include <ccomm/device/channel.h>
 #include <ccomm/device/cursor.h>
+#include <ccomm/device/flags.h>
 #include <ccomm/device/kinds.h>
 #include <ccomm/device/mesh.h>
 #include <ccomm/device/packets.h>
@@ -32,6 +33,7 @@
 #include <ccomm/device/impl/bulk.h>
 #include <ccomm/device/impl/channel.h>
 #include <ccomm/device/impl/cursor.h>
+#include <ccomm/device/impl/flags.h>
 #include <ccomm/device/impl/mesh.h>
 #include <ccomm/device/impl/packets.h>
 #include <ccomm/device/impl/pipe.h>

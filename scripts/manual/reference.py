@@ -12,6 +12,7 @@ FOLDER = "docs/api"
 ORDER = """
     ccomm status context comm memory setup active_messages channel mesh transfer group trace types
     device device/team device/ref device/channel device/kinds device/batch device/blocks
+    device/atomic device/flags
     device/mesh device/packets device/pipe device/cursor device/bulk device/raw device/trace
     collectives collectives/types collectives/device
 """

@@ -89,6 +89,11 @@ static phrase_t awaited(const ccomm_impl_fault_t *fault, cc_identity_t identity)
     case CCOMM_IMPL_AWAIT_VALUE:
         PHRASE(phrase, "a word to meet the value %" PRIu64 " from rank %d", fault->expected, peer);
         break;
+    case CCOMM_IMPL_AWAIT_ANY_VALUE:
+        PHRASE(phrase,
+               "any of its words to meet the value %" PRIu64 ", among them one from rank %d",
+               fault->expected, peer);
+        break;
     case CCOMM_IMPL_AWAIT_PACKET:
         PHRASE(phrase, "packet round %" PRIu64 " from rank %d", fault->expected, peer);
         break;
@@ -237,6 +242,12 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
         break;
     case CCOMM_IMPL_MISALIGNED:
         PHRASE(phrase, "the word is misaligned: its address must be a multiple of 8");
+        break;
+    case CCOMM_IMPL_MISALIGNED_32:
+        PHRASE(phrase, "the word is misaligned: its address must be a multiple of 4");
+        break;
+    case CCOMM_IMPL_WORD_BYTES:
+        PHRASE(phrase, "word_bytes is %" PRIu64 ": give 4 or 8", fault->expected);
         break;
     case CCOMM_IMPL_WRONG_KIND:
         PHRASE(phrase, "the function is for the other kind of channel: call the one for this kind, "

@@ -24,6 +24,12 @@ KERNEL(put_value)
     ccomm_mem_put_value(ccomm_team_thread(), channel, remote, 1);
 }
 
+KERNEL(value32)
+{
+    ccomm_mem_put_value32(ccomm_team_thread(), channel, remote, 1);
+    ccomm_wait_value32(ccomm_team_thread(), channel, (uint32_t *)words, CCOMM_CMP_GE, 1, 0);
+}
+
 KERNEL(put_signal)
 {
     ccomm_mem_put_signal(ccomm_team_block(), channel, remote, local, 16);

@@ -1,4 +1,5 @@
-ccomm_ranks_program(test_primitives main.c fixture.c atomic_kernels.cu test_atomics.c)
+ccomm_ranks_program(test_primitives main.c fixture.c atomic_kernels.cu flag_kernels.cu
+                    test_atomics.c test_flags.c)
 ccomm_ranks_tests(primitives test_primitives DEVICES cpu gpu)
 
 ccomm_test(primitives-tcp COMMAND test_primitives --scale 25 /port)

@@ -14,11 +14,28 @@ fixture_t open_mesh(const rank_t *rank, size_t bytes)
     return fixture;
 }
 
+char *region_address(const fixture_t *fixture)
+{
+    ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
+    check_ok(ccomm_memory_info(fixture->memory, &info));
+    return info.address;
+}
+
 uint64_t read_word(const fixture_t *fixture, size_t offset)
 {
     uint64_t word;
     check_ok(ccomm_memory_read(fixture->memory, offset, &word, sizeof word));
     return word;
+}
+
+void write_word(const fixture_t *fixture, size_t offset, uint64_t word)
+{
+    check_ok(ccomm_memory_write(fixture->memory, offset, &word, sizeof word));
+}
+
+void shorten_timeout(const rank_t *rank)
+{
+    check_ok(ccomm_comm_set_timeout(rank->comm, 20000000));
 }
 
 void run_blocks(const rank_t *rank, const kernel_t *kernel, uint32_t blocks, const void *args,

@@ -11,6 +11,8 @@ enum {
     CPU_THREADS = 2,
     MOST_TEAMS = BLOCKS * BLOCK_THREADS,
     ROW_WORDS = 37,
+    MOST_RANKS = 4,
+    FLAGS_PER_RANK = 3,
 };
 
 /* How a kernel divides its blocks into teams. */
@@ -44,6 +46,43 @@ typedef struct arrival_region {
 } arrival_region_t;
 
 extern const kernel_t arrival_kernel;
+
+typedef enum flag_wait {
+    WAIT_VALUE,
+    WAIT_ALL,
+    WAIT_ANY,
+    FLAG_WAITS,
+} flag_wait_t;
+
+/* In each round, every rank puts rows to every rank, and sets a flag for each. */
+typedef struct flags_region {
+    uint64_t flags[MOST_RANKS * FLAGS_PER_RANK];
+    uint8_t served[MOST_RANKS * FLAGS_PER_RANK];
+    uint64_t source[FLAGS_PER_RANK][ROW_WORDS];
+    uint64_t target[MOST_RANKS * FLAGS_PER_RANK][ROW_WORDS];
+} flags_region_t;
+
+typedef struct flags_args {
+    team_args_t common;
+    flag_wait_t wait;
+    uint32_t word_bytes;
+} flags_args_t;
+
+extern const kernel_t flags_kernel;
+
+/* Makes one wait, which must give `status`, and if it succeeds `index` and `seen`. */
+typedef struct flag_probe_args {
+    ccomm_peers_t peers;
+    flag_wait_t wait;
+    ccomm_flags_t flags; /* WAIT_VALUE takes the first word, as one from rank `index`. */
+    ccomm_compare_t compare;
+    uint64_t value;
+    ccomm_status_t status;
+    uint32_t index;
+    uint64_t seen;
+} flag_probe_args_t;
+
+extern const kernel_t flag_probe_kernel;
 
 CCOMM_END_DECLS
 

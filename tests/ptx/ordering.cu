@@ -108,6 +108,7 @@ KERNEL(mem_signal, ccomm_mem_signal(team, channel))
 KERNEL(mem_signal_relaxed, ccomm_mem_signal_relaxed(team, channel))
 KERNEL(mem_put_signal, ccomm_mem_put_signal(team, channel, remote_ref, local_ref, number))
 KERNEL(mem_put_value, ccomm_mem_put_value(team, channel, remote_ref, 1))
+KERNEL(mem_put_value32, ccomm_mem_put_value32(team, channel, remote_ref, 1))
 KERNEL(mem_put_value_relaxed, ccomm_mem_put_value_relaxed(team, channel, remote_ref, 1))
 KERNEL(mem_flush, ccomm_mem_flush(team, channel))
 
@@ -137,6 +138,12 @@ KERNEL(poll_once, ccomm_poll(team, channel))
 KERNEL(poll_done, ccomm_poll_done(team, channel, nullptr))
 KERNEL(try_wait, ccomm_try_wait(team, channel, number))
 KERNEL(wait_until, ccomm_wait_until(team, channel, user.word, CCOMM_CMP_GE, number))
+KERNEL(wait_value, ccomm_wait_value(team, channel, user.word, CCOMM_CMP_GE, number, result))
+KERNEL(wait_value32,
+       ccomm_wait_value32(team, channel, (uint32_t *)user.word, CCOMM_CMP_GE, number, nullptr))
+KERNEL(wait_all, ccomm_wait_all(team, peers, {user.word, nullptr, number, number}, CCOMM_CMP_GE, 1))
+KERNEL(wait_any, ccomm_wait_any(team, peers, {user.word, nullptr, number, number}, CCOMM_CMP_GE, 1,
+                                nullptr, result))
 
 KERNEL(peers_signal, ccomm_peers_signal(team, peers, number))
 KERNEL(peers_wait, ccomm_peers_wait(team, peers, number))

@@ -24,7 +24,7 @@ EDITS = [
     ("port.h", r"(->completed,[^;]*)true", r"\1false", "port_flush"),
     ("batch.h", r"ccomm_impl_fence\(\);", "", "port_batch"),
     ("wait.h", r"(?<=  seen = ccomm_impl_load_)acquire", "relaxed", "poll_once"),
-    ("wait.h", r"load_acquire(?=\(word)", "load_relaxed", "wait_until"),
+    ("wait.h", r"load_acquire(?=\(\(const uint64_t)", "load_relaxed", "wait_until"),
     ("wait.h", r"ccomm_team_sync\(team\);", "", "blocks_sync"),
     ("packets.h", r"(request.keys, )true", r"\1false", "packets_send"),
     ("cursor.h", r"(round.packets.channel, )true", r"\1false", "packet_cursor_send"),

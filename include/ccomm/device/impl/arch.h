@@ -5,7 +5,7 @@
  * predicate and not as a branch.
  *
  *   load_relaxed, store_relaxed   access a 64-bit word atomically, at system scope
- *   load_acquire, store_release   do the same, with ordering
+ *   load_acquire, store_release   do the same, with ordering; the forms that end in 32, for 32 bits
  *   load_pair, store_pair         access two aligned words, each atomic and relaxed
  *   load_cta, store_cta           access a word that only one team changes, in the nearest cache
  *   load_gpu, store_gpu           access a word that all of this rank's teams share

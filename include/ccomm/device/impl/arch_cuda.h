@@ -40,6 +40,18 @@ CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_release, "st.release.sys")
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_cta, "st.relaxed.cta")
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_gpu, "st.relaxed.gpu")
 
+CCOMM_INLINE uint32_t ccomm_impl_load_acquire32(const uint32_t *word)
+{
+    uint32_t value;
+    asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+}
+
+CCOMM_INLINE void ccomm_impl_store_release32(uint32_t *word, uint32_t value)
+{
+    asm volatile("st.release.sys.global.u32 [%0], %1;" : : "l"(word), "r"(value) : "memory");
+}
+
 CCOMM_INLINE ccomm_impl_pair_t ccomm_impl_load_pair(const uint64_t *words)
 {
     ccomm_impl_pair_t pair;

@@ -26,6 +26,7 @@
  * counted, and waited for, as an access to the block's shared memory.
  */
 #define CCOMM_IMPL_GLOBAL(word) ((__attribute__((address_space(1))) uint64_t *)(uintptr_t)(word))
+#define CCOMM_IMPL_GLOBAL32(word) ((__attribute__((address_space(1))) uint32_t *)(uintptr_t)(word))
 
 #define CCOMM_IMPL_DEFINE_LOAD(name, order, scope)                                            \
     CCOMM_INLINE uint64_t name(const uint64_t *word)                                          \
@@ -68,6 +69,19 @@ CCOMM_INLINE void ccomm_impl_store_release(uint64_t *word, uint64_t value)
 {
     ccomm_impl_fence();
     ccomm_impl_store_relaxed(word, value);
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_load_acquire32(const uint32_t *word)
+{
+    return __hip_atomic_load(CCOMM_IMPL_GLOBAL32(word), __ATOMIC_ACQUIRE,
+                             __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+CCOMM_INLINE void ccomm_impl_store_release32(uint32_t *word, uint32_t value)
+{
+    ccomm_impl_fence();
+    __hip_atomic_store(CCOMM_IMPL_GLOBAL32(word), value, __ATOMIC_RELAXED,
+                       __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
 CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint64_t second)

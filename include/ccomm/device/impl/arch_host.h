@@ -34,6 +34,16 @@ CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_release, __ATOMIC_RELEASE)
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_cta, __ATOMIC_RELAXED)
 CCOMM_IMPL_DEFINE_STORE(ccomm_impl_store_gpu, __ATOMIC_RELEASE)
 
+CCOMM_INLINE uint32_t ccomm_impl_load_acquire32(const uint32_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
+CCOMM_INLINE void ccomm_impl_store_release32(uint32_t *word, uint32_t value)
+{
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+
 /* The fence is empty, because on the CPU the stores that follow it are releases themselves. */
 CCOMM_INLINE void ccomm_impl_fence(void)
 {

@@ -192,7 +192,8 @@ CCOMM_INLINE void ccomm_port_batch_get(ccomm_port_batch_t *batch, ccomm_ref_t lo
 CCOMM_INLINE void ccomm_port_batch_put_value(ccomm_port_batch_t *batch, ccomm_ref_t remote,
                                              uint64_t value)
 {
-    ccomm_status_t check = ccomm_impl_check_word(batch->channel, CCOMM_CHANNEL_PORT, remote);
+    ccomm_status_t check =
+        ccomm_impl_check_word(batch->channel, CCOMM_CHANNEL_PORT, remote, sizeof value);
     ccomm_impl_batch_post(batch, check, ccomm_impl_value_request(remote, value));
 }
 

@@ -145,6 +145,12 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_refuse(ccomm_channel_t channel, uint32_t 
     return status == CCOMM_OK ? CCOMM_ERR_INVALID : status;
 }
 
+/* Gives the cause for a word of `bytes` that does not lie at a multiple of its size. */
+CCOMM_INLINE uint32_t ccomm_impl_misalignment(uint32_t bytes)
+{
+    return bytes == sizeof(uint32_t) ? CCOMM_IMPL_MISALIGNED_32 : CCOMM_IMPL_MISALIGNED;
+}
+
 /* Fails a call on a channel that ccomm_impl_has_kind() has rejected. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_refuse_kind(ccomm_channel_t channel)
 {

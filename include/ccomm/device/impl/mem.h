@@ -126,9 +126,9 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_put_signal(ccomm_team_t team, ccomm_channe
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_mem_put_value(ccomm_team_t team, ccomm_channel_t channel,
                                                      ccomm_ref_t remote, uint64_t value,
-                                                     bool release)
+                                                     uint32_t bytes, bool release)
 {
-    ccomm_status_t status = ccomm_impl_check_word(channel, CCOMM_CHANNEL_MEMORY, remote);
+    ccomm_status_t status = ccomm_impl_check_word(channel, CCOMM_CHANNEL_MEMORY, remote, bytes);
     if (status != CCOMM_OK)
         return status;
     status = ccomm_team_agree(team, ccomm_impl_load_poison(channel.state));
@@ -136,7 +136,9 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_mem_put_value(ccomm_team_t team, ccomm_ch
         return ccomm_impl_record_if_closed(channel.state, status);
     if (team.rank != 0)
         return CCOMM_OK;
-    if (release)
+    if (bytes == sizeof(uint32_t))
+        ccomm_impl_store_release32((uint32_t *)remote.address, (uint32_t)value);
+    else if (release)
         ccomm_impl_store_release((uint64_t *)remote.address, value);
     else
         ccomm_impl_store_relaxed((uint64_t *)remote.address, value);
@@ -146,13 +148,13 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_mem_put_value(ccomm_team_t team, ccomm_ch
 CCOMM_INLINE ccomm_status_t ccomm_mem_put_value(ccomm_team_t team, ccomm_channel_t channel,
                                                 ccomm_ref_t remote, uint64_t value)
 {
-    return ccomm_impl_mem_put_value(team, channel, remote, value, true);
+    return ccomm_impl_mem_put_value(team, channel, remote, value, sizeof value, true);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_mem_put_value_relaxed(ccomm_team_t team, ccomm_channel_t channel,
                                                         ccomm_ref_t remote, uint64_t value)
 {
-    return ccomm_impl_mem_put_value(team, channel, remote, value, false);
+    return ccomm_impl_mem_put_value(team, channel, remote, value, sizeof value, false);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_mem_flush(ccomm_team_t team, ccomm_channel_t channel)

@@ -59,7 +59,8 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_port_put_value(ccomm_team_t team, ccomm_c
                                                       ccomm_ref_t remote, uint64_t value,
                                                       bool release)
 {
-    ccomm_status_t status = ccomm_impl_check_word(channel, CCOMM_CHANNEL_PORT, remote);
+    ccomm_status_t status =
+        ccomm_impl_check_word(channel, CCOMM_CHANNEL_PORT, remote, sizeof value);
     if (status != CCOMM_OK)
         return status;
     return ccomm_impl_port_post(team, channel, ccomm_impl_value_request(remote, value), release);

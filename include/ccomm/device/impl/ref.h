@@ -106,18 +106,18 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_copy(ccomm_team_t team, ccomm_chann
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_impl_check_word(ccomm_channel_t channel, uint32_t kind,
-                                                  ccomm_ref_t remote)
+                                                  ccomm_ref_t remote, uint32_t bytes)
 {
-    uint32_t reason = ccomm_impl_remote_invalid_reason(channel, kind, remote, sizeof(uint64_t));
+    uint32_t reason = ccomm_impl_remote_invalid_reason(channel, kind, remote, bytes);
     /* If the region is not mapped, the proxy checks the alignment instead. */
     uint64_t position = remote.address ? (uintptr_t)remote.address : 0;
-    if (!reason && position % sizeof(uint64_t) != 0)
-        reason = CCOMM_IMPL_MISALIGNED;
+    if (!reason && position % bytes != 0)
+        reason = ccomm_impl_misalignment(bytes);
     if (!ccomm_impl_has_kind(channel, kind))
         reason = CCOMM_IMPL_WRONG_KIND;
     if (CCOMM_IMPL_LIKELY(!reason))
         return CCOMM_OK;
-    return ccomm_impl_refuse(channel, reason, sizeof(uint64_t), remote.bytes);
+    return ccomm_impl_refuse(channel, reason, bytes, remote.bytes);
 }
 
 #endif

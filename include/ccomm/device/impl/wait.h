@@ -149,46 +149,88 @@ CCOMM_INLINE bool ccomm_impl_compare(uint64_t seen, ccomm_compare_t compare, uin
     return seen < value;
 }
 
-CCOMM_INLINE ccomm_status_t ccomm_impl_await_value(ccomm_impl_state_t *state, const uint64_t *word,
-                                                   ccomm_compare_t compare, uint64_t value)
+/* Checks a wait's word and comparison. All members agree, since this reads only the arguments. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_check_awaited(ccomm_impl_state_t *state, const void *word,
+                                                     uint32_t bytes, ccomm_compare_t compare)
+{
+    uint32_t reason = (uint32_t)compare > CCOMM_CMP_LT ? CCOMM_IMPL_COMPARISON : 0;
+    if ((uintptr_t)word & (bytes - 1))
+        reason = ccomm_impl_misalignment(bytes);
+    if (bytes != sizeof(uint64_t) && bytes != sizeof(uint32_t))
+        reason = CCOMM_IMPL_WORD_BYTES;
+    if (!word)
+        reason = CCOMM_IMPL_NULL_POINTER;
+    if (CCOMM_IMPL_LIKELY(!reason))
+        return CCOMM_OK;
+    ccomm_impl_fail(state, CCOMM_ERR_INVALID, reason,
+                    reason == CCOMM_IMPL_WORD_BYTES ? bytes : (uint32_t)compare, 0);
+    return CCOMM_ERR_INVALID;
+}
+
+CCOMM_INLINE uint64_t ccomm_impl_load_word(const void *word, uint32_t bytes)
+{
+    return bytes == sizeof(uint32_t) ? ccomm_impl_load_acquire32((const uint32_t *)word)
+                                     : ccomm_impl_load_acquire((const uint64_t *)word);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_impl_begin_value_wait(ccomm_impl_state_t *state, uint32_t cause)
 {
     /* Teams may overwrite each other's counts here, which only delays the check for an abort. */
     uint64_t waits = ccomm_impl_load_cta(&state->value_waits) + 1;
-    ccomm_status_t status = ccomm_impl_check_before_wait(state, ccomm_impl_load_poison(state),
-                                                         CCOMM_IMPL_AWAIT_VALUE, waits);
+    ccomm_status_t status =
+        ccomm_impl_check_before_wait(state, ccomm_impl_load_poison(state), cause, waits);
     if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
         return ccomm_impl_record_if_closed(state, status);
     ccomm_impl_store_cta(&state->value_waits, waits);
+    return CCOMM_OK;
+}
+
+/* Waits that share a deadline pass the same `since`, which starts as 0. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_await_value(ccomm_impl_state_t *state, const void *word,
+                                                   uint32_t bytes, ccomm_compare_t compare,
+                                                   uint64_t value, uint64_t *since, uint64_t *seen)
+{
+    ccomm_status_t status = ccomm_impl_begin_value_wait(state, CCOMM_IMPL_AWAIT_VALUE);
+    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
+        return status;
 
     ccomm_impl_spin_t spin = ccomm_impl_spin_start();
+    spin.since = *since;
     CCOMM_IMPL_NO_UNROLL
     for (;;) {
-        uint64_t seen = ccomm_impl_load_acquire(word);
-        if (ccomm_impl_compare(seen, compare, value))
+        *seen = ccomm_impl_load_word(word, bytes);
+        *since = spin.since;
+        if (ccomm_impl_compare(*seen, compare, value))
             return CCOMM_OK;
-        if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_VALUE, value, seen))
+        if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_VALUE, value, *seen))
             return spin.status;
     }
+}
+
+/* Only the first member's `seen` is set. */
+CCOMM_INLINE ccomm_status_t ccomm_impl_wait_word(ccomm_team_t team, ccomm_channel_t channel,
+                                                 const void *word, uint32_t bytes,
+                                                 ccomm_compare_t compare, uint64_t value,
+                                                 uint64_t *seen)
+{
+    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
+        return ccomm_impl_refuse_kind(channel);
+    ccomm_status_t status = ccomm_impl_check_awaited(channel.state, word, bytes, compare);
+    if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
+        return status;
+
+    uint64_t since = 0;
+    if (team.rank == 0)
+        status = ccomm_impl_await_value(channel.state, word, bytes, compare, value, &since, seen);
+    return ccomm_team_agree(team, status);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_wait_until(ccomm_team_t team, ccomm_channel_t channel,
                                              const uint64_t *word, ccomm_compare_t compare,
                                              uint64_t value)
 {
-    if (CCOMM_IMPL_UNLIKELY(!ccomm_impl_has_kind(channel, CCOMM_IMPL_EITHER_KIND)))
-        return ccomm_impl_refuse_kind(channel);
-    uint32_t reason = (uint32_t)compare > CCOMM_CMP_LT ? CCOMM_IMPL_COMPARISON : 0;
-    if ((uintptr_t)word % sizeof *word != 0)
-        reason = CCOMM_IMPL_MISALIGNED;
-    if (!word)
-        reason = CCOMM_IMPL_NULL_POINTER;
-    if (CCOMM_IMPL_UNLIKELY(reason))
-        return ccomm_impl_fail(channel.state, CCOMM_ERR_INVALID, reason, (uint32_t)compare, 0);
-
-    ccomm_status_t status = CCOMM_OK;
-    if (team.rank == 0)
-        status = ccomm_impl_await_value(channel.state, word, compare, value);
-    return ccomm_team_agree(team, status);
+    uint64_t seen;
+    return ccomm_impl_wait_word(team, channel, word, sizeof *word, compare, value, &seen);
 }
 
 /* The barrier among a rank's blocks. */
