@@ -28,6 +28,7 @@
 #include <ccomm/group.h>
 #include <ccomm/memory.h>
 #include <ccomm/mesh.h>
+#include <ccomm/requests.h>
 #include <ccomm/setup.h>
 #include <ccomm/status.h>
 #include <ccomm/trace.h>

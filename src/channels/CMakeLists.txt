@@ -1,2 +1,2 @@
-ccomm_layer(channels block_barrier.c cpu_wait.c mesh.c port.c proxy.c set_lifecycle.c)
+ccomm_layer(channels block_barrier.c cpu_wait.c handlers.c mesh.c port.c proxy.c set_lifecycle.c)
 add_subdirectory(host)

@@ -8,15 +8,14 @@ static cc_progress_t *progress_of(const cc_port_set_t *set)
     return &set->params.connection->comm->context->progress;
 }
 
-static void add_trace_tracks(cc_port_set_t *set)
+static uint32_t add_trace_track(const cc_port_set_t *set, uint32_t index, const char *prefix)
 {
     cc_identity_t identity = set->params.states->identity;
-    for (uint32_t i = 0; i < set->count; i++, identity.number++) {
-        char name[sizeof(cc_identity_text_t) + 16];
-        snprintf(name, sizeof name, "%s to rank %d", cc_identity_text(identity).text,
-                 identity.peer);
-        set->ports[i].track = cc_trace_add_track(set->trace, name);
-    }
+    identity.number += index;
+    char name[sizeof(cc_identity_text_t) + 32];
+    snprintf(name, sizeof name, "%s%s to rank %d", prefix, cc_identity_text(identity).text,
+             identity.peer);
+    return cc_trace_add_track(set->trace, name);
 }
 
 static ccomm_status_t open_queues(cc_port_set_t *set, cc_port_t *port, cc_writer_t *offer)
@@ -63,7 +62,9 @@ ccomm_status_t cc_port_set_open(const cc_port_set_params_t *params, cc_writer_t 
                                     .tail = params->start,
                                     .window = CC_MAX_POSTED,
                                     .signals = params->start,
-                                    .host_state = &params->states->host[i]};
+                                    .host_state = &params->states->host[i],
+                                    .published_tail = &params->states->host[i].tail,
+                                    .published_completed = &params->states->host[i].completed};
         status = open_queues(set, &set->ports[i], offer);
     }
     cc_progress_resume(progress_of(set));
@@ -89,8 +90,8 @@ static ccomm_status_t connect_queues(cc_port_set_t *set, cc_reader_t *offer)
 ccomm_status_t cc_port_set_start(cc_port_set_t *set, cc_reader_t *offer, cc_region_t *inboxes)
 {
     cc_progress_t *progress = progress_of(set);
-    if (set->trace)
-        add_trace_tracks(set);
+    for (uint32_t i = 0; set->trace && i < set->count; i++)
+        set->ports[i].track = add_trace_track(set, i, "");
     cc_progress_pause(progress);
     if (!progress->scratch)
         progress->scratch = malloc(sizeof(cc_port_scratch_t));
@@ -104,6 +105,41 @@ ccomm_status_t cc_port_set_start(cc_port_set_t *set, cc_reader_t *offer, cc_regi
     }
     cc_progress_resume(progress);
     return status;
+}
+
+ccomm_status_t cc_port_set_attach(cc_port_set_t *set, uint32_t index, cc_handler_queue_t *queue)
+{
+    cc_handover_t *handover = malloc(sizeof *handover);
+    if (!handover)
+        return cc_fail_no_memory("a handler");
+    *handover =
+        (cc_handover_t){.queue = queue,
+                        .other_fifo = queue->fifo,
+                        .other_tail = set->params.start,
+                        .track = set->trace ? add_trace_track(set, index, "handler of ") : 0};
+    cc_progress_pause(progress_of(set));
+    set->ports[index].handover = handover;
+    cc_progress_resume(progress_of(set));
+    return CCOMM_OK;
+}
+
+void cc_port_set_detach(cc_port_set_t *set, uint64_t deadline)
+{
+    cc_progress_t *progress = progress_of(set);
+    set->is_undrained = deadline != 0 && !cc_progress_drain(progress, &set->task, deadline);
+    cc_progress_pause(progress);
+    bool is_unfinished = set->is_undrained;
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
+        if (cc_port_is_handed_over(port)) {
+            cc_port_switch_fifo(port);
+            is_unfinished = true;
+        }
+        free(port->handover);
+        port->handover = NULL;
+    }
+    if (is_unfinished)
+        cc_states_stop(set->params.states, true);
+    cc_progress_resume(progress);
 }
 
 /*
@@ -160,7 +196,7 @@ cc_usage_t cc_port_set_close(cc_port_set_t *set, uint64_t deadline, bool *droppe
     cc_progress_pause(progress);
     cc_list_remove(&set->task.node);
     for (cc_port_t *port = set->ports; port < set->ports + set->count; port++)
-        *dropped |= drops_requests(set, port, is_late);
+        *dropped |= drops_requests(set, port, is_late || set->is_undrained);
     for (cc_port_t *port = set->ports; port < set->ports + set->count; port++)
         for (int route = 0; route < CC_ROUTES && port->queues[route]; route++)
             usage |= port->queues[route]->endpoint->link->ops->queue_close(port->queues[route]);

@@ -14,6 +14,15 @@ ccomm_status_t cc_port_set_open(const cc_port_set_params_t *params, cc_writer_t 
  */
 ccomm_status_t cc_port_set_start(cc_port_set_t *set, cc_reader_t *offer, cc_region_t *inboxes);
 
+/* Has the proxy hand a port's user requests to `queue`, which must last until it is detached. */
+ccomm_status_t cc_port_set_attach(cc_port_set_t *set, uint32_t index, cc_handler_queue_t *queue);
+
+/*
+ * Waits as cc_port_set_close() does, and then takes all handlers' queues from the proxy. Ports that
+ * have not finished are stopped. Only closing may follow.
+ */
+void cc_port_set_detach(cc_port_set_t *set, uint64_t deadline);
+
 /*
  * Gives the posted requests until the deadline to finish, and closes the ports. A deadline of 0
  * says that they have had their time. Ignores null.

@@ -13,6 +13,9 @@
  *
  * A new request that becomes a transfer is a case of decode_request(). One that the proxy handles
  * by itself is handled like a flush, in take_requests() and at the end of decode_requests().
+ *
+ * A request of the user's own turns the port to its handler's FIFO, which the same loop serves. See
+ * handler_queue.h.
  */
 #include "channels/proxy.h"
 
@@ -110,6 +113,9 @@ static ccomm_status_t decode_request(const cc_connection_t *connection,
         transfer->bytes = sizeof(uint64_t);
         transfer->value = request_value(request);
         break;
+    case CCOMM_IMPL_USER:
+        /* It ends the run, and is taken once it is at the tail. */
+        return CCOMM_PENDING;
     default:
         return cc_fail(CCOMM_ERR_INVALID, "its ring holds an unknown request: check the kernel for "
                                           "stray stores");
@@ -203,9 +209,13 @@ static void set_arg(cc_event_t *event, int index, const char *name, uint64_t val
     event->args[index].value = value;
 }
 
+/* A handler's transfers have the number of the request that it is handling. */
 static uint64_t request_number(const cc_port_set_t *set, const cc_port_t *port, uint32_t from_tail)
 {
-    return port->tail + from_tail - set->params.start;
+    const cc_handover_t *handover = port->handover;
+    uint64_t position =
+        handover && handover->is_active ? handover->other_tail : port->tail + from_tail;
+    return position - set->params.start;
 }
 
 /* A span's beginnings and ends must alternate, even if the trace loses one of them. */
@@ -260,6 +270,24 @@ __attribute__((noinline)) static void trace_completion(cc_port_set_t *set, cc_po
     cc_event_t event = event_of(port, "completion", CC_PHASE_INSTANT, cc_now());
     cc_trace_record(set->trace, &event);
     set_in_flight(set, port, queue->completed != queue->posted, event.time + 1);
+}
+
+/* Records the start of a user's request on the port's track, and its span on the handler's. */
+__attribute__((noinline)) static void trace_handler(cc_port_set_t *set, cc_port_t *port,
+                                                    bool has_returned)
+{
+    cc_handover_t *handover = port->handover;
+    cc_event_t event = event_of(port, "user request", CC_PHASE_INSTANT, cc_now());
+    if (has_returned)
+        event = (cc_event_t){.name = "handler",
+                             .phase = CC_PHASE_SPAN,
+                             .track = handover->track,
+                             .time = handover->since,
+                             .duration = event.time - handover->since};
+    handover->since = event.time;
+    set_arg(&event, 0, "request", request_number(set, port, 0));
+    set_arg(&event, 1, "tag", cc_user_request_tag(&handover->queue->request));
+    cc_trace_record(set->trace, &event);
 }
 
 __attribute__((noinline)) static void trace_failure(cc_port_set_t *set, cc_port_t *port,
@@ -333,9 +361,9 @@ static void track_completion(cc_port_set_t *set, cc_port_t *port)
         port->in_flight = false;
         port->flush_count = 0;
         port->key_mask = 0;
-        publish(&port->host_state->completed, port->tail);
+        publish(port->published_completed, port->tail);
     } else if (port->flush_count > 0 && count_completed(port) >= port->flushes[0].posted) {
-        publish(&port->host_state->completed, port->flushes[0].position);
+        publish(port->published_completed, port->flushes[0].position);
         port->flushes[0] = port->flushes[1];
         port->flush_count--;
     }
@@ -577,6 +605,77 @@ static bool take_transfers(cc_port_set_t *set, cc_port_t *port, ccomm_impl_reque
     return decoded.transfers == 0 || accepted.transfers > 0 || accepted.bytes_of_next > 0;
 }
 
+/* Unlike a link's, a handler's CCOMM_ERR_PEER_LOST is an error at once. */
+static void fail_user_request(cc_port_set_t *set, cc_port_t *port,
+                              const ccomm_impl_request_t *request, ccomm_status_t status,
+                              const char *reason)
+{
+    cc_channel_states_t *states = set->params.states;
+    uint32_t index = (uint32_t)(port - set->ports);
+    cc_identity_t identity = states->identity;
+    identity.number += index;
+    cc_describe("rank %d's request with tag %" PRIu32 " on %s failed: %.*s", states->comm->rank,
+                cc_user_request_tag(request), cc_identity_text(identity).text, CC_MESSAGE_BYTES,
+                reason);
+    cc_comm_record(
+        states->comm,
+        (ccomm_error_t){.status = status, .peer = identity.peer, .channel = (int)identity.number});
+    cc_states_stop_port(states, index, status);
+    port->stopped = true;
+    if (TRACING(set))
+        trace_failure(set, port, status);
+}
+
+/* Gives the request to the handler, or returns false while earlier requests are unfinished. */
+static bool hand_over(cc_port_set_t *set, cc_port_t *port, const ccomm_impl_request_t *request)
+{
+    if (port->queues[port->route]->completed != port->queues[port->route]->posted) {
+        want_completion(port);
+        return false;
+    }
+    publish(port->published_completed, port->tail);
+    publish(&port->host_state->handed_over, port->tail + 1);
+    cc_port_switch_fifo(port);
+    cc_handler_queue_t *queue = port->handover->queue;
+    queue->request = *request;
+    if (TRACING(set))
+        trace_handler(set, port, false);
+    publish(&queue->calls, queue->calls + 1);
+    cc_handler_queue_ring(queue);
+    return true;
+}
+
+/*
+ * The handler's transfers need not have finished, because the port's later ones follow them through
+ * the same queues. The tail never passes a request that has failed, so no later flush succeeds.
+ */
+static void take_back(cc_port_set_t *set, cc_port_t *port)
+{
+    const cc_handler_queue_t *queue = port->handover->queue;
+    if (TRACING(set))
+        trace_handler(set, port, true);
+    publish(port->published_tail, ++port->tail);
+    cc_port_switch_fifo(port);
+    if (queue->result.status == CCOMM_OK)
+        port->tail++;
+    else
+        fail_user_request(set, port, &queue->request, queue->result.status, queue->result.message);
+}
+
+__attribute__((noinline)) static bool take_user_request(cc_port_set_t *set, cc_port_t *port,
+                                                        ccomm_impl_request_t request)
+{
+    if (!port->handover)
+        fail_user_request(set, port, &request, CCOMM_ERR_INVALID,
+                          "the port has no handler: call ccomm_port_set_handler() before the "
+                          "kernel posts a request");
+    else if (port->handover->is_active)
+        take_back(set, port);
+    else
+        return hand_over(set, port, &request);
+    return true;
+}
+
 static bool take_requests(cc_port_set_t *set, cc_port_t *port, ccomm_impl_request_t first)
 {
     if (has_stopped(port)) {
@@ -584,11 +683,13 @@ static bool take_requests(cc_port_set_t *set, cc_port_t *port, ccomm_impl_reques
         return false;
     }
     port->in_flight = true;
-    if ((first.command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_FLUSH)
+    uint64_t operation = first.command & CCOMM_IMPL_OPERATION_MASK;
+    if (operation == CCOMM_IMPL_FLUSH)
         take_flush(set, port);
-    else if (!take_transfers(set, port, first))
+    else if (!(operation == CCOMM_IMPL_USER ? take_user_request(set, port, first)
+                                            : take_transfers(set, port, first)))
         return false;
-    publish(&port->host_state->tail, port->tail);
+    publish(port->published_tail, port->tail);
     return true;
 }
 
@@ -637,7 +738,8 @@ static bool ports_drained(cc_task_t *task)
     for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
         ccomm_impl_request_t request;
         if (!has_stopped(port) &&
-            cc_fifo_read(port->fifo, set->params.ring_depth, port->tail, &request)) {
+            (cc_port_is_handed_over(port) ||
+             cc_fifo_read(port->fifo, set->params.ring_depth, port->tail, &request))) {
             drained = false;
         } else if (port->in_flight && can_finish(port)) {
             want_completion(port);

@@ -10,6 +10,7 @@
 
 #include <ccomm/device/impl/layout.h>
 
+#include "channels/handler_queue.h"
 #include "core/channel_states.h"
 #include "core/connection.h"
 
@@ -69,6 +70,17 @@ typedef struct cc_pending_flush {
     uint64_t posted;
 } cc_pending_flush_t;
 
+/* What the proxy keeps for a port that has a handler. */
+typedef struct cc_handover {
+    cc_handler_queue_t *queue;
+    bool is_active; /* The handler has a request, and the port is serving the handler's FIFO. */
+    /* The FIFO that the port is not serving. */
+    const uint64_t *other_fifo;
+    uint64_t other_tail;
+    uint32_t track; /* The handler's track in the trace. */
+    uint64_t since; /* When it got its request, if the context is traced. */
+} cc_handover_t;
+
 typedef struct cc_port {
     const uint64_t *fifo;
     /* The position of the first request that no link has accepted. */
@@ -85,6 +97,9 @@ typedef struct cc_port {
     /* Puts and gets since the last request that anyone could await. */
     uint64_t copy_run;
     ccomm_impl_host_state_t *host_state;
+    /* Where the producers of `fifo` learn how far it has been taken, and has finished. */
+    uint64_t *published_tail;
+    uint64_t *published_completed;
     /* Only the one at `route` has unfinished work. */
     cc_link_queue_t *queues[CC_ROUTES];
     uint32_t track; /* The port's track in the trace. */
@@ -94,7 +109,35 @@ typedef struct cc_port {
     uint64_t key_mask;
     uint64_t revocation;        /* The last revocation that had to wait for this port. */
     uint64_t revocation_posted; /* What the queues had posted when that began. */
+    cc_handover_t *handover;    /* Null unless the port has a handler's thread. */
 } cc_port_t;
+
+static inline bool cc_port_is_handed_over(const cc_port_t *port)
+{
+    return port->handover && port->handover->is_active;
+}
+
+/*
+ * Turns a port from the kernels' FIFO to its handler's, or back. Both use the same queues and count
+ * of signals, which keeps their transfers in order. It forgets the flushes of the FIFO that it
+ * leaves.
+ */
+static inline void cc_port_switch_fifo(cc_port_t *port)
+{
+    cc_handover_t *handover = port->handover;
+    const uint64_t *fifo = port->fifo;
+    uint64_t tail = port->tail;
+    port->fifo = handover->other_fifo;
+    port->tail = handover->other_tail;
+    handover->other_fifo = fifo;
+    handover->other_tail = tail;
+    handover->is_active = !handover->is_active;
+    port->published_tail = handover->is_active ? &handover->queue->tail : &port->host_state->tail;
+    port->published_completed =
+        handover->is_active ? &handover->queue->completed : &port->host_state->completed;
+    port->flush_count = 0;
+    port->copy_run = 0;
+}
 
 /* The request that a transfer came from. */
 typedef struct cc_origin {
@@ -116,6 +159,7 @@ typedef struct cc_port_set {
     cc_port_scratch_t *scratch;
     cc_trace_t *trace;            /* Null unless the context is traced. */
     uint8_t link_bits[CC_ROUTES]; /* The cc_link_bit() of each route. */
+    bool is_undrained;            /* Its handlers were detached before it had drained. */
     uint32_t count;
     cc_port_t ports[];
 } cc_port_set_t;

@@ -65,6 +65,9 @@ typedef struct cc_set {
     atomic_bool has_dropped_work; /* Closing has ended a host operation that had not finished. */
 
     struct cc_op_queue **queues; /* Each channel's immediate operations, made on first use. */
+
+    pthread_mutex_t handlers_lock; /* Guards `handlers`. It is taken before a pause of the proxy. */
+    struct cc_handler **handlers;  /* Each port's, or null. The array is made on first use too. */
 } cc_set_t;
 
 static inline bool cc_set_is_port(const cc_set_t *set)

@@ -13,6 +13,7 @@
 #include <string.h>
 
 #include "base/sized.h"
+#include "channels/handlers.h"
 #include "channels/host/engine.h"
 #include "channels/proxy.h"
 #include "channels/set.h"
@@ -102,7 +103,14 @@ static void set_free(cc_set_t *set, cc_usage_t usage)
         cc_arena_quarantine(&set->inboxes.chunk);
     else
         cc_arena_free(&set->inboxes.chunk, inboxes_usage);
+    pthread_mutex_destroy(&set->handlers_lock);
     free(set);
+}
+
+static void close_handlers(cc_resource_t *resource)
+{
+    cc_set_t *set = CC_CONTAINER(resource, cc_set_t, resource);
+    cc_failure_keep(&set->comm->dropped, cc_handlers_close(set, 0));
 }
 
 static void destroy(cc_resource_t *resource)
@@ -365,17 +373,20 @@ static ccomm_status_t make_set(cc_comm_t *comm, const void *given, cc_request_t 
         return cc_fail_no_memory("channels");
     set->request.ops = arguments->type->request_ops;
     set->resource.destroy = destroy;
+    set->resource.before_destroy = close_handlers;
     set->comm = comm;
     set->arguments = *arguments;
     ccomm_status_t status =
         resolve_config(&comm->context->settings, arguments->config, &set->config);
     if (status == CCOMM_OK && arguments->measure)
         status = arguments->measure(arguments->bytes, set->config.count, &set->buffer_bytes);
-    if (status == CCOMM_OK)
-        *request = &set->request;
-    else
+    if (status != CCOMM_OK) {
         free(set);
-    return status;
+        return status;
+    }
+    pthread_mutex_init(&set->handlers_lock, NULL);
+    *request = &set->request;
+    return CCOMM_OK;
 }
 
 /* Like cc_handle_use(), with the checks that every getter of a kernel's handle needs. */
@@ -399,10 +410,11 @@ static ccomm_status_t close_set(const char *function, const void *handle, cc_kin
     if (!set)
         return CCOMM_ERR_INVALID;
     cc_handle_await_sole(handle);
+    cc_failure_t failure = {0};
+    cc_failure_keep(&failure, cc_handlers_close(set, cc_deadline_after(CC_CLOSE_GRACE)));
     cc_comm_t *comm = set->comm;
     pthread_mutex_lock(&comm->setup_lock);
     cc_list_remove(&set->resource.node);
-    cc_failure_t failure = {0};
     defer_free(set, &failure);
     free_those_closed_by_peers(comm);
     pthread_mutex_unlock(&comm->setup_lock);

@@ -141,7 +141,8 @@ static ccomm_impl_state_t *make_states(const cc_channel_states_t *states, uint64
 static ccomm_status_t open_device_states(cc_channel_states_t *states, uint64_t deadline)
 {
     for (uint32_t i = 0; i < states->count; i++)
-        states->host[i].tail = states->host[i].completed = states->start;
+        states->host[i].tail = states->host[i].completed = states->host[i].handed_over =
+            states->start;
     ccomm_impl_state_t *initial = make_states(states, CCOMM_OK);
     if (!initial)
         return cc_fail_no_memory("channels");
@@ -349,6 +350,17 @@ uint64_t cc_states_healthy_at(const cc_comm_t *comm, cc_identity_t identity)
 {
     const cc_channel_states_t *states = find_states(comm, identity.peer, identity.number);
     return states ? states->healthy_at : comm->created_at;
+}
+
+bool cc_states_awaited_handler(const cc_comm_t *comm, cc_identity_t identity,
+                               const uint64_t *position)
+{
+    const cc_channel_states_t *states = find_states(comm, identity.peer, identity.number);
+    if (!states)
+        return false;
+    const ccomm_impl_host_state_t *host = &states->host[identity.number - states->identity.number];
+    uint64_t finished = position ? *position : __atomic_load_n(&host->completed, __ATOMIC_RELAXED);
+    return (int64_t)(__atomic_load_n(&host->handed_over, __ATOMIC_RELAXED) - finished) > 0;
 }
 
 const char *cc_states_loss(const cc_comm_t *comm, cc_identity_t identity)

@@ -110,6 +110,13 @@ void cc_states_note_health(cc_channel_states_t *states);
 uint64_t cc_states_healthy_at(const cc_comm_t *comm, cc_identity_t identity);
 
 /*
+ * Whether a port's handler has had a request from `*position` on, or with null one that is still
+ * unfinished. It needs the communicator's lock.
+ */
+bool cc_states_awaited_handler(const cc_comm_t *comm, cc_identity_t identity,
+                               const uint64_t *position);
+
+/*
  * Says why a channel's peer is gone, or gives null if the peer has only closed its end. It needs
  * the communicator's lock.
  */

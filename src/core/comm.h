@@ -35,6 +35,9 @@ typedef struct cc_resource {
     void (*destroy)(struct cc_resource *resource);
     /* Optional. It runs with the set-up lock held. See cc_memory_subscribe_resources(). */
     void (*on_region_closed)(struct cc_resource *resource, const void *memory);
+    /* Optional. It runs before any resource is destroyed, to end threads that may use the others.
+     */
+    void (*before_destroy)(struct cc_resource *resource);
 } cc_resource_t;
 
 /*

@@ -176,6 +176,15 @@ static uint64_t stall_behind(const cc_comm_t *comm, const ccomm_impl_fault_t *fa
     return stall >= fault->timeout_ns / 4 ? stall : 0;
 }
 
+/* A wait for the proxy has seen how far the port had come, which may have changed since. */
+static bool timed_out_behind_handler(const cc_comm_t *comm, const ccomm_impl_fault_t *fault,
+                                     cc_identity_t identity)
+{
+    bool on_proxy = fault->cause == CCOMM_IMPL_AWAIT_ROOM || fault->cause == CCOMM_IMPL_AWAIT_FLUSH;
+    return fault->status == CCOMM_ERR_TIMEOUT &&
+           cc_states_awaited_handler(comm, identity, on_proxy ? &fault->seen : NULL);
+}
+
 static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault,
                           cc_identity_t identity)
 {
@@ -197,6 +206,11 @@ static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault
             "%s: a proxy of this process was stalled in the GPU driver for %s. While a "
             "kernel waits on a port, %s; or keep the port's data and signals in host memory",
             ccomm_last_error(), cc_duration_text(stall).text, remedy_for_stall(comm));
+    else if (timed_out_behind_handler(comm, fault, identity))
+        cc_describe("%s: the port's handler had not finished a request. It must not wait for the "
+                    "kernel, as freeing GPU memory does, nor for a ticket of its own port; if it "
+                    "is only slow, raise CCOMM_TIMEOUT",
+                    ccomm_last_error());
     else if (fault->status == CCOMM_ERR_TIMEOUT)
         cc_describe("%s: %s", ccomm_last_error(), remedy_for_timeout(fault));
     else if (fault->status != CCOMM_ERR_PEER_LOST)
@@ -252,6 +266,9 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
     case CCOMM_IMPL_WRONG_KIND:
         PHRASE(phrase, "the function is for the other kind of channel: call the one for this kind, "
                        "or the one that serves both");
+        break;
+    case CCOMM_IMPL_NEEDS_PORT:
+        PHRASE(phrase, "only a port takes requests for a handler: open it with CCOMM_CHANNEL_PORT");
         break;
     case CCOMM_IMPL_CHANNEL_INDEX:
         PHRASE(phrase, "index %" PRIu64 " is out of range: the handle reaches %" PRIu64 " channels",

@@ -147,6 +147,11 @@ static ccomm_status_t comm_free(cc_comm_t *comm)
     pthread_mutex_unlock(&comm->context->lock);
 
     cc_active_stop(comm);
+    CC_LIST_EACH (node, &comm->resources) {
+        cc_resource_t *resource = CC_CONTAINER(node, cc_resource_t, node);
+        if (resource->before_destroy)
+            resource->before_destroy(resource);
+    }
     destroy_resources(&comm->batches);
     destroy_resources(&comm->resources);
     destroy_resources(&comm->deferred_free);

@@ -119,6 +119,7 @@ KERNEL(port_put_value, ccomm_port_put_value(team, channel, remote_ref, 1))
 KERNEL(port_put_value_relaxed, ccomm_port_put_value_relaxed(team, channel, remote_ref, 1))
 KERNEL(port_signal, ccomm_port_signal(team, channel))
 KERNEL(port_signal_relaxed, ccomm_port_signal_relaxed(team, channel))
+KERNEL(port_request, ccomm_port_request(team, channel, 1, number, 2, 3))
 KERNEL(port_flush, ccomm_port_flush(team, channel))
 KERNEL(port_batch, ccomm_port_batch_t batch = ccomm_port_batch_begin(channel, number);
        ccomm_port_batch_put(&batch, remote_ref, local_ref, number); ccomm_port_batch_signal(&batch);

@@ -46,6 +46,8 @@ run_against(fake_verbs verbs-fake-channels CCOMM_LINK=verbs CCOMM_VERBS_QUEUE_DE
             CCOMM_VERBS_ADAPTIVE_ROUTING=0)
 ccomm_test(verbs-fake-adaptive COMMAND test_channels --scale 10 /port)
 run_against(fake_verbs verbs-fake-adaptive CCOMM_LINK=verbs CCOMM_VERBS_ADAPTIVE_ROUTING=1)
+ccomm_test(verbs-fake-requests COMMAND test_requests --scale 10)
+run_against(fake_verbs verbs-fake-requests CCOMM_LINK=verbs CCOMM_VERBS_QUEUE_DEPTH=4)
 
 ccomm_test_program(verbs-proxy-cost ${PROJECT_SOURCE_DIR}/tools/bench/verbs/proxy_cost.c)
 target_link_libraries(verbs-proxy-cost PRIVATE ccomm_static ${CMAKE_DL_LIBS})

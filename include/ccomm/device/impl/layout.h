@@ -59,6 +59,7 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_FAILED_PEER = 100,
     CCOMM_IMPL_OTHER_LENGTH = 101,
     CCOMM_IMPL_AFTER_FAILURE = 102,
+    CCOMM_IMPL_NEEDS_PORT = 112,
 };
 
 /*
@@ -89,7 +90,7 @@ typedef struct ccomm_impl_host_state {
     uint64_t tail;
     uint64_t completed;  /* The position of the first request that is not known to have finished. */
     uint64_t markers[2]; /* Links count finished work here, one word for each route. */
-    uint64_t unused_by_host;
+    uint64_t handed_over; /* The position after the last request that went to a handler. */
 
     /* Kernels write these, so that the host can report a failed or stalled wait. */
     uint64_t poison;
@@ -196,6 +197,7 @@ enum ccomm_impl_operation {
     CCOMM_IMPL_PACKETS = 4,
     CCOMM_IMPL_FLUSH = 5,
     CCOMM_IMPL_MAILBOX_VALUE = 6, /* Its `remote` is the index of a word, and it has no keys. */
+    CCOMM_IMPL_USER = 7,
 };
 
 #define CCOMM_IMPL_REQUEST_WORDS 4u
@@ -204,6 +206,13 @@ enum ccomm_impl_operation {
 #define CCOMM_IMPL_VALUE_TOP_BIT 32u
 #define CCOMM_IMPL_BYTES_SHIFT 8
 #define CCOMM_IMPL_LAP_BIT ((uint64_t)1 << 63)
+
+/*
+ * The command of a CCOMM_IMPL_USER holds a tag of 32 bits, and the top bits of three values. The
+ * request's other words hold the rest of those values.
+ */
+#define CCOMM_IMPL_TAG_SHIFT 8
+#define CCOMM_IMPL_TOP_BITS_SHIFT 40
 
 /* The first lap sets the bit, so zeroed memory is an empty FIFO. */
 #define CCOMM_IMPL_LAP(position, depth) (((position) & (depth)) ? 0 : CCOMM_IMPL_LAP_BIT)
