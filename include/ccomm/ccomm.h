@@ -25,6 +25,7 @@
 #include <ccomm/channel.h>
 #include <ccomm/comm.h>
 #include <ccomm/context.h>
+#include <ccomm/counters.h>
 #include <ccomm/group.h>
 #include <ccomm/memory.h>
 #include <ccomm/mesh.h>

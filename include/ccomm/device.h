@@ -17,6 +17,7 @@
 #include <ccomm/device/blocks.h>
 #include <ccomm/device/bulk.h>
 #include <ccomm/device/channel.h>
+#include <ccomm/device/counter.h>
 #include <ccomm/device/cursor.h>
 #include <ccomm/device/flags.h>
 #include <ccomm/device/kinds.h>
@@ -33,6 +34,7 @@
 #include <ccomm/device/impl/batch.h>
 #include <ccomm/device/impl/bulk.h>
 #include <ccomm/device/impl/channel.h>
+#include <ccomm/device/impl/counter.h>
 #include <ccomm/device/impl/cursor.h>
 #include <ccomm/device/impl/flags.h>
 #include <ccomm/device/impl/mesh.h>

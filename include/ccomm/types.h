@@ -124,6 +124,16 @@ typedef struct ccomm_peers {
     uint16_t plan_version; /* 0, unless this is part of a collective's plan. */
 } ccomm_peers_t;
 
+/** A rank's view of an array of counters, from ccomm_counter_array_handle(). */
+typedef struct ccomm_counters {
+    ccomm_peers_t peers; /**< Its channels are the mesh's. Its regions belong to the library. */
+    uint64_t *totals;    /* Null if this rank's memory channels add with atomics. */
+    uint32_t count;      /**< On each rank. */
+    uint32_t slots;      /**< The words that a wait sums: 1, or one for each rank. */
+    uint32_t proxy_totals_key;
+    uint32_t reserved;
+} ccomm_counters_t;
+
 /** A ref outside its region points into a sink, which reaches this far in each direction. */
 #define CCOMM_SINK_BYTES ((size_t)256 << 10)
 
@@ -163,6 +173,7 @@ typedef struct ccomm_trace {
 CCOMM_STATIC_ASSERT(sizeof(ccomm_ref_t) == 32);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_channel_t) == 48);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_peers_t) == 48);
+CCOMM_STATIC_ASSERT(sizeof(ccomm_counters_t) == 72);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_packets_t) == 80);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_pipe_t) == 96);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_blocks_t) == 16);

@@ -10,10 +10,10 @@ from .pages import anchor
 FOLDER = "docs/api"
 # In reading order. A header that is not named here follows these on its page.
 ORDER = """
-    ccomm status context comm memory setup active_messages channel mesh transfer requests
+    ccomm status context comm memory setup active_messages channel mesh counters transfer requests
     group trace types
     device device/team device/ref device/channel device/kinds device/batch device/blocks
-    device/requests device/atomic device/flags
+    device/requests device/atomic device/flags device/counter
     device/mesh device/packets device/pipe device/cursor device/bulk device/raw device/trace
     collectives collectives/types collectives/device
 """

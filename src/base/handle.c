@@ -88,6 +88,7 @@ static const char *const kind_names[CC_KIND_COUNT] = {
     [CC_KIND_PIPE_SET] = "pipe set",
     [CC_KIND_BLOCK_BARRIER] = "block barrier",
     [CC_KIND_MESH] = "mesh",
+    [CC_KIND_COUNTER_ARRAY] = "counter array",
     [CC_KIND_COLL] = "ccomm_coll_t",
     [CC_KIND_NCCL_COMM] = "ncclComm_t",
 };

@@ -25,6 +25,7 @@ typedef enum cc_kind {
     CC_KIND_PIPE_SET,
     CC_KIND_BLOCK_BARRIER,
     CC_KIND_MESH,
+    CC_KIND_COUNTER_ARRAY,
     CC_KIND_COLL,
     CC_KIND_NCCL_COMM,
     CC_KIND_COUNT,

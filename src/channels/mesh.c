@@ -7,7 +7,7 @@
  * be mapped, its region can be too. If either end then finds otherwise, the pair retries the
  * exchange with ports in place of memory channels.
  */
-#include <ccomm/mesh.h>
+#include "channels/mesh.h"
 
 #include <stdlib.h>
 
@@ -589,6 +589,16 @@ ccomm_status_t ccomm_setup_mesh(ccomm_setup_t *setup, ccomm_memory_t *memory,
 {
     return cc_setup_fill(__func__, setup, post_creation,
                          &(arguments_t){memory, config, NULL, mesh});
+}
+
+ccomm_status_t cc_mesh_use_comm(const char *function, ccomm_mesh_t *handle, cc_comm_t **comm)
+{
+    const cc_mesh_t *mesh = cc_handle_use_in(function, handle, CC_KIND_MESH);
+    if (!mesh)
+        return CCOMM_ERR_INVALID;
+    ccomm_status_t status = cc_comm_use_in(function, mesh->comm->handle, comm);
+    cc_handle_unuse(handle);
+    return status;
 }
 
 ccomm_status_t ccomm_mesh_share(ccomm_mesh_t *handle, ccomm_memory_t *memory, ccomm_mesh_t **shared)

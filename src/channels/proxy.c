@@ -426,10 +426,46 @@ static ccomm_status_t add_inbox_word(cc_port_set_t *set, const cc_port_t *port, 
     return add_transfer(set, decoded, word == 0);
 }
 
-static ccomm_status_t add_data(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded,
-                               const ccomm_impl_request_t *request, uint64_t bytes_taken)
+/*
+ * Applies a counter's request to its total, and turns the request into a value of that total. It is
+ * changed in the FIFO too, because whatever a full link leaves is decoded again.
+ */
+__attribute__((noinline)) static ccomm_status_t update_total(const cc_port_set_t *set,
+                                                             const cc_port_t *port,
+                                                             uint64_t position,
+                                                             ccomm_impl_request_t *request)
 {
-    if ((request->command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_MAILBOX_VALUE)
+    uint64_t offset = (request->command >> CCOMM_IMPL_BYTES_SHIFT) * sizeof(uint64_t);
+    cc_region_t *totals = NULL;
+    ccomm_status_t status =
+        find_range(set->params.connection, false, (uint32_t)(request->keys >> 32), offset,
+                   sizeof(uint64_t), &totals);
+    if (status != CCOMM_OK)
+        return status;
+    if (!totals->host || !is_aligned(totals, offset, 0))
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "its ring holds an add to no counter: check the kernel for "
+                       "stray stores");
+    uint64_t *total = (uint64_t *)(void *)(totals->host + offset);
+    bool adds = (request->command & CCOMM_IMPL_OPERATION_MASK) == CCOMM_IMPL_COUNTER_ADD;
+    *total = request_value(request) + (adds ? *total : 0);
+    request->command =
+        CCOMM_IMPL_VALUE | (*total & CCOMM_IMPL_LAP_BIT ? CCOMM_IMPL_VALUE_TOP_BIT : 0);
+    request->local = *total & ~CCOMM_IMPL_LAP_BIT;
+    cc_fifo_rewrite(port->fifo, set->params.ring_depth, position, request);
+    return CCOMM_OK;
+}
+
+static ccomm_status_t add_data(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded,
+                               ccomm_impl_request_t *request, uint64_t bytes_taken)
+{
+    uint64_t operation = request->command & CCOMM_IMPL_OPERATION_MASK;
+    if (operation == CCOMM_IMPL_COUNTER_ADD || operation == CCOMM_IMPL_COUNTER_SET) {
+        ccomm_status_t status = update_total(set, port, port->tail + decoded->requests, request);
+        if (status != CCOMM_OK)
+            return status;
+    }
+    if (operation == CCOMM_IMPL_MAILBOX_VALUE)
         return add_inbox_word(set, port, decoded,
                               CCOMM_IMPL_MAILBOX_WORD + request->remote % CCOMM_MAILBOX_WORDS,
                               request_value(request));

@@ -51,6 +51,16 @@ static inline bool cc_fifo_read(const uint64_t *fifo, uint32_t depth, uint64_t p
     return !((request->local | request->remote | request->command) & CCOMM_IMPL_LAP_BIT);
 }
 
+/* Changes the command and the value of a request that the tail has not passed. */
+static inline void cc_fifo_rewrite(const uint64_t *fifo, uint32_t depth, uint64_t position,
+                                   const ccomm_impl_request_t *request)
+{
+    uint64_t *slot = (uint64_t *)fifo + (position & (depth - 1)) * CCOMM_IMPL_REQUEST_WORDS;
+    uint64_t lap = CCOMM_IMPL_LAP(position, depth);
+    __atomic_store_n(&slot[0], request->command | lap, __ATOMIC_RELAXED);
+    __atomic_store_n(&slot[2], request->local | lap, __ATOMIC_RELAXED);
+}
+
 /* Everything that these point to outlives the set of ports. */
 typedef struct cc_port_set_params {
     cc_connection_t *connection;

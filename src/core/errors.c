@@ -94,6 +94,16 @@ static phrase_t awaited(const ccomm_impl_fault_t *fault, cc_identity_t identity)
                "any of its words to meet the value %" PRIu64 ", among them one from rank %d",
                fault->expected, peer);
         break;
+    case CCOMM_IMPL_AWAIT_COUNTER:
+        PHRASE(phrase, "rank %d to bring a counter to %" PRIu64, peer, fault->expected);
+        break;
+    case CCOMM_IMPL_AWAIT_ALL_ADDERS:
+        PHRASE(phrase, "the ranks to bring a counter to %" PRIu64, fault->expected);
+        break;
+    case CCOMM_IMPL_AWAIT_LEAST_ADDER:
+        PHRASE(phrase, "a counter to reach %" PRIu64 ", to which rank %d had added least",
+               fault->expected, peer);
+        break;
     case CCOMM_IMPL_AWAIT_PACKET:
         PHRASE(phrase, "packet round %" PRIu64 " from rank %d", fault->expected, peer);
         break;
@@ -146,6 +156,9 @@ static const char *remedy_for_timeout(const ccomm_impl_fault_t *fault)
         return "launch as many blocks as the barrier counts, and no more than fit the GPU at once";
     case CCOMM_IMPL_AWAIT_PACKET:
         return "check that the peer sends as many rounds and bytes, or raise CCOMM_TIMEOUT";
+    case CCOMM_IMPL_AWAIT_ALL_ADDERS:
+        return "check that every rank's kernel runs and has not failed, or raise CCOMM_TIMEOUT; "
+               "counters with `use_slots` tell which rank has added least";
     case CCOMM_IMPL_AWAIT_BULK:
         return "check that its arrival was initialised, and has one team at a time";
     case CCOMM_IMPL_AWAIT_TILE_CREDIT:
@@ -343,6 +356,10 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
                "index %" PRIu64 " is out of range: the mesh has %" PRIu64 " channels to each rank",
                fault->expected, fault->seen);
         break;
+    case CCOMM_IMPL_COUNTER_INDEX:
+        PHRASE(phrase, "there is no counter %" PRIu64 ": the array has %" PRIu64 "%s",
+               fault->expected, fault->seen, fault->seen == 0 ? ", since it is closed" : "");
+        break;
     case CCOMM_IMPL_REGION_OFFSET:
         PHRASE(phrase,
                "offset %" PRId64 " is out of range: rank %d's region has %" PRIu64 " bytes%s",
@@ -501,7 +518,7 @@ static ccomm_error_t describe_fault(const cc_comm_t *comm, const ccomm_impl_faul
         describe_wait(comm, fault, identity);
     else if (fault->cause >= CCOMM_IMPL_OTHER_CALL && fault->cause <= CCOMM_IMPL_AFTER_FAILURE)
         describe_protocol_failure(comm, fault, identity.peer);
-    else if (fault->cause >= CCOMM_IMPL_RANK_INDEX && fault->cause <= CCOMM_IMPL_MESH_CHANNEL_INDEX)
+    else if (fault->cause >= CCOMM_IMPL_RANK_INDEX && fault->cause < CCOMM_IMPL_PIPE_LENGTH)
         cc_describe("rank %d's look-up in a mesh was refused: %s", comm->rank,
                     misuse(fault, identity.peer).text);
     else if (is_barrier)
@@ -512,9 +529,11 @@ static ccomm_error_t describe_fault(const cc_comm_t *comm, const ccomm_impl_faul
                     cc_identity_text(identity).text, identity.peer,
                     misuse(fault, identity.peer).text);
     bool in_call = is_wait && call_name(fault);
+    bool has_no_peer = is_barrier || fault->cause == CCOMM_IMPL_AFTER_FAILURE ||
+                       fault->cause == CCOMM_IMPL_AWAIT_ALL_ADDERS;
     return (ccomm_error_t){
         .status = (ccomm_status_t)fault->status,
-        .peer = is_barrier || fault->cause == CCOMM_IMPL_AFTER_FAILURE ? -1 : identity.peer,
+        .peer = has_no_peer ? -1 : identity.peer,
         .channel = (int)identity.number,
         .expected =
             in_call || fault->cause == CCOMM_IMPL_OTHER_CALL ? call_bytes(fault) : fault->expected,

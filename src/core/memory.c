@@ -314,6 +314,18 @@ ccomm_status_t ccomm_memory_close(ccomm_memory_t *handle)
     return CCOMM_OK;
 }
 
+void cc_memory_retire(const void *handle)
+{
+    cc_memory_t *memory = cc_handle_try_use(handle, CC_KIND_MEMORY);
+    if (!memory)
+        return;
+    cc_handle_claim(handle);
+    pthread_mutex_lock(&memory->context->lock);
+    cc_list_remove(&memory->resource.node);
+    pthread_mutex_unlock(&memory->context->lock);
+    cc_memory_free(memory, CC_KERNELS_PENDING);
+}
+
 /* A share keeps only the region's handle, so that closing the region never waits for a batch. */
 typedef struct share {
     cc_request_t request;

@@ -32,6 +32,12 @@ typedef struct cc_memory {
 /* Frees a region that no other thread can reach, and returns the usage that its memory has. */
 cc_usage_t cc_memory_free(cc_memory_t *memory, cc_usage_t usage);
 
+/*
+ * Closes a region that the library allocated for a communicator which is being destroyed, so that
+ * queued kernels may still use it. It ignores null, and a region that its context is about to free.
+ */
+void cc_memory_retire(const void *handle);
+
 /* Checks that the communicator can offer the region to a peer, and gives its ref. */
 ccomm_status_t cc_memory_check_shareable(const cc_comm_t *comm, const void *handle,
                                          ccomm_ref_t *ref);

@@ -1,6 +1,8 @@
 /* The calls of device.h that only pass on to the device's back end. */
 #include "device/backend.h"
 
+#include <string.h>
+
 ccomm_status_t cc_check_gpu_index(int index, int count, const char *visibility_variable)
 {
     if (count == 0)
@@ -58,6 +60,13 @@ ccomm_status_t cc_buffer_prepare_peermem(cc_buffer_t *buffer)
     status = gpu->prepare_peermem(cc_view_of(buffer));
     cc_device_leave(buffer->device, saved);
     return status;
+}
+
+bool cc_device_has_atomics(cc_device_t *device, const unsigned char *uuid)
+{
+    const cc_gpu_ops_t *gpu = device->backend->gpu;
+    return memcmp(device->info.uuid, uuid, sizeof device->info.uuid) == 0 ||
+           (gpu && gpu->has_peer_atomics && gpu->has_peer_atomics(device, uuid));
 }
 
 ccomm_status_t cc_device_drain(cc_device_t *device)

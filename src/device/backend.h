@@ -62,6 +62,9 @@ typedef struct cc_gpu_ops {
     /* Waits for the kernels and copies that are queued on the GPU. */
     ccomm_status_t (*drain)(cc_device_t *device);
 
+    /* Asks about another GPU, and needs no device entered. It is null if there is no such query. */
+    bool (*has_peer_atomics)(cc_device_t *device, const unsigned char *uuid);
+
     /* Each is null if the back end has no such way to a NIC. */
     ccomm_status_t (*export_dmabuf)(cc_view_t *view, char *address, size_t bytes, int *fd);
     ccomm_status_t (*prepare_peermem)(cc_view_t *view);

@@ -55,6 +55,12 @@ void cc_device_close(cc_device_t *device);
 const cc_device_info_t *cc_device_info(const cc_device_t *device);
 
 /*
+ * Whether a GPU's atomics on the memory of the GPU with this UUID are atomic with that GPU's own,
+ * and with those of any other GPU for which this is true. It is false where the driver cannot tell.
+ */
+bool cc_device_has_atomics(cc_device_t *device, const unsigned char *uuid);
+
+/*
  * Allocates memory that is zeroed, aligned to a page, and shareable. Imports keep it alive. A GPU's
  * pages are usually 2 MiB.
  */

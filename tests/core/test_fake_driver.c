@@ -36,6 +36,27 @@ static void two_gpus_with_peer_access_connect(rank_t *rank)
     end_and_check_for_leaks(rank);
 }
 
+static void counters_share_a_word_only_with_native_atomics(rank_t *rank)
+{
+    start_on(rank, rank->index);
+    ccomm_mesh_t *mesh;
+    check_ok(ccomm_mesh_create(rank->comm, NULL, NULL, &mesh));
+    for (int i = 0; i < 3; i++) {
+        ranks_meet(rank);
+        fake_cuda()->peer_atomics = i != 0;
+        ranks_meet(rank);
+        ccomm_counter_config_t config = {sizeof config, .memory = i == 2 ? CCOMM_MEMORY_HOST
+                                                                         : CCOMM_MEMORY_DEVICE};
+        ccomm_counter_array_t *array;
+        ccomm_counters_t counters;
+        check_ok(ccomm_counter_array_create(mesh, &config, &array));
+        check_ok(ccomm_counter_array_handle(array, &counters));
+        check_equal(counters.slots, i == 1 ? 1 : 2);
+        check_equal(counters.totals == NULL, i == 1);
+    }
+    end_and_check_for_leaks(rank);
+}
+
 static void check_both_ends_refuse_to_map(rank_t *rank, const char *cause)
 {
     start_on(rank, rank->index);
@@ -307,6 +328,7 @@ static void waits_for_the_gpu_do_not_rest_on_a_pin_where_none_is_needed(rank_t *
 
 const rank_test_t fake_driver_tests[] = {
     {RANK_TEST(two_gpus_with_peer_access_connect), .kinds = BOTH_KINDS, .flags = FRESH},
+    {RANK_TEST(counters_share_a_word_only_with_native_atomics), .flags = FRESH},
     {RANK_TEST(gpus_without_peer_access_are_not_mapped), .flags = FRESH,
      .environment = ON_DMA "FAKE_CUDA_NO_PEER_ACCESS=1"},
     {RANK_TEST(gpus_whose_writes_vanish_are_not_mapped), .flags = FRESH,

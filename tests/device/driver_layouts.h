@@ -18,7 +18,7 @@ typedef struct layout {
 
 #define DRIVER_LAYOUTS                                                                           \
     TYPE(CUresult), TYPE(CUdevice), TYPE(CUdevice_attribute), TYPE(CUpointer_attribute),         \
-        TYPE(CUmemorytype), TYPE(CUmemAllocationHandleType),                                     \
+        TYPE(CUdevice_P2PAttribute), TYPE(CUmemorytype), TYPE(CUmemAllocationHandleType),        \
         TYPE(CUmemAllocationGranularity_flags), TYPE(CUmemRangeHandleType),                      \
         TYPE(CUstreamCaptureMode), TYPE(cuuint64_t), TYPE(CUdeviceptr),                          \
         TYPE(CUmemGenericAllocationHandle), TYPE(CUcontext), TYPE(CUstream), TYPE(CUjit_option), \

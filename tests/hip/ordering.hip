@@ -82,6 +82,18 @@ KERNEL(arrive)
         ccomm_mem_signal(ccomm_team_thread(), channel);
 }
 
+extern "C" __attribute__((global)) void counter_add(ccomm_counter_t counter)
+{
+    counter.is_native = 1;
+    ccomm_counter_add(ccomm_team_thread(), counter, 1);
+}
+
+extern "C" __attribute__((global)) void counter_slots(ccomm_counters_t counters)
+{
+    counters.slots = 8;
+    ccomm_counter_wait(ccomm_team_thread(), counters, 0, 0, 1, 0);
+}
+
 KERNEL(blocks_sync)
 {
     words[0] = 1;

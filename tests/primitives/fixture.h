@@ -5,6 +5,7 @@
 #include "support/launch.h"
 
 extern const rank_test_t atomic_tests[];
+extern const rank_test_t counter_tests[];
 extern const rank_test_t flag_tests[];
 
 typedef struct fixture {

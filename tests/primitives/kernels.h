@@ -13,6 +13,9 @@ enum {
     ROW_WORDS = 37,
     MOST_RANKS = 4,
     FLAGS_PER_RANK = 3,
+    ADDERS_PER_RANK = 4,
+    ADDERS = 2 * ADDERS_PER_RANK,
+    MOST_ADDS = 255,
 };
 
 /* How a kernel divides its blocks into teams. */
@@ -83,6 +86,44 @@ typedef struct flag_probe_args {
 } flag_probe_args_t;
 
 extern const kernel_t flag_probe_kernel;
+
+typedef struct counter_args {
+    team_args_t common;
+    ccomm_counters_t counters;
+    uint32_t index;
+    uint64_t total;
+} counter_args_t;
+
+/*
+ * Teams of ranks 1 and 2 put rows to rank 0, and each counts its rows in one byte of a counter. So
+ * every value that rank 0 sees on the way to `total` says which rows it must cover.
+ */
+typedef struct adders_region {
+    uint64_t rows[ADDERS][MOST_ADDS][ROW_WORDS];
+} adders_region_t;
+
+extern const kernel_t adders_kernel;
+
+/* On an arrival_region_t, rank 0's last team adds for all, and rank 1 answers by setting. */
+extern const kernel_t dialogue_kernel;
+
+typedef enum counter_call {
+    COUNTER_ADD,
+    COUNTER_BAD_PUT,
+    COUNTER_WAIT, /* If it succeeds, it must see `number` exactly. */
+} counter_call_t;
+
+/* Makes one call, which must give `status`. */
+typedef struct counter_probe_args {
+    ccomm_counters_t counters;
+    counter_call_t call;
+    uint32_t rank;
+    uint32_t index;
+    uint64_t number;
+    ccomm_status_t status;
+} counter_probe_args_t;
+
+extern const kernel_t counter_probe_kernel;
 
 CCOMM_END_DECLS
 

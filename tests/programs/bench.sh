@@ -3,7 +3,7 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/checks.sh"
 
-usual=(signal put get put-bandwidth packet ring port-signal port-put port-rate host-put)
+usual=(signal counter put get put-bandwidth packet ring port-signal port-put port-rate host-put)
 collectives=(all-reduce reduce-scatter all-gather broadcast reduce gather scatter all-to-all
     all-to-all-v)
 number='[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?'
@@ -312,7 +312,7 @@ notices_a_byte_too_many() {
 }
 
 notices_one_stale_round() {
-    expect_noticed stale signal put get packet port-signal port-put
+    expect_noticed stale signal counter put get packet port-signal port-put
 }
 
 notices_a_wrong_collective() {

@@ -55,6 +55,10 @@ static inline const ccomm_page_t *faulty_pages(const ccomm_page_t *pages, size_t
     ccomm_stream_put(s, i, to, from, faulty_pages(pages, n), n, stream)
 #define ccomm_mem_put(t, c, to, from, n) ccomm_mem_put(t, c, to, from, faulty_outbound(n))
 #define ccomm_put_signal(t, c, to, from, n) ccomm_put_signal(t, c, to, from, faulty_outbound(n))
+#define ccomm_put_add(t, c, to, from, n, amount) \
+    ccomm_put_add(t, c, to, from, faulty_outbound(n), amount)
+#define ccomm_put_set(t, c, to, from, n, value) \
+    ccomm_put_set(t, c, to, from, faulty_outbound(n), value)
 #define ccomm_mem_get(t, c, to, from, n) ccomm_mem_get(t, c, to, from, faulty_inbound(n))
 #define ccomm_mem_put_signal(t, c, to, from, n) \
     ccomm_mem_put_signal(t, c, to, from, faulty_outbound(n))

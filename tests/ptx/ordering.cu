@@ -14,6 +14,8 @@ __constant__ ccomm_packets_t packets;
 __constant__ ccomm_pipe_t pipe_end;
 __constant__ ccomm_peers_t peers;
 __constant__ ccomm_blocks_t blocks;
+__constant__ ccomm_counter_t counter;
+__constant__ ccomm_counters_t counters;
 __constant__ ccomm_trace_t trace;
 __constant__ ccomm_ref_t remote_ref, local_ref;
 __constant__ ccomm_plan_t plan;
@@ -42,6 +44,7 @@ CHANNEL(channel, ccomm_channel_t, );
 CHANNEL(packets, ccomm_packets_t, channel.);
 CHANNEL(pipe_end, ccomm_pipe_t, channel.);
 CHANNEL(row, ccomm_impl_peer_row_t, channel.);
+CHANNEL(counter, ccomm_counter_t, channel.);
 CHANNEL(job, cc_job_t, channel.);
 POINTER(user, pointers, before, before);
 POINTER(user, pointers, after, after);
@@ -52,6 +55,11 @@ POINTER(packets, ccomm_packets_t, outbound, outbound);
 POINTER(pipe_end, ccomm_pipe_t, inbound, inbound);
 POINTER(pipe_end, ccomm_pipe_t, outbound, outbound);
 POINTER(peers, ccomm_peers_t, rows, row);
+POINTER(counter, ccomm_counter_t, word, peers_counter);
+POINTER(counter, ccomm_counter_t, total, total);
+POINTER(counters, ccomm_counters_t, peers.rows, row);
+POINTER(counters, ccomm_counters_t, peers.refs, counter_ref);
+POINTER(counter_ref, ccomm_ref_t, address, own_counter);
 POINTER(blocks, ccomm_blocks_t, state, state);
 POINTER(trace, ccomm_trace_t, ring, marks);
 POINTER(trace, ccomm_trace_t, head, head);
@@ -145,6 +153,12 @@ KERNEL(wait_value32,
 KERNEL(wait_all, ccomm_wait_all(team, peers, {user.word, nullptr, number, number}, CCOMM_CMP_GE, 1))
 KERNEL(wait_any, ccomm_wait_any(team, peers, {user.word, nullptr, number, number}, CCOMM_CMP_GE, 1,
                                 nullptr, result))
+
+KERNEL(counter_add, ccomm_counter_add(team, counter, number))
+KERNEL(counter_set, ccomm_counter_set(team, counter, number))
+KERNEL(counter_put_add, ccomm_put_add(team, counter, remote_ref, local_ref, 16, number))
+KERNEL(counter_arrive, ccomm_counter_arrive(team, counter, user.arrivals, number, 1))
+KERNEL(wait_for_counter, ccomm_counter_wait(team, counters, 0, number, number, result))
 
 KERNEL(peers_signal, ccomm_peers_signal(team, peers, number))
 KERNEL(peers_wait, ccomm_peers_wait(team, peers, number))

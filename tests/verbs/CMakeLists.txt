@@ -49,6 +49,10 @@ run_against(fake_verbs verbs-fake-adaptive CCOMM_LINK=verbs CCOMM_VERBS_ADAPTIVE
 ccomm_test(verbs-fake-requests COMMAND test_requests --scale 10)
 run_against(fake_verbs verbs-fake-requests CCOMM_LINK=verbs CCOMM_VERBS_QUEUE_DEPTH=4)
 
+# The shallow queue makes the proxy decode a counter's requests more than once.
+ccomm_test(verbs-fake-primitives COMMAND test_primitives --scale 25 /port)
+run_against(fake_verbs verbs-fake-primitives CCOMM_VERBS_QUEUE_DEPTH=4)
+
 ccomm_test_program(verbs-proxy-cost ${PROJECT_SOURCE_DIR}/tools/bench/verbs/proxy_cost.c)
 target_link_libraries(verbs-proxy-cost PRIVATE ccomm_static ${CMAKE_DL_LIBS})
 target_compile_definitions(verbs-proxy-cost PRIVATE FAKE_VERBS_PATH="$<TARGET_FILE:fake_verbs>")

@@ -17,6 +17,7 @@
 
 #define BENCHMARKS(X)                                                                              \
     X("signal", bench_signal, NULL, "a memory channel's signal, one way", 0)                       \
+    X("counter", bench_counter, NULL, "a counter's add, one way, by a thread or 1024 warps", 0)    \
     X("put", bench_put, LATENCY_SIZES, "a block's put and signal, one way", 0)                     \
     X("get", bench_get, LATENCY_SIZES, "a signal and a block's get, one way", 0)                   \
     X("put-bandwidth", bench_put_bandwidth, "64M", "one put, shared by 1 to 32 blocks", 0)         \

@@ -417,6 +417,7 @@ static const cc_gpu_ops_t gpu_ops = {
     .load = load_kernel,
     .launch = launch_kernel,
     .drain = drain,
+    .has_peer_atomics = cc_cuda_has_peer_atomics,
     .export_dmabuf = cc_cuda_export_dmabuf,
     .prepare_peermem = cc_cuda_prepare_peermem,
 };

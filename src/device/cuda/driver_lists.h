@@ -36,6 +36,7 @@
     X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, 118)              \
     X(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 124)                            \
     X(CU_DEVICE_ATTRIBUTE_MPS_ENABLED, 133)                                  \
+    X(CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, 3)                    \
     X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                   \
     X(CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, 6)                                   \
     X(CU_POINTER_ATTRIBUTE_BUFFER_ID, 7)                                     \
@@ -75,6 +76,7 @@
     X(cuDeviceGetPCIBusId, char *, int, CUdevice)                                                  \
     X(cuDeviceGetAttribute, int *, CUdevice_attribute, CUdevice)                                   \
     X(cuDeviceCanAccessPeer, int *, CUdevice, CUdevice)                                            \
+    X(cuDeviceGetP2PAttribute, int *, CUdevice_P2PAttribute, CUdevice, CUdevice)                   \
     X(cuDevicePrimaryCtxRetain, CUcontext *, CUdevice)                                             \
     X(cuDevicePrimaryCtxRelease_v2, CUdevice)                                                      \
     X(cuCtxSetCurrent, CUcontext)                                                                  \

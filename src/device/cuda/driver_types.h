@@ -15,6 +15,7 @@ enum {
 typedef int CUresult;
 typedef int CUdevice;
 typedef int CUdevice_attribute;
+typedef int CUdevice_P2PAttribute;
 typedef int CUpointer_attribute;
 typedef int CUmemorytype;
 typedef int CUmemAllocationHandleType;

@@ -642,6 +642,20 @@ static ccomm_status_t check_peer_access(CUdevice gpu, const CUuuid *owner_gpu)
     return CCOMM_OK;
 }
 
+/* Peer access does not imply these. NVLink has them, and PCIe usually does not. */
+bool cc_cuda_has_peer_atomics(cc_device_t *device, const unsigned char *uuid)
+{
+    CUuuid owner_gpu;
+    memcpy(&owner_gpu, uuid, sizeof owner_gpu);
+    CUdevice peer;
+    int is_native = 0;
+    return find_gpu(&owner_gpu, &peer) &&
+           cc_cuda.cuDeviceGetP2PAttribute(
+               &is_native, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
+               cc_cuda_device_of(device)->context.gpu, peer) == CUDA_SUCCESS &&
+           is_native == 1;
+}
+
 ccomm_status_t cc_cuda_import(cc_device_t *device, cc_mapping_id_t id, size_t bytes,
                               cc_reader_t *reader, cc_mapping_t **mapping)
 {

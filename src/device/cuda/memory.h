@@ -44,7 +44,8 @@ ccomm_status_t cc_cuda_import(cc_device_t *device, cc_mapping_id_t id, size_t by
 /* Lets the device reach a mapping that another GPU of this process may have mapped. */
 ccomm_status_t cc_cuda_enable_access(cc_device_t *device, cc_mapping_t *mapping);
 
-/* It needs no device entered. */
+/* These need no device entered. */
+bool cc_cuda_has_peer_atomics(cc_device_t *device, const unsigned char *uuid);
 void cc_cuda_free_spare_pages(cc_cuda_device_t *device);
 
 /* The two ways to a NIC, as in cc_gpu_ops_t. */

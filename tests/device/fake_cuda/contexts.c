@@ -34,6 +34,7 @@ __attribute__((constructor)) static void read_settings(void)
     controls.first_gpu = setting("FAKE_CUDA_FIRST_GPU", 0);
     controls.version = setting("FAKE_CUDA_VERSION", 12040);
     controls.no_peer_access = setting("FAKE_CUDA_NO_PEER_ACCESS", 0);
+    controls.peer_atomics = setting("FAKE_CUDA_PEER_ATOMICS", 0);
     controls.lose_peer_writes = setting("FAKE_CUDA_LOSE_PEER_WRITES", 0);
     controls.refuse_pitches = setting("FAKE_CUDA_REFUSE_PITCHES", 0);
     controls.no_vmm = setting("FAKE_CUDA_NO_VMM", 0);
@@ -194,6 +195,16 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         *value = controls.mps;
     if (attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)
         *value = controls.unordered_rdma ? 0 : 100;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute attribute, CUdevice gpu,
+                                 CUdevice peer)
+{
+    CALL(PLAIN);
+    if (gpu == peer)
+        return CUDA_ERROR_INVALID_DEVICE;
+    *value = attribute == CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED && controls.peer_atomics;
     return CUDA_SUCCESS;
 }
 

@@ -37,6 +37,7 @@ typedef struct fake_cuda {
     atomic_int first_gpu;        /* Rotates the ordinals, as CUDA_VISIBLE_DEVICES can. */
     atomic_int version;          /* 12040 by default. */
     atomic_int no_peer_access;   /* No GPU can reach another. */
+    atomic_int peer_atomics;     /* As over NVLink. */
     atomic_int lose_peer_writes; /* A stream's writes to another GPU's memory succeed and vanish. */
     atomic_int refuse_pitches;   /* Every 2D copy fails with CUDA_ERROR_INVALID_VALUE. */
     atomic_int no_vmm;           /* 1 denies having virtual memory; 2 claims it, then refuses it. */

@@ -83,12 +83,7 @@ static int open_floor_socket(const bench_rank_t *rank)
 enum {
     SETUP_TAG = 1,
     LINE_BYTES = BENCH_LINE_WORDS * BENCH_WORD_BYTES,
-    /*
-     * Placements lie a page and a line apart, so that they differ in both. A channel's semaphore
-     * takes a line.
-     */
-    PLACEMENT_LINES = 33,
-    PLACEMENT_BYTES = PLACEMENT_LINES * LINE_BYTES,
+    PLACEMENT_BYTES = BENCH_PLACEMENT_LINES * LINE_BYTES,
     ALL_PLACEMENTS_BYTES = 16 << 20,
 };
 
@@ -172,7 +167,7 @@ static void open_channels(bench_fixture_t *fixture)
     config.count = (int)(fixture->placements * count_slices(spec));
     if (spec->pipe_capacity)
         bench_must(ccomm_setup_pipe(setup, peer, spec->pipe_capacity, &config, &fixture->pipes));
-    config.count = (int)(fixture->placements - 1) * PLACEMENT_LINES + 1;
+    config.count = (int)(fixture->placements - 1) * BENCH_PLACEMENT_LINES + 1;
     bench_must(ccomm_setup_channels(setup, peer, &config, &fixture->channels));
     bench_must(ccomm_setup_finish(setup));
 
@@ -229,11 +224,13 @@ bench_job_t bench_fixture_job(const bench_fixture_t *fixture, uint32_t placement
                        .layout = fixture->spec->layout,
                        .shared_bytes = fixture->spec->shared_bytes,
                        .trace = fixture->spec->trace,
+                       .counters = fixture->spec->counters,
+                       .counter = placement * BENCH_PLACEMENT_LINES,
                        .wire_in = ref_at(wire->mine, placement * wire->stride).address,
                        .wire_out = ref_at(wire->theirs, placement * wire->stride).address,
                        .pinned = describe(fixture->pinned).address,
                        .report = describe(fixture->report).address};
-    bench_must(ccomm_channel_set_handle(fixture->channels, (int)placement * PLACEMENT_LINES,
+    bench_must(ccomm_channel_set_handle(fixture->channels, (int)placement * BENCH_PLACEMENT_LINES,
                                         &job.channel));
     if (fixture->spec->packet_bytes)
         bench_must(ccomm_packet_buffer_handle(fixture->packets[placement], &job.packets));

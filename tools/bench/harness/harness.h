@@ -68,6 +68,7 @@ typedef struct bench_case {
     uint32_t slices;        /* Of the packets or the pipe; 0 for one. */
     uint32_t shared_bytes;
     ccomm_trace_t trace;
+    ccomm_counters_t counters; /* BENCH_COUNTERS of them, or zeros. */
 
     bench_candidates_t library;
     bench_candidates_t floor;
@@ -116,7 +117,13 @@ void bench_add_block_sizes(const bench_rank_t *rank, bench_candidates_t *candida
  */
 
 enum {
-    BENCH_MAX_PLACEMENTS = 32
+    BENCH_MAX_PLACEMENTS = 32,
+    /*
+     * Placements lie a page and a line apart, so that they differ in both. A channel's semaphore
+     * takes a line, and so does a counter.
+     */
+    BENCH_PLACEMENT_LINES = 33,
+    BENCH_COUNTERS = BENCH_MAX_PLACEMENTS * BENCH_PLACEMENT_LINES,
 };
 
 /* A region on each rank of the pair, divided among the placements. */

@@ -76,6 +76,8 @@ typedef struct bench_job {
     uint32_t shared_bytes; /* For each block. A launch lowers it to what the GPU has. */
     uint32_t cpu_block;
     ccomm_trace_t trace;
+    ccomm_counters_t counters;
+    uint32_t counter; /* The index of this placement's. */
 } bench_job_t;
 
 typedef struct bench_kernel {
@@ -193,9 +195,12 @@ CCOMM_INLINE uint64_t bench_add(uint64_t *counter, uint64_t amount)
     return atomicAdd((unsigned long long *)counter, (unsigned long long)amount);
 }
 
-CCOMM_INLINE void bench_count_release(uint64_t *counter)
+CCOMM_INLINE void bench_add_release(uint64_t *counter, uint64_t amount)
 {
-    asm volatile("red.release.sys.global.add.u64 [%0], 1;" : : "l"(counter) : "memory");
+    asm volatile("red.release.sys.global.add.u64 [%0], %1;"
+                 :
+                 : "l"(counter), "l"(amount)
+                 : "memory");
 }
 #else
 /* On a CPU, a block is one thread. */
@@ -277,11 +282,16 @@ CCOMM_INLINE uint64_t bench_add(uint64_t *counter, uint64_t amount)
     return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
 }
 
-CCOMM_INLINE void bench_count_release(uint64_t *counter)
+CCOMM_INLINE void bench_add_release(uint64_t *counter, uint64_t amount)
 {
-    __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE);
+    __atomic_fetch_add(counter, amount, __ATOMIC_RELEASE);
 }
 #endif
+
+CCOMM_INLINE void bench_count_release(uint64_t *counter)
+{
+    bench_add_release(counter, 1);
+}
 
 CCOMM_INLINE void bench_await(const uint64_t *counter, uint64_t target)
 {

@@ -10,6 +10,9 @@
  *   load_cta, store_cta           access a word that only one team changes, in the nearest cache
  *   load_gpu, store_gpu           access a word that all of this rank's teams share
  *   fence, publish_pair           together release two words; one fence serves many pairs
+ *   publish_add_if                with the fence, releases an atomic add at system scope
+ *   load_before_fence, acquire_fence
+ *                                 together acquire words; one fence serves many loads
  *   semaphore_store_if            stores a signal's count at the peer, and in this rank's record
  *   zero_after_fence              gives a 0 that keeps its users from moving above a fence
  *   KEEP_POINTER, KEEP_NUMBER     hold any 64-bit or 32-bit variable in registers from here on

@@ -102,6 +102,19 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
     ccomm_impl_store_pair(words, first, second);
 }
 
+CCOMM_INLINE void ccomm_impl_publish_add_if(bool condition, uint64_t *word, uint64_t amount)
+{
+    asm volatile("{ .reg .pred wanted;\n"
+                 "setp.ne.u32 wanted, %2, 0;\n"
+                 "@wanted red.relaxed.sys.global.add.u64 [%0], %1; }"
+                 :
+                 : "l"(word), "l"(amount), "r"((uint32_t)condition)
+                 : "memory");
+}
+
+#define ccomm_impl_load_before_fence(word) ccomm_impl_load_relaxed(word)
+#define ccomm_impl_acquire_fence() ccomm_impl_fence()
+
 CCOMM_INLINE uint64_t ccomm_impl_load_cta_if(bool condition, const uint64_t *word,
                                              uint64_t otherwise)
 {

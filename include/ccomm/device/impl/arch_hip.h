@@ -90,6 +90,16 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
     ccomm_impl_store_relaxed(words + 1, second);
 }
 
+CCOMM_INLINE void ccomm_impl_publish_add_if(bool condition, uint64_t *word, uint64_t amount)
+{
+    if (condition)
+        __hip_atomic_fetch_add(CCOMM_IMPL_GLOBAL(word), amount, __ATOMIC_RELAXED,
+                               __HIP_MEMORY_SCOPE_SYSTEM);
+}
+
+#define ccomm_impl_load_before_fence(word) ccomm_impl_load_relaxed(word)
+#define ccomm_impl_acquire_fence() __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "")
+
 CCOMM_INLINE void ccomm_impl_semaphore_store_if(bool condition, uint64_t *semaphore, uint64_t *sent,
                                                 uint64_t count, bool release)
 {

@@ -55,6 +55,15 @@ CCOMM_INLINE void ccomm_impl_publish_pair(uint64_t *words, uint64_t first, uint6
     ccomm_impl_store_release(words + 1, second);
 }
 
+CCOMM_INLINE void ccomm_impl_publish_add_if(bool condition, uint64_t *word, uint64_t amount)
+{
+    if (condition)
+        __atomic_fetch_add(word, amount, __ATOMIC_RELEASE);
+}
+
+#define ccomm_impl_load_before_fence(word) ccomm_impl_load_acquire(word)
+#define ccomm_impl_acquire_fence() ((void)0)
+
 CCOMM_INLINE void ccomm_impl_semaphore_store_if(bool condition, uint64_t *semaphore, uint64_t *sent,
                                                 uint64_t count, bool release)
 {

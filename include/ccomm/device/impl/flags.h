@@ -41,11 +41,14 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_flags(ccomm_peers_t peers, ccomm_fl
 {
     if (!ccomm_impl_mesh_has_channel(peers, flags->channel))
         return ccomm_impl_mesh_refusal(peers);
+    /* The rows of a destroyed communicator read as zeros. */
+    if (!peers.rows[peers.rank].channel.state)
+        return CCOMM_ERR_INVALID;
     flags->word_bytes = flags->word_bytes ? flags->word_bytes : sizeof(uint64_t);
     flags->run = flags->run ? flags->run : 1;
     if (flags->count == 0)
         return CCOMM_OK;
-    return ccomm_impl_check_awaited(peers.rows[peers.rank].channel.state + flags->channel,
+    return ccomm_impl_check_awaited(ccomm_impl_peer_state(peers, peers.rank, flags->channel),
                                     flags->words, flags->word_bytes, compare);
 }
 
@@ -68,7 +71,7 @@ CCOMM_INLINE uint64_t ccomm_impl_load_flag(ccomm_flags_t flags, uint32_t i)
 CCOMM_INLINE ccomm_impl_state_t *ccomm_impl_flag_state(ccomm_peers_t peers, ccomm_flags_t flags,
                                                        uint32_t i)
 {
-    return peers.rows[i / flags.run % peers.size].channel.state + flags.channel;
+    return ccomm_impl_peer_state(peers, i / flags.run % peers.size, flags.channel);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_wait_all(ccomm_team_t team, ccomm_peers_t peers,

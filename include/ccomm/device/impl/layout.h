@@ -18,6 +18,9 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_AWAIT_ROOM = 7,
     CCOMM_IMPL_AWAIT_FLUSH = 8,
     CCOMM_IMPL_AWAIT_ANY_VALUE = 9,
+    CCOMM_IMPL_AWAIT_COUNTER = 10,
+    CCOMM_IMPL_AWAIT_ALL_ADDERS = 11,
+    CCOMM_IMPL_AWAIT_LEAST_ADDER = 12,
     CCOMM_IMPL_AWAIT_TILE = 16,
     CCOMM_IMPL_AWAIT_TILE_CREDIT = 17,
     CCOMM_IMPL_AWAIT_BULK = 18,
@@ -48,6 +51,7 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_REGION_OFFSET = 59,
     CCOMM_IMPL_OUTSIDE_REGION = 60,
     CCOMM_IMPL_MESH_CHANNEL_INDEX = 61,
+    CCOMM_IMPL_COUNTER_INDEX = 62,
     CCOMM_IMPL_PIPE_LENGTH = 64,
     CCOMM_IMPL_PIPE_BYTES = 65,
     CCOMM_IMPL_PIPE_STEPS = 66,
@@ -172,6 +176,12 @@ typedef struct ccomm_peer_row {
 /* The library's counts lie in the first half of an inbox, and the mailbox is the second half. */
 #define CCOMM_IMPL_MAILBOX_WORD (CCOMM_IMPL_INBOX_WORDS - CCOMM_MAILBOX_WORDS)
 
+/* A counter has a slot for each rank, padded to whole cache lines. */
+#define CCOMM_IMPL_COUNTER_WORDS(ranks) (((uint64_t)(ranks) + 15) / 16 * 16)
+
+/* A memory channel's total is followed by the count of its changes that the peer does not have. */
+#define CCOMM_IMPL_TOTAL_WORDS 2u
+
 /*
  * A port's requests pass from kernels to the proxy through a FIFO, which is a ring buffer in pinned
  * memory. A request is four words. The top bit of each word alternates with each lap around the
@@ -194,6 +204,12 @@ enum ccomm_impl_operation {
     CCOMM_IMPL_PUT = 1,
     CCOMM_IMPL_GET = 2,
     CCOMM_IMPL_VALUE = 3,
+    /*
+     * These two are values that the proxy first adds to, or makes, a total. The total is a word of
+     * the local region, whose index takes the place of the bytes.
+     */
+    CCOMM_IMPL_COUNTER_ADD = 8,
+    CCOMM_IMPL_COUNTER_SET = 9,
     CCOMM_IMPL_PACKETS = 4,
     CCOMM_IMPL_FLUSH = 5,
     CCOMM_IMPL_MAILBOX_VALUE = 6, /* Its `remote` is the index of a word, and it has no keys. */

@@ -13,12 +13,19 @@
  * The checks serve as predicates of the first loads, so that no branch delays them. A failed check
  * is diagnosed after the copy, which has then moved nothing.
  */
+CCOMM_INLINE ccomm_status_t ccomm_impl_mem_put(ccomm_team_t team, ccomm_channel_t channel,
+                                               ccomm_ref_t remote, ccomm_ref_t local,
+                                               uint64_t bytes, bool fetches_ahead)
+{
+    bool allowed = ccomm_impl_may_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
+    ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes, fetches_ahead);
+    return ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
+}
+
 CCOMM_INLINE ccomm_status_t ccomm_mem_put(ccomm_team_t team, ccomm_channel_t channel,
                                           ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes)
 {
-    bool allowed = ccomm_impl_may_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
-    ccomm_impl_copy_if(allowed, team, remote.address, local.address, bytes, true);
-    return ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
+    return ccomm_impl_mem_put(team, channel, remote, local, bytes, true);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_mem_get(ccomm_team_t team, ccomm_channel_t channel,

@@ -65,15 +65,27 @@ CCOMM_INLINE ccomm_channel_t ccomm_impl_peer_channel(ccomm_peers_t peers, uint32
     return ccomm_impl_channel_at(peers.rows[rank].channel, index);
 }
 
-CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t rank, uint32_t index)
+CCOMM_INLINE ccomm_impl_state_t *ccomm_impl_peer_state(ccomm_peers_t peers, uint32_t rank,
+                                                       uint32_t index)
 {
-    if (ccomm_impl_mesh_has_rank(peers, rank) && ccomm_impl_mesh_has_channel(peers, index))
-        return ccomm_impl_peer_channel(peers, rank, index);
+    return peers.rows[rank].channel.state + index;
+}
+
+/* Gives the result of a failed look-up. */
+CCOMM_INLINE ccomm_channel_t ccomm_impl_no_channel(ccomm_peers_t peers)
+{
     ccomm_channel_t none = {0, 0, 0, 0, 0, -1, 0, CCOMM_CHANNEL_AUTO, 0};
     /* With a state and no version, every call on it gives CCOMM_ERR_MISMATCH. */
     if (peers.rows && !ccomm_impl_mesh_is_compatible(peers))
         none.state = peers.rows->channel.state;
     return none;
+}
+
+CCOMM_INLINE ccomm_channel_t ccomm_peer_channel(ccomm_peers_t peers, uint32_t rank, uint32_t index)
+{
+    if (ccomm_impl_mesh_has_rank(peers, rank) && ccomm_impl_mesh_has_channel(peers, index))
+        return ccomm_impl_peer_channel(peers, rank, index);
+    return ccomm_impl_no_channel(peers);
 }
 
 #ifdef __clang_analyzer__
