@@ -25,6 +25,7 @@
 #include <ccomm/device/packets.h>
 #include <ccomm/device/pipe.h>
 #include <ccomm/device/raw.h>
+#include <ccomm/device/reduce.h>
 #include <ccomm/device/ref.h>
 #include <ccomm/device/requests.h>
 #include <ccomm/device/team.h>
@@ -41,6 +42,7 @@
 #include <ccomm/device/impl/packets.h>
 #include <ccomm/device/impl/pipe.h>
 #include <ccomm/device/impl/raw.h>
+#include <ccomm/device/impl/reduce.h>
 #include <ccomm/device/impl/requests.h>
 #include <ccomm/device/impl/trace.h>
 #include <ccomm/device/impl/wait.h>

@@ -63,6 +63,18 @@ typedef enum ccomm_channel_kind {
 } ccomm_channel_kind_t;
 
 /**
+ * What ccomm_mem_put_reduce() does. Integers wrap, so one sum serves signed and unsigned ones.
+ * Floats round to nearest even.
+ */
+typedef enum ccomm_reduction {
+    CCOMM_SUM_INT32 = 0,
+    CCOMM_SUM_INT64 = 1,
+    CCOMM_SUM_FLOAT16 = 2,
+    CCOMM_SUM_BFLOAT16 = 3,
+    CCOMM_SUM_FLOAT32 = 4, /**< A GPU may take subnormal numbers as 0. */
+} ccomm_reduction_t;
+
+/**
  * A position in a region of memory. Get one from ccomm_memory_ref() or ccomm_local(), and move it
  * with ccomm_ref_at(). It is valid until the region is closed: see ccomm_memory_close().
  */

@@ -13,7 +13,7 @@ ORDER = """
     ccomm status context comm memory setup active_messages channel mesh counters transfer requests
     group trace types
     device device/team device/ref device/channel device/kinds device/batch device/blocks
-    device/requests device/atomic device/flags device/counter
+    device/requests device/atomic device/flags device/counter device/reduce
     device/mesh device/packets device/pipe device/cursor device/bulk device/raw device/trace
     collectives collectives/types collectives/device
 """

@@ -360,6 +360,25 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
         PHRASE(phrase, "there is no counter %" PRIu64 ": the array has %" PRIu64 "%s",
                fault->expected, fault->seen, fault->seen == 0 ? ", since it is closed" : "");
         break;
+    case CCOMM_IMPL_POINTER_BYTES:
+        PHRASE(phrase,
+               "a pointer's %" PRIu64 " bytes are out of range: rank %d's region has %" PRIu64
+               " from its offset to the end",
+               fault->expected, peer, fault->seen);
+        break;
+    case CCOMM_IMPL_REDUCTION:
+        PHRASE(phrase, "reduction %" PRIu64 " is not a ccomm_reduction_t", fault->expected);
+        break;
+    case CCOMM_IMPL_PARTIAL_ELEMENT:
+        PHRASE(phrase,
+               "an element is cut: both addresses and the length must be multiples of %" PRIu64,
+               fault->expected);
+        break;
+    case CCOMM_IMPL_FAILED_TEAM:
+        PHRASE(phrase,
+               "a team came with a failure (%s) that none of this communicator's calls gave it",
+               ccomm_status_name((ccomm_status_t)fault->seen));
+        break;
     case CCOMM_IMPL_REGION_OFFSET:
         PHRASE(phrase,
                "offset %" PRId64 " is out of range: rank %d's region has %" PRIu64 " bytes%s",

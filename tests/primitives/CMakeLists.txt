@@ -1,5 +1,6 @@
 ccomm_ranks_program(test_primitives main.c fixture.c atomic_kernels.cu counter_kernels.cu
-                    flag_kernels.cu test_atomics.c test_counters.c test_flags.c)
+                    flag_kernels.cu put_kernels.cu test_atomics.c test_counters.c test_flags.c
+                    test_puts.c)
 ccomm_ranks_tests(primitives test_primitives DEVICES cpu gpu)
 ccomm_ranks_tests(counters test_primitives DEVICES mixed ARGS overtake)
 

@@ -75,3 +75,25 @@ CCOMM_INLINE void arrival(kernel_self_t self, const team_args_t *args)
     KERNEL_CHECK(self, ccomm_flush(team, channel), CCOMM_OK, 0);
 }
 DEFINE_KERNEL(arrival_kernel, arrival, team_args_t);
+
+CCOMM_INLINE void leaving(kernel_self_t self, const leaving_args_t *args)
+{
+    ccomm_peers_t peers = args->common.peers;
+    uint64_t *words = (uint64_t *)own_region(peers);
+    grid_team_t mine = join_team(self, args->common.teams);
+    ccomm_status_t status = CCOMM_OK;
+    if (mine.index == mine.count - 1) {
+        kernel_delay(100000);
+        status = args->brought;
+        if (status == CCOMM_OK)
+            status = ccomm_wait_until(mine.team, ccomm_peer_channel(peers, 1, 0), words,
+                                      CCOMM_CMP_NE, 0);
+        if (mine.team.rank == mine.team.size - 1)
+            words[1] = args->common.teams + 1;
+    }
+    status = ccomm_blocks_agree(self.block, args->blocks, status);
+    KERNEL_CHECK(self, status, args->status, mine.index);
+    if (status == CCOMM_OK)
+        KERNEL_CHECK(self, words[1], args->common.teams + 1, mine.index);
+}
+DEFINE_KERNEL(leaving_kernel, leaving, leaving_args_t);

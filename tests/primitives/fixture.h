@@ -7,6 +7,7 @@
 extern const rank_test_t atomic_tests[];
 extern const rank_test_t counter_tests[];
 extern const rank_test_t flag_tests[];
+extern const rank_test_t put_tests[];
 
 typedef struct fixture {
     ccomm_memory_t *memory;

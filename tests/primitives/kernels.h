@@ -16,6 +16,7 @@ enum {
     ADDERS_PER_RANK = 4,
     ADDERS = 2 * ADDERS_PER_RANK,
     MOST_ADDS = 255,
+    REDUCE_BYTES = 8192,
 };
 
 /* How a kernel divides its blocks into teams. */
@@ -49,6 +50,19 @@ typedef struct arrival_region {
 } arrival_region_t;
 
 extern const kernel_t arrival_kernel;
+
+/*
+ * The last team waits for the region's first word, or brings a failure of its own, while the others
+ * go on to a barrier among the blocks. Every thread must leave that with `status`.
+ */
+typedef struct leaving_args {
+    team_args_t common;
+    ccomm_blocks_t blocks;
+    ccomm_status_t brought;
+    ccomm_status_t status;
+} leaving_args_t;
+
+extern const kernel_t leaving_kernel;
 
 typedef enum flag_wait {
     WAIT_VALUE,
@@ -124,6 +138,38 @@ typedef struct counter_probe_args {
 } counter_probe_args_t;
 
 extern const kernel_t counter_probe_kernel;
+
+/* The teams of two ranks share a strided put to each other. */
+typedef struct strided_args {
+    team_args_t common;
+    uint64_t to, to_pitch, from, from_pitch, bytes;
+    uint32_t count;
+    ccomm_status_t status;
+} strided_args_t;
+
+extern const kernel_t strided_kernel;
+
+/* Every rank adds to rank 0. */
+typedef struct reduce_args {
+    team_args_t common;
+    uint64_t to, from, bytes;
+    ccomm_reduction_t reduction;
+    bool from_shared;
+    ccomm_status_t status;
+} reduce_args_t;
+
+extern const kernel_t reduce_kernel;
+
+/* Sets every bit behind a pointer. */
+typedef struct pointer_args {
+    ccomm_peers_t peers;
+    uint32_t rank;
+    uint64_t offset;
+    uint64_t bytes;
+    bool is_null;
+} pointer_args_t;
+
+extern const kernel_t pointer_kernel;
 
 CCOMM_END_DECLS
 

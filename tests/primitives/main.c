@@ -2,6 +2,7 @@
 
 int main(int argc, char **argv)
 {
-    return ranks_main(argc, argv,
-                      (const rank_test_t *[]){atomic_tests, flag_tests, counter_tests, NULL});
+    return ranks_main(
+        argc, argv,
+        (const rank_test_t *[]){atomic_tests, flag_tests, counter_tests, put_tests, NULL});
 }

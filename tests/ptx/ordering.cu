@@ -109,6 +109,7 @@ POINTER(peer_slots, ccoll_peer_slots_t, in, slots);
 
 KERNEL(team_sync, ccomm_team_sync(team))
 KERNEL(blocks_sync, ccomm_blocks_sync(team, blocks))
+KERNEL(blocks_agree, ccomm_blocks_agree(team, blocks, (ccomm_status_t)number))
 KERNEL(team_broadcast, result += ccomm_team_broadcast(team, team.rank))
 KERNEL(arrive, result += ccomm_arrive(team, user.arrivals, number))
 
@@ -122,6 +123,8 @@ KERNEL(mem_flush, ccomm_mem_flush(team, channel))
 
 KERNEL(port_put, ccomm_port_put(team, channel, remote_ref, local_ref, number))
 KERNEL(port_get, ccomm_port_get(team, channel, local_ref, remote_ref, number))
+KERNEL(port_put_strided,
+       ccomm_port_put_strided(team, channel, remote_ref, 64, local_ref, 64, 16, number))
 KERNEL(port_put_signal, ccomm_port_put_signal(team, channel, remote_ref, local_ref, number))
 KERNEL(port_put_value, ccomm_port_put_value(team, channel, remote_ref, 1))
 KERNEL(port_put_value_relaxed, ccomm_port_put_value_relaxed(team, channel, remote_ref, 1))
@@ -201,6 +204,9 @@ KERNEL(bulk_store, ccomm_bulk_store(team, channel, remote_ref, tile, sizeof tile
 KERNEL(bulk_reclaim, ccomm_bulk_reclaim(team, 0))
 KERNEL(bulk_flush, ccomm_bulk_flush(team, channel))
 KERNEL(bulk_put, ccomm_bulk_put(team, channel, remote_ref, local_ref, number, tile, sizeof tile))
+
+KERNEL(put_reduce, ccomm_mem_put_reduce(team, channel, remote_ref, local_ref, number,
+                                        (ccomm_reduction_t)number))
 
 KERNEL(raw_words, ccomm_words_t words = ccomm_load_words(user.word);
        ccomm_store_words(user.word + 2, words.first, words.second))

@@ -84,7 +84,8 @@ class Ordering(unittest.TestCase):
     def test_notices_any_one_sys_turned_into_gpu(self):
         missed = self.escapes("*.sys*", lambda step: step.replace(".sys", ".gpu"))
         # Only this GPU's blocks meet at that counter, so the narrower scope would do.
-        self.assertEqual(set(missed) - {"blocks_sync: ld.acquire.sys@head"}, set())
+        exempt = {f"blocks_{call}: ld.acquire.sys@head" for call in ("sync", "agree")}
+        self.assertEqual(set(missed) - exempt, set())
 
     def test_notices_any_one_release_dropped(self):
         missed = self.escapes("*.release.*", lambda step: step.replace("release", "relaxed"))

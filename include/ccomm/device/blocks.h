@@ -13,4 +13,12 @@
  */
 CCOMM_INLINE ccomm_status_t ccomm_blocks_sync(ccomm_team_t team, ccomm_blocks_t blocks);
 
+/**
+ * ccomm_team_agree(), and then ccomm_blocks_sync() if all members have CCOMM_OK. Otherwise the team
+ * waits for nobody, and poisons the barrier with its status, so that the other teams' calls fail
+ * soon too. It gives CCOMM_OK only if every member of every team had that.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_blocks_agree(ccomm_team_t team, ccomm_blocks_t blocks,
+                                               ccomm_status_t status);
+
 #endif

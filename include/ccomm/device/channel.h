@@ -49,6 +49,16 @@ CCOMM_INLINE ccomm_status_t ccomm_put(ccomm_team_t team, ccomm_channel_t channel
 CCOMM_INLINE ccomm_status_t ccomm_get(ccomm_team_t team, ccomm_channel_t channel, ccomm_ref_t local,
                                       ccomm_ref_t remote, uint64_t bytes);
 
+/**
+ * Puts `count` rows of `bytes` each, whose refs move on by their pitches, on the terms of
+ * ccomm_put(). A slice takes whole rows. If one is out of range, none is put. On a port, each row
+ * is a request.
+ */
+CCOMM_INLINE ccomm_status_t ccomm_put_strided(ccomm_team_t team, ccomm_channel_t channel,
+                                              ccomm_ref_t remote, uint64_t remote_pitch,
+                                              ccomm_ref_t local, uint64_t local_pitch,
+                                              uint64_t bytes, uint32_t count);
+
 /** ccomm_put() and then ccomm_signal(), at less cost. */
 CCOMM_INLINE ccomm_status_t ccomm_put_signal(ccomm_team_t team, ccomm_channel_t channel,
                                              ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes);

@@ -15,6 +15,10 @@ CCOMM_INLINE ccomm_status_t ccomm_mem_put(ccomm_team_t team, ccomm_channel_t cha
                                           ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes);
 CCOMM_INLINE ccomm_status_t ccomm_mem_get(ccomm_team_t team, ccomm_channel_t channel,
                                           ccomm_ref_t local, ccomm_ref_t remote, uint64_t bytes);
+CCOMM_INLINE ccomm_status_t ccomm_mem_put_strided(ccomm_team_t team, ccomm_channel_t channel,
+                                                  ccomm_ref_t remote, uint64_t remote_pitch,
+                                                  ccomm_ref_t local, uint64_t local_pitch,
+                                                  uint64_t bytes, uint32_t count);
 CCOMM_INLINE ccomm_status_t ccomm_mem_put_signal(ccomm_team_t team, ccomm_channel_t channel,
                                                  ccomm_ref_t remote, ccomm_ref_t local,
                                                  uint64_t bytes);
@@ -34,6 +38,10 @@ CCOMM_INLINE ccomm_status_t ccomm_port_put(ccomm_team_t team, ccomm_channel_t ch
                                            ccomm_ref_t remote, ccomm_ref_t local, uint64_t bytes);
 CCOMM_INLINE ccomm_status_t ccomm_port_get(ccomm_team_t team, ccomm_channel_t channel,
                                            ccomm_ref_t local, ccomm_ref_t remote, uint64_t bytes);
+CCOMM_INLINE ccomm_status_t ccomm_port_put_strided(ccomm_team_t team, ccomm_channel_t channel,
+                                                   ccomm_ref_t remote, uint64_t remote_pitch,
+                                                   ccomm_ref_t local, uint64_t local_pitch,
+                                                   uint64_t bytes, uint32_t count);
 CCOMM_INLINE ccomm_status_t ccomm_port_put_signal(ccomm_team_t team, ccomm_channel_t channel,
                                                   ccomm_ref_t remote, ccomm_ref_t local,
                                                   uint64_t bytes);

@@ -32,6 +32,14 @@ CCOMM_INLINE ccomm_ref_t ccomm_peer_ref(ccomm_peers_t peers, uint32_t rank, uint
  */
 CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, const void *own);
 
+/**
+ * A pointer for loads and stores of `bytes` at `offset` in a rank's region, or null if that region
+ * is not mapped. If they are not all in the region, that is an error, and the result is the sink,
+ * or null if they would not fit there either.
+ */
+CCOMM_INLINE void *ccomm_peer_pointer(ccomm_peers_t peers, uint32_t rank, uint64_t offset,
+                                      uint64_t bytes);
+
 /** A ref to an address in this rank's region. Unlike ccomm_local(), it serves ports too. */
 CCOMM_INLINE ccomm_ref_t ccomm_own_ref(ccomm_peers_t peers, const void *own);
 

@@ -22,6 +22,9 @@
  *   ATOMIC_*                      relaxed among this rank's threads, for either width of word, in
  *                                 global or shared memory. CAS leaves what it found in `*expected`
  *   fetch_add_acq_rel             adds in the same way, and both releases and acquires
+ *   sum_natively                  adds an element atomically at system scope, if the target can
+ *   cas_system                    swaps in the 2 or 4 bytes of any other, and gives what it found
+ *   sums_vectors, sum_vector      say whether it can add 16 bytes of elements at once, and do so
  *   block_index                   numbers the block in its grid, or the thread on a CPU
  *   thread_index, thread_count    number and count the threads of a block
  *   clock                         gives nanoseconds

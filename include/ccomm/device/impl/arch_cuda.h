@@ -195,21 +195,14 @@ CCOMM_INLINE uint64_t ccomm_impl_cas_zero(uint64_t *word, uint64_t value)
  * The compiler finds the address space for CUDA's own atomics, but they do not take the `long` that
  * uint64_t usually is. A volatile load is a relaxed one.
  */
-CCOMM_INLINE unsigned long long *ccomm_impl_atomic_word(uint64_t *word)
-{
-    return (unsigned long long *)word;
-}
-
-CCOMM_INLINE unsigned *ccomm_impl_atomic_word(uint32_t *word)
-{
-    return word;
-}
-
+#define CCOMM_IMPL_BY_WIDTH(atomic, word, ...)                                    \
+    (sizeof *(word) == sizeof(unsigned) ? atomic((unsigned *)(word), __VA_ARGS__) \
+                                        : atomic((unsigned long long *)(word), __VA_ARGS__))
 #define CCOMM_IMPL_ATOMIC_LOAD(word) (*(const volatile decltype(+*(word)) *)(word))
-#define CCOMM_IMPL_ATOMIC_ADD(word, value) atomicAdd(ccomm_impl_atomic_word(word), value)
-#define CCOMM_IMPL_ATOMIC_SWAP(word, value) atomicExch(ccomm_impl_atomic_word(word), value)
+#define CCOMM_IMPL_ATOMIC_ADD(word, value) CCOMM_IMPL_BY_WIDTH(atomicAdd, word, value)
+#define CCOMM_IMPL_ATOMIC_SWAP(word, value) CCOMM_IMPL_BY_WIDTH(atomicExch, word, value)
 #define CCOMM_IMPL_ATOMIC_CAS(word, expected, value) \
-    (*(expected) = atomicCAS(ccomm_impl_atomic_word(word), *(expected), value))
+    (*(expected) = CCOMM_IMPL_BY_WIDTH(atomicCAS, word, *(expected), value))
 
 CCOMM_INLINE uint64_t ccomm_impl_fetch_add_acq_rel(uint64_t *word, uint64_t count)
 {
@@ -217,6 +210,43 @@ CCOMM_INLINE uint64_t ccomm_impl_fetch_add_acq_rel(uint64_t *word, uint64_t coun
     asm volatile("atom.acq_rel.gpu.add.u64 %0, [%1], %2;"
                  : "=l"(before)
                  : "l"(word), "l"(count)
+                 : "memory");
+    return before;
+}
+
+#define CCOMM_IMPL_RED(type, operand) \
+    asm volatile("red.relaxed.sys.global.add." type " [%0], %1;" : : "l"(to), operand : "memory")
+
+CCOMM_INLINE bool ccomm_impl_sum_natively(void *to, uint64_t bits, ccomm_reduction_t reduction)
+{
+    if (reduction == CCOMM_SUM_INT32)
+        CCOMM_IMPL_RED("u32", "r"((uint32_t)bits));
+    else if (reduction == CCOMM_SUM_INT64)
+        CCOMM_IMPL_RED("u64", "l"(bits));
+    else if (reduction == CCOMM_SUM_FLOAT32)
+        CCOMM_IMPL_RED("f32", "f"(__uint_as_float((uint32_t)bits)));
+    else if (reduction == CCOMM_SUM_FLOAT16)
+        CCOMM_IMPL_RED("noftz.f16", "h"((uint16_t)bits));
+    else
+#if __CUDA_ARCH__ >= 900
+        CCOMM_IMPL_RED("noftz.bf16", "h"((uint16_t)bits));
+#else
+        return false;
+#endif
+    return true;
+}
+
+#undef CCOMM_IMPL_RED
+
+/* Only bf16 before sm_90 comes here. */
+CCOMM_INLINE uint32_t ccomm_impl_cas_system(void *to, uint32_t bytes, uint32_t expected,
+                                            uint32_t value)
+{
+    (void)bytes;
+    uint16_t before;
+    asm volatile("atom.relaxed.sys.global.cas.b16 %0, [%1], %2, %3;"
+                 : "=h"(before)
+                 : "l"(to), "h"((uint16_t)expected), "h"((uint16_t)value)
                  : "memory");
     return before;
 }
@@ -388,6 +418,28 @@ CCOMM_INLINE void ccomm_impl_load_with_neighbour(uint32_t *words, const void *gl
                  : "memory");
 }
 
+#define ccomm_impl_sums_vectors(reduction) \
+    ((reduction) != CCOMM_SUM_INT32 && (reduction) != CCOMM_SUM_INT64)
+
+#define CCOMM_IMPL_RED_VECTOR(type)                                                    \
+    asm volatile("red.relaxed.sys.global.add." type " [%0], {%1, %2, %3, %4};"         \
+                 :                                                                     \
+                 : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) \
+                 : "memory")
+
+CCOMM_INLINE void ccomm_impl_sum_vector(void *to, const uint32_t *words,
+                                        ccomm_reduction_t reduction)
+{
+    if (reduction == CCOMM_SUM_FLOAT32)
+        CCOMM_IMPL_RED_VECTOR("v4.f32");
+    else if (reduction == CCOMM_SUM_FLOAT16)
+        CCOMM_IMPL_RED_VECTOR("noftz.v4.f16x2");
+    else
+        CCOMM_IMPL_RED_VECTOR("noftz.v4.bf16x2");
+}
+
+#undef CCOMM_IMPL_RED_VECTOR
+
 CCOMM_INLINE uint32_t ccomm_impl_shared_offset(const void *address)
 {
     return (uint32_t)__cvta_generic_to_shared(address);
@@ -459,6 +511,30 @@ CCOMM_INLINE void ccomm_impl_async_store(void *global, const void *shared, uint3
                    "r"(bytes)
                  : "memory");
 }
+
+#define CCOMM_IMPL_BULK_ADD(type)                                                                  \
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add." type " [%0], [%1], %2;" \
+                 :                                                                                 \
+                 : "l"(__cvta_generic_to_global(global)), "r"(ccomm_impl_shared_offset(shared)),   \
+                   "r"(bytes)                                                                      \
+                 : "memory")
+
+CCOMM_INLINE void ccomm_impl_async_reduce(void *global, const void *shared, uint32_t bytes,
+                                          ccomm_reduction_t reduction)
+{
+    if (reduction == CCOMM_SUM_INT32)
+        CCOMM_IMPL_BULK_ADD("u32");
+    else if (reduction == CCOMM_SUM_INT64)
+        CCOMM_IMPL_BULK_ADD("u64");
+    else if (reduction == CCOMM_SUM_FLOAT32)
+        CCOMM_IMPL_BULK_ADD("f32");
+    else if (reduction == CCOMM_SUM_FLOAT16)
+        CCOMM_IMPL_BULK_ADD("noftz.f16");
+    else
+        CCOMM_IMPL_BULK_ADD("noftz.bf16");
+}
+
+#undef CCOMM_IMPL_BULK_ADD
 
 CCOMM_INLINE void ccomm_impl_async_commit_stores(void)
 {

@@ -74,6 +74,10 @@ CCOMM_INLINE uint32_t ccomm_impl_with_top_bit(uint32_t value, uint32_t donor)
 #define ccomm_impl_load_with_neighbour(words, global) \
     ccomm_impl_memcpy(&(words), global, sizeof(words))
 
+/* Nor can they add a vector atomically. */
+#define ccomm_impl_sums_vectors(reduction) ((void)(reduction), false)
+#define ccomm_impl_sum_vector(to, words, reduction) ((void)(to), (void)(words))
+
 /*
  * Asynchronous copies for the CPU, AMD's GPUs and NVIDIA's before sm_90. Here no address qualifies
  * for one, so the team always copies the bytes itself.
@@ -101,6 +105,7 @@ CCOMM_INLINE uint32_t ccomm_impl_with_top_bit(uint32_t value, uint32_t donor)
  * they have finished.
  */
 #define ccomm_impl_async_store(global, shared, bytes) ((void)(bytes))
+#define ccomm_impl_async_reduce(global, shared, bytes, reduction) ((void)(bytes))
 #define ccomm_impl_async_commit_stores() ((void)0)
 #define ccomm_impl_async_await_reads(pending) ((void)(pending))
 #define ccomm_impl_async_await_stores() ((void)0)

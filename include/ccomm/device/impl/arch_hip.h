@@ -148,6 +148,33 @@ CCOMM_INLINE uint64_t ccomm_impl_fetch_add_acq_rel(uint64_t *word, uint64_t coun
     return __hip_atomic_fetch_add(word, count, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
 }
 
+/* The hardware's atomic adds of floats cannot be relied on in fine-grained memory. */
+CCOMM_INLINE bool ccomm_impl_sum_natively(void *to, uint64_t bits, ccomm_reduction_t reduction)
+{
+    if (reduction == CCOMM_SUM_INT32)
+        __hip_atomic_fetch_add(CCOMM_IMPL_GLOBAL32(to), (uint32_t)bits, __ATOMIC_RELAXED,
+                               __HIP_MEMORY_SCOPE_SYSTEM);
+    if (reduction == CCOMM_SUM_INT64)
+        __hip_atomic_fetch_add(CCOMM_IMPL_GLOBAL(to), bits, __ATOMIC_RELAXED,
+                               __HIP_MEMORY_SCOPE_SYSTEM);
+    return reduction == CCOMM_SUM_INT32 || reduction == CCOMM_SUM_INT64;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_cas_system(void *to, uint32_t bytes, uint32_t expected,
+                                            uint32_t value)
+{
+    uint16_t narrow = (uint16_t)expected;
+    if (bytes == sizeof narrow)
+        __hip_atomic_compare_exchange_strong((uint16_t *)to, &narrow, (uint16_t)value,
+                                             __ATOMIC_RELAXED, __ATOMIC_RELAXED,
+                                             __HIP_MEMORY_SCOPE_SYSTEM);
+    else
+        __hip_atomic_compare_exchange_strong(CCOMM_IMPL_GLOBAL32(to), &expected, value,
+                                             __ATOMIC_RELAXED, __ATOMIC_RELAXED,
+                                             __HIP_MEMORY_SCOPE_SYSTEM);
+    return bytes == sizeof narrow ? narrow : expected;
+}
+
 CCOMM_INLINE uint64_t ccomm_impl_clock(void)
 {
     return __builtin_amdgcn_s_memrealtime() * CCOMM_IMPL_TICK_NS;

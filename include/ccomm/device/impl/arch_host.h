@@ -104,6 +104,26 @@ CCOMM_INLINE uint64_t ccomm_impl_fetch_add_acq_rel(uint64_t *word, uint64_t coun
     return __atomic_fetch_add(word, count, __ATOMIC_ACQ_REL);
 }
 
+CCOMM_INLINE bool ccomm_impl_sum_natively(void *to, uint64_t bits, ccomm_reduction_t reduction)
+{
+    if (reduction == CCOMM_SUM_INT32)
+        __atomic_fetch_add((uint32_t *)to, (uint32_t)bits, __ATOMIC_RELAXED);
+    if (reduction == CCOMM_SUM_INT64)
+        __atomic_fetch_add((uint64_t *)to, bits, __ATOMIC_RELAXED);
+    return reduction == CCOMM_SUM_INT32 || reduction == CCOMM_SUM_INT64;
+}
+
+CCOMM_INLINE uint32_t ccomm_impl_cas_system(void *to, uint32_t bytes, uint32_t expected,
+                                            uint32_t value)
+{
+    uint16_t narrow = (uint16_t)expected;
+    if (bytes == sizeof narrow)
+        CCOMM_IMPL_ATOMIC_CAS((uint16_t *)to, &narrow, (uint16_t)value);
+    else
+        CCOMM_IMPL_ATOMIC_CAS((uint32_t *)to, &expected, value);
+    return bytes == sizeof narrow ? narrow : expected;
+}
+
 CCOMM_INLINE uint64_t ccomm_impl_clock(void)
 {
     return ccomm_impl_cpu_clock();

@@ -5,6 +5,7 @@
 #include <ccomm/device/channel.h>
 #include <ccomm/device/impl/mem.h>
 #include <ccomm/device/impl/port.h>
+#include <ccomm/device/impl/strided.h>
 #include <ccomm/device/impl/wait.h>
 
 /* The caller must have checked the index. */
@@ -50,6 +51,15 @@ CCOMM_INLINE ccomm_status_t ccomm_get(ccomm_team_t team, ccomm_channel_t channel
                                       ccomm_ref_t remote, uint64_t bytes)
 {
     return CCOMM_IMPL_BY_KIND(get, team, channel, local, remote, bytes);
+}
+
+CCOMM_INLINE ccomm_status_t ccomm_put_strided(ccomm_team_t team, ccomm_channel_t channel,
+                                              ccomm_ref_t remote, uint64_t remote_pitch,
+                                              ccomm_ref_t local, uint64_t local_pitch,
+                                              uint64_t bytes, uint32_t count)
+{
+    return CCOMM_IMPL_BY_KIND(put_strided, team, channel, remote, remote_pitch, local, local_pitch,
+                              bytes, count);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_put_signal(ccomm_team_t team, ccomm_channel_t channel,

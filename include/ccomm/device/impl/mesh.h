@@ -150,6 +150,19 @@ CCOMM_INLINE ccomm_ref_t ccomm_peer_mirror(ccomm_peers_t peers, uint32_t rank, c
                                region.bytes);
 }
 
+/* A bad rank or offset has been recorded by the look-up, and only the first error is kept. */
+CCOMM_INLINE void *ccomm_peer_pointer(ccomm_peers_t peers, uint32_t rank, uint64_t offset,
+                                      uint64_t bytes)
+{
+    ccomm_ref_t ref = ccomm_peer_ref(peers, rank, offset);
+    if (CCOMM_IMPL_LIKELY(bytes <= ref.bytes))
+        return ref.address;
+    void *sink = ccomm_impl_mesh_lookup_failed(peers.rows, peers.layout_version,
+                                               rank < peers.size ? rank : peers.rank,
+                                               CCOMM_IMPL_POINTER_BYTES, bytes, ref.bytes);
+    return bytes <= CCOMM_SINK_BYTES ? sink : 0;
+}
+
 CCOMM_INLINE ccomm_ref_t ccomm_own_ref(ccomm_peers_t peers, const void *own)
 {
     return ccomm_peer_mirror(peers, peers.rank, own);

@@ -263,4 +263,20 @@ CCOMM_INLINE ccomm_status_t ccomm_blocks_sync(ccomm_team_t team, ccomm_blocks_t 
     return ccomm_team_agree(team, team.rank == 0 ? ccomm_impl_blocks_barrier(blocks) : CCOMM_OK);
 }
 
+/* A team that has failed does not arrive, so no other team can pass before it sees the poison. */
+CCOMM_INLINE ccomm_status_t ccomm_blocks_agree(ccomm_team_t team, ccomm_blocks_t blocks,
+                                               ccomm_status_t status)
+{
+    if (CCOMM_IMPL_UNLIKELY(blocks.layout_version < CCOMM_LAYOUT_VERSION))
+        return ccomm_impl_refuse_version(blocks.state, CCOMM_IMPL_NEWER_HEADERS,
+                                         CCOMM_LAYOUT_VERSION);
+    /* CCOMM_PENDING is no error, and so cannot be a poison. */
+    status = ccomm_team_agree(team, status == CCOMM_PENDING ? CCOMM_ERR_INVALID : status);
+    if (team.rank == 0)
+        status = status == CCOMM_OK
+                     ? ccomm_impl_blocks_barrier(blocks)
+                     : ccomm_impl_fail(blocks.state, status, CCOMM_IMPL_FAILED_TEAM, 0, status);
+    return ccomm_team_agree(team, status);
+}
+
 #endif
