@@ -279,18 +279,18 @@ static void a_slow_rank_does_not_take_a_failed_ranks_input(rank_t *rank)
     check_equal(plan.blocks, 1);
     ccoll_block_t block = {ccomm_team_thread(), &plan, 0, 0, 0};
     ccoll_slow_start_t start = ccoll_start_slowly(
-        block, CCOLL_OFFERS_NOT_BEGUN, CCOLL_GENERATION_OF_PLAN, ccoll_peer_buffers(&block));
+        block, CCOLL_OFFERS_NOT_BEGUN, CCOLL_GENERATION_OF_PLAN, ccoll_found_buffers(&block));
     check_ok(start.status);
     check_equal(start.reach, CCOLL_REACHES_ALL);
     block.state = start.state;
     block.number = start.number;
     if (rank->index == 0) {
         check_ok(ccomm_comm_set_timeout(rank->comm, 20000000));
-        check_equal(ccoll_run_zero_copy(&block, ccoll_peer_buffers(&block)), CCOMM_ERR_TIMEOUT);
+        check_equal(ccoll_run_zero_copy(&block, ccoll_found_buffers(&block)), CCOMM_ERR_TIMEOUT);
     }
     ranks_meet(rank);
     if (rank->index == 1) {
-        check_equal(ccoll_run_zero_copy(&block, ccoll_peer_buffers(&block)), CCOMM_ERR_PEER_LOST);
+        check_equal(ccoll_run_zero_copy(&block, ccoll_found_buffers(&block)), CCOMM_ERR_PEER_LOST);
         check_fails(ccomm_coll_error(player.coll), CCOMM_ERR_PEER_LOST,
                     "rank 0, whose own call has failed");
     }

@@ -379,7 +379,7 @@ CCOMM_INLINE char *ccoll_receive_slot(const ccoll_block_t *block, uint32_t scope
 }
 
 /* Every rank's buffers, once a zero-copy call has found them. */
-CCOMM_INLINE ccoll_peer_buffers_t *ccoll_peer_buffers(const ccoll_block_t *block)
+CCOMM_INLINE ccoll_peer_buffers_t *ccoll_found_buffers(const ccoll_block_t *block)
 {
     return block->plan->peer_buffers + (uint64_t)block->index * block->plan->peers.size;
 }

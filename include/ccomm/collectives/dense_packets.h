@@ -78,7 +78,7 @@ CCOMM_INLINE ccoll_chunking_t ccoll_dense_chunking(const ccoll_block_t *block)
 
 /*
  * Runs all steps. With `reaches_outputs`, the second hop of an all-reduce writes straight to the
- * outputs that ccoll_peer_buffers() gives.
+ * outputs that ccoll_found_buffers() gives.
  */
 CCOMM_INLINE ccomm_status_t ccoll_run_dense(ccoll_block_t *block, bool reaches_outputs)
 {

@@ -431,7 +431,7 @@ CCOMM_INLINE bool ccoll_reduce_dense(const ccoll_block_t *block, uint32_t packet
     CCOLL_NO_UNROLL
     for (uint32_t turn = 0; work.result_mode == CCOLL_RESULT_ZERO_COPY && turn < node->size - 1;
          turn++)
-        ccoll_store_dense(ccoll_peer_buffers(block)[ccoll_member_at(node, turn)].output +
+        ccoll_store_dense(ccoll_found_buffers(block)[ccoll_member_at(node, turn)].output +
                               (work.to - block->plan->receive),
                           work.own.bytes, start, &data);
     ccoll_store_dense(work.to, work.own.bytes, start, &data);

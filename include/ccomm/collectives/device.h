@@ -25,7 +25,7 @@ CCOMM_INLINE ccomm_status_t ccoll_run_in_slots(ccoll_block_t *block, bool reache
     if (algorithm == CCOMM_ALGORITHM_HIERARCHICAL)
         status = ccoll_hierarchical(block);
     else if (algorithm == CCOMM_ALGORITHM_TWO_PHASE)
-        status = ccoll_two_phase(block, reaches_outputs ? ccoll_peer_buffers(block) : 0);
+        status = ccoll_two_phase(block, reaches_outputs ? ccoll_found_buffers(block) : 0);
     else if (plan->collective == CCOMM_ALL_TO_ALL_V)
         status = ccoll_all_to_all_v(block);
     else
@@ -90,7 +90,7 @@ CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t 
     bool reaches_outputs = false;
     if (ccoll_offers(plan)) {
         status = ccoll_try_zero_copy(&block, generation, ccoll_claimed_in_scratch(&block),
-                                     ccoll_peer_buffers(&block), &reaches_outputs);
+                                     ccoll_found_buffers(&block), &reaches_outputs);
         if (status != CCOMM_PENDING)
             return status;
     } else {

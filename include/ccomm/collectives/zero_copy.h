@@ -222,7 +222,7 @@ CCOLL_OUTLINE ccoll_slow_start_t ccoll_start_slowly(ccoll_block_t block, uint32_
         CCOLL_NO_UNROLL
         for (uint32_t rank = block.team.rank; rank < block.plan->peers.size;
              rank += block.team.size)
-            ccoll_peer_buffers(&block)[rank] = buffers[rank];
+            ccoll_found_buffers(&block)[rank] = buffers[rank];
         /*
          * A rank that made no offer has not waited for this one. The fence puts it before this
          * rank's data, or it might arrive so late that an earlier one passes for a later one.
@@ -257,7 +257,7 @@ CCOMM_INLINE ccomm_status_t ccoll_run_zero_copy(const ccoll_block_t *block,
 
 /*
  * Performs a call with an offer. `claimed` and `buffers` are ccoll_claimed_in_scratch() and
- * ccoll_peer_buffers(), or nearer memory. It gives CCOMM_PENDING if the call has begun and must go
+ * ccoll_found_buffers(), or nearer memory. It gives CCOMM_PENDING if the call has begun and must go
  * on through scratch, and then says in `reaches_outputs` whether its results need not.
  */
 CCOMM_INLINE ccomm_status_t ccoll_try_zero_copy(ccoll_block_t *block, uint64_t generation,
