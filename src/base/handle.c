@@ -90,6 +90,7 @@ static const char *const kind_names[CC_KIND_COUNT] = {
     [CC_KIND_MESH] = "mesh",
     [CC_KIND_COUNTER_ARRAY] = "counter array",
     [CC_KIND_COLL] = "ccomm_coll_t",
+    [CC_KIND_MOE] = "ccomm_moe_t",
     [CC_KIND_NCCL_COMM] = "ncclComm_t",
 };
 

@@ -27,6 +27,7 @@ typedef enum cc_kind {
     CC_KIND_MESH,
     CC_KIND_COUNTER_ARRAY,
     CC_KIND_COLL,
+    CC_KIND_MOE,
     CC_KIND_NCCL_COMM,
     CC_KIND_COUNT,
 } cc_kind_t;

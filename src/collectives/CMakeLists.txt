@@ -2,8 +2,8 @@
 # In a static link, the linker takes each of those from one archive only, since they are identical.
 add_library(ccomm_collectives_objects OBJECT
             calls.c choice.c config.c cpu.c failure_table.c layout.c lifecycle.c local_regions.c
-            norm.c object.c p2p.c plan.c region_table.c regions.c staged_setup.c tuning.c
-            zero_copy.c)
+            moe_calls.c moe_lifecycle.c norm.c object.c p2p.c plan.c region_table.c regions.c
+            staged_setup.c tuning.c zero_copy.c)
 target_sources(ccomm_collectives_objects PRIVATE ../base/handle.c ../base/parse.c ../base/sized.c)
 # A square root is then one instruction, and needs no libm.
 set_source_files_properties(cpu.c PROPERTIES COMPILE_OPTIONS -fno-math-errno)
@@ -13,8 +13,8 @@ set_target_properties(ccomm_collectives_objects PROPERTIES
                       CUDA_VISIBILITY_PRESET hidden)
 if(CCOMM_HAVE_CUDA)
     target_sources(ccomm_collectives_objects PRIVATE
-                   dense_kernels.cu gpu.cu gpu_launch.cu kernels.cu packet_kernels.cu
-                   zero_copy_kernels.cu ../device/cuda/loader.c)
+                   dense_kernels.cu gpu.cu gpu_launch.cu kernels.cu moe_kernels.cu
+                   packet_kernels.cu zero_copy_kernels.cu ../device/cuda/loader.c)
 else()
     target_sources(ccomm_collectives_objects PRIVATE no_gpu.c)
 endif()

@@ -6,6 +6,7 @@
 
 #include "executor.h"
 #include "fail.h"
+#include "moe_kernel.h"
 #include "norm_kernel.h"
 #include "p2p_kernel.h"
 
@@ -113,6 +114,34 @@ static ccomm_status_t join(cc_coll_executor_t *executor, void *stream)
     return cpu->status;
 }
 
+static void run_moe_block(const cc_moe_launch_t *launch, cc_moe_half_t half, uint32_t index)
+{
+    union {
+        cc_moe_token_sender_t token_sender;
+        cc_moe_token_receiver_t token_receiver;
+        cc_moe_answer_receiver_t answer_receiver;
+    } shared;
+    cc_moe_block_t block = {launch, ccomm_team_thread(), index, 0};
+    if (half == CC_MOE_SEND_TOKENS)
+        cc_moe_send_tokens(&block, &shared.token_sender);
+    else if (half == CC_MOE_RECEIVE_TOKENS)
+        cc_moe_receive_tokens(&block, &shared.token_receiver);
+    else if (half == CC_MOE_SEND_ANSWERS)
+        cc_moe_send_answers(&block);
+    else
+        cc_moe_receive_answers(&block, &shared.answer_receiver);
+}
+
+static ccomm_status_t run_moe(cc_coll_executor_t *executor, cc_moe_launch_t *launch, void *stream)
+{
+    (void)executor;
+    (void)stream;
+    for (cc_moe_half_t half = launch->first_half; half <= launch->last_half; half++)
+        for (uint32_t block = 0; block < launch->blocks; block++)
+            run_moe_block(launch, half, block);
+    return CCOMM_OK;
+}
+
 static void drain(cc_coll_executor_t *executor)
 {
     join(executor, NULL);
@@ -134,9 +163,12 @@ ccomm_status_t cc_coll_open_cpu_executor(cc_coll_executor_t **executor)
     cpu_t *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return cc_coll_fail_no_memory();
-    cpu->executor = (cc_coll_executor_t){
-        perform, transfer, join, drain, has_queued_replay, close_cpu, CCOMM_COLL_MAX_BLOCKS,
-        0,       true,     NULL};
+    cpu->executor = (cc_coll_executor_t){perform,   transfer,
+                                         join,      run_moe,
+                                         drain,     has_queued_replay,
+                                         close_cpu, CCOMM_COLL_MAX_BLOCKS,
+                                         0,         true,
+                                         NULL};
     *executor = &cpu->executor;
     return CCOMM_OK;
 }

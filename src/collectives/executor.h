@@ -1,4 +1,4 @@
-/* An executor runs plans and groups of transfers: in a GPU's kernels, or on the calling thread. */
+/* An executor runs an object's calls: in a GPU's kernels, or on the calling thread. */
 #ifndef CC_COLLECTIVES_EXECUTOR_H
 #define CC_COLLECTIVES_EXECUTOR_H
 
@@ -44,6 +44,7 @@ typedef struct cc_coll_launch {
 
 struct cc_coll_p2p;
 struct cc_coll_entry;
+struct cc_moe_launch;
 
 typedef struct cc_coll_executor {
     ccomm_status_t (*perform)(struct cc_coll_executor *executor, cc_coll_launch_t *launch,
@@ -56,6 +57,8 @@ typedef struct cc_coll_executor {
                                const struct cc_coll_entry *entries, void *stream);
     /* Waits, in `stream`, for the group that runs beside other calls, if there is one. */
     ccomm_status_t (*join)(struct cc_coll_executor *executor, void *stream);
+    ccomm_status_t (*run_moe)(struct cc_coll_executor *executor, struct cc_moe_launch *launch,
+                              void *stream);
     /* Waits for all queued work. That includes graphs' replays only if graph mixing is on. */
     void (*drain)(struct cc_coll_executor *executor);
     /*

@@ -396,6 +396,25 @@ static ccomm_status_t join(cc_coll_executor_t *executor, void *stream)
     return check_launch(error);
 }
 
+static cudaError_t launch_moe(gpu_t *gpu, cc_moe_launch_t *launch, cudaStream_t stream)
+{
+    target_t target;
+    cudaError_t error = order_after_earlier_calls(gpu, stream, &target);
+    for (int half = launch->first_half; half <= launch->last_half && error == cudaSuccess; half++)
+        error = cc_coll_launch_kernel(&gpu->launcher, (cc_coll_kernel_t)(CC_COLL_MOE + half),
+                                      launch->blocks, CC_MOE_THREADS, launch, stream);
+    return error == cudaSuccess ? record_call(gpu, target) : error;
+}
+
+static ccomm_status_t run_moe(cc_coll_executor_t *executor, cc_moe_launch_t *launch, void *stream)
+{
+    gpu_t *gpu = (gpu_t *)executor;
+    cudaError_t error = enter(gpu);
+    if (error == cudaSuccess)
+        error = leave(launch_moe(gpu, launch, (cudaStream_t)stream));
+    return check_launch(error);
+}
+
 static void drain(cc_coll_executor_t *executor)
 {
     gpu_t *gpu = (gpu_t *)executor;
@@ -477,8 +496,8 @@ ccomm_status_t cc_coll_open_gpu_executor(int device, const ccomm_coll_config_t *
     gpu_t *gpu = (gpu_t *)calloc(1, sizeof *gpu);
     if (!gpu)
         return cc_coll_fail_no_memory();
-    gpu->executor = {perform,   transfer, join, drain, has_queued_replay,
-                     close_gpu, 0,        0,    false, NULL};
+    gpu->executor = {perform,   transfer, join, run_moe, drain, has_queued_replay,
+                     close_gpu, 0,        0,    false,   NULL};
     gpu->orders_replays = config->graph_mixing == CCOMM_GRAPH_MIXING_ON;
     cudaError_t error = retain_context(gpu, device);
     if (error == cudaSuccess)

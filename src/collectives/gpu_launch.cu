@@ -23,6 +23,7 @@ static const void *find_kernel(cc_coll_kernel_t kernel)
     const void *function = cc_coll_packet_kernel(kernel);
     function = function ? function : cc_coll_dense_kernel(kernel);
     function = function ? function : cc_coll_zero_copy_kernel(kernel);
+    function = function ? function : cc_coll_moe_kernel(kernel);
     return function ? function : cc_coll_slot_kernel(kernel);
 }
 

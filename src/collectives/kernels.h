@@ -5,6 +5,7 @@
 #include <ccomm/device.h>
 
 #include "executor.h"
+#include "moe_layout.h"
 
 typedef enum cc_coll_kernel {
     CC_COLL_SHORT, /* These take a cc_coll_launch_t, and the first three may start early. */
@@ -16,7 +17,8 @@ typedef enum cc_coll_kernel {
     CC_COLL_TRANSFER, /* These take a cc_coll_p2p_t. */
     CC_COLL_SKIP,
     CC_COLL_STORE_ENTRIES, /* Copies the argument's `entries` to its `table`. */
-    CC_COLL_KERNELS,
+    CC_COLL_MOE,           /* One for each half, which takes a cc_moe_launch_t. */
+    CC_COLL_KERNELS = CC_COLL_MOE + CC_MOE_HALVES,
 } cc_coll_kernel_t;
 
 /* The kernels' blocks have one dimension, and to count with three would delay the first load. */
@@ -32,6 +34,7 @@ static __device__ __forceinline__ __attribute__((unused)) ccomm_team_t cc_coll_b
 const void *cc_coll_packet_kernel(cc_coll_kernel_t kernel);
 const void *cc_coll_dense_kernel(cc_coll_kernel_t kernel);
 const void *cc_coll_zero_copy_kernel(cc_coll_kernel_t kernel);
+const void *cc_coll_moe_kernel(cc_coll_kernel_t kernel);
 const void *cc_coll_slot_kernel(cc_coll_kernel_t kernel);
 
 #endif

@@ -1,0 +1,877 @@
+/*
+ * The device code of MoE dispatch and combine. moe_layout.h describes the protocol.
+ *
+ * No block waits for another of its rank. Each works out for itself where its share goes, which
+ * also makes the packing the same on every run, and the last to finish tells the peers.
+ */
+#ifndef CC_COLLECTIVES_MOE_KERNEL_H
+#define CC_COLLECTIVES_MOE_KERNEL_H
+
+#include <ccomm/collectives/arithmetic.h>
+
+#include "moe_layout.h"
+
+enum {
+    CC_MOE_VECTOR_BYTES = sizeof(ccoll_vector_t),
+    /* A group is the vectors that share a scale. */
+    CC_MOE_GROUP_VECTORS = CCOMM_MOE_SCALE_CHANNELS * 2 / CC_MOE_VECTOR_BYTES,
+    CC_MOE_DEPTH = 4,     /* The vectors that a GPU's thread loads at once. */
+    CC_MOE_BATCH = 256,   /* The choices whose addresses a block holds at a time. */
+    CC_MOE_LEADS = 0x8000 /* Marks a token's first choice of an expert on some rank. */
+};
+
+/* The words of a mailbox. The second holds four times the step, plus the dispatch's outcome. */
+enum {
+    CC_MOE_TOKENS_WORD,
+    CC_MOE_ANSWERS_WORD
+};
+
+typedef enum cc_moe_outcome {
+    CC_MOE_ANSWERED,
+    CC_MOE_OVERFLOWED, /* Some answers are NaN. */
+    CC_MOE_FAILED,     /* There are no answers. */
+    CC_MOE_SKIPPED,    /* The rank is excluded. This is never sent. */
+    CC_MOE_OUTCOMES,
+} cc_moe_outcome_t;
+
+/* A block's shared memory, for each half that needs some. */
+typedef struct cc_moe_token_sender {
+    char *messages[CC_MOE_BATCH];
+    uint32_t counts[CCOMM_MOE_MAX_EXPERTS];
+    uint16_t choices[CCOMM_MOE_MAX_CHOICES];
+} cc_moe_token_sender_t;
+
+typedef struct cc_moe_token_receiver {
+    const char *areas[CCOMM_MOE_MAX_RANKS];     /* Null for a source that is excluded. */
+    uint32_t first_rows[CCOMM_MOE_MAX_EXPERTS]; /* By source, and then by local expert. */
+    uint32_t counts[CCOMM_MOE_MAX_EXPERTS];
+    uint32_t first_replies[CCOMM_MOE_MAX_RANKS + 1];
+} cc_moe_token_receiver_t;
+
+typedef struct cc_moe_answer_receiver {
+    const char *answers[CC_MOE_BATCH];
+    float weights[CC_MOE_BATCH];
+    uint8_t outcomes[CCOMM_MOE_MAX_RANKS];
+} cc_moe_answer_receiver_t;
+
+#ifdef __CUDA_ARCH__
+
+/* The threads that share a group. */
+#define CC_MOE_LANES 16u
+
+CCOMM_INLINE uint32_t cc_moe_warp_sum(uint32_t value)
+{
+#if __CUDA_ARCH__ >= 800
+    return __reduce_add_sync(0xffffffffu, value);
+#else
+    CCOLL_EACH(5) value += __shfl_xor_sync(0xffffffffu, value, 16 >> i);
+    return value;
+#endif
+}
+
+/* The whole warp calls it, for two groups. */
+CCOMM_INLINE float cc_moe_group_max(float value)
+{
+    CCOLL_EACH(4) value = fmaxf(value, __shfl_xor_sync(0xffffffffu, value, 8 >> i));
+    return value;
+}
+
+CCOMM_INLINE float cc_moe_multiply(float one, float other)
+{
+    return __fmul_rn(one, other);
+}
+
+#else
+
+#define CC_MOE_LANES 1u
+
+CCOMM_INLINE uint32_t cc_moe_warp_sum(uint32_t value)
+{
+    return value;
+}
+
+CCOMM_INLINE float cc_moe_group_max(float value)
+{
+    return value;
+}
+
+/* A function, because a compiler may fuse a product into a sum within one expression. */
+CCOMM_INLINE float cc_moe_multiply(float one, float other)
+{
+    return one * other;
+}
+
+#endif
+
+#define CC_MOE_LANE_VECTORS (CC_MOE_GROUP_VECTORS / CC_MOE_LANES)
+
+/* What all halves do. */
+
+typedef struct cc_moe_block {
+    const cc_moe_launch_t *launch;
+    ccomm_team_t team;
+    uint32_t index;
+    uint64_t step;
+} cc_moe_block_t;
+
+CCOMM_INLINE uint32_t cc_moe_min(uint32_t one, uint32_t other)
+{
+    return one < other ? one : other;
+}
+
+CCOMM_INLINE uint32_t cc_moe_warps(const cc_moe_block_t *block)
+{
+    return block->team.size / ccomm_team_warp().size;
+}
+
+CCOMM_INLINE uint32_t cc_moe_warp_in_block(const cc_moe_block_t *block)
+{
+    return block->team.rank / ccomm_team_warp().size;
+}
+
+/* Consecutive numbers lie in different blocks, so that a few items still use many of them. */
+CCOMM_INLINE uint32_t cc_moe_warp_in_grid(const cc_moe_block_t *block)
+{
+    return cc_moe_warp_in_block(block) * block->launch->blocks + block->index;
+}
+
+typedef struct cc_moe_range {
+    uint32_t first;
+    uint32_t end;
+} cc_moe_range_t;
+
+/* The block's share of the groups of all tokens. A token's last group may be short. */
+CCOMM_INLINE cc_moe_range_t cc_moe_share_groups(const cc_moe_block_t *block, uint32_t in_a_token)
+{
+    uint32_t groups = block->launch->tokens * in_a_token;
+    uint32_t share = (groups + block->launch->blocks - 1) / block->launch->blocks;
+    cc_moe_range_t range = {cc_moe_min(block->index * share, groups),
+                            cc_moe_min((block->index + 1) * share, groups)};
+    return range;
+}
+
+CCOMM_INLINE uint32_t cc_moe_groups_in_a_token(const cc_moe_launch_t *launch)
+{
+    return (launch->row_bytes / CC_MOE_VECTOR_BYTES + CC_MOE_GROUP_VECTORS - 1) /
+           CC_MOE_GROUP_VECTORS;
+}
+
+/* The tokens of the next batch, and the part of the block's groups that lies in them. */
+typedef struct cc_moe_batch {
+    cc_moe_range_t tokens;
+    cc_moe_range_t groups;
+} cc_moe_batch_t;
+
+CCOMM_INLINE cc_moe_batch_t cc_moe_take_batch(const cc_moe_launch_t *launch, cc_moe_range_t *groups,
+                                              uint32_t in_a_token)
+{
+    uint32_t first = groups->first / in_a_token;
+    uint32_t end = cc_moe_min(first + CC_MOE_BATCH / launch->top_k,
+                              (groups->end + in_a_token - 1) / in_a_token);
+    cc_moe_batch_t batch = {{first, end},
+                            {groups->first, cc_moe_min(groups->end, end * in_a_token)}};
+    groups->first = batch.groups.end;
+    return batch;
+}
+
+CCOMM_INLINE void cc_moe_report(const cc_moe_launch_t *launch, cc_moe_cause_t cause, uint32_t first,
+                                uint32_t second)
+{
+    ccoll_store_relaxed(&launch->errors[cause], CC_MOE_IS_ERROR | (uint64_t)first << 32 | second);
+}
+
+/* Another block may find the rank missing meanwhile. */
+CCOMM_INLINE cc_moe_standing_t cc_moe_standing(const cc_moe_launch_t *launch, uint32_t rank)
+{
+    return (cc_moe_standing_t)ccomm_atomic_load(&launch->table[rank].standing);
+}
+
+CCOMM_INLINE void cc_moe_report_missing(const cc_moe_launch_t *launch, uint32_t rank,
+                                        ccomm_status_t status)
+{
+    if (ccomm_atomic_swap(&launch->table[rank].standing, CC_MOE_MISSING) == CC_MOE_PRESENT)
+        ccoll_store_relaxed(&launch->errors[CC_MOE_CAUSES + rank], (uint64_t)status);
+}
+
+/* All blocks give the same, because the state changes only once all have arrived. */
+CCOMM_INLINE bool cc_moe_begin(cc_moe_block_t *block, cc_moe_half_t half)
+{
+    const cc_moe_state_t *state = block->launch->state;
+    uint32_t due = state->next_half;
+    block->step = state->step + (half == CC_MOE_SEND_TOKENS);
+    if (due == (uint32_t)half || (due == CC_MOE_SEND_ANSWERS && half == CC_MOE_SEND_TOKENS))
+        return true;
+    if (block->team.rank == 0)
+        cc_moe_report(block->launch, CC_MOE_OUT_OF_ORDER, due, half);
+    return false;
+}
+
+/* Gives true in the last block to finish. */
+CCOMM_INLINE bool cc_moe_end(const cc_moe_block_t *block, cc_moe_half_t half)
+{
+    cc_moe_state_t *state = block->launch->state;
+    if (!ccomm_arrive(block->team, &state->arrivals, block->launch->blocks))
+        return false;
+    if (block->team.rank == 0) {
+        state->step = block->step;
+        state->next_half = (half + 1u) % CC_MOE_HALVES;
+    }
+    return true;
+}
+
+CCOMM_INLINE uint64_t cc_moe_token_area(const cc_moe_block_t *block)
+{
+    return block->step % 2 * block->launch->token_area_bytes;
+}
+
+CCOMM_INLINE uint64_t cc_moe_answer_area(const cc_moe_launch_t *launch)
+{
+    return 2 * launch->token_area_bytes;
+}
+
+/* One thread hands an area over to a rank: with at most two requests, if that is on a port. */
+CCOMM_INLINE void cc_moe_deliver(const cc_moe_launch_t *launch, uint32_t rank, uint64_t area,
+                                 uint32_t word, uint64_t value)
+{
+    const cc_moe_peer_t *peer = &launch->table[rank];
+    if (cc_moe_standing(launch, rank) != CC_MOE_PRESENT)
+        return;
+    ccomm_channel_t channel = ccomm_peer_channel(launch->peers, rank, 0);
+    ccomm_status_t status = CCOMM_OK;
+    if (channel.kind == CCOMM_CHANNEL_PORT && peer->bytes_to_send != 0)
+        status =
+            ccomm_port_put(ccomm_team_thread(), channel,
+                           ccomm_peer_ref(launch->peers, rank, peer->inbox_offset + area),
+                           ccomm_own_ref(launch->peers, peer->outbox + area), peer->bytes_to_send);
+    if (status == CCOMM_OK)
+        status = ccomm_put_mailbox(channel, word, value);
+    if (status != CCOMM_OK)
+        cc_moe_report_missing(launch, rank, status);
+}
+
+/* One thread waits until a rank has set a word to `least` or more. `seen` gets the word. */
+CCOMM_INLINE cc_moe_standing_t cc_moe_await(const cc_moe_launch_t *launch, uint32_t rank,
+                                            uint32_t word, uint64_t least, uint64_t *seen)
+{
+    cc_moe_standing_t standing = cc_moe_standing(launch, rank);
+    if (standing != CC_MOE_PRESENT)
+        return standing;
+    ccomm_channel_t channel = ccomm_peer_channel(launch->peers, rank, 0);
+    ccomm_status_t status = ccomm_wait_value(
+        ccomm_team_thread(), channel, ccomm_mailbox(channel) + word, CCOMM_CMP_GE, least, seen);
+    if (status == CCOMM_OK)
+        return CC_MOE_PRESENT;
+    cc_moe_report_missing(launch, rank, status);
+    return CC_MOE_MISSING;
+}
+
+/* All bits set is a NaN in both types. */
+CCOMM_INLINE void cc_moe_fill_with_nan(ccomm_team_t team, char *to, uint32_t bytes)
+{
+    const ccoll_vector_t nan = {{~(uint64_t)0, ~(uint64_t)0}};
+    CCOLL_NO_UNROLL
+    for (uint32_t i = team.rank; i < bytes / CC_MOE_VECTOR_BYTES; i += team.size)
+        ((ccoll_vector_t *)(void *)to)[i] = nan;
+}
+
+/* Sending tokens. */
+
+CCOMM_INLINE int64_t cc_moe_index(const cc_moe_launch_t *launch, uint32_t choice)
+{
+    return launch->has_wide_indices ? ((const int64_t *)launch->indices)[choice]
+                                    : ((const int32_t *)launch->indices)[choice];
+}
+
+CCOMM_INLINE uint32_t cc_moe_refuse_choice(const cc_moe_block_t *block, cc_moe_cause_t cause,
+                                           uint32_t choice, int64_t index)
+{
+    int64_t clamped = index > INT32_MAX ? INT32_MAX : index < INT32_MIN ? INT32_MIN : index;
+    if (block->index == 0)
+        cc_moe_report(block->launch, cause, choice, (uint32_t)clamped);
+    return CC_MOE_BAD_EXPERT;
+}
+
+/* Gives a choice's expert, perhaps with CC_MOE_LEADS, or the code that says why it has none. */
+CCOMM_INLINE uint32_t cc_moe_read_choice(const cc_moe_block_t *block, uint32_t choice)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    int64_t index = cc_moe_index(launch, choice);
+    if (index == -1)
+        return CC_MOE_NO_EXPERT;
+    if ((uint64_t)index >= launch->experts)
+        return cc_moe_refuse_choice(block, CC_MOE_UNKNOWN_EXPERT, choice, index);
+    uint32_t rank = (uint32_t)index / launch->local_experts;
+    cc_moe_standing_t standing = cc_moe_standing(launch, rank);
+    uint64_t first_expert = (uint64_t)rank * launch->local_experts;
+    bool leads = true;
+    bool is_repeated = false;
+    CCOLL_NO_UNROLL
+    for (uint32_t earlier = choice - choice % launch->top_k; earlier < choice; earlier++) {
+        int64_t other = cc_moe_index(launch, earlier);
+        leads &= (uint64_t)other - first_expert >= launch->local_experts;
+        is_repeated |= other == index;
+    }
+    if (is_repeated)
+        return cc_moe_refuse_choice(block, CC_MOE_REPEATED_EXPERT, choice, index);
+    if (standing != CC_MOE_PRESENT)
+        return standing == CC_MOE_EXCLUDED ? CC_MOE_NO_EXPERT : CC_MOE_BAD_EXPERT;
+    return (uint32_t)index | (leads ? (uint32_t)CC_MOE_LEADS : 0);
+}
+
+CCOMM_INLINE void cc_moe_read_choices(const cc_moe_block_t *block, cc_moe_token_sender_t *shared)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    for (uint32_t expert = block->team.rank; expert < launch->experts; expert += block->team.size)
+        shared->counts[expert] = 0;
+    ccomm_team_sync(block->team);
+    CCOLL_NO_UNROLL
+    for (uint32_t i = block->team.rank; i < launch->tokens * launch->top_k; i += block->team.size) {
+        uint32_t code = cc_moe_read_choice(block, i);
+        shared->choices[i] = (uint16_t)code;
+        if (code % CC_MOE_LEADS < launch->experts)
+            ccomm_atomic_add32(&shared->counts[code % CC_MOE_LEADS], 1);
+    }
+    ccomm_team_sync(block->team);
+}
+
+typedef struct cc_moe_tally {
+    uint32_t messages;
+    uint32_t assignments;
+    uint32_t for_expert;
+} cc_moe_tally_t;
+
+/* A warp counts what the choices before `end` send to a rank, and to one of its experts. */
+CCOMM_INLINE cc_moe_tally_t cc_moe_count(const cc_moe_launch_t *launch, const uint16_t *choices,
+                                         uint32_t end, uint32_t rank, uint32_t expert)
+{
+    ccomm_team_t warp = ccomm_team_warp();
+    cc_moe_tally_t tally = {0, 0, 0};
+    for (uint32_t i = warp.rank; i < end; i += warp.size) {
+        uint32_t local = choices[i] % CC_MOE_LEADS - rank * launch->local_experts;
+        tally.messages += local < launch->local_experts && choices[i] >= CC_MOE_LEADS;
+        tally.assignments += local < launch->local_experts;
+        tally.for_expert += local == expert;
+    }
+    tally.messages = cc_moe_warp_sum(tally.messages);
+    tally.assignments = cc_moe_warp_sum(tally.assignments);
+    tally.for_expert = cc_moe_warp_sum(tally.for_expert);
+    return tally;
+}
+
+/* A warp writes the start of a rank's area. */
+CCOMM_INLINE void cc_moe_write_counts(const cc_moe_block_t *block,
+                                      const cc_moe_token_sender_t *shared, uint32_t rank)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    if (cc_moe_standing(launch, rank) != CC_MOE_PRESENT)
+        return;
+    ccomm_team_t warp = ccomm_team_warp();
+    cc_moe_peer_t *peer = &launch->table[rank];
+    uint32_t *counts = (uint32_t *)(void *)(peer->outbox + cc_moe_token_area(block));
+    cc_moe_tally_t all =
+        cc_moe_count(launch, shared->choices, launch->tokens * launch->top_k, rank, 0);
+    for (uint32_t expert = warp.rank; expert < launch->local_experts; expert += warp.size)
+        counts[expert] = shared->counts[rank * launch->local_experts + expert];
+    if (warp.rank != 0)
+        return;
+    counts[launch->local_experts] = all.assignments;
+    peer->bytes_to_send = all.messages == 0 ? launch->assignments_offset
+                                            : launch->messages_offset +
+                                                  (uint64_t)all.messages * launch->message_bytes;
+}
+
+/*
+ * A warp finds where a choice goes, and gives the message that the token must fill for it, or null.
+ * Blocks may share a token, and only one of them `records` its choices.
+ */
+CCOMM_INLINE char *cc_moe_route_choice(const cc_moe_block_t *block, const uint16_t *choices,
+                                       uint32_t choice, bool records)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    uint32_t expert = choices[choice] % CC_MOE_LEADS;
+    bool leads = choices[choice] >= CC_MOE_LEADS;
+    records &= ccomm_team_warp().rank == 0;
+    cc_moe_route_t route = {(uint16_t)expert, 0};
+    char *message = NULL;
+    if (expert < launch->experts) {
+        uint32_t rank = expert / launch->local_experts;
+        uint32_t local = expert % launch->local_experts;
+        char *area = launch->table[rank].outbox + cc_moe_token_area(block);
+        cc_moe_tally_t before = cc_moe_count(launch, choices, choice, rank, local);
+        cc_moe_assignment_t assignment = {(uint16_t)(before.messages - !leads), (uint16_t)local,
+                                          (uint16_t)before.for_expert,
+                                          (uint16_t)(choice / launch->top_k)};
+        route.rank = (uint16_t)rank;
+        route.assignment = (uint16_t)before.assignments;
+        if (records)
+            ((cc_moe_assignment_t *)(void *)(area + launch->assignments_offset))[route.assignment] =
+                assignment;
+        if (leads)
+            message =
+                area + launch->messages_offset + (uint64_t)before.messages * launch->message_bytes;
+    }
+    if (records)
+        launch->routes[choice] = route;
+    return message;
+}
+
+/* Turns the vectors of one thread of a group into codes, and gives the group's scale. */
+CCOMM_INLINE float cc_moe_quantize(ccomm_type_t type, const ccoll_vector_t *vectors,
+                                   uint64_t *codes)
+{
+    const float largest_code = 448;
+    float largest = 1e-4f; /* So that a group of zeros has a scale too. */
+    CCOLL_UNROLL
+    for (uint32_t word = 0; word < 2 * CC_MOE_LANE_VECTORS; word++) {
+        ccoll_wide_t wide = ccoll_widen(type, vectors[word / 2].words[word % 2]);
+        CCOLL_EACH(4)
+        {
+            float magnitude = ccoll_float(wide.at[i] & CCOLL_MAGNITUDE);
+            largest = magnitude > largest ? magnitude : largest;
+        }
+    }
+    largest = cc_moe_group_max(largest);
+    float factor = largest_code / largest;
+    CCOLL_UNROLL
+    for (uint32_t vector = 0; vector < CC_MOE_LANE_VECTORS; vector++) {
+        codes[vector] = 0;
+        CCOLL_EACH(4)
+        {
+            ccoll_wide_t wide = ccoll_widen(type, vectors[vector].words[i / 2]);
+            codes[vector] |= (uint64_t)ccoll_to_fp8_pair(
+                                 CCOMM_FLOAT8_E4M3, ccoll_float(wide.at[i % 2 * 2]) * factor,
+                                 ccoll_float(wide.at[i % 2 * 2 + 1]) * factor)
+                             << 16 * i;
+        }
+    }
+    return largest / largest_code;
+}
+
+/* One thread's part of a group: consecutive vectors from the byte `column` of a token. */
+typedef struct cc_moe_piece {
+    uint32_t token;
+    uint32_t column;
+} cc_moe_piece_t;
+
+CCOMM_INLINE cc_moe_piece_t cc_moe_place_piece(uint32_t piece, uint32_t groups_in_a_token)
+{
+    uint32_t in_a_token = groups_in_a_token * CC_MOE_LANES;
+    cc_moe_piece_t place = {piece / in_a_token,
+                            piece % in_a_token * CC_MOE_LANE_VECTORS * CC_MOE_VECTOR_BYTES};
+    return place;
+}
+
+CCOMM_INLINE void cc_moe_send_piece(const cc_moe_launch_t *launch, char *const *messages,
+                                    uint32_t count, uint32_t column, const ccoll_vector_t *vectors)
+{
+    uint64_t codes[CC_MOE_LANE_VECTORS] = {0};
+    float scale = 0;
+    if (launch->scale_count != 0)
+        scale = launch->type == CCOMM_BFLOAT16 ? cc_moe_quantize(CCOMM_BFLOAT16, vectors, codes)
+                                               : cc_moe_quantize(CCOMM_FLOAT16, vectors, codes);
+    const uint32_t group_bytes = CC_MOE_GROUP_VECTORS * CC_MOE_VECTOR_BYTES;
+    CCOLL_NO_UNROLL
+    for (uint32_t k = 0; k < count; k++) {
+        char *message = messages[k];
+        if (!message)
+            continue;
+        if (launch->scale_count == 0) {
+            CCOLL_EACH(CC_MOE_LANE_VECTORS)
+            if (column + i * CC_MOE_VECTOR_BYTES < launch->row_bytes)
+                ((ccoll_vector_t *)(void *)(message + column))[i] = vectors[i];
+            continue;
+        }
+        CCOLL_EACH(CC_MOE_LANE_VECTORS)((ccoll_word_t *)(void *)(message + column / 2))[i] =
+            codes[i];
+        if (column % group_bytes == 0)
+            ((float *)(void *)(message + launch->row_bytes / 2))[column / group_bytes] = scale;
+    }
+}
+
+/* Loads and converts each token once, and stores it for each rank that it goes to. */
+CCOMM_INLINE void cc_moe_send_batch(const cc_moe_block_t *block, char *const *messages,
+                                    cc_moe_batch_t batch, uint32_t in_a_token)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    const uint32_t stride = block->team.size;
+    const uint32_t end = batch.groups.end * CC_MOE_LANES;
+    /* A warp stays together for its shuffles, even if only its first group exists. */
+    const uint32_t end_of_warp = end + ccomm_team_warp().rank;
+    CCOLL_NO_UNROLL
+    for (uint32_t first = batch.groups.first * CC_MOE_LANES + block->team.rank; first < end_of_warp;
+         first += CC_MOE_DEPTH * stride) {
+        ccoll_vector_t vectors[CC_MOE_DEPTH][CC_MOE_LANE_VECTORS] = {{{{0}}}};
+        CCOLL_UNROLL
+        for (uint32_t turn = 0; turn < CC_MOE_DEPTH; turn++) {
+            cc_moe_piece_t piece = cc_moe_place_piece(first + turn * stride, in_a_token);
+            CCOLL_EACH(CC_MOE_LANE_VECTORS)
+            {
+                uint32_t column = piece.column + i * CC_MOE_VECTOR_BYTES;
+                if (first + turn * stride < end && column < launch->row_bytes)
+                    vectors[turn][i] = ccoll_load_streaming(
+                        launch->input + (uint64_t)piece.token * launch->row_bytes + column);
+            }
+        }
+        CCOLL_UNROLL
+        for (uint32_t turn = 0; turn < CC_MOE_DEPTH; turn++) {
+            cc_moe_piece_t piece = cc_moe_place_piece(first + turn * stride, in_a_token);
+            if (first + turn * stride < end_of_warp)
+                cc_moe_send_piece(
+                    launch, messages + (piece.token - batch.tokens.first) * launch->top_k,
+                    first + turn * stride < end ? launch->top_k : 0, piece.column, vectors[turn]);
+        }
+    }
+}
+
+CCOMM_INLINE void cc_moe_send_tokens(cc_moe_block_t *block, cc_moe_token_sender_t *shared)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    if (!cc_moe_begin(block, CC_MOE_SEND_TOKENS))
+        return;
+    cc_moe_read_choices(block, shared);
+    const uint32_t warps = cc_moe_warps(block);
+    const uint32_t in_a_token = cc_moe_groups_in_a_token(launch);
+    for (cc_moe_range_t groups = cc_moe_share_groups(block, in_a_token);
+         groups.first < groups.end;) {
+        cc_moe_batch_t batch = cc_moe_take_batch(launch, &groups, in_a_token);
+        uint32_t first = batch.tokens.first * launch->top_k;
+        CCOLL_NO_UNROLL
+        for (uint32_t choice = first + cc_moe_warp_in_block(block);
+             choice < batch.tokens.end * launch->top_k; choice += warps) {
+            bool has_start = choice / launch->top_k * in_a_token >= batch.groups.first;
+            char *message = cc_moe_route_choice(block, shared->choices, choice, has_start);
+            if (ccomm_team_warp().rank == 0)
+                shared->messages[choice - first] = message;
+        }
+        ccomm_team_sync(block->team);
+        cc_moe_send_batch(block, shared->messages, batch, in_a_token);
+        if (groups.first < groups.end)
+            ccomm_team_sync(block->team);
+    }
+    /* The last warps of the grid have had the least to do. */
+    const uint32_t grid = warps * launch->blocks;
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = grid - 1 - cc_moe_warp_in_grid(block); rank < launch->peers.size;
+         rank += grid)
+        cc_moe_write_counts(block, shared, rank);
+
+    if (!cc_moe_end(block, CC_MOE_SEND_TOKENS))
+        return;
+    if (block->team.rank == 0)
+        launch->state->tokens = launch->tokens;
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = block->team.rank; rank < launch->peers.size; rank += block->team.size)
+        cc_moe_deliver(launch, rank, cc_moe_token_area(block), CC_MOE_TOKENS_WORD, block->step);
+}
+
+/* Receiving tokens. */
+
+/* Waits for every source, even after one has failed, since the others' areas depend on it. */
+CCOMM_INLINE bool cc_moe_await_tokens(const cc_moe_block_t *block, cc_moe_token_receiver_t *shared)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    ccomm_status_t status = CCOMM_OK;
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = block->team.rank; rank < launch->peers.size; rank += block->team.size) {
+        uint64_t seen;
+        cc_moe_standing_t standing =
+            cc_moe_await(launch, rank, CC_MOE_TOKENS_WORD, block->step, &seen);
+        status = standing == CC_MOE_MISSING ? CCOMM_ERR_PEER_LOST : status;
+        shared->areas[rank] = standing == CC_MOE_PRESENT
+                                  ? launch->table[rank].inbox + cc_moe_token_area(block)
+                                  : NULL;
+    }
+    return ccomm_team_agree(block->team, status) == CCOMM_OK;
+}
+
+/* Turns counts that are `stride` apart into the sums of those before each, and gives their total.
+ */
+CCOMM_INLINE uint32_t cc_moe_scan(uint32_t *counts, uint32_t length, uint32_t stride)
+{
+    uint32_t total = 0;
+    for (uint32_t i = 0; i < length; i++) {
+        uint32_t count = counts[i * stride];
+        counts[i * stride] = total;
+        total += count;
+    }
+    return total;
+}
+
+CCOMM_INLINE void cc_moe_place_sources(const cc_moe_block_t *block, cc_moe_token_receiver_t *shared)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    const uint32_t ranks = launch->peers.size;
+    const uint32_t experts = launch->local_experts;
+    for (uint32_t i = block->team.rank; i < ranks * (experts + 1); i += block->team.size) {
+        uint32_t rank = i / (experts + 1);
+        uint32_t expert = i % (experts + 1);
+        const uint32_t *counts = (const uint32_t *)(const void *)shared->areas[rank];
+        uint32_t *to = expert < experts ? &shared->first_rows[rank * experts + expert]
+                                        : &shared->first_replies[rank];
+        *to = counts ? counts[expert] : 0;
+    }
+    ccomm_team_sync(block->team);
+    for (uint32_t expert = block->team.rank; expert < experts; expert += block->team.size)
+        shared->counts[expert] = cc_moe_scan(shared->first_rows + expert, ranks, experts);
+    if (block->team.rank == block->team.size - 1)
+        shared->first_replies[ranks] = cc_moe_scan(shared->first_replies, ranks, 1);
+    ccomm_team_sync(block->team);
+}
+
+CCOMM_INLINE uint32_t cc_moe_find_source(const uint32_t *first_replies, uint32_t ranks,
+                                         uint32_t reply)
+{
+    cc_moe_range_t range = {0, ranks};
+    while (range.end - range.first > 1) {
+        uint32_t middle = (range.first + range.end) / 2;
+        if (first_replies[middle] <= reply)
+            range.first = middle;
+        else
+            range.end = middle;
+    }
+    return range.first;
+}
+
+CCOMM_INLINE void cc_moe_copy_scales(const cc_moe_launch_t *launch, const char *message,
+                                     uint32_t expert, uint32_t row)
+{
+    ccomm_team_t warp = ccomm_team_warp();
+    const float *from = (const float *)(const void *)(message + launch->row_bytes / 2);
+    uint64_t stride = launch->transposes_scales ? launch->capacity : 1;
+    uint64_t first = (uint64_t)expert * launch->capacity * launch->scale_count +
+                     (launch->transposes_scales ? row : (uint64_t)row * launch->scale_count);
+    for (uint32_t i = warp.rank; i < launch->scale_count; i += warp.size)
+        launch->scales[first + i * stride] = from[i];
+}
+
+/* A warp gives one token to one expert. */
+CCOMM_INLINE void cc_moe_pack_token(const cc_moe_block_t *block,
+                                    const cc_moe_token_receiver_t *shared, uint32_t reply)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    ccomm_team_t warp = ccomm_team_warp();
+    uint32_t source = cc_moe_find_source(shared->first_replies, launch->peers.size, reply);
+    uint32_t index = reply - shared->first_replies[source];
+    const char *area = shared->areas[source];
+    cc_moe_assignment_t assignment =
+        ((const cc_moe_assignment_t *)(const void *)(area + launch->assignments_offset))[index];
+    uint32_t place =
+        shared->first_rows[source * launch->local_experts + assignment.expert] + assignment.place;
+    bool fits = place < launch->capacity;
+    uint32_t row = fits ? assignment.expert * launch->capacity + place : CCOMM_NOWHERE;
+    if (warp.rank == 0) {
+        cc_moe_reply_t owed = {row, {(uint16_t)source, (uint16_t)index}};
+        launch->replies[reply] = owed;
+        if (!fits)
+            ccomm_atomic_swap(&launch->table[source].overflow_step, block->step);
+        else if (launch->origins)
+            launch->origins[row] = (int32_t)(source * launch->max_tokens + assignment.token);
+    }
+    if (!fits)
+        return;
+    const char *message =
+        area + launch->messages_offset + (uint64_t)assignment.message * launch->message_bytes;
+    uint32_t bytes = launch->scale_count != 0 ? launch->row_bytes / 2 : launch->row_bytes;
+    cc_moe_copy_scales(launch, message, assignment.expert, place);
+    ccomm_copy(warp, launch->output + (uint64_t)row * bytes, message, bytes);
+}
+
+/* `counts` is null after a failure. */
+CCOMM_INLINE void cc_moe_give_counts(const cc_moe_block_t *block, const uint32_t *counts)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    for (uint32_t i = block->team.rank; i < launch->local_experts; i += block->team.size) {
+        uint32_t count = counts ? counts[i] : 0;
+        launch->counts[i] = (int32_t)cc_moe_min(count, launch->capacity);
+        if (count > launch->capacity)
+            cc_moe_report(launch, CC_MOE_OVERFLOW, i, count);
+    }
+}
+
+CCOMM_INLINE void cc_moe_receive_tokens(cc_moe_block_t *block, cc_moe_token_receiver_t *shared)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    const uint32_t ranks = launch->peers.size;
+    if (!cc_moe_begin(block, CC_MOE_RECEIVE_TOKENS)) {
+        if (block->index == 0)
+            cc_moe_give_counts(block, NULL);
+        return;
+    }
+    if (cc_moe_await_tokens(block, shared)) {
+        cc_moe_place_sources(block, shared);
+        CCOLL_NO_UNROLL
+        for (uint32_t reply = cc_moe_warp_in_grid(block); reply < shared->first_replies[ranks];
+             reply += cc_moe_warps(block) * launch->blocks)
+            cc_moe_pack_token(block, shared, reply);
+    } else if (block->team.rank == 0) {
+        ccomm_atomic_swap(&launch->state->failed_step, block->step);
+    }
+
+    /* A source may have come in time for some blocks only, so the last one decides for all. */
+    if (!cc_moe_end(block, CC_MOE_RECEIVE_TOKENS))
+        return;
+    bool has_failed = launch->state->failed_step == block->step;
+    cc_moe_give_counts(block, has_failed ? NULL : shared->counts);
+    if (block->team.rank == 0)
+        launch->state->replies = has_failed ? 0 : shared->first_replies[ranks];
+    for (uint32_t rank = block->team.rank; rank < ranks; rank += block->team.size)
+        launch->table[rank].bytes_to_send =
+            has_failed ? 0
+                       : (uint64_t)(shared->first_replies[rank + 1] - shared->first_replies[rank]) *
+                             launch->row_bytes;
+}
+
+/* Sending answers. */
+
+CCOMM_INLINE void cc_moe_send_answer(const cc_moe_launch_t *launch, cc_moe_reply_t reply)
+{
+    char *to = launch->table[reply.route.rank].outbox + cc_moe_answer_area(launch) +
+               (uint64_t)reply.route.assignment * launch->row_bytes;
+    if (cc_moe_standing(launch, reply.route.rank) != CC_MOE_PRESENT)
+        return;
+    if (reply.row == CCOMM_NOWHERE)
+        cc_moe_fill_with_nan(ccomm_team_warp(), to, launch->row_bytes);
+    else
+        ccomm_copy(ccomm_team_warp(), to, launch->input + (uint64_t)reply.row * launch->row_bytes,
+                   launch->row_bytes);
+}
+
+CCOMM_INLINE void cc_moe_send_answers(cc_moe_block_t *block)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    const uint32_t replies = launch->state->replies;
+    if (!cc_moe_begin(block, CC_MOE_SEND_ANSWERS))
+        return;
+    CCOLL_NO_UNROLL
+    for (uint32_t reply = cc_moe_warp_in_grid(block); reply < replies;
+         reply += cc_moe_warps(block) * launch->blocks)
+        cc_moe_send_answer(launch, launch->replies[reply]);
+
+    if (!cc_moe_end(block, CC_MOE_SEND_ANSWERS))
+        return;
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = block->team.rank; rank < launch->peers.size; rank += block->team.size) {
+        cc_moe_outcome_t outcome = launch->state->failed_step == block->step ? CC_MOE_FAILED
+                                   : launch->table[rank].overflow_step == block->step
+                                       ? CC_MOE_OVERFLOWED
+                                       : CC_MOE_ANSWERED;
+        cc_moe_deliver(launch, rank, cc_moe_answer_area(launch), CC_MOE_ANSWERS_WORD,
+                       block->step * CC_MOE_OUTCOMES + outcome);
+    }
+}
+
+/* Receiving answers. */
+
+CCOMM_INLINE cc_moe_outcome_t cc_moe_await_answers(const cc_moe_block_t *block, uint32_t rank)
+{
+    uint64_t seen = 0;
+    cc_moe_standing_t standing = cc_moe_await(block->launch, rank, CC_MOE_ANSWERS_WORD,
+                                              block->step * CC_MOE_OUTCOMES, &seen);
+    if (standing != CC_MOE_PRESENT)
+        return standing == CC_MOE_EXCLUDED ? CC_MOE_SKIPPED : CC_MOE_FAILED;
+    cc_moe_outcome_t outcome = (cc_moe_outcome_t)(seen % CC_MOE_OUTCOMES);
+    if (outcome != CC_MOE_ANSWERED && block->index == 0)
+        cc_moe_report(block->launch,
+                      outcome == CC_MOE_FAILED ? CC_MOE_PEER_FAILED : CC_MOE_PEER_OVERFLOWED, rank,
+                      0);
+    return outcome;
+}
+
+/* A choice without an answer gets a null address, and adds 0 times its weight: 0 or NaN. */
+CCOMM_INLINE void cc_moe_find_answers(const cc_moe_block_t *block, cc_moe_answer_receiver_t *shared,
+                                      cc_moe_range_t tokens, bool has_routes)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    uint32_t first = tokens.first * launch->top_k;
+    for (uint32_t i = block->team.rank; first + i < tokens.end * launch->top_k;
+         i += block->team.size) {
+        cc_moe_route_t route = {CC_MOE_BAD_EXPERT, 0};
+        if (has_routes)
+            route = launch->routes[first + i];
+        float weight = launch->weights[first + i];
+        uint32_t outcome = route.rank == CC_MOE_NO_EXPERT    ? (uint32_t)CC_MOE_SKIPPED
+                           : route.rank == CC_MOE_BAD_EXPERT ? (uint32_t)CC_MOE_FAILED
+                                                             : shared->outcomes[route.rank];
+        shared->answers[i] = outcome >= CC_MOE_FAILED
+                                 ? NULL
+                                 : launch->table[route.rank].inbox + cc_moe_answer_area(launch) +
+                                       (uint64_t)route.assignment * launch->row_bytes;
+        shared->weights[i] = outcome == CC_MOE_SKIPPED  ? 0
+                             : outcome == CC_MOE_FAILED ? ccoll_float(CCOLL_MAGNITUDE)
+                                                        : weight;
+    }
+}
+
+CCOMM_INLINE ccoll_vector_t cc_moe_sum_answers(ccomm_type_t type, const char *const *answers,
+                                               const float *weights, uint32_t top_k,
+                                               uint32_t column)
+{
+    ccoll_wide_t sums[2] = {{{0}}, {{0}}};
+    CCOLL_NO_UNROLL
+    for (uint32_t first = 0; first < top_k; first += CC_MOE_DEPTH) {
+        ccoll_vector_t vectors[CC_MOE_DEPTH] = {{{0}}};
+        CCOLL_EACH(CC_MOE_DEPTH)
+        if (first + i < top_k && answers[first + i])
+            vectors[i] = ccoll_load_streaming(answers[first + i] + column);
+        CCOLL_UNROLL
+        for (uint32_t word = 0; word < 2 * CC_MOE_DEPTH; word++) {
+            float weight = first + word / 2 < top_k ? weights[first + word / 2] : 0;
+            ccoll_wide_t wide = ccoll_widen(type, vectors[word / 2].words[word % 2]);
+            uint32_t *sum = sums[word % 2].at;
+            CCOLL_EACH(4)
+            sum[i] = ccoll_float_bits(ccoll_float(sum[i]) +
+                                      cc_moe_multiply(weight, ccoll_float(wide.at[i])));
+        }
+    }
+    ccoll_vector_t rounded = {{ccoll_narrow(type, sums[0]), ccoll_narrow(type, sums[1])}};
+    return rounded;
+}
+
+CCOMM_INLINE void cc_moe_sum_batch(const cc_moe_block_t *block,
+                                   const cc_moe_answer_receiver_t *shared, cc_moe_batch_t batch,
+                                   uint32_t groups_in_a_token, ccomm_type_t type)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    const uint32_t in_a_token = groups_in_a_token * CC_MOE_GROUP_VECTORS;
+    CCOLL_NO_UNROLL
+    for (uint32_t vector = batch.groups.first * CC_MOE_GROUP_VECTORS + block->team.rank;
+         vector < batch.groups.end * CC_MOE_GROUP_VECTORS; vector += block->team.size) {
+        uint32_t token = vector / in_a_token;
+        uint32_t column = vector % in_a_token * CC_MOE_VECTOR_BYTES;
+        uint32_t first = (token - batch.tokens.first) * launch->top_k;
+        char *to = launch->output + (uint64_t)token * launch->row_bytes + column;
+        if (column < launch->row_bytes)
+            *(ccoll_vector_t *)(void *)to = cc_moe_sum_answers(
+                type, shared->answers + first, shared->weights + first, launch->top_k, column);
+    }
+}
+
+CCOMM_INLINE void cc_moe_receive_answers(cc_moe_block_t *block, cc_moe_answer_receiver_t *shared)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    const uint32_t dispatched = launch->state->tokens;
+    bool is_due = cc_moe_begin(block, CC_MOE_RECEIVE_ANSWERS);
+    if (is_due && dispatched != launch->tokens && block->team.rank == 0)
+        cc_moe_report(launch, CC_MOE_OTHER_COUNT, dispatched, launch->tokens);
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = block->team.rank; is_due && rank < launch->peers.size;
+         rank += block->team.size)
+        shared->outcomes[rank] = (uint8_t)cc_moe_await_answers(block, rank);
+
+    const uint32_t in_a_token = cc_moe_groups_in_a_token(launch);
+    for (cc_moe_range_t groups = cc_moe_share_groups(block, in_a_token);
+         groups.first < groups.end;) {
+        cc_moe_batch_t batch = cc_moe_take_batch(launch, &groups, in_a_token);
+        ccomm_team_sync(block->team);
+        cc_moe_find_answers(block, shared, batch.tokens, is_due && dispatched == launch->tokens);
+        ccomm_team_sync(block->team);
+        if (launch->type == CCOMM_BFLOAT16)
+            cc_moe_sum_batch(block, shared, batch, in_a_token, CCOMM_BFLOAT16);
+        else
+            cc_moe_sum_batch(block, shared, batch, in_a_token, CCOMM_FLOAT16);
+    }
+    if (is_due)
+        cc_moe_end(block, CC_MOE_RECEIVE_ANSWERS);
+}
+
+#endif

@@ -1,0 +1,6 @@
+ccomm_ranks_program(test_moe layer.c test_moe.c ../collectives/reference.c)
+target_link_libraries(test_moe PRIVATE ccomm_collectives_static m)
+ccomm_ranks_tests(moe test_moe DEVICES cpu)
+ccomm_test(moe-gpu-threads GPU COMMAND test_moe --device gpu)
+ccomm_test(moe-gpu-procs GPU COMMAND test_moe --device gpu --procs of_2_ranks killed)
+ccomm_test(moe-mixed GPU COMMAND test_moe --device mixed of_2_ranks)
