@@ -57,7 +57,7 @@ macro(shorten_cpu_runs suite)
         # These layers run the same code whether a peer is a thread or a process. The layers that
         # can tell the difference have suites of their own, which run whole in both ways. The NCCL
         # layer has state for each process, on which more threads meet when ranks are threads.
-        if("${suite}" MATCHES "^(collectives|pipe|pipe-tcp|host-ops|host-ops-tcp)$" OR
+        if("${suite}" MATCHES "^(collectives|pipe|pipe-tcp|host-ops|host-ops-tcp|primitives)$" OR
            (CCOMM_SANITIZE STREQUAL thread AND "${suite}" STREQUAL nccl))
             list(APPEND processes --only-procs)
         endif()

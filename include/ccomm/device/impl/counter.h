@@ -154,7 +154,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_port_put_count(ccomm_team_t team, ccomm_c
         ccomm_impl_check_copy(team, counter.channel, CCOMM_CHANNEL_PORT, remote, local, bytes);
     if (status != CCOMM_OK)
         return status;
-    ccomm_impl_request_t put = ccomm_impl_slice_request(team, CCOMM_IMPL_PUT, remote, local, bytes);
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    remote.offset += range.offset;
+    local.offset += range.offset;
+    ccomm_impl_request_t put = ccomm_impl_copy_request(CCOMM_IMPL_PUT, remote, local, range.bytes);
     ccomm_team_sync(team);
     if (team.rank == 0) {
         uint64_t position;

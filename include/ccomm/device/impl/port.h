@@ -20,16 +20,6 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_port_post(ccomm_team_t team, ccomm_channe
     return ccomm_team_agree(team, status);
 }
 
-CCOMM_INLINE ccomm_impl_request_t ccomm_impl_slice_request(ccomm_team_t team, uint32_t command,
-                                                           ccomm_ref_t remote, ccomm_ref_t local,
-                                                           uint64_t bytes)
-{
-    ccomm_range_t range = ccomm_slice_range(team, bytes);
-    remote.offset += range.offset;
-    local.offset += range.offset;
-    return ccomm_impl_copy_request(command, remote, local, range.bytes);
-}
-
 CCOMM_INLINE ccomm_status_t ccomm_impl_port_copy(ccomm_team_t team, ccomm_channel_t channel,
                                                  uint32_t command, ccomm_ref_t remote,
                                                  ccomm_ref_t local, uint64_t bytes)
@@ -38,8 +28,11 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_port_copy(ccomm_team_t team, ccomm_channe
         ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_PORT, remote, local, bytes);
     if (status != CCOMM_OK)
         return status;
-    return ccomm_impl_port_post(
-        team, channel, ccomm_impl_slice_request(team, command, remote, local, bytes), true);
+    ccomm_range_t range = ccomm_slice_range(team, bytes);
+    remote.offset += range.offset;
+    local.offset += range.offset;
+    return ccomm_impl_port_post(team, channel,
+                                ccomm_impl_copy_request(command, remote, local, range.bytes), true);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_port_put(ccomm_team_t team, ccomm_channel_t channel,
