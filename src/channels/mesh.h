@@ -7,6 +7,6 @@
 #include "core/comm.h"
 
 /* Does cc_comm_use() on the mesh's communicator. End the use with that communicator's handle. */
-ccomm_status_t cc_mesh_use_comm(const char *function, ccomm_mesh_t *mesh, cc_comm_t **comm);
+ccomm_status_t cc_mesh_use_comm(const char *function, ccomm_mesh_t *handle, cc_comm_t **comm);
 
 #endif

@@ -60,6 +60,24 @@ CCOMM_INLINE void adders(kernel_self_t self, const counter_args_t *args)
 }
 DEFINE_KERNEL(adders_kernel, adders, counter_args_t);
 
+CCOMM_INLINE void contention(kernel_self_t self, const counter_args_t *args)
+{
+    grid_team_t mine = join_team(self, args->common.teams);
+    ccomm_counter_t counter = ccomm_peer_counter(args->counters, 0, args->index);
+    uint64_t total = (uint64_t)args->common.rounds * mine.count;
+    uint64_t seen = 0;
+    for (uint32_t round = 0; round < args->common.rounds; round++) {
+        uint64_t before = seen;
+        ccomm_counter_add(mine.team, counter, 1);
+        ccomm_counter_wait(mine.team, args->counters, args->index, 0, 0, &seen);
+        KERNEL_CHECK(self, seen >= before, true, before);
+    }
+    KERNEL_CHECK(self, ccomm_counter_wait(mine.team, args->counters, args->index, 0, total, &seen),
+                 CCOMM_OK, 0);
+    KERNEL_CHECK(self, seen, total, 0);
+}
+DEFINE_KERNEL(contention_kernel, contention, counter_args_t);
+
 /* Answers rise, and have the top bit, which a port's request carries apart from the others. */
 CCOMM_INLINE uint64_t answer_to(uint32_t round)
 {
@@ -140,10 +158,10 @@ CCOMM_INLINE void counter_probe(kernel_self_t self, const counter_probe_args_t *
         KERNEL_CHECK(self, seen, args->number, 0);
     } else {
         ccomm_counter_t counter = ccomm_peer_counter(args->counters, args->rank, args->index);
-        ccomm_ref_t nothing = {0, 0, 0, 0, 0};
+        ccomm_ref_t local = ccomm_local(args);
         status = args->call == COUNTER_ADD
                      ? ccomm_counter_add(self.block, counter, args->number)
-                     : ccomm_put_add(self.block, counter, nothing, nothing, 1, args->number);
+                     : ccomm_put_add(self.block, counter, local, local, 1, args->number);
         if (status == CCOMM_OK)
             status = ccomm_flush(self.block, counter.channel);
     }

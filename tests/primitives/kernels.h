@@ -118,6 +118,9 @@ typedef struct adders_region {
 
 extern const kernel_t adders_kernel;
 
+/* All teams of one rank add to its own counter as fast as they can, and read it in between. */
+extern const kernel_t contention_kernel;
+
 /* On an arrival_region_t, rank 0's last team adds for all, and rank 1 answers by setting. */
 extern const kernel_t dialogue_kernel;
 

@@ -79,6 +79,16 @@ static void slots_sum_memory_channels_and_ports(rank_t *rank)
     check_adders(rank, false, 3);
 }
 
+static void contended_slot_loses_no_add_and_never_goes_back(rank_t *rank)
+{
+    fixture_t fixture = open_mesh(rank, 1);
+    bool is_slow = rank->on_gpu || rank->kind == CCOMM_CHANNEL_PORT;
+    counter_args_t args = {{fixture.peers, BY_WARPS, rank_rounds(rank, is_slow ? 1000 : 100000)},
+                           .counters = open_counters(rank, &fixture, true).counters};
+    run_blocks(rank, &contention_kernel, BLOCKS, &args, sizeof args);
+    check_ok(ccomm_comm_error(rank->comm, NULL));
+}
+
 static void last_team_adds_for_all_and_a_set_answers(rank_t *rank)
 {
     for (int use_slots = 0; use_slots <= (rank->kind == CCOMM_CHANNEL_MEMORY); use_slots++) {
@@ -288,6 +298,7 @@ const rank_test_t counter_tests[] = {
     {RANK_TEST(one_rank_forces_slots_on_all), .ranks = 3},
     {RANK_TEST(slots_sum_memory_channels_and_ports), .ranks = 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
+    {RANK_TEST(contended_slot_loses_no_add_and_never_goes_back), .ranks = 1, .kinds = BOTH_KINDS},
     {RANK_TEST(last_team_adds_for_all_and_a_set_answers), .kinds = BOTH_KINDS},
     {RANK_TEST(counters_outlive_their_mesh_and_are_separate), .kinds = BOTH_KINDS},
     {RANK_TEST(timeout_names_who_was_missing), .ranks = 3, .flags = RANKS_NO_COMM},

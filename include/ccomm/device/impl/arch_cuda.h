@@ -214,6 +214,7 @@ CCOMM_INLINE uint64_t ccomm_impl_fetch_add_acq_rel(uint64_t *word, uint64_t coun
     return before;
 }
 
+/* NOLINTBEGIN(bugprone-branch-clone,bugprone-macro-parentheses): it cannot read asm. */
 #define CCOMM_IMPL_RED(type, operand) \
     asm volatile("red.relaxed.sys.global.add." type " [%0], %1;" : : "l"(to), operand : "memory")
 
@@ -237,6 +238,7 @@ CCOMM_INLINE bool ccomm_impl_sum_natively(void *to, uint64_t bits, ccomm_reducti
 }
 
 #undef CCOMM_IMPL_RED
+/* NOLINTEND(bugprone-branch-clone,bugprone-macro-parentheses) */
 
 /* Only bf16 before sm_90 comes here. */
 CCOMM_INLINE uint32_t ccomm_impl_cas_system(void *to, uint32_t bytes, uint32_t expected,
@@ -421,6 +423,7 @@ CCOMM_INLINE void ccomm_impl_load_with_neighbour(uint32_t *words, const void *gl
 #define ccomm_impl_sums_vectors(reduction) \
     ((reduction) != CCOMM_SUM_INT32 && (reduction) != CCOMM_SUM_INT64)
 
+/* NOLINTBEGIN(bugprone-branch-clone): it cannot read asm. */
 #define CCOMM_IMPL_RED_VECTOR(type)                                                    \
     asm volatile("red.relaxed.sys.global.add." type " [%0], {%1, %2, %3, %4};"         \
                  :                                                                     \
@@ -439,6 +442,7 @@ CCOMM_INLINE void ccomm_impl_sum_vector(void *to, const uint32_t *words,
 }
 
 #undef CCOMM_IMPL_RED_VECTOR
+/* NOLINTEND(bugprone-branch-clone) */
 
 CCOMM_INLINE uint32_t ccomm_impl_shared_offset(const void *address)
 {
@@ -512,6 +516,7 @@ CCOMM_INLINE void ccomm_impl_async_store(void *global, const void *shared, uint3
                  : "memory");
 }
 
+/* NOLINTBEGIN(bugprone-branch-clone): it cannot read asm. */
 #define CCOMM_IMPL_BULK_ADD(type)                                                                  \
     asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add." type " [%0], [%1], %2;" \
                  :                                                                                 \
@@ -535,6 +540,7 @@ CCOMM_INLINE void ccomm_impl_async_reduce(void *global, const void *shared, uint
 }
 
 #undef CCOMM_IMPL_BULK_ADD
+/* NOLINTEND(bugprone-branch-clone) */
 
 CCOMM_INLINE void ccomm_impl_async_commit_stores(void)
 {
