@@ -16,6 +16,12 @@ foreach(name memory_ping_pong port_stream sparse_rows all_reduce all_reduce_norm
     endif()
 endforeach()
 
+foreach(target moe moe-gpu)
+    if(TARGET ${target})
+        target_link_libraries(${target} PRIVATE ccomm_collectives)
+    endif()
+endforeach()
+
 # These have no kernel, so one build serves both.
 ccomm_example(connect connect.c)
 ccomm_example(kv-cache kv_cache.c)

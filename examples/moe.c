@@ -1,171 +1,193 @@
 /*
- * A mixture-of-experts layer in one kernel: dispatch tokens to their experts, apply the experts,
- * and combine their answers. The host never learns how many tokens go where. Ranks of one node are
- * reached by memory channels and the others by ports, with the same calls.
- *
- * Each block has tokens and a channel index of its own, so blocks never wait for each other.
+ * A mixture-of-experts layer: dispatch tokens to their experts, apply the experts, and combine
+ * their answers. The host never learns how many tokens go where, so a GPU replays it all from one
+ * graph. Ranks of one node are reached by memory channels, and the others by ports.
  */
-#include "graph.h"
+#include <string.h>
+
+#include <ccomm/collectives/moe.h>
+
+#include "ranks.h"
 
 enum {
     RANKS = 4,
     RANKS_PER_NODE = 2,
-    EXPERTS = 16, /* Expert e lives on rank e % RANKS. */
-    CHOICES = 2,
-    TOKENS = 24, /* Of one block. */
+    EXPERTS = 16,
+    LOCAL_EXPERTS = EXPERTS / RANKS, /* Rank r has the experts from r * LOCAL_EXPERTS on. */
+    TOP_K = 2,
+    TOKENS = 24,
+    CAPACITY = RANKS * TOKENS,
     HIDDEN = 128,
     STEPS = 10,
 };
 
-typedef struct token {
-    float values[HIDDEN];
-} token_t;
+typedef uint16_t bf16_t;
 
-typedef struct choice {
-    uint32_t expert;
-    float weight;
-    uint32_t slot; /* Where the kernel put the token in that expert's queue. */
-} choice_t;
-
-typedef struct queue {
-    uint64_t count;
-    __attribute__((aligned(16))) token_t tokens[TOKENS];
-} queue_t;
-
+/* What the model gives the layer, and what it gets back. */
 typedef struct batch {
-    token_t tokens[TOKENS];
-    choice_t choices[TOKENS][CHOICES];
-    token_t outputs[TOKENS];
+    bf16_t tokens[TOKENS][HIDDEN];
+    bf16_t outputs[TOKENS][HIDDEN];
+    int64_t indices[TOKENS][TOP_K];
+    float weights[TOKENS][TOP_K];
 } batch_t;
 
-/* Every rank's region. */
+/* Any memory of the device will do. It needs no registration. */
 typedef struct layer {
-    batch_t batches[BLOCKS];
-    queue_t requests[BLOCKS][EXPERTS / RANKS][RANKS]; /* By this rank's expert, and by sender. */
-    token_t answers[BLOCKS][EXPERTS][TOKENS];
+    batch_t batch;
+    bf16_t packed[LOCAL_EXPERTS][CAPACITY][HIDDEN];
+    int32_t counts[LOCAL_EXPERTS];
 } layer_t;
 
-CCOMM_INLINE float apply_expert(uint32_t expert, float value)
+CCOMM_INLINE float widen(bf16_t number)
 {
-    return value * (float)(expert + 2) + 1;
+    uint32_t bits = (uint32_t)number << 16;
+    float wide;
+    memcpy(&wide, &bits, sizeof wide);
+    return wide;
 }
 
-CCOMM_INLINE void dispatch(ccomm_team_t warp, ccomm_peers_t peers, layer_t *layer, uint32_t block,
-                           uint32_t expert)
+/* This example's numbers all fit, so it need not round. */
+CCOMM_INLINE bf16_t narrow(float number)
 {
-    uint32_t host = expert % RANKS;
-    batch_t *batch = &layer->batches[block];
-    queue_t *queue = &layer->requests[block][expert / RANKS][peers.rank];
-    uint32_t count = 0;
-    for (uint32_t token = 0; token < TOKENS; token++) {
-        for (choice_t *choice = batch->choices[token]; choice < batch->choices[token] + CHOICES;
-             choice++) {
-            if (choice->expert != expert)
-                continue;
-            put_to_rank(warp, peers, host, block, &queue->tokens[count], &batch->tokens[token],
-                        sizeof(token_t));
-            if (warp.rank == 0)
-                choice->slot = count;
-            count++;
-        }
-    }
-    ccomm_put_value(warp, ccomm_peer_channel(peers, host, block),
-                    ccomm_peer_mirror(peers, host, &queue->count), count);
+    uint32_t bits;
+    memcpy(&bits, &number, sizeof bits);
+    return (bf16_t)(bits >> 16);
 }
 
-CCOMM_INLINE void answer(ccomm_team_t warp, ccomm_peers_t peers, layer_t *layer, uint32_t block,
-                         uint32_t local_expert, uint32_t sender)
-{
-    uint32_t expert = local_expert * RANKS + peers.rank;
-    queue_t *queue = &layer->requests[block][local_expert][sender];
-    for (token_t *token = queue->tokens; token < queue->tokens + queue->count; token++)
-        for (uint32_t i = warp.rank; i < HIDDEN; i += warp.size)
-            token->values[i] = apply_expert(expert, token->values[i]);
-    ccomm_team_sync(warp);
-    put_to_rank(warp, peers, sender, block, layer->answers[block][expert], queue->tokens,
-                queue->count * sizeof(token_t));
-}
-
-CCOMM_INLINE void combine(ccomm_team_t warp, layer_t *layer, uint32_t block, uint32_t token)
-{
-    const choice_t *choices = layer->batches[block].choices[token];
-    for (uint32_t i = warp.rank; i < HIDDEN; i += warp.size) {
-        float sum = 0;
-        for (const choice_t *choice = choices; choice < choices + CHOICES; choice++)
-            sum += choice->weight * layer->answers[block][choice->expert][choice->slot].values[i];
-        layer->batches[block].outputs[token].values[i] = sum;
-    }
-}
-
-/* Each barrier also proves that the buffers of the phase before it are free for the next step. */
-CCOMM_INLINE void run_block(ccomm_peers_t peers, void *region, uint32_t block_index)
+/* Stands in for a grouped GEMM. An expert adds its own number to its tokens, in place. */
+CCOMM_INLINE void apply_expert(layer_t *layer, int rank, uint32_t expert)
 {
     ccomm_team_t block = ccomm_team_block();
-    ccomm_team_t warp = ccomm_team_warp();
-    uint32_t first = block.rank / warp.size;
-    uint32_t warps = block.size / warp.size;
-    layer_t *layer = (layer_t *)region;
+    float number = (float)((uint32_t)rank * LOCAL_EXPERTS + expert);
+    for (int32_t row = 0; row < layer->counts[expert]; row++)
+        for (uint32_t i = block.rank; i < HIDDEN; i += block.size)
+            layer->packed[expert][row][i] = narrow(widen(layer->packed[expert][row][i]) + number);
+}
 
-    for (uint32_t expert = first; expert < EXPERTS; expert += warps)
-        dispatch(warp, peers, layer, block_index, expert);
-    if (ccomm_peers_sync(block, peers, block_index) != CCOMM_OK)
-        return; /* The host reads why from the communicator. */
+#ifdef BUILT_FOR_GPU
+static __global__ void experts_kernel(layer_t *layer, int rank)
+{
+    apply_expert(layer, rank, blockIdx.x);
+}
+#endif
 
-    for (uint32_t queue = first; queue < EXPERTS; queue += warps)
-        answer(warp, peers, layer, block_index, queue / RANKS, queue % RANKS);
-    if (ccomm_peers_sync(block, peers, block_index) != CCOMM_OK)
+static void queue_experts(const rank_t *rank, layer_t *layer, void *stream)
+{
+#ifdef BUILT_FOR_GPU
+    if (rank->on_gpu) {
+        experts_kernel<<<LOCAL_EXPERTS, HIDDEN, 0, (cudaStream_t)stream>>>(layer, rank->number);
         return;
-
-    for (uint32_t token = first; token < TOKENS; token += warps)
-        combine(warp, layer, block_index, token);
+    }
+#endif
+    (void)stream;
+    for (uint32_t expert = 0; expert < LOCAL_EXPERTS; expert++)
+        apply_expert(layer, rank->number, expert);
 }
 
-/* Small whole numbers keep the arithmetic exact. Step 0 fills two queues, and empties the rest. */
-static void route(batch_t *batch, uint32_t step, uint32_t source)
+static void queue_layer(const rank_t *rank, ccomm_moe_t *moe, layer_t *layer, void *stream)
 {
-    for (uint32_t token = 0; token < TOKENS; token++) {
-        for (uint32_t i = 0; i < HIDDEN; i++)
-            batch->tokens[token].values[i] = (float)(noise(step, source, token * HIDDEN + i) % 999);
-        uint32_t bits = step == 0 ? 0 : noise(step + STEPS, source, token);
-        for (uint32_t k = 0; k < CHOICES; k++) {
-            batch->choices[token][k].expert = (bits + k * (1 + (bits >> 8) % 7)) % EXPERTS;
-            batch->choices[token][k].weight = (float)(k + 1) / 4;
-        }
+    ccomm_moe_dispatch_t dispatch = CCOMM_MOE_DISPATCH_INIT;
+    dispatch.tokens = TOKENS;
+    dispatch.input = layer->batch.tokens;
+    dispatch.indices = layer->batch.indices;
+    dispatch.output = layer->packed;
+    dispatch.counts = layer->counts;
+    check(ccomm_moe_dispatch(moe, &dispatch, stream));
+
+    queue_experts(rank, layer, stream);
+
+    ccomm_moe_combine_t combine = CCOMM_MOE_COMBINE_INIT;
+    combine.tokens = TOKENS;
+    combine.input = layer->packed;
+    combine.weights = &layer->batch.weights[0][0];
+    combine.output = layer->batch.outputs;
+    check(ccomm_moe_combine(moe, &combine, stream));
+}
+
+/* Stands in for the router. Some tokens make no second choice. */
+static void make_batch(batch_t *batch, int rank, int step)
+{
+    for (int token = 0; token < TOKENS; token++) {
+        int key = token * token + 5 * rank + 3 * step;
+        for (int i = 0; i < HIDDEN; i++)
+            batch->tokens[token][i] = narrow((float)((key + i) % 16));
+        batch->indices[token][0] = key % EXPERTS;
+        batch->indices[token][1] = key % 3 == 0 ? -1 : (key + 1 + token % 7) % EXPERTS;
+        batch->weights[token][0] = 0.75F;
+        batch->weights[token][1] = 0.25F;
     }
 }
 
-static void verify(const batch_t *batch)
+static void check_batch(const batch_t *batch)
 {
-    for (uint32_t token = 0; token < TOKENS; token++) {
-        for (uint32_t i = 0; i < HIDDEN; i++) {
-            float wanted = 0;
-            for (uint32_t k = 0; k < CHOICES; k++)
-                wanted +=
-                    batch->choices[token][k].weight *
-                    apply_expert(batch->choices[token][k].expert, batch->tokens[token].values[i]);
-            require(batch->outputs[token].values[i] == wanted, "an output is wrong");
+    for (int token = 0; token < TOKENS; token++)
+        for (int i = 0; i < HIDDEN; i++) {
+            float sum = 0;
+            for (int k = 0; k < TOP_K && batch->indices[token][k] != -1; k++)
+                sum += batch->weights[token][k] *
+                       (widen(batch->tokens[token][i]) + (float)batch->indices[token][k]);
+            require(widen(batch->outputs[token][i]) == sum, "a token's output is wrong");
         }
-    }
 }
 
 static void run_rank(const rank_t *rank)
 {
-    ccomm_memory_t *region;
-    check(ccomm_memory_alloc(rank->context, sizeof(layer_t), CCOMM_MEMORY_DEVICE, &region));
+    ccomm_moe_config_t config = CCOMM_MOE_CONFIG_INIT;
+    config.experts = EXPERTS;
+    config.top_k = TOP_K;
+    config.hidden = HIDDEN;
+    config.max_tokens = TOKENS;
+    ccomm_moe_t *moe;
+    check(ccomm_moe_create(rank->comm, &config, &moe));
 
-    graph_t graph = graph_capture(rank, region);
-    batch_t *batches = (batch_t *)allocate(BLOCKS * sizeof *batches);
-    for (uint32_t step = 0; step < STEPS; step++) {
-        for (uint32_t block = 0; block < BLOCKS; block++)
-            route(&batches[block], step, (uint32_t)rank->number * BLOCKS + block);
-        check(ccomm_memory_write(region, 0, batches, BLOCKS * sizeof *batches));
-        graph_replay(&graph);
-        check(ccomm_memory_read(region, 0, batches, BLOCKS * sizeof *batches));
-        for (uint32_t block = 0; block < BLOCKS; block++)
-            verify(&batches[block]);
+    ccomm_memory_t *memory;
+    ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
+    check(ccomm_memory_alloc(rank->context, sizeof(layer_t), CCOMM_MEMORY_DEVICE, &memory));
+    check(ccomm_memory_info(memory, &info));
+    layer_t *layer = (layer_t *)info.address;
+
+#ifdef BUILT_FOR_GPU
+    cudaStream_t stream = NULL;
+    cudaGraphExec_t graph = NULL;
+    if (rank->on_gpu) {
+        cudaGraph_t captured;
+        check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+        check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+        queue_layer(rank, moe, layer, stream);
+        check_cuda(cudaStreamEndCapture(stream, &captured));
+        check_cuda(cudaGraphInstantiate(&graph, captured, 0));
+        check_cuda(cudaGraphDestroy(captured));
+        check_cuda(cudaGraphUpload(graph, stream));
+        check_cuda(cudaStreamSynchronize(stream));
     }
-    free(batches);
-    graph_destroy(&graph);
+#endif
+    /* Loading a kernel waits for those that run, so all ranks load before any launches. */
+    check(ccomm_comm_barrier(rank->comm));
+
+    for (int step = 0; step < STEPS; step++) {
+        batch_t batch;
+        memset(&batch, 0, sizeof batch);
+        make_batch(&batch, rank->number, step);
+        check(ccomm_memory_write(memory, 0, &batch, sizeof batch));
+#ifdef BUILT_FOR_GPU
+        if (rank->on_gpu)
+            check_cuda(cudaGraphLaunch(graph, stream));
+#endif
+        if (!rank->on_gpu)
+            queue_layer(rank, moe, layer, NULL);
+        check(ccomm_moe_synchronize(moe));
+        check(ccomm_memory_read(memory, 0, &batch, sizeof batch));
+        check_batch(&batch);
+    }
+
+    check(ccomm_comm_barrier(rank->comm));
+#ifdef BUILT_FOR_GPU
+    if (rank->on_gpu) {
+        check_cuda(cudaGraphExecDestroy(graph));
+        check_cuda(cudaStreamDestroy(stream));
+    }
+#endif
+    check(ccomm_moe_destroy(moe));
 }
 
 int main(void)

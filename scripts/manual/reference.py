@@ -15,7 +15,7 @@ ORDER = """
     device device/team device/ref device/channel device/kinds device/batch device/blocks
     device/requests device/atomic device/flags device/counter device/reduce
     device/mesh device/packets device/pipe device/cursor device/bulk device/raw device/trace
-    collectives collectives/types collectives/device
+    collectives collectives/types collectives/device collectives/moe
 """
 CODE_IN_PROSE = re.compile(r"`[^`]*`|<ccomm/[\w/.]+>|\b(?:ccomm|CCOMM|ccoll)_\w*(?:\(\))?")
 

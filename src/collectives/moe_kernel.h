@@ -328,7 +328,7 @@ CCOMM_INLINE void cc_moe_read_choices(const cc_moe_block_t *block, cc_moe_token_
     for (uint32_t i = block->team.rank; i < launch->tokens * launch->top_k; i += block->team.size) {
         uint32_t code = cc_moe_read_choice(block, i);
         shared->choices[i] = (uint16_t)code;
-        if (code % CC_MOE_LEADS < launch->experts)
+        if (code % CC_MOE_LEADS < CCOMM_MOE_MAX_EXPERTS)
             ccomm_atomic_add32(&shared->counts[code % CC_MOE_LEADS], 1);
     }
     ccomm_team_sync(block->team);
@@ -393,7 +393,7 @@ CCOMM_INLINE char *cc_moe_route_choice(const cc_moe_block_t *block, const uint16
     records &= ccomm_team_warp().rank == 0;
     cc_moe_route_t route = {(uint16_t)expert, 0};
     char *message = NULL;
-    if (expert < launch->experts) {
+    if (expert < CCOMM_MOE_MAX_EXPERTS) {
         uint32_t rank = expert / launch->local_experts;
         uint32_t local = expert % launch->local_experts;
         char *area = launch->table[rank].outbox + cc_moe_token_area(block);

@@ -108,6 +108,26 @@ static void a_layer_of_a_real_size(rank_t *rank)
     run_full_steps(rank, config, SKEWED);
 }
 
+static void count_requests(void *total, const ccomm_channel_info_t *info)
+{
+    *(uint64_t *)total += info->posted;
+}
+
+static void a_call_posts_two_requests_for_each_peer(rank_t *rank)
+{
+    ccomm_moe_config_t config = shape(8 * rank->size, 8, 128, 32, true);
+    config.kind = CCOMM_CHANNEL_PORT;
+    layer_t layer = layer_open(rank, config);
+    check_ok(step_run(&layer, &(step_t){rank->seed, .is_full = true}));
+    /* Once every rank has its answers, the proxies have taken all requests. */
+    ranks_meet(rank);
+    uint64_t requests = 0;
+    check_ok(ccomm_comm_list_channels(rank->comm, count_requests, &requests));
+    check(requests > 0);
+    check(requests <= (uint64_t)2 * 2 * (uint64_t)rank->size);
+    layer_close(&layer);
+}
+
 /* Rank 1 begins only after the others have finished their sending halves. */
 static void a_sending_half_waits_for_no_peer(rank_t *rank)
 {
@@ -334,7 +354,7 @@ static void go_on_without_the_missing(const layer_t *layer, step_t step, uint32_
     /* A channel looks for the communicator's failures only once in many waits. */
     ccomm_moe_dispatch_t empty = step_dispatch(layer, &step);
     empty.tokens = 0;
-    for (unsigned turn = 0; turn < rank_rounds(layer->rank, 400); turn++)
+    for (unsigned turn = 0; turn < rank_rounds(layer->rank, 1100); turn++)
         check_ok(ccomm_moe_dispatch(layer->moe, &empty, layer->streams[0]));
     check_ok(ccomm_moe_synchronize(layer->moe));
     for (int turn = 0; turn < 3; turn++) {
@@ -525,6 +545,7 @@ static const rank_test_t tests[] = {
     {RANK_TEST(every_token_may_choose_the_same_experts), 3, .kinds = BOTH_KINDS},
     {RANK_TEST(the_limits_are_reached)},
     {RANK_TEST(a_layer_of_a_real_size), 4, RANKS_ONLY_GPU, .kinds = BOTH_KINDS},
+    {RANK_TEST(a_call_posts_two_requests_for_each_peer), .ranks = 3},
     {RANK_TEST(a_sending_half_waits_for_no_peer), 3, .environment = TWO_TO_A_NODE},
     {RANK_TEST(a_rank_may_be_a_dispatch_ahead), .kinds = BOTH_KINDS},
     {RANK_TEST(a_rank_may_leave_before_its_answers_are_read), .kinds = BOTH_KINDS},

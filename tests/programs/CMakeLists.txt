@@ -5,7 +5,7 @@ target_compile_options(faulty-bench PRIVATE
 target_sources(faulty-bench PRIVATE faulty_collectives.c)
 target_link_options(faulty-bench PRIVATE
                     LINKER:--wrap=ccomm_coll_run,--wrap=ccomm_all_reduce_rms_norm
-                    LINKER:--wrap=bench_enqueue,--wrap=bench_time_calls)
+                    LINKER:--wrap=ccomm_moe_dispatch,--wrap=bench_enqueue,--wrap=bench_time_calls)
 
 # program_tests(SCRIPT TARGET DEVICE TEST...) runs functions of a script on one program.
 function(program_tests script target device)
@@ -22,14 +22,16 @@ endfunction()
 set(on_each_device measures_odd_sizes_as_threads measures_as_processes takes_zero_bytes
                    pairs_any_number_of_ranks reports_costs reports_the_cost_of_a_mesh
                    measures_any_size_through_pipes_and_bulk_copies measures_collectives
-                   gives_each_collective_a_floor measures_in_each_condition measures_the_fused_norm)
+                   gives_each_collective_a_floor measures_in_each_condition measures_the_fused_norm
+                   measures_moe)
 program_tests(bench.sh ccomm-bench cpu ${on_each_device}
               lists_and_explains_itself names_each_mistake accepts_ordinary_spellings
               prints_a_table_by_default skips_memory_channels_between_nodes joins_mpirun
               joins_torchrun ends_when_a_launched_rank_dies ends_when_its_own_rank_dies)
 program_tests(bench.sh faulty-bench cpu
               notices_a_missing_byte notices_a_byte_too_many notices_one_stale_round
-              notices_a_wrong_collective notices_a_wrong_floor notices_a_wrong_norm)
+              notices_a_wrong_collective notices_a_wrong_floor notices_a_wrong_norm
+              notices_a_wrong_dispatch)
 if(CCOMM_HAVE_CUDA)
     # Sizes this large take a CPU too long.
     program_tests(bench.sh ccomm-bench gpu ${on_each_device}

@@ -217,6 +217,14 @@ measures_the_fused_norm() {
     expect_text "$err" 'multiple of 8K'
 }
 
+measures_moe() {
+    expect_exit 0 bench moe --ranks 3 --sizes 28K --json
+    expect_floors
+    expect_count 4 '"variant": "(dispatch|both)(, ports)?".*"unit": "tokens", "value": 2,'
+    expect_exit 1 bench moe --sizes 1K
+    expect_text "$err" 'multiple of 14K'
+}
+
 reports_the_cost_of_a_mesh() {
     expect_exit 0 bench mesh --ranks 3 --json
     local kind channels
@@ -330,6 +338,10 @@ notices_a_wrong_norm() {
     for fault in 'weights off by a hundredth' 'no residual'; do
         expect_noticed "$fault" all-reduce-norm --sizes 8K
     done
+}
+
+notices_a_wrong_dispatch() {
+    expect_noticed 'misplaced scales' moe --sizes 14K
 }
 
 notices_a_wrong_floor() {

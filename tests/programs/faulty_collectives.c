@@ -5,12 +5,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <ccomm/collectives/moe.h>
+
 #include "harness/workload.h"
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap gives these names. */
 __typeof__(ccomm_coll_run) __real_ccomm_coll_run, __wrap_ccomm_coll_run;
 __typeof__(ccomm_all_reduce_rms_norm) __real_ccomm_all_reduce_rms_norm,
     __wrap_ccomm_all_reduce_rms_norm;
+__typeof__(ccomm_moe_dispatch) __real_ccomm_moe_dispatch, __wrap_ccomm_moe_dispatch;
 bench_time_fn __real_bench_time_calls, __wrap_bench_time_calls;
 __typeof__(bench_enqueue) __real_bench_enqueue, __wrap_bench_enqueue;
 
@@ -65,6 +68,14 @@ ccomm_status_t __wrap_ccomm_all_reduce_rms_norm(ccomm_coll_t *coll, const ccomm_
     if (is_fault("no residual"))
         changed.residual = NULL;
     return __real_ccomm_all_reduce_rms_norm(coll, &changed, stream);
+}
+
+ccomm_status_t __wrap_ccomm_moe_dispatch(ccomm_moe_t *moe, const ccomm_moe_dispatch_t *call,
+                                         void *stream)
+{
+    ccomm_moe_dispatch_t changed = *call;
+    changed.transposes_scales = is_fault("misplaced scales");
+    return __real_ccomm_moe_dispatch(moe, &changed, stream);
 }
 
 /* FAULT is the start of the name of the kernels that do nothing. */

@@ -48,6 +48,8 @@
       BENCH_COLLECTIVE)                                                                            \
     X("all-to-all-v", bench_all_to_all_v, PART_SIZES, "the same, with uneven counts on the GPU",   \
       BENCH_COLLECTIVE)                                                                            \
+    X("moe", bench_moe, "14K,224K,1792K", "MoE dispatch and combine, beside a plain copy",         \
+      BENCH_ONLY_BY_NAME)                                                                          \
     X("tune", bench_tune, NULL, "finds the collectives' thresholds, and writes --output",          \
       BENCH_ONLY_BY_NAME | BENCH_TAKES_TYPES | BENCH_HAS_LONG_VARIANTS)                            \
     X("mesh", bench_mesh, NULL, "the time and memory that a mesh of all ranks takes",              \

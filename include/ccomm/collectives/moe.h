@@ -118,6 +118,7 @@ typedef struct ccomm_moe_combine {
 CCOMM_COLL_API ccomm_status_t ccomm_moe_create(ccomm_comm_t *comm, const ccomm_moe_config_t *config,
                                                ccomm_moe_t **moe);
 
+/** Sends this rank's tokens to their experts, and packs those that have chosen its own. */
 CCOMM_COLL_API ccomm_status_t ccomm_moe_dispatch(ccomm_moe_t *moe,
                                                  const ccomm_moe_dispatch_t *dispatch,
                                                  void *stream);

@@ -73,19 +73,6 @@ CCOMM_INLINE void check_sums(const norm_job_t *job, bench_grid_t grid)
         bench_add(buffers->wrong, wrong);
 }
 
-CCOMM_INLINE float power_of_two(int exponent)
-{
-    return bench_float_of((uint32_t)(exponent + 127) << 23);
-}
-
-CCOMM_INLINE float from_e4m3(uint32_t bits)
-{
-    int exponent = (int)(bits >> E4M3_FRACTION_BITS & 15);
-    float digits = (float)((bits & 7) + (exponent != 0 ? 8 : 0));
-    float size = digits * power_of_two((exponent != 0 ? exponent : 1) - 7 - E4M3_FRACTION_BITS);
-    return bits & 0x80 ? -size : size;
-}
-
 /* Whether a result is within half a unit in its last place, and the slack, of the exact one. */
 CCOMM_INLINE bool is_close(const norm_job_t *job, uint64_t at, double exact)
 {
@@ -94,9 +81,9 @@ CCOMM_INLINE bool is_close(const norm_job_t *job, uint64_t at, double exact)
     int fraction_bits = job->has_fp8 ? E4M3_FRACTION_BITS : BF16_FRACTION_BITS;
     float result =
         job->has_fp8
-            ? from_e4m3(job->fp8[at])
+            ? bench_from_e4m3(job->fp8[at])
             : bench_from_bf16(bench_load_element(CCOMM_BFLOAT16, job->buffers.receive, at));
-    float half_unit = power_of_two((exponent > least ? exponent : least) - fraction_bits - 1);
+    float half_unit = bench_power_of_two((exponent > least ? exponent : least) - fraction_bits - 1);
     return fabs(result - exact) <= half_unit + SLACK * fabs(exact);
 }
 

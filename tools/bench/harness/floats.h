@@ -40,6 +40,20 @@ CCOMM_INLINE float bench_from_bf16(uint32_t bits)
     return bench_float_of(bits << 16);
 }
 
+CCOMM_INLINE float bench_power_of_two(int exponent)
+{
+    return bench_float_of((uint32_t)(exponent + 127) << 23);
+}
+
+/* It has 3 bits of fraction, and a bias of 7. */
+CCOMM_INLINE float bench_from_e4m3(uint32_t bits)
+{
+    int exponent = (int)(bits >> 3 & 15);
+    float digits = (float)((bits & 7) + (exponent != 0 ? 8 : 0));
+    float size = digits * bench_power_of_two((exponent != 0 ? exponent : 1) - 7 - 3);
+    return bits & 0x80 ? -size : size;
+}
+
 CCOMM_INLINE uint32_t bench_to_bf16_pair(float low, float high)
 {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
