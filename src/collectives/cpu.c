@@ -121,6 +121,10 @@ static void run_moe_block(const cc_moe_launch_t *launch, cc_moe_half_t half, uin
         cc_moe_token_receiver_t token_receiver;
         cc_moe_answer_receiver_t answer_receiver;
     } shared;
+    /* The analyser cannot tell that a block reads only what it has written. */
+#ifdef __clang_analyzer__
+    memset(&shared, 0, sizeof shared);
+#endif
     cc_moe_block_t block = {launch, ccomm_team_thread(), index, 0};
     if (half == CC_MOE_SEND_TOKENS)
         cc_moe_send_tokens(&block, &shared.token_sender);

@@ -158,7 +158,7 @@ static placement_t *place_choices(const layer_t *layer, const step_t *step)
 {
     const ccomm_moe_config_t *config = &layer->config;
     int filled[CCOMM_MOE_MAX_EXPERTS] = {0};
-    placement_t *all = malloc(choice_at(layer, layer->rank->size, 0, 0) * sizeof *all);
+    placement_t *all = calloc(choice_at(layer, layer->rank->size, 0, 0), sizeof *all);
     check(all);
     for (int rank = 0; rank < layer->rank->size; rank++)
         for (int token = 0; token < config->max_tokens; token++) {
@@ -286,7 +286,7 @@ static void pack(const layer_t *layer, const step_t *step, const arrival_t *arri
     if (!step->has_no_origins)
         ((int32_t *)in_image(layer, image, ORIGINS))[arrival->row] =
             arrival->rank * layer->config.max_tokens + arrival->token;
-    uint16_t *elements = malloc(hidden * sizeof *elements);
+    uint16_t *elements = calloc(hidden, sizeof *elements);
     check(elements);
     for (size_t i = 0; i < hidden; i++)
         elements[i] = token_element(layer, step, arrival->rank, arrival->token, (int)i);

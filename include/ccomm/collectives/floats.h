@@ -97,6 +97,7 @@ CCOMM_INLINE uint32_t ccoll_to_fp8_pair(ccomm_type_t type, float low, float high
 {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
     uint16_t codes;
+    /* NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare instructions. */
     if (type == CCOMM_FLOAT8_E4M3)
         asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
     else
@@ -118,6 +119,7 @@ CCOMM_INLINE uint32_t ccoll_to_short_pair(ccomm_type_t type, uint32_t low, uint3
 {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     uint32_t codes;
+    /* NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare instructions. */
     if (type == CCOMM_BFLOAT16)
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
             : "=r"(codes)
