@@ -25,16 +25,11 @@ enum {
 
 /* These are the settings that the core library does not read. A test finds any that is missing. */
 static const char *const other_settings[][2] = {
-    {"CCOMM_COLL_ALGORITHM", "auto"},
-    {"CCOMM_COLL_BLOCKS", ""},
-    {"CCOMM_COLL_DEPENDENT_LAUNCH", "1"},
-    {"CCOMM_COLL_GRAPH_MIXING", "1"},
-    {"CCOMM_COLL_SCRATCH", "64MiB"},
-    {"CCOMM_COLL_TUNING", ""},
-    {"CCOMM_NCCL_REGISTER_WAIT", "0"},
-    {"CCOMM_NCCL_SYSTEM_CONF", "/etc/nccl.conf"},
-    {"CUDA_DEVICE_MAX_CONNECTIONS", "8"},
-    {"CUDA_MODULE_LOADING", "LAZY"},
+    {"CCOMM_COLL_ALGORITHM", "auto"},     {"CCOMM_COLL_BLOCKS", ""},
+    {"CCOMM_COLL_DEPENDENT_LAUNCH", "1"}, {"CCOMM_COLL_GRAPH_MIXING", "1"},
+    {"CCOMM_COLL_SCRATCH", "64MiB"},      {"CCOMM_COLL_TUNING", ""},
+    {"CCOMM_NCCL_REGISTER_WAIT", "0"},    {"CCOMM_NCCL_SYSTEM_CONF", "/etc/nccl.conf"},
+    {"CUDA_DEVICE_MAX_CONNECTIONS", "8"}, {"CUDA_MODULE_LOADING", "LAZY"},
     {"CUDA_VISIBLE_DEVICES", ""},
 };
 
