@@ -24,6 +24,13 @@ typedef enum ccomm_log_level {
     CCOMM_LOG_DEBUG = 5,
 } ccomm_log_level_t;
 
+/** Where the proxy's copies of GPU memory run. A CPU context has none, and ignores the choice. */
+typedef enum ccomm_proxy_kind {
+    CCOMM_PROXY_DEFAULT = 0, /**< CCOMM_PROXY. Without it, a thread. */
+    CCOMM_PROXY_THREAD = 1,  /**< The faster, but calls such as cudaFree() can stall it. */
+    CCOMM_PROXY_PROCESS = 2, /**< A child process with its own GPU context, which they cannot. */
+} ccomm_proxy_kind_t;
+
 /** Receives one line. Any thread may call it, the library's too, so it must not call ccomm. */
 typedef void (*ccomm_log_fn)(void *data, ccomm_log_level_t level, const char *message);
 
@@ -34,11 +41,17 @@ typedef struct ccomm_context_config {
     ccomm_log_fn log; /**< Null writes to standard error. */
     void *log_data;
     ccomm_log_level_t log_level;
-    int reserved; /**< Must be 0. */
+    ccomm_proxy_kind_t proxy;
 } ccomm_context_config_t;
 
-#define CCOMM_CONTEXT_CONFIG_INIT \
-    {sizeof(ccomm_context_config_t), CCOMM_DEVICE_AUTO, 0, NULL, NULL, CCOMM_LOG_DEFAULT, 0}
+#define CCOMM_CONTEXT_CONFIG_INIT    \
+    {sizeof(ccomm_context_config_t), \
+     CCOMM_DEVICE_AUTO,              \
+     0,                              \
+     NULL,                           \
+     NULL,                           \
+     CCOMM_LOG_DEFAULT,              \
+     CCOMM_PROXY_DEFAULT}
 
 typedef struct ccomm_context_info_s {
     size_t struct_size;
@@ -47,9 +60,12 @@ typedef struct ccomm_context_info_s {
     char device_name[128];
     size_t retired_bytes;       /**< What ccomm_context_trim() would release. */
     size_t quarantined_regions; /**< Closed regions whose addresses it keeps from reuse. */
+    ccomm_proxy_kind_t proxy;   /**< Never CCOMM_PROXY_DEFAULT. */
+    int proxy_pid;              /**< The id of the proxy process, or 0. */
 } ccomm_context_info_t;
 
-#define CCOMM_CONTEXT_INFO_INIT {sizeof(ccomm_context_info_t), CCOMM_DEVICE_AUTO, 0, {0}, 0, 0}
+#define CCOMM_CONTEXT_INFO_INIT \
+    {sizeof(ccomm_context_info_t), CCOMM_DEVICE_AUTO, 0, {0}, 0, 0, CCOMM_PROXY_DEFAULT, 0}
 
 /** Counts the devices of a kind. A machine without a GPU driver has 0 GPUs, which is no error. */
 CCOMM_API ccomm_status_t ccomm_device_count(ccomm_device_kind_t kind, int *count);
@@ -62,7 +78,7 @@ CCOMM_API ccomm_status_t ccomm_device_count(ccomm_device_kind_t kind, int *count
 CCOMM_API ccomm_status_t ccomm_context_create(const ccomm_context_config_t *config,
                                               ccomm_context_t **context);
 
-/** Says which device the context has, and how much memory it has retired. */
+/** Says which device and proxy the context has, and how much memory it has retired. */
 CCOMM_API ccomm_status_t ccomm_context_info(ccomm_context_t *context, ccomm_context_info_t *info);
 
 /**

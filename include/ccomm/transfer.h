@@ -12,7 +12,8 @@
  *   stream or the ccomm_host_ calls.
  *
  * On an NVIDIA GPU they need a library that was built with nvcc, and on an AMD GPU one that was
- * built with that GPU in CCOMM_HIP_ARCHITECTURES. Otherwise they fail with CCOMM_ERR_UNSUPPORTED.
+ * built with that GPU in CCOMM_HIP_ARCHITECTURES. Otherwise those that need a kernel fail with
+ * CCOMM_ERR_UNSUPPORTED.
  */
 #ifndef CCOMM_TRANSFER_H
 #define CCOMM_TRANSFER_H
@@ -40,9 +41,9 @@ CCOMM_STATIC_ASSERT(sizeof(ccomm_page_t) == 24);
 CCOMM_STATIC_ASSERT(sizeof(ccomm_ticket_t) == 24);
 
 /*
- * Immediate forms. They return at once, and are ordered with no stream, so a source must be ready
- * by then. A channel's operations run in the order of the calls, and a wait holds back only those
- * behind it on the same channel. `ticket` may be null.
+ * Immediate forms. They do not wait for the operation, and are ordered with no stream, so a source
+ * must be ready by then. A channel's operations run in the order of the calls, and a wait holds
+ * back only those behind it on the same channel. `ticket` may be null.
  */
 
 /** Copies `count` pages to the peer. The sources are reusable once the ticket has finished. */

@@ -34,6 +34,7 @@ typedef enum cc_fallback {
     CC_FALLBACK_SHARED_QUEUE,
     CC_FALLBACK_SHALLOW_QUEUE,
     CC_FALLBACK_UNPINNED_PROXY,
+    CC_FALLBACK_UNMAPPED_IN_PROXY,
 } cc_fallback_t;
 
 /* A null or zeroed logger is silent. */

@@ -32,6 +32,7 @@ typedef struct setting {
 } setting_t;
 
 const char *const cc_link_names[] = {"auto", "dma", "tcp", "verbs", NULL};
+const char *const cc_proxy_names[] = {"auto", "thread", "process", NULL};
 
 static const char *const link_choices[] = {"auto", "dma", "tcp|socket", "verbs|rdma", NULL};
 static const char *const family_choices[] = {"auto", "ipv4|af_inet", "ipv6|af_inet6", NULL};
@@ -48,7 +49,9 @@ static const setting_t table[] = {
     {"CCOMM_LINK", "auto", FIELD(link), CHOICE, .choices = link_choices},
     {"CCOMM_LOG", "default", FIELD(log), CHOICE, .choices = log_choices},
     {"CCOMM_PEER_ACCESS", "1", FIELD(peer_access), FLAG},
+    {"CCOMM_PROXY", "thread", FIELD(proxy), CHOICE, .choices = cc_proxy_names},
     {"CCOMM_PROXY_CPU", "-1", FIELD(proxy_cpu), INTEGER_OR_AUTO, -1, 1023},
+    {"CCOMM_PROXY_PROGRAM", "", FIELD(proxy_program), PATH},
     {"CCOMM_PROXY_SPIN", "10ms", FIELD(proxy_spin), DURATION},
     {"CCOMM_RANKS_PER_NODE", "0", FIELD(ranks_per_node), INTEGER, 0, CCOMM_MAX_RANKS},
     {"CCOMM_RETIRED_LIMIT", "64MiB", FIELD(retired_limit), SIZE},

@@ -41,11 +41,13 @@ typedef struct cc_settings {
     int64_t verbs_traffic_class;
     int link;             /* A ccomm_link_t. */
     int log;              /* A ccomm_log_level_t. */
+    int proxy;            /* A ccomm_proxy_kind_t. */
     int verbs_gid_family; /* A cc_ip_family_t. */
     cc_subnet_t verbs_gid_subnet;
     bool peer_access;
     bool verbs_relaxed_ordering;
     char address[CC_SETTING_TEXT_BYTES];
+    char proxy_program[CC_SETTING_TEXT_BYTES];
     char socket_interface[CC_SETTING_TEXT_BYTES];
     char token[CC_SETTING_TEXT_BYTES];
     char trace_dir[CC_SETTING_TEXT_BYTES];
@@ -58,7 +60,8 @@ ccomm_status_t cc_settings_read(cc_settings_t *settings);
 /* Gives the name and the default of each variable in turn, and false past the last. */
 bool cc_settings_describe(size_t index, const char **name, const char **fallback);
 
-/* Indexed by ccomm_link_t, and ended by a null pointer. */
+/* Indexed by ccomm_link_t and by ccomm_proxy_kind_t, and ended by a null pointer. */
 extern const char *const cc_link_names[];
+extern const char *const cc_proxy_names[];
 
 #endif

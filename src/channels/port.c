@@ -8,6 +8,11 @@ static cc_progress_t *progress_of(const cc_port_set_t *set)
     return &set->params.connection->comm->context->progress;
 }
 
+static uint64_t *fifo_of(const cc_port_set_params_t *params, uint32_t index)
+{
+    return params->fifos + (size_t)index * params->ring_depth * CCOMM_IMPL_REQUEST_WORDS;
+}
+
 static uint32_t add_trace_track(const cc_port_set_t *set, uint32_t index, const char *prefix)
 {
     cc_identity_t identity = set->params.states->identity;
@@ -56,7 +61,7 @@ ccomm_status_t cc_port_set_open(const cc_port_set_params_t *params, cc_writer_t 
     ccomm_status_t status = CCOMM_OK;
     cc_progress_pause(progress_of(set));
     for (uint32_t i = 0; i < count && status == CCOMM_OK; i++) {
-        uint64_t *fifo = params->fifos + (size_t)i * params->ring_depth * CCOMM_IMPL_REQUEST_WORDS;
+        uint64_t *fifo = fifo_of(params, i);
         cc_fifo_init(fifo, params->ring_depth, params->start);
         set->ports[i] = (cc_port_t){.fifo = fifo,
                                     .tail = params->start,
@@ -105,6 +110,16 @@ ccomm_status_t cc_port_set_start(cc_port_set_t *set, cc_reader_t *offer, cc_regi
     }
     cc_progress_resume(progress);
     return status;
+}
+
+/* The tail is read last, because the proxy may take a request while this looks for it. */
+bool cc_port_is_idle(const cc_port_set_t *set, uint32_t index)
+{
+    const ccomm_impl_host_state_t *host_state = &set->params.states->host[index];
+    uint64_t completed = __atomic_load_n(&host_state->completed, __ATOMIC_ACQUIRE);
+    return cc_fifo_end(fifo_of(&set->params, index), set->params.ring_depth, completed) ==
+               completed &&
+           __atomic_load_n(&host_state->tail, __ATOMIC_ACQUIRE) == completed;
 }
 
 ccomm_status_t cc_port_set_attach(cc_port_set_t *set, uint32_t index, cc_handler_queue_t *queue)
@@ -184,6 +199,15 @@ static bool drops_requests(const cc_port_set_t *set, const cc_port_t *port, bool
     return unflushed && (is_late || is_blocked);
 }
 
+static void release_batches(cc_host_batch_t *list)
+{
+    while (list) {
+        cc_host_batch_t *batch = list;
+        list = batch->next;
+        cc_batch_release(batch, CC_BATCH_ABANDONED);
+    }
+}
+
 cc_usage_t cc_port_set_close(cc_port_set_t *set, uint64_t deadline, bool *dropped)
 {
     if (!set)
@@ -202,6 +226,10 @@ cc_usage_t cc_port_set_close(cc_port_set_t *set, uint64_t deadline, bool *droppe
             usage |= port->queues[route]->endpoint->link->ops->queue_close(port->queues[route]);
     atomic_fetch_or(&set->params.connection->comm->context->usage, usage);
     cc_progress_resume(progress);
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
+        release_batches(port->batches.first);
+        release_batches(cc_batch_queue_take(&port->batches));
+    }
     free(set);
     return usage;
 }

@@ -14,6 +14,12 @@ ccomm_status_t cc_port_set_open(const cc_port_set_params_t *params, cc_writer_t 
  */
 ccomm_status_t cc_port_set_start(cc_port_set_t *set, cc_reader_t *offer, cc_region_t *inboxes);
 
+/*
+ * Whether all the requests that kernels have posted to a port are known to have finished. Any
+ * thread may ask, with no pause.
+ */
+bool cc_port_is_idle(const cc_port_set_t *set, uint32_t index);
+
 /* Has the proxy hand a port's user requests to `queue`, which must last until it is detached. */
 ccomm_status_t cc_port_set_attach(cc_port_set_t *set, uint32_t index, cc_handler_queue_t *queue);
 

@@ -8,14 +8,15 @@
  *   4. polls the link, and publishes how far the requests have completed, which answers flushes.
  *
  * A kernel can write anything into a FIFO, so every key and range is checked. The loop neither
- * allocates nor locks, unless a port fails. A request stays in the FIFO until a link has accepted
- * it, so back-pressure needs no queue here, and holds up only that port's producers.
+ * allocates nor locks, unless a port or an operation fails. A request stays in the FIFO until a
+ * link has accepted it, so back-pressure needs no queue here, and holds up only that port's
+ * producers.
  *
  * A new request that becomes a transfer is a case of decode_request(). One that the proxy handles
  * by itself is handled like a flush, in take_requests() and at the end of decode_requests().
  *
  * A request of the user's own turns the port to its handler's FIFO, which the same loop serves. See
- * handler_queue.h.
+ * handler_queue.h. The host's own requests come in batches, beside the FIFO. See host_batch.h.
  */
 #include "channels/proxy.h"
 
@@ -44,6 +45,7 @@ typedef struct decoded {
     int route;
     uint64_t key_mask; /* See key_bit(). */
     bool is_urgent;    /* It holds a signal, a value or packets, which a peer may be waiting for. */
+    const cc_host_batch_t *batch; /* Where its requests are from, if not the FIFO. */
 } decoded_t;
 
 /* The FIFO's lap displaces the top bit of a request's value, so that bit travels in the command. */
@@ -77,8 +79,12 @@ static inline ccomm_status_t find_range(const cc_connection_t *connection, bool 
     uint32_t owner = remote ? connection->owner : context->owner;
     cc_region_t *region = cc_keys_find(&context->progress.keys, key);
     if (!region || region->owner != owner ||
-        (bytes != 0 && (offset > region->bytes || bytes > region->bytes - offset)))
-        return refuse_range(region, owner, remote ? "remote" : "local", offset, bytes);
+        (bytes != 0 && (offset > region->bytes || bytes > region->bytes - offset))) {
+        ccomm_status_t status =
+            refuse_range(region, owner, remote ? "remote" : "local", offset, bytes);
+        /* This tells an analyser that the call has failed. */
+        return status == CCOMM_OK ? CCOMM_ERR_INVALID : status;
+    }
     *found = region;
     return remote ? cc_region_check_revoked(region, connection->peer) : CCOMM_OK;
 }
@@ -228,7 +234,8 @@ static void set_in_flight(cc_port_set_t *set, cc_port_t *port, bool in_flight, u
 
 /* Records the transfers that a link has accepted, in a call that began at `since`. */
 __attribute__((noinline)) static void trace_post(cc_port_set_t *set, cc_port_t *port,
-                                                 uint64_t since, cc_accepted_t accepted)
+                                                 const cc_host_batch_t *batch, uint64_t since,
+                                                 cc_accepted_t accepted)
 {
     size_t count = accepted.transfers + (accepted.bytes_of_next > 0);
     if (count == 0)
@@ -245,7 +252,11 @@ __attribute__((noinline)) static void trace_post(cc_port_set_t *set, cc_port_t *
         const cc_transfer_t *transfer = &set->scratch->transfers[i];
         cc_event_t event = event_of(port, operation_names[transfer->operation], CC_PHASE_INSTANT,
                                     post.time + 1 + i);
-        set_arg(&event, 0, "request", request_number(set, port, set->scratch->origins[i].request));
+        uint32_t origin = set->scratch->origins[i].request;
+        if (batch)
+            set_arg(&event, 0, "page", atomic_load(&batch->taken) + origin);
+        else
+            set_arg(&event, 0, "request", request_number(set, port, origin));
         if (set->scratch->origins[i].is_signal) {
             event.name = "signal";
             set_arg(&event, 1, "number", ++signals);
@@ -456,6 +467,20 @@ __attribute__((noinline)) static ccomm_status_t update_total(const cc_port_set_t
     return CCOMM_OK;
 }
 
+/* Adds what is left of a request that names its regions, after the bytes that a link has taken. */
+static inline ccomm_status_t add_rest(cc_port_set_t *set, decoded_t *decoded,
+                                      const ccomm_impl_request_t *request, uint64_t bytes_taken)
+{
+    cc_transfer_t *transfer = &set->scratch->transfers[decoded->transfers];
+    ccomm_status_t status = decode_request(set->params.connection, request, transfer);
+    if (status != CCOMM_OK || transfer->bytes <= bytes_taken)
+        return status;
+    transfer->remote_offset += bytes_taken;
+    transfer->local_offset += bytes_taken;
+    transfer->bytes -= bytes_taken;
+    return add_transfer(set, decoded, false);
+}
+
 static ccomm_status_t add_data(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded,
                                ccomm_impl_request_t *request, uint64_t bytes_taken)
 {
@@ -469,14 +494,7 @@ static ccomm_status_t add_data(cc_port_set_t *set, const cc_port_t *port, decode
         return add_inbox_word(set, port, decoded,
                               CCOMM_IMPL_MAILBOX_WORD + request->remote % CCOMM_MAILBOX_WORDS,
                               request_value(request));
-    cc_transfer_t *transfer = &set->scratch->transfers[decoded->transfers];
-    ccomm_status_t status = decode_request(set->params.connection, request, transfer);
-    if (status != CCOMM_OK || transfer->bytes <= bytes_taken)
-        return status;
-    transfer->remote_offset += bytes_taken;
-    transfer->local_offset += bytes_taken;
-    transfer->bytes -= bytes_taken;
-    return add_transfer(set, decoded, false);
+    return add_rest(set, decoded, request, bytes_taken);
 }
 
 static bool is_plain_copy(uint64_t command)
@@ -554,8 +572,9 @@ static ccomm_status_t decode_requests(cc_port_set_t *set, const cc_port_t *port,
     return CCOMM_OK;
 }
 
-static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port,
-                         const decoded_t *decoded, cc_accepted_t accepted)
+/* Counts the signals that a link has accepted, and gives how many requests it has taken whole. */
+static inline uint32_t note_accepted(const cc_port_scratch_t *scratch, cc_port_t *port,
+                                     const decoded_t *decoded, cc_accepted_t accepted)
 {
     size_t next = accepted.transfers;
     uint64_t signals = 0;
@@ -563,18 +582,23 @@ static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port,
         signals += scratch->origins[i].is_signal;
     port->signals += signals;
 
-    uint32_t requests =
-        next < decoded->transfers ? scratch->origins[next].request : decoded->requests;
+    /* Whatever a full link leaves must be decoded again, so decode little more than it takes. */
+    size_t window = next == decoded->transfers ? 2 * port->window : next + next / 8;
+    window = window < SMALLEST_WINDOW ? SMALLEST_WINDOW : window;
+    port->window = (uint32_t)(window < CC_MAX_POSTED ? window : CC_MAX_POSTED);
+    return next < decoded->transfers ? scratch->origins[next].request : decoded->requests;
+}
+
+static void advance_tail(const cc_port_scratch_t *scratch, cc_port_t *port,
+                         const decoded_t *decoded, cc_accepted_t accepted)
+{
+    size_t next = accepted.transfers;
+    uint32_t requests = note_accepted(scratch, port, decoded, accepted);
     if (next > 0 && scratch->origins[next - 1].request == requests)
         port->bytes_taken = ALL_BYTES;
     else
         port->bytes_taken = (requests == 0 ? port->bytes_taken : 0) + accepted.bytes_of_next;
     port->tail += requests;
-
-    /* Whatever a full link leaves must be decoded again, so decode little more than it takes. */
-    size_t window = next == decoded->transfers ? 2 * port->window : next + next / 8;
-    window = window < SMALLEST_WINDOW ? SMALLEST_WINDOW : window;
-    port->window = (uint32_t)(window < CC_MAX_POSTED ? window : CC_MAX_POSTED);
 }
 
 /*
@@ -598,8 +622,52 @@ static bool is_backing_off(cc_port_t *port)
     return port->backoff_until != 0;
 }
 
+/* Offers the transfers to their link. Returns false if they must wait, or the port has broken. */
+__attribute__((always_inline)) static inline bool
+post_decoded(cc_port_set_t *set, cc_port_t *port, const decoded_t *decoded, cc_accepted_t *accepted)
+{
+    if (decoded->transfers == 0)
+        return true;
+    cc_link_queue_t *queue = port->queues[port->route];
+    /* Two links keep no order between them, so the old route must finish first. */
+    if (decoded->route != port->route && queue->completed != queue->posted) {
+        want_completion(port);
+        return false;
+    }
+    port->route = (uint8_t)decoded->route;
+    port->key_mask |= decoded->key_mask;
+    queue = port->queues[port->route];
+    uint64_t since = TRACING(set) ? cc_now() : 0;
+    ccomm_status_t status = queue->endpoint->link->ops->post(queue, set->scratch->transfers,
+                                                             decoded->transfers, accepted);
+    if (status != CCOMM_OK) {
+        break_port(set, port, status);
+        return false;
+    }
+    if (TRACING(set)) {
+        trace_post(set, port, decoded->batch, since, *accepted);
+        /* Otherwise the link would report completion only when the proxy is about to sleep. */
+        want_completion(port);
+    }
+    return true;
+}
+
+/*
+ * The library's kernels signal past the proxy only while the port is idle, so the count cannot
+ * change while there is a request to take. host/job.h has the other side.
+ */
+static void count_direct_signals(const cc_port_set_t *set, cc_port_t *port)
+{
+    if (!atomic_load_explicit(&set->has_direct_signals, memory_order_relaxed))
+        return;
+    uint64_t count = __atomic_load_n(&port->host_state->direct_signals, __ATOMIC_RELAXED);
+    port->signals += count - port->direct_signals;
+    port->direct_signals = count;
+}
+
 static bool take_transfers(cc_port_set_t *set, cc_port_t *port, ccomm_impl_request_t first)
 {
+    count_direct_signals(set, port);
     decoded_t decoded = {.route = port->route};
     ccomm_status_t status = decode_requests(set, port, first, &decoded);
     /*
@@ -612,29 +680,8 @@ static bool take_transfers(cc_port_set_t *set, cc_port_t *port, ccomm_impl_reque
     }
 
     cc_accepted_t accepted = {0};
-    if (decoded.transfers > 0) {
-        cc_link_queue_t *queue = port->queues[port->route];
-        /* Two links keep no order between them, so the old route must finish first. */
-        if (decoded.route != port->route && queue->completed != queue->posted) {
-            want_completion(port);
-            return false;
-        }
-        port->route = (uint8_t)decoded.route;
-        port->key_mask |= decoded.key_mask;
-        queue = port->queues[port->route];
-        uint64_t since = TRACING(set) ? cc_now() : 0;
-        status = queue->endpoint->link->ops->post(queue, set->scratch->transfers, decoded.transfers,
-                                                  &accepted);
-        if (status != CCOMM_OK) {
-            break_port(set, port, status);
-            return true;
-        }
-        if (TRACING(set)) {
-            trace_post(set, port, since, accepted);
-            /* Otherwise the link would report completion only when the proxy is about to sleep. */
-            want_completion(port);
-        }
-    }
+    if (!post_decoded(set, port, &decoded, &accepted))
+        return false;
     if (accepted.transfers == decoded.transfers)
         consider_backoff(port, &decoded, set->params.ring_depth);
     advance_tail(set->scratch, port, &decoded, accepted);
@@ -729,6 +776,88 @@ static bool take_requests(cc_port_set_t *set, cc_port_t *port, ccomm_impl_reques
     return true;
 }
 
+/* The host's batches. */
+
+static void adopt_batches(const cc_port_set_t *set, cc_port_t *port)
+{
+    cc_batch_queue_t *queue = &port->batches;
+    if (!atomic_load_explicit(&queue->submitted, memory_order_relaxed))
+        return;
+    cc_host_batch_t *batch = cc_batch_queue_take(queue);
+    uint64_t after = cc_fifo_end(port->fifo, set->params.ring_depth, port->tail);
+    *(queue->first ? &queue->last->next : &queue->first) = batch;
+    queue->unposted = queue->unposted ? queue->unposted : batch;
+    for (; batch; batch = batch->next) {
+        batch->after = after;
+        queue->last = batch;
+    }
+}
+
+static ccomm_status_t decode_batch(cc_port_set_t *set, const cc_port_t *port, decoded_t *decoded)
+{
+    const cc_host_batch_t *batch = decoded->batch;
+    uint64_t bytes_taken = batch->bytes_taken;
+    for (size_t i = atomic_load(&batch->taken);
+         i < batch->count && decoded->transfers < port->window; i++, decoded->requests++) {
+        const ccomm_impl_request_t *request = &batch->requests[i];
+        ccomm_status_t status = request->command & CCOMM_IMPL_THEN_SIGNAL
+                                    ? add_inbox_word(set, port, decoded, 0, port->signals + 1)
+                                    : add_rest(set, decoded, request, bytes_taken);
+        if (status != CCOMM_OK)
+            return status;
+        bytes_taken = 0;
+    }
+    return CCOMM_OK;
+}
+
+/* Posts as much of a batch as the link takes, and returns whether it took any. */
+static bool take_batch(cc_port_set_t *set, cc_port_t *port, cc_host_batch_t *batch)
+{
+    decoded_t decoded = {.route = port->route, .batch = batch};
+    ccomm_status_t status = decode_batch(set, port, &decoded);
+    if (status != CCOMM_OK && decoded.requests == 0) {
+        fail_port(set, port, status);
+        return true;
+    }
+    cc_accepted_t accepted = {0};
+    port->in_flight = true;
+    if (!post_decoded(set, port, &decoded, &accepted))
+        return false;
+    uint32_t requests = note_accepted(set->scratch, port, &decoded, accepted);
+    batch->bytes_taken = (requests == 0 ? batch->bytes_taken : 0) + accepted.bytes_of_next;
+    if (atomic_fetch_add(&batch->taken, requests) + requests < batch->count)
+        return requests > 0 || accepted.bytes_of_next > 0;
+    batch->posted = count_posted(port);
+    port->batches.unposted = batch->next;
+    want_completion(port);
+    return true;
+}
+
+static bool may_post_batch(const cc_port_t *port, const cc_host_batch_t *batch)
+{
+    return !port->stopped && !has_stopped(port) && (int64_t)(port->tail - batch->after) >= 0 &&
+           atomic_load(&batch->state) == CC_BATCH_PENDING &&
+           __atomic_load_n(&port->host_state->poison, __ATOMIC_RELAXED) == CCOMM_OK;
+}
+
+__attribute__((noinline)) static bool serve_batches(cc_port_set_t *set, cc_port_t *port)
+{
+    cc_batch_queue_t *queue = &port->batches;
+    bool worked = false;
+    while (queue->first != queue->unposted && count_completed(port) >= queue->first->posted) {
+        cc_host_batch_t *finished = queue->first;
+        queue->first = finished->next;
+        cc_batch_release(finished, CC_BATCH_FINISHED);
+        worked = true;
+    }
+    /* The tail is the handler's for now, and the batches may have to follow its request. */
+    if (cc_port_is_handed_over(port))
+        return worked;
+    adopt_batches(set, port);
+    cc_host_batch_t *batch = queue->unposted;
+    return (batch && may_post_batch(port, batch) && take_batch(set, port, batch)) || worked;
+}
+
 static bool poll_ports(cc_task_t *task, bool about_to_sleep)
 {
     cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
@@ -742,6 +871,8 @@ static bool poll_ports(cc_task_t *task, bool about_to_sleep)
         else if (!port->stopped &&
                  cc_fifo_read(port->fifo, set->params.ring_depth, port->tail, &request))
             worked |= take_requests(set, port, request);
+        if (!cc_batch_queue_is_empty(&port->batches))
+            worked |= serve_batches(set, port);
         if (!port->in_flight)
             continue;
         /*
@@ -767,6 +898,13 @@ static bool can_finish(const cc_port_t *port)
            cc_endpoint_has(port->queues[port->route]->endpoint, CC_LINK_COMPLETES_ALONE);
 }
 
+static bool has_batch_to_post(const cc_port_t *port)
+{
+    const cc_host_batch_t *next = port->batches.unposted;
+    return next ? atomic_load(&next->state) == CC_BATCH_PENDING
+                : atomic_load(&port->batches.submitted) != NULL;
+}
+
 static bool ports_drained(cc_task_t *task)
 {
     cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
@@ -774,7 +912,7 @@ static bool ports_drained(cc_task_t *task)
     for (cc_port_t *port = set->ports; port < set->ports + set->count; port++) {
         ccomm_impl_request_t request;
         if (!has_stopped(port) &&
-            (cc_port_is_handed_over(port) ||
+            (cc_port_is_handed_over(port) || has_batch_to_post(port) ||
              cc_fifo_read(port->fifo, set->params.ring_depth, port->tail, &request))) {
             drained = false;
         } else if (port->in_flight && can_finish(port)) {
@@ -802,4 +940,12 @@ static bool ports_quiesced(cc_task_t *task, uint32_t key, uint64_t revocation)
     return quiesced;
 }
 
-const cc_task_ops_t cc_proxy_task_ops = {poll_ports, ports_drained, ports_quiesced};
+static void lose_process(cc_task_t *task, const cc_failure_t *loss)
+{
+    cc_port_set_t *set = CC_CONTAINER(task, cc_port_set_t, task);
+    for (cc_port_t *port = set->ports; port < set->ports + set->count; port++)
+        if (!port->stopped && cc_endpoint_has(port->queues[0]->endpoint, CC_LINK_CALLS_DRIVER))
+            fail_port(set, port, cc_failure_raise(loss));
+}
+
+const cc_task_ops_t cc_proxy_task_ops = {poll_ports, ports_drained, ports_quiesced, lose_process};

@@ -11,6 +11,7 @@
 #include <ccomm/device/impl/layout.h>
 
 #include "channels/handler_queue.h"
+#include "channels/host_batch.h"
 #include "core/channel_states.h"
 #include "core/connection.h"
 
@@ -61,6 +62,15 @@ static inline void cc_fifo_rewrite(const uint64_t *fifo, uint32_t depth, uint64_
     __atomic_store_n(&slot[2], request->local | lap, __ATOMIC_RELAXED);
 }
 
+/* Gives the position after the last request that has arrived, even if it lies behind a gap. */
+static inline uint64_t cc_fifo_end(const uint64_t *fifo, uint32_t depth, uint64_t tail)
+{
+    uint64_t end = tail + depth;
+    for (ccomm_impl_request_t last; end != tail && !cc_fifo_read(fifo, depth, end - 1, &last);)
+        end--;
+    return end;
+}
+
 /* Everything that these point to outlives the set of ports. */
 typedef struct cc_port_set_params {
     cc_connection_t *connection;
@@ -104,6 +114,7 @@ typedef struct cc_port {
     uint64_t bytes_taken;  /* How much of the tail's request a link has accepted. */
     /* The count that the last signal stored in the peer's inbox. */
     uint64_t signals;
+    cc_batch_queue_t batches;
     /* Puts and gets since the last request that anyone could await. */
     uint64_t copy_run;
     ccomm_impl_host_state_t *host_state;
@@ -119,6 +130,7 @@ typedef struct cc_port {
     uint64_t key_mask;
     uint64_t revocation;        /* The last revocation that had to wait for this port. */
     uint64_t revocation_posted; /* What the queues had posted when that began. */
+    uint64_t direct_signals;    /* Those of the host state's that `signals` includes. */
     cc_handover_t *handover;    /* Null unless the port has a handler's thread. */
 } cc_port_t;
 
@@ -170,6 +182,8 @@ typedef struct cc_port_set {
     cc_trace_t *trace;            /* Null unless the context is traced. */
     uint8_t link_bits[CC_ROUTES]; /* The cc_link_bit() of each route. */
     bool is_undrained;            /* Its handlers were detached before it had drained. */
+    /* Until this is set, the proxy need not read a cache line that waiting kernels write. */
+    atomic_bool has_direct_signals;
     uint32_t count;
     cc_port_t ports[];
 } cc_port_set_t;

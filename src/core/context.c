@@ -26,6 +26,8 @@ ccomm_status_t ccomm_context_info(ccomm_context_t *handle, ccomm_context_info_t 
         .device_index = device->index,
         .retired_bytes = cc_device_retired_bytes(context->device),
         .quarantined_regions = cc_device_quarantined_regions(context->device),
+        .proxy = device->proxy_pid ? CCOMM_PROXY_PROCESS : CCOMM_PROXY_THREAD,
+        .proxy_pid = device->proxy_pid,
     };
     memcpy(full.device_name, device->name, sizeof full.device_name);
     cc_handle_unuse(handle);

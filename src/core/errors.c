@@ -140,10 +140,16 @@ static phrase_t awaited(const ccomm_impl_fault_t *fault, cc_identity_t identity)
 
 static const char *remedy_for_stall(const cc_comm_t *comm)
 {
-    if (cc_device_info(comm->context->device)->kind == CCOMM_DEVICE_HIP)
-        return "call no hipFree() and leave a CU free; set HIP_ENABLE_DEFERRED_LOADING=0";
-    return "call no cudaFree() and leave an SM free; set CUDA_MODULE_LOADING=EAGER and "
-           "CUDA_DEVICE_MAX_CONNECTIONS=32";
+    const cc_device_info_t *device = cc_device_info(comm->context->device);
+    if (device->proxy_pid != 0)
+        return "Check that the proxy process is not stopped, and that every context of this "
+               "process has one; under MPS, leave an SM free";
+    if (device->kind == CCOMM_DEVICE_HIP)
+        return "Calls such as hipFree() do that while a kernel waits on a port: set "
+               "CCOMM_PROXY=process";
+    return "While a kernel waits on a port, cudaFree(), a kernel's first launch, a copy to "
+           "pageable memory, a full launch queue or a full GPU can do that: set "
+           "CCOMM_PROXY=process";
 }
 
 static const char *remedy_for_timeout(const ccomm_impl_fault_t *fault)
@@ -215,10 +221,9 @@ static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault
     const char *loss = cc_states_loss(comm, identity);
     uint64_t stall = stall_behind(comm, fault, identity);
     if (stall != 0)
-        cc_describe(
-            "%s: a proxy of this process was stalled in the GPU driver for %s. While a "
-            "kernel waits on a port, %s; or keep the port's data and signals in host memory",
-            ccomm_last_error(), cc_duration_text(stall).text, remedy_for_stall(comm));
+        cc_describe("%s: a proxy of this process was stalled in the GPU driver for %s. "
+                    "%s; or keep the port's data and signals in host memory",
+                    ccomm_last_error(), cc_duration_text(stall).text, remedy_for_stall(comm));
     else if (timed_out_behind_handler(comm, fault, identity))
         cc_describe("%s: the port's handler had not finished a request. It must not wait for the "
                     "kernel, as freeing GPU memory does, nor for a ticket of its own port; if it "

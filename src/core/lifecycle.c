@@ -19,6 +19,7 @@
 #include "core/connection.h"
 #include "core/errors.h"
 #include "core/memory.h"
+#include "proxy_process/image.h"
 
 static ccomm_status_t choose_logger(const ccomm_context_config_t *config, cc_context_t *context)
 {
@@ -52,6 +53,18 @@ static void warn_of_unused_gpu(const cc_context_t *context)
                  ccomm_last_error());
 }
 
+static ccomm_status_t prepare_gpu(cc_context_t *context, ccomm_proxy_kind_t proxy)
+{
+    const cc_settings_t *settings = &context->settings;
+    ccomm_status_t status = cc_stream_create(context->device, &context->stream);
+    if (proxy == CCOMM_PROXY_DEFAULT)
+        proxy = (ccomm_proxy_kind_t)settings->proxy;
+    if (status != CCOMM_OK || proxy != CCOMM_PROXY_PROCESS)
+        return status;
+    cc_program_t program = cc_proxy_program(settings->proxy_program);
+    return cc_device_start_process(context->device, &program, settings->setup_timeout);
+}
+
 static void context_free(cc_context_t *context)
 {
     if (context->service)
@@ -72,10 +85,11 @@ ccomm_status_t ccomm_context_create(const ccomm_context_config_t *given, ccomm_c
         return cc_fail_null("context");
     ccomm_context_config_t config;
     ccomm_status_t status = cc_sized_read("ccomm_context_config_t", given, &config, sizeof config);
-    if (status == CCOMM_OK)
-        status = cc_check_reserved("ccomm_context_config_t", config.reserved);
     if (status != CCOMM_OK)
         return status;
+    if ((unsigned)config.proxy > CCOMM_PROXY_PROCESS)
+        return cc_fail(CCOMM_ERR_INVALID, "proxy %d is not a ccomm_proxy_kind_t",
+                       (int)config.proxy);
     cc_context_t *context = calloc(1, sizeof *context);
     if (!context)
         return cc_fail_no_memory("a context");
@@ -100,7 +114,7 @@ ccomm_status_t ccomm_context_create(const ccomm_context_config_t *given, ccomm_c
     cc_list_init(&context->comms);
     cc_list_init(&context->memories);
     if (cc_device_info(context->device)->kind != CCOMM_DEVICE_CPU)
-        status = cc_stream_create(context->device, &context->stream);
+        status = prepare_gpu(context, config.proxy);
     else if (config.device_kind == CCOMM_DEVICE_AUTO)
         warn_of_unused_gpu(context);
     if (status == CCOMM_OK)

@@ -16,6 +16,7 @@
 #define SHORTEST_SLEEP (50 * CC_MICROSECOND)
 #define LONGEST_SLEEP (500 * CC_MICROSECOND)
 #define PAUSE_CHECK_INTERVAL (10 * CC_MILLISECOND)
+#define PROCESS_CHECK_INTERVAL (10 * CC_MILLISECOND)
 
 /* After this long without work, the thread offers its core to others between sweeps. */
 #define GPU_YIELD_AFTER (200 * CC_MICROSECOND)
@@ -131,9 +132,29 @@ ccomm_status_t cc_progress_check_settings(const cc_settings_t *settings, const c
     return status == CCOMM_OK ? cc_links_check_settings(settings, logger) : status;
 }
 
+/* With a proxy process, the thread must stay out of the driver, which could block it. */
+static bool has_process(const cc_link_params_t *params)
+{
+    return cc_device_info(params->device)->proxy_pid != 0;
+}
+
+/* A rank that only receives has no transfer whose failure would tell it of the loss. */
+static void check_process(cc_progress_t *progress)
+{
+    ccomm_status_t status = cc_device_check_process(progress->params.device);
+    if (status == CCOMM_OK)
+        return;
+    cc_failure_t loss = {0};
+    cc_failure_keep(&loss, status);
+    CC_LIST_EACH (node, &progress->tasks) {
+        cc_task_t *task = CC_CONTAINER(node, cc_task_t, node);
+        task->ops->lose_process(task, &loss);
+    }
+}
+
 static void init_thread(const cc_link_params_t *params)
 {
-    if (cc_device_bind_thread(params->device) != CCOMM_OK)
+    if (!has_process(params) && cc_device_bind_thread(params->device) != CCOMM_OK)
         cc_log(params->logger, CCOMM_LOG_WARN, "the proxy has no GPU: %s", ccomm_last_error());
     int64_t cpu = params->settings->proxy_cpu;
     if (cpu >= 0 && !pin_thread(cpu))
@@ -156,6 +177,7 @@ static void *run(void *argument)
     uint64_t quiet_since = 0;
     uint64_t quiet = 0;
     unsigned empty_sweeps = 0;
+    uint64_t check_process_at = has_process(&progress->params) ? 0 : CCOMM_NEVER;
     pthread_mutex_lock(&progress->lock);
     while (!progress->stopping) {
         bool about_to_sleep = quiet > spin;
@@ -166,6 +188,10 @@ static void *run(void *argument)
             uint64_t now = cc_now();
             quiet_since = quiet_since ? quiet_since : now;
             quiet = now - quiet_since;
+            if (now >= check_process_at) {
+                check_process_at = now + PROCESS_CHECK_INTERVAL;
+                check_process(progress);
+            }
             if (about_to_sleep)
                 idle_sleep(progress, quiet);
             else if (quiet > yield_after)
@@ -212,6 +238,7 @@ static void enter_device(cc_progress_t *progress)
 {
     /* If this fails, so will each call that needs the device, and that call reports it. */
     progress->entered_device =
+        !has_process(&progress->params) &&
         cc_device_enter(progress->params.device, &progress->saved_device) == CCOMM_OK;
 }
 

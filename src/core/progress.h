@@ -30,6 +30,8 @@ typedef struct cc_task_ops {
      * revocation up.
      */
     bool (*quiesced)(cc_task_t *task, uint32_t key, uint64_t revocation);
+    /* The proxy process is gone, for the reason in `loss`. This is called again and again. */
+    void (*lose_process)(cc_task_t *task, const cc_failure_t *loss);
 } cc_task_ops_t;
 
 struct cc_task {
@@ -71,7 +73,8 @@ void cc_progress_init(cc_progress_t *progress, cc_device_t *device, const cc_set
 /* Stops the thread and closes the links. All tasks, endpoints and regions must be gone. */
 void cc_progress_finish(cc_progress_t *progress);
 
-/* Between these two calls the caller stands in for the thread, with the device current. */
+/* Between these two calls the caller stands in for the thread, with the device current if the links
+ * need that. */
 void cc_progress_pause(cc_progress_t *progress);
 void cc_progress_resume(cc_progress_t *progress);
 

@@ -69,19 +69,6 @@ bool cc_device_has_atomics(cc_device_t *device, const unsigned char *uuid)
            (gpu && gpu->has_peer_atomics && gpu->has_peer_atomics(device, uuid));
 }
 
-ccomm_status_t cc_device_drain(cc_device_t *device)
-{
-    if (!device->backend->gpu)
-        return CCOMM_OK;
-    int saved;
-    ccomm_status_t status = cc_device_enter(device, &saved);
-    if (status != CCOMM_OK)
-        return status;
-    status = device->backend->gpu->drain(device);
-    cc_device_leave(device, saved);
-    return status;
-}
-
 ccomm_status_t cc_kernel_load(cc_device_t *device, cc_image_t *image, const char *name,
                               cc_kernel_t **kernel)
 {

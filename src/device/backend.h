@@ -24,6 +24,8 @@ typedef struct cc_view {
     bool pinned;              /* The back end has something to undo in detach(). */
     _Atomic cc_usage_t usage; /* Not idle once a copy has missed its deadline. */
     cc_list_t retired_node;
+    bool is_in_process;       /* The proxy process has mapped it. */
+    char *why_not_in_process; /* Or why it could not. */
 } cc_view_t;
 
 typedef struct cc_stream_ops {
@@ -154,6 +156,8 @@ typedef struct cc_stall_meter {
     atomic_uint_least64_t worst_until;
 } cc_stall_meter_t;
 
+typedef struct cc_process cc_process_t;
+
 struct cc_device {
     const cc_backend_t *backend;
     cc_device_info_t info;
@@ -163,7 +167,8 @@ struct cc_device {
     size_t retired_bytes;
 
     cc_quarantine_t quarantine;
-    cc_staging_t staging; /* Only on a GPU. */
+    cc_staging_t staging;  /* Only on a GPU. */
+    cc_process_t *process; /* The proxy process, or null. */
 };
 
 struct cc_stream {

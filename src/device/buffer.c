@@ -8,6 +8,7 @@
 #include "base/fork.h"
 #include "base/random.h"
 #include "device/backend.h"
+#include "device/process/owner.h"
 
 /* This is more than any address space, and far enough from overflow to be rounded up safely. */
 #define MAX_BYTES (SIZE_MAX / 4)
@@ -33,6 +34,98 @@ static pthread_mutex_t import_lock = PTHREAD_MUTEX_INITIALIZER;
 CC_IN_FORKED_CHILD(reset_import_lock)
 {
     cc_fork_reset_lock(&import_lock);
+}
+
+static void write_export_header(cc_writer_t *writer, const cc_view_t *view)
+{
+    const cc_mapping_t *mapping = view->mapping;
+    cc_write_u64(writer, mapping->id.process);
+    cc_write_u64(writer, mapping->id.serial);
+    cc_write_u64(writer, mapping->bytes);
+    cc_write_u64(writer, view->offset);
+    cc_write_u64(writer, view->buffer.bytes);
+    cc_write_u32(writer, mapping->type->on_gpu ? view->buffer.device->info.kind : CCOMM_DEVICE_CPU);
+}
+
+static export_header_t read_export_header(cc_reader_t *reader)
+{
+    export_header_t header = {0};
+    header.id.process = cc_read_u64(reader);
+    header.id.serial = cc_read_u64(reader);
+    header.mapping_bytes = cc_read_u64(reader);
+    header.offset = cc_read_u64(reader);
+    header.bytes = cc_read_u64(reader);
+    header.memory_of = cc_read_u32(reader);
+    return header;
+}
+
+static ccomm_status_t write_export(const cc_view_t *view, cc_distance_t distance,
+                                   cc_writer_t *writer)
+{
+    cc_writer_t section = {0};
+    if (distance != CC_SAME_PROCESS) {
+        ccomm_status_t status = view->mapping->type->share(view->mapping, &section);
+        if (status != CCOMM_OK) {
+            cc_writer_free(&section);
+            return status;
+        }
+    }
+    write_export_header(writer, view);
+    cc_write_section(writer, &section);
+    if (writer->failed)
+        return cc_fail(CCOMM_ERR_NO_MEMORY, "out of memory or descriptors while describing a "
+                                            "region (raise `ulimit -n`)");
+    return CCOMM_OK;
+}
+
+ccomm_status_t cc_buffer_export(cc_buffer_t *buffer, cc_distance_t distance, cc_writer_t *writer)
+{
+    cc_view_t *view = cc_view_of(buffer);
+    if (view->imported)
+        return cc_fail(CCOMM_ERR_INVALID, "imported memory cannot be shared; its owner must do it");
+    return write_export(view, distance, writer);
+}
+
+/*
+ * Has the device's proxy process, if it has one, map a new buffer. Only the process that owns some
+ * memory can export it, so `received` passes on the export of another process's, and is otherwise
+ * null. It is no failure if the memory is of a kind that cannot be mapped.
+ */
+static ccomm_status_t map_in_process(cc_view_t *view, const cc_reader_t *received)
+{
+    if (!view->buffer.device->process)
+        return CCOMM_OK;
+    cc_writer_t written = {0};
+    ccomm_status_t status = received ? CCOMM_OK : write_export(view, CC_SAME_HOST, &written);
+    cc_reader_t export = received ? *received : cc_reader_of(&written);
+    if (status == CCOMM_OK)
+        status = cc_process_map(view, &export);
+    cc_writer_free(&written);
+    view->is_in_process = status == CCOMM_OK;
+    if (status != CCOMM_ERR_UNSUPPORTED)
+        return status;
+    view->why_not_in_process = strdup(ccomm_last_error());
+    return view->why_not_in_process ? CCOMM_OK : cc_fail_no_memory("a buffer");
+}
+
+/* Gives the caller a new buffer, or ends it if that fails. */
+static ccomm_status_t publish(cc_buffer_t *fresh, const cc_reader_t *received, cc_buffer_t **buffer)
+{
+    ccomm_status_t status = map_in_process(cc_view_of(fresh), received);
+    if (status == CCOMM_OK)
+        *buffer = fresh;
+    else
+        cc_buffer_release(fresh);
+    return status;
+}
+
+ccomm_status_t cc_buffer_check_for_proxy(cc_buffer_t *buffer)
+{
+    const char *reason = cc_view_of(buffer)->why_not_in_process;
+    if (reason)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "the proxy process cannot reach the region: %s",
+                       reason);
+    return CCOMM_OK;
 }
 
 /* Takes over the reference to `mapping`, also when it fails. */
@@ -100,12 +193,13 @@ ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_k
     ccomm_status_t status = cc_device_enter(device, &saved);
     if (status != CCOMM_OK)
         return status;
+    cc_buffer_t *fresh;
     if (kind == CCOMM_MEMORY_DEVICE && device->backend->gpu)
-        status = alloc_on_gpu(device, bytes, buffer);
+        status = alloc_on_gpu(device, bytes, &fresh);
     else
-        status = alloc_on_host(device, bytes, buffer);
+        status = alloc_on_host(device, bytes, &fresh);
     cc_device_leave(device, saved);
-    return status;
+    return status == CCOMM_OK ? publish(fresh, NULL, buffer) : status;
 }
 
 void cc_buffer_mark_as_state(cc_buffer_t *buffer)
@@ -129,12 +223,13 @@ ccomm_status_t cc_buffer_register(cc_device_t *device, void *address, size_t byt
     if (status != CCOMM_OK)
         return status;
     cc_mapping_t *mapping;
+    cc_buffer_t *fresh;
     status = device->backend->borrow(device, address, bytes, &mapping);
     if (status == CCOMM_OK)
         status =
-            view_create(device, mapping, (size_t)((char *)address - mapping->base), bytes, buffer);
+            view_create(device, mapping, (size_t)((char *)address - mapping->base), bytes, &fresh);
     cc_device_leave(device, saved);
-    return status;
+    return status == CCOMM_OK ? publish(fresh, NULL, buffer) : status;
 }
 
 ccomm_status_t cc_buffer_check_alive(cc_buffer_t *buffer)
@@ -149,51 +244,6 @@ ccomm_status_t cc_buffer_check_alive(cc_buffer_t *buffer)
     status = mapping->type->check_alive(mapping);
     cc_device_leave(buffer->device, saved);
     return status;
-}
-
-static void write_export_header(cc_writer_t *writer, const cc_view_t *view)
-{
-    const cc_mapping_t *mapping = view->mapping;
-    cc_write_u64(writer, mapping->id.process);
-    cc_write_u64(writer, mapping->id.serial);
-    cc_write_u64(writer, mapping->bytes);
-    cc_write_u64(writer, view->offset);
-    cc_write_u64(writer, view->buffer.bytes);
-    cc_write_u32(writer, mapping->type->on_gpu ? view->buffer.device->info.kind : CCOMM_DEVICE_CPU);
-}
-
-static export_header_t read_export_header(cc_reader_t *reader)
-{
-    export_header_t header = {0};
-    header.id.process = cc_read_u64(reader);
-    header.id.serial = cc_read_u64(reader);
-    header.mapping_bytes = cc_read_u64(reader);
-    header.offset = cc_read_u64(reader);
-    header.bytes = cc_read_u64(reader);
-    header.memory_of = cc_read_u32(reader);
-    return header;
-}
-
-ccomm_status_t cc_buffer_export(cc_buffer_t *buffer, cc_distance_t distance, cc_writer_t *writer)
-{
-    cc_view_t *view = cc_view_of(buffer);
-    if (view->imported)
-        return cc_fail(CCOMM_ERR_INVALID, "imported memory cannot be shared; its owner must do it");
-
-    cc_writer_t section = {0};
-    if (distance != CC_SAME_PROCESS) {
-        ccomm_status_t status = view->mapping->type->share(view->mapping, &section);
-        if (status != CCOMM_OK) {
-            cc_writer_free(&section);
-            return status;
-        }
-    }
-    write_export_header(writer, view);
-    cc_write_section(writer, &section);
-    if (writer->failed)
-        return cc_fail(CCOMM_ERR_NO_MEMORY, "out of memory or descriptors while describing a "
-                                            "region (raise `ulimit -n`)");
-    return CCOMM_OK;
 }
 
 static ccomm_status_t find_or_map(cc_device_t *device, const export_header_t *header,
@@ -234,8 +284,11 @@ static ccomm_status_t import_entered(cc_device_t *device, const export_header_t 
 
 ccomm_status_t cc_buffer_import(cc_device_t *device, cc_reader_t *reader, cc_buffer_t **buffer)
 {
+    cc_reader_t export = *reader;
     export_header_t header = read_export_header(reader);
     cc_reader_t section = cc_read_section(reader);
+    export.bytes -= reader->bytes;
+    export.fd_count -= reader->fd_count;
     if (reader->failed || header.mapping_bytes > MAX_BYTES ||
         header.offset > header.mapping_bytes || header.bytes == 0 ||
         header.bytes > header.mapping_bytes - header.offset)
@@ -250,9 +303,12 @@ ccomm_status_t cc_buffer_import(cc_device_t *device, cc_reader_t *reader, cc_buf
     ccomm_status_t status = cc_device_enter(device, &saved);
     if (status != CCOMM_OK)
         return status;
-    status = import_entered(device, &header, &section, buffer);
+    cc_buffer_t *fresh;
+    status = import_entered(device, &header, &section, &fresh);
     cc_device_leave(device, saved);
-    return status;
+    if (status != CCOMM_OK)
+        return status;
+    return publish(fresh, header.id.process == cc_process_id() ? NULL : &export, buffer);
 }
 
 static ccomm_status_t check_range(const cc_buffer_t *buffer, size_t offset, size_t bytes)

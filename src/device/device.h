@@ -27,6 +27,7 @@ typedef struct cc_device_info {
     char pci_address[32];    /* As sysfs spells it; empty for the CPU. */
     bool orders_rdma_writes; /* Its kernels see a NIC's writes to its memory in their order. */
     bool time_sliced;        /* Processes that share it take turns, as they do without MPS. */
+    int proxy_pid;           /* Its proxy process, or 0. */
 } cc_device_info_t;
 
 /* A range of memory as one device sees it. */
@@ -59,6 +60,31 @@ const cc_device_info_t *cc_device_info(const cc_device_t *device);
  * and with those of any other GPU for which this is true. It is false where the driver cannot tell.
  */
 bool cc_device_has_atomics(cc_device_t *device, const unsigned char *uuid);
+
+/*
+ * A GPU device may have a proxy process. While a kernel runs, calls such as cudaFree() hold up
+ * every stream of their own process, but none of another's. So that process runs the streams that
+ * cc_stream_create_for_proxy() makes. It maps each buffer as the buffer is made, if it can.
+ */
+
+typedef struct cc_program {
+    const char *path; /* If this is empty, the image runs. */
+    const unsigned char *image;
+    size_t image_bytes;
+} cc_program_t;
+
+/*
+ * Starts the process, before the device has any buffer. It ends with the device, or once it has
+ * left a command unanswered for `timeout`.
+ */
+ccomm_status_t cc_device_start_process(cc_device_t *device, const cc_program_t *program,
+                                       uint64_t timeout);
+
+/* Fails with the reason if the device had a proxy process, and has lost it. */
+ccomm_status_t cc_device_check_process(cc_device_t *device);
+
+/* Returns CCOMM_ERR_UNSUPPORTED with the reason if the proxy's streams cannot reach the buffer. */
+ccomm_status_t cc_buffer_check_for_proxy(cc_buffer_t *buffer);
 
 /*
  * Allocates memory that is zeroed, aligned to a page, and shareable. Imports keep it alive. A GPU's
@@ -126,8 +152,9 @@ size_t cc_device_retired_bytes(cc_device_t *device);
 size_t cc_device_quarantined_regions(cc_device_t *device);
 
 /*
- * Waits for the GPU's queued kernels and copies. On a GPU that uses the CPU's page tables, as those
- * beside a Grace CPU do, this ends a graph capture in any thread with an error.
+ * Waits for the GPU's queued kernels and copies, the proxy process's too. On a GPU that uses the
+ * CPU's page tables, as those beside a Grace CPU do, this ends a graph capture in any thread with
+ * an error.
  */
 ccomm_status_t cc_device_drain(cc_device_t *device);
 
@@ -156,6 +183,13 @@ void cc_device_leave(cc_device_t *device, int saved);
  */
 ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream);
 
+/*
+ * The same, but in the proxy process if there is one. Calls on such a stream need no device entered
+ * and never enter the driver. Destroying it waits for its work. It has no handle, and its test
+ * gives only a failure or CCOMM_PENDING, so use a store to learn of its progress.
+ */
+ccomm_status_t cc_stream_create_for_proxy(cc_device_t *device, cc_stream_t **stream);
+
 /* Does not wait: queued work still runs. */
 void cc_stream_destroy(cc_stream_t *stream);
 
@@ -165,6 +199,11 @@ ccomm_status_t cc_stream_copy(cc_stream_t *stream, void *to, const void *from, s
 /* Returns CCOMM_ERR_UNSUPPORTED, having queued nothing, if the driver refuses the pitches. */
 ccomm_status_t cc_stream_copy_rows(cc_stream_t *stream, void *to, size_t to_pitch, const void *from,
                                    size_t from_pitch, size_t row_bytes, size_t rows);
+
+/* The same, but it copies row by row if the driver refuses the pitches. */
+ccomm_status_t cc_stream_copy_any_rows(cc_stream_t *stream, char *to, size_t to_pitch,
+                                       const char *from, size_t from_pitch, size_t row_bytes,
+                                       size_t rows);
 
 /* Stores an aligned word once all earlier work of the stream is visible to the whole system. */
 ccomm_status_t cc_stream_store(cc_stream_t *stream, void *word, uint64_t value);

@@ -1,5 +1,6 @@
 /* Chooses a back end, and opens and closes a device on it. */
 #include "device/backend.h"
+#include "device/process/owner.h"
 
 /* CCOMM_DEVICE_AUTO takes the first that has a device. */
 static const cc_backend_t *const backends[] = {&cc_cuda_backend, &cc_hip_backend, &cc_host_backend};
@@ -79,6 +80,8 @@ void cc_device_close(cc_device_t *device)
         return;
     cc_quarantine_close(device);
     cc_device_trim(device);
+    if (device->process)
+        cc_process_stop(device);
     pthread_mutex_destroy(&device->retired_lock);
     if (device->backend->gpu)
         cc_staging_close(device);

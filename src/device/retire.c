@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 
 #include "device/backend.h"
+#include "device/process/owner.h"
 
 /*
  * The quarantine keeps the addresses of ended mappings from reuse for a while. A put on a memory
@@ -87,6 +88,9 @@ void cc_quarantine_close(cc_device_t *device)
 
 static void view_destroy(cc_view_t *view)
 {
+    if (view->is_in_process)
+        cc_process_unmap(view);
+    free(view->why_not_in_process);
     view->buffer.device->backend->detach(view);
     if (cc_mapping_unref(view->mapping))
         quarantine_add(view->buffer.device, view->mapping);
@@ -153,6 +157,21 @@ size_t cc_device_retired_bytes(cc_device_t *device)
     size_t bytes = device->retired_bytes;
     pthread_mutex_unlock(&device->retired_lock);
     return bytes;
+}
+
+ccomm_status_t cc_device_drain(cc_device_t *device)
+{
+    if (!device->backend->gpu)
+        return CCOMM_OK;
+    int saved;
+    ccomm_status_t status = cc_device_enter(device, &saved);
+    if (status != CCOMM_OK)
+        return status;
+    status = device->backend->gpu->drain(device);
+    cc_device_leave(device, saved);
+    if (device->process)
+        cc_process_drain(device);
+    return status;
 }
 
 static void take_retired(cc_device_t *device, cc_list_t *taken)

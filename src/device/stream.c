@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/fork.h"
 #include "device/backend.h"
+#include "device/process/owner.h"
 
 /*
  * The stall meter notices when the driver holds up a stream, by blocking a call or by not running
@@ -106,6 +107,16 @@ ccomm_status_t cc_stream_create(cc_device_t *device, cc_stream_t **stream)
     return status;
 }
 
+ccomm_status_t cc_stream_create_for_proxy(cc_device_t *device, cc_stream_t **stream)
+{
+    if (!device->process)
+        return cc_stream_create(device, stream);
+    ccomm_status_t status = cc_process_create_stream(device, stream);
+    if (status == CCOMM_OK)
+        stall_meter_start(&(*stream)->meter);
+    return status;
+}
+
 void cc_stream_destroy(cc_stream_t *stream)
 {
     if (!stream)
@@ -126,6 +137,21 @@ ccomm_status_t cc_stream_copy_rows(cc_stream_t *stream, void *to, size_t to_pitc
     stall_enter(&stream->meter);
     return stall_leave(&stream->meter, stream->ops->copy_rows(stream, to, to_pitch, from,
                                                               from_pitch, row_bytes, rows));
+}
+
+ccomm_status_t cc_stream_copy_any_rows(cc_stream_t *stream, char *to, size_t to_pitch,
+                                       const char *from, size_t from_pitch, size_t row_bytes,
+                                       size_t rows)
+{
+    ccomm_status_t status =
+        rows > 1 ? cc_stream_copy_rows(stream, to, to_pitch, from, from_pitch, row_bytes, rows)
+                 : CCOMM_ERR_UNSUPPORTED;
+    if (status != CCOMM_ERR_UNSUPPORTED)
+        return status;
+    status = CCOMM_OK;
+    for (size_t row = 0; row < rows && status == CCOMM_OK; row++)
+        status = cc_stream_copy(stream, to + row * to_pitch, from + row * from_pitch, row_bytes);
+    return status;
 }
 
 ccomm_status_t cc_stream_store(cc_stream_t *stream, void *word, uint64_t value)

@@ -4,9 +4,9 @@
  * link.
  *
  * No two calls into one context's links overlap: each is made by the progress thread, or while that
- * thread is paused. The device is current in all of them, and none may wait for a peer. The one
- * exception is register_mr() of a link with CC_LINK_PINS_MEMORY, which any thread may call for a
- * region that is new.
+ * thread is paused. The device is current in all of them unless it has a proxy process, and none
+ * may wait for a peer. The one exception is register_mr() of a link with CC_LINK_PINS_MEMORY, which
+ * any thread may call for a region that is new.
  */
 #ifndef CC_LINKS_LINK_H
 #define CC_LINKS_LINK_H

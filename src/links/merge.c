@@ -114,15 +114,6 @@ size_t cc_merge_copies(cc_copy_t *copies, size_t count)
 
 ccomm_status_t cc_queue_copy(cc_stream_t *stream, const cc_copy_t *copy)
 {
-    if (copy->rows > 1) {
-        ccomm_status_t status = cc_stream_copy_rows(stream, copy->to, copy->to_pitch, copy->from,
-                                                    copy->from_pitch, copy->bytes, copy->rows);
-        if (status != CCOMM_ERR_UNSUPPORTED)
-            return status;
-    }
-    ccomm_status_t status = CCOMM_OK;
-    for (size_t row = 0; row < copy->rows && status == CCOMM_OK; row++)
-        status = cc_stream_copy(stream, copy->to + row * copy->to_pitch,
-                                copy->from + row * copy->from_pitch, copy->bytes);
-    return status;
+    return cc_stream_copy_any_rows(stream, copy->to, copy->to_pitch, copy->from, copy->from_pitch,
+                                   copy->bytes, copy->rows);
 }

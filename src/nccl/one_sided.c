@@ -321,10 +321,16 @@ static bool is_gpu_memory(ccomm_memory_t *memory)
            info.kind == CCOMM_MEMORY_DEVICE;
 }
 
+static bool is_mapped(ccomm_memory_t *memory)
+{
+    ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
+    return ccomm_memory_info(memory, &info) == CCOMM_OK && info.address;
+}
+
 /*
- * Without RDMA, a proxy thread copies GPU memory through the driver, which may queue that copy
- * behind the program's own, and so behind the kernel that waits for the put. NCCL needs RDMA here
- * too.
+ * Without a mapping or RDMA, the proxy copies GPU memory through the driver. That may queue the
+ * copy behind the program's own, and so behind the kernel that waits for the put, unless the proxy
+ * has a process. Its setting is the job's, so the peer is taken to have one too.
  */
 static ncclResult_t check_route(const cc_nccl_comm_t *comm, const operation_t *put)
 {
@@ -333,14 +339,19 @@ static ncclResult_t check_route(const cc_nccl_comm_t *comm, const operation_t *p
     ccomm_status_t status = ccomm_mesh_peer_info(comm->one_sided->channels, put->peer, &peer);
     if (status == CCOMM_OK && peer.kind == CCOMM_CHANNEL_PORT)
         status = ccomm_channel_set_info(peer.channels, put->channel, &channel);
-    bool calls_driver = channel.link == CCOMM_LINK_DMA || channel.link == CCOMM_LINK_TCP;
-    if (status != CCOMM_OK || !calls_driver || put->page.bytes == 0 ||
-        !(is_gpu_memory(put->source) || is_gpu_memory(put->target)))
+    ccomm_context_info_t context = CCOMM_CONTEXT_INFO_INIT;
+    if (status == CCOMM_OK && peer.kind == CCOMM_CHANNEL_PORT)
+        status = ccomm_context_info(comm->context, &context);
+    bool calls_driver = channel.link == CCOMM_LINK_TCP ||
+                        (channel.link == CCOMM_LINK_DMA && !is_mapped(put->target));
+    if (status != CCOMM_OK || !calls_driver || context.proxy == CCOMM_PROXY_PROCESS ||
+        put->page.bytes == 0 || !(is_gpu_memory(put->source) || is_gpu_memory(put->target)))
         return cc_nccl_check(status);
-    return cc_nccl_fail(ncclInvalidUsage,
-                        "a put in GPU memory needs peer access or RDMA, and rank %d has neither "
-                        "with rank %d: use ncclSend() and ncclRecv()",
-                        comm->rank, put->peer);
+    return cc_nccl_fail(
+        ncclInvalidUsage,
+        "a put in GPU memory needs peer access or RDMA, and rank %d has neither "
+        "with rank %d: set CCOMM_PROXY=process on all ranks, or use ncclSend() and ncclRecv()",
+        comm->rank, put->peer);
 }
 
 ncclResult_t ncclPutSignal(const void *source, size_t count, ncclDataType_t type, int peer,

@@ -89,8 +89,7 @@ static void bad_context_or_communicator_config_is_named(rank_t *rank)
     check_fails(ccomm_context_create(CONTEXT_WITH(.device_index = -1), &context), CCOMM_ERR_RANGE,
                 "index -1");
     check_invalid(ccomm_context_create(CONTEXT_WITH(.log_level = 99), &context), "log_level 99");
-    check_fails(ccomm_context_create(CONTEXT_WITH(.reserved = 1), &context), CCOMM_ERR_MISMATCH,
-                "ccomm_context_config_t*does not know");
+    check_invalid(ccomm_context_create(CONTEXT_WITH(.proxy = 3), &context), "proxy 3");
 
     static const ccomm_id_t blank;
     context = rank->context;

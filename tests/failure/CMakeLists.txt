@@ -4,6 +4,8 @@ if(NOT CCOMM_HAVE_CUDA)
     set_source_files_properties(../core/wire_kernel.cu PROPERTIES LANGUAGE C)
 else()
     target_sources(test_failure PRIVATE test_hazards.c cold_kernel.cu)
+    ccomm_test(hazards-gpu GPU COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/hazards.sh
+               $<TARGET_FILE:test_failure>)
 endif()
 target_link_libraries(test_failure PRIVATE ${CMAKE_DL_LIBS})
 file(STRINGS failing_calls.c wrapped REGEX "^FAILS")

@@ -1,4 +1,4 @@
-/* Failures. With --fake-driver as its first argument, it runs the tests that need that. */
+/* Failures. A first argument of --fake-driver or --hazards runs those tests instead. */
 #include <string.h>
 
 #include "failure/suites.h"
@@ -9,13 +9,12 @@ int main(int argc, char **argv)
         argv[1] = argv[0];
         return ranks_main(argc - 1, argv + 1, (const rank_test_t *[]){stuck_driver_tests, NULL});
     }
-    static const rank_test_t *const lists[] = {
-        diagnosis_tests,
-        injection_tests,
 #if TESTS_HAVE_CUDA
-        hazard_tests,
+    if (argc > 1 && strcmp(argv[1], "--hazards") == 0) {
+        argv[1] = argv[0];
+        return ranks_main(argc - 1, argv + 1, (const rank_test_t *[]){hazard_tests, NULL});
+    }
 #endif
-        NULL,
-    };
+    static const rank_test_t *const lists[] = {diagnosis_tests, injection_tests, NULL};
     return ranks_main(argc, argv, lists);
 }

@@ -231,7 +231,7 @@ static void check_timeout_names_the_remedy(rank_t *rank, bool still_stuck)
     fake_cuda()->block_copies = still_stuck;
     await(still_stuck || list_channels(rank->comm).infos[0].completed == 1);
     check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_TIMEOUT,
-                "waited 500 ms for signal 1*stalled*cudaFree*CUDA_MODULE_LOADING=EAGER");
+                "waited 500 ms for signal 1*stalled*cudaFree*CCOMM_PROXY=process");
     fake_cuda()->block_copies = 0;
 }
 

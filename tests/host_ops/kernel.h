@@ -10,6 +10,7 @@ typedef struct echo_args {
     ccomm_channel_t channel;
     uint32_t rounds;
     ccomm_status_t expected; /* Of each wait. */
+    bool only_signals;       /* It flushes and pauses in place of each wait. */
 } echo_args_t;
 
 /* Answers each signal with one. */

@@ -78,7 +78,10 @@ static void a_stalled_wait_shows_how_long_it_has_lasted(rank_t *rank)
     check_nothing_arrived(&end);
 }
 
-/* A batch that is never ended leaves a gap in the ring, which the proxy does not pass. */
+/*
+ * A batch that is never ended leaves a gap in the ring, which the proxy does not pass. The put must
+ * follow the kernel's signal behind that gap.
+ */
 static void check_stalled_port(rank_t *rank, int ring_depth, const char *awaited)
 {
     check_ok(ccomm_comm_set_timeout(rank->comm, CCOMM_NEVER));
@@ -87,12 +90,17 @@ static void check_stalled_port(rank_t *rank, int ring_depth, const char *awaited
     ccomm_ticket_t ticket;
     check_ok(ccomm_channel_set_handle(end.set, 0, &channel));
     check_ok(ccomm_port_batch_begin(channel, 1).status);
+    check_ok(ccomm_signal(ccomm_team_thread(), channel));
     check_ok(ccomm_host_put(end.set, 0, end.theirs, end.mine, some_pages, 4, &ticket));
     check_ok(ccomm_host_signal(end.set, 1, NULL));
     check_ok(FINISH(ccomm_host_wait, end.set, 1));
     check_equal(ccomm_ticket_test(ticket), CCOMM_PENDING);
     check_ok(ccomm_comm_set_timeout(rank->comm, MILLISECONDS(20)));
-    check_fails(ccomm_ticket_wait(ticket), CCOMM_ERR_TIMEOUT, awaited);
+    /* Over a network the host's requests take no room in the ring. */
+    ccomm_channel_info_t info = CCOMM_CHANNEL_INFO_INIT;
+    check_ok(ccomm_channel_set_info(end.set, 0, &info));
+    check_fails(ccomm_ticket_wait(ticket), CCOMM_ERR_TIMEOUT,
+                info.link == CCOMM_LINK_DMA ? awaited : "the flush");
     check_nothing_arrived(&end);
 }
 

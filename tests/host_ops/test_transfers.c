@@ -4,8 +4,8 @@
 #include "host_ops/ends.h"
 #include "host_ops/kernel.h"
 
-/* Counts near the pages of one job, of one turn, and of a list that a port carries itself. */
-static const size_t counts[] = {0, 1, 4, 5, 128, 129, MAX_PAGES};
+/* Counts near the pages of one job, and of one turn. */
+static const size_t counts[] = {0, 1, 5, 128, 129, MAX_PAGES};
 
 static void exchange_immediately(const end_t *end, page_list_t *puts, page_list_t *gets)
 {
@@ -72,7 +72,6 @@ static void stream_pages_land_and_nothing_else(rank_t *rank)
     check_exchanges(rank, 0, exchange_on_stream);
 }
 
-/* On a dma port, short lists and values go through the ring, and long lists around it. */
 static void writes_with_a_value_between_keep_their_order(rank_t *rank)
 {
     end_t end = end_open(rank, 0);
@@ -127,6 +126,57 @@ static void the_host_and_a_kernel_share_the_counters(rank_t *rank)
     }
 }
 
+/* On a dma port the host's signals pass the proxy whenever they find the port idle. */
+static void the_host_and_a_kernel_signal_at_once_and_none_is_lost(rank_t *rank)
+{
+    end_t end = end_open(rank, 0);
+    echo_args_t args = {.rounds = rank_rounds(rank, 200), .only_signals = true};
+    check_ok(ccomm_channel_set_handle(end.set, 0, &args.channel));
+    uint32_t signals = args.rounds;
+    if (rank->index == 0) {
+        launch_t *launch = launch_start(rank, &echo_kernel, (shape_t){0}, &args, sizeof args);
+        for (; launch_is_running(launch); signals++)
+            check_ok(FINISH(ccomm_host_signal, end.set, 0));
+        launch_finish(launch);
+    }
+    ranks_broadcast(rank, 0, &signals, sizeof signals);
+    if (rank->index == 0)
+        return;
+    ccomm_ticket_t last = {0};
+    for (uint32_t i = 0; i < signals; i++)
+        check_ok(ccomm_host_wait(end.set, 0, &last));
+    check_ok(ccomm_ticket_wait(last));
+    check_ok(ccomm_host_wait(end.set, 0, NULL));
+    ccomm_channel_info_t info = CCOMM_CHANNEL_INFO_INIT;
+    await(ccomm_channel_set_info(end.set, 0, &info) == CCOMM_OK && info.expected == signals + 1);
+    check_equal(info.seen, signals);
+}
+
+/* The kernel ends without a flush, so its puts are still with the proxy. */
+static void the_hosts_value_follows_a_finished_kernels_put(rank_t *rank)
+{
+    end_t end = end_open(rank, 0);
+    ccomm_channel_t channel;
+    ccomm_ref_t mine;
+    ccomm_ref_t theirs;
+    check_ok(ccomm_channel_set_handle(end.set, 0, &channel));
+    check_ok(ccomm_memory_ref(end.mine, &mine));
+    check_ok(ccomm_memory_ref(end.theirs, &theirs));
+    for (unsigned round = 1; round <= rank_rounds(rank, 20); round++) {
+        if (rank->index == 0) {
+            for (int i = 0; i < 8; i++)
+                check_ok(ccomm_put(ccomm_team_thread(), channel, ccomm_ref_at(theirs, INBOX), mine,
+                                   ZONE_BYTES));
+            check_ok(FINISH(ccomm_host_put_value, end.set, 0, end.theirs, INBOX, round));
+            check_ok(ccomm_flush(ccomm_team_thread(), channel));
+        }
+        ranks_meet(rank);
+        if (rank->index == 1)
+            check_equal(end_word(&end, INBOX), round);
+        ranks_meet(rank);
+    }
+}
+
 /* More channels wait than there can be launches in flight. */
 static void a_wait_holds_back_its_own_channel_alone(rank_t *rank)
 {
@@ -166,6 +216,9 @@ const rank_test_t transfer_tests[] = {
     {RANK_TEST(a_stream_stores_a_value), .kinds = BOTH_KINDS},
     {RANK_TEST(the_host_and_a_kernel_share_the_counters), .kinds = BOTH_KINDS,
      .environment = NEAR_A_WRAP},
+    {RANK_TEST(the_host_and_a_kernel_signal_at_once_and_none_is_lost), .kinds = CCOMM_CHANNEL_PORT},
+    {RANK_TEST(the_hosts_value_follows_a_finished_kernels_put), .kinds = CCOMM_CHANNEL_PORT,
+     .flags = RANKS_ONLY_CPU},
     {RANK_TEST(a_wait_holds_back_its_own_channel_alone), .kinds = BOTH_KINDS},
     {0},
 };

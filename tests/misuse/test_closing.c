@@ -169,7 +169,9 @@ static void closing_reports_an_immediate_operation_that_it_ended(rank_t *rank)
 {
     objects_t objects = open_on_new_region(rank);
     if (rank->index == 0) {
+        /* The put has to follow the signal, which is stuck behind the batch. */
         leave_a_batch_open(objects.handles.channel);
+        check_ok(ccomm_signal(ccomm_team_thread(), objects.handles.channel));
         check_ok(
             ccomm_host_put(objects.set, 0, objects.theirs, objects.mine, &first_word, 1, NULL));
         check_fails(ccomm_channel_set_close(objects.set), CCOMM_ERR_TIMEOUT, "may be lost");

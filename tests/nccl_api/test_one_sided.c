@@ -112,6 +112,11 @@ static void a_put_lands_on_another_node(rank_t *rank)
     a_put_has_landed_when_its_signal_is_taken(rank);
 }
 
+static void a_put_in_gpu_memory_lands_over_tcp_with_a_proxy_process(rank_t *rank)
+{
+    a_put_has_landed_when_its_signal_is_taken(rank);
+}
+
 static void a_put_in_gpu_memory_is_refused_over_tcp(rank_t *rank)
 {
     member_t m = member_join(rank);
@@ -119,7 +124,7 @@ static void a_put_in_gpu_memory_is_refused_over_tcp(rank_t *rank)
     int32_t *buffer = new_window(&m, &window);
     check_result(
         ncclPutSignal(buffer, 1, ncclInt32, rank->peer, window, 4, 0, 0, 0, m.comm, m.stream),
-        ncclInvalidUsage, "RDMA");
+        ncclInvalidUsage, "RDMA*CCOMM_PROXY=process");
     check_nccl(ncclSignal(rank->peer, 0, 0, 0, m.comm, m.stream));
     wait_for(&m, rank->peer, 1, 0, 0);
     member_close(&m);
@@ -232,6 +237,8 @@ const rank_test_t window_tests[] = {
               .environment = "CCOMM_RANKS_PER_NODE=1"),
     NCCL_TEST(a_put_in_gpu_memory_is_refused_over_tcp, RANKS_FRESH | RANKS_ONLY_GPU,
               .environment = "CCOMM_RANKS_PER_NODE=1"),
+    NCCL_TEST(a_put_in_gpu_memory_lands_over_tcp_with_a_proxy_process, RANKS_FRESH | RANKS_ONLY_GPU,
+              .environment = "CCOMM_RANKS_PER_NODE=1 CCOMM_PROXY=process"),
     NCCL_TEST(a_put_outside_a_window_is_refused, 0),
     NCCL_TEST(pointers_reach_the_windows_of_this_node_alone, RANKS_FRESH, .ranks = 4,
               .environment = "CCOMM_RANKS_PER_NODE=2"),

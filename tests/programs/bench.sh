@@ -120,9 +120,10 @@ measures_more_than_a_packet_buffer_holds() {
 }
 
 measures_as_processes() {
-    expect_exit 0 bench "${usual[@]}" --json --procs --sizes 19
+    expect_exit 0 bench "${usual[@]}" --json --procs --sizes 19 --proxy thread
     expect_good_rows 2
     expect_all_usual
+    expect_every_line '"proxy": "thread"'
     expect_every_line '"started_as": "processes"'
 }
 

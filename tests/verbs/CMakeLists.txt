@@ -53,6 +53,11 @@ run_against(fake_verbs verbs-fake-requests CCOMM_LINK=verbs CCOMM_VERBS_QUEUE_DE
 ccomm_test(verbs-fake-primitives COMMAND test_primitives --scale 25 /port)
 run_against(fake_verbs verbs-fake-primitives CCOMM_VERBS_QUEUE_DEPTH=4)
 
+ccomm_test(verbs-fake-host-ops COMMAND test_host_ops --scale 10 /port)
+run_against(fake_verbs verbs-fake-host-ops CCOMM_LINK=verbs CCOMM_VERBS_QUEUE_DEPTH=4)
+ccomm_fake_cuda_test(verbs-fake-stalls COMMAND test_stalls over_verbs)
+run_against(fake_verbs verbs-fake-stalls CCOMM_LINK=verbs)
+
 ccomm_test_program(verbs-proxy-cost ${PROJECT_SOURCE_DIR}/tools/bench/verbs/proxy_cost.c)
 target_link_libraries(verbs-proxy-cost PRIVATE ccomm_static ${CMAKE_DL_LIBS})
 target_compile_definitions(verbs-proxy-cost PRIVATE FAKE_VERBS_PATH="$<TARGET_FILE:fake_verbs>")

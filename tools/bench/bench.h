@@ -145,6 +145,7 @@ typedef struct bench_options {
     const char *output;
     ccomm_device_kind_t device;
     ccomm_link_t link;
+    ccomm_proxy_kind_t proxy;
     int ranks; /* 0 if it was not given. */
     int nodes; /* 0 if it was not given. */
     uint64_t rounds;

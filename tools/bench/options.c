@@ -95,25 +95,16 @@ static const char *const replay_order_names[BENCH_REPLAY_ORDERS + 1] = {
     [BENCH_ORDERED] = "on|" CC_YES_SPELLINGS, [BENCH_UNORDERED] = "off|" CC_NO_SPELLINGS};
 
 static const struct option flags[] = {
-    {"compare", required_argument, NULL, 'c'},
-    {"device", required_argument, NULL, 'd'},
-    {"duration", required_argument, NULL, 'u'},
-    {"help", no_argument, NULL, 'h'},
-    {"json", no_argument, NULL, 'j'},
-    {"link", required_argument, NULL, 'k'},
-    {"list", no_argument, NULL, 'l'},
-    {"nodes", required_argument, NULL, 'o'},
-    {"patience", required_argument, NULL, 't'},
-    {"procs", no_argument, NULL, 'p'},
-    {"ranks", required_argument, NULL, 'r'},
-    {"rounds", required_argument, NULL, 'n'},
-    {"seed", required_argument, NULL, 'e'},
-    {"sizes", required_argument, NULL, 's'},
-    {"with", required_argument, NULL, 'w'},
-    {"types", required_argument, NULL, 'y'},
-    {"replay-order", required_argument, NULL, 'm'},
-    {"output", required_argument, NULL, 'f'},
-    {NULL, 0, NULL, 0},
+    {"compare", required_argument, NULL, 'c'},  {"device", required_argument, NULL, 'd'},
+    {"duration", required_argument, NULL, 'u'}, {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},           {"link", required_argument, NULL, 'k'},
+    {"list", no_argument, NULL, 'l'},           {"nodes", required_argument, NULL, 'o'},
+    {"patience", required_argument, NULL, 't'}, {"procs", no_argument, NULL, 'p'},
+    {"proxy", required_argument, NULL, 'x'},    {"ranks", required_argument, NULL, 'r'},
+    {"rounds", required_argument, NULL, 'n'},   {"seed", required_argument, NULL, 'e'},
+    {"sizes", required_argument, NULL, 's'},    {"with", required_argument, NULL, 'w'},
+    {"types", required_argument, NULL, 'y'},    {"replay-order", required_argument, NULL, 'm'},
+    {"output", required_argument, NULL, 'f'},   {NULL, 0, NULL, 0},
 };
 
 static void print_help(void)
@@ -128,6 +119,7 @@ static void print_help(void)
          "  --nodes N               split them into pretend nodes\n"
          "  --procs                 start them as processes, not threads\n"
          "  --link dma|tcp|verbs    force the link of port channels\n"
+         "  --proxy thread|process  where a GPU's proxy copies; CCOMM_PROXY by default\n"
          "  --sizes 1,19,64K        bytes, for the benchmarks that take a size\n"
          "  --types fp32,bf16       for the reductions, fp32 by default\n"
          "  --replay-order on,off   for the collectives: graph_mixing\n"
@@ -439,6 +431,9 @@ static void apply(bench_options_t *options, int flag, const char *value)
         break;
     case 'k':
         options->link = (ccomm_link_t)parse_choice("--link", value, cc_link_names);
+        break;
+    case 'x':
+        options->proxy = (ccomm_proxy_kind_t)parse_choice("--proxy", value, cc_proxy_names);
         break;
     case 'l':
         print_names();

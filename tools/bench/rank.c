@@ -22,6 +22,7 @@ ccomm_context_t *bench_create_context(const bench_rank_t *rank)
     ccomm_context_config_t config = CCOMM_CONTEXT_CONFIG_INIT;
     config.device_kind = rank->on_gpu ? CCOMM_DEVICE_CUDA : CCOMM_DEVICE_CPU;
     config.device_index = rank->device->index;
+    config.proxy = rank->start->options->proxy;
     ccomm_context_t *context = NULL;
     bench_must(ccomm_context_create(&config, &context));
     return context;

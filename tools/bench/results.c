@@ -279,6 +279,7 @@ static void write_json_row(FILE *line, const bench_rank_t *rank, const bench_row
     add_count(line, "samples", row->samples);
     add_text(line, "device_name", rank->context_info.device_name);
     add_count(line, "ranks_on_device", (uint64_t)rank->ranks_on_device);
+    add_text(line, "proxy", cc_proxy_names[rank->context_info.proxy]);
     add_text(line, "started_as", rank->start->started_as);
     add_text(line, "version", ccomm_version());
     fputs("}\n", line);

@@ -21,6 +21,12 @@ ccomm_status_t cc_engine_launcher(const cc_context_t *context, const cc_launcher
  */
 ccomm_status_t cc_engine_submit(const cc_host_op_t *operation, uint64_t *number);
 
+/*
+ * On a GPU, waits briefly until an operation's kernels are queued, unless an earlier operation
+ * holds it back. What the caller does in the driver next can then no longer block their launch.
+ */
+void cc_engine_await_start(cc_set_t *set, int index, uint64_t number);
+
 /* Gives the result of a channel's operation, or CCOMM_PENDING until its deadline at the latest. */
 ccomm_status_t cc_engine_result(cc_set_t *set, int index, uint64_t number);
 

@@ -45,6 +45,7 @@ typedef struct cc_job {
     ccomm_ref_t remote;
     ccomm_ref_t local;
     uint64_t value;
+    uint64_t *peer_inbox; /* For a signal on a port that kernels can reach past the proxy. */
     uint32_t opcode;
     uint32_t count;  /* How many pages, or requests, the job has. */
     uint32_t slices; /* How many teams share each page of a mapped copy. */
@@ -149,6 +150,49 @@ CCOMM_INLINE void cc_job_post_one(const cc_job_t *job, ccomm_port_batch_t *batch
     }
 }
 
+/* Whether every request that has a place in the port's FIFO has finished. Gives the head too. */
+CCOMM_INLINE bool cc_job_port_is_idle(const cc_job_t *job, uint64_t *head)
+{
+    const ccomm_impl_state_t *state = job->channel.state;
+    *head = ccomm_impl_load_gpu(&state->head);
+    return ccomm_impl_load_acquire(&state->host_state->completed) == *head;
+}
+
+/* Orders accesses around a change of the FIFO's head. On a CPU rank the plain fence is empty. */
+CCOMM_INLINE void cc_job_fence_at_head(ccomm_impl_state_t *state)
+{
+    if (CCOMM_IMPL_ON_CPU)
+        ccomm_impl_fetch_add_acq_rel(&state->head, 0);
+    else
+        ccomm_impl_fence();
+}
+
+/*
+ * Signals an idle port's peer without the proxy, which the driver may hold up. The proxy stores
+ * counts in the same word, so this first reserves the FIFO's next slot, which the proxy cannot pass
+ * while it is empty. Since the port was idle, the word then holds the last count. The slot is given
+ * back afterwards, or filled with nothing if another producer has reserved one behind it.
+ */
+CCOMM_INLINE bool cc_job_signal_directly(const cc_job_t *job, cc_report_t *result)
+{
+    ccomm_impl_state_t *state = job->channel.state;
+    uint64_t head;
+    if (!job->peer_inbox || !cc_job_port_is_idle(job, &head) ||
+        ccomm_atomic_cas(&state->head, head, head + 1) != head)
+        return false;
+    cc_job_fence_at_head(state);
+    uint64_t *count = &state->host_state->direct_signals;
+    ccomm_impl_store_relaxed(count, ccomm_impl_load_relaxed(count) + 1);
+    ccomm_impl_store_release(job->peer_inbox, ccomm_impl_load_relaxed(job->peer_inbox) + 1);
+    /* Both stores must land before the proxy can take another signal. */
+    cc_job_fence_at_head(state);
+    if (ccomm_atomic_cas(&state->head, head + 1, head) != head + 1)
+        ccomm_impl_fifo_push_at(job->channel, head, ccomm_impl_bare_request(CCOMM_IMPL_NOTHING));
+    result->done = 1;
+    result->position = head;
+    return true;
+}
+
 /* Posts a flush without waiting for it, since the host can see its completion for itself. */
 CCOMM_INLINE ccomm_status_t cc_job_post_flush(const cc_job_t *job, cc_report_t *result)
 {
@@ -226,10 +270,13 @@ CCOMM_INLINE ccomm_status_t cc_job_perform(const cc_job_t *job, cc_report_t *res
 
     if (job->opcode == CC_OP_WAIT)
         return cc_job_wait(job);
+    bool is_port = job->channel.kind == CCOMM_CHANNEL_PORT;
+    if (is_port && job->opcode == CC_OP_FLUSH && cc_job_port_is_idle(job, &result->position))
+        return CCOMM_OK;
     if (job->opcode == CC_OP_FLUSH && !job->then_flush)
         return ccomm_flush(thread, job->channel);
-    if (job->channel.kind == CCOMM_CHANNEL_PORT)
-        return cc_job_post(job, result);
+    if (is_port)
+        return cc_job_signal_directly(job, result) ? CCOMM_OK : cc_job_post(job, result);
     if (job->opcode == CC_OP_VALUE)
         return ccomm_mem_put_value(thread, job->channel, job->remote, job->value);
     return ccomm_mem_signal(thread, job->channel);

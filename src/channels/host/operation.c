@@ -1,16 +1,12 @@
 #include "channels/host/operation.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <ccomm/device.h>
 
 #include "core/errors.h"
-
-enum {
-    /* This many requests cost about as much as the flush before a copy that bypasses the port. */
-    FEW_PAGES = 4
-};
 
 static bool has_pages(const cc_call_t *call)
 {
@@ -157,30 +153,75 @@ void cc_host_op_add_usage(const cc_host_op_t *operation, cc_usage_t usage)
         operation->local->usage |= usage;
 }
 
+/* A link that uses no mappings was either forced, or chosen because stores do not reach the peer.
+ */
+static bool kernels_reach_peer(const cc_set_t *set)
+{
+    return !cc_set_is_port(set) || cc_link_has(set->states.identity.link, CC_LINK_USES_MAPPINGS);
+}
+
+static bool is_mapped(const cc_host_op_t *operation)
+{
+    return operation->remote && operation->remote->region.address &&
+           kernels_reach_peer(operation->set);
+}
+
 bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation)
 {
-    if (!operation->local || !operation->remote->region.address)
-        return false;
-    /*
-     * A link that uses no mappings was either forced, or chosen because stores do not reach the
-     * peer.
-     */
-    bool link_maps = cc_link_has(operation->set->states.identity.link, CC_LINK_USES_MAPPINGS);
-    return !cc_set_is_port(operation->set) || (link_maps && operation->call.count > FEW_PAGES);
+    return operation->local && is_mapped(operation);
 }
 
 bool cc_host_op_bypasses_port(const cc_host_op_t *operation)
 {
-    return cc_set_is_port(operation->set) && cc_host_op_is_mapped_copy(operation);
+    return cc_set_is_port(operation->set) && is_mapped(operation);
+}
+
+/* Where kernels reach the peer they also signal it, which they could not do beside a batch. */
+bool cc_host_op_is_batched(const cc_host_op_t *operation)
+{
+    return operation->call.opcode != CC_OP_WAIT && !kernels_reach_peer(operation->set);
+}
+
+static ccomm_impl_request_t request_at(const cc_job_t *job, const ccomm_page_t *pages, size_t index)
+{
+    if (job->opcode == CC_OP_SIGNAL)
+        return ccomm_impl_bare_request(CCOMM_IMPL_THEN_SIGNAL);
+    if (job->opcode == CC_OP_VALUE)
+        return ccomm_impl_value_request(job->remote, job->value);
+    return ccomm_impl_copy_request(job->opcode == CC_OP_PUT ? CCOMM_IMPL_PUT : CCOMM_IMPL_GET,
+                                   ccomm_ref_at(job->remote, pages[index].remote_offset),
+                                   ccomm_ref_at(job->local, pages[index].local_offset),
+                                   pages[index].bytes);
+}
+
+cc_host_batch_t *cc_host_op_make_batch(const cc_host_op_t *operation)
+{
+    cc_job_t job;
+    cc_host_op_job(operation, &job);
+    size_t count = operation->local ? operation->call.count : job.count;
+    cc_host_batch_t *batch = calloc(1, sizeof *batch + count * sizeof *batch->requests);
+    if (!batch)
+        return NULL;
+    batch->count = count;
+    for (size_t i = 0; i < count; i++)
+        batch->requests[i] = request_at(&job, operation->call.pages, i);
+    return batch;
 }
 
 void cc_host_op_job(const cc_host_op_t *operation, cc_job_t *job)
 {
     const cc_call_t *call = &operation->call;
+    const cc_set_t *set = operation->set;
     memset(job, 0, offsetof(cc_job_t, pages));
-    job->channel = ccomm_channel_at(cc_set_channel(operation->set), (uint32_t)call->index);
-    if (cc_host_op_is_mapped_copy(operation))
+    job->channel = ccomm_channel_at(cc_set_channel(set), (uint32_t)call->index);
+    if (is_mapped(operation))
         job->channel.kind = CCOMM_CHANNEL_MEMORY;
+    if (call->opcode == CC_OP_SIGNAL && cc_set_is_port(set) && kernels_reach_peer(set) &&
+        set->peer_inboxes.address) {
+        job->peer_inbox = (uint64_t *)(void *)set->peer_inboxes.address +
+                          (size_t)call->index * CCOMM_IMPL_INBOX_WORDS;
+        atomic_store(&set->ports->has_direct_signals, true);
+    }
     if (operation->remote)
         job->remote = ccomm_ref_at(cc_memory_ref(operation->remote), call->offset);
     if (operation->local)

@@ -44,8 +44,17 @@ void cc_host_op_add_usage(const cc_host_op_t *operation, cc_usage_t usage);
 /* Whether it is a put or a get that a kernel does with its own loads and stores. */
 bool cc_host_op_is_mapped_copy(const cc_host_op_t *operation);
 
-/* Whether it is a mapped copy on a port, which must then be flushed first to keep the order. */
+/*
+ * Whether it is a put, a get or a value that a kernel does itself although the channel is a port.
+ * That port must be idle first, to keep the order.
+ */
 bool cc_host_op_bypasses_port(const cc_host_op_t *operation);
+
+/* Whether its immediate form goes to the proxy as a host batch, and needs no kernel. */
+bool cc_host_op_is_batched(const cc_host_op_t *operation);
+
+/* Gives the requests of such an operation, or null if memory ran out. */
+cc_host_batch_t *cc_host_op_make_batch(const cc_host_op_t *operation);
 
 /* Fills in everything of a job but its pages. */
 void cc_host_op_job(const cc_host_op_t *operation, cc_job_t *job);

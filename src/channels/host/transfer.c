@@ -16,7 +16,9 @@ static cc_call_t flush_before(const cc_call_t *call)
 /* Takes over the operation. */
 static ccomm_status_t submit(const cc_host_op_t *operation, uint64_t *number)
 {
-    if (cc_host_op_bypasses_port(operation)) {
+    const cc_set_t *set = operation->set;
+    if (cc_host_op_bypasses_port(operation) &&
+        !cc_port_is_idle(set->ports, (uint32_t)operation->call.index)) {
         cc_call_t call = flush_before(&operation->call);
         cc_host_op_t flush;
         ccomm_status_t status = cc_host_op_open(&call, &flush);
@@ -37,9 +39,17 @@ static ccomm_status_t issue(const cc_call_t *call, ccomm_ticket_t *ticket)
     ccomm_status_t status = cc_host_op_open(call, &operation);
     if (status == CCOMM_OK)
         status = submit(&operation, &number);
-    if (status == CCOMM_OK && ticket)
+    if (status != CCOMM_OK)
+        return status;
+    if (ticket)
         *ticket = (ccomm_ticket_t){call->set, number, call->index, 0};
-    return status;
+    /* The operation may have ended by now, and its set have been closed. */
+    cc_set_t *set = cc_handle_use(call->set, CC_KIND_CHANNEL_SET);
+    if (set) {
+        cc_engine_await_start(set, call->index, number);
+        cc_handle_unuse(call->set);
+    }
+    return CCOMM_OK;
 }
 
 static ccomm_status_t await_result(cc_set_t *set, int index, uint64_t number)

@@ -21,6 +21,7 @@ enum {
 typedef struct dma_link {
     cc_link_t base;
     cc_device_t *device;
+    const cc_logger_t *logger;
     cc_stream_t *streams[SHARED_STREAMS];
     cc_copy_t copies[CC_MAX_POSTED];
 } dma_link_t;
@@ -51,6 +52,7 @@ static ccomm_status_t dma_open(const cc_link_params_t *params, cc_link_t **opene
         return cc_fail_no_memory("the dma link");
     link->base = (cc_link_t){&cc_dma_link, -1};
     link->device = params->device;
+    link->logger = params->logger;
     *opened = &link->base;
     return CCOMM_OK;
 }
@@ -65,8 +67,14 @@ static void dma_close(cc_link_t *base)
 
 static ccomm_status_t dma_register_mr(cc_link_t *link, cc_region_t *region)
 {
-    (void)link;
-    return region->address ? CCOMM_OK : cc_fail(CCOMM_ERR_UNSUPPORTED, "it is not mapped");
+    if (!region->address)
+        return cc_fail(CCOMM_ERR_UNSUPPORTED, "it is not mapped");
+    ccomm_status_t status = cc_buffer_check_for_proxy(region->buffer);
+    /* No link can carry the context's own GPU memory then, so a transfer of it gets an error. */
+    if (status != CCOMM_OK && (!region->on_gpu || region->imported))
+        cc_warn_once(((dma_link_t *)link)->logger, CC_FALLBACK_UNMAPPED_IN_PROXY,
+                     "a region goes through a socket, not by dma: %s", ccomm_last_error());
+    return status;
 }
 
 static ccomm_status_t dma_import_mr(cc_endpoint_t *endpoint, cc_region_t *region,
@@ -100,10 +108,10 @@ static ccomm_status_t choose_stream(dma_queue_t *queue)
     if (cc_device_info(link->device)->kind == CCOMM_DEVICE_CPU)
         return CCOMM_OK;
     if (queue->owns_stream)
-        return cc_stream_create(link->device, &queue->stream);
+        return cc_stream_create_for_proxy(link->device, &queue->stream);
 
     cc_stream_t **shared = &link->streams[endpoint->peer % SHARED_STREAMS];
-    ccomm_status_t status = *shared ? CCOMM_OK : cc_stream_create(link->device, shared);
+    ccomm_status_t status = *shared ? CCOMM_OK : cc_stream_create_for_proxy(link->device, shared);
     queue->stream = *shared;
     return status;
 }

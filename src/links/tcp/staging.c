@@ -22,7 +22,7 @@ ccomm_status_t cc_copier_open(cc_copier_t *copier, cc_device_t *device)
     ccomm_status_t status =
         cc_buffer_alloc(device, sizeof(uint64_t), CCOMM_MEMORY_HOST, &copier->marker);
     if (status == CCOMM_OK)
-        status = cc_stream_create(device, &copier->stream);
+        status = cc_stream_create_for_proxy(device, &copier->stream);
     if (status != CCOMM_OK)
         cc_copier_close(copier, CC_IDLE);
     return status;

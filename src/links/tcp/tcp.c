@@ -156,7 +156,8 @@ static ccomm_status_t tcp_endpoint_open(cc_link_t *base, const cc_endpoint_param
         .in_fd = -1,
         .out_fd = -1,
         .is_local = params->standby || params->peer == params->rank,
-        .needed = !params->standby,
+        /* Allocating buffers later would call the driver, which a proxy process is to avoid. */
+        .needed = !params->standby || cc_device_info(link->params.device)->proxy_pid != 0,
     };
     cc_list_init(&endpoint->active_node);
     cc_list_init(&endpoint->queues);
@@ -472,8 +473,7 @@ static bool tcp_progress(cc_link_t *base, bool about_to_sleep)
 static ccomm_status_t tcp_register_mr(cc_link_t *link, cc_region_t *region)
 {
     (void)link;
-    (void)region;
-    return CCOMM_OK;
+    return region->on_gpu ? cc_buffer_check_for_proxy(region->buffer) : CCOMM_OK;
 }
 
 /*

@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "device/fake_cuda/internal.h"
 
@@ -53,6 +54,8 @@ __attribute__((constructor)) static void read_settings(void)
 
 CUresult begin_call(unsigned traits)
 {
+    while (controls.frozen)
+        usleep(1000);
     pthread_mutex_lock(&lock);
     if (controls.shut_down)
         return CUDA_ERROR_DEINITIALIZED;

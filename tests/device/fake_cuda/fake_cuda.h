@@ -48,6 +48,7 @@ typedef struct fake_cuda {
     atomic_int foreign_kernels;  /* No image has code for the GPU. */
     atomic_int stall;            /* Streams still do their work, but never report it done. */
     atomic_int block_copies;     /* A copy does not return while this is set. */
+    atomic_int frozen;           /* No call returns, as behind cudaFree() while a kernel runs. */
     atomic_int shut_down;        /* Every call fails, as after the driver's exit handler. */
     atomic_int fail_after; /* If n > 0, the nth call from now is out of memory. Not cleanup. */
 

@@ -105,7 +105,10 @@ typedef struct ccomm_impl_host_state {
     uint64_t awaited;
     uint64_t seen;
     uint64_t waited_ns;
-    uint64_t unused_by_kernels[4];
+
+    /* How many signals the library's own kernels have stored at a port's peer, past the proxy. */
+    uint64_t direct_signals;
+    uint64_t unused_by_kernels[3];
 } ccomm_impl_host_state_t;
 
 /*

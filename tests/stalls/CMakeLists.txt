@@ -1,0 +1,10 @@
+ccomm_ranks_program(test_stalls fixture.c fake_gpu.c main.c test_host_ops.c test_process.c
+                    test_process_life.c ../core/wire.c ../core/wire_kernel.cu)
+if(NOT CCOMM_HAVE_CUDA)
+    set_source_files_properties(../core/wire_kernel.cu PROPERTIES LANGUAGE C)
+endif()
+target_compile_definitions(test_stalls PRIVATE PROXY_PROGRAM="$<TARGET_FILE:ccomm-proxy>")
+target_link_libraries(test_stalls PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(test_stalls PRIVATE LINKER:--wrap=cc_launcher_init,--wrap=cc_kernel_launch)
+ccomm_fake_cuda_test(stalls-fake-threads COMMAND test_stalls)
+ccomm_fake_cuda_test(stalls-fake-procs COMMAND test_stalls --procs proxy_process_ owner_)
