@@ -87,6 +87,7 @@ static void queue_experts(const rank_t *rank, layer_t *layer, void *stream)
 static void queue_layer(const rank_t *rank, ccomm_moe_t *moe, layer_t *layer, void *stream)
 {
     ccomm_moe_dispatch_t dispatch = CCOMM_MOE_DISPATCH_INIT;
+    dispatch.layer = 0; /* Give each layer its number, and ranks that are out of step will know. */
     dispatch.tokens = TOKENS;
     dispatch.input = layer->batch.tokens;
     dispatch.indices = layer->batch.indices;
@@ -98,7 +99,7 @@ static void queue_layer(const rank_t *rank, ccomm_moe_t *moe, layer_t *layer, vo
 
     ccomm_moe_combine_t combine = CCOMM_MOE_COMBINE_INIT;
     combine.tokens = TOKENS;
-    combine.input = layer->packed;
+    combine.input = layer->packed; /* With fp8, the answers need a bf16 buffer of their own. */
     combine.weights = &layer->batch.weights[0][0];
     combine.output = layer->batch.outputs;
     check(ccomm_moe_combine(moe, &combine, stream));

@@ -61,9 +61,9 @@ ccomm_status_t ccomm_coll_synchronize(ccomm_coll_t *handle)
     ccomm_status_t status = cc_coll_use_set_up(handle, &coll);
     if (status != CCOMM_OK)
         return status;
-    coll->executor->drain(coll->executor);
+    status = coll->executor->drain(coll->executor);
     uint64_t generation;
-    return cc_coll_unuse(coll, cc_coll_check(coll, &generation));
+    return cc_coll_unuse(coll, status == CCOMM_OK ? cc_coll_check(coll, &generation) : status);
 }
 
 static ccomm_status_t run(ccomm_coll_t *coll, ccomm_coll_call_t call, void *stream)

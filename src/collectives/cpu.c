@@ -146,9 +146,11 @@ static ccomm_status_t run_moe(cc_coll_executor_t *executor, cc_moe_launch_t *lau
     return CCOMM_OK;
 }
 
-static void drain(cc_coll_executor_t *executor)
+/* A group that has failed has recorded that as the object's error. */
+static ccomm_status_t drain(cc_coll_executor_t *executor)
 {
     join(executor, NULL);
+    return CCOMM_OK;
 }
 
 static bool has_queued_replay(cc_coll_executor_t *executor)

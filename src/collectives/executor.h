@@ -60,7 +60,7 @@ typedef struct cc_coll_executor {
     ccomm_status_t (*run_moe)(struct cc_coll_executor *executor, struct cc_moe_launch *launch,
                               void *stream);
     /* Waits for all queued work. That includes graphs' replays only if graph mixing is on. */
-    void (*drain)(struct cc_coll_executor *executor);
+    ccomm_status_t (*drain)(struct cc_coll_executor *executor);
     /*
      * Whether a replay may be unfinished, which is known only if graph mixing is on. Any thread may
      * call it, without the object's lock.

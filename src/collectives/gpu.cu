@@ -415,14 +415,18 @@ static ccomm_status_t run_moe(cc_coll_executor_t *executor, cc_moe_launch_t *lau
     return check_launch(error);
 }
 
-static void drain(cc_coll_executor_t *executor)
+static ccomm_status_t drain(cc_coll_executor_t *executor)
 {
     gpu_t *gpu = (gpu_t *)executor;
-    if (!(gpu->has_eager_launch || graphs_use_the_event(gpu)) || enter(gpu) != cudaSuccess)
-        return;
-    if (gpu->must_join_side_stream)
+    if (!gpu->has_eager_launch && !graphs_use_the_event(gpu))
+        return CCOMM_OK;
+    cudaError_t error = enter(gpu);
+    if (error == cudaSuccess && gpu->must_join_side_stream)
         cudaStreamSynchronize(gpu->side_stream);
-    leave(cudaEventSynchronize(gpu->event));
+    if (error == cudaSuccess)
+        error = leave(cudaEventSynchronize(gpu->event));
+    return check(error, "wait for the queued calls",
+                 "check that every buffer is memory that the GPU can reach, and is large enough");
 }
 
 /* In the default capture mode, the query would invalidate another thread's capture. */

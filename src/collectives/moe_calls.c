@@ -82,6 +82,10 @@ static ccomm_status_t read_dispatch(const void *given, cc_moe_launch_t *launch)
         return cc_coll_fail(
             CCOMM_ERR_INVALID,
             "there are `scales`, but the object sends no fp8: create it with `fp8`");
+    if (call.reserved != 0)
+        return cc_coll_fail(CCOMM_ERR_INVALID,
+                            "`reserved` is not 0: start from CCOMM_MOE_DISPATCH_INIT");
+    launch->layer = (uint32_t)call.layer;
     launch->has_wide_indices = call.index_type == CCOMM_INT64;
     launch->transposes_scales = call.transposes_scales != 0;
     launch->input = call.input;
@@ -165,6 +169,11 @@ static ccomm_status_t explain_missing(int rank, ccomm_status_t status)
 {
     if (status == CCOMM_ERR_ABORTED)
         return cc_coll_fail(status, "MoE: the communicator was aborted: create a new one");
+    if (status == CCOMM_ERR_MISMATCH)
+        return cc_coll_fail(status,
+                            "MoE: rank %d has called a half out of turn, and is now missing: see "
+                            "its error",
+                            rank);
     return cc_coll_fail(status,
                         "MoE: rank %d is missing (%s)%s. To go on without it, call "
                         "ccomm_moe_exclude()",
@@ -185,9 +194,15 @@ static ccomm_status_t explain(const cc_moe_t *moe, cc_moe_cause_t cause, uint64_
     switch (cause) {
     case CC_MOE_OUT_OF_ORDER:
         return cc_coll_fail(CCOMM_ERR_INVALID,
-                            "MoE: the %s was called when the %s was due: finish each call before "
-                            "the next, or use an object for each batch in flight",
+                            "MoE: the %s was called when the %s was due, so the object cannot go "
+                            "on: finish each call before the next, or use an object for each batch "
+                            "in flight",
                             halves[second], halves[first]);
+    case CC_MOE_OTHER_LAYER:
+        return cc_coll_fail(CCOMM_ERR_MISMATCH,
+                            "MoE: rank %d dispatched layer %d, and this rank another: make every "
+                            "layer's calls on all ranks, even without tokens or after an error",
+                            first, second);
     case CC_MOE_OTHER_COUNT:
         return cc_coll_fail(CCOMM_ERR_INVALID,
                             "MoE: a dispatch had %d tokens, and its combine %d: give both the same",
@@ -215,15 +230,17 @@ static ccomm_status_t explain(const cc_moe_t *moe, cc_moe_cause_t cause, uint64_
                             first);
     default:
         return cc_coll_fail(CCOMM_ERR_PEER_LOST,
-                            "MoE: rank %d could not answer, because it misses a rank: see its "
-                            "error, and exclude the same ranks everywhere",
+                            "MoE: rank %d could not answer, because its dispatch failed: see its "
+                            "error, which may be that it has yet to exclude a missing rank",
                             first);
     }
 }
 
-/* A missing rank comes first, since it may be the cause of the rest. */
+/* The errors that last come first, since they may be the cause of the rest. */
 static ccomm_status_t first_error(const cc_moe_t *moe)
 {
+    if (error_word(moe, CC_MOE_OUT_OF_ORDER) != 0)
+        return explain(moe, CC_MOE_OUT_OF_ORDER, error_word(moe, CC_MOE_OUT_OF_ORDER));
     for (int rank = 0; rank < moe->size; rank++) {
         uint64_t status = error_word(moe, CC_MOE_CAUSES + rank);
         if (status != CCOMM_OK)
@@ -251,9 +268,9 @@ ccomm_status_t ccomm_moe_synchronize(ccomm_moe_t *handle)
     if (status != CCOMM_OK)
         return status;
     pthread_mutex_lock(&moe->lock);
-    moe->executor->drain(moe->executor);
+    status = moe->executor->drain(moe->executor);
     pthread_mutex_unlock(&moe->lock);
-    return unuse(moe, first_error(moe));
+    return unuse(moe, status == CCOMM_OK ? first_error(moe) : status);
 }
 
 ccomm_status_t ccomm_moe_clear_error(ccomm_moe_t *handle)
@@ -262,7 +279,7 @@ ccomm_status_t ccomm_moe_clear_error(ccomm_moe_t *handle)
     ccomm_status_t status = use(handle, &moe);
     if (status != CCOMM_OK)
         return status;
-    for (int cause = 0; cause < CC_MOE_CAUSES; cause++)
+    for (int cause = CC_MOE_OUT_OF_ORDER + 1; cause < CC_MOE_CAUSES; cause++)
         clear_word(moe, cause);
     return unuse(moe, CCOMM_OK);
 }
@@ -307,7 +324,7 @@ ccomm_status_t ccomm_moe_exclude(ccomm_moe_t *handle, const uint8_t *mask)
                                        "ccomm_moe_t instead",
                                        moe->rank));
     pthread_mutex_lock(&moe->lock);
-    moe->executor->drain(moe->executor);
+    status = moe->executor->drain(moe->executor);
     for (int rank = 0; rank < moe->size && status == CCOMM_OK; rank++)
         status = mask[rank] ? exclude(moe, rank) : CCOMM_OK;
     /* What the peers have reported of the missing ranks is settled too. */

@@ -15,7 +15,9 @@ enum {
     CC_MOE_VECTOR_BYTES = sizeof(ccoll_vector_t),
     /* A group is the vectors that share a scale. */
     CC_MOE_GROUP_VECTORS = CCOMM_MOE_SCALE_CHANNELS * 2 / CC_MOE_VECTOR_BYTES,
-    CC_MOE_DEPTH = 4,     /* The vectors that a GPU's thread loads at once. */
+    CC_MOE_DEPTH = 4, /* The vectors that a GPU's thread loads at once. */
+    /* A warp copies at most this much of a row, so that a few rows still use many warps. */
+    CC_MOE_SLICE_BYTES = 3584,
     CC_MOE_BATCH = 256,   /* The choices whose addresses a block holds at a time. */
     CC_MOE_LEADS = 0x8000 /* Marks a token's first choice of an expert on some rank. */
 };
@@ -25,6 +27,9 @@ enum {
     CC_MOE_TOKENS_WORD,
     CC_MOE_ANSWERS_WORD
 };
+
+/* A rank sets both words to this once it is out of step with its peers. */
+#define CC_MOE_WITHDRAWN (~(uint64_t)0)
 
 typedef enum cc_moe_outcome {
     CC_MOE_ANSWERED,
@@ -193,6 +198,25 @@ CCOMM_INLINE void cc_moe_report_missing(const cc_moe_launch_t *launch, uint32_t 
         ccoll_store_relaxed(&launch->errors[CC_MOE_CAUSES + rank], (uint64_t)status);
 }
 
+/*
+ * After a half out of turn, this rank's later calls would meet other calls of its peers, who could
+ * not tell. So it takes no further part, and says so.
+ */
+CCOMM_INLINE void cc_moe_withdraw(const cc_moe_block_t *block, uint32_t due, cc_moe_half_t half)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    if (!ccomm_arrive(block->team, &launch->state->arrivals, launch->blocks))
+        return;
+    if (block->team.rank == 0) {
+        launch->state->next_half = CC_MOE_HALVES;
+        cc_moe_report(launch, CC_MOE_OUT_OF_ORDER, due, half);
+    }
+    CCOLL_NO_UNROLL
+    for (uint32_t i = block->team.rank; i < 2 * launch->peers.size; i += block->team.size)
+        if (cc_moe_standing(launch, i / 2) == CC_MOE_PRESENT)
+            ccomm_put_mailbox(ccomm_peer_channel(launch->peers, i / 2, 0), i % 2, CC_MOE_WITHDRAWN);
+}
+
 /* All blocks give the same, because the state changes only once all have arrived. */
 CCOMM_INLINE bool cc_moe_begin(cc_moe_block_t *block, cc_moe_half_t half)
 {
@@ -201,8 +225,8 @@ CCOMM_INLINE bool cc_moe_begin(cc_moe_block_t *block, cc_moe_half_t half)
     block->step = state->step + (half == CC_MOE_SEND_TOKENS);
     if (due == (uint32_t)half || (due == CC_MOE_SEND_ANSWERS && half == CC_MOE_SEND_TOKENS))
         return true;
-    if (block->team.rank == 0)
-        cc_moe_report(block->launch, CC_MOE_OUT_OF_ORDER, due, half);
+    if (due != CC_MOE_HALVES)
+        cc_moe_withdraw(block, due, half);
     return false;
 }
 
@@ -229,7 +253,7 @@ CCOMM_INLINE uint64_t cc_moe_answer_area(const cc_moe_launch_t *launch)
     return 2 * launch->token_area_bytes;
 }
 
-/* One thread hands an area over to a rank: with at most two requests, if that is on a port. */
+/* One thread hands an area over to a rank: with two requests, if that is on a port. */
 CCOMM_INLINE void cc_moe_deliver(const cc_moe_launch_t *launch, uint32_t rank, uint64_t area,
                                  uint32_t word, uint64_t value)
 {
@@ -259,10 +283,41 @@ CCOMM_INLINE cc_moe_standing_t cc_moe_await(const cc_moe_launch_t *launch, uint3
     ccomm_channel_t channel = ccomm_peer_channel(launch->peers, rank, 0);
     ccomm_status_t status = ccomm_wait_value(
         ccomm_team_thread(), channel, ccomm_mailbox(channel) + word, CCOMM_CMP_GE, least, seen);
-    if (status == CCOMM_OK)
+    if (status == CCOMM_OK && *seen != CC_MOE_WITHDRAWN)
         return CC_MOE_PRESENT;
-    cc_moe_report_missing(launch, rank, status);
+    cc_moe_report_missing(launch, rank, status == CCOMM_OK ? CCOMM_ERR_MISMATCH : status);
     return CC_MOE_MISSING;
+}
+
+/*
+ * Lets the rank exit as soon as its call has ended. It follows all of the call's waits, since it
+ * poisons the port to a peer that has finished and left, which is no error.
+ */
+CCOMM_INLINE void cc_moe_flush(const cc_moe_block_t *block)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = block->team.rank; rank < launch->peers.size; rank += block->team.size) {
+        ccomm_channel_t channel = ccomm_peer_channel(launch->peers, rank, 0);
+        if (channel.kind != CCOMM_CHANNEL_PORT || cc_moe_standing(launch, rank) != CC_MOE_PRESENT)
+            continue;
+        ccomm_status_t status = ccomm_port_flush(ccomm_team_thread(), channel);
+        if (status != CCOMM_OK && status != CCOMM_ERR_PEER_LOST)
+            cc_moe_report_missing(launch, rank, status);
+    }
+}
+
+CCOMM_INLINE uint32_t cc_moe_slices(uint32_t bytes)
+{
+    return (bytes + CC_MOE_SLICE_BYTES - 1) / CC_MOE_SLICE_BYTES;
+}
+
+/* A warp copies one slice of a row. */
+CCOMM_INLINE void cc_moe_copy_slice(char *to, const char *from, uint32_t bytes, uint32_t slice)
+{
+    uint32_t start = slice * CC_MOE_SLICE_BYTES;
+    ccomm_copy(ccomm_team_warp(), to + start, from + start,
+               cc_moe_min(bytes - start, CC_MOE_SLICE_BYTES));
 }
 
 /* All bits set is a NaN in both types. */
@@ -375,6 +430,7 @@ CCOMM_INLINE void cc_moe_write_counts(const cc_moe_block_t *block,
     if (warp.rank != 0)
         return;
     counts[launch->local_experts] = all.assignments;
+    counts[launch->local_experts + 1] = launch->layer;
     peer->bytes_to_send = all.messages == 0 ? launch->assignments_offset
                                             : launch->messages_offset +
                                                   (uint64_t)all.messages * launch->message_bytes;
@@ -557,8 +613,10 @@ CCOMM_INLINE void cc_moe_send_tokens(cc_moe_block_t *block, cc_moe_token_sender_
 
     if (!cc_moe_end(block, CC_MOE_SEND_TOKENS))
         return;
-    if (block->team.rank == 0)
+    if (block->team.rank == 0) {
         launch->state->tokens = launch->tokens;
+        launch->state->layer = launch->layer;
+    }
     CCOLL_NO_UNROLL
     for (uint32_t rank = block->team.rank; rank < launch->peers.size; rank += block->team.size)
         cc_moe_deliver(launch, rank, cc_moe_token_area(block), CC_MOE_TOKENS_WORD, block->step);
@@ -573,7 +631,7 @@ CCOMM_INLINE bool cc_moe_await_tokens(const cc_moe_block_t *block, cc_moe_token_
     ccomm_status_t status = CCOMM_OK;
     CCOLL_NO_UNROLL
     for (uint32_t rank = block->team.rank; rank < launch->peers.size; rank += block->team.size) {
-        uint64_t seen;
+        uint64_t seen = 0;
         cc_moe_standing_t standing =
             cc_moe_await(launch, rank, CC_MOE_TOKENS_WORD, block->step, &seen);
         status = standing == CC_MOE_MISSING ? CCOMM_ERR_PEER_LOST : status;
@@ -597,20 +655,35 @@ CCOMM_INLINE uint32_t cc_moe_scan(uint32_t *counts, uint32_t length, uint32_t st
     return total;
 }
 
-CCOMM_INLINE void cc_moe_place_sources(const cc_moe_block_t *block, cc_moe_token_receiver_t *shared)
+/* Reads the start of each source's area. It gives false if one is of another layer. */
+CCOMM_INLINE bool cc_moe_read_counts(const cc_moe_block_t *block, cc_moe_token_receiver_t *shared)
 {
     const cc_moe_launch_t *launch = block->launch;
-    const uint32_t ranks = launch->peers.size;
     const uint32_t experts = launch->local_experts;
-    for (uint32_t i = block->team.rank; i < ranks * (experts + 1); i += block->team.size) {
-        uint32_t rank = i / (experts + 1);
-        uint32_t expert = i % (experts + 1);
-        const uint32_t *counts = (const uint32_t *)(const void *)shared->areas[rank];
-        uint32_t *to = expert < experts ? &shared->first_rows[rank * experts + expert]
-                                        : &shared->first_replies[rank];
-        *to = counts ? counts[expert] : 0;
+    const uint32_t layer = launch->state->layer;
+    ccomm_status_t status = CCOMM_OK;
+    for (uint32_t i = block->team.rank; i < launch->peers.size * (experts + 2);
+         i += block->team.size) {
+        uint32_t rank = i / (experts + 2);
+        uint32_t index = i % (experts + 2);
+        const uint32_t *words = (const uint32_t *)(const void *)shared->areas[rank];
+        uint32_t word = words ? words[index] : 0;
+        if (index < experts) {
+            shared->first_rows[rank * experts + index] = word;
+        } else if (index == experts) {
+            shared->first_replies[rank] = word;
+        } else if (words && word != layer) {
+            cc_moe_report(launch, CC_MOE_OTHER_LAYER, rank, word);
+            status = CCOMM_ERR_MISMATCH;
+        }
     }
-    ccomm_team_sync(block->team);
+    return ccomm_team_agree(block->team, status) == CCOMM_OK;
+}
+
+CCOMM_INLINE void cc_moe_place_sources(const cc_moe_block_t *block, cc_moe_token_receiver_t *shared)
+{
+    const uint32_t ranks = block->launch->peers.size;
+    const uint32_t experts = block->launch->local_experts;
     for (uint32_t expert = block->team.rank; expert < experts; expert += block->team.size)
         shared->counts[expert] = cc_moe_scan(shared->first_rows + expert, ranks, experts);
     if (block->team.rank == block->team.size - 1)
@@ -644,12 +717,17 @@ CCOMM_INLINE void cc_moe_copy_scales(const cc_moe_launch_t *launch, const char *
         launch->scales[first + i * stride] = from[i];
 }
 
-/* A warp gives one token to one expert. */
+CCOMM_INLINE uint32_t cc_moe_token_bytes(const cc_moe_launch_t *launch)
+{
+    return launch->scale_count != 0 ? launch->row_bytes / 2 : launch->row_bytes;
+}
+
+/* A warp gives a slice of one token to one expert. The first slice's also does the rest. */
 CCOMM_INLINE void cc_moe_pack_token(const cc_moe_block_t *block,
-                                    const cc_moe_token_receiver_t *shared, uint32_t reply)
+                                    const cc_moe_token_receiver_t *shared, uint32_t reply,
+                                    uint32_t slice)
 {
     const cc_moe_launch_t *launch = block->launch;
-    ccomm_team_t warp = ccomm_team_warp();
     uint32_t source = cc_moe_find_source(shared->first_replies, launch->peers.size, reply);
     uint32_t index = reply - shared->first_replies[source];
     const char *area = shared->areas[source];
@@ -659,7 +737,7 @@ CCOMM_INLINE void cc_moe_pack_token(const cc_moe_block_t *block,
         shared->first_rows[source * launch->local_experts + assignment.expert] + assignment.place;
     bool fits = place < launch->capacity;
     uint32_t row = fits ? assignment.expert * launch->capacity + place : CCOMM_NOWHERE;
-    if (warp.rank == 0) {
+    if (slice == 0 && ccomm_team_warp().rank == 0) {
         cc_moe_reply_t owed = {row, {(uint16_t)source, (uint16_t)index}};
         launch->replies[reply] = owed;
         if (!fits)
@@ -671,9 +749,10 @@ CCOMM_INLINE void cc_moe_pack_token(const cc_moe_block_t *block,
         return;
     const char *message =
         area + launch->messages_offset + (uint64_t)assignment.message * launch->message_bytes;
-    uint32_t bytes = launch->scale_count != 0 ? launch->row_bytes / 2 : launch->row_bytes;
-    cc_moe_copy_scales(launch, message, assignment.expert, place);
-    ccomm_copy(warp, launch->output + (uint64_t)row * bytes, message, bytes);
+    uint32_t bytes = cc_moe_token_bytes(launch);
+    if (slice == 0)
+        cc_moe_copy_scales(launch, message, assignment.expert, place);
+    cc_moe_copy_slice(launch->output + (uint64_t)row * bytes, message, bytes, slice);
 }
 
 /* `counts` is null after a failure. */
@@ -697,12 +776,13 @@ CCOMM_INLINE void cc_moe_receive_tokens(cc_moe_block_t *block, cc_moe_token_rece
             cc_moe_give_counts(block, NULL);
         return;
     }
-    if (cc_moe_await_tokens(block, shared)) {
+    if (cc_moe_await_tokens(block, shared) && cc_moe_read_counts(block, shared)) {
         cc_moe_place_sources(block, shared);
+        const uint32_t slices = cc_moe_slices(cc_moe_token_bytes(launch));
         CCOLL_NO_UNROLL
-        for (uint32_t reply = cc_moe_warp_in_grid(block); reply < shared->first_replies[ranks];
-             reply += cc_moe_warps(block) * launch->blocks)
-            cc_moe_pack_token(block, shared, reply);
+        for (uint32_t i = cc_moe_warp_in_grid(block); i < shared->first_replies[ranks] * slices;
+             i += cc_moe_warps(block) * launch->blocks)
+            cc_moe_pack_token(block, shared, i / slices, i % slices);
     } else if (block->team.rank == 0) {
         ccomm_atomic_swap(&launch->state->failed_step, block->step);
     }
@@ -719,21 +799,23 @@ CCOMM_INLINE void cc_moe_receive_tokens(cc_moe_block_t *block, cc_moe_token_rece
             has_failed ? 0
                        : (uint64_t)(shared->first_replies[rank + 1] - shared->first_replies[rank]) *
                              launch->row_bytes;
+    cc_moe_flush(block);
 }
 
 /* Sending answers. */
 
-CCOMM_INLINE void cc_moe_send_answer(const cc_moe_launch_t *launch, cc_moe_reply_t reply)
+CCOMM_INLINE void cc_moe_send_answer(const cc_moe_launch_t *launch, cc_moe_reply_t reply,
+                                     uint32_t slice)
 {
     char *to = launch->table[reply.route.rank].outbox + cc_moe_answer_area(launch) +
                (uint64_t)reply.route.assignment * launch->row_bytes;
     if (cc_moe_standing(launch, reply.route.rank) != CC_MOE_PRESENT)
         return;
-    if (reply.row == CCOMM_NOWHERE)
+    if (reply.row != CCOMM_NOWHERE)
+        cc_moe_copy_slice(to, launch->input + (uint64_t)reply.row * launch->row_bytes,
+                          launch->row_bytes, slice);
+    else if (slice == 0)
         cc_moe_fill_with_nan(ccomm_team_warp(), to, launch->row_bytes);
-    else
-        ccomm_copy(ccomm_team_warp(), to, launch->input + (uint64_t)reply.row * launch->row_bytes,
-                   launch->row_bytes);
 }
 
 CCOMM_INLINE void cc_moe_send_answers(cc_moe_block_t *block)
@@ -742,10 +824,11 @@ CCOMM_INLINE void cc_moe_send_answers(cc_moe_block_t *block)
     const uint32_t replies = launch->state->replies;
     if (!cc_moe_begin(block, CC_MOE_SEND_ANSWERS))
         return;
+    const uint32_t slices = cc_moe_slices(launch->row_bytes);
     CCOLL_NO_UNROLL
-    for (uint32_t reply = cc_moe_warp_in_grid(block); reply < replies;
-         reply += cc_moe_warps(block) * launch->blocks)
-        cc_moe_send_answer(launch, launch->replies[reply]);
+    for (uint32_t i = cc_moe_warp_in_grid(block); i < replies * slices;
+         i += cc_moe_warps(block) * launch->blocks)
+        cc_moe_send_answer(launch, launch->replies[i / slices], i % slices);
 
     if (!cc_moe_end(block, CC_MOE_SEND_ANSWERS))
         return;
@@ -870,8 +953,8 @@ CCOMM_INLINE void cc_moe_receive_answers(cc_moe_block_t *block, cc_moe_answer_re
         else
             cc_moe_sum_batch(block, shared, batch, in_a_token, CCOMM_FLOAT16);
     }
-    if (is_due)
-        cc_moe_end(block, CC_MOE_RECEIVE_ANSWERS);
+    if (is_due && cc_moe_end(block, CC_MOE_RECEIVE_ANSWERS))
+        cc_moe_flush(block);
 }
 
 #endif

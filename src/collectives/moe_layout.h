@@ -5,7 +5,7 @@
  * answers. A mapped source writes straight into it. A source on a port writes into an outbox of the
  * same layout, and puts that. It then sets a word of the channel's mailbox to the step's number.
  *
- * No credits or flushes are needed. A rank sends step n + 2 only after it has received its peer's
+ * No credits are needed. A rank sends step n + 2 only after it has received its peer's
  * step n + 1, which the peer sent after it had read step n. Likewise the answers of step n + 1
  * follow the peer's tokens of that step, and so its reading of the earlier answers. A wait that
  * fails breaks this chain, so from then on nothing is written for that peer.
@@ -30,9 +30,9 @@ typedef enum cc_moe_half {
 } cc_moe_half_t;
 
 /*
- * An area for tokens starts with a count for each local expert, and their total. Then come that
- * many assignments, and then the messages. A token is one message however many of the rank's
- * experts it has chosen. The answer to assignment i goes into row i of the area for answers.
+ * An area for tokens starts with a count for each local expert, their total, and the layer. Then
+ * come that many assignments, and then the messages. A token is one message however many of the
+ * rank's experts it has chosen. The answer to assignment i goes into row i of the area for answers.
  */
 typedef struct __attribute__((aligned(8))) cc_moe_assignment {
     uint16_t message;
@@ -77,9 +77,10 @@ typedef struct cc_moe_peer {
 typedef struct cc_moe_state {
     uint64_t step; /* The number of the latest dispatch, from 1. */
     uint64_t arrivals;
-    uint64_t failed_step; /* The latest in which a source was missing. */
-    uint32_t next_half;
+    uint64_t failed_step; /* The latest whose dispatch failed. */
+    uint32_t next_half;   /* CC_MOE_HALVES once a half has been called out of turn. */
     uint32_t tokens;
+    uint32_t layer;
     uint32_t replies;
 } cc_moe_state_t;
 
@@ -89,6 +90,7 @@ typedef struct cc_moe_state {
  */
 typedef enum cc_moe_cause {
     CC_MOE_OUT_OF_ORDER,    /* The half that was due, and the one that ran. */
+    CC_MOE_OTHER_LAYER,     /* The rank, and its layer. */
     CC_MOE_OTHER_COUNT,     /* The dispatch's tokens, and the combine's. */
     CC_MOE_UNKNOWN_EXPERT,  /* The choice, and its index clamped to 32 bits. */
     CC_MOE_REPEATED_EXPERT, /* The same. */
@@ -128,6 +130,7 @@ typedef struct cc_moe_launch {
     cc_moe_half_t first_half;
     cc_moe_half_t last_half;
     uint32_t tokens;
+    uint32_t layer;
     bool has_wide_indices;
     bool transposes_scales;
     const char *input;

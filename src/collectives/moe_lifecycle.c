@@ -32,6 +32,12 @@ static ccomm_status_t check_sizes(const ccomm_moe_config_t *config, int ranks)
         status = check_range("top_k", config->top_k, 1, CCOMM_MOE_MAX_TOP_K);
     if (status == CCOMM_OK)
         status = check_range("hidden", config->hidden, 8, CCOMM_MOE_MAX_HIDDEN);
+    if (status == CCOMM_OK && config->max_tokens > CCOMM_MOE_MAX_CHOICES / config->top_k)
+        return cc_coll_fail(
+            CCOMM_ERR_LIMIT,
+            "`max_tokens` is %d, but a `top_k` of %d allows at most %d: send a longer "
+            "batch in several dispatches",
+            config->max_tokens, config->top_k, CCOMM_MOE_MAX_CHOICES / config->top_k);
     if (status == CCOMM_OK)
         status =
             check_range("max_tokens", config->max_tokens, 1, CCOMM_MOE_MAX_CHOICES / config->top_k);
@@ -108,7 +114,7 @@ static void lay_out(cc_moe_t *moe)
     launch->message_bytes = (uint32_t)whole_lines(
         config->fp8 ? hidden + launch->scale_count * sizeof(float) : launch->row_bytes);
     launch->assignments_offset =
-        (uint32_t)whole_lines((launch->local_experts + 1) * sizeof(uint32_t));
+        (uint32_t)whole_lines((launch->local_experts + 2) * sizeof(uint32_t));
     launch->messages_offset =
         launch->assignments_offset +
         (uint32_t)whole_lines(most_assignments(launch) * sizeof(cc_moe_assignment_t));
@@ -260,7 +266,11 @@ static ccomm_status_t open_channels(creation_t *creation)
     /* The proxy can then deliver a flag without the GPU's driver. */
     config.port_signal_memory =
         creation->moe->config.ports_on_device ? CCOMM_MEMORY_DEVICE : CCOMM_MEMORY_HOST;
-    return ccomm_mesh_create(creation->moe->comm, NULL, &config, &creation->moe->channels);
+    ccomm_status_t status =
+        ccomm_mesh_create(creation->moe->comm, NULL, &config, &creation->moe->channels);
+    if (status == CCOMM_ERR_UNSUPPORTED && config.kind == CCOMM_CHANNEL_MEMORY)
+        return cc_coll_fail(status, "%s (leave `kind` at CCOMM_CHANNEL_AUTO)", ccomm_last_error());
+    return status;
 }
 
 static cc_moe_region_t region_for(const cc_moe_t *moe, int peer)

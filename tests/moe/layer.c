@@ -385,6 +385,7 @@ ccomm_moe_dispatch_t step_dispatch(const layer_t *layer, const step_t *step)
     call.input = call.tokens ? in_image(layer, layer->base, TOKENS) : NULL;
     call.indices = call.tokens ? in_image(layer, layer->base, INDICES) : NULL;
     call.index_type = step->has_narrow_indices ? CCOMM_INT32 : CCOMM_INT64;
+    call.layer = step->layer;
     call.transposes_scales = step->transposes_scales;
     call.output = in_image(layer, layer->base, PACKED);
     call.scales = layer->config.fp8 ? in_image(layer, layer->base, SCALES) : NULL;

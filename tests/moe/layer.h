@@ -47,6 +47,7 @@ typedef struct step {
     bool has_no_origins;
     /* If this is set, it replaces the last choice of rank 0's token 1. */
     const int64_t *planted;
+    int layer;
     uint32_t excluded; /* A bit for each rank. */
     uint32_t failed;   /* The ranks that have no answers. */
 } step_t;

@@ -54,13 +54,13 @@ static void run_in_halves(const layer_t *layer, const step_t *step, bool combine
 
 static void random_steps(rank_t *rank)
 {
-    static const int widths[] = {128, 8, 384, 136, 1152, 1000};
+    static const int widths[] = {128, 8, 384, 136, 3712, 1800};
     uint64_t state = rank->seed;
     for (int i = 0; i < 6; i++) {
         int experts = rank->size * (1 + below(&state, 9));
         int top_k = 1 + below(&state, 9);
         ccomm_moe_config_t config =
-            shape(experts, top_k, widths[i], 1 + below(&state, i < 4 ? 40 : 8), i % 2 == 0);
+            shape(experts, top_k, widths[i], 1 + below(&state, i < 4 ? 40 : 4), i % 2 == 0);
         config.type = below(&state, 3) ? CCOMM_BFLOAT16 : CCOMM_FLOAT16;
         config.kind = rank->kind;
         config.max_blocks = below(&state, 3) ? 0 : 1;
@@ -113,19 +113,35 @@ static void count_requests(void *total, const ccomm_channel_info_t *info)
     *(uint64_t *)total += info->posted;
 }
 
-static void a_call_posts_two_requests_for_each_peer(rank_t *rank)
+/* Otherwise a rank that exits after its call could take its peers' answers with it. */
+static void check_all_completed(void *unused, const ccomm_channel_info_t *info)
+{
+    (void)unused;
+    check_equal(info->completed, info->posted);
+}
+
+static void a_call_posts_three_requests_for_each_peer(rank_t *rank)
 {
     ccomm_moe_config_t config = shape(8 * rank->size, 8, 128, 32, true);
     config.kind = CCOMM_CHANNEL_PORT;
     layer_t layer = layer_open(rank, config);
     check_ok(step_run(&layer, &(step_t){rank->seed, .is_full = true}));
-    /* Once every rank has its answers, the proxies have taken all requests. */
-    ranks_meet(rank);
     uint64_t requests = 0;
     check_ok(ccomm_comm_list_channels(rank->comm, count_requests, &requests));
     check(requests > 0);
-    check(requests <= (uint64_t)2 * 2 * (uint64_t)rank->size);
+    check_ok(ccomm_comm_list_channels(rank->comm, check_all_completed, NULL));
+    check(requests <= (uint64_t)2 * 3 * (uint64_t)rank->size);
+    ranks_meet(rank);
     layer_close(&layer);
+}
+
+static void call_half(const layer_t *layer, const step_t *step, int half)
+{
+    ccomm_moe_dispatch_t dispatch = step_dispatch(layer, step);
+    ccomm_moe_combine_t combine = step_combine(layer, step);
+    dispatch.halves = combine.halves = half % 2 == 0 ? CCOMM_MOE_SEND : CCOMM_MOE_RECEIVE;
+    check_ok(half < 2 ? ccomm_moe_dispatch(layer->moe, &dispatch, layer->streams[0])
+                      : ccomm_moe_combine(layer->moe, &combine, layer->streams[0]));
 }
 
 /* Rank 1 begins only after the others have finished their sending halves. */
@@ -133,16 +149,12 @@ static void a_sending_half_waits_for_no_peer(rank_t *rank)
 {
     layer_t layer = layer_open(rank, small(rank));
     step_t step = {rank->seed, .is_full = true};
-    ccomm_moe_dispatch_t dispatch = step_dispatch(&layer, &step);
-    ccomm_moe_combine_t combine = step_combine(&layer, &step);
     step_prepare(&layer, &step);
     for (int half = 0; half < 4; half++) {
         bool sends = half % 2 == 0;
-        dispatch.halves = combine.halves = sends ? CCOMM_MOE_SEND : CCOMM_MOE_RECEIVE;
         if (sends && rank->index == 1)
             ranks_meet(rank);
-        check_ok(half < 2 ? ccomm_moe_dispatch(layer.moe, &dispatch, layer.streams[0])
-                          : ccomm_moe_combine(layer.moe, &combine, layer.streams[0]));
+        call_half(&layer, &step, half);
         check_ok(ccomm_moe_synchronize(layer.moe));
         if (sends && rank->index != 1)
             ranks_meet(rank);
@@ -300,27 +312,41 @@ static void check_first_token_is_nan(const layer_t *layer)
     check(isnan(float_value(layer->config.type, element)));
 }
 
-static void calls_out_of_order_are_errors_that_peers_do_not_see(rank_t *rank)
+/* Rank 0 forgets one half. From then on its calls would meet the peer's calls of other steps. */
+static void a_forgotten_half_fails_every_rank(rank_t *rank)
+{
+    check_ok(ccomm_comm_set_timeout(rank->comm, CCOMM_NEVER));
+    for (int forgotten = 0; forgotten < 4; forgotten++) {
+        check_note("half %d", forgotten);
+        layer_t layer = layer_open(rank, small(rank));
+        step_t step = {rank->seed, .is_full = true};
+        check_ok(step_run(&layer, &step));
+        ranks_meet(rank);
+        for (int half = 0; half < 8; half++)
+            if (rank->index != 0 || half != forgotten)
+                call_half(&layer, &step, half % 4);
+        check(ccomm_moe_synchronize(layer.moe) != CCOMM_OK);
+        check_ok(ccomm_moe_clear_error(layer.moe));
+        step.failed = ~0u;
+        if (rank->index == 0) {
+            step.routing = ALL_ALIKE;
+            check_fails(step_run(&layer, &step), CCOMM_ERR_INVALID,
+                        "was due, so the object cannot");
+        } else {
+            check_fails(step_run(&layer, &step), CCOMM_ERR_MISMATCH, "rank 0 has called a half");
+        }
+        ranks_meet(rank);
+        layer_close(&layer);
+    }
+}
+
+static void ranks_at_different_layers_get_no_tokens(rank_t *rank)
 {
     layer_t layer = layer_open(rank, small(rank));
-    step_t step = {rank->seed, .is_full = true};
-    ccomm_moe_dispatch_t dispatch = step_dispatch(&layer, &step);
-    ccomm_moe_combine_t combine = step_combine(&layer, &step);
-    check_ok(step_run(&layer, &step));
-    if (rank->index == 0) {
-        check_ok(ccomm_moe_combine(layer.moe, &combine, layer.streams[0]));
-        check_fails(ccomm_moe_synchronize(layer.moe), CCOMM_ERR_INVALID,
-                    "half of a combine was called when the sending half of a dispatch was due");
-        check_first_token_is_nan(&layer);
-        dispatch.halves = CCOMM_MOE_RECEIVE;
-        check_ok(ccomm_moe_dispatch(layer.moe, &dispatch, layer.streams[0]));
-        check_fails(ccomm_moe_synchronize(layer.moe), CCOMM_ERR_INVALID,
-                    "the receiving half of a dispatch was called");
-        int32_t counts[4];
-        layer_read(&layer, COUNTS, counts, sizeof counts);
-        check_equal(counts[0] | counts[1] | counts[2] | counts[3], 0);
-    }
-    check_that_the_next_step_works(&layer, step);
+    step_t step = {rank->seed, .is_full = true, .layer = rank->index == 2 ? 8 : 7, .failed = ~0u};
+    check_fails(step_run(&layer, &step), CCOMM_ERR_MISMATCH,
+                rank->index == 2 ? "dispatched layer 7" : "rank 2 dispatched layer 8");
+    check_that_the_next_step_works(&layer, (step_t){rank->seed, .layer = 9});
     layer_close(&layer);
 }
 
@@ -478,7 +504,7 @@ static void bad_configs_are_refused(rank_t *rank)
         REFUSES_CONFIG(experts, 4096, CCOMM_ERR_LIMIT, "to 2048");
         REFUSES_CONFIG(top_k, 33, CCOMM_ERR_LIMIT, "`top_k` is 33");
         REFUSES_CONFIG(hidden, 2880, CCOMM_ERR_INVALID, "with `fp8`, give a multiple of 128");
-        REFUSES_CONFIG(max_tokens, 5462, CCOMM_ERR_LIMIT, "from 1 to 5461");
+        REFUSES_CONFIG(max_tokens, 5462, CCOMM_ERR_LIMIT, "a `top_k` of 3 allows at most 5461");
         REFUSES_CONFIG(capacity, -1, CCOMM_ERR_INVALID, "`capacity` is -1");
         REFUSES_CONFIG(capacity, INT32_MAX, CCOMM_ERR_LIMIT, "`capacity`");
         REFUSES_CONFIG(type, CCOMM_FLOAT8_E4M3, CCOMM_ERR_INVALID, "set `fp8`");
@@ -494,7 +520,7 @@ static void bad_configs_are_refused(rank_t *rank)
 static void memory_channels_across_nodes_fail_on_all_ranks(rank_t *rank)
 {
     ccomm_moe_t *moe;
-    REFUSES_CONFIG(kind, CCOMM_CHANNEL_MEMORY, CCOMM_ERR_UNSUPPORTED, "cannot create");
+    REFUSES_CONFIG(kind, CCOMM_CHANNEL_MEMORY, CCOMM_ERR_UNSUPPORTED, "leave `kind`");
     run_full_steps(rank, small(rank), SKEWED);
 }
 
@@ -545,7 +571,7 @@ static const rank_test_t tests[] = {
     {RANK_TEST(every_token_may_choose_the_same_experts), 3, .kinds = BOTH_KINDS},
     {RANK_TEST(the_limits_are_reached)},
     {RANK_TEST(a_layer_of_a_real_size), 4, RANKS_ONLY_GPU, .kinds = BOTH_KINDS},
-    {RANK_TEST(a_call_posts_two_requests_for_each_peer), .ranks = 3},
+    {RANK_TEST(a_call_posts_three_requests_for_each_peer), 3, .environment = TWO_TO_A_NODE},
     {RANK_TEST(a_sending_half_waits_for_no_peer), 3, .environment = TWO_TO_A_NODE},
     {RANK_TEST(a_rank_may_be_a_dispatch_ahead), .kinds = BOTH_KINDS},
     {RANK_TEST(a_rank_may_leave_before_its_answers_are_read), .kinds = BOTH_KINDS},
@@ -555,7 +581,8 @@ static const rank_test_t tests[] = {
      .environment = TWO_TO_A_NODE},
     {RANK_TEST(a_bad_expert_spoils_only_its_token)},
     {RANK_TEST(an_overflow_spoils_only_the_tokens_without_room), 3, .environment = TWO_TO_A_NODE},
-    {RANK_TEST(calls_out_of_order_are_errors_that_peers_do_not_see)},
+    {RANK_TEST(a_forgotten_half_fails_every_rank), .kinds = BOTH_KINDS},
+    {RANK_TEST(ranks_at_different_layers_get_no_tokens), 3, .environment = TWO_TO_A_NODE},
     {RANK_TEST(a_combine_with_another_count_gives_nan)},
     {RANK_TEST(the_others_go_on_without_a_killed_rank), 4, RANKS_ONLY_PROCESSES,
      .environment = TWO_TO_A_NODE},

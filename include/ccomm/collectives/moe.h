@@ -3,7 +3,8 @@
  * each token to the ranks of its experts, and a combine brings back the weighted sum of their
  * answers. The host never learns how many tokens go where.
  *
- * - Every rank makes each call. A dispatch is followed by one combine, or by the next dispatch.
+ * - All ranks make the same calls in the same order, those without tokens too. A dispatch is
+ *   followed by one combine, or by none on any rank.
  * - Calls take streams, are ordered and can be captured as those of <ccomm/collectives.h>.
  * - A call's status says only whether it was queued. A refused call does nothing, and the peers
  *   wait for the corrected one. What a kernel finds wrong is given by ccomm_moe_error(), on CPU
@@ -60,7 +61,7 @@ typedef enum ccomm_moe_halves {
 } ccomm_moe_halves_t;
 
 /** `input` and `output` lie at multiples of 16. */
-typedef struct ccomm_moe_dispatch {
+typedef struct ccomm_moe_dispatch_s {
     size_t struct_size;
     ccomm_moe_halves_t halves;
     int tokens;        /**< This rank's, from 0 to `max_tokens`. */
@@ -79,6 +80,12 @@ typedef struct ccomm_moe_dispatch {
     int32_t *counts; /**< [local experts]: the rows that were filled. All 0 if the call fails. */
     /** Optional, [local experts][capacity]: a row's rank times `max_tokens`, plus its token. */
     int32_t *origins;
+    /**
+     * The layer's number. Ranks that give different ones fail with CCOMM_ERR_MISMATCH, where their
+     * tokens would otherwise meet another layer's experts. The sending half reads it.
+     */
+    int layer;
+    int reserved;
 } ccomm_moe_dispatch_t;
 
 #define CCOMM_MOE_DISPATCH_INIT    \
@@ -92,14 +99,16 @@ typedef struct ccomm_moe_dispatch {
      NULL,                         \
      NULL,                         \
      NULL,                         \
-     NULL}
+     NULL,                         \
+     0,                            \
+     0}
 
 /** `input` and `output` lie at multiples of 16. */
-typedef struct ccomm_moe_combine {
+typedef struct ccomm_moe_combine_s {
     size_t struct_size;
     ccomm_moe_halves_t halves;
     int tokens; /**< As in the dispatch. */
-    /** [local experts][capacity][hidden] of `type`: the answer to each of the dispatch's rows. */
+    /** [local experts][capacity][hidden] of `type`, even with `fp8`: the answer to each row. */
     const void *input;
     const float *weights; /**< [tokens][top_k]. The receiving half reads them. */
     /**
@@ -129,20 +138,20 @@ CCOMM_COLL_API ccomm_status_t ccomm_moe_combine(ccomm_moe_t *moe,
 
 /**
  * Gives an error that a kernel has found, or CCOMM_OK. It waits for nothing. A bad expert and an
- * overflow are CCOMM_ERR_RANGE, and calls out of order CCOMM_ERR_INVALID. Later calls still run, so
- * that one rank's bad batch does not stop the others.
+ * overflow are CCOMM_ERR_RANGE. Later calls still run, so that one rank's bad batch does not stop
+ * the others. A half that is called out of turn is CCOMM_ERR_INVALID, and ends the object's use.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_moe_error(ccomm_moe_t *moe);
 
 /** Waits for this rank's queued calls and replays, and then gives ccomm_moe_error(). */
 CCOMM_COLL_API ccomm_status_t ccomm_moe_synchronize(ccomm_moe_t *moe);
 
-/** Forgets the errors so far, except that a rank is missing. */
+/** Forgets the errors so far, except a missing rank and a half out of turn. */
 CCOMM_COLL_API ccomm_status_t ccomm_moe_clear_error(ccomm_moe_t *moe);
 
 /**
- * Sets a byte for each rank: 1 if this rank has lost it or timed out on it, and has not excluded
- * it. While any is missing, every dispatch fails.
+ * Sets a byte for each rank: 1 if it is lost, was too late or has called out of turn, and this rank
+ * has not excluded it. While any is missing, every dispatch fails.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_moe_missing(ccomm_moe_t *moe, uint8_t *mask);
 
@@ -154,8 +163,9 @@ CCOMM_COLL_API ccomm_status_t ccomm_moe_missing(ccomm_moe_t *moe, uint8_t *mask)
 CCOMM_COLL_API ccomm_status_t ccomm_moe_exclude(ccomm_moe_t *moe, const uint8_t *mask);
 
 /**
- * Waits for this rank's queued calls and replays, but for no peer. Its graphs must not be replayed
- * afterwards, nor once the communicator is destroyed.
+ * Waits for this rank's queued calls and replays, but for no call of a peer. A transfer that a
+ * frozen peer holds up delays it as it does ccomm_memory_close(). The object's graphs must not be
+ * replayed afterwards, nor once the communicator is destroyed.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_moe_destroy(ccomm_moe_t *moe);
 
