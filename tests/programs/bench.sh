@@ -144,14 +144,19 @@ pairs_any_number_of_ranks() {
         expect_good_rows $ranks
     done
     expect_text "$err" 'the last one rests'
+    expect_exit 0 bench gather --json --sizes 8 --ranks 3
+    [[ $(<"$err") != *pairs* ]] || fail "it says that a collective works in pairs"
 }
 
 skips_memory_channels_between_nodes() {
     expect_exit 1 env CCOMM_RANKS_PER_NODE=1 "$program" --device "$device" signal --json
     expect_text "$err" 'skipped in signal.*cannot map'
     [[ ! -s $out ]] || fail "a skipped benchmark printed results"
-    expect_exit 1 bench put reduce --sizes 8 --nodes 2 --procs --json
+    expect_exit 1 bench put --sizes 8,16 --nodes 2
+    [[ $(grep -c 'skipped in put' "$err") == 1 ]] || fail "it gave the reason more than once"
+    expect_exit 1 bench put reduce counter --sizes 8 --nodes 2 --procs --json
     expect_text "$err" 'put measured nothing'
+    expect_count 1 '"variant": "one way, port".*"wrong": 0,'
     expect_count 1 '"benchmark": "reduce"'
 }
 

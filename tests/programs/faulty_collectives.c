@@ -38,14 +38,14 @@ ccomm_status_t __wrap_ccomm_coll_run(ccomm_coll_t *coll, const ccomm_coll_call_t
 /*
  * Invents times, so that no test of `tune` depends on a clock. Packets are the built-in choice.
  * Two-phase is slightly faster for 64 bytes, and clearly for more, but has one bad round. Direct
- * has one lucky round.
+ * has one lucky round. Zero-copy wins only for 256 bytes.
  */
 bench_timing_t __wrap_bench_time_calls(bench_workload_t *work, bench_caller_t caller)
 {
     static _Thread_local unsigned turns[CCOMM_ALGORITHM_HIERARCHICAL + 1];
-    bench_timing_t timing = __real_bench_time_calls(work, caller);
     if (!is_fault("invented times"))
-        return timing;
+        return __real_bench_time_calls(work, caller);
+    bench_timing_t timing = {0};
     ccomm_algorithm_t algorithm = bench_workload_plan(work, (ccomm_coll_t *)caller.data).algorithm;
     bool is_odd_one = turns[algorithm]++ % 3 == 0;
     uint64_t bytes = bench_part_bytes(work);
@@ -55,7 +55,7 @@ bench_timing_t __wrap_bench_time_calls(bench_workload_t *work, bench_caller_t ca
     if (algorithm == CCOMM_ALGORITHM_DIRECT)
         timing.call_us = is_odd_one ? 70 : 120;
     if (algorithm == CCOMM_ALGORITHM_ZERO_COPY)
-        timing.call_us = bytes > 128 ? 60 : 150;
+        timing.call_us = bytes > 128 && bytes <= 256 ? 60 : 150;
     return timing;
 }
 

@@ -89,6 +89,9 @@ picks_the_fastest_despite_noise() {
     FAULT='invented times' expect_exit 0 tune reduce --sizes 64,128,256
     diff <(grep from "$file" | tr -s ' ') <(printf 'reduce from %s\n' '64: auto' '96: two-phase' \
         '192: two-phase, zero-copy' '384: auto') || fail "it chose other rules"
+    grep -q 'zero-copy off' "$err" && fail "it claims to have turned zero-copy off"
+    FAULT='invented times' expect_exit 0 tune all-reduce --sizes 512K
+    expect_text "$err" 'turn zero-copy off for all-reduce, first at 512K'
 }
 
 "$test_name"

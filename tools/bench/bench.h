@@ -35,7 +35,8 @@ enum bench_trait {
     BENCH_TAKES_REPLAY_ORDER = 2,
     BENCH_TAKES_TYPES = 4,
     BENCH_HAS_LONG_VARIANTS = 8,
-    BENCH_COLLECTIVE = BENCH_ONLY_BY_NAME | BENCH_TAKES_REPLAY_ORDER,
+    BENCH_AMONG_ALL = 16, /* Without this, ranks work in pairs. */
+    BENCH_COLLECTIVE = BENCH_ONLY_BY_NAME | BENCH_AMONG_ALL | BENCH_TAKES_REPLAY_ORDER,
     BENCH_REDUCTION = BENCH_COLLECTIVE | BENCH_TAKES_TYPES,
 };
 
@@ -346,5 +347,9 @@ int bench_print_comparison(const bench_options_t *options, int code);
 
 /* Says on standard error why the running benchmark leaves something out. */
 void bench_print_skip(const bench_rank_t *rank, const char *reason);
+
+#define BENCH_NEEDS_MAPPING                                                                   \
+    "memory channels, as the ranks cannot map each other's memory; port-signal and port-put " \
+    "measure ports"
 
 #endif

@@ -49,11 +49,11 @@
     X("all-to-all-v", bench_all_to_all_v, PART_SIZES, "the same, with uneven counts on the GPU",   \
       BENCH_COLLECTIVE)                                                                            \
     X("moe", bench_moe, "14K,224K,1792K", "MoE dispatch and combine, beside a plain copy",         \
-      BENCH_ONLY_BY_NAME)                                                                          \
+      BENCH_ONLY_BY_NAME | BENCH_AMONG_ALL)                                                        \
     X("tune", bench_tune, NULL, "finds the collectives' thresholds, and writes --output",          \
-      BENCH_ONLY_BY_NAME | BENCH_TAKES_TYPES | BENCH_HAS_LONG_VARIANTS)                            \
+      BENCH_ONLY_BY_NAME | BENCH_AMONG_ALL | BENCH_TAKES_TYPES | BENCH_HAS_LONG_VARIANTS)          \
     X("mesh", bench_mesh, NULL, "the time and memory that a mesh of all ranks takes",              \
-      BENCH_ONLY_BY_NAME)                                                                          \
+      BENCH_ONLY_BY_NAME | BENCH_AMONG_ALL)                                                        \
     X("host-put", bench_host_put, "16K", "a list of up to 4096 pages, put by the host", 0)         \
     X("mark", bench_mark, NULL, "a signal with two marks, beside one without", BENCH_ONLY_BY_NAME) \
     X("cost", bench_cost, NULL, "registers, GPU memory and an idle proxy's CPU time",              \

@@ -319,14 +319,24 @@ void bench_print_columns(void)
     flush_output();
 }
 
+static bool any_works_in_pairs(const bench_options_t *options)
+{
+    for (int i = 0; i < options->benchmark_count; i++)
+        if (!(options->benchmarks[i]->traits & BENCH_AMONG_ALL))
+            return true;
+    return false;
+}
+
 void bench_print_heading(const bench_rank_t *rank)
 {
     const bench_start_t *start = rank->start;
     if (rank->number != 0)
         return;
-    if (start->size > 2)
-        bench_note("outside the collectives, %s; the times are those of ranks 0 and 1, and all "
-                   "pairs are checked",
+    if (start->size > 2 && any_works_in_pairs(start->options))
+        bench_note("%s%s; the times are those of ranks 0 and 1, and all pairs are checked",
+                   bench_any_has(start->options, BENCH_AMONG_ALL)
+                       ? "outside the collectives, moe and mesh, "
+                       : "",
                    start->size % 2 ? "ranks work in pairs, and the last one rests"
                                    : "ranks work in pairs, all at once");
     if (start->options->json)
@@ -362,8 +372,15 @@ size_t bench_count_rows(void)
 
 void bench_print_skip(const bench_rank_t *rank, const char *reason)
 {
-    if (rank->number == 0)
-        bench_note("skipped in %s: %s", rank->benchmark->name, reason);
+    /* The sizes and variants of a benchmark tend to have the same reason, which is given once. */
+    static char previous[256];
+    char note[sizeof previous];
+    if (rank->number != 0)
+        return;
+    snprintf(note, sizeof note, "skipped in %s: %s", rank->benchmark->name, reason);
+    if (strcmp(note, previous) != 0)
+        bench_note("%s", note);
+    memcpy(previous, note, sizeof previous);
 }
 
 int bench_print_comparison(const bench_options_t *options, int code)

@@ -126,8 +126,8 @@ enum {
     MOST_RANKS_ON_A_GPU = 2,
 };
 
-static void measure(bench_rank_t *rank, ccomm_mesh_t *mesh, bool by_warps, bool use_slots,
-                    bool has_atomics)
+static void measure(bench_rank_t *rank, ccomm_mesh_t *mesh, ccomm_channel_kind_t kind,
+                    bool by_warps, bool use_slots, bool has_atomics)
 {
     ccomm_counter_config_t config = {sizeof config, BENCH_COUNTERS, .use_slots = use_slots};
     ccomm_counter_array_t *array = NULL;
@@ -135,10 +135,13 @@ static void measure(bench_rank_t *rank, ccomm_mesh_t *mesh, bool by_warps, bool 
 
     char variant[32];
     const char *adders = !by_warps ? "one way" : rank->on_gpu ? "1024 warps" : "2 threads";
-    snprintf(variant, sizeof variant, "%s%s", adders, use_slots ? ", slots" : "");
+    snprintf(variant, sizeof variant, "%s%s", adders,
+             kind == CCOMM_CHANNEL_PORT ? ", port"
+             : use_slots                ? ", slots"
+                                        : "");
     bench_case_t spec = {.variant = variant,
                          .layout = bench_adjacent(BENCH_WORD_BYTES, 1),
-                         .channel_kind = CCOMM_CHANNEL_MEMORY,
+                         .channel_kind = kind,
                          .checker = &counter_checker};
     bench_must(ccomm_counter_array_handle(array, &spec.counters));
     bench_candidate_t grid = {.kernel = by_warps ? &counter_warps_library : &counter_library,
@@ -166,21 +169,37 @@ static bool all_have_atomics(const bench_rank_t *rank, ccomm_mesh_t *mesh)
     return bench_tally(rank, counters.totals == NULL).least;
 }
 
+static void measure_memory_channels(bench_rank_t *rank, ccomm_mesh_t *mesh)
+{
+    bool has_atomics = all_have_atomics(rank, mesh);
+    bool is_crowded =
+        bench_tally(rank, rank->on_gpu && rank->ranks_on_device > MOST_RANKS_ON_A_GPU).most;
+    for (int use_slots = 0; use_slots < 2; use_slots++) {
+        measure(rank, mesh, CCOMM_CHANNEL_MEMORY, false, use_slots, has_atomics);
+        if (!is_crowded)
+            measure(rank, mesh, CCOMM_CHANNEL_MEMORY, true, use_slots, has_atomics);
+    }
+    if (is_crowded)
+        bench_print_skip(rank, "1024 warps a rank fit a GPU only with --ranks 2");
+}
+
 BENCH_DEFINE(bench_counter)
 {
     (void)bytes;
     ccomm_mesh_t *mesh = NULL;
     bench_must(ccomm_mesh_create(rank->comm, NULL, NULL, &mesh));
-    bool has_atomics = all_have_atomics(rank, mesh);
-    bool is_crowded =
-        bench_tally(rank, rank->on_gpu && rank->ranks_on_device > MOST_RANKS_ON_A_GPU).most;
-    for (int use_slots = 0; use_slots < 2; use_slots++) {
-        measure(rank, mesh, false, use_slots, has_atomics);
-        if (!is_crowded)
-            measure(rank, mesh, true, use_slots, has_atomics);
-    }
-    if (is_crowded)
-        bench_print_skip(rank, "1024 warps a rank fit a GPU only with --ranks 2");
+    ccomm_peer_info_t peer = CCOMM_PEER_INFO_INIT;
+    bench_must(ccomm_mesh_peer_info(mesh, rank->peer, &peer));
+    bool has_ports = bench_tally(rank, peer.kind == CCOMM_CHANNEL_PORT).most;
+    /* The row is that of ranks 0 and 1, so their kind of channel names it. */
+    bool times_port = bench_tally(rank, rank->number == 0 && peer.kind == CCOMM_CHANNEL_PORT).most;
+    if (times_port)
+        measure(rank, mesh, CCOMM_CHANNEL_PORT, false, true, false);
+    else if (has_ports)
+        bench_print_skip(
+            rank, "ranks 0 and 1 map each other's memory, but another pair cannot: try --ranks 2");
+    else
+        measure_memory_channels(rank, mesh);
     bench_must(ccomm_mesh_close(mesh));
 }
 #endif

@@ -139,7 +139,7 @@ static void measure_kind(bench_rank_t *rank, bench_layout_t layout, ccomm_channe
     bench_case_t spec = {.traffic = BENCH_BANDWIDTH, .layout = layout, .channel_kind = kind};
     bench_fixture_t fixture;
     if (!bench_fixture_open(rank, &spec, &fixture)) {
-        bench_print_skip(rank, "the ranks cannot map each other's memory; ports need no mapping");
+        bench_print_skip(rank, BENCH_NEEDS_MAPPING);
         return;
     }
     transfer_t transfer = plan_transfer(&fixture);

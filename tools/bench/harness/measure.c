@@ -292,7 +292,7 @@ void bench_measure(bench_rank_t *rank, const bench_case_t *spec)
         bench_progress_show(rank->benchmark->name, spec->variant);
     bench_fixture_t fixture;
     if (!bench_fixture_open(rank, spec, &fixture)) {
-        bench_print_skip(rank, "the ranks cannot map each other's memory; ports need no mapping");
+        bench_print_skip(rank, BENCH_NEEDS_MAPPING);
         return;
     }
     measure(&fixture);

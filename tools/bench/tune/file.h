@@ -10,6 +10,8 @@ typedef struct bench_tuned {
     cc_coll_rule_t rules[BENCH_MAX_SIZES]; /* There is at least one, and their sizes ascend. */
     int count;
     uint64_t end_bytes; /* From this size on, as before the first rule, the file stays in force. */
+    /* The least size at which only the built-in choice would go zero-copy, or 0. */
+    uint64_t first_without_zero_copy;
 } bench_tuned_t;
 
 /* Exits unless the file is absent or valid, and can be replaced. */

@@ -179,7 +179,7 @@ static void hold_staged_contest(sweep_t *sweep, cc_coll_choice_t usual, contest_
 }
 
 /* Zero-copy runs on the grid of its staged algorithm, so it is tried with the one that has won. */
-static cc_coll_choice_t tune_size(sweep_t *sweep)
+static cc_coll_choice_t tune_size(sweep_t *sweep, bool *drops_zero_copy)
 {
     ccomm_plan_t plan;
     cc_coll_choice_t usual = impose(sweep, built_in, &plan);
@@ -203,6 +203,7 @@ static cc_coll_choice_t tune_size(sweep_t *sweep)
         print_candidate(sweep, &registered.each[0], baseline, choice.tries_zero_copy);
     }
     sweep->previous = choice;
+    *drops_zero_copy = usual.tries_zero_copy && !choice.tries_zero_copy;
     return cc_coll_is_same_choice(choice, usual) ? built_in : choice;
 }
 
@@ -246,7 +247,10 @@ static void tune_collective(bench_rank_t *rank, ccomm_coll_t *coll, ccomm_collec
         bench_list_types(rank, bytes, types);
         sweep.work = bench_workload_open(rank, collective, types[0], bytes, BENCH_CALLS);
         bench_must(ccomm_coll_register(coll, sweep.work.region));
-        cc_coll_choice_t choice = tune_size(&sweep);
+        bool drops_zero_copy;
+        cc_coll_choice_t choice = tune_size(&sweep, &drops_zero_copy);
+        if (drops_zero_copy && tuned->first_without_zero_copy == 0)
+            tuned->first_without_zero_copy = bytes;
         bench_must(ccomm_coll_deregister(coll, sweep.work.region));
         bench_workload_close(&sweep.work);
         bench_must(ccomm_context_trim(rank->context));
@@ -296,6 +300,13 @@ BENCH_DEFINE(bench_tune)
                                  count);
         bench_note("wrote \"%s\" to %s: name that file in CCOMM_COLL_TUNING on every rank",
                    cc_coll_spell_job(job).text, options->output);
+        for (const bench_tuned_t *each = tuned; each < tuned + count; each++)
+            if (each->first_without_zero_copy != 0)
+                bench_note(
+                    "its rules turn zero-copy off for %s, first at %s, since that was no faster: "
+                    "registered buffers go through scratch there",
+                    cc_coll_spell_collective(each->rules[0].collective).text,
+                    bench_size_cell(each->first_without_zero_copy).text);
     }
     free(tuned);
 }
