@@ -25,9 +25,6 @@ CCOMM_BEGIN_DECLS
 /** The channels and scratch that one communicator's collectives share. */
 typedef struct ccomm_coll ccomm_coll_t;
 
-/** Creation and registration use this tag for set-up batches. */
-#define CCOMM_COLL_TAG 0xcc011ec7u
-
 /** Whether a graph's replays are ordered with the object's other calls. */
 typedef enum ccomm_graph_mixing {
     CCOMM_GRAPH_MIXING_AUTO = 0, /**< As CCOMM_COLL_GRAPH_MIXING says, and on without it. */
@@ -103,8 +100,8 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_destroy(ccomm_coll_t *coll);
  * Lets peers read inputs straight from `memory`, and write results straight into it. It may block
  * until every rank has given a region; these may differ in size. A call can go zero-copy if the
  * buffers that peers would access lie in registered regions on every rank, at any multiples of 16,
- * and all ranks map each other. Otherwise it goes through scratch. Ranks register in the same
- * order. It fails as ccomm_coll_create() does, and then registers nothing.
+ * and all ranks map each other. Otherwise it goes through scratch. All ranks must call it, in the
+ * same order. It fails as ccomm_coll_create() does, and then registers nothing.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_register(ccomm_coll_t *coll, ccomm_memory_t *memory);
 
@@ -125,6 +122,7 @@ CCOMM_COLL_API ccomm_status_t ccomm_coll_register_local(ccomm_coll_t *coll, ccom
  * Waits until all peers have mapped a local region, and gives CCOMM_PENDING if `timeout_ns` passes
  * first. That may be 0 or CCOMM_NEVER. CCOMM_ERR_UNSUPPORTED means that the region stays registered
  * but gains nothing, and ccomm_last_error() says why. A communicator's error also ends the wait.
+ * A region from ccomm_coll_register() needs no wait, and is refused.
  */
 CCOMM_COLL_API ccomm_status_t ccomm_coll_await_mapped(ccomm_coll_t *coll, ccomm_memory_t *memory,
                                                       uint64_t timeout_ns);
@@ -243,7 +241,7 @@ typedef struct ccomm_rms_norm {
     const void *send;     /**< This rank's terms of the sum. */
     const void *residual; /**< Added to the sum. It may be null. */
     const void *weight;
-    void *receive;      /**< The result. With `fp8_output`, only room for the call to work in. */
+    void *receive;      /**< The result. With `fp8_output`, it is still needed as workspace. */
     void *residual_out; /**< The sum with the residual added. It may be null. */
     size_t tokens;
     size_t hidden;

@@ -19,6 +19,9 @@ typedef struct ccomm_setup ccomm_setup_t;
 /** The most that one batch's payloads may carry to one peer, and the most from it. */
 #define CCOMM_MAX_SETUP_BYTES ((size_t)1 << 20)
 
+/** ccomm_coll_create() and ccomm_coll_register() use this tag for their batches. */
+#define CCOMM_COLL_TAG 0xcc011ec7u
+
 /**
  * Begins an empty batch. Batches that run at the same time with the same peer need different tags,
  * which are apart from those of ccomm_comm_send().

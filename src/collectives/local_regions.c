@@ -304,12 +304,6 @@ static uint32_t find_slot(const local_t *local, const ccomm_memory_t *memory)
     return index;
 }
 
-static ccomm_status_t fail_unregistered(void)
-{
-    return cc_coll_fail(CCOMM_ERR_INVALID,
-                        "the region is not registered locally with this ccomm_coll_t");
-}
-
 /*
  * Why the peers cannot use a region at all, or null. A peer's import outlasts a deregistration by a
  * moment, and would keep host memory pinned after its owner has freed it.
@@ -375,7 +369,10 @@ static ccomm_status_t describe_slot(const cc_coll_t *coll, const ccomm_memory_t 
     const local_t *local = coll->local;
     uint32_t index = memory ? find_slot(local, memory) : SLOTS;
     if (index == SLOTS || local->slots[index].state == CLOSING)
-        return fail_unregistered();
+        return cc_coll_fail(CCOMM_ERR_INVALID,
+                            "the region is not registered locally with this ccomm_coll_t: call "
+                            "ccomm_coll_register_local() first. After ccomm_coll_register() "
+                            "there is nothing to wait for");
     const slot_t *slot = &local->slots[index];
     if (slot->state == MAPPED)
         return CCOMM_OK;
@@ -474,7 +471,8 @@ ccomm_status_t cc_coll_remove_local(cc_coll_t *coll, const ccomm_memory_t *memor
     slot_t slot;
     uint32_t index = hide(coll->local, memory, &slot);
     if (index == SLOTS)
-        return fail_unregistered();
+        return cc_coll_fail(CCOMM_ERR_INVALID,
+                            "the region is not registered locally with this ccomm_coll_t");
     ccomm_status_t status = slot.is_published ? unpublish(coll, index, slot.serial) : CCOMM_OK;
     if (status == CCOMM_OK && slot.is_published)
         status = cc_coll_await_running_calls(coll);

@@ -101,6 +101,9 @@ static ccomm_status_t check_buffers(const ccomm_rms_norm_t *call)
         [WEIGHT] = {"weight", call->weight, call->hidden * element, vector, true},
         [FP8_SCALE] = {"fp8_scale", call->fp8_scale, sizeof(float), sizeof(float), false},
     };
+    if (call->fp8_output && !call->receive)
+        return cc_coll_fail(CCOMM_ERR_INVALID, "`receive` is null: with `fp8_output` it is still "
+                                               "needed as workspace, and may be `send`");
     for (const buffer_t *buffer = buffers; buffer < buffers + BUFFERS; buffer++) {
         if (buffer->is_needed && !buffer->address)
             return cc_coll_fail(CCOMM_ERR_INVALID, "`%s` is null", buffer->name);

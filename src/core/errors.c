@@ -79,20 +79,47 @@ static phrase_t peer_in_call(const ccomm_impl_fault_t *fault, int peer)
     return phrase;
 }
 
-static phrase_t awaited(const ccomm_impl_fault_t *fault, cc_identity_t identity)
+static bool has_ties(const ccomm_impl_fault_t *fault, uint32_t detail)
+{
+    return fault->cause == CCOMM_IMPL_AWAIT_LEAST_ADDER && detail > CCOMM_IMPL_ADDED_NOTHING;
+}
+
+static phrase_t least_adders(const ccomm_impl_fault_t *fault, uint32_t detail, int first)
+{
+    char ranks[200];
+    int length = snprintf(ranks, sizeof ranks, "%d", first);
+    for (int i = 1; i <= CCOMM_IMPL_TIED_RANKS && length < (int)sizeof ranks; i++)
+        if (detail >> i & 1)
+            length += snprintf(ranks + length, sizeof ranks - (size_t)length, "%s%d",
+                               detail >> i == 1 ? " and " : ", ", first + i);
+    phrase_t phrase;
+    PHRASE(phrase, "a counter to reach %" PRIu64 ", to which rank%s %s%s had added %s",
+           fault->expected, has_ties(fault, detail) ? "s" : "", ranks,
+           detail & CCOMM_IMPL_MORE_ARE_TIED ? " and later ones" : "",
+           detail & CCOMM_IMPL_ADDED_NOTHING ? "nothing" : "least");
+    return phrase;
+}
+
+static phrase_t awaited(const ccomm_impl_fault_t *fault, uint32_t detail, cc_identity_t identity)
 {
     phrase_t phrase;
     int peer = identity.peer;
+    const char *or_later = detail == CCOMM_IMPL_MOST_DETAIL ? " or a later one" : "";
     /* Over a port, a signal announces each part of a pipe's message. */
     bool for_part = identity.type == CC_TYPE_PIPE && fault->cause == CCOMM_IMPL_AWAIT_SIGNAL;
     switch (for_part ? CCOMM_IMPL_AWAIT_TILE : fault->cause) {
     case CCOMM_IMPL_AWAIT_VALUE:
         PHRASE(phrase, "a word to meet the value %" PRIu64 " from rank %d", fault->expected, peer);
         break;
+    case CCOMM_IMPL_AWAIT_FLAG:
+        PHRASE(phrase, "word %" PRIu32 "%s to meet the value %" PRIu64 " from rank %d", detail,
+               or_later, fault->expected, peer);
+        break;
     case CCOMM_IMPL_AWAIT_ANY_VALUE:
         PHRASE(phrase,
-               "any of its words to meet the value %" PRIu64 ", among them one from rank %d",
-               fault->expected, peer);
+               "any of its words to meet the value %" PRIu64 ", among them word %" PRIu32
+               "%s from rank %d",
+               fault->expected, detail, or_later, peer);
         break;
     case CCOMM_IMPL_AWAIT_COUNTER:
         PHRASE(phrase, "rank %d to bring a counter to %" PRIu64, peer, fault->expected);
@@ -101,8 +128,7 @@ static phrase_t awaited(const ccomm_impl_fault_t *fault, cc_identity_t identity)
         PHRASE(phrase, "the ranks to bring a counter to %" PRIu64, fault->expected);
         break;
     case CCOMM_IMPL_AWAIT_LEAST_ADDER:
-        PHRASE(phrase, "a counter to reach %" PRIu64 ", to which rank %d had added least",
-               fault->expected, peer);
+        phrase = least_adders(fault, detail, peer);
         break;
     case CCOMM_IMPL_AWAIT_PACKET:
         PHRASE(phrase, "packet round %" PRIu64 " from rank %d", fault->expected, peer);
@@ -152,7 +178,7 @@ static const char *remedy_for_stall(const cc_comm_t *comm)
            "CCOMM_PROXY=process";
 }
 
-static const char *remedy_for_timeout(const ccomm_impl_fault_t *fault)
+static const char *remedy_for_timeout(const ccomm_impl_fault_t *fault, bool awaits_itself)
 {
     if (call_name(fault))
         return "check that the peer makes the matching call and has not failed, or raise "
@@ -164,7 +190,22 @@ static const char *remedy_for_timeout(const ccomm_impl_fault_t *fault)
         return "check that the peer sends as many rounds and bytes, or raise CCOMM_TIMEOUT";
     case CCOMM_IMPL_AWAIT_ALL_ADDERS:
         return "check that every rank's kernel runs and has not failed, or raise CCOMM_TIMEOUT; "
-               "counters with `use_slots` tell which rank has added least";
+               "counters with `use_slots` tell which ranks have added least";
+    case CCOMM_IMPL_AWAIT_LEAST_ADDER:
+        return "that shows who is missing only if all peers are to add equally. Check that the "
+               "kernel of "
+               "every rank that should add runs and has not failed, this one's too, or raise "
+               "CCOMM_TIMEOUT";
+    case CCOMM_IMPL_AWAIT_FLAG:
+        return awaits_itself
+                   ? "that word is this rank's own: write it, or leave it out with `skipped`"
+                   : "check that the peer's kernel runs and has not failed, or raise "
+                     "CCOMM_TIMEOUT; "
+                     "`skipped` leaves out a word that is not to come";
+    case CCOMM_IMPL_AWAIT_ANY_VALUE:
+        return "check that the kernels which write them run and have not failed, or raise "
+               "CCOMM_TIMEOUT; "
+               "`skipped` leaves out a word that is not to come, such as this rank's own";
     case CCOMM_IMPL_AWAIT_BULK:
         return "check that its arrival was initialised, and has one team at a time";
     case CCOMM_IMPL_AWAIT_TILE_CREDIT:
@@ -175,7 +216,11 @@ static const char *remedy_for_timeout(const ccomm_impl_fault_t *fault)
     case CCOMM_IMPL_AWAIT_FLUSH:
         return "check that the peer still runs and that every batch ends, or raise CCOMM_TIMEOUT";
     default:
-        return "check that the peer's kernel runs and has not failed, or raise CCOMM_TIMEOUT";
+        return awaits_itself
+                   ? "the peer is this rank itself: check that the wait names the right rank, and "
+                     "that "
+                     "the team which sends runs and has not failed, or raise CCOMM_TIMEOUT"
+                   : "check that the peer's kernel runs and has not failed, or raise CCOMM_TIMEOUT";
     }
 }
 
@@ -204,14 +249,14 @@ static bool timed_out_behind_handler(const cc_comm_t *comm, const ccomm_impl_fau
            cc_states_awaited_handler(comm, identity, on_proxy ? &fault->seen : NULL);
 }
 
-static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault,
+static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault, uint32_t detail,
                           cc_identity_t identity)
 {
     phrase_t length = {""};
     if (fault->status == CCOMM_ERR_TIMEOUT)
         PHRASE(length, " %s", cc_duration_text(fault->timeout_ns).text);
     phrase_t what =
-        call_name(fault) ? peer_in_call(fault, identity.peer) : awaited(fault, identity);
+        call_name(fault) ? peer_in_call(fault, identity.peer) : awaited(fault, detail, identity);
     cc_describe("rank %d waited%s for %s on %s", comm->rank, length.text, what.text,
                 cc_identity_text(identity).text);
     /* A pipe counts tiles and parts, which would mean nothing to its user. */
@@ -230,7 +275,8 @@ static void describe_wait(const cc_comm_t *comm, const ccomm_impl_fault_t *fault
                     "is only slow, raise CCOMM_TIMEOUT",
                     ccomm_last_error());
     else if (fault->status == CCOMM_ERR_TIMEOUT)
-        cc_describe("%s: %s", ccomm_last_error(), remedy_for_timeout(fault));
+        cc_describe("%s: %s", ccomm_last_error(),
+                    remedy_for_timeout(fault, identity.peer == comm->rank));
     else if (fault->status != CCOMM_ERR_PEER_LOST)
         cc_describe("%s, and was stopped", ccomm_last_error());
     else if (loss)
@@ -384,6 +430,15 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
                "a team came with a failure (%s) that none of this communicator's calls gave it",
                ccomm_status_name((ccomm_status_t)fault->seen));
         break;
+    case CCOMM_IMPL_EXCESS_ARRIVAL:
+        if (fault->expected == 0)
+            PHRASE(phrase, "`teams` is 0: give the number of teams that arrive");
+        else
+            PHRASE(phrase,
+                   "`teams` is %" PRIu64 ", but the word had already counted %" PRIu64
+                   " arrivals: start it as 0, and give the number of teams that arrive",
+                   fault->expected, fault->seen);
+        break;
     case CCOMM_IMPL_REGION_OFFSET:
         PHRASE(phrase,
                "offset %" PRId64 " is out of range: rank %d's region has %" PRIu64 " bytes%s",
@@ -532,14 +587,17 @@ static ccomm_error_t describe_store_in_sink(const cc_comm_t *comm)
     return (ccomm_error_t){.status = CCOMM_ERR_RANGE, .peer = -1, .channel = -1};
 }
 
-static ccomm_error_t describe_fault(const cc_comm_t *comm, const ccomm_impl_fault_t *fault)
+static ccomm_error_t describe_fault(const cc_comm_t *comm, ccomm_impl_fault_t record)
 {
+    uint32_t detail = (uint32_t)record.cause >> CCOMM_IMPL_DETAIL_SHIFT;
+    record.cause &= (1u << CCOMM_IMPL_DETAIL_SHIFT) - 1;
+    const ccomm_impl_fault_t *fault = &record;
     cc_identity_t identity;
     memcpy(&identity, &fault->identity, sizeof identity);
     bool is_wait = fault->cause < CCOMM_IMPL_REMOTE_RANGE;
     bool is_barrier = identity.type == CC_TYPE_BARRIER;
     if (is_wait)
-        describe_wait(comm, fault, identity);
+        describe_wait(comm, fault, detail, identity);
     else if (fault->cause >= CCOMM_IMPL_OTHER_CALL && fault->cause <= CCOMM_IMPL_AFTER_FAILURE)
         describe_protocol_failure(comm, fault, identity.peer);
     else if (fault->cause >= CCOMM_IMPL_RANK_INDEX && fault->cause < CCOMM_IMPL_PIPE_LENGTH)
@@ -554,7 +612,7 @@ static ccomm_error_t describe_fault(const cc_comm_t *comm, const ccomm_impl_faul
                     misuse(fault, identity.peer).text);
     bool in_call = is_wait && call_name(fault);
     bool has_no_peer = is_barrier || fault->cause == CCOMM_IMPL_AFTER_FAILURE ||
-                       fault->cause == CCOMM_IMPL_AWAIT_ALL_ADDERS;
+                       fault->cause == CCOMM_IMPL_AWAIT_ALL_ADDERS || has_ties(fault, detail);
     return (ccomm_error_t){
         .status = (ccomm_status_t)fault->status,
         .peer = has_no_peer ? -1 : identity.peer,
@@ -577,7 +635,7 @@ void cc_comm_collect_fault(cc_comm_t *comm)
 
     char callers_text[CC_MESSAGE_BYTES];
     snprintf(callers_text, sizeof callers_text, "%s", ccomm_last_error());
-    comm->error = has_fault ? describe_fault(comm, comm->fault) : describe_store_in_sink(comm);
+    comm->error = has_fault ? describe_fault(comm, *comm->fault) : describe_store_in_sink(comm);
     cc_failure_keep(&comm->failure, comm->error.status);
     cc_describe("%s", callers_text);
 }
@@ -696,7 +754,7 @@ ccomm_status_t ccomm_comm_kernel_error(ccomm_comm_t *handle)
         return CCOMM_ERR_INVALID;
     pthread_mutex_lock(&comm->lock);
     bool has_fault = comm->fault && __atomic_load_n(&comm->fault->status, __ATOMIC_ACQUIRE) != 0;
-    ccomm_status_t status = has_fault ? describe_fault(comm, comm->fault).status : CCOMM_OK;
+    ccomm_status_t status = has_fault ? describe_fault(comm, *comm->fault).status : CCOMM_OK;
     pthread_mutex_unlock(&comm->lock);
     cc_handle_unuse(handle);
     return status;

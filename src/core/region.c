@@ -215,8 +215,8 @@ ccomm_status_t cc_region_import(cc_connection_t *connection, cc_reader_t *reader
         cc_warn_once(&context->logger,
                      region->on_gpu ? CC_FALLBACK_UNMAPPED_GPU_MEMORY
                                     : CC_FALLBACK_UNMAPPED_HOST_MEMORY,
-                     "a region of rank %d is not mapped, so rank %d reaches it only through ports, "
-                     "over the network: %s",
+                     "a region of rank %d is not mapped, so rank %d's ports reach it over the "
+                     "network, and collectives copy it through scratch: %s",
                      connection->peer, connection->comm->rank, ccomm_last_error());
 
     cc_progress_pause(&context->progress);

@@ -85,9 +85,21 @@ static name_t name_of(const cc_batch_t *batch)
     name_t name;
     if (batch->function)
         snprintf(name.text, sizeof name.text, "%s()", batch->function);
+    else if (batch->tag == CCOMM_COLL_TAG)
+        snprintf(name.text, sizeof name.text, "ccomm_coll_create() or ccomm_coll_register()");
     else
         snprintf(name.text, sizeof name.text, "the set-up batch with tag %" PRIu32, batch->tag);
     return name;
+}
+
+static const char *duty_of_peer(const cc_batch_t *batch)
+{
+    if (batch->function)
+        return "makes that call too";
+    if (batch->tag == CCOMM_COLL_TAG)
+        return "makes that call too, as all ranks must (ccomm_coll_register_local() serves one "
+               "rank alone)";
+    return "runs a batch with that tag which names this rank";
 }
 
 static cc_space_t space_of(const cc_batch_t *batch)
@@ -482,9 +494,7 @@ static void advance_exchange(cc_batch_t *batch, exchange_t *exchange, bool *poll
             CCOMM_ERR_TIMEOUT,
             "rank %d waited %s for rank %d in %s: check that it %s, or raise CCOMM_SETUP_TIMEOUT",
             batch->comm->rank, cc_duration_text(batch->comm->setup_timeout).text, exchange->peer,
-            name_of(batch).text,
-            batch->function ? "makes that call too"
-                            : "runs a batch with that tag which names this rank");
+            name_of(batch).text, duty_of_peer(batch));
     break_off(batch, exchange, status,
               status != CCOMM_ERR_PEER_LOST && status != CCOMM_ERR_ABORTED);
 }

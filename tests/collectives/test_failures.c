@@ -2,8 +2,10 @@
 #include <ccomm/device.h>
 #include <pthread.h>
 
+#include "base/handle.h"
 #include "collectives/fused_kernel.h"
 #include "collectives/trial.h"
+#include "core/comm.h"
 #include "support/launch.h"
 
 enum {
@@ -40,6 +42,28 @@ static void a_missing_rank_is_named_and_later_calls_fail(rank_t *rank)
         ranks_meet(rank);
         player_close(&player);
     }
+}
+
+/* The setting would also apply to the set-up that must succeed before. */
+static void shorten_setup_timeout(const rank_t *rank)
+{
+    cc_comm_t *comm = cc_handle_use(rank->comm, CC_KIND_COMM);
+    comm->setup_timeout = 20000000;
+    cc_handle_unuse(rank->comm);
+}
+
+static void a_registration_by_one_rank_alone_names_the_call(rank_t *rank)
+{
+    const char *mention =
+        "for rank 1 in * ccomm_coll_register(): * all ranks must (ccomm_coll_register_local()";
+    player_t player = player_open(rank->comm, SCRATCH);
+    if (rank->index == 0) {
+        shorten_setup_timeout(rank);
+        check_fails(ccomm_coll_register(player.coll, player.memory), CCOMM_ERR_TIMEOUT, mention);
+        check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_TIMEOUT, mention);
+    }
+    ranks_meet(rank);
+    player_close(&player);
 }
 
 static void *abort_soon(void *comm)
@@ -286,6 +310,7 @@ static void a_kernel_refuses_a_plan_of_another_version(rank_t *rank)
 
 const rank_test_t failure_tests[] = {
     {RANK_TEST(a_missing_rank_is_named_and_later_calls_fail), .flags = RANKS_NO_COMM},
+    {RANK_TEST(a_registration_by_one_rank_alone_names_the_call)},
     {RANK_TEST(abort_ends_a_call_at_both_ends), .ranks = 3},
     {"abort_ends_a_call_across_nodes", abort_ends_a_call_at_both_ends, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},

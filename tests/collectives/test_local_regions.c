@@ -334,7 +334,7 @@ static void local_registration_checks_its_arguments_and_limit(rank_t *rank)
     ccomm_memory_t *parts[CCOMM_COLL_MAX_LOCAL_REGIONS];
     check_fails(ccomm_coll_register_local(player.coll, NULL), CCOMM_ERR_INVALID, "null");
     check_fails(ccomm_coll_await_mapped(player.coll, player.memory, 0), CCOMM_ERR_INVALID,
-                "not registered");
+                "not registered * call ccomm_coll_register_local() first");
     for (int i = 0; i < CCOMM_COLL_MAX_LOCAL_REGIONS; i++) {
         parts[i] = register_part(rank, player.base, 16);
         check_ok(ccomm_coll_register_local(player.coll, parts[i]));

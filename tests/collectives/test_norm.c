@@ -394,6 +394,7 @@ static void bad_norms_are_refused(rank_t *rank)
     REFUSES(fp8_output, piece(&player, SEND), "`fp8_output` overlaps `send`");
     REFUSES(fp8_scale, (void *)piece(&player, SCALE), "give an `fp8_output`");
     good.fp8_output = piece(&player, FP8_OUTPUT);
+    REFUSES(receive, NULL, "still needed as workspace");
     REFUSES(fp8_type, CCOMM_INT8, "give CCOMM_FLOAT8_E4M3");
     outputs_t outputs;
     check(run_norm(&player, &good, 0, &outputs));

@@ -168,3 +168,11 @@ CCOMM_INLINE void counter_probe(kernel_self_t self, const counter_probe_args_t *
     KERNEL_CHECK(self, status, args->status, args->call);
 }
 DEFINE_KERNEL(counter_probe_kernel, counter_probe, counter_probe_args_t);
+
+CCOMM_INLINE void bad_arrival(kernel_self_t self, const bad_arrival_args_t *args)
+{
+    ccomm_counter_t counter = ccomm_peer_counter(args->counters, args->counters.peers.rank, 0);
+    ccomm_status_t status = ccomm_counter_arrive(self.block, counter, args->word, args->teams, 1);
+    KERNEL_CHECK(self, status, CCOMM_ERR_INVALID, args->teams);
+}
+DEFINE_KERNEL(bad_arrival_kernel, bad_arrival, bad_arrival_args_t);

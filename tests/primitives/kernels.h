@@ -142,6 +142,15 @@ typedef struct counter_probe_args {
 
 extern const kernel_t counter_probe_kernel;
 
+/* Arrives for counter 0 of this rank, which must be refused. */
+typedef struct bad_arrival_args {
+    ccomm_counters_t counters;
+    uint64_t *word;
+    uint32_t teams;
+} bad_arrival_args_t;
+
+extern const kernel_t bad_arrival_kernel;
+
 /* The teams of two ranks share a strided put to each other. */
 typedef struct strided_args {
     team_args_t common;

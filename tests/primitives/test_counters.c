@@ -160,6 +160,48 @@ static void timeout_names_who_was_missing(rank_t *rank)
     }
 }
 
+static void timeout_names_all_who_have_added_equally_little(rank_t *rank)
+{
+    fixture_t fixture = open_mesh(rank, 1);
+    ccomm_counters_t counters = open_counters(rank, &fixture, true).counters;
+    if (rank->index == 3)
+        probe(rank, (counter_probe_args_t){counters, COUNTER_ADD, 2, 0, 1, CCOMM_OK});
+    ranks_meet(rank);
+    if (rank->index != 2)
+        return;
+    shorten_timeout(rank);
+    probe(rank,
+          (counter_probe_args_t){counters, COUNTER_WAIT, CCOMM_ALL_RANKS, 0, 2, CCOMM_ERR_TIMEOUT});
+    ccomm_error_t error = CCOMM_ERROR_INIT;
+    check_fails(ccomm_comm_error(rank->comm, &error), CCOMM_ERR_TIMEOUT,
+                "ranks 0, 1 and 4 had added nothing * only if all peers are to add equally");
+    check_equal(error.peer, -1);
+}
+
+static void arrival_that_cannot_be_the_last_is_refused(rank_t *rank)
+{
+    static const struct {
+        uint64_t word;
+        uint32_t teams;
+        const char *mention;
+    } cases[] = {
+        {0, 0, "`teams` is 0: give"},
+        {UINT64_MAX, 0, "`teams` is 0: give"},
+        {4, 4, "`teams` is 4, but the word had already counted 4"},
+        {UINT64_MAX, 4, "start it as 0"},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        check_note("case %zu", i);
+        ranks_connect(rank);
+        fixture_t fixture = open_mesh(rank, sizeof(uint64_t));
+        write_word(&fixture, 0, cases[i].word);
+        bad_arrival_args_t args = {open_counters(rank, &fixture, false).counters,
+                                   (uint64_t *)(void *)region_address(&fixture), cases[i].teams};
+        run_blocks(rank, &bad_arrival_kernel, 1, &args, sizeof args);
+        check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_INVALID, cases[i].mention);
+    }
+}
+
 static void wait_for_all_outlasts_a_close_but_not_an_abort(rank_t *rank)
 {
     fixture_t fixture = open_mesh(rank, 1);
@@ -302,6 +344,8 @@ const rank_test_t counter_tests[] = {
     {RANK_TEST(last_team_adds_for_all_and_a_set_answers), .kinds = BOTH_KINDS},
     {RANK_TEST(counters_outlive_their_mesh_and_are_separate), .kinds = BOTH_KINDS},
     {RANK_TEST(timeout_names_who_was_missing), .ranks = 3, .flags = RANKS_NO_COMM},
+    {RANK_TEST(timeout_names_all_who_have_added_equally_little), .ranks = 5},
+    {RANK_TEST(arrival_that_cannot_be_the_last_is_refused), .ranks = 1, .flags = RANKS_NO_COMM},
     {RANK_TEST(wait_for_all_outlasts_a_close_but_not_an_abort), .ranks = 3, .kinds = BOTH_KINDS},
     {RANK_TEST(refused_put_and_failed_channel_add_nothing), .kinds = BOTH_KINDS},
     {RANK_TEST(bad_look_ups_are_reported), .ranks = 1, .flags = RANKS_NO_COMM},

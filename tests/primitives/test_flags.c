@@ -100,7 +100,8 @@ static void wait_all_names_and_poisons_only_the_missing(rank_t *rank)
     args.status = CCOMM_ERR_TIMEOUT;
     probe(rank, args);
     ccomm_error_t error = CCOMM_ERROR_INIT;
-    check_fails(ccomm_comm_error(rank->comm, &error), CCOMM_ERR_TIMEOUT, "a word * from rank 2");
+    check_fails(ccomm_comm_error(rank->comm, &error), CCOMM_ERR_TIMEOUT,
+                "word 5 to meet * from rank 2");
     check_equal(error.peer, 2);
 
     write_word(&fixture, (size_t)5 * WORD, 1);
@@ -108,6 +109,23 @@ static void wait_all_names_and_poisons_only_the_missing(rank_t *rank)
     args.flags.count = 4;
     args.status = CCOMM_OK;
     probe(rank, args);
+}
+
+static void wait_for_a_word_of_its_own_blames_no_peer(rank_t *rank)
+{
+    static const char *const mentions[FLAG_WAITS] = {
+        [WAIT_VALUE] = "the peer is this rank itself",
+        [WAIT_ALL] = "word 0 * this rank's own: * `skipped`",
+        [WAIT_ANY] = "word 0 * `skipped` * this rank's own"};
+    for (flag_wait_t wait = 0; wait < FLAG_WAITS; wait++) {
+        ranks_connect(rank);
+        fixture_t fixture = open_mesh(rank, WORD);
+        shorten_timeout(rank);
+        flag_probe_args_t args = wait_for(&fixture, wait, 1);
+        args.status = CCOMM_ERR_TIMEOUT;
+        probe(rank, args);
+        check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_TIMEOUT, mentions[wait]);
+    }
 }
 
 static void wait_any_outlasts_a_lost_rank(rank_t *rank)
@@ -135,7 +153,7 @@ static void wait_any_outlasts_a_lost_rank(rank_t *rank)
     args.status = CCOMM_ERR_PEER_LOST;
     probe(rank, args);
     check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_PEER_LOST,
-                "any of its words * from rank 1 * closed");
+                "any of its words * word 1 from rank 1 * closed");
 }
 
 static void wait_any_times_out_and_stays_failed(rank_t *rank)
@@ -198,6 +216,7 @@ const rank_test_t flag_tests[] = {
     {RANK_TEST(wait_any_gives_the_first_word_that_is_not_skipped), .ranks = 1},
     {RANK_TEST(narrow_word_is_read_alone), .ranks = 1},
     {RANK_TEST(wait_all_names_and_poisons_only_the_missing), .ranks = 3},
+    {RANK_TEST(wait_for_a_word_of_its_own_blames_no_peer), .ranks = 1, .flags = RANKS_NO_COMM},
     {RANK_TEST(wait_any_outlasts_a_lost_rank), .ranks = 3},
     {RANK_TEST(wait_any_times_out_and_stays_failed)},
     {RANK_TEST(abort_ends_waits_on_several_words), .ranks = 1},

@@ -31,7 +31,8 @@ CCOMM_INLINE uint32_t ccomm_atomic_cas32(uint32_t *word, uint32_t expected, uint
  * all, and their puts on the same channel.
  *
  * The word starts as 0, and the last team sets it to 0 again. Its next use must come after that, as
- * one does in a later kernel, or after the peer's answer to the last team.
+ * one does in a later kernel, or after the peer's answer to the last team. If `teams` is 0, or the
+ * word starts at `teams` or above, no team is the last.
  */
 CCOMM_INLINE bool ccomm_arrive(ccomm_team_t team, uint64_t *word, uint32_t teams);
 

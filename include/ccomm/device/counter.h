@@ -28,7 +28,7 @@ typedef struct ccomm_counter {
 CCOMM_INLINE ccomm_counter_t ccomm_peer_counter(ccomm_counters_t counters, uint32_t rank,
                                                 uint32_t index);
 
-/** Adds `amount`, and never waits for the peer. */
+/** Adds `amount`, and never waits for the peer. Of puts, it covers those on `counter.channel`. */
 CCOMM_INLINE ccomm_status_t ccomm_counter_add(ccomm_team_t team, ccomm_counter_t counter,
                                               uint64_t amount);
 
@@ -50,6 +50,12 @@ CCOMM_INLINE ccomm_status_t ccomm_put_set(ccomm_team_t team, ccomm_counter_t cou
 /**
  * ccomm_arrive(), after which the last of the teams adds its `amount`, for the puts and stores of
  * all. So they share one fence to the system, or one request. The others get CCOMM_OK.
+ *
+ * All teams must put on `counter.channel`. The add does not cover a put on any other port, such as
+ * a team's own, and the peer would read stale data.
+ *
+ * `word` is this rank's, and starts as 0. If `teams` is 0, or the word has already reached it, the
+ * call adds nothing, and fails the channel with CCOMM_ERR_INVALID.
  */
 CCOMM_INLINE ccomm_status_t ccomm_counter_arrive(ccomm_team_t team, ccomm_counter_t counter,
                                                  uint64_t *word, uint32_t teams, uint64_t amount);
@@ -60,12 +66,13 @@ CCOMM_INLINE ccomm_status_t ccomm_counter_arrive(ccomm_team_t team, ccomm_counte
 /**
  * Blocks until this rank's counter `index` is at least `target`, and synchronises the team. All
  * that is covered by the adds in the value that it saw is then visible to every member. `seen` gets
- * that value, as in ccomm_wait_value(). Any number of teams may wait at once.
+ * that value, as in ccomm_wait_value(), and is null in all members or in none. Any number of teams
+ * may wait at once.
  *
  * `from` is the rank that is expected to add, and the wait fails as ccomm_wait_until() does on the
  * channel to it. With CCOMM_ALL_RANKS, it ends if any rank dies or aborts, but not if one closes
  * its end. A timeout then poisons this rank's channel to itself, and if the counters have slots, it
- * names the peer that has added least.
+ * names the peers that have added least.
  */
 CCOMM_INLINE ccomm_status_t ccomm_counter_wait(ccomm_team_t team, ccomm_counters_t counters,
                                                uint32_t index, uint32_t from, uint64_t target,

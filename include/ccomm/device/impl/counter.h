@@ -112,22 +112,26 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_port_count(ccomm_counter_t counter, uint6
     return ccomm_impl_fifo_push(counter.channel, request, release, &position);
 }
 
+CCOMM_INLINE ccomm_status_t ccomm_impl_count_alone(ccomm_counter_t counter, uint64_t amount,
+                                                   bool sets)
+{
+    /* The look-up has checked a native counter's channel, which leaves its add one branch. */
+    if (CCOMM_IMPL_LIKELY(counter.is_native) && !sets)
+        return ccomm_impl_add_natively(counter, amount);
+    if (ccomm_impl_has_kind(counter.channel, CCOMM_CHANNEL_MEMORY))
+        return ccomm_impl_count_by_store(counter, amount, sets);
+    if (ccomm_impl_has_kind(counter.channel, CCOMM_CHANNEL_PORT))
+        return ccomm_impl_port_count(counter, amount, sets, true);
+    return ccomm_impl_refuse_kind(counter.channel);
+}
+
 /* The team must have synchronised. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_count(ccomm_team_t team, ccomm_counter_t counter,
                                              uint64_t amount, bool sets)
 {
     ccomm_status_t status = CCOMM_OK;
-    if (team.rank == 0) {
-        /* The look-up has checked a native counter's channel, which leaves its add one branch. */
-        if (CCOMM_IMPL_LIKELY(counter.is_native) && !sets)
-            status = ccomm_impl_add_natively(counter, amount);
-        else if (ccomm_impl_has_kind(counter.channel, CCOMM_CHANNEL_MEMORY))
-            status = ccomm_impl_count_by_store(counter, amount, sets);
-        else if (ccomm_impl_has_kind(counter.channel, CCOMM_CHANNEL_PORT))
-            status = ccomm_impl_port_count(counter, amount, sets, true);
-        else
-            status = ccomm_impl_refuse_kind(counter.channel);
-    }
+    if (team.rank == 0)
+        status = ccomm_impl_count_alone(counter, amount, sets);
     return ccomm_team_agree(team, status);
 }
 
@@ -199,8 +203,24 @@ CCOMM_INLINE ccomm_status_t ccomm_put_set(ccomm_team_t team, ccomm_counter_t cou
 CCOMM_INLINE ccomm_status_t ccomm_counter_arrive(ccomm_team_t team, ccomm_counter_t counter,
                                                  uint64_t *word, uint32_t teams, uint64_t amount)
 {
-    return ccomm_arrive(team, word, teams) ? ccomm_impl_count(team, counter, amount, false)
-                                           : CCOMM_OK;
+    uint64_t earlier = 0;
+    bool is_excess = false;
+    bool is_last = false;
+    ccomm_team_sync(team);
+    if (team.rank == 0) {
+        earlier = ccomm_impl_count_arrival(word, teams);
+        is_excess = earlier >= teams;
+        is_last = earlier + 1 == teams;
+    }
+    /* One vote serves both cases, so that the check adds no barrier. */
+    if (!ccomm_impl_team_any(team, is_last | is_excess))
+        return CCOMM_OK;
+    ccomm_status_t status = CCOMM_OK;
+    if (CCOMM_IMPL_UNLIKELY(is_excess))
+        status = ccomm_impl_refuse(counter.channel, CCOMM_IMPL_EXCESS_ARRIVAL, teams, earlier);
+    else if (is_last)
+        status = ccomm_impl_count_alone(counter, amount, false);
+    return ccomm_team_agree(team, status);
 }
 
 /*
@@ -248,16 +268,32 @@ CCOMM_INLINE bool ccomm_impl_peer_is_lost(const ccomm_impl_state_t *state)
            ccomm_impl_load_acquire(&state->host_state->port_stop) == CCOMM_ERR_PEER_LOST;
 }
 
-/* Gives the peer whose slot holds least. There must be one. */
-CCOMM_INLINE uint32_t ccomm_impl_least_slot(ccomm_peers_t peers, const uint64_t *slots)
+/*
+ * Gives the first of the peers whose slots hold least, and the fault's detail, which has the
+ * others. There must be a peer.
+ */
+CCOMM_INLINE uint32_t ccomm_impl_least_slot(ccomm_peers_t peers, const uint64_t *slots,
+                                            uint32_t *detail)
 {
-    uint32_t least = peers.rank == 0;
+    uint32_t first = peers.rank == 0;
+    uint64_t least = ccomm_impl_load_acquire(slots + first);
+    uint32_t ties = 0;
     CCOMM_IMPL_NO_UNROLL
-    for (uint32_t rank = least + 1; rank < peers.size; rank++)
-        if (rank != peers.rank &&
-            ccomm_impl_load_acquire(slots + rank) < ccomm_impl_load_acquire(slots + least))
-            least = rank;
-    return least;
+    for (uint32_t rank = first + 1; rank < peers.size; rank++) {
+        uint64_t added = ccomm_impl_load_acquire(slots + rank);
+        if (rank == peers.rank || added > least)
+            continue;
+        if (added < least) {
+            first = rank;
+            least = added;
+            ties = 0;
+        } else {
+            ties |= rank - first <= CCOMM_IMPL_TIED_RANKS ? 1u << (rank - first)
+                                                          : (uint32_t)CCOMM_IMPL_MORE_ARE_TIED;
+        }
+    }
+    *detail = ties | (least == 0 ? (uint32_t)CCOMM_IMPL_ADDED_NOTHING : 0);
+    return first;
 }
 
 /*
@@ -294,10 +330,13 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_await_counter(ccomm_counters_t counters, 
             cause = CCOMM_IMPL_AWAIT_COUNTER;
         }
     }
-    if (from_all && stop == CCOMM_ERR_TIMEOUT && counters.slots > 1)
-        ccomm_impl_record_fault(
-            ccomm_impl_peer_state(peers, ccomm_impl_least_slot(peers, slots), channel), stop,
-            CCOMM_IMPL_AWAIT_LEAST_ADDER, target, *seen);
+    if (from_all && stop == CCOMM_ERR_TIMEOUT && counters.slots > 1) {
+        uint32_t detail;
+        uint32_t least = ccomm_impl_least_slot(peers, slots, &detail);
+        ccomm_impl_record_fault(ccomm_impl_peer_state(peers, least, channel), stop,
+                                CCOMM_IMPL_AWAIT_LEAST_ADDER | detail << CCOMM_IMPL_DETAIL_SHIFT,
+                                target, *seen);
+    }
     return ccomm_impl_fail(state, stop, cause, target, *seen);
 }
 

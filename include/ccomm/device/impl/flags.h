@@ -74,6 +74,12 @@ CCOMM_INLINE ccomm_impl_state_t *ccomm_impl_flag_state(ccomm_peers_t peers, ccom
     return ccomm_impl_peer_state(peers, i / flags.run % peers.size, flags.channel);
 }
 
+CCOMM_INLINE uint32_t ccomm_impl_flag_cause(uint32_t cause, uint32_t i)
+{
+    return cause | (i < CCOMM_IMPL_MOST_DETAIL ? i : CCOMM_IMPL_MOST_DETAIL)
+                       << CCOMM_IMPL_DETAIL_SHIFT;
+}
+
 CCOMM_INLINE ccomm_status_t ccomm_wait_all(ccomm_team_t team, ccomm_peers_t peers,
                                            ccomm_flags_t flags, ccomm_compare_t compare,
                                            uint64_t value)
@@ -88,6 +94,7 @@ CCOMM_INLINE ccomm_status_t ccomm_wait_all(ccomm_team_t team, ccomm_peers_t peer
         if (ccomm_impl_is_awaited(flags, i))
             status = ccomm_impl_max_status(
                 status, ccomm_impl_await_value(ccomm_impl_flag_state(peers, flags, i),
+                                               ccomm_impl_flag_cause(CCOMM_IMPL_AWAIT_FLAG, i),
                                                ccomm_impl_flag(flags, i), flags.word_bytes, compare,
                                                value, &since, &seen));
     return ccomm_team_agree(team, status);
@@ -162,7 +169,8 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_writers(ccomm_team_t team, ccomm_pe
         if (stop == CCOMM_OK)
             return CCOMM_PENDING;
         if (fails)
-            ccomm_impl_fail(state, stop, CCOMM_IMPL_AWAIT_ANY_VALUE, value, seen);
+            ccomm_impl_fail(state, stop, ccomm_impl_flag_cause(CCOMM_IMPL_AWAIT_ANY_VALUE, i),
+                            value, seen);
         status = ccomm_impl_max_status(status, stop);
     }
     return status;

@@ -21,6 +21,7 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_AWAIT_COUNTER = 10,
     CCOMM_IMPL_AWAIT_ALL_ADDERS = 11,
     CCOMM_IMPL_AWAIT_LEAST_ADDER = 12,
+    CCOMM_IMPL_AWAIT_FLAG = 13,
     CCOMM_IMPL_AWAIT_TILE = 16,
     CCOMM_IMPL_AWAIT_TILE_CREDIT = 17,
     CCOMM_IMPL_AWAIT_BULK = 18,
@@ -48,6 +49,7 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_REDUCTION = 52,
     CCOMM_IMPL_PARTIAL_ELEMENT = 53,
     CCOMM_IMPL_FAILED_TEAM = 54,
+    CCOMM_IMPL_EXCESS_ARRIVAL = 55,
     CCOMM_IMPL_RANK_INDEX = 56,
     CCOMM_IMPL_NODE_INDEX = 57,
     CCOMM_IMPL_LOCAL_RANK_INDEX = 58,
@@ -68,6 +70,23 @@ enum ccomm_impl_cause {
     CCOMM_IMPL_OTHER_LENGTH = 101,
     CCOMM_IMPL_AFTER_FAILURE = 102,
     CCOMM_IMPL_NEEDS_PORT = 112,
+};
+
+/*
+ * Some causes carry a detail in the 24 bits above them. That of a wait on several words is the
+ * index of the missing one, or CCOMM_IMPL_MOST_DETAIL if that is no less.
+ */
+#define CCOMM_IMPL_DETAIL_SHIFT 8
+#define CCOMM_IMPL_MOST_DETAIL 0xffffffu
+
+/*
+ * The detail of CCOMM_IMPL_AWAIT_LEAST_ADDER. Its bit i, from 1 to CCOMM_IMPL_TIED_RANKS, says that
+ * the rank i above the one named has added just as little.
+ */
+enum {
+    CCOMM_IMPL_ADDED_NOTHING = 1,
+    CCOMM_IMPL_TIED_RANKS = 22,
+    CCOMM_IMPL_MORE_ARE_TIED = 1 << 23,
 };
 
 /*

@@ -186,9 +186,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_begin_value_wait(ccomm_impl_state_t *stat
 }
 
 /* Waits that share a deadline pass the same `since`, which starts as 0. */
-CCOMM_INLINE ccomm_status_t ccomm_impl_await_value(ccomm_impl_state_t *state, const void *word,
-                                                   uint32_t bytes, ccomm_compare_t compare,
-                                                   uint64_t value, uint64_t *since, uint64_t *seen)
+CCOMM_INLINE ccomm_status_t ccomm_impl_await_value(ccomm_impl_state_t *state, uint32_t cause,
+                                                   const void *word, uint32_t bytes,
+                                                   ccomm_compare_t compare, uint64_t value,
+                                                   uint64_t *since, uint64_t *seen)
 {
     ccomm_status_t status = ccomm_impl_begin_value_wait(state, CCOMM_IMPL_AWAIT_VALUE);
     if (CCOMM_IMPL_UNLIKELY(status != CCOMM_OK))
@@ -202,7 +203,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_await_value(ccomm_impl_state_t *state, co
         *since = spin.since;
         if (ccomm_impl_compare(*seen, compare, value))
             return CCOMM_OK;
-        if (!ccomm_impl_spin_again(&spin, state, CCOMM_IMPL_AWAIT_VALUE, value, *seen))
+        if (!ccomm_impl_spin_again(&spin, state, cause, value, *seen))
             return spin.status;
     }
 }
@@ -221,7 +222,8 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_wait_word(ccomm_team_t team, ccomm_channe
 
     uint64_t since = 0;
     if (team.rank == 0)
-        status = ccomm_impl_await_value(channel.state, word, bytes, compare, value, &since, seen);
+        status = ccomm_impl_await_value(channel.state, CCOMM_IMPL_AWAIT_VALUE, word, bytes, compare,
+                                        value, &since, seen);
     return ccomm_team_agree(team, status);
 }
 
