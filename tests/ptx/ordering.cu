@@ -79,6 +79,7 @@ WORD(host_state, ccomm_impl_host_state_t, tail, tail);
 WORD(host_state, ccomm_impl_host_state_t, completed, completed);
 WORD(fault, ccomm_impl_fault_t, status, fault_status);
 POINTER(job, cc_job_t, remote.address, remote);
+POINTER(job, cc_job_t, peer_inbox, peers_inbox);
 POINTER(job, cc_job_t, report, report);
 WORD(report, cc_report_t, serial, serial);
 POINTER(plan, ccomm_plan_t, channels, channel);
