@@ -503,6 +503,7 @@ CCOMM_INLINE ccomm_team_t cc_coll_join_team(ccomm_team_t threads, const cc_coll_
                                             cc_coll_p2p_shared_t *shared, uint32_t *index)
 {
 #ifdef __CUDA_ARCH__
+    (void)shared;
     uint32_t warps = CC_COLL_THREADS / 32 / p2p->teams;
     *index = threads.rank / 32 / warps;
     return ccomm_team_warps(*index * warps, warps, *index + 1);

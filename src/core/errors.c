@@ -210,16 +210,14 @@ static const char *remedy_for_timeout(const ccomm_impl_fault_t *fault, bool awai
         return "check that its arrival was initialised, and has one team at a time";
     case CCOMM_IMPL_AWAIT_TILE_CREDIT:
         return "check that the peer receives, and use ccomm_pipe_send_receive() if both ends send "
-               "more "
-               "than the capacity, or raise CCOMM_TIMEOUT";
+               "more than the capacity, or raise CCOMM_TIMEOUT";
     case CCOMM_IMPL_AWAIT_ROOM:
     case CCOMM_IMPL_AWAIT_FLUSH:
         return "check that the peer still runs and that every batch ends, or raise CCOMM_TIMEOUT";
     default:
         return awaits_itself
                    ? "the peer is this rank itself: check that the wait names the right rank, and "
-                     "that "
-                     "the team which sends runs and has not failed, or raise CCOMM_TIMEOUT"
+                     "that the team which sends runs and has not failed, or raise CCOMM_TIMEOUT"
                    : "check that the peer's kernel runs and has not failed, or raise CCOMM_TIMEOUT";
     }
 }

@@ -304,7 +304,9 @@ static void another_protocol_version_is_named(void **state)
     rank_t rank;
     rank_init(&rank, 0, 2);
     rank.config.id = &id;
-    assert_fails(rank_meet(&rank), CCOMM_ERR_MISMATCH, "rank 1 speaks protocol version 4");
+    char mention[64];
+    snprintf(mention, sizeof mention, "rank 1 speaks protocol version %d", CC_PROTOCOL_VERSION + 1);
+    assert_fails(rank_meet(&rank), CCOMM_ERR_MISMATCH, mention);
     rank_close(&rank);
     cc_framed_socket_close(&stranger);
 }

@@ -23,6 +23,7 @@ enum {
 
 static char *piece(const player_t *player, int index)
 {
+    check(player->base);
     return player->base + (size_t)index * PIECE_BYTES;
 }
 
@@ -129,6 +130,7 @@ static void free_outputs(const outputs_t *outputs)
 static uint64_t bits_at(const output_t *output, size_t index)
 {
     uint64_t bits = 0;
+    check(output->bytes);
     memcpy(&bits, output->bytes + index * element_bytes(output->type), element_bytes(output->type));
     return bits;
 }

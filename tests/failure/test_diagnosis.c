@@ -261,7 +261,7 @@ static void check_earlier_stall_is_not_blamed(rank_t *rank, ccomm_channel_kind_t
     loop_t loop = start_ungated(rank, loop_prepare(rank, &wire, 0));
     check_equal(loop_finish(&loop), CCOMM_ERR_TIMEOUT);
     check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_TIMEOUT,
-                "saw 0: check that the peer's kernel runs");
+                "saw 0: the peer is this rank itself: check that the wait");
 }
 
 static void timeout_of_a_memory_channel_blames_no_proxy(rank_t *rank)
