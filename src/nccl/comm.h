@@ -70,7 +70,8 @@ typedef struct cc_nccl_comm {
     _Atomic(ccomm_coll_t *) coll;
     int rank;
     int size;
-    uint64_t hash; /* Random, and the same on all ranks. */
+    uint64_t hash;             /* Random, and the same on all ranks. */
+    bool has_gpu_proxy_thread; /* Some rank is on a GPU, and has no proxy process. */
 
     cc_nccl_phase_t phase;
     bool was_revoked_by_user; /* By ncclCommRevoke(), and not just by a shrink. */

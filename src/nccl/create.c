@@ -206,16 +206,27 @@ static ncclResult_t await_core(ccomm_comm_t *core)
     return cc_nccl_check(status);
 }
 
-static ncclResult_t agree_on_hash(cc_nccl_comm_t *comm)
+typedef struct rank_info {
+    uint64_t hash;
+    uint64_t has_gpu_proxy_thread;
+} rank_info_t;
+
+static ncclResult_t gather_rank_infos(cc_nccl_comm_t *comm)
 {
-    uint64_t *gathered = calloc((size_t)comm->size, sizeof *gathered);
+    ccomm_context_info_t context = CCOMM_CONTEXT_INFO_INIT;
+    ccomm_status_t status = ccomm_context_info(comm->context, &context);
+    if (status != CCOMM_OK)
+        return cc_nccl_check(status);
+    rank_info_t *gathered = calloc((size_t)comm->size, sizeof *gathered);
     if (!gathered)
         return cc_nccl_fail_no_memory();
-    uint64_t own;
-    if (getrandom(&own, sizeof own, GRND_NONBLOCK) != sizeof own)
-        own = (uintptr_t)comm->handle;
-    ccomm_status_t status = ccomm_comm_all_gather(comm->core, &own, gathered, sizeof own);
-    comm->hash = gathered[0];
+    rank_info_t own = {0, comm->is_on_gpu && context.proxy != CCOMM_PROXY_PROCESS};
+    if (getrandom(&own.hash, sizeof own.hash, GRND_NONBLOCK) != sizeof own.hash)
+        own.hash = (uintptr_t)comm->handle;
+    status = ccomm_comm_all_gather(comm->core, &own, gathered, sizeof own);
+    comm->hash = gathered[0].hash;
+    for (int rank = 0; rank < comm->size; rank++)
+        comm->has_gpu_proxy_thread |= gathered[rank].has_gpu_proxy_thread != 0;
     free(gathered);
     return cc_nccl_check(status);
 }
@@ -225,7 +236,7 @@ static ncclResult_t init_collectives(cc_nccl_comm_t *comm)
     ccomm_status_t status = ccomm_comm_rank(comm->core, &comm->rank);
     if (status == CCOMM_OK)
         status = ccomm_comm_size(comm->core, &comm->size);
-    ncclResult_t result = status == CCOMM_OK ? agree_on_hash(comm) : cc_nccl_check(status);
+    ncclResult_t result = status == CCOMM_OK ? gather_rank_infos(comm) : cc_nccl_check(status);
     return result == ncclSuccess ? cc_nccl_open_collectives(comm) : result;
 }
 

@@ -330,7 +330,7 @@ static bool is_mapped(ccomm_memory_t *memory)
 /*
  * Without a mapping or RDMA, the proxy copies GPU memory through the driver. That may queue the
  * copy behind the program's own, and so behind the kernel that waits for the put, unless the proxy
- * has a process. Its setting is the job's, so the peer is taken to have one too.
+ * has a process. Both ends need one, and so that all ranks get the same answer, all must have one.
  */
 static ncclResult_t check_route(const cc_nccl_comm_t *comm, const operation_t *put)
 {
@@ -339,12 +339,9 @@ static ncclResult_t check_route(const cc_nccl_comm_t *comm, const operation_t *p
     ccomm_status_t status = ccomm_mesh_peer_info(comm->one_sided->channels, put->peer, &peer);
     if (status == CCOMM_OK && peer.kind == CCOMM_CHANNEL_PORT)
         status = ccomm_channel_set_info(peer.channels, put->channel, &channel);
-    ccomm_context_info_t context = CCOMM_CONTEXT_INFO_INIT;
-    if (status == CCOMM_OK && peer.kind == CCOMM_CHANNEL_PORT)
-        status = ccomm_context_info(comm->context, &context);
     bool calls_driver = channel.link == CCOMM_LINK_TCP ||
                         (channel.link == CCOMM_LINK_DMA && !is_mapped(put->target));
-    if (status != CCOMM_OK || !calls_driver || context.proxy == CCOMM_PROXY_PROCESS ||
+    if (status != CCOMM_OK || !calls_driver || !comm->has_gpu_proxy_thread ||
         put->page.bytes == 0 || !(is_gpu_memory(put->source) || is_gpu_memory(put->target)))
         return cc_nccl_check(status);
     return cc_nccl_fail(

@@ -1,4 +1,5 @@
 /* Puts, signals and waits, and the pointers into windows. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "nccl_api/suites.h"
@@ -131,6 +132,12 @@ static void a_put_in_gpu_memory_is_refused_over_tcp(rank_t *rank)
     check_nccl(ncclMemFree(buffer));
 }
 
+static void a_put_in_gpu_memory_is_refused_if_the_peer_has_no_proxy_process(rank_t *rank)
+{
+    setenv("CCOMM_PROXY", rank->index == 0 ? "process" : "thread", 1);
+    a_put_in_gpu_memory_is_refused_over_tcp(rank);
+}
+
 static void a_put_outside_a_window_is_refused(rank_t *rank)
 {
     member_t m = member_join(rank);
@@ -239,6 +246,9 @@ const rank_test_t window_tests[] = {
               .environment = "CCOMM_RANKS_PER_NODE=1"),
     NCCL_TEST(a_put_in_gpu_memory_lands_over_tcp_with_a_proxy_process, RANKS_FRESH | RANKS_ONLY_GPU,
               .environment = "CCOMM_RANKS_PER_NODE=1 CCOMM_PROXY=process"),
+    NCCL_TEST(a_put_in_gpu_memory_is_refused_if_the_peer_has_no_proxy_process,
+              RANKS_FRESH | RANKS_ONLY_GPU | RANKS_ONLY_PROCESSES,
+              .environment = "CCOMM_RANKS_PER_NODE=1"),
     NCCL_TEST(a_put_outside_a_window_is_refused, 0),
     NCCL_TEST(pointers_reach_the_windows_of_this_node_alone, RANKS_FRESH, .ranks = 4,
               .environment = "CCOMM_RANKS_PER_NODE=2"),
