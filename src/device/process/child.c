@@ -5,6 +5,7 @@
 #include <spawn.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -113,8 +114,10 @@ ccomm_status_t cc_child_start(const cc_program_t *program, pid_t *pid, int *fd)
     ccomm_status_t status = cc_socket_pair(ends);
     if (status != CCOMM_OK)
         return status;
-    status = *program->path ? spawn_file(program->path, ends[1], pid)
-                            : spawn_image(program, ends[1], pid);
+    /* Whoever starts a set-user-ID program must not get to choose what runs with its rights. */
+    bool runs_file = *program->path && !getauxval(AT_SECURE);
+    status =
+        runs_file ? spawn_file(program->path, ends[1], pid) : spawn_image(program, ends[1], pid);
     close(ends[1]);
     if (status == CCOMM_OK)
         *fd = ends[0];
