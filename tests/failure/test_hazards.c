@@ -21,6 +21,7 @@ typedef struct scene {
     loop_t loop;
     void *spare; /* From cudaMalloc(). */
     cudaStream_t other_stream;
+    bool was_harmless; /* A call that should wait for the kernel has returned before it. */
 } scene_t;
 
 typedef void hazard_fn(const scene_t *scene);
@@ -91,7 +92,7 @@ static scene_t prepare(const rank_t *rank, hazard_fn *hazard, void *memory, uint
     return scene;
 }
 
-static void check_completion(const rank_t *rank, const scene_t *scene)
+static void check_completion(rank_t *rank, const scene_t *scene)
 {
     check_cuda(cudaDeviceSynchronize());
     check_ok(ccomm_comm_error(rank->comm, NULL));
@@ -101,6 +102,8 @@ static void check_completion(const rank_t *rank, const scene_t *scene)
     for (size_t i = 0; i < sizeof landed; i++)
         check_equal(landed[i], SOURCE_BYTE);
     wire_close(&scene->wire);
+    if (scene->was_harmless)
+        rank_skip(rank, "this driver does not make that call wait for a kernel");
 }
 
 static void *open_gate_soon(void *loop)
@@ -115,6 +118,8 @@ static void open_gate_during(scene_t *scene, hazard_fn *hazard)
 {
     pthread_t opener = thread_start(open_gate_soon, &scene->loop);
     hazard(scene);
+    scene->was_harmless = hazard != one_work_queue &&
+                          !__atomic_load_n(&scene->loop.args.gate->open, __ATOMIC_ACQUIRE);
     pthread_join(opener, NULL);
 }
 
@@ -169,20 +174,19 @@ static void immediate_operations(rank_t *rank, hazard_fn *hazard)
     scene_t scene = prepare(rank, hazard, NULL, 0);
     const wire_t *wire = &scene.wire;
     ccomm_ticket_t ticket;
-    loop_open_gate(&scene.loop);
     loop_start(rank, &scene.loop);
     check_ok(ccomm_host_put(wire->set, 0, wire->theirs, wire->mine, pages, PAGES, NULL));
     check_ok(ccomm_host_signal(wire->set, 0, &ticket));
-    hazard(&scene);
+    open_gate_during(&scene, hazard);
     check_ok(ccomm_ticket_wait(ticket));
     check_completion(rank, &scene);
 }
 
 #define FOR_EACH_HAZARD(X, form, run, settings) \
-    X(form, run, cuda_free, 0, settings)        \
-    X(form, run, pageable_copy, 0, settings)    \
-    X(form, run, deep_queue, 0, settings)       \
-    X(form, run, first_launch, RANKS_FRESH, settings " CUDA_MODULE_LOADING=LAZY")
+    X(form, run, cuda_free, settings)           \
+    X(form, run, pageable_copy, settings)       \
+    X(form, run, deep_queue, settings)          \
+    X(form, run, first_launch, settings " CUDA_MODULE_LOADING=LAZY")
 
 #define THREAD "CCOMM_PROXY=thread"
 #define PROCESS "CCOMM_PROXY=process"
@@ -193,18 +197,22 @@ static void immediate_operations(rank_t *rank, hazard_fn *hazard)
     FOR_EACH_HAZARD(X, dma_malloc, kernel_on_cuda_malloc, PROCESS)                   \
     FOR_EACH_HAZARD(X, tcp_vmm, kernel_on_virtual_memory, PROCESS " CCOMM_LINK=tcp") \
     FOR_EACH_HAZARD(X, tcp_malloc, kernel_on_cuda_malloc, PROCESS " CCOMM_LINK=tcp") \
-    X(dma_vmm, kernel_on_virtual_memory, one_work_queue, RANKS_FRESH,                \
-      PROCESS " CUDA_DEVICE_MAX_CONNECTIONS=1")
+    X(dma_vmm, kernel_on_virtual_memory, one_work_queue, PROCESS " CUDA_DEVICE_MAX_CONNECTIONS=1")
 
-#define DEFINE_BODY(form, run, hazard, more_flags, settings)  \
+#define DEFINE_BODY(form, run, hazard, settings)              \
     static void hazard_##form##_behind_##hazard(rank_t *rank) \
     {                                                         \
         run(rank, hazard);                                    \
     }
 FOR_EACH_TEST(DEFINE_BODY)
 
-#define LIST_TEST(form, run, hazard, more_flags, settings)                                \
+/*
+ * Other tests get 32 work queues, but these must hold with CUDA's default. Only a new process reads
+ * that setting.
+ */
+#define LIST_TEST(form, run, hazard, settings)                                            \
     {RANK_TEST(hazard_##form##_behind_##hazard), .ranks = 1, .kinds = CCOMM_CHANNEL_PORT, \
-     .flags = RANKS_ONLY_GPU | (more_flags), .environment = (settings)},
+     .flags = RANKS_ONLY_GPU | RANKS_FRESH,                                               \
+     .environment = "CUDA_DEVICE_MAX_CONNECTIONS=8 " settings},
 
 const rank_test_t hazard_tests[] = {FOR_EACH_TEST(LIST_TEST){0}};
