@@ -92,6 +92,35 @@ static void close_region(rank_t *rank, objects_t *objects)
     check_ok(ccomm_comm_barrier(rank->comm));
 }
 
+/* Rank 0's put is issued in time, but gets its turn only after the notice has arrived. */
+static void a_queued_put_spares_a_region_that_was_closed(rank_t *rank)
+{
+    unsigned char *heap = aligned_alloc(REGION_BYTES, REGION_BYTES);
+    check(heap);
+    memset(heap, rank->index == 0 ? STORED_BYTE : 0, REGION_BYTES);
+    ccomm_memory_t *mine;
+    check_ok(ccomm_memory_register(rank->context, heap, REGION_BYTES, &mine));
+    objects_t objects = objects_open(rank, mine);
+    ccomm_ticket_t ticket;
+    if (rank->index == 0) {
+        check_ok(ccomm_host_wait(objects.set, 0, NULL));
+        check_ok(ccomm_host_put(objects.set, 0, objects.theirs, mine, &first_word, 1, &ticket));
+    }
+    ranks_meet(rank);
+    close_region(rank, &objects);
+    ranks_meet(rank);
+    if (rank->index == 0) {
+        check_fails(ccomm_ticket_wait(ticket), CCOMM_ERR_INVALID, "closed its region");
+        check_ok(ccomm_memory_close(mine));
+    } else {
+        check_ok(ccomm_host_signal(objects.set, 0, &ticket));
+        check_ok(ccomm_ticket_wait(ticket));
+    }
+    ranks_meet(rank);
+    check_equal(heap[0], rank->index == 0 ? STORED_BYTE : 0);
+    free(heap);
+}
+
 static void destroy_context(rank_t *rank, objects_t *objects)
 {
     ccomm_channel_info_t info = CCOMM_CHANNEL_INFO_INIT;
@@ -211,6 +240,8 @@ const rank_test_t closing_tests[] = {
     {RANK_TEST(registered_memory_is_out_of_reach_once_its_owner_has_closed_it), .kinds = BOTH_KINDS,
      .flags = RANKS_ONLY_THREADS | RANKS_ONLY_CPU},
     {RANK_TEST(registered_memory_is_out_of_reach_once_its_owner_has_left), .kinds = BOTH_KINDS,
+     .flags = RANKS_ONLY_THREADS | RANKS_ONLY_CPU},
+    {RANK_TEST(a_queued_put_spares_a_region_that_was_closed), .kinds = BOTH_KINDS,
      .flags = RANKS_ONLY_THREADS | RANKS_ONLY_CPU},
     {RANK_TEST(closing_reports_requests_behind_a_batch_that_never_ended),
      .kinds = CCOMM_CHANNEL_PORT, .flags = RANKS_NO_COMM | RANKS_ONLY_CPU},

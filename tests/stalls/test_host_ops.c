@@ -1,4 +1,4 @@
-/* Host and stream operations, with the proxy as a thread. */
+/* Host and stream operations beside a blocked driver. */
 #include "stalls/fixture.h"
 
 enum {
@@ -20,10 +20,13 @@ static const ccomm_page_t *many_pages(void)
 static const ccomm_page_t lone_put = {INBOX + LONE_PAGE, LONE_PAGE, PAGE_BYTES};
 static const ccomm_page_t lone_get = {0, FETCHED, PAGE_BYTES};
 
-static end_t open_end(rank_t *rank, ccomm_memory_kind_t kind)
+/* Only for memory from cudaMalloc() can a call ask the driver whether it has been freed. */
+static end_t open_end(rank_t *rank, ccomm_proxy_kind_t proxy, ccomm_memory_kind_t kind)
 {
-    start_rank(rank, CCOMM_PROXY_THREAD);
-    end_t end = end_open(rank, alloc_region(rank, REGION_BYTES, kind));
+    start_rank(rank, proxy);
+    end_t end = end_open(rank, kind == CCOMM_MEMORY_HOST
+                                   ? alloc_region(rank, REGION_BYTES, kind)
+                                   : new_region(rank, FROM_CUDA_MALLOC, REGION_BYTES));
     /* The proxy calls the driver once as it starts, which it has done by the end of a flush. */
     check_ok(ccomm_flush(ME, end.channel));
     /* The driver must not call a stream finished while its kernels are still queued. */
@@ -60,7 +63,7 @@ static ccomm_ticket_t issue_all(const end_t *end)
 /* The signals outnumber the ring's slots, of which they must take none. */
 static void stream_operations_on_mapped_memory_need_no_proxy(rank_t *rank)
 {
-    end_t end = open_end(rank, CCOMM_MEMORY_DEVICE);
+    end_t end = open_end(rank, CCOMM_PROXY_THREAD, CCOMM_MEMORY_DEVICE);
     uint64_t posted = channel_info(end.set).posted;
     check_ok(ccomm_stream_put(end.set, 0, end.theirs, end.mine, many_pages(), PAGES, NULL));
     check_ok(ccomm_stream_put(end.set, 0, end.theirs, end.mine, &lone_put, 1, NULL));
@@ -82,7 +85,7 @@ static void stream_operations_on_mapped_memory_need_no_proxy(rank_t *rank)
 /* A first call that takes long is taken for a blocked one, so a slow machine gets several tries. */
 static void immediate_operations_on_mapped_memory_are_launched_on_return(rank_t *rank)
 {
-    end_t end = open_end(rank, CCOMM_MEMORY_DEVICE);
+    end_t end = open_end(rank, CCOMM_PROXY_THREAD, CCOMM_MEMORY_DEVICE);
     ccomm_status_t arrival = CCOMM_PENDING;
     for (int i = 0; i < ROUNDS && arrival != CCOMM_OK; i++) {
         ccomm_ticket_t ticket = issue_all(&end);
@@ -101,15 +104,16 @@ static void immediate_operations_on_mapped_memory_are_launched_on_return(rank_t 
     close_end(&end);
 }
 
-/* The calls come while the driver is frozen, so even the engine's thread cannot start. */
-static void check_no_kernel_is_needed(rank_t *rank, ccomm_memory_kind_t kind)
+/* The driver is frozen from before the first call until the last ticket has finished. */
+static void check_no_kernel_is_needed(rank_t *rank, ccomm_proxy_kind_t proxy,
+                                      ccomm_memory_kind_t kind)
 {
-    end_t end = open_end(rank, kind);
+    end_t end = open_end(rank, proxy, kind);
     freeze_driver(rank);
     ccomm_ticket_t ticket = issue_all(&end);
     check_ok(ccomm_wait(ME, end.channel));
-    thaw_driver(rank);
     check_ok(ccomm_ticket_wait(ticket));
+    thaw_driver(rank);
     check_all_landed(&end);
     check_equal(run_queued_kernels(), 0);
     ranks_meet(rank);
@@ -118,7 +122,12 @@ static void check_no_kernel_is_needed(rank_t *rank, ccomm_memory_kind_t kind)
 
 static void immediate_operations_over_tcp_need_no_kernel(rank_t *rank)
 {
-    check_no_kernel_is_needed(rank, CCOMM_MEMORY_HOST);
+    check_no_kernel_is_needed(rank, CCOMM_PROXY_THREAD, CCOMM_MEMORY_HOST);
+}
+
+static void immediate_operations_over_tcp_need_no_driver_with_a_process(rank_t *rank)
+{
+    check_no_kernel_is_needed(rank, CCOMM_PROXY_PROCESS, CCOMM_MEMORY_DEVICE);
 }
 
 static void immediate_operations_over_verbs_need_no_driver(rank_t *rank)
@@ -126,7 +135,7 @@ static void immediate_operations_over_verbs_need_no_driver(rank_t *rank)
     const char *link = getenv("CCOMM_LINK");
     if (!link || link[0] != 'v')
         rank_skip(rank, "it needs the fake NIC, and CCOMM_LINK=verbs");
-    check_no_kernel_is_needed(rank, CCOMM_MEMORY_DEVICE);
+    check_no_kernel_is_needed(rank, CCOMM_PROXY_THREAD, CCOMM_MEMORY_DEVICE);
 }
 
 #define LONE .ranks = 1, .flags = RANKS_NO_CONTEXT
@@ -138,6 +147,8 @@ const rank_test_t host_op_tests[] = {
     {RANK_TEST(immediate_operations_on_mapped_memory_are_launched_on_return), LONE,
      .kinds = BOTH_KINDS},
     {RANK_TEST(immediate_operations_over_tcp_need_no_kernel), PAIR,
+     .environment = "CCOMM_LINK=tcp"},
+    {RANK_TEST(immediate_operations_over_tcp_need_no_driver_with_a_process), .ranks = 1, PAIR,
      .environment = "CCOMM_LINK=tcp"},
     {RANK_TEST(immediate_operations_over_verbs_need_no_driver), PAIR},
     {0},

@@ -58,7 +58,8 @@ enum {
 /* What all queues of a context share in order to launch jobs. */
 typedef struct cc_launch_pool {
     const cc_launcher_t *launcher;
-    cc_stream_t *stream;   /* Null on the CPU. */
+    cc_stream_t *stream; /* Null on the CPU. */
+    bool has_tried_thread;
     cc_failure_t unusable; /* Why the engine's thread cannot launch anything. */
     cc_buffer_t *reports;
     uint16_t free_slots[REPORTS]; /* A stack of the reports that are not in use. */
@@ -230,10 +231,26 @@ static void drop_launch(cc_inflight_launch_t *launch, cc_launch_pool_t *pool, cc
     end_launch(launch, pool);
 }
 
-static ccomm_status_t check_launchable(const cc_launch_pool_t *pool)
+static ccomm_status_t alloc_reports(cc_launch_pool_t *pool)
+{
+    for (; pool->free_count < REPORTS; pool->free_count++)
+        pool->free_slots[pool->free_count] = (uint16_t)pool->free_count;
+    return cc_buffer_alloc(pool->launcher->device, REPORTS * sizeof(cc_report_t), CCOMM_MEMORY_HOST,
+                           &pool->reports);
+}
+
+/* The thread first enters the driver here, so batches alone never make it wait for the driver. */
+static ccomm_status_t prepare_to_launch(cc_launch_pool_t *pool)
 {
     ccomm_status_t status = cc_failure_raise(&pool->launcher->unavailable);
-    return status == CCOMM_OK ? cc_failure_raise(&pool->unusable) : status;
+    if (status != CCOMM_OK || pool->has_tried_thread)
+        return status == CCOMM_OK ? cc_failure_raise(&pool->unusable) : status;
+    pool->has_tried_thread = true;
+    status = cc_device_bind_thread(pool->launcher->device);
+    if (status == CCOMM_OK && !pool->reports)
+        status = alloc_reports(pool);
+    cc_failure_keep(&pool->unusable, status);
+    return status;
 }
 
 static void drop_batch(cc_entry_t *entry)
@@ -260,6 +277,8 @@ static void abandon(cc_op_queue_t *queue, cc_launch_pool_t *pool, ccomm_status_t
     }
     if (cc_handle_is_closing(front->call.set) || pool->launcher->unavailable.status != CCOMM_OK)
         return;
+    /* This launch has no report, so it is worth trying even after a failure here. */
+    prepare_to_launch(pool);
     /* The channel is poisoned, or a kernel's later signal could vouch for pages that never went. */
     if (pool->launcher->on_gpu)
         queue->set->usage |= CC_KERNELS_PENDING;
@@ -318,12 +337,16 @@ static void prepare_step(cc_entry_t *entry, cc_job_t *job)
 static ccomm_status_t launch_entry(cc_op_queue_t *queue, cc_launch_pool_t *pool, cc_entry_t *entry,
                                    size_t jobs_ahead)
 {
+    /* The peer may have closed its region while the entry waited, and no proxy will check that. */
+    const cc_memory_t *remote = entry->operation.remote;
+    ccomm_status_t status = remote && remote->comm ? cc_memory_check_alive(remote) : CCOMM_OK;
+    if (status != CCOMM_OK)
+        return status;
     cc_job_t *job = &pool->job;
     size_t copied = 0;
     cc_host_op_job(&entry->operation, job);
     if (cc_host_op_is_mapped_copy(&entry->operation)) {
-        ccomm_status_t status =
-            launch_copies(pool, entry, jobs_ahead ? SIZE_MAX : PAGES_PER_TURN, &copied);
+        status = launch_copies(pool, entry, jobs_ahead ? SIZE_MAX : PAGES_PER_TURN, &copied);
         if (status != CCOMM_OK)
             return status;
     } else {
@@ -374,7 +397,7 @@ static ccomm_status_t start_entries(cc_op_queue_t *queue, cc_launch_pool_t *pool
         }
         size_t jobs = count_jobs(&entry->operation);
         if (entry->may_go_ahead && pool->jobs_ahead + jobs <= most_jobs_ahead(pool->launcher)) {
-            ccomm_status_t status = check_launchable(pool);
+            ccomm_status_t status = prepare_to_launch(pool);
             if (status == CCOMM_OK)
                 status = launch_entry(queue, pool, entry, jobs);
             if (status != CCOMM_OK)
@@ -422,7 +445,7 @@ static ccomm_status_t launch_failure(cc_op_queue_t *queue, cc_launch_pool_t *poo
                                      ccomm_status_t status)
 {
     cc_entry_t *front = front_of(queue);
-    if (check_launchable(pool) != CCOMM_OK)
+    if (prepare_to_launch(pool) != CCOMM_OK)
         return status == CCOMM_ERR_TIMEOUT
                    ? cc_fail(status,
                              "rank %d's proxy did not finish an operation in time: check "
@@ -474,7 +497,7 @@ static ccomm_status_t take_turn(cc_op_queue_t *queue, cc_launch_pool_t *pool, ui
         return launch_failure(queue, pool, status);
     if (!may_launch_next(queue, now))
         return CCOMM_OK;
-    status = check_launchable(pool);
+    status = prepare_to_launch(pool);
     return status == CCOMM_OK ? launch_entry(queue, pool, queue->next, 0) : status;
 }
 
@@ -625,7 +648,6 @@ static bool queue_advance(cc_op_queue_t *queue, cc_launch_pool_t *pool, cc_list_
 
 typedef struct engine {
     cc_service_t service;
-    cc_context_t *context;
     cc_launcher_t launcher;
 
     pthread_mutex_t lock;
@@ -699,22 +721,9 @@ static void idle_sleep(engine_t *engine, uint64_t quiet)
                        cc_list_empty(&engine->queues) ? CCOMM_NEVER : cc_now() + length);
 }
 
-/* The thread does this itself, so that issuing an operation pins no memory. */
-static ccomm_status_t open_pool(cc_launch_pool_t *pool, cc_device_t *device)
-{
-    for (; pool->free_count < REPORTS; pool->free_count++)
-        pool->free_slots[pool->free_count] = (uint16_t)pool->free_count;
-    ccomm_status_t status = cc_device_bind_thread(device);
-    if (status != CCOMM_OK)
-        return status;
-    return cc_buffer_alloc(device, REPORTS * sizeof(cc_report_t), CCOMM_MEMORY_HOST,
-                           &pool->reports);
-}
-
 static void *run(void *argument)
 {
     engine_t *engine = argument;
-    cc_failure_keep(&engine->pool.unusable, open_pool(&engine->pool, engine->context->device));
     uint64_t quiet_since = cc_now();
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping) {
@@ -754,8 +763,8 @@ static void engine_close(cc_service_t *service)
         pthread_cond_signal(&engine->woken);
         pthread_mutex_unlock(&engine->lock);
         pthread_join(engine->thread, NULL);
-        cc_buffer_retire(engine->pool.reports);
     }
+    cc_buffer_retire(engine->pool.reports);
     pthread_cond_destroy(&engine->woken);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
@@ -766,14 +775,17 @@ static ccomm_status_t engine_open(cc_context_t *context, cc_service_t **service)
     engine_t *engine = calloc(1, sizeof *engine);
     if (!engine)
         return cc_fail_no_memory("host-issued operations");
+    engine->pool.launcher = &engine->launcher;
     ccomm_status_t status = cc_launcher_init(&engine->launcher, context->device);
+    /* Pinning can take longer than a first operation's caller waits for its launch. */
+    if (status == CCOMM_OK && engine->launcher.on_gpu &&
+        engine->launcher.unavailable.status == CCOMM_OK)
+        status = alloc_reports(&engine->pool);
     if (status != CCOMM_OK) {
         free(engine);
         return status;
     }
     engine->service.close = engine_close;
-    engine->context = context;
-    engine->pool.launcher = &engine->launcher;
     engine->pool.stream = context->stream;
     pthread_mutex_init(&engine->lock, NULL);
     cc_cond_init(&engine->woken);

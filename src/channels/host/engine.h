@@ -8,7 +8,7 @@
 /*
  * Loads the kernels, which can wait for any kernel that is running. So every set calls this before
  * it opens: until the first set is open no kernel can be waiting on a channel, and later calls find
- * the kernels loaded.
+ * the kernels loaded. It also pins the memory that their launches need.
  */
 ccomm_status_t cc_engine_prepare(cc_context_t *context);
 

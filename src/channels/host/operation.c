@@ -61,6 +61,15 @@ static ccomm_status_t refuse_page(size_t index, uint64_t offset, uint64_t bytes,
                    index, bytes, offset, name, (uint64_t)memory->region.bytes);
 }
 
+/* Whether neither the operation nor its link has to call the GPU's driver in this process. */
+static bool needs_no_driver(const cc_host_op_t *operation)
+{
+    const cc_set_t *set = operation->set;
+    return operation->call.is_immediate && cc_host_op_is_batched(operation) &&
+           (!cc_link_has(set->states.identity.link, CC_LINK_CALLS_DRIVER) ||
+            cc_device_info(set->comm->context->device)->proxy_pid != 0);
+}
+
 static ccomm_status_t check_pages(const cc_host_op_t *operation)
 {
     const cc_call_t *call = &operation->call;
@@ -78,7 +87,8 @@ static ccomm_status_t check_pages(const cc_host_op_t *operation)
         if (!fits(operation->local, page.local_offset, page.bytes))
             return refuse_page(i, page.local_offset, page.bytes, "local", operation->local);
     }
-    return cc_memory_check_alive(operation->local);
+    /* This check asks the driver, in which another thread's cudaFree() could hold it up. */
+    return needs_no_driver(operation) ? CCOMM_OK : cc_memory_check_alive(operation->local);
 }
 
 /* Reports at once a failure that the host can already see. */

@@ -18,6 +18,7 @@ typedef struct cc_call {
     size_t count;
     uint64_t offset;
     uint64_t value;
+    bool is_immediate;
 } cc_call_t;
 
 /*

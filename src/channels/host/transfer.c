@@ -34,9 +34,11 @@ static ccomm_status_t submit(const cc_host_op_t *operation, uint64_t *number)
 
 static ccomm_status_t issue(const cc_call_t *call, ccomm_ticket_t *ticket)
 {
+    cc_call_t immediate = *call;
+    immediate.is_immediate = true;
     cc_host_op_t operation;
     uint64_t number = 0;
-    ccomm_status_t status = cc_host_op_open(call, &operation);
+    ccomm_status_t status = cc_host_op_open(&immediate, &operation);
     if (status == CCOMM_OK)
         status = submit(&operation, &number);
     if (status != CCOMM_OK)
@@ -150,7 +152,7 @@ static ccomm_status_t issue_on_stream(const cc_call_t *call, void *stream)
 /* These gather the parameters of the functions below. */
 #define BARE(opcode) (&(cc_call_t){__func__, opcode, set, .index = index})
 #define PAGES(opcode) \
-    (&(cc_call_t){__func__, opcode, set, index, remote, local, pages, count, 0, 0})
+    (&(cc_call_t){__func__, opcode, set, index, remote, local, pages, .count = count})
 #define WORD() \
     (&(cc_call_t){__func__, CC_OP_VALUE, set, index, remote, .offset = offset, .value = value})
 
