@@ -410,8 +410,9 @@ CCOMM_INLINE bool ccomm_impl_send_fast(ccomm_pipe_message_t *message, ccomm_pipe
 }
 
 /*
- * Receives steps until one has not arrived after brief polling, and gives 0 if all have arrived. It
- * stores even that incomplete step, which the caller then receives again.
+ * Receives steps until one has not arrived after brief polling, and gives 0 if all have arrived. A
+ * warp may store part of that incomplete step, which the caller then receives again. A member whose
+ * own vectors are missing stores nothing, because a cursor's team may use `data` until they come.
  */
 CCOMM_INLINE uint32_t ccomm_impl_receive_arrived_steps(const ccomm_pipe_message_t *message,
                                                        ccomm_pipe_step_t *step, void *data)
@@ -423,7 +424,8 @@ CCOMM_INLINE uint32_t ccomm_impl_receive_arrived_steps(const ccomm_pipe_message_
         ccomm_vector_t vectors[CCOMM_MAX_PIPE_DEPTH];
         uint32_t missing = ccomm_impl_poll_step(message, *step, words, &trailer);
         ccomm_impl_decode_step(*step, words, trailer, vectors);
-        ccomm_impl_store_step(*step, data, step->bytes, vectors);
+        if (CCOMM_IMPL_LIKELY(missing == 0))
+            ccomm_impl_store_step(*step, data, step->bytes, vectors);
         if (step->depth == 1)
             return missing;
         if (CCOMM_IMPL_UNLIKELY(ccomm_impl_warp_any(missing != 0)))
