@@ -101,7 +101,7 @@ static void a_queued_put_spares_a_region_that_was_closed(rank_t *rank)
     ccomm_memory_t *mine;
     check_ok(ccomm_memory_register(rank->context, heap, REGION_BYTES, &mine));
     objects_t objects = objects_open(rank, mine);
-    ccomm_ticket_t ticket;
+    ccomm_ticket_t ticket = {0};
     if (rank->index == 0) {
         check_ok(ccomm_host_wait(objects.set, 0, NULL));
         check_ok(ccomm_host_put(objects.set, 0, objects.theirs, mine, &first_word, 1, &ticket));
