@@ -6,7 +6,8 @@
 
 #include "executor.h"
 #include "fail.h"
-#include "moe_kernel.h"
+#include "moe_combine.h"
+#include "moe_dispatch.h"
 #include "norm_kernel.h"
 #include "p2p_kernel.h"
 

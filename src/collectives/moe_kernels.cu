@@ -1,6 +1,7 @@
 /* The kernels of MoE dispatch and combine: one for each half. */
 #include "kernels.h"
-#include "moe_kernel.h"
+#include "moe_combine.h"
+#include "moe_dispatch.h"
 
 static __global__ void __launch_bounds__(CC_MOE_THREADS)
     ccomm_moe_send_tokens(const __grid_constant__ cc_moe_launch_t launch)

@@ -46,11 +46,6 @@ typedef struct cc_coll_rows {
 /* A published sum has no sign, so it differs from this, which marks one that has not come. */
 #define CC_COLL_NOT_PUBLISHED 0xffffffffu
 
-CCOMM_INLINE float cc_coll_square(float value)
-{
-    return __fmul_rn(value, value);
-}
-
 CCOMM_INLINE float cc_coll_inverse_root(float value)
 {
     return __frcp_rn(__fsqrt_rn(value));
@@ -116,12 +111,6 @@ CCOMM_INLINE float cc_coll_row_squares(const cc_coll_rows_t *rows, uint32_t row)
 }
 
 #else
-
-/* A function, because a compiler may fuse a product into a sum within one expression. */
-CCOMM_INLINE float cc_coll_square(float value)
-{
-    return value * value;
-}
 
 CCOMM_INLINE float cc_coll_inverse_root(float value)
 {
@@ -203,7 +192,8 @@ CCOMM_INLINE float cc_coll_add_and_square(ccomm_type_t type, ccoll_vector_t *vec
         ccoll_apply_op(type, CCOMM_OP_SUM, &wide, ccoll_widen(type, residual.words[word]));
         vector->words[word] = has_residual ? ccoll_narrow(type, wide) : vector->words[word];
         wide = ccoll_widen(type, vector->words[word]);
-        CCOLL_EACH(2 * ccoll_widening(type)) sum += cc_coll_square(ccoll_float(wide.at[i]));
+        CCOLL_EACH(2 * ccoll_widening(type))
+        sum += ccoll_multiply(ccoll_float(wide.at[i]), ccoll_float(wide.at[i]));
     }
     return sum;
 }

@@ -1,4 +1,4 @@
-/* Conversions between narrow floats and the bits of an fp32. They round to nearest even. */
+/* Floats that round alike on every device, to nearest even: narrow formats, and a product. */
 #ifndef CCOMM_COLLECTIVES_FLOATS_H
 #define CCOMM_COLLECTIVES_FLOATS_H
 
@@ -6,6 +6,19 @@
 
 #define CCOLL_INFINITY 0x7f800000u
 #define CCOLL_MAGNITUDE 0x7fffffffu
+
+/*
+ * A product that is rounded before any sum takes it, so that a GPU and a CPU get the same bits. On
+ * a CPU the call is enough, because a compiler may fuse the two only within one expression.
+ */
+CCOMM_INLINE float ccoll_multiply(float one, float other)
+{
+#ifdef __CUDA_ARCH__
+    return __fmul_rn(one, other);
+#else
+    return one * other;
+#endif
+}
 
 typedef struct ccoll_format_s {
     uint32_t sign_bit;
