@@ -90,15 +90,20 @@ BOUNCE(counter_floor, false, true)
 BOUNCE(counter_warps_library, true, false)
 BOUNCE(counter_warps_floor, true, true)
 
-/* The checker runs first, so no counter is ahead of its messages. */
+/*
+ * The checker runs first, so no counter is ahead of its messages. It flushes because the harness
+ * does not know the counter's channel, and will refill the source.
+ */
 CCOMM_INLINE bool send_counted_word(const bench_job_t *job, uint32_t message)
 {
     ccomm_team_t block = ccomm_team_block();
-    if (message - job->before <= 2)
-        return ccomm_put_set(block, peers_counter(job), job->remote, job->local, job->layout.bytes,
-                             message) == CCOMM_OK;
-    return ccomm_put_add(block, peers_counter(job), job->remote, job->local, job->layout.bytes,
-                         2) == CCOMM_OK;
+    ccomm_counter_t counter = peers_counter(job);
+    uint64_t bytes = job->layout.bytes;
+    ccomm_status_t status =
+        message - job->before <= 2
+            ? ccomm_put_set(block, counter, job->remote, job->local, bytes, message)
+            : ccomm_put_add(block, counter, job->remote, job->local, bytes, 2);
+    return status == CCOMM_OK && ccomm_flush(block, counter.channel) == CCOMM_OK;
 }
 
 CCOMM_INLINE bool await_counted_word(const bench_job_t *job, uint32_t message)

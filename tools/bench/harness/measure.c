@@ -50,6 +50,14 @@ static void receive(const bench_fixture_t *fixture, const bench_candidate_t *can
     candidate->receive[fixture->link](&service);
 }
 
+/* A ping-pong ends with a put, and the next trial may refill its source only after a flush. */
+static void flush_port(const bench_fixture_t *fixture)
+{
+    ccomm_ticket_t ticket = {0};
+    bench_must(ccomm_host_flush(fixture->channels, 0, &ticket));
+    bench_must(ccomm_ticket_wait(ticket));
+}
+
 void bench_run_trial(bench_fixture_t *fixture, bench_plan_t plan, uint32_t turn, double *round_ns)
 {
     bench_rank_t *rank = fixture->rank;
@@ -72,6 +80,8 @@ void bench_run_trial(bench_fixture_t *fixture, bench_plan_t plan, uint32_t turn,
     else if (paired && candidate->receive && candidate->receive[fixture->link])
         receive(fixture, candidate, turn, &job);
     bench_must(ccomm_comm_barrier(rank->comm));
+    if (launches && !candidate->serve && fixture->spec->channel_kind == CCOMM_CHANNEL_PORT)
+        flush_port(fixture);
 
     if (candidate->kernel != fixture->spec->checker)
         bench_verify_data(rank, job, paired && !candidate->moves_no_data);
