@@ -1,0 +1,1 @@
+"""ccomm: channels for GPU communication kernels, and the collectives that are built on them."""
