@@ -4,6 +4,7 @@ from ._collectives import Registration
 from ._comm import Comm, new_id
 from ._errors import (
     Aborted,
+    CompileError,
     Error,
     InvalidArgument,
     Mismatch,
@@ -12,6 +13,7 @@ from ._errors import (
     Timeout,
     Unsupported,
 )
+from ._kernels import Kernel, compile, include_dir
 from ._mesh import Counters, Handle, Mesh, Peer
 from ._moe import Dispatched, MoE
 from ._native import lib as _lib
@@ -22,11 +24,13 @@ __version__ = _text(_lib.ccomm_version())
 __all__ = [
     "Aborted",
     "Comm",
+    "CompileError",
     "Counters",
     "Dispatched",
     "Error",
     "Handle",
     "InvalidArgument",
+    "Kernel",
     "Mesh",
     "Mismatch",
     "MoE",
@@ -36,5 +40,7 @@ __all__ = [
     "Registration",
     "Timeout",
     "Unsupported",
+    "compile",
+    "include_dir",
     "new_id",
 ]

@@ -59,7 +59,8 @@ class Collectives:
         core, made = self._core, ffi.new("ccomm_coll_t **")
         core.block(lib.ccomm_coll_create, core.pointer, ffi.NULL, made)
         core.coll = made[0]
-        core.own(self, core.context.adopt(made[0], lib.ccomm_coll_destroy, core.resource))
+        self._coll = core.context.adopt(made[0], lib.ccomm_coll_destroy, core.resource)
+        core.own(self, self._coll)
 
     def _require_collectives(self) -> None:
         self._core.require_open()
@@ -387,8 +388,9 @@ class Collectives:
         memory, region = core.context.register(address, count * element.size, x)
         try:
             core.check(lib.ccomm_coll_register_local(core.coll, memory))
-            return Registration(
-                self, Resource(lambda: check(lib.ccomm_coll_deregister(core.coll, memory)), region)
+            undo = Resource(
+                lambda: check(lib.ccomm_coll_deregister(core.coll, memory)), region, self._coll
             )
+            return Registration(self, undo)
         finally:
             region.release()

@@ -94,6 +94,8 @@ class Comm(Collectives):
             link=choice(link or "auto", "link", _LINKS),
             ranks_per_node=integer(ranks_per_node or 0, "ranks_per_node"),
         )
+        if not isinstance(address, str | None):
+            raise TypeError(f"address must be text like 'host:port', not {address!r}")
         if (rank is None) != (size is None):
             raise InvalidArgument("give both rank and size, or neither")
         if group is not None and (id, address, size) != (None, None, None):

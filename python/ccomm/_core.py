@@ -57,6 +57,8 @@ def choose_device(device: object) -> int:
 class Context:
     """A device and its memory, which a communicator shares with its children."""
 
+    latest_gpu: int | None = None
+
     def __init__(self, device: int, proxy: int) -> None:
         kind = lib.CCOMM_DEVICE_CPU if device == CPU else lib.CCOMM_DEVICE_CUDA
         config = sized(
@@ -69,6 +71,8 @@ class Context:
         self.cores: weakref.WeakSet[Core] = weakref.WeakSet()
         self.resource = Resource(lambda: self._wait(lib.ccomm_context_destroy))
         _blocking.start_helper()
+        if device != CPU:
+            Context.latest_gpu = device
 
     def _wait(self, function: Callable[[Any], int]) -> None:
         _blocking.interruptibly(lambda: check(function(self.pointer)), self._abort)

@@ -52,6 +52,12 @@ class Unsupported(Error):
     __module__ = "ccomm"
 
 
+class CompileError(Error):
+    """A kernel's source does not compile. The text has the compiler's log."""
+
+    __module__ = "ccomm"
+
+
 class OutOfMemory(Error, MemoryError):
     """Host or GPU memory ran out."""
 
