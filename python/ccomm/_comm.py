@@ -224,9 +224,14 @@ class Comm(Collectives):
         self._core.require_open()
         return self._core.exchange(value)
 
-    def barrier(self) -> None:
-        """Blocks until every rank has called it. It does not wait for kernels."""
+    def barrier(self, *, synchronize: bool = True) -> None:
+        """Blocks until every rank has called it, and has finished what it queued on its device.
+
+        With synchronize=False, kernels may still be running.
+        """
         self._core.require_open()
+        if synchronize:
+            self._core.context.synchronize()
         self._core.block(lib.ccomm_comm_barrier, self._core.pointer)
 
     def set_timeout(self, timeout: Duration) -> None:

@@ -37,6 +37,13 @@ _TYPES = [
     ("::ccomm_counters", "ccomm_counters_t"),
 ]
 
+_SPECIALISATIONS = "\n".join(
+    f"template <> constexpr long ccomm_{table}<{c_type}> = {index};"
+    for index, (c_type, _) in enumerate(_TYPES)
+    for table in ("kind", "target")
+    if c_type
+)
+
 # NVRTC tells nothing of a kernel's parameters, but it does give a template's mangled name. So this
 # is appended to the source, and turns each parameter into one integer argument of a template.
 _REFLECTION = """
@@ -47,7 +54,7 @@ struct ccomm_counters;
 namespace ccomm_python {
 template <class T> constexpr long ccomm_kind = __is_enum(T) && sizeof(T) == 4 ? 7 : 0;
 template <class T> constexpr long ccomm_target = 0;
-%s
+SPECIALISATIONS
 template <class T> constexpr long ccomm_code = sizeof(T) * 1000 + ccomm_kind<T>;
 template <class T> constexpr long ccomm_code<T *> = 8100 + ccomm_target<T>;
 template <class T> constexpr long ccomm_code<const T *> = 8200 + ccomm_target<T>;
@@ -55,12 +62,7 @@ template <long...> struct ccomm_codes {};
 template <class... T> __device__ ccomm_codes<ccomm_code<T>...> ccomm_describe(void (*)(T...));
 template <class> __global__ void ccomm_signature() {}
 }
-""" % "\n".join(
-    f"template <> constexpr long ccomm_{table}<{c_type}> = {index};"
-    for index, (c_type, _) in enumerate(_TYPES)
-    for table in ("kind", "target")
-    if c_type
-)
+""".replace("SPECIALISATIONS", _SPECIALISATIONS)
 
 
 class Parameter(NamedTuple):

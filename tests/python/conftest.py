@@ -146,11 +146,8 @@ def launch(device, tmp_path):
                 for process, log in zip(processes, logs, strict=True)
             ]
         if any(one.returncode is None or (check and one.returncode) for one in done):
-            report = [
-                f"rank {rank} {'hung' if one.returncode is None else f'ended with {one.returncode}'}"
-                f":\n{one.stdout}"
-                for rank, one in enumerate(done)
-            ]
+            ends = ["hung" if one.returncode is None else f"gave {one.returncode}" for one in done]
+            report = [f"rank {rank} {ends[rank]}:\n{one.stdout}" for rank, one in enumerate(done)]
             pytest.fail("\n".join(report), pytrace=False)
         return [one.stdout for one in done] if check else done
 

@@ -32,7 +32,8 @@ enum side { LEFT, RIGHT };
 namespace app {
 template <class T>
 __global__ void every(const T *__restrict__ a, __nv_bfloat16 *b, unsigned long long *c, void *d,
-                      const unknown *e, bool f, short g, size_t h, float i, double j, pair k, side l)
+                      const unknown *e, bool f, short g, size_t h, float i, double j, pair k,
+                      side l)
 {}
 }
 """
