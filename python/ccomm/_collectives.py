@@ -9,10 +9,13 @@ from ._errors import InvalidArgument, check
 from ._lifetime import Resource, collect
 from ._native import ffi, lib, sized
 from ._tensors import (
+    CPU,
     Buffer,
     Stream,
     Tensor,
     arithmetic_code,
+    by_class,
+    framework_of,
     read,
     read_as,
     stream_address,
@@ -25,6 +28,7 @@ _OPS = {
     "max": lib.CCOMM_OP_MAX,
     "avg": lib.CCOMM_OP_AVERAGE,
 }
+_SUM, _all_reduce = lib.CCOMM_OP_SUM, lib.ccomm_all_reduce
 _NORM_TYPES = ("bfloat16", "float16", "float32")
 _FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 _COUNT_TYPES = ("int32", "uint32")
@@ -117,18 +121,26 @@ class Collectives:
         self, x: Tensor, op: str = "sum", *, out: Tensor = None, stream: Stream = None
     ) -> Tensor:
         """Combines `x` over all ranks, in place unless `out` is given."""
-        device = self._core.device
+        # Decoding makes this call in every layer, so its usual path has few calls of Python's.
+        core = self._core
+        device = core.device
         try:
-            source = send, count, element, framework = read(x, "x", device, out is None)
-            out, receive = (
-                (x, send) if out is None else self._output(out, x, source, x.shape, count)
-            )
-            code, how = arithmetic_code(element, "x"), choice(op, "op", _OPS)
+            framework = by_class.get(type(x)) or framework_of(x, "x")
+            source = send, count, element, _ = framework.read(x, "x", device, out is None)
+            if out is None:
+                out, receive = x, send
+            else:
+                out, receive = self._output(out, x, source, x.shape, count)
+            code = element.code or arithmetic_code(element, "x")
+            how = _SUM if op == "sum" else choice(op, "op", _OPS)
             queue = stream_address(stream, framework, device)
         except Exception:
             self._skip()
             raise
-        self._run(lib.ccomm_all_reduce, send, receive, count, code, how, queue)
+        if device == CPU or not core.coll:
+            self._run(_all_reduce, send, receive, count, code, how, queue)
+        elif status := _all_reduce(core.coll, send, receive, count, code, how, queue):
+            core.check(status)
         return out
 
     def reduce(
@@ -353,7 +365,7 @@ class Collectives:
     def send_receive(
         self, sends: Transfers = (), receives: Transfers = (), *, stream: Stream = None
     ) -> None:
-        """Runs transfers, each a tensor and a peer, as one group, so that none waits for another."""
+        """Runs transfers, each a tensor and a peer, as a group in which none waits for another."""
         device = self._core.device
         given = [(x, peer, True) for x, peer in sends] + [(x, peer, False) for x, peer in receives]
         transfers = [{"peer": self._rank(peer, "peer"), "is_send": way} for _, peer, way in given]

@@ -157,7 +157,7 @@ class Comm(Collectives):
         return child
 
     def split(self, color: int | None, key: int = 0, *, timeout: Duration = None) -> "Comm | None":
-        """Gives one child to the ranks of each color, in the order of their keys. None joins none."""
+        """Gives the ranks of each color a child, in the order of their keys. None joins none."""
         number = lib.NO_COLOR if color is None else integer(color, "color")
         key, parent = integer(key, "key", -(2**31)), self._core.pointer
         return self._child(

@@ -142,7 +142,7 @@ class _Arguments:
 
 
 class Kernel:
-    """From compile(). Launch it as kernel[grid, block](...), or kernel[grid, block, shared](...)."""
+    """From compile(). Launch it as kernel[grid, block](...) or kernel[grid, block, shared](...)."""
 
     def __init__(self, name: str, binary: "Binary", device: int) -> None:
         self.name, self.cubin = name, binary.cubin
@@ -215,7 +215,7 @@ def compile(
 
     if isinstance(options, str) or isinstance(include_dirs, str | os.PathLike):
         raise TypeError("options and include_dirs are lists, even if they have one item")
-    folders = [include_dir(), *map(os.fspath, include_dirs)]
+    folders = [include_dir(), *(os.fspath(folder) for folder in include_dirs)]
     if isinstance(source, os.PathLike):
         folders.append(os.path.dirname(os.path.abspath(source)))
         with open(source, encoding="utf-8-sig", errors="replace") as file:

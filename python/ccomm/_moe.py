@@ -28,7 +28,7 @@ class Dispatched(NamedTuple):
 
 
 class MoE:
-    """The channels and buffers for one batch at a time, from Comm.moe(). All layers can share it."""
+    """Channels and buffers for one batch at a time, from Comm.moe(). All layers can share it."""
 
     def __init__(
         self,

@@ -156,6 +156,10 @@ class _CuPy(Framework):
 
 
 class _Torch(Framework):
+    def __init__(self, module: str) -> None:
+        super().__init__(module)
+        self._mark_written = self.module._C._increment_version
+
     def _describe(self, dtype: Any) -> tuple[str, int]:
         return str(dtype).removeprefix("torch."), dtype.itemsize
 
@@ -182,7 +186,7 @@ class _Torch(Framework):
             raise InvalidArgument(f"{name} is a conjugate view: pass .resolve_conj()")
         if is_output:
             # A backward pass that has saved the old values then fails, and does not use the new.
-            self.module._C._increment_version((tensor,))
+            self._mark_written((tensor,))
         return address, count, element, self
 
     @staticmethod
@@ -214,7 +218,7 @@ class _Torch(Framework):
 
 _ADAPTERS = {"torch": (_Torch, "Tensor"), "cupy": (_CuPy, "ndarray"), "numpy": (_NumPy, "ndarray")}
 _by_name: dict[str, Framework] = {}
-_by_class: dict[type, Framework] = {}
+by_class: dict[type, Framework] = {}
 
 
 def framework(name: str) -> Framework:
@@ -226,7 +230,7 @@ def framework(name: str) -> Framework:
 def framework_of(tensor: Tensor, name: str) -> Framework:
     for module, (_, class_name) in _ADAPTERS.items():
         if isinstance(tensor, getattr(sys.modules.get(module), class_name, ())):
-            return _by_class.setdefault(type(tensor), framework(module))
+            return by_class.setdefault(type(tensor), framework(module))
     raise TypeError(
         f"{name} is a {type(tensor).__name__}: pass a tensor of torch, CuPy or NumPy, "
         "which their from_dlpack() makes from others without a copy"
@@ -248,7 +252,7 @@ def framework_for(dtype: Any, device: int) -> Framework:
 
 
 def read(tensor: Tensor, name: str, device: int, is_output: bool = False) -> Buffer:
-    owner = _by_class.get(type(tensor)) or framework_of(tensor, name)
+    owner = by_class.get(type(tensor)) or framework_of(tensor, name)
     return owner.read(tensor, name, device, is_output)
 
 
@@ -281,8 +285,9 @@ def stream_address(stream: Stream, owner: Framework | None, device: int) -> int:
     if stream is None:
         if device == CPU:
             return 0
-        name = next((name for name in ("torch", "cupy") if name in sys.modules), None)
-        owner = owner or (framework(name) if name else None)
+        if not owner:
+            in_use = (framework(name) for name in ("torch", "cupy") if name in sys.modules)
+            owner = next(in_use, None)
         return owner.current_stream(device) if owner else 0
     if device == CPU:
         raise InvalidArgument("a communicator on the CPU has no streams: leave `stream` out")
