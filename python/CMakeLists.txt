@@ -21,3 +21,4 @@ add_custom_command(OUTPUT ${package}/_bindings.py
                    DEPENDS generate_bindings.py ${headers} VERBATIM)
 add_custom_target(python ALL DEPENDS ${package}/_bindings.py)
 add_dependencies(python ccomm ccomm_collectives)
+add_subdirectory(flat)

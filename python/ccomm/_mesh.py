@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
+import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +11,7 @@ from ._arguments import choice, integer
 from ._core import Core, region_address
 from ._errors import InvalidArgument, Mismatch, Unsupported, check
 from ._lifetime import Resource, collect, new_key
-from ._native import ffi, lib, sized
+from ._native import address_of, ffi, lib, sized
 from ._tensors import Framework, Stream, Tensor, memory_owner, read, stream_address
 
 if TYPE_CHECKING:
@@ -20,6 +22,9 @@ CHANNEL_KINDS = {
     "memory": lib.CCOMM_CHANNEL_MEMORY,
     "port": lib.CCOMM_CHANNEL_PORT,
 }
+
+# The flat functions know an array of counters by a multiple of 2**32 that no other array has.
+_array_starts = itertools.count(1 << 32, 1 << 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +41,15 @@ class Handle(bytes):
 
     c_type: str
     mesh: "Mesh"
+    _name: str
+
+    @property
+    def scalar(self) -> int:
+        """What the flat functions take for the first of these counters. The others follow it."""
+        self.mesh._require_open()
+        if self.c_type != "ccomm_counters_t":
+            raise TypeError("this kernel takes the mesh itself, and not mesh.handle()")
+        return self.mesh._array_starts[self._name]
 
     def numpy(self) -> Any:
         """Gives the struct as CuPy's kernels take it. This does not keep the mesh alive."""
@@ -201,7 +215,27 @@ class Mesh:
                 keep(array[0], lib.ccomm_counter_array_close)
                 getter = lib.ccomm_counter_array_handle_versioned
                 self._fetch_handle(name, "ccomm_counters_t", getter, array[0])
+            parts.append(self._upload_table())
+            stack.callback(parts[-1].release)
             return Resource(lambda: None, *parts)
+
+    def _upload_table(self) -> Resource:
+        """Puts all handles where the flat functions read them. flat.c has the layout."""
+        self._array_starts = {name: next(_array_starts) for name in self._counters}
+        spans = {name: (region.address, region.size) for name, region in self._regions.items()}
+        spans |= {name: (self._array_starts[name], c.count) for name, c in self._counters.items()}
+        width = ffi.sizeof("ccomm_counters_t")
+        parts = [self._handles[""][1], struct.pack("=QQ", len(self._regions), len(spans))]
+        parts += [struct.pack("=QQ", *span) for span in spans.values()]
+        parts += [self._handles[name][1].ljust(width, b"\0") for name in spans]
+        table = ffi.from_buffer(b"".join(parts))
+        memory, self._table, resource = self._core.context.allocate(len(table))
+        try:
+            check(lib.ccomm_memory_write(memory, 0, address_of(table), len(table)))
+        except BaseException:
+            resource.release()
+            raise
+        return resource
 
     def _share(self, region: _Region, made: Any, kind: int, keep: Any) -> bool:
         """The first tensor chose each pair's channels, and a later one may be harder to map."""
@@ -217,9 +251,9 @@ class Mesh:
         return not refusal
 
     def _fetch_handle(self, name: str, c_type: str, getter: Any, pointer: Any) -> None:
-        struct = ffi.new(f"{c_type} *")
-        check(getter(pointer, lib.LAYOUT_VERSION, struct))
-        self._handles[name] = c_type, bytes(ffi.buffer(struct))
+        handle = ffi.new(f"{c_type} *")
+        check(getter(pointer, lib.LAYOUT_VERSION, handle))
+        self._handles[name] = c_type, bytes(ffi.buffer(handle))
 
     def _retiring(self, core: Core, number: int, parts: Resource) -> Resource:
         """A slower peer may still read this rank's tensors, so closing does not free them."""
@@ -248,6 +282,12 @@ class Mesh:
             raise AttributeError(f"the mesh has no tensor or counters named {name!r}")
         return self[name]
 
+    @property
+    def scalar(self) -> int:
+        """What the flat functions take for the mesh: the address of a table of its handles."""
+        self._require_open()
+        return self._table
+
     def peer(self, rank: int) -> Peer:
         self._require_open()
         return Peer(self, integer(rank, "peer", 0, self.size - 1))
@@ -268,7 +308,7 @@ class Mesh:
             raise InvalidArgument(f"the mesh has nothing named {name!r}: its names are {names}")
         c_type, content = self._handles[name or ""]
         handle = Handle(content)
-        handle.c_type, handle.mesh = c_type, self
+        handle.c_type, handle.mesh, handle._name = c_type, self, name or ""
         return handle
 
     def _locate(self, view: Tensor, name: str) -> tuple[_Region, int, int, str]:

@@ -1,0 +1,393 @@
+"""Triton kernels that communicate. CPU ranks run them under Triton's interpreter."""
+
+import os
+import pathlib
+import runpy
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+
+import ccomm
+
+torch = pytest.importorskip("torch")
+triton = pytest.importorskip("triton")
+cl = pytest.importorskip("ccomm.triton")
+kernels = pytest.importorskip("triton_kernels")
+
+EXAMPLES = pathlib.Path(__file__).parents[2] / "examples" / "python"
+
+
+def pytest_generate_tests(metafunc):
+    """Triton reads this when it is imported, so it is set before any test starts a rank."""
+    if metafunc.config.getoption("--device") == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture
+def interpreted(device):
+    if device != "cpu":
+        pytest.skip("it tests the interpreter, which serves CPU ranks")
+
+
+def zeros(comm, count, dtype=torch.int32):
+    return comm.empty(count, dtype)
+
+
+def settle(comm):
+    comm.synchronize()
+    comm.barrier()
+
+
+def run_ring(comm, kind, ways):
+    grid, programs, n, rounds = (2, 2), 4, 32, 2
+    left = (comm.rank - 1) % comm.size
+    expected = [left * 100000 + r * 10000 + i for r in range(rounds) for i in range(programs * n)]
+    for how in ways:
+        mesh = comm.mesh(
+            inbox=zeros(comm, programs * n),
+            outbox=zeros(comm, programs * n),
+            words=zeros(comm, programs, torch.int64),
+            flags=ccomm.Counters(programs),
+            channels=programs,
+            kind=kind,
+        )
+        seen = zeros(comm, len(expected))
+        kernels.ring[grid](
+            mesh, mesh.inbox, mesh.outbox, mesh.words, mesh.flags, seen, rounds, HOW=how, N=n
+        )
+        settle(comm)
+        assert seen.tolist() == expected, how
+
+
+WAYS = ["signal", "poll", "value", "put_add", "add", "get"]
+
+
+def test_every_way_passes_data_over_memory_channels(ranks):
+    ranks(3, run_ring, "memory", [*WAYS, "store"])
+
+
+def test_every_way_passes_data_over_ports(ranks):
+    ranks(2, run_ring, "port", WAYS)
+
+
+def test_data_passes_between_nodes(ranks, device):
+    proxy = None if device == "cpu" else "process"
+    ranks(2, run_ring, "auto", ["put_add", "get"], ranks_per_node=1, proxy=proxy)
+
+
+def describe(comm):
+    mesh = comm.mesh(out=zeros(comm, 1 + comm.size))
+    kernels.describe[(1,)](out=mesh.out, mesh=mesh)
+    settle(comm)
+    return mesh.out.tolist()
+
+
+def test_a_kernel_knows_its_rank_and_which_peers_are_mapped(ranks):
+    assert ranks(3, describe, ranks_per_node=2) == [[0, 1, 1, 0], [1, 1, 1, 0], [2, 0, 0, 1]]
+
+
+def compare(comm):
+    word, out = zeros(comm, 1, torch.int64).fill_(5), zeros(comm, 1)
+    kernels.compare[(1,)](comm.mesh(), word, out)
+    return out.item()
+
+
+def test_each_comparison_means_what_it_says(ranks):
+    assert ranks(1, compare) == [1]
+
+
+def last_adds(comm):
+    mesh = comm.mesh(first=ccomm.Counters(2), second=ccomm.Counters(2, use_slots=True))
+    arrivals, out = zeros(comm, 1, torch.int64), zeros(comm, 3, torch.int64)
+    kernels.last_adds[(5,)](mesh, arrivals, mesh.first, mesh.second, out, 2**40 + 3)
+    settle(comm)
+    return out.tolist(), arrivals.item()
+
+
+def test_the_last_program_adds_for_all_and_reads_the_total(ranks):
+    assert ranks(2, last_adds) == [([2**41 + 6, 0, 1], 0)] * 2
+
+
+def wait_for_all_programs(comm, programs):
+    mesh, out = comm.mesh(flags=ccomm.Counters()), zeros(comm, programs)
+    kernels.wait_for_all_programs[(programs,)](mesh, mesh.flags, out)
+    settle(comm)
+    return out.tolist()
+
+
+def test_programs_may_wait_for_later_ones_of_any_rank(ranks):
+    assert ranks(2, wait_for_all_programs, 12) == [list(range(1, 13))] * 2
+
+
+def spin_for_all_programs(comm, atomic):
+    out = zeros(comm, 4)
+    kernels.spin_for_all_programs[(4,)](comm.mesh(), zeros(comm, 2), out, atomic)
+    return out.tolist()
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_programs_may_poll_for_later_ones_by_themselves(ranks, atomic):
+    assert ranks(1, spin_for_all_programs, atomic) == [[1, 2, 3, 4]]
+
+
+def exceed_the_waiting_programs(comm):
+    with mock.patch("ccomm.triton._interpreter.MAX_WAITING_PROGRAMS", 1):
+        with pytest.raises(ccomm.Timeout, match="no more programs while 1 wait, and 2 .* fewer"):
+            wait_for_all_programs(comm, 3)
+
+
+def test_a_timeout_names_the_limit_of_waiting_programs(ranks, interpreted):
+    ranks(1, exceed_the_waiting_programs, timeout=0.05, collectives=False)
+
+
+def ranks_as_threads(_):
+    id = ccomm.new_id()
+
+    def rank(number):
+        with ccomm.Comm(id=id, rank=number, size=2, device="cpu", collectives=False) as comm:
+            return wait_for_all_programs(comm, 2)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(rank, range(2)))
+
+
+def test_threads_may_be_ranks(ranks, interpreted):
+    assert ranks(1, ranks_as_threads) == [[[1, 2], [1, 2]]]
+
+
+def time_out(comm):
+    mesh, started = comm.mesh(), zeros(comm, 1)
+    if comm.rank == 0:
+        comm.set_timeout(0.05)
+        with pytest.raises(ccomm.Timeout, match="signal 1 from rank 1") as caught:
+            kernels.wait_for[(1,)](mesh, 1, started)
+            comm.synchronize()
+        assert caught.value.peer == 1
+        fresh = zeros(comm, 1)
+        with pytest.raises(ccomm.Timeout):
+            kernels.wait_for[(1,)](mesh, 1, fresh)
+        assert (started.item(), fresh.item()) == (1, 0)
+    comm.barrier()
+
+
+def test_a_wait_times_out_and_later_launches_raise(ranks):
+    ranks(2, time_out)
+
+
+def interrupt(comm, spins):
+    mesh, word = comm.mesh(), zeros(comm, 2)
+    word[1] = 1
+
+    def press_ctrl_c():
+        while not word[0]:
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=press_ctrl_c, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        if spins:
+            kernels.spin_for_all_programs[(1,)](mesh, word, zeros(comm, 1), False)
+        else:
+            kernels.wait_for[(1,)](mesh, 0, word)
+    signal.signal(signal.SIGINT, handler)
+    workers = [thread for thread in threading.enumerate() if thread.name == "ccomm-program"]
+    for worker in workers:
+        worker.join(60)
+    return [worker.name for worker in workers if worker.is_alive()]
+
+
+@pytest.mark.parametrize("spins", [False, True])
+def test_ctrl_c_ends_a_kernel(ranks, interpreted, spins):
+    assert ranks(1, interrupt, spins, timeout=3600) == [[]]
+
+
+LARGE = 1 << 17  # So many elements do not fit in the sink.
+
+
+def commit(comm, mistake, kind):
+    """Rank 0 makes a mistake. Gives its error, and whether rank 1 was written to."""
+    x = zeros(comm, 2 * LARGE + 1)[(mistake == "skewed") * comm.rank :]
+    short = zeros(comm, 8 - 4 * comm.rank)
+    mesh = comm.mesh(x=x, short=short, flags=ccomm.Counters(3), kind=kind)
+    other, outside = comm.mesh(flags=ccomm.Counters(3)), zeros(comm, 4).fill_(7)
+    kernel, *arguments = {
+        "pointer": (kernels.store_to, 1, x, 0, 4),
+        "large pointer": (kernels.store_to, 1, x, 0, LARGE),
+        "skewed": (kernels.store_to, 1, x, 0, 4),
+        "pointer past the end": (kernels.store_to, 1, x, 2 * LARGE, 2),
+        "large pointer past the end": (kernels.store_to, 1, x, LARGE + 2, LARGE),
+        "pointer past the peer's end": (kernels.store_to, 1, short, 0, 5),
+        "pointer outside": (kernels.store_to, 1, outside, 0, 4),
+        "pointer to no rank": (kernels.store_to, 2**32 + 1, x, 0, 4),
+        "put past the peer's end": (kernels.put_to, 1, short, 2, outside, 3),
+        "put past the source's end": (kernels.put_to, 1, x, 0, short, 9),
+        "put outside": (kernels.put_to, 1, outside, 0, short, 1),
+        "put from outside": (kernels.put_to, 1, x, 0, outside, 4),
+        "negative count": (kernels.put_to, 1, x, 0, outside, -1),
+        "put to no rank": (kernels.put_to, -1, x, 0, outside, 4),
+        "no such counter": (kernels.add_to, 1, mesh.flags, 3),
+        "negative counter": (kernels.add_to, 1, mesh.flags, -1),
+        "foreign counter": (kernels.add_to, 1, other.flags, 0),
+        "too few channels": (kernels.put_to, 1, x, 0, short, 4),
+    }[mistake]
+    message = None
+    if comm.rank == 0:
+        with pytest.raises(ccomm.InvalidArgument) as caught:
+            kernel[(1 + (mistake == "too few channels"),)](mesh, *arguments)
+            comm.synchronize()
+        message = str(caught.value)
+    comm.barrier()
+    return message or bool(x.any() or short.any())
+
+
+@pytest.mark.parametrize(
+    "mistake, kind, message",
+    [
+        ("pointer", "nodes", "not mapped"),
+        ("large pointer", "nodes", "not mapped"),
+        ("skewed", "auto", "multiples of 16"),
+        ("pointer past the end", "auto", "8 bytes are out of range"),
+        ("large pointer past the end", "auto", "524288 bytes are out of range"),
+        ("pointer past the peer's end", "auto", "rank 1's region has 16"),
+        ("pointer outside", "auto", "the pointer is out of range"),
+        ("pointer to no rank", "auto", "there is no rank"),
+        ("put past the peer's end", "auto", "the remote ref has 8"),
+        ("put past the source's end", "port", "the local ref has 32"),
+        ("put outside", "auto", "the pointer is out of range"),
+        ("put from outside", "port", "unregistered"),
+        ("negative count", "auto", "out of range"),
+        ("put to no rank", "auto", "there is no rank"),
+        ("no such counter", "auto", "no counter 3: the array has 3"),
+        ("negative counter", "auto", "no counter 4294967295: the array has 3"),
+        ("foreign counter", "auto", "no counter 0"),
+        ("too few channels", "auto", "the mesh has 1 channels"),
+    ],
+)
+def test_a_mistake_is_reported_and_writes_nothing(ranks, mistake, kind, message):
+    options = {"ranks_per_node": 1} if kind == "nodes" else {}
+    kind = "auto" if kind == "nodes" else kind
+    error, is_written = ranks(2, commit, mistake, kind, collectives=False, **options)
+    assert message in error
+    assert not is_written
+
+
+def put_from_outside(comm):
+    mesh, source = comm.mesh(x=zeros(comm, 4), kind="memory"), zeros(comm, 3).fill_(7)
+    kernels.put_to[(1,)](mesh, 0, mesh.x, 1, source, 3)
+    kernels.put_to[(1,)](mesh, 0, mesh.x, 4, source, 0)
+    comm.synchronize()
+    return mesh.x.tolist()
+
+
+def test_a_memory_channel_takes_any_source_and_an_empty_put_at_the_end(ranks):
+    assert ranks(1, put_from_outside) == [[0, 7, 7, 7]]
+
+
+def refuse_arguments(comm):
+    mesh = comm.mesh(x=zeros(comm, 1), flags=ccomm.Counters())
+    x, flags = mesh.x, mesh.flags
+    with pytest.raises(TypeError, match="give the kernel mesh.NAME"):
+        kernels.add_to[(1,)](mesh, 0, ccomm.Counters(), 0)
+    with pytest.raises(TypeError, match="takes the mesh itself"):
+        kernels.add_to[(1,)](mesh.handle(), 0, flags, 0)
+    with pytest.raises(Exception, match="must be a mesh from comm.mesh"):
+        kernels.add_to[(1,)](0, mesh, flags, 0)
+    comm.check()
+    mesh.close()
+    with pytest.raises(ccomm.InvalidArgument, match="the mesh is closed"):
+        kernels.wait_for[(1,)](mesh, 0, x)
+
+
+def test_a_launch_refuses_wrong_arguments(ranks):
+    ranks(1, refuse_arguments)
+
+
+def configs(*blocks):
+    return [triton.Config({"BLOCK": block}) for block in blocks]
+
+
+def tune(comm):
+    """By its own clock each rank would choose another block, and neither 32."""
+    milliseconds = [{16: 1, 32: 3, 64: 9}, {16: 9, 32: 3, 64: 1}][comm.rank]
+    tuned = cl.autotune(configs(16, 32, 64), key=[], trials=2)(kernels.count_launches)
+    mesh, log = comm.mesh(flags=ccomm.Counters()), zeros(comm, (8, 2))
+
+    def event(_):
+        elapsed = milliseconds[tuned.best_config.kwargs["BLOCK"]]
+        return mock.Mock(elapsed_time=lambda _: elapsed)
+
+    states = []
+    with mock.patch("ccomm.triton._autotune._event", event):
+        for step in range(8):
+            tuned[(1,)](mesh, mesh.flags, log, step)
+            states.append(tuned.is_tuned)
+    settle(comm)
+    return log[:, 0].tolist(), states
+
+
+def test_ranks_tune_in_step_and_choose_alike(ranks):
+    assert ranks(2, tune) == [([16, 32, 64, 16, 32, 64, 32, 32], [False] * 6 + [True] * 2)] * 2
+
+
+def tune_by_the_clock(comm):
+    tuned = cl.autotune(configs(16, 32), key=[], trials=1)(kernels.count_launches)
+    mesh, log = comm.mesh(flags=ccomm.Counters()), zeros(comm, (3, 2))
+    for step in range(3):
+        tuned[(1,)](mesh, mesh.flags, log, step)
+        settle(comm)
+    assert all(milliseconds > 0 for milliseconds in tuned.configs_timings.values())
+    return log.tolist()
+
+
+def test_tuning_launches_a_kernel_once_for_each_call(ranks):
+    first, second = ranks(2, tune_by_the_clock)
+    assert first == second and first[:2] == [[16, 1], [32, 2]] and first[2][1] == 3
+
+
+def tune_different_keys(comm):
+    tuned = cl.autotune(configs(16, 32), key=["step"])(kernels.count_launches)
+    mesh = comm.mesh(flags=ccomm.Counters())
+    with pytest.raises(ccomm.Mismatch, match="with the same key"):
+        tuned[(1,)](mesh, mesh.flags, zeros(comm, 4), comm.rank)
+
+
+def test_ranks_that_tune_for_different_keys_are_refused(ranks):
+    ranks(2, tune_different_keys)
+
+
+def refuse_tritons_tuner(_):
+    wrapped = triton.heuristics({})(kernels.count_launches)
+    for kernel in (kernels.count_launches, wrapped):
+        with pytest.raises(TypeError, match="Use ccomm.triton.autotune"):
+            triton.autotune(configs(16, 32), key=[])(kernel)
+    triton.autotune(configs(16), key=[])(kernels.count_launches)
+
+
+def test_tritons_own_tuner_is_refused_if_it_has_a_choice(ranks):
+    refuse_tritons_tuner(None)
+    ranks(1, refuse_tritons_tuner)
+
+
+def test_the_first_kernel_passes_numbers_to_the_next_rank(launch):
+    first, second = launch(2, EXAMPLES / "first_kernel.py")
+    assert "rank 0 got [100, 101, 102, 103]" in first
+    assert "rank 1 got [0, 1, 2, 3]" in second
+
+
+def test_the_fused_gemm_gives_pytorchs_product(launch):
+    for output in launch(2, EXAMPLES / "gemm_reduce_scatter.py"):
+        assert "by stores" in output and "by puts" in output
+
+
+def gemm_over_ports(comm):
+    check = runpy.run_path(str(EXAMPLES / "gemm_reduce_scatter.py"))["check"]
+    return check(comm, 128 * comm.size, 128, 64, "puts", "port")
+
+
+def test_the_fused_gemm_works_over_ports(ranks):
+    assert max(ranks(3, gemm_over_ports)) < 0.03

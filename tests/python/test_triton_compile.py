@@ -1,0 +1,258 @@
+"""What Triton's compiler makes of ccomm's calls. It needs no GPU."""
+
+import ast
+import os
+import pathlib
+import re
+import runpy
+import subprocess
+from unittest import mock
+
+import pytest
+
+import ccomm
+import ccomm.flat
+
+torch = pytest.importorskip("torch")
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+cl = pytest.importorskip("ccomm.triton")
+kernels = pytest.importorskip("triton_kernels")
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compiler(tmp_path_factory):
+    """Gives Triton a driver that only names a target."""
+    try:
+        ccomm.flat.llvm_ir_path()
+    except ccomm.Unsupported as error:
+        pytest.skip(str(error))
+    if not isinstance(kernels.ring, triton.JITFunction):
+        pytest.skip("Triton was imported with TRITON_INTERPRET=1, and so cannot compile")
+    cache = str(tmp_path_factory.mktemp("triton"))
+    with (
+        mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache),
+        mock.patch.object(triton.runtime.driver, "_active", mock.Mock()),
+    ):
+        yield
+
+
+@pytest.fixture(scope="module")
+def mesh():
+    with ccomm.Comm(device="cpu", collectives=False) as comm:
+        yield comm.mesh(
+            x=comm.empty(8, torch.float16),
+            words=comm.empty(8, torch.int64),
+            flags=ccomm.Counters(),
+            channels=2,
+        )
+
+
+def build(kernel, *arguments, arch=90, **options):
+    driver = triton.runtime.driver.active
+    driver.get_current_device.return_value = arch
+    driver.get_current_target.return_value = triton.backends.compiler.GPUTarget("cuda", arch, 32)
+    return kernel.warmup(*arguments, grid=(1,), **options)
+
+
+def machine_code(compiled, folder):
+    path = folder / "kernel.cubin"
+    path.write_bytes(compiled.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", path]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def messages(error):
+    return f"{error} {messages(error.__cause__)}" if error else ""
+
+
+@pytest.fixture(scope="module")
+def gemm(compiler):
+    return runpy.run_path(str(ROOT / "examples" / "python" / "gemm_reduce_scatter.py"))
+
+
+@pytest.mark.parametrize("by, arch", [("stores", 90), ("puts", 90), ("puts", 80), ("stores", 100)])
+def test_the_fused_gemm_keeps_its_speed(mesh, gemm, by, arch, tmp_path):
+    arguments = (mesh, *[mesh.x] * 4, mesh.flags, 4096, 4096, by)
+    compiled = build(gemm["gemm_scatter"], *arguments, arch=arch, num_warps=gemm["WARPS"])
+    code = machine_code(compiled, tmp_path)
+    assert "STACK:0 " in code
+    assert not re.search(r"\bcall\b|\.shared .*\[\d", compiled.asm["ptx"])
+    # Each thread has 64 numbers of the tile, which are 8 vectors.
+    assert code.count("STG.E.128") >= 8 and "STG.E.U16" not in code
+    assert "cp.async" in compiled.asm["ptx"]
+    if arch == 90:
+        # Were they serialised, each of them would be waited for.
+        assert code.count("WARPGROUP.DEPBAR") <= 2 < code.count("HGMMA")
+
+
+def test_the_gemms_other_kernels_compile(mesh, gemm):
+    reduce = build(gemm["reduce_tiles"], mesh, mesh.x, mesh.x, mesh.flags, 1, 4096, 512)
+    assert "ld.acquire.sys" in reduce.asm["ptx"]
+    assert "fence.acq_rel.sys" in build(gemm["meet"], mesh).asm["ptx"]
+
+
+def test_the_first_kernel_compiles(mesh):
+    path = ROOT / "examples" / "python" / "first_kernel.py"
+    *definitions, _program = ast.parse(path.read_text()).body
+    names = {"__name__": "first_kernel"}
+    exec(compile(ast.Module(definitions, []), path, "exec"), names)
+    x = torch.zeros(4, dtype=torch.int32)
+    assert "st.release.sys" in build(names["pass_on"], mesh, x, x).asm["ptx"]
+
+
+@cl.jit
+def the_other_calls(mesh, x, words, flags):
+    """With the examples' calls, these are all."""
+    peer = cl.size(mesh) - 1
+    cl.put(mesh, peer, x, x, 4, channel=0)
+    cl.get(mesh, peer, x, x, 4)
+    cl.put_value(mesh, peer, words, cl.read_counter(mesh, flags))
+    cl.wait_until(mesh, peer, words, "==", 1)
+    cl.flush(mesh, peer)
+    if cl.arrive(words, 2) & cl.is_mapped(mesh, peer):
+        tl.store(words, cl.poll(mesh, peer, timeout_ns=5))
+
+
+def test_every_other_call_compiles_without_a_stack(mesh, tmp_path):
+    compiled = build(the_other_calls, mesh, mesh.x, mesh.words, mesh.flags)
+    assert "STACK:0 " in machine_code(compiled, tmp_path)
+
+
+@cl.jit
+def answer(mesh, peer, rounds):
+    for _ in range(rounds):
+        cl.wait(mesh, peer)
+        cl.signal(mesh, peer)
+
+
+def test_a_signals_look_up_leaves_its_loop(mesh):
+    source = build(answer, mesh, 0, 100).asm["ttgir"]
+    assert source.index("ccomm_flat_outbox") < source.index("scf.for")
+
+
+@cl.jit
+def gather_and_multiply(mesh, flags, x, steps, WAITS: tl.constexpr):
+    block = x + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for step in range(steps):
+        if WAITS:
+            cl.wait_counter(mesh, flags, step + 1)
+        arrived = tl.load(block + step * 4096)
+        total = tl.dot(arrived, arrived, total)
+    tl.store(block, total.to(tl.float16))
+
+
+def test_loads_do_not_start_before_the_wait_in_their_loop(mesh):
+    for waits in (False, True):
+        compiled = build(gather_and_multiply, mesh, mesh.flags, mesh.x, 8, waits)
+        assert ("async_copy" in compiled.asm["ttgir"]) != waits
+
+
+@cl.jit
+def store_by_descriptor(mesh, x):
+    descriptor = tl.make_tensor_descriptor(x, [64, 64], [64, 1], [64, 64])
+    descriptor.store([0, 0], tl.zeros((64, 64), tl.float16))
+    cl.barrier(mesh)
+    descriptor.store([0, 0], descriptor.load([0, 0]) + 1)
+
+
+def test_calls_are_ordered_with_tensor_descriptors(mesh):
+    steps = [
+        r"cp\.async\.bulk\.tensor\.2d\.global",
+        r"cp\.async\.bulk\.wait_group 0; fence\.proxy\.async\.global",
+        r"fence\.acq_rel\.sys",
+        r"flat_end:\s*}",
+        r"fence\.proxy\.async\.global",
+        r"cp\.async\.bulk\.tensor\.2d\.shared",
+    ]
+    assert re.search(".*?".join(steps), build(store_by_descriptor, mesh, mesh.x).asm["ptx"], re.S)
+
+
+@cl.jit
+def misuse(mesh, x, words, flags, HOW: tl.constexpr):
+    if HOW == "tensor of peers":
+        cl.signal(mesh, tl.arange(0, 2))
+    elif HOW == "tensor of pointers":
+        cl.peer_ptr(mesh, 0, x + tl.arange(0, 4), 4)
+    elif HOW == "no mesh":
+        cl.wait(0, mesh)
+    elif HOW == "types":
+        cl.put(mesh, 0, x, words, 1)
+    elif HOW == "no pointer":
+        cl.put(mesh, 0, 0, x, 1)
+    elif HOW == "float count":
+        cl.put(mesh, 0, x, x, 0.5)
+    elif HOW == "narrow word":
+        cl.put_value(mesh, 0, x, 1)
+    elif HOW == "no counter":
+        cl.add(mesh, 0, words)
+    elif HOW == "comparison":
+        cl.wait_until(mesh, 0, words, "=", 1)
+    elif HOW == "uncovered put":
+        cl.put(mesh, 0, x, x, 1)
+        cl.add(mesh, 0, flags)
+    elif HOW == "specialised warps":
+        cl.signal(mesh, 0)
+        for index in tl.range(0, 4, warp_specialize=True):
+            tl.store(words + index, 0)
+    else:
+        cl.signal(mesh, 0)
+
+
+@pytest.mark.parametrize(
+    "how, remedy",
+    [
+        ("tensor of peers", "peer of ccomm.triton.signal() is a tensor of shape [2]"),
+        ("tensor of pointers", "the pointer to a block's first element"),
+        ("no mesh", "must be a mesh from comm.mesh()"),
+        ("types", "give both the same type"),
+        ("no pointer", "target of ccomm.triton.put() must be a pointer"),
+        ("float count", "count of ccomm.triton.put() must be an integer"),
+        ("narrow word", "must point to int64 or uint64"),
+        ("no counter", "like `flags + index`"),
+        ("comparison", "one of the constants '=='"),
+        ("uncovered put", "make each put a put_add()"),
+        ("specialised warps", "drop that option"),
+        ("clusters", "use num_ctas=1"),
+    ],
+)
+def test_misuse_is_refused_with_a_remedy(mesh, how, remedy):
+    with pytest.raises((TypeError, triton.CompilationError)) as caught:
+        build(misuse, mesh, mesh.x, mesh.words, mesh.flags, how, num_ctas=1 + (how == "clusters"))
+    assert remedy in messages(caught.value)
+
+
+@cl.jit
+def specialised_stores(mesh, x):
+    remote = cl.peer_ptr(mesh, cl.rank(mesh), x, 4)
+    for index in tl.range(0, 4, warp_specialize=True):
+        tl.store(remote + index, 0)
+
+
+def test_peer_pointers_serve_specialised_warps(mesh):
+    assert "bar" not in re.sub(
+        r"//.*|\.file.*", "", build(specialised_stores, mesh, mesh.x).asm["ptx"]
+    )
+
+
+@triton.jit
+def plain(words):
+    cl.arrive(words, 1)
+
+
+def test_a_plain_triton_kernel_is_told_which_decorator_to_use(mesh):
+    with pytest.raises(triton.CompilationError, match="decorated with ccomm.triton.jit"):
+        build(plain, mesh.words)
+
+
+def test_a_compiled_kernel_refuses_a_cpu_rank(mesh):
+    with pytest.raises(ccomm.InvalidArgument, match="set TRITON_INTERPRET=1"):
+        answer[(1,)](mesh, 0, 1)
+
+
+def test_a_gpu_before_sm_80_is_refused(mesh):
+    with pytest.raises(ccomm.Unsupported, match="sm_80 or later"):
+        build(answer, mesh, 0, 1, arch=75)

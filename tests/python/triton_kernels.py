@@ -1,0 +1,135 @@
+"""The kernels that test_triton.py runs, and that test_triton_compile.py compiles."""
+
+import triton
+import triton.language as tl
+
+import ccomm.triton as cl
+
+
+@triton.jit
+def neighbours(mesh):
+    """A plain function of Triton may use the language too."""
+    return (cl.rank(mesh) + cl.size(mesh) - 1) % cl.size(mesh), (cl.rank(mesh) + 1) % cl.size(mesh)
+
+
+@cl.jit
+def ring(mesh, inbox, outbox, words, flags, seen, rounds, HOW: tl.constexpr, N: tl.constexpr):
+    """Each program passes N numbers to the right in each round, and keeps what it gets."""
+    left, right = neighbours(mesh)
+    program = tl.program_id(0) + tl.program_id(1) * tl.num_programs(0)
+    programs = tl.num_programs(0) * tl.num_programs(1)
+    inbox += program * N
+    outbox += program * N
+    for round in range(rounds):
+        numbers = cl.rank(mesh) * 100000 + round * 10000 + program * N + tl.arange(0, N)
+        tl.store(outbox + tl.arange(0, N), numbers)
+        if HOW == "signal":
+            cl.put(mesh, right, inbox, outbox, N)
+            cl.signal(mesh, right)
+            cl.wait(mesh, left)
+        elif HOW == "poll":
+            cl.put_signal(mesh, right, inbox, outbox, N)
+            is_done = cl.poll(mesh, left)
+            while not is_done:
+                is_done = cl.poll(mesh, left, timeout_ns=1000000)
+        elif HOW == "value":
+            cl.put(mesh, right, inbox, outbox, N)
+            cl.put_value(mesh, right, words + program, round + 1)
+            cl.wait_until(mesh, left, words + program, ">", round)
+        elif HOW == "put_add":
+            cl.put_add(mesh, right, inbox, outbox, N, flags + program, N)
+            cl.wait_counter(mesh, flags + program, (round + 1) * N, peer=left)
+        elif HOW == "add":
+            cl.put(mesh, right, inbox, outbox, N, channel=program)
+            cl.add(mesh, right, flags + program)
+            cl.wait_counter(mesh, flags + program, round + 1)
+        elif HOW == "get":
+            cl.barrier(mesh)
+            cl.get(mesh, left, inbox, outbox, N)
+        elif HOW == "store":
+            tl.store(cl.peer_ptr(mesh, right, inbox, N) + tl.arange(0, N), numbers)
+            cl.barrier(mesh)
+        place = seen + (round * programs + program) * N
+        tl.store(place + tl.arange(0, N), tl.load(inbox + tl.arange(0, N)))
+        cl.flush(mesh, right)
+        cl.barrier(mesh)
+
+
+@cl.jit
+def describe(mesh, out):
+    tl.store(out, cl.rank(mesh))
+    for peer in tl.static_range(cl.size(mesh)):
+        tl.store(out + 1 + peer, cl.is_mapped(mesh, peer))
+
+
+@cl.jit
+def compare(mesh, word, out):
+    """The word is 5. A comparison that meant anything else would leave one of its waits hanging."""
+    own = cl.rank(mesh)
+    passed = cl.wait_until(mesh, own, word, "==", 5)
+    passed &= cl.wait_until(mesh, own, word, "!=", 4) & cl.wait_until(mesh, own, word, "!=", 6)
+    passed &= cl.wait_until(mesh, own, word, ">=", 4) & cl.wait_until(mesh, own, word, ">=", 5)
+    passed &= cl.wait_until(mesh, own, word, "<=", 6) & cl.wait_until(mesh, own, word, "<=", 5)
+    passed &= cl.wait_until(mesh, own, word, ">", 4) & cl.wait_until(mesh, own, word, "<", 6)
+    tl.store(out, passed)
+
+
+@cl.jit
+def last_adds(mesh, arrivals, first, second, out, amount):
+    if cl.arrive(arrivals, tl.num_programs(0)):
+        for peer in range(cl.size(mesh)):
+            cl.add(mesh, peer, second + 1, amount)
+        cl.wait_counter(mesh, second + 1, amount * cl.size(mesh))
+        tl.store(out, cl.read_counter(mesh, second + 1))
+        tl.store(out + 1, cl.read_counter(mesh, first + 1))
+        tl.atomic_add(out + 2, 1)
+
+
+@cl.jit
+def wait_for_all_programs(mesh, flags, out):
+    for peer in range(cl.size(mesh)):
+        cl.add(mesh, peer, flags)
+    cl.wait_counter(mesh, flags, cl.size(mesh) * tl.num_programs(0))
+    tl.store(out + tl.program_id(0), tl.program_id(0) + 1)
+
+
+@cl.jit
+def spin_for_all_programs(mesh, word, out, ATOMIC: tl.constexpr):
+    count = tl.atomic_add(word, 1) + 1
+    while count < tl.num_programs(0) + tl.load(word + 1):
+        count = tl.atomic_add(word, 0) if ATOMIC else tl.load(word, volatile=True)
+    tl.store(out + tl.program_id(0), tl.program_id(0) + 1)
+
+
+@cl.jit
+def wait_for(mesh, peer, started):
+    tl.store(started, 1)
+    cl.wait(mesh, peer)
+
+
+@cl.jit
+def store_to(mesh, peer, x, offset, count):
+    remote = cl.peer_ptr(mesh, peer, x + offset, count)
+    tl.store(remote, 7)
+    tl.store(remote + count - 1, 7)
+    cl.signal(mesh, peer)
+
+
+@cl.jit
+def put_to(mesh, peer, target, offset, source, count):
+    cl.put_signal(mesh, peer, target + offset, source, count)
+    cl.flush(mesh, peer)
+
+
+@cl.jit
+def add_to(mesh, peer, flags, index):
+    cl.add(mesh, peer, flags + index)
+
+
+@cl.jit
+def count_launches(mesh, flags, log, step, BLOCK: tl.constexpr):
+    left, right = neighbours(mesh)
+    cl.add(mesh, right, flags)
+    cl.wait_counter(mesh, flags, step + 1, peer=left)
+    tl.store(log + 2 * step, BLOCK)
+    tl.store(log + 2 * step + 1, cl.read_counter(mesh, flags))
