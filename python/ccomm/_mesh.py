@@ -135,6 +135,8 @@ class Mesh:
         collect()
         with contextlib.ExitStack() as regions:
             needs = [core.resource, *self._register(regions)]
+            # A peer's first put must not land before the queued work that fills the tensors.
+            core.context.synchronize()
             number = self._agree()
             parts = self._connect(wanted, needs)
             if parts is None:

@@ -82,14 +82,8 @@ class Tuner(Autotuner):
         warmup: bool,
         kwargs: dict[str, Any],
     ) -> Any:
-        key = (
-            *(named.get(name) for name in self.keys),
-            *(
-                value.dtype
-                for value in map(named.get, self.arg_names)
-                if hasattr(value, "data_ptr")
-            ),
-        )
+        tensors = [name for name in self.arg_names if hasattr(named.get(name), "data_ptr")]
+        key = (*map(named.get, self.keys), *(named[name].dtype for name in tensors))
         searches = self._searches.setdefault(comm, {})
         search = searches.get(key)
         if search is None or search.choice is None:
