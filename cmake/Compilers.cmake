@@ -18,21 +18,51 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CUDA_STANDARD 17)
 find_package(Threads REQUIRED)
 
+function(ccomm_default_architectures result)
+    if(CCOMM_WHEEL)
+        # Later GPUs compile the PTX of the last. Toolkits before 12.8 have no sm_100.
+        execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+        set(architectures 80-real 90)
+        if(known MATCHES sm_100)
+            set(architectures 80-real 90-real 100)
+        endif()
+    else()
+        # This machine's GPUs, or Hopper where there is none to ask.
+        execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                        OUTPUT_VARIABLE capabilities RESULT_VARIABLE failed ERROR_QUIET)
+        string(REPLACE "." "" capabilities "${capabilities}")
+        string(REGEX MATCHALL "[0-9]+" architectures "${capabilities}")
+        if(failed OR NOT architectures)
+            set(architectures 90)
+        endif()
+        list(REMOVE_DUPLICATES architectures)
+    endif()
+    set(${result} ${architectures} PARENT_SCOPE)
+endfunction()
+
+# pip installs a toolkit among the build's packages, whose folder ends CMAKE_PREFIX_PATH.
+macro(ccomm_take_nvcc_from_pip)
+    list(GET CMAKE_PREFIX_PATH -1 toolkit)
+    string(APPEND toolkit /nvidia/cu13)
+    if(EXISTS ${toolkit}/bin/nvcc)
+        set(CMAKE_CUDA_COMPILER ${toolkit}/bin/nvcc)
+        # Its nvcc looks for libraries in lib64, and CMake looks for a libcudart.so. It has neither.
+        string(APPEND CMAKE_CUDA_FLAGS_INIT " -L${toolkit}/lib")
+        set(CUDA_CUDART ${toolkit}/lib/libcudart.so.13)
+    endif()
+endmacro()
+
 set(CCOMM_HAVE_CUDA OFF)
 if(CCOMM_CUDA)
     find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
                  PATH_SUFFIXES bin)
+    # The machine's own toolkit comes first, because it is more likely to suit the driver.
+    if(CCOMM_WHEEL AND NOT CMAKE_CUDA_COMPILER)
+        ccomm_take_nvcc_from_pip()
+    endif()
     if(CMAKE_CUDA_COMPILER)
         if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-            # This machine's GPUs, or Hopper where there is none to ask.
-            execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                            OUTPUT_VARIABLE capabilities RESULT_VARIABLE failed ERROR_QUIET)
-            string(REPLACE "." "" capabilities "${capabilities}")
-            string(REGEX MATCHALL "[0-9]+" architectures "${capabilities}")
-            if(failed OR NOT architectures)
-                set(architectures 90)
-            endif()
-            list(REMOVE_DUPLICATES architectures)
+            ccomm_default_architectures(architectures)
             set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "GPUs to build for")
         endif()
         enable_language(CUDA)

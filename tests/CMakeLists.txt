@@ -121,12 +121,14 @@ if(CCOMM_BUILD_PROGRAMS)
     add_subdirectory(programs)
     add_subdirectory(examples)
 endif()
-# These compile their own programs, so another build's sanitizers would only repeat them.
+# These compile their own programs, so another build's sanitizers would only repeat them. Python
+# cannot load a library that has a sanitizer.
 if(NOT CCOMM_SANITIZE)
     add_subdirectory(fuzz)
     add_subdirectory(guards)
     add_subdirectory(install)
     add_subdirectory(ptx)
+    add_subdirectory(python)
     add_subdirectory(release)
     add_subdirectory(toolchains)
 endif()

@@ -33,3 +33,23 @@ else()
 endif()
 # The longest, and CTest starts with the costliest.
 set_property(TEST install.fetch_content PROPERTY COST 1000)
+
+# With the options of this build, the wheel has the same objects.
+set(options "")
+foreach(name CMAKE_C_COMPILER CMAKE_C_COMPILER_LAUNCHER CMAKE_C_FLAGS CMAKE_CUDA_COMPILER
+             CMAKE_CUDA_COMPILER_LAUNCHER CMAKE_CUDA_FLAGS CCOMM_QUICK_BUILD CCOMM_WERROR)
+    if(${name})
+        string(APPEND options " '-D${name}=${${name}}'")
+    endif()
+endforeach()
+string(APPEND options " -DCCOMM_CUDA=${CCOMM_HAVE_CUDA} -DCCOMM_VERBS=${CCOMM_HAVE_VERBS}")
+set(python false)
+if(CCOMM_PYTHON)
+    set(python ${Python_EXECUTABLE})
+endif()
+foreach(test works_outside_the_checkout takes_nvcc_from_pip_and_lacks_nothing_silently)
+    ccomm_tools_test(wheel.${test} COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/wheel.sh ${test}
+                     ${python} ${PROJECT_VERSION})
+    set_property(TEST wheel.${test} APPEND PROPERTY ENVIRONMENT "CMAKE_ARGS=${options}"
+                 CC=${CMAKE_C_COMPILER} CUDACXX=${nvcc} CUDAARCHS=90)
+endforeach()

@@ -1,0 +1,12 @@
+set(python none)
+if(CCOMM_PYTHON)
+    set(python ${Python_EXECUTABLE})
+endif()
+set(run bash ${CMAKE_CURRENT_SOURCE_DIR}/run.sh ${python} ${PROJECT_BINARY_DIR})
+
+ccomm_test(python-cpu COMMAND ${run} cpu)
+set_tests_properties(python-cpu PROPERTIES COST 1000 PROCESSORS 2 TIMEOUT 1200)
+if(CCOMM_HAVE_CUDA)
+    ccomm_test(python-gpu GPU COMMAND ${run} cuda)
+    set_tests_properties(python-gpu PROPERTIES TIMEOUT 1200)
+endif()
