@@ -1,5 +1,7 @@
 """The communicator: how ranks meet, part and fail."""
 
+import contextlib
+import importlib
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -132,6 +134,10 @@ class Comm(Collectives):
             self.abort()
             self.close()
             raise
+        if "torch" in sys.modules:
+            # This lets torch.compile trace the methods. If torch is too old, they run all the same.
+            with contextlib.suppress(Exception):
+                importlib.import_module("ccomm.torch")
 
     def __repr__(self) -> str:
         state = ", closed" if self._core.is_closed else ""
