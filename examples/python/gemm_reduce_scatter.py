@@ -19,12 +19,19 @@ WARPS = 8
 
 
 @cl.jit
+def locate(tile: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    """Gives a tile's rows and columns. Tiles are numbered row by row."""
+    row = tile // (N // TILE_N)
+    column = tile - row * (N // TILE_N)
+    return row * TILE_M + tl.arange(0, TILE_M), column * TILE_N + tl.arange(0, TILE_N)
+
+
+@cl.jit
 def multiply(
     a: tl.tensor, b: tl.tensor, tile: tl.tensor, N: tl.constexpr, K: tl.constexpr
 ) -> tl.tensor:
-    """Gives one tile of a @ b. Tiles are numbered row by row."""
-    rows = tile * TILE_N // N * TILE_M + tl.arange(0, TILE_M)
-    columns = tile * TILE_N % N + tl.arange(0, TILE_N)
+    """Gives one tile of a @ b."""
+    rows, columns = locate(tile, N)
     a += rows[:, None] * K + tl.arange(0, TILE_K)[None, :]
     b += tl.arange(0, TILE_K)[:, None] * N + columns[None, :]
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
@@ -81,8 +88,7 @@ def reduce_tiles(
         total = tl.zeros((TILE_M, TILE_N), tl.float32)
         for rank in tl.static_range(cl.size(mesh)):
             total += tl.load(inbox + (rank * TILES + tile) * TILE + within_tile())
-        rows = tile * TILE_N // N * TILE_M + tl.arange(0, TILE_M)
-        columns = tile * TILE_N % N + tl.arange(0, TILE_N)
+        rows, columns = locate(tile, N)
         tl.store(out + rows[:, None] * N + columns[None, :], total.to(tl.float16))
 
 

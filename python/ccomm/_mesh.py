@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ._arguments import choice, integer
@@ -273,6 +273,18 @@ class Mesh:
         self._core.require_open()
         if self._owner.is_released:
             raise InvalidArgument("the mesh is closed: create another")
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """Keeps all that a CPU kernel touches. If the communicator is closed, that aborts it."""
+        self._require_open()
+        resource = self._owner.resource.hold()
+        self._core._callers.append(None)
+        try:
+            yield
+        finally:
+            self._core._callers.pop()
+            resource.release()
 
     def __getitem__(self, name: str) -> Any:
         """Gives this rank's tensor, or the handle of its counters."""

@@ -22,10 +22,10 @@ def _gpu_code(name: str) -> str:
 
 
 def ptx_path() -> str:
-    """Gives the file that Numba links."""
+    """Gives the file that Numba and CuTe DSL link."""
     return _gpu_code("ccomm_flat.ptx")
 
 
 def llvm_ir_path() -> str:
-    """Gives the file that Triton and CuTe DSL link."""
+    """Gives the file that Triton links."""
     return _gpu_code("ccomm_flat.ll")

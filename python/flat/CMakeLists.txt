@@ -21,8 +21,9 @@ endif()
 add_custom_command(OUTPUT ${ptx} ${ir}
                    COMMAND ${CMAKE_CUDA_COMPILER} ${host_compiler} -x cu -std=c++17 -ptx -rdc=true
                            -arch=compute_80 -I${PROJECT_SOURCE_DIR}/include
-                           ${CMAKE_CURRENT_SOURCE_DIR}/flat.c -o ${ptx}
-                   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/wrap_ptx.py ${ptx} ${ir}
+                           ${CMAKE_CURRENT_SOURCE_DIR}/flat.c -o flat.ptx
+                   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/wrap_ptx.py flat.ptx
+                           ${ptx} ${ir}
                    DEPENDS flat.c wrap_ptx.py ${device_headers}
                            ${PROJECT_SOURCE_DIR}/include/ccomm/types.h VERBATIM)
 add_custom_target(ccomm_flat_gpu DEPENDS ${ptx} ${ir})

@@ -6,6 +6,7 @@
  * All threads of a block make each call, with the same arguments, and get the same result. Nothing
  * here may use shared memory, because Triton relies on its own starting at offset 0.
  */
+#define ccomm_impl_cpu_idle ccomm_flat_idle
 #include <ccomm/device/impl/arch.h>
 
 #ifdef __CUDACC__
@@ -15,6 +16,24 @@
 #define FLAT extern "C" __device__
 #else
 #define FLAT CCOMM_API
+
+#include <stdatomic.h>
+#include <time.h>
+
+/*
+ * This takes the place of the library's pause between polls. Each waiting program is a thread, and
+ * there can be hundreds. So the more of them sleep, the longer each does.
+ */
+void ccomm_flat_idle(uint64_t waited_ns)
+{
+    static atomic_uint sleepers;
+    const uint64_t share_ns = 250000;
+    uint64_t own_ns = waited_ns / 8 < share_ns ? waited_ns / 8 : share_ns;
+    uint64_t sleep_ns = own_ns + share_ns * sleepers++;
+    nanosleep(&(struct timespec){(time_t)(sleep_ns / 1000000000), (long)(sleep_ns % 1000000000)},
+              NULL);
+    sleepers--;
+}
 #endif
 
 #include <ccomm/device.h>

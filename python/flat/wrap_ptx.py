@@ -1,9 +1,10 @@
-"""Turns the PTX of the flat functions into LLVM IR, which Triton and CuTe DSL can link.
+"""Prepares nvcc's PTX of the flat functions for the compilers that link it.
 
-Usage: wrap_ptx.py INPUT.ptx OUTPUT.ll
+Usage: wrap_ptx.py INPUT.ptx OUTPUT.ptx OUTPUT.ll
 
-Each body becomes one piece of inline assembly. So a kernel makes no calls, which could keep ptxas
-from overlapping its matrix instructions, and no compiler has to match the LLVM that Triton uses.
+Triton links LLVM IR, in which each body becomes one piece of inline assembly. So a kernel makes no
+calls, which could keep ptxas from overlapping its matrix instructions, and no compiler has to match
+the LLVM that Triton uses.
 """
 
 import re
@@ -51,7 +52,7 @@ def definition(name: str, count: int, body: str) -> str:
 
 
 def main() -> None:
-    source, output = map(Path, sys.argv[1:])
+    source, ptx, ir = map(Path, sys.argv[1:])
     text = source.read_text()
     rest = re.sub(r"//.*|\.(version|target|address_size) .*", "", FUNCTION.sub("", text)).strip()
     if rest:
@@ -60,7 +61,9 @@ def main() -> None:
         definition(name, parameters.count(".param"), body)
         for name, parameters, body in FUNCTION.findall(text)
     ]
-    output.write_text("\n".join(['target triple = "nvptx64-nvidia-cuda"\n', *functions]))
+    # nvcc states its own version, which an older linker refuses. Nothing here is newer than sm_80.
+    ptx.write_text(re.sub(r"(?m)^\.version .*", ".version 7.0", text))
+    ir.write_text("\n".join(['target triple = "nvptx64-nvidia-cuda"\n', *functions]))
 
 
 if __name__ == "__main__":

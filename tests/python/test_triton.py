@@ -1,9 +1,12 @@
 """Triton kernels that communicate. CPU ranks run them under Triton's interpreter."""
 
+import contextlib
+import io
 import os
 import pathlib
 import runpy
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +21,8 @@ triton = pytest.importorskip("triton")
 cl = pytest.importorskip("ccomm.triton")
 kernels = pytest.importorskip("triton_kernels")
 
-EXAMPLES = pathlib.Path(__file__).parents[2] / "examples" / "python"
+ROOT = pathlib.Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples" / "python"
 
 
 def pytest_generate_tests(metafunc):
@@ -206,6 +210,21 @@ def test_ctrl_c_ends_a_kernel(ranks, interpreted, spins):
     assert ranks(1, interrupt, spins, timeout=3600) == [[]]
 
 
+def close_during_a_kernel(comm):
+    mesh, started = comm.mesh(), zeros(comm, 1)
+    with ThreadPoolExecutor(1) as pool:
+        launch = pool.submit(kernels.wait_for[(1,)], mesh, 0, started)
+        while not started.item():
+            time.sleep(0.001)
+        with contextlib.suppress(ccomm.Aborted):
+            comm.close()
+        assert isinstance(launch.exception(), ccomm.Aborted | ccomm.InvalidArgument)
+
+
+def test_closing_the_communicator_ends_another_threads_kernel(ranks, interpreted):
+    ranks(1, close_during_a_kernel, timeout=3600)
+
+
 LARGE = 1 << 17  # So many elements do not fit in the sink.
 
 
@@ -286,6 +305,25 @@ def put_from_outside(comm):
 
 def test_a_memory_channel_takes_any_source_and_an_empty_put_at_the_end(ranks):
     assert ranks(1, put_from_outside) == [[0, 7, 7, 7]]
+
+
+def replay(comm):
+    mesh = comm.mesh(x=zeros(comm, 4), source=zeros(comm, 4))
+    arguments = (mesh, 1 - comm.rank, mesh.x, 0, mesh.source, 4)
+    kernels.put_to[(1,)](*arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        kernels.put_to[(1,)](*arguments)
+    mesh.source.fill_(comm.rank + 1)
+    graph.replay()
+    settle(comm)
+    return mesh.x.tolist()
+
+
+def test_a_launch_can_be_captured(ranks, device):
+    if device == "cpu":
+        pytest.skip("only a GPU has graphs")
+    assert ranks(2, replay) == [[2] * 4, [1] * 4]
 
 
 def refuse_arguments(comm):
@@ -391,3 +429,23 @@ def gemm_over_ports(comm):
 
 def test_the_fused_gemm_works_over_ports(ranks):
     assert max(ranks(3, gemm_over_ports)) < 0.03
+
+
+def benchmark(_, name, *options):
+    path = str(ROOT / "tools" / "bench" / "python" / name)
+    with mock.patch.multiple(sys, argv=[path, *options], path=[*sys.path], stdout=io.StringIO()):
+        runpy.run_path(path, run_name="__main__")
+        return sys.stdout.getvalue()
+
+
+def test_the_gemms_benchmark_checks_its_tiles_and_gives_ratios(ranks):
+    options = "--size 256 256 64 --launches 1 --repeats 1".split()
+    (output,) = ranks(1, benchmark, "triton_gemm.py", *options)
+    assert output.count("x the GEMM alone") == 3
+
+
+def test_the_signals_benchmark_gives_ratios(ranks, device):
+    if device == "cpu":
+        pytest.skip("its baseline is a CUDA kernel")
+    (output,) = ranks(1, benchmark, "triton_signal.py", "--rounds", "10", "--repeats", "1")
+    assert output.count("x CUDA") == 5

@@ -82,7 +82,7 @@ def test_the_fused_gemm_keeps_its_speed(mesh, gemm, by, arch, tmp_path):
     assert not re.search(r"\bcall\b|\.shared .*\[\d", compiled.asm["ptx"])
     # Each thread has 64 numbers of the tile, which are 8 vectors.
     assert code.count("STG.E.128") >= 8 and "STG.E.U16" not in code
-    assert "cp.async" in compiled.asm["ptx"]
+    assert "tt.load" not in compiled.asm["ttgir"], "a load of the GEMM is not pipelined"
     if arch == 90:
         # Were they serialised, each of them would be waited for.
         assert code.count("WARPGROUP.DEPBAR") <= 2 < code.count("HGMMA")
@@ -121,16 +121,10 @@ def test_every_other_call_compiles_without_a_stack(mesh, tmp_path):
     assert "STACK:0 " in machine_code(compiled, tmp_path)
 
 
-@cl.jit
-def answer(mesh, peer, rounds):
-    for _ in range(rounds):
-        cl.wait(mesh, peer)
-        cl.signal(mesh, peer)
-
-
 def test_a_signals_look_up_leaves_its_loop(mesh):
-    source = build(answer, mesh, 0, 100).asm["ttgir"]
-    assert source.index("ccomm_flat_outbox") < source.index("scf.for")
+    benchmark = runpy.run_path(str(ROOT / "tools" / "bench" / "python" / "triton_signal.py"))
+    source = build(benchmark["ping_pong"], mesh, 100).asm["ttgir"]
+    assert re.findall(r"ccomm_flat_outbox|scf\.for", source) == ["ccomm_flat_outbox", "scf.for"] * 2
 
 
 @cl.jit
@@ -194,6 +188,9 @@ def misuse(mesh, x, words, flags, HOW: tl.constexpr):
     elif HOW == "uncovered put":
         cl.put(mesh, 0, x, x, 1)
         cl.add(mesh, 0, flags)
+    elif HOW == "put before arrive":
+        cl.put(mesh, 0, x, x, 1)
+        cl.arrive(words, 2)
     elif HOW == "specialised warps":
         cl.signal(mesh, 0)
         for index in tl.range(0, 4, warp_specialize=True):
@@ -214,7 +211,8 @@ def misuse(mesh, x, words, flags, HOW: tl.constexpr):
         ("narrow word", "must point to int64 or uint64"),
         ("no counter", "like `flags + index`"),
         ("comparison", "one of the constants '=='"),
-        ("uncovered put", "make each put a put_add()"),
+        ("uncovered put", "Make each put a put_add()"),
+        ("put before arrive", "Give every put that `channel`"),
         ("specialised warps", "drop that option"),
         ("clusters", "use num_ctas=1"),
     ],
@@ -250,9 +248,9 @@ def test_a_plain_triton_kernel_is_told_which_decorator_to_use(mesh):
 
 def test_a_compiled_kernel_refuses_a_cpu_rank(mesh):
     with pytest.raises(ccomm.InvalidArgument, match="set TRITON_INTERPRET=1"):
-        answer[(1,)](mesh, 0, 1)
+        kernels.wait_for[(1,)](mesh, 0, mesh.x)
 
 
 def test_a_gpu_before_sm_80_is_refused(mesh):
     with pytest.raises(ccomm.Unsupported, match="sm_80 or later"):
-        build(answer, mesh, 0, 1, arch=75)
+        build(kernels.wait_for, mesh, 0, mesh.x, arch=75)

@@ -15,6 +15,7 @@ import math
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 MAX_WAITING_PROGRAMS = 512
 
 # A program that makes this many atomic or volatile accesses may be polling, and so gives way.
-_ACCESSES_PER_TURN = 64
+_ACCESSES_PER_TURN = 16
 _PAUSE_SECONDS = 0.0005
 _WATCH_SECONDS = 0.1
 _GIVE_NO_STATUS = {"rank", "is_mapped", "pointer", "state", "outbox", "arrive", "read_counter"}
@@ -122,16 +123,19 @@ class _Launch(Target):
         while self._working:
             time.sleep(_PAUSE_SECONDS)
         if isinstance(self._error, Timeout) and self._is_at_limit():
-            self._error.args = (
-                f"{self._error}. The interpreter starts no more programs while "
-                f"{MAX_WAITING_PROGRAMS} wait, and {self._unstarted} of this rank's had not "
-                "started: if programs wait for later ones, launch fewer",
-            )
+            self._error.args = (f"{self._error}. {self._describe_limit()}",)
         if self._error:
             raise self._error
 
     def _is_at_limit(self) -> bool:
         return self._unstarted > 0 and self._workers == MAX_WAITING_PROGRAMS
+
+    def _describe_limit(self) -> str:
+        return (
+            f"The interpreter starts no more programs while {MAX_WAITING_PROGRAMS} wait, and "
+            f"{self._unstarted} of this rank's have not started: if programs wait for later ones, "
+            "launch fewer"
+        )
 
     def _watch(self) -> None:
         while True:
@@ -144,6 +148,9 @@ class _Launch(Target):
             is_stalled = self._waiting == self._workers or self._pauses != pauses
             if may_grow and is_stalled and self._unstarted == unstarted:
                 self._start_worker()
+                # A kernel's own polling has no timeout, whose error would say this.
+                if self._pauses and self._is_at_limit():
+                    warnings.warn(self._describe_limit(), RuntimeWarning, stacklevel=1)
 
     def _start_worker(self) -> None:
         self._workers += 1
@@ -207,7 +214,7 @@ class _Launch(Target):
             self._accesses = 0
             self._pauses += 1
             with self._giving_way():
-                time.sleep(_PAUSE_SECONDS)
+                time.sleep(_PAUSE_SECONDS * 4 * self._workers)
 
     def call(self, semantic: Any, name: str, effect: Effect, arguments: list[Any]) -> Any:
         self.count_access(name in ("try_wait", "read_counter"))
@@ -244,7 +251,9 @@ class InterpretedKernel(Kernel, interpreter.InterpretedFunction):
             )
         extents = [*map(int, grid(named) if callable(grid) else grid), 1, 1][:3]
         constants = interpreter.GridExecutor(function, self.arg_names, grid).constexprs
-        with _interpreting():
+        with _interpreting(), contextlib.ExitStack() as holds:
+            for mesh in meshes:
+                holds.enter_context(mesh._in_use())
             values = {
                 name: value if name in constants else interpreter._implicit_cvt(value)
                 for name, value in named.items()

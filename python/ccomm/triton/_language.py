@@ -19,6 +19,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _COMPARISONS = ("==", "!=", ">=", ">", "<=", "<")
 _VECTOR_BYTES = 16
 _BOTH = Effect.RELEASES | Effect.ACQUIRES
+_ADD_REMEDY = (
+    "an add covers only the puts on its counter's channel. Make each put a put_add(), with an "
+    "amount of 0 if need be, or give it channel=INDEX % CHANNELS for the counter of that index"
+)
+_ARRIVE_REMEDY = (
+    "after arrive(), the last program's signal or add covers only the puts on its channel. Give "
+    "every put that `channel`"
+)
 
 
 def _builtin(function: _Function) -> _Function:
@@ -201,7 +209,7 @@ def put(
     """Starts a copy to the peer. The source may be changed again after flush()."""
     call = _Call("put", _semantic)
     mesh = call.mesh(mesh)
-    call.target.note(copies_by_default=mesh.channels > 1 and _plain(channel) is None)
+    call.target.note(puts_by_default=mesh.channels > 1 and _plain(channel) is None)
     route = [*call.route(mesh, peer), call.shared_channel(mesh, channel)]
     return call.succeeds("put", Effect.RELEASES, route + call.copy(target, source, count))
 
@@ -236,7 +244,7 @@ def put_add(
     """Does put() on the counter's channel, and then add()."""
     call = _Call("put_add", _semantic)
     route = call.route(call.mesh(mesh), peer)
-    call.target.note(counts=True)
+    call.target.note(remedy=_ADD_REMEDY)
     addition = [call.counter(counter), call.integer(amount, "amount")]
     copy = call.copy(target, source, count)
     return call.succeeds("put_add", Effect.RELEASES, route + addition + copy)
@@ -353,6 +361,7 @@ def arrive(word: Any, programs: Any, _semantic: Any = None) -> Any:
     The word starts as 0, and is 0 again afterwards.
     """
     call = _Call("arrive", _semantic)
+    call.target.note(remedy=_ARRIVE_REMEDY)
     arguments = [call.word(word, "word"), call.integer(programs, "programs")]
     return call.is_true("arrive", _BOTH, arguments)
 
@@ -362,7 +371,7 @@ def add(mesh: Any, peer: Any, counter: Any, amount: Any = 1, _semantic: Any = No
     """Adds to the peer's counter, after this program's stores and the puts on its channel."""
     call = _Call("add", _semantic)
     route = call.route(call.mesh(mesh), peer)
-    call.target.note(counts=True)
+    call.target.note(remedy=_ADD_REMEDY)
     addition = [call.counter(counter), call.integer(amount, "amount")]
     return call.succeeds("add", Effect.RELEASES, route + addition)
 

@@ -30,23 +30,25 @@ class Target(abc.ABC):
     """One compilation of a kernel, or one launch of it in the interpreter."""
 
     def __init__(self) -> None:
-        self._counts = False
-        self._copies_by_default = False
+        self._remedy = ""
+        self._puts_by_default = False
 
     @abc.abstractmethod
     def call(self, semantic: Any, name: str, effect: Effect, arguments: list[Any]) -> Any:
         """Calls a flat function with scalars of int64, and gives one."""
 
-    def note(self, *, counts: bool = False, copies_by_default: bool = False) -> None:
-        """Refuses a kernel whose adds could overtake its puts, in a mesh of several channels."""
-        self._counts |= counts
-        self._copies_by_default |= copies_by_default
-        if self._counts and self._copies_by_default:
+    def note(self, *, remedy: str = "", puts_by_default: bool = False) -> None:
+        """Refuses a kernel that would announce data before a port has sent it.
+
+        That takes a put on its program's channel in a mesh that has several, and a call that is
+        not tied to that channel. Such a call gives the `remedy`.
+        """
+        self._remedy = self._remedy or remedy
+        self._puts_by_default |= puts_by_default
+        if self._remedy and self._puts_by_default:
             raise TypeError(
-                "this kernel adds to counters, and also puts on its program's channel. An add "
-                "covers only the puts on its counter's channel, so the peer could read stale "
-                "data: make each put a put_add(), with an amount of 0 if need be, or give it "
-                "channel=INDEX % CHANNELS for the counter of that index"
+                "this kernel puts on each program's own channel, so the peer could be told of "
+                f"the data before it is there: {self._remedy}"
             )
 
 
