@@ -1,6 +1,7 @@
 """Triton kernels that communicate. CPU ranks run them under Triton's interpreter."""
 
 import contextlib
+import ctypes
 import io
 import os
 import pathlib
@@ -175,7 +176,7 @@ def time_out(comm):
         with pytest.raises(ccomm.Timeout):
             kernels.wait_for[(1,)](mesh, 1, fresh)
         assert (started.item(), fresh.item()) == (1, 0)
-    comm.barrier()
+    comm.barrier(synchronize=False)
 
 
 def test_a_wait_times_out_and_later_launches_raise(ranks):
@@ -260,7 +261,7 @@ def commit(comm, mistake, kind):
             kernel[(1 + (mistake == "too few channels"),)](mesh, *arguments)
             comm.synchronize()
         message = str(caught.value)
-    comm.barrier()
+    comm.barrier(synchronize=False)
     return message or bool(x.any() or short.any())
 
 
@@ -293,6 +294,27 @@ def test_a_mistake_is_reported_and_writes_nothing(ranks, mistake, kind, message)
     error, is_written = ranks(2, commit, mistake, kind, collectives=False, **options)
     assert message in error
     assert not is_written
+
+
+def point_at_an_unmapped_peer(comm):
+    """A GPU goes on after the error, so this calls what the interpreter would have stopped at."""
+    from ccomm.triton._interpreter import _flat_function
+
+    mesh = comm.mesh(x=zeros(comm, LARGE + 1), channels=2)
+    own, peer = mesh.x.data_ptr(), 1 - comm.rank
+    pointer, signal = _flat_function("pointer", 4), _flat_function("signal", 3)
+    small = pointer(mesh.scalar, peer, own + 4, 1024)
+    ctypes.memset(small, 1, 1024)
+    assert small % 16 == 4 and not mesh.x.any()
+    assert pointer(mesh.scalar, peer, own + 4, 4 * LARGE) == own + 4
+    assert signal(mesh.scalar, peer, 0) and signal(mesh.scalar, peer, 1)
+    with pytest.raises(ccomm.InvalidArgument, match="not mapped"):
+        comm.check()
+    comm.barrier(synchronize=False)
+
+
+def test_a_failed_pointer_is_safe_to_use_and_stops_signals(ranks, interpreted):
+    ranks(2, point_at_an_unmapped_peer, ranks_per_node=1, collectives=False)
 
 
 def put_from_outside(comm):
@@ -446,6 +468,6 @@ def test_the_gemms_benchmark_checks_its_tiles_and_gives_ratios(ranks):
 
 def test_the_signals_benchmark_gives_ratios(ranks, device):
     if device == "cpu":
-        pytest.skip("its baseline is a CUDA kernel")
+        pytest.skip("its baseline is a CUDA kernel, which needs a GPU")
     (output,) = ranks(1, benchmark, "triton_signal.py", "--rounds", "10", "--repeats", "1")
     assert output.count("x CUDA") == 5

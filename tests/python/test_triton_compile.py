@@ -15,8 +15,6 @@ import ccomm.flat
 
 torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
-tl = pytest.importorskip("triton.language")
-cl = pytest.importorskip("ccomm.triton")
 kernels = pytest.importorskip("triton_kernels")
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -94,30 +92,20 @@ def test_the_gemms_other_kernels_compile(mesh, gemm):
     assert "fence.acq_rel.sys" in build(gemm["meet"], mesh).asm["ptx"]
 
 
-def test_the_first_kernel_compiles(mesh):
+def test_the_first_kernels_put_follows_its_stores(mesh):
     path = ROOT / "examples" / "python" / "first_kernel.py"
     *definitions, _program = ast.parse(path.read_text()).body
     names = {"__name__": "first_kernel"}
     exec(compile(ast.Module(definitions, []), path, "exec"), names)
     x = torch.zeros(4, dtype=torch.int32)
-    assert "st.release.sys" in build(names["pass_on"], mesh, x, x).asm["ptx"]
-
-
-@cl.jit
-def the_other_calls(mesh, x, words, flags):
-    """With the examples' calls, these are all."""
-    peer = cl.size(mesh) - 1
-    cl.put(mesh, peer, x, x, 4, channel=0)
-    cl.get(mesh, peer, x, x, 4)
-    cl.put_value(mesh, peer, words, cl.read_counter(mesh, flags))
-    cl.wait_until(mesh, peer, words, "==", 1)
-    cl.flush(mesh, peer)
-    if cl.arrive(words, 2) & cl.is_mapped(mesh, peer):
-        tl.store(words, cl.poll(mesh, peer, timeout_ns=5))
+    ptx = build(names["pass_on"], mesh, x, x).asm["ptx"]
+    # The put must not read its source until every thread has stored its part.
+    after_stores = ptx[ptx.index("st.global") :]
+    assert after_stores.index("bar.sync") < after_stores.index("ld.global.v4.u32")
 
 
 def test_every_other_call_compiles_without_a_stack(mesh, tmp_path):
-    compiled = build(the_other_calls, mesh, mesh.x, mesh.words, mesh.flags)
+    compiled = build(kernels.the_other_calls, mesh, mesh.x, mesh.words, mesh.flags)
     assert "STACK:0 " in machine_code(compiled, tmp_path)
 
 
@@ -127,30 +115,10 @@ def test_a_signals_look_up_leaves_its_loop(mesh):
     assert re.findall(r"ccomm_flat_outbox|scf\.for", source) == ["ccomm_flat_outbox", "scf.for"] * 2
 
 
-@cl.jit
-def gather_and_multiply(mesh, flags, x, steps, WAITS: tl.constexpr):
-    block = x + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
-    total = tl.zeros((64, 64), tl.float32)
-    for step in range(steps):
-        if WAITS:
-            cl.wait_counter(mesh, flags, step + 1)
-        arrived = tl.load(block + step * 4096)
-        total = tl.dot(arrived, arrived, total)
-    tl.store(block, total.to(tl.float16))
-
-
 def test_loads_do_not_start_before_the_wait_in_their_loop(mesh):
     for waits in (False, True):
-        compiled = build(gather_and_multiply, mesh, mesh.flags, mesh.x, 8, waits)
+        compiled = build(kernels.gather_and_multiply, mesh, mesh.flags, mesh.x, 8, waits)
         assert ("async_copy" in compiled.asm["ttgir"]) != waits
-
-
-@cl.jit
-def store_by_descriptor(mesh, x):
-    descriptor = tl.make_tensor_descriptor(x, [64, 64], [64, 1], [64, 64])
-    descriptor.store([0, 0], tl.zeros((64, 64), tl.float16))
-    cl.barrier(mesh)
-    descriptor.store([0, 0], descriptor.load([0, 0]) + 1)
 
 
 def test_calls_are_ordered_with_tensor_descriptors(mesh):
@@ -162,41 +130,9 @@ def test_calls_are_ordered_with_tensor_descriptors(mesh):
         r"fence\.proxy\.async\.global",
         r"cp\.async\.bulk\.tensor\.2d\.shared",
     ]
-    assert re.search(".*?".join(steps), build(store_by_descriptor, mesh, mesh.x).asm["ptx"], re.S)
-
-
-@cl.jit
-def misuse(mesh, x, words, flags, HOW: tl.constexpr):
-    if HOW == "tensor of peers":
-        cl.signal(mesh, tl.arange(0, 2))
-    elif HOW == "tensor of pointers":
-        cl.peer_ptr(mesh, 0, x + tl.arange(0, 4), 4)
-    elif HOW == "no mesh":
-        cl.wait(0, mesh)
-    elif HOW == "types":
-        cl.put(mesh, 0, x, words, 1)
-    elif HOW == "no pointer":
-        cl.put(mesh, 0, 0, x, 1)
-    elif HOW == "float count":
-        cl.put(mesh, 0, x, x, 0.5)
-    elif HOW == "narrow word":
-        cl.put_value(mesh, 0, x, 1)
-    elif HOW == "no counter":
-        cl.add(mesh, 0, words)
-    elif HOW == "comparison":
-        cl.wait_until(mesh, 0, words, "=", 1)
-    elif HOW == "uncovered put":
-        cl.put(mesh, 0, x, x, 1)
-        cl.add(mesh, 0, flags)
-    elif HOW == "put before arrive":
-        cl.put(mesh, 0, x, x, 1)
-        cl.arrive(words, 2)
-    elif HOW == "specialised warps":
-        cl.signal(mesh, 0)
-        for index in tl.range(0, 4, warp_specialize=True):
-            tl.store(words + index, 0)
-    else:
-        cl.signal(mesh, 0)
+    assert re.search(
+        ".*?".join(steps), build(kernels.store_by_descriptor, mesh, mesh.x).asm["ptx"], re.S
+    )
 
 
 @pytest.mark.parametrize(
@@ -219,31 +155,27 @@ def misuse(mesh, x, words, flags, HOW: tl.constexpr):
 )
 def test_misuse_is_refused_with_a_remedy(mesh, how, remedy):
     with pytest.raises((TypeError, triton.CompilationError)) as caught:
-        build(misuse, mesh, mesh.x, mesh.words, mesh.flags, how, num_ctas=1 + (how == "clusters"))
+        build(
+            kernels.misuse,
+            mesh,
+            mesh.x,
+            mesh.words,
+            mesh.flags,
+            how,
+            num_ctas=1 + (how == "clusters"),
+        )
     assert remedy in messages(caught.value)
-
-
-@cl.jit
-def specialised_stores(mesh, x):
-    remote = cl.peer_ptr(mesh, cl.rank(mesh), x, 4)
-    for index in tl.range(0, 4, warp_specialize=True):
-        tl.store(remote + index, 0)
 
 
 def test_peer_pointers_serve_specialised_warps(mesh):
     assert "bar" not in re.sub(
-        r"//.*|\.file.*", "", build(specialised_stores, mesh, mesh.x).asm["ptx"]
+        r"//.*|\.file.*", "", build(kernels.specialised_stores, mesh, mesh.x).asm["ptx"]
     )
-
-
-@triton.jit
-def plain(words):
-    cl.arrive(words, 1)
 
 
 def test_a_plain_triton_kernel_is_told_which_decorator_to_use(mesh):
     with pytest.raises(triton.CompilationError, match="decorated with ccomm.triton.jit"):
-        build(plain, mesh.words)
+        build(kernels.plain, mesh.words)
 
 
 def test_a_compiled_kernel_refuses_a_cpu_rank(mesh):

@@ -15,7 +15,7 @@ def gpu_code():
 
 
 def test_numba_links_them():
-    pytest.importorskip("numba_cuda", "0.30", "numba-cuda is not installed")
+    pytest.importorskip("numba_cuda", "0.30", "the optional numba-cuda is not installed")
     from cuda.core import Linker, LinkerOptions, ObjectCode
     from numba import cuda, int64
 
@@ -35,7 +35,7 @@ def test_numba_links_them():
 def test_cute_dsl_links_them(monkeypatch, tmp_path):
     monkeypatch.setenv("CUTE_DSL_ARCH", "sm_90a")
     monkeypatch.chdir(tmp_path)
-    cutlass = pytest.importorskip("cutlass", reason="nvidia-cutlass-dsl is not installed")
+    cutlass = pytest.importorskip("cutlass", reason="the optional CuTe DSL is not installed")
     cute = pytest.importorskip("cutlass.cute")
     int64 = cutlass.Int64
     signal = cute.ffi(

@@ -1,4 +1,7 @@
-"""The kernels that test_triton.py runs, and that test_triton_compile.py compiles."""
+"""The kernels that test_triton.py runs, and that test_triton_compile.py compiles.
+
+Both import this before the first sets TRITON_INTERPRET, which is meant only for the ranks.
+"""
 
 import triton
 import triton.language as tl
@@ -133,3 +136,85 @@ def count_launches(mesh, flags, log, step, BLOCK: tl.constexpr):
     cl.wait_counter(mesh, flags, step + 1, peer=left)
     tl.store(log + 2 * step, BLOCK)
     tl.store(log + 2 * step + 1, cl.read_counter(mesh, flags))
+
+
+# The kernels below are only compiled.
+
+
+@cl.jit
+def the_other_calls(mesh, x, words, flags):
+    """With the examples' calls, these are all."""
+    peer = cl.size(mesh) - 1
+    cl.put(mesh, peer, x, x, 4, channel=0)
+    cl.get(mesh, peer, x, x, 4)
+    cl.put_value(mesh, peer, words, cl.read_counter(mesh, flags))
+    cl.wait_until(mesh, peer, words, "==", 1)
+    cl.flush(mesh, peer)
+    if cl.arrive(words, 2) & cl.is_mapped(mesh, peer):
+        tl.store(words, cl.poll(mesh, peer, timeout_ns=5))
+
+
+@cl.jit
+def gather_and_multiply(mesh, flags, x, steps, WAITS: tl.constexpr):
+    block = x + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for step in range(steps):
+        if WAITS:
+            cl.wait_counter(mesh, flags, step + 1)
+        arrived = tl.load(block + step * 4096)
+        total = tl.dot(arrived, arrived, total)
+    tl.store(block, total.to(tl.float16))
+
+
+@cl.jit
+def store_by_descriptor(mesh, x):
+    descriptor = tl.make_tensor_descriptor(x, [64, 64], [64, 1], [64, 64])
+    descriptor.store([0, 0], tl.zeros((64, 64), tl.float16))
+    cl.barrier(mesh)
+    descriptor.store([0, 0], descriptor.load([0, 0]) + 1)
+
+
+@cl.jit
+def misuse(mesh, x, words, flags, HOW: tl.constexpr):
+    if HOW == "tensor of peers":
+        cl.signal(mesh, tl.arange(0, 2))
+    elif HOW == "tensor of pointers":
+        cl.peer_ptr(mesh, 0, x + tl.arange(0, 4), 4)
+    elif HOW == "no mesh":
+        cl.wait(0, mesh)
+    elif HOW == "types":
+        cl.put(mesh, 0, x, words, 1)
+    elif HOW == "no pointer":
+        cl.put(mesh, 0, 0, x, 1)
+    elif HOW == "float count":
+        cl.put(mesh, 0, x, x, 0.5)
+    elif HOW == "narrow word":
+        cl.put_value(mesh, 0, x, 1)
+    elif HOW == "no counter":
+        cl.add(mesh, 0, words)
+    elif HOW == "comparison":
+        cl.wait_until(mesh, 0, words, "=", 1)
+    elif HOW == "uncovered put":
+        cl.put(mesh, 0, x, x, 1)
+        cl.add(mesh, 0, flags)
+    elif HOW == "put before arrive":
+        cl.put(mesh, 0, x, x, 1)
+        cl.arrive(words, 2)
+    elif HOW == "specialised warps":
+        cl.signal(mesh, 0)
+        for index in tl.range(0, 4, warp_specialize=True):
+            tl.store(words + index, 0)
+    else:
+        cl.signal(mesh, 0)
+
+
+@cl.jit
+def specialised_stores(mesh, x):
+    remote = cl.peer_ptr(mesh, cl.rank(mesh), x, 4)
+    for index in tl.range(0, 4, warp_specialize=True):
+        tl.store(remote + index, 0)
+
+
+@triton.jit
+def plain(words):
+    cl.arrive(words, 1)
