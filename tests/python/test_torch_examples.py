@@ -1,8 +1,9 @@
-"""The examples that use PyTorch. Each compares its result with one process's, and raises."""
+"""The examples that use PyTorch, which compare their results with one process's themselves."""
 
 import contextlib
 import io
 import pathlib
+import re
 import runpy
 import sys
 import unittest.mock
@@ -51,3 +52,11 @@ def test_the_examples_run_alone_from_their_command_lines(ranks):
     assert "rank 0 of 1 is within" in ranks(1, as_a_program, "ring_attention.py", "--tokens=8")[0]
     output = ranks(1, as_a_program, "tensor_parallel.py", "--random-weights", "--tokens=2")[0]
     assert "tokens, with random weights" in output
+
+
+def test_the_benchmark_of_overhead_gives_every_figure(launch, device):
+    script = EXAMPLES.parents[1] / "tools" / "bench" / "python" / "overhead.py"
+    (output,) = launch(1, script, "--ranks=1", "--samples=1", "--device", device.partition(":")[0])
+    figures = dict(re.findall(r"^(\S.*?) +([\d.]+) [mu]s", output, re.MULTILINE))
+    assert len(figures) == (5 if device == "cpu" else 6), output
+    assert all(float(figure) > 0 for figure in figures.values()), output

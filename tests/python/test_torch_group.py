@@ -163,6 +163,9 @@ def objects_and_subgroups(rank, size, device):
     dist.all_reduce(x, group=gloo)
     dist.all_reduce(x)
     assert x.item() == size * size
+    dist.group.WORLD.broadcast(x.fill_(rank), 1).wait()
+    dist.group.WORLD.allreduce(x).wait()
+    assert x.item() == size
     dist.barrier()
 
 
@@ -305,12 +308,12 @@ dist.init_process_group("ccomm")
 x = torch.ones(1)
 dist.all_reduce(x)
 print("sum", x.item())
-dist.irecv(x, dist.get_rank()).get_future().then(lambda future: None)
+dist.irecv(x, dist.get_rank()).get_future().then(lambda future: print("ended"))
 """
 
 
 def test_a_program_exits_cleanly_with_work_pending(launch):
-    assert launch(1, "-c", UNFINISHED)[0].splitlines()[-1] == "sum 1.0"
+    assert launch(1, "-c", UNFINISHED)[0].splitlines()[-2:] == ["sum 1.0", "ended"]
 
 
 def training(rank, size, device):

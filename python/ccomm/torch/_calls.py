@@ -86,7 +86,9 @@ class Reduction:
         name = "SUM" if name == "PREMUL_SUM" else name
         name = _FOR_BOOL.get(name, name) if dtype == torch.bool else name
         self._fold = _BITWISE.get(name)
-        self._op = _OPERATORS.get(name, name)
+        self.op = _OPERATORS.get(name, name)
+        needs_help = self._fold or self._factor is not None or dtype.is_complex or dtype in _WIDER
+        self.is_native = not needs_help
 
     def _operand(self, flat: Tensor) -> Tensor:
         if flat.is_complex():
@@ -106,13 +108,17 @@ class Reduction:
                 result = functools.reduce(self._fold, rows).view(flat.dtype)
             else:
                 result = self._operand(flat)
-                getattr(comm, how)(self._operand(terms), *root, op=self._op, out=result)
+                getattr(comm, how)(self._operand(terms), *root, op=self.op, out=result)
             if result.data_ptr() != flat.data_ptr() and root in ((), (comm.rank,)):
                 flat.copy_(result)
 
 
 def all_reduce(comm: Comm, tensor: Tensor, reduction: Reduction) -> None:
-    reduction.run(comm, tensor, tensor, "all_reduce")
+    # The commonest call skips the views, which would cost more than the rest of it.
+    if reduction.is_native and tensor.is_contiguous() and not tensor.is_neg():
+        comm.all_reduce(tensor, reduction.op)
+    else:
+        reduction.run(comm, tensor, tensor, "all_reduce")
 
 
 def reduce(comm: Comm, tensor: Tensor, root: int, reduction: Reduction) -> None:

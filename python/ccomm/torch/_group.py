@@ -70,6 +70,7 @@ class Group(_Base):
         self._threads = Threads()
         self._gpus: dict[tuple[int, ...], Gpu] = {}
         self._is_closed = False
+        self._collectives_made = 0
         self._batch = threading.local()
         self._cpu = self._connect(self._everyone, "cpu")
         atexit.register(self._exit)
@@ -131,6 +132,7 @@ class Group(_Base):
     ) -> Work:
         """Calls `call` with the communicator and each job's arguments, as one piece of work."""
         self._check_open()
+        self._collectives_made += 1
         tensors = [*outputs, *inputs]
         device = _device_of(tensors) if tensors else torch.device("cpu")
         is_async = opts is None or opts.asyncOp
@@ -293,9 +295,9 @@ class Group(_Base):
             return self._work([self._submit_messages(each) for each in transfers], tensors)
         # As with NCCL, a lone transfer involves only its two ranks, and waits for no collective.
         ranks = self._everyone
-        if self.size() == 2 or not (is_batch or transfers[0].peer == self.rank()):
-            peer = 1 - self.rank() if self.size() == 2 else transfers[0].peer
-            ranks = (min(self.rank(), peer), max(self.rank(), peer))
+        peers = {each.peer for each in transfers} - {self.rank()}
+        if peers and (self.size() == 2 or not is_batch):
+            ranks = tuple(sorted({self.rank(), *peers}))
             transfers = [each._replace(peer=ranks.index(each.peer)) for each in transfers]
         gpu = self._gpu(ranks, device)
         queued = gpu.submit(lambda: calls.send_receive(gpu.comm, transfers), tensors)
@@ -310,6 +312,10 @@ class Group(_Base):
 
     def getBackendName(self) -> str:
         return "ccomm"
+
+    def _get_sequence_number_for_group(self) -> int:
+        """With TORCH_DISTRIBUTED_DEBUG=DETAIL, torch compares this among the ranks."""
+        return self._collectives_made
 
     def _comms(self) -> list[Comm]:
         return [self._cpu, *(gpu.comm for gpu in self._gpus.values())]
@@ -354,17 +360,28 @@ def _reduction(opts: Any, tensor: Tensor) -> Reduction:
     return Reduction(dist.ReduceOp.SUM if opts is None else opts.reduceOp, tensor.dtype)
 
 
+def _with_overloads(name: str) -> Callable[..., Work]:
+    """Programs also give a group a bare tensor, root or operator. The base class turns those into
+    lists and options, and calls again."""
+
+    def method(self: Group, *arguments: object, **named: object) -> Any:
+        given = [*arguments, *named.values()]
+        has_options = any(type(each).__name__.endswith("Options") for each in given)
+        owner = Group if has_options else dist.ProcessGroup
+        return getattr(owner, name)(self, *arguments, **named)
+
+    return method
+
+
 class WholeGroup(Group):
     """Adds what a ProcessGroup would do around its back end, for the torch that needs it."""
 
     _device_types = [torch.device("cpu"), torch.device("cuda")]
 
-    def allreduce(self, tensors: Tensor | Tensors, opts: Any = None, op: Any = None) -> Work:
-        """Programs also call this with a bare tensor or operator."""
-        if not hasattr(opts, "reduceOp"):
-            op, opts = opts if op is None else op, dist.AllreduceOptions()
-            opts.reduceOp = dist.ReduceOp.SUM if op is None else op
-        return super().allreduce([tensors] if isinstance(tensors, Tensor) else tensors, opts)
+    allreduce = _with_overloads("allreduce")
+    broadcast = _with_overloads("broadcast")
+    allgather = _with_overloads("allgather")
+    reduce_scatter = _with_overloads("reduce_scatter")
 
     _allgather_base = Group.all_gather_single
     allgather_into_tensor_coalesced = Group.all_gather_single_coalesced

@@ -22,6 +22,8 @@ from .._native import lib
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_NONLINEAR = ("prod", "min", "max")
+
 _library = torch.library.Library("ccomm", "DEF")
 ops = torch.ops.ccomm
 
@@ -70,9 +72,6 @@ def _define(
         return real
 
     return register
-
-
-_NONLINEAR = ("prod", "min", "max")
 
 
 def _find(key: str) -> Any:
