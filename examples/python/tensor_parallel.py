@@ -3,7 +3,7 @@
 Each rank keeps some of every layer's attention heads and hidden units, and so a part of the KV
 cache. A layer then needs two all-reduces.
 
-    torchrun --nproc-per-node 2 tensor_parallel.py "The fastest way between two GPUs is"
+    torchrun --nproc-per-node 2 tensor_parallel.py "The capital of France is"
 """
 
 import argparse
@@ -86,7 +86,7 @@ def run(comm: ccomm.Comm, prompt: str, tokens: int, random_weights: bool) -> str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=f"Tensor-parallel generation with {MODEL}.")
-    parser.add_argument("prompt", nargs="?", default="The fastest way between two cities is")
+    parser.add_argument("prompt", nargs="?", default="The capital of France is")
     parser.add_argument("--tokens", type=int, default=20, help="how many to generate")
     parser.add_argument("--device", help="cpu or cuda; by default a GPU if there is one")
     parser.add_argument(
