@@ -121,6 +121,14 @@ def test_loads_do_not_start_before_the_wait_in_their_loop(mesh):
         assert ("async_copy" in compiled.asm["ttgir"]) != waits
 
 
+@pytest.mark.parametrize("flattens", [False, True])
+def test_a_loop_that_does_not_wait_is_still_pipelined(mesh, flattens):
+    source = build(kernels.multiply_across_ranks, mesh, mesh.flags, mesh.x, 8, flattens).asm[
+        "ttgir"
+    ]
+    assert "async_copy" in source
+
+
 def test_calls_are_ordered_with_tensor_descriptors(mesh):
     steps = [
         r"cp\.async\.bulk\.tensor\.2d\.global",

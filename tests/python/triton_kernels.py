@@ -167,6 +167,21 @@ def gather_and_multiply(mesh, flags, x, steps, WAITS: tl.constexpr):
 
 
 @cl.jit
+def multiply_across_ranks(mesh, flags, x, steps, FLATTENS: tl.constexpr):
+    within = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    for tile in tl.range(0, steps, flatten=FLATTENS):
+        total = tl.zeros((64, 64), tl.float32)
+        for step in range(steps):
+            block = x + step * 4096
+            if not FLATTENS:
+                block = cl.peer_ptr(mesh, step, block, 4096)
+            part = tl.load(block + within)
+            total = tl.dot(part, part, total)
+        tl.store(cl.peer_ptr(mesh, tile, x, 4096) + within, total.to(tl.float16))
+        cl.add(mesh, tile, flags)
+
+
+@cl.jit
 def store_by_descriptor(mesh, x):
     descriptor = tl.make_tensor_descriptor(x, [64, 64], [64, 1], [64, 64])
     descriptor.store([0, 0], tl.zeros((64, 64), tl.float16))
