@@ -30,10 +30,11 @@ set(repeats "")
 if(CCOMM_SANITIZE)
     list(APPEND repeats
          # They run no code of the build, or only compare declarations.
-         "peers[.].*" "hip-declarations"
+         "peers[.].*" "hip-declarations" "ccomm-bench[.]cpu[.]is_plotted"
          # tcp-forced-cpu-threads and tcp-nodes-cpu-procs run the same tests on the same link.
          "tcp-forced-cpu-procs" "tcp-nodes-cpu-threads"
-         # Other tests run each benchmark, and the code that reports wrong bytes.
+         # Other tests run each benchmark, and the code that prints a table or reports wrong bytes.
+         "ccomm-bench[.]cpu[.]prints_a_table_by_default"
          "faulty-bench[.]cpu[.]notices_a_missing_byte")
 endif()
 if(CCOMM_SANITIZE STREQUAL thread)
@@ -42,9 +43,8 @@ if(CCOMM_SANITIZE STREQUAL thread)
          "gpu-copy-code" "collectives-floats" "device_fake_driver"
          # They start the same threads as tcp-link-cpu, since the fake driver has none.
          "tcp-link-(fake|late)-gpu"
-         # They start the same threads as other tests of ccomm-bench.
-         "faulty-bench[.]cpu[.].*"
-         "ccomm-bench[.]cpu[.](prints_a_table_by_default|measures_as_processes)")
+         # It starts the same threads as other tests of ccomm-bench.
+         "ccomm-bench[.]cpu[.]measures_as_processes")
 endif()
 list(JOIN repeats "|" repeats)
 

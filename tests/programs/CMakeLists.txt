@@ -1,14 +1,21 @@
-ccomm_bench_program(faulty-bench OFF)
-target_compile_options(faulty-bench PRIVATE
-                       "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/faulty_transfers.h"
-                       "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/faulty_lifetimes.h")
-target_sources(faulty-bench PRIVATE faulty_collectives.c)
-target_link_options(faulty-bench PRIVATE
-                    LINKER:--wrap=ccomm_coll_run,--wrap=ccomm_all_reduce_rms_norm
-                    LINKER:--wrap=ccomm_moe_dispatch,--wrap=bench_enqueue,--wrap=bench_time_calls)
+# It starts the same threads as ccomm-bench, so ThreadSanitizer has nothing to add.
+if(NOT CCOMM_SANITIZE STREQUAL thread)
+    ccomm_bench_program(faulty-bench OFF)
+    target_compile_options(faulty-bench PRIVATE
+                           "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/faulty_transfers.h"
+                           "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/faulty_lifetimes.h")
+    target_sources(faulty-bench PRIVATE faulty_collectives.c)
+    target_link_options(faulty-bench PRIVATE
+                        LINKER:--wrap=ccomm_coll_run,--wrap=ccomm_all_reduce_rms_norm
+                        LINKER:--wrap=ccomm_moe_dispatch,--wrap=bench_enqueue
+                        LINKER:--wrap=bench_time_calls)
+endif()
 
 # program_tests(SCRIPT TARGET DEVICE TEST...) runs functions of a script on one program.
 function(program_tests script target device)
+    if(target STREQUAL faulty-bench AND CCOMM_SANITIZE STREQUAL thread)
+        return()
+    endif()
     if(device STREQUAL gpu)
         set(mark GPU)
     endif()
