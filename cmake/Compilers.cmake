@@ -40,25 +40,22 @@ function(ccomm_default_architectures result)
     set(${result} ${architectures} PARENT_SCOPE)
 endfunction()
 
-# pip installs a toolkit among the build's packages, whose folder ends CMAKE_PREFIX_PATH.
-macro(ccomm_take_nvcc_from_pip)
-    list(GET CMAKE_PREFIX_PATH -1 toolkit)
-    string(APPEND toolkit /nvidia/cu13)
-    if(EXISTS ${toolkit}/bin/nvcc)
-        set(CMAKE_CUDA_COMPILER ${toolkit}/bin/nvcc)
-        # Its nvcc looks for libraries in lib64, and CMake looks for a libcudart.so. It has neither.
-        string(APPEND CMAKE_CUDA_FLAGS_INIT " -L${toolkit}/lib")
-        set(CUDA_CUDART ${toolkit}/lib/libcudart.so.13)
-    endif()
-endmacro()
-
 set(CCOMM_HAVE_CUDA OFF)
 if(CCOMM_CUDA)
     find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
                  PATH_SUFFIXES bin)
-    # The machine's own toolkit comes first, because it is more likely to suit the driver.
-    if(CCOMM_WHEEL AND NOT CMAKE_CUDA_COMPILER)
-        ccomm_take_nvcc_from_pip()
+    # pip installs a toolkit among the build's packages, whose folder ends CMAKE_PREFIX_PATH. The
+    # machine's own comes first, because it is more likely to suit the driver.
+    if(CCOMM_WHEEL AND NOT CMAKE_CUDA_COMPILER AND CMAKE_PREFIX_PATH)
+        list(GET CMAKE_PREFIX_PATH -1 packages)
+        if(EXISTS ${packages}/nvidia/cu13/bin/nvcc)
+            set(CMAKE_CUDA_COMPILER ${packages}/nvidia/cu13/bin/nvcc)
+        endif()
+    endif()
+    # PyPI's nvcc looks for libraries in lib64, and CMake for a libcudart.so. Its toolkit has neither.
+    if(CMAKE_CUDA_COMPILER MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
+        string(APPEND CMAKE_CUDA_FLAGS_INIT " -L${CMAKE_MATCH_1}/lib")
+        set(CUDA_CUDART ${CMAKE_MATCH_1}/lib/libcudart.so.13)
     endif()
     if(CMAKE_CUDA_COMPILER)
         if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
