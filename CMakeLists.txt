@@ -10,6 +10,10 @@ option(CCOMM_BUILD_PROGRAMS "Build ccomm-bench, ccomm-info and the examples" ${P
 option(CCOMM_INSTALL "Give the rules to install and package ccomm" ${PROJECT_IS_TOP_LEVEL})
 option(CCOMM_CUDA "Build the kernels of the library, tests and programs, if nvcc is found" ON)
 option(CCOMM_VERBS "Build the RDMA link, if the headers of rdma-core are found" ON)
+# In a build folder that is older than the option, its name holds the path of an interpreter.
+if(IS_ABSOLUTE "$CACHE{CCOMM_PYTHON}")
+    unset(CCOMM_PYTHON CACHE)
+endif()
 option(CCOMM_PYTHON "Build the Python package, which needs cffi" OFF)
 option(CCOMM_WHEEL "Install what a wheel holds. pyproject.toml sets it" OFF)
 option(CCOMM_WERROR "Treat compiler warnings as errors" OFF)
