@@ -5,8 +5,8 @@ from typing import Any
 
 from ._arguments import choice, integer
 from ._core import Core
-from ._errors import InvalidArgument, check
-from ._lifetime import Resource, collect
+from ._errors import InvalidArgument
+from ._lifetime import Owned, Resource, collect
 from ._native import ffi, lib, sized
 from ._tensors import (
     CPU,
@@ -16,6 +16,7 @@ from ._tensors import (
     arithmetic_code,
     by_class,
     framework_of,
+    new_result,
     read,
     read_as,
     stream_address,
@@ -36,21 +37,12 @@ _COUNT_TYPES = ("int32", "uint32")
 Transfers = Iterable[tuple[Tensor, int]]
 
 
-class Registration:
+class Registration(Owned):
     """Keeps a tensor registered, and alive, until it is closed or collected."""
 
     def __init__(self, comm: "Collectives", resource: Resource) -> None:
         self._comm = comm
         self._owner = comm._core.own(self, resource)
-
-    def close(self) -> None:
-        self._owner.release()
-
-    def __enter__(self) -> "Registration":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class Collectives:
@@ -86,12 +78,18 @@ class Collectives:
         core.enqueue(function, core.coll, *arguments)
 
     def _output(
-        self, out: Tensor, x: Tensor, source: Buffer, shape: Sequence[int], count: int
+        self,
+        out: Tensor,
+        x: Tensor,
+        source: Buffer,
+        shape: Sequence[int],
+        count: int,
+        stream: Stream,
     ) -> tuple[Tensor, int]:
         """Gives `out` and its address. It is allocated if it is None."""
         device = self._core.device
         if out is None:
-            out = source[3].empty(shape, x.dtype, device)
+            out = new_result(source[3], shape, x.dtype, device, stream)
         address, found, element, _ = read(out, "out", device, True)
         if element.name != source[2].name:
             raise TypeError(f"out must have the type of x, {source[2].name}, not {element.name}")
@@ -130,7 +128,7 @@ class Collectives:
             if out is None:
                 out, receive = x, send
             else:
-                out, receive = self._output(out, x, source, x.shape, count)
+                out, receive = self._output(out, x, source, x.shape, count, stream)
             code = element.code or arithmetic_code(element, "x")
             how = _SUM if op == "sum" else choice(op, "op", _OPS)
             queue = stream_address(stream, framework, device)
@@ -153,7 +151,9 @@ class Collectives:
             is_root = root == self._core.rank
             source = send, count, element, framework = read(x, "x", device, is_root and out is None)
             out = x if out is None else out
-            out, receive = self._output(out, x, source, x.shape, count) if is_root else (None, 0)
+            out, receive = (
+                self._output(out, x, source, x.shape, count, stream) if is_root else (None, 0)
+            )
             code, how = arithmetic_code(element, "x"), choice(op, "op", _OPS)
             queue = stream_address(stream, framework, device)
         except Exception:
@@ -170,7 +170,7 @@ class Collectives:
         try:
             source = send, count, element, framework = read(x, "x", device)
             count //= self._core.size
-            out, receive = self._output(out, x, source, self._part_shape(x), count)
+            out, receive = self._output(out, x, source, self._part_shape(x), count, stream)
             code, how = arithmetic_code(element, "x"), choice(op, "op", _OPS)
             queue = stream_address(stream, framework, device)
         except Exception:
@@ -184,7 +184,7 @@ class Collectives:
         device, size = self._core.device, self._core.size
         try:
             source = send, count, element, framework = read(x, "x", device)
-            out, receive = self._output(out, x, source, self._whole_shape(x), count * size)
+            out, receive = self._output(out, x, source, self._whole_shape(x), count * size, stream)
             queue = stream_address(stream, framework, device)
         except Exception:
             self._skip()
@@ -198,7 +198,7 @@ class Collectives:
         try:
             source = send, count, element, framework = read(x, "x", device)
             self._part_shape(x)
-            out, receive = self._output(out, x, source, x.shape, count)
+            out, receive = self._output(out, x, source, x.shape, count, stream)
             queue = stream_address(stream, framework, device)
         except Exception:
             self._skip()
@@ -225,10 +225,12 @@ class Collectives:
                 )
             capacity = x.shape[1]
             row_bytes = count // max(size * capacity, 1) * element.size
-            out, receive = self._output(out, x, source, x.shape, count)
+            out, receive = self._output(out, x, source, x.shape, count, stream)
             sent = read_as(counts, "counts", device, _COUNT_TYPES, [size])
             if out_counts is None:
-                out_counts = read(counts, "counts", device)[3].empty([size], counts.dtype, device)
+                out_counts = new_result(
+                    read(counts, "counts", device)[3], [size], counts.dtype, device, stream
+                )
             received = read_as(out_counts, "out_counts", device, _COUNT_TYPES, [size], True)
             queue = stream_address(stream, framework, device)
         except Exception:
@@ -259,7 +261,9 @@ class Collectives:
             root = self._rank(root, "root")
             source = send, count, element, framework = read(x, "x", device)
             if root == self._core.rank:
-                out, receive = self._output(out, x, source, self._whole_shape(x), count * size)
+                out, receive = self._output(
+                    out, x, source, self._whole_shape(x), count * size, stream
+                )
             else:
                 out, receive = None, 0
             queue = stream_address(stream, framework, device)
@@ -282,7 +286,7 @@ class Collectives:
             else:
                 source = send, count, element, framework = read(x, "x", device)
                 count //= size
-                out, receive = self._output(out, x, source, self._part_shape(x), count)
+                out, receive = self._output(out, x, source, self._part_shape(x), count, stream)
             queue = stream_address(stream, framework, device)
         except Exception:
             self._skip()
@@ -368,9 +372,15 @@ class Collectives:
         """Runs transfers, each a tensor and a peer, as a group in which none waits for another."""
         device = self._core.device
         given = [(x, peer, True) for x, peer in sends] + [(x, peer, False) for x, peer in receives]
-        transfers = [{"peer": self._rank(peer, "peer"), "is_send": way} for _, peer, way in given]
+        transfers = [
+            {"peer": int(peer), "is_send": is_send}
+            for _, peer, is_send in given
+            if peer in range(self._core.size)
+        ]
         framework = None
         try:
+            for _, peer, _ in given:
+                self._rank(peer, "peer")
             for transfer, (x, peer, is_send) in zip(transfers, given, strict=True):
                 name = f"the tensor {'to' if is_send else 'from'} rank {peer}"
                 address, count, element, framework = read(x, name, device, not is_send)
@@ -401,7 +411,7 @@ class Collectives:
         try:
             core.check(lib.ccomm_coll_register_local(core.coll, memory))
             undo = Resource(
-                lambda: check(lib.ccomm_coll_deregister(core.coll, memory)), region, self._coll
+                lambda: core.block(lib.ccomm_coll_deregister, core.coll, memory), region, self._coll
             )
             return Registration(self, undo)
         finally:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from ._arguments import Duration, choice, integer, nanoseconds
 from ._collectives import Collectives
 from ._core import Context, Core, choose_device, launcher
-from ._errors import InvalidArgument, check
+from ._errors import Error, InvalidArgument, check
 from ._lifetime import Owner, Resource, collect, new_key
 from ._mesh import Counters, Mesh
 from ._moe import MoE
@@ -154,7 +154,14 @@ class Comm(Collectives):
         self._core.require_open()
         config = sized("ccomm_child_config_t", timeout_ns=nanoseconds(timeout, "timeout"))
         collect()
-        core = Core(self._core.context, lambda made: start(config, made))
+        try:
+            core = Core(self._core.context, lambda made: start(config, made))
+        except Error:
+            raise
+        except BaseException:
+            # A signal's handler has raised, and the peers may or may not have their children.
+            self.abort()
+            raise
         if core.size == 0:
             core.resource.release()
             return None

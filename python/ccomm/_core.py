@@ -30,10 +30,16 @@ def launcher() -> Any:
 def _default_gpu(count: int) -> int:
     """Follows the program's choice if it has made one, and otherwise the launcher."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and torch.cuda.is_initialized():
-        return int(torch.cuda.current_device())
-    if cupy and cupy.cuda.runtime.getDevice():
-        return int(cupy.cuda.runtime.getDevice())
+    uses_torch = torch and torch.cuda.is_initialized()
+    chosen = torch.cuda.current_device() if torch and uses_torch else 0
+    chosen = chosen or (cupy.cuda.runtime.getDevice() if cupy else 0)
+    if chosen:
+        return int(chosen)
+    # GPU 0 is also current in a program that has chosen none, so it counts only if it is in use.
+    if Context.latest_gpu is not None:
+        return Context.latest_gpu
+    if torch and uses_torch and torch._C._cuda_hasPrimaryContext(0):
+        return 0
     return int(launcher().local_rank % count)
 
 
@@ -239,7 +245,6 @@ class Core:
             self.context.synchronize()
             if lib.ccomm_comm_kernel_error(self.pointer):
                 self.raise_failure()
-            self.run_checks()
         finally:
             self.is_closed = True
             release_all([self.resource, *self.members])

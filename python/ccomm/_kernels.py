@@ -12,13 +12,15 @@ from ._core import Context, choose_device
 from ._errors import Error, InvalidArgument, Unsupported
 from ._mesh import Handle, Mesh
 from ._native import ROOT, address_of, ffi
-from ._tensors import CPU, Framework, Stream, device_name, read, stream_address
+from ._tensors import CPU, Framework, Stream, common_stream, device_name, read
 
 if TYPE_CHECKING:
     from ._nvrtc import Binary, Parameter
 
-_DEFAULT_SHARED_BYTES = 48 << 10
 _FLOAT_FORMATS = {"float16": "e", "float32": "f", "float64": "d"}
+
+# The dynamic shared memory that each loaded function has been allowed. Kernels can share one.
+_shared_limits: dict[int, int] = {}
 
 
 @functools.cache
@@ -87,7 +89,7 @@ class _Arguments:
 
     def __init__(self, device: int) -> None:
         self._device = device
-        self.framework: Framework | None = None
+        self.frameworks: set[Framework] = set()
 
     def pack(self, value: Any, parameter: "Parameter", name: str) -> bytes:
         if parameter.is_pointer:
@@ -118,7 +120,7 @@ class _Arguments:
         if value is None:
             return 0
         address, _, element, framework = read(value, name, self._device, parameter.is_written)
-        self.framework = self.framework or framework
+        self.frameworks.add(framework)
         # Bytes may stand for anything, and torch has little use for unsigned types.
         wanted = parameter.type.removeprefix("u")
         if wanted not in ("other", "int8", element.name.removeprefix("u")):
@@ -138,6 +140,7 @@ class _Arguments:
                 f"is on {device_name(self._device)}: give compile() and Comm() the same GPU"
             )
         core.raise_failure()
+        self.frameworks |= handle.mesh._frameworks()
         return handle
 
 
@@ -148,7 +151,6 @@ class Kernel:
         self.name, self.cubin = name, binary.cubin
         self._parameters, self._device = binary.parameters, device
         self._function = None if device == CPU else _load(binary.cubin, binary.symbol, device)
-        self._shared_bytes = _DEFAULT_SHARED_BYTES
 
     def __call__(self, *arguments: object) -> None:
         raise TypeError(f"give the grid and the block: {self.name}[grid, block](...)")
@@ -160,7 +162,7 @@ class Kernel:
         shared = integer(shape[2], "the shared bytes") if len(shape) == 3 else 0
         return functools.partial(self._launch, dimensions, shared)
 
-    def _pack(self, values: Sequence[object]) -> tuple[list[bytes], Framework | None]:
+    def _pack(self, values: Sequence[object]) -> tuple[list[bytes], set[Framework]]:
         if len(values) != len(self._parameters):
             raise TypeError(
                 f"{self.name} takes {len(self._parameters)} arguments, not {len(values)}"
@@ -170,24 +172,24 @@ class Kernel:
             arguments.pack(value, parameter, f"argument {index + 1} of {self.name}")
             for index, (value, parameter) in enumerate(zip(values, self._parameters, strict=True))
         ]
-        return packed, arguments.framework
+        return packed, arguments.frameworks
 
     def _launch(
         self, dimensions: list[int], shared: int, /, *values: object, stream: Stream = None
     ) -> None:
         if self._function is None:
             raise Unsupported(f"{self.name} was compiled without a GPU, and cannot be launched")
-        packed, framework = self._pack(values)
-        queue = stream_address(stream, framework, self._device)
+        packed, frameworks = self._pack(values)
+        queue = common_stream(stream, frameworks, self._device)
         buffers = [ffi.from_buffer(content) for content in packed]
         pointers = ffi.new("void *[]", buffers)
         with _current(self._device):
-            if shared > self._shared_bytes:
+            if shared > _shared_limits.get(int(self._function), 0):
                 limit = (
                     _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 )
                 _call("cuFuncSetAttribute", self._function, limit, shared)
-                self._shared_bytes = shared
+                _shared_limits[int(self._function)] = shared
             parameters = address_of(pointers) if buffers else 0
             _call("cuLaunchKernel", self._function, *dimensions, shared, queue, parameters, 0)
 

@@ -13,9 +13,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from ._errors import Error
+
+OwnedT = TypeVar("OwnedT", bound="Owned")
 
 _lock = threading.RLock()
 _garbage: "collections.deque[Owner]" = collections.deque()
@@ -73,8 +75,16 @@ class Owner:
     def __init__(self, holder: object, resource: Resource) -> None:
         self.resource = resource
         self.is_released = False
-        self._finalizer = weakref.finalize(holder, _garbage.append, self)
+        self._finalizer = weakref.finalize(holder, self.release_later)
         self._finalizer.atexit = False
+
+    def release_later(self) -> None:
+        """Ends the hold without closing anything now."""
+        with _lock:
+            if self.resource._holds > 1:
+                self.release()
+            else:
+                _garbage.append(self)
 
     def release_at_exit(self, abort: Callable[[], None]) -> None:
         """If an exception ends the program, `abort` comes first, so that nothing is waited for."""
@@ -90,7 +100,27 @@ class Owner:
         self.resource.release()
 
 
-def _report_errors(work: Callable[[], None]) -> None:
+class Owned:
+    """A public object that is made from a communicator."""
+
+    _owner: Owner
+
+    def close(self) -> None:
+        """Waits for this rank's queued work, but for no peer."""
+        self._owner.release()
+
+    def __enter__(self: OwnedT) -> OwnedT:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # Closing could wait for a kernel that only the communicator's own exit will abort.
+        if kind:
+            self._owner.release_later()
+        else:
+            self.close()
+
+
+def report_errors(work: Callable[[], None]) -> None:
     """There is no caller to whom these errors could be raised."""
     try:
         work()
@@ -105,7 +135,7 @@ def collect() -> None:
             owner = _garbage.popleft()
         except IndexError:
             return
-        _report_errors(owner.release)
+        report_errors(owner.release)
 
 
 @atexit.register
@@ -116,7 +146,8 @@ def _exit() -> None:
         for abort in owners.values():
             abort()
     for owner in reversed(owners):
-        _report_errors(owner.release)
+        report_errors(owner.release)
+    collect()
 
 
 def _disown() -> None:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ._arguments import choice, integer
 from ._core import Core, region_address
 from ._errors import InvalidArgument, Mismatch, Unsupported, check
-from ._lifetime import Resource, collect, new_key
+from ._lifetime import Owned, Resource, collect, new_key
 from ._native import address_of, ffi, lib, sized
-from ._tensors import Framework, Stream, Tensor, memory_owner, read, stream_address
+from ._tensors import Framework, Stream, Tensor, common_stream, framework_of, memory_owner, read
 
 if TYPE_CHECKING:
     from ._comm import Comm
@@ -109,7 +109,7 @@ class Peer:
         return self[name]
 
 
-class Mesh:
+class Mesh(Owned):
     """Channels to every rank, and tensors that they can reach, from Comm.mesh()."""
 
     rank: int
@@ -152,7 +152,14 @@ class Mesh:
             self._counters[name] = Counters(count, bool(value.use_slots))
             return
         address, count, element, framework = read(value, name, self._core.device, True)
-        self._regions[name] = _Region(value, address, count * element.size, element.name, framework)
+        size = count * element.size
+        for other, region in self._regions.items():
+            if max(address, region.address) < min(address + size, region.address + region.size):
+                raise InvalidArgument(
+                    f"{other} and {name} overlap, so a view could mean either in a peer: "
+                    "give the mesh their memory once"
+                )
+        self._regions[name] = _Region(value, address, size, element.name, framework)
 
     def _register(self, stack: contextlib.ExitStack) -> list[Resource]:
         resources = []
@@ -337,13 +344,18 @@ class Mesh:
             f"({', '.join(self._regions) or 'it has none'}): name its tensor in comm.mesh()"
         )
 
-    def _route(self, peer: int, channel: int, stream: Stream) -> tuple[Any, int, int]:
+    def _frameworks(self) -> set[Framework]:
+        return {region.framework for region in self._regions.values()}
+
+    def _route(
+        self, peer: int, channel: int, stream: Stream, *operands: Tensor
+    ) -> tuple[Any, int, int]:
         """Gives what the mesh holds for the peer, the channel's index, and the stream."""
         self._require_open()
         info = _peer_info(self._channels, integer(peer, "peer", 0, self.size - 1))
         index = integer(channel, "channel", 0, self.channels - 1)
-        framework = next((region.framework for region in self._regions.values()), None)
-        queue = stream_address(stream, framework, self._core.device)
+        owners = self._frameworks() | {framework_of(view, "an operand") for view in operands}
+        queue = common_stream(stream, owners, self._core.device)
         self._core.raise_failure()
         return info, index, queue
 
@@ -396,7 +408,7 @@ class Mesh:
 
         With flush=False the stream goes on at once, and must not change `source` before flush().
         """
-        route = self._route(peer, channel, stream)
+        route = self._route(peer, channel, stream, target, source)
         self._copy(lib.ccomm_stream_put, source, target, peer, route)
         if signal:
             self._call(lib.ccomm_stream_signal, route)
@@ -413,7 +425,7 @@ class Mesh:
         stream: Stream = None,
     ) -> None:
         """Copies into `target` from the place in the peer that `source` is in this rank."""
-        route = self._route(peer, channel, stream)
+        route = self._route(peer, channel, stream, target, source)
         self._copy(lib.ccomm_stream_get, target, source, peer, route)
         self._finish(route, flush)
 
@@ -421,7 +433,7 @@ class Mesh:
         self, target: Tensor, value: int, peer: int, *, channel: int = 0, stream: Stream = None
     ) -> None:
         """Stores a 64-bit integer at the peer's `target`, after all earlier puts."""
-        info, index, queue = self._route(peer, channel, stream)
+        info, index, queue = self._route(peer, channel, stream, target)
         region, offset, size, type_name = self._locate(target, "target")
         if size != 8 or type_name not in ("int64", "uint64"):
             raise TypeError(
@@ -450,9 +462,3 @@ class Mesh:
         self._owner.release()
         self._regions.clear()
         collect()
-
-    def __enter__(self) -> "Mesh":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close()

@@ -5,10 +5,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ._arguments import choice, integer
 from ._errors import InvalidArgument, Unsupported, failure
-from ._lifetime import collect, new_key
+from ._lifetime import Owned, collect, new_key
 from ._mesh import CHANNEL_KINDS
 from ._native import ffi, lib, sized
-from ._tensors import Framework, Stream, Tensor, framework_for, read, read_as, stream_address
+from ._tensors import (
+    Framework,
+    Stream,
+    Tensor,
+    framework_for,
+    new_result,
+    read,
+    read_as,
+    stream_address,
+)
 
 if TYPE_CHECKING:
     from ._comm import Comm
@@ -27,7 +36,7 @@ class Dispatched(NamedTuple):
     """With fp8, (local experts, capacity, hidden / 128): what to multiply the codes by."""
 
 
-class MoE:
+class MoE(Owned):
     """Channels and buffers for one batch at a time, from Comm.moe(). All layers can share it."""
 
     def __init__(
@@ -72,9 +81,10 @@ class MoE:
         made = ffi.new("ccomm_moe_t **")
         core.block(lib.ccomm_moe_create, core.pointer, config, made)
         self._pointer = pointer = made[0]
-        resource = core.context.adopt(pointer, lib.ccomm_moe_destroy, core.resource)
+        self._failures = _Failures(pointer, core.size)
+        resource = core.context.adopt(pointer, self._failures.check_and_destroy, core.resource)
         self._owner = core.own(self, resource)
-        core.checks[self._owner] = lambda: _raise_failure(pointer, core.size)
+        core.checks[self._owner] = self._failures.check
         self._tokens: int | None = None
 
     def _run(self, function: Any, call: Any, stream: Stream) -> None:
@@ -83,8 +93,8 @@ class MoE:
         queue = stream_address(stream, self._framework, self._core.device)
         self._core.enqueue(function, self._pointer, call, queue)
 
-    def _empty(self, dtype: Any, *shape: int) -> Tensor:
-        return self._framework.empty(shape, dtype, self._core.device)
+    def _empty(self, stream: Stream, dtype: Any, *shape: int) -> Tensor:
+        return new_result(self._framework, shape, dtype, self._core.device, stream)
 
     def _dispatch(
         self, halves: int, inputs: dict[str, int], out: Dispatched | None, stream: Stream
@@ -94,10 +104,10 @@ class MoE:
         if out is None:
             module = self._framework.module
             out = Dispatched(
-                self._empty(self._token_dtype, *rows, self.hidden),
-                self._empty(module.int32, self.local_experts),
-                self._empty(module.int32, *rows),
-                self._empty(module.float32, *scales) if self.fp8 else None,
+                self._empty(stream, self._token_dtype, *rows, self.hidden),
+                self._empty(stream, module.int32, self.local_experts),
+                self._empty(stream, module.int32, *rows),
+                self._empty(stream, module.float32, *scales) if self.fp8 else None,
             )
         device, tokens = self._core.device, self._framework.type_of(self._token_dtype).name
         call = sized(
@@ -172,7 +182,7 @@ class MoE:
         self, halves: int, answers: int, weights: Tensor, out: Tensor, stream: Stream
     ) -> Tensor:
         device, tokens = self._core.device, self._dispatched()
-        out = self._empty(self.dtype, tokens, self.hidden) if out is None else out
+        out = self._empty(stream, self.dtype, tokens, self.hidden) if out is None else out
         call = sized(
             "ccomm_moe_combine_t",
             halves=halves,
@@ -210,7 +220,7 @@ class MoE:
 
     def check(self) -> None:
         """Raises what a kernel has found wrong since the last check. It waits for nothing."""
-        _raise_failure(self._pointer, self._core.size)
+        self._failures.check()
 
     def missing(self) -> list[int]:
         """Gives the ranks that were lost or too late, and that have not been excluded."""
@@ -223,15 +233,6 @@ class MoE:
             mask[integer(rank, "a rank", 0, self._core.size - 1)] = 1
         self._core.block(lib.ccomm_moe_exclude, self._pointer, mask)
 
-    def close(self) -> None:
-        self._owner.release()
-
-    def __enter__(self) -> "MoE":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
 
 def _missing(pointer: Any, size: int) -> list[int]:
     mask = ffi.new("uint8_t[]", size)
@@ -240,12 +241,29 @@ def _missing(pointer: Any, size: int) -> list[int]:
     return [rank for rank in range(size) if mask[rank]]
 
 
-def _raise_failure(pointer: Any, size: int) -> None:
-    if status := lib.ccomm_moe_error(pointer):
-        error = failure(status)
-        error.peer = next(iter(_missing(pointer, size)), None)
-        lib.ccomm_moe_clear_error(pointer)
-        raise error
+class _Failures:
+    """Raises what an object's kernels have found. It does not refer to the public object."""
+
+    def __init__(self, pointer: Any, size: int) -> None:
+        self._pointer, self._size = pointer, size
+        # Some failures cannot be cleared, and closing must not raise one a second time.
+        self._lasting = lib.CCOMM_OK
+
+    def check(self) -> None:
+        if status := lib.ccomm_moe_error(self._pointer):
+            error = failure(status)
+            error.peer = next(iter(_missing(self._pointer, self._size)), None)
+            lib.ccomm_moe_clear_error(self._pointer)
+            self._lasting = lib.ccomm_moe_error(self._pointer)
+            raise error
+
+    def check_and_destroy(self, pointer: Any) -> int:
+        try:
+            if lib.ccomm_moe_error(pointer) not in (self._lasting, lib.CCOMM_ERR_ABORTED):
+                self.check()
+        finally:
+            status: int = lib.ccomm_moe_destroy(pointer)
+        return status
 
 
 def _named_type(framework: Framework, name: str) -> Any:

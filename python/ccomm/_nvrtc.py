@@ -7,12 +7,13 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ._errors import CompileError, InvalidArgument, Unsupported
 
 _CACHE_FORMAT = 1
+_INCLUDE = re.compile(rb'#[ \t]*include\b[ \t]*(?:["<]([^">\n]+))?')
 
 # A parameter's kind is the index of its type here, or that of what it points to.
 _TYPES = [
@@ -133,17 +134,24 @@ def _run_nvrtc(source: str, name: str, options: list[str]) -> Binary:
         call("DestroyProgram", program)
 
 
-def _file_states(folders: Iterable[str]) -> list[tuple[str, int, int]]:
-    """Lists what could be included, so that an edited header is compiled again."""
-    states = []
-    for folder in folders:
-        for parent, children, names in os.walk(folder, followlinks=True):
-            children[:] = [child for child in children if not child.startswith((".", "__pycache"))]
-            for name in names:
-                with contextlib.suppress(FileNotFoundError):
-                    state = os.stat(os.path.join(parent, name))
-                    states.append((os.path.join(parent, name), state.st_size, state.st_ctime_ns))
-    return sorted(states)
+def _headers(source: str, folders: Sequence[str]) -> dict[str, str] | None:
+    """Digests each file that the source may include, or gives None if a macro names one."""
+    digests: dict[str, str] = {}
+    # Each text comes with the folder of its file.
+    unread: list[tuple[bytes, list[str]]] = [(source.encode(), [])]
+    while unread:
+        text, beside = unread.pop()
+        for name in set(_INCLUDE.findall(text)):
+            if not name:
+                return None
+            for folder in [*beside, *folders]:
+                path = os.path.join(folder, os.fsdecode(name))
+                if os.path.isfile(path) and (real := os.path.realpath(path)) not in digests:
+                    with open(path, "rb") as file:
+                        content = file.read()
+                    digests[real] = hashlib.sha256(content).hexdigest()
+                    unread.append((content, [os.path.dirname(path)]))
+    return digests
 
 
 def _load(path: str) -> Binary | None:
@@ -189,10 +197,11 @@ def build(
     standard = [] if any("-std" in option for option in options) else ["-std=c++17"]
     flags = [f"-arch={arch}", "--no-source-include", *standard, *options]
     flags += [f"-I{folder}" for folder in folders]
-    if re.search(r'#\s*include\s*["<](/|\.\./)', source):
+    headers = _headers(source, folders)
+    if headers is None:
         return _run_nvrtc(source, name, flags)
     version = bindings("_version").__version__
-    key = json.dumps([source, name, flags, _REFLECTION, version, _file_states(folders)])
+    key = json.dumps([source, name, flags, _REFLECTION, version, sorted(headers.items())])
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     path = os.path.join(
         cache, "ccomm", f"kernels-{_CACHE_FORMAT}", hashlib.sha256(key.encode()).hexdigest()

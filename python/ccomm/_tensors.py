@@ -3,7 +3,7 @@
 import importlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ._errors import InvalidArgument, Unsupported
@@ -184,6 +184,9 @@ class _Torch(Framework):
             )
         if element.code is None and tensor.is_conj():
             raise InvalidArgument(f"{name} is a conjugate view: pass .resolve_conj()")
+        # torch negates lazily only in the imaginary part of a conjugate, whose elements have gaps.
+        if count == 1 and tensor.is_neg():
+            raise InvalidArgument(f"{name} is a negated view: pass .resolve_neg()")
         if is_output:
             # A backward pass that has saved the old values then fails, and does not use the new.
             self._mark_written((tensor,))
@@ -293,9 +296,34 @@ def stream_address(stream: Stream, owner: Framework | None, device: int) -> int:
         raise InvalidArgument("a communicator on the CPU has no streams: leave `stream` out")
     if isinstance(stream, int):
         return stream
-    if not hasattr(stream, "__cuda_stream__"):
-        raise TypeError(
-            f"stream is a {type(stream).__name__}: give a stream of torch, CuPy or cuda.core, "
-            "or a cudaStream_t as an integer"
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    # The streams of torch.accelerator lack that protocol.
+    if hasattr(stream, "native_handle"):
+        return int(stream.native_handle)
+    raise TypeError(
+        f"stream is a {type(stream).__name__}: give a stream of torch, CuPy or cuda.core, "
+        "or a cudaStream_t as an integer"
+    )
+
+
+def common_stream(stream: Stream, owners: Iterable[Framework], device: int) -> int:
+    """stream_address() for a call that has tensors of any number of frameworks."""
+    found = {stream_address(stream, owner, device) for owner in owners}
+    if len(found) > 1:
+        raise InvalidArgument(
+            "there are tensors of both torch and CuPy, whose current streams differ: give `stream`"
         )
-    return int(stream.__cuda_stream__()[1])
+    return found.pop() if found else stream_address(stream, None, device)
+
+
+def new_result(
+    owner: Framework, shape: Sequence[int], dtype: Any, device: int, stream: Stream
+) -> Tensor:
+    """The frameworks' pools hand out memory that is free on their current stream alone."""
+    if stream is not None and stream_address(stream, owner, device) != owner.current_stream(device):
+        raise InvalidArgument(
+            "a result cannot be allocated for another stream than the current one: "
+            "give the output tensors, or make that stream current"
+        )
+    return owner.empty(shape, dtype, device)

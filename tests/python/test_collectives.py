@@ -103,6 +103,7 @@ def refuse(comm):
         (ValueError, "not contiguous", lambda: comm.all_reduce(x.T)),
         (ValueError, "requires a gradient", lambda: comm.all_reduce(x.clone().requires_grad_())),
         (ValueError, "conjugate", lambda: comm.all_gather(x.cfloat().conj())),
+        (ValueError, "negated", lambda: comm.all_gather(x[0, :1].cfloat().conj().imag)),
         (ValueError, "one of 'sum'", lambda: comm.all_reduce(x, "mean")),
         (ValueError, "must have 16 elements", lambda: comm.all_gather(x, out=x)),
         (ValueError, "divide among 2 ranks", lambda: comm.reduce_scatter(x[:3])),
@@ -123,10 +124,13 @@ def test_bad_arguments_are_named_and_leave_the_ranks_in_step(ranks):
     ranks(2, refuse)
 
 
-def refuse_on_one_rank(comm, is_transfer):
+def refuse_on_one_rank(comm, is_transfer, has_bad_peer):
     x = seeded(comm, 0, 4, 4)
     call = [comm.all_reduce, lambda x: (comm.send, comm.receive)[comm.rank](x, 1 - comm.rank)]
-    if comm.rank == 0:
+    if comm.rank == 0 and has_bad_peer:
+        with pytest.raises(ValueError, match="peer must be from 0 to 1"):
+            comm.send_receive([(x, 1), (x, 2)])
+    elif comm.rank == 0:
         with pytest.raises(ValueError, match="not contiguous"):
             call[is_transfer](x.T)
     try:
@@ -138,9 +142,9 @@ def refuse_on_one_rank(comm, is_transfer):
     comm.barrier()
 
 
-@pytest.mark.parametrize("is_transfer", [False, True])
-def test_a_refused_call_is_not_paired_with_the_next(ranks, is_transfer):
-    assert ranks(2, refuse_on_one_rank, is_transfer)[1] is ccomm.Mismatch
+@pytest.mark.parametrize("how", [(False, False), (True, False), (True, True)])
+def test_a_refused_call_is_not_paired_with_the_next(ranks, how):
+    assert ranks(2, refuse_on_one_rank, *how)[1] is ccomm.Mismatch
 
 
 def overwrite_a_saved_tensor(comm):
@@ -222,6 +226,14 @@ def test_moe(ranks, fp8, in_halves):
     ranks(2, route, fp8, in_halves)
 
 
+def test_closing_a_moe_raises_what_nobody_has_seen(device):
+    with ccomm.Comm(device=device, collectives=False) as comm:
+        moe = comm.moe(experts=1, top_k=1, hidden=8, max_tokens=1, dtype=torch.half)
+        moe.dispatch(seeded(comm, 0, 1, 8).half(), torch.tensor([[5]], device=device))
+        with pytest.raises(ccomm.InvalidArgument, match="expert"):
+            moe.close()
+
+
 def use_streams(comm):
     x, side, graph = seeded(comm, 0, 1024), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     mesh = comm.mesh(pair=comm.empty((2, 1024), torch.float))
@@ -229,13 +241,16 @@ def use_streams(comm):
     with torch.cuda.graph(graph, stream=side):
         comm.all_reduce(x, out=mesh.pair[0])
         mesh.put(mesh.pair[1], mesh.pair[0], other, signal=True)
-        mesh.wait(other, stream=side)
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            mesh.wait(other, stream=side)
     comm.synchronize()
     assert not mesh.pair.any()
     comm.barrier()
     graph.replay()
     comm.synchronize()
     assert torch.equal(mesh.pair[1], 2 * x)
+    with pytest.raises(ccomm.InvalidArgument, match="another stream"):
+        comm.all_gather(x, stream=side)
 
 
 def test_calls_follow_the_current_stream_into_a_graph(ranks, device):

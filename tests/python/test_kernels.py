@@ -89,8 +89,9 @@ def test_arguments_are_checked_against_the_kernels_parameters():
         kernel[1, 32](*good)
 
 
-def test_a_mesh_passes_as_its_handle():
+def test_a_mesh_passes_as_its_handle(compiles):
     kernel = build(EXCHANGE, "exchange")
+    assert build(EXCHANGE, "exchange").cubin == kernel.cubin and compiles == ["exchange"]
     with ccomm.Comm(device="cpu", collectives=False) as comm:
         data = comm.empty(8, torch.float)
         mesh = comm.mesh(data=data, done=ccomm.Counters())
@@ -107,11 +108,13 @@ def test_a_mesh_passes_as_its_handle():
 def test_the_cache_follows_sources_options_and_headers(tmp_path, cache, compiles):
     folder = tmp_path / "my kernels"
     folder.mkdir()
-    header, path = folder / "value.h", folder / "k.cu"
+    header, path = tmp_path / "inner.h", folder / "k.cu"
+    (folder / "value.h").write_text('#include "../inner.h"\n')
     header.write_text("#define VALUE 1\n")
     code = '#include "value.h"\r\nextern "C" __global__ void k(int *p) { *p = VALUE; } // é'
     path.write_text(code, encoding="utf-8-sig")
     first = build(path).cubin
+    (folder / "train.log").write_text("step 1")
     assert build(path).cubin == first and len(compiles) == 1
 
     [entry] = cache.glob("ccomm/*/*")
@@ -124,10 +127,11 @@ def test_the_cache_follows_sources_options_and_headers(tmp_path, cache, compiles
     assert build(path, arch="sm_80").cubin != second
     assert build(path, options=["-lineinfo"]).cubin != second
 
-    absolute = code.replace("value.h", str(header))
-    before = build(absolute).cubin
-    header.write_text("#define VALUE 333\n")
-    assert build(absolute).cubin != before
+    for index, include in enumerate([f'#include "{header}"', f'#define H "{header}"\n#include H']):
+        source = code.replace('#include "value.h"', include)
+        before = build(source).cubin
+        header.write_text(f"#define VALUE 33{index}\n")
+        assert build(source).cubin != before
 
 
 def test_a_cache_that_cannot_be_written_does_no_harm(cache):

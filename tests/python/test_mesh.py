@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ccomm
+from ccomm import _lifetime
 
 
 def neighbours(comm):
@@ -77,6 +78,10 @@ def store_into_peer(comm):
     theirs = mesh.peer(other).inbox
     assert theirs.shape == (1 + other, 4) and theirs.dtype == torch.bfloat16
     assert mesh.peer(other).none.shape == (0,)
+    queued = len(_lifetime._garbage)
+    for _ in range(100):
+        assert mesh.peer(other).inbox.data_ptr() == theirs.data_ptr()
+    assert len(_lifetime._garbage) < queued + 50, "views that are gone must not pile up"
     theirs.fill_(comm.rank + 1)
     mesh.signal(other)
     mesh.wait(other)
@@ -138,6 +143,8 @@ def misuse(comm):
     a, b = comm.empty((4, 4), torch.float), comm.empty(4 + 4 * comm.rank, torch.int32)
     with pytest.raises(ccomm.InvalidArgument, match="'put' is reserved"):
         comm.mesh(put=a)
+    with pytest.raises(ccomm.InvalidArgument, match="a and b overlap"):
+        comm.mesh(a=a, b=a[3])
     mesh = comm.mesh(a=a, b=b, flags=ccomm.Counters(3))
     for error, message, call in [
         (ValueError, "not a part of any", lambda: mesh.put(a[0], a[1].clone(), other)),

@@ -1,5 +1,6 @@
 """init_process_group("ccomm"), through the calls that programs make."""
 
+import contextlib
 import copy
 import datetime
 import functools
@@ -397,3 +398,34 @@ def test_calls_can_be_captured_and_run_beside_nccl(group, device):
     if device == "cpu":
         pytest.skip("CUDA graphs and NCCL need a GPU")
     group(2, captured)
+
+
+def refuse_on_rank_0(rank, size, device):
+    x = torch.ones(2, device=device)
+    whole = x.new_zeros(4)
+    for refused, good in [
+        (lambda group: dist.all_gather_into_tensor(whole[:3], x, group), dist.all_reduce),
+        (lambda group: dist.all_reduce(x, ReduceOp.BAND, group), dist.all_reduce),
+        (lambda group: dist.all_reduce(x.to_sparse(), group=group), dist.all_reduce),
+        (
+            lambda group: dist.all_to_all_single(whole[:3], x, group=group),
+            lambda x, group: dist.all_to_all_single(whole[:2], x, group=group),
+        ),
+    ]:
+        group = dist.new_group()
+        if rank == 0:
+            with pytest.raises(ccomm.Error):
+                refused(group)
+            # Whether this fails too depends on whether it needs data from the peer.
+            with contextlib.suppress(ccomm.Error):
+                good(x, group=group)
+        else:
+            with pytest.raises(ccomm.Mismatch):
+                good(x, group=group)
+                dist.barrier(group)
+        dist.barrier()
+        dist.destroy_process_group(group)
+
+
+def test_a_refused_call_is_not_paired_with_the_next(group):
+    group(2, refuse_on_rank_0)

@@ -76,19 +76,21 @@ class Reduction:
         name = getattr(op, "op", op).name
         self._factor: Any = op.__getstate__()[1] if name == "PREMUL_SUM" else None
         is_integer = not (dtype.is_floating_point or dtype.is_complex)
+        # It is raised with the call's other refusals, where the peers can be told.
+        self._refusal = None
         if (
             (name in _BITWISE and not is_integer)
             or (name == "PREMUL_SUM" and is_integer)
             or (name == "AVG" and dtype == torch.bool)
             or (dtype.is_complex and name not in ("SUM", "AVG", "PREMUL_SUM"))
         ):
-            raise Unsupported(f"ReduceOp.{name} is not defined for {dtype}: convert the tensor")
+            self._refusal = f"ReduceOp.{name} is not defined for {dtype}: convert the tensor"
         name = "SUM" if name == "PREMUL_SUM" else name
         name = _FOR_BOOL.get(name, name) if dtype == torch.bool else name
         self._fold = _BITWISE.get(name)
         self.op = _OPERATORS.get(name, name)
         needs_help = self._fold or self._factor is not None or dtype.is_complex or dtype in _WIDER
-        self.is_native = not needs_help
+        self.is_native = not (needs_help or self._refusal)
 
     def _operand(self, flat: Tensor) -> Tensor:
         if flat.is_complex():
@@ -97,6 +99,8 @@ class Reduction:
 
     def run(self, comm: Comm, output: Tensor, terms: Tensor, how: str, *root: int) -> None:
         """`how` names the communicator's method."""
+        if self._refusal:
+            raise Unsupported(self._refusal)
         terms = _flat(terms)
         if self._factor is not None:
             terms = (terms * self._factor).to(terms.dtype)
@@ -111,6 +115,15 @@ class Reduction:
                 getattr(comm, how)(self._operand(terms), *root, op=self.op, out=result)
             if result.data_ptr() != flat.data_ptr() and root in ((), (comm.rank,)):
                 flat.copy_(result)
+
+
+def skip(comm: Comm) -> None:
+    """Counts a refused call, so that peers that make it fail and do not take this rank's next one.
+
+    Their call is a collective or a group of transfers, depending on arguments that only they know.
+    """
+    peers = [peer for peer in range(comm.size) if peer != comm.rank]
+    comm._skip(1, [{"peer": peer, "is_send": way} for peer in peers for way in (False, True)])
 
 
 def all_reduce(comm: Comm, tensor: Tensor, reduction: Reduction) -> None:

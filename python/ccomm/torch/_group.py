@@ -6,6 +6,7 @@ call that needs it, because a program may choose its GPU after it has made the g
 
 import atexit
 import datetime
+import functools
 import inspect
 import os
 import sys
@@ -20,6 +21,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Backend
 
 from .. import Aborted, Comm, InvalidArgument, Unsupported, new_id
+from .._lifetime import report_errors
 from . import _calls as calls
 from ._calls import Reduction, Transfer
 from ._methods import keep_eager
@@ -27,6 +29,7 @@ from ._work import Gpu, Part, Threads, Work, perform
 
 Tensors = Sequence[Tensor]
 
+_CPU = torch.device("cpu")
 _COLLECTIVES = "collectives"
 _BATCH_CODE = inspect.unwrap(dist.batch_isend_irecv).__code__
 
@@ -134,15 +137,34 @@ class Group(_Base):
         self._check_open()
         self._collectives_made += 1
         tensors = [*outputs, *inputs]
-        device = _device_of(tensors) if tensors else torch.device("cpu")
+
+        def run(comm: Comm) -> None:
+            try:
+                for job in jobs:
+                    call(comm, *job)
+            except (InvalidArgument, Unsupported, TypeError):
+                calls.skip(comm)
+                raise
+
+        try:
+            device = _device_of(tensors) if tensors else _CPU
+        except (InvalidArgument, Unsupported):
+            meant = next((tensor.device for tensor in tensors if tensor.is_cuda), _CPU)
+            self._start(None, meant, [], [], calls.skip)
+            raise
+        return self._start(opts, device, outputs, tensors, run)
+
+    def _start(
+        self,
+        opts: Any,
+        device: torch.device,
+        outputs: Tensors,
+        tensors: Tensors,
+        call: Callable[[Comm], None],
+    ) -> Work:
         is_async = opts is None or opts.asyncOp
         gpu = self._gpu(self._everyone, device) if device.type == "cuda" else None
-        comm = gpu.comm if gpu else self._cpu
-
-        def run() -> None:
-            for job in jobs:
-                call(comm, *job)
-
+        run = functools.partial(call, gpu.comm if gpu else self._cpu)
         if gpu and is_async:
             return self._work([gpu.submit(run, tensors)], outputs)
         has_timeout = opts is not None and opts.timeout.total_seconds() > 0
@@ -239,9 +261,12 @@ class Group(_Base):
         return self._run(opts, [output], [input], calls.all_to_all, job)
 
     def barrier(self, opts: Any = None) -> Work:
-        """As with NCCL, a rank arrives once its GPU has finished what was queued before."""
+        """As with NCCL, a rank arrives once its GPU has finished what was queued before.
+
+        That leaves out a pair's transfers, whose other end may come after the barrier.
+        """
         gpus = list(self._gpus.values())
-        streams = [gpu.stream for gpu in gpus]
+        streams = [self._gpus[()].stream] if () in self._gpus else []
         if gpus:
             streams.append(torch.cuda.current_stream(gpus[0].stream.device))
         elif torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(
@@ -345,7 +370,8 @@ class Group(_Base):
         self._is_closed = True
         atexit.unregister(self._exit)
         for comm in self._comms():
-            comm.close()
+            # If this raised, torch would keep the group, and the program could make no other.
+            report_errors(comm.close)
         self._threads.join()
 
     def _exit(self) -> None:
