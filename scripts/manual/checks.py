@@ -10,7 +10,7 @@ from . import reference
 from .headers import read_public
 from .pages import read_pages
 
-SOURCE_FOLDERS = ["include", "src", "abi", "cmake", "tools", "examples", "scripts"]
+SOURCE_FOLDERS = ["include", "src", "abi", "cmake", "tools", "examples", "scripts", "python"]
 NAME = re.compile(r"\b(?:ccomm|CCOMM)_\w*")
 EXCERPT = re.compile(r"(?:<!-- from (\S+) -->\n)?^```c\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 C_TOKEN = re.compile(r"""/\*.*?\*/|'(?:\\.|[^'\\])'|((?:"(?:\\.|[^"\\\n])*"\s*)+)""", re.DOTALL)
