@@ -5,7 +5,8 @@ endif()
 set(run bash ${CMAKE_CURRENT_SOURCE_DIR}/run.sh ${python} ${PROJECT_BINARY_DIR})
 
 ccomm_test(python-cpu COMMAND ${run} cpu)
-set_tests_properties(python-cpu PROPERTIES COST 1000 PROCESSORS 2 TIMEOUT 1200)
+# One of its tests starts mpirun.
+set_tests_properties(python-cpu PROPERTIES COST 1000 PROCESSORS 2 TIMEOUT 1200 RESOURCE_LOCK mpirun)
 if(CCOMM_HAVE_CUDA)
     ccomm_test(python-gpu GPU COMMAND ${run} cuda)
     set_tests_properties(python-gpu PROPERTIES TIMEOUT 1200)
