@@ -14,7 +14,7 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 START = -1
@@ -43,6 +43,15 @@ class Field:
 class Kernel:
     steps: dict[int, list[str]]  # An instruction has several names if it may touch several places.
     successors: dict[int, set[int]]
+
+    @cached_property
+    def places(self):
+        """Gives the instructions of each name. Thousands of them have a few dozen names."""
+        places = defaultdict(set)
+        for at, names in self.steps.items():
+            for name in names:
+                places[name].add(at)
+        return places
 
 
 def parse_body(body):
@@ -278,7 +287,7 @@ def matches(name, pattern):
 
 
 def select(kernel, pattern):
-    return {at for at, names in kernel.steps.items() if any(matches(n, pattern) for n in names)}
+    return set().union(*(at for name, at in kernel.places.items() if matches(name, pattern)))
 
 
 def reach(kernel, sources, avoided):
@@ -298,7 +307,7 @@ def objection(kernel, rule):
         case ["lacks", pattern]:
             return "it has one" if select(kernel, pattern) else None
         case ["every", pattern, "is", allowed]:
-            names = {n for names in kernel.steps.values() for n in names if matches(n, pattern)}
+            names = {name for name in kernel.places if matches(name, pattern)}
             wrong = [n for n in names if not matches(n.split("@")[0], allowed)]
             return f"it has {min(wrong)}" if wrong else None
         case ["between", first, "and", last, "lies", middle]:
