@@ -39,9 +39,10 @@ compile_nvcc() {
     needs_toolkit "$1" "$2"
     needs "$3"
     "$here/every_call.sh" "${@:4}" >every_call.cu
-    # Later GPUs get the same source as sm_90. What is new is whether ptxas takes each instruction.
-    local quickly=""
-    (($2 <= 90)) || quickly=$(unoptimised "$1")
+    # ptx-registers has the current optimiser take every call, and the Python package does so for
+    # sm_80. What is new here is whether ptxas takes each instruction.
+    local quickly
+    quickly=$(unoptimised "$1")
     "$1/bin/nvcc" -std=c++17 -arch="sm_$2" -ccbin="$3" -Werror=all-warnings ${quickly:+"$quickly"} \
         -Xcompiler=-Wall,-Wextra,-Werror -I"$root/include" -c every_call.cu
 }

@@ -20,6 +20,8 @@ function(ccomm_bench_program target with_cuda)
 
     foreach(source ${with_kernels})
         cmake_path(GET source STEM name)
+        # Relative, so that a compiler cache serves a build of the same sources in another folder.
+        cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${root})
         file(CONFIGURE OUTPUT ${name}.cu
              CONTENT "#include \"${source}\" // NOLINT(bugprone-suspicious-include)\n")
         target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
