@@ -101,38 +101,55 @@ class GemmReduceScatter:
     # Programs that wait hold their SMs, so few do: a port's copies may need the others.
     WAITING_PROGRAMS = 64
 
-    def __init__(self, comm: ccomm.Comm, m: int, n: int, by: str, kind: str = "auto") -> None:
-        if m % (TILE_M.value * comm.size) or n % TILE_N.value:
+    def __init__(
+        self, comm: ccomm.Comm, m: int, n: int, k: int, by: str, kind: str = "auto"
+    ) -> None:
+        if m % (TILE_M.value * comm.size) or n % TILE_N.value or k % TILE_K.value:
             raise ValueError(
-                f"M must be a multiple of {TILE_M.value * comm.size}, and N of {TILE_N.value}"
+                f"M must be a multiple of {TILE_M.value * comm.size}, N of {TILE_N.value}, "
+                f"and K of {TILE_K.value}"
             )
-        self.m, self.n, self.by, self.calls = m, n, by, 0
+        self.m, self.n, self.k, self.by, self.calls = m, n, k, by, 0
         self.tiles = m * n // TILE.value
-        self.mesh = comm.mesh(
+        self.mesh = mesh = comm.mesh(
             inbox=comm.empty(m * n, torch.float16),
             outbox=comm.empty(m * n if by == "puts" else 1, torch.float16),
             arrived=ccomm.Counters(self.tiles // comm.size),
             kind=kind,
         )
+        # Loading a kernel while another waits would stall the ports. An empty grid only loads.
+        self._scatter(0, mesh.inbox, mesh.inbox)
+        self._reduce(0, mesh.inbox)
+        meet[(0,)](mesh)
+
+    def _scatter(self, programs: int, a: torch.Tensor, b: torch.Tensor) -> None:
+        mesh, n, k = self.mesh, self.n, self.k
+        gemm_scatter[(programs,)](
+            mesh, a, b, mesh.inbox, mesh.outbox, mesh.arrived, n, k, self.by, num_warps=WARPS
+        )
+
+    def _reduce(self, programs: int, out: torch.Tensor) -> None:
+        mesh, share = self.mesh, self.tiles // self.mesh.size
+        reduce_tiles[(min(share, programs),)](
+            mesh, out, mesh.inbox, mesh.arrived, self.calls, self.n, share
+        )
 
     def scatter(self, a: torch.Tensor, b: torch.Tensor) -> None:
-        mesh, k = self.mesh, len(b)
-        if a.shape != (self.m, k) or b.shape != (k, self.n) or k % TILE_K.value:
-            raise ValueError(f"a must be [M, K], b [K, N], and K a multiple of {TILE_K.value}")
-        a, b = a.contiguous(), b.contiguous()
-        gemm_scatter[(self.tiles,)](
-            mesh, a, b, mesh.inbox, mesh.outbox, mesh.arrived, self.n, k, self.by, num_warps=WARPS
-        )
+        if a.shape != (self.m, self.k) or b.shape != (self.k, self.n):
+            raise ValueError("a must be [M, K], and b [K, N]")
+        # Any others would need a kernel that is not loaded.
+        if any(
+            x.dtype != torch.float16 or not x.is_contiguous() or x.data_ptr() % 16 for x in (a, b)
+        ):
+            raise ValueError("a and b must be contiguous float16, aligned to 16 bytes")
+        self._scatter(self.tiles, a, b)
         self.calls += 1
 
     def reduce(self) -> torch.Tensor:
-        mesh, share = self.mesh, self.tiles // self.mesh.size
-        out = mesh.inbox.new_empty((self.m // mesh.size, self.n))
-        reduce_tiles[(min(share, self.WAITING_PROGRAMS),)](
-            mesh, out, mesh.inbox, mesh.arrived, self.calls, self.n, share
-        )
+        out = self.mesh.inbox.new_empty((self.m // self.mesh.size, self.n))
+        self._reduce(self.WAITING_PROGRAMS, out)
         # Once every rank has read its inbox, the next call may fill the inboxes and outboxes again.
-        meet[(1,)](mesh)
+        meet[(1,)](self.mesh)
         return out
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -142,7 +159,7 @@ class GemmReduceScatter:
 
 def check(comm: ccomm.Comm, m: int, n: int, k: int, by: str, kind: str = "auto") -> float:
     """Gives the largest error of two calls, against PyTorch's product of the whole matrices."""
-    layer = GemmReduceScatter(comm, m, n, by, kind)
+    layer = GemmReduceScatter(comm, m, n, k, by, kind)
     random, errors = torch.Generator().manual_seed(0), []
     for _ in range(2):
         a = torch.randn(comm.size, m, k, generator=random).to(comm.device, torch.float16)

@@ -58,6 +58,7 @@ typedef struct table {
 CCOMM_STATIC_ASSERT(sizeof(table_t) == 64);
 
 #define NOT_FOUND (~(uint64_t)0)
+#define FAILED_COUNT (~(uint64_t)0 >> 1)
 #define VECTOR_BYTES 16u
 
 /* Knowing the address space saves the GPU a test in each access. */
@@ -188,6 +189,61 @@ CCOMM_INLINE const ccomm_counters_t *find_counter(uint64_t mesh, uint64_t counte
     return 0;
 }
 
+/*
+ * Gives a place for `bytes` that no look-up found, aligned as `own` is. Only this rank's tensors
+ * can be longer than the sink. A negative length holds nothing.
+ */
+CCOMM_INLINE uint64_t spare_address(uint64_t mesh, uint64_t own, uint64_t bytes)
+{
+    ccomm_peers_t peers = table_of(mesh)->peers;
+    const ccomm_impl_fault_t *fault = ccomm_impl_peer_state(peers, peers.rank, 0)->fault;
+    /* The state of a destroyed communicator reads as zeros. */
+    if (!fault)
+        return own;
+    span_t longest = {(uintptr_t)fault->sink + own % VECTOR_BYTES, CCOMM_SINK_BYTES - VECTOR_BYTES};
+    if ((int64_t)bytes <= (int64_t)longest.length)
+        return longest.start;
+    CCOMM_IMPL_NO_UNROLL
+    for (uint64_t i = 0; i < table_of(mesh)->tensors; i++) {
+        span_t span = spans_of(mesh)[i];
+        uint64_t offset = own - span.start;
+        if (offset < span.length && bytes <= span.length - offset)
+            return own;
+        uint64_t skew = offset % VECTOR_BYTES;
+        if (span.length > longest.length + skew) {
+            longest.start = span.start + skew;
+            longest.length = span.length - skew;
+        }
+    }
+    return longest.start;
+}
+
+/*
+ * Whether a loop that reads a counter should give up. No channel tells, since any rank may add. As
+ * in a wait for all ranks, it looks at one peer in each check, because every look crosses PCIe.
+ */
+CCOMM_INLINE bool should_stop_reading(ccomm_peers_t peers, uint32_t channel, uint64_t seen)
+{
+    ccomm_impl_state_t *state = ccomm_impl_peer_state(peers, peers.rank, channel);
+    if (!state->fault_lock || ccomm_impl_load_gpu(state->fault_lock) != 0)
+        return true;
+    /* Blocks may overwrite each other's counts here, which only delays the check. */
+    uint64_t reads = ccomm_impl_load_cta(&state->polls) + 1;
+    ccomm_impl_store_cta(&state->polls, reads);
+    if (CCOMM_IMPL_LIKELY(reads % CCOMM_IMPL_POLLS_PER_CHECK != 0))
+        return false;
+    ccomm_status_t stop = ccomm_impl_check_stall(state, CCOMM_IMPL_AWAIT_POLLED, 0, seen + 1, seen);
+    uint32_t cause = CCOMM_IMPL_AWAIT_ALL_ADDERS;
+    uint32_t peer = (uint32_t)(reads / CCOMM_IMPL_POLLS_PER_CHECK) % peers.size;
+    ccomm_impl_state_t *other = ccomm_impl_peer_state(peers, peer, channel);
+    if (stop == CCOMM_OK && ccomm_impl_peer_is_lost(other)) {
+        stop = CCOMM_ERR_PEER_LOST;
+        state = other;
+        cause = CCOMM_IMPL_AWAIT_COUNTER;
+    }
+    return stop != CCOMM_OK && ccomm_impl_fail(state, stop, cause, seen + 1, seen) != CCOMM_OK;
+}
+
 #ifndef __CUDACC__
 /* Python is the only caller, so no header declares these. */
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
@@ -211,9 +267,8 @@ FLAT uint64_t ccomm_flat_is_mapped(uint64_t mesh, uint64_t peer)
 /*
  * A compiler takes the result to be aligned as `own` is, up to a vector, and so it always is.
  *
- * Nothing tells the caller's stores of a failure. So they go to the sink, or to this rank's own
- * tensor if they are too many for that, and no channel to the peer announces them afterwards. If
- * they fit neither, the result is null.
+ * Nothing tells the caller's loads and stores of a failure. They go elsewhere, so whatever the rank
+ * then holds or computes may be wrong, and no channel to any rank announces it.
  */
 FLAT uint64_t ccomm_flat_pointer(uint64_t mesh, uint64_t peer, uint64_t own, uint64_t bytes)
 {
@@ -229,20 +284,19 @@ FLAT uint64_t ccomm_flat_pointer(uint64_t mesh, uint64_t peer, uint64_t own, uin
         return address;
 
     ccomm_status_t status = cause == CCOMM_IMPL_POINTER_BYTES ? CCOMM_ERR_RANGE : CCOMM_ERR_INVALID;
+    /* The peer comes first, so that the error names it. */
+    uint32_t rank = has_rank ? (uint32_t)peer : 0;
     CCOMM_IMPL_NO_UNROLL
-    for (uint32_t i = 0; i < (has_rank ? peers.channels : 0); i++)
-        ccomm_impl_fail(ccomm_impl_peer_state(peers, (uint32_t)peer, i), status, cause,
-                        cause == CCOMM_IMPL_PARTIAL_ELEMENT ? VECTOR_BYTES : bytes, ref.bytes);
-
-    const ccomm_impl_fault_t *fault = ccomm_impl_peer_state(peers, peers.rank, 0)->fault;
-    if (fault && bytes <= CCOMM_SINK_BYTES - VECTOR_BYTES)
-        return (uintptr_t)fault->sink + own % VECTOR_BYTES;
-    uint64_t tensor = find_tensor(mesh, own, bytes);
-    if (tensor == NOT_FOUND)
-        return 0;
-    span_t span = spans_of(mesh)[tensor];
-    uint64_t skew = (own - span.start) % VECTOR_BYTES;
-    return bytes <= span.length && skew <= span.length - bytes ? span.start + skew : 0;
+    for (uint32_t left = peers.size; left != 0; left--) {
+        CCOMM_IMPL_NO_UNROLL
+        for (uint32_t i = 0; i < peers.channels; i++)
+            ccomm_impl_fail(ccomm_impl_peer_state(peers, rank, i), status, cause,
+                            cause == CCOMM_IMPL_PARTIAL_ELEMENT ? VECTOR_BYTES : bytes, ref.bytes);
+        rank = rank + 1 < peers.size ? rank + 1 : 0;
+    }
+    /* The poison must be visible before the caller's stores are. */
+    ccomm_impl_fence();
+    return spare_address(mesh, own, bytes);
 }
 
 /* A copy starts with a barrier, because any thread may have written its source or read its target.
@@ -411,15 +465,22 @@ FLAT uint64_t ccomm_flat_wait_counter(uint64_t mesh, uint64_t from, uint64_t cou
     return ccomm_counter_wait(ccomm_team_block(), *counters, index, narrow(from), target, 0);
 }
 
-/* Gives a counter's value, or 0 if there is no such counter. Votes pass it on, bit by bit. */
+/*
+ * Gives a counter's value. After a failure it gives one that has reached every target, signed or
+ * not, so that loops end. Votes pass it on, bit by bit.
+ */
 FLAT uint64_t ccomm_flat_read_counter(uint64_t mesh, uint64_t counter)
 {
     ccomm_team_t block = ccomm_team_block();
     uint32_t index;
     const ccomm_counters_t *counters = find_counter(mesh, counter, &index);
     uint64_t seen = 0;
-    if (counters && block.rank == 0)
-        ccomm_counter_wait(ccomm_team_thread(), *counters, index, CCOMM_ALL_RANKS, 0, &seen);
+    if (block.rank == 0 &&
+        (!counters ||
+         ccomm_counter_wait(ccomm_team_thread(), *counters, index, CCOMM_ALL_RANKS, 0, &seen) !=
+             CCOMM_OK ||
+         should_stop_reading(counters->peers, index % counters->peers.channels, seen)))
+        seen = FAILED_COUNT;
     uint64_t value = 0;
     CCOMM_IMPL_NO_UNROLL
     for (uint64_t bit = 1; ccomm_impl_team_any(block, seen != 0); bit <<= 1, seen >>= 1)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import io
+import operator
 import os
 import pathlib
 import runpy
@@ -95,14 +96,25 @@ def test_a_kernel_knows_its_rank_and_which_peers_are_mapped(ranks):
     assert ranks(3, describe, ranks_per_node=2) == [[0, 1, 1, 0], [1, 1, 1, 0], [2, 0, 0, 1]]
 
 
-def compare(comm):
-    word, out = zeros(comm, 1, torch.int64).fill_(5), zeros(comm, 1)
-    kernels.compare[(1,)](comm.mesh(), word, out)
-    return out.item()
+def compare(comm, how, value):
+    """The word is 5, and stays so."""
+    mesh, word = comm.mesh(), zeros(comm, 1, torch.int64).fill_(5)
+    comm.set_timeout(0.005)
+    try:
+        kernels.compare[(1,)](mesh, word, value, how)
+        comm.synchronize()
+    except ccomm.Timeout:
+        return False
+    return True
 
 
-def test_each_comparison_means_what_it_says(ranks):
-    assert ranks(1, compare) == [1]
+@pytest.mark.parametrize(
+    "how, name", {"==": "eq", "!=": "ne", ">=": "ge", ">": "gt", "<=": "le", "<": "lt"}.items()
+)
+def test_each_comparison_means_what_it_says(ranks, how, name):
+    for value in (4, 5, 6, -1):
+        expected = getattr(operator, name)(5, value % 2**64)
+        assert ranks(1, compare, how, value, collectives=False) == [expected], value
 
 
 def last_adds(comm):
@@ -149,19 +161,42 @@ def test_a_timeout_names_the_limit_of_waiting_programs(ranks, interpreted):
     ranks(1, exceed_the_waiting_programs, timeout=0.05, collectives=False)
 
 
-def ranks_as_threads(_):
+def as_threads(_, function, *arguments):
     id = ccomm.new_id()
 
     def rank(number):
         with ccomm.Comm(id=id, rank=number, size=2, device="cpu", collectives=False) as comm:
-            return wait_for_all_programs(comm, 2)
+            return function(comm, *arguments)
 
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(rank, range(2)))
 
 
 def test_threads_may_be_ranks(ranks, interpreted):
-    assert ranks(1, ranks_as_threads) == [[[1, 2], [1, 2]]]
+    assert ranks(1, as_threads, wait_for_all_programs, 2) == [[[1, 2], [1, 2]]]
+
+
+def overlap(comm, is_plain_first):
+    """The second kernel starts during the first one's first program, and ends after that kernel."""
+    order = [kernels.number, kernels.number_plainly][:: -1 if is_plain_first else 1]
+    first, second = zeros(comm, 2), zeros(comm, 3)
+    started, overlapped, ended = (threading.Event() for _ in range(3))
+
+    def pause(announce, until):
+        return lambda: (announce.set(), until.wait(60))
+
+    with ThreadPoolExecutor(1) as pool:
+        launch = pool.submit(order[0][(2,)], first, pause(started, overlapped))
+        launch.add_done_callback(lambda _: ended.set())
+        started.wait(60)
+        order[1][(3,)](second, pause(overlapped, ended))
+        launch.result()
+    return first.tolist(), second.tolist()
+
+
+@pytest.mark.parametrize("is_plain_first", [False, True])
+def test_a_plain_kernel_may_run_in_another_thread(ranks, interpreted, is_plain_first):
+    assert ranks(1, overlap, is_plain_first) == [([20, 21], [30, 31, 32])]
 
 
 def time_out(comm):
@@ -181,6 +216,48 @@ def time_out(comm):
 
 def test_a_wait_times_out_and_later_launches_raise(ranks):
     ranks(2, time_out)
+
+
+def read_in_vain(comm, failure):
+    """Rank 0 reads a counter until it is 1, and nobody adds. Gives its error."""
+    mesh = comm.mesh(flags=ccomm.Counters(), channels=2)
+    comm.barrier()
+    if comm.rank == 1:
+        return comm.abort() if failure == "lost peer" else None
+    if comm.device != "cpu":
+        kernels.read_until[(1,)](mesh, mesh.flags, 1)
+        with pytest.raises(ccomm.Error) as caught:
+            comm.synchronize()
+        return caught.type
+    # The interpreter would raise by itself, where a GPU has only the result to go by.
+    from ccomm.triton._interpreter import _flat_function
+
+    table, flags, read = mesh.scalar, mesh.flags.scalar, _flat_function("read_counter", 2)
+    assert failure == "lost peer" or not any(read(table, flags) for _ in range(200))
+    if failure == "abort":
+        comm.abort()
+    elif failure == "timeout":
+        comm.set_timeout(0.005)
+        _flat_function("wait", 3)(table, 0, 1)
+    deadline = time.monotonic() + 60
+    while (seen := read(table, flags + (failure == "no counter"))) < 1:
+        assert time.monotonic() < deadline
+    assert seen == read(table, flags) == 2**63 - 1
+    with pytest.raises(ccomm.Error) as caught:
+        comm.check()
+    return caught.type
+
+
+def test_a_loop_that_reads_a_counter_ends_when_a_peer_is_lost(ranks):
+    assert ranks(2, read_in_vain, "lost peer", collectives=False)[0] is ccomm.PeerLost
+
+
+@pytest.mark.parametrize(
+    "failure, error",
+    [("abort", ccomm.Aborted), ("timeout", ccomm.Timeout), ("no counter", ccomm.InvalidArgument)],
+)
+def test_a_loop_that_reads_a_counter_ends_after_a_failure(ranks, interpreted, failure, error):
+    assert ranks(1, read_in_vain, failure, collectives=False) == [error]
 
 
 def interrupt(comm, spins):
@@ -230,7 +307,7 @@ LARGE = 1 << 17  # So many elements do not fit in the sink.
 
 
 def commit(comm, mistake, kind):
-    """Rank 0 makes a mistake. Gives its error, and whether rank 1 was written to."""
+    """Rank 0 makes a mistake. Gives a rank's error, and whether its tensors were written to."""
     x = zeros(comm, 2 * LARGE + 1)[(mistake == "skewed") * comm.rank :]
     short = zeros(comm, 8 - 4 * comm.rank)
     mesh = comm.mesh(x=x, short=short, flags=ccomm.Counters(3), kind=kind)
@@ -249,6 +326,8 @@ def commit(comm, mistake, kind):
         "put outside": (kernels.put_to, 1, outside, 0, short, 1),
         "put from outside": (kernels.put_to, 1, x, 0, outside, 4),
         "negative count": (kernels.put_to, 1, x, 0, outside, -1),
+        "count that wraps": (kernels.put_to, 1, x, 0, outside, 2**62 + 1),
+        "negative count that wraps": (kernels.put_to, 1, x, 0, outside, 1 - 2**62),
         "put to no rank": (kernels.put_to, -1, x, 0, outside, 4),
         "no such counter": (kernels.add_to, 1, mesh.flags, 3),
         "negative counter": (kernels.add_to, 1, mesh.flags, -1),
@@ -262,7 +341,7 @@ def commit(comm, mistake, kind):
             comm.synchronize()
         message = str(caught.value)
     comm.barrier(synchronize=False)
-    return message or bool(x.any() or short.any())
+    return message, bool(x.any() or short.any() or (outside != 7).any())
 
 
 @pytest.mark.parametrize(
@@ -281,6 +360,8 @@ def commit(comm, mistake, kind):
         ("put outside", "auto", "the pointer is out of range"),
         ("put from outside", "port", "unregistered"),
         ("negative count", "auto", "out of range"),
+        ("count that wraps", "auto", "out of range"),
+        ("negative count that wraps", "auto", "out of range"),
         ("put to no rank", "auto", "there is no rank"),
         ("no such counter", "auto", "no counter 3: the array has 3"),
         ("negative counter", "auto", "no counter 4294967295: the array has 3"),
@@ -288,33 +369,41 @@ def commit(comm, mistake, kind):
         ("too few channels", "auto", "the mesh has 1 channels"),
     ],
 )
-def test_a_mistake_is_reported_and_writes_nothing(ranks, mistake, kind, message):
+def test_a_mistake_is_reported_and_writes_nothing(ranks, device, mistake, kind, message):
     options = {"ranks_per_node": 1} if kind == "nodes" else {}
     kind = "auto" if kind == "nodes" else kind
-    error, is_written = ranks(2, commit, mistake, kind, collectives=False, **options)
+    (error, wrote_own), (_, wrote_peer) = ranks(
+        2, commit, mistake, kind, collectives=False, **options
+    )
     assert message in error
-    assert not is_written
+    assert not wrote_peer
+    # A GPU goes on after the error, and the sink is too short for these stores.
+    assert wrote_own == (device != "cpu" and mistake.startswith("large pointer"))
 
 
-def point_at_an_unmapped_peer(comm):
+def point_at_an_unmapped_peer(comm, count):
     """A GPU goes on after the error, so this calls what the interpreter would have stopped at."""
     from ccomm.triton._interpreter import _flat_function
 
-    mesh = comm.mesh(x=zeros(comm, LARGE + 1), channels=2)
-    own, peer = mesh.x.data_ptr(), 1 - comm.rank
-    pointer, signal = _flat_function("pointer", 4), _flat_function("signal", 3)
-    small = pointer(mesh.scalar, peer, own + 4, 1024)
-    ctypes.memset(small, 1, 1024)
-    assert small % 16 == 4 and not mesh.x.any()
-    assert pointer(mesh.scalar, peer, own + 4, 4 * LARGE) == own + 4
-    assert signal(mesh.scalar, peer, 0) and signal(mesh.scalar, peer, 1)
-    with pytest.raises(ccomm.InvalidArgument, match="not mapped"):
-        comm.check()
+    mesh = comm.mesh(x=zeros(comm, 2 * LARGE), longer=zeros(comm, 3 * LARGE), channels=2)
+    if comm.rank == 0:
+        table, own = mesh.scalar, mesh.x.data_ptr() + 4
+        address = _flat_function("pointer", 4)(table, 2, own, 4 * count)
+        places = {LARGE: own, 2 * LARGE: mesh.longer.data_ptr() + 4}
+        assert address % 16 == 4 and address == places.get(min(count, 2 * LARGE), address)
+        ctypes.memset(address, 1, 4 * min(max(count, 1), 2 * LARGE))
+        assert (mesh.x.any(), mesh.longer.any()) == (count == LARGE, count > LARGE)
+        signal = _flat_function("signal", 3)
+        assert all(signal(table, rank, channel) for rank in range(3) for channel in range(2))
+        with pytest.raises(ccomm.InvalidArgument) as caught:
+            comm.check()
+        assert caught.value.peer == 2
     comm.barrier(synchronize=False)
 
 
-def test_a_failed_pointer_is_safe_to_use_and_stops_signals(ranks, interpreted):
-    ranks(2, point_at_an_unmapped_peer, ranks_per_node=1, collectives=False)
+@pytest.mark.parametrize("count", [-1, 256, LARGE, 2 * LARGE, 2**40])
+def test_a_failed_pointer_leads_to_memory_and_stops_signals_to_all(ranks, interpreted, count):
+    ranks(3, point_at_an_unmapped_peer, count, ranks_per_node=2, collectives=False)
 
 
 def put_from_outside(comm):
@@ -409,6 +498,41 @@ def test_tuning_launches_a_kernel_once_for_each_call(ranks):
     assert first == second and first[:2] == [[16, 1], [32, 2]] and first[2][1] == 3
 
 
+def tune_in_threads(_):
+    """Two threads share a tuner, and prune at the same time. Only one finishes its trials."""
+    together, pruned = threading.Barrier(2, timeout=60), []
+
+    def estimate(step, BLOCK, **_):
+        together.wait()
+        pruned.append((threading.get_ident(), step))
+        return BLOCK
+
+    pruning = {"perf_model": estimate, "top_k": 2}
+    tuned = cl.autotune(configs(16, 32, 64), key=[], trials=1, prune_configs_by=pruning)(
+        kernels.count_launches
+    )
+
+    def rank(_):
+        comm = ccomm.Comm(device="cpu", id=ccomm.new_id(), rank=0, size=1, collectives=False)
+        with comm:
+            mesh, log = comm.mesh(flags=ccomm.Counters()), zeros(comm, (8, 2))
+            # The threads begin at different steps, and make different numbers of launches.
+            first = together.wait()
+            kernels.add_to[(first,)](mesh, 0, mesh.flags, 0)
+            for step in range(first, 3):
+                tuned[(1,)](mesh, mesh.flags, log, step)
+            together.wait()
+            assert {step for thread, step in pruned if thread == threading.get_ident()} == {first}
+            return first, tuned.is_tuned
+
+    with ThreadPoolExecutor(2) as pool:
+        return dict(pool.map(rank, range(2)))
+
+
+def test_each_thread_has_its_own_state_of_tuning(ranks, interpreted):
+    assert ranks(1, tune_in_threads) == [{0: True, 1: False}]
+
+
 def tune_different_keys(comm):
     tuned = cl.autotune(configs(16, 32), key=["step"])(kernels.count_launches)
     mesh = comm.mesh(flags=ccomm.Counters())
@@ -453,6 +577,22 @@ def test_the_fused_gemm_works_over_ports(ranks):
     assert max(ranks(3, gemm_over_ports)) < 0.03
 
 
+def launch_the_gemm(comm):
+    """Gives the kernels that are launched at first, and those that the first call launches."""
+    example, launched = runpy.run_path(str(EXAMPLES / "gemm_reduce_scatter.py")), []
+    for name in ("gemm_scatter", "reduce_tiles", "meet"):
+        example[name].add_pre_run_hook(lambda *_, name=name, **__: launched.append(name))
+    layer = example["GemmReduceScatter"](comm, 128, 128, 64, "puts")
+    at_first = launched.copy()
+    layer(zeros(comm, (128, 64), torch.float16), zeros(comm, (64, 128), torch.float16))
+    comm.synchronize()
+    return at_first, launched[len(at_first) :]
+
+
+def test_the_fused_gemm_loads_its_kernels_before_any_waits(ranks):
+    assert ranks(1, launch_the_gemm) == [(["gemm_scatter", "reduce_tiles", "meet"],) * 2]
+
+
 def benchmark(_, name, *options):
     path = str(ROOT / "tools" / "bench" / "python" / name)
     with mock.patch.multiple(sys, argv=[path, *options], path=[*sys.path], stdout=io.StringIO()):
@@ -460,9 +600,15 @@ def benchmark(_, name, *options):
         return sys.stdout.getvalue()
 
 
-def test_the_gemms_benchmark_checks_its_tiles_and_gives_ratios(ranks):
+def benchmark_the_gemm(comm):
+    """A GPU must not draw the interpreter's ranks away from the CPU."""
     options = "--size 256 256 64 --launches 1 --repeats 1".split()
-    (output,) = ranks(1, benchmark, "triton_gemm.py", *options)
+    with mock.patch("torch.cuda.device_count", return_value=torch.cuda.device_count() or 1):
+        return benchmark(comm, "triton_gemm.py", *options)
+
+
+def test_the_gemms_benchmark_checks_its_tiles_and_gives_ratios(ranks):
+    (output,) = ranks(1, benchmark_the_gemm)
     assert output.count("x the GEMM alone") == 3
 
 

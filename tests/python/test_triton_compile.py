@@ -82,6 +82,11 @@ def test_the_fused_gemm_keeps_its_speed(mesh, gemm, by, arch, tmp_path):
     assert code.count("STG.E.128") >= 8 and "STG.E.U16" not in code
     assert "tt.load" not in compiled.asm["ttgir"], "a load of the GEMM is not pipelined"
     if arch == 90:
+        loops = [
+            code[code.index(f"/*{int(jump[1], 16):04x}*/") : jump.start()]
+            for jump in re.finditer(r"BRA (?:\S+, )?0x(\w+)", code)
+        ]
+        assert any("HGMMA" in loop and "LDGSTS" in loop and "STG." not in loop for loop in loops)
         # Were they serialised, each of them would be waited for.
         assert code.count("WARPGROUP.DEPBAR") <= 2 < code.count("HGMMA")
 
@@ -115,18 +120,27 @@ def test_a_signals_look_up_leaves_its_loop(mesh):
     assert re.findall(r"ccomm_flat_outbox|scf\.for", source) == ["ccomm_flat_outbox", "scf.for"] * 2
 
 
-def test_loads_do_not_start_before_the_wait_in_their_loop(mesh):
-    for waits in (False, True):
-        compiled = build(kernels.gather_and_multiply, mesh, mesh.flags, mesh.x, 8, waits)
-        assert ("async_copy" in compiled.asm["ttgir"]) != waits
+@pytest.mark.parametrize("call", ["none", "wait", "add", "conditional put"])
+def test_a_loop_that_waits_or_announces_is_not_pipelined(mesh, call):
+    compiled = build(kernels.gather_and_multiply, mesh, mesh.flags, mesh.x, 8, call)
+    assert ("async_copy" in compiled.asm["ttgir"]) == (call == "none")
 
 
-@pytest.mark.parametrize("flattens", [False, True])
-def test_a_loop_that_does_not_wait_is_still_pipelined(mesh, flattens):
-    source = build(kernels.multiply_across_ranks, mesh, mesh.flags, mesh.x, 8, flattens).asm[
-        "ttgir"
-    ]
-    assert "async_copy" in source
+@pytest.mark.parametrize(
+    "flattens, call", [(False, "inner pointer"), (True, "inner pointer"), (True, "none")]
+)
+def test_a_loop_with_peer_pointers_is_still_pipelined(mesh, flattens, call):
+    compiled = build(kernels.multiply_across_ranks, mesh, mesh.flags, mesh.x, 8, flattens, call)
+    assert "async_copy" in compiled.asm["ttgir"]
+    assert ("tt.flatten" in compiled.asm["ttir"]) == (call == "none")
+
+
+def test_only_the_inner_loop_of_a_nest_that_announces_is_pipelined(mesh):
+    compiled = build(kernels.multiply_across_ranks, mesh, mesh.flags, mesh.x, 8, True, "late add")
+    steps = re.findall(r"scf\.for|flat_add|async_copy|tt\.store", compiled.asm["ttgir"])
+    assert re.fullmatch(
+        "scf.for flat_add (async_copy )+scf.for async_copy tt.store", " ".join(steps)
+    )
 
 
 def test_calls_are_ordered_with_tensor_descriptors(mesh):
@@ -157,6 +171,9 @@ def test_calls_are_ordered_with_tensor_descriptors(mesh):
         ("comparison", "one of the constants '=='"),
         ("uncovered put", "Make each put a put_add()"),
         ("put before arrive", "Give every put that `channel`"),
+        ("noinline wait", "drop its noinline=True"),
+        ("noinline signal", "drop its noinline=True"),
+        ("early return", "return only at its end"),
         ("specialised warps", "drop that option"),
         ("clusters", "use num_ctas=1"),
     ],

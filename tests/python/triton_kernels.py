@@ -65,16 +65,27 @@ def describe(mesh, out):
         tl.store(out + 1 + peer, cl.is_mapped(mesh, peer))
 
 
+@cl.jit(do_not_specialize=["value"])
+def compare(mesh, word, value, HOW: tl.constexpr):
+    cl.wait_until(mesh, cl.rank(mesh), word, HOW, value)
+
+
 @cl.jit
-def compare(mesh, word, out):
-    """The word is 5. A comparison that meant anything else would leave one of its waits hanging."""
-    own = cl.rank(mesh)
-    passed = cl.wait_until(mesh, own, word, "==", 5)
-    passed &= cl.wait_until(mesh, own, word, "!=", 4) & cl.wait_until(mesh, own, word, "!=", 6)
-    passed &= cl.wait_until(mesh, own, word, ">=", 4) & cl.wait_until(mesh, own, word, ">=", 5)
-    passed &= cl.wait_until(mesh, own, word, "<=", 6) & cl.wait_until(mesh, own, word, "<=", 5)
-    passed &= cl.wait_until(mesh, own, word, ">", 4) & cl.wait_until(mesh, own, word, "<", 6)
-    tl.store(out, passed)
+def read_until(mesh, flags, target):
+    seen = cl.read_counter(mesh, flags)
+    while seen < target:
+        seen = cl.read_counter(mesh, flags)
+
+
+@triton.jit
+def number_plainly(out, PAUSE: tl.constexpr):
+    PAUSE()
+    tl.store(out + tl.program_id(0), tl.num_programs(0) * 10 + tl.program_id(0))
+
+
+@cl.jit
+def number(out, PAUSE: tl.constexpr):
+    number_plainly(out, PAUSE)
 
 
 @cl.jit
@@ -155,30 +166,54 @@ def the_other_calls(mesh, x, words, flags):
 
 
 @cl.jit
-def gather_and_multiply(mesh, flags, x, steps, WAITS: tl.constexpr):
+def gather_and_multiply(mesh, flags, x, steps, CALL: tl.constexpr):
     block = x + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
     total = tl.zeros((64, 64), tl.float32)
     for step in range(steps):
-        if WAITS:
+        if CALL == "wait":
             cl.wait_counter(mesh, flags, step + 1)
+        elif CALL == "add":
+            cl.add(mesh, 0, flags)
+        elif CALL == "conditional put":
+            if step % 4 == 0:
+                cl.put_signal(mesh, 0, x, x, 4)
         arrived = tl.load(block + step * 4096)
         total = tl.dot(arrived, arrived, total)
     tl.store(block, total.to(tl.float16))
 
 
 @cl.jit
-def multiply_across_ranks(mesh, flags, x, steps, FLATTENS: tl.constexpr):
+def multiply_across_ranks(mesh, flags, x, steps, FLATTENS: tl.constexpr, CALL: tl.constexpr):
     within = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
     for tile in tl.range(0, steps, flatten=FLATTENS):
+        if CALL == "late add":
+            if tile > 0:
+                cl.add(mesh, tile - 1, flags)
         total = tl.zeros((64, 64), tl.float32)
         for step in range(steps):
             block = x + step * 4096
-            if not FLATTENS:
+            if CALL == "inner pointer":
                 block = cl.peer_ptr(mesh, step, block, 4096)
             part = tl.load(block + within)
             total = tl.dot(part, part, total)
         tl.store(cl.peer_ptr(mesh, tile, x, 4096) + within, total.to(tl.float16))
-        cl.add(mesh, tile, flags)
+
+
+@triton.jit(noinline=True)
+def wait_out_of_line(mesh):
+    cl.wait(mesh, 0)
+
+
+@triton.jit(noinline=True)
+def signal_out_of_line(mesh):
+    signal_unless_first(mesh, 1)
+
+
+@triton.jit
+def signal_unless_first(mesh, step):
+    if step == 0:
+        return
+    cl.signal(mesh, 0)
 
 
 @cl.jit
@@ -215,6 +250,13 @@ def misuse(mesh, x, words, flags, HOW: tl.constexpr):
     elif HOW == "put before arrive":
         cl.put(mesh, 0, x, x, 1)
         cl.arrive(words, 2)
+    elif HOW == "noinline wait":
+        wait_out_of_line(mesh)
+    elif HOW == "noinline signal":
+        signal_out_of_line(mesh)
+    elif HOW == "early return":
+        for step in range(4):
+            signal_unless_first(mesh, step)
     elif HOW == "specialised warps":
         cl.signal(mesh, 0)
         for index in tl.range(0, 4, warp_specialize=True):

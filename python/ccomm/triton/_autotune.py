@@ -18,6 +18,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from .._arguments import integer
 from .._errors import InvalidArgument, Mismatch
 from ._kernel import meshes_among, on_device_of
+from ._threads import per_thread
 
 if TYPE_CHECKING:
     from .._comm import Comm
@@ -48,6 +49,10 @@ class _Search:
 
 class Tuner(Autotuner):
     keeps_ranks_in_step = True
+    nargs = per_thread("nargs")
+    best_config = per_thread("best_config")
+    configs_timings = per_thread("configs_timings")
+    is_tuned = per_thread("is_tuned", False)
 
     def __init__(
         self, kernel: Any, configs: list[Any], key: list[str], prune_configs_by: Any, trials: int
@@ -60,7 +65,6 @@ class Tuner(Autotuner):
         self._trials = integer(trials, "trials", 1)
         self._searches: weakref.WeakKeyDictionary[Comm, dict[Any, _Search]]
         self._searches = weakref.WeakKeyDictionary()
-        self.is_tuned = False
 
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         named = dict(zip(self.arg_names, args, strict=False), **kwargs)

@@ -28,6 +28,7 @@ from .._errors import Error, InvalidArgument, Timeout
 from .._native import ROOT, lib
 from ._kernel import Kernel, meshes_among
 from ._target import Effect, Target, current
+from ._threads import per_thread
 
 if TYPE_CHECKING:
     from .._comm import Comm
@@ -40,7 +41,7 @@ _PAUSE_SECONDS = 0.0005
 _WATCH_SECONDS = 0.1
 _GIVE_NO_STATUS = {"rank", "is_mapped", "pointer", "state", "outbox", "arrive", "read_counter"}
 
-# The interpreter's state is global, so even the launches of different threads share the turn.
+# The interpreter is not written for threads, so even the launches of different ones share the turn.
 _turn = threading.Lock()
 _patching = threading.Lock()
 _launch_count = 0
@@ -96,6 +97,13 @@ def _interpreting() -> Iterator[None]:
             _launch_count -= 1
             if _launch_count == 0:
                 _patches.restore()
+
+
+# A plain kernel of Triton may run in another thread meanwhile. It must have a grid of its own, and
+# must neither remove the patches when it ends nor lose them when another launch does.
+interpreter.InterpreterBuilder.grid_dim = per_thread("grid_dim")
+interpreter.InterpreterBuilder.grid_idx = per_thread("grid_idx")
+interpreter.GridExecutor.__call__ = _interpreting()(interpreter.GridExecutor.__call__)
 
 
 class _Launch(Target):
@@ -164,19 +172,14 @@ class _Launch(Target):
                 while not self._error and self._unstarted:
                     self._unstarted -= 1
                     self._accesses = 0
-                    self._resume(next(self._indices))
+                    interpreter.interpreter_builder.set_grid_dim(*self._grid)
+                    interpreter.interpreter_builder.set_grid_idx(*next(self._indices))
                     self._program()
             except BaseException as error:
                 self._fail(error)
             self._working -= 1
             if not self._working:
                 self._is_idle.set()
-
-    def _resume(self, index: tuple[int, ...]) -> None:
-        if self._error:
-            raise _Cancelled
-        interpreter.interpreter_builder.set_grid_dim(*self._grid)
-        interpreter.interpreter_builder.set_grid_idx(*index)
 
     def _fail(self, error: BaseException) -> None:
         if self._error:
@@ -192,7 +195,6 @@ class _Launch(Target):
 
     @contextlib.contextmanager
     def _giving_way(self) -> Iterator[None]:
-        index = interpreter.interpreter_builder.grid_idx
         self._waiting += 1
         # A failure in another thread either finds this program waiting, or is found here.
         is_cancelled = self._error is not None
@@ -204,7 +206,8 @@ class _Launch(Target):
         finally:
             _turn.acquire()
             self._waiting -= 1
-        self._resume(index)
+        if self._error:
+            raise _Cancelled
 
     def count_access(self, may_poll: bool) -> None:
         if self._error:

@@ -116,7 +116,12 @@ class _Call:
         return self.wide(value)
 
     def bytes(self, pointer: Any, count: Any) -> Any:
-        return self.semantic.mul(self.integer(count, "count"), _element_bytes(pointer), False)
+        """A count that is far out of range must not wrap around to a valid length."""
+        semantic, size = self.semantic, _element_bytes(pointer)
+        count, limit = self.integer(count, "count"), (2**63 - 1) // size
+        count = semantic.minimum(count, self.wide(limit), tl.PropagateNan.NONE)
+        count = semantic.maximum(count, self.wide(-limit), tl.PropagateNan.NONE)
+        return semantic.mul(count, size, False)
 
     def copy(self, target: Any, source: Any, count: Any) -> list[Any]:
         target, source = self.pointer(target, "target"), self.pointer(source, "source")
@@ -389,7 +394,10 @@ def wait_counter(
 
 @_builtin
 def read_counter(mesh: Any, counter: Any, _semantic: Any = None) -> Any:
-    """Gives the value of this rank's counter. All that its adds cover is then visible."""
+    """Gives the value of this rank's counter. All that its adds cover is then visible.
+
+    After a failure it gives 2**63 - 1, so that loops end.
+    """
     call = _Call("read_counter", _semantic)
     arguments = [call.mesh(mesh).table, call.counter(counter)]
     return call.value("read_counter", Effect.ACQUIRES, arguments)

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+import triton
 import triton.language as tl
 
 import ccomm
@@ -30,11 +31,16 @@ def gemm(a: tl.tensor, b: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.cons
     tl.store(out + tl.program_id(0) * example.TILE + example.within_tile(), product)
 
 
-def join(id: bytes, m: int, n: int, rank: int) -> dict[str, example.GemmReduceScatter]:
-    gpus = torch.cuda.device_count()
+def count_gpus() -> int:
+    """Triton's interpreter serves CPU ranks, also on a machine that has GPUs."""
+    return 0 if triton.knobs.runtime.interpret else min(torch.cuda.device_count(), RANKS)
+
+
+def join(id: bytes, m: int, n: int, k: int, rank: int) -> dict[str, example.GemmReduceScatter]:
+    gpus = count_gpus()
     device = rank % gpus if gpus else "cpu"
     comm = ccomm.Comm(id=id, rank=rank, size=RANKS, device=device, collectives=False)
-    return {by: example.GemmReduceScatter(comm, m, n, by, "memory") for by in ("stores", "puts")}
+    return {by: example.GemmReduceScatter(comm, m, n, k, by, "memory") for by in ("stores", "puts")}
 
 
 def microseconds(comm: ccomm.Comm, launch: Callable[[], object], launches: int) -> float:
@@ -54,7 +60,7 @@ def main() -> None:
     options = parser.parse_args()
     m, n, k = options.size
     with ThreadPoolExecutor(RANKS) as pool:
-        ranks = list(pool.map(functools.partial(join, ccomm.new_id(), m, n), range(RANKS)))
+        ranks = list(pool.map(functools.partial(join, ccomm.new_id(), m, n, k), range(RANKS)))
     first = ranks[0]["stores"]
     comm = first.mesh.comm
     a = torch.randn(m, k, device=comm.device).half()
@@ -82,7 +88,7 @@ def main() -> None:
         for name, launch in launches.items():
             times[name].append(microseconds(comm, launch, options.launches))
     where = "CPU ranks" if comm.device == "cpu" else torch.cuda.get_device_name()
-    print(f"{where}, {min(torch.cuda.device_count(), RANKS)} GPU(s), {m} x {n} x {k} of float16")
+    print(f"{where}, {count_gpus()} GPU(s), {m} x {n} x {k} of float16")
     for name, samples in times.items():
         median, alone = statistics.median(samples), statistics.median(times["alone"])
         print(f"{name:8}{median:10.1f} us{median / alone:8.3f}x the GEMM alone")
