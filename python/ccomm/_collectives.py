@@ -13,6 +13,7 @@ from ._tensors import (
     Buffer,
     Stream,
     Tensor,
+    Type,
     arithmetic_code,
     by_class,
     framework_of,
@@ -76,6 +77,29 @@ class Collectives:
         if not core.coll:
             self._require_collectives()
         core.enqueue(function, core.coll, *arguments)
+
+    def _move(
+        self,
+        collective: int,
+        send: int,
+        receive: int,
+        count: int,
+        element: Type,
+        queue: int,
+        root: int = 0,
+    ) -> None:
+        """The collectives' own functions take bytes, but this form has the ranks compare types."""
+        is_known = element.code is not None
+        call = sized(
+            "ccomm_coll_call_t",
+            collective=collective,
+            send=send,
+            receive=receive,
+            count=count if is_known else count * element.size,
+            type=element.code if is_known else lib.CCOMM_UINT8,
+            root=root,
+        )
+        self._run(lib.ccomm_coll_run, call, queue)
 
     def _output(
         self,
@@ -189,7 +213,7 @@ class Collectives:
         except Exception:
             self._skip()
             raise
-        self._run(lib.ccomm_all_gather, send, receive, count * element.size, queue)
+        self._move(lib.CCOMM_ALL_GATHER, send, receive, count, element, queue)
         return out
 
     def all_to_all(self, x: Tensor, *, out: Tensor = None, stream: Stream = None) -> Tensor:
@@ -203,7 +227,7 @@ class Collectives:
         except Exception:
             self._skip()
             raise
-        self._run(lib.ccomm_all_to_all, send, receive, count // size * element.size, queue)
+        self._move(lib.CCOMM_ALL_TO_ALL, send, receive, count // size, element, queue)
         return out
 
     def all_to_all_v(
@@ -249,7 +273,7 @@ class Collectives:
         except Exception:
             self._skip()
             raise
-        self._run(lib.ccomm_broadcast, address, address, count * element.size, root, queue)
+        self._move(lib.CCOMM_BROADCAST, address, address, count, element, queue, root)
         return x
 
     def gather(
@@ -270,7 +294,7 @@ class Collectives:
         except Exception:
             self._skip()
             raise
-        self._run(lib.ccomm_gather, send, receive, count * element.size, root, queue)
+        self._move(lib.CCOMM_GATHER, send, receive, count, element, queue, root)
         return out
 
     def scatter(
@@ -291,7 +315,7 @@ class Collectives:
         except Exception:
             self._skip()
             raise
-        self._run(lib.ccomm_scatter, send, receive, count * element.size, root, queue)
+        self._move(lib.CCOMM_SCATTER, send, receive, count, element, queue, root)
         return out
 
     def stream_barrier(self, *, stream: Stream = None) -> None:

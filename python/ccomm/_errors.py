@@ -77,9 +77,24 @@ _CLASSES: dict[int, type[Error]] = {
 }
 
 
+# The library's remedies name what a C program would change.
+_IN_PYTHON = {
+    "raise CCOMM_TIMEOUT": "raise the communicator's timeout",
+    "raise CCOMM_SETUP_TIMEOUT": "raise the communicator's setup_timeout",
+    "ccomm_memory_alloc()": "comm.empty()",
+    "from ccomm_memory_ref()": "of the tensors that comm.mesh() was given",
+    "channels to each rank": "channels to each rank. Give comm.mesh() more channels=, "
+    "one for each Triton program that signals or waits",
+    "from this rank's region": "from the nearest tensor that comm.mesh() was given",
+}
+
+
 def failure(status: int, comm: Any = None) -> Error:
     """Describes this thread's latest call. `comm` is the C communicator, if the call had one."""
-    error = _CLASSES.get(status, Error)(text(lib.ccomm_last_error()))
+    message = text(lib.ccomm_last_error())
+    for in_c, in_python in _IN_PYTHON.items():
+        message = message.replace(in_c, in_python)
+    error = _CLASSES.get(status, Error)(message)
     health = sized("ccomm_health_t")
     # Reading the communicator's error marks it as seen, so only the call's own is read.
     if comm and not lib.ccomm_comm_health(comm, health) and health.status == status:

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import struct
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ._arguments import choice, integer
 from ._core import Core, region_address
@@ -50,6 +50,14 @@ class Handle(bytes):
         if self.c_type != "ccomm_counters_t":
             raise TypeError("this kernel takes the mesh itself, and not mesh.handle()")
         return self.mesh._array_starts[self._name]
+
+    def __repr__(self) -> str:
+        return f"<ccomm.Handle: a {self.c_type} for kernels>"
+
+    __str__ = __repr__
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise TypeError("a handle has no elements, and only kernels read counters: pass it to one")
 
     def numpy(self) -> Any:
         """Gives the struct as CuPy's kernels take it. This does not keep the mesh alive."""
@@ -151,6 +159,8 @@ class Mesh(Owned):
             count = integer(value.count, f"the count of {name}", 1)
             self._counters[name] = Counters(count, bool(value.use_slots))
             return
+        if isinstance(value, int | str):
+            raise TypeError(f"{name} is no tensor, and the only options are channels and kind")
         address, count, element, framework = read(value, name, self._core.device, True)
         size = count * element.size
         for other, region in self._regions.items():
@@ -299,7 +309,7 @@ class Mesh(Owned):
         return self.handle(name) if name in self._counters else self._regions[name].tensor
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not (name in self._regions or name in self._counters):
+        if name.startswith("_") or name not in self._handles:
             raise AttributeError(f"the mesh has no tensor or counters named {name!r}")
         return self[name]
 

@@ -17,7 +17,8 @@ def execute(command: Sequence[str]) -> NoReturn:
     try:
         os.execvp(command[0], list(command))
     except OSError as error:
-        print(f"ccomm: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        remedy = f". Try: python {command[0]}" if command[0].endswith(".py") else ""
+        print(f"ccomm: cannot run {command[0]}: {error.strerror}{remedy}", file=sys.stderr)
         # A shell gives the same statuses.
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 

@@ -147,6 +147,17 @@ def test_a_refused_call_is_not_paired_with_the_next(ranks, how):
     assert ranks(2, refuse_on_one_rank, *how)[1] is ccomm.Mismatch
 
 
+def gather_other_types(comm):
+    with pytest.raises(ccomm.Mismatch, match="bf16"):
+        comm.all_gather(seeded(comm, 0, 4, dtype=[torch.half, torch.bfloat16][comm.rank]))
+        comm.synchronize()
+    comm.barrier()
+
+
+def test_types_of_one_width_are_told_apart(ranks):
+    ranks(2, gather_other_types)
+
+
 def overwrite_a_saved_tensor(comm):
     x, weight = seeded(comm, 0, 4), seeded(comm, 1, 4).requires_grad_()
     loss = (x * weight).sum()

@@ -156,6 +156,8 @@ def misuse(comm):
         (ValueError, "channel must be from 0 to 0", lambda: mesh.wait(other, channel=1)),
         (ValueError, "several tensors", mesh.handle),
         (ValueError, "nothing named 'c'", lambda: mesh.handle("c")),
+        (TypeError, "only kernels read counters", lambda: mesh.flags[1]),
+        (TypeError, "only options are channels", lambda: comm.mesh(channel=4)),
         (AttributeError, "'c'", lambda: mesh.peer(other).c),
     ]:
         with pytest.raises(error, match=message):
@@ -169,8 +171,9 @@ def misuse(comm):
     mesh.wait(other)
     comm.barrier()
     mesh.close()
-    with pytest.raises(ccomm.InvalidArgument, match="mesh is closed"):
-        mesh.signal(other)
+    for call in [lambda: mesh.signal(other), lambda: mesh.a]:
+        with pytest.raises(ccomm.InvalidArgument, match="mesh is closed"):
+            call()
 
 
 def test_bad_arguments_are_named_and_harm_nothing(ranks):
@@ -181,7 +184,9 @@ def wait_in_vain(comm):
     mesh = comm.mesh(channels=2)
     if comm.rank == 0:
         comm.set_timeout(0.05)
-        with pytest.raises(ccomm.Timeout, match="from rank 1") as caught:
+        with pytest.raises(
+            ccomm.Timeout, match="from rank 1.*the communicator's timeout"
+        ) as caught:
             mesh.wait(1, channel=1)
             comm.synchronize()
         assert caught.value.peer == 1 and caught.value.channel is not None

@@ -91,6 +91,7 @@ def test_is_the_commands_own_process():
     [
         ([], 2, "give the command"),
         (["no-such-command"], 127, "cannot run no-such-command"),
+        (["train.py"], 127, "Try: python train.py"),
         ([__file__], 126, "Permission denied"),
     ],
 )

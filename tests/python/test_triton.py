@@ -331,7 +331,7 @@ def commit(comm, mistake, kind):
         "put to no rank": (kernels.put_to, -1, x, 0, outside, 4),
         "no such counter": (kernels.add_to, 1, mesh.flags, 3),
         "negative counter": (kernels.add_to, 1, mesh.flags, -1),
-        "foreign counter": (kernels.add_to, 1, other.flags, 0),
+        "foreign counter": (kernels.add_to, 1, other.flags.scalar, 0),
         "too few channels": (kernels.put_to, 1, x, 0, short, 4),
     }[mistake]
     message = None
@@ -446,6 +446,8 @@ def refuse_arguments(comm):
         kernels.add_to[(1,)](mesh.handle(), 0, flags, 0)
     with pytest.raises(Exception, match="must be a mesh from comm.mesh"):
         kernels.add_to[(1,)](0, mesh, flags, 0)
+    with pytest.raises(ccomm.InvalidArgument, match="only with their own mesh"):
+        kernels.add_to[(1,)](comm.mesh(), 0, flags, 0)
     comm.check()
     mesh.close()
     with pytest.raises(ccomm.InvalidArgument, match="the mesh is closed"):

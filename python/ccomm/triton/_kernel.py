@@ -75,10 +75,15 @@ class Kernel:
     @staticmethod
     def convert(args: Iterable[Any], kwargs: dict[str, Any]) -> list[Any]:
         """Gives the arguments as Triton takes them, and changes the keywords in place."""
+        given = (*args, *kwargs.values())
         for name, argument in kwargs.items():
             if type(argument) in _OURS:
                 kwargs[name] = _convert(argument)
-        return [_convert(argument) if type(argument) in _OURS else argument for argument in args]
+        converted = [_convert(each) if type(each) in _OURS else each for each in args]
+        for counters in given:
+            if type(counters) is Handle and counters.mesh not in meshes_among(given):
+                raise InvalidArgument("counters work only with their own mesh: pass that one too")
+        return converted
 
 
 @functools.cache
@@ -110,6 +115,11 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     if function is None:
         return functools.partial(jit, **options)
     if triton.knobs.runtime.interpret:
+        if isinstance(tl.zeros, JITFunction):
+            raise InvalidArgument(
+                "TRITON_INTERPRET was set after Triton had been imported, which is too late for "
+                "Triton's own functions: set it before the program or the notebook starts"
+            )
         from ._interpreter import InterpretedKernel
 
         return InterpretedKernel(function, **options)
