@@ -18,7 +18,9 @@ import time
 from collections.abc import Callable
 
 import ccomm
+from ccomm._core import choose_device
 from ccomm._native import address_of, lib
+from ccomm._tensors import CPU
 
 CALLS = 20
 COUNT = 256
@@ -162,7 +164,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
+    usual = "cpu" if choose_device(None) == CPU else "cuda"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=usual)
     parser.add_argument("--samples", type=int, default=41, help=f"of {CALLS} calls each")
     parser.add_argument("--loop", help=argparse.SUPPRESS)
     options = parser.parse_args()
