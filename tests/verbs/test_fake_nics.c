@@ -46,6 +46,31 @@ static void add_link(const char *target, const char *folder, const char *name)
     check_equal(symlink(target, path), 0);
 }
 
+static void write_attribute(const char *device, const char *name, const char *value)
+{
+    char path[PATH_MAX + NAME_MAX];
+    snprintf(path, sizeof path, "%s/%s", device, name);
+    FILE *file = fopen(path, "we");
+    check(file && fputs(value, file) >= 0 && fclose(file) == 0);
+}
+
+#define NVIDIA "0x10de\n"
+#define GPU_CLASS "0x030200\n"
+
+/* The fake driver's GPU n is on bus 0xa0 + n. */
+static void add_to_bus(int bus, const char *place, int numa_node, const char *vendor,
+                       const char *class_code)
+{
+    char folder[PATH_MAX];
+    char address[16];
+    const char *device = add_pci_device(place, numa_node);
+    write_attribute(device, "vendor", vendor);
+    write_attribute(device, "class", class_code);
+    snprintf(folder, sizeof folder, "%s/bus/pci/devices", fake_verbs()->sysfs);
+    snprintf(address, sizeof address, "0000:%02x:00.0", bus);
+    add_link(device, folder, address);
+}
+
 static void build_topology(void)
 {
     static const struct {
@@ -71,8 +96,10 @@ static void build_topology(void)
         snprintf(folder, sizeof folder, "%s/%s", fake->sysfs, *part);
         mkdir(folder, 0700);
     }
-    add_link(add_pci_device("pci0000:00/bridge/switch/port1/gpu", 0), folder, "0000:a0:00.0");
-    add_link(add_pci_device("pci0000:80/bridge/gpu", 1), folder, "0000:a1:00.0");
+    add_to_bus(0x90, "pci0000:00/bridge/switch/port5/nvswitch", 0, NVIDIA, "0x068000\n");
+    add_to_bus(0xa0, "pci0000:00/bridge/switch/port1/gpu", 0, NVIDIA, GPU_CLASS);
+    add_to_bus(0xa1, "pci0000:80/bridge/gpu", 1, NVIDIA, GPU_CLASS);
+    add_to_bus(0xa2, "pci0000:00/bridge/switch/port4/gpu", 0, NVIDIA, GPU_CLASS);
 }
 
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)
@@ -81,17 +108,69 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
     return remove(path);
 }
 
-/* GPU 0 shares a switch with two NICs. GPU 1 shares only a NUMA node, with one. */
-static void ranks_share_out_the_nearest_nics(rank_t *rank)
+static void check_nic(rank_t *rank, ccomm_device_kind_t kind, int index, int nic)
+{
+    char line[32];
+    snprintf(line, sizeof line, "uses fake%d", nic);
+    start_with_a_port(rank, kind, index);
+    check_logged(rank, line);
+    stop_rank(rank);
+}
+
+static void remove_topology(rank_t *rank)
+{
+    if (rank->index == 0)
+        check_equal(nftw(fake_verbs()->sysfs, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
+}
+
+/*
+ * GPUs 0 and 2 share a switch with two NICs. GPU 1 shares only a NUMA node, with one. The two ranks
+ * stand for the same GPU of two hosts.
+ */
+static void gpus_share_out_the_nearest_nics_whatever_their_ranks(rank_t *rank)
 {
     if (rank->index == 0)
         build_topology();
-    rank->peer = rank->index ^ 1;
-    start_with_a_port(rank, CCOMM_DEVICE_CUDA, rank->index / 2);
-    ranks_meet(rank);
-    if (rank->index == 0)
-        check_equal(nftw(fake_verbs()->sysfs, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
-    check_logged(rank, rank->index > 1 ? "uses fake3" : rank->index ? "uses fake2" : "uses fake0");
+    check_nic(rank, CCOMM_DEVICE_CUDA, 0, 0);
+    check_nic(rank, CCOMM_DEVICE_CUDA, 1, 3);
+    check_nic(rank, CCOMM_DEVICE_CUDA, 2, 2);
+    remove_topology(rank);
+}
+
+/* The driver lacks the first GPU on the switch, and gives ordinal 0 to the third. */
+static void hidden_gpus_keep_their_share_of_the_nics(rank_t *rank)
+{
+    if (rank->index == 0) {
+        build_topology();
+        add_to_bus(0x91, "pci0000:00/bridge/switch/port6/gpu", 0, NVIDIA, GPU_CLASS);
+        add_to_bus(0x92, "pci0000:00/bridge/switch/port7/vga", 0, "0x1a03\n", "0x030000\n");
+        add_to_bus(0x93, "pci0000:00/bridge/switch/port8/audio", 0, NVIDIA, "0x040300\n");
+    }
+    check_nic(rank, CCOMM_DEVICE_CUDA, 0, 0);
+    check_nic(rank, CCOMM_DEVICE_CUDA, 1, 2);
+    remove_topology(rank);
+}
+
+static void spare_ports_go_between_those_that_gpus_take(rank_t *rank)
+{
+    fake_nic_t *nics = fake_verbs()->nics;
+    if (rank->index == 0) {
+        build_topology();
+        for (int i = 1; i < 4; i++)
+            memcpy(nics[i].device.ibdev_path, nics[0].device.ibdev_path, IBV_SYSFS_PATH_MAX);
+    }
+    check_nic(rank, CCOMM_DEVICE_CUDA, 2 * rank->index, 2 * rank->index);
+    remove_topology(rank);
+}
+
+static void gpu_that_sysfs_lacks_goes_by_its_ordinal(rank_t *rank)
+{
+    check_nic(rank, CCOMM_DEVICE_CUDA, rank->peer, rank->peer);
+}
+
+static void cpu_ranks_go_by_the_launchers_local_rank(rank_t *rank)
+{
+    check_nic(rank, CCOMM_DEVICE_CPU, 0, 1);
 }
 
 /* The two NICs on the GPU's switch are down. */
@@ -524,7 +603,14 @@ static void roce_signal_waits_if_told_of_adaptive_routing(rank_t *rank)
     RANK_TEST(function), .flags = RANKS_NO_CONTEXT | RANKS_FRESH | RANKS_ONLY_THREADS
 
 static const rank_test_t tests[] = {
-    {FAKE_TEST(ranks_share_out_the_nearest_nics), .ranks = 4},
+    {FAKE_TEST(gpus_share_out_the_nearest_nics_whatever_their_ranks),
+     .environment = "FAKE_CUDA_GPUS=3"},
+    {FAKE_TEST(hidden_gpus_keep_their_share_of_the_nics),
+     .environment = "FAKE_CUDA_GPUS=3 FAKE_CUDA_FIRST_GPU=2"},
+    {FAKE_TEST(spare_ports_go_between_those_that_gpus_take), .environment = "FAKE_CUDA_GPUS=3"},
+    {FAKE_TEST(gpu_that_sysfs_lacks_goes_by_its_ordinal)},
+    {FAKE_TEST(cpu_ranks_go_by_the_launchers_local_rank),
+     .environment = "RANK=4 WORLD_SIZE=6 LOCAL_RANK=1"},
     {FAKE_TEST(farther_nic_in_place_of_a_dead_one_is_logged)},
     {FAKE_TEST(nic_list_has_the_syntax_of_nccl_and_exact_names_stay_exact)},
     {FAKE_TEST(named_nic_that_is_absent_is_an_error), .ranks = 1},

@@ -1,7 +1,8 @@
 /*
  * The choice of a NIC. It looks at every port that CCOMM_VERBS_DEVICE allows, and picks the best
  * GID of each. Ports are then ranked by whether they have a routable address, by their nearness to
- * the GPU, by their rate, and last by their type.
+ * the GPU, by their rate, and last by their type. Ports that are equal in all of these are shared
+ * out among the GPUs that lie equally near to them.
  */
 #include "links/verbs/nic.h"
 
@@ -260,9 +261,8 @@ static uint64_t port_rate(const struct ibv_port_attr *port)
            lane_rates[__builtin_ctz(port->active_speed)];
 }
 
-static int nearness(const cc_link_params_t *params, const struct ibv_device *device)
+static int nearness_to(const char *pci_address, const struct ibv_device *device)
 {
-    const char *pci_address = cc_device_info(params->device)->pci_address;
     if (!*pci_address)
         return 0;
     char gpu[PATH_MAX];
@@ -270,6 +270,11 @@ static int nearness(const cc_link_params_t *params, const struct ibv_device *dev
     snprintf(gpu, sizeof gpu, "%s/bus/pci/devices/%s", cc_verbs.get_sysfs_path(), pci_address);
     snprintf(nic, sizeof nic, "%s/device", device->ibdev_path);
     return cc_pci_nearness(gpu, nic);
+}
+
+static int nearness(const cc_link_params_t *params, const struct ibv_device *device)
+{
+    return nearness_to(cc_device_info(params->device)->pci_address, device);
 }
 
 /* Whether CCOMM_VERBS_DEVICE gives this very port. A device's bare name gives its first. */
@@ -416,6 +421,50 @@ static void survey_devices(survey_t *survey)
     }
 }
 
+/* Counts the host's GPUs that have the same best ports as the context's, itself included. */
+typedef struct sharers {
+    const survey_t *survey;
+    size_t count;
+    size_t position; /* That of the context's GPU among them, by PCI address. */
+} sharers_t;
+
+static void count_sharer(void *data, const char *pci_address)
+{
+    sharers_t *sharers = data;
+    const survey_t *survey = sharers->survey;
+    int own_nearness = nearness(survey->params, survey->equals[0].device);
+    for (size_t i = 0; i < survey->count; i++)
+        if (nearness_to(pci_address, survey->equals[i].device) != own_nearness)
+            return;
+    sharers->count++;
+    sharers->position +=
+        strcmp(pci_address, cc_device_info(survey->params->device)->pci_address) < 0;
+}
+
+/*
+ * Gives an index into the equal ports. The host's GPUs are counted in sysfs, because the driver
+ * shows only those that CUDA_VISIBLE_DEVICES or the container leaves.
+ */
+static size_t choose_for_gpu(const survey_t *survey, const cc_device_info_t *gpu)
+{
+    sharers_t sharers = {survey, 0, 0};
+    cc_pci_visit_alike(cc_verbs.get_sysfs_path(), gpu->pci_address, count_sharer, &sharers);
+    if (sharers.count == 0)
+        return (size_t)gpu->index % survey->count;
+    /* Neighbouring ports often share a card and its PCIe link, so spare ones go in between. */
+    if (sharers.count < survey->count)
+        return sharers.position * survey->count / sharers.count;
+    return sharers.position % survey->count;
+}
+
+/* A CPU rank has no place in the PCI tree, so it goes by its place among its host's processes. */
+static size_t choose_for_cpu(const survey_t *survey, int rank)
+{
+    ccomm_launcher_info_t launcher = CCOMM_LAUNCHER_INFO_INIT;
+    bool is_launched = ccomm_launcher_info(&launcher) == CCOMM_OK && launcher.size > 1;
+    return (size_t)(is_launched ? launcher.local_rank : rank) % survey->count;
+}
+
 static ccomm_status_t open_best(survey_t *survey, int rank, cc_nic_t *nic)
 {
     survey_devices(survey);
@@ -430,10 +479,13 @@ static ccomm_status_t open_best(survey_t *survey, int rank, cc_nic_t *nic)
                        survey->reasons);
     /*
      * libibverbs can list devices in another order on each host. They are sorted so that
-     * corresponding ranks of different hosts share a rail.
+     * corresponding GPUs of different hosts share a rail.
      */
     qsort(survey->equals, survey->count, sizeof *survey->equals, by_name);
-    const candidate_t *chosen = &survey->equals[(size_t)rank % survey->count];
+    const cc_device_info_t *device = cc_device_info(survey->params->device);
+    size_t choice = device->kind == CCOMM_DEVICE_CPU ? choose_for_cpu(survey, rank)
+                                                     : choose_for_gpu(survey, device);
+    const candidate_t *chosen = &survey->equals[choice];
     /* Many hosts have ports without a cable, which matter only if they would have been better. */
     if (survey->missed_nearness > nearness(survey->params, chosen->device))
         cc_warn_once(survey->params->logger, CC_FALLBACK_UNUSABLE_NIC,

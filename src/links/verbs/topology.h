@@ -27,6 +27,15 @@ typedef void cc_nic_port_fn(void *data, const cc_nic_port_t *port);
  */
 int cc_pci_nearness(const char *first, const char *second);
 
+typedef void cc_pci_device_fn(void *data, const char *address);
+
+/*
+ * Visits, in any order, the host's PCI devices of the same vendor and class as the one at
+ * `address`, itself included. It visits none if sysfs does not describe that one.
+ */
+void cc_pci_visit_alike(const char *sysfs, const char *address, cc_pci_device_fn *visit,
+                        void *data);
+
 /*
  * Whether the kernel has an RDMA device that CCOMM_VERBS_DEVICE allows. It shows even those that
  * libibverbs cannot open, for want of a provider or of /dev/infiniband.
