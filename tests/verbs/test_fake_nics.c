@@ -1,5 +1,6 @@
 /* What Soft-RoCE cannot show, against a fake libibverbs and the fake CUDA driver. */
 #include <arpa/inet.h>
+#include <errno.h>
 #include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
@@ -297,6 +298,40 @@ static void disjoint_fabrics_get_tcp(rank_t *rank)
     check_equal(link_of(&ports), CCOMM_LINK_TCP);
     check_logged(rank, "cannot reach fake");
     exchange(rank, &ports, 1000);
+}
+
+/* Gives the link of a new communicator's port, when this many routes fail from now on. */
+static ccomm_link_t link_despite(rank_t *rank, int failures, int error)
+{
+    ranks_meet(rank);
+    if (rank->index == 0) {
+        fake_verbs()->route_failures = failures;
+        fake_verbs()->route_error = error;
+    }
+    ranks_meet(rank);
+    ranks_connect(rank);
+    ports_t ports;
+    check_ok(try_a_port(rank, &ports));
+    exchange(rank, &ports, 1000);
+    return link_of(&ports);
+}
+
+static void only_a_route_that_timed_out_is_tried_again(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CPU, 0);
+    check_equal(link_despite(rank, 3, ETIMEDOUT), CCOMM_LINK_VERBS);
+    check_equal(link_despite(rank, 1, -ETIMEDOUT), CCOMM_LINK_VERBS);
+    check_equal(link_despite(rank, 1, ENETUNREACH), CCOMM_LINK_TCP);
+}
+
+static void retries_end_and_are_not_repeated_for_the_next_peer(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CPU, 0);
+    check_equal(link_despite(rank, 100, ETIMEDOUT), CCOMM_LINK_TCP);
+    int calls = 100 - fake_verbs()->route_failures;
+    check(calls > 2 && calls <= 2 * 6);
+    check_equal(link_despite(rank, 100, ETIMEDOUT), CCOMM_LINK_TCP);
+    check_equal(fake_verbs()->route_failures, 100 - 2);
 }
 
 static void ranks_of_one_node_leave_the_nic_alone(rank_t *rank)
@@ -619,6 +654,8 @@ static const rank_test_t tests[] = {
      .environment = "CCOMM_VERBS_TRAFFIC_CLASS=106 CCOMM_VERBS_SERVICE_LEVEL=3"},
     {FAKE_TEST(infiniband_routes_by_lid_within_a_subnet)},
     {FAKE_TEST(disjoint_fabrics_get_tcp)},
+    {FAKE_TEST(only_a_route_that_timed_out_is_tried_again)},
+    {FAKE_TEST(retries_end_and_are_not_repeated_for_the_next_peer)},
     {FAKE_TEST(ranks_of_one_node_leave_the_nic_alone), .environment = "CCOMM_RANKS_PER_NODE=0"},
     {FAKE_TEST(queue_pairs_are_own_if_both_ends_ask)},
     {FAKE_TEST(every_failed_call_in_set_up_leaves_nothing_behind),

@@ -27,6 +27,7 @@ typedef struct cc_nic {
     uint8_t gid_index;
     uint32_t reads_issued; /* How many RDMA reads a queue pair can have outstanding. */
     uint32_t deepest_queue;
+    _Atomic uint64_t no_retries_until; /* Until then, a connection that times out fails at once. */
     cc_nic_address_t address;
 } cc_nic_t;
 

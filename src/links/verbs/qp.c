@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/random.h"
 
 enum {
@@ -11,7 +12,38 @@ enum {
     HOP_LIMIT = 255,
     COMPLETIONS_PER_POLL = 16,
     REQUEST_BYTES = 128, /* A rough size, which only error messages use. */
+    MODIFY_RETRIES = 5,
+    SETUP_TIMEOUT_DIVISOR = 4, /* Retries leave the rest of a batch's time for a fall-back. */
 };
+
+#define RETRY_PAUSE_STEP (100 * CC_MILLISECOND)
+
+/* After retries were in vain, a job would otherwise wait as long for each unreachable peer. */
+#define TIME_WITHOUT_RETRIES (120 * CC_SECOND)
+
+/*
+ * Returns 0 or an errno. On RoCE the kernel resolves the peer's MAC address within this call, which
+ * can time out while a large job starts.
+ */
+static int modify_qp(cc_qp_t *qp, struct ibv_qp_attr *attributes, int mask)
+{
+    cc_nic_t *nic = qp->nic;
+    uint64_t deadline = cc_deadline_after(nic->settings->setup_timeout / SETUP_TIMEOUT_DIVISOR);
+    for (int retry = 1;; retry++) {
+        /* Some providers negate the number. */
+        int error = abs(cc_verbs.modify_qp(qp->handle, attributes, mask));
+        if (error != ETIMEDOUT || cc_now() < nic->no_retries_until)
+            return error;
+        uint64_t pause = (uint64_t)retry * RETRY_PAUSE_STEP;
+        if (retry > MODIFY_RETRIES || cc_deadline_after(pause) > deadline) {
+            nic->no_retries_until = cc_deadline_after(TIME_WITHOUT_RETRIES);
+            return error;
+        }
+        cc_log(nic->logger, CCOMM_LOG_INFO, "%s timed out in ibv_modify_qp: retry %d of %d",
+               nic->address.name, retry, MODIFY_RETRIES);
+        cc_sleep(pause);
+    }
+}
 
 /* No attribute tells how much a device can inline. It only refuses a request for too much. */
 static bool create_qp_handle(cc_qp_t *qp, uint32_t inline_bytes)
@@ -50,8 +82,8 @@ static ccomm_status_t init_qp(cc_qp_t *qp)
         .port_num = nic->port,
         .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
     };
-    errno = cc_verbs.modify_qp(
-        qp->handle, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+    errno =
+        modify_qp(qp, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
     if (errno)
         return cc_fail_errno("%s cannot start a queue pair", nic->address.name);
 
@@ -62,7 +94,7 @@ static ccomm_status_t init_qp(cc_qp_t *qp)
     return status;
 }
 
-ccomm_status_t cc_qp_create(const cc_nic_t *nic, uint32_t depth, cc_qp_t **created)
+ccomm_status_t cc_qp_create(cc_nic_t *nic, uint32_t depth, cc_qp_t **created)
 {
     if (depth > nic->deepest_queue)
         cc_warn_once(
@@ -135,15 +167,13 @@ ccomm_status_t cc_qp_connect(cc_qp_t *qp, const cc_nic_address_t *peer, cc_qp_ad
         .max_rd_atomic = (uint8_t)(nic->reads_issued < peer->reads_served ? nic->reads_issued
                                                                           : peer->reads_served),
     };
-    errno =
-        cc_verbs.modify_qp(qp->handle, &receiving,
-                           IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-                               IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    errno = modify_qp(qp, &receiving,
+                      IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                          IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     if (!errno)
-        errno =
-            cc_verbs.modify_qp(qp->handle, &sending,
-                               IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-                                   IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
+        errno = modify_qp(qp, &sending,
+                          IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+                              IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
     if (errno)
         return cc_fail_errno("%s has no route to %s (check CCOMM_VERBS_DEVICE and "
                              "CCOMM_VERBS_GID_INDEX)",

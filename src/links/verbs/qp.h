@@ -32,7 +32,7 @@ typedef struct cc_qp {
     uint32_t users;             /* How many queues share it. */
     enum ibv_wc_status failure; /* The first failure, which stops the queue pair for good. */
     bool failed_on_channel_memory;
-    const cc_nic_t *nic;
+    cc_nic_t *nic;
     const cc_nic_address_t *peer;
     cc_qp_address_t address;
     cc_list_t node;
@@ -42,12 +42,15 @@ typedef struct cc_qp {
     cc_chain_t chains[];
 } cc_qp_t;
 
-ccomm_status_t cc_qp_create(const cc_nic_t *nic, uint32_t depth, cc_qp_t **created);
+ccomm_status_t cc_qp_create(cc_nic_t *nic, uint32_t depth, cc_qp_t **created);
 
 /* Abandons any unfinished work. Ignores null. */
 void cc_qp_destroy(cc_qp_t *qp);
 
-/* `peer` must outlive the queue pair. Work may be posted once both ends have connected. */
+/*
+ * `peer` must outlive the queue pair. Work may be posted once both ends have connected. If the
+ * kernel times out, this retries for some seconds.
+ */
 ccomm_status_t cc_qp_connect(cc_qp_t *qp, const cc_nic_address_t *peer, cc_qp_address_t name);
 
 /* Links an array of `length` requests into a chain, and posts it. There must be room for them. */

@@ -247,7 +247,7 @@ static void use_qp(cc_verbs_queue_t *queue, cc_qp_t *qp)
 static ccomm_status_t verbs_queue_open(cc_endpoint_t *base, const cc_link_queue_params_t *params,
                                        cc_writer_t *offer, cc_link_queue_t **opened)
 {
-    const cc_nic_t *nic = &((cc_verbs_link_t *)base->link)->nic;
+    cc_nic_t *nic = &((cc_verbs_link_t *)base->link)->nic;
     cc_verbs_queue_t *queue = calloc(1, sizeof *queue);
     if (!queue)
         return cc_fail_no_memory("a verbs queue");

@@ -396,6 +396,9 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
 {
     if (attr->qp_state != qp->state + 1)
         return EINVAL;
+    if (attr->qp_state == IBV_QPS_RTR && controls.route_failures > 0 &&
+        controls.route_failures-- > 0)
+        return controls.route_error;
     qp->state = attr->qp_state;
     pthread_mutex_lock(&lock);
     if (attr_mask & IBV_QP_DEST_QPN) {

@@ -32,8 +32,10 @@ typedef struct fake_verbs {
     bool no_relaxed_ordering;
     bool no_dmabuf;
     bool no_peermem;
-    bool discards;         /* Requests complete, and nothing else happens. */
-    atomic_int fail_after; /* If n > 0, the nth call from now that makes something fails. */
+    bool discards;             /* Requests complete, and nothing else happens. */
+    atomic_int fail_after;     /* If n > 0, the nth call from now that makes something fails. */
+    atomic_int route_failures; /* This many moves to RTR fail, with `route_error`. */
+    int route_error;
 
     atomic_int live_objects;
     atomic_int live_pairs;
