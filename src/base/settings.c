@@ -68,6 +68,7 @@ static const setting_t table[] = {
     {"CCOMM_VERBS_GID_FAMILY", "auto", FIELD(verbs_gid_family), CHOICE, .choices = family_choices},
     {"CCOMM_VERBS_GID_INDEX", "-1", FIELD(verbs_gid_index), INTEGER_OR_AUTO, -1, 255},
     {"CCOMM_VERBS_GID_SUBNET", "", FIELD(verbs_gid_subnet), SUBNET},
+    {"CCOMM_VERBS_GPUDIRECT", "1", FIELD(verbs_gpudirect), FLAG},
     {"CCOMM_VERBS_PKEY_INDEX", "0", FIELD(verbs_pkey_index), INTEGER, 0, UINT16_MAX},
     {"CCOMM_VERBS_QUEUE_DEPTH", "256", FIELD(verbs_queue_depth), POWER_OF_TWO, 4, 16384},
     {"CCOMM_VERBS_RELAXED_ORDERING", "0", FIELD(verbs_relaxed_ordering), FLAG},

@@ -45,6 +45,7 @@ typedef struct cc_settings {
     int verbs_gid_family; /* A cc_ip_family_t. */
     cc_subnet_t verbs_gid_subnet;
     bool peer_access;
+    bool verbs_gpudirect;
     bool verbs_relaxed_ordering;
     char address[CC_SETTING_TEXT_BYTES];
     char proxy_program[CC_SETTING_TEXT_BYTES];

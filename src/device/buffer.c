@@ -160,7 +160,8 @@ static ccomm_status_t alloc_on_host(cc_device_t *device, size_t bytes, cc_buffer
     return status == CCOMM_OK ? view_create(device, mapping, 0, bytes, buffer) : status;
 }
 
-static ccomm_status_t alloc_on_gpu(cc_device_t *device, size_t bytes, cc_buffer_t **buffer)
+static ccomm_status_t alloc_on_gpu(cc_device_t *device, size_t bytes, bool zeroed,
+                                   cc_buffer_t **buffer)
 {
     cc_mapping_t *mapping;
     ccomm_status_t status = device->backend->gpu->alloc(device, bytes, &mapping);
@@ -170,7 +171,7 @@ static ccomm_status_t alloc_on_gpu(cc_device_t *device, size_t bytes, cc_buffer_
     status = view_create(device, mapping, 0, bytes, &fresh);
     if (status != CCOMM_OK)
         return status;
-    status = cc_staging_zero(device, fresh->address, bytes);
+    status = zeroed ? cc_staging_zero(device, fresh->address, bytes) : CCOMM_OK;
     if (status != CCOMM_OK) {
         cc_buffer_retire(fresh);
         return status;
@@ -179,8 +180,8 @@ static ccomm_status_t alloc_on_gpu(cc_device_t *device, size_t bytes, cc_buffer_
     return CCOMM_OK;
 }
 
-ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
-                               cc_buffer_t **buffer)
+static ccomm_status_t alloc(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
+                            bool zeroed, cc_buffer_t **buffer)
 {
     if (kind != CCOMM_MEMORY_DEVICE && kind != CCOMM_MEMORY_HOST)
         return cc_fail(CCOMM_ERR_INVALID, "memory kind %d is not a ccomm_memory_kind_t", (int)kind);
@@ -195,11 +196,23 @@ ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_k
         return status;
     cc_buffer_t *fresh;
     if (kind == CCOMM_MEMORY_DEVICE && device->backend->gpu)
-        status = alloc_on_gpu(device, bytes, &fresh);
+        status = alloc_on_gpu(device, bytes, zeroed, &fresh);
     else
         status = alloc_on_host(device, bytes, &fresh);
     cc_device_leave(device, saved);
     return status == CCOMM_OK ? publish(fresh, NULL, buffer) : status;
+}
+
+ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
+                               cc_buffer_t **buffer)
+{
+    return alloc(device, bytes, kind, true, buffer);
+}
+
+ccomm_status_t cc_buffer_alloc_unzeroed(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
+                                        cc_buffer_t **buffer)
+{
+    return alloc(device, bytes, kind, false, buffer);
 }
 
 void cc_buffer_mark_as_state(cc_buffer_t *buffer)

@@ -93,6 +93,10 @@ ccomm_status_t cc_buffer_check_for_proxy(cc_buffer_t *buffer);
 ccomm_status_t cc_buffer_alloc(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
                                cc_buffer_t **buffer);
 
+/* The same, but GPU memory is not zeroed. So it queues no copy, which a kernel could hold up. */
+ccomm_status_t cc_buffer_alloc_unzeroed(cc_device_t *device, size_t bytes, ccomm_memory_kind_t kind,
+                                        cc_buffer_t **buffer);
+
 /*
  * Says that the buffer holds channels' state, whose pointers kernels follow. Once the buffer has
  * ended, its addresses are kept apart from those that stale puts write to, so they read as zeros.

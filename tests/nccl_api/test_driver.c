@@ -1,4 +1,5 @@
 /* The NCCL library's own calls of the CUDA driver, against the fake one, which has two GPUs. */
+#include "base/parse.h"
 #include "device/cuda/loader.h"
 #include "device/fake_cuda/fake_cuda.h"
 #include "nccl/device.h"
@@ -47,11 +48,22 @@ static void streams_are_ordered_in_their_own_context_and_leave_no_event(void **s
     assert_int_equal(fake_cuda()->live_objects, 0);
 }
 
+static void only_the_gdr_level_loc_refuses_gpudirect(void **state)
+{
+    (void)state;
+    unsetenv("CCOMM_VERBS_GPUDIRECT");
+    setenv("NCCL_NET_GDR_LEVEL", "LOC", 1);
+    assert_string_equal(cc_getenv("CCOMM_VERBS_GPUDIRECT"), "0");
+    setenv("NCCL_NET_GDR_LEVEL", "PHB", 1);
+    assert_null(cc_getenv("CCOMM_VERBS_GPUDIRECT"));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_current_gpu_is_that_of_the_threads_context),
         cmocka_unit_test(streams_are_ordered_in_their_own_context_and_leave_no_event),
+        cmocka_unit_test(only_the_gdr_level_loc_refuses_gpudirect),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -446,6 +446,66 @@ static void without_gpudirect_gpu_memory_gets_tcp(rank_t *rank)
     exchange(rank, &ports, 1000);
 }
 
+static void check_gpu_memory_gets_tcp(rank_t *rank, const char *reason)
+{
+    start_rank(rank, CCOMM_DEVICE_CUDA, 0);
+    ports_t ports;
+    check_ok(try_a_port(rank, &ports));
+    check_logged(rank, "by tcp, not verbs");
+    check_logged(rank, reason);
+    exchange(rank, &ports, 1000);
+    ports = open_ports(rank, new_region(rank, 4096, CCOMM_MEMORY_HOST),
+                       (ccomm_channel_config_t){.signal_memory = CCOMM_MEMORY_HOST});
+    exchange(rank, &ports, 1000);
+    stop_rank(rank);
+    check_equal(fake_verbs()->live_objects, 0);
+}
+
+static void setting_keeps_the_nic_from_gpu_memory(rank_t *rank)
+{
+    check_gpu_memory_gets_tcp(rank, "CCOMM_VERBS_GPUDIRECT keeps");
+    check_equal(fake_verbs()->dmabuf_registrations + fake_verbs()->peermem_registrations, 0);
+}
+
+static void gpu_memory_that_fails_the_test_write_gets_tcp(rank_t *rank)
+{
+    static const char *const reasons[] = {
+        [FAKE_WRITES_VANISH] = "cannot reach it (a test write did not arrive)",
+        [FAKE_WRITES_FAIL] = "cannot reach it (a test write ended with \"failed\")",
+        [FAKE_WRITES_NEVER_COMPLETE] = "cannot reach it (a test write ended with \"no answer\")"};
+    for (int fate = FAKE_WRITES_VANISH; fate <= FAKE_WRITES_NEVER_COMPLETE; fate++) {
+        if (rank->index == 0)
+            fake_verbs()->gpu_writes = fate;
+        check_gpu_memory_gets_tcp(rank, reasons[fate]);
+    }
+}
+
+static void nic_without_loopback_keeps_gpudirect(rank_t *rank)
+{
+    if (rank->index == 0)
+        fake_verbs()->no_loopback = true;
+    exchange_gpu_memory(rank);
+    check_logged(rank, "GPUDirect goes untested");
+    check_equal(strstr(fake_verbs()->trace, "Wg") != NULL, true);
+}
+
+/* The first GPU region comes late, when the GPU's streams are stuck as behind a kernel. */
+static void test_of_gpudirect_needs_no_stream(rank_t *rank)
+{
+    start_rank(rank, CCOMM_DEVICE_CUDA, 0);
+    open_ports(rank, new_region(rank, 4096, CCOMM_MEMORY_HOST),
+               (ccomm_channel_config_t){.signal_memory = CCOMM_MEMORY_HOST});
+    ranks_meet(rank);
+    fake_cuda()->stall = true;
+    int before = fake_cuda()->copies + fake_cuda()->blocking_calls;
+    ranks_meet(rank);
+    interior_region(rank);
+    check_logged(rank, "GPUDirect passed its test");
+    check_equal(fake_cuda()->copies + fake_cuda()->blocking_calls, before);
+    ranks_meet(rank);
+    fake_cuda()->stall = false;
+}
+
 static void unshared_source_that_falls_back_to_tcp_is_logged(rank_t *rank)
 {
     start_without_gpudirect(rank);
@@ -666,6 +726,10 @@ static const rank_test_t tests[] = {
     {FAKE_TEST(without_gpudirect_the_refusal_explains_and_host_memory_works),
      .environment = "CCOMM_LINK=verbs"},
     {FAKE_TEST(without_gpudirect_gpu_memory_gets_tcp)},
+    {FAKE_TEST(setting_keeps_the_nic_from_gpu_memory), .environment = "CCOMM_VERBS_GPUDIRECT=0"},
+    {FAKE_TEST(gpu_memory_that_fails_the_test_write_gets_tcp)},
+    {FAKE_TEST(nic_without_loopback_keeps_gpudirect)},
+    {FAKE_TEST(test_of_gpudirect_needs_no_stream)},
     {FAKE_TEST(unshared_source_that_falls_back_to_tcp_is_logged)},
     {FAKE_TEST(unshared_regions_are_registered_at_set_up_in_any_order)},
     {FAKE_TEST(staging_of_packets_is_registered_at_set_up), .environment = "CCOMM_LINK=verbs"},

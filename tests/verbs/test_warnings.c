@@ -227,6 +227,15 @@ static void warns_once_of_no_gpudirect(rank_t *rank)
     check_printed(rank, "goes by tcp, not verbs", "modprobe nvidia-peermem");
 }
 
+static void warns_once_of_gpudirect_that_loses_writes(rank_t *rank)
+{
+    if (rank->index == 0)
+        fake_verbs()->gpu_writes = FAKE_WRITES_VANISH;
+    start_job(rank, CCOMM_DEVICE_CUDA, 0);
+    use_ports(rank, CCOMM_MEMORY_DEVICE, false);
+    check_printed(rank, "goes by tcp, not verbs", "check the IOMMU and PCIe ACS");
+}
+
 static void gpu_memory_that_never_meets_the_nic_prints_nothing(rank_t *rank)
 {
     start_without_gpudirect(rank);
@@ -314,6 +323,7 @@ static const rank_test_t warnings[] = {
     JOB(warns_once_of_one_listed_nic_that_is_down, "CCOMM_VERBS_DEVICE=fake0,fake1"),
     JOB(warns_once_of_low_memlock_limit, ""),
     JOB(warns_once_of_no_gpudirect, ""),
+    JOB(warns_once_of_gpudirect_that_loses_writes, ""),
     JOB(warns_once_of_no_relaxed_ordering, "CCOMM_VERBS_RELAXED_ORDERING=1"),
     JOB(warns_once_of_queue_that_is_deeper_than_the_nic_allows, "CCOMM_VERBS_QUEUE_DEPTH=8192"),
     JOB(warns_once_of_own_queue_at_one_end_alone, ""),

@@ -18,12 +18,16 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "links/verbs/gpudirect.h"
 #include "links/verbs/qp.h"
 
 enum {
     FLUSH_BUFFER_BYTES = 4096, /* A packet of the largest MTU. */
     PROBE_DEPTH = 1,
 };
+
+_Static_assert((int)CC_GPUDIRECT_TEST_BYTES <= FLUSH_BUFFER_BYTES,
+               "the test writes a flush buffer");
 
 /*
  * Each endpoint is probed with one write. The NIC's retries end a probe sooner than this, unless
@@ -69,6 +73,11 @@ typedef struct cc_verbs_link {
     const cc_link_params_t *params;
     cc_nic_t nic; /* Opened with the first endpoint, when the rank is known. */
     cc_flush_buffer_t flush_buffers[CC_PATHS];
+    /* Any thread may register a region, so this guards the test, and its making of a flush buffer.
+     */
+    pthread_mutex_t gpudirect_lock;
+    bool gpudirect_tested;
+    cc_failure_t gpudirect_failure;
 } cc_verbs_link_t;
 
 typedef struct cc_verbs_endpoint {
@@ -164,6 +173,10 @@ static ccomm_status_t register_peermem(const cc_nic_t *nic, const cc_region_t *r
 static ccomm_status_t register_gpu(const cc_nic_t *nic, const cc_region_t *region, int access,
                                    struct ibv_mr **mr)
 {
+    if (!nic->settings->verbs_gpudirect)
+        return cc_fail(
+            CCOMM_ERR_UNSUPPORTED,
+            "CCOMM_VERBS_GPUDIRECT keeps the NIC from GPU memory: unset it, or use host memory");
     if (register_dmabuf(nic, region, access, mr) == CCOMM_OK)
         return CCOMM_OK;
     char why_no_dmabuf[CC_MESSAGE_BYTES];
@@ -535,6 +548,7 @@ static ccomm_status_t verbs_open(const cc_link_params_t *params, cc_link_t **ope
         return cc_fail_no_memory("the verbs link");
     link->base = (cc_link_t){.ops = &cc_verbs_link, .wake_fd = -1};
     link->params = params;
+    pthread_mutex_init(&link->gpudirect_lock, NULL);
     *opened = &link->base;
     return CCOMM_OK;
 }
@@ -547,6 +561,7 @@ static void verbs_close(cc_link_t *base)
         cc_buffer_release(link->flush_buffers[path].buffer);
     }
     cc_nic_close(&link->nic);
+    pthread_mutex_destroy(&link->gpudirect_lock);
     free(link);
 }
 
@@ -556,7 +571,8 @@ static ccomm_status_t need_flush_buffer(cc_verbs_link_t *link, cc_path_t path)
     ccomm_memory_kind_t kind = path == CC_PATH_GPU ? CCOMM_MEMORY_DEVICE : CCOMM_MEMORY_HOST;
     ccomm_status_t status = CCOMM_OK;
     if (!flush->buffer)
-        status = cc_buffer_alloc(link->params->device, FLUSH_BUFFER_BYTES, kind, &flush->buffer);
+        status = cc_buffer_alloc_unzeroed(link->params->device, FLUSH_BUFFER_BYTES, kind,
+                                          &flush->buffer);
     if (status != CCOMM_OK || flush->memory.ordered)
         return status;
     cc_region_t region = {
@@ -568,6 +584,41 @@ static ccomm_status_t need_flush_buffer(cc_verbs_link_t *link, cc_path_t path)
         .holds_signals = true,
     };
     return mr_register(&link->nic, &region, &flush->memory);
+}
+
+/*
+ * Runs the test once, on the GPU's flush buffer, and then repeats its verdict. A failure to make
+ * that buffer is no verdict, since memory may be free later.
+ */
+static ccomm_status_t check_gpudirect(cc_verbs_link_t *link)
+{
+    const cc_verbs_mr_t *target = &link->flush_buffers[CC_PATH_GPU].memory;
+    cc_failure_t *failure = &link->gpudirect_failure;
+    pthread_mutex_lock(&link->gpudirect_lock);
+    ccomm_status_t status = need_flush_buffer(link, CC_PATH_GPU);
+    if (status == CCOMM_OK && !link->gpudirect_tested) {
+        link->gpudirect_tested = true;
+        cc_failure_keep(failure,
+                        cc_gpudirect_test(&link->nic, target->address, target->ordered->rkey));
+    }
+    if (failure->status != CCOMM_OK)
+        status = cc_failure_raise(failure);
+    pthread_mutex_unlock(&link->gpudirect_lock);
+    return status;
+}
+
+/* Registration comes first, so that a machine without GPUDirect spends no GPU memory on the test.
+ */
+static ccomm_status_t register_and_check(cc_verbs_link_t *link, const cc_region_t *region,
+                                         cc_verbs_mr_t *memory)
+{
+    ccomm_status_t status = mr_register(&link->nic, region, memory);
+    if (status != CCOMM_OK || !region->on_gpu)
+        return status;
+    status = check_gpudirect(link);
+    if (status != CCOMM_OK)
+        mr_deregister(memory);
+    return status;
 }
 
 /* Takes over the memory, also when it fails. */
@@ -586,7 +637,7 @@ static ccomm_status_t attach(cc_region_t *region, cc_verbs_mr_t *memory)
 static ccomm_status_t verbs_register_mr(cc_link_t *base, cc_region_t *region)
 {
     cc_verbs_mr_t memory;
-    ccomm_status_t status = mr_register(&((cc_verbs_link_t *)base)->nic, region, &memory);
+    ccomm_status_t status = register_and_check((cc_verbs_link_t *)base, region, &memory);
     return status == CCOMM_OK ? attach(region, &memory) : status;
 }
 
@@ -609,9 +660,7 @@ static ccomm_status_t verbs_export_mr(cc_endpoint_t *endpoint, cc_region_t *regi
     write_mr(writer, region->link_data[CCOMM_LINK_VERBS]);
     if (!region->on_gpu)
         return CCOMM_OK;
-    ccomm_status_t status = need_flush_buffer(link, CC_PATH_GPU);
-    if (status != CCOMM_OK)
-        return status;
+    /* Registering the region has made this buffer. */
     write_mr(writer, &link->flush_buffers[CC_PATH_GPU].memory);
     cc_write_u32(writer, cc_device_info(link->params->device)->orders_rdma_writes);
     return CCOMM_OK;
@@ -771,15 +820,19 @@ const cc_link_ops_t cc_verbs_link = {
 ccomm_status_t cc_verbs_preview(const cc_link_params_t *params, int rank, const cc_region_t *region,
                                 cc_nic_port_fn *visit, void *data, cc_verbs_preview_t *preview)
 {
-    cc_nic_t nic;
-    ccomm_status_t status = cc_nic_open(params, rank, visit, data, &nic);
+    cc_link_t *base;
+    ccomm_status_t status = verbs_open(params, &base);
     if (status != CCOMM_OK)
         return status;
-    *preview = (cc_verbs_preview_t){0};
-    memcpy(preview->nic, nic.address.name, sizeof preview->nic);
-    cc_verbs_mr_t memory = {0};
-    cc_failure_keep(&preview->registration, mr_register(&nic, region, &memory));
-    mr_deregister(&memory);
-    cc_nic_close(&nic);
-    return CCOMM_OK;
+    cc_verbs_link_t *link = (cc_verbs_link_t *)base;
+    status = cc_nic_open(params, rank, visit, data, &link->nic);
+    if (status == CCOMM_OK) {
+        *preview = (cc_verbs_preview_t){0};
+        memcpy(preview->nic, link->nic.address.name, sizeof preview->nic);
+        cc_verbs_mr_t memory = {0};
+        cc_failure_keep(&preview->registration, register_and_check(link, region, &memory));
+        mr_deregister(&memory);
+    }
+    verbs_close(base);
+    return status;
 }

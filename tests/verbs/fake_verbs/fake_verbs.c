@@ -155,7 +155,7 @@ static enum ibv_wc_status execute(const pair_t *pair, const struct ibv_send_wr *
         return IBV_WC_LOC_LEN_ERR;
     if (!is_inline && !find_region(pair->qp.pd, ~local.lkey, local.addr, local.length))
         return IBV_WC_LOC_PROT_ERR;
-    if (!peer)
+    if (!peer || (peer == pair && controls.no_loopback))
         return IBV_WC_RETRY_EXC_ERR;
     const region_t *remote = find_region(peer->qp.pd, request->wr.rdma.rkey, address, local.length);
     if (!remote)
@@ -163,8 +163,10 @@ static enum ibv_wc_status execute(const pair_t *pair, const struct ibv_send_wr *
     trace(request, remote);
     if (request->opcode == IBV_WR_RDMA_READ)
         copy(local.addr, address, local.length);
-    else
+    else if (!remote->on_gpu || controls.gpu_writes == FAKE_WRITES_ARRIVE)
         copy(address, local.addr, local.length);
+    else if (controls.gpu_writes != FAKE_WRITES_VANISH)
+        return IBV_WC_REM_OP_ERR;
     return IBV_WC_SUCCESS;
 }
 
@@ -186,6 +188,8 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
         }
         queue->outstanding++;
         pair->unsignalled++;
+        if (status == IBV_WC_REM_OP_ERR && controls.gpu_writes == FAKE_WRITES_NEVER_COMPLETE)
+            continue;
         if (status != IBV_WC_SUCCESS)
             qp->state = IBV_QPS_ERR;
         else if (!(request->send_flags & IBV_SEND_SIGNALED))

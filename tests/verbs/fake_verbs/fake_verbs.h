@@ -24,6 +24,14 @@ typedef struct fake_nic {
     int fabric; /* Packets reach only NICs with the same. */
 } fake_nic_t;
 
+/* What becomes of a write to registered GPU memory. */
+typedef enum fake_gpu_writes {
+    FAKE_WRITES_ARRIVE,
+    FAKE_WRITES_VANISH,
+    FAKE_WRITES_FAIL,
+    FAKE_WRITES_NEVER_COMPLETE,
+} fake_gpu_writes_t;
+
 /* Change these only while the library is idle. They start as two InfiniBand NICs. */
 typedef struct fake_verbs {
     fake_nic_t nics[FAKE_MAX_NICS];
@@ -32,6 +40,8 @@ typedef struct fake_verbs {
     bool no_relaxed_ordering;
     bool no_dmabuf;
     bool no_peermem;
+    bool no_loopback; /* A queue pair cannot reach itself. */
+    fake_gpu_writes_t gpu_writes;
     bool discards;             /* Requests complete, and nothing else happens. */
     atomic_int fail_after;     /* If n > 0, the nth call from now that makes something fails. */
     atomic_int route_failures; /* This many moves to RTR fail, with `route_error`. */
