@@ -48,6 +48,7 @@ static const setting_t table[] = {
     {"CCOMM_COUNTER_START", "0", FIELD(counter_start), INTEGER, INT64_MIN, INT64_MAX},
     {"CCOMM_LINK", "auto", FIELD(link), CHOICE, .choices = link_choices},
     {"CCOMM_LOG", "default", FIELD(log), CHOICE, .choices = log_choices},
+    {"CCOMM_NUMA_BIND", "1", FIELD(numa_bind), FLAG},
     {"CCOMM_PEER_ACCESS", "1", FIELD(peer_access), FLAG},
     {"CCOMM_PROXY", "thread", FIELD(proxy), CHOICE, .choices = cc_proxy_names},
     {"CCOMM_PROXY_CPU", "-1", FIELD(proxy_cpu), INTEGER_OR_AUTO, -1, 1023},

@@ -27,7 +27,7 @@ typedef struct cc_settings {
     uint64_t retired_limit;
     uint64_t trace_limit;
     int64_t counter_start;
-    int64_t proxy_cpu; /* -1 leaves the thread unpinned. */
+    int64_t proxy_cpu; /* -1 pins the thread to no single CPU. */
     int64_t ranks_per_node;
     int64_t ring_depth;
     int64_t verbs_ack_timeout;
@@ -44,6 +44,7 @@ typedef struct cc_settings {
     int proxy;            /* A ccomm_proxy_kind_t. */
     int verbs_gid_family; /* A cc_ip_family_t. */
     cc_subnet_t verbs_gid_subnet;
+    bool numa_bind;
     bool peer_access;
     bool verbs_gpudirect;
     bool verbs_relaxed_ordering;

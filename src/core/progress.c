@@ -43,6 +43,8 @@ void cc_progress_init(cc_progress_t *progress, cc_device_t *device, const cc_set
     pthread_mutex_init(&progress->lock, NULL);
     cc_cond_init(&progress->resumed);
     cc_list_init(&progress->tasks);
+    if (settings->numa_bind)
+        cc_device_use_numa_node(device);
 }
 
 static bool sweep(cc_progress_t *progress, bool about_to_sleep)
@@ -157,7 +159,9 @@ static void init_thread(const cc_link_params_t *params)
     if (!has_process(params) && cc_device_bind_thread(params->device) != CCOMM_OK)
         cc_log(params->logger, CCOMM_LOG_WARN, "the proxy has no GPU: %s", ccomm_last_error());
     int64_t cpu = params->settings->proxy_cpu;
-    if (cpu >= 0 && !pin_thread(cpu))
+    if (cpu < 0)
+        cc_device_move_thread_near(params->device);
+    else if (!pin_thread(cpu))
         cc_warn_once(params->logger, CC_FALLBACK_UNPINNED_PROXY,
                      "the proxy is not pinned, as this process may no longer use CPU %d: change "
                      "CCOMM_PROXY_CPU",

@@ -162,6 +162,7 @@ struct cc_device {
     const cc_backend_t *backend;
     cc_device_info_t info;
     cc_logger_t logger;
+    int numa_node; /* Where its host memory and its proxy belong, or -1. */
     pthread_mutex_t retired_lock;
     cc_list_t retired;
     size_t retired_bytes;

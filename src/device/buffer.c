@@ -8,6 +8,7 @@
 #include "base/fork.h"
 #include "base/random.h"
 #include "device/backend.h"
+#include "device/numa.h"
 #include "device/process/owner.h"
 
 /* This is more than any address space, and far enough from overflow to be rounded up safely. */
@@ -156,8 +157,14 @@ static ccomm_status_t view_create(cc_device_t *device, cc_mapping_t *mapping, si
 static ccomm_status_t alloc_on_host(cc_device_t *device, size_t bytes, cc_buffer_t **buffer)
 {
     cc_mapping_t *mapping;
+    /* The pages are placed when they are reserved, or else when the view pins them. */
+    bool prefers_node = cc_numa_prefer(device->numa_node);
     ccomm_status_t status = cc_host_memory_alloc(bytes, &mapping);
-    return status == CCOMM_OK ? view_create(device, mapping, 0, bytes, buffer) : status;
+    if (status == CCOMM_OK)
+        status = view_create(device, mapping, 0, bytes, buffer);
+    if (prefers_node)
+        cc_numa_end_preference();
+    return status;
 }
 
 static ccomm_status_t alloc_on_gpu(cc_device_t *device, size_t bytes, bool zeroed,

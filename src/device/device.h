@@ -56,6 +56,14 @@ void cc_device_close(cc_device_t *device);
 const cc_device_info_t *cc_device_info(const cc_device_t *device);
 
 /*
+ * After the first, which comes before the device has any buffer, the host memory that it allocates
+ * prefers its GPU's NUMA node. The second then binds the calling proxy thread to that node. Both
+ * stay within the process's own affinity and memory policy, and do nothing if the node is unknown.
+ */
+void cc_device_use_numa_node(cc_device_t *device);
+void cc_device_move_thread_near(const cc_device_t *device);
+
+/*
  * Whether a GPU's atomics on the memory of the GPU with this UUID are atomic with that GPU's own,
  * and with those of any other GPU for which this is true. It is false where the driver cannot tell.
  */

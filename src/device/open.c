@@ -1,5 +1,6 @@
 /* Chooses a back end, and opens and closes a device on it. */
 #include "device/backend.h"
+#include "device/numa.h"
 #include "device/process/owner.h"
 
 /* CCOMM_DEVICE_AUTO takes the first that has a device. */
@@ -64,6 +65,7 @@ ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logg
         return status;
     }
     opened->info.kind = backend->kind;
+    opened->numa_node = -1;
     opened->logger = logger ? *logger : (cc_logger_t){0};
     pthread_mutex_init(&opened->retired_lock, NULL);
     cc_list_init(&opened->retired);
@@ -72,6 +74,18 @@ ccomm_status_t cc_device_open(ccomm_device_kind_t kind, int index, const cc_logg
     cc_log(logger, CCOMM_LOG_INFO, "using device %d: %s", opened->info.index, opened->info.name);
     *device = opened;
     return CCOMM_OK;
+}
+
+void cc_device_use_numa_node(cc_device_t *device)
+{
+    device->numa_node = cc_numa_node_of(device->info.pci_address);
+}
+
+void cc_device_move_thread_near(const cc_device_t *device)
+{
+    if (cc_numa_bind_thread(device->numa_node))
+        cc_log(&device->logger, CCOMM_LOG_INFO, "the proxy runs on NUMA node %d",
+               device->numa_node);
 }
 
 void cc_device_close(cc_device_t *device)

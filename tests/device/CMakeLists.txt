@@ -32,6 +32,10 @@ device_test_program(device_incomplete_driver_test incomplete_driver_test.c)
 ccomm_fake_cuda_test(device_incomplete_driver DRIVER incomplete_cuda
                      COMMAND device_incomplete_driver_test)
 
+ccomm_ranks_program(device_numa_test numa_test.c ../verbs/fixture.c)
+target_link_options(device_numa_test PRIVATE LINKER:--wrap=fallocate)
+ccomm_fake_cuda_test(device_numa COMMAND device_numa_test)
+
 if(CCOMM_HAVE_CUDA)
     ccomm_test_program(device_driver_declarations_test driver_declarations_test.c driver_layouts.c)
     target_include_directories(device_driver_declarations_test SYSTEM
