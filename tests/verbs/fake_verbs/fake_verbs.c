@@ -401,7 +401,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int attr_mask)
     if (attr->qp_state != qp->state + 1)
         return EINVAL;
     if (attr->qp_state == IBV_QPS_RTR && controls.route_failures > 0 &&
-        controls.route_failures-- > 0)
+        atomic_fetch_sub(&controls.route_failures, 1) > 0)
         return controls.route_error;
     qp->state = attr->qp_state;
     pthread_mutex_lock(&lock);
