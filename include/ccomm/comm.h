@@ -33,6 +33,7 @@ typedef enum ccomm_link {
     CCOMM_LINK_DMA = 1, /**< The GPU's copy engines, or memcpy(), within one host. */
     CCOMM_LINK_TCP = 2,
     CCOMM_LINK_VERBS = 3,
+    CCOMM_LINK_MODELLED = 4, /**< Chosen by CCOMM_NETWORK_MODEL alone; a config cannot force it. */
 } ccomm_link_t;
 
 /** Gathers `bytes` from each rank into `all`, in rank order. Returns 0 on success. */

@@ -31,7 +31,7 @@ typedef struct setting {
     const char *const *choices;
 } setting_t;
 
-const char *const cc_link_names[] = {"auto", "dma", "tcp", "verbs", NULL};
+const char *const cc_link_names[] = {"auto", "dma", "tcp", "verbs", "modelled", NULL};
 const char *const cc_proxy_names[] = {"auto", "thread", "process", NULL};
 
 static const char *const link_choices[] = {"auto", "dma", "tcp|socket", "verbs|rdma", NULL};
@@ -48,6 +48,7 @@ static const setting_t table[] = {
     {"CCOMM_COUNTER_START", "0", FIELD(counter_start), INTEGER, INT64_MIN, INT64_MAX},
     {"CCOMM_LINK", "auto", FIELD(link), CHOICE, .choices = link_choices},
     {"CCOMM_LOG", "default", FIELD(log), CHOICE, .choices = log_choices},
+    {"CCOMM_NETWORK_MODEL", "", FIELD(network_model), TEXT},
     {"CCOMM_NUMA_BIND", "1", FIELD(numa_bind), FLAG},
     {"CCOMM_PEER_ACCESS", "1", FIELD(peer_access), FLAG},
     {"CCOMM_PROXY", "thread", FIELD(proxy), CHOICE, .choices = cc_proxy_names},

@@ -49,6 +49,7 @@ typedef struct cc_settings {
     bool verbs_gpudirect;
     bool verbs_relaxed_ordering;
     char address[CC_SETTING_TEXT_BYTES];
+    char network_model[CC_SETTING_TEXT_BYTES];
     char proxy_program[CC_SETTING_TEXT_BYTES];
     char socket_interface[CC_SETTING_TEXT_BYTES];
     char token[CC_SETTING_TEXT_BYTES];

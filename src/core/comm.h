@@ -13,6 +13,7 @@
 #include "base/clock.h"
 #include "bootstrap/bootstrap.h"
 #include "core/arena.h"
+#include "links/model/network.h"
 
 /* How long closing waits for port requests that were posted and never flushed. */
 #define CC_CLOSE_GRACE (250 * CC_MILLISECOND)
@@ -24,6 +25,7 @@ typedef struct cc_peer_info {
     ccomm_link_t forced_link;
     unsigned char device_uuid[16];
     uint64_t allows_peer_access; /* A whole word, so that no padding is sent. */
+    cc_network_model_t network_model;
 } cc_peer_info_t;
 
 /* An object that a communicator owns, and closes when it is destroyed. */

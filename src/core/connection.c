@@ -184,6 +184,42 @@ static void write_link_outcome(const cc_connection_t *connection, int route, cc_
                      connection->why_no_link ? connection->why_no_link : "");
 }
 
+/* Both ends read both ranks' settings, so they agree even if only one has turned it off. */
+static bool peer_access_is_off(const cc_connection_t *connection)
+{
+    const cc_comm_t *comm = connection->comm;
+    return connection->peer != comm->rank &&
+           !(cc_comm_peer_info(comm, comm->rank).allows_peer_access &&
+             cc_comm_peer_info(comm, connection->peer).allows_peer_access);
+}
+
+/* Returns whether either rank has a model of the network, in which case it makes the choice. */
+static bool choose_model(cc_connection_t *connection)
+{
+    const cc_comm_t *comm = connection->comm;
+    cc_network_model_t mine = cc_comm_peer_info(comm, comm->rank).network_model;
+    cc_network_model_t theirs = cc_comm_peer_info(comm, connection->peer).network_model;
+    if (connection->same_node || (mine.rate == 0 && theirs.rate == 0))
+        return false;
+    connection->preferred = connection->candidates[0] = CCOMM_LINK_MODELLED;
+    if (memcmp(&mine, &theirs, sizeof mine) != 0)
+        rule_out_link(
+            connection, 0,
+            cc_fail(CCOMM_ERR_MISMATCH,
+                    "rank %d has \"%s\", and rank %d has \"%s\": give every rank the same "
+                    "CCOMM_NETWORK_MODEL",
+                    comm->rank, cc_network_model_text(mine).text, connection->peer,
+                    cc_network_model_text(theirs).text));
+    else if (peer_access_is_off(connection))
+        rule_out_link(connection, 0,
+                      cc_fail(CCOMM_ERR_UNSUPPORTED,
+                              "CCOMM_NETWORK_MODEL maps the peer's memory, which CCOMM_PEER_ACCESS "
+                              "forbids: unset one of them"));
+    else
+        connection->candidates[1] = cc_link_fallback();
+    return true;
+}
+
 static void choose_candidates(cc_connection_t *connection)
 {
     cc_comm_t *comm = connection->comm;
@@ -196,6 +232,8 @@ static void choose_candidates(cc_connection_t *connection)
         return;
     }
     if (mine == CCOMM_LINK_AUTO && theirs == CCOMM_LINK_AUTO) {
+        if (choose_model(connection))
+            return;
         connection->candidates[0] = cc_link_preferred(connection->mappable);
         connection->candidates[1] = cc_link_fallback();
         connection->preferred = connection->candidates[0];
@@ -337,6 +375,10 @@ static void judge_links(cc_connection_t *connection, cc_reader_t *in, cc_writer_
 {
     for (int route = 0; route < CC_ROUTES; route++) {
         rule_out_link(connection, route, cc_read_outcome(in, connection->peer));
+        /* The fallback alone would give real figures to a user who expects modelled ones. */
+        if (connection->preferred == CCOMM_LINK_MODELLED && route > 0 && !connection->endpoints[0])
+            rule_out_link(connection, route,
+                          cc_fail(connection->link_status, "it does not replace a modelled link"));
         cc_endpoint_t *endpoint = connection->endpoints[route];
         connection->endpoints[route] = NULL;
         if (endpoint)
@@ -395,15 +437,6 @@ static ccomm_status_t take_step(cc_connection_t *connection, bool *polling)
         connection->step =
             step == JUDGE_LINKS && connection->endpoint_count > 0 ? CONNECTED : step + 1;
     return status;
-}
-
-/* Both ends read both ranks' settings, so they agree even if only one has turned it off. */
-static bool peer_access_is_off(const cc_connection_t *connection)
-{
-    const cc_comm_t *comm = connection->comm;
-    return connection->peer != comm->rank &&
-           !(cc_comm_peer_info(comm, comm->rank).allows_peer_access &&
-             cc_comm_peer_info(comm, connection->peer).allows_peer_access);
 }
 
 static cc_connection_t *connection_new(cc_comm_t *comm, int peer)

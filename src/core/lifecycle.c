@@ -193,6 +193,9 @@ static ccomm_status_t resolve_config(const cc_settings_t *settings,
         return status;
     if ((unsigned)config->link >= CC_LINK_COUNT)
         return cc_fail(CCOMM_ERR_INVALID, "link %d is not a ccomm_link_t", (int)config->link);
+    if (config->link == CCOMM_LINK_MODELLED)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "the modelled link cannot be forced: set CCOMM_NETWORK_MODEL instead");
     if (config->ranks_per_node < 0)
         return cc_fail(CCOMM_ERR_INVALID, "ranks_per_node is %d: give a positive number, or 0",
                        config->ranks_per_node);
@@ -269,7 +272,9 @@ static ccomm_status_t start_rendezvous(cc_comm_t *comm, const ccomm_comm_config_
     cc_context_t *context = comm->context;
     const cc_device_info_t *device = cc_device_info(context->device);
     cc_peer_info_t peer_info = {
-        cc_process_id(), device->kind, config->link, {0}, context->settings.peer_access};
+        cc_process_id(), device->kind, config->link, {0}, context->settings.peer_access, {0}};
+    /* The context has already checked the setting. */
+    cc_network_model_parse(context->settings.network_model, &peer_info.network_model);
     memcpy(peer_info.device_uuid, device->uuid, sizeof peer_info.device_uuid);
     cc_bootstrap_params_t params = {config,
                                     &context->settings,

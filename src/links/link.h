@@ -18,7 +18,7 @@
 #include "device/usage.h"
 
 enum {
-    CC_LINK_COUNT = CCOMM_LINK_VERBS + 1,
+    CC_LINK_COUNT = CCOMM_LINK_MODELLED + 1,
     CC_MAX_POSTED = 1024, /* The most transfers in one call of post(). */
 };
 

@@ -1,6 +1,7 @@
 #include "links/registry.h"
 
 #include "links/dma/dma.h"
+#include "links/model/model.h"
 #include "links/tcp/tcp.h"
 #include "links/verbs/verbs.h"
 
@@ -8,6 +9,7 @@ static const cc_link_ops_t *const links[CC_LINK_COUNT] = {
     [CCOMM_LINK_DMA] = &cc_dma_link,
     [CCOMM_LINK_TCP] = &cc_tcp_link,
     [CCOMM_LINK_VERBS] = &cc_verbs_link,
+    [CCOMM_LINK_MODELLED] = &cc_model_link,
 };
 
 ccomm_status_t cc_link_open(ccomm_link_t id, const cc_link_params_t *params, cc_link_t **link)
@@ -21,7 +23,8 @@ ccomm_status_t cc_links_check_settings(const cc_settings_t *settings, const cc_l
 {
     ccomm_status_t status = CCOMM_OK;
     for (int id = 0; id < CC_LINK_COUNT && status == CCOMM_OK; id++) {
-        bool may_be_used = settings->link == CCOMM_LINK_AUTO || settings->link == id;
+        bool may_be_used =
+            settings->link == CCOMM_LINK_AUTO || settings->link == id || id == CCOMM_LINK_MODELLED;
         if (may_be_used && links[id] && links[id]->check_settings)
             status = links[id]->check_settings(settings, logger);
     }

@@ -21,6 +21,7 @@
 
 #include "base/settings.h"
 #include "harness/kernel.h"
+#include "links/model/network.h"
 
 /* A new benchmark is a file in benchmarks/, and a line in the list in options.c. */
 
@@ -76,6 +77,7 @@ typedef struct bench_result {
     char device[BENCH_TEXT_BYTES];
     char device_name[BENCH_TEXT_BYTES];
     char link[BENCH_TEXT_BYTES];
+    char model[BENCH_TEXT_BYTES];
     char started_as[BENCH_TEXT_BYTES];
     char unit[BENCH_TEXT_BYTES];
     double format;
@@ -113,7 +115,7 @@ int bench_compare(const bench_comparison_t *comparison, FILE *output);
 enum {
     BENCH_MAX_NAMES = 64,
     BENCH_MAX_SIZES = 64,
-    BENCH_LINKS = CCOMM_LINK_VERBS + 1,
+    BENCH_LINKS = CCOMM_LINK_MODELLED + 1,
 };
 
 typedef struct bench_sizes {
@@ -155,6 +157,7 @@ typedef struct bench_options {
     uint64_t patience; /* Nanoseconds until a rank that has not answered counts as hung. */
     /* It is null without --compare. With --with, its `after` is already filled in. */
     bench_comparison_t *comparison;
+    char model[BENCH_TEXT_BYTES]; /* The modelled network, or empty if the run is real. */
     bool procs;
     bool json;
 } bench_options_t;
@@ -289,6 +292,22 @@ typedef struct bench_tally {
 /* Gives the sum, the least and the most of one value from each rank. All ranks call it. */
 bench_tally_t bench_tally(const bench_rank_t *rank, uint64_t value);
 
+/* What one direction of a rank's modelled link has carried. */
+typedef struct bench_link_load {
+    double bytes;
+    double messages;
+} bench_link_load_t;
+
+/* Gives this rank's counts so far, which are zeros without a modelled link. */
+cc_model_nic_t bench_read_link(const bench_rank_t *rank);
+
+/*
+ * Gives the most that any rank's link has carried in one direction since `before`, for each of
+ * `calls`. All ranks call it. Without a modelled link it gives zeros.
+ */
+bench_link_load_t bench_busiest_link(const bench_rank_t *rank, cc_model_nic_t before,
+                                     uint64_t calls);
+
 /* Gives the rank its device and its context. */
 void bench_open_device(bench_rank_t *rank);
 
@@ -314,6 +333,7 @@ typedef struct bench_row {
     const char *unit;
     double value;
     double floor_value;
+    bench_link_load_t busiest_link; /* In one call. */
     uint32_t blocks;
     uint32_t threads;
     const char *floor_kernel;

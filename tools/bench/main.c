@@ -50,6 +50,9 @@ static void join(bench_rank_t *rank)
 
     ccomm_rank_info_t info = CCOMM_RANK_INFO_INIT;
     bench_must(ccomm_comm_rank_info(rank->comm, rank->number, &info));
+    if (start->options->model[0] && info.node_count == 1)
+        bench_exit(BENCH_EXIT_USAGE, "CCOMM_NETWORK_MODEL models the network between nodes, and "
+                                     "there is one node: give --nodes 2, or unset it");
     rank->ranks_on_device = info.ranks_on_device;
     bench_share_cores(info.local_size);
 }
@@ -247,11 +250,29 @@ static int start_own_ranks(const bench_options_t *options)
     return options->procs ? run_processes(start) : run_threads(start);
 }
 
+/* Every row of a run is labelled as modelled, so a run that would ignore the model is refused. */
+static void read_model(bench_options_t *options)
+{
+    cc_settings_t settings;
+    cc_network_model_t model;
+    bench_must(cc_settings_read(&settings));
+    bench_must(cc_network_model_parse(settings.network_model, &model));
+    if (model.rate == 0)
+        return;
+    if (options->link != CCOMM_LINK_AUTO || settings.link != CCOMM_LINK_AUTO)
+        bench_exit(BENCH_EXIT_USAGE, "a forced link takes the place of CCOMM_NETWORK_MODEL: unset "
+                                     "that, or leave out --link and CCOMM_LINK");
+    if (strcmp(options->benchmarks[0]->name, "tune") == 0)
+        bench_exit(BENCH_EXIT_USAGE, "tune measures this machine: unset CCOMM_NETWORK_MODEL");
+    snprintf(options->model, sizeof options->model, "%s", cc_network_model_text(model).text);
+}
+
 int main(int argc, char **argv)
 {
     bench_options_t options = bench_parse_options(argc, argv);
     if (options.comparison && options.comparison->after.count > 0)
         return bench_compare(options.comparison, stdout);
+    read_model(&options);
     /*
      * With the default of 8 work queues, a proxy's stream can share one with a kernel that waits
      * for it. The ranks of chaos and recovery need no more than 8, and start several times sooner

@@ -431,6 +431,9 @@ static void apply(bench_options_t *options, int flag, const char *value)
         break;
     case 'k':
         options->link = (ccomm_link_t)parse_choice("--link", value, cc_link_names);
+        if (options->link == CCOMM_LINK_MODELLED)
+            bench_exit(BENCH_EXIT_USAGE, "--link cannot force the modelled link: give --nodes, and "
+                                         "set CCOMM_NETWORK_MODEL, for example to 10us,100Gb/s");
         break;
     case 'x':
         options->proxy = (ccomm_proxy_kind_t)parse_choice("--proxy", value, cc_proxy_names);

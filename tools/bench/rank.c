@@ -1,7 +1,10 @@
 /* What every benchmark may ask of its rank: a device, a context, and values from all ranks. */
 #include <stdlib.h>
 
+#include "base/handle.h"
 #include "bench.h"
+#include "core/context.h"
+#include "links/model/model.h"
 
 bench_tally_t bench_tally(const bench_rank_t *rank, uint64_t value)
 {
@@ -15,6 +18,36 @@ bench_tally_t bench_tally(const bench_rank_t *rank, uint64_t value)
     }
     free(values);
     return tally;
+}
+
+cc_model_nic_t bench_read_link(const bench_rank_t *rank)
+{
+    cc_context_t *context = cc_handle_use(rank->context, CC_KIND_CONTEXT);
+    if (!context)
+        bench_fail("%s", ccomm_last_error());
+    /* Only this thread's set-up opens links, so the proxy need not be paused. */
+    const cc_link_t *link = context->progress.links[CCOMM_LINK_MODELLED];
+    cc_model_nic_t counts = link ? cc_model_traffic(link) : (cc_model_nic_t){0};
+    cc_handle_unuse(rank->context);
+    return counts;
+}
+
+static double most_of_either(const bench_rank_t *rank, uint64_t sent, uint64_t received)
+{
+    return (double)bench_tally(rank, sent > received ? sent : received).most;
+}
+
+bench_link_load_t bench_busiest_link(const bench_rank_t *rank, cc_model_nic_t before,
+                                     uint64_t calls)
+{
+    if (!rank->start->options->model[0])
+        return (bench_link_load_t){0};
+    cc_model_nic_t now = bench_read_link(rank);
+    double bytes = most_of_either(rank, now.sent.bytes - before.sent.bytes,
+                                  now.received.bytes - before.received.bytes);
+    double messages = most_of_either(rank, now.sent.messages - before.sent.messages,
+                                     now.received.messages - before.received.messages);
+    return (bench_link_load_t){bytes / (double)calls, messages / (double)calls};
 }
 
 ccomm_context_t *bench_create_context(const bench_rank_t *rank)

@@ -23,10 +23,10 @@ typedef struct member {
 #define FIGURE(key) {#key, offsetof(bench_result_t, key), false}
 
 static const member_t members[] = {
-    TEXT(benchmark), TEXT(variant),    TEXT(device),      TEXT(device_name),
-    TEXT(link),      TEXT(started_as), TEXT(unit),        FIGURE(format),
-    FIGURE(ranks),   FIGURE(bytes),    FIGURE(median_us), FIGURE(p25_us),
-    FIGURE(p75_us),  FIGURE(floor_us), FIGURE(value),     FIGURE(wrong),
+    TEXT(benchmark),   TEXT(variant),  TEXT(device),   TEXT(device_name), TEXT(link),
+    TEXT(started_as),  TEXT(unit),     FIGURE(format), FIGURE(ranks),     FIGURE(bytes),
+    FIGURE(median_us), FIGURE(p25_us), FIGURE(p75_us), FIGURE(floor_us),  FIGURE(value),
+    FIGURE(wrong),     TEXT(model),
 };
 
 #define MEMBERS_END (members + sizeof members / sizeof *members)
@@ -160,7 +160,7 @@ bench_results_t bench_read_results(const char *path)
     return results;
 }
 
-#define TABLE_LINE "%-16s %-*s %6s %7s %9s %9s %9s %6s %5s%s%s\n"
+#define TABLE_LINE "%-16s %-*s %6s %7s %9s %9s %9s %6s %5s%s%s%s\n"
 
 enum {
     VARIANT_WIDTH = 20,
@@ -220,6 +220,14 @@ static bench_cell_t value_cell(const bench_row_t *row)
     return bench_cell("%.4g %s (floor %.4g)", row->value, row->unit, row->floor_value);
 }
 
+static bench_cell_t model_cell(const bench_rank_t *rank, const bench_row_t *row)
+{
+    if (row->busiest_link.messages == 0)
+        return bench_cell("%s", rank->start->options->model[0] ? "  (modelled)" : "");
+    return bench_cell("  (modelled; busiest link %.0f B, %.0f messages)", row->busiest_link.bytes,
+                      row->busiest_link.messages);
+}
+
 static void print_table_row(const bench_rank_t *rank, const bench_row_t *row)
 {
     bench_cell_t shape = row->blocks ? bench_cell("%" PRIu32 "x%" PRIu32, row->blocks, row->threads)
@@ -228,7 +236,8 @@ static void print_table_row(const bench_rank_t *rank, const bench_row_t *row)
            bench_size_cell(row->bytes).text, shape.text, time_cell(row->median_us).text,
            time_cell(row->p99_us).text, time_cell(row->floor_us).text,
            figure_cell(row->median_us / row->floor_us, 2).text,
-           bench_cell("%" PRIu64, row->wrong).text, row->unit ? "  " : "", value_cell(row).text);
+           bench_cell("%" PRIu64, row->wrong).text, row->unit ? "  " : "", value_cell(row).text,
+           model_cell(rank, row).text);
 }
 
 static void add_text(FILE *line, const char *key, const char *text)
@@ -255,11 +264,14 @@ static void add_figure(FILE *line, const char *key, double figure)
 
 static void write_json_row(FILE *line, const bench_rank_t *rank, const bench_row_t *row)
 {
+    const char *model = rank->start->options->model[0] ? rank->start->options->model : NULL;
     fprintf(line, "{\"format\": %d", BENCH_FORMAT);
     add_text(line, "benchmark", rank->benchmark->name);
     add_text(line, "variant", row->variant);
     add_text(line, "device", rank->on_gpu ? "gpu" : "cpu");
-    add_text(line, "link", row->link);
+    /* Readers that know nothing of `model` then still keep these rows apart from real ones. */
+    add_text(line, "link", model && !row->link ? cc_link_names[CCOMM_LINK_MODELLED] : row->link);
+    add_text(line, "model", model);
     add_count(line, "ranks", (uint64_t)rank->start->size);
     add_count(line, "bytes", row->bytes);
     add_figure(line, "median_us", row->median_us);
@@ -272,6 +284,9 @@ static void write_json_row(FILE *line, const bench_rank_t *rank, const bench_row
     add_text(line, "unit", row->unit);
     add_figure(line, "value", row->value);
     add_figure(line, "floor_value", row->floor_value);
+    add_figure(line, "link_bytes", row->busiest_link.messages > 0 ? row->busiest_link.bytes : NAN);
+    add_figure(line, "link_messages",
+               row->busiest_link.messages > 0 ? row->busiest_link.messages : NAN);
     add_count(line, "blocks", row->blocks);
     add_count(line, "threads", row->threads);
     add_text(line, "floor_kernel", row->floor_kernel);
@@ -315,7 +330,7 @@ static bench_cell_t placement(const bench_rank_t *rank)
 void bench_print_columns(void)
 {
     printf(TABLE_LINE, "benchmark", variant_width, "variant", "bytes", "threads", "median us",
-           "p99 us", "floor us", "ratio", "wrong", "", "");
+           "p99 us", "floor us", "ratio", "wrong", "", "", "");
     flush_output();
 }
 
@@ -346,6 +361,9 @@ void bench_print_heading(const bench_rank_t *rank)
     if (start->options->types || start->options->replay_orders ||
         bench_any_has(start->options, BENCH_HAS_LONG_VARIANTS))
         variant_width = LONG_VARIANT_WIDTH;
+    if (start->options->model[0])
+        printf("The network between nodes is modelled (%s), and no real one was measured.\n",
+               start->options->model);
     puts("Times are one way, or for one call. The floor is the same work with no library.\n");
     bench_print_columns();
 }
@@ -393,7 +411,7 @@ int bench_print_comparison(const bench_options_t *options, int code)
     return code != EXIT_SUCCESS ? code : verdict;
 }
 
-#define CHANGE_LINE "%-14s %-20s %-6s %6s %10s %10s %7s  %s%s%s\n"
+#define CHANGE_LINE "%-14s %-20s %-8s %6s %10s %10s %7s  %s%s%s\n"
 
 /*
  * How far a run's median may stray either way, however tight its own samples are. Work that
@@ -444,9 +462,9 @@ static bool same_case(const bench_result_t *left, const bench_result_t *right)
 {
     return same_text(conditions_of(left), conditions_of(right)) &&
            same_text(left->benchmark, right->benchmark) && same_text(left->device, right->device) &&
-           same_text(left->link, right->link) && same_unit(left, right) &&
-           same_text(left->started_as, right->started_as) && left->ranks == right->ranks &&
-           left->bytes == right->bytes;
+           same_text(left->link, right->link) && same_text(left->model, right->model) &&
+           same_unit(left, right) && same_text(left->started_as, right->started_as) &&
+           left->ranks == right->ranks && left->bytes == right->bytes;
 }
 
 static bool same_row(const bench_result_t *left, const bench_result_t *right)
@@ -557,7 +575,10 @@ static void print_change(FILE *output, const bench_result_t *row, const summary_
                                                 [WRONG] = "wrong data",
                                                 [GONE] = "gone"};
     double percent = after->runs ? 100 * (after->cost / before->cost - 1) : NAN;
-    fprintf(output, CHANGE_LINE, row->benchmark, row->variant, row->link[0] ? row->link : "-",
+    fprintf(output, CHANGE_LINE, row->benchmark, row->variant,
+            row->model[0]  ? "modelled"
+            : row->link[0] ? row->link
+                           : "-",
             bench_size_cell((uint64_t)row->bytes).text, cost_cell(before).text,
             cost_cell(after).text,
             (isfinite(percent) ? bench_cell("%+.0f%%", percent) : bench_cell("-")).text,
@@ -634,8 +655,8 @@ int bench_compare(const bench_comparison_t *comparison, FILE *output)
     if (fflush(output) != 0 || counts[WRONG] > 0)
         return BENCH_EXIT_FAILED;
     if (counts[SAME] + counts[BETTER] + counts[WORSE] + counts[WORSE_WITH_FLOOR] == 0) {
-        bench_note("no row is in both: give the same --device, --link, --ranks, --sizes and "
-                   "--procs as before");
+        bench_note("no row is in both: give the same --device, --link, --ranks, --sizes, "
+                   "--procs and CCOMM_NETWORK_MODEL as before");
         return BENCH_EXIT_USAGE;
     }
     if (counts[GONE] > 0)

@@ -214,6 +214,10 @@ static void describe_connection(const cc_connection_t *connection, info_row_t *e
     if (link_of(connection) == CCOMM_LINK_AUTO)
         return;
     info_set(end, PAIR_LINK, "%s", cc_link_names[link_of(connection)]);
+    const cc_comm_t *comm = connection->comm;
+    if (link_of(connection) == CCOMM_LINK_MODELLED)
+        info_append(end, PAIR_REASON, "CCOMM_NETWORK_MODEL models their network as %s",
+                    cc_network_model_text(cc_comm_peer_info(comm, comm->rank).network_model).text);
     if (is_forced(connection))
         info_append(end, PAIR_REASON, "CCOMM_LINK forces the link");
     if (connection->why_no_link)

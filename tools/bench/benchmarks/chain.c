@@ -118,7 +118,8 @@ static bench_timing_t time_steps(bench_workload_t *work, bench_caller_t caller)
     bench_replayed_t replayed = bench_replay(work->rank, make_steps, chain);
     job.steps = replayed.runs * BENCH_CALLS;
     bench_run_alone(work->rank, &chain_check, &job, work->buffers.pitch);
-    return (bench_timing_t){replayed.run_us / BENCH_CALLS, bench_workload_tally(work)};
+    return (bench_timing_t){.call_us = replayed.run_us / BENCH_CALLS,
+                            .wrong = bench_workload_tally(work)};
 }
 
 /* Measures the library with its dependent launch off, and then on. */

@@ -159,7 +159,7 @@ static bench_timing_t time_fused(layer_t *layer)
     double call_us = bench_replay_calls(work, (bench_caller_t){call_fused, layer});
     bench_run_alone(work->rank, &norm_check_sums, job, elements);
     bench_run_alone(work->rank, &norm_check_norms, job, elements / job->hidden);
-    return (bench_timing_t){call_us, bench_workload_tally(work)};
+    return (bench_timing_t){.call_us = call_us, .wrong = bench_workload_tally(work)};
 }
 
 static void measure(layer_t *layer, ccomm_graph_mixing_t mixing, bool is_registered)

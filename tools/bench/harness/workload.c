@@ -204,8 +204,11 @@ double bench_replay_calls(const bench_workload_t *work, bench_caller_t caller)
 bench_timing_t bench_time_calls(bench_workload_t *work, bench_caller_t caller)
 {
     bench_workload_fill(work);
-    double call_us = bench_replay_calls(work, caller);
-    return (bench_timing_t){call_us, bench_workload_check(work)};
+    cc_model_nic_t before = bench_read_link(work->rank);
+    bench_replayed_t replayed = bench_replay(work->rank, make_calls, &(run_t){work, caller});
+    bench_link_load_t load =
+        bench_busiest_link(work->rank, before, (uint64_t)replayed.runs * work->calls);
+    return (bench_timing_t){replayed.run_us / work->calls, bench_workload_check(work), load};
 }
 
 void bench_check_collective(bench_rank_t *rank, ccomm_coll_t *coll, ccomm_collective_t collective,
@@ -255,6 +258,7 @@ bench_row_t bench_workload_row(const bench_workload_t *work, const char *variant
     row.threads = work->rank->on_gpu ? plan->threads : 1;
     row.samples = BENCH_REPLAY_SAMPLES;
     row.wrong = timing.wrong;
+    row.busiest_link = timing.busiest_link;
     return row;
 }
 

@@ -129,6 +129,7 @@ double bench_replay_calls(const bench_workload_t *work, bench_caller_t caller);
 typedef struct bench_timing {
     double call_us;
     uint64_t wrong;
+    bench_link_load_t busiest_link; /* Zeros where it was not counted. */
 } bench_timing_t;
 
 /* Fills the buffers, times a caller, and checks its results. All ranks call it. */

@@ -147,7 +147,7 @@ static void print_candidate(const sweep_t *sweep, const candidate_t *candidate,
     ccomm_collective_t collective = sweep->work.buffers.collective;
     bench_cell_t variant = bench_cell("%s: %s", cc_coll_spell_collective(collective).text,
                                       cc_coll_spell_choice(candidate->choice).text);
-    bench_timing_t timing = {middle_time(candidate), candidate->wrong};
+    bench_timing_t timing = {.call_us = middle_time(candidate), .wrong = candidate->wrong};
     bench_row_t row = bench_workload_row(&sweep->work, variant.text, &candidate->plan, timing);
     row.samples *= (uint32_t)candidate->rounds;
     row.value = timing.call_us / middle_time(usual);
