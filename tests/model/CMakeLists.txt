@@ -6,6 +6,7 @@ ccomm_test_program(test_model_queue test_queue.c)
 target_link_libraries(test_model_queue PRIVATE ccomm_static)
 target_link_options(test_model_queue PRIVATE LINKER:--wrap=cc_now)
 ccomm_test(model-queue COMMAND test_model_queue)
+ccomm_fake_cuda_test(model-queue-fake-gpu COMMAND test_model_queue fake)
 
 ccomm_ranks_program(test_model_link test_link.c)
 ccomm_ranks_tests(model-link test_model_link DEVICES cpu gpu)
