@@ -33,6 +33,7 @@ class Row:
     benchmark: str
     variant: str
     link: str
+    model: str
     ranks: int
     started_as: str
     device_name: str
@@ -93,6 +94,7 @@ def parse_row(source: str, members: dict[str, Any]) -> Row:
         benchmark=text_of(members["benchmark"]),
         variant=text_of(members["variant"]),
         link=text_of(members["link"]),
+        model=text_of(members.get("model")),
         ranks=count_of(members["ranks"]),
         started_as=text_of(members["started_as"]),
         device_name=text_of(members["device_name"]),
@@ -152,7 +154,8 @@ def series_name(row: Row, rows: list[Row]) -> str:
         row.benchmark,
         row.variant if shows_variant(row, kin) else "",
         row.variant.partition(", ")[2] if counts_blocks(row) else "",
-        row.link if row.link != "memory" else "",
+        row.link if row.link not in ("memory", "modelled") else "",
+        f"modelled at {row.model}" if row.model else "",
         f"{row.ranks} ranks" if differ(other.ranks for other in rows) else "",
         row.started_as if differ(other.started_as for other in rows) else "",
         row.device_name if differ(other.device_name for other in rows) else "",

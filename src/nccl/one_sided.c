@@ -339,7 +339,7 @@ static ncclResult_t check_route(const cc_nccl_comm_t *comm, const operation_t *p
     ccomm_status_t status = ccomm_mesh_peer_info(comm->one_sided->channels, put->peer, &peer);
     if (status == CCOMM_OK && peer.kind == CCOMM_CHANNEL_PORT)
         status = ccomm_channel_set_info(peer.channels, put->channel, &channel);
-    bool calls_driver = channel.link == CCOMM_LINK_TCP ||
+    bool calls_driver = channel.link == CCOMM_LINK_TCP || channel.link == CCOMM_LINK_MODELLED ||
                         (channel.link == CCOMM_LINK_DMA && !is_mapped(put->target));
     if (status != CCOMM_OK || !calls_driver || !comm->has_gpu_proxy_thread ||
         put->page.bytes == 0 || !(is_gpu_memory(put->source) || is_gpu_memory(put->target)))

@@ -163,6 +163,9 @@ is_plotted() {
     for wanted in 'on one NVIDIA H200' 'Latency, one way' 'put-bandwidth, 64M' all-reduce floor; do
         expect_text "$work/plot.svg" "$wanted"
     done
+    change "$put" '.model = "slow"'
+    expect_exit 0 "$plot" "$changed" -o "$work/plot.svg"
+    expect_text "$work/plot.svg" 'modelled at slow'
 }
 
 writes_traces_that_join() {
