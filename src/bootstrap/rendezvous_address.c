@@ -556,6 +556,12 @@ ccomm_status_t ccomm_launcher_info(ccomm_launcher_info_t *info)
     return cc_sized_write("ccomm_launcher_info_t", &full, sizeof full, info);
 }
 
+bool cc_launcher_has_local_rank(void)
+{
+    const launcher_t *launcher = find_launcher();
+    return launcher && cc_getenv(launcher->local_rank);
+}
+
 void cc_launcher_mix_job(cc_rendezvous_address_t *root_address)
 {
     const launcher_t *launcher = find_launcher();

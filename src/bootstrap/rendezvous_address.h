@@ -115,6 +115,9 @@ ccomm_status_t cc_choose_listen_interface(const cc_rendezvous_address_t *root_ad
                                           const char *interface, const cc_address_t *root,
                                           cc_address_t *address);
 
+/* Whether a launcher gives this process's place in its host. Some set only a rank and a size. */
+bool cc_launcher_has_local_rank(void);
+
 /* Mixes the launcher's name for this job into the key. It does nothing without a launcher. */
 void cc_launcher_mix_job(cc_rendezvous_address_t *root_address);
 

@@ -207,6 +207,19 @@ static void a_region_that_its_owner_has_closed_is_not_written(void **state)
     assert_false(has_value());
 }
 
+static void a_region_can_be_closed_after_a_failure_in_the_middle_of_a_put(void **state)
+{
+    (void)state;
+    cc_transfer_t put = long_put();
+    for (; now < 2 * (uint64_t)LATENCY; now += STEP)
+        advance(&put);
+    assert_int_equal(pair.regions[1].address[0], 7);
+    pair.remote.revoked = CCOMM_ERR_PEER_LOST;
+    now += LATENCY;
+    assert_fails(ops->poll(pair.queues[0]), CCOMM_ERR_PEER_LOST, "rank 1 closed its region");
+    assert_int_equal(ops->deregister_mr(pair.links[0], &pair.regions[0], false), CC_IDLE);
+}
+
 static void without_gpudirect_gpu_memory_is_refused(void **state)
 {
     (void)state;
@@ -232,6 +245,7 @@ int main(int argc, char **argv)
         TEST(a_value_waits_for_an_earlier_get),
         TEST(a_closed_region_is_not_written),
         TEST(a_region_that_its_owner_has_closed_is_not_written),
+        TEST(a_region_can_be_closed_after_a_failure_in_the_middle_of_a_put),
         TEST(without_gpudirect_gpu_memory_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -174,6 +174,16 @@ static void cpu_ranks_go_by_the_launchers_local_rank(rank_t *rank)
     check_nic(rank, CCOMM_DEVICE_CPU, 0, 1);
 }
 
+static void cpu_ranks_without_a_local_rank_go_by_their_ranks(rank_t *rank)
+{
+    check_nic(rank, CCOMM_DEVICE_CPU, 0, rank->index);
+}
+
+static void lone_gpu_that_sysfs_lacks_goes_by_the_rank(rank_t *rank)
+{
+    check_nic(rank, CCOMM_DEVICE_CUDA, 0, rank->index);
+}
+
 /* The two NICs on the GPU's switch are down. */
 static void farther_nic_in_place_of_a_dead_one_is_logged(rank_t *rank)
 {
@@ -706,6 +716,9 @@ static const rank_test_t tests[] = {
     {FAKE_TEST(gpu_that_sysfs_lacks_goes_by_its_ordinal)},
     {FAKE_TEST(cpu_ranks_go_by_the_launchers_local_rank),
      .environment = "RANK=4 WORLD_SIZE=6 LOCAL_RANK=1"},
+    {FAKE_TEST(cpu_ranks_without_a_local_rank_go_by_their_ranks),
+     .environment = "RANK=4 WORLD_SIZE=6"},
+    {FAKE_TEST(lone_gpu_that_sysfs_lacks_goes_by_the_rank), .environment = "FAKE_CUDA_GPUS=1"},
     {FAKE_TEST(farther_nic_in_place_of_a_dead_one_is_logged)},
     {FAKE_TEST(nic_list_has_the_syntax_of_nccl_and_exact_names_stay_exact)},
     {FAKE_TEST(named_nic_that_is_absent_is_an_error), .ranks = 1},

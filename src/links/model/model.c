@@ -60,6 +60,7 @@ typedef struct model_queue {
     uint64_t delivered; /* How many the dma queue has taken. */
     uint64_t booked_until;
     bool has_failed;
+    bool has_dead_stream; /* The dma queue itself has failed, and will confirm nothing more. */
     entry_t entries[QUEUE_DEPTH];
 } model_queue_t;
 
@@ -318,6 +319,27 @@ static bool names_region(model_queue_t *queue, const cc_region_t *region)
     return false;
 }
 
+/*
+ * The proxy never polls a failed queue again, so this asks once for all that it has begun. A stream
+ * that refuses will confirm nothing.
+ */
+static void fail_queue(model_queue_t *queue)
+{
+    queue->has_failed = true;
+    queue->dma->wanted = queue->dma->posted;
+    queue->has_dead_stream = cc_dma_link.poll(queue->dma) != CCOMM_OK;
+}
+
+/* With nothing wanted, a poll only reads the stream's answer, and so suits any thread. */
+static bool is_copying(model_queue_t *failed)
+{
+    uint64_t wanted = failed->dma->wanted;
+    failed->dma->wanted = 0;
+    cc_dma_link.poll(failed->dma);
+    failed->dma->wanted = wanted;
+    return !failed->has_dead_stream && failed->dma->completed != failed->dma->posted;
+}
+
 /* A queue that has failed delivers nothing more, so only the copies that it began can matter. */
 static cc_usage_t model_deregister_mr(cc_link_t *base, cc_region_t *region, bool force)
 {
@@ -325,8 +347,7 @@ static cc_usage_t model_deregister_mr(cc_link_t *base, cc_region_t *region, bool
     cc_usage_t usage = CC_IDLE;
     CC_LIST_EACH (node, &link->queues) {
         model_queue_t *queue = CC_CONTAINER(node, model_queue_t, node);
-        bool is_copying = queue->dma->completed != queue->dma->posted;
-        if ((queue->has_failed && !is_copying) || !names_region(queue, region))
+        if ((queue->has_failed && !is_copying(queue)) || !names_region(queue, region))
             continue;
         usage = CC_TRANSFERS_PENDING;
         queue->base.wanted = queue->base.posted;
@@ -463,7 +484,8 @@ static ccomm_status_t model_poll(cc_link_queue_t *base)
             break;
         base->completed++;
     }
-    queue->has_failed |= status != CCOMM_OK;
+    if (status != CCOMM_OK)
+        fail_queue(queue);
     return status;
 }
 

@@ -13,6 +13,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "bootstrap/rendezvous_address.h"
+
 enum {
     MOST_EQUALS = 64,
     MOST_READS = 16,
@@ -441,28 +443,33 @@ static void count_sharer(void *data, const char *pci_address)
         strcmp(pci_address, cc_device_info(survey->params->device)->pci_address) < 0;
 }
 
+/* A rank that has no place in the PCI tree goes by its place among its host's processes. */
+static size_t choose_for_process(const survey_t *survey, int rank)
+{
+    ccomm_launcher_info_t launcher = CCOMM_LAUNCHER_INFO_INIT;
+    bool is_launched = cc_launcher_has_local_rank() && ccomm_launcher_info(&launcher) == CCOMM_OK &&
+                       launcher.size > 1;
+    return (size_t)(is_launched ? launcher.local_rank : rank) % survey->count;
+}
+
 /*
  * Gives an index into the equal ports. The host's GPUs are counted in sysfs, because the driver
  * shows only those that CUDA_VISIBLE_DEVICES or the container leaves.
  */
-static size_t choose_for_gpu(const survey_t *survey, const cc_device_info_t *gpu)
+static size_t choose_for_gpu(const survey_t *survey, const cc_device_info_t *gpu, int rank)
 {
     sharers_t sharers = {survey, 0, 0};
     cc_pci_visit_alike(cc_verbs.get_sysfs_path(), gpu->pci_address, count_sharer, &sharers);
+    /* A rank that is shown only its own GPU always has ordinal 0. */
+    int visible = 0;
+    if (sharers.count == 0 && ccomm_device_count(gpu->kind, &visible) == CCOMM_OK && visible == 1)
+        return choose_for_process(survey, rank);
     if (sharers.count == 0)
         return (size_t)gpu->index % survey->count;
     /* Neighbouring ports often share a card and its PCIe link, so spare ones go in between. */
     if (sharers.count < survey->count)
         return sharers.position * survey->count / sharers.count;
     return sharers.position % survey->count;
-}
-
-/* A CPU rank has no place in the PCI tree, so it goes by its place among its host's processes. */
-static size_t choose_for_cpu(const survey_t *survey, int rank)
-{
-    ccomm_launcher_info_t launcher = CCOMM_LAUNCHER_INFO_INIT;
-    bool is_launched = ccomm_launcher_info(&launcher) == CCOMM_OK && launcher.size > 1;
-    return (size_t)(is_launched ? launcher.local_rank : rank) % survey->count;
 }
 
 static ccomm_status_t open_best(survey_t *survey, int rank, cc_nic_t *nic)
@@ -483,8 +490,8 @@ static ccomm_status_t open_best(survey_t *survey, int rank, cc_nic_t *nic)
      */
     qsort(survey->equals, survey->count, sizeof *survey->equals, by_name);
     const cc_device_info_t *device = cc_device_info(survey->params->device);
-    size_t choice = device->kind == CCOMM_DEVICE_CPU ? choose_for_cpu(survey, rank)
-                                                     : choose_for_gpu(survey, device);
+    size_t choice = device->kind == CCOMM_DEVICE_CPU ? choose_for_process(survey, rank)
+                                                     : choose_for_gpu(survey, device, rank);
     const candidate_t *chosen = &survey->equals[choice];
     /* Many hosts have ports without a cable, which matter only if they would have been better. */
     if (survey->missed_nearness > nearness(survey->params, chosen->device))

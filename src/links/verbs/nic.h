@@ -36,9 +36,9 @@ ccomm_status_t cc_nic_check_settings(const cc_settings_t *settings, const cc_log
 bool cc_nic_is_present(const cc_settings_t *settings);
 
 /*
- * Opens the best port for the context's device. Among equally good ones, `rank` decides only for a
- * CPU rank that no launcher started. `visit`, which may be null, is called for each port that is
- * considered.
+ * Opens the best port for the context's device. Among equally good ones, `rank` decides only if
+ * neither a GPU's place nor a launcher does. `visit`, which may be null, is called for each port
+ * that is considered.
  */
 ccomm_status_t cc_nic_open(const cc_link_params_t *params, int rank, cc_nic_port_fn *visit,
                            void *data, cc_nic_t *nic);
