@@ -19,12 +19,25 @@ static void fuzz_header(cc_reader_t body)
     require(again.space == header.space && again.encrypted == header.encrypted);
 }
 
-/* No fuzzer can guess a proof, so the fields are also tried under a true one. */
+/*
+ * libFuzzer sees the operands of comparisons, so it can learn an input's true proof under one key.
+ * That is then wrong under another.
+ */
+static const unsigned char key[CC_KEY_BYTES] = "the job's token";
+static const unsigned char other_key[CC_KEY_BYTES] = "another's token";
+
+static void fuzz_mac(cc_reader_t body)
+{
+    cc_reader_t again = body;
+    require(!cc_mac_verify(&body, CC_FRAME_JOIN, key) ||
+            !cc_mac_verify(&again, CC_FRAME_JOIN, other_key));
+}
+
+/* Few inputs have a true proof, so the fields are also tried under one. */
 static void fuzz_hello(cc_reader_t body)
 {
-    static const unsigned char key[CC_KEY_BYTES] = "the job's token";
     cc_hello_t hello;
-    require(!cc_hello_parse(body, key, &hello));
+    require(!cc_hello_parse(body, key, &hello) || !cc_hello_parse(body, other_key, &hello));
 
     cc_read_bytes(&body, &hello, sizeof hello);
     cc_writer_t proved = {0};
@@ -79,8 +92,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (int ranks = 1; ranks <= 3; ranks++)
         fuzz_members(body, ranks);
 
-    cc_reader_t with_mac = body;
-    require(!cc_mac_verify(&with_mac, CC_FRAME_JOIN, (const unsigned char *)"a session's key"));
+    fuzz_mac(body);
     cc_challenge_t challenge;
     if (cc_challenge_parse(body, &challenge)) {
         cc_writer_t again = {0};

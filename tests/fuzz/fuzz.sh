@@ -27,4 +27,5 @@ else
         "$root/src/bootstrap/link_sockets.c")
 fi
 "${compile[@]}" "${sources[@]}" -o "$target"
-exec "./$target" -use_value_profile=1 -len_control=0 -max_len=1024 "$@"
+# By default a crash gives 77, which would count as a skip.
+exec "./$target" -error_exitcode=1 -use_value_profile=1 -len_control=0 -max_len=1024 "$@"
