@@ -15,6 +15,16 @@ typedef struct plan_args {
 
 extern const kernel_t fused_kernel;
 
+typedef struct share_args {
+    char *to;
+    const char *from;
+    uint32_t bytes;
+    uint32_t members;
+} share_args_t;
+
+/* Does the share of a subteam's first member in a copy. */
+extern const kernel_t share_kernel;
+
 CCOMM_END_DECLS
 
 #endif

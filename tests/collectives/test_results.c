@@ -184,6 +184,28 @@ static void a_users_kernel_performs_plans(rank_t *rank)
     player_close(&player);
 }
 
+/* Threads that each copied everything would give the right result, a hundred times slower. */
+static void a_thread_copies_only_its_share(rank_t *rank)
+{
+    enum {
+        BYTES = 1 << 20
+    };
+    static char bytes[BYTES];
+    player_t player = player_open(rank->comm, 0);
+    for (uint32_t members = 20; members <= 512; members = (members / 32 + 1) * 64) {
+        share_args_t args = {player.base, player.base + BYTES, BYTES, members};
+        player_write(&player, args.from, memset(bytes, 1, BYTES), BYTES);
+        player_write(&player, args.to, memset(bytes, 0, BYTES), BYTES);
+        launch_finish(launch_start(rank, &share_kernel, (shape_t){0}, &args, sizeof args));
+        player_read(&player, bytes, args.to, BYTES);
+        size_t copied = 0;
+        for (size_t i = 0; i < BYTES; i++)
+            copied += bytes[i] != 0;
+        check(copied >= BYTES / members / 2 && copied <= (size_t)BYTES / members * 2);
+    }
+    player_close(&player);
+}
+
 /*
  * A dense packet belongs to another thread in each call, and to different threads at its two ends.
  */
@@ -301,6 +323,7 @@ const rank_test_t result_tests[] = {
     {RANK_TEST(a_users_kernel_performs_plans), .ranks = 3},
     {"a_users_kernel_performs_plans_across_nodes", a_users_kernel_performs_plans, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},
+    {RANK_TEST(a_thread_copies_only_its_share), .ranks = 1},
     {RANK_TEST(teams_differ_by_rank_and_by_call), .ranks = 3},
     {"teams_differ_across_nodes", teams_differ_by_rank_and_by_call, 3,
      .environment = "CCOMM_RANKS_PER_NODE=2"},

@@ -41,9 +41,10 @@ CCOMM_INLINE uint32_t ccoll_member_at(const ccoll_scope_t *scope, uint32_t turn)
     return member < scope->size ? member : member - scope->size;
 }
 
+/* A subteam copies as a block of its size would. A copy passes no barrier. */
 CCOLL_OUTLINE void ccoll_copy(ccoll_subteam_t subteam, char *to, const char *from, uint64_t bytes)
 {
-    ccomm_team_t team = ccomm_team_thread();
+    ccomm_team_t team = ccomm_team_block();
     team.rank = subteam.rank;
     team.size = subteam.size;
     if (to != from)
