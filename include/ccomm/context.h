@@ -90,12 +90,19 @@ CCOMM_API ccomm_status_t ccomm_context_info(ccomm_context_t *context, ccomm_cont
  */
 CCOMM_API ccomm_status_t ccomm_context_trim(ccomm_context_t *context);
 
-/**
- * Waits for all that is queued on the GPU, as a trim does. Unlike cudaDeviceSynchronize(), it does
- * not invalidate a graph that another thread is capturing, except on a GPU that uses the CPU's page
- * tables, as those beside a Grace CPU do. On the CPU it does nothing.
- */
-CCOMM_API ccomm_status_t ccomm_context_synchronize(ccomm_context_t *context);
+/** No way of waiting for a whole GPU spares both a port's proxy and another thread's capture. */
+typedef enum ccomm_spare {
+    /** As cudaDeviceSynchronize() does, which invalidates a graph that any thread is capturing. */
+    CCOMM_SPARE_PROXY = 0,
+    /**
+     * As cudaFree() does, which stalls a proxy thread that moves GPU memory. A GPU that uses the
+     * CPU's page tables, as those beside a Grace CPU do, has only the other way.
+     */
+    CCOMM_SPARE_CAPTURES = 1,
+} ccomm_spare_t;
+
+/** Waits for all that is queued on the GPU. On the CPU it does nothing. */
+CCOMM_API ccomm_status_t ccomm_context_synchronize(ccomm_context_t *context, ccomm_spare_t spare);
 
 /**
  * Destroys the context's communicators, closes its memory, and trims. It passes on a failure of

@@ -64,6 +64,8 @@ class Context:
     """A device and its memory, which a communicator shares with its children."""
 
     latest_gpu: int | None = None
+    spare = lib.CCOMM_SPARE_CAPTURES
+    """Once the process has a port on a GPU, a kernel may wait for a proxy, which comes first."""
 
     def __init__(self, device: int, proxy: int) -> None:
         kind = lib.CCOMM_DEVICE_CPU if device == CPU else lib.CCOMM_DEVICE_CUDA
@@ -89,7 +91,7 @@ class Context:
 
     def synchronize(self) -> None:
         if self.device != CPU:
-            self._wait(lib.ccomm_context_synchronize)
+            self._wait(lambda context: lib.ccomm_context_synchronize(context, Context.spare))
 
     def adopt(self, pointer: Any, close: Callable[[Any], int], *needs: Resource) -> Resource:
         """Takes over a C object that queued kernels may use, and so waits for them to close it."""

@@ -8,11 +8,20 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ._arguments import choice, integer
-from ._core import Core, region_address
+from ._core import Context, Core, region_address
 from ._errors import InvalidArgument, Mismatch, Unsupported, check
 from ._lifetime import Owned, Resource, collect, new_key
 from ._native import address_of, ffi, lib, sized
-from ._tensors import Framework, Stream, Tensor, common_stream, framework_of, memory_owner, read
+from ._tensors import (
+    CPU,
+    Framework,
+    Stream,
+    Tensor,
+    common_stream,
+    framework_of,
+    memory_owner,
+    read,
+)
 
 if TYPE_CHECKING:
     from ._comm import Comm
@@ -151,6 +160,9 @@ class Mesh(Owned):
                 parts = self._connect(lib.CCOMM_CHANNEL_PORT, needs)
         assert parts is not None
         self._owner = core.own(self, self._retiring(core, number, parts))
+        kinds = {_peer_info(self._channels, rank).kind for rank in range(core.size)}
+        if core.device != CPU and lib.CCOMM_CHANNEL_PORT in kinds:
+            Context.spare = lib.CCOMM_SPARE_PROXY
 
     def _add(self, name: str, value: Any) -> None:
         if name.startswith("_") or name in Mesh.__annotations__ or hasattr(Mesh, name):

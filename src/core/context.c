@@ -75,12 +75,16 @@ ccomm_status_t ccomm_context_trim(ccomm_context_t *handle)
     return CCOMM_OK;
 }
 
-ccomm_status_t ccomm_context_synchronize(ccomm_context_t *handle)
+ccomm_status_t ccomm_context_synchronize(ccomm_context_t *handle, ccomm_spare_t spare)
 {
+    if (spare != CCOMM_SPARE_PROXY && spare != CCOMM_SPARE_CAPTURES)
+        return cc_fail(CCOMM_ERR_INVALID,
+                       "%d is no ccomm_spare_t: give CCOMM_SPARE_PROXY or CCOMM_SPARE_CAPTURES",
+                       (int)spare);
     cc_context_t *context = cc_handle_use(handle, CC_KIND_CONTEXT);
     if (!context)
         return CCOMM_ERR_INVALID;
-    ccomm_status_t status = cc_device_drain(context->device);
+    ccomm_status_t status = cc_device_synchronize(context->device, spare);
     cc_handle_unuse(handle);
     return status;
 }

@@ -62,7 +62,7 @@ typedef struct cc_gpu_ops {
                              unsigned threads, const void *parameter, void *stream);
 
     /* Waits for the kernels and copies that are queued on the GPU. */
-    ccomm_status_t (*drain)(cc_device_t *device);
+    ccomm_status_t (*drain)(cc_device_t *device, ccomm_spare_t spare);
 
     /* Asks about another GPU, and needs no device entered. It is null if there is no such query. */
     bool (*has_peer_atomics)(cc_device_t *device, const unsigned char *uuid);

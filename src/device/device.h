@@ -163,11 +163,10 @@ size_t cc_device_retired_bytes(cc_device_t *device);
 
 size_t cc_device_quarantined_regions(cc_device_t *device);
 
-/*
- * Waits for the GPU's queued kernels and copies, the proxy process's too. On a GPU that uses the
- * CPU's page tables, as those beside a Grace CPU do, this ends a graph capture in any thread with
- * an error.
- */
+/* Waits for the GPU's queued kernels and copies, the proxy process's too. */
+ccomm_status_t cc_device_synchronize(cc_device_t *device, ccomm_spare_t spare);
+
+/* The same with CCOMM_SPARE_CAPTURES, for callers that go on to free memory. */
 ccomm_status_t cc_device_drain(cc_device_t *device);
 
 /* If anything is retired, waits for the GPU's queued kernels and then releases it. */

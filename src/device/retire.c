@@ -159,7 +159,7 @@ size_t cc_device_retired_bytes(cc_device_t *device)
     return bytes;
 }
 
-ccomm_status_t cc_device_drain(cc_device_t *device)
+ccomm_status_t cc_device_synchronize(cc_device_t *device, ccomm_spare_t spare)
 {
     if (!device->backend->gpu)
         return CCOMM_OK;
@@ -167,11 +167,16 @@ ccomm_status_t cc_device_drain(cc_device_t *device)
     ccomm_status_t status = cc_device_enter(device, &saved);
     if (status != CCOMM_OK)
         return status;
-    status = device->backend->gpu->drain(device);
+    status = device->backend->gpu->drain(device, spare);
     cc_device_leave(device, saved);
     if (device->process)
         cc_process_drain(device);
     return status;
+}
+
+ccomm_status_t cc_device_drain(cc_device_t *device)
+{
+    return cc_device_synchronize(device, CCOMM_SPARE_CAPTURES);
 }
 
 static void take_retired(cc_device_t *device, cc_list_t *taken)

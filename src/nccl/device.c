@@ -312,5 +312,5 @@ void cc_nccl_device_release(cc_nccl_device_t *device, bool may_wait)
 
 void cc_nccl_device_synchronize(const cc_nccl_device_t *device)
 {
-    ccomm_context_synchronize(device->context);
+    ccomm_context_synchronize(device->context, CCOMM_SPARE_CAPTURES);
 }

@@ -316,7 +316,18 @@ static void waits_for_the_gpu_do_not_rest_on_a_pin_where_none_is_needed(rank_t *
     fake_cuda()->blocking_calls = 0;
     check_waits_for_the_gpu(ccomm_context_trim(rank->context));
     check_waits_for_the_gpu(ccomm_memory_close(own));
-    check_waits_for_the_gpu(ccomm_context_synchronize(rank->context));
+    check_waits_for_the_gpu(ccomm_context_synchronize(rank->context, CCOMM_SPARE_CAPTURES));
+}
+
+static void synchronizing_spares_what_it_is_asked_to(rank_t *rank)
+{
+    start_on(rank, 0);
+    check_ok(ccomm_context_synchronize(rank->context, CCOMM_SPARE_CAPTURES));
+    check_equal(fake_cuda()->capture_breakers, 0);
+    check_waits_for_the_gpu(ccomm_context_synchronize(rank->context, CCOMM_SPARE_PROXY));
+    check_equal(fake_cuda()->capture_breakers, 1);
+    check_fails(ccomm_context_synchronize(rank->context, (ccomm_spare_t)2), CCOMM_ERR_INVALID,
+                "CCOMM_SPARE_PROXY");
 }
 
 /* The driver's settings and counts last as long as its process. */
@@ -348,6 +359,7 @@ const rank_test_t fake_driver_tests[] = {
     {RANK_TEST(each_driver_call_can_fail_and_leak_nothing), LONE_PORT},
     {RANK_TEST(waits_for_the_gpu_do_not_rest_on_a_pin_where_none_is_needed),
      LONE_PORT "FAKE_CUDA_HOST_PAGE_TABLES=1"},
+    {RANK_TEST(synchronizing_spares_what_it_is_asked_to), LONE_PORT},
     {RANK_TEST(pinned_memory_has_an_address_for_each_side), LONE_PORT},
     {RANK_TEST(retired_memory_stays_within_its_limit), LONE_PORT "CCOMM_RETIRED_LIMIT=10M"},
     {0},

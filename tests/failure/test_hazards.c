@@ -17,6 +17,7 @@ enum {
 };
 
 typedef struct scene {
+    ccomm_context_t *context;
     wire_t wire;
     loop_t loop;
     void *spare; /* From cudaMalloc(). */
@@ -55,6 +56,12 @@ static void first_launch(const scene_t *scene)
     launch_cold_kernel(scene->other_stream);
 }
 
+/* This one must not hold up even a proxy thread. */
+static void synchronize(const scene_t *scene)
+{
+    check_ok(ccomm_context_synchronize(scene->context, CCOMM_SPARE_PROXY));
+}
+
 static void one_work_queue(const scene_t *scene)
 {
     launch_cold_kernel(gpu_stream_of(scene->loop.launch));
@@ -82,7 +89,7 @@ static wire_t open_wire(const rank_t *rank, void *memory)
 /* The kernel will put `bytes`, and then wait for a signal. Its gate is shut. */
 static scene_t prepare(const rank_t *rank, hazard_fn *hazard, void *memory, uint64_t bytes)
 {
-    scene_t scene = {.wire = open_wire(rank, memory)};
+    scene_t scene = {rank->context, .wire = open_wire(rank, memory)};
     check_cuda(cudaMalloc(&scene.spare, 64 << 20));
     check_cuda(cudaStreamCreateWithFlags(&scene.other_stream, cudaStreamNonBlocking));
     if (hazard != first_launch)
@@ -190,13 +197,15 @@ static void immediate_operations(rank_t *rank, hazard_fn *hazard)
 
 #define THREAD "CCOMM_PROXY=thread"
 #define PROCESS "CCOMM_PROXY=process"
-#define FOR_EACH_TEST(X)                                                             \
-    FOR_EACH_HAZARD(X, stream, stream_operations, THREAD)                            \
-    FOR_EACH_HAZARD(X, immediate, immediate_operations, THREAD)                      \
-    FOR_EACH_HAZARD(X, dma_vmm, kernel_on_virtual_memory, PROCESS)                   \
-    FOR_EACH_HAZARD(X, dma_malloc, kernel_on_cuda_malloc, PROCESS)                   \
-    FOR_EACH_HAZARD(X, tcp_vmm, kernel_on_virtual_memory, PROCESS " CCOMM_LINK=tcp") \
-    FOR_EACH_HAZARD(X, tcp_malloc, kernel_on_cuda_malloc, PROCESS " CCOMM_LINK=tcp") \
+#define FOR_EACH_TEST(X)                                                                  \
+    FOR_EACH_HAZARD(X, stream, stream_operations, THREAD)                                 \
+    FOR_EACH_HAZARD(X, immediate, immediate_operations, THREAD)                           \
+    FOR_EACH_HAZARD(X, dma_vmm, kernel_on_virtual_memory, PROCESS)                        \
+    FOR_EACH_HAZARD(X, dma_malloc, kernel_on_cuda_malloc, PROCESS)                        \
+    FOR_EACH_HAZARD(X, tcp_vmm, kernel_on_virtual_memory, PROCESS " CCOMM_LINK=tcp")      \
+    FOR_EACH_HAZARD(X, tcp_malloc, kernel_on_cuda_malloc, PROCESS " CCOMM_LINK=tcp")      \
+    X(dma_vmm, kernel_on_virtual_memory, synchronize, THREAD " CUDA_MODULE_LOADING=LAZY") \
+    X(tcp_vmm, kernel_on_virtual_memory, synchronize, THREAD " CCOMM_LINK=tcp")           \
     X(dma_vmm, kernel_on_virtual_memory, one_work_queue, PROCESS " CUDA_DEVICE_MAX_CONNECTIONS=1")
 
 #define DEFINE_BODY(form, run, hazard, settings)              \

@@ -391,16 +391,18 @@ static void detach(cc_view_t *view)
 
 /*
  * Waits for the GPU's queued work. cuCtxSynchronize() would invalidate a graph capture in any
- * thread, whatever this thread's mode. So this pins and unpins a word: to unpin, the driver must
- * change the GPU's page tables, for which it waits for the same work but spares the capture. A GPU
- * that uses the CPU's page tables needs no such change, and has to use cuCtxSynchronize().
+ * thread, whatever this thread's mode. To spare that, this pins and unpins a word: to unpin, the
+ * driver must change the GPU's page tables, for which it waits for the same work but spares the
+ * capture. A GPU that uses the CPU's page tables needs no such change, and has to use
+ * cuCtxSynchronize().
  */
-static ccomm_status_t drain(cc_device_t *device)
+static ccomm_status_t drain(cc_device_t *device, ccomm_spare_t spare)
 {
     uint64_t word = 0;
-    bool is_pinned = !cc_cuda_device_of(device)->uses_host_page_tables &&
-                     cc_cuda.cuMemHostRegister_v2(&word, sizeof word,
-                                                  CU_MEMHOSTREGISTER_DEVICEMAP) == CUDA_SUCCESS;
+    bool is_pinned =
+        spare == CCOMM_SPARE_CAPTURES && !cc_cuda_device_of(device)->uses_host_page_tables &&
+        cc_cuda.cuMemHostRegister_v2(&word, sizeof word, CU_MEMHOSTREGISTER_DEVICEMAP) ==
+            CUDA_SUCCESS;
     CUresult result = is_pinned ? cc_cuda.cuMemHostUnregister(&word) : cc_cuda.cuCtxSynchronize();
     if (result != CUDA_SUCCESS)
         return cc_cuda_fail(result, "cannot wait for GPU %d", device->info.index);

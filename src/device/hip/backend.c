@@ -559,15 +559,17 @@ static void detach(cc_view_t *view)
 }
 
 /*
- * Pins and unpins a word. Unpinning waits for all the GPU's streams, and unlike
- * hipDeviceSynchronize() does not invalidate graph captures.
+ * To spare captures, this pins and unpins a word. Unpinning waits for all the GPU's streams, and
+ * unlike hipDeviceSynchronize() does not invalidate graph captures.
  */
-static ccomm_status_t drain(cc_device_t *device)
+static ccomm_status_t drain(cc_device_t *device, ccomm_spare_t spare)
 {
     uint64_t word = 0;
-    hipError_t result =
-        cc_hip_clear_error(cc_hip.hipHostRegister(&word, sizeof word, hipHostRegisterMapped));
-    result = result == hipSuccess ? cc_hip.hipHostUnregister(&word) : cc_hip.hipDeviceSynchronize();
+    bool is_pinned =
+        spare == CCOMM_SPARE_CAPTURES &&
+        cc_hip_clear_error(cc_hip.hipHostRegister(&word, sizeof word, hipHostRegisterMapped)) ==
+            hipSuccess;
+    hipError_t result = is_pinned ? cc_hip.hipHostUnregister(&word) : cc_hip.hipDeviceSynchronize();
     if (result != hipSuccess)
         return cc_hip_fail(result, "cannot wait for GPU %d", device->info.index);
     return CCOMM_OK;
