@@ -3,7 +3,10 @@
 #include "device/cuda/driver.h"
 
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
+
+#include "base/atfork.h"
 
 #define OLDEST_VERSION 12040
 #define UPDATE_REMEDY "install NVIDIA driver 550 or later"
@@ -22,6 +25,27 @@ static ccomm_status_t check_version(const char *missing_symbol)
     return CCOMM_OK;
 }
 
+static atomic_bool has_found_no_gpu;
+static bool parent_found_no_gpu;
+
+CC_IN_FORKED_CHILD(inherit_answer)
+{
+    parent_found_no_gpu = has_found_no_gpu;
+}
+
+/*
+ * cuInit() is called every time, because its answer changes in a forked child and at exit. But if
+ * the parent's call has found no GPU, the driver crashes in the child's.
+ */
+static CUresult initialize(void)
+{
+    if (parent_found_no_gpu)
+        return CUDA_ERROR_NO_DEVICE;
+    CUresult result = cc_cuda.cuInit ? cc_cuda.cuInit(0) : CUDA_ERROR_NOT_INITIALIZED;
+    has_found_no_gpu = result == CUDA_ERROR_NO_DEVICE;
+    return result;
+}
+
 ccomm_status_t cc_cuda_start(int *gpu_count)
 {
     const char *missing = cc_cuda_load();
@@ -31,8 +55,7 @@ ccomm_status_t cc_cuda_start(int *gpu_count)
         return CCOMM_OK;
     }
 
-    /* cuInit() is called every time, because its answer changes in a forked child and at exit. */
-    CUresult result = cc_cuda.cuInit ? cc_cuda.cuInit(0) : CUDA_ERROR_NOT_INITIALIZED;
+    CUresult result = initialize();
     int count = 0;
     if (result != CUDA_ERROR_NO_DEVICE && result != CUDA_ERROR_STUB_LIBRARY) {
         ccomm_status_t status = check_version(missing);
