@@ -59,11 +59,18 @@ CCOMM_INLINE ccomm_counter_t ccomm_peer_counter(ccomm_counters_t counters, uint3
 /* As in a signal, the load of the poison overlaps the fence, and no branch precedes the add. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_add_natively(ccomm_counter_t counter, uint64_t amount)
 {
+    /*
+     * A memory channel's `ring_depth` is 0. If the compiler knew that a warp's threads had one
+     * address, it would put a vote to merge their adds after the fence, where each instruction
+     * delays the peer.
+     */
+    uint64_t *word = counter.word + (ccomm_impl_thread_index() & counter.channel.ring_depth);
+    CCOMM_IMPL_KEEP_POINTER(word);
     uint64_t loaded = ccomm_impl_load_cta(&counter.channel.state->poison);
     ccomm_impl_fence();
     uint32_t zero = ccomm_impl_zero_after_fence(counter.channel.ring_depth);
     ccomm_status_t poison = (ccomm_status_t)((uint32_t)loaded | zero);
-    ccomm_impl_publish_add_if(poison == CCOMM_OK, counter.word, amount);
+    ccomm_impl_publish_add_if(poison == CCOMM_OK, word, amount);
     return ccomm_impl_record_if_closed(counter.channel.state, poison);
 }
 
@@ -297,9 +304,43 @@ CCOMM_INLINE uint32_t ccomm_impl_least_slot(ccomm_peers_t peers, const uint64_t 
 }
 
 /*
- * A wait for all ranks takes its deadline from the channel to this rank itself, and looks at one
+ * The slow path of a wait, whose deadline comes from `state`. A wait for all ranks looks at one
  * peer in each check, because every look crosses PCIe.
  */
+CCOMM_INLINE ccomm_status_t ccomm_impl_await_counter_slowly(ccomm_counters_t counters,
+                                                            uint32_t channel, const uint64_t *slots,
+                                                            ccomm_impl_state_t *state,
+                                                            bool from_all, uint64_t target,
+                                                            uint64_t *seen)
+{
+    ccomm_peers_t peers = counters.peers;
+    uint32_t cause = from_all ? CCOMM_IMPL_AWAIT_ALL_ADDERS : CCOMM_IMPL_AWAIT_COUNTER;
+    ccomm_status_t stop = CCOMM_OK;
+    uint64_t since = ccomm_impl_clock();
+    CCOMM_IMPL_NO_UNROLL
+    for (uint32_t checks = 0; stop == CCOMM_OK; checks++) {
+        stop = ccomm_impl_check_stall(state, cause, ccomm_impl_clock() - since, target, *seen);
+        ccomm_impl_state_t *other = ccomm_impl_peer_state(peers, checks % peers.size, channel);
+        if (from_all && stop == CCOMM_OK && ccomm_impl_peer_is_lost(other)) {
+            stop = CCOMM_ERR_PEER_LOST;
+            state = other;
+            cause = CCOMM_IMPL_AWAIT_COUNTER;
+        }
+        *seen = ccomm_impl_poll_counter(slots, counters.slots, target);
+        if (*seen >= target)
+            return CCOMM_OK;
+    }
+    if (from_all && stop == CCOMM_ERR_TIMEOUT && counters.slots > 1) {
+        uint32_t detail;
+        uint32_t least = ccomm_impl_least_slot(peers, slots, &detail);
+        ccomm_impl_record_fault(ccomm_impl_peer_state(peers, least, channel), stop,
+                                CCOMM_IMPL_AWAIT_LEAST_ADDER | detail << CCOMM_IMPL_DETAIL_SHIFT,
+                                target, *seen);
+    }
+    return ccomm_impl_fail(state, stop, cause, target, *seen);
+}
+
+/* A wait for all ranks takes its deadline from the channel to this rank itself. */
 CCOMM_INLINE ccomm_status_t ccomm_impl_await_counter(ccomm_counters_t counters, uint32_t channel,
                                                      const uint64_t *slots, uint32_t from,
                                                      uint64_t target, uint64_t *seen)
@@ -311,33 +352,10 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_await_counter(ccomm_counters_t counters, 
     ccomm_status_t stop = ccomm_impl_begin_value_wait(state, cause);
     if (CCOMM_IMPL_UNLIKELY(stop != CCOMM_OK))
         return stop;
-
-    uint64_t since = 0;
-    CCOMM_IMPL_NO_UNROLL
-    for (uint32_t checks = 0;; checks++) {
-        *seen = ccomm_impl_poll_counter(slots, counters.slots, target);
-        if (CCOMM_IMPL_LIKELY(*seen >= target))
-            return CCOMM_OK;
-        if (stop != CCOMM_OK)
-            break;
-        uint64_t now = ccomm_impl_clock();
-        since = since ? since : now;
-        stop = ccomm_impl_check_stall(state, cause, now - since, target, *seen);
-        ccomm_impl_state_t *other = ccomm_impl_peer_state(peers, checks % peers.size, channel);
-        if (from_all && stop == CCOMM_OK && ccomm_impl_peer_is_lost(other)) {
-            stop = CCOMM_ERR_PEER_LOST;
-            state = other;
-            cause = CCOMM_IMPL_AWAIT_COUNTER;
-        }
-    }
-    if (from_all && stop == CCOMM_ERR_TIMEOUT && counters.slots > 1) {
-        uint32_t detail;
-        uint32_t least = ccomm_impl_least_slot(peers, slots, &detail);
-        ccomm_impl_record_fault(ccomm_impl_peer_state(peers, least, channel), stop,
-                                CCOMM_IMPL_AWAIT_LEAST_ADDER | detail << CCOMM_IMPL_DETAIL_SHIFT,
-                                target, *seen);
-    }
-    return ccomm_impl_fail(state, stop, cause, target, *seen);
+    *seen = ccomm_impl_poll_counter(slots, counters.slots, target);
+    if (CCOMM_IMPL_LIKELY(*seen >= target))
+        return CCOMM_OK;
+    return ccomm_impl_await_counter_slowly(counters, channel, slots, state, from_all, target, seen);
 }
 
 CCOMM_INLINE ccomm_status_t ccomm_counter_wait(ccomm_team_t team, ccomm_counters_t counters,
