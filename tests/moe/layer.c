@@ -1,6 +1,7 @@
 #include "moe/layer.h"
 
 #include <math.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,8 +11,24 @@
 enum {
     GUARD_BYTES = 256,
     FILLER = 0xa5,
+    MOST_RANKS = 5,
     GROUP = CCOMM_MOE_SCALE_CHANNELS,
 };
+
+#if TESTS_HAVE_CUDA
+/*
+ * Ranks that are threads deadlock if their streams share one of the GPU's work queues. CUDA deals
+ * those out in turn, so all ranks' streams are created together, and only once.
+ */
+static cudaStream_t streams[MOST_RANKS][2];
+
+static void create_streams(void)
+{
+    for (int rank = 0; rank < MOST_RANKS; rank++)
+        for (int i = 0; i < 2; i++)
+            check_cuda(cudaStreamCreateWithFlags(&streams[rank][i], cudaStreamNonBlocking));
+}
+#endif
 
 layer_t layer_open(rank_t *rank, ccomm_moe_config_t config)
 {
@@ -43,9 +60,13 @@ layer_t layer_open(rank_t *rank, ccomm_moe_config_t config)
     check_ok(ccomm_memory_ref(layer.memory, &ref));
     layer.base = ref.address;
 #if TESTS_HAVE_CUDA
-    for (int i = 0; rank->on_gpu && i < 2; i++)
-        check_cuda(
-            cudaStreamCreateWithFlags((cudaStream_t *)&layer.streams[i], cudaStreamNonBlocking));
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (rank->on_gpu) {
+        check(rank->index < MOST_RANKS);
+        pthread_once(&once, create_streams);
+        layer.streams[0] = streams[rank->index][0];
+        layer.streams[1] = streams[rank->index][1];
+    }
 #endif
     ranks_meet(rank);
     return layer;
@@ -58,10 +79,6 @@ void layer_close(layer_t *layer)
         ranks_meet(layer->rank);
     check_ok(ccomm_moe_destroy(layer->moe));
     check_ok(ccomm_memory_close(layer->memory));
-#if TESTS_HAVE_CUDA
-    for (int i = 0; layer->rank->on_gpu && i < 2; i++)
-        check_cuda(cudaStreamDestroy(layer->streams[i]));
-#endif
 }
 
 void layer_read(const layer_t *layer, buffer_t buffer, void *to, size_t bytes)
@@ -259,6 +276,8 @@ void step_prepare(const layer_t *layer, const step_t *step)
     for_each_arrival(layer, step, answer, image);
     check_ok(ccomm_memory_write(layer->memory, 0, image, layer->offsets[BUFFERS]));
     free(image);
+    if (step->meets)
+        ranks_meet(layer->rank);
 }
 
 static void quantize_group(const layer_t *layer, const uint16_t *elements, uint8_t *codes,

@@ -45,6 +45,7 @@ typedef struct step {
     bool has_narrow_indices;
     bool transposes_scales;
     bool has_no_origins;
+    bool meets; /* All ranks have written their inputs before any makes a call. */
     /* If this is set, it replaces the last choice of rank 0's token 1. */
     const int64_t *planted;
     int layer;

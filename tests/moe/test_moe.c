@@ -71,6 +71,9 @@ static void random_steps(rank_t *rank)
             int options = below(&state, 32);
             step_t step = {state, .has_narrow_indices = options & 1,
                            .transposes_scales = options & 2, .has_no_origins = options & 4};
+            /* So many ranks have more streams than a GPU has work queues, and a write could share
+             * one with a kernel that waits for it. */
+            step.meets = rank->on_gpu && rank->size > 4;
             if (options & 8)
                 run_in_halves(&layer, &step, options & 16);
             else
