@@ -1,6 +1,10 @@
 """Numba and CuTe DSL link the flat functions that Triton does. It needs no GPU."""
 
+from importlib.metadata import version
+
+import numpy
 import pytest
+from packaging.version import Version
 
 import ccomm
 import ccomm.flat
@@ -16,6 +20,8 @@ def gpu_code():
 
 def test_numba_links_them():
     pytest.importorskip("numba_cuda", "0.30", "the optional numba-cuda is not installed")
+    if not hasattr(numpy, "row_stack") and Version(version("numba-cuda")) <= Version("0.30.4"):
+        pytest.skip("this numba-cuda needs a NumPy before 2.5")
     from cuda.core import Linker, LinkerOptions, ObjectCode
     from numba import cuda, int64
 

@@ -23,6 +23,8 @@ from ccomm._native import address_of, lib
 from ccomm._tensors import CPU
 
 CALLS = 20
+# The first calls after a barrier find the caches cold, since the thread has slept.
+WARM_UP_CALLS = 5
 COUNT = 256
 
 LOOP = """
@@ -118,6 +120,7 @@ def time_calls(device: str, samples: int, library: str) -> None:
     for _ in range(samples):
         for name, way in ways.items():
             comm.barrier()
+            way(WARM_UP_CALLS)
             start = time.perf_counter()
             way(CALLS)
             seconds[name].append(time.perf_counter() - start)
