@@ -28,6 +28,8 @@ COMMON_SETTINGS = {
     "NCCL_IB_DISABLE": "1",
     "NCCL_NVLS_ENABLE": "0",
     "NCCL_RAS_ENABLE": "0",
+    # Connecting in a first call could wait for the GPU, which the other ranks have filled by then.
+    "NCCL_RUNTIME_CONNECT": "0",
     "NCCL_MULTI_RANK_GPU_ENABLE": "1",
     "NCCL_SYM_NOWIN_ENABLE": "1",
     "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
