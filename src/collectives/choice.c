@@ -30,8 +30,10 @@ enum {
     MOST_IN_PACKETS = 32 << 10,
     MOST_IN_ONE_PACKET_HOP = 16 << 10,
     MOST_IN_ONE_DENSE_HOP = 48 << 10,
-    /* For each rank. A thread takes a whole packet, so less would leave most threads idle. */
-    LEAST_DENSE_CHUNK = 6 << 10,
+    /* For each rank. Up to this, a thread has one packet, as the fast path of short calls needs. */
+    MOST_IN_A_SHORT_HOP = CC_COLL_PACKET_THREADS * CCOLL_WORD_BYTES,
+    /* Among more than this, a block that polls so many packets delays those that it waits for. */
+    RANKS_OF_A_FULL_SHORT_HOP = 4,
     MOST_IN_ONE_HOP = 128 << 10,
     MOST_IN_ONE_HOST_HOP = 4 << 10,
     MOST_STRIPE_BYTES = 32 << 10,
@@ -93,22 +95,24 @@ static bool suits_dense_packets(const ccomm_plan_t *plan)
            (!ccoll_reduces(plan) || ccoll_is_common_sum(plan));
 }
 
-static bool fills_dense_packets(const cc_coll_t *coll, const ccomm_plan_t *plan)
+static bool fits_short_hops(const cc_coll_t *coll, const ccomm_plan_t *plan)
 {
-    bool takes_two = usual_hops(coll, plan, CCOMM_ALGORITHM_DENSE_PACKETS) == 2;
-    return plan->bytes / coll->blocks / (takes_two ? plan->peers.size : 1) >= LEAST_DENSE_CHUNK;
+    bool takes_two = usual_hops(coll, plan, CCOMM_ALGORITHM_PACKETS) == 2;
+    uint64_t longest = MOST_IN_A_SHORT_HOP / (coll->size > RANKS_OF_A_FULL_SHORT_HOP ? 2 : 1);
+    return plan->bytes <= longest * coll->blocks * (takes_two ? plan->peers.size : 1);
 }
 
 static ccomm_algorithm_t usual_algorithm(const cc_coll_t *coll, const ccomm_plan_t *plan,
                                          unsigned usable)
 {
-    uint64_t in_packets =
-        traffic_in_hops(plan, usual_hops(coll, plan, CCOMM_ALGORITHM_PACKETS)) / coll->blocks;
+    uint32_t hops = usual_hops(coll, plan, CCOMM_ALGORITHM_PACKETS);
+    bool is_brief = fits_short_hops(coll, plan);
     bool may_be_dense = usable & ONE(DENSE_PACKETS) && suits_dense_packets(plan);
-    bool is_dense = may_be_dense && fills_dense_packets(coll, plan);
-    if (usable & ONE(PACKETS) && (may_be_dense ? !is_dense : in_packets <= MOST_IN_PACKETS))
+    bool suits_packets = is_brief || (!may_be_dense && traffic_in_hops(plan, hops) / coll->blocks <=
+                                                           MOST_IN_PACKETS);
+    if (usable & ONE(PACKETS) && suits_packets)
         return CCOMM_ALGORITHM_PACKETS;
-    if (is_dense)
+    if (may_be_dense && !is_brief)
         return CCOMM_ALGORITHM_DENSE_PACKETS;
     /*
      * A short call stays direct: the algorithms below take two hops, and cross between nodes twice.
@@ -128,8 +132,10 @@ static cc_coll_choice_t built_in_choice(const cc_coll_t *coll, const ccomm_plan_
 {
     ccomm_algorithm_t staged = usual_algorithm(coll, plan, usable);
     uint64_t larger = cc_coll_buffer_bytes(plan, plan->send_pitch | plan->receive_pitch);
+    bool is_long = larger >= LEAST_ZERO_COPY &&
+                   !(staged == CCOMM_ALGORITHM_PACKETS && fits_short_hops(coll, plan));
     return (cc_coll_choice_t){staged, usual_hops(coll, plan, staged),
-                              usable & ONE(ZERO_COPY) && larger >= LEAST_ZERO_COPY};
+                              usable & ONE(ZERO_COPY) && is_long};
 }
 
 /* A rule was measured on other calls, or written by hand, so it may not suit this one. */
@@ -235,8 +241,12 @@ static void prepare_packets(const cc_coll_t *coll, ccomm_plan_t *plan)
     uint64_t words = words_in_a_hop(plan, plan->block_bytes);
     if (is_short(coll, plan, words))
         plan->short_threads = (uint32_t)(words > plan->peers.size ? words : plan->peers.size);
-    /* An extra warp has no data, and compares the signatures while the others exchange packets. */
-    plan->threads = (uint32_t)cc_at_most(cc_rounded_up(words, WARP) + WARP, CC_COLL_PACKET_THREADS);
+    /*
+     * An extra warp has no data, and compares the signatures while the others exchange packets. It
+     * is left out if a second block would then no longer fit beside this one on a multiprocessor.
+     */
+    uint64_t most = words <= CC_COLL_THREADS ? CC_COLL_THREADS : CC_COLL_PACKET_THREADS;
+    plan->threads = (uint32_t)cc_at_most(cc_rounded_up(words, WARP) + WARP, most);
 }
 
 /* Each block's share of a part. */
@@ -302,7 +312,7 @@ static void add_threads_for_norm(ccomm_plan_t *plan, const cc_coll_norm_t *norm)
     if (!fits_the_stage(plan, norm->row_bytes))
         plan->short_threads = 0;
     uint64_t wanted = cc_at_most(cc_rounded_up(plan->block_bytes / sizeof(ccoll_vector_t), WARP),
-                                 CC_COLL_THREADS);
+                                 plan->short_threads ? CC_COLL_PACKET_THREADS : CC_COLL_THREADS);
     plan->threads = plan->threads > wanted ? plan->threads : (uint32_t)wanted;
     if (norm->cluster > 1)
         plan->threads = (uint32_t)cc_at_most(plan->threads, CC_COLL_THREADS);

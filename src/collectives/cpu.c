@@ -22,7 +22,7 @@ typedef struct cpu {
 /* A cluster's blocks all take their first pass before any takes its second. */
 static void normalize(const cc_coll_launch_t *launch, bool owns_buffers)
 {
-    float squares[CC_COLL_NORM_GROUPS * CC_COLL_GROUP_VECTORS];
+    float squares[CC_COLL_NORM_FLOATS];
     const ccomm_plan_t *plan = &launch->plan;
     uint32_t cluster = launch->norm.cluster;
     for (uint32_t first = 0; first < plan->blocks; first += cluster) {

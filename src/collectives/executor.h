@@ -3,6 +3,7 @@
 #define CC_COLLECTIVES_EXECUTOR_H
 
 #include <ccomm/collectives.h>
+#include <ccomm/collectives/arch.h>
 
 CCOMM_BEGIN_DECLS
 
@@ -41,6 +42,14 @@ typedef struct cc_coll_launch {
     ccomm_plan_t plan;
     cc_coll_norm_t norm;
 } cc_coll_launch_t;
+
+/* A kernel calls this before it reads anything that can change. */
+CCOMM_INLINE void cc_coll_await_turn(const cc_coll_launch_t *launch)
+{
+    ccoll_await_earlier_kernels();
+    if (launch->launches_next_early)
+        ccoll_launch_dependents();
+}
 
 struct cc_coll_p2p;
 struct cc_coll_entry;

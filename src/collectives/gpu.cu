@@ -14,13 +14,6 @@
 #include "../device/cuda/loader.h"
 #include "fail.h"
 #include "gpu_launch.h"
-#include "p2p_kernel.h"
-
-#if CUDART_VERSION >= 13000
-#define NO_EDGE_DATA NULL,
-#else
-#define NO_EDGE_DATA
-#endif
 
 enum {
     /* CUDA does not say when a capture ends, so the object remembers this many of the latest. */
@@ -90,28 +83,15 @@ typedef struct target {
     capture_t *capture; /* Null for an eager launch. */
 } target_t;
 
-/*
- * The nodes on which a capturing stream's next node will depend. The array is valid only until the
- * next CUDA call on that stream.
- */
-typedef struct dependencies {
-    cudaGraph_t graph;
-    const cudaGraphNode_t *nodes;
-    size_t count;
-} dependencies_t;
-
-static cudaError_t get_dependencies(cudaStream_t stream, dependencies_t *dependencies)
+static cc_coll_destination_t destination_of(const gpu_t *gpu, target_t target)
 {
-    cudaStreamCaptureStatus status;
-    *dependencies = {};
-    return cudaStreamGetCaptureInfo(stream, &status, NULL, &dependencies->graph,
-                                    &dependencies->nodes, NO_EDGE_DATA & dependencies->count);
+    return {target.stream, target.capture != NULL, target.id, gpu->executor.room};
 }
 
 static cudaError_t depend_on(cudaStream_t stream, cudaGraphNode_t node)
 {
-    dependencies_t dependencies;
-    cudaError_t error = get_dependencies(stream, &dependencies);
+    cc_coll_dependencies_t dependencies;
+    cudaError_t error = cc_coll_get_dependencies(stream, &dependencies);
     for (size_t i = 0; i < dependencies.count; i++)
         node = dependencies.nodes[i] == node ? NULL : node;
     if (error != cudaSuccess || !node)
@@ -173,8 +153,8 @@ static cudaError_t order_after_earlier_calls(gpu_t *gpu, cudaStream_t stream, ta
 static cudaError_t record_in_capture(gpu_t *gpu, target_t target, bool runs_beside)
 {
     capture_t *capture = target.capture;
-    dependencies_t dependencies;
-    cudaError_t error = get_dependencies(target.stream, &dependencies);
+    cc_coll_dependencies_t dependencies;
+    cudaError_t error = cc_coll_get_dependencies(target.stream, &dependencies);
     if (error != cudaSuccess)
         return error;
     cudaGraphNode_t node = dependencies.nodes[0];
@@ -215,32 +195,14 @@ static ccomm_status_t check_launch(cudaError_t error)
                  "check that the stream is the context's GPU's, and that no kernel has crashed");
 }
 
-static cudaError_t capture_collective(gpu_t *gpu, cc_coll_launch_t *launch, target_t target)
-{
-    dependencies_t dependencies;
-    cudaError_t error = get_dependencies(target.stream, &dependencies);
-    cudaGraphNode_t before = dependencies.count == 1 ? dependencies.nodes[0] : NULL;
-    if (error == cudaSuccess)
-        error = cc_coll_launch_collective(&gpu->launcher, launch, target.stream);
-    if (error == cudaSuccess)
-        error = record_call(gpu, target);
-    if (error != cudaSuccess)
-        return error;
-    return cc_coll_note_captured(&gpu->launcher, launch, target.id, before, target.capture->latest,
-                                 gpu->executor.room);
-}
-
 static cudaError_t launch_collective(gpu_t *gpu, cc_coll_launch_t *launch, cudaStream_t stream)
 {
     target_t target;
     cudaError_t error = order_after_earlier_calls(gpu, stream, &target);
     if (target.capture)
         launch->generation = CCOLL_GENERATION_OF_GRAPH;
-    if (error != cudaSuccess)
-        return error;
-    if (target.capture)
-        return capture_collective(gpu, launch, target);
-    error = cc_coll_launch_collective(&gpu->launcher, launch, stream);
+    if (error == cudaSuccess)
+        error = cc_coll_launch_collective(&gpu->launcher, launch, destination_of(gpu, target));
     return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 
@@ -257,8 +219,8 @@ static ccomm_status_t perform(cc_coll_executor_t *executor, cc_coll_launch_t *la
  * Copies a long list of entries to `p2p->table`. They travel as the arguments of small kernels,
  * because a graph keeps its own copy of those.
  */
-static cudaError_t store_entries(const gpu_t *gpu, cc_coll_p2p_t *p2p,
-                                 const cc_coll_entry_t *entries, cudaStream_t stream)
+static cudaError_t store_entries(gpu_t *gpu, cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries,
+                                 cc_coll_destination_t to)
 {
     cc_coll_entry_t *table = p2p->table;
     cudaError_t error = cudaSuccess;
@@ -268,15 +230,17 @@ static cudaError_t store_entries(const gpu_t *gpu, cc_coll_p2p_t *p2p,
             left < CC_COLL_P2P_ENTRIES ? (uint32_t)left : (uint32_t)CC_COLL_P2P_ENTRIES;
         memcpy(p2p->entries, entries + done, count * sizeof *entries);
         p2p->table = table + done;
-        error = cc_coll_launch_kernel(&gpu->launcher, CC_COLL_STORE_ENTRIES, 1, count, p2p, stream);
+        error = cc_coll_launch_kernel(&gpu->launcher, CC_COLL_STORE_ENTRIES, 1, count, p2p, to);
     }
     p2p->table = table;
     return error;
 }
 
-static cudaError_t launch_p2p(const gpu_t *gpu, cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries,
-                              cudaStream_t stream)
+static cudaError_t launch_p2p(gpu_t *gpu, cc_coll_p2p_t *p2p, const cc_coll_entry_t *entries,
+                              target_t target)
 {
+    cudaStream_t stream = target.stream;
+    cc_coll_destination_t to = destination_of(gpu, target);
     cudaError_t error = cudaSuccess;
     if (entries == p2p->entries)
         p2p->table = NULL;
@@ -286,10 +250,10 @@ static cudaError_t launch_p2p(const gpu_t *gpu, cc_coll_p2p_t *p2p, const cc_col
     if (error != cudaSuccess)
         return error;
     if (p2p->table)
-        error = store_entries(gpu, p2p, entries, stream);
+        error = store_entries(gpu, p2p, entries, to);
     if (error == cudaSuccess)
         error = cc_coll_launch_kernel(&gpu->launcher, p2p->skips ? CC_COLL_SKIP : CC_COLL_TRANSFER,
-                                      p2p->blocks, p2p->skips ? 1 : CC_COLL_THREADS, p2p, stream);
+                                      p2p->blocks, p2p->skips ? 1 : CC_COLL_THREADS, p2p, to);
     cudaError_t freed = allocates ? cudaFreeAsync(p2p->table, stream) : cudaSuccess;
     return error == cudaSuccess ? freed : error;
 }
@@ -306,7 +270,7 @@ static cudaError_t launch_on_side_stream(gpu_t *gpu, target_t target, cc_coll_p2
     cudaError_t error = order_streams(gpu, target.stream, gpu->side_stream);
     gpu->must_join_side_stream = error == cudaSuccess;
     if (error == cudaSuccess)
-        error = launch_p2p(gpu, p2p, entries, gpu->side_stream);
+        error = launch_p2p(gpu, p2p, entries, {gpu->side_stream, 0, NULL});
     return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 
@@ -318,8 +282,8 @@ static cudaError_t launch_on_side_stream(gpu_t *gpu, target_t target, cc_coll_p2
 static cudaError_t capture_branch(gpu_t *gpu, target_t target, cc_coll_p2p_t *p2p,
                                   const cc_coll_entry_t *entries)
 {
-    dependencies_t dependencies;
-    cudaError_t error = get_dependencies(target.stream, &dependencies);
+    cc_coll_dependencies_t dependencies;
+    cudaError_t error = cc_coll_get_dependencies(target.stream, &dependencies);
     cudaGraphNode_t *before =
         (cudaGraphNode_t *)calloc(dependencies.count + 1, sizeof(cudaGraphNode_t));
     if (!before)
@@ -327,7 +291,7 @@ static cudaError_t capture_branch(gpu_t *gpu, target_t target, cc_coll_p2p_t *p2
     for (size_t i = 0; i < dependencies.count; i++)
         before[i] = dependencies.nodes[i];
     if (error == cudaSuccess)
-        error = launch_p2p(gpu, p2p, entries, target.stream);
+        error = launch_p2p(gpu, p2p, entries, target);
     if (error == cudaSuccess)
         error = record_in_capture(gpu, target, true);
     if (error == cudaSuccess)
@@ -349,7 +313,7 @@ static cudaError_t launch_transfers(gpu_t *gpu, cc_coll_p2p_t *p2p, const cc_col
         p2p->launch.generation = CCOLL_GENERATION_OF_GRAPH;
     if (p2p->runs_beside)
         return (target.capture ? capture_branch : launch_on_side_stream)(gpu, target, p2p, entries);
-    error = launch_p2p(gpu, p2p, entries, stream);
+    error = launch_p2p(gpu, p2p, entries, target);
     return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 
@@ -402,7 +366,8 @@ static cudaError_t launch_moe(gpu_t *gpu, cc_moe_launch_t *launch, cudaStream_t 
     cudaError_t error = order_after_earlier_calls(gpu, stream, &target);
     for (int half = launch->first_half; half <= launch->last_half && error == cudaSuccess; half++)
         error = cc_coll_launch_kernel(&gpu->launcher, (cc_coll_kernel_t)(CC_COLL_MOE + half),
-                                      launch->blocks, CC_MOE_THREADS, launch, stream);
+                                      launch->blocks, CC_MOE_THREADS, launch,
+                                      destination_of(gpu, target));
     return error == cudaSuccess ? record_call(gpu, target) : error;
 }
 

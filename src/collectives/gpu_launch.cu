@@ -4,15 +4,20 @@
  * All of them run in the remote memory synchronisation domain, as NCCL's do. The fences of the
  * user's kernels then do not wait for stores that are on their way to peers.
  *
- * The kernels of packets use programmatic dependent launch, so that their launch overlaps the end
- * of the kernel before. They in turn let the next kernel start only once their peers' blocks are
+ * Those that move data use programmatic dependent launch, so that their launch overlaps the end of
+ * the kernel before. They in turn let the next kernel start only once their peers' blocks are
  * running. Otherwise a large kernel could fill the GPU while it waits for the call to end, and keep
  * out a block that the call waits for: another rank's, or another communicator's. The exception is
- * a graph in which the next kernel is a short call too, and the rank has room for both.
+ * a graph in which the next kernel is the same object's, and the rank has room for both.
  */
 #include "gpu_launch.h"
 
 #include <ccomm/collectives/offers.h>
+#include <string.h>
+
+#if CUDART_VERSION < 13000
+#define cudaGraphNodeGetDependencies cudaGraphNodeGetDependencies_v2
+#endif
 
 enum {
     HOPPER = 90
@@ -70,16 +75,25 @@ cudaError_t cc_coll_load_kernels(cc_coll_launcher_t *launcher, int device,
     return error;
 }
 
-/* Only a short call with a norm has clusters and dynamic shared memory. */
-typedef struct shape {
-    uint32_t blocks;
-    uint32_t threads;
-    uint32_t cluster;
-    uint32_t shared_bytes;
-} shape_t;
+cudaError_t cc_coll_get_dependencies(cudaStream_t stream, cc_coll_dependencies_t *dependencies)
+{
+    cudaStreamCaptureStatus status;
+    *dependencies = {};
+    return cudaStreamGetCaptureInfo(stream, &status, NULL, &dependencies->graph,
+                                    &dependencies->nodes, NO_EDGE_DATA & dependencies->count);
+}
 
-static cudaError_t launch_with_shape(const cc_coll_launcher_t *launcher, cc_coll_kernel_t kernel,
-                                     shape_t shape, void *argument, cudaStream_t stream)
+/* Gives null unless the stream's next node will depend on exactly one. */
+static cudaError_t get_last_node(cudaStream_t stream, cudaGraphNode_t *node)
+{
+    cc_coll_dependencies_t dependencies;
+    cudaError_t error = cc_coll_get_dependencies(stream, &dependencies);
+    *node = dependencies.count == 1 ? dependencies.nodes[0] : NULL;
+    return error;
+}
+
+static cudaError_t launch_with_shape(const cc_coll_launcher_t *launcher, cc_coll_shape_t shape,
+                                     void *argument, cudaStream_t stream, bool gains_from_overlap)
 {
     cudaLaunchAttribute attributes[3] = {};
     cudaLaunchConfig_t config = {
@@ -88,20 +102,101 @@ static cudaError_t launch_with_shape(const cc_coll_launcher_t *launcher, cc_coll
         attributes[config.numAttrs].id = cudaLaunchAttributeMemSyncDomain;
         attributes[config.numAttrs++].val.memSyncDomain = cudaLaunchMemSyncDomainRemote;
     }
-    if (launcher->starts_early && kernel <= CC_COLL_IN_PACKETS) {
+    if (launcher->starts_early && gains_from_overlap && shape.kernel < CC_COLL_SKIP) {
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }
     if (shape.cluster > 1)
         attributes[config.numAttrs++] = cluster_of(shape.cluster);
-    return cudaLaunchKernelExC(&config, launcher->kernels[kernel], &argument);
+    return cudaLaunchKernelExC(&config, launcher->kernels[shape.kernel], &argument);
 }
 
-cudaError_t cc_coll_launch_kernel(const cc_coll_launcher_t *launcher, cc_coll_kernel_t kernel,
-                                  uint32_t blocks, uint32_t threads, void *argument,
-                                  cudaStream_t stream)
+/*
+ * Behind a kernel that lets nothing start early, a dependent launch only adds time. A graph does
+ * not say what a kernel does, but one that has started early itself usually lets the next do so.
+ */
+static cudaError_t ask_if_started_early(cudaGraphNode_t node, bool *started_early)
 {
-    return launch_with_shape(launcher, kernel, {blocks, threads, 1, 0}, argument, stream);
+    cudaGraphNode_t earlier;
+    cudaGraphEdgeData edge = {};
+    size_t count = 1;
+    cudaError_t error = cudaGraphNodeGetDependencies(node, &earlier, &edge, &count);
+    *started_early = count != 0 && edge.type == cudaGraphDependencyTypeProgrammatic;
+    return error;
+}
+
+/*
+ * Whether a kernel may share the GPU with the one before it and the one after it. A proxy's copies
+ * may need room too, and a group that runs beside other calls has a second neighbour.
+ */
+static bool may_overlap(cc_coll_kernel_t kernel, const void *argument)
+{
+    return kernel <= CC_COLL_TRANSFER &&
+           !((const cc_coll_launch_t *)argument)->plan.scopes[CCOLL_ALL].has_ports &&
+           !(kernel == CC_COLL_TRANSFER && ((const cc_coll_p2p_t *)argument)->runs_beside);
+}
+
+static cudaError_t let_next_start_early(cc_coll_launcher_t *launcher)
+{
+    cc_coll_shape_t shape = launcher->latest.shape;
+    void *argument = &launcher->latest.argument;
+    launcher->latest.argument.launch.launches_next_early = true;
+    cudaKernelNodeParams parameters = {(void *)launcher->kernels[shape.kernel],
+                                       dim3(shape.blocks),
+                                       dim3(shape.threads),
+                                       shape.shared_bytes,
+                                       &argument,
+                                       NULL};
+    cudaError_t error = cudaGraphKernelNodeSetParams(launcher->latest.node, &parameters);
+    if (error != cudaSuccess || shape.cluster == 1)
+        return error;
+    /* CUDA does not say that a node keeps its attributes, and the kernel needs this one. */
+    cudaLaunchAttribute cluster = cluster_of(shape.cluster);
+    return cudaGraphKernelNodeSetAttribute(launcher->latest.node, cluster.id, &cluster.val);
+}
+
+static cudaError_t capture(cc_coll_launcher_t *launcher, cc_coll_shape_t shape, void *argument,
+                           cc_coll_destination_t to)
+{
+    cudaGraphNode_t before;
+    cudaError_t error = get_last_node(to.stream, &before);
+    bool follows_own =
+        before && before == launcher->latest.node && to.capture_id == launcher->latest.capture_id;
+    bool gains = follows_own;
+    if (before && !follows_own)
+        error = ask_if_started_early(before, &gains);
+    if (error == cudaSuccess)
+        error = launch_with_shape(launcher, shape, argument, to.stream, gains);
+    if (error != cudaSuccess)
+        return error;
+
+    bool overlaps = may_overlap(shape.kernel, argument);
+    if (follows_own && overlaps && launcher->latest.may_overlap &&
+        launcher->latest.shape.blocks + shape.blocks <= to.room)
+        error = let_next_start_early(launcher);
+    launcher->latest.capture_id = to.capture_id;
+    launcher->latest.may_overlap = overlaps;
+    launcher->latest.shape = shape;
+    if (overlaps)
+        memcpy(&launcher->latest.argument, argument,
+               shape.kernel == CC_COLL_TRANSFER ? sizeof(cc_coll_p2p_t) : sizeof(cc_coll_launch_t));
+    launcher->latest.node = NULL;
+    return error == cudaSuccess ? get_last_node(to.stream, &launcher->latest.node) : error;
+}
+
+static cudaError_t launch_or_capture(cc_coll_launcher_t *launcher, cc_coll_shape_t shape,
+                                     void *argument, cc_coll_destination_t to)
+{
+    return to.is_captured && launcher->starts_early
+               ? capture(launcher, shape, argument, to)
+               : launch_with_shape(launcher, shape, argument, to.stream, true);
+}
+
+cudaError_t cc_coll_launch_kernel(cc_coll_launcher_t *launcher, cc_coll_kernel_t kernel,
+                                  uint32_t blocks, uint32_t threads, void *argument,
+                                  cc_coll_destination_t to)
+{
+    return launch_or_capture(launcher, {kernel, blocks, threads, 1, 0}, argument, to);
 }
 
 static cc_coll_kernel_t kernel_for(const cc_coll_launch_t *launch)
@@ -117,51 +212,13 @@ static cc_coll_kernel_t kernel_for(const cc_coll_launch_t *launch)
     return staged == CCOMM_ALGORITHM_DENSE_PACKETS ? CC_COLL_IN_DENSE_PACKETS : CC_COLL_IN_SLOTS;
 }
 
-static shape_t shape_for(const cc_coll_launch_t *launch)
+cudaError_t cc_coll_launch_collective(cc_coll_launcher_t *launcher, cc_coll_launch_t *launch,
+                                      cc_coll_destination_t to)
 {
-    const ccomm_plan_t *plan = &launch->plan;
-    if (kernel_for(launch) != CC_COLL_SHORT_WITH_NORM)
-        return {plan->blocks, plan->threads, 1, 0};
-    return {plan->blocks, plan->threads, launch->norm.cluster, (uint32_t)plan->block_bytes};
-}
-
-cudaError_t cc_coll_launch_collective(const cc_coll_launcher_t *launcher, cc_coll_launch_t *launch,
-                                      cudaStream_t stream)
-{
-    return launch_with_shape(launcher, kernel_for(launch), shape_for(launch), launch, stream);
-}
-
-static cudaError_t let_next_start_early(cc_coll_launcher_t *launcher)
-{
-    cc_coll_launch_t *launch = &launcher->latest.launch;
-    void *argument = launch;
-    launch->launches_next_early = true;
-    shape_t shape = shape_for(launch);
-    cudaKernelNodeParams parameters = {(void *)launcher->kernels[kernel_for(launch)],
-                                       dim3(shape.blocks),
-                                       dim3(shape.threads),
-                                       shape.shared_bytes,
-                                       &argument,
-                                       NULL};
-    cudaError_t error = cudaGraphKernelNodeSetParams(launcher->latest.node, &parameters);
-    if (error != cudaSuccess || shape.cluster == 1)
-        return error;
-    /* CUDA does not say that a node keeps its attributes, and the kernel needs this one. */
-    cudaLaunchAttribute cluster = cluster_of(shape.cluster);
-    return cudaGraphKernelNodeSetAttribute(launcher->latest.node, cluster.id, &cluster.val);
-}
-
-cudaError_t cc_coll_note_captured(cc_coll_launcher_t *launcher, const cc_coll_launch_t *launch,
-                                  unsigned long long capture_id, cudaGraphNode_t before,
-                                  cudaGraphNode_t node, uint32_t room)
-{
-    bool is_short = launcher->starts_early && launch->plan.short_threads != 0;
-    bool follows_short_call =
-        before && before == launcher->latest.node && capture_id == launcher->latest.capture_id;
-    cudaError_t error = cudaSuccess;
-    if (is_short && follows_short_call &&
-        launcher->latest.launch.plan.blocks + launch->plan.blocks <= room)
-        error = let_next_start_early(launcher);
-    launcher->latest = {capture_id, is_short ? node : NULL, *launch};
-    return error;
+    cc_coll_shape_t shape = {kernel_for(launch), launch->plan.blocks, launch->plan.threads, 1, 0};
+    if (shape.kernel == CC_COLL_SHORT_WITH_NORM) {
+        shape.cluster = launch->norm.cluster;
+        shape.shared_bytes = (uint32_t)launch->plan.block_bytes;
+    }
+    return launch_or_capture(launcher, shape, launch, to);
 }

@@ -45,6 +45,7 @@ static __global__ void __launch_bounds__(CC_COLL_THREADS)
     ccomm_collective_in_slots(const __grid_constant__ cc_coll_launch_t launch)
 {
     __shared__ __align__(16) cache_t cache;
+    cc_coll_await_turn(&launch);
     fill_cache(&cache, &launch.plan);
     ccoll_block_t block = {ccomm_team_block(), &launch.plan, blockIdx.x, 0, 0};
     ccomm_status_t status = ccoll_begin_call(&block, launch.generation, false);

@@ -8,17 +8,18 @@
 #include "moe_layout.h"
 
 typedef enum cc_coll_kernel {
-    CC_COLL_SHORT, /* These take a cc_coll_launch_t, and the first three may start early. */
+    CC_COLL_SHORT, /* These take a cc_coll_launch_t. */
     CC_COLL_SHORT_WITH_NORM,
     CC_COLL_IN_PACKETS,
     CC_COLL_IN_DENSE_PACKETS,
     CC_COLL_WITH_ZERO_COPY,
     CC_COLL_IN_SLOTS,
-    CC_COLL_TRANSFER, /* These take a cc_coll_p2p_t. */
-    CC_COLL_SKIP,
+    CC_COLL_TRANSFER, /* It takes a cc_coll_p2p_t. */
+    CC_COLL_MOE,      /* One for each half, which takes a cc_moe_launch_t. */
+    /* These take a cc_coll_p2p_t too. Unlike the others, they never start early. */
+    CC_COLL_SKIP = CC_COLL_MOE + CC_MOE_HALVES,
     CC_COLL_STORE_ENTRIES, /* Copies the argument's `entries` to its `table`. */
-    CC_COLL_MOE,           /* One for each half, which takes a cc_moe_launch_t. */
-    CC_COLL_KERNELS = CC_COLL_MOE + CC_MOE_HALVES,
+    CC_COLL_KERNELS,
 } cc_coll_kernel_t;
 
 /* The kernels' blocks have one dimension, and to count with three would delay the first load. */

@@ -148,7 +148,13 @@ CCOMM_INLINE void cc_moe_withdraw(const cc_moe_block_t *block, uint32_t due, cc_
 /* All blocks give the same, because the state changes only once all have arrived. */
 CCOMM_INLINE bool cc_moe_begin(cc_moe_block_t *block, cc_moe_half_t half)
 {
-    const cc_moe_state_t *state = block->launch->state;
+    const cc_moe_launch_t *launch = block->launch;
+    const cc_moe_state_t *state = launch->state;
+    /* Each of these would otherwise be a trip to memory after the one before. */
+    if (block->team.rank < launch->peers.size) {
+        ccoll_prefetch((const char *)&launch->table[block->team.rank]);
+        ccoll_prefetch((const char *)&launch->peers.rows[block->team.rank]);
+    }
     uint32_t due = state->next_half;
     block->step = state->step + (half == CC_MOE_SEND_TOKENS);
     if (due == (uint32_t)half || (due == CC_MOE_SEND_ANSWERS && half == CC_MOE_SEND_TOKENS))
@@ -162,6 +168,9 @@ CCOMM_INLINE bool cc_moe_begin(cc_moe_block_t *block, cc_moe_half_t half)
 CCOMM_INLINE bool cc_moe_end(const cc_moe_block_t *block, cc_moe_half_t half)
 {
     cc_moe_state_t *state = block->launch->state;
+    /* A sending half waits for nobody, so the next kernel cannot keep out what it needs. */
+    if (half == CC_MOE_SEND_TOKENS || half == CC_MOE_SEND_ANSWERS)
+        ccoll_launch_dependents();
     if (!ccomm_arrive(block->team, &state->arrivals, block->launch->blocks))
         return false;
     if (block->team.rank == 0) {

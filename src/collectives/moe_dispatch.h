@@ -308,13 +308,36 @@ CCOMM_INLINE void cc_moe_send_batch(const cc_moe_block_t *block, char *const *me
     }
 }
 
+/* Starts to load the indices and the first of the block's tokens, which routing does not wait for.
+ */
+CCOMM_INLINE void cc_moe_prefetch_inputs(const cc_moe_block_t *block)
+{
+    const cc_moe_launch_t *launch = block->launch;
+    const uint32_t rank = block->team.rank;
+    if (rank < launch->tokens * launch->top_k)
+        ccoll_prefetch((const char *)launch->indices +
+                       (rank << (launch->has_wide_indices ? 3 : 2)));
+    const uint32_t in_a_token = cc_moe_groups_in_a_token(launch);
+    cc_moe_range_t groups = cc_moe_share_groups(block, in_a_token);
+    uint64_t at =
+        (uint64_t)(groups.first / in_a_token) * launch->row_bytes + rank * CCOLL_PREFETCH_BYTES;
+    if (at < (uint64_t)((groups.end + in_a_token - 1) / in_a_token) * launch->row_bytes)
+        ccoll_prefetch_l2(launch->input + at);
+}
+
 CCOMM_INLINE void cc_moe_send_tokens(cc_moe_block_t *block, cc_moe_token_sender_t *shared)
 {
     const cc_moe_launch_t *launch = block->launch;
+    cc_moe_prefetch_inputs(block);
     if (!cc_moe_begin(block, CC_MOE_SEND_TOKENS))
         return;
     cc_moe_read_choices(block, shared);
     const uint32_t warps = cc_moe_warps(block);
+    /* The first blocks have the fewest earlier choices to count, and so the most time to spare. */
+    CCOLL_NO_UNROLL
+    for (uint32_t rank = cc_moe_warp_in_grid(block); rank < launch->peers.size;
+         rank += warps * launch->blocks)
+        cc_moe_write_counts(block, shared, rank);
     const uint32_t in_a_token = cc_moe_groups_in_a_token(launch);
     for (cc_moe_range_t groups = cc_moe_share_groups(block, in_a_token);
          groups.first < groups.end;) {
@@ -333,13 +356,6 @@ CCOMM_INLINE void cc_moe_send_tokens(cc_moe_block_t *block, cc_moe_token_sender_
         if (groups.first < groups.end)
             ccomm_team_sync(block->team);
     }
-    /* The last warps of the grid have had the least to do. */
-    const uint32_t grid = warps * launch->blocks;
-    CCOLL_NO_UNROLL
-    for (uint32_t rank = grid - 1 - cc_moe_warp_in_grid(block); rank < launch->peers.size;
-         rank += grid)
-        cc_moe_write_counts(block, shared, rank);
-
     if (!cc_moe_end(block, CC_MOE_SEND_TOKENS))
         return;
     if (block->team.rank == 0) {
@@ -479,9 +495,13 @@ CCOMM_INLINE void cc_moe_pack_token(const cc_moe_block_t *block,
     const char *message =
         area + launch->messages_offset + (uint64_t)assignment.message * launch->message_bytes;
     uint32_t bytes = cc_moe_token_bytes(launch);
+    /* The scales arrive in L1 while the slice is copied. */
+    uint32_t lane = ccomm_team_warp().rank;
+    if (slice == 0 && lane * CCOLL_SECTOR_BYTES < launch->scale_count * sizeof(float))
+        ccoll_prefetch(message + bytes + lane * CCOLL_SECTOR_BYTES);
+    cc_moe_copy_slice(launch->output + (uint64_t)row * bytes, message, bytes, slice);
     if (slice == 0)
         cc_moe_copy_scales(launch, message, assignment.expert, place);
-    cc_moe_copy_slice(launch->output + (uint64_t)row * bytes, message, bytes, slice);
 }
 
 /* `counts` is null after a failure. */

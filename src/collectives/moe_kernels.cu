@@ -8,6 +8,7 @@ static __global__ void __launch_bounds__(CC_MOE_THREADS)
 {
     __shared__ cc_moe_token_sender_t shared;
     cc_moe_block_t block = {&launch, cc_coll_block_team(), blockIdx.x, 0};
+    ccoll_await_earlier_kernels();
     cc_moe_send_tokens(&block, &shared);
 }
 
@@ -16,6 +17,7 @@ static __global__ void __launch_bounds__(CC_MOE_THREADS)
 {
     __shared__ cc_moe_token_receiver_t shared;
     cc_moe_block_t block = {&launch, cc_coll_block_team(), blockIdx.x, 0};
+    ccoll_await_earlier_kernels();
     cc_moe_receive_tokens(&block, &shared);
 }
 
@@ -23,6 +25,7 @@ static __global__ void __launch_bounds__(CC_MOE_THREADS)
     ccomm_moe_send_answers(const __grid_constant__ cc_moe_launch_t launch)
 {
     cc_moe_block_t block = {&launch, cc_coll_block_team(), blockIdx.x, 0};
+    ccoll_await_earlier_kernels();
     cc_moe_send_answers(&block);
 }
 
@@ -31,6 +34,7 @@ static __global__ void __launch_bounds__(CC_MOE_THREADS)
 {
     __shared__ cc_moe_answer_receiver_t shared;
     cc_moe_block_t block = {&launch, cc_coll_block_team(), blockIdx.x, 0};
+    ccoll_await_earlier_kernels();
     cc_moe_receive_answers(&block, &shared);
 }
 

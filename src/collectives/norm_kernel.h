@@ -27,24 +27,28 @@ enum {
 
 /* The rows that a block works on between two barriers. Vectors are counted with their padding. */
 typedef struct cc_coll_rows {
-    const cc_coll_norm_t *norm;
+    /* It is a copy, since a GPU would read the launch's anew after every store. */
+    cc_coll_norm_t norm;
+    char *receive;
     uint64_t start;       /* The offset of the first row. */
     uint32_t row_vectors; /* In whole groups. */
+    uint32_t reciprocal;  /* 2^16 over a row's groups, rounded up, which spares a division. */
     uint32_t first;       /* The block's vectors, counted from the first row. */
     uint32_t end;
     char *sums; /* The all-reduce's results, from the first row on. */
     char *kept; /* Where those stay between the two passes, with the residual added. */
-    char *output;
     /* Without this, the block touches no buffer, and only keeps its cluster from waiting. */
     bool owns_buffers;
     /* On a GPU the sums of groups, in shared memory. On a CPU those of vectors. */
     float *squares;
+    float *factors; /* By row. They follow the squares. */
 } cc_coll_rows_t;
 
 #ifdef __CUDA_ARCH__
 
 /* A published sum has no sign, so it differs from this, which marks one that has not come. */
 #define CC_COLL_NOT_PUBLISHED 0xffffffffu
+#define CC_COLL_SQUARES CC_COLL_NORM_GROUPS
 
 CCOMM_INLINE float cc_coll_inverse_root(float value)
 {
@@ -81,10 +85,10 @@ CCOMM_INLINE void cc_coll_publish_squares(const cc_coll_rows_t *rows, uint32_t v
     uint32_t bits = ccoll_float_bits(cc_coll_add_lanes(sum)) & CCOLL_MAGNITUDE;
     uint32_t lane = vector % CC_COLL_GROUP_VECTORS;
     float *group = rows->squares + vector / CC_COLL_GROUP_VECTORS;
-    if (rows->norm->cluster == 1 && lane == 0)
+    if (rows->norm.cluster == 1 && lane == 0)
         *group = ccoll_float(bits);
 #if __CUDA_ARCH__ >= 900
-    if (rows->norm->cluster != 1 && lane < rows->norm->cluster)
+    if (rows->norm.cluster != 1 && lane < rows->norm.cluster)
         asm volatile("{ .reg .u32 theirs;\n"
                      "mapa.shared::cluster.u32 theirs, %0, %1;\n"
                      "st.relaxed.cluster.shared::cluster.u32 [theirs], %2; }"
@@ -111,6 +115,8 @@ CCOMM_INLINE float cc_coll_row_squares(const cc_coll_rows_t *rows, uint32_t row)
 }
 
 #else
+
+#define CC_COLL_SQUARES (CC_COLL_NORM_GROUPS * CC_COLL_GROUP_VECTORS)
 
 CCOMM_INLINE float cc_coll_inverse_root(float value)
 {
@@ -149,6 +155,24 @@ CCOMM_INLINE float cc_coll_row_squares(const cc_coll_rows_t *rows, uint32_t row)
 
 #endif
 
+/* The room for a block's squares and factors. */
+#define CC_COLL_NORM_FLOATS (CC_COLL_SQUARES + CC_COLL_NORM_GROUPS)
+
+/* A whole warp calls it. */
+CCOMM_INLINE float cc_coll_row_factor(const cc_coll_rows_t *rows, uint32_t row, ccomm_type_t type)
+{
+    uint32_t hidden = rows->norm.row_bytes / ccoll_type_bytes(type);
+    return cc_coll_inverse_root(cc_coll_row_squares(rows, row) / (float)hidden +
+                                rows->norm.epsilon);
+}
+
+/* It is exact because there are at most 2^8 groups. */
+CCOMM_INLINE uint32_t cc_coll_row_of(const cc_coll_rows_t *rows, uint32_t vector)
+{
+    CCOMM_STATIC_ASSERT(CC_COLL_NORM_GROUPS <= 1 << 8);
+    return vector / CC_COLL_GROUP_VECTORS * rows->reciprocal >> 16;
+}
+
 /* Where a vector lies. One that is padding, or is not the block's, is not `is_real`. */
 typedef struct cc_coll_vector_place {
     uint32_t row;
@@ -160,10 +184,10 @@ typedef struct cc_coll_vector_place {
 CCOMM_INLINE cc_coll_vector_place_t cc_coll_place_vector(const cc_coll_rows_t *rows,
                                                          uint32_t vector)
 {
-    uint32_t row = rows->end <= rows->row_vectors ? 0 : vector / rows->row_vectors;
+    uint32_t row = cc_coll_row_of(rows, vector);
     uint32_t column = (vector - row * rows->row_vectors) * (uint32_t)sizeof(ccoll_vector_t);
-    cc_coll_vector_place_t place = {row, column, row * rows->norm->row_bytes + column,
-                                    vector < rows->end && column < rows->norm->row_bytes &&
+    cc_coll_vector_place_t place = {row, column, row * rows->norm.row_bytes + column,
+                                    vector < rows->end && column < rows->norm.row_bytes &&
                                         rows->owns_buffers};
     return place;
 }
@@ -202,7 +226,7 @@ CCOMM_INLINE float cc_coll_add_and_square(ccomm_type_t type, ccoll_vector_t *vec
 CCOMM_INLINE void cc_coll_add_residual(ccomm_team_t team, const cc_coll_rows_t *rows,
                                        ccomm_type_t type, uint32_t depth)
 {
-    const cc_coll_norm_t *norm = rows->norm;
+    const cc_coll_norm_t *norm = &rows->norm;
     CCOLL_NO_UNROLL
     for (uint32_t first = rows->first + team.rank; first < rows->end; first += depth * team.size) {
         cc_coll_vector_place_t places[CC_COLL_NORM_DEPTH];
@@ -264,14 +288,36 @@ CCOMM_INLINE void cc_coll_store_fp8(const cc_coll_norm_t *norm, ccomm_type_t typ
         *(ccoll_word_t *)to = codes;
 }
 
+/* Stores a vector's result, which lies at `at` in the call's output. */
+CCOMM_INLINE void cc_coll_store_result(const cc_coll_rows_t *rows, ccomm_type_t type, uint64_t at,
+                                       ccoll_vector_t value, ccoll_vector_t weight, float factor,
+                                       float inverse_scale)
+{
+    const cc_coll_norm_t *norm = &rows->norm;
+    const ccoll_wide_t words[2] = {
+        cc_coll_weigh(type, value.words[0], factor, weight.words[0], norm->weight_offset),
+        cc_coll_weigh(type, value.words[1], factor, weight.words[1], norm->weight_offset)};
+    if (norm->fp8_output) {
+        cc_coll_store_fp8(norm, type, at, words, inverse_scale);
+    } else {
+        ccoll_vector_t rounded = {{ccoll_narrow(type, words[0]), ccoll_narrow(type, words[1])}};
+        cc_coll_store_vector(rows->receive, at, rounded);
+    }
+}
+
 /* The second pass. A thread has the same vectors as in the first. */
 CCOMM_INLINE void cc_coll_scale_rows(ccomm_team_t team, const cc_coll_rows_t *rows,
                                      ccomm_type_t type, uint32_t depth)
 {
-    const cc_coll_norm_t *norm = rows->norm;
-    float inverse_scale = norm->fp8_scale && rows->owns_buffers ? 1 / *norm->fp8_scale : 1;
-    uint32_t row = CCOMM_NOWHERE;
-    float factor = 0;
+    const cc_coll_norm_t *norm = &rows->norm;
+    const uint32_t lanes = team.size < CC_COLL_GROUP_VECTORS ? 1 : CC_COLL_GROUP_VECTORS;
+    float scale = norm->fp8_scale && rows->owns_buffers ? *norm->fp8_scale : 1;
+    CCOLL_NO_UNROLL
+    for (uint32_t row = team.rank / lanes; row * rows->row_vectors < rows->end;
+         row += team.size / lanes)
+        rows->factors[row] = cc_coll_row_factor(rows, row, type);
+    ccomm_team_sync(team);
+    float inverse_scale = 1 / scale;
     CCOLL_NO_UNROLL
     for (uint32_t first = rows->first + team.rank; first < rows->end; first += depth * team.size) {
         cc_coll_vector_place_t places[CC_COLL_NORM_DEPTH];
@@ -279,31 +325,15 @@ CCOMM_INLINE void cc_coll_scale_rows(ccomm_team_t team, const cc_coll_rows_t *ro
         ccoll_vector_t weights[CC_COLL_NORM_DEPTH];
         CCOLL_EACH(depth)
         {
-            if (first + i * team.size >= rows->end)
-                break;
             places[i] = cc_coll_place_vector(rows, first + i * team.size);
             values[i] = cc_coll_load_vector(places[i].is_real, rows->kept, places[i].at);
             weights[i] = cc_coll_load_vector(places[i].is_real, norm->weight, places[i].column);
         }
         CCOLL_EACH(depth)
         {
-            if (first + i * team.size >= rows->end)
-                break;
-            if (places[i].row != row) {
-                row = places[i].row;
-                uint32_t hidden = norm->row_bytes / ccoll_type_bytes(type);
-                factor = cc_coll_inverse_root(cc_coll_row_squares(rows, row) / (float)hidden +
-                                              norm->epsilon);
-            }
-            const ccoll_wide_t words[2] = {cc_coll_weigh(type, values[i].words[0], factor,
-                                                         weights[i].words[0], norm->weight_offset),
-                                           cc_coll_weigh(type, values[i].words[1], factor,
-                                                         weights[i].words[1], norm->weight_offset)};
-            ccoll_vector_t rounded = {{ccoll_narrow(type, words[0]), ccoll_narrow(type, words[1])}};
-            if (places[i].is_real && norm->fp8_output)
-                cc_coll_store_fp8(norm, type, rows->start + places[i].at, words, inverse_scale);
-            else if (places[i].is_real)
-                cc_coll_store_vector(rows->output, places[i].at, rounded);
+            if (places[i].is_real)
+                cc_coll_store_result(rows, type, rows->start + places[i].at, values[i], weights[i],
+                                     rows->factors[places[i].row], inverse_scale);
         }
     }
 }
@@ -317,17 +347,19 @@ CCOMM_INLINE cc_coll_rows_t cc_coll_next_rows(const cc_coll_launch_t *launch, ui
     uint32_t groups = (norm->row_bytes + CC_COLL_GROUP_BYTES - 1) / CC_COLL_GROUP_BYTES;
     uint64_t offset = block * plan->block_bytes + *done;
     uint32_t column = (block & (norm->cluster - 1)) * (uint32_t)plan->block_bytes;
-    cc_coll_rows_t rows = {norm,
+    cc_coll_rows_t rows = {*norm,
+                           plan->receive,
                            offset - column,
                            groups * CC_COLL_GROUP_VECTORS,
+                           ((1u << 16) + groups - 1) / groups,
                            column / (uint32_t)sizeof(ccoll_vector_t),
                            0,
                            0,
                            0,
-                           0,
                            owns_buffers,
-                           squares};
-    rows.sums = rows.output = plan->receive + rows.start;
+                           squares,
+                           squares + CC_COLL_SQUARES};
+    rows.sums = plan->receive + rows.start;
     rows.kept = norm->residual_out ? norm->residual_out + rows.start : rows.sums;
     uint64_t left = ccoll_clip(offset, plan->block_bytes - *done, plan->bytes).bytes;
     if (left <= norm->row_bytes) {
@@ -372,12 +404,28 @@ CCOMM_INLINE bool cc_coll_has_sums(const ccomm_plan_t *plan, ccomm_status_t stat
 static __device__ __noinline__ __attribute__((unused)) void
 cc_coll_normalize_range(const cc_coll_launch_t *launch, ccomm_status_t status)
 {
-    __shared__ float squares[CC_COLL_NORM_GROUPS];
+    __shared__ float squares[CC_COLL_NORM_FLOATS];
     bool owns_buffers = cc_coll_has_sums(&launch->plan, status);
     for (uint64_t done = 0; done < launch->plan.block_bytes;) {
         cc_coll_rows_t rows = cc_coll_next_rows(launch, blockIdx.x, &done, squares, owns_buffers);
         __syncthreads();
         cc_coll_normalize_rows(ccomm_team_block(), &rows, launch->plan.type, CC_COLL_NORM_DEPTH);
+    }
+}
+
+/* Starts to bring the first of the block's residual to L2, so that this overlaps the all-reduce. */
+static __device__ __forceinline__ void cc_coll_prefetch_residual(const cc_coll_launch_t *launch)
+{
+    const ccomm_plan_t *plan = &launch->plan;
+    if (launch->norm.row_bytes == 0 || !launch->norm.residual)
+        return;
+    ccomm_range_t range =
+        ccoll_clip(blockIdx.x * plan->block_bytes, plan->block_bytes, plan->bytes);
+    CCOLL_EACH(2)
+    {
+        uint32_t at = (i * blockDim.x + threadIdx.x) * CCOLL_PREFETCH_BYTES;
+        if (at < range.bytes)
+            ccoll_prefetch_l2(launch->norm.residual + range.offset + at);
     }
 }
 

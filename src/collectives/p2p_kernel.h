@@ -118,6 +118,7 @@ typedef struct cc_coll_team_state {
     uint32_t next;        /* The work item at which the sweep goes on. */
     uint32_t idle_sweeps; /* Those that have begun since the team last moved a part. */
     bool is_unfinished;   /* This sweep has found a work item with parts left. */
+    bool has_first_part;  /* `work` and `part` were made ready as the block started. */
     uint64_t stalled_since;
     ccomm_cpu_team_t cpu_barrier; /* A block of several CPU threads must start it as zeros. */
 } cc_coll_team_state_t;
@@ -392,6 +393,18 @@ CCOMM_INLINE cc_coll_action_t cc_coll_sweep(const cc_coll_p2p_t *p2p,
                                             const cc_coll_p2p_shared_t *shared,
                                             cc_coll_team_state_t *own)
 {
+    if (own->has_first_part) {
+        own->has_first_part = false;
+        own->work.cursor.messages += own->work.saved_cursor->messages;
+        own->work.cursor.launch = shared->launch;
+        own->status = cc_coll_is_copy(p2p, own->part.entry)
+                          ? CCOMM_OK
+                          : cc_coll_poll(&own->work, &own->part, CC_COLL_POLLS_IF_ALONE);
+        if (own->status != CCOMM_PENDING) {
+            own->next = own->first + p2p->teams * p2p->blocks;
+            return own->status == CCOMM_OK ? CC_COLL_MOVE : CC_COLL_STOP;
+        }
+    }
     CCOLL_NO_UNROLL
     for (;;) {
         if (own->next >= p2p->work_items) {
@@ -517,39 +530,55 @@ CCOMM_INLINE ccomm_team_t cc_coll_join_team(ccomm_team_t threads, const cc_coll_
 }
 
 /*
- * Loads a team's first work item, and prefetches the start of its data, while the block is still
- * claiming its state. It does so only if no load can fault on a destroyed object. A CPU gains
- * nothing by it, and C would count it as a race with a thief of the work.
+ * Works out a team's first part from what never changes, which a GPU does while the kernel before
+ * is still running. It does so only if no load can fault on a destroyed object.
  */
-CCOMM_INLINE void cc_coll_preload_work(ccomm_team_t team, const cc_coll_p2p_t *p2p, uint32_t index,
-                                       cc_coll_work_t *work)
+CCOMM_INLINE bool cc_coll_plan_first_part(const cc_coll_p2p_t *p2p, uint32_t index,
+                                          cc_coll_work_t *work, cc_coll_part_t *part)
 {
-    bool is_loader = ccoll_rank_from_last(team) == 0;
-#ifdef __CUDA_ARCH__
-    if (index < p2p->work_items && !p2p->table &&
-        p2p->launch.plan.peers.size <= CC_COLL_QUARANTINED_RANKS) {
-        cc_coll_work_t first;
-        cc_coll_locate_work(p2p, index, &first);
-        cc_coll_entry_t entry = p2p->entries[first.queue];
-        if (is_loader)
-            cc_coll_load_work(p2p, &first);
-        ccomm_range_t slice = cc_coll_slice(p2p, first.stream, entry.bytes);
-        uint32_t ahead = team.rank * CCOLL_PREFETCH_BYTES;
-        if (entry.from && ahead < slice.bytes)
-            ccoll_prefetch(entry.from + slice.offset + ahead);
-        if (is_loader)
-            *work = first;
-        return;
+    if (index >= p2p->work_items || p2p->table ||
+        p2p->launch.plan.peers.size > CC_COLL_QUARANTINED_RANKS)
+        return false;
+    cc_coll_locate_work(p2p, index, work);
+    cc_coll_entry_t first = p2p->entries[work->queue];
+    cc_coll_cursor_t fresh = {0, 0, 0, work->queue};
+    work->saved_cursor = cc_coll_cursors(p2p, first) + work->stream;
+    work->cursor = fresh;
+    work->pipe = p2p->pipes[first.peer];
+    return cc_coll_find_part(p2p, work, 0, part);
+}
+
+/* A team's last warp prepares its first part, and starts the loads that this will need. */
+CCOMM_INLINE void cc_coll_prepare_team(ccomm_team_t warp, const cc_coll_p2p_t *p2p, uint32_t index,
+                                       cc_coll_team_state_t *own)
+{
+    cc_coll_work_t work;
+    cc_coll_part_t part;
+    bool has_part = cc_coll_plan_first_part(p2p, index, &work, &part);
+    if (warp.rank == 0) {
+        own->has_first_part = has_part;
+        own->work.index = CCOMM_NOWHERE;
     }
-#endif
-    (void)p2p;
-    (void)index;
-    if (is_loader)
-        work->index = CCOMM_NOWHERE;
+    if (!has_part)
+        return;
+    if (warp.rank == 0) {
+        own->work = work;
+        own->part = part;
+    }
+    ccoll_await_earlier_kernels();
+    const char *state = (const char *)(work.pipe.channel.state + work.stream);
+    ccoll_prefetch(state + warp.rank * CCOLL_SECTOR_BYTES % sizeof *work.pipe.channel.state);
+    ccoll_prefetch((const char *)work.saved_cursor);
+    CCOLL_EACH(4)
+    {
+        uint32_t ahead = (i * warp.size + warp.rank) * CCOLL_SECTOR_BYTES;
+        if (part.entry.from && ahead < part.range.bytes)
+            ccoll_prefetch(part.entry.from + part.range.offset + ahead);
+    }
 }
 
 /*
- * Counts this launch in the block's state, and fills in `shared`. The last threads do what must
+ * Counts this launch in the block's state, and fills in `shared`. Other warps do what must
  * wait for memory, so that it overlaps the first thread's claim, whose vote then makes `shared`
  * visible to all.
  */
@@ -557,8 +586,13 @@ CCOMM_INLINE void cc_coll_start_block(ccomm_team_t threads, ccomm_team_t team, u
                                       const cc_coll_p2p_t *p2p, uint32_t block,
                                       cc_coll_p2p_shared_t *shared)
 {
+    ccomm_team_t warp = ccomm_team_warp();
+    if (index < p2p->teams && ccoll_rank_from_last(team) < warp.size)
+        cc_coll_prepare_team(warp, p2p, index * p2p->blocks + block, &shared->teams[index]);
+    cc_coll_await_turn(&p2p->launch);
+
     uint64_t *launches = cc_coll_p2p_state(p2p, block) + CCOLL_STATE_LAUNCHES;
-    bool counts = ccoll_rank_from_last(threads) == 0;
+    bool counts = threads.rank == threads.size / 2;
     uint64_t before = counts ? ccoll_fetch_add(launches, 2) : 0;
     CCOLL_NO_UNROLL
     for (uint32_t owner = threads.rank; owner < p2p->launch.plan.blocks; owner += threads.size) {
@@ -568,8 +602,6 @@ CCOMM_INLINE void cc_coll_start_block(ccomm_team_t threads, ccomm_team_t team, u
         if (block == 0 && owner >= p2p->blocks)
             ccoll_fetch_add(cc_coll_p2p_state(p2p, owner) + CCOLL_STATE_LAUNCHES, 2);
     }
-    if (index < p2p->teams)
-        cc_coll_preload_work(team, p2p, index * p2p->blocks + block, &shared->teams[index].work);
     if (!counts)
         return;
     if (before & 1)

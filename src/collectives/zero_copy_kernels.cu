@@ -20,9 +20,15 @@ static __global__ void __launch_bounds__(CC_COLL_THREADS)
     ccoll_block_t block = {cc_coll_block_team(), &launch.plan, blockIdx.x, 0, 0};
     /* A constant size makes the distances between a thread's vectors part of its instructions. */
     block.team.size = CC_COLL_THREADS;
+    /* The table never changes, so it can be fetched while the kernel before is still running. */
+    uint32_t rank = ccoll_rank_from_last(block.team);
+    if (rank < launch.plan.peers.size)
+        ccoll_prefetch((const char *)&launch.plan.mailboxes[rank]);
+    cc_coll_await_turn(&launch);
+    cc_coll_prefetch_residual(&launch);
     bool reaches_outputs = false;
     ccomm_status_t status =
-        ccoll_try_zero_copy(&block, launch.generation, &claimed, buffers, &reaches_outputs);
+        ccoll_try_zero_copy(&block, launch.generation, &claimed, buffers, true, &reaches_outputs);
     if (CCOLL_UNLIKELY(status == CCOMM_PENDING))
         status = fall_back(&launch.plan, block.state, block.number, reaches_outputs);
     cc_coll_normalize_if_asked(&launch, status);

@@ -105,7 +105,7 @@ enum {
 };
 
 /*
- * Each round adds 1 to every element, by short calls in place that follow each other and a compute
+ * Each round adds 1 to every element, by calls in place that follow each other and a compute
  * kernel. Its norm leaves the sums where they were, since `residual_out` is its input.
  */
 static void queue_chain(const player_t *player, uint32_t count)
@@ -120,7 +120,16 @@ static void queue_chain(const player_t *player, uint32_t count)
     norm.hidden = count < CHAIN_HIDDEN ? count : CHAIN_HIDDEN;
     norm.tokens = count / norm.hidden;
     norm.type = CCOMM_FLOAT32;
+    float *spare = data + (size_t)3 * count;
+    int next = (player->rank + 1) % player->size;
+    int previous = (player->rank + player->size - 1) % player->size;
+    const ccomm_coll_transfer_t there[] = {{data, count * sizeof *data, next, true},
+                                           {spare, count * sizeof *data, previous, false}};
+    const ccomm_coll_transfer_t back[] = {{spare, count * sizeof *data, previous, true},
+                                          {data, count * sizeof *data, next, false}};
     for (int round = 0; round < CHAIN_ROUNDS; round++) {
+        check_ok(ccomm_send_receive(player->coll, there, 2, stream));
+        check_ok(ccomm_send_receive(player->coll, back, 2, stream));
         check_ok(
             ccomm_all_reduce(player->coll, data, data, count, CCOMM_FLOAT32, CCOMM_OP_SUM, stream));
         check_ok(ccomm_all_reduce_rms_norm(player->coll, &norm, stream));
@@ -182,8 +191,12 @@ static void dependent_launches_keep_their_order_and_starve_no_rank(rank_t *rank)
     player_wait(&player);
     size_t stack_bytes[2];
     check_cuda(cudaDeviceGetLimit(&stack_bytes[0], cudaLimitStackSize));
-    for (uint32_t count = 256; count <= 16384; count *= 8)
+    const uint32_t most = REGION_BYTES / 4 / sizeof(float);
+    for (uint32_t count = 256; count <= most; count *= 8)
         run_chain(rank, &player, count);
+    check_ok(ccomm_coll_register(player.coll, player.memory));
+    run_chain(rank, &player, most);
+    check_ok(ccomm_coll_deregister(player.coll, player.memory));
     /* To grow the stack, the driver would wait for kernels that may be waiting for this rank. */
     check_cuda(cudaDeviceGetLimit(&stack_bytes[1], cudaLimitStackSize));
     check_equal(stack_bytes[1], stack_bytes[0]);

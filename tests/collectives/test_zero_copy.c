@@ -286,11 +286,13 @@ static void a_slow_rank_does_not_take_a_failed_ranks_input(rank_t *rank)
     block.number = start.number;
     if (rank->index == 0) {
         check_ok(ccomm_comm_set_timeout(rank->comm, 20000000));
-        check_equal(ccoll_run_zero_copy(&block, ccoll_found_buffers(&block)), CCOMM_ERR_TIMEOUT);
+        check_equal(ccoll_run_zero_copy(&block, ccoll_found_buffers(&block), false),
+                    CCOMM_ERR_TIMEOUT);
     }
     ranks_meet(rank);
     if (rank->index == 1) {
-        check_equal(ccoll_run_zero_copy(&block, ccoll_found_buffers(&block)), CCOMM_ERR_PEER_LOST);
+        check_equal(ccoll_run_zero_copy(&block, ccoll_found_buffers(&block), false),
+                    CCOMM_ERR_PEER_LOST);
         check_fails(ccomm_coll_error(player.coll), CCOMM_ERR_PEER_LOST,
                     "rank 0, whose own call has failed");
     }

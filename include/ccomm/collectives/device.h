@@ -90,7 +90,7 @@ CCOMM_INLINE ccomm_status_t ccoll_perform(ccomm_team_t team, const ccomm_plan_t 
     bool reaches_outputs = false;
     if (ccoll_offers(plan)) {
         status = ccoll_try_zero_copy(&block, generation, ccoll_claimed_in_scratch(&block),
-                                     ccoll_found_buffers(&block), &reaches_outputs);
+                                     ccoll_found_buffers(&block), false, &reaches_outputs);
         if (status != CCOMM_PENDING)
             return status;
     } else {

@@ -243,9 +243,13 @@ CCOLL_OUTLINE ccomm_status_t ccoll_end_slowly(ccoll_block_t block)
 
 /* Runs and ends a call whose offers are all taken. */
 CCOMM_INLINE ccomm_status_t ccoll_run_zero_copy(const ccoll_block_t *block,
-                                                const ccoll_peer_buffers_t *buffers)
+                                                const ccoll_peer_buffers_t *buffers,
+                                                bool launches_dependents)
 {
     ccoll_follow_route(block, buffers);
+    /* The offers have shown that every block which this one needs is running. */
+    if (launches_dependents)
+        ccoll_launch_dependents();
     if (CCOLL_UNLIKELY(!ccoll_try_returning(block)))
         return ccoll_end_slowly(*block);
     if (block->team.rank == 0)
@@ -263,7 +267,7 @@ CCOMM_INLINE ccomm_status_t ccoll_run_zero_copy(const ccoll_block_t *block,
 CCOMM_INLINE ccomm_status_t ccoll_try_zero_copy(ccoll_block_t *block, uint64_t generation,
                                                 ccoll_claimed_t *claimed,
                                                 ccoll_peer_buffers_t *buffers,
-                                                bool *reaches_outputs)
+                                                bool launches_dependents, bool *reaches_outputs)
 {
     uint32_t outcome = ccoll_try_offers(block, claimed, buffers);
     if (CCOLL_UNLIKELY(outcome != CCOLL_OFFERS_TAKEN)) {
@@ -275,7 +279,7 @@ CCOMM_INLINE ccomm_status_t ccoll_try_zero_copy(ccoll_block_t *block, uint64_t g
         if (start.status != CCOMM_OK || start.reach != CCOLL_REACHES_ALL)
             return start.status == CCOMM_OK ? CCOMM_PENDING : start.status;
     }
-    return ccoll_run_zero_copy(block, buffers);
+    return ccoll_run_zero_copy(block, buffers, launches_dependents);
 }
 
 #endif
