@@ -22,7 +22,8 @@ typedef struct cc_moe {
     int rank;
     int size;
     ccomm_moe_config_t config; /* With its defaults filled in. */
-    pthread_mutex_t lock;      /* Guards the executor. */
+    pthread_mutex_t lock;      /* Guards the executor and `codes`. */
+    const void *codes;         /* With fp8, the latest dispatch's output. */
     cc_coll_executor_t *executor;
     ccomm_mesh_t *channels;
     ccomm_mesh_t *meshes[CC_MOE_REGIONS];

@@ -125,6 +125,18 @@ static ccomm_status_t read_combine(const void *given, cc_moe_launch_t *launch)
     return check_buffers(buffers, sizeof buffers / sizeof *buffers);
 }
 
+/* Codes that were taken for answers would give every rank wrong tokens. */
+static ccomm_status_t track_codes(cc_moe_t *moe, const cc_moe_launch_t *launch)
+{
+    if (launch->scale_count != 0 && launch->last_half == CC_MOE_RECEIVE_TOKENS)
+        moe->codes = launch->output;
+    if (launch->first_half != CC_MOE_SEND_ANSWERS || launch->input != moe->codes)
+        return CCOMM_OK;
+    return cc_coll_fail(CCOMM_ERR_INVALID,
+                        "MoE combine: `input` is the dispatch's `output`, which holds fp8: give "
+                        "the answers a 16-bit buffer of their own");
+}
+
 static ccomm_status_t queue(ccomm_moe_t *handle, const char *name, const void *call,
                             ccomm_status_t (*read)(const void *, cc_moe_launch_t *), void *stream)
 {
@@ -137,7 +149,9 @@ static ccomm_status_t queue(ccomm_moe_t *handle, const char *name, const void *c
     if (status != CCOMM_OK)
         return unuse(moe, cc_coll_fail(status, "MoE %s: %s", name, ccomm_last_error()));
     pthread_mutex_lock(&moe->lock);
-    status = moe->executor->run_moe(moe->executor, &launch, stream);
+    status = track_codes(moe, &launch);
+    if (status == CCOMM_OK)
+        status = moe->executor->run_moe(moe->executor, &launch, stream);
     pthread_mutex_unlock(&moe->lock);
     return unuse(moe, status);
 }

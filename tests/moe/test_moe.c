@@ -554,6 +554,8 @@ static void refused_calls_do_nothing(rank_t *rank)
                     "which is this one");
     }
     check_ok(step_run(&layer, &step));
+    REFUSES_CALL(combine, input, step_dispatch(&layer, &step).output, CCOMM_ERR_INVALID,
+                 "holds fp8");
     ranks_meet(rank);
     check_ok(ccomm_comm_destroy(rank->comm));
     rank->comm = NULL;
