@@ -69,6 +69,8 @@ def every_collective(comm, module_name, type_name):
 )
 def test_every_collective(ranks, device, size, module, type_name):
     arrays = "numpy" if device == "cpu" else "cupy"
+    if module == "arrays":
+        pytest.importorskip(arrays)
     ranks(size, every_collective, module.replace("arrays", arrays), type_name)
 
 

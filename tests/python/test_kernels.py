@@ -210,4 +210,6 @@ def exchange(comm, kind, launcher):
     ],
 )
 def test_kernels_exchange_data(gpu, ranks, kind, launcher):
+    if launcher is launch_with_cupy:
+        pytest.importorskip("cupy")
     ranks(2, exchange, kind, launcher)

@@ -221,11 +221,12 @@ def test_a_wait_times_out_and_later_launches_raise(ranks):
 def read_in_vain(comm, failure):
     """Rank 0 reads a counter until it is 1, and nobody adds. Gives its error."""
     mesh = comm.mesh(flags=ccomm.Counters(), channels=2)
-    comm.barrier()
+    if comm.rank == 0 and comm.device != "cpu":
+        kernels.read_until[(1,)](mesh, mesh.flags, 1)
+    comm.barrier(synchronize=False)
     if comm.rank == 1:
         return comm.abort() if failure == "lost peer" else None
     if comm.device != "cpu":
-        kernels.read_until[(1,)](mesh, mesh.flags, 1)
         with pytest.raises(ccomm.Error) as caught:
             comm.synchronize()
         return caught.type

@@ -127,6 +127,8 @@ class Tuner(Autotuner):
             configs = self.prune_configs(kwargs)
         finally:
             self.nargs = {}
+        # Loading behind a kernel that waits on a port would stall the proxy.
+        comm._core.context.synchronize()
         failures: list[str | None] = []
         for config in configs:
             try:
