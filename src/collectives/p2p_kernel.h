@@ -566,8 +566,10 @@ CCOMM_INLINE void cc_coll_prepare_team(ccomm_team_t warp, const cc_coll_p2p_t *p
         own->part = part;
     }
     ccoll_await_earlier_kernels();
-    const char *state = (const char *)(work.pipe.channel.state + work.stream);
-    ccoll_prefetch(state + warp.rank * CCOLL_SECTOR_BYTES % sizeof *work.pipe.channel.state);
+    if (!cc_coll_is_copy(p2p, part.entry)) {
+        const char *state = (const char *)(work.pipe.channel.state + work.stream);
+        ccoll_prefetch(state + warp.rank * CCOLL_SECTOR_BYTES % sizeof *work.pipe.channel.state);
+    }
     ccoll_prefetch((const char *)work.saved_cursor);
     CCOLL_EACH(4)
     {
