@@ -14,7 +14,7 @@ typedef struct ccomm_counter_array ccomm_counter_array_t;
 /** All ranks must give the same `count` and `memory`. */
 typedef struct ccomm_counter_config {
     size_t struct_size;
-    int count; /**< On each rank. 1 by default. */
+    int count; /**< On each rank. 0 means 1. */
     ccomm_memory_kind_t memory;
     /**
      * Gives each source rank a slot of its own, and keeps this rank from using atomics on a peer's

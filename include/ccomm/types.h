@@ -64,14 +64,14 @@ typedef enum ccomm_channel_kind {
 
 /**
  * What ccomm_mem_put_reduce() does. Integers wrap, so one sum serves signed and unsigned ones.
- * Floats round to nearest even.
+ * Floats round to nearest even. No value is a ccomm_type_t, so one of those is refused.
  */
 typedef enum ccomm_reduction {
-    CCOMM_SUM_INT32 = 0,
-    CCOMM_SUM_INT64 = 1,
-    CCOMM_SUM_FLOAT16 = 2,
-    CCOMM_SUM_BFLOAT16 = 3,
-    CCOMM_SUM_FLOAT32 = 4, /**< A GPU may take subnormal numbers as 0. */
+    CCOMM_SUM_INT32 = 32,
+    CCOMM_SUM_INT64 = 33,
+    CCOMM_SUM_FLOAT16 = 34,
+    CCOMM_SUM_BFLOAT16 = 35,
+    CCOMM_SUM_FLOAT32 = 36, /**< A GPU may take subnormal numbers as 0. */
 } ccomm_reduction_t;
 
 /**

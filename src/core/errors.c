@@ -326,8 +326,8 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
         PHRASE(phrase, "word_bytes is %" PRIu64 ": give 4 or 8", fault->expected);
         break;
     case CCOMM_IMPL_WRONG_KIND:
-        PHRASE(phrase, "the function is for the other kind of channel: call the one for this kind, "
-                       "or the one that serves both");
+        PHRASE(phrase, "the function is for the other kind of channel: a ccomm_mem_ function needs "
+                       "a memory channel, and a ccomm_port_ one a port");
         break;
     case CCOMM_IMPL_NEEDS_PORT:
         PHRASE(phrase, "only a port takes requests for a handler: open it with CCOMM_CHANNEL_PORT");
@@ -416,7 +416,16 @@ static phrase_t misuse(const ccomm_impl_fault_t *fault, int peer)
                fault->expected, peer, fault->seen);
         break;
     case CCOMM_IMPL_REDUCTION:
-        PHRASE(phrase, "reduction %" PRIu64 " is not a ccomm_reduction_t", fault->expected);
+        PHRASE(phrase,
+               "reduction %" PRIu64
+               " is not a ccomm_reduction_t: give CCOMM_SUM_FLOAT32 or its like",
+               fault->expected);
+        break;
+    case CCOMM_IMPL_OVERLAPPING_ROWS:
+        PHRASE(phrase,
+               "rows of %" PRIu64 " bytes overlap at a remote pitch of %" PRIu64
+               ": give the pitch in bytes",
+               fault->expected, fault->seen);
         break;
     case CCOMM_IMPL_PARTIAL_ELEMENT:
         PHRASE(phrase,

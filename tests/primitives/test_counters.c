@@ -184,19 +184,26 @@ static void arrival_that_cannot_be_the_last_is_refused(rank_t *rank)
         uint64_t word;
         uint32_t teams;
         const char *mention;
+        bool is_null;
+        size_t skew;
     } cases[] = {
-        {0, 0, "`teams` is 0: give"},
-        {UINT64_MAX, 0, "`teams` is 0: give"},
-        {4, 4, "`teams` is 4, but the word had already counted 4"},
-        {UINT64_MAX, 4, "start it as 0"},
+        {0, 4, "a pointer is null", .is_null = true},
+        {0, 4, "misaligned", .skew = 4},
+        {0, 0, .mention = "`teams` is 0: give"},
+        {UINT64_MAX, 0, .mention = "`teams` is 0: give"},
+        {4, 4, .mention = "`teams` is 4, but the word had already counted 4"},
+        {UINT64_MAX, 4, .mention = "start it as 0"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         check_note("case %zu", i);
         ranks_connect(rank);
         fixture_t fixture = open_mesh(rank, sizeof(uint64_t));
         write_word(&fixture, 0, cases[i].word);
-        bad_arrival_args_t args = {open_counters(rank, &fixture, false).counters,
-                                   (uint64_t *)(void *)region_address(&fixture), cases[i].teams};
+        bad_arrival_args_t args = {
+            open_counters(rank, &fixture, false).counters,
+            cases[i].is_null ? NULL
+                             : (uint64_t *)(void *)(region_address(&fixture) + cases[i].skew),
+            cases[i].teams};
         run_blocks(rank, &bad_arrival_kernel, 1, &args, sizeof args);
         check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_INVALID, cases[i].mention);
     }

@@ -75,7 +75,7 @@ static void strided_put_moves_its_rows_and_nothing_else(rank_t *rank)
     check_ok(ccomm_comm_error(rank->comm, NULL));
 }
 
-static void strided_put_out_of_range_moves_nothing(rank_t *rank)
+static void bad_strided_put_moves_nothing(rank_t *rank)
 {
     static const struct {
         strided_args_t args;
@@ -84,22 +84,24 @@ static void strided_put_out_of_range_moves_nothing(rank_t *rank)
         {{.to = 2 * HALF - 209, .to_pitch = 100, .bytes = 10, .count = 3}, "remote ref has 9"},
         {{.to = HALF, .from_pitch = HALF, .bytes = 1, .count = 3}, "local ref has 0"},
         {{.to = HALF, .to_pitch = (uint64_t)1 << 63, .bytes = 1, .count = 3}, "remote ref has 0"},
+        {{.to = HALF, .to_pitch = 31, .bytes = 32, .count = 2, .status = CCOMM_ERR_INVALID},
+         "rows of 32 bytes overlap at a remote pitch of 31"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         check_note("case %zu", i);
         ranks_connect(rank);
         fixture_t fixture = open_mesh(rank, (size_t)2 * HALF);
         strided_args_t args = cases[i].args;
-        args.status = CCOMM_ERR_RANGE;
+        args.status = args.status ? args.status : CCOMM_ERR_RANGE;
         check_strided(rank, &fixture, args, i);
-        check_fails(ccomm_comm_error(rank->comm, NULL), CCOMM_ERR_RANGE, cases[i].mention);
+        check_fails(ccomm_comm_error(rank->comm, NULL), args.status, cases[i].mention);
     }
 }
 
 static size_t element_bytes(ccomm_reduction_t reduction)
 {
     const size_t sizes[] = {4, 8, 2, 2, 4};
-    return sizes[reduction];
+    return sizes[reduction - CCOMM_SUM_INT32];
 }
 
 /* The collectives' conversions share no code with those under test. */
@@ -157,7 +159,7 @@ static void reducing_put_adds_every_element_atomically(rank_t *rank)
     fixture_t fixture = open_mesh(rank, (size_t)2 * HALF);
     uint64_t state = rank->seed;
     for (uint32_t i = 0; i < 5 * 2 * TEAM_KINDS; i++) {
-        ccomm_reduction_t reduction = (ccomm_reduction_t)(i % 5);
+        ccomm_reduction_t reduction = (ccomm_reduction_t)(CCOMM_SUM_INT32 + i % 5);
         uint64_t size = element_bytes(reduction);
         uint64_t skew = i / 5 % TEAM_KINDS == BY_WARPS ? size : 0;
         reduce_args_t args = {{.teams = i / 5 % TEAM_KINDS, .rounds = i % 3 == 0 ? 1 : 4},
@@ -186,9 +188,12 @@ static void bad_reducing_put_adds_nothing(rank_t *rank)
         {{.to = HALF, .from = 1, .bytes = 2, .reduction = CCOMM_SUM_FLOAT16},
          CCOMM_CHANNEL_MEMORY,
          "multiples of 2"},
-        {{.to = HALF, .bytes = 8, .reduction = (ccomm_reduction_t)5},
+        {{.to = HALF, .bytes = 8, .reduction = (ccomm_reduction_t)CCOMM_INT32},
          CCOMM_CHANNEL_MEMORY,
-         "reduction 5"},
+         "reduction 3"},
+        {{.to = HALF, .bytes = 8, .reduction = (ccomm_reduction_t)(CCOMM_SUM_FLOAT32 + 1)},
+         CCOMM_CHANNEL_MEMORY,
+         "reduction 37"},
         {{.to = 2 * HALF - 4, .bytes = 8, .status = CCOMM_ERR_RANGE},
          CCOMM_CHANNEL_MEMORY,
          "out of range"},
@@ -201,6 +206,7 @@ static void bad_reducing_put_adds_nothing(rank_t *rank)
         fixture_t fixture = open_mesh(rank, (size_t)2 * HALF);
         reduce_args_t args = cases[i].args;
         args.common.rounds = 1;
+        args.reduction = args.reduction ? args.reduction : CCOMM_SUM_INT32;
         args.status = args.status ? args.status : CCOMM_ERR_INVALID;
         check_reduce(rank, &fixture, args, i);
         check_fails(ccomm_comm_error(rank->comm, NULL), args.status, cases[i].mention);
@@ -246,8 +252,7 @@ static void pointer_to_another_node_is_null(rank_t *rank)
 
 const rank_test_t put_tests[] = {
     {RANK_TEST(strided_put_moves_its_rows_and_nothing_else), .kinds = BOTH_KINDS},
-    {RANK_TEST(strided_put_out_of_range_moves_nothing), .kinds = BOTH_KINDS,
-     .flags = RANKS_NO_COMM},
+    {RANK_TEST(bad_strided_put_moves_nothing), .kinds = BOTH_KINDS, .flags = RANKS_NO_COMM},
     {RANK_TEST(reducing_put_adds_every_element_atomically)},
     {RANK_TEST(bad_reducing_put_adds_nothing), .flags = RANKS_NO_COMM},
     {RANK_TEST(pointer_reaches_only_what_the_region_has), .flags = RANKS_NO_COMM},

@@ -51,8 +51,8 @@ CCOMM_INLINE ccomm_status_t ccomm_get(ccomm_team_t team, ccomm_channel_t channel
 
 /**
  * Puts `count` rows of `bytes` each, whose refs move on by their pitches, on the terms of
- * ccomm_put(). A slice takes whole rows. If one is out of range, none is put. On a port, each row
- * is a request.
+ * ccomm_put(). Pitches are in bytes, and a slice takes whole rows. If a row is out of range, or
+ * the remote ones overlap, none is put. On a port, each row is a request.
  */
 CCOMM_INLINE ccomm_status_t ccomm_put_strided(ccomm_team_t team, ccomm_channel_t channel,
                                               ccomm_ref_t remote, uint64_t remote_pitch,

@@ -213,6 +213,9 @@ CCOMM_INLINE ccomm_status_t ccomm_counter_arrive(ccomm_team_t team, ccomm_counte
     uint64_t earlier = 0;
     bool is_excess = false;
     bool is_last = false;
+    if (CCOMM_IMPL_UNLIKELY(!word || (uintptr_t)word % sizeof *word != 0))
+        return ccomm_impl_refuse(counter.channel,
+                                 word ? CCOMM_IMPL_MISALIGNED : CCOMM_IMPL_NULL_POINTER, 0, 0);
     ccomm_team_sync(team);
     if (team.rank == 0) {
         earlier = ccomm_impl_count_arrival(word, teams);

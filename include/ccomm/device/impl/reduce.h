@@ -122,7 +122,7 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_check_reduce(ccomm_team_t team, ccomm_cha
         ccomm_impl_check_copy(team, channel, CCOMM_CHANNEL_MEMORY, remote, local, bytes);
     if (status != CCOMM_OK)
         return status;
-    if ((uint32_t)reduction > CCOMM_SUM_FLOAT32)
+    if ((uint32_t)reduction - CCOMM_SUM_INT32 > CCOMM_SUM_FLOAT32 - CCOMM_SUM_INT32)
         return ccomm_impl_refuse(channel, CCOMM_IMPL_REDUCTION, (uint32_t)reduction, 0);
     uint32_t element_bytes = ccomm_impl_element_bytes(reduction);
     if (((uintptr_t)remote.address | (uintptr_t)local.address | bytes) & (element_bytes - 1))

@@ -35,6 +35,9 @@ CCOMM_INLINE ccomm_status_t ccomm_impl_take_rows(ccomm_team_t team, ccomm_channe
         rows->count ? rows->bytes : 0);
     if (status != CCOMM_OK)
         return status;
+    if (CCOMM_IMPL_UNLIKELY((last != 0) & (rows->remote_pitch < rows->bytes)))
+        return ccomm_impl_refuse(channel, CCOMM_IMPL_OVERLAPPING_ROWS, rows->bytes,
+                                 rows->remote_pitch);
     uint32_t share = last / team.slices + 1;
     uint64_t start = (uint64_t)share * team.slice;
     uint32_t first = start < rows->count ? (uint32_t)start : rows->count;
