@@ -63,10 +63,11 @@ typedef struct piece {
     float scale;
 } piece_t;
 
-static __device__ __forceinline__ piece_t place_piece(const cc_coll_launch_t *launch)
+static __device__ __forceinline__ piece_t place_piece(const cc_coll_launch_t *launch,
+                                                      float *squares)
 {
     uint64_t done = 0;
-    cc_coll_rows_t rows = cc_coll_next_rows(launch, blockIdx.x, &done, NULL, true);
+    cc_coll_rows_t rows = cc_coll_next_rows(launch, blockIdx.x, &done, squares, true);
     uint32_t vector = rows.first + threadIdx.x;
     piece_t piece = {cc_coll_place_vector(&rows, vector), vector};
     piece.offset = (uint32_t)rows.start + piece.place.at;
@@ -176,7 +177,7 @@ static __global__ void __launch_bounds__(CC_COLL_PACKET_THREADS)
     extern __shared__ ccoll_vector_t staged_vectors[];
     char *stage = (char *)staged_vectors;
     cc_coll_open_cluster(&launch.norm, squares);
-    piece_t piece = place_piece(&launch);
+    piece_t piece = place_piece(&launch, squares);
     attempt_t attempt = try_short_call(&launch, &piece, stage);
     bool is_done = attempt.outcome == CCOLL_SHORT_DONE;
     if (CCOLL_UNLIKELY(!is_done || !piece.is_only))

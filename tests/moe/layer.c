@@ -112,9 +112,9 @@ static void choose(const layer_t *layer, const step_t *step, int rank, int token
         indices[k] = step->routing == ALL_ALIKE ? k : bits % 8 == 0 ? -1 : skewed;
         for (int earlier = 0; earlier < k; earlier++)
             indices[k] = indices[k] == indices[earlier] ? -1 : indices[k];
+        if (step->planted && rank == 0 && token == 1 && k == layer->config.top_k - 1)
+            indices[k] = *step->planted;
     }
-    if (step->planted && rank == 0 && token == 1)
-        indices[layer->config.top_k - 1] = *step->planted;
 }
 
 int64_t step_index(const layer_t *layer, const step_t *step, int rank, int token, int choice)

@@ -181,7 +181,9 @@ static void bad_reducing_put_adds_nothing(rank_t *rank)
         ccomm_channel_kind_t kind;
         const char *mention;
     } cases[] = {
-        {{.to = HALF, .bytes = 6}, CCOMM_CHANNEL_MEMORY, "multiples of 4"},
+        {{.to = HALF, .bytes = 6, .reduction = CCOMM_SUM_INT32},
+         CCOMM_CHANNEL_MEMORY,
+         "multiples of 4"},
         {{.to = HALF + 4, .bytes = 8, .reduction = CCOMM_SUM_INT64},
          CCOMM_CHANNEL_MEMORY,
          "multiples of 8"},
@@ -194,10 +196,12 @@ static void bad_reducing_put_adds_nothing(rank_t *rank)
         {{.to = HALF, .bytes = 8, .reduction = (ccomm_reduction_t)(CCOMM_SUM_FLOAT32 + 1)},
          CCOMM_CHANNEL_MEMORY,
          "reduction 37"},
-        {{.to = 2 * HALF - 4, .bytes = 8, .status = CCOMM_ERR_RANGE},
+        {{.to = 2 * HALF - 4, .bytes = 8, .reduction = CCOMM_SUM_INT32, .status = CCOMM_ERR_RANGE},
          CCOMM_CHANNEL_MEMORY,
          "out of range"},
-        {{.to = HALF, .bytes = 8}, CCOMM_CHANNEL_PORT, "other kind of channel"},
+        {{.to = HALF, .bytes = 8, .reduction = CCOMM_SUM_INT32},
+         CCOMM_CHANNEL_PORT,
+         "other kind of channel"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         check_note("case %zu", i);
@@ -206,7 +210,6 @@ static void bad_reducing_put_adds_nothing(rank_t *rank)
         fixture_t fixture = open_mesh(rank, (size_t)2 * HALF);
         reduce_args_t args = cases[i].args;
         args.common.rounds = 1;
-        args.reduction = args.reduction ? args.reduction : CCOMM_SUM_INT32;
         args.status = args.status ? args.status : CCOMM_ERR_INVALID;
         check_reduce(rank, &fixture, args, i);
         check_fails(ccomm_comm_error(rank->comm, NULL), args.status, cases[i].mention);
