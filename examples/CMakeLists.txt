@@ -5,7 +5,8 @@ endfunction()
 
 # Each of these is one source. The C compiler builds it for CPU ranks, and nvcc, as NAME-gpu, for a
 # GPU if the machine has one.
-foreach(name memory_ping_pong port_stream sparse_rows all_reduce all_reduce_norm moe elastic)
+foreach(name memory_ping_pong port_stream sparse_rows count_rows all_reduce all_reduce_norm moe
+             elastic)
     set(source ${CMAKE_CURRENT_SOURCE_DIR}/${name}.c)
     string(REPLACE _ - target ${name})
     ccomm_example(${target} ${source})

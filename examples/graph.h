@@ -28,6 +28,7 @@ CCOMM_INLINE void put_to_rank(ccomm_team_t team, ccomm_peers_t peers, uint32_t r
 
 typedef struct graph {
     const rank_t *rank;
+    ccomm_mesh_t *mesh;
     ccomm_peers_t peers;
     void *region;
 #ifdef BUILT_FOR_GPU
@@ -89,9 +90,8 @@ static graph_t graph_capture(const rank_t *rank, ccomm_memory_t *region)
     graph_t graph;
     ccomm_mesh_config_t config = CCOMM_MESH_CONFIG_INIT;
     config.channels = BLOCKS;
-    ccomm_mesh_t *mesh;
-    check(ccomm_mesh_create(rank->comm, region, &config, &mesh));
-    check(ccomm_mesh_handle(mesh, &graph.peers));
+    check(ccomm_mesh_create(rank->comm, region, &config, &graph.mesh));
+    check(ccomm_mesh_handle(graph.mesh, &graph.peers));
 
     ccomm_memory_info_t info = CCOMM_MEMORY_INFO_INIT;
     check(ccomm_memory_info(region, &info));
