@@ -86,6 +86,7 @@ class MoE(Owned):
         self._owner = core.own(self, resource)
         core.checks[self._owner] = self._failures.check
         self._tokens: int | None = None
+        self._codes: Tensor = None
 
     def _run(self, function: Any, call: Any, stream: Stream) -> None:
         if self._owner.is_released:
@@ -121,6 +122,9 @@ class MoE(Owned):
         if self.fp8:
             call.scales = read_as(out.scales, "out.scales", device, ["float32"], scales, True)
         self._run(lib.ccomm_moe_dispatch, call, stream)
+        if self.fp8:
+            # A combine refuses answers at this address, so the allocator must not hand it out.
+            self._codes = out.tokens
         return out
 
     def _dispatch_inputs(self, x: Tensor, indices: Tensor, layer: int) -> dict[str, int]:

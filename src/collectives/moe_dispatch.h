@@ -308,8 +308,7 @@ CCOMM_INLINE void cc_moe_send_batch(const cc_moe_block_t *block, char *const *me
     }
 }
 
-/* Starts to load the indices and the first of the block's tokens, which routing does not wait for.
- */
+/* Starts to load the indices and the block's first tokens, which routing does not wait for. */
 CCOMM_INLINE void cc_moe_prefetch_inputs(const cc_moe_block_t *block)
 {
     const cc_moe_launch_t *launch = block->launch;

@@ -1,5 +1,7 @@
 """ccomm's calls under torch.compile, autograd and CUDA graphs."""
 
+import weakref
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -76,6 +78,23 @@ def norm_and_moe(comm):
 
 def test_the_fused_norm_and_moe_compile(ranks):
     ranks(2, norm_and_moe)
+
+
+def moe_keeps_its_codes(comm):
+    moe = comm.moe(experts=2, top_k=1, hidden=128, max_tokens=1, dtype=torch.bfloat16, fp8=True)
+    x, weights = numbers(comm, 1, 128, dtype=torch.bfloat16), numbers(comm, 1, 1)
+    indices = torch.tensor([[0]], device=comm.device)
+    earlier = None
+    for _ in range(2):
+        codes = weakref.ref(moe.dispatch(x, indices).tokens)
+        assert codes() is not None
+        assert earlier is None or earlier() is None
+        earlier = codes
+        moe.combine(x.new_zeros(moe.local_experts, moe.capacity, 128), weights)
+
+
+def test_answers_cannot_be_allocated_where_the_latest_fp8_tokens_lie(ranks):
+    ranks(2, moe_keeps_its_codes)
 
 
 def ordered(comm):
